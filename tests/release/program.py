@@ -1,0 +1,210 @@
+"""A user's program, which the released code runs first and today's code second.
+
+    python program.py store FOLDER      makes the data, and stops each job half way
+    python program.py continue FOLDER   goes on from there
+
+Each prints one line of JSON. It uses public names only, and only those of the release.
+"""
+
+import hashlib
+import inspect
+import json
+import os
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import tensorflow as tf
+
+import inputfns as ifn
+
+v1 = tf.compat.v1
+ROWS, BATCH, STOP = 120_000, 2000, 23
+SMALL = 1 << 18  # a budget that none of the tables fits
+
+
+def write_data(folder):
+    ids = np.arange(ROWS)
+    table = pa.table({"id": ids, "x": np.random.default_rng(0).random(ROWS)})
+    text = table.append_column("word", pa.array([f"w{each % 50}" for each in ids]))
+    pq.write_table(table, folder / "small_groups.parquet", row_group_size=100)
+    pq.write_table(table, folder / "groups.parquet", row_group_size=3000)
+    pq.write_table(text, folder / "text.parquet", row_group_size=3000)
+    wide = {f"x{n}": np.random.default_rng(n).random(ROWS) for n in range(8)}
+    pq.write_table(pa.table({"id": ids, **wide}), folder / "one_group.parquet")
+    with pq.ParquetWriter(folder / "uneven.parquet", text.schema) as writer:
+        writer.write_table(text[:-4])
+        writer.write_table(text[-4:].set_column(2, "word", pa.array(["x" * 100_000] * 4)))
+    text.to_pandas().to_csv(folder / "text.csv", index=False)
+    text.to_pandas().to_json(folder / "text.jsonl", orient="records", lines=True)
+
+
+def inputs(folder):
+    """Return functions that make each input. Those named "poor" may get another order."""
+
+    def parquet(name, **own):
+        return lambda **options: ifn.parquet_input_fn(folder / name, **own, **options)
+
+    def frame():
+        return pd.read_parquet(folder / "text.parquet").astype({"word": "category"})
+
+    def batches():
+        return pa.Table.from_batches(pa.table(frame()).to_batches(3000))
+
+    def examples():
+        return ({"id": each, "word": "w" * (each % 9)} for each in range(ROWS))
+
+    small = {"memory_budget": SMALL}
+    return {
+        "full permutation": parquet("text.parquet"),
+        "whole row groups": parquet("small_groups.parquet", **small),
+        "tracks": parquet("groups.parquet", **small),
+        "tracks of text": parquet("text.parquet", **small),
+        "lanes": parquet("groups.parquet", lanes=4, **small),
+        "filters": parquet("text.parquet", filters=[("x", ">", 0.2)], **small),
+        "csv": lambda **options: ifn.csv_input_fn(folder / "text.csv", **small, **options),
+        "json": lambda **options: ifn.json_input_fn(folder / "text.jsonl", **options),
+        "arrow": lambda **options: ifn.arrow_input_fn(batches(), **small, **options),
+        "shards": lambda **options: ifn.shards_input_fn(
+            ifn.shards.Shards.from_pandas(frame(), 40), **small, **options
+        ),
+        "pandas": lambda **options: ifn.pandas_input_fn(frame(), **options).dataset,
+        "generator": lambda **options: ifn.generator_input_fn(examples, **options).dataset,
+        "poor, fixed width": parquet("one_group.parquet", **small),
+        "poor, uneven rows": parquet("uneven.parquet", memory_budget=32 << 20),
+    }
+
+
+def digests(batches):
+    return [hashlib.sha256(np.asarray(each).tobytes()).hexdigest()[:8] for each in batches]
+
+
+def order(make, **options):
+    fn = make(batch_size=BATCH, shuffle=True, seed=7, num_epochs=2, **options)
+    return digests(batch["id"] for batch in fn())
+
+
+def train(make, model_dir, steps):
+    """Return the digests of the batches that an Estimator trains on."""
+    seen = []
+
+    def note(ids):
+        seen.append(ids.copy())
+        return np.float32(0)
+
+    def model_fn(features, mode):
+        loss = tf.reshape(tf.numpy_function(note, [features["id"]], tf.float32), [])
+        with tf.control_dependencies([loss]):
+            return ifn.EstimatorSpec(mode, None, loss, v1.train.get_global_step().assign_add(1))
+
+    fn = make(batch_size=BATCH, shuffle=True, seed=7, num_epochs=2, resume=True)
+    ifn.Estimator(model_fn, str(model_dir)).train(fn, steps=steps)
+    return digests(seen)
+
+
+def ratings():
+    random = np.random.default_rng(0)
+    cells = random.choice(200 * 90, 3000, replace=False)
+    users, stars = [f"u{each}" for each in cells // 90], random.integers(1, 6, 3000)
+    return pd.DataFrame({"user": users, "film": cells % 90, "stars": stars})
+
+
+def wals(model_dir, sweeps):
+    matrix = ifn.wals_input_fn(ratings(), row="user", col="film", value="stars")
+    if model_dir.exists():
+        model = ifn.WALSMatrixFactorization.load(str(model_dir), max_sweeps=sweeps)
+    else:
+        options = {"regularization_coeff": 0.5, "max_sweeps": sweeps, "model_dir": str(model_dir)}
+        model = ifn.WALSMatrixFactorization(*matrix.shape, 4, **options)
+    model.fit(input_fn=matrix)
+    best = model.recommend(["u3", "u150"], k=3, exclude=matrix)
+    return {"losses": model.history["loss"].tolist(), "best": best["col_id"].tolist()}
+
+
+def best_export(model_dir, loss):
+    """Take one step with this loss, and return whether the model was exported as the best."""
+
+    def model_fn(features, mode):
+        if mode == ifn.ModeKeys.PREDICT:
+            return ifn.EstimatorSpec(mode, {"x": features["x"]})
+        step = v1.train.get_global_step().assign_add(1)
+        return ifn.EstimatorSpec(mode, None, loss * tf.reduce_mean(features["x"]), step)
+
+    receiver = ifn.export.build_raw_serving_input_receiver_fn({"x": tf.TensorSpec([None])})
+    data = ifn.numpy_input_fn({"x": np.ones(1, np.float32)}, shuffle=False)
+    exporter = ifn.BestExporter("best", receiver, event_file_pattern="none/*")
+    _, [export] = ifn.train_and_evaluate(
+        ifn.Estimator(model_fn, str(model_dir)),
+        ifn.TrainSpec(data),
+        ifn.EvalSpec(data, exporters=exporter),
+    )
+    return export is not None
+
+
+def signatures():
+    """Return [name, kind, default] of each parameter of everything public, by dotted name."""
+    found = {}
+
+    def visit(name, value):
+        try:
+            parameters = inspect.signature(value).parameters.values()
+            found[name] = [[each.name, each.kind.name, shown(each.default)] for each in parameters]
+        except (TypeError, ValueError):
+            found[name] = None
+        if inspect.ismodule(value):
+            members = value.__all__
+        elif inspect.isclass(value) and value.__module__.startswith("inputfns"):
+            members = [member for member in dir(value) if not member.startswith("_")]
+        else:
+            members = []
+        for member in members:
+            visit(f"{name}.{member}", getattr(value, member))
+
+    def shown(default):
+        if default is inspect.Parameter.empty:
+            return "required"
+        return repr(default) if isinstance(default, (int, float, str, type(None))) else "optional"
+
+    visit("ifn", ifn)
+    visit("wals_input_fn()", type(ifn.wals_input_fn(ratings(), row="user", col="film")))
+    del found["wals_input_fn()"]  # its constructor is not public
+    return found
+
+
+def store(folder):
+    write_data(folder)
+    ifn.shards.Shards.from_pandas(ratings(), 3).to_parquet(folder / "shards")
+    wals(folder / "wals", 3)
+    assert best_export(folder / "best", 2.0)
+    return {
+        "trained": {
+            name: train(make, folder / name, STOP) for name, make in inputs(folder).items()
+        },
+        "wals": wals(folder / "wals left alone", 8),
+    }
+
+
+def go_on(folder):
+    shards = ifn.shards.read_parquet(folder / "shards").collect()
+    return {
+        "trained": {
+            name: train(make, folder / name, None) for name, make in inputs(folder).items()
+        },
+        "without disk": order(inputs(folder)["poor, fixed width"], disk_budget=0),
+        "wals": wals(folder / "wals", 8),
+        "shards": [len(shards), pd.concat(shards, ignore_index=True).equals(ratings())],
+        "exported": [best_export(folder / "best", loss) for loss in (3.0, 1.0)],
+    }
+
+
+if __name__ == "__main__":
+    stage, folder = sys.argv[1], Path(sys.argv[2])
+    warnings.filterwarnings("error", "resume=True skips")
+    result = {"store": store, "continue": go_on}[stage](folder)
+    result["orders"] = {name: order(make) for name, make in inputs(folder).items()}
+    result |= {"signatures": signatures(), "package": os.path.dirname(ifn.__file__)}
+    print(json.dumps(result))

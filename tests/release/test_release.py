@@ -1,0 +1,96 @@
+"""What the release stored, ordered and offered still holds in today's code."""
+
+import io
+import json
+import subprocess
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, run_python
+
+RELEASE = "6239a3c"
+PROGRAM = Path(__file__).with_name("program.py")
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("release"), pytest.mark.timeout(600)]
+
+
+def run(stage, folder, code):
+    done = run_python(PROGRAM, stage, folder, timeout=280, PYTHONPATH=str(code))
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout.splitlines()[-1])
+    assert Path(result["package"]) == code / "inputfns"
+    return result
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """What the program printed under the release, and then under today's code."""
+    archive = subprocess.run(["git", "archive", RELEASE, "inputfns"], cwd=ROOT, capture_output=True)
+    if archive.returncode:
+        pytest.skip(f"needs commit {RELEASE} in the checkout's history")
+    code, folder = tmp_path_factory.mktemp("release"), tmp_path_factory.mktemp("stored")
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
+        files.extractall(code, filter="data")
+    return run("store", folder, code), run("continue", folder, ROOT)
+
+
+def test_a_run_goes_on_in_the_order_that_the_release_began(runs):
+    then, now = runs
+    for name, order in then["orders"].items():
+        assert 0 < len(then["trained"][name]) < len(order) / 2
+        assert then["trained"][name] + now["trained"][name] == order, name
+
+
+def test_a_seed_keeps_its_order_where_that_mixed_well(runs):
+    then, now = runs
+    changed = {name for name, order in then["orders"].items() if now["orders"][name] != order}
+    assert changed == {name for name in then["orders"] if name.startswith("poor")}
+
+
+def test_no_disk_budget_keeps_a_poor_order_of_fixed_width_columns(runs):
+    then, now = runs
+    assert now["without disk"] == then["orders"]["poor, fixed width"]
+
+
+def test_wals_ends_where_the_release_would_have(runs):
+    then, now = runs
+    assert now["wals"]["losses"] == pytest.approx(then["wals"]["losses"], rel=1e-4)
+    assert now["wals"]["best"] == then["wals"]["best"]
+
+
+def test_saved_shards_open_whole(runs):
+    assert runs[1]["shards"] == [3, True]
+
+
+def test_the_best_export_is_still_the_one_to_beat(runs):
+    assert runs[1]["exported"] == [False, True]
+
+
+def accepts_the_same_calls(old, new):
+    """New parameters must be optional, and must not shift or rename the old ones."""
+    by_name = {name: (kind, default) for name, kind, default in new}
+    positional = [name for name, kind, _ in old if kind.startswith("POSITIONAL")]
+    kept = all(
+        kind.startswith("VAR") or by_name.get(name, (0, 0))[1] == default or default == "required"
+        for name, kind, default in old
+    )
+    required = {name for name, kind, default in new if default == "required" and "VAR" not in kind}
+    return (
+        kept
+        and [name for name, kind, _ in new if kind.startswith("POSITIONAL")][: len(positional)]
+        == positional
+        and {name for name, kind, _ in old if "VAR" not in kind} <= set(by_name)
+        and required <= {name for name, _, default in old if default == "required"}
+    )
+
+
+def test_every_released_name_takes_the_calls_that_it_took(runs):
+    then, now = (each["signatures"] for each in runs)
+    assert len(then) > 200
+    assert then.keys() <= now.keys()
+    broken = [
+        name for name, old in then.items() if old and not accepts_the_same_calls(old, now[name])
+    ]
+    assert not broken
