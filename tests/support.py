@@ -84,6 +84,15 @@ def open_scratch(folder):
     ]
 
 
+def scratch_bytes(folder):
+    """Return the size of the files in a folder that this process has open."""
+    total = 0
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(OSError):
+            total += link.stat().st_size * os.readlink(link).startswith(str(folder))
+    return total
+
+
 def quiet_env(**extra):
     return {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "1", **extra}
 

@@ -1,14 +1,13 @@
 """Decoded columns, and the few things that are done to them: gather, join, measure.
 
 A column is a NumPy array when every row has one shape and holds numbers. Otherwise it is an Arrow
-array without nulls: numbers or large_binary, inside large or fixed-size lists.
+array without nulls: numbers or large_binary, inside large or fixed-size lists. Text that is
+in no list may also be *coded*: a dictionary array of int32 codes into large_binary.
 """
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Final, TypeAlias
 
 import numpy as np
@@ -21,19 +20,52 @@ Columns: TypeAlias = "list[Any]"
 Level: TypeAlias = "np.ndarray | tuple[int, int]"
 """One depth of nesting: offsets, or a fixed (length, size)."""
 
+CODE = np.dtype(np.int32)
+
 _SHORT_COPY = 256 << 10
 _UNCHECKED: Final = "wrap"  # the fastest mode of `take`; "raise" would buffer
 
 
-def aligned_like(arrays: Sequence[np.ndarray], rows: int) -> list[np.ndarray]:
-    """Return so many empty rows for each array, all aligned, from one allocation."""
-    sizes = [rows * array.itemsize * math.prod(array.shape[1:]) for array in arrays]
-    starts = [0, *itertools.accumulate(-(-size // 64) * 64 for size in sizes)]
-    raw = aligned_empty([starts[-1]], np.uint8)
-    return [
-        raw[start : start + size].view(array.dtype).reshape(rows, *array.shape[1:])
-        for array, start, size in zip(arrays, starts, sizes, strict=False)
-    ]
+def alike(kinds: Sequence[Hashable], least: int) -> list[list[int]]:
+    """Return the places of each kind that occurs at least so often. None is no kind."""
+    places: dict[Hashable, list[int]] = {}
+    for index, kind in enumerate(kinds):
+        places.setdefault(kind, []).append(index)
+    return [each for kind, each in places.items() if kind is not None and len(each) >= least]
+
+
+def empty_like(columns: Columns, rows: int) -> Columns:
+    """Return so many empty rows for each NumPy column. Those of one kind lie back to back."""
+    kinds = [(c.dtype, c.shape[1:]) if isinstance(c, np.ndarray) else None for c in columns]
+    result: Columns = [None] * len(columns)
+    for indices in alike(kinds, 1):
+        first = columns[indices[0]]
+        stack = aligned_empty((len(indices), rows, *first.shape[1:]), first.dtype)
+        for index, column in zip(indices, stack, strict=True):
+            result[index] = column
+    return result
+
+
+def stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
+    """Return arrays of one dtype and shape as one. If they lie back to back, nothing is copied."""
+    first, shape = arrays[0], (len(arrays), *arrays[0].shape)
+    address, owner = first.ctypes.data, first.base
+    if owner is not None and all(
+        each.base is owner
+        and each.flags.c_contiguous
+        and each.ctypes.data == address + index * first.nbytes
+        for index, each in enumerate(arrays)
+    ):
+        return np.lib.stride_tricks.as_strided(first, shape, (first.nbytes, *first.strides))
+    stack = aligned_empty(shape, first.dtype)
+    for target, array in zip(stack, arrays, strict=True):
+        copy_into(target, array)
+    return stack
+
+
+def byte_view(array: np.ndarray) -> memoryview:
+    """Return an array's memory as flat bytes. One that is not contiguous is copied."""
+    return array.ravel().view(np.uint8).data
 
 
 def copy_into(target: np.ndarray, source: np.ndarray) -> None:
@@ -43,40 +75,28 @@ def copy_into(target: np.ndarray, source: np.ndarray) -> None:
         and source.flags.c_contiguous
         and source.dtype == target.dtype
     ):
-        target.reshape(-1).view(np.uint8).data[:] = source.reshape(-1).view(np.uint8).data
+        byte_view(target)[:] = byte_view(source)
     else:
         target[...] = source
 
 
 def gather(columns: Columns, rows: np.ndarray) -> Columns:
     """Return a copy of these rows, which must all exist."""
-    room = iter(aligned_like([each for each in columns if isinstance(each, np.ndarray)], len(rows)))
     return [
-        column.take(rows, 0, next(room), _UNCHECKED)
-        if isinstance(column, np.ndarray)
-        else column.take(rows)
-        for column in columns
+        column.take(rows) if out is None else column.take(rows, 0, out, _UNCHECKED)
+        for column, out in zip(columns, empty_like(columns, len(rows)), strict=True)
     ]
 
 
-class Picker:
-    """Gathers from the same columns again and again.
+def gatherer(column: pa.Array) -> Callable[[np.ndarray], Column]:
+    """Return a function that gathers rows of this column, for use again and again.
 
     Arrow takes a list one number at a time, but the same memory seen as bytes in one move.
     """
-
-    def __init__(self, columns: Columns) -> None:
-        self._numbers = [_numbers_in(column) for column in columns]
-        self._columns = [
-            column if kind is None else _as_bytes(column)
-            for column, kind in zip(columns, self._numbers, strict=True)
-        ]
-
-    def take(self, rows: np.ndarray) -> Columns:
-        return [
-            column if kind is None else _as_lists(column, kind)
-            for column, kind in zip(gather(self._columns, rows), self._numbers, strict=True)
-        ]
+    if (kind := _numbers_in(column)) is None:
+        return column.take
+    cells = _as_bytes(column)
+    return lambda rows: _as_lists(cells.take(rows), kind)
 
 
 def _numbers_in(column: Column) -> pa.DataType | None:
@@ -98,18 +118,13 @@ def _as_lists(cells: pa.Array, kind: pa.DataType) -> pa.Array:
     return wrap(pa.Array.from_buffers(kind, ends[-1], [None, cells.buffers()[2]]), [ends])
 
 
-def permute(column: np.ndarray, order: np.ndarray) -> None:
+def permute(arrays: Sequence[np.ndarray], order: np.ndarray) -> None:
     """Put the rows in this order, in place. Copying them first brings them into the cache."""
-    (copy,) = copied([column], 0, len(column))
-    copy.take(order, 0, column, _UNCHECKED)
-
-
-def copied(arrays: Sequence[np.ndarray], start: int, stop: int) -> list[np.ndarray]:
-    """Return a copy of these rows."""
-    copies = aligned_like(arrays, stop - start)
-    for copy, array in zip(copies, arrays, strict=True):
-        copy_into(copy, array[start:stop])
-    return copies
+    memory = aligned_empty([max(array.nbytes for array in arrays)], np.uint8)
+    for array in arrays:
+        copy = memory[: array.nbytes].view(array.dtype).reshape(array.shape)
+        copy_into(copy, array)
+        copy.take(order, 0, array, _UNCHECKED)
 
 
 def between(columns: Columns, start: int, stop: int) -> Columns:
@@ -120,15 +135,21 @@ def join(parts: Sequence[Columns]) -> Columns:
     """Put the rows of the parts one after another."""
     if len(parts) == 1:
         return parts[0]
-    return [join_column(columns) for columns in zip(*parts, strict=True)]
+    outs = empty_like(parts[0], sum(len(part[0]) for part in parts))
+    return list(map(_join_column, zip(*parts, strict=True), outs))
 
 
-def join_column(parts: Sequence[Any]) -> Column:
-    first = parts[0]
-    if not isinstance(first, np.ndarray):
-        return pa.concat_arrays(parts)
-    out = aligned_empty((sum(map(len, parts)), *first.shape[1:]), first.dtype)
-    return np.concatenate(parts, out=out)
+def _join_column(parts: Columns, out: np.ndarray | None) -> Column:
+    if out is not None:
+        start = 0
+        for part in parts:
+            copy_into(out[start : (start := start + len(part))], part)
+        return out
+    if all(map(is_coded, parts)):
+        texts = max((part.dictionary for part in parts), key=len)
+        if all(part.dictionary.equals(texts[: len(part.dictionary)]) for part in parts):
+            return coded(np.concatenate([codes_of(part)[0] for part in parts]), texts)
+    return pa.concat_arrays(list(map(plain, parts)))
 
 
 def binary(offsets: np.ndarray, data: Any) -> pa.Array:
@@ -172,6 +193,86 @@ def unwrap(array: pa.Array) -> tuple[pa.Array, list[Level]]:
             levels.append(offsets - offsets[0])
         array = array.flatten()
     return array, levels
+
+
+def flat_arrays(column: pa.Array) -> list[np.ndarray]:
+    """Return the offsets of each ragged level, outermost first, and then the values.
+
+    Text counts as one more level, of bytes. Offsets may begin anywhere.
+    """
+    values, levels = unwrap(column)
+    offsets = [level for level in levels if isinstance(level, np.ndarray)]
+    if pa.types.is_large_binary(values.type):
+        return [*offsets, offsets_of(values), bytes_of(values)]
+    return [*offsets, values.to_numpy(zero_copy_only=False)]
+
+
+def is_coded(column: Column) -> bool:
+    return isinstance(column, pa.DictionaryArray)
+
+
+def coded(codes: np.ndarray, texts: pa.Array) -> pa.Array:
+    buffers = [None, pa.py_buffer(codes)]
+    kind = pa.dictionary(pa.int32(), texts.type)
+    return pa.DictionaryArray.from_buffers(kind, len(codes), buffers, texts)
+
+
+def codes_of(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
+    """Undo `coded`."""
+    memory = column.buffers()[1] or b""
+    return np.frombuffer(memory, CODE, len(column), column.offset * 4), column.dictionary
+
+
+def take_codes(table: np.ndarray, codes: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
+    """Return `table[codes]`."""
+    out = aligned_empty(codes.shape, table.dtype) if out is None else out
+    return table.take(codes, 0, out, _UNCHECKED)
+
+
+def plain(column: Column) -> Column:
+    """Return the column with any codes spelled out."""
+    if isinstance(column, pa.DictionaryArray):
+        return column.dictionary.take(column.indices)
+    return column
+
+
+def row_sizes(column: pa.Array, rows: np.ndarray | None = None) -> np.ndarray:
+    """Return the bytes of text and lists in these rows, or in all. Codes count as their text."""
+    if is_coded(column):
+        codes, texts = codes_of(column)
+        return row_sizes(texts, codes if rows is None else codes[rows])
+    if rows is None and pa.types.is_large_binary(column.type):
+        return np.diff(offsets_of(column)) + 8
+    starts = np.arange(len(column)) if rows is None else rows.astype(np.int64, copy=False)
+    stops, sizes = starts + 1, np.zeros(len(starts), np.int64)
+    while not pa.types.is_primitive(kind := column.type):
+        if pa.types.is_fixed_size_list(kind):
+            starts, stops = ((each + column.offset) * kind.list_size for each in (starts, stops))
+        else:
+            sizes += 8 * (stops - starts)
+            starts, stops = (offsets_of(column)[each] for each in (starts, stops))
+            if pa.types.is_large_binary(kind):
+                return sizes + stops - starts
+        column = column.values
+    return sizes + (stops - starts) * max(kind.bit_width // 8, 1)
+
+
+def total_row_sizes(columns: Columns) -> np.ndarray:
+    sizes = np.zeros(len(columns[0]), np.int64)
+    for column in columns:
+        if not isinstance(column, np.ndarray):
+            sizes += row_sizes(column)
+    return sizes
+
+
+def cuts(sizes: np.ndarray, most_bytes: int) -> list[tuple[int, int, int]]:
+    """Cut rows of these sizes into runs of `most_bytes`, or one row. Returns start, stop, size."""
+    ends, found, start, before = np.cumsum(sizes), [], 0, 0
+    while start < len(ends):
+        stop = max(int(np.searchsorted(ends, before + most_bytes, side="right")), start + 1)
+        found.append((start, stop, int(ends[stop - 1]) - before))
+        start, before = stop, int(ends[stop - 1])
+    return found
 
 
 def size_of(column: Column) -> int:

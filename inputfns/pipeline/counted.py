@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
+import itertools
+import math
 import threading
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from inputfns.errors import InputError
 from inputfns.pipeline import columns as ops
 from inputfns.pipeline.columns import Columns
-from inputfns.pipeline.decode import decode
+from inputfns.pipeline.decode import decode, decode_head
 from inputfns.pipeline.feed import MOST_BLOCK_BATCHES, Blocks, Feed, Run
 from inputfns.pipeline.layout import Naming, choose_columns
-from inputfns.pipeline.leaves import check_names, leaves_of
-from inputfns.pipeline.mixing import Reading, Whole, Windows
+from inputfns.pipeline.leaves import check_names, columns_of, leaves_of
 from inputfns.pipeline.options import Options
+from inputfns.pipeline.order import Windowing
 from inputfns.pipeline.plan import Plan, Stride
 from inputfns.pipeline.selection import Selection
-from inputfns.pipeline.sizing import Sizes, choose_sizes
+from inputfns.pipeline.shuffle import sizing, windowing
+from inputfns.pipeline.shuffle.dictionaries import dictionaries_for
+from inputfns.pipeline.shuffle.readers import Reading, WholeReader, WindowReader
+from inputfns.pipeline.shuffle.row_queue import RowQueue
+from inputfns.pipeline.shuffle.row_size import RowSize
 from inputfns.pipeline.transform import SAMPLE_ROWS
 from inputfns.sources.base import (
     BaseSource,
@@ -30,11 +37,9 @@ from inputfns.sources.base import (
     Survey,
     require_columns,
     scan,
-    spread,
 )
 from inputfns.sources.schemas import select
 
-_SAMPLED_PIECES, _SAMPLED_ROWS = 8, 256
 _MOST_BLOCK_EPOCHS = 64
 
 
@@ -62,6 +67,11 @@ class CountedFeed(Feed):
         elif strict or options.filters is not None:
             source = Selection(source, options.filters, strict)
         self.source = source
+        coded = source.coded_columns(self._names)
+        self.leaves = [
+            dataclasses.replace(leaf, is_coded=leaf.is_string and leaf.column in coded)
+            for leaf in self.leaves
+        ]
         self.num_rows: int = int(sum(source.piece_rows))
         self._lay_out(features, self._naming, lambda: self._first_rows(SAMPLE_ROWS))
 
@@ -81,13 +91,13 @@ class CountedFeed(Feed):
         )
 
     def order_record(self, run: Run) -> dict[str, Any]:
-        record, plan, sizes = super().order_record(run), self.plan(run), self.sizes
+        record, plan = super().order_record(run), self.plan(run)
         record["data"] = self.source.fingerprint()
         record["settings"]["the number of rows"] = self.num_rows
         if isinstance(self.source, Selection):
             record["pieces"] = self.source.digest
-        if self.options.shuffle and not sizes.whole:
-            record["mixing"] = [sizes.window_rows, sizes.tracks]
+        if self.options.shuffle:
+            record["mixing"] = [each for each in self._windowing(run) or () if each is not None]
         if plan.remainder == "carry" and plan.epochs is not None:
             record["full_steps"] = plan.rows * plan.epochs // plan.global_batch
         return record
@@ -96,13 +106,29 @@ class CountedFeed(Feed):
         """A null that the footers show is raised before the first step, not hours into a run."""
         super().check(run)
         strict = [leaf for leaf in self.leaves if leaf.fill is None]
-        names = list(dict.fromkeys(leaf.column for leaf in strict))
+        names = columns_of(strict)
         survey = self._survey if names == self._names else self.source.survey(names)
-        if survey.piece_with_null is not None:
-            chunks = self.source.read(survey.piece_with_null, names, 0, self.sizes.chunk_rows)
-            with contextlib.closing(chunks):
-                for origin, batch in chunks:
-                    decode(batch, strict, origin)
+        if (piece := survey.piece_with_null) is not None:
+            sizes = self.sizes(run)
+            for group in sizes.groups:
+                if leaves := [leaf for leaf in group.leaves if leaf.fill is None]:
+                    limits = group.chunk_rows, sizes.share(1 / 16)
+                    chunks = self.source.read_compact(piece, columns_of(leaves), 0, *limits)
+                    with contextlib.closing(chunks):
+                        for origin, batch in chunks:
+                            decode(batch, leaves, origin, keep_codes=True)
+        if self.options.shuffle and self.shuffle.places < windowing.FEW_PLACES:
+            warnings.warn(self._poor_mixing(), stacklevel=1)
+
+    def _poor_mixing(self) -> str:
+        places = max(int(self.shuffle.places), 1)
+        return (
+            f"shuffle=True mixes rows from only {places} place{'s' * (places > 1)} of {self.name} "
+            f"at a time, so sorted data stays nearly sorted: its row groups take about "
+            f"{self._data.piece_bytes / 2**20:,.1f} MiB each once decoded. Pass "
+            f"disk_budget={math.ceil(windowing.disk_budget_for(self._data)):_}, "
+            "or write smaller row groups."
+        )
 
     def scan(self) -> Chunks:
         return scan(self.source, self._names, max(int(self.block_rows(self.row_bytes)), 1))
@@ -111,58 +137,76 @@ class CountedFeed(Feed):
     def _survey(self) -> Survey:
         return self.source.survey(self._names)
 
-    def _head(self, piece: int, rows: int) -> Columns:
-        with contextlib.closing(self.source.read(piece, self._names, 0, rows)) as chunks:
-            origin, batch = next(chunks)
-            return decode(batch.slice(0, rows), self.leaves, origin)
-
     def _first_rows(self, rows: int) -> Columns:
-        if not self.num_rows:
-            return [leaf.empty() for leaf in self.leaves]
-        return self._head(int(self._filled_pieces[0]), rows)
+        columns = [leaf.empty() for leaf in self.leaves]
+        if self.num_rows:
+            piece = int(np.flatnonzero(self.source.piece_rows)[0])
+            count = sizing.group_count(self._survey, self.options.memory_budget)
+            for group in sizing.column_groups(self.leaves, count, False, 0, 0):
+                head = decode_head(self.source, piece, group.leaves, rows)
+                for index, column in zip(group.indices, head, strict=True):
+                    columns[index] = column
+        return columns
 
     @functools.cached_property
-    def _filled_pieces(self) -> np.ndarray:
-        return np.flatnonzero(self.source.piece_rows)
+    def _row_size(self) -> RowSize:
+        return RowSize(self.source, self.leaves)
 
     @functools.cached_property
+    def _data(self) -> windowing.DataSize:
+        row_bytes = self._row_size.mean()
+        return windowing.DataSize(self.source.piece_rows, row_bytes, self._survey.reader_bytes)
+
+    @property
     def row_bytes(self) -> float:
-        """The decoded size of a row: exact for arrays, and from a sample for text and lists."""
-        if all(leaf.is_array for leaf in self.leaves):
-            return max(sum(leaf.row_bytes for leaf in self.leaves), 1)
-        sizes = []
-        for index in spread(len(self._filled_pieces), _SAMPLED_PIECES):
-            with contextlib.suppress(InputError):  # it is raised when its turn comes
-                sample = self._head(int(self._filled_pieces[index]), _SAMPLED_ROWS)
-                sizes.append(sum(map(ops.size_of, sample)) / len(sample[0]))
-        return max(float(np.mean(sizes or [1])), self._survey.row_bytes, 1)
+        return self._data.row_bytes
 
     @functools.cached_property
-    def sizes(self) -> Sizes:
-        return choose_sizes(
-            self.source.piece_rows,
-            self.row_bytes,
-            self._survey,
-            self.options.memory_budget,
-            self.options.shuffle,
-            isinstance(self.source, RandomAccessSource),
-        )
+    def shuffle(self) -> windowing.Shuffle:
+        """How a run that begins now is shuffled, if it is."""
+        if isinstance(self.source, RandomAccessSource):
+            return windowing.FULL
+        data, options = self._data, self.options
+        rough = dataclasses.replace(data, row_bytes=self._row_size.rough(self._survey.row_bytes))
+        return windowing.choose_shuffle(data, rough, options.memory_budget, options.disk_budget)
+
+    def _windowing(self, run: Run) -> Windowing | None:
+        if isinstance(self.source, RandomAccessSource):
+            return None
+        if not self.options.shuffle:
+            return sizing.unshuffled_windowing(self._data, self.options.memory_budget)
+        if run.mixing is None:
+            return self.shuffle.windowing
+        return Windowing(*run.mixing) if run.mixing else None
+
+    def sizes(self, run: Run) -> sizing.Sizes:
+        budgets = self.options.memory_budget, self.options.disk_budget
+        windows = self._windowing(run)
+        return sizing.choose_sizes(self.leaves, self._data, self._survey, windows, *budgets)
 
     def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
-        options, plan = self.options, self.plan(run)
-        seed = (options.seed, run.salt) if options.shuffle else None
-        first_epoch = pass_number * (options.num_epochs or 1)
-        reading = Reading(self.source, self.leaves, plan, self.sizes, seed, first_epoch, stop)
+        options, plan, sizes = self.options, self.plan(run), self.sizes(run)
         lanes = plan.lanes_of(run.worker)
-        readers: Mapping[int, Whole | Windows]
-        if self.sizes.whole:
-            readers = dict.fromkeys(lanes, Whole(reading))
+        reading = Reading(
+            self.source,
+            self.leaves,
+            sizes,
+            dictionaries_for(self.leaves, sizes.share(1 / 8)),
+            stop,
+            plan,
+            seed=(options.seed, run.salt) if options.shuffle else None,
+            first_epoch=pass_number * (options.num_epochs or 1),
+            part_bytes=max(2 * self.block_bytes, sizing.LEAST_LIMIT) // len(lanes),
+        )
+        readers: Mapping[int, WholeReader | WindowReader]
+        if sizes.windowing is None:
+            readers = dict.fromkeys(lanes, WholeReader(reading))
         else:
-            readers = {lane: Windows(reading, lane) for lane in lanes}
+            readers = {lane: WindowReader(reading, lane) for lane in lanes}
         start_step = 0 if pass_number else run.start_step
         try:
             for stride in plan.strides(start_step, self._block_steps(plan)):
-                yield from self._blocks_of(stride, plan, readers)
+                yield from self._blocks_of(stride, reading, readers)
         finally:
             for reader in readers.values():
                 reader.close()
@@ -176,19 +220,28 @@ class CountedFeed(Feed):
         return max(int(most), 1)
 
     def _blocks_of(
-        self, stride: Stride, plan: Plan, readers: Mapping[int, Whole | Windows]
+        self, stride: Stride, reading: Reading, readers: Mapping[int, WholeReader | WindowReader]
     ) -> Blocks:
-        parts = [
-            part
+        """A stride is one block, unless its rows turn out larger than planned."""
+        plan = reading.plan
+        lanes = [
+            itertools.chain(*(reader.parts(lane, span) for span in plan.spans(lane, stride)))
             for lane, reader in readers.items()
-            for span in plan.spans(lane, stride)
-            for part in reader.parts(lane, span)
         ]
-        rows = sum(len(part[0]) for part in parts)
-        # A worker that has no row left to pad with borrows one.
-        columns = ops.join(parts) if parts else self._first_rows(1)
-        is_full = stride.stop - stride.start == stride.steps * plan.global_batch
-        if len(readers) > 1 and stride.steps > 1:  # from [lane, step, row] to [step, lane, row]
-            by_lane = np.arange(rows).reshape(len(readers), stride.steps, -1)
-            columns = ops.gather(columns, by_lane.swapaxes(0, 1).ravel())
-        yield from self._deliver(columns, rows, stride.steps if is_full else None, plan.replicas)
+        if stride.stop - stride.start < stride.steps * plan.global_batch:
+            parts = [part.columns for lane in lanes for part in lane]
+            rows = sum(len(part[0]) for part in parts)
+            # A worker that has no row left to pad with borrows one.
+            columns = ops.join(parts) if parts else self._first_rows(1)
+            yield from self._deliver(columns, rows, None, plan.replicas)
+            return
+        queues = [RowQueue(lane, reading.part_bytes // 2) for lane in lanes]
+        step_rows, left = plan.global_batch // plan.lanes, stride.steps
+        while left:
+            steps = min(queue.fill(step_rows) for queue in queues) // step_rows
+            columns = ops.join([part for each in queues for part in each.take(steps * step_rows)])
+            rows, left = len(columns[0]), left - steps
+            if len(queues) > 1 and steps > 1:  # from [lane, step, row] to [step, lane, row]
+                by_lane = np.arange(rows).reshape(len(queues), steps, -1)
+                columns = ops.gather(columns, by_lane.swapaxes(0, 1).ravel())
+            yield from self._deliver(columns, rows, steps, plan.replicas)

@@ -153,15 +153,19 @@ class _Coverage:
     def _order(self) -> str:
         if not self.feed.options.shuffle:
             return "not shuffled"
-        sizes = self.feed.sizes
-        if sizes.whole:
+        windowing = self.feed.shuffle.windowing
+        if windowing is None:
             return "a full permutation, new each epoch"
         pieces = sum(map(bool, self.feed.source.piece_rows))
-        places = max(min(sizes.places, max(pieces // self.plan.lanes, sizes.tracks)), 1)
-        return (
-            f"shuffled in windows of up to {sizes.window_rows:,} rows, each from about "
-            f"{_some(places, 'place')} in the data; a larger memory_budget mixes more"
+        most = min(max(pieces // self.plan.lanes, windowing.tracks), windowing.rows)
+        places = max(int(min(self.feed.shuffle.places, most)), 1)
+        text = (
+            f"shuffled in windows of up to {windowing.rows:,} rows, each from about "
+            f"{_some(places, 'place')} in the data"
         )
+        if self.feed.sizes(self.run).spills:
+            text += ", whose decoded rows wait in scratch space, within disk_budget"
+        return f"{text}; a larger memory_budget mixes more"
 
     def description(self, columns: Sequence[Column]) -> Description:
         plan, run, seen = self.plan, self.run, self.seen

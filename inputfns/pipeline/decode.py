@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -12,23 +13,60 @@ import pyarrow.compute as pc
 
 from inputfns.errors import InputError
 from inputfns.pipeline import casts
-from inputfns.pipeline.columns import Column, Columns, Level, wrap
-from inputfns.pipeline.leaves import Leaf, foreign_dtype, is_list, tensor_shape
-from inputfns.sources.base import Origin
-from inputfns.sources.schemas import takeable
+from inputfns.pipeline.columns import Column, Columns, Level, is_coded, wrap
+from inputfns.pipeline.leaves import Leaf, columns_of, foreign_dtype, is_list, tensor_shape
+from inputfns.sources.base import BaseSource, Origin
+from inputfns.sources.schemas import is_text, takeable
+
+_MOST_TEXTS_A_ROW = 8
 
 
-def decode(batch: pa.RecordBatch, leaves: Sequence[Leaf], origin: Origin) -> Columns:
-    """Return one column for each leaf. They may share memory with the batch."""
-    arrays = dict(zip(batch.schema.names, batch.columns, strict=True))
-    return [_decode(arrays[leaf.column], leaf, origin) for leaf in leaves]
+def decode(
+    batch: pa.RecordBatch, leaves: Sequence[Leaf], origin: Origin, keep_codes: bool = False
+) -> Columns:
+    """Return one column for each leaf. They may share memory with the batch.
+
+    With `keep_codes`, a dictionary of text may give a coded column.
+    """
+    arrays, columns = dict(zip(batch.schema.names, batch.columns, strict=True)), []
+    for leaf in leaves:
+        column = _as_coded(arrays[leaf.column], leaf) if keep_codes and leaf.is_string else None
+        columns.append(_decode(arrays[leaf.column], leaf, origin) if column is None else column)
+    return columns
+
+
+def decode_head(source: BaseSource, piece: int, leaves: Sequence[Leaf], rows: int) -> Columns:
+    """Return the first rows of a piece: at least one, and at most so many."""
+    with contextlib.closing(source.read(piece, columns_of(leaves), 0, rows)) as chunks:
+        origin, batch = next(chunks)
+        return decode(batch.slice(0, rows), leaves, origin)
+
+
+def _as_coded(array: pa.Array, leaf: Leaf) -> pa.Array | None:
+    """Return None unless it is a dictionary of text that is not much longer than the array."""
+    if not is_coded(array) or not is_text(array.type.value_type):
+        return None
+    texts, codes = array.dictionary, array.indices
+    if len(texts) > _MOST_TEXTS_A_ROW * max(len(array), 1024) or texts.null_count:
+        return None
+    texts = takeable(texts).cast(pa.large_binary())
+    codes = codes if codes.type == pa.int32() else codes.cast(pa.int32())
+    if codes.null_count:
+        if leaf.fill is None:
+            return None
+        codes = codes.fill_null(len(texts))
+        texts = pa.concat_arrays([texts, pa.array([leaf.fill], texts.type)])
+    return pa.DictionaryArray.from_arrays(codes, texts, safe=False)
 
 
 def rows_with_null(batch: pa.RecordBatch, leaves: Sequence[Leaf]) -> np.ndarray:
     """Return a mask of the rows that hold a null at any depth."""
     mask = np.zeros(batch.num_rows, bool)
     for leaf in leaves:
-        for rows in _Flat.of(batch.column(leaf.column), leaf).null_rows:
+        array = batch.column(leaf.column)
+        if is_coded(array) and is_text(array.type.value_type) and not array.dictionary.null_count:
+            array = array.indices  # so that the text is not spelled out
+        for rows in _Flat.of(array, leaf).null_rows:
             mask[rows] = True
     return mask
 

@@ -16,7 +16,7 @@ from inputfns.pipeline.layout import Layout, Naming
 from inputfns.pipeline.leaves import Leaf
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.plan import Plan
-from inputfns.pipeline.sizing import block_bytes
+from inputfns.pipeline.shuffle.sizing import block_bytes
 from inputfns.pipeline.transform import Transformer
 from inputfns.sources.base import Chunks
 
@@ -45,6 +45,8 @@ class Run:
     """Mixed into the seed."""
     in_lanes: bool = True
     """Whether the option `lanes` applies. It would put predictions out of order."""
+    mixing: tuple[int, ...] | None = None
+    """The shuffle that a resume record names, if the run goes on from one."""
 
 
 class Feed(abc.ABC):
@@ -99,8 +101,11 @@ class Feed(abc.ABC):
     def block_rows(self, row_bytes: float) -> float:
         """Return how many rows fit in a block, before and after the transform."""
         row_bytes = max(row_bytes, self.transformer.row_bytes if self.transformer else 0)
-        only_arrays = all(leaf.is_array for leaf in self.leaves)
-        return block_bytes(self.options.memory_budget, only_arrays) / row_bytes
+        return self.block_bytes / row_bytes
+
+    @property
+    def block_bytes(self) -> int:
+        return block_bytes(self.options.memory_budget, [*self.leaves, *self.layout.leaves])
 
     def _deliver(self, columns: Columns, rows: int, steps: int | None, replicas: int) -> Blocks:
         """Make the blocks of so many full `steps`, or for None of one short step of `rows` rows.

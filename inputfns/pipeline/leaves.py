@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
 from inputfns.pipeline import casts
-from inputfns.pipeline.columns import Column, wrap
+from inputfns.pipeline.columns import Column, Level, binary, wrap
 from inputfns.sources.arrays import NUMPY_DTYPE
 from inputfns.sources.schemas import MAX_NESTING
 
@@ -29,6 +29,8 @@ class Leaf:
     unit: str = "us"
     """The unit in which a date, time or duration is counted."""
     fill: Any = None
+    is_coded: bool = False
+    """Its source mostly holds it as codes into a dictionary of text, and it travels so."""
 
     @property
     def name(self) -> str:
@@ -52,12 +54,38 @@ class Leaf:
     def row_bytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)
 
-    def empty(self) -> Column:
+    def empty(self, rows: int = 0) -> Column:
+        """Return so many rows of zeros, empty text or empty lists."""
         if self.is_array:
-            return np.empty((0, *self.shape), self.dtype)
-        kind = pa.large_binary() if self.is_string else pa.from_numpy_dtype(self.dtype)
-        levels = [np.zeros(1, np.int64) if size is None else (0, size) for size in self.dims]
-        return wrap(pa.array([], kind), levels)
+            return np.zeros((rows, *self.shape), self.dtype)
+        cells = rows * math.prod(self.shape[: (*self.dims, None).index(None)])
+        first, *others, values = self.flat_dtypes
+        inner = [np.zeros(1, dtype) for dtype in others]
+        return self.from_flat(rows, [np.zeros(cells + 1, first), *inner, np.empty(0, values)])
+
+    @property
+    def flat_dtypes(self) -> list[np.dtype]:
+        """The dtypes of the `flat_arrays` of a column of text or lists."""
+        offsets = [np.dtype(np.int64)] * (self.dims.count(None) + self.is_string)
+        return [*offsets, np.dtype(np.uint8) if self.is_string else self.dtype]
+
+    def from_flat(self, rows: int, arrays: Sequence[np.ndarray]) -> Column:
+        """Undo `flat_arrays`."""
+        offsets = (each - each[0] if each[0] else each for each in arrays[:-1])
+        levels: list[Level] = []
+        for size in self.dims:
+            if size is None:
+                levels.append(level := next(offsets))
+                rows = int(level[-1])
+            else:
+                levels.append((rows, size))
+                rows *= size
+        values = binary(next(offsets), arrays[-1]) if self.is_string else pa.array(arrays[-1])
+        return wrap(values, levels)
+
+
+def columns_of(leaves: Sequence[Leaf]) -> list[str]:
+    return list(dict.fromkeys(leaf.column for leaf in leaves))
 
 
 def leaves_of(schema: pa.Schema, dtypes: Mapping[str, Any], fills: Mapping[str, Any]) -> list[Leaf]:

@@ -15,6 +15,7 @@ WEIGHT = "_weight"
 """The feature that `remainder="pad"` adds: 1.0 for a row and 0.0 for filler."""
 
 DEFAULT_BUDGET = 256 << 20
+DEFAULT_DISK_BUDGET = 16 << 30
 
 _ELSEWHERE = {
     "delimiter": "csv_input_fn calls it sep.",
@@ -45,6 +46,7 @@ class Options:
     filters: Any = None
     transform: Transform | None = None
     memory_budget: int = DEFAULT_BUDGET
+    disk_budget: int = DEFAULT_DISK_BUDGET
 
     def __post_init__(self) -> None:
         many_labels = isinstance(self.label, Iterable) and not isinstance(self.label, str)
@@ -64,6 +66,7 @@ class Options:
             "dtypes": _by_column("dtypes", {} if self.dtypes is None else self.dtypes),
             "ragged": self.ragged and one_of("ragged", self.ragged, ("ragged", "padded", "sparse")),
             "memory_budget": whole_number("memory_budget (in bytes)", self.memory_budget, 1),
+            "disk_budget": whole_number("disk_budget (in bytes)", self.disk_budget, 0),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)

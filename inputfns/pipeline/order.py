@@ -5,7 +5,9 @@ All chance comes from the raw output of PCG64, which NumPy keeps the same from r
 
 from __future__ import annotations
 
+import collections
 import dataclasses
+import functools
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -118,7 +120,15 @@ class PooledPermutation:
         return self._dealt[1]
 
 
-Order = Permutation | PooledPermutation
+@dataclasses.dataclass(frozen=True)
+class StoredOrder:
+    rows: np.ndarray
+
+    def between(self, start: int, stop: int) -> np.ndarray:
+        return self.rows[start:stop]
+
+
+Order = Permutation | PooledPermutation | StoredOrder
 
 
 def window_order(rows: int, key: Key) -> Order:
@@ -187,6 +197,17 @@ class Slices:
         return Slices.of(self.table[scattered(len(self.table), key)])
 
 
+class Windowing(NamedTuple):
+    """The numbers that, with a key, decide a windowed order. The resume record holds them."""
+
+    rows: int
+    """The most rows in a window."""
+    tracks: int
+    """The most tracks."""
+    least_tracks: int | None = None
+    """By default three quarters of the most."""
+
+
 class Route:
     """One lane's way through one epoch: its rows, cut into windows that are mixed one by one.
 
@@ -194,14 +215,14 @@ class Route:
     stretch of every track. With one track, a window is whole pieces from all over the data.
     """
 
-    def __init__(
-        self, data: Slices, share: range, window_rows: int, tracks: int, key: Key | None
-    ) -> None:
+    def __init__(self, data: Slices, share: range, windowing: Windowing, key: Key | None) -> None:
+        window_rows, most, least = windowing
         if key is None:
             self._tracks = [data.between(share.start, share.stop)]
         else:
             mine = data.scattered(key).between(share.start, share.stop)
-            self._tracks = [mine] if tracks == 1 else _tracks(mine, tracks, (*key, share.start))
+            counts = range(most, (least or most - most // 4) - 1, -1)
+            self._tracks = [mine] if most == 1 else _tracks(mine, counts, (*key, share.start))
         self._rows = len(share)
         self.windows = -(-self._rows // window_rows)
         # Equal windows, since a small last one would be poorly mixed.
@@ -217,8 +238,29 @@ class Route:
             ]
         )
 
+    def slices_after(self, number: int, piece: int) -> list[Slice]:
+        """Return the slices of a piece that the windows after this one take."""
+        count, size, found = len(self._tracks), self.window_rows, []
+        for index, shift, start, stop in self._stretches[piece]:
+            # A track's n-th row has the position n * count + index in the lane.
+            window = max(((start + shift) * count + index) // size, number + 1)
+            while (first := max(dealt(window * size, index, count) - shift, start)) < stop:
+                window = ((first + shift) * count + index) // size + 1
+                last = min(dealt(window * size, index, count) - shift, stop)
+                found.append(Slice(piece, first, last))
+        return found
 
-def _tracks(slices: Slices, most: int, key: Key) -> list[Slices]:
+    @functools.cached_property
+    def _stretches(self) -> dict[int, list[tuple[int, int, int, int]]]:
+        """For each piece: a track, what turns the piece's rows into the track's, and the rows."""
+        found = collections.defaultdict(list)
+        for index, track in enumerate(self._tracks):
+            for (piece, start, stop), end in zip(track, track.ends.tolist(), strict=True):
+                found[piece].append((index, end - stop, start, stop))
+        return found
+
+
+def _tracks(slices: Slices, counts: range, key: Key) -> list[Slices]:
     """Give each track a region of the data: the rest of a piece, then pieces in a random order.
 
     Pieces that are each sorted must not be read in step, or all tracks would show the same values
@@ -238,7 +280,7 @@ def _tracks(slices: Slices, most: int, key: Key) -> list[Slices]:
         depths = np.sort((in_order.ends[at] - places) / sizes)
         return float(np.diff(depths, append=depths[0] + 1).max())
 
-    count = min(range(most, most - most // 4 - 1, -1), key=widest_gap) if rows else 1
+    count = min(counts, key=widest_gap) if rows else 1
     turned = Slices.joined([in_order.between(phase, rows), in_order.between(0, phase)])
     tracks = []
     for index, (start, stop) in enumerate(pairwise(starts(count).tolist())):

@@ -23,11 +23,12 @@ from inputfns.pipeline.feed import Blocks, Feed, Run
 from inputfns.pipeline.layout import Naming, choose_columns
 from inputfns.pipeline.leaves import check_names, leaves_of
 from inputfns.pipeline.options import Options
-from inputfns.pipeline.order import Key, Permutation
 from inputfns.pipeline.plan import Plan
+from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT
+from inputfns.pipeline.shuffle.stream import shuffled
 from inputfns.pipeline.threads import Stopped
 from inputfns.sources.base import Origin
-from inputfns.sources.generator import Example, GeneratorSource
+from inputfns.sources.generator import ChunkLimit, Example, GeneratorSource
 
 Chunks = Generator[Columns, None, None]
 
@@ -91,7 +92,15 @@ class StreamedFeed(Feed):
 
     def _read(self, stop: threading.Event) -> Generator[tuple[Origin, pa.RecordBatch], None, None]:
         rows, first = max(min(_CHUNK_ROWS, int(self.block_rows(self._row_bytes))), 1), 0
-        with contextlib.closing(self._source.epoch(rows, stop)) as chunks:
+        varying = {leaf.column for leaf in self.leaves if not leaf.is_array}
+        # An example is held whole, so the keys that are not read count too.
+        measured = [
+            place
+            for place, name in enumerate(self._source.keys)
+            if name in varying or name not in self._names
+        ]
+        limit = ChunkLimit(rows, max(self.block_bytes, LEAST_LIMIT), measured)
+        with contextlib.closing(self._source.epoch(limit, stop)) as chunks:
             for examples in chunks:
                 yield self._kept(examples, first)
                 first += len(examples)
@@ -102,26 +111,6 @@ class StreamedFeed(Feed):
                 yield decode(batch, self.leaves, origin)
         if stop.is_set():
             raise Stopped
-
-    def _mixed(self, chunks: Chunks, key: Key) -> Chunks:
-        """Pass on a random half of a full pool at a time, however the rows arrive."""
-        half = max(min(self._capacity, int(self.options.memory_budget / 8 / self._row_bytes)), 1)
-        pool: list[Columns] = []
-        rounds = itertools.count()
-        with contextlib.closing(chunks):
-            for chunk in chunks:
-                pool.append(chunk)
-                if _rows(pool) >= 2 * half:
-                    rows, places, cut = ops.join(pool), np.arange(_rows(pool)), 0
-                    while cut + 2 * half <= len(places):
-                        order = Permutation(2 * half, (*key, next(rounds))).between(0, 2 * half)
-                        places[cut : cut + 2 * half] = places[cut + order]
-                        cut += half
-                    pool = [ops.gather(rows, places[cut:])]
-                    yield ops.gather(rows, places[:cut])
-        if count := _rows(pool):
-            order = Permutation(count, (*key, next(rounds))).between(0, count)
-            yield ops.gather(ops.join(pool), order)
 
     def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
         skip, delivered = 0 if pass_number else run.start_step, False
@@ -161,7 +150,9 @@ class StreamedFeed(Feed):
             chunks, total = self._epoch(epoch, stop), 0
             if options.shuffle:
                 number = pass_number * (options.num_epochs or 1) + epoch
-                chunks = self._mixed(chunks, (options.seed, run.salt, number))
+                half = max(min(self._capacity, int(options.memory_budget / 8 / self._row_bytes)), 1)
+                key = options.seed, run.salt, number
+                chunks = shuffled(chunks, self.leaves, half, key, options)
             with contextlib.closing(chunks):
                 for chunk in chunks:
                     waiting.append(chunk)

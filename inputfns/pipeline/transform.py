@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from inputfns.errors import ArgumentTypeError, InputError
-from inputfns.pipeline.columns import Column, Columns, size_of, unwrap
+from inputfns.pipeline.columns import Column, Columns, codes_of, is_coded, plain, size_of, unwrap
 from inputfns.pipeline.decode import decode
 from inputfns.pipeline.layout import Layout, Naming, nest
 from inputfns.pipeline.leaves import Leaf, is_list, leaves_of
@@ -120,7 +120,10 @@ def to_numpy(column: Column, leaf: Leaf) -> np.ndarray:
     """Return a copy. Strings are objects, and each ragged level is an object array of arrays."""
     if isinstance(column, np.ndarray):
         return column.copy()
-    flat, levels = unwrap(column)
+    if is_coded(column) and len(column.dictionary) <= len(column):
+        codes, texts = codes_of(column)
+        return to_numpy(texts, leaf)[codes]
+    flat, levels = unwrap(plain(column))
     flat = flat.view(pa.large_utf8()) if leaf.dtype == TEXT else flat
     values = flat.to_numpy(zero_copy_only=False, writable=True)
     for level in reversed(levels):

@@ -87,7 +87,7 @@ class ShardedParquet(ParquetSource):
         return Layout(parts, names, rows if filters is None else None)
 
     def _survey(self, file: int, pieces: Sequence[int], columns: Sequence[str]) -> _Survey:
-        footer = self.footer(file)
+        footer = self.footer(file).metadata
         survey = _Survey(dict(footer.metadata or {}), [], set(), {})
         kinds = {name: self.schema.field(name).type for name in columns}
         stored = footer.schema.to_arrow_schema()

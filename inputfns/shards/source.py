@@ -19,7 +19,7 @@ from inputfns.sources import schemas
 from inputfns.sources.base import BaseSource, Chunks, Origin, numbered, require_columns, spread
 from inputfns.sources.batches import frame_batch, require_some_columns
 from inputfns.sources.memory import digest_of
-from inputfns.sources.scratch import Scratch, in_pieces
+from inputfns.sources.scratch import Scratch, compacted, in_pieces
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,16 +110,11 @@ class ShardsSource(BaseSource):
 def _convert(frame: pd.DataFrame, name: str) -> tuple[list[pa.RecordBatch], _Summary]:
     schema, batch, problems = frame_batch(frame, name)
     # A slice would take all of the shard's memory with it when it is pickled.
-    pieces = [_compact(piece) for piece in in_pieces(batch)]
+    pieces = [compacted(piece) for piece in in_pieces(batch)]
     sample = batch.take(pa.array(spread(len(batch), 16), pa.int64()))
     index = [str(level) for level in frame.index.names if level is not None]
     rows = list(map(len, pieces))
     return pieces, _Summary(schema, problems, rows, digest_of(sample, len(batch)), index)
-
-
-def _compact(batch: pa.RecordBatch) -> pa.RecordBatch:
-    arrays = [pa.concat_arrays([column]) for column in batch.columns]
-    return pa.RecordBatch.from_arrays(arrays, schema=batch.schema)
 
 
 def _spill(frame: pd.DataFrame, name: str, scratch: Scratch) -> tuple[list[Spilled], _Summary]:

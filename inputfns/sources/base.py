@@ -5,13 +5,14 @@ from __future__ import annotations
 import abc
 import dataclasses
 import warnings
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
+from inputfns.sources.schemas import is_text
 
 Chunks = Generator[tuple["Origin", pa.RecordBatch], None, None]
 
@@ -41,6 +42,10 @@ class Survey:
     """Memory that a half-read piece holds. None means the whole piece."""
     piece_with_null: int | None = None
     """A piece that is known to hold a null."""
+    buffer_bytes: float = 0.0
+    """What a half-read piece holds besides, for the sake of a remote store."""
+    is_columnar: bool = False
+    """Reading some of the columns costs only their share of the time and of `reader_bytes`."""
 
 
 class BaseSource(abc.ABC):
@@ -60,6 +65,34 @@ class BaseSource(abc.ABC):
 
         `chunk_rows` is a hint: about how many rows to decode at a time.
         """
+
+    def read_compact(
+        self,
+        piece: int,
+        columns: Sequence[str],
+        start: int,
+        chunk_rows: int,
+        chunk_bytes: int,
+        plain: Collection[str] = (),
+    ) -> Chunks:
+        """As `read`, but text that is stored as codes may come so, except in the `plain` columns.
+
+        A chunk has fewer rows where they would take more than about `chunk_bytes`.
+        """
+        return self.read(piece, columns, start, chunk_rows)
+
+    def coded_columns(self, columns: Sequence[str]) -> set[str]:
+        """Return those that `read_compact` will mostly give as dictionaries of text."""
+        kinds = {column: self.schema.field(column).type for column in columns}
+        return {
+            column
+            for column, kind in kinds.items()
+            if pa.types.is_dictionary(kind) and is_text(kind.value_type)
+        }
+
+    def stored_row_bytes(self, piece: int, columns: Sequence[str]) -> float:
+        """Return the mean size of a piece's rows as stored, or 0 if it takes reading to know."""
+        return 0.0
 
     @abc.abstractmethod
     def fingerprint(self) -> dict[str, str]:

@@ -13,7 +13,7 @@ from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.sources import schemas
 from inputfns.sources.base import BaseSource, Chunks, numbered, spread
 from inputfns.sources.memory import ColumnsSource, digest_of, frame_columns, frame_source
-from inputfns.sources.scratch import Scratch, in_pieces
+from inputfns.sources.scratch import Scratch, compacted, in_pieces
 
 _MOST_HELD = 16 << 20  # of a stream; the rest goes to scratch
 
@@ -40,7 +40,7 @@ class BatchesSource(BaseSource):
                 self.piece_rows.append(piece.num_rows)
                 if not in_memory and size > _MOST_HELD:
                     self._scratch = self._scratch or Scratch()
-                    piece = self._scratch.add(piece)
+                    piece = self._scratch.add(compacted(piece))
                 self._pieces.append((part, first_row, piece))
                 first_row += self.piece_rows[-1]
         self.schema, self.problems = schemas.unify(found)

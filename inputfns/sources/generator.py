@@ -8,7 +8,7 @@ import operator
 import threading
 import time
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -23,6 +23,15 @@ Example = tuple[Any, ...]
 _SAMPLE = 16
 _MOST_SECONDS = 0.1  # a slow generator's examples are passed on without waiting for a full chunk
 _IMMUTABLE = (str, bytes, int, float, np.generic)
+
+
+class ChunkLimit(NamedTuple):
+    """A chunk of examples ends at so many rows, or so many bytes of the `measured` values."""
+
+    rows: int
+    bytes: int = 1
+    measured: Sequence[int] = ()
+    """Places in an example."""
 
 
 class _Run:
@@ -48,12 +57,13 @@ class _Run:
             self._thread.cleanup.callback(examples.close)
         return examples
 
-    def take(self, most: int, seconds: float) -> list[Example]:
+    def take(self, limit: ChunkLimit, seconds: float) -> list[Example]:
         """Return the next examples: at least one, unless the generator has ended."""
-        return self._thread.submit(functools.partial(self._take, most, seconds)).result()
+        return self._thread.submit(functools.partial(self._take, limit, seconds)).result()
 
-    def _take(self, most: int, seconds: float) -> list[Example]:
+    def _take(self, limit: ChunkLimit, seconds: float) -> list[Example]:
         taken: list[Example] = []
+        most, bytes_left, measured = limit
         deadline = time.monotonic() + seconds
         for example in self._examples:
             if not self.count and not taken:
@@ -71,7 +81,10 @@ class _Run:
                     copies[index] = value.copy() if type(value) is np.ndarray else _copy(value)
                 values = tuple(copies)
             taken.append(values)
-            if len(taken) == most or time.monotonic() > deadline:
+            for index in measured:
+                value = values[index]
+                bytes_left -= len(value) if type(value) is str else _size(value)
+            if len(taken) == most or bytes_left <= 0 or time.monotonic() > deadline:
                 break
         self.count += len(taken)
         return taken
@@ -98,6 +111,20 @@ class _Run:
         )
 
 
+def _size(value: Any) -> int:
+    """Return about how many bytes of text and numbers a value holds."""
+    if isinstance(value, (str, bytes)):
+        return len(value)
+    if isinstance(value, np.ndarray) and value.dtype != object:
+        return value.nbytes
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim):
+        is_flat = not len(value) or isinstance(value[0], (int, float, np.number))
+        return 8 * len(value) if is_flat else sum(map(_size, value))
+    return 8
+
+
 def _copy(value: Any) -> Any:
     if np.ma.is_masked(value):
         return np.array(value.tolist(), object) if value.ndim else None
@@ -122,7 +149,7 @@ class GeneratorSource:
         self._function = function
         run = _Run(function, None)
         try:
-            self.sample = run.take(_SAMPLE, float("inf"))
+            self.sample = run.take(ChunkLimit(_SAMPLE), float("inf"))
             if not run.keys:
                 raise InputError("the generator yields nothing. It must yield at least one dict.")
         except BaseException:
@@ -134,14 +161,16 @@ class GeneratorSource:
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_begun": []}
 
-    def epoch(self, rows: int, stop: threading.Event) -> Generator[list[Example], None, None]:
-        """Yield all examples, in chunks of up to so many rows."""
+    def epoch(
+        self, limit: ChunkLimit, stop: threading.Event
+    ) -> Generator[list[Example], None, None]:
+        """Yield all examples, in chunks."""
         try:
             run, taken = self._begun.pop(), self.sample
         except IndexError:
             run, taken = _Run(self._function, list(self.keys.values())), []
         try:
-            while not stop.is_set() and (taken := taken or run.take(rows, _MOST_SECONDS)):
+            while not stop.is_set() and (taken := taken or run.take(limit, _MOST_SECONDS)):
                 yield taken
                 taken = []
         finally:

@@ -6,14 +6,15 @@ import dataclasses
 import functools
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+import sys
+from collections.abc import Collection, Generator, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from inputfns.errors import InputError
-from inputfns.sources import schemas
+from inputfns.sources import parquet_chunks, schemas
 from inputfns.sources.base import BaseSource, Chunks, Survey, numbered, spread
 from inputfns.sources.files import (
     File,
@@ -53,12 +54,13 @@ class ParquetSource(BaseSource):
         self.groups: list[Group] = []
         self._digests: list[str] = []
         self._tails: list[str] = []
-        self._footers: dict[int, pq.FileMetaData] = {}
+        self._footers: dict[int, parquet_chunks.Footer] = {}
         stored, self.problems = schemas.unify(self._summarise_files())
         partitions, self._constants = schemas.partition_values(self.files)
         stored = pa.schema([field for field in stored if not _PANDAS_INDEX.fullmatch(field.name)])
         self.schema = schemas.with_partitions(stored, partitions)
         self._only_in_paths = set(partitions.names) - set(stored.names)
+        self._texts = {field.name for field in stored if schemas.is_text(field.type)}
 
     def _summarise_files(self) -> Iterator[tuple[str, pa.Schema]]:
         """Note each file's row groups and yield its schema. Footers are too big to keep all."""
@@ -80,25 +82,36 @@ class ParquetSource(BaseSource):
     def fingerprint(self) -> dict[str, str]:
         return {file.key: digest for file, digest in zip(self.files, self._digests, strict=True)}
 
-    def footer(self, number: int) -> pq.FileMetaData:
+    def footer(self, number: int) -> parquet_chunks.Footer:
         footer = self._footers.get(number)
         if footer is None:
             file = self.files[number]
             parquet, digest, _ = _read_footer(file)
             if digest != self._digests[number]:
                 raise file.changed()
-            footer = parquet.metadata
+            footer = parquet_chunks.Footer(parquet)
             kept = list(self._footers.items())[1 - _FOOTERS_KEPT :]
             self._footers = dict([*kept, (number, footer)])  # replaced whole: threads share it
         return footer
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
+        return self.read_compact(piece, columns, start, chunk_rows, sys.maxsize, columns)
+
+    def read_compact(
+        self,
+        piece: int,
+        columns: Sequence[str],
+        start: int,
+        chunk_rows: int,
+        chunk_bytes: int,
+        plain: Collection[str] = (),
+    ) -> Chunks:
         group = self.groups[piece]
         file = self.files[group.file]
         what = f"row group {group.index} of {file.name}"
         attempt = 0
         while start < self.piece_rows[piece]:
-            batches = self._decode(piece, columns, chunk_rows)
+            batches = self._decode(piece, columns, chunk_rows, chunk_bytes, plain)
             try:
                 for origin, batch in numbered(batches, file.name, group.first_row, start):
                     start, attempt = start + batch.num_rows, 0
@@ -113,56 +126,101 @@ class ParquetSource(BaseSource):
             finally:
                 batches.close()
 
-    def _decode(self, piece: int, columns: Sequence[str], chunk_rows: int) -> Any:
+    def _decode(
+        self,
+        piece: int,
+        columns: Sequence[str],
+        chunk_rows: int,
+        chunk_bytes: int,
+        plain: Collection[str],
+    ) -> Generator[pa.RecordBatch, None, None]:
         group, rows = self.groups[piece], self.piece_rows[piece]
         file, constants = self.files[group.file], self._constants[group.file]
         wanted = schemas.select(self.schema, columns)
-        if self._only_in_paths.issuperset(columns):
+        stored = [] if self._only_in_paths.issuperset(columns) else self._stored(piece, columns)
+        if not stored:
             for batch in _rows_without_columns(rows, chunk_rows):
                 yield schemas.conform(batch, wanted, file.name, constants)
             return
-        footer = self.footer(group.file)
+        coded = self._coded([each for each in stored if each.column not in plain])
         with file.open() as handle:
             # A remote file has no exact time of change, so its last bytes stand in for one.
             if not file.is_local and _digest(_tail(handle)) != self._tails[group.file]:
                 raise file.changed()
-            parquet = _open_parquet(
+            reader = _open_parquet(
                 handle,
-                metadata=footer,
+                metadata=self.footer(group.file).metadata,
+                read_dictionary=[each.index for each in coded],
                 buffer_size=_LOCAL_BUFFER if file.is_local else _REMOTE_BUFFER,
                 pre_buffer=not file.is_local and rows <= chunk_rows,
                 page_checksum_verification=True,
-            )
-            indices = _column_indices(parquet, columns)
-            batches = (
-                parquet.reader.iter_batches(chunk_rows, [group.index], indices, use_threads=False)
-                if indices
-                else _rows_without_columns(rows, chunk_rows)
-            )
+            ).reader
+            indices = [each.index for each in stored]
+            batches = reader.iter_batches(chunk_rows, [group.index], indices, use_threads=False)
+            varying = [each for each in stored if each not in coded and self._varies(each)]
+            if sum(each.decoded_bytes for each in varying) > chunk_bytes:
+                batches = parquet_chunks.paced(
+                    batches, reader.set_batch_size, varying, rows, chunk_rows, chunk_bytes
+                )
             for batch in batches:
+                for name in (each.column for each in coded):
+                    field = batch.schema.field(name)
+                    wanted = wanted.set(wanted.get_field_index(name), field)
+                coded = []
                 yield schemas.conform(batch, wanted, file.name, constants)
 
+    def _stored(self, piece: int, columns: Sequence[str]) -> list[parquet_chunks.ColumnChunk]:
+        group = self.groups[piece]
+        return self.footer(group.file).chunks(group.index, columns)
+
+    def _patiently_stored(
+        self, piece: int, columns: Sequence[str]
+    ) -> list[parquet_chunks.ColumnChunk]:
+        name = self.files[self.groups[piece].file].name
+        return patiently(name, functools.partial(self._stored, piece, columns))
+
+    def _coded(
+        self, stored: Sequence[parquet_chunks.ColumnChunk]
+    ) -> list[parquet_chunks.ColumnChunk]:
+        return [each for each in stored if each.column in self._texts and each.is_coded]
+
+    def _varies(self, chunk: parquet_chunks.ColumnChunk) -> bool:
+        return schemas.varies_in_size(self.schema.field(chunk.column).type)
+
+    def coded_columns(self, columns: Sequence[str]) -> set[str]:
+        found, texts = super().coded_columns(columns), list(self._texts.intersection(columns))
+        if texts and self.piece_rows:
+            largest = max(range(len(self.piece_rows)), key=self.piece_rows.__getitem__)
+            found |= {each.column for each in self._coded(self._patiently_stored(largest, texts))}
+        return found
+
+    def stored_row_bytes(self, piece: int, columns: Sequence[str]) -> float:
+        stored = self._patiently_stored(piece, columns)
+        return (
+            sum(each.metadata.total_uncompressed_size for each in stored) / self.piece_rows[piece]
+        )
+
     def survey(self, columns: Sequence[str]) -> Survey:
-        row_bytes, reader_bytes, piece_with_null = 0.0, 0.0, None
+        row_bytes, reader_bytes, buffer_bytes, piece_with_null = 0.0, 0.0, 0.0, None
         most_rows = max(self.piece_rows, default=0)
         surveyed = max(2, min(_GROUPS_SURVEYED, 4096 // max(len(columns), 1)))
         for piece in spread(len(self.groups), surveyed):
-            group, rows = self.groups[piece], self.piece_rows[piece]
-            file = self.files[group.file]
-            footer = patiently(file.name, functools.partial(self.footer, group.file))
-            chunks = _chunks_of(footer, group.index, columns)
+            number, rows = self.groups[piece].file, self.piece_rows[piece]
+            chunks = [each.metadata for each in self._patiently_stored(piece, columns)]
             # A reader holds a dictionary and a page, each both raw and decoded, for each column.
             # DuckDB puts a whole column in one page.
-            page = float("inf") if "DuckDB" in (footer.created_by or "") else _PAGE_BYTES
-            buffer = _LOCAL_BUFFER if file.is_local else _REMOTE_BUFFER
+            writer = self.footer(number).metadata.created_by or ""
+            page = float("inf") if "DuckDB" in writer else _PAGE_BYTES
             sizes = [chunk.total_uncompressed_size for chunk in chunks]
-            held = sum(2 * min(size, 1.5 * page) + min(size, buffer) for size in sizes)
+            held = sum(2 * min(size, 1.5 * page) + min(size, _LOCAL_BUFFER) for size in sizes)
             reader_bytes = max(reader_bytes, held)
+            if not self.files[number].is_local:
+                buffer_bytes = max(buffer_bytes, sum(min(size, _REMOTE_BUFFER) for size in sizes))
             if rows and rows * 4 >= most_rows:  # page headers swell the rows of a small group
                 row_bytes = max(row_bytes, sum(sizes) / rows)
             if piece_with_null is None and any(map(_has_null, chunks)):
                 piece_with_null = piece
-        return Survey(row_bytes, reader_bytes, piece_with_null)
+        return Survey(row_bytes, reader_bytes, piece_with_null, buffer_bytes, is_columnar=True)
 
 
 def _summary(file: File) -> tuple[pa.Schema, list[int], str, str]:
@@ -210,22 +268,6 @@ def _why_not_parquet(handle: pa.NativeFile, tail: bytes) -> str:
         "is not a Parquet file. Leave it out with a glob such as '*.parquet', or read it with "
         "csv_input_fn or json_input_fn."
     )
-
-
-def _column_indices(parquet: pq.ParquetFile, columns: Sequence[str]) -> list[int]:
-    """Select by top-level name: pyarrow's own selection takes a dot in a name for nesting."""
-    wanted = set(columns)
-    return [index for index, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
-
-
-def _chunks_of(footer: pq.FileMetaData, group: int, columns: Sequence[str]) -> list[Any]:
-    wanted, row_group = set(columns), footer.row_group(group)
-    paths = (footer.schema.column(index).path for index in range(footer.num_columns))
-    return [
-        row_group.column(index)
-        for index, path in enumerate(paths)
-        if path in wanted or path.partition(".")[0] in wanted
-    ]
 
 
 def _has_null(chunk: pq.ColumnChunkMetaData) -> bool:

@@ -96,6 +96,24 @@ def _without_view(kind: pa.DataType) -> pa.DataType:
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
 
 
+def is_text(kind: pa.DataType) -> bool:
+    """Tell strings and bytes of any length."""
+    return _without_view(kind) in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def varies_in_size(kind: pa.DataType) -> bool:
+    """Tell a type whose values may differ in size: it holds text, or lists of no fixed length."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return varies_in_size(kind.storage_type)
+    if pa.types.is_fixed_size_list(kind) or pa.types.is_struct(kind):
+        return any(varies_in_size(kind.field(at).type) for at in range(kind.num_fields))
+    return is_text(kind) or pa.types.is_nested(kind)
+
+
+def holds_dictionary(kind: pa.DataType) -> bool:
+    return kind != _map_type(kind, lambda each: pa.null() if pa.types.is_dictionary(each) else each)
+
+
 def takeable(array: pa.Array) -> pa.Array:
     """Arrow cannot select from its view types, nor from runs."""
     if pa.types.is_run_end_encoded(array.type):

@@ -2,30 +2,30 @@
 
 from __future__ import annotations
 
-import tempfile
 import threading
-import weakref
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import pyarrow as pa
 
-from inputfns.errors import InputError
+from inputfns.sources.schemas import holds_dictionary
+from inputfns.support.spill import SpillFile, required_space
 
 PIECE_BYTES = 1 << 20
 """Small pieces let a shuffle draw on many places within its budget."""
 
 
 class Scratch:
-    """Record batches in a temporary file without a name, which goes even if the process is killed.
+    """Record batches in a spill file.
 
     Any thread may add and get. A pickled copy carries the data with it.
     """
 
     def __init__(self) -> None:
-        self._file = tempfile.TemporaryFile(prefix="inputfns-")  # noqa: SIM115
+        with required_space("scratch data"):
+            self._file = SpillFile()
         self._places: list[tuple[int, int]] = []
         self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
 
     def add(self, batch: pa.RecordBatch) -> int:
         """Store a batch, and return its number."""
@@ -33,16 +33,9 @@ class Scratch:
         with pa.ipc.new_stream(sink, batch.schema) as writer:
             writer.write_batch(batch)
         data = sink.getvalue()
+        with required_space("scratch data"):
+            start = self._file.append([memoryview(data)])
         with self._lock:
-            try:
-                start = self._file.seek(0, 2)
-                self._file.write(data)
-                self._file.flush()
-            except OSError as error:
-                raise InputError(
-                    f"cannot write scratch data in {tempfile.gettempdir()}: {error}. "
-                    "Free some space, or point TMPDIR at a larger disk."
-                ) from error
             self._places.append((start, data.size))
             return len(self._places) - 1
 
@@ -50,9 +43,7 @@ class Scratch:
         """Return a stored batch, or those of `columns` that it has."""
         start, size = self._places[number]
         data = pa.allocate_buffer(size)
-        with self._lock:
-            self._file.seek(start)
-            self._file.readinto(data)
+        self._file.read(start, [memoryview(data)])
         batch = pa.ipc.open_stream(data).read_next_batch()
         if columns is None:
             return batch
@@ -74,3 +65,27 @@ def in_pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         rows = -(-batch.num_rows // (batch.nbytes // PIECE_BYTES + 1))
         for start in range(0, batch.num_rows, rows):
             yield batch.slice(start, rows)
+
+
+def compacted(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Return a copy that holds only its own values. A slice holds its whole dictionaries."""
+    arrays = [_with_used_values(pa.concat_arrays([column])) for column in batch.columns]
+    return pa.RecordBatch.from_arrays(arrays, schema=batch.schema)
+
+
+def _with_used_values(array: pa.Array) -> pa.Array:
+    """The array and its children must begin at offset 0."""
+    kind = array.type
+    if not holds_dictionary(kind):
+        return array
+    if pa.types.is_dictionary(kind):
+        is_null = array.is_null().to_numpy(zero_copy_only=False)
+        codes = array.indices.fill_null(0).to_numpy()
+        used = np.unique(codes[~is_null])
+        own = pa.array(np.searchsorted(used, codes), kind.index_type, mask=is_null)
+        return pa.DictionaryArray.from_arrays(
+            own, array.dictionary.take(used), ordered=kind.ordered
+        )
+    parts = map(array.field, range(kind.num_fields)) if pa.types.is_struct(kind) else [array.values]
+    buffers, children = array.buffers()[: kind.num_buffers], list(map(_with_used_values, parts))
+    return pa.Array.from_buffers(kind, len(array), buffers, children=children)

@@ -12,12 +12,14 @@ import pyarrow as pa
 import tensorflow as tf
 
 from inputfns.pipeline import casts
-from inputfns.pipeline.columns import offsets_of, unwrap
+from inputfns.pipeline import columns as ops
 from inputfns.pipeline.feed import Block, Feed, Run
 from inputfns.pipeline.leaves import Leaf
+from inputfns.sources.arrays import aligned_empty
 from inputfns.tensors import bridge
 
 _BLOCKS_AHEAD = 2
+_LEAST_STACKED = 4
 
 
 def batches_of(feed: Feed, run: Run, element: Any) -> tf.data.Dataset:
@@ -25,17 +27,18 @@ def batches_of(feed: Feed, run: Run, element: Any) -> tf.data.Dataset:
     leaves, options = feed.layout.leaves, feed.options
     batch_size = options.batch_size if options.full_batches else None
 
+    packing = _Packing(leaves)
+
     def make_pass(number: int, stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
         with contextlib.closing(feed.blocks(run, number, stop)) as blocks:
             for block in blocks:
-                yield _flatten(block, leaves)
+                yield packing.flatten(block)
 
     def build(tensors: Iterator[tf.Tensor]) -> Any:
-        shape = _shaped(next(tensors), [2])
-        built = [_build(tensors, leaf, shape, batch_size) for leaf in leaves]
+        built = packing.build(tensors, batch_size)
         return tf.nest.map_structure(lambda at: None if at is None else built[at], element)
 
-    blank = _flatten(Block(0, [leaf.empty() for leaf in leaves]), leaves, options.batch_size)
+    blank = packing.flatten(Block(0, [leaf.empty() for leaf in leaves]), options.batch_size)
     dataset = bridge.stream(make_pass, blank, _BLOCKS_AHEAD, build, unbatch=True)
     if options.list_form != "ragged" and any(None in leaf.dims for leaf in leaves):
         if options.pad_value is not None:
@@ -44,27 +47,92 @@ def batches_of(feed: Feed, run: Run, element: Any) -> tf.data.Dataset:
     return dataset
 
 
-def _flatten(block: Block, leaves: Sequence[Leaf], batch_size: int = 0) -> list[np.ndarray]:
-    """Return the block's shape, then each leaf's arrays in the order that `_build` takes them."""
-    shape = block.batches, batch_size or len(block.columns[0]) // block.batches
-    arrays = [np.array(shape, np.int64)]
-    for leaf, column in zip(leaves, block.columns, strict=True):
-        if leaf.is_array:
-            arrays.append(column.reshape(*shape, *leaf.dims))
-            continue
-        values, levels = unwrap(column)
-        arrays += _strings(values) if leaf.is_string else [values.to_numpy(zero_copy_only=False)]
-        arrays += [level for level in reversed(levels) if isinstance(level, np.ndarray)]
-    return arrays
+class _Packing:
+    """How leaves become the arrays that cross. Each array costs time, so like leaves share one.
+
+    The arrays are: the block's shape; each stack of scalar columns; the dictionary and the codes of
+    all coded text; and then those of each other leaf.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf]) -> None:
+        self._leaves = leaves
+        scalars = [leaf.dtype if leaf.is_array and not leaf.dims else None for leaf in leaves]
+        self._stacks = ops.alike(scalars, _LEAST_STACKED)
+        self._coded = [index for index, leaf in enumerate(leaves) if leaf.is_coded]
+        self._others = sorted(set(range(len(leaves))).difference(self._coded, *self._stacks))
+
+    def flatten(self, block: Block, batch_size: int = 0) -> list[np.ndarray]:
+        columns = block.columns
+        shape = block.batches, batch_size or len(columns[0]) // block.batches
+        arrays = [np.array(shape, np.int64)]
+        for indices in self._stacks:
+            arrays.append(
+                ops.stacked([columns[at] for at in indices]).reshape(len(indices), *shape)
+            )
+        if self._coded:
+            texts, codes = _one_dictionary([columns[at] for at in self._coded])
+            arrays += [*_strings(texts), codes.reshape(len(codes), *shape, 1)]
+        for index in self._others:
+            leaf, column = self._leaves[index], columns[index]
+            if leaf.is_array:
+                arrays.append(column.reshape(*shape, *leaf.dims))
+                continue
+            values, levels = ops.unwrap(ops.plain(column))
+            is_text = leaf.is_string
+            arrays += _strings(values) if is_text else [values.to_numpy(zero_copy_only=False)]
+            arrays += [level for level in reversed(levels) if isinstance(level, np.ndarray)]
+        return arrays
+
+    def build(self, tensors: Iterator[tf.Tensor], batch_size: int | None) -> dict[int, Any]:
+        """Return each leaf as [batches, batch_size, *dims], by its place."""
+        shape = _shaped(next(tensors), [2])
+        built: dict[int, Any] = {}
+        for indices in self._stacks:
+            stack = _shaped(next(tensors), [len(indices), None, batch_size])
+            built.update(zip(indices, tf.unstack(stack), strict=True))
+        if self._coded:
+            texts = _build_strings(tensors)
+            codes = _shaped(next(tensors), [len(self._coded), None, batch_size, 1])
+            stack = tf.gather_nd(texts, codes)  # on strings, twice as fast as gather
+            built.update(zip(self._coded, tf.unstack(stack), strict=True))
+        for index in self._others:
+            built[index] = _build(tensors, self._leaves[index], shape, batch_size)
+        return built
+
+
+def _one_dictionary(columns: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:
+    """Return the texts that these columns use, and their codes as [column, row]."""
+    stack, parts, count = aligned_empty((len(columns), len(columns[0])), ops.CODE), [], 0
+    for column, out in zip(columns, stack, strict=True):
+        if not ops.is_coded(column):
+            texts, out[:] = column, np.arange(count, count + len(column))
+        else:
+            codes, texts = ops.codes_of(column)
+            if 4 * len(texts) <= len(codes) and len(ops.bytes_of(texts)) <= codes.nbytes:
+                np.add(codes, count, out=out)
+            else:
+                is_used = np.zeros(len(texts), bool)
+                is_used[codes] = True
+                used, table = np.flatnonzero(is_used), np.empty(len(texts), ops.CODE)
+                table[used] = np.arange(count, count + len(used))
+                texts = texts.take(used)
+                ops.take_codes(table, codes, out)
+        parts.append(texts)
+        count += len(texts)
+    return pa.concat_arrays(parts), stack
 
 
 def _strings(values: pa.Array) -> list[np.ndarray]:
     """Many strings cross as one, with starts and lengths, so Python makes no object for each."""
-    offsets = offsets_of(values)
+    offsets = ops.offsets_of(values)
     first, size = int(offsets[0]), int(offsets[-1] - offsets[0])
     joined = np.empty(1, object)
     joined[0] = values.buffers()[2].slice(first, size).to_pybytes() if size else b""
     return [joined, offsets[:-1] - first, np.diff(offsets)]
+
+
+def _build_strings(tensors: Iterator[tf.Tensor]) -> tf.Tensor:
+    return tf.strings.substr(*(_shaped(next(tensors), [None]) for _ in range(3)))
 
 
 def _shaped(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:
@@ -78,9 +146,7 @@ def _build(
     """Return one leaf as [batches, batch_size, *dims]."""
     if leaf.is_array:
         return _shaped(next(tensors), [None, batch_size, *leaf.dims])
-    values = _shaped(next(tensors), [None])
-    if leaf.is_string:
-        values = tf.strings.substr(values, *(_shaped(next(tensors), [None]) for _ in range(2)))
+    values = _build_strings(tensors) if leaf.is_string else _shaped(next(tensors), [None])
     dims = list(leaf.dims)
     if None not in dims:
         values = tf.reshape(values, [shape[0], shape[1], *dims])

@@ -57,7 +57,7 @@ def from_checkpoint(feed: Feed, run: Run, mode: str | None, config: Any, positio
     own_step = getattr(config, "trainer_step", None)
     if own_step is None:  # only our Estimator counts each trainer's steps
         own_step = step // steps_at_a_time(config)
-    _check_or_record(path, position, feed.order_record(run), step, own_step)
+    mixing = _check_or_record(path, position, feed.order_record(run), step, own_step)
     plan = feed.plan(run)
     if step and plan and plan.total_steps is not None and own_step >= plan.total_steps:
         warnings.warn(
@@ -66,7 +66,7 @@ def from_checkpoint(feed: Feed, run: Run, mode: str | None, config: Any, positio
             "To go on, raise num_epochs, which counts all runs together, or pass resume=False.",
             stacklevel=1,
         )
-    return dataclasses.replace(run, start_step=own_step)
+    return dataclasses.replace(run, start_step=own_step, mixing=tuple(mixing))
 
 
 def _checkpoint_step(model_dir: Any, required: bool) -> int:
@@ -94,7 +94,8 @@ def _note_leaving(path: str, position: int, step: int) -> None:
 
 def _check_or_record(
     path: str, position: int, now: dict[str, Any], step: int, own_step: int
-) -> None:
+) -> list[int]:
+    """Return the shuffle to go on with: the recorded one, whatever a new run would choose."""
     records = _load(path)
     records += [None] * (position + 1 - len(records))
     before = records[position]
@@ -104,6 +105,8 @@ def _check_or_record(
             f"{'; '.join(changes)}.\nUndo the change, or pass resume=False to go on training from "
             f"the start of the data. To resume regardless, delete {path}."
         )
+    if step and before:
+        now["mixing"] = before["mixing"]
     unrecorded_from = before.get(_LEFT_AT, step) if before else 0
     if unrecorded_from < step:
         warnings.warn(
@@ -115,6 +118,7 @@ def _check_or_record(
     if json.dumps(before) != json.dumps(now):  # unlike ==, this minds the order of the files
         records[position] = now
         _store(path, records)
+    return now["mixing"]
 
 
 def _store(path: str, records: list[Any]) -> None:
@@ -146,7 +150,15 @@ def _load(path: str) -> list[Any]:
         raise InputError(f"{path} was written by a newer inputfns. Upgrade to resume from it.")
     if not all(isinstance(value, kind) for value, kind in fields):
         raise damaged
+    if not all(_is_mixing(each["mixing"]) for each in records if each):
+        raise damaged
     return records
+
+
+def _is_mixing(numbers: list[Any]) -> bool:
+    """Tell [], [window rows, tracks] and [window rows, most tracks, least tracks]."""
+    is_whole = all(type(each) is int and each > 0 for each in numbers)
+    return is_whole and len(numbers) in (0, 2, 3) and numbers[2:] <= numbers[1:2]
 
 
 def _data_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
@@ -180,8 +192,6 @@ def _changes(before: dict[str, Any], now: dict[str, Any], step: int) -> list[str
     ]
     if not changes and before["pieces"] != now["pieces"]:
         changes.append("the filters or nulls='drop' keep other rows")
-    if not changes and before["mixing"] != now["mixing"]:
-        changes.append("memory_budget or the size of a row (columns, dtypes) is different")
     full_steps = before["full_steps"]
     if not changes and full_steps not in (None, now["full_steps"]) and step > full_steps:
         changes.append("num_epochs is different, and the run has had its short last batch")

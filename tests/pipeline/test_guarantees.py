@@ -17,6 +17,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import inputfns as ifn
+from inputfns.pipeline.shuffle import sizing
 from tests.support import batches, feed_batches, ids, write
 
 SCHEMA = pa.schema({"id": pa.int64(), "kind": pa.int64(), "x": pa.float64()})
@@ -233,7 +234,7 @@ def test_filler_weighs_nothing():
     assert sum(np.dot(batch["id"], batch[ifn.WEIGHT]) for batch in found) == 55
 
 
-def test_threads_and_a_slow_piece_do_not_change_the_order():
+def test_threads_and_a_slow_piece_do_not_change_the_order(monkeypatch):
     class OneSlowPiece(Pieces):
         def read(self, piece, columns):
             time.sleep(0.05 * (piece == 3))
@@ -244,9 +245,8 @@ def test_threads_and_a_slow_piece_do_not_change_the_order():
     options = {"batch_size": 2000, "num_epochs": 2, "shuffle": True, "memory_budget": 40_000}
     orders = []
     for threads, source in [(1, Pieces), (4, OneSlowPiece)]:
-        fn = ifn.source_input_fn(source(tables), **options)
-        fn._feed.sizes = dataclasses.replace(fn._feed.sizes, threads=threads)
-        orders.append(ids(fn()))
+        monkeypatch.setattr(sizing, "cores", lambda count=threads: count)
+        orders.append(ids(ifn.source_input_fn(source(tables), **options)()))
     assert orders[0] == orders[1]
     assert orders[0][0] != orders[0][1]
 

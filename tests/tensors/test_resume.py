@@ -88,6 +88,23 @@ def resumed(tmp_path):
     return at_step
 
 
+@pytest.mark.parametrize("then", [500, 1 << 20])
+@pytest.mark.parametrize("now", [200, 1 << 20])
+def test_a_run_goes_on_in_its_recorded_order_under_another_budget(resumed, data, then, now):
+    whole = resumed(0, read(data, memory_budget=then))
+    assert resumed(4, read(data, memory_budget=now)) == whole[4:]
+    assert resumed(6, read(data, memory_budget=now)) == whole[6:]
+
+
+@pytest.mark.parametrize("mixing", [[5], [0, 1], [5, 2, 3], ["5", 1]])
+def test_a_record_that_names_no_order_is_damaged(resumed, data, tmp_path, mixing):
+    resumed(0, read(data))
+    path = tmp_path / "run" / RECORD
+    path.write_text(path.read_text().replace('"mixing": []', f'"mixing": {json.dumps(mixing)}'))
+    with pytest.raises(ifn.InputError, match="is damaged"):
+        resumed(4, read(data))
+
+
 def test_five_short_fits_see_all_rows_and_evaluation_between_sees_all_too(trainer, data):
     fn, seen = read(data), []
     whole = ids(fn.replace(resume=False)())
@@ -160,7 +177,6 @@ def test_arrays_and_generators_resume_too(tmp_path, api_name):
         ({}, {"batch_size": 20}, "the global batch was 10 and is now 20"),
         ({}, {"shuffle": False}, "shuffle was True and is now False"),
         ({}, {"shard": (0, 2), "batch_size": 5}, r"lanes .* was 1 and is now 2"),
-        ({}, {"memory_budget": 500}, "memory_budget"),
         ({"filters": [("id", "<", 50)]}, {"filters": [("id", ">=", 50)]}, "keep other rows"),
         ({"filters": [("id", "!=", 1)]}, {"filters": [("id", "!=", 2)]}, "keep other rows"),
         ({"remainder": "carry", "batch_size": 40}, {"num_epochs": 2}, "short last batch"),

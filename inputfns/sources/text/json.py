@@ -26,6 +26,7 @@ from inputfns.sources.text.source import Piece, TextSource
 from inputfns.sources.text.verdicts import Findings, settle
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
+_MOST_GROWTH = 3  # of the text, in scratch space
 _LONG_WHOLE = re.compile(rb"[:,\[]\s*-?[0-9]{16,}\s*[,\]}]")
 _HALF_PAIR = re.compile(r"[\ud800-\udfff]")
 _KINDS = {bool: "a boolean", int: "a number", float: "a number", str: "text"}
@@ -144,11 +145,26 @@ class JsonSource(TextSource):
         super().__init__(JsonFormat(**settings), paths, filesystem, dtypes)
 
     def _keep(self, file: int, rows: JsonRows) -> None:
-        self._store(file, len(rows.records.lines), rows.batch)
+        """Each absent key costs a null, so sparse columns are kept as text and parsed again."""
+        batch, text = rows.batch, rows.records.text
+        if batch.nbytes <= _MOST_GROWTH * len(text):
+            self._store(file, len(rows.records.lines), batch)
+            return
+        nulls = [column.null_count for column in batch.columns]
+        fullest_first = np.argsort(nulls, kind="stable")
+        sizes = np.cumsum([batch.column(int(index)).nbytes for index in fullest_first])
+        dense = batch.select(fullest_first[sizes <= len(text)].tolist())
+        rest = pa.record_batch({"text": [text], "names": [batch.schema.names]})
+        self._store(file, len(rows.records.lines), dense, rest)
 
     def _batch(self, piece: Piece, columns: Sequence[str]) -> pa.RecordBatch:
-        batch = self._scratch.get(piece.stored[0], columns)
-        return self._format.converted(batch, self._columns, self._files[piece.file].name)
+        name, batch = self._files[piece.file].name, self._scratch.get(piece.stored[0], columns)
+        if piece.stored[1:] and batch.num_columns < len(columns):
+            [rest] = self._scratch.get(piece.stored[1]).to_pylist()
+            if len(held := set(rest["names"]).intersection(columns)) > batch.num_columns:
+                [rows] = self._format.rows_of(rest["text"], name)
+                batch = rows.batch.select([column for column in columns if column in held])
+        return self._format.converted(batch, self._columns, name)
 
 
 def _parsed(records: Records, findings: JsonFindings) -> pa.RecordBatch:

@@ -2,50 +2,42 @@
 
 from __future__ import annotations
 
-import tempfile
-import threading
-import weakref
+import contextlib
 from typing import Any
 
 import numpy as np
 
-from inputfns.errors import InputError
+from inputfns.support.spill import SpillFile, required_space
 from inputfns.wals.matrices.block import Block
 
 
-class DiskArray:
-    """Items of `width` int32s in a temporary file without a name, written and read at any place.
+def _space() -> contextlib.AbstractContextManager[None]:
+    return required_space("the matrix's blocks", ", or raise memory_budget")
 
-    The file goes with this object, even if the process is killed. Any thread may read. A pickled
-    copy carries the data with it.
+
+class DiskArray:
+    """Items of `width` int32s in a spill file, written and read at any place.
+
+    Any thread may read. A pickled copy carries the data with it.
     """
 
     def __init__(self, width: int) -> None:
-        self.width, self.length = width, 0
-        self._file = tempfile.TemporaryFile(prefix="inputfns-")  # noqa: SIM115
-        self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
+        self.width = width
+        with _space():
+            self._file = SpillFile()
+
+    @property
+    def length(self) -> int:
+        return self._file.size // (4 * self.width)
 
     def write(self, start: int, items: np.ndarray) -> None:
-        with self._lock:
-            try:
-                self._file.seek(start * self.width * 4)
-                self._file.write(items.reshape(-1).view(np.uint8).data)
-                self._file.flush()
-            except OSError as error:
-                raise InputError(
-                    f"cannot write the matrix's blocks in {tempfile.gettempdir()}: {error}. "
-                    "Free some space, point TMPDIR at a larger disk, or raise memory_budget."
-                ) from error
-            self.length = max(self.length, start + len(items))
+        with _space():
+            self._file.write(start * self.width * 4, [items.reshape(-1).view(np.uint8).data])
 
     def read(self, start: int, stop: int) -> np.ndarray:
         """Return a new array, [items, width]."""
         items = np.empty((stop - start, self.width), np.int32)
-        with self._lock:
-            self._file.seek(start * self.width * 4)
-            if self._file.readinto(items.reshape(-1).view(np.uint8).data) != items.nbytes:
-                raise InputError("a scratch file of the matrix is cut short. Make the input again.")
+        self._file.read(start * self.width * 4, [items.reshape(-1).view(np.uint8).data])
         return items
 
     def __reduce__(self) -> tuple[Any, ...]:

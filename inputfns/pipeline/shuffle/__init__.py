@@ -1,0 +1,1 @@
+"""Fetches rows in their planned order, within the memory budget."""

@@ -1,0 +1,114 @@
+"""Builds each column of a window from parts that come in any order, from any thread."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from inputfns.pipeline import columns as ops
+from inputfns.pipeline.columns import Column
+from inputfns.pipeline.leaves import Leaf
+from inputfns.sources.arrays import aligned_empty
+
+
+class ArrayBuilder:
+    """Columns of one dtype and shape, in one array, so that one call moves rows of them all.
+
+    They hold numbers, or the codes of text.
+    """
+
+    def __init__(self, leaf: Leaf, indices: Sequence[int], capacity: int) -> None:
+        shape, dtype = ((), ops.CODE) if leaf.is_string else (leaf.shape, leaf.dtype)
+        self.indices = indices
+        rows = capacity if len(indices) == 1 else -(-capacity // 64) * 64  # keeps each aligned
+        self.stack = aligned_empty((len(indices), rows, *shape), dtype)  # [column, row, *shape]
+        self.row_bytes = dtype.itemsize * math.prod(shape)
+
+    def copy(self, start: int, stop: int) -> np.ndarray:
+        out = self._empty(stop - start)
+        ops.copy_into(out, self.stack[:, start:stop])
+        return out
+
+    def take(self, rows: np.ndarray) -> np.ndarray:
+        return self.stack.take(rows, 1, self._empty(len(rows)), "wrap")
+
+    def _empty(self, rows: int) -> np.ndarray:
+        return aligned_empty((len(self.stack), rows, *self.stack.shape[2:]), self.stack.dtype)
+
+
+def array_builders(leaves: Sequence[Leaf], capacity: int) -> list[ArrayBuilder]:
+    kinds = [
+        (leaf.dtype, leaf.dims) if leaf.is_array else "codes" if leaf.is_coded else None
+        for leaf in leaves
+    ]
+    return [ArrayBuilder(leaves[indices[0]], indices, capacity) for indices in ops.alike(kinds, 1)]
+
+
+class RaggedBuilder:
+    """A column of text or lists. Parts are stored as they come, in arrays that can serve again."""
+
+    def __init__(self, leaf: Leaf) -> None:
+        self._leaf = leaf
+        self._arrays = [_GrowingArray(dtype) for dtype in leaf.flat_dtypes]
+        self._lock = threading.Lock()
+        self.begin(0, 0)
+
+    def begin(self, rows: int, most_bytes: int) -> None:
+        """Start again, for so many rows. Nothing may still refer to the last `column`."""
+        self.spans: list[tuple[int, int]] = []
+        """The first row and the length of each part, in the order stored."""
+        self._rows, self._final_rows, self._most_bytes = 0, rows, most_bytes
+        for array in self._arrays:
+            array.length = 0
+        for offsets in self._arrays[:-1]:
+            offsets.extend(1, 1, 0)[0] = 0
+
+    def put(self, start: int, part: pa.Array) -> None:
+        *levels, values = ops.flat_arrays(part)
+        with self._lock:
+            self.spans.append((start, len(part)))
+            self._rows += len(part)
+            outlook = self._final_rows / max(self._rows, 1), self._most_bytes
+            for offsets, level in zip(self._arrays, levels, strict=False):
+                shift = offsets.filled()[-1] - level[0]
+                np.add(level[1:], shift, out=offsets.extend(len(level) - 1, *outlook))
+            ops.copy_into(self._arrays[-1].extend(len(values), *outlook), values)
+
+    def column(self) -> Column:
+        """Return the rows in the order stored, without copying."""
+        return self._leaf.from_flat(self._rows, [array.filled() for array in self._arrays])
+
+    def places(self) -> np.ndarray | None:
+        """Return where each row is stored, or None if the parts came in order."""
+        if self.spans == sorted(self.spans):
+            return None
+        places, stored = np.empty(self._rows, np.int32 if self._rows < 1 << 31 else np.int64), 0
+        for start, length in self.spans:
+            places[start : start + length] = np.arange(stored, stored + length, dtype=places.dtype)
+            stored += length
+        return places
+
+
+class _GrowingArray:
+    def __init__(self, dtype: np.dtype) -> None:
+        self._array: np.ndarray = np.empty(0, dtype)
+        self.length = 0
+
+    def filled(self) -> np.ndarray:
+        return self._array[: self.length]
+
+    def extend(self, count: int, growth: float, most_bytes: int) -> np.ndarray:
+        """Return room for `count` more. In the end there will be about `growth` times as many."""
+        needed = self.length + count
+        if needed > len(self._array):
+            # Untouched pages cost nothing, and growing a large array would hold it twice.
+            size, most = int(2 * needed * growth), most_bytes // self._array.itemsize
+            larger = np.empty(max(most if 3 * size > most else size, needed), self._array.dtype)
+            larger[: self.length] = self.filled()
+            self._array = larger
+        self.length = needed
+        return self._array[needed - count : needed]

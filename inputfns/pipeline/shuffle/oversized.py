@@ -1,0 +1,119 @@
+"""A window whose rows turn out too large for memory. It is served in sections, in the same order.
+
+One pass measures the rows, and cuts the order into sections that fit. A second deals the rows to
+their sections in scratch space. A section that finds no space there gets a pass of its own.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Iterator
+
+import numpy as np
+
+from inputfns.pipeline import columns as ops
+from inputfns.pipeline.columns import Columns
+from inputfns.pipeline.order import Slices, StoredOrder
+from inputfns.pipeline.shuffle.loader import Decoding, LaterSlices, Loader
+from inputfns.pipeline.shuffle.sizing import ColumnGroup
+from inputfns.pipeline.shuffle.spilling import RowCache, SpilledRows
+from inputfns.pipeline.shuffle.window import Sink, Window, held_bytes
+
+_SECTION_SHARE = 0.25
+
+
+def sections(
+    decoding: Decoding,
+    loader: Loader,
+    slices: Slices,
+    order: np.ndarray | None,
+    later: LaterSlices | None,
+) -> Iterator[Window]:
+    """Yield windows that hold, in turn, the rows `order` of the slices, or for None all."""
+    scale = _Scale(decoding, slices.rows)
+    loader.load(slices, scale, later)
+    sizes = scale.sizes if order is None else scale.sizes[order]
+    cuts = ops.cuts(sizes, decoding.sizes.share(_SECTION_SHARE))
+    del scale, sizes
+
+    def empty(rows: int, order: StoredOrder | None) -> Window:
+        return Window(decoding.leaves, decoding.dictionaries, rows, sys.maxsize, order)
+
+    if order is None:
+        for start, stop, _ in cuts:
+            loader.load(slices.between(start, stop), window := empty(stop - start, None))
+            yield window
+        return
+    members = [np.sort(order[start:stop]) for start, stop, _ in cuts]
+    dealer = _Dealer(members, loader.cache)
+    loader.load(slices, dealer)
+    for (start, stop, _), rows, parts in zip(cuts, members, dealer.parts, strict=True):
+        own_order = StoredOrder(np.searchsorted(rows, order[start:stop]))
+        window = empty(len(rows), own_order)
+        if not dealer.is_full and all(loader.restore(*each, window) for each in parts):
+            for group in decoding.sizes.groups:
+                window.finish(group)
+        else:
+            window = empty(len(rows), own_order)
+            loader.load(slices, _Filter(rows, window))
+        parts.clear()
+        yield window
+
+
+class _Scale(Sink):
+    """Measures each row, with its text spelled out."""
+
+    def __init__(self, decoding: Decoding, rows: int) -> None:
+        self.sizes = np.full(rows, held_bytes(decoding.leaves), np.int64)
+        self._dictionaries, self._lock = decoding.dictionaries, threading.Lock()
+
+    def put(self, group: ColumnGroup, start: int, columns: Columns) -> None:
+        columns = [
+            ops.coded(column, self._dictionaries[index].values)
+            if index in self._dictionaries and isinstance(column, np.ndarray)
+            else column
+            for index, column in zip(group.indices, columns, strict=True)
+        ]
+        sizes = ops.total_row_sizes(columns)
+        with self._lock:
+            self.sizes[start : start + len(sizes)] += sizes
+
+
+def _among(rows: np.ndarray, start: int, columns: Columns) -> tuple[int, np.ndarray]:
+    """Return how many of the sorted rows lie before a chunk, and which of them lie in it."""
+    first, last = np.searchsorted(rows, [start, start + len(columns[0])]).tolist()
+    return first, rows[first:last] - start
+
+
+class _Dealer(Sink):
+    """Writes each section's rows to scratch space. It is full once that fails."""
+
+    def __init__(self, members: list[np.ndarray], cache: RowCache) -> None:
+        self._members, self._cache = members, cache
+        self.parts: list[list[tuple[SpilledRows, ColumnGroup, int]]] = [[] for _ in members]
+
+    def put(self, group: ColumnGroup, start: int, columns: Columns) -> None:
+        for rows, parts in zip(self._members, self.parts, strict=True):
+            at, own = _among(rows, start, columns)
+            if len(own) and not self.is_full:
+                stored = self._cache.put(ops.gather(columns, own), [(0, len(own))])
+                if stored is None:
+                    self.is_full = True
+                else:
+                    parts.append((stored[0], group, at))
+
+
+class _Filter(Sink):
+    """Passes on one section's rows."""
+
+    def __init__(self, rows: np.ndarray, window: Window) -> None:
+        self._rows, self._window = rows, window
+
+    def put(self, group: ColumnGroup, start: int, columns: Columns) -> None:
+        at, own = _among(self._rows, start, columns)
+        if len(own):
+            self._window.put(group, at, ops.gather(columns, own))
+
+    def finish(self, group: ColumnGroup) -> None:
+        self._window.finish(group)

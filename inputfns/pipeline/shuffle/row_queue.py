@@ -1,0 +1,42 @@
+"""Collects parts until they make whole steps."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterator
+
+from inputfns.pipeline import columns as ops
+from inputfns.pipeline.columns import Columns
+from inputfns.pipeline.shuffle.window import Part
+
+
+class RowQueue:
+    """One lane's next rows. Where they are larger than planned, fewer are held."""
+
+    def __init__(self, parts: Iterator[Part], most_bytes: int) -> None:
+        self._coming, self._most_bytes = parts, most_bytes
+        self._parts: collections.deque[Part] = collections.deque()
+        self._rows = self._bytes = 0
+
+    def fill(self, least_rows: int) -> int:
+        """Fetch at least so many rows, and more while they are small. Returns the rows held."""
+        while self._rows < least_rows or self._bytes < self._most_bytes:
+            if (part := next(self._coming, None)) is None:
+                break
+            self._parts.append(part)
+            self._rows += len(part.columns[0])
+            self._bytes += part.varying_bytes
+        return self._rows
+
+    def take(self, rows: int) -> Iterator[Columns]:
+        self._rows -= rows
+        while rows:
+            columns, size = self._parts.popleft()
+            held = len(columns[0])
+            if held > rows:
+                rest = Part(ops.between(columns, rows, held), size * (held - rows) // held)
+                self._parts.appendleft(rest)
+                columns, size = ops.between(columns, 0, rows), size - rest.varying_bytes
+            self._bytes -= size
+            rows -= min(held, rows)
+            yield columns

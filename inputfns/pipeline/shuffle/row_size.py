@@ -1,0 +1,63 @@
+"""Estimates the decoded size of a row. Both estimates decide orders, so neither may change."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+
+import numpy as np
+
+from inputfns.errors import InputError
+from inputfns.pipeline import columns as ops
+from inputfns.pipeline.decode import decode_head
+from inputfns.pipeline.leaves import Leaf, columns_of
+from inputfns.sources.base import BaseSource, spread
+
+_SAMPLED_PIECES, _SAMPLED_ROWS = 8, 256
+
+
+class RowSize:
+    """It is exact for arrays. Text and lists are sampled, from the first rows of some pieces."""
+
+    def __init__(self, source: BaseSource, leaves: Sequence[Leaf]) -> None:
+        self._source, self._names = source, columns_of(leaves)
+        self._varying = [leaf for leaf in leaves if not leaf.is_array]
+        self._fixed_bytes = sum(leaf.row_bytes for leaf in leaves if leaf.is_array)
+        self._rows = np.asarray(source.piece_rows, np.int64)
+        self._samples: dict[int, float | None] = {}
+
+    def rough(self, footer_bytes: float) -> float:
+        """Return the estimate of version 1 of the order, which weighs all pieces alike."""
+        if not self._varying:
+            return max(self._fixed_bytes, 1)
+        filled = np.flatnonzero(self._rows)
+        samples = [self._sample(int(filled[at])) for at in spread(len(filled), _SAMPLED_PIECES)]
+        sizes = [size for size in samples if size is not None]
+        return max(float(np.mean(sizes or [1])), footer_bytes, 1)
+
+    def mean(self) -> float:
+        """Return the mean over rows. Pieces of about the same row count are sampled together."""
+        if not self._varying:
+            return max(self._fixed_bytes, 1)
+        total, classes = 0.0, np.frexp(self._rows)[1] // 2
+        for each in np.unique(classes[self._rows > 0]):
+            pieces = np.flatnonzero((classes == each) & (self._rows > 0))
+            count = min(len(pieces), _SAMPLED_PIECES)
+            chosen = pieces[(2 * np.arange(count) + 1) * len(pieces) // (2 * count)].tolist()
+            sizes = [
+                max(self._sample(piece) or 0, self._source.stored_row_bytes(piece, self._names))
+                for piece in chosen
+            ]
+            total += np.average(sizes, weights=self._rows[chosen]) * self._rows[pieces].sum()
+        return max(float(total / max(self._rows.sum(), 1)), 1)
+
+    def _sample(self, piece: int) -> float | None:
+        if piece not in self._samples:
+            self._samples[piece] = None
+            with contextlib.suppress(InputError):  # it is raised when its turn comes
+                head = decode_head(self._source, piece, self._varying, _SAMPLED_ROWS)
+                rows = len(head[0])
+                self._samples[piece] = (
+                    self._fixed_bytes * rows + sum(map(ops.size_of, head))
+                ) / rows
+        return self._samples[piece]

@@ -1,0 +1,148 @@
+"""Spends the memory budget on windows, readers and threads. Nothing here changes the order."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import threading
+from collections.abc import Sequence
+
+from inputfns.pipeline.leaves import Leaf, columns_of
+from inputfns.pipeline.order import Windowing
+from inputfns.pipeline.shuffle.windowing import DataSize, reader_allowance
+from inputfns.pipeline.threads import cores
+from inputfns.sources.base import Survey
+
+LEAST_LIMIT = 1 << 20
+"""No limit in bytes is lower than this, however small the budget."""
+
+_MOST_CHUNK = 4 << 20
+_MOST_BLOCK = 8 << 20  # a hand-over costs 1 to 2 ms, whatever its size
+_MOST_COPIED_BLOCK = 4 << 20  # TensorFlow copies text and lists, some of them twice
+_MOST_UNSHUFFLED_WINDOW = 32 << 20
+_MOST_GROUP_READER = 32 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class ColumnGroup:
+    """Columns that are decoded together, apart from the others."""
+
+    indices: Sequence[int]
+    """The places of its leaves among all the leaves."""
+    leaves: Sequence[Leaf]
+    chunk_rows: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Sizes:
+    windowing: Windowing | None
+    """None if all the data is held, or can be picked from where it lies."""
+    groups: Sequence[ColumnGroup]
+    threads: int
+    spills: bool
+    """Whether a piece is decoded at once, and its later rows wait in scratch space."""
+    most_cursors: float
+    """How many half-read pieces, of one column group each, may stay open."""
+    budget: int
+    disk_budget: int
+
+    def share(self, fraction: float) -> int:
+        return max(int(fraction * self.budget), LEAST_LIMIT)
+
+
+class Allowance:
+    """Bytes that several threads spend."""
+
+    def __init__(self, size: int) -> None:
+        self._left, self._lock = size, threading.Lock()
+
+    def spend(self, size: int) -> bool:
+        """Take so many bytes, unless fewer are left."""
+        with self._lock:
+            if is_enough := size <= self._left:
+                self._left -= size
+            return is_enough
+
+
+def block_bytes(budget: int, leaves: Sequence[Leaf]) -> int:
+    """Return the size of one hand-over to TensorFlow. Up to five are under way at a time."""
+    if all(leaf.is_array for leaf in leaves):
+        return min(budget // 32, _MOST_BLOCK)
+    if all(leaf.is_array or leaf.is_coded for leaf in leaves):  # only one is ever text
+        return min(budget // 16, 2 * _MOST_BLOCK)
+    return min(budget // 32, _MOST_COPIED_BLOCK)
+
+
+def unshuffled_windowing(data: DataSize, budget: int) -> Windowing | None:
+    window = min(0.35 * budget, _MOST_UNSHUFFLED_WINDOW)
+    return None if data.total_bytes <= window else Windowing(data.rows_in(window), 1)
+
+
+def choose_sizes(
+    leaves: Sequence[Leaf],
+    data: DataSize,
+    survey: Survey,
+    windowing: Windowing | None,
+    budget: int,
+    disk_budget: int,
+) -> Sizes:
+    tracks = windowing.tracks if windowing else 1
+    reader, thin = data.open_bytes + survey.buffer_bytes, min(budget / 256, data.piece_bytes)
+    readers_fit = tracks * (reader + thin) <= reader_allowance(budget)
+    if windowing is None:
+        spills = False
+    elif tracks == 1:
+        spills = survey.is_columnar and not readers_fit
+    else:
+        spills = windowing.least_tracks is not None or not readers_fit
+    spills = spills and disk_budget > 0
+    holds_many = tracks > 1 and readers_fit and not spills
+    chunk = max(thin if holds_many else min(budget / 32, _MOST_CHUNK), 1 << 16)
+    count = 1 if holds_many else group_count(survey, budget)
+    apart = survey.is_columnar and not holds_many and data.piece_bytes > _MOST_CHUNK
+    groups = column_groups(leaves, count, apart, data.row_bytes, chunk)
+    reader /= min(count, len(groups))
+    threads = max(2 if reader <= budget / 4 else 1, int(0.25 * budget / (reader + chunk)))
+    holds_all = not spills and (readers_fit or tracks == 1)
+    return Sizes(
+        windowing=windowing,
+        groups=groups,
+        threads=min(threads, cores(), 8),
+        spills=spills,
+        most_cursors=math.inf if holds_all else 0.35 * budget // (reader + chunk),
+        budget=budget,
+        disk_budget=disk_budget,
+    )
+
+
+def group_count(survey: Survey, budget: int) -> int:
+    """Return into how many groups to split the columns, since a reader holds pages of each."""
+    if not survey.is_columnar:
+        return 1
+    most = min(max(budget / 8, _MOST_CHUNK), _MOST_GROUP_READER)
+    return max(math.ceil(((survey.reader_bytes or 0) + survey.buffer_bytes) / most), 1)
+
+
+def column_groups(
+    leaves: Sequence[Leaf], count: int, apart: bool, row_bytes: float, chunk_bytes: float
+) -> list[ColumnGroup]:
+    """Split the columns about evenly. With `apart`, those of varying size get their own groups."""
+    names = columns_of(leaves)
+    varying = {leaf.column for leaf in leaves if not leaf.is_array and not leaf.is_coded}
+    kinds = [names]
+    if apart:
+        kinds = [[name for name in names if (name in varying) == which] for which in (True, False)]
+    size = math.ceil(len(names) / count)
+    parts = [kind[at : at + size] for kind in kinds for at in range(0, len(kind), size)]
+    group_of = {name: number for number, part in enumerate(parts) for name in part}
+    members: list[list[int]] = [[] for _ in parts]
+    for index, leaf in enumerate(leaves):
+        members[group_of[leaf.column]].append(index)
+    varying_bytes = max(row_bytes - sum(leaf.row_bytes for leaf in leaves if leaf.is_array), 0)
+    groups = []
+    for part, indices in zip(parts, members, strict=True):
+        own = [leaves[index] for index in indices]
+        size = sum(leaf.row_bytes if leaf.is_array else 4 for leaf in own)
+        guess = size + varying_bytes * len(varying.intersection(part)) / max(len(varying), 1)
+        groups.append(ColumnGroup(indices, own, max(int(chunk_bytes / max(guess, 1)), 1)))
+    return groups

@@ -1,0 +1,93 @@
+"""Holds decoded rows in scratch space. It is only a cache: a failure costs time, not rows."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from inputfns.pipeline import columns as ops
+from inputfns.pipeline.columns import Columns
+from inputfns.pipeline.leaves import Leaf
+from inputfns.support.spill import Extent, SpillCache
+
+
+class SpilledRows(NamedTuple):
+    """Some rows of some columns, which one call reads back."""
+
+    extent: Extent
+    position: int
+    rows: int
+    lengths: Sequence[Sequence[int] | None] | None
+    """For each Arrow column, the lengths of its flat arrays. None if all are NumPy arrays."""
+
+    def read_into(self, targets: Sequence[memoryview]) -> None:
+        self.extent.file.read(self.position, targets)
+
+    def read(self, leaves: Sequence[Leaf]) -> Columns:
+        parts = []
+        for leaf, lengths in zip(leaves, self.lengths or [None] * len(leaves), strict=True):
+            if lengths is not None:
+                parts.append(list(map(np.empty, lengths, leaf.flat_dtypes)))
+            elif leaf.is_array:
+                parts.append([np.empty((self.rows, *leaf.shape), leaf.dtype)])
+            else:
+                parts.append([np.empty(self.rows, ops.CODE)])
+        self.read_into([ops.byte_view(array) for arrays in parts for array in arrays])
+        return [
+            arrays[0] if len(arrays) == 1 else leaf.from_flat(self.rows, arrays)
+            for leaf, arrays in zip(leaves, parts, strict=True)
+        ]
+
+
+class RowCache:
+    """`without` says what follows from a lack of space, for the one warning."""
+
+    def __init__(self, disk_budget: int, without: str) -> None:
+        self._space = SpillCache(disk_budget)
+        self._without = without
+        self._is_on, self._has_warned = disk_budget > 0, False
+        self.close = self._space.close
+
+    def put(self, columns: Columns, cuts: Sequence[tuple[int, int]]) -> list[SpilledRows] | None:
+        """Store these ranges of rows, each so that it can be read alone. None if that fails."""
+        if not self._is_on:
+            return None
+        views = [ops.byte_view(each) if isinstance(each, np.ndarray) else None for each in columns]
+        widths = [len(view or b"") // len(columns[0]) for view in views]
+        only_arrays = all(view is not None for view in views)
+        buffers: list[memoryview] = []
+        places, size = [], 0
+        for start, stop in cuts:
+            own: list[memoryview] = []
+            lengths: list[Sequence[int] | None] = []
+            for column, view, width in zip(columns, views, widths, strict=True):
+                if view is not None:
+                    own.append(view[start * width : stop * width])
+                    lengths.append(None)
+                else:
+                    arrays = ops.flat_arrays(column[start:stop])
+                    own += map(ops.byte_view, arrays)
+                    lengths.append(tuple(map(len, arrays)))
+            places.append((size, stop - start, None if only_arrays else lengths))
+            buffers += own
+            size += sum(map(len, own))
+        try:
+            extent = self._space.put(buffers)
+        except OSError as error:
+            self.report(error)
+            return None
+        return [SpilledRows(extent, extent.position + at, rows, own) for at, rows, own in places]
+
+    def report(self, error: OSError) -> None:
+        has_warned, self._has_warned = self._has_warned, True
+        if not has_warned:
+            warnings.warn(
+                f"cannot hold decoded rows in {tempfile.tempdir or 'scratch space'}: "
+                f"{error.strerror or error}. The order stays the same, but {self._without}. "
+                "Free some space or point TMPDIR at a larger disk, with disk_budget to match.",
+                stacklevel=1,
+            )

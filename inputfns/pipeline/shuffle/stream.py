@@ -1,0 +1,106 @@
+"""Shuffles a stream, which can be mixed only among neighbours."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+
+import numpy as np
+
+from inputfns.errors import InputError
+from inputfns.pipeline import columns as ops
+from inputfns.pipeline.columns import Columns
+from inputfns.pipeline.leaves import Leaf
+from inputfns.pipeline.options import Options
+from inputfns.pipeline.order import Key, Permutation
+from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT, block_bytes
+from inputfns.pipeline.shuffle.spilling import RowCache, SpilledRows
+
+
+def shuffled(
+    chunks: Generator[Columns, None, None],
+    leaves: Sequence[Leaf],
+    half: int,
+    key: Key,
+    options: Options,
+) -> Generator[Columns, None, None]:
+    """Pass on a random half of a full pool at a time, however the rows arrive."""
+    pool: list[Columns] = []
+    rounds, count = itertools.count(), 0
+    with contextlib.closing(chunks), contextlib.closing(_Overflow(leaves, options)) as overflow:
+        for chunk in chunks:
+            pool.append(overflow.admit(chunk))
+            count += len(chunk[0])
+            if count >= 2 * half:
+                rows, places, cut = ops.join(pool), np.arange(count), 0
+                while cut + 2 * half <= count:
+                    order = Permutation(2 * half, (*key, next(rounds))).between(0, 2 * half)
+                    places[cut : cut + 2 * half] = places[cut + order]
+                    cut += half
+                pool, count = [ops.gather(rows, places[cut:])], count - cut
+                yield from overflow.release(rows, places[:cut])
+        if count:
+            order = Permutation(count, (*key, next(rounds))).between(0, count)
+            yield from overflow.release(ops.join(pool), order)
+
+
+class _Overflow:
+    """Moves text and lists to scratch space while the pool holds too many bytes of them.
+
+    Rows in the pool get two more columns: their size, and their number in scratch space or -1.
+    """
+
+    def __init__(self, leaves: Sequence[Leaf], options: Options) -> None:
+        self._indices = [index for index, leaf in enumerate(leaves) if not leaf.is_array]
+        self._leaves = [leaves[index] for index in self._indices]
+        self._bytes_left = max(options.memory_budget // 4, LEAST_LIMIT)
+        self._part_bytes = max(2 * block_bytes(options.memory_budget, leaves), LEAST_LIMIT)
+        self._cache = RowCache(options.disk_budget, "large rows wait in memory, beyond the budget")
+        self._spilled: dict[int, SpilledRows] = {}
+        self._count = 0
+        self.close = self._cache.close
+
+    def admit(self, chunk: Columns) -> Columns:
+        if not self._indices:
+            return chunk
+        rows, sizes, stored = len(chunk[0]), ops.total_row_sizes(chunk), None
+        if sizes.sum() > self._bytes_left and rows:
+            varying = [chunk[index] for index in self._indices]
+            stored = self._cache.put(varying, [(row, row + 1) for row in range(rows)])
+        if stored is None:
+            self._bytes_left -= int(sizes.sum())
+            return [*chunk, sizes, np.full(rows, -1)]
+        self._spilled.update(enumerate(stored, self._count))
+        self._count += rows
+        columns = [*chunk, sizes, np.arange(self._count - rows, self._count)]
+        for index, leaf in zip(self._indices, self._leaves, strict=True):
+            columns[index] = leaf.empty(rows)
+        return columns
+
+    def release(self, pool: Columns, rows: np.ndarray) -> Iterator[Columns]:
+        """Yield these rows of the pool, whole again."""
+        if not self._indices:
+            yield ops.gather(pool, rows)
+            return
+        for start, stop, _ in ops.cuts(pool[-2][rows], self._part_bytes):
+            *columns, sizes, numbers = ops.gather(pool, rows[start:stop])
+            self._bytes_left += int(sizes[numbers < 0].sum())
+            if len(away := np.flatnonzero(numbers >= 0)):
+                parts = [[columns[index] for index in self._indices]]
+                parts += map(self._read, numbers[away].tolist())
+                order = np.arange(len(numbers))
+                order[away] = len(numbers) + np.arange(len(away))
+                whole = ops.gather(ops.join(parts), order)
+                for index, column in zip(self._indices, whole, strict=True):
+                    columns[index] = column
+            yield columns
+
+    def _read(self, number: int) -> Columns:
+        try:
+            return self._spilled.pop(number).read(self._leaves)
+        except OSError as error:
+            raise InputError(
+                f"cannot read rows of the generator back from scratch space: {error}. "
+                "Point TMPDIR at another disk, or pass disk_budget=0."
+            ) from error

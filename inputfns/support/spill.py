@@ -1,0 +1,200 @@
+"""The spill file: private disk space for whatever does not fit in memory."""
+
+from __future__ import annotations
+
+import bisect
+import collections
+import contextlib
+import errno
+import itertools
+import os
+import shutil
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+
+from inputfns.errors import InputError
+
+_MOST_BUFFERS = 1024  # IOV_MAX
+_MOST_CALL_BYTES = 1 << 30  # macOS refuses to move 2 GiB in one call
+_RESERVE_BYTES = 1 << 30
+
+
+class SpillFile:
+    """A temporary file without a name, which goes even if the process is killed.
+
+    Every read and write names its position, so threads and forked processes share no offset.
+    Buffers are flat views of bytes. Methods raise OSError when the disk fails.
+    """
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile(prefix="inputfns-", buffering=0)  # noqa: SIM115
+        self._lock = threading.Lock()
+        self.size = 0
+        self.close = weakref.finalize(self, self._file.close)
+        self.close.atexit = False  # a background thread may still be reading
+
+    def append(self, buffers: Sequence[memoryview]) -> int:
+        """Write the buffers at the end, one after another, and return where they begin."""
+        with self._lock:
+            position = self.size
+            self.size += sum(map(len, buffers))
+        self.write(position, buffers)
+        return position
+
+    def write(self, position: int, buffers: Sequence[memoryview]) -> None:
+        end = _transfer(self._write_some, position, buffers)
+        with self._lock:
+            self.size = max(self.size, end)
+
+    def read(self, position: int, buffers: Sequence[memoryview]) -> None:
+        """Fill the buffers, one after another."""
+        _transfer(self._read_some, position, buffers)
+
+    def _write_some(self, buffers: Sequence[memoryview], position: int) -> int:
+        if hasattr(os, "pwritev"):
+            return os.pwritev(self._file.fileno(), buffers, position)
+        with self._lock:  # Windows, which cannot fork
+            self._file.seek(position)
+            return self._file.write(buffers[0]) or 0
+
+    def _read_some(self, buffers: Sequence[memoryview], position: int) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), buffers, position)
+        with self._lock:
+            self._file.seek(position)
+            return self._file.readinto(buffers[0]) or 0
+
+
+def _transfer(
+    move: Callable[[Sequence[memoryview], int], int], position: int, buffers: Sequence[memoryview]
+) -> int:
+    """Repeat a system call that may move only a part. Returns the position after the last byte."""
+    left = list(filter(None, buffers))
+    while left:
+        some = left[:_MOST_BUFFERS]
+        size = sum(map(len, some))
+        moved = move(some if size <= _MOST_CALL_BYTES else [some[0][:_MOST_CALL_BYTES]], position)
+        if not moved:
+            raise OSError(errno.EIO, "the scratch file is cut short")
+        position += moved
+        if moved == size:
+            del left[:_MOST_BUFFERS]
+        else:
+            ends = [0, *itertools.accumulate(map(len, some))]
+            done = bisect.bisect(ends, moved) - 1
+            left[: done + 1] = [left[done][moved - ends[done] :]]
+    return position
+
+
+@contextlib.contextmanager
+def required_space(what: str, other_remedy: str = "") -> Iterator[None]:
+    """Explain a failure to write data that can be nowhere else."""
+    try:
+        yield
+    except OSError as error:
+        raise InputError(
+            f"cannot write {what} in {tempfile.tempdir or 'scratch space'}: {error}. "
+            f"Free some space, or point TMPDIR at a larger disk{other_remedy}."
+        ) from error
+
+
+class Extent:
+    """Bytes in a SpillCache. They are free for other data once this object is dropped."""
+
+    __slots__ = ("_freed", "file", "position", "size")
+
+    def __init__(
+        self, file: SpillFile, position: int, size: int, freed: collections.deque[tuple[int, int]]
+    ) -> None:
+        self.file, self.position, self.size, self._freed = file, position, size, freed
+
+    def __del__(self) -> None:
+        self._freed.append((self.position, self.size))  # It may run anywhere, so it takes no lock.
+
+
+class SpillCache:
+    """Spill space of limited size, which is used again once freed. Any thread may write.
+
+    File systems let one thread at a time write to a file, so each writer gets a file of its own.
+    A tenth of the disk, or 1 GiB if that is less, is left free for checkpoints and logs.
+    """
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._arenas: list[_Arena] = []
+        self._lock = threading.Lock()
+
+    def put(self, buffers: Sequence[memoryview]) -> Extent:
+        """Write the buffers one after another, or raise OSError if there is no space."""
+        with self._lock:
+            arena, extent = self._allocate(sum(map(len, buffers)))
+            arena.writers += 1
+        try:
+            extent.file.write(extent.position, buffers)
+        finally:
+            with self._lock:
+                arena.writers -= 1
+        return extent
+
+    def _allocate(self, size: int) -> tuple[_Arena, Extent]:
+        """Prefer space that has been written before, since fresh pages are slow."""
+        arenas = sorted(self._arenas, key=lambda arena: arena.writers)
+        for arena in arenas:
+            if extent := arena.allocate(size, 0):
+                return arena, extent
+        disk = shutil.disk_usage(tempfile.gettempdir())
+        if disk.free - size < min(disk.total // 10, _RESERVE_BYTES):
+            raise OSError(errno.ENOSPC, "the disk is nearly full")
+        if not arenas or arenas[0].writers:
+            self._arenas.append(_Arena())
+            arenas.insert(0, self._arenas[-1])
+        left = self._most_bytes - sum(arena.length for arena in arenas)
+        for arena in arenas:
+            if extent := arena.allocate(size, left):
+                return arena, extent
+        raise OSError(errno.ENOSPC, f"disk_budget={self._most_bytes:_} is used up")
+
+    def close(self) -> None:
+        for arena in self._arenas:
+            arena.file.close()
+
+
+class _Arena:
+    """A spill file, and which of its bytes are free."""
+
+    def __init__(self) -> None:
+        self.file = SpillFile()
+        self.length = self.writers = 0
+        self._end = 0  # of the last extent in use
+        self._holes: list[tuple[int, int]] = []  # (position, size), ascending, none touching
+        self._freed: collections.deque[tuple[int, int]] = collections.deque()
+
+    def allocate(self, size: int, most_growth: int) -> Extent | None:
+        while self._freed:
+            self._add_hole(*self._freed.popleft())
+        for index, (position, free) in enumerate(self._holes):
+            if free >= size:
+                self._holes[index : index + 1] = [(position + size, free - size)] * (free > size)
+                return Extent(self.file, position, size, self._freed)
+        if self._end + size > self.length + most_growth:
+            return None
+        self._end += size
+        self.length = max(self.length, self._end)
+        return Extent(self.file, self._end - size, size, self._freed)
+
+    def _add_hole(self, position: int, size: int) -> None:
+        if not size:
+            return
+        index = bisect.bisect(self._holes, (position, 0))
+        if index < len(self._holes) and self._holes[index][0] == position + size:
+            size += self._holes.pop(index)[1]
+        if index and sum(self._holes[index - 1]) == position:
+            index -= 1
+            position, before = self._holes.pop(index)
+            size += before
+        if position + size == self._end:
+            self._end = position
+        else:
+            self._holes.insert(index, (position, size))
