@@ -139,7 +139,7 @@ def join(parts: Sequence[Columns]) -> Columns:
     return list(map(_join_column, zip(*parts, strict=True), outs))
 
 
-def _join_column(parts: Columns, out: np.ndarray | None) -> Column:
+def _join_column(parts: Sequence[Any], out: np.ndarray | None) -> Column:
     if out is not None:
         start = 0
         for part in parts:
@@ -178,7 +178,9 @@ def wrap(values: pa.Array, levels: Sequence[Level]) -> pa.Array:
             kind = pa.list_(values.type, level[1])
             values = pa.Array.from_buffers(kind, level[0], [None], children=[values])
         else:
-            values = pa.LargeListArray.from_arrays(level, values)
+            buffers = [None, pa.py_buffer(np.ascontiguousarray(level, np.int64))]
+            kind = pa.large_list(values.type)
+            values = pa.Array.from_buffers(kind, len(level) - 1, buffers, children=[values])
     return values
 
 
@@ -188,10 +190,11 @@ def unwrap(array: pa.Array) -> tuple[pa.Array, list[Level]]:
     while pa.types.is_nested(array.type):
         if pa.types.is_fixed_size_list(array.type):
             levels.append((len(array), array.type.list_size))
-        else:
+            array = array.flatten()
+        else:  # Unlike flatten, this keeps the GIL, which takes long to get back.
             offsets = offsets_of(array)
-            levels.append(offsets - offsets[0])
-        array = array.flatten()
+            levels.append(offsets - offsets[0] if offsets[0] else offsets)
+            array = array.values[offsets[0] : offsets[-1]]
     return array, levels
 
 
@@ -204,7 +207,15 @@ def flat_arrays(column: pa.Array) -> list[np.ndarray]:
     offsets = [level for level in levels if isinstance(level, np.ndarray)]
     if pa.types.is_large_binary(values.type):
         return [*offsets, offsets_of(values), bytes_of(values)]
-    return [*offsets, values.to_numpy(zero_copy_only=False)]
+    return [*offsets, numbers_of(values)]
+
+
+def numbers_of(array: pa.Array) -> np.ndarray:
+    """Return numbers without nulls. Unlike to_numpy, this keeps the GIL."""
+    if not len(array) or array.type == pa.bool_():
+        return array.to_numpy(zero_copy_only=False)
+    dtype = np.dtype(array.type.to_pandas_dtype())
+    return np.frombuffer(array.buffers()[1], dtype, len(array), array.offset * dtype.itemsize)
 
 
 def is_coded(column: Column) -> bool:
@@ -243,6 +254,8 @@ def row_sizes(column: pa.Array, rows: np.ndarray | None = None) -> np.ndarray:
         return row_sizes(texts, codes if rows is None else codes[rows])
     if rows is None and pa.types.is_large_binary(column.type):
         return np.diff(offsets_of(column)) + 8
+    if rows is None and (kind := _numbers_in(column)) is not None:
+        return np.diff(offsets_of(column)) * kind.byte_width + 8
     starts = np.arange(len(column)) if rows is None else rows.astype(np.int64, copy=False)
     stops, sizes = starts + 1, np.zeros(len(starts), np.int64)
     while not pa.types.is_primitive(kind := column.type):

@@ -171,6 +171,8 @@ def _decode(array: pa.Array, leaf: Leaf, origin: Origin) -> Column:
         return np.frombuffer(
             array.buffers()[1], leaf.dtype, len(array), array.offset * leaf.dtype.itemsize
         )
+    if leaf.dims == (None,) and (lists := _plain_lists(array, leaf)) is not None:
+        return lists
     flat = _Flat.of(array, leaf)
     if flat.null_rows and leaf.fill is None:
         example = "" if leaf.is_string else leaf.dtype.type(0).item()
@@ -205,6 +207,22 @@ def _decode(array: pa.Array, leaf: Leaf, origin: Origin) -> Column:
     if leaf.is_array:
         return result.reshape(len(array), *leaf.dims)
     return wrap(result if leaf.is_string else pa.array(result), flat.levels)
+
+
+def _plain_lists(array: pa.Array, leaf: Leaf) -> pa.Array | None:
+    """Return lists of numbers that need no cast and have no nulls, or else None."""
+    kind = array.type
+    if not pa.types.is_list(kind) or not len(array) or array.null_count:
+        return None
+    if leaf.dtype.kind not in "iuf" or kind.value_type != _as_stored(leaf.dtype):
+        return None
+    offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, array.offset * 4)
+    values = array.values[offsets[0] : offsets[-1]]
+    return (
+        None
+        if values.null_count
+        else wrap(values, [np.subtract(offsets, offsets[0], dtype=np.int64)])
+    )
 
 
 @functools.cache

@@ -79,7 +79,7 @@ class _Packing:
                 continue
             values, levels = ops.unwrap(ops.plain(column))
             is_text = leaf.is_string
-            arrays += _strings(values) if is_text else [values.to_numpy(zero_copy_only=False)]
+            arrays += _strings(values) if is_text else [ops.numbers_of(values)]
             arrays += [level for level in reversed(levels) if isinstance(level, np.ndarray)]
         return arrays
 

@@ -97,7 +97,10 @@ def choose_sizes(
         spills = windowing.least_tracks is not None or not readers_fit
     spills = spills and disk_budget > 0
     holds_many = tracks > 1 and readers_fit and not spills
-    chunk = max(thin if holds_many else min(budget / 32, _MOST_CHUNK), 1 << 16)
+    chunk = min(budget / 32, _MOST_CHUNK)
+    if windowing and holds_many:  # each open piece holds up to a chunk
+        chunk = min(chunk, max(thin, windowing.rows * data.row_bytes / tracks))
+    chunk = max(chunk, 1 << 16)
     count = 1 if holds_many else group_count(survey, budget)
     apart = survey.is_columnar and not holds_many and data.piece_bytes > _MOST_CHUNK
     groups = column_groups(leaves, count, apart, data.row_bytes, chunk)

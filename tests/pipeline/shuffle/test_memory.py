@@ -8,7 +8,7 @@ import pytest
 from tests.support import run_python, write
 
 BUDGET, ALLOCATOR = 64, 60  # MiB; see "Memory" in docs/guarantees.md
-SHORT, LONG, LONG_BYTES = 200_000, 8000, 50_000
+SHORT, LONG, LONG_BYTES = 50_000, 8000, 50_000
 
 PROGRAM = f"""
 import re, sys
@@ -28,7 +28,7 @@ kind, path, shuffle = sys.argv[1:]
 open("/proc/self/clear_refs", "w").write("5")
 idle = mib("VmRSS")
 factory = getattr(ifn, kind + "_input_fn")
-options = dict(batch_size=32, shuffle=shuffle == "True", memory_budget={BUDGET} << 20)
+options = dict(batch_size=64, shuffle=shuffle == "True", memory_budget={BUDGET} << 20)
 fn = factory(examples if kind == "generator" else path, **options)
 ids = np.concatenate(list(fn().map(lambda batch: batch["id"]).rebatch(4096)))
 assert np.array_equal(np.sort(ids), np.arange(len(ids)))

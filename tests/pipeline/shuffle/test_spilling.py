@@ -211,7 +211,8 @@ def test_a_disk_that_fills_up_gives_the_same_order(sorted_files, tmp_path):
 
         resource.setrlimit(resource.RLIMIT_FSIZE, (3_000_000, 3_000_000))
         options = Options(batch_size=500, shuffle=True, memory_budget=4 << 20)
-        blocks = CountedFeed(ParquetSource(sys.argv[1]), options).blocks(Run(), 0, threading.Event())
+        feed = CountedFeed(ParquetSource(sys.argv[1]), options)
+        blocks = feed.blocks(Run(), 0, threading.Event())
         print([row for block in blocks for row in block.columns[0].tolist()])
         """,
         tmp_path / "data",
