@@ -12,6 +12,7 @@ from pathlib import Path
 
 import hand_written
 import harness
+import loops
 import pyarrow.csv
 import pyarrow.parquet as pq
 import tables
@@ -28,6 +29,7 @@ CASES = [
     ("784 floats", tables.vectors, 400_000, 5_000, [128, 1024]),
 ]
 MOST_STEPS = 20_000  # Small batches read a part of the table, to keep the run short.
+GRAPH_BATCH = 1024  # From this size on, a case is also timed in a session loop.
 BASELINE_SECONDS = 2  # The baseline's pace is steady, so it may stop after this long.
 
 
@@ -57,6 +59,14 @@ def compare_parquet(
     }
     report.compare(case, contenders, "M rows/s")
     report.note(case, "first batch", harness.timed(lambda: next(iter(ours()))), "s")
+    if batch_size >= GRAPH_BATCH:
+        contenders = {
+            "inputfns, shuffled": harness.rate(loops.in_graph(ours), rows),
+            "from_generator, unshuffled": harness.rate(
+                loops.in_graph(theirs), rows, batch_size, BASELINE_SECONDS
+            ),
+        }
+        report.compare(f"{case}, in a graph", contenders, "M rows/s", memory=False)
 
 
 def compare_csv(report: harness.Report, path: Path, rows: int) -> None:

@@ -15,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,24 +38,32 @@ OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TE
 TIMEOUT = 900
 
 
-def call(*command: object) -> None:
+def call(*command: object) -> str:
     words, env = [str(each) for each in command], os.environ | OFFLINE
-    subprocess.run(words, env=env, check=True, capture_output=True, text=True, timeout=TIMEOUT)
+    return subprocess.run(
+        words, env=env, check=True, capture_output=True, text=True, timeout=TIMEOUT
+    ).stdout
 
 
-def environment(folder: Path, python: str, packages: list[str]) -> Path:
-    """Return the Python of an environment with these packages, which is made if need be."""
+def environment(folder: Path, python: str, packages: list[str], bare: Sequence[str] = ()) -> Path:
+    """Return the Python of an environment with these packages, which is made if need be.
+
+    The `bare` ones are installed without what they ask for.
+    """
     inside, receipt = folder / "bin" / "python", folder / "packages.txt"
     packages = [*packages, "psutil"]
-    if not receipt.exists() or receipt.read_text().split() != packages:
+    if not receipt.exists() or receipt.read_text().split() != [*packages, *bare]:
         print(f"Installing {', '.join(packages)} in {folder}", flush=True)
         if shutil.which("uv"):
             call(python, "-m", "venv", "--without-pip", folder)
-            call("uv", "pip", "install", "--python", inside, *packages)
+            install = ["uv", "pip", "install", "--python", inside]
         else:
             call(python, "-m", "venv", folder)
-            call(inside, "-m", "pip", "install", *packages)
-        receipt.write_text("\n".join(packages))
+            install = [inside, "-m", "pip", "install"]
+        call(*install, *packages)
+        if bare:
+            call(*install, "--no-deps", *bare)
+        receipt.write_text("\n".join([*packages, *bare]))
     return inside
 
 

@@ -26,9 +26,9 @@ import chart
 import harness
 
 ROUNDS = 3
-THROUGHPUT = ["input", "python_data", "end_to_end", "wals", "estimator"]
-SCRIPTS = [*THROUGHPUT, "scale", "wals_scale", "wals_cluster", "recall", "peers"]
-PACKAGES = ["tensorflow", "numpy", "pyarrow", "numba", "implicit"]
+THROUGHPUT = ["input", "shuffle", "python_data", "end_to_end", "wals", "estimator"]
+SCRIPTS = [*THROUGHPUT, "scale", "wals_scale", "wals_cluster", "recall", "peers", "table_peers"]
+PACKAGES = ["tensorflow", "numpy", "pyarrow", "numba", "implicit", "irspack"]
 
 
 def chosen(args: argparse.Namespace) -> list[str]:
@@ -48,7 +48,7 @@ def run(script: str, args: argparse.Namespace) -> list[dict[str, Any]]:
         command = [sys.executable, Path(__file__).with_name(f"{script}.py"), "--json", output]
         command += ["--rounds", str(args.rounds), *["--quick"] * args.quick]
         command += [] if args.only in SCRIPTS else [f"--only={args.only}"]
-        command += ["--envs", args.envs] if script == "peers" else []
+        command += ["--envs", args.envs] if script.endswith("peers") else []
         done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
         rows = json.loads(output.read_text()) if output.exists() else []
     print(f"{script} took {time.perf_counter() - start:.0f} s", file=sys.stderr)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,9 +22,22 @@ def narrow(rows: int) -> pa.Table:
     )
 
 
-def wide(rows: int) -> pa.Table:
+def wide(rows: int, columns: int = 40) -> pa.Table:
     random = np.random.default_rng(0)
-    return pa.table({f"x{i}": random.standard_normal(rows, np.float32) for i in range(40)})
+    return pa.table({f"x{i}": random.standard_normal(rows, np.float32) for i in range(columns)})
+
+
+def clicks(rows: int) -> pa.Table:
+    """A label, 13 floats, and 26 short strings of 10 to 100,000 values that follow Zipf's law."""
+    random = np.random.default_rng(0)
+    table = wide(rows, 13).add_column(0, "label", pa.array(random.integers(0, 2, rows)))
+    for number, count in enumerate(np.geomspace(10, 100_000, 26).astype(int)):
+        words = pa.array([f"{each:08x}" for each in random.integers(0, 1 << 32, count)])
+        odds = np.arange(1, count + 1) ** -1.1
+        table = table.append_column(
+            f"c{number}", words.take(random.choice(count, rows, p=odds / odds.sum()))
+        )
+    return table
 
 
 def _lists(rows: int, most: int, top: int) -> pa.ListArray:
@@ -54,3 +69,13 @@ def vectors(rows: int) -> pa.Table:
     return pa.table(
         {"pixels": pa.FixedSizeListArray.from_arrays(values, 784), "label": _labels(rows)}
     )
+
+
+# By name: the table, its rows, and the rows in a row group. None is pyarrow's default, 1,048,576.
+LARGE = {
+    "40 columns, small row groups": (wide, 10_000_000, ROW_GROUP),
+    "40 columns": (wide, 10_000_000, None),
+    "200 columns, small row groups": (functools.partial(wide, columns=200), 2_000_000, ROW_GROUP),
+    "200 columns": (functools.partial(wide, columns=200), 2_000_000, None),
+    "click log": (clicks, 5_000_000, None),
+}

@@ -1,8 +1,8 @@
-"""WALS beside the `implicit` package's ALS, on power-law click matrices.
+"""WALS beside the ALS of `implicit` and of irspack, on power-law click matrices.
 
-Both minimise one objective from one start: with values of 1, `unobserved_weight=1` and
-`row_weights=alpha - 1` equal its confidence `alpha`. A time is a whole fit over its iterations,
-each a sweep of both sides. Losses come from one function here. The peer is slow on the large
+All minimise one objective from one start: with values of 1, `unobserved_weight=1` and
+`row_weights=alpha - 1` equal a confidence `alpha`. A time is a whole fit over its iterations,
+each a sweep of both sides. Losses come from one function here. The peers are slow on the large
 matrix, so there a fit has 3 iterations and the whole job is left out, unless you pass --long.
 """
 
@@ -27,6 +27,7 @@ import numpy as np
 import pandas as pd
 import scipy.sparse
 from implicit.cpu.als import AlternatingLeastSquares
+from irspack.recommenders.ials import IALSRecommender
 
 import inputfns as ifn
 
@@ -121,9 +122,29 @@ def compare_fits(
             factors["implicit"] = model.user_factors, model.item_factors
         return sum(times) / iterations
 
-    report.compare(case, {"inputfns": ours, "implicit": theirs}, "s an iteration", True)
-    ratio = loss(matrix, *factors["inputfns"]) / loss(matrix, *factors["implicit"])
-    report.note(case, "loss over implicit's", ratio, "times")
+    def irspack() -> float:
+        model = IALSRecommender(
+            matrix * (ALPHA - 1),
+            n_components=dimension,
+            alpha0=1.0,
+            reg=REGULARIZATION,
+            nu=0.0,
+            loss_type="ORIGINAL",
+            solver_type="CG" if solver == "cg" else "CHOLESKY",
+            n_threads=os.cpu_count(),
+        )
+        model.start_learning()
+        model.trainer.core_trainer.user, model.trainer.core_trainer.item = u, v
+        seconds = sum(harness.timed(model.run_epoch) for _ in range(unless_weighing(iterations)))
+        if not harness.weighing.is_set():
+            factors["irspack"] = model.get_user_embedding(), model.get_item_embedding()
+        return seconds / iterations
+
+    contenders = {"inputfns": ours, "implicit": theirs, "irspack": irspack}
+    report.compare(case, contenders, "s an iteration", True)
+    for name in ("implicit", "irspack"):
+        ratio = loss(matrix, *factors["inputfns"]) / loss(matrix, *factors[name])
+        report.note(case, f"loss over {name}'s", ratio, "times")
 
 
 def compare_whole_job(report: harness.Report, entries: int) -> None:

@@ -70,7 +70,7 @@ if TYPE_CHECKING:
     from inputfns.wals.graph.model import WALSModel as WALSModel
     from inputfns.wals.inputs.input_fn import wals_input_fn as wals_input_fn
 
-__version__ = "0.1.0"
+__version__ = "0.2.0.dev0"
 
 _NAMES_BY_MODULE = {
     "errors": ["InputError"],
