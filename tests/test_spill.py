@@ -48,3 +48,9 @@ def test_any_number_of_buffers_is_moved_whole(system, monkeypatch):
     assert memory == data
     with pytest.raises(OSError, match="cut short"):
         read(file, 5, 9000)
+
+
+def test_a_mistyped_tmpdir_is_a_warning(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "absent"))
+    with pytest.warns(UserWarning, match="absent, which is no folder"):
+        SpillFile()

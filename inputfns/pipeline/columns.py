@@ -254,8 +254,8 @@ def row_sizes(column: pa.Array, rows: np.ndarray | None = None) -> np.ndarray:
         return row_sizes(texts, codes if rows is None else codes[rows])
     if rows is None and pa.types.is_large_binary(column.type):
         return np.diff(offsets_of(column)) + 8
-    if rows is None and (kind := _numbers_in(column)) is not None:
-        return np.diff(offsets_of(column)) * kind.byte_width + 8
+    if rows is None and (numbers := _numbers_in(column)) is not None:
+        return np.diff(offsets_of(column)) * numbers.byte_width + 8
     starts = np.arange(len(column)) if rows is None else rows.astype(np.int64, copy=False)
     stops, sizes = starts + 1, np.zeros(len(starts), np.int64)
     while not pa.types.is_primitive(kind := column.type):

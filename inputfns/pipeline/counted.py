@@ -117,7 +117,8 @@ class CountedFeed(Feed):
                     with contextlib.closing(chunks):
                         for origin, batch in chunks:
                             decode(batch, leaves, origin, keep_codes=True)
-        if self.options.shuffle and self.shuffle.places < windowing.FEW_PLACES:
+        is_poor = self.options.shuffle and self.shuffle.places < windowing.FEW_PLACES
+        if is_poor and self._windowing(run) == self.shuffle.windowing:
             warnings.warn(self._poor_mixing(), stacklevel=1)
 
     def _poor_mixing(self) -> str:

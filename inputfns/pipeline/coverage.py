@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from inputfns.pipeline.counted import CountedFeed
 from inputfns.pipeline.description import Column, Description
 from inputfns.pipeline.feed import Feed, Run
-from inputfns.pipeline.options import Options
 from inputfns.pipeline.plan import dealt
 from inputfns.pipeline.selection import Selection
+from inputfns.pipeline.shuffle.windowing import PLACES
+from inputfns.pipeline.streamed import StreamedFeed
 
 _UNKNOWN = "Whether training uses all the data cannot be known: a stream is not counted in advance."
 _ENDLESS = "no end, as num_epochs=None; pass steps= to see how far a run gets"
@@ -32,12 +33,14 @@ def describe_feed(
     """Describe `steps` steps from the run's start, or for None the whole run."""
     if isinstance(feed, CountedFeed):
         return _Coverage(feed, run, steps).description(columns)
-    return _describe_stream(feed.options, run, columns, steps)
+    assert isinstance(feed, StreamedFeed)
+    return _describe_stream(feed, run, columns, steps)
 
 
 def _describe_stream(
-    options: Options, run: Run, columns: Sequence[Column], steps: int | None
+    feed: StreamedFeed, run: Run, columns: Sequence[Column], steps: int | None
 ) -> Description:
+    options = feed.options
     size, epochs = options.batch_size * run.workers, options.num_epochs
     end = _ENDLESS if epochs is None else f"until the stream has ended {_some(epochs, 'time')}"
     details = {"Steps": end, "Rows seen": f"at most {size:,} a step"}
@@ -58,7 +61,8 @@ def _describe_stream(
     details["Order"] = "the stream's own"
     if options.shuffle:
         details["Order"] = (
-            "shuffled only among neighbours, at most queue_capacity rows being held back; "
+            f"shuffled only among neighbours, {_some(feed.held_back(run), 'row')} being held back "
+            "(queue_capacity, or what an eighth of memory_budget holds); "
             "a long sorted stream stays nearly sorted"
         )
     return Description(
@@ -159,13 +163,15 @@ class _Coverage:
         pieces = sum(map(bool, self.feed.source.piece_rows))
         most = min(max(pieces // self.plan.lanes, windowing.tracks), windowing.rows)
         places = max(int(min(self.feed.shuffle.places, most)), 1)
+        share = "each shard's share of " if self.plan.lanes > 1 else ""
         text = (
             f"shuffled in windows of up to {windowing.rows:,} rows, each from about "
-            f"{_some(places, 'place')} in the data"
+            f"{_some(places, 'place')} in {share}the data"
         )
         if self.feed.sizes(self.run).spills:
             text += ", whose decoded rows wait in scratch space, within disk_budget"
-        return f"{text}; a larger memory_budget mixes more"
+        is_short_of_disk = self.feed.shuffle.places < PLACES // 2
+        return f"{text}; a larger {'disk' if is_short_of_disk else 'memory'}_budget mixes more"
 
     def description(self, columns: Sequence[Column]) -> Description:
         plan, run, seen = self.plan, self.run, self.seen

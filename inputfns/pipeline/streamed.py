@@ -11,6 +11,7 @@ import itertools
 import threading
 import warnings
 from collections.abc import Generator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -55,10 +56,35 @@ class StreamedFeed(Feed):
         check_names("nulls", options.fills, all_keys, self.leaves)
         sample = self._decode(source.sample, 0)
         self._row_bytes = max(sum(map(ops.size_of, sample)) / max(len(sample[0]), 1), 1)
+        sizes = np.sort(ops.total_row_sizes(sample))
+        outlier = float(sizes[-1] - sizes[:-1].mean()) / len(sizes) if len(sizes) > 1 else 0.0
+        self._usual_row_bytes = max(self._row_bytes - outlier, 1)
+        """The mean size of the sample's rows without the largest."""
         self._lay_out(features, Naming(source.keys), lambda: sample)
 
     def with_options(self, options: Options) -> StreamedFeed:
         return StreamedFeed(self._source, options, self._capacity)
+
+    def held_back(self, run: Run) -> int:
+        """Return how many rows a shuffle holds back. It decides the order, so it may not change.
+
+        Version 1 of the order, whose record names no number, goes by the mean of the sample. That
+        stays, unless one large row makes up most of it.
+        """
+        if run.mixing:
+            return run.mixing[0]
+        row_bytes = self._row_bytes
+        if (
+            run.mixing is None
+            and self.options.disk_budget
+            and row_bytes > 2 * self._usual_row_bytes
+        ):
+            row_bytes = self._usual_row_bytes
+        return max(min(self._capacity, int(self.options.memory_budget / 8 / row_bytes)), 1)
+
+    def order_record(self, run: Run) -> dict[str, Any]:
+        mixing = [self.held_back(run), 1] if self.options.shuffle else []
+        return super().order_record(run) | {"mixing": mixing}
 
     def _batch(self, examples: list[Example], first: int) -> tuple[Origin, pa.RecordBatch]:
         origin = Origin(self.name, range(first, first + len(examples)))
@@ -150,9 +176,8 @@ class StreamedFeed(Feed):
             chunks, total = self._epoch(epoch, stop), 0
             if options.shuffle:
                 number = pass_number * (options.num_epochs or 1) + epoch
-                half = max(min(self._capacity, int(options.memory_budget / 8 / self._row_bytes)), 1)
                 key = options.seed, run.salt, number
-                chunks = shuffled(chunks, self.leaves, half, key, options)
+                chunks = shuffled(chunks, self.leaves, self.held_back(run), key, options)
             with contextlib.closing(chunks):
                 for chunk in chunks:
                     waiting.append(chunk)

@@ -11,6 +11,7 @@ import os
 import shutil
 import tempfile
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
@@ -30,6 +31,12 @@ class SpillFile:
 
     def __init__(self) -> None:
         self._file = tempfile.TemporaryFile(prefix="inputfns-", buffering=0)  # noqa: SIM115
+        if (wanted := os.environ.get("TMPDIR")) and not os.path.isdir(wanted):
+            warnings.warn(
+                f"TMPDIR is {wanted}, which is no folder, so scratch data goes to "
+                f"{tempfile.gettempdir()}. Make that folder before the program starts.",
+                stacklevel=1,
+            )
         self._lock = threading.Lock()
         self.size = 0
         self.close = weakref.finalize(self, self._file.close)

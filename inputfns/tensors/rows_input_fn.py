@@ -49,8 +49,10 @@ class RowsInputFn(InputFn):
 
     def _run(self, input_context: Any, mode: str | None, config: Any, position: int) -> Run:
         run = run_for(self._feed.options, input_context, mode, config)
+        self._feed.plan(run)  # raises before anything is recorded
+        run = from_checkpoint(self._feed, run, mode, config, position)
         self._feed.check(run)
-        return from_checkpoint(self._feed, run, mode, config, position)
+        return run
 
     def _elements(self, run: Run, for_keras: bool) -> tf.data.Dataset:
         return batches_of(self._feed, run, self._feed.layout.element(for_keras))

@@ -10,9 +10,12 @@ import hashlib
 import inspect
 import json
 import os
+import socket
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -145,6 +148,34 @@ def best_export(model_dir, loss):
     return export is not None
 
 
+def counted(model_dir, config, batch_size, epochs):
+    """Train a model that counts how often it sees each row, and return the estimator."""
+
+    def model_fn(features, mode):
+        seen = v1.get_variable("seen", initializer=tf.zeros([200], tf.int32), use_resource=False)
+        with tf.control_dependencies([v1.scatter_add(seen, features["id"], 1, use_locking=True)]):
+            step = v1.train.get_global_step().assign_add(1, use_locking=True)
+        return ifn.EstimatorSpec(mode, None, tf.zeros([]), step)
+
+    options = {"shuffle": True, "shard": True, "resume": True, "lanes": 2}
+    fn = ifn.numpy_input_fn({"id": np.arange(200)}, batch_size=batch_size, **options)
+    return ifn.Estimator(model_fn, str(model_dir), config).train(fn.replace(num_epochs=epochs))
+
+
+def on_a_cluster(model_dir):
+    """Train for an epoch, with each task on a thread."""
+    holders = [socket.create_server(("127.0.0.1", 0)) for _ in range(3)]
+    addresses = [[f"127.0.0.1:{each.getsockname()[1]}"] for each in holders]
+    cluster, configs = dict(zip(("ps", "chief", "worker"), addresses, strict=True)), []
+    for job, holder in zip(cluster, holders, strict=True):
+        holder.close()
+        task = {"cluster": cluster, "task": {"type": job, "index": 0}}
+        with mock.patch.dict(os.environ, TF_CONFIG=json.dumps(task)):
+            configs.append(ifn.RunConfig())
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda config: counted(model_dir, config, 5, 1), configs))
+
+
 def signatures():
     """Return [name, kind, default] of each parameter of everything public, by dotted name."""
     found = {}
@@ -177,8 +208,9 @@ def signatures():
 
 def store(folder):
     write_data(folder)
-    ifn.shards.Shards.from_pandas(ratings(), 3).to_parquet(folder / "shards")
+    ifn.shards.Shards.from_pandas(ratings(), 3).to_parquet(folder / "saved")
     wals(folder / "wals", 3)
+    on_a_cluster(folder / "cluster")
     assert best_export(folder / "best", 2.0)
     return {
         "trained": {
@@ -189,7 +221,7 @@ def store(folder):
 
 
 def go_on(folder):
-    shards = ifn.shards.read_parquet(folder / "shards").collect()
+    shards = ifn.shards.read_parquet(folder / "saved").collect()
     return {
         "trained": {
             name: train(make, folder / name, None) for name, make in inputs(folder).items()
@@ -197,6 +229,7 @@ def go_on(folder):
         "without disk": order(inputs(folder)["poor, fixed width"], disk_budget=0),
         "wals": wals(folder / "wals", 8),
         "shards": [len(shards), pd.concat(shards, ignore_index=True).equals(ratings())],
+        "seen": counted(folder / "cluster", None, 10, 2).get_variable_value("seen").tolist(),
         "exported": [best_export(folder / "best", loss) for loss in (3.0, 1.0)],
     }
 

@@ -13,7 +13,7 @@ from tests.support import ROOT, run_python
 RELEASE = "6239a3c"
 PROGRAM = Path(__file__).with_name("program.py")
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("release"), pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 
 def run(stage, folder, code):
@@ -24,7 +24,7 @@ def run(stage, folder, code):
     return result
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def runs(tmp_path_factory):
     """What the program printed under the release, and then under today's code."""
     archive = subprocess.run(["git", "archive", RELEASE, "inputfns"], cwd=ROOT, capture_output=True)
@@ -36,35 +36,39 @@ def runs(tmp_path_factory):
     return run("store", folder, code), run("continue", folder, ROOT)
 
 
-def test_a_run_goes_on_in_the_order_that_the_release_began(runs):
+def check_a_run_goes_on_in_the_order_that_the_release_began(runs):
     then, now = runs
     for name, order in then["orders"].items():
         assert 0 < len(then["trained"][name]) < len(order) / 2
         assert then["trained"][name] + now["trained"][name] == order, name
 
 
-def test_a_seed_keeps_its_order_where_that_mixed_well(runs):
+def check_a_seed_keeps_its_order_where_that_mixed_well(runs):
     then, now = runs
     changed = {name for name, order in then["orders"].items() if now["orders"][name] != order}
     assert changed == {name for name in then["orders"] if name.startswith("poor")}
 
 
-def test_no_disk_budget_keeps_a_poor_order_of_fixed_width_columns(runs):
+def check_no_disk_budget_keeps_a_poor_order_of_fixed_width_columns(runs):
     then, now = runs
     assert now["without disk"] == then["orders"]["poor, fixed width"]
 
 
-def test_wals_ends_where_the_release_would_have(runs):
+def check_wals_ends_where_the_release_would_have(runs):
     then, now = runs
     assert now["wals"]["losses"] == pytest.approx(then["wals"]["losses"], rel=1e-4)
     assert now["wals"]["best"] == then["wals"]["best"]
 
 
-def test_saved_shards_open_whole(runs):
+def check_a_lone_trainer_goes_on_where_a_cluster_stopped(runs):
+    assert runs[1]["seen"] == [2] * 200
+
+
+def check_saved_shards_open_whole(runs):
     assert runs[1]["shards"] == [3, True]
 
 
-def test_the_best_export_is_still_the_one_to_beat(runs):
+def check_the_best_export_is_still_the_one_to_beat(runs):
     assert runs[1]["exported"] == [False, True]
 
 
@@ -86,7 +90,7 @@ def accepts_the_same_calls(old, new):
     )
 
 
-def test_every_released_name_takes_the_calls_that_it_took(runs):
+def check_every_released_name_takes_the_calls_that_it_took(runs):
     then, now = (each["signatures"] for each in runs)
     assert len(then) > 200
     assert then.keys() <= now.keys()
@@ -94,3 +98,15 @@ def test_every_released_name_takes_the_calls_that_it_took(runs):
         name for name, old in then.items() if old and not accepts_the_same_calls(old, now[name])
     ]
     assert not broken
+
+
+def test_todays_code_goes_on_from_the_release(runs):
+    """It is one test, so that the programs run once however tests are dealt to processes."""
+    check_a_run_goes_on_in_the_order_that_the_release_began(runs)
+    check_a_seed_keeps_its_order_where_that_mixed_well(runs)
+    check_no_disk_budget_keeps_a_poor_order_of_fixed_width_columns(runs)
+    check_wals_ends_where_the_release_would_have(runs)
+    check_a_lone_trainer_goes_on_where_a_cluster_stopped(runs)
+    check_saved_shards_open_whole(runs)
+    check_the_best_export_is_still_the_one_to_beat(runs)
+    check_every_released_name_takes_the_calls_that_it_took(runs)

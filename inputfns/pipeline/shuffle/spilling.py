@@ -88,6 +88,6 @@ class RowCache:
             warnings.warn(
                 f"cannot hold decoded rows in {tempfile.tempdir or 'scratch space'}: "
                 f"{error.strerror or error}. The order stays the same, but {self._without}. "
-                "Free some space or point TMPDIR at a larger disk, with disk_budget to match.",
+                "Point TMPDIR at a folder that has room for disk_budget.",
                 stacklevel=1,
             )

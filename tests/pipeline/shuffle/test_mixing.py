@@ -73,6 +73,7 @@ def test_poor_mixing_is_a_warning_whose_remedy_works(tmp_path):
     fn = ifn.parquet_input_fn(tmp_path, shuffle=True, disk_budget=0, **small)
     with pytest.warns(UserWarning, match="from only 1 place") as caught:
         fn()
+    assert "a larger disk_budget mixes more" in fn.describe().details["Order"]
     assert classes_in_a_batch(tmp_path, rows, disk_budget=0, **small) < 2
     advised = int(re.search(r"disk_budget=([\d_]+)", str(caught[0].message))[1])
     with warnings.catch_warnings():
@@ -96,11 +97,12 @@ def test_a_file_has_one_order_wherever_it_is_stored(tmp_path):
     random = np.random.default_rng(0)
     columns = {"id": np.arange(ROWS), **{name: random.random(ROWS) for name in "abc"}}
     path = write(tmp_path / "t.parquet", columns, 20_000)
+    remote = fsspec.filesystem("dir", path="/", fs=fsspec.filesystem("file"))
     for disk_budget in 0, 1 << 30:
         options = {"shuffle": True, "memory_budget": 24 << 20, "disk_budget": disk_budget}
         here, there = (
             ifn.parquet_input_fn(str(path), filesystem=system, batch_size=1000, **options)._feed
-            for system in (None, fsspec.filesystem("file"))
+            for system in (None, remote)
         )
         assert here.order_record(Run()) == there.order_record(Run())
         assert np.array_equal(feed_batches(here)[0][0], feed_batches(there)[0][0])
@@ -132,3 +134,15 @@ def test_no_buffer_is_used_again_while_a_batch_holds_it(tmp_path):
     assert np.array_equal(whole["half"], order / 2)
     assert np.array_equal(whole["vector"], np.repeat(order, 16).reshape(-1, 16))
     assert np.array_equal(whole["list"].flat_values, np.repeat(order, order % 3))
+
+
+def test_one_large_example_does_not_shrink_a_generators_pool():
+    def examples():
+        return ({"id": row, "text": "x" * (10**6 if row == 7 else 9)} for row in range(6000))
+
+    fn = ifn.generator_input_fn(
+        examples, queue_capacity=3000, batch_size=500, memory_budget=4 << 20
+    )
+    assert "3,000 rows being held back" in fn.describe().details["Order"]
+    assert np.ptp(next(iter(fn()))["id"]) > 5000
+    assert fn._feed.held_back(Run(mixing=())) == 8  # for a run that version 1 recorded
