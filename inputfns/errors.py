@@ -18,6 +18,10 @@ class MissingFileError(InputError, FileNotFoundError):
     """A path that names no file."""
 
 
+class StorageError(InputError, OSError):
+    """A file that cannot be written."""
+
+
 class MissingKeyError(InputError, KeyError):
     """A key that an example lacks."""
 

@@ -13,11 +13,11 @@ from inputfns.pipeline.counted import CountedFeed
 from inputfns.pipeline.options import Options
 from inputfns.sources.batches import arrow_source, frames_source
 from inputfns.sources.custom import CustomSource, Source
-from inputfns.sources.files import Paths
 from inputfns.sources.parquet import ParquetSource
 from inputfns.sources.reader import Reader
 from inputfns.sources.text.csv import CsvSource
 from inputfns.sources.text.json import JsonSource
+from inputfns.storage.listing import Paths
 from inputfns.tensors.input_fn import InputFn
 from inputfns.tensors.reader_input_fn import ReaderInputFn
 from inputfns.tensors.rows_input_fn import RowsInputFn
@@ -56,6 +56,7 @@ def csv_input_fn(
     skipfooter: int = 0,
     na_values: Any = None,
     quotechar: str | None = None,
+    escapechar: str | None = None,
     filesystem: Any = None,
     **options: Any,
 ) -> InputFn:
@@ -74,6 +75,7 @@ def csv_input_fn(
         skipfooter: Rows to skip at the end of each file.
         na_values: More texts that mean null.
         quotechar: The quote mark, or "" if quotes are ordinary characters.
+        escapechar: The mark that makes the next character ordinary, or "" for none.
         filesystem: A pyarrow or fsspec file system. By default it follows from the path.
         **options: The options that all factories share.
     """
@@ -91,6 +93,7 @@ def csv_input_fn(
         skipfooter=skipfooter,
         na_values=na_values,
         quotechar=quotechar,
+        escapechar=escapechar,
         filesystem=filesystem,
         dtypes=checked.dtypes,
     )

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from inputfns.errors import InputError
 from inputfns.sources.arrays import BYTES, TEXT, dtype_of
+from inputfns.support.casts import BadValue, cast_numbers, first_failure, refuse
 
 _NANOSECONDS = {
     "W": 604_800 * 10**9,
@@ -25,13 +26,6 @@ _NANOSECONDS = {
     "ns": 1,
 }
 _INT64 = np.dtype(np.int64)
-
-
-class BadValue(Exception):
-    """The value at `index` cannot be converted. The caller knows which row that is."""
-
-    def __init__(self, index: int, value: object) -> None:
-        self.index, self.value = index, value
 
 
 def _is_time(kind: pa.DataType) -> bool:
@@ -78,7 +72,7 @@ def fill_value(name: str, fill: Any, dtype: np.dtype, unit: str, kind: pa.DataTy
         elif isinstance(fill, decimal.Decimal):
             return convert(pa.array([fill]), dtype, unit)[0]
         elif isinstance(fill, (numbers.Real, np.bool_)) and not isinstance(fill, np.timedelta64):
-            return _cast_numbers(np.array([fill]), dtype)[0]
+            return cast_numbers(np.array([fill]), dtype)[0]
         elif _is_time(kind) and (time := _as_time(fill, kind)) is not pd.NaT:
             # Arrow misreads a pandas 2 Timedelta whose unit is not nanoseconds.
             exact = [time] if pa.types.is_time(kind) else np.array([time.to_numpy()])
@@ -110,30 +104,23 @@ def convert(values: pa.Array, dtype: np.dtype, unit: str) -> Any:
     if dtype.kind in "SU":
         return (values if is_string else _cast(values, pa.large_utf8())).cast(pa.large_binary())
     if _is_time(kind):
-        return _cast_numbers(_count_time(values, unit), dtype)
+        return cast_numbers(_count_time(values, unit), dtype)
     if is_string or pa.types.is_decimal(kind):
         wide = {"i": pa.int64(), "u": pa.uint64(), "b": pa.bool_()}.get(dtype.kind, pa.float64())
         if is_string or wide == pa.float64():  # by way of text, a decimal rounds correctly
             values = _cast(values, pa.large_utf8())
         values = _cast(values, wide)
-    return _cast_numbers(values.to_numpy(zero_copy_only=False), dtype)
+    return cast_numbers(values.to_numpy(zero_copy_only=False), dtype)
 
 
 def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
     try:
         return values.cast(kind)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-        start, stop = 0, len(values)
-    while stop - start > 1:  # Arrow does not say which value it was
-        middle = (start + stop) // 2
-        try:
-            values[start:middle].cast(kind)
-            start = middle
-        except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
-            stop = middle
-    if not stop:
-        return pa.array([], kind)
-    raise BadValue(start, values[start].as_py())
+        if not len(values):
+            return pa.array([], kind)
+    index = first_failure(lambda part: part.cast(kind), values, (pa.ArrowException,))
+    raise BadValue(index, values[index].as_py())
 
 
 def _count_time(values: pa.Array, unit: str) -> np.ndarray:
@@ -145,30 +132,5 @@ def _count_time(values: pa.Array, unit: str) -> np.ndarray:
         return counts if own == unit else counts // (_NANOSECONDS[unit] // _NANOSECONDS[own])
     factor = _NANOSECONDS[own] // _NANOSECONDS[unit]
     most = np.iinfo(np.int64).max // factor
-    _refuse((counts > most) | (counts < -most), counts, f" {own}")
+    refuse((counts > most) | (counts < -most), counts, f" {own}")
     return counts * factor
-
-
-def _cast_numbers(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Floats may round. Nothing may overflow, and a whole number type takes only whole numbers."""
-    if values.dtype == dtype:
-        return values
-    with np.errstate(all="ignore"):
-        result = values.astype(dtype)
-        if dtype.kind not in "iub":
-            if np.isinf(result).any():
-                _refuse(np.isinf(result) & ~np.isinf(values), values)
-        elif values.dtype.kind == "f":
-            low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-            wide = values.astype(np.float64, copy=False)
-            _refuse(~((wide >= low) & (wide < float(high + 1)) & (wide == np.floor(wide))), values)
-        elif not np.can_cast(values.dtype, dtype):
-            changed = result.astype(values.dtype) != values
-            _refuse(changed | ((result < 0) != (values < 0)), values)
-    return result
-
-
-def _refuse(bad: np.ndarray, values: np.ndarray, unit: str = "") -> None:
-    if bad.any():
-        index = int(bad.argmax())
-        raise BadValue(index, f"{values[index]}{unit}" if unit else values[index].item())

@@ -58,6 +58,8 @@ class CountedFeed(Feed):
         source = source.adapted(options.dtypes, options.nulls is not None)
         features, self._names = choose_columns(source.schema.names, options)
         require_columns(source, self._names)
+        if source.header_doubt and not (options.columns or options.labels or options.dtypes):
+            warnings.warn(source.header_doubt, stacklevel=1)
         self.leaves = leaves_of(select(source.schema, self._names), options.dtypes, options.fills)
         check_names("dtypes", options.dtypes, source.schema, self.leaves)
         check_names("nulls", options.fills, source.schema, self.leaves)
@@ -93,6 +95,7 @@ class CountedFeed(Feed):
     def order_record(self, run: Run) -> dict[str, Any]:
         record, plan = super().order_record(run), self.plan(run)
         record["data"] = self.source.fingerprint()
+        record["content"] = self.source.content_digests()
         record["settings"]["the number of rows"] = self.num_rows
         if isinstance(self.source, Selection):
             record["pieces"] = self.source.digest
@@ -204,9 +207,8 @@ class CountedFeed(Feed):
             readers = dict.fromkeys(lanes, WholeReader(reading))
         else:
             readers = {lane: WindowReader(reading, lane) for lane in lanes}
-        start_step = 0 if pass_number else run.start_step
         try:
-            for stride in plan.strides(start_step, self._block_steps(plan)):
+            for stride in plan.strides(run.start_step, self._block_steps(plan)):
                 yield from self._blocks_of(stride, reading, readers)
         finally:
             for reader in readers.values():

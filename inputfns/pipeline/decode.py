@@ -15,8 +15,10 @@ from inputfns.errors import InputError
 from inputfns.pipeline import casts
 from inputfns.pipeline.columns import Column, Columns, Level, is_coded, wrap
 from inputfns.pipeline.leaves import Leaf, columns_of, foreign_dtype, is_list, tensor_shape
+from inputfns.sources.arrays import to_arrow
 from inputfns.sources.base import BaseSource, Origin
 from inputfns.sources.schemas import is_text, takeable
+from inputfns.support.casts import BadValue
 
 _MOST_TEXTS_A_ROW = 8
 
@@ -103,6 +105,8 @@ class _Flat:
             self.values = array.storage
             if kind.extension_name == "arrow.bool8":
                 self.values = self.values.cast(pa.bool_())
+            elif kind.extension_name == "pandas.period":
+                self.values = to_arrow("period", array.to_pandas(), True).cast(pa.timestamp("us"))
         elif pa.types.is_dictionary(kind):
             self.values = takeable(array.dictionary).take(array.indices)
         elif pa.types.is_run_end_encoded(kind):
@@ -128,7 +132,10 @@ class _Flat:
             offsets = np.subtract(own, own[0], dtype=np.int64)
         else:
             offsets = np.zeros(len(array) + 1, np.int64)
-            np.cumsum(array.value_lengths().fill_null(0).to_numpy(), out=offsets[1:])
+            lengths = (
+                array.value_lengths() if plain else pc.if_else(array.is_valid(), array.sizes, 0)
+            )
+            np.cumsum(lengths.fill_null(0).to_numpy(), out=offsets[1:])
         self.levels.append(offsets)
         self.values = array.flatten()
 
@@ -194,7 +201,7 @@ def _decode(array: pa.Array, leaf: Leaf, origin: Origin) -> Column:
             result = result.astype(leaf.dtype, copy=False)
         else:
             result = casts.convert(values, leaf.dtype, leaf.unit)
-    except casts.BadValue as bad:
+    except BadValue as bad:
         index = bad.index if present is None else np.flatnonzero(present)[bad.index]
         raise InputError(
             f"column {leaf.name!r} holds {bad.value!r:.80} at "

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
@@ -15,6 +16,9 @@ from inputfns.pipeline import casts
 from inputfns.pipeline.columns import Column, Level, binary, wrap
 from inputfns.sources.arrays import NUMPY_DTYPE
 from inputfns.sources.schemas import MAX_NESTING
+
+_MEANT = {"arrow.bool8": pa.bool_(), "pandas.period": pa.timestamp("us")}
+pa.array(pd.array([], "period[D]"))  # This has pandas register its types, so that files show them.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,6 +94,8 @@ def columns_of(leaves: Sequence[Leaf]) -> list[str]:
 
 def leaves_of(schema: pa.Schema, dtypes: Mapping[str, Any], fills: Mapping[str, Any]) -> list[Leaf]:
     """Return the leaves of all columns. `dtypes` and `fills` go by column or by dotted leaf."""
+    for field in schema:
+        _require_known(field.name, field)
     return [
         _leaf(field.name, path, dims, kind, dtypes, fills)
         for field in schema
@@ -135,9 +141,9 @@ def _walk(
             raise _refusal(column, "its tensors are stored transposed")
         yield from _walk(column, kind.value_type, path, (*dims, *shape))
     elif isinstance(kind, pa.BaseExtensionType):
-        if kind.extension_name == "arrow.opaque":
-            raise _refusal(column, f"only its maker can read its type, {kind}")
-        stored = pa.bool_() if kind.extension_name == "arrow.bool8" else kind.storage_type
+        stored = _MEANT.get(kind.extension_name, kind.storage_type)
+        if stored == kind.storage_type:
+            _require_meaning(column, kind.extension_name, stored)
         yield from _walk(column, stored, path, dims)
     elif pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
         yield from _walk(column, kind.value_type, path, dims)
@@ -146,6 +152,7 @@ def _walk(
         if not names or len(set(names)) < len(names):
             raise _refusal(column, "it holds a struct with no fields, or with two of one name")
         for field in kind:
+            _require_known(column, field)
             yield from _walk(column, field.type, (*path, field.name), dims)
     elif pa.types.is_map(kind):
         yield from _walk(column, kind.key_type, (*path, "keys"), (*dims, None))
@@ -158,6 +165,23 @@ def _walk(
         yield from _walk(column, kind.value_type, path, (*dims, kind.list_size))
     else:
         yield path, dims, kind
+
+
+def _require_known(column: str, field: pa.Field) -> None:
+    """An extension type that no loaded library has registered shows only in the metadata."""
+    if name := (field.metadata or {}).get(b"ARROW:extension:name"):
+        _require_meaning(column, name.decode(errors="replace"), field.type)
+
+
+def _require_meaning(column: str, extension: str, storage: pa.DataType) -> None:
+    """Text, floats and lists mean what they hold. A whole number may be any kind of code."""
+    if extension == "arrow.opaque":
+        raise _refusal(column, "only its maker can read its type")
+    if pa.types.is_integer(storage) or "variant" in extension:
+        raise InputError(
+            f"column {column!r} is of the type {extension}, whose stored {storage} is not its "
+            "value. Convert it with the library that wrote it, or leave it out with columns=[...]."
+        )
 
 
 def _leaf(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
@@ -157,6 +158,14 @@ def _by_column(option: str, value: Any) -> dict[str, Any]:
 
 def _nulls(value: Any) -> str | dict[str, Any] | None:
     if isinstance(value, Mapping):
+        for column, fill in value.items():
+            if isinstance(fill, str) and fill in ("drop", "error"):
+                warnings.warn(
+                    f"nulls fills the nulls of {column!r} with the word {fill!r}. To skip such "
+                    f"rows, pass nulls='drop', or filters=pc.field({column!r}).is_valid() for this "
+                    f"column alone. If the word is meant, give it as {fill.encode()!r}.",
+                    stacklevel=1,
+                )
         return _by_column("nulls", value)
     if value is None or (isinstance(value, str) and value in ("error", "drop")):
         return value

@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from inputfns.errors import InputError
 
-_FIRST_STRIDE = 8  # steps; strides grow from here, so that the first batch comes soon
+FIRST_STRIDE = 8  # steps; strides grow from here, so that the first batch comes soon
 
 
 class Stride(NamedTuple):
@@ -131,7 +131,7 @@ class Plan:
 
     def strides(self, step: int, most_steps: int) -> Iterator[Stride]:
         """Cover the run from `step` on. A short step is a stride of its own."""
-        limit = _FIRST_STRIDE
+        limit = FIRST_STRIDE
         while self.total_steps is None or step < self.total_steps:
             cycle, first = divmod(step, self.cycle_steps) if self.cycle_steps else (0, step)
             steps = min(limit, most_steps)

@@ -13,21 +13,19 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
-from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline.decode import rows_with_null
+from inputfns.pipeline.filters import RowFilter
 from inputfns.pipeline.leaves import Leaf, columns_of
 from inputfns.pipeline.options import DEFAULT_BUDGET
 from inputfns.pipeline.shuffle.sizing import ColumnGroup, column_groups, group_count
-from inputfns.pipeline.threads import Job, cores
-from inputfns.sources.base import BaseSource, Chunks, Origin, Survey, require_columns
-from inputfns.sources.schemas import select, takeable
+from inputfns.pipeline.threads import Job
+from inputfns.sources.base import BaseSource, Chunks, Origin, Survey
+from inputfns.sources.schemas import takeable
+from inputfns.support.machine import cores
 
 _COUNTING_BYTES = 2 << 20
 _CHECKSUM_ROWS = 1 << 18
-_ROW_NUMBER = "__inputfns_row__"
 
 
 class Selection(BaseSource):
@@ -36,8 +34,8 @@ class Selection(BaseSource):
     def __init__(self, source: BaseSource, filters: Any, strict: Sequence[Leaf]) -> None:
         self.name, self.schema, self.problems = source.name, source.schema, source.problems
         self._source, self._filters, self._strict = source, filters, strict
-        self._test: pc.Expression | None
-        self._test, self._tested = (None, []) if filters is None else _expression(filters, source)
+        self._filter = None if filters is None else RowFilter(filters, source)
+        self._tested = self._filter.columns if self._filter else []
         self._needed = list(dict.fromkeys([*self._tested, *(leaf.column for leaf in strict)]))
         survey = source.survey(self._needed)
         chunk_rows = int(_COUNTING_BYTES / max(survey.row_bytes, 8 * len(self._needed), 16)) + 1
@@ -71,10 +69,10 @@ class Selection(BaseSource):
         self, piece: int, groups: Sequence[ColumnGroup], chunk_rows: int
     ) -> tuple[int, int, int]:
         """Return how many rows pass the filters, how many of those have no null, and a checksum."""
-        is_kept = np.full(self._source.piece_rows[piece], self._test is None)
+        is_kept = np.full(self._source.piece_rows[piece], self._filter is None)
         if not len(is_kept):
             return 0, 0, 0
-        if self._test is not None:
+        if self._filter is not None:
             for first, origin, batch in self._scan(piece, self._tested, chunk_rows):
                 is_kept[first + self._passed(origin, batch)] = True
         passed = int(np.count_nonzero(is_kept))
@@ -103,15 +101,9 @@ class Selection(BaseSource):
                 first += batch.num_rows
 
     def _passed(self, origin: Origin, batch: pa.RecordBatch) -> np.ndarray:
-        if self._test is None:
+        if self._filter is None:
             return np.arange(batch.num_rows)
-        try:
-            return _passing(batch, self._tested, self._test)
-        except pa.ArrowException as error:
-            raise InputError(
-                f"the filter {self._test} fails on the rows from {origin.at(0)}: {error}. "
-                "Compare each column with a value of its own type, such as pa.scalar(1, 'uint64')."
-            ) from error
+        return self._filter.passing(batch, origin.at(0) if len(batch) else self.name)
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         everything = self.schema.names
@@ -157,73 +149,5 @@ class Selection(BaseSource):
     def fingerprint(self) -> dict[str, str]:
         return self._source.fingerprint()
 
-
-def _passing(batch: pa.RecordBatch, columns: Sequence[str], test: pc.Expression) -> np.ndarray:
-    arrays = [takeable(batch.column(column)) for column in columns]
-    table = pa.table([*arrays, np.arange(batch.num_rows)], [*columns, _ROW_NUMBER])
-    return np.sort(table.filter(test).column(_ROW_NUMBER).to_numpy())
-
-
-def _check_value(operator: str, value: Any) -> None:
-    """Refuse what pyarrow would take, and then match with the wrong rows."""
-    if value is None:
-        raise ValueError("nothing compares with None: use pc.field(name).is_null() or .is_valid()")
-    if operator in ("in", "not in") and isinstance(value, (str, bytes)):
-        raise ValueError(f"{operator!r} takes a list of values")
-
-
-def _as_stored(term: tuple[str, str, Any], schema: pa.Schema) -> tuple[str, str, Any]:
-    """A float32 column holds 0.1 rounded, so compare it with 0.1 rounded."""
-    column, operator, value = term
-    if column not in schema.names or schema.field(column).type != pa.float32():
-        return term
-
-    def rounded(each: Any) -> Any:
-        return float(np.float32(each)) if isinstance(each, float) else each
-
-    return column, operator, list(map(rounded, value)) if "in" in operator else rounded(value)
-
-
-def _expression(filters: Any, source: BaseSource) -> tuple[pc.Expression, list[str]]:
-    """Return the filters as an expression that fits the source, and the columns that it reads."""
-    if isinstance(filters, pc.Expression):
-        test, text = filters, str(filters)  # an expression does not list its columns
-        if "FieldPath(" in text:
-            raise InputError(f"the filter {text} picks a column by number. Use pc.field(name).")
-        columns = [name for name in source.schema.names if name in text]
-        columns = [name for name in columns if name not in source.problems]
-    else:
-        try:
-            groups = [filters] if isinstance(filters[0][0], str) else filters
-            columns = list(dict.fromkeys(column for group in groups for column, _, _ in group))
-            for group in groups:
-                for _, operator, value in group:
-                    _check_value(operator, value)
-            groups = [[_as_stored(term, source.schema) for term in group] for group in groups]
-            test = pq.filters_to_expression(groups)
-        except (pa.ArrowException, TypeError, ValueError, LookupError, OverflowError) as error:
-            raise ArgumentTypeError(
-                "filters must be a pyarrow.compute expression, or a list of tuples such as "
-                f"[('year', '>=', 2020)], not {filters!r} ({error})."
-            ) from error
-    require_columns(source, columns)
-
-    def failure(names: Sequence[str]) -> Exception | None:
-        try:
-            arrays = [pa.nulls(0, field.type) for field in select(source.schema, names)]
-            _passing(pa.RecordBatch.from_arrays(arrays, list(names)), names, test)
-        except (pa.ArrowException, TypeError) as error:
-            return error
-        return None
-
-    if (problem := failure(columns)) is not None:
-        kinds = ", ".join(f"{field.name} is {field.type}" for field in list(source.schema)[:20])
-        raise InputError(
-            f"the filter {test} does not fit {source.name}: {str(problem).splitlines()[0]}. "
-            f"Compare each column with a value of its own type: {kinds}."
-        )
-    if isinstance(filters, pc.Expression):  # a name may be in the text by chance
-        for name in list(columns):
-            if failure(others := [each for each in columns if each != name]) is None:
-                columns = others
-    return test, columns
+    def content_digests(self) -> list[str]:
+        return self._source.content_digests()

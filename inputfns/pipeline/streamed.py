@@ -139,7 +139,7 @@ class StreamedFeed(Feed):
             raise Stopped
 
     def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
-        skip, delivered = 0 if pass_number else run.start_step, False
+        skip, delivered = run.start_step, False
         with contextlib.closing(self._strides(run, pass_number, stop)) as strides:
             for steps, columns in strides:
                 size, skipped = len(columns[0]) // steps, min(skip, steps)
@@ -148,7 +148,7 @@ class StreamedFeed(Feed):
                     columns = ops.between(columns, skipped * size, steps * size)
                     delivered = True
                     yield from self._mine(columns, steps - skipped, run)
-        if run.start_step and not pass_number and not delivered:
+        if run.start_step and not delivered:
             warnings.warn(
                 f"{self.name} ended before step {run.start_step:,}, where this run begins, so it "
                 "gives no batch. Raise num_epochs to go on.",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import os
 import threading
 import time
 from collections.abc import Callable, Generator, Sequence
@@ -17,10 +16,6 @@ T = TypeVar("T")
 
 class Stopped(BaseException):
     """Unwinds background work whose consumer has gone."""
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class Job(Generic[T]):

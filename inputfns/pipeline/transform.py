@@ -32,6 +32,13 @@ class Transformer:
         assert options.transform is not None
         self._function, self._given, self._naming = options.transform, leaves, naming
         batch, keys = self._run(sample, leaves)
+        for field in batch.schema:
+            if _holds_no_type(field.type) and batch.num_rows:
+                raise InputError(
+                    f"transform returned no value for column {field.name!r} on the first "
+                    f"{batch.num_rows} rows, so it has no type. Return NumPy arrays of a dtype, "
+                    "such as np.array([], 'int64') for an empty list, and no nulls."
+                )
         self._leaves = leaves_of(batch.schema, {}, {})
         self._schema = batch.schema
         self.row_bytes = sum(map(size_of, self._decode(batch))) / max(batch.num_rows, 1)
@@ -100,13 +107,16 @@ def _to_arrow(name: str, values: Any, known: Mapping[str, Leaf]) -> pa.Array:
     elif isinstance(values, (np.ndarray, pd.Series)):
         values = values.copy()  # the function may fill it again while this block is still in use
     array = to_arrow(name, values, False, False)
-    kind = array.type
-    while is_list(kind) or pa.types.is_fixed_size_list(kind):
-        kind = kind.value_type
-    if name in known and pa.types.is_null(kind):
+    if name in known and _holds_no_type(array.type):
         with contextlib.suppress(pa.ArrowException):  # another shape, which the caller reports
             return array.cast(to_arrow(name, known[name].empty(), False).type)
     return array
+
+
+def _holds_no_type(kind: pa.DataType) -> bool:
+    while is_list(kind) or pa.types.is_fixed_size_list(kind):
+        kind = kind.value_type
+    return pa.types.is_null(kind)
 
 
 def run_transform(function: Any, batch: Any) -> Any:

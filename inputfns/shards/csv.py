@@ -5,7 +5,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,6 @@ from inputfns.errors import InputError, suggest
 from inputfns.shards.frames import column_mismatch
 from inputfns.shards.text import Block, Span, Survey, TextReader
 from inputfns.sources.arrays import TEXT
-from inputfns.sources.files import File, Paths
 from inputfns.sources.text import numbers
 from inputfns.sources.text.cells import MISSING
 from inputfns.sources.text.csv import CsvFormat, CsvRows
@@ -24,6 +23,8 @@ from inputfns.sources.text.decoding import count_lines, utf8_blocks, utf8_from
 from inputfns.sources.text.dialect import Dialect
 from inputfns.sources.text.records import whole_lines
 from inputfns.sources.text.verdicts import Findings
+from inputfns.storage.file import File
+from inputfns.storage.listing import Paths
 
 _NULL_IN_TEXT = sorted(MISSING - {"Null", "NaT", "\\N"} | {"NaN", "nan", "-NaN", "-nan"})
 
@@ -62,6 +63,9 @@ class CsvReader(TextReader[_CsvSurvey]):
         super().__init__(format, paths, filesystem)
 
     def survey(self, file: File) -> _CsvSurvey:
+        return self._format.first_that_reads(lambda format: self._survey(file, format))
+
+    def _survey(self, file: File, format: CsvFormat) -> _CsvSurvey:
         survey = _CsvSurvey()
         starts: list[tuple[int, int]] = []  # the line and the offset of each block of whole lines
         unlisted = pa.array(sorted(MISSING - set(self._format.spelling.na_values)), pa.string())
@@ -90,7 +94,7 @@ class CsvReader(TextReader[_CsvSurvey]):
                     if pc.is_in(pc.utf8_trim_whitespace(cells.fill_null("")), unlisted).true_count:
                         survey.literal.add(name)
 
-        survey.findings = self._format.parse_lines(blocks(), file.name, keep, naming)
+        survey.findings = format.parse_lines(blocks(), file.name, keep, naming)
         survey.filled.update({name: each.count for name, each in survey.findings.columns.items()})
         return survey
 
@@ -167,6 +171,12 @@ class CsvReader(TextReader[_CsvSurvey]):
 
     def _keys(self) -> dict[str, list[Any]]:
         return super()._keys() | {k: [v.label, v.place] for k, v in self._headings.items()}
+
+    def settle(self, surveys: Sequence[_CsvSurvey], asked: Mapping[Any, Any]) -> None:
+        super().settle(surveys, asked)
+        keys = [*asked, *(self._usecols if isinstance(self._usecols, list) else ()), *self._dates]
+        if self._columns.header_doubt and not any(isinstance(key, str) for key in keys):
+            warnings.warn(self._columns.header_doubt, stacklevel=1)
 
     def _is_date(self, name: str) -> bool:
         heading = self._headings.get(name)

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from inputfns.errors import InputError
 from inputfns.sources.arrays import TEXT
+from inputfns.support.casts import check_cast, first_failure
 
 FAILURES = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
@@ -52,14 +52,7 @@ def series(array: pa.Array, dtype: Any, column: Any, where: Callable[[int], str]
     try:
         return _series(array, dtype)
     except FAILURES as error:
-        good, bad = 0, len(array)
-        while bad - good > 1:
-            middle = (good + bad) // 2
-            try:
-                _series(array[good:middle], dtype)
-                good = middle
-            except FAILURES:
-                bad = middle
+        good = first_failure(lambda part: _series(part, dtype), array, FAILURES)
         value = array[good].as_py()
         raise InputError(
             f"column {column!r} is {'missing' if value is None else repr(value)} at {where(good)}, "
@@ -73,7 +66,11 @@ def _series(array: pa.Array, dtype: Any) -> pd.Series:
     if isinstance(numeric, np.dtype) and numeric.kind in "biuf":
         if array.null_count and isinstance(dtype, np.dtype) and dtype.kind != "f":
             raise ValueError("a value is missing")
-        cast = _exact(array, numeric)
+        check_cast(array, pa.from_numpy_dtype(numeric))
+        is_narrow = numeric.kind == "f" and numeric.itemsize < 8  # and so may round
+        cast = array.cast(
+            pa.float64() if is_narrow else pa.from_numpy_dtype(numeric), not is_narrow
+        )
         if isinstance(dtype, np.dtype):
             return pd.Series(cast.to_numpy(zero_copy_only=False), dtype=dtype, copy=True)
         return pd.Series(dtype.__from_arrow__(cast.cast(pa.from_numpy_dtype(numeric))))
@@ -85,18 +82,3 @@ def _series(array: pa.Array, dtype: Any) -> pd.Series:
     if isinstance(dtype, np.dtype) and dtype.kind == "U":  # astype(str) would write "nan"
         return values.astype(object).where(values.isna(), values.astype(str))
     return values.astype(dtype)
-
-
-def _exact(array: pa.Array, dtype: np.dtype) -> pa.Array:
-    """Cast, raising where a value would wrap round, lose its fraction or become infinite."""
-    if dtype.kind == "f" and dtype.itemsize < 8:
-        wide = array.cast(pa.float64(), safe=False)
-        is_over = pc.greater(pc.abs(wide), float(np.finfo(dtype).max))
-        if pc.any(pc.and_(pc.is_finite(wide), is_over)).as_py():
-            raise OverflowError("a value is too large")
-        return wide
-    cast = array.cast(pa.from_numpy_dtype(dtype))
-    is_number = pa.types.is_integer(array.type) or pa.types.is_floating(array.type)
-    if dtype.kind == "b" and is_number and not cast.cast(array.type).equals(array):
-        raise ValueError("a value is neither 0 nor 1")
-    return cast

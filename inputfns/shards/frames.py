@@ -172,8 +172,10 @@ def stacked(*frames: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
     return joined(*(frame.astype(united) if united else frame for frame in filled.values()))
 
 
-def buckets(frame: pd.DataFrame, keys: Sequence[Any], count: int, name: str) -> list[pd.DataFrame]:
-    """Deal the rows into `count` frames by their keys, keeping their order."""
+def buckets(
+    frame: pd.DataFrame, keys: Sequence[Any], count: int, edges: Sequence[int], name: str
+) -> list[pd.DataFrame]:
+    """Number the rows up to `count` by their keys, and deal them, in order, to a frame an edge."""
     hashes = np.zeros(len(frame), np.uint64)
     for key in keys:
         column = column_of(frame, key, name)
@@ -184,7 +186,8 @@ def buckets(frame: pd.DataFrame, keys: Sequence[Any], count: int, name: str) -> 
                 f"column {key!r} of {name} cannot be a key: {error}. Use numbers, text or dates."
             ) from error
     bucket = (hashes % np.uint64(count)).astype(np.int64)
-    ends = np.cumsum(np.bincount(bucket, minlength=count))
+    bucket = np.searchsorted(edges, bucket, side="right") - 1
+    ends = np.cumsum(np.bincount(bucket, minlength=len(edges)))
     return [frame.take(rows) for rows in np.split(np.argsort(bucket, kind="stable"), ends[:-1])]
 
 

@@ -12,9 +12,10 @@ import pyarrow.compute as pc
 
 from inputfns.errors import InputError, suggest
 from inputfns.shards.text import Block, Span, Survey, TextReader
-from inputfns.sources.files import File, Paths
 from inputfns.sources.text.decoding import utf8_blocks, utf8_from
 from inputfns.sources.text.json import JsonFormat, JsonRows
+from inputfns.storage.file import File
+from inputfns.storage.listing import Paths
 
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 _YEAR = 365 * 86400  # smaller numbers are not taken for dates
@@ -34,13 +35,14 @@ class JsonReader(TextReader[_JsonSurvey]):
     def __init__(
         self,
         paths: Paths,
+        usecols: Sequence[str] | None,
         dates: Sequence[str],
         by_name: bool,
         unit: str | None,
         filesystem: Any,
         **settings: Any,
     ) -> None:
-        self._dates, self._by_name, self._unit = dates, by_name, unit
+        self._usecols, self._dates, self._by_name, self._unit = usecols, dates, by_name, unit
         super().__init__(JsonFormat(**settings), paths, filesystem)
 
     def survey(self, file: File) -> _JsonSurvey:
@@ -72,11 +74,14 @@ class JsonReader(TextReader[_JsonSurvey]):
                 self._extremes.setdefault(name, []).extend(values)
         stored = [name for each in surveys for name in each.findings.schema.names]
         self._labels = {name: name for name in [*stored, *self._partitions.names]}
-        for name in set(self._dates) - self._labels.keys():
-            raise InputError(
-                f"convert_dates has {name!r}, which {self._name} lacks. "
-                + suggest(name, self._labels)
-            )
+        for argument, names in (("convert_dates", self._dates), ("usecols", self._usecols or ())):
+            for name in set(names) - self._labels.keys():
+                raise InputError(
+                    f"{argument} has {name!r}, which {self._name} lacks. "
+                    + suggest(name, self._labels)
+                )
+        if self._usecols is not None:
+            self._labels = {name: name for name in self._labels if name in self._usecols}
 
     def _finished(self, name: str, array: pa.Array) -> pa.Array:
         """Numbers in a column of dates count from 1970, in the largest unit that they all fit."""

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from inputfns.errors import InputError
-from inputfns.shards import dtypes, frames, saving
+from inputfns.pipeline.filters import RowFilter
+from inputfns.shards import dtypes, frames
 from inputfns.shards.regrouping import even_bounds, grouped
 from inputfns.shards.scheduling import active_client, compute, task
 from inputfns.shards.shards import SHARD_BYTES
@@ -46,13 +46,13 @@ class _Form:
     index: list[str]
     metadata: dict[bytes, bytes]
     dtypes: dict[str, Any]
-    filters: Any
+    filters: RowFilter | None
     labels: dict[str, Any]
 
 
 class ShardedParquet(ParquetSource):
     def layout(
-        self, columns: Sequence[str] | None, filters: Any, shard_bytes: int | None, is_whole: bool
+        self, columns: Sequence[str] | None, filters: RowFilter | None, shard_bytes: int | None
     ) -> Layout:
         pieces: list[list[int]] = [[] for _ in self.files]
         for piece, group in enumerate(self.groups):
@@ -64,12 +64,7 @@ class ShardedParquet(ParquetSource):
             for number, own in enumerate(pieces)
         ]
         surveys = compute(tasks, active_client())
-        stamps = [
-            saving.stamp_of(file.name, survey.metadata)
-            for file, survey in zip(self.files, surveys, strict=True)
-        ]
-        if any(stamps) and is_whole:
-            saving.check_complete(self.files, stamps)
+        stamps = self.stamps
         labels = {k: v for each in stamps if each for k, v in each.get("labels", {}).items()}
         form = self._form(surveys, wanted, filters, labels)
         parts: list[Any] = []
@@ -87,7 +82,7 @@ class ShardedParquet(ParquetSource):
         return Layout(parts, names, rows if filters is None else None)
 
     def _survey(self, file: int, pieces: Sequence[int], columns: Sequence[str]) -> _Survey:
-        footer = self.footer(file).metadata
+        footer, chunks_of = self.footer(file).metadata, self.footer(file).chunks
         survey = _Survey(dict(footer.metadata or {}), [], set(), {})
         kinds = {name: self.schema.field(name).type for name in columns}
         stored = footer.schema.to_arrow_schema()
@@ -99,7 +94,7 @@ class ShardedParquet(ParquetSource):
             # Encoded numbers can be far smaller than they are in memory.
             survey.sizes.append(max(group.total_byte_size, 8 * group.num_rows * len(columns)))
             counted = set()
-            for chunk in map(group.column, range(group.num_columns)):
+            for chunk in (each.metadata for each in chunks_of(number, whole)):
                 if chunk.path_in_schema in whole and getattr(
                     chunk.statistics, "has_null_count", False
                 ):
@@ -118,17 +113,15 @@ class ShardedParquet(ParquetSource):
         return survey
 
     def _form(
-        self, surveys: Sequence[_Survey], wanted: list[str], filters: Any, labels: dict[str, Any]
+        self,
+        surveys: Sequence[_Survey],
+        wanted: list[str],
+        filters: RowFilter | None,
+        labels: dict[str, Any],
     ) -> _Form:
         written = json.loads(surveys[0].metadata.get(b"pandas", b"{}"))
         index = [name for name in written.get("index_columns", ()) if name in self.schema.names]
         columns = list(dict.fromkeys([*wanted, *index]))
-        if filters is not None:
-            try:
-                self.schema.empty_table().filter(filters)
-            except pa.ArrowException as error:
-                reason = str(error).splitlines()[0]
-                raise InputError(f"filters do not fit {self.name}: {reason}. Mend them.") from error
         metadata = {}
         if written:
             metadata[b"pandas"] = json.dumps({**written, "index_columns": []}).encode()
@@ -162,14 +155,19 @@ class ShardedParquet(ParquetSource):
     def _frame(self, cuts: Sequence[_Cut], first: int, form: _Form) -> pd.DataFrame:
         columns = form.columns
         if form.filters is not None:
-            named = [n for n in self.schema.names if n in str(form.filters) and n not in columns]
-            columns = columns + named
-        batches = [batch for cut in cuts for batch in self._rows(cut, columns)]
+            columns = list(dict.fromkeys([*columns, *form.filters.columns]))
+        batches, kept, row = [], [np.empty(0, np.int64)], first
+        for batch in (batch for cut in cuts for batch in self._rows(cut, columns)):
+            if form.filters is not None:
+                passed = form.filters.passing(batch, f"row {row:,} of {self.name}")
+                kept.append(row + passed)
+            row += len(batch)
+            batches.append(batch)
         table = pa.Table.from_batches(batches, schemas.select(self.schema, columns))
-        index = pd.RangeIndex(first, first + len(table))
+        index = pd.RangeIndex(first, row)
         if form.filters is not None:
-            table = table.append_column("\0", pa.array(index.to_numpy())).filter(form.filters)
-            index = pd.Index(table["\0"].to_numpy())
+            index = pd.Index(np.concatenate(kept))
+            table = table.take(index.to_numpy() - first)
         table = table.select(form.columns).replace_schema_metadata(form.metadata)
         file = self.files[self.groups[cuts[0].piece].file].name if cuts else self.name
         frame = _to_pandas(table, file).set_axis(index)
@@ -203,12 +201,3 @@ def _to_pandas(table: pa.Table, file: str) -> pd.DataFrame:
                     "Leave it out with columns=[...]."
                 ) from own
         raise InputError(f"pandas cannot hold {file}: {error}. Write the file again.") from error
-
-
-def expression_of(filters: Any) -> Any:
-    try:
-        return None if filters is None else pq.filters_to_expression(filters)
-    except (ValueError, TypeError, IndexError) as error:
-        raise InputError(
-            f"filters cannot be {filters!r}. Give tuples such as [('year', '>=', 2020)]."
-        ) from error

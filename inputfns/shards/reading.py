@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 import inspect
-import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -14,15 +13,16 @@ import pandas as pd
 
 from inputfns.arguments import one_of, whole_number
 from inputfns.errors import ArgumentTypeError, InputError, suggest
+from inputfns.pipeline.filters import RowFilter
 from inputfns.shards import dtypes
 from inputfns.shards.csv import CsvReader
 from inputfns.shards.json import NANOSECONDS, JsonReader
-from inputfns.shards.parquet import ShardedParquet, expression_of
+from inputfns.shards.parquet import ShardedParquet
 from inputfns.shards.shards import SHARD_BYTES, Shards
 from inputfns.shards.text import Wishes, text_layout
-from inputfns.sources.files import Paths
-from inputfns.sources.stores import configured
 from inputfns.sources.text.dialect import SPACES
+from inputfns.storage.file_systems import configured
+from inputfns.storage.listing import Paths
 
 _PACKINGS = ("infer", "gzip", "bz2", "xz", "zstd", "zip", None)
 # Values of pandas' other arguments that ask for what is done anyway, or only choose a way to do it.
@@ -61,6 +61,7 @@ def read_csv(
     thousands: str | None = None,
     decimal: str | None = None,
     quotechar: str | None = None,
+    escapechar: str | None = None,
     quoting: int = csv.QUOTE_MINIMAL,
     encoding: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
@@ -109,6 +110,7 @@ def read_csv(
         skipfooter=skipfooter,
         na_values=na_values if na_filter else None,
         quotechar="" if quoting == csv.QUOTE_NONE else quotechar,
+        escapechar=escapechar,
         filesystem=configured(paths, filesystem, storage_options),
     )
     wishes = _wishes(dtype, nrows, shard_bytes, index)
@@ -118,6 +120,7 @@ def read_csv(
 def read_json(
     paths: Paths,
     *,
+    usecols: Iterable[str] | None = None,
     dtype: Any = None,
     convert_dates: Any = True,
     keep_default_dates: bool = True,
@@ -132,12 +135,13 @@ def read_json(
 ) -> Shards:
     """Read JSON Lines, or an array of records, plain or compressed.
 
-    `paths`, `filesystem`, `shard_bytes` and `dayfirst` are as in `read_csv`, and the rest as in
-    `pandas.read_json`. Any of its other arguments is refused if it would matter.
+    `paths`, `usecols`, `filesystem`, `shard_bytes` and `dayfirst` are as in `read_csv`, and the
+    rest as in `pandas.read_json`. Any of its other arguments is refused if it would matter.
     """
     _refuse(pd.read_json, others)
     reader = JsonReader(
         paths,
+        None if usecols is None else list(map(str, _keys("usecols", usecols))),
         [] if convert_dates is True else _keys("convert_dates", _or_empty(convert_dates)),
         convert_dates is not False and keep_default_dates,
         date_unit and one_of("date_unit", date_unit, list(NANOSECONDS)),
@@ -169,12 +173,9 @@ def read_parquet(
     if wanted == []:
         raise InputError("columns is empty. Name at least one, or pass None for all.")
     size = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes)
-    expression = expression_of(filters)
     source = ShardedParquet(paths, configured(paths, filesystem, storage_options))
-    is_folder = isinstance(paths, (str, os.PathLike)) and not re.search(
-        r"[*\[]|part-\d+\.parquet$", os.fspath(paths)
-    )
-    return Shards(lambda: source.layout(wanted, expression, size, is_folder))
+    row_filter = None if filters is None else RowFilter(filters, source)
+    return Shards(lambda: source.layout(wanted, row_filter, size))
 
 
 def _refuse(reader: Callable[..., Any], others: Mapping[str, Any]) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -13,6 +14,8 @@ import pandas as pd
 from inputfns.shards import frames
 from inputfns.shards.scheduling import task
 from inputfns.shards.storing import Layout, settled, shard_names, store
+
+_MOST_WAYS = 16
 
 
 def even_bounds(rows: int, count: int) -> list[tuple[int, int]]:
@@ -57,11 +60,37 @@ def evenly(layout: Layout, count: int) -> Layout:
 
 
 def by_keys(layout: Layout, keys: Sequence[Any], count: int) -> Layout:
-    dealt = layout.each(frames.buckets, keys=keys, count=count)
-    buckets = store(dataclasses.replace(layout, parts=dealt, rows=None), several=True)
-    parts = [task(frames.stacked, *bucket.parts, names=layout.names) for bucket in buckets]
-    rows = [starts_of(bucket)[-1] for bucket in buckets]
-    return Layout(parts, shard_names(count), rows, buckets[0].holder)
+    """Deal in rounds, as a piece from every shard for every new shard would be quadratic.
+
+    A round cuts each range of new shards into a few, and joins as many neighbouring old shards.
+    """
+    rounds = 1
+    while _MOST_WAYS**rounds < min(count, len(layout.parts)):
+        rounds += 1
+    ways = math.ceil(min(count, len(layout.parts)) ** (1 / rounds))
+    groups = [(range(count), dataclasses.replace(layout, parts=layout.frames(), rows=None))]
+    for left in reversed(range(rounds)):
+        cut_groups: list[tuple[range, Layout]] = []
+        for numbers, group in groups:
+            bounds = even_bounds(len(numbers), min(ways, len(numbers)) if left else len(numbers))
+            ranges = [numbers[start:stop] for start, stop in bounds]
+            edges = [each.start for each in ranges]
+            dealt = group.each(frames.buckets, group.parts, keys=keys, count=count, edges=edges)
+            buckets = store(dataclasses.replace(group, parts=dealt, rows=None), several=True)
+            step = ways if left else len(group.parts)
+            cut_groups += zip(ranges, (_joined(each, step) for each in buckets), strict=True)
+        groups = cut_groups
+    parts, rows = [each.parts[0] for _, each in groups], [starts_of(each)[-1] for _, each in groups]
+    return Layout(parts, shard_names(count), rows, groups[0][1].holder)
+
+
+def _joined(layout: Layout, step: int) -> Layout:
+    """Join each run of so many shards."""
+    starts, count = starts_of(layout), len(layout.parts)
+    runs = [slice(at, min(at + step, count)) for at in range(0, count, step)]
+    parts = [task(frames.stacked, *layout.parts[run], names=layout.names[run]) for run in runs]
+    rows = [starts[run.stop] - starts[run.start] for run in runs]
+    return Layout(parts, [layout.names[run.start] for run in runs], rows, layout.holder)
 
 
 def _draw(frame: pd.DataFrame, first: int, seed: int, low: float, high: float) -> pd.DataFrame:

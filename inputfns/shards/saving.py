@@ -1,18 +1,13 @@
-"""Saved shards: a folder of plain Parquet files, one a shard, all with one schema.
-
-Each file's metadata has the key `inputfns.shards`, a JSON object of `version`, `save` (the same in
-all files of one save), `part`, `parts` and, if any column's label is a number, `labels`: the label
-for each such name. Files are written under hidden names and then renamed.
-"""
+"""Saved shards: a folder of plain Parquet files, one a shard, all with one schema."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import os
-import re
+import posixpath
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -22,43 +17,15 @@ import pyarrow.parquet as pq
 from pyarrow import fs as pafs
 
 from inputfns.arguments import one_of
-from inputfns.errors import ArgumentTypeError, InputError
+from inputfns.errors import ArgumentTypeError, InputError, StorageError
 from inputfns.shards import frames
 from inputfns.shards.scheduling import task
 from inputfns.shards.storing import Layout
 from inputfns.sources import schemas
-from inputfns.sources.files import File
-from inputfns.sources.stores import redacted, resolve
+from inputfns.sources.saved_shards import KEY, PART, STAGED, VERSION
+from inputfns.storage.file_systems import redacted, resolve
 
-VERSION = 1
-_KEY = b"inputfns.shards"
-_PART = re.compile(r"part-\d{6,}\.parquet")
-_STAGED = "_staged-"
 _GROUP_ROWS = 1 << 17
-
-
-def stamp_of(name: str, metadata: Mapping[bytes, bytes]) -> dict[str, Any] | None:
-    """Return what `save` noted in a file, or None for any other Parquet file."""
-    stamp = json.loads(metadata.get(_KEY, b"null"))
-    if stamp and stamp["version"] > VERSION:
-        raise InputError(
-            f"{name} was saved in format {stamp['version']}, and this release reads up to "
-            f"{VERSION}. Upgrade inputfns."
-        )
-    return stamp
-
-
-def check_complete(files: Sequence[File], stamps: Sequence[dict[str, Any] | None]) -> None:
-    """Raise unless each save that has a file here has all of its files here."""
-    saves: dict[str, set[int]] = {}
-    for each in filter(None, stamps):
-        saves.setdefault(each["save"], set()).add(each["part"])
-    for file, stamp in zip(files, stamps, strict=True):
-        if stamp and len(found := saves[stamp["save"]]) < stamp["parts"]:
-            raise InputError(
-                f"{file.name} is one of {stamp['parts']:,} saved shards, and only {len(found):,} "
-                "of them are there. Save them again, or read what is left with a glob."
-            )
 
 
 def _listing(system: pafs.FileSystem, folder: str) -> list[pafs.FileInfo]:
@@ -66,10 +33,10 @@ def _listing(system: pafs.FileSystem, folder: str) -> list[pafs.FileInfo]:
 
 
 def _is_ours(system: pafs.FileSystem, info: pafs.FileInfo) -> bool:
-    if not (info.is_file and _PART.fullmatch(info.base_name)):
+    if not (info.is_file and PART.fullmatch(info.base_name)):
         return False
     with contextlib.suppress(pa.ArrowInvalid), system.open_input_file(info.path) as handle:
-        return _KEY in (pq.read_metadata(handle).metadata or {})
+        return KEY in (pq.read_metadata(handle).metadata or {})
     return False
 
 
@@ -101,6 +68,13 @@ def _number_labels(frame: pd.DataFrame) -> dict[Any, Any]:
     return {label: value for label, value in plain.items() if isinstance(value, (int, float))}
 
 
+def _unwritable(name: str, where: str, error: OSError) -> StorageError:
+    return StorageError(
+        f"cannot save {name} in {redacted(posixpath.dirname(where))}: {redacted(str(error))}. "
+        "Check that it has free space, and that every worker can reach it. An earlier save is kept."
+    )
+
+
 def _write(frame: pd.DataFrame, name: str, stamp: dict[str, Any], **target: Any) -> tuple[Any, int]:
     _refuse_maps(frame, name)
     if numbers := _number_labels(frame):  # Parquet's names are text
@@ -108,12 +82,13 @@ def _write(frame: pd.DataFrame, name: str, stamp: dict[str, Any], **target: Any)
         frame = frames.relabelled(frame, {label: str(value) for label, value in numbers.items()})
     try:
         table = pa.Table.from_pandas(frame, preserve_index=None not in frame.index.names)
-        metadata = {**table.schema.metadata, _KEY: json.dumps(stamp).encode()}
+        metadata = {**table.schema.metadata, KEY: json.dumps(stamp).encode()}
         pq.write_table(table.replace_schema_metadata(metadata), **target)
-    except (pa.ArrowException, ValueError, TypeError, OSError) as error:
+    except OSError as error:
+        raise _unwritable(name, target["where"], error) from error
+    except (pa.ArrowException, ValueError, TypeError) as error:
         raise InputError(
-            f"cannot save {name}: {error}. Each column needs one name and one type, and every "
-            "worker must be able to reach the folder."
+            f"cannot save {name}: {error}. Each column needs one name and one type."
         ) from error
     return table.schema, len(table)
 
@@ -122,9 +97,12 @@ def _rewrite(schema: pa.Schema, name: str, where: str, filesystem: Any, **target
     with filesystem.open_input_file(where) as handle:
         table = pq.ParquetFile(handle).read()
     batches = [schemas.conform(batch, schema, name) for batch in table.to_batches()]
-    metadata = {**schema.metadata, _KEY: table.schema.metadata[_KEY]}
+    metadata = {**schema.metadata, KEY: table.schema.metadata[KEY]}
     table = pa.Table.from_batches(batches, schema).replace_schema_metadata(metadata)
-    pq.write_table(table, where, filesystem=filesystem, **target)
+    try:
+        pq.write_table(table, where, filesystem=filesystem, **target)
+    except OSError as error:
+        raise _unwritable(name, where, error) from error
 
 
 def _common(names: Sequence[str], written: Sequence[tuple[pa.Schema, int]]) -> pa.Schema:
@@ -171,8 +149,9 @@ def save(layout: Layout, path: Any, filesystem: Any, compression: str) -> None:
             "store can be reached, and that you may write there."
         ) from None
     token, count = uuid.uuid4().hex, len(layout.parts)
-    staged = [f"{folder}/{_STAGED}{token}-{part}" for part in range(count)]
+    staged = [f"{folder}/{STAGED}{token}-{part}" for part in range(count)]
     target = {"filesystem": system, "compression": compression, "row_group_size": _GROUP_ROWS}
+    target["write_page_checksum"] = True
     stamp = {"version": VERSION, "save": token, "parts": count}
     try:
         written = layout.compute([
@@ -187,13 +166,19 @@ def save(layout: Layout, path: Any, filesystem: Any, compression: str) -> None:
             for (own, _), name, where in zip(written, layout.names, staged, strict=True)
             if not own.equals(schema)
         ])  # fmt: skip
-        # At every moment the folder holds a whole save, or one that shows it is incomplete.
-        final = [f"{folder}/part-{part:06}.parquet" for part in range(count)]
-        for source, destination in zip(staged, final, strict=True):
-            system.move(source, destination)
-        for stale in {info.path for info in old} - set(final):
-            system.delete_file(stale)
-    finally:
-        for info in _listing(system, folder):
-            if info.base_name.startswith(_STAGED):
-                system.delete_file(info.path)
+    except BaseException:
+        _remove_staged(system, folder, STAGED + token)
+        raise
+    # At every moment the folder holds a whole save, or one that shows it is incomplete.
+    final = [f"{folder}/part-{part:06}.parquet" for part in range(count)]
+    for source, destination in zip(staged, final, strict=True):
+        system.move(source, destination)
+    for stale in {info.path for info in old} - set(final):
+        system.delete_file(stale)
+    _remove_staged(system, folder, STAGED)
+
+
+def _remove_staged(system: pafs.FileSystem, folder: str, prefix: str) -> None:
+    for info in _listing(system, folder):
+        if info.base_name.startswith(prefix):
+            system.delete_file(info.path)

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
+import dask
 import pandas as pd
 from dask.delayed import Delayed
 
@@ -17,7 +18,7 @@ from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.shards import frames, regrouping, saving
 from inputfns.shards.scheduling import task
 from inputfns.shards.storing import Layout, constant, settled, shard_names, store
-from inputfns.sources.stores import configured
+from inputfns.storage.file_systems import configured
 
 SHARD_BYTES = 32 << 20
 
@@ -68,18 +69,19 @@ class Shards:
             raise ArgumentTypeError(
                 f"from_dask takes a Dask DataFrame, not {type(frame).__name__}."
             )
-        return cls(frame.to_delayed())
+        with dask.config.set({"dataframe.convert-string": False}):  # as older Dask would here
+            return cls(frame.to_delayed())
 
     def to_dask(self, meta: Any = None) -> Any:
         """Return a Dask DataFrame. Without `meta`, the first shard is run to learn its dtypes."""
-        import dask.dataframe
+        from dask.dataframe import from_delayed
 
         layout = layout_of(self)
         parts = layout.frames()
         if meta is None:
             [meta] = layout.compute([task(_no_rows, parts[0])])
         with dask.config.set({"dataframe.convert-string": False}):  # it would turn lists into text
-            return dask.dataframe.from_delayed([task(frames.own_copy, p) for p in parts], meta)
+            return from_delayed([task(frames.own_copy, p) for p in parts], meta)
 
     def transform_shard(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Shards:
         """Replace each shard with `func(shard, *args, **kwargs)`, which gets a copy of its own."""

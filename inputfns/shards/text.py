@@ -28,11 +28,12 @@ from inputfns.shards.scheduling import active_client, compute, task
 from inputfns.shards.storing import Layout, constant
 from inputfns.sources import schemas
 from inputfns.sources.arrays import TEXT
-from inputfns.sources.files import File, Paths, name_of
 from inputfns.sources.text.cells import DATES, NUMBERS
 from inputfns.sources.text.decoding import Bookmark
 from inputfns.sources.text.format import TextFormat
 from inputfns.sources.text.verdicts import Findings
+from inputfns.storage.file import File, name_of
+from inputfns.storage.listing import Paths
 
 
 class Block(NamedTuple):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import uuid
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -123,6 +124,9 @@ def _from_objects(cells: Any, nan_is_null: bool, stack: bool) -> pa.Array:
     _check_nesting(first, MAX_NESTING)
     if isinstance(first, np.ndarray) and first.ndim:
         return _from_array_cells(cells, first, nan_is_null, stack)
+    if isinstance(first, uuid.UUID) and hasattr(pa, "uuid"):  # Arrow's own guess came later.
+        raw = [None if _is_missing(cell) else getattr(cell, "bytes", cell) for cell in cells]
+        return pa.ExtensionArray.from_storage(pa.uuid(), pa.array(raw, pa.binary(16)))
     # Among text or lists, NaN can only mean that the value is missing.
     array = pa.array(cells, from_pandas=nan_is_null or isinstance(first, (str, bytes)))
     if isinstance(array, pa.ChunkedArray):  # more than 2 GiB of text

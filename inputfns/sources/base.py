@@ -58,6 +58,8 @@ class BaseSource(abc.ABC):
     """Columns that cannot be read, and why. They are an error only when asked for."""
     doubts: Mapping[str, str] = {}
     """Columns that may be misread, and why. They are a warning when asked for."""
+    header_doubt: str | None = None
+    """A warning that the columns' names may be a row, for a caller who uses none of them."""
 
     @abc.abstractmethod
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
@@ -97,6 +99,10 @@ class BaseSource(abc.ABC):
     @abc.abstractmethod
     def fingerprint(self) -> dict[str, str]:
         """Return a digest for each part of the data, in order, to notice changes on resuming."""
+
+    def content_digests(self) -> list[str]:
+        """Return further digests, of changes that the fingerprint would miss."""
+        return []
 
     def survey(self, columns: Sequence[str]) -> Survey:
         return Survey()

@@ -13,7 +13,7 @@ from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.sources import schemas
 from inputfns.sources.base import BaseSource, Chunks, numbered, spread
 from inputfns.sources.memory import ColumnsSource, digest_of, frame_columns, frame_source
-from inputfns.sources.scratch import Scratch, compacted, in_pieces
+from inputfns.sources.scratch import Scratch, compacted, in_pieces, size_of
 
 _MOST_HELD = 16 << 20  # of a stream; the rest goes to scratch
 
@@ -36,7 +36,7 @@ class BatchesSource(BaseSource):
             found.append((part, schema))
             first_row = 0
             for piece in (piece for batch in batches for piece in in_pieces(batch)):
-                size += piece.nbytes
+                size += size_of(piece)
                 self.piece_rows.append(piece.num_rows)
                 if not in_memory and size > _MOST_HELD:
                     self._scratch = self._scratch or Scratch()
@@ -84,7 +84,9 @@ def arrow_source(data: Any) -> BaseSource:
             "table, with any column of a type that Arrow lacks cast or dropped."
         ) from error
     with stream:
-        schema = _without_views(pa.RecordBatch.from_pylist([], stream.schema)).schema
+        schema = pa.schema(
+            field.with_type(schemas.takeable_type(field.type)) for field in stream.schema
+        )
         source = BatchesSource(name, [(name, schema, map(_without_views, stream))], in_memory=False)
     if isinstance(data, pa.RecordBatchReader) and not source.piece_rows:
         raise InputError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import operator
+import os
 import threading
 import time
 from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
@@ -156,7 +157,7 @@ class GeneratorSource:
             run.close()
             raise
         self.keys = {str(key): key for key in run.keys}  # in the order of an example's values
-        self._begun = [run]
+        self._begun, self._process = [run], os.getpid()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_begun": []}
@@ -166,6 +167,8 @@ class GeneratorSource:
     ) -> Generator[list[Example], None, None]:
         """Yield all examples, in chunks."""
         try:
+            if self._process != os.getpid():  # A fork has no copy of the run's thread.
+                raise IndexError
             run, taken = self._begun.pop(), self.sample
         except IndexError:
             run, taken = _Run(self._function, list(self.keys.values())), []

@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import functools
 import hashlib
 import re
 import sys
-from collections.abc import Collection, Generator, Iterator, Sequence
-from typing import Any
+from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from inputfns.errors import InputError
-from inputfns.sources import parquet_chunks, schemas
-from inputfns.sources.base import BaseSource, Chunks, Survey, numbered, spread
-from inputfns.sources.files import (
-    File,
-    Paths,
-    find_files,
-    for_each_file,
-    name_of,
-    patiently,
-    wait_or_raise,
-)
+from inputfns.sources import parquet_chunks, parquet_types, saved_shards, schemas
+from inputfns.sources.arrays import dtype_of
+from inputfns.sources.base import BaseSource, Chunks, Origin, Survey, numbered, spread
+from inputfns.storage.file import File, for_each_file, name_of
+from inputfns.storage.listing import Paths, find_files
+from inputfns.storage.retries import wait_or_raise, with_retries
 
-_PANDAS_INDEX = re.compile(r"__index_level_\d+__")
+_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")  # of pandas, and of Dask
 _TAIL_BYTES = 1 << 16
 _LOCAL_BUFFER, _REMOTE_BUFFER = 1 << 16, 1 << 20
 _PAGE_BYTES = 1 << 20  # the usual limit of a data page, and of a dictionary page
@@ -53,28 +51,64 @@ class ParquetSource(BaseSource):
         self.piece_rows: list[int] = []
         self.groups: list[Group] = []
         self._digests: list[str] = []
-        self._tails: list[str] = []
         self._footers: dict[int, parquet_chunks.Footer] = {}
-        stored, self.problems = schemas.unify(self._summarise_files())
+        self.stamps: list[saved_shards.Stamp | None] = []
+        self._vectors: dict[str, int] = {}
+        """The size of each column of Spark's vectors."""
+        self._hidden: dict[str, str] = {}
+        stored, problems = schemas.unify(self._summarise_files())
+        self.problems = problems | self._hidden
+        saved_shards.check_whole(self.files, self.stamps)
         partitions, self._constants = schemas.partition_values(self.files)
-        stored = pa.schema([field for field in stored if not _PANDAS_INDEX.fullmatch(field.name)])
+        stored = pa.schema([field for field in stored if not _INDEX.fullmatch(field.name)])
         self.schema = schemas.with_partitions(stored, partitions)
         self._only_in_paths = set(partitions.names) - set(stored.names)
         self._texts = {field.name for field in stored if schemas.is_text(field.type)}
 
     def _summarise_files(self) -> Iterator[tuple[str, pa.Schema]]:
         """Note each file's row groups and yield its schema. Footers are too big to keep all."""
-        for number, (schema, counts, digest, tail) in enumerate(
-            for_each_file(_summary, self.files)
-        ):
-            first_row = 0
-            for index, rows in enumerate(counts):
+        for number, summary in enumerate(for_each_file(_summary, self.files)):
+            first_row, schema = 0, summary.schema
+            for index, rows in enumerate(summary.group_rows):
                 self.groups.append(Group(number, index, first_row))
                 first_row += rows
-            self.piece_rows += counts
-            self._digests.append(digest)
-            self._tails.append(tail)
+            self.piece_rows += summary.group_rows
+            self._digests.append(summary.digest)
+            self.stamps.append(summary.stamp)
+            self._hidden = summary.problems | self._hidden
+            for name, size in summary.vectors.items():
+                kind = pa.null() if size is None else parquet_types.vector_type(size)
+                schema = schema.set(schema.get_field_index(name), pa.field(name, kind))
+                self._vectors[name] = self._vectors.get(name) or size or 0
             yield self.files[number].name, schema
+
+    def adapted(self, dtypes: Mapping[str, Any], nulls_given: bool) -> ParquetSource:
+        """INT96 times are read as microseconds, unless nanoseconds are asked for."""
+        fine = {
+            key.partition(".")[0] if key not in self.schema.names else key
+            for key, asked in dtypes.items()
+            if dtype_of(key, asked) in (np.dtype("M8[ns]"), np.dtype("m8[ns]"))
+        }
+        if not fine or not self.groups:
+            return self
+        pieces = {group.file: piece for piece, group in enumerate(self.groups)}.values()
+        old = {
+            chunk.column
+            for piece in pieces
+            for chunk in self._stored_with_retries(piece, list(fine))
+            if chunk.schema.physical_type == "INT96"
+        }
+        if not old:
+            return self
+        other = copy.copy(self)
+        other.schema = pa.schema(
+            field.with_type(schemas.in_nanoseconds(field.type)) if field.name in old else field
+            for field in self.schema
+        )
+        return other
+
+    def content_digests(self) -> list[str]:
+        return list(for_each_file(File.content_digest, self.files))
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_footers": {}}
@@ -114,6 +148,7 @@ class ParquetSource(BaseSource):
             batches = self._decode(piece, columns, chunk_rows, chunk_bytes, plain)
             try:
                 for origin, batch in numbered(batches, file.name, group.first_row, start):
+                    file.check()
                     start, attempt = start + batch.num_rows, 0
                     yield origin, batch
                 if start != self.piece_rows[piece]:
@@ -121,6 +156,8 @@ class ParquetSource(BaseSource):
                         f"it holds {start:,} rows where its footer says {self.piece_rows[piece]:,}"
                     )
             except Exception as error:
+                with contextlib.suppress(OSError):
+                    file.check()  # A change would explain any error.
                 wait_or_raise(error, attempt, what)
                 attempt += 1
             finally:
@@ -144,17 +181,15 @@ class ParquetSource(BaseSource):
             return
         coded = self._coded([each for each in stored if each.column not in plain])
         with file.open() as handle:
-            # A remote file has no exact time of change, so its last bytes stand in for one.
-            if not file.is_local and _digest(_tail(handle)) != self._tails[group.file]:
-                raise file.changed()
-            reader = _open_parquet(
+            open_parquet = functools.partial(
+                _open_parquet,
                 handle,
                 metadata=self.footer(group.file).metadata,
-                read_dictionary=[each.index for each in coded],
                 buffer_size=_LOCAL_BUFFER if file.is_local else _REMOTE_BUFFER,
                 pre_buffer=not file.is_local and rows <= chunk_rows,
                 page_checksum_verification=True,
-            ).reader
+            )
+            reader = open_parquet(read_dictionary=[each.index for each in coded]).reader
             indices = [each.index for each in stored]
             batches = reader.iter_batches(chunk_rows, [group.index], indices, use_threads=False)
             varying = [each for each in stored if each not in coded and self._varies(each)]
@@ -162,6 +197,12 @@ class ParquetSource(BaseSource):
                 batches = parquet_chunks.paced(
                     batches, reader.set_batch_size, varying, rows, chunk_rows, chunk_bytes
                 )
+            if fine := self._in_nanoseconds(stored):
+                exact = open_parquet(coerce_int96_timestamp_unit="ns").reader
+                batches = _with_nanoseconds(batches, exact, group.index, fine, file.name)
+            if vectors := self._vectors.keys() & set(columns):
+                sizes = {name: self._vectors[name] for name in vectors}
+                batches = _with_dense_vectors(batches, sizes, file.name, group.first_row)
             for batch in batches:
                 for name in (each.column for each in coded):
                     field = batch.schema.field(name)
@@ -169,15 +210,22 @@ class ParquetSource(BaseSource):
                 coded = []
                 yield schemas.conform(batch, wanted, file.name, constants)
 
+    def _in_nanoseconds(self, stored: Sequence[parquet_chunks.ColumnChunk]) -> list[int]:
+        """Return the indices of all leaves of the INT96 columns whose type has nanoseconds."""
+        old = {each.column for each in stored if each.schema.physical_type == "INT96"}
+        kinds = {name: self.schema.field(name).type for name in old}
+        fine = {name for name, kind in kinds.items() if kind == schemas.in_nanoseconds(kind)}
+        return [each.index for each in stored if each.column in fine]
+
     def _stored(self, piece: int, columns: Sequence[str]) -> list[parquet_chunks.ColumnChunk]:
         group = self.groups[piece]
         return self.footer(group.file).chunks(group.index, columns)
 
-    def _patiently_stored(
+    def _stored_with_retries(
         self, piece: int, columns: Sequence[str]
     ) -> list[parquet_chunks.ColumnChunk]:
         name = self.files[self.groups[piece].file].name
-        return patiently(name, functools.partial(self._stored, piece, columns))
+        return with_retries(name, functools.partial(self._stored, piece, columns))
 
     def _coded(
         self, stored: Sequence[parquet_chunks.ColumnChunk]
@@ -191,11 +239,13 @@ class ParquetSource(BaseSource):
         found, texts = super().coded_columns(columns), list(self._texts.intersection(columns))
         if texts and self.piece_rows:
             largest = max(range(len(self.piece_rows)), key=self.piece_rows.__getitem__)
-            found |= {each.column for each in self._coded(self._patiently_stored(largest, texts))}
+            found |= {
+                each.column for each in self._coded(self._stored_with_retries(largest, texts))
+            }
         return found
 
     def stored_row_bytes(self, piece: int, columns: Sequence[str]) -> float:
-        stored = self._patiently_stored(piece, columns)
+        stored = self._stored_with_retries(piece, columns)
         return (
             sum(each.metadata.total_uncompressed_size for each in stored) / self.piece_rows[piece]
         )
@@ -206,7 +256,7 @@ class ParquetSource(BaseSource):
         surveyed = max(2, min(_GROUPS_SURVEYED, 4096 // max(len(columns), 1)))
         for piece in spread(len(self.groups), surveyed):
             number, rows = self.groups[piece].file, self.piece_rows[piece]
-            chunks = [each.metadata for each in self._patiently_stored(piece, columns)]
+            chunks = [each.metadata for each in self._stored_with_retries(piece, columns)]
             # A reader holds a dictionary and a page, each both raw and decoded, for each column.
             # DuckDB puts a whole column in one page.
             writer = self.footer(number).metadata.created_by or ""
@@ -223,13 +273,66 @@ class ParquetSource(BaseSource):
         return Survey(row_bytes, reader_bytes, piece_with_null, buffer_bytes, is_columnar=True)
 
 
-def _summary(file: File) -> tuple[pa.Schema, list[int], str, str]:
-    parquet, digest, tail = _read_footer(file)
+def _with_nanoseconds(
+    batches: Iterator[pa.RecordBatch], reader: Any, group: int, indices: list[int], name: str
+) -> Iterator[pa.RecordBatch]:
+    """Read INT96 columns once more. Only the coarse reading shows an overflow of the fine one."""
+    exact = None
+    for batch in batches:
+        exact = exact or reader.iter_batches(len(batch), [group], indices, use_threads=False)
+        reader.set_batch_size(len(batch))
+        fine, columns = next(exact), dict(zip(batch.schema.names, batch.columns, strict=True))
+        for column, times in zip(fine.schema.names, fine.columns, strict=True):
+            parquet_types.require_same_times(times, columns[column], column, name)
+            columns[column] = times
+        yield pa.record_batch(columns)
+
+
+def _with_dense_vectors(
+    batches: Iterator[pa.RecordBatch], sizes: Mapping[str, int], name: str, row: int
+) -> Iterator[pa.RecordBatch]:
+    for batch in batches:
+        origin = Origin(name, range(row, row := row + len(batch)))
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for column, array in columns.items():
+            if column in sizes and array.null_count == len(array):
+                columns[column] = pa.nulls(len(array))
+            elif column in sizes and pa.types.is_struct(array.type):
+                columns[column] = parquet_types.dense(array, sizes[column], column, origin)
+        yield pa.record_batch(columns)
+
+
+class _Summary(NamedTuple):
+    schema: pa.Schema
+    group_rows: list[int]
+    digest: str
+    stamp: saved_shards.Stamp | None
+    problems: dict[str, str]
+    vectors: dict[str, int | None]
+    """The size of the first of each column of Spark's vectors."""
+
+
+def _summary(file: File) -> _Summary:
+    parquet, digest, length = _read_footer(file)
     footer = parquet.metadata
     schemas.check_width(footer.num_columns, file.name)
+    problems = parquet_types.unreadable(parquet, file.name)
+    vectors: dict[str, int | None] = dict.fromkeys(parquet_types.spark_vectors(parquet))
+    may_be_encrypted = parquet_types.may_be_encrypted(parquet, length)
+    if vectors or may_be_encrypted:
+        with file.open() as handle:
+            whole = _open_parquet(
+                handle, metadata=footer, buffer_size=_LOCAL_BUFFER, pre_buffer=False
+            )
+            problems |= parquet_types.encrypted(whole, file.name) if may_be_encrypted else {}
+            for name in vectors.keys() - problems.keys():
+                batches = whole.iter_batches(64, columns=[name], use_threads=False)
+                sizes = (parquet_types.vector_sizes(each[name]).drop_null() for each in batches)
+                vectors[name] = next((each[0].as_py() for each in sizes if len(each)), None)
     # Some writers get the file's total wrong, so the row groups count.
     counts = [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
-    return parquet.schema_arrow, counts, digest, tail
+    stamp = saved_shards.stamp_of(file.name, footer.metadata or {})
+    return _Summary(parquet.schema_arrow, counts, digest, stamp, problems, vectors)
 
 
 def _tail(handle: pa.NativeFile) -> bytes:
@@ -241,8 +344,8 @@ def _digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def _read_footer(file: File) -> tuple[pq.ParquetFile, str, str]:
-    """Return the footer, its digest, which covers sizes and statistics, and that of the tail."""
+def _read_footer(file: File) -> tuple[pq.ParquetFile, str, int]:
+    """Return the footer, its digest, which covers sizes and statistics, and its length."""
     with file.open() as handle:
         tail = _tail(handle)
         length = int.from_bytes(tail[-8:-4], "little") + 8
@@ -250,7 +353,7 @@ def _read_footer(file: File) -> tuple[pq.ParquetFile, str, str]:
             raise InputError(f"{file.name} {_why_not_parquet(handle, tail)}")
         raw = tail[-length:] if length <= len(tail) else handle.read_at(length, file.size - length)
     try:
-        return _open_parquet(pa.BufferReader(b"PAR1" + raw)), _digest(raw), _digest(tail)
+        return _open_parquet(pa.BufferReader(b"PAR1" + raw)), _digest(raw), length - 8
     except (OSError, pa.ArrowException) as error:
         raise InputError(
             f"cannot read the footer of {file.name}: {error}. Write or copy the file again."

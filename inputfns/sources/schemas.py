@@ -10,12 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.errors import InputError
-from inputfns.sources.files import File
+from inputfns.storage.file import File
+from inputfns.support.casts import BadValue, check_cast
 
 MAX_COLUMNS = 50_000
 MAX_NESTING = 32
 
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError)
+_PADDED = {b"inputfns.padded_number": b""}
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -91,6 +93,8 @@ def _map_type(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -
 
 
 def _without_view(kind: pa.DataType) -> pa.DataType:
+    if pa.types.is_dictionary(kind):
+        return pa.dictionary(kind.index_type, _without_view(kind.value_type), kind.ordered)
     if pa.types.is_string_view(kind):
         return pa.large_string()
     return pa.large_binary() if pa.types.is_binary_view(kind) else kind
@@ -114,12 +118,29 @@ def holds_dictionary(kind: pa.DataType) -> bool:
     return kind != _map_type(kind, lambda each: pa.null() if pa.types.is_dictionary(each) else each)
 
 
+def in_nanoseconds(kind: pa.DataType) -> pa.DataType:
+    def finer(each: pa.DataType) -> pa.DataType:
+        return pa.timestamp("ns", each.tz) if pa.types.is_timestamp(each) else each
+
+    return _map_type(kind, finer)
+
+
+def takeable_type(kind: pa.DataType) -> pa.DataType:
+    return _map_type(kind.value_type if pa.types.is_run_end_encoded(kind) else kind, _without_view)
+
+
 def takeable(array: pa.Array) -> pa.Array:
     """Arrow cannot select from its view types, nor from runs."""
     if pa.types.is_run_end_encoded(array.type):
         return takeable(pc.run_end_decode(array))
+    if pa.types.is_dictionary(array.type) and array.type != _without_view(array.type):
+        values, ordered = takeable(array.dictionary), array.type.ordered
+        return pa.DictionaryArray.from_arrays(array.indices, values, ordered=ordered, safe=False)
     kind = _map_type(array.type, _without_view)
-    return array if kind == array.type else array.cast(kind)
+    try:
+        return array if kind == array.type else array.cast(kind)
+    except pa.ArrowNotImplementedError:  # before pyarrow 18
+        return pa.array(array.to_pylist(), _map_type(kind, _comparable)).cast(kind)
 
 
 def _comparable(kind: pa.DataType) -> pa.DataType:
@@ -174,16 +195,11 @@ def _widen(array: pa.Array, kind: pa.DataType) -> pa.Array:
         offsets = pa.concat_arrays([pa.array([0], pa.int32()), pc.cumulative_sum(lengths)])
         values = _widen(array.flatten(), kind.value_type)
         return pa.ListArray.from_arrays(offsets, values, kind, mask=array.is_null())
-    result = array.cast(kind)
-    if pa.types.is_floating(array.type) and pa.types.is_floating(kind):
-        spoiled = pc.not_equal(*(pc.is_inf(each.cast(pa.float64())) for each in (array, result)))
-    elif pa.types.is_boolean(kind) and pa.types.is_primitive(array.type):
-        spoiled = pc.not_equal(array, result.cast(array.type))
-    else:
-        return result
-    if pc.any(spoiled).as_py():  # Arrow lets these two pass
-        raise pa.ArrowInvalid(f"it holds {array.filter(spoiled)[0]}")
-    return result
+    try:
+        check_cast(array, kind)
+    except BadValue as bad:
+        raise pa.ArrowInvalid(f"it holds {bad.value}") from None
+    return array.cast(kind)
 
 
 def partition_values(files: Sequence[File]) -> tuple[pa.Schema, list[dict[str, object]]]:
@@ -200,10 +216,17 @@ def partition_values(files: Sequence[File]) -> tuple[pa.Schema, list[dict[str, o
     for key in dict.fromkeys(key for file in files for key in file.partitions()):
         holders = [each for each in values if key in each]
         whole = all(_WHOLE_NUMBER.fullmatch(str(each[key])) for each in holders)
-        fields.append((key, pa.int64() if whole else pa.string()))
+        is_padded = all(re.fullmatch("[0-9]{1,18}", str(each[key])) for each in holders)
+        text = pa.field(key, pa.string(), metadata=_PADDED if is_padded else None)
+        fields.append(pa.field(key, pa.int64()) if whole else text)
         for each in holders if whole else ():
             each[key] = int(str(each[key]))
     return pa.schema(fields), values
+
+
+def is_padded_number(field: pa.Field) -> bool:
+    """Tell a partition column of text whose values are all digits, such as month=01."""
+    return field.metadata == _PADDED
 
 
 def with_partitions(schema: pa.Schema, partitions: pa.Schema) -> pa.Schema:

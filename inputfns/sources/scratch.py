@@ -59,10 +59,17 @@ class Scratch:
             self.add(batch)
 
 
+def size_of(batch: pa.RecordBatch | pa.Array) -> int:
+    try:
+        return int(batch.nbytes)
+    except pa.ArrowTypeError:  # Older Arrow cannot measure a slice of views.
+        return int(batch.get_total_buffer_size())
+
+
 def in_pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
     """Cut a batch into equal slices of about PIECE_BYTES."""
     if batch.num_rows:
-        rows = -(-batch.num_rows // (batch.nbytes // PIECE_BYTES + 1))
+        rows = -(-batch.num_rows // (size_of(batch) // PIECE_BYTES + 1))
         for start in range(0, batch.num_rows, rows):
             yield batch.slice(start, rows)
 

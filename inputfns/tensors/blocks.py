@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from inputfns.pipeline import casts
 from inputfns.pipeline import columns as ops
 from inputfns.pipeline.feed import Block, Feed, Run
 from inputfns.pipeline.leaves import Leaf
+from inputfns.pipeline.plan import FIRST_STRIDE
 from inputfns.sources.arrays import aligned_empty
 from inputfns.tensors import bridge
 
@@ -27,10 +29,11 @@ def batches_of(feed: Feed, run: Run, element: Any) -> tf.data.Dataset:
     leaves, options = feed.layout.leaves, feed.options
     batch_size = options.batch_size if options.full_batches else None
 
-    packing = _Packing(leaves)
+    packing, start = _Packing(leaves), _Start(run.replicas)
 
     def make_pass(number: int, stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
-        with contextlib.closing(feed.blocks(run, number, stop)) as blocks:
+        own = run if start.applies() else dataclasses.replace(run, start_step=0)
+        with contextlib.closing(feed.blocks(own, number, stop)) as blocks:
             for block in blocks:
                 yield packing.flatten(block)
 
@@ -39,12 +42,29 @@ def batches_of(feed: Feed, run: Run, element: Any) -> tf.data.Dataset:
         return tf.nest.map_structure(lambda at: None if at is None else built[at], element)
 
     blank = packing.flatten(Block(0, [leaf.empty() for leaf in leaves]), options.batch_size)
-    dataset = bridge.stream(make_pass, blank, _BLOCKS_AHEAD, build, unbatch=True)
+    dataset = bridge.stream(make_pass, blank, _BLOCKS_AHEAD, build, unbatch=True, note=start.note)
     if options.list_form != "ragged" and any(None in leaf.dims for leaf in leaves):
         if options.pad_value is not None:
             _check_pad(options.pad_value, leaves)
         dataset = dataset.map(_without_ragged(options.list_form, batch_size, options.pad_value))
     return dataset
+
+
+class _Start:
+    """`start_step` holds until a pass has been more than a peek, such as Keras takes for shapes."""
+
+    def __init__(self, replicas: int) -> None:
+        self._batches_left, self._latest = FIRST_STRIDE * replicas, 0
+
+    def applies(self) -> bool:
+        """Call it as a pass begins."""
+        self._latest = 0
+        return self._batches_left > 0
+
+    def note(self, item: bridge.Arrays | None) -> None:
+        """TensorFlow takes a block, so it has used up the one before. None ends a pass."""
+        self._batches_left = 0 if item is None else self._batches_left - self._latest
+        self._latest = 0 if item is None else int(item[0][0])
 
 
 class _Packing:

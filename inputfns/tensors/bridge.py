@@ -32,6 +32,8 @@ from inputfns.tensors import failures, interrupts
 Arrays = Sequence[np.ndarray]
 MakePass = Callable[[int, threading.Event], Generator[Arrays, None, None]]
 
+Note = Callable[[Arrays | None], None]
+
 as_written = tf.autograph.experimental.do_not_convert
 
 _QUIET_SECONDS, _MOST_EXIT_SECONDS = 0.05, 2.0
@@ -44,8 +46,8 @@ _INTERRUPTED, _LATE, _END = (np.arange(3) != flag for flag in range(3))
 class _Producer:
     """Opens one pass after another."""
 
-    def __init__(self, make_pass: MakePass, blank: Arrays, depth: int) -> None:
-        self.make_pass, self.blank, self.depth = make_pass, blank, depth
+    def __init__(self, make_pass: MakePass, blank: Arrays, depth: int, note: Note) -> None:
+        self.make_pass, self.blank, self.depth, self.note = make_pass, blank, depth, note
         self.pass_numbers = itertools.count()
         interrupts.listen_for(self)
 
@@ -68,6 +70,7 @@ class _Pass:
         item = self._items.get()
         if item is not LATE:
             self._watch = None
+            self._producer.note(item)
             return [_END, *self._producer.blank] if item is None else [_ITEM, *item]
         if self._watch is None:
             self._watch = interrupts.Watch()
@@ -85,14 +88,19 @@ _exiting = threading.Event()
 
 
 def stream(
-    make_pass: MakePass, blank: Arrays, depth: int, build: Callable[..., Any], unbatch: bool = False
+    make_pass: MakePass,
+    blank: Arrays,
+    depth: int,
+    build: Callable[..., Any],
+    unbatch: bool = False,
+    note: Note = lambda _: None,
 ) -> tf.data.Dataset:
     """Return a Dataset that runs `make_pass(pass_number, stop)` each time it is iterated.
 
     `blank` has the items' dtypes. `build(tensors)` makes an element of an item, or with `unbatch`
-    a stack of elements.
+    a stack of elements. `note` is told each item that TensorFlow takes, and None for the end.
     """
-    producer, number = _Producer(make_pass, blank, depth), next(_numbers)
+    producer, number = _Producer(make_pass, blank, depth, note), next(_numbers)
     _producers[number] = producer
     dtypes = [
         tf.string if array.dtype == object else tf.as_dtype(array.dtype)

@@ -185,6 +185,10 @@ def _data_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
 
 def _changes(before: dict[str, Any], now: dict[str, Any], step: int) -> list[str]:
     changes = _data_changes(before["data"], now["data"])
+    if not changes and isinstance(before.get("content"), list):  # The first release wrote none.
+        contents = zip(now["data"], before["content"], now.get("content", ()), strict=False)
+        if names := [name for name, old, new in contents if old != new]:
+            changes.append(f"the content has changed in {listed(names, 5)}")
     changes += [
         f"{name} was {value} and is now {now['settings'].get(name)}"
         for name, value in before["settings"].items()

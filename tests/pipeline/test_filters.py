@@ -106,3 +106,34 @@ def test_columns_that_arrow_cannot_select_from():
     }
     found = read(columns, filters=[("id", "!=", 1)])
     assert found == {"id": [0, 2], "views": [[b"a"], [b"c"]], "runs": [5, 6]}
+
+
+@pytest.mark.parametrize(
+    ("filters", "ids"),
+    [
+        ([("x", "=", 0.1)], [0]),
+        ([("s", "not in", ["a"])], [1]),
+        ([("s", "!=", "a")], [1]),
+        ([("month", "<", 2)], [0, 1]),
+        ([("month", "in", [2, 3])], [2]),
+        ([("month", "=", "02")], [2]),
+        (pc.field("month") < 2, [0, 1]),
+        (pc.field("month").isin([2]), [2]),
+        (pc.field("month") == "01", [0, 1]),
+    ],
+)
+def test_inputs_and_shards_keep_the_same_rows(tmp_path, filters, ids):
+    x = pa.array([0.1, 0.2, 0.3], pa.float32())
+    table = pa.table({"id": [0, 1, 2], "x": x, "s": ["a", "b", None]})
+    write(tmp_path / "month=01" / "0.parquet", table[:2])
+    write(tmp_path / "month=02" / "0.parquet", table[2:])
+    assert read(tmp_path, columns=["id"], filters=filters)["id"] == ids
+    parts = ifn.shards.read_parquet(tmp_path, filters=filters).collect()
+    assert [row for part in parts for row in part["id"]] == ids
+
+
+def test_shards_refuse_a_comparison_with_none_as_inputs_do(tmp_path):
+    path = write(tmp_path / "t.parquet", {"s": ["a", None]})
+    with pytest.raises(ifn.InputError, match=r"is_null\(\)"):
+        ifn.shards.read_parquet(path, filters=[("s", "=", None)]).collect()
+    assert len(ifn.shards.read_parquet(path, filters=pc.field("s").is_null())) == 1

@@ -92,3 +92,14 @@ def test_a_result_that_changes_later(later, message):
     feed = {"x": np.arange(100)}
     with pytest.raises(ifn.InputError, match=message):
         read(feed, transform=transform)
+
+
+def test_lists_that_begin_empty_get_advice_that_works():
+    data = {"x": np.arange(20)}
+    with pytest.raises(ifn.InputError, match=r"np\.array\(\[\], 'int64'\)"):
+        read(data, transform=lambda given: {"l": [[x] * (x > 18) for x in given["x"].tolist()]})
+
+    def typed(given):
+        return {"l": [np.array([x] * (x > 18), "int64") for x in given["x"].tolist()]}
+
+    assert read(data, transform=typed)["l"] == [[]] * 19 + [[19]]

@@ -125,7 +125,7 @@ def test_a_spoilt_file_is_named(tmp_path, spoil, message):
 
 
 def test_a_spoilt_page_names_its_row_group(tmp_path, monkeypatch):
-    monkeypatch.setattr("inputfns.sources.files.RETRY_WAITS", (0,))
+    monkeypatch.setattr("inputfns.storage.retries.RETRY_WAITS", (0,))
     options = {"write_page_checksum": True, "compression": None, "use_dictionary": False}
     path = write(tmp_path / "t.parquet", {"x": range(200)}, 100, **options)
     path.write_bytes(path.read_bytes().replace((150).to_bytes(8, "little"), bytes(8)))

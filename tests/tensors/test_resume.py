@@ -105,6 +105,18 @@ def test_a_record_that_names_no_order_is_damaged(resumed, data, tmp_path, mixing
         resumed(4, read(data))
 
 
+@pytest.mark.parametrize("count", [100, 100_000])
+def test_a_file_whose_rows_were_reordered_under_the_same_footer(resumed, tmp_path, count):
+    path, plain = tmp_path / "t.parquet", {"compression": None, "use_dictionary": False}
+    write(path, {"id": np.arange(count)}, **plain)
+    whole = resumed(0, read(path, batch_size=count // 5))
+    write(path, {"id": np.arange(count)[::-1]}, **plain)
+    with pytest.raises(ifn.InputError, match=r"has changed in 't\.parquet'"):
+        resumed(2, read(path, batch_size=count // 5))
+    write(path, {"id": np.arange(count)}, **plain)
+    assert resumed(2, read(path, batch_size=count // 5)) == whole[2:]
+
+
 def test_five_short_fits_see_all_rows_and_evaluation_between_sees_all_too(trainer, data):
     fn, seen = read(data), []
     whole = ids(fn.replace(resume=False)())

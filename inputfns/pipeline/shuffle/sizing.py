@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from inputfns.pipeline.leaves import Leaf, columns_of
 from inputfns.pipeline.order import Windowing
 from inputfns.pipeline.shuffle.windowing import DataSize, reader_allowance
-from inputfns.pipeline.threads import cores
 from inputfns.sources.base import Survey
+from inputfns.support.machine import cores
 
 LEAST_LIMIT = 1 << 20
 """No limit in bytes is lower than this, however small the budget."""

@@ -124,6 +124,8 @@ class Examiner:
                     return None
             self._all_fit((POINT,))
             self._first(cells.is_valid(), evidence.signs, "fraction" + POINT)
+        if values.type != pa.int64():
+            self._exponent_signs(cells)
         if "negative" not in evidence.signs:
             self._first(pc.less(values, 0), evidence.signs, "negative")
         return values
@@ -176,7 +178,15 @@ class Examiner:
         if pc.any(self._matches(_CODE, words)).as_py():
             self._first(self._matches(_CODE), evidence.signs, "code")
 
+    def _exponent_signs(self, cells: pa.Array) -> None:
+        """An id such as 40112e31 is spelled like a number, but none beside it has a point."""
+        signs = self._evidence.signs
+        for trait, pattern in (("point", "[.,nN]|[eE][-+]"), ("hex", "^[0-9]{3,}[eE][0-9]+$")):
+            if "point" not in signs:
+                self._first(self._matches(pattern, cells), signs, trait)
+
     def _number_signs(self, cells: pa.Array, mark: str) -> None:
+        self._exponent_signs(cells)
         signs = self._evidence.signs
         traits = {"mark": "[.,]", "zero": "^0[0-9]+$", "fraction" + mark: f"[{mark}a-zA-Z]"}
         traits["negative"] = "[-(\u2212]"

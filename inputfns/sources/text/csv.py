@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
 import dataclasses
 import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from inputfns.arguments import whole_number
-from inputfns.errors import ArgumentTypeError, InputError
-from inputfns.sources.files import Paths
+from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.text import numbers, records, totals
 from inputfns.sources.text.cells import POINT, Evidence, Examiner, Spelling
-from inputfns.sources.text.dialect import Dialect, sniff
+from inputfns.sources.text.dialect import ONE_COLUMN, Dialect, fitting, quotings, sniff
 from inputfns.sources.text.format import Columns, TextFormat
 from inputfns.sources.text.source import Piece, TextSource
 from inputfns.sources.text.verdicts import Findings, settle
+
+T = TypeVar("T")
 
 SUFFIXES = (".csv", ".tsv", ".tab", ".psv", ".dat", ".data")
 _HEAD_LINES, _HEAD_BYTES = 3, 1 << 16
@@ -64,15 +67,29 @@ class CsvFormat(TextFormat[CsvFindings, CsvRows]):
         skipfooter: int = 0,
         na_values: Any = None,
         quotechar: str | None = None,
+        escapechar: str | None = None,
     ) -> None:
-        _check_marks(sep, decimal, thousands, quotechar)
+        _check_marks(sep, decimal, thousands, quotechar, escapechar)
         if not isinstance(header, (bool, type(None))) and header != "infer":
             header = whole_number("header, unless it is 'infer', True or False,", header, 0)
         self._sep = "\t" if sep == r"\t" else sep
-        self._header, self._names, self._quotechar = header, _names(names), quotechar
+        self._header, self._names = header, _names(names)
+        self._quotings = quotings(quotechar, escapechar)
         self._skiprows = _skipped(skiprows)
         self._skipfooter = whole_number("skipfooter", skipfooter, 0)
         super().__init__(encoding, Spelling(decimal, thousands, dayfirst, _na_values(na_values)))
+
+    def first_that_reads(self, attempt: Callable[[CsvFormat], T]) -> T:
+        """A guess about quotes holds for the whole file, so a late misfit starts it again."""
+        try:
+            return attempt(self)
+        except records.QuotingError as error:
+            other = copy.copy(self)
+            other._sep, other._quotings = error.sep, fitting(self._quotings[1:], error.sep)
+            if other._quotings:
+                with contextlib.suppress(InputError):
+                    return other.first_that_reads(attempt)
+            raise
 
     def parse(
         self, text: Iterable[bytes], file: str, keep: Callable[[CsvRows], None]
@@ -84,17 +101,17 @@ class CsvFormat(TextFormat[CsvFindings, CsvRows]):
     ) -> CsvFindings:
         """As `parse`, for blocks of whole lines, with the caller's way to name columns."""
         head, blocks = _head(records.without_lines(blocks, self._skiprows, self._skipfooter))
-        settings = self._sep, self._header, self._names, self._quotechar, self.spelling.na_values
+        settings = self._sep, self._header, self._names, self._quotings, self.spelling.na_values
         dialect = sniff(head, file, *settings)
-        findings = CsvFindings(file, dialect=dialect)
         if dialect is None:
-            return findings
+            return CsvFindings(file)
+        findings = CsvFindings(file, dialect=dialect)
         names, findings.unnamed = naming(dialect, file)
         findings.usual_mark = None if dialect.sep == ";" else POINT
         findings.columns = {name: Evidence() for name in names}
         findings.repeats = {
             name: f"{file} has {count} columns named {name!r}. Rename them with names=[...], "
-            "or leave them out with columns=[...]."
+            "leave them out with columns=[...], or pass header=False if that line is a row."
             for name, count in Counter(names).items()
             if count > 1
         }
@@ -117,7 +134,8 @@ class CsvFormat(TextFormat[CsvFindings, CsvRows]):
         before = text_line - 1
         skipped = {line - before for line in self._skiprows if line >= row_line - 1}
         blocks = records.without_lines(records.whole_lines(text, file), skipped, self._skipfooter)
-        dialect = dataclasses.replace(dialect, data_line=row_line - text_line)
+        quoting = dialect.quoting._replace(is_given=True)  # The first pass has given any warning.
+        dialect = dataclasses.replace(dialect, quoting=quoting, data_line=row_line - text_line)
         for cells, lines in records.cell_blocks(blocks, dialect, file):
             yield cells, np.asarray(lines, np.int64) + before
 
@@ -146,7 +164,10 @@ class CsvFormat(TextFormat[CsvFindings, CsvRows]):
         unnamed = set().union(*(file.unnamed for file in files))
         filled = {name for file in files for name, e in file.columns.items() if e.has_text}
         every = dict.fromkeys(name for file in files for name in file.columns)
-        names = [name for name in every if name in filled or name not in unnamed]
+        used = [at for at, name in enumerate(every) if name in filled or name not in unnamed]
+        names = list(every)[used[0] : used[-1] + 1] if used else []  # Margins are no columns.
+        shared = set(names).intersection(*(file.columns for file in files if file.dialect))
+        names = [name for name in names if name in filled or name in shared or name not in unnamed]
         verdicts, problems = settle(names, files, self.spelling, asked)
         doubts = {name: verdict.doubt for name, verdict in verdicts.items() if verdict.doubt}
         for total in (file.total for file in reversed(files) if file.total):
@@ -156,7 +177,7 @@ class CsvFormat(TextFormat[CsvFindings, CsvRows]):
         for file in files:
             problems.update(file.repeats)
         types = {name: verdicts[name].type if name in verdicts else pa.string() for name in names}
-        return Columns(types, verdicts, problems, doubts)
+        return Columns(types, verdicts, problems, doubts, _header_doubt(files))
 
     def _check_headers(self, files: Sequence[CsvFindings]) -> None:
         headed = {f.dialect.header is not None: f.name for f in reversed(files) if f.dialect}
@@ -170,15 +191,7 @@ class CsvFormat(TextFormat[CsvFindings, CsvRows]):
 class CsvSource(TextSource):
     """The `settings` are those of `CsvFormat`."""
 
-    def __init__(
-        self,
-        paths: Paths,
-        *,
-        filesystem: Any = None,
-        dtypes: Mapping[str, Any] | None = None,
-        **settings: Any,
-    ) -> None:
-        super().__init__(CsvFormat(**settings), paths, filesystem, dtypes)
+    _format_class = CsvFormat
 
     def _keep(self, file: int, rows: CsvRows) -> None:
         self._store(file, len(rows.lines), rows.simple, rows.cells)
@@ -202,6 +215,20 @@ class CsvSource(TextSource):
         )
 
 
+def _header_doubt(files: Sequence[CsvFindings]) -> str | None:
+    """A line that opens two files is a header."""
+    counts = Counter(file.dialect.header for file in files if file.dialect)
+    for file in files:
+        if file.dialect and file.dialect.is_header_open and counts[file.dialect.header] == 1:
+            return (
+                f"the first row of {file.name} is taken for its header, though it could be data: "
+                f"{listed(file.dialect.header or (), 5)}. Pass header=True, or header=False."
+                + ONE_COLUMN
+                * (file.dialect.width == 1)
+            )
+    return None
+
+
 def _head(blocks: Iterator[bytes]) -> tuple[str, Iterator[bytes]]:
     """Return the first lines that hold anything, and all the blocks again."""
     head = b""
@@ -218,12 +245,13 @@ def _head(blocks: Iterator[bytes]) -> tuple[str, Iterator[bytes]]:
     return head[:end].decode(), itertools.chain([head], blocks)
 
 
-def _check_marks(sep: Any, decimal: Any, thousands: Any, quotechar: Any) -> None:
+def _check_marks(sep: Any, decimal: Any, thousands: Any, quotechar: Any, escapechar: Any) -> None:
     for name, value, form, wanted in (
         ("sep", sep, '[^\r\n"]+', "some characters such as ',' or '::'"),
         ("decimal", decimal, "[.,]", "'.' or ','"),
         ("thousands", thousands, "[.,' _\u00a0\u202f\u2019]?", "a mark such as ',', '.' or ' '"),
         ("quotechar", quotechar, "[\"'`|~]?", "a mark such as '\"', or '' for none"),
+        ("escapechar", escapechar, r"[\\/^!#$%&*@~]?", "a mark such as '\\\\', or '' for none"),
     ):
         if value is not None and not (isinstance(value, str) and re.fullmatch(form, value)):
             raise InputError(f"{name} must be {wanted}, not {value!r}.")

@@ -19,7 +19,8 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError, listed
-from inputfns.sources.files import File, patiently
+from inputfns.storage.file import File
+from inputfns.storage.retries import with_retries
 
 BLOCK_BYTES = 1 << 20
 MAX_RECORD_BYTES = 16 << 20
@@ -103,13 +104,14 @@ class _Patient(io.RawIOBase):
         size = min(len(buffer), self._file.size - self._position)
         if size <= 0:
             return 0
-        buffer[:size] = patiently(self._file.name, functools.partial(self._fetch, size))
+        buffer[:size] = with_retries(self._file.name, functools.partial(self._fetch, size))
         self._position += size
         return size
 
     def _fetch(self, size: int) -> bytes:
         with self._file.open() as handle:
             data = handle.read_at(size, self._position)
+        self._file.check()
         if len(data) != size:
             raise OSError(f"got {len(data):,} of {size:,} bytes")
         return data

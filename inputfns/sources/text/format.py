@@ -15,13 +15,15 @@ import pyarrow as pa
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.sources import schemas
-from inputfns.sources.files import File, Paths, find_files
 from inputfns.sources.text.cells import Spelling
 from inputfns.sources.text.decoding import COMPRESSED, check_encoding
 from inputfns.sources.text.verdicts import Findings, Verdict
+from inputfns.storage.file import File
+from inputfns.storage.listing import Paths, find_files
 
 F = TypeVar("F", bound=Findings)
 R = TypeVar("R")
+T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +36,7 @@ class Columns:
     """Columns that cannot be read, and why."""
     doubts: Mapping[str, str]
     """Columns that can be read, but perhaps not as the writer meant."""
+    header_doubt: str | None = None
 
     def schema(self, name: str, partitions: pa.Schema) -> pa.Schema:
         if not self.types:
@@ -56,6 +59,10 @@ class TextFormat(abc.ABC, Generic[F, R]):
     def find(self, paths: Paths, filesystem: Any) -> list[File]:
         endings = [suffix + packed for suffix in self.suffixes for packed in COMPRESSED]
         return find_files(paths, filesystem, endings)
+
+    def first_that_reads(self, attempt: Callable[[Any], T]) -> T:
+        """Return `attempt(format)`, which parses one file, with this format or a fitter one."""
+        return attempt(self)
 
     @abc.abstractmethod
     def parse(self, text: Iterable[bytes], file: str, keep: Callable[[R], None]) -> F:

@@ -17,7 +17,6 @@ from pyarrow import json as pajson
 
 from inputfns.errors import InputError
 from inputfns.sources import schemas
-from inputfns.sources.files import Paths
 from inputfns.sources.text.cells import Evidence, Examiner, Spelling
 from inputfns.sources.text.decoding import owned
 from inputfns.sources.text.format import Columns, TextFormat
@@ -132,17 +131,8 @@ class JsonFormat(TextFormat[JsonFindings, JsonRows]):
 class JsonSource(TextSource):
     """The `settings` are those of `JsonFormat`."""
 
+    _format_class = JsonFormat
     _format: JsonFormat
-
-    def __init__(
-        self,
-        paths: Paths,
-        *,
-        filesystem: Any = None,
-        dtypes: Mapping[str, Any] | None = None,
-        **settings: Any,
-    ) -> None:
-        super().__init__(JsonFormat(**settings), paths, filesystem, dtypes)
 
     def _keep(self, file: int, rows: JsonRows) -> None:
         """Each absent key costs a null, so sparse columns are kept as text and parsed again."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
@@ -12,13 +13,20 @@ from pyarrow import csv as pacsv
 
 from inputfns.errors import InputError
 from inputfns.sources.text.decoding import MAX_RECORD_BYTES, count_lines, owned, too_long
-from inputfns.sources.text.dialect import SPACES, Dialect
+from inputfns.sources.text.dialect import UNIT, Dialect, Quoting, replaced
 
 Lines = range | np.ndarray
 """The line, from 1, on which each row starts."""
 
 _LF, _CR = b"\n\r"
-_UNIT = "\x1f"  # stands in for a separator that Arrow cannot take
+
+
+class QuotingError(InputError):
+    """Text that may read with another way of quoting."""
+
+    def __init__(self, message: str, sep: str = "") -> None:
+        super().__init__(message)
+        self.sep = sep
 
 
 def whole_lines(blocks: Iterable[bytes], name: str) -> Iterator[bytes]:
@@ -62,10 +70,9 @@ def cell_blocks(
     blocks: Iterable[bytes], dialect: Dialect, name: str
 ) -> Iterator[tuple[list[pa.Array], Lines]]:
     """Yield the columns of the rows below the header, as text. An unquoted empty cell is null."""
-    sep = dialect.sep if len(dialect.sep.encode()) == 1 else _UNIT
-    rest, line = b"", 1 + dialect.data_line
+    rest, line, is_sure = b"", 1 + dialect.data_line, dialect.quoting.is_given
     for block in _from_line(blocks, dialect.data_line):
-        text = _normalised(rest + block, dialect, sep)
+        text, sep = dialect.normalised(rest + block)
         quotes = _quotes(text, dialect, sep, name, line)
         end = len(text)
         if len(quotes) % 2:
@@ -75,16 +82,17 @@ def cell_blocks(
         count = count_lines(text)
         if text:
             quotes = quotes[quotes < end]
-            if len(quotes) and dialect.width > 1 and not dialect.is_quote_given:
-                _check_swallowed(text, quotes, dialect.width, sep, name, line)
+            if len(quotes) and dialect.width > 1 and not is_sure:
+                is_sure = _warn_of_joined_rows(text, quotes, dialect.width, sep, name, line)
             yield _cells(text, quotes, dialect, sep, name, range(line, line + count))
         line += count
         if len(rest) > MAX_RECORD_BYTES:
-            raise too_long(name, line)
+            raise QuotingError(str(too_long(name, line)), dialect.sep)
     if rest:
-        raise InputError(
+        raise QuotingError(
             f"a quote in the record at line {line:,} of {name} is never closed. The file may be "
-            "cut short; if its quotes are ordinary characters, pass quotechar=''."
+            "cut short; if its quotes are ordinary characters, pass quotechar=''.",
+            dialect.sep,
         )
 
 
@@ -95,16 +103,6 @@ def _from_line(blocks: Iterable[bytes], line: int) -> Iterator[bytes]:
             block, line = block[ends[-1] + 1 :], line - len(ends)
         if block:
             yield block
-
-
-def _replace(text: bytes, pattern: str, replacement: str) -> bytes:
-    return pc.replace_substring_regex(pa.scalar(text, pa.binary()), pattern, replacement).as_py()
-
-
-def _normalised(text: bytes, dialect: Dialect, sep: str) -> bytes:
-    if dialect.sep == SPACES:
-        return _replace(_replace(text, r"(?m)^[ \t]+|[ \t]+(\r?)$", r"\1"), r"[ \t]+", sep)
-    return text if sep == dialect.sep else text.replace(dialect.sep.encode(), sep.encode())
 
 
 def _line_ends(text: bytes) -> np.ndarray:
@@ -120,7 +118,7 @@ def _outside(positions: np.ndarray, quotes: np.ndarray) -> np.ndarray:
 
 def _quotes(text: bytes, dialect: Dialect, sep: str, name: str, line: int) -> np.ndarray:
     """Return the places of the quotes that open and close cells. One inside a bare cell is not."""
-    quote = dialect.quote.encode()
+    quote, escape = (each.encode() for each in dialect.quoting[:2])
     if not quote or quote not in text:
         return np.empty(0, np.intp)
     data = np.frombuffer(text, np.uint8)
@@ -128,7 +126,8 @@ def _quotes(text: bytes, dialect: Dialect, sep: str, name: str, line: int) -> np
     borders = np.zeros(256, bool)
     borders[[_LF, _CR, ord(sep), quote[0]]] = True
     # The text ends with a line end, which index -1 finds for a quote at its start.
-    if borders[data[places[::2] - 1]].all() and borders[data[places[1::2] + 1]].all():
+    is_plain = not escape or escape not in text
+    if is_plain and borders[data[places[::2] - 1]].all() and borders[data[places[1::2] + 1]].all():
         return places
     found: list[int] = []
     for match in re.finditer(dialect.quoted_cell(sep).encode(), text):
@@ -137,22 +136,23 @@ def _quotes(text: bytes, dialect: Dialect, sep: str, name: str, line: int) -> np
             found.append(match.start("close"))
             if text[match.end()] not in (_LF, _CR, ord(sep)):
                 line += count_lines(text[: match.start()])
-                raise InputError(
+                raise QuotingError(
                     f"the quoted cell that starts at line {line:,} of {name} goes on after its "
-                    f"closing quote. Write a quote inside a cell twice, or pass quotechar='' if "
-                    "quotes are ordinary characters."
+                    f"closing quote. Write a quote inside a cell twice, name its mark with "
+                    "escapechar=, or pass quotechar='' if quotes are ordinary characters.",
+                    dialect.sep,
                 )
     return np.array(found, np.intp)
 
 
-def _check_swallowed(
+def _warn_of_joined_rows(
     text: bytes, quotes: np.ndarray, width: int, sep: str, name: str, line: int
-) -> None:
-    """Raise for a record of several lines, each of which would do as a row."""
+) -> bool:
+    """Warn of a record of several lines, each of which would do as a row. Returns if it did."""
     ends = _line_ends(text)
     is_joined = np.searchsorted(quotes, ends) % 2 == 1
     if not is_joined.any():
-        return
+        return False
     separators = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(sep))
     widths = np.diff(np.searchsorted(separators, ends), prepend=0) + 1
     is_blank = (widths == 1) & np.array([not each.strip() for each in text.splitlines()])
@@ -160,23 +160,33 @@ def _check_swallowed(
     is_row = (widths == width) | is_blank
     is_row[firsts] = widths[firsts] >= width  # a quoted cell before the stray may hold separators
     for first in firsts[is_joined[firsts] & np.logical_and.reduceat(is_row, firsts)][:1]:
-        raise InputError(
+        warnings.warn(
             f"a quote at line {line + first:,} of {name} joins lines that each look like a whole "
             "row. Pass quotechar='' if quotes are ordinary characters, or quotechar='\"' if the "
-            "cell does hold line breaks."
+            "cell does hold line breaks.",
+            stacklevel=1,
         )
+        return True
+    return False
 
 
 def _parse(text: bytes, dialect: Dialect, sep: str) -> list[pa.Array]:
     names = [str(index) for index in range(dialect.width)]
-    quote = dialect.quote.encode()
+    quote, escape = (each.encode() for each in dialect.quoting[:2])
+    if escape and escape in text and not dialect.quoting.escapes_bare_cells:  # as Arrow would
+        data = np.frombuffer(text, np.uint8)
+        bare = _outside(np.flatnonzero(data == escape[0]), _quotes(text, dialect, sep, "", 0))
+        text = np.insert(data, bare, escape[0]).tobytes()
     if quote and quote in text and (b" " + quote in text or quote + b" " in text):
-        text = _unpadded(text, dialect.quote, sep)
+        text = _unpadded(text, dialect.quoting, sep)
     table = pacsv.read_csv(
         pa.BufferReader(owned(text)),
         pacsv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=names),
         pacsv.ParseOptions(
-            delimiter=sep, quote_char=dialect.quote or False, newlines_in_values=True
+            delimiter=sep,
+            quote_char=quote.decode() or False,
+            escape_char=escape.decode() or False,
+            newlines_in_values=True,
         ),
         pacsv.ConvertOptions(
             check_utf8=False,
@@ -189,12 +199,12 @@ def _parse(text: bytes, dialect: Dialect, sep: str) -> list[pa.Array]:
     return [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table]
 
 
-def _unpadded(text: bytes, quote: str, sep: str) -> bytes:
+def _unpadded(text: bytes, quoting: Quoting, sep: str) -> bytes:
     """Remove spaces round quoted cells, which Arrow would take for part of a bare cell."""
     if sep == " ":
         return text
-    q, s = (f"\\x{ord(each):02x}" for each in (quote, sep))
-    return _replace(text, f"(?m)(^|{s}) *({q}(?:[^{q}]|{q}{q})*{q}) *", r"\1\2")
+    q, s = (f"\\x{ord(each):02x}" for each in (quoting.quote, sep))
+    return replaced(text, f"(?m)(^|{s}) *({q}{quoting.inside}{q}) *", r"\1\2")
 
 
 def _cells(
@@ -216,13 +226,16 @@ def _cells(
     separators = _outside(np.flatnonzero(data == ord(sep)), quotes)
     widths = np.diff(np.searchsorted(separators, ends), prepend=0) + 1
     for row in np.flatnonzero(filled & (widths != dialect.width))[:1]:
-        shown = text[starts[row] : ends[row]].decode().strip().replace(_UNIT, dialect.sep)[:80]
-        raise InputError(
+        shown = text[starts[row] : ends[row]].decode().strip().replace(UNIT, dialect.sep)[:80]
+        message = (
             f"line {numbers[row]:,} of {name} has {widths[row]:,} cell{'s' * int(widths[row] > 1)} "
             f"where {dialect.width:,} are expected: {shown!r}. Mend the line (a cell that holds "
             f"{dialect.sep!r} needs quotes), leave it out with skiprows=[{numbers[row] - 1}] or "
             "skipfooter=, or pass sep= if that is not the separator."
         )
+        if "\\" + dialect.sep in shown:
+            message += " If the backslash escapes it, pass escapechar='\\\\'."
+        raise QuotingError(message, dialect.sep) if b'\\"' in text else InputError(message)
     if not filled.any():
         return [pa.array([], pa.string())] * dialect.width, range(0)
     return _parse(data[np.repeat(filled, ends - starts)].tobytes(), dialect, sep), numbers[filled]

@@ -6,7 +6,7 @@ import abc
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,12 @@ import pyarrow as pa
 from inputfns.sources import schemas
 from inputfns.sources.arrays import dtype_of
 from inputfns.sources.base import BaseSource, Chunks, numbered
-from inputfns.sources.files import File, Paths, name_of
 from inputfns.sources.scratch import Scratch
 from inputfns.sources.text.decoding import utf8_blocks
 from inputfns.sources.text.format import TextFormat
+from inputfns.sources.text.verdicts import Findings
+from inputfns.storage.file import File, name_of
+from inputfns.storage.listing import Paths
 
 _PICKLED = ("name", "_format", "_files", "_asked", "_digests")
 
@@ -34,10 +36,18 @@ class Piece:
 class TextSource(BaseSource):
     """Scratch space keeps text as written, so other `dtypes` need no second parse."""
 
+    _format_class: Callable[..., TextFormat]
+
     def __init__(
-        self, format: TextFormat, paths: Paths, filesystem: Any, dtypes: Mapping[str, Any] | None
+        self,
+        paths: Paths,
+        *,
+        filesystem: Any = None,
+        dtypes: Mapping[str, Any] | None = None,
+        **settings: Any,
     ) -> None:
-        self._format, self._files = format, format.find(paths, filesystem)
+        self._format = self._format_class(**settings)
+        self._files = self._format.find(paths, filesystem)
         self.name = name_of(self._files)
         self._asked = _resolved(dtypes or {})
         self._load()
@@ -49,15 +59,26 @@ class TextSource(BaseSource):
         self._digests: dict[str, str] = {}
         self._partitions, self._constants = schemas.partition_values(self._files)
         self._findings = [
-            self._format.parse(self._text(file), file.name, functools.partial(self._keep, number))
-            for number, file in enumerate(self._files)
+            self._format.first_that_reads(functools.partial(self._parse, number))
+            for number in range(len(self._files))
         ]
         self._settle()
+
+    def _parse(self, number: int, format: TextFormat) -> Findings:
+        while self._pieces and self._pieces[-1].file == number:  # of an attempt that failed
+            del self._pieces[-1], self.piece_rows[-1]
+        file = self._files[number]
+        return format.parse(self._text(file), file.name, functools.partial(self._keep, number))
 
     def _settle(self) -> None:
         self._columns = self._format.settle(self._findings, self._asked)
         self.schema = self._columns.schema(self.name, self._partitions)
         self.problems, self.doubts = self._columns.problems, self._columns.doubts
+        if not self.piece_rows:
+            empty = f"{self.name} has a header and no rows. If that is a row, pass header=False."
+            untyped = (field.name for field in self.schema if pa.types.is_null(field.type))
+            self.problems = {**self.problems, **dict.fromkeys(untyped, empty)}
+        self.header_doubt = self._columns.header_doubt
 
     @abc.abstractmethod
     def _keep(self, file: int, rows: Any) -> None:

@@ -97,9 +97,7 @@ class Verdict:
         elif family:
             self.type = TIMESTAMP if family == DATES else pa.bool_()
         else:
-            is_text = (
-                any(e.has_text for _, e in self._held) if asked is None else asked.kind in "SU"
-            )
+            is_text = any(e.count for _, e in self._held) if asked is None else asked.kind in "SU"
             self.type = pa.string() if is_text or spelling.only_dates else pa.null()
 
     def conversion(self, file: str) -> Conversion:
@@ -159,9 +157,9 @@ class Verdict:
 
     def _is_identifier(self) -> bool:
         """Tell digits that would lose something as a number: 007, 12345X, or 30 of them."""
-        return "code" in self._signs or (
-            self._is_whole() and ("zero" in self._signs or self._is_too_big())
-        )
+        signs = self._signs
+        is_digits = "point" not in signs and ("zero" in signs or "hex" in signs)
+        return "code" in signs or is_digits or (self._is_whole() and self._is_too_big())
 
     def _is_whole(self) -> bool:
         return "mark" not in self._signs and "fraction" + POINT not in self._signs
@@ -169,12 +167,14 @@ class Verdict:
     def _identifier_doubt(self) -> str | None:
         """Only digits that are padded with zeros to one width are beyond doubt."""
         signs = self._signs
-        if self._is_whole() and "zero" in signs and "unpadded" not in signs:
+        if "point" not in signs and "zero" in signs and "unpadded" not in signs:
             return None
         if "code" in signs:
             return self._doubt(*signs["code"], "which looks like a code", "Mend the value")
         if "zero" in signs:
             trait, reason, kind, numbers = "zero", "with a leading zero", "int64", "numbers"
+        elif "hex" in signs:
+            trait, reason, kind, numbers = "hex", "which looks like an id", "float64", "numbers"
         else:
             trait = "over 64" if "over 64" in signs else "over 63"
             reason, kind, numbers = "which int64 cannot hold", "float64", "rounded numbers"

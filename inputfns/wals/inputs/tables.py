@@ -11,10 +11,11 @@ import pandas as pd
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.base import BaseSource
 from inputfns.sources.batches import arrow_source, frames_source
-from inputfns.sources.files import File, Paths, find_files
 from inputfns.sources.parquet import ParquetSource
 from inputfns.sources.text import csv, json
 from inputfns.sources.text.decoding import COMPRESSED
+from inputfns.storage.file import File
+from inputfns.storage.listing import Paths, find_files
 from inputfns.wals.matrices.entries import Names
 
 # The first kind that any file has is read. Its source leaves out a folder's documents.

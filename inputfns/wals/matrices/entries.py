@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from inputfns.errors import InputError
 from inputfns.sources.base import BaseSource, Origin, scan
+from inputfns.sources.scratch import size_of
 from inputfns.wals.matrices.block import MOST_POSITIONS
 from inputfns.wals.matrices.ids import IdCollector, IdTable, decoded, encode
 from inputfns.wals.room import require_room
@@ -98,7 +99,7 @@ def table_entries(source: BaseSource, names: Names, most_bytes: int) -> tuple[Id
         its_values, its_weights = checked_numbers(batch, origin, names)
         row_parts.append(batch.column(names.row))
         col_parts.append(batch.column(names.col))
-        most_bytes -= row_parts[-1].nbytes + col_parts[-1].nbytes
+        most_bytes -= size_of(row_parts[-1]) + size_of(col_parts[-1])
         if most_bytes < 0:
             return None
         values.append(its_values)

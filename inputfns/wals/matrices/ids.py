@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 from typing import Any
 
@@ -12,10 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.sources.schemas import takeable
 from inputfns.wals.kernels.lookup import positions_in, slots_of
-
-# Polars gives text as views, which Arrow can neither sort nor take from.
-_WITHOUT_VIEWS = ((pa.string_view(), pa.large_string()), (pa.binary_view(), pa.large_binary()))
 
 
 class IdTable:
@@ -114,7 +111,7 @@ class IdCollector:
         if self._room < 0:
             self.table()
         if self._known and (positions := self._known.find_integers(part)) is not None:
-            part = part.filter(positions < 0)
+            part = part.filter(pa.array(positions < 0))
         if len(part):
             self._waiting.append(part)
         self._room -= part.nbytes
@@ -148,11 +145,7 @@ def decoded(array: pa.Array) -> pa.Array:
     """Return the same values without a dictionary or views."""
     if pa.types.is_dictionary(array.type):
         return decoded(array.dictionary).take(array.indices)
-    for views, plain in _WITHOUT_VIEWS:
-        if array.type == views:
-            with contextlib.suppress(pa.ArrowNotImplementedError):  # Before pyarrow 18.
-                return array.cast(plain)
-    return array
+    return takeable(array)
 
 
 def encode(column: pa.ChunkedArray, name: str) -> tuple[IdTable, np.ndarray]:

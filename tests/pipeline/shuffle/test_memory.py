@@ -44,6 +44,7 @@ def peak_mib(kind, path, shuffle, rows):
     return peak
 
 
+@pytest.mark.slow
 def test_a_small_file_of_many_repeats_of_a_long_text(tmp_path):
     texts = [*map(str, range(1000)), *["x" * 10_000] * 30_000]
     path = write(tmp_path / "t.parquet", {"id": np.arange(31_000), "text": texts})

@@ -215,9 +215,9 @@ def test_columns_of_years_are_data(read):
 
 @pytest.mark.parametrize("sep", ["\t", ","])
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\n\n"])
-def test_stray_quotes_swallow_no_rows(read, sep, end):
+def test_stray_quotes_swallow_no_rows_in_silence(read, sep, end):
     text = 'id,t\n1,"Hi there\n2,ok\n3,bye"\n'.replace(",", sep).replace("\n", end)
-    with pytest.raises(InputError, match="quotechar=''"):
+    with pytest.warns(UserWarning, match="quotechar=''"):
         read(text)
     assert read(text, quotechar="")["t"] == ['"Hi there', "ok", 'bye"']
     assert read(text, quotechar='"')["id"] == [1]

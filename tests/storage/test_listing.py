@@ -96,3 +96,26 @@ def test_a_stored_column_wins_over_its_folder(tmp_path):
     write(tmp_path / "k=1" / "0.parquet", {"k": [1.5], "id": [0]})
     write(tmp_path / "k=2" / "0.parquet", {"id": [1]})
     assert read(tmp_path) == {"k": [1.5, 2.0], "id": [0, 1]}
+
+
+@pytest.mark.parametrize("paths", ["d", "d/*.parquet", "d/**/*.parquet"])
+def test_a_link_that_leads_nowhere_is_an_error(folder, paths):
+    (folder / "p-4.parquet").symlink_to("gone.parquet")
+    with pytest.raises(ifn.InputError, match=r"d/p-4\.parquet is a link to gone\.parquet"):
+        ifn.parquet_input_fn(paths)
+    (folder / "p-4.parquet").unlink()
+    assert ifn.parquet_input_fn(paths).num_rows >= 2
+
+
+def test_a_glob_does_not_skip_a_lost_partition(folder):
+    (folder / "month=04").symlink_to("gone")
+    with pytest.raises(ifn.InputError, match="month=04 is a link to gone"):
+        ifn.parquet_input_fn("d/**/*.parquet")
+
+
+def test_a_folder_beside_a_link_to_it_is_an_error(tmp_path):
+    write(tmp_path / "v1" / "0.parquet", {"id": [0]})
+    (tmp_path / "latest").symlink_to("v1")
+    with pytest.raises(ifn.InputError, match=r"v1/0.parquet and .*latest/0.parquet are one file"):
+        ifn.parquet_input_fn(tmp_path)
+    assert read(tmp_path / "latest") == {"id": [0]}

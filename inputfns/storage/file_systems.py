@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
+import fsspec
 import pyarrow as pa
 from pyarrow import fs as pafs
 
@@ -17,6 +19,15 @@ _SCHEME = re.compile(r"^[A-Za-z][\w+.-]+://")
 _LOGIN = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/@]*)@")
 _SETTINGS = re.compile(r"\?[\w.-]+=[^\s'\"]*")
 _ARROW_SCHEMES = ("s3://", "gs://", "gcs://", "hdfs://", "viewfs://", "abfs://", "abfss://")
+_VERSION_KEYS = (
+    "etag",
+    "generation",
+    "md5hash",
+    "mtime",
+    "lastmodified",
+    "last-modified",
+    "created",
+)
 
 
 def redacted(text: str) -> str:
@@ -25,11 +36,22 @@ def redacted(text: str) -> str:
 
 
 class _Uncached(pafs.FSSpecHandler):
-    """An fsspec file system without its two caches."""
+    """An fsspec file system without its two caches, which tells a missing file from a failure."""
+
+    def get_file_info(self, paths: list[str]) -> list[pafs.FileInfo]:
+        infos = []
+        for path in paths:
+            try:
+                with _failures_unmasked():
+                    infos.append(self._create_file_info(path, self.fs.info(path)))
+            except FileNotFoundError:
+                infos.append(pafs.FileInfo(path, pafs.FileType.NotFound))
+        return infos
 
     def open_input_file(self, path: str) -> pa.NativeFile:
         """It would read up to 50 MB ahead for each open file, which no memory budget allows."""
-        return pa.PythonFile(self.fs.open(path, "rb", cache_type="none"), mode="r")
+        with _failures_unmasked():
+            return pa.PythonFile(self.fs.open(path, "rb", cache_type="none"), mode="r")
 
     def get_file_info_selector(self, selector: pafs.FileSelector) -> list[pafs.FileInfo]:
         """A listing that it remembered would hide the files that other processes write."""
@@ -37,6 +59,47 @@ class _Uncached(pafs.FSSpecHandler):
             return super().get_file_info_selector(selector)
         finally:
             self.fs.invalidate_cache()
+
+
+@contextlib.contextmanager
+def _failures_unmasked() -> Iterator[None]:
+    """fsspec reports any failure of HTTP as a missing file."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        cause = error.__cause__
+        status = getattr(cause, "status", None)
+        if status in (401, 403):
+            raise PermissionError(str(cause)) from cause
+        is_http = type(cause).__module__.startswith("aiohttp") or isinstance(cause, TimeoutError)
+        if is_http and status not in (404, 410):
+            raise ConnectionError(str(cause)) from cause
+        raise
+
+
+def version_of(system: pafs.FileSystem, path: str) -> Hashable:
+    """Return what changes whenever a remote file does, or None if the store tells nothing."""
+    if isinstance(handler := getattr(system, "handler", None), _Uncached):
+        handler.fs.invalidate_cache(path)
+        with _failures_unmasked():
+            facts = handler.fs.info(path)
+    else:
+        with system.open_input_file(path) as handle:
+            facts = handle.metadata() or {"mtime": system.get_file_info(path).mtime_ns}
+    facts = {str(key).lower(): value for key, value in facts.items()}
+    return next((str(facts[key]) for key in _VERSION_KEYS if facts.get(key)), None)
+
+
+def readings_of(text: str, filesystem: Any) -> list[str]:
+    """Return the ways to take a path. A % in a URI begins an escape, or else is part of a name."""
+    if (
+        filesystem is not None
+        or "%" not in text
+        or not text.startswith(("file://", *_ARROW_SCHEMES))
+    ):
+        return [text]
+    start, end = _path_span(text)
+    return [text, text[:start] + text[start:end].replace("%", "%25") + text[end:]]
 
 
 def configured(paths: Any, filesystem: Any, options: Mapping[str, Any] | None) -> Any:
@@ -51,8 +114,6 @@ def configured(paths: Any, filesystem: Any, options: Mapping[str, Any] | None) -
             "storage_options goes with a URI or a list of them, and without filesystem=. "
             "Leave it out."
         )
-    import fsspec  # comes with Dask
-
     try:
         return fsspec.core.url_to_fs(first, **options)[0]
     except (OSError, ValueError, TypeError, ImportError) as error:
@@ -63,6 +124,8 @@ def configured(paths: Any, filesystem: Any, options: Mapping[str, Any] | None) -
 
 def resolve(text: str, filesystem: Any) -> tuple[pafs.FileSystem, str, str]:
     """Return the file system, the path within it, and the URI scheme to show in messages."""
+    if type(filesystem).__module__ == "fsspec.implementations.local":
+        filesystem, text = None, filesystem._strip_protocol(text)
     scheme = _SCHEME.match(text)
     prefix = scheme[0] if scheme else ""
     if filesystem is None and prefix not in ("", "file://"):
@@ -90,8 +153,6 @@ def _from_uri(uri: str, prefix: str) -> tuple[pafs.FileSystem, str, str]:
         if prefix in _ARROW_SCHEMES:
             system, path = pafs.FileSystem.from_uri(_escaped(uri, prefix))
             return system, path.rstrip("/"), prefix
-        import fsspec  # comes with Dask
-
         filesystem = fsspec.core.url_to_fs(uri)[0]
     except (pa.ArrowException, OSError, ValueError, ImportError) as error:
         reason = redacted(str(error).replace(_escaped(uri, prefix), uri)).strip().rstrip(".")
@@ -103,9 +164,14 @@ def _from_uri(uri: str, prefix: str) -> tuple[pafs.FileSystem, str, str]:
 
 def _escaped(uri: str, prefix: str) -> str:
     """Escape what people leave as it is: spaces and wildcards in a path, slashes in a secret."""
+    start, end = _path_span(uri)
+    path = re.sub("%(?![0-9A-Fa-f]{2})", "%25", uri[start:end])
+    return prefix + quote(uri[len(prefix) : start], ":@%") + quote(path, "/:%") + uri[end:]
+
+
+def _path_span(uri: str) -> tuple[int, int]:
+    """Return where the part between a URI's login and its settings lies."""
     settings = _SETTINGS.search(uri)
     end = settings.start() if settings else len(uri)
     login = _LOGIN.search(uri, 0, end)
-    start = login.end() if login else len(prefix)
-    escaped = quote(uri[len(prefix) : start], ":@%") + quote(uri[start:end], "/:%")
-    return prefix + escaped + uri[end:]
+    return login.end() if login else uri.index("://") + 3, end

@@ -18,8 +18,8 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 
 import inputfns as ifn
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
-from inputfns.sources import files, stores
 from inputfns.sources.parquet import ParquetSource
+from inputfns.storage import file_systems, retries
 from tests.support import rows
 from tests.tables import feed_of, read, values_of
 
@@ -85,7 +85,7 @@ def put(server, path, ids):
 
 @pytest.fixture(autouse=True)
 def healthy(server, monkeypatch):
-    monkeypatch.setattr(files, "RETRY_WAITS", (0, 0, 0))
+    monkeypatch.setattr(retries, "RETRY_WAITS", (0, 0, 0))
     server.refuses = lambda first, size: False
     server.fetched.clear()
 
@@ -216,7 +216,7 @@ def test_saved_shards_replace_earlier_ones(request, store, tmp_path, on_cluster)
 
 def test_files_that_workers_write_after_a_listing_are_seen(server):
     server.s3fs.pipe("data/shared/old", b"1")
-    system, folder, _ = stores.resolve("s3://data/shared", server.s3fs)
+    system, folder, _ = file_systems.resolve("s3://data/shared", server.s3fs)
     assert len(system.get_file_info(pafs.FileSelector(folder))) == 1
     server.arrow.open_output_stream(f"{folder}/new").close()
     assert system.get_file_info(f"{folder}/new").is_file
@@ -228,3 +228,22 @@ def test_saving_makes_no_bucket(server, store):
             "s3://mistyped/saved", filesystem=store
         )
     assert server.s3fs.ls("", refresh=True) == ["data"]
+
+
+def test_an_object_that_is_overwritten_while_it_is_read_gives_no_foreign_row(server, store):
+    ids = np.arange(BIG)
+    put(server, "data/live.parquet", ids)
+    chunks = ParquetSource("data/live.parquet", store).read(0, ["id"], 0, 10_000)
+    found = next(chunks)[1]["id"].to_pylist()
+    ids[200_000:200_002] = 200_001, 200_000  # The size and the footer stay.
+    put(server, "data/live.parquet", ids)
+    with pytest.raises(ifn.InputError, match="has changed"):
+        for _, batch in chunks:
+            found += batch["id"].to_pylist()
+    assert found == list(range(len(found)))
+
+
+@pytest.mark.parametrize("folder", ["ts=00%3A00", "share=100%"])
+def test_a_key_may_hold_a_percent_sign(server, folder):
+    put(server, f"data/t/{folder}/0.parquet", [7])
+    assert read(uri(server, f"data/t/{folder}/")) == {"id": [7]}

@@ -1,0 +1,129 @@
+"""The `filters` argument: which rows pass. Inputs and shards both go by it."""
+
+from __future__ import annotations
+
+import functools
+import numbers
+import operator
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.sources.base import BaseSource, require_columns
+from inputfns.sources.schemas import is_padded_number, takeable
+
+_ROW_NUMBER = "__inputfns_row__"
+_RELATIONS: dict[str, Callable[[pc.Expression, Any], pc.Expression]] = {
+    "=": operator.eq,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+    "in": lambda field, values: field.isin(values),
+    "not in": lambda field, values: ~field.isin(values) & field.is_valid(),
+}
+
+
+class RowFilter:
+    """Filters that fit a source. `columns` are the ones that they read."""
+
+    def __init__(self, filters: Any, source: BaseSource) -> None:
+        self._schema = schema = source.schema
+        self._as_numbers: set[str] = set()
+        """Folders such as month=01 give text, which is compared with a number as a number."""
+        if isinstance(filters, pc.Expression):
+            self._test, text = filters, str(filters)  # an expression does not list its columns
+            if "FieldPath(" in text:
+                raise InputError(f"the filter {text} picks a column by number. Use pc.field(name).")
+            self.columns = [n for n in schema.names if n in text and n not in source.problems]
+            for name in filter(lambda name: is_padded_number(schema.field(name)), self.columns):
+                if _compares_with_number(name, text):
+                    self._as_numbers.add(name)
+        else:
+            self._test, self.columns = _from_tuples(filters, schema)
+        require_columns(source, self.columns)
+        if (problem := self._failure(self.columns)) is not None:
+            kinds = ", ".join(f"{field.name} is {field.type}" for field in list(schema)[:20])
+            raise InputError(
+                f"the filter {self._test} does not fit {source.name}: "
+                f"{str(problem).splitlines()[0]}. "
+                f"Compare each column with a value of its own type: {kinds}."
+            )
+        if isinstance(filters, pc.Expression):  # a name may be in the text by chance
+            for name in list(self.columns):
+                if self._failure(others := [n for n in self.columns if n != name]) is None:
+                    self.columns = others
+
+    def passing(self, rows: pa.RecordBatch, place: str) -> np.ndarray:
+        """Return the numbers of the rows that pass. `place` names the first row, for an error."""
+        try:
+            return self._passing({name: rows.column(name) for name in self.columns}, len(rows))
+        except pa.ArrowException as error:
+            raise InputError(
+                f"the filter {self._test} fails on the rows from {place}: {error}. "
+                "Compare each column with a value of its own type, such as pa.scalar(1, 'uint64')."
+            ) from error
+
+    def _passing(self, columns: dict[str, pa.Array], count: int) -> np.ndarray:
+        arrays = {
+            name: array.cast(pa.int64()) if name in self._as_numbers else takeable(array)
+            for name, array in columns.items()
+        }
+        table = pa.table({**arrays, _ROW_NUMBER: np.arange(count)})
+        return np.sort(table.filter(self._test).column(_ROW_NUMBER).to_numpy())
+
+    def _failure(self, names: Sequence[str]) -> Exception | None:
+        try:
+            self._passing({name: pa.nulls(0, self._schema.field(name).type) for name in names}, 0)
+        except (pa.ArrowException, TypeError) as error:
+            return error
+        return None
+
+
+def _compares_with_number(name: str, text: str) -> bool:
+    """Go by an expression's text, such as `(month < 2)` or `is_in(month, {value_set=int64:`."""
+    column = re.escape(name)
+    forms = rf"\({column} \S+ -?\d", rf"\d \S+ {column}\)", rf"is_in\({column}, \{{value_set=u?int"
+    return any(re.search(form, text) for form in forms)
+
+
+def _from_tuples(filters: Any, schema: pa.Schema) -> tuple[pc.Expression, list[str]]:
+    try:
+        groups = [filters] if isinstance(filters[0][0], str) else filters
+        columns = list(dict.fromkeys(column for group in groups for column, _, _ in group))
+        tests = [
+            functools.reduce(operator.and_, (_term(a, b, c, schema) for a, b, c in group))
+            for group in groups
+        ]
+        return functools.reduce(operator.or_, tests), columns
+    except (pa.ArrowException, TypeError, ValueError, LookupError, OverflowError) as error:
+        raise ArgumentTypeError(
+            "filters must be a pyarrow.compute expression, or a list of tuples such as "
+            f"[('year', '>=', 2020)], not {filters!r} ({error})."
+        ) from error
+
+
+def _term(column: str, relation: str, value: Any, schema: pa.Schema) -> pc.Expression:
+    """Refuse or mend what pyarrow would take, and then match with the wrong rows."""
+    is_list = relation in ("in", "not in")
+    if value is None:
+        raise ValueError("nothing compares with None: use pc.field(name).is_null() or .is_valid()")
+    if is_list and isinstance(value, (str, bytes)):
+        raise ValueError(f"{relation!r} takes a list of values")
+    if relation not in _RELATIONS:
+        raise ValueError(f"{relation!r} is none of {listed(_RELATIONS)}")
+    values, field = list(value) if is_list else [value], pc.field(column)
+    if column in schema.names:
+        stored = schema.field(column)
+        if stored.type == pa.float32():  # it holds 0.1 rounded, so compare it with 0.1 rounded
+            values = [float(np.float32(v)) if isinstance(v, float) else v for v in values]
+        if is_padded_number(stored) and any(isinstance(v, numbers.Real) for v in values):
+            field = field.cast(pa.int64())
+    return _RELATIONS[relation](field, values if is_list else values[0])

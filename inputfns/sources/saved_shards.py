@@ -1,0 +1,75 @@
+"""The stamp in each file of saved shards, and the check that a save is whole.
+
+The key `inputfns.shards` of a file's metadata holds a JSON object of `version`, `save` (the same in
+all files of one save), `part`, `parts` and, if any column's label is a number, `labels`: the label
+for each such name. Files are written under hidden names and then renamed.
+"""
+
+from __future__ import annotations
+
+import json
+import posixpath
+import re
+from collections.abc import Mapping, Sequence
+from typing import TypedDict
+
+from pyarrow import fs as pafs
+
+from inputfns.errors import InputError
+from inputfns.storage.file import File
+from inputfns.storage.retries import with_retries
+
+VERSION = 1
+KEY = b"inputfns.shards"
+PART = re.compile(r"part-\d{6,}\.parquet")
+STAGED = "_staged-"
+
+
+class Stamp(TypedDict, total=False):
+    version: int
+    save: str
+    part: int
+    parts: int
+    labels: dict[str, float]
+
+
+def stamp_of(name: str, metadata: Mapping[bytes, bytes]) -> Stamp | None:
+    """Return what was noted in a saved shard, or None for any other Parquet file."""
+    stamp = json.loads(metadata.get(KEY, b"null"))
+    if stamp and stamp["version"] > VERSION:
+        raise InputError(
+            f"{name} was saved in format {stamp['version']}, and this release reads up to "
+            f"{VERSION}. Upgrade inputfns."
+        )
+    return stamp
+
+
+def check_whole(files: Sequence[File], stamps: Sequence[Stamp | None]) -> None:
+    """Raise for a save that was cut off. A glob or a list may pick some shards of a whole one."""
+    saves: dict[str, tuple[File, Stamp, set[int]]] = {}
+    by_folder: dict[str, set[str]] = {}
+    for file, stamp in zip(files, stamps, strict=True):
+        if stamp:
+            saves.setdefault(stamp["save"], (file, stamp, set()))[2].add(stamp["part"])
+            if PART.fullmatch(posixpath.basename(file.path)):
+                by_folder.setdefault(posixpath.dirname(file.path), set()).add(stamp["save"])
+    for file, stamp, found in saves.values():
+        if len(found) == stamp["parts"]:
+            continue
+        problem = (
+            f"{file.name} is one of {stamp['parts']:,} saved shards, and only {len(found):,} of "
+            "them are there"
+        )
+        if len(by_folder.get(posixpath.dirname(file.path), ())) > 1 or _has_staged(file, stamp):
+            raise InputError(f"{problem}: a save into that folder was cut off. Save them again.")
+        if file.in_folder:
+            raise InputError(f"{problem}. Save them again, or read what is left with a glob.")
+
+
+def _has_staged(file: File, stamp: Stamp) -> bool:
+    folder = pafs.FileSelector(posixpath.dirname(file.path))
+    try:
+        infos = with_retries(file.name, lambda: file.filesystem.get_file_info(folder))
+    except InputError:  # Not every store can list.
+        return False
+    return any(info.base_name.startswith(STAGED + stamp["save"]) for info in infos)

@@ -1,0 +1,140 @@
+"""One file, and whether it is still the one that was listed."""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
+from urllib.parse import unquote
+
+import pyarrow as pa
+from pyarrow import fs as pafs
+
+from inputfns.errors import InputError
+from inputfns.storage.file_systems import version_of
+from inputfns.storage.retries import with_retries
+
+T = TypeVar("T")
+
+# The resume record holds a digest of these samples, so they may not change.
+_WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 17, 8, 1 << 12
+
+
+class _LocalVersion(NamedTuple):
+    size: int
+    modified: int
+    inode: tuple[int, int]
+
+
+@dataclasses.dataclass(eq=False)
+class File:
+    """Whoever reads it calls `check` after reading, and before using what was read."""
+
+    filesystem: pafs.FileSystem
+    path: str
+    name: str
+    """The path as the user would write it."""
+    key: str
+    """The path below the folder that all the files share: the same when that folder moves."""
+    size: int
+    in_folder: bool
+    """It was found as part of a whole folder, and was not picked by its own name."""
+    _version: Hashable = None
+    _digest: str | None = None
+    _is_sent: bool = False
+
+    @property
+    def is_local(self) -> bool:
+        return isinstance(self.filesystem, pafs.LocalFileSystem)
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_is_sent": True}
+
+    def pin(self) -> None:
+        """Note which version of the file is meant, unless that is known."""
+        if self._version is None:
+            version = self._current_version()
+            self._digest = self._sample() if self.is_local else None
+            self._version = version
+
+    def open(self) -> pa.NativeFile:
+        self.pin()
+        if self.is_local and (version := self._current_version()) != self._version:
+            if not self._is_copy(version):
+                raise self.changed()
+            self._version = version
+        handle = self.filesystem.open_input_file(self.path)
+        if handle.size() != self.size:
+            handle.close()
+            raise self.changed()
+        return handle
+
+    def check(self) -> None:
+        if self._current_version() != self._version:
+            raise self.changed()
+
+    def content_digest(self) -> str:
+        """Return a digest of a small file's bytes, or of samples from all over a large one."""
+        if self._digest is None:
+            self.pin()
+            digest = self._sample()
+            self.check()
+            self._digest = digest
+        return self._digest
+
+    def _current_version(self) -> Hashable:
+        if not self.is_local:
+            return version_of(self.filesystem, self.path) or self._sample()
+        status = os.stat(self.path)
+        return _LocalVersion(status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino))
+
+    def _is_copy(self, now: Hashable) -> bool:
+        """A worker's own copy has another time. Samples cannot vouch for any other large file."""
+        then = self._version
+        assert isinstance(now, _LocalVersion) and isinstance(then, _LocalVersion)
+        is_elsewhere = self._is_sent and now.inode != then.inode
+        may_be = now.size == self.size and (self.size <= _WHOLE_BYTES or is_elsewhere)
+        return may_be and self._sample() == self._digest
+
+    def _sample(self) -> str:
+        digest, last = hashlib.sha256(), self.size - _SAMPLE_BYTES
+        with self.filesystem.open_input_file(self.path) as handle:
+            if self.size <= _WHOLE_BYTES:
+                digest.update(handle.read_at(self.size, 0))
+            else:
+                for number in range(_SAMPLES):
+                    digest.update(handle.read_at(_SAMPLE_BYTES, last * number // (_SAMPLES - 1)))
+        return digest.hexdigest()[:16]
+
+    def changed(self) -> InputError:
+        return InputError(
+            f"{self.name} has changed since this input_fn was made. "
+            "Make the input_fn again once the file is complete."
+        )
+
+    def partitions(self) -> dict[str, str]:
+        """Return the `key=value` folders on the way to this file."""
+        pairs = (folder.partition("=") for folder in self.key.split("/")[:-1])
+        return {unquote(key): unquote(value) for key, equals, value in pairs if equals and key}
+
+
+def for_each_file(work: Callable[[File], T], files: Sequence[File]) -> Iterator[T]:
+    """Yield `work(file)` in order. Remote files are visited in parallel, to hide latency."""
+
+    def visit(file: File) -> T:
+        return with_retries(file.name, lambda: work(file))
+
+    if all(file.is_local for file in files):
+        yield from map(visit, files)
+    else:
+        with ThreadPoolExecutor(16, "inputfns-files") as pool:
+            yield from pool.map(visit, files)
+
+
+def name_of(files: Sequence[File]) -> str:
+    """Return a short name for these files together."""
+    others = len(files) - 1
+    return files[0].name + (f" (and {others:,} more file{'s' * (others > 1)})" if others else "")

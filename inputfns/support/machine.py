@@ -1,0 +1,56 @@
+"""The cores and the memory that this process may use, a container's limits included."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+
+
+def cores() -> int:
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(count or 1, cpu_quota() or count or 1)
+
+
+@functools.cache
+def cpu_quota() -> int | None:
+    """Return how many cores' worth of time the process gets, rounded up."""
+    quotas = []
+    for folder in _groups("cpu"):
+        words = _words(folder / "cpu.max")
+        words = words or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(words) == 2 and words[0].isdecimal():  # or else it says "max", or -1
+            quotas.append(math.ceil(int(words[0]) / int(words[1])))
+    return min(quotas, default=None)
+
+
+def memory_bytes() -> int | None:
+    limits = []
+    with contextlib.suppress(AttributeError, ValueError, OSError):  # Windows has no sysconf.
+        limits.append(os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    for folder in _groups("memory"):
+        words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
+        limits += [int(word) for word in words if word.isdecimal()]
+    return min(limits, default=None)
+
+
+def _groups(controller: str) -> Iterator[Path]:
+    """Yield the folders of the process's control group and those above it, which bind it too."""
+    for line in _words(MEMBERSHIP):
+        _, controllers, path = line.split(":", 2) if line.count(":") > 1 else ("", "?", "")
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            root = CGROUPS / controller if controllers else CGROUPS
+            yield from (root / each for each in (own, *own.parents))
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
