@@ -33,14 +33,16 @@ def ratings(rows: int) -> pa.Table:
 
 def model_fn(features, labels, mode, api):
     """Copy the example's graph into this one, with the input in place of its placeholders."""
-    parts = EXAMPLE["ncf"](USERS, ITEMS)
-    names = [each.name for each in parts["inputs"] + parts["labels"]]
+    with tf.Graph().as_default():
+        model = EXAMPLE["NCF"](USERS, ITEMS)
+        exported = v1.train.export_meta_graph(collection_list=["variables", "trainable_variables"])
+    names = [each.name for each in (model.user, model.item, model.label)]
     inputs = dict(zip(names, (features["user"], features["item"], labels), strict=True))
-    with parts["loss"].graph.as_default():
-        exported = v1.train.export_meta_graph()
     v1.train.import_meta_graph(exported, import_scope="ncf", input_map=inputs)
-    loss = v1.get_default_graph().get_tensor_by_name(f"ncf/{parts['loss'].name}")
-    train_op = parts["optimizer"].minimize(loss, v1.train.get_global_step())
+    graph = v1.get_default_graph()
+    loss = graph.get_tensor_by_name(f"ncf/{model.loss.name}")
+    with tf.control_dependencies([graph.get_operation_by_name(f"ncf/{model.optimizer.name}")]):
+        train_op = v1.train.get_global_step().assign_add(1)
     return api.EstimatorSpec(mode, loss=loss, train_op=train_op)
 
 

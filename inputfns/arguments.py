@@ -33,3 +33,10 @@ def not_negative(name: str, value: Any) -> float:
     if not 0 <= float(value) < math.inf:
         raise InputError(f"{name} must be finite and not negative, not {value}.")
     return float(value)
+
+
+def step_count(name: str, value: Any) -> int | None:
+    """Return a limit on steps, or None. A fraction, as from rows / batch_size, is rounded up."""
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) % 1 > 0:
+        value = math.ceil(value)
+    return None if value is None else whole_number(name, value)

@@ -31,28 +31,29 @@ def dense(name, x, width):
     return x @ kernel + tf.get_variable(f"{name}/bias", [width], initializer=tf.zeros_initializer())
 
 
-def ncf(users, items, width=20, hidden=(40, 20, 10)):
-    """Build the model in a new graph, and return the arguments of `from_graph`."""
-    with tf.Graph().as_default():
-        tf.set_random_seed(0)
-        user, item, label = (tf.placeholder(tf.int32, (None,)) for _ in range(3))
-        product = embed("gmf_user", user, users, width) * embed("gmf_item", item, items, width)
-        mlp = tf.concat(
-            [embed("mlp_user", user, users, width), embed("mlp_item", item, items, width)], axis=1
-        )
-        for number, size in enumerate(hidden):
-            mlp = tf.nn.relu(dense(f"hidden_{number}", mlp, size))
-        logits = dense("logits", tf.concat([product, mlp], axis=1), CLASSES)
-        losses = tf.nn.sparse_softmax_cross_entropy_with_logits(labels=label, logits=logits)
-        is_right = tf.equal(tf.argmax(logits, axis=1, output_type=tf.int32), label)
-        return {
-            "inputs": [user, item],
-            "outputs": [tf.nn.softmax(logits)],
-            "labels": [label],
-            "loss": tf.reduce_mean(losses),
-            "optimizer": tf.train.AdamOptimizer(0.005),
-            "metrics": {"accuracy": tf.reduce_mean(tf.cast(is_right, tf.float32))},
-        }
+class NCF:
+    """The model, built in the default graph."""
+
+    def __init__(self, users, items, width=20, hidden=(40, 20, 10)):
+        self.user, self.item, self.label = (tf.placeholder(tf.int32, (None,)) for _ in range(3))
+        with tf.name_scope("GMF"):
+            product = embed("gmf_user", self.user, users, width)
+            product *= embed("gmf_item", self.item, items, width)
+        with tf.name_scope("MLP"):
+            user = embed("mlp_user", self.user, users, width)
+            mlp = tf.concat([user, embed("mlp_item", self.item, items, width)], axis=1)
+            for number, size in enumerate(hidden):
+                mlp = tf.nn.relu(dense(f"hidden_{number}", mlp, size))
+        with tf.name_scope("prediction"):
+            logits = dense("logits", tf.concat([product, mlp], axis=1), CLASSES)
+            self.class_number = tf.argmax(logits, axis=1, output_type=tf.int32)
+        with tf.name_scope("loss"):
+            self.loss = tf.reduce_mean(
+                tf.nn.sparse_softmax_cross_entropy_with_logits(labels=self.label, logits=logits)
+            )
+        with tf.name_scope("optimization"):
+            self.optim = tf.train.AdamOptimizer(1e-3, name="Adam")
+            self.optimizer = self.optim.minimize(self.loss)
 
 
 def write_ratings(source, folder):
@@ -97,7 +98,18 @@ def run(files, model_dir, epochs):
     users, items = (int(data[column].unique().max()) + 1 for column in ("user", "item"))
     train, test = data.transform_shard(shift_label).transform_shard(split_train_test).split()
 
-    estimator = Estimator.from_graph(**ncf(users, items), model_dir=model_dir)
+    with tf.Graph().as_default():
+        tf.set_random_seed(0)
+        model = NCF(users, items)
+    estimator = Estimator.from_graph(
+        inputs=[model.user, model.item],
+        outputs=[model.class_number],
+        labels=[model.label],
+        loss=model.loss,
+        optimizer=model.optim,
+        model_dir=model_dir,
+        metrics={"loss": model.loss},
+    )
     columns = {"feature_cols": ["user", "item"], "label_cols": ["label"]}
     estimator.fit(data=train, batch_size=1280, epochs=epochs, validation_data=test, **columns)
     scores = estimator.evaluate(test, **columns)
@@ -108,17 +120,19 @@ def run(files, model_dir, epochs):
         return sum(counts.collect())
 
     guess = class_counts(test)[class_counts(train).argmax()] / len(test)
-    print(f"Accuracy: {scores['accuracy']:.3f}")
+    right = predictions.transform_shard(lambda f: np.sum(f["prediction"] == f["label"]))
+    print(f"Accuracy: {sum(right.collect()) / len(test):.3f}")
     print(f"Always guessing the commonest class: {guess:.3f}")
+    print(f"Loss: {scores['loss']:.3f}")
     first = predictions.transform_shard(lambda frame: frame.head(3)).collect()[0]
-    print(first.assign(prediction=first["prediction"].map(np.argmax)).to_string(index=False))
+    print(first.to_string(index=False))
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ratings", nargs="?", help="a CSV file; by default, made-up ratings")
     parser.add_argument("--workers", type=int, help="train on so many local Dask workers")
-    parser.add_argument("--epochs", type=int, default=3)
+    parser.add_argument("--epochs", type=int, default=10)
     arguments = parser.parse_args()
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

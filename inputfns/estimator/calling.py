@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import re
@@ -86,11 +87,27 @@ def call_model_fn(model_fn: Callable[..., Any], **offered: Any) -> Any:
         try:
             return call(model_fn, named, offered)
         except (TypeError, ValueError, AttributeError) as error:
-            if "labels" in named and offered["labels"] is None and "None" in str(error):
+            is_none = "labels" in named and offered["labels"] is None and "None" in str(error)
+            if is_none and _fails_on(error, named["labels"].name):
                 raise _without_labels(offered["mode"], error) from error
             if advice := _advice_on_types(offered["features"], offered["labels"], str(error)):
                 raise ArgumentTypeError(f"model_fn failed: {error}\n{advice}") from error
             raise
+
+
+def _fails_on(error: Exception, name: str) -> bool:
+    """Tell whether the error arose in an expression that reads this argument, while it is None."""
+    trace = error.__traceback__
+    while trace is not None:
+        frame, line = trace.tb_frame, 0
+        if name in frame.f_locals and frame.f_locals[name] is None:
+            for step in dis.get_instructions(frame.f_code):
+                line = getattr(step, "line_number", step.starts_line) or line
+                is_read = step.opname.startswith("LOAD_") and name in tf.nest.flatten(step.argval)
+                if is_read and step.offset <= trace.tb_lasti and line >= trace.tb_lineno:
+                    return True
+        trace = trace.tb_next
+    return False
 
 
 def _model_fn_arguments(model_fn: Callable[..., Any]) -> dict[str, inspect.Parameter]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -14,6 +16,11 @@ from inputfns.errors import MissingFileError
 if TYPE_CHECKING:
     from inputfns.estimator.model import Model
     from inputfns.estimator.steps import Steps
+
+_DRAFT = re.compile(
+    r"model\.ckpt-\d+_temp(_[0-9a-f]+)?"
+    r"|(checkpoint|graph\.pbtxt|model\.ckpt-\d+\.meta)\.tmp[0-9a-f]{32}"
+)
 
 
 def latest_checkpoint(model_dir: str) -> str | None:
@@ -40,9 +47,18 @@ def warn_of_no_checkpoint(model_dir: str, stacklevel: int) -> None:
     )
 
 
-def find_checkpoint(path: str | os.PathLike[str], role: str) -> str:
+def remove_drafts(model_dir: str) -> None:
+    """Delete what a process left when it was killed while it saved. Only the chief may call it."""
+    for name in tf.io.gfile.listdir(model_dir) if tf.io.gfile.isdir(model_dir) else ():
+        if _DRAFT.fullmatch(name.rstrip("/")):
+            path = os.path.join(model_dir, name)
+            with contextlib.suppress(tf.errors.OpError):
+                (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)
+
+
+def find_checkpoint(path: str | bytes | os.PathLike[str], role: str) -> str:
     """Return the prefix of the checkpoint at `path`, or of the newest in that folder."""
-    path = os.fspath(path)
+    path = os.fsdecode(path)
     found = latest_checkpoint(path) if tf.io.gfile.isdir(path) else path
     if found is None or not tf.io.gfile.exists(f"{found}.index"):
         raise MissingFileError(
@@ -78,6 +94,7 @@ class AdoptCheckpoints(tf.compat.v1.train.SessionRunHook):
         self._model = model
 
     def after_create_session(self, session: Any, coord: Any) -> None:
+        remove_drafts(self._model.config.model_dir)
         state = tf.train.get_checkpoint_state(self._model.config.model_dir)
         if state is not None:
             self._model.spec.scaffold.saver.recover_last_checkpoints(

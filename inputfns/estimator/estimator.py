@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from inputfns.arguments import whole_number
+from inputfns.arguments import step_count
 from inputfns.errors import ArgumentTypeError, InputError, suggest
 from inputfns.estimator import evaluation, prediction, training
 from inputfns.estimator.accounts import RunSummary
@@ -146,8 +146,7 @@ class Estimator:
         end of the data, or when a hook asks. A non-finite loss raises `DivergenceError`.
         In a TF_CONFIG cluster every process but the evaluator makes the same call.
         """
-        _check_count(steps, "steps")
-        _check_count(max_steps, "max_steps")
+        steps, max_steps = step_count("steps", steps), step_count("max_steps", max_steps)
         if steps is not None and max_steps is not None:
             raise InputError("Give steps (so many more) or max_steps (so many in all), not both.")
         hooks = checked_hooks(hooks, "hooks")
@@ -193,7 +192,7 @@ class Estimator:
         functions of predictions and labels.
         """
         input_fn = chosen_input_fn(input_fn, x, y, batch_size)
-        _check_count(steps, "steps")
+        steps = step_count("steps", steps)
         hooks = checked_hooks(hooks, "hooks")
         model = self._recipe.build(input_fn, ModeKeys.EVAL, self._checkpoint(checkpoint_path))
         if metrics is not None:
@@ -241,23 +240,44 @@ class Estimator:
         experimental_mode: str = ModeKeys.PREDICT,
     ) -> bytes:
         """Write a SavedModel to a new folder in `export_dir_base`, and return that folder."""
+        where = export_dir_base, serving_input_receiver_fn, assets_extra, as_text, checkpoint_path
+        return self._export(*where, experimental_mode, True)
+
+    def export_savedmodel(
+        self,
+        export_dir_base: Path,
+        serving_input_receiver_fn: Callable[..., Any],
+        assets_extra: Mapping[str, Any] | None = None,
+        as_text: bool = False,
+        checkpoint_path: Path | None = None,
+        experimental_mode: str | bool = ModeKeys.PREDICT,
+        *,
+        strip_default_attrs: bool = True,
+    ) -> bytes:
+        """The older `export_saved_model`, whose sixth argument may be `strip_default_attrs`."""
+        if isinstance(experimental_mode, bool):
+            strip_default_attrs = experimental_mode
+            experimental_mode = ModeKeys.PREDICT
+        where = export_dir_base, serving_input_receiver_fn, assets_extra, as_text, checkpoint_path
+        return self._export(*where, experimental_mode, strip_default_attrs)
+
+    def _export(
+        self,
+        base: Path,
+        receiver_fn: Callable[..., Any],
+        assets: Mapping[str, Any] | None,
+        as_text: bool,
+        path: Path | None,
+        mode: str,
+        strip: bool,
+    ) -> bytes:
         from inputfns.estimator.exporting.saved_model import export_saved_model
 
-        if checkpoint_path is None:
-            checkpoint = self.latest_checkpoint()
-        else:
-            checkpoint = find_checkpoint(checkpoint_path, "checkpoint_path")
+        checkpoint = find_checkpoint(path, "checkpoint_path") if path else self.latest_checkpoint()
+        recipe = self._recipe
         return export_saved_model(
-            self._recipe,
-            export_dir_base,
-            serving_input_receiver_fn,
-            checkpoint,
-            assets_extra,
-            as_text,
-            experimental_mode,
+            recipe, base, receiver_fn, checkpoint, assets, as_text, mode, strip
         )
-
-    export_savedmodel = export_saved_model
 
     def eval_dir(self, name: str | None = None) -> str:
         """Return the folder for the summaries of the evaluation with this name."""
@@ -282,7 +302,7 @@ class Estimator:
         return reader.get_tensor(name)
 
     def _checkpoint(self, path: Path | None) -> str | None:
-        if path is not None:
+        if path:
             return find_checkpoint(path, "checkpoint_path")
         latest = self.latest_checkpoint()
         if latest is None and self._recipe.warm_start is None:
@@ -310,8 +330,3 @@ def complete_config(config: RunConfig | None, model_dir: Path | None) -> RunConf
     if config.session_config is None:
         config = config.replace(session_config=default_session_config())
     return config
-
-
-def _check_count(count: Any, name: str) -> None:
-    if count is not None:
-        whole_number(name, count)

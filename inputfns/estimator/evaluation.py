@@ -34,6 +34,10 @@ def evaluate(model: Model, hooks: Sequence[Any], steps: int | None, folder: str)
         if not done:
             raise InputError("input_fn gave no batch to evaluate. Check its data and filters.")
         results: dict[str, Any] = final.final_ops_values
+        shown = ", ".join(
+            f"{k} = {v}" for k, v in sorted(results.items()) if not isinstance(v, bytes)
+        )
+        tf.get_logger().info("Evaluated global step %d: %s", results["global_step"], shown)
         reported = {name: results[name] for name in values}
         if model.checkpoint is not None:
             reported["checkpoint_path"] = model.checkpoint

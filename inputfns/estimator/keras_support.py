@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import os
 import random
+import re
 import sys
 import traceback
 import warnings
@@ -51,7 +52,7 @@ def _note_weight(create: Callable[..., Any], **arguments: Any) -> Any:
     variable = create(**arguments)
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if _KERAS_3_BACKEND in frame.f_code.co_filename:
-            if hasattr(weight := frame.f_locals.get("self"), "constraint"):
+            if hasattr(weight := frame.f_locals.get("self"), "path"):
                 tf.compat.v1.add_to_collection(_WEIGHTS, (weight, variable))
             break
     return variable
@@ -80,6 +81,24 @@ def legacy_layers_explained() -> Iterator[None]:
             f"model_fn failed: {error}\ntf.compat.v1.layers and the RNN cells need the package "
             "tf-keras (pip install 'inputfns[legacy-layers]'), and TF_USE_LEGACY_KERAS=1 in the "
             "environment before TensorFlow is imported."
+        ) from error
+
+
+@contextlib.contextmanager
+def old_layer_names_explained() -> Iterator[None]:
+    """Add the remedy where a checkpoint lacks a variable of the default graph's Keras 3 layers."""
+    try:
+        yield
+    except tf.errors.NotFoundError as error:
+        if not tf.compat.v1.get_collection(_WEIGHTS) or "in checkpoint" not in error.message:
+            raise
+        missing = re.search(r"Key \S+ not found in checkpoint", error.message)
+        raise tf.errors.NotFoundError(
+            None,
+            None,
+            f"{missing[0] if missing else error.message}. If the checkpoint is from TensorFlow "
+            "2.15 or earlier, its layers have Keras 2's names. Install 'inputfns[legacy-layers]', "
+            "and set TF_USE_LEGACY_KERAS=1 before TensorFlow is imported.",
         ) from error
 
 
@@ -146,7 +165,7 @@ def _with_constraints(step: tf.Operation) -> tf.Operation:
         writes = [
             variable.assign(weight.constraint(variable.read_value()))
             for weight, variable in weights
-            if weight.constraint is not None
+            if getattr(weight, "constraint", None) is not None  # Keras 3.0 sets it only in layers.
         ]
     return tf.group(writes) if writes else step
 

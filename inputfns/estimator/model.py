@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -63,7 +64,7 @@ class Recipe:
         if mode == ModeKeys.TRAIN and isinstance(input_fn, RowsInputFn):
             input_fn = input_fn.dataset  # A call may give tensors, which hide the data's length.
         graph = tf.Graph()
-        shared = {"mode": mode, "params": self.params, "config": self.config}
+        shared = {"mode": mode, "config": self.config}
         with _scope(graph, self.config):
             tf.compat.v1.set_random_seed(self.config.tf_random_seed)
             global_step = tf.compat.v1.train.create_global_step()
@@ -72,11 +73,15 @@ class Recipe:
                 # tf.estimator added here, so that tf_random_seed gives the same weights.
                 tf.compat.v1.train.StopAtStepHook(last_step=0).begin()
             with tf.device("/cpu:0"):
-                feed = Feed(call_input_fn(input_fn, **shared))
+                feed = Feed(call_input_fn(input_fn, params=copy.deepcopy(self.params), **shared))
             labels = self._labels(feed, mode)
             with fresh_keras_state(self.config.tf_random_seed):
                 result = call_model_fn(
-                    self.model_fn, features=feed.features, labels=labels, **shared
+                    self.model_fn,
+                    features=feed.features,
+                    labels=labels,
+                    params=copy.deepcopy(self.params),
+                    **shared,
                 )
             if _is_triple(result):
                 result = ModelFnOps(mode, *result)

@@ -12,7 +12,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from inputfns.arguments import not_negative, whole_number
+from inputfns.arguments import not_negative, step_count
 from inputfns.errors import ArgumentTypeError, InputError, MissingFileError
 from inputfns.estimator.calling import INPUT_FN_ARGUMENTS, named_arguments
 from inputfns.estimator.cluster.following import checkpoints_to_evaluate
@@ -45,7 +45,7 @@ class TrainSpec(_TrainFields):
         return super().__new__(
             cls,
             input_fn,
-            None if max_steps is None else whole_number("max_steps", max_steps),
+            step_count("max_steps", max_steps),
             checked_hooks(hooks, "hooks"),
             checked_instances(saving_listeners, "saving_listeners", listener),
         )
@@ -78,7 +78,7 @@ class EvalSpec(_EvalFields):
         return super().__new__(
             cls,
             input_fn,
-            None if steps is None else whole_number("steps", steps),
+            step_count("steps", steps),
             name,
             checked_hooks(hooks, "hooks"),
             _checked_exporters(exporters),

@@ -31,7 +31,7 @@ _UNSUPPORTED = (
 )
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(eq=False)
 class RunConfig:
     """The settings of `tf.estimator.RunConfig`, with the same order and defaults.
 
@@ -86,6 +86,13 @@ class RunConfig:
             raise InputError(
                 f"model_dir is {self.model_dir!r}, but TF_CONFIG's is {shared_dir!r}. Give one."
             )
+        vars(self).update(_is_made=True)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Settings are read-only. A program may add attributes of its own."""
+        if "_is_made" in vars(self) and name in self.__dataclass_fields__:
+            raise dataclasses.FrozenInstanceError(f"use config.replace({name}=...) to set {name}.")
+        object.__setattr__(self, name, value)
 
     def _settle(self) -> None:
         self._settle_model_dir()
@@ -170,7 +177,7 @@ def with_model_dir(config: RunConfig | None, model_dir: Any) -> RunConfig:
     config = RunConfig() if config is None else config
     if not isinstance(config, RunConfig):
         raise ArgumentTypeError(f"config must be a RunConfig, not a {type(config).__name__}.")
-    if model_dir is None:
+    if model_dir is None or model_dir == "":
         return config
     joined = config.replace(model_dir=model_dir)
     if config.model_dir not in (None, joined.model_dir):

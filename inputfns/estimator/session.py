@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.estimator.feed import Feed
+from inputfns.estimator.keras_support import old_layer_names_explained
 from inputfns.estimator.model import Model
 from inputfns.tensors.failures import original_errors
 
@@ -29,18 +30,12 @@ def open_session(model: Model, hooks: Sequence[Any], creator: Any = None) -> Ite
     The end of the data leaves the block quietly. Any other exception skips the hooks' `end`, so
     that nothing is saved after a failure. Only training on a cluster needs a `creator`.
     """
-    creator = creator or tf.compat.v1.train.ChiefSessionCreator(
-        scaffold=model.spec.scaffold,
-        master=model.config.evaluation_master,
-        config=model.config.session_config,
-        checkpoint_filename_with_path=model.checkpoint,
-    )
     hooks = [model.feed, *hooks, _CloseFeed(model.feed)]
     with (
         without_saver_notices(),
         contextlib.closing(model.feed),
         original_errors(),  # Out here, or a source's own OutOfRangeError would end the data.
-        tf.compat.v1.train.MonitoredSession(creator, hooks) as session,
+        _monitored(model, hooks, creator) as session,
     ):
         try:
             yield session
@@ -49,6 +44,20 @@ def open_session(model: Model, hooks: Sequence[Any], creator: Any = None) -> Ite
         except BaseException:
             model.feed.close()  # While the session is still open.
             raise
+
+
+def _monitored(model: Model, hooks: Sequence[Any], creator: Any) -> Any:
+    """A lone process does not recover from a lost session, which would start its input again."""
+    if creator is not None:
+        return tf.compat.v1.train.MonitoredSession(creator, hooks)
+    with old_layer_names_explained():
+        return tf.compat.v1.train.SingularMonitoredSession(
+            hooks,
+            model.spec.scaffold,
+            model.config.evaluation_master,
+            model.config.session_config,
+            checkpoint_filename_with_path=model.checkpoint,
+        )
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.estimator.exporting.outputs import with_default_outputs
 
 
 class ModeKeys:
@@ -68,7 +69,7 @@ class EstimatorSpec(_Fields):
             None if loss is None else _scalar_loss(loss),
             train_op,
             _checked_metrics(eval_metric_ops),
-            export_outputs,
+            with_default_outputs(export_outputs, predictions if mode == ModeKeys.PREDICT else None),
             checked_hooks(training_chief_hooks, "training_chief_hooks"),
             checked_hooks(training_hooks, "training_hooks"),
             scaffold or tf.compat.v1.train.Scaffold(),

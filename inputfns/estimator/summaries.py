@@ -62,7 +62,7 @@ class SaveSummaries(tf.compat.v1.train.SessionRunHook):
 def _tag(summary: tf.Tensor) -> str | None:
     if summary.op.type != "ScalarSummary":
         return None
-    tag = tf.get_static_value(summary.op.inputs[0])
+    tag = np.asarray(tf.get_static_value(summary.op.inputs[0]), object).ravel()[0]
     return tag.decode() if isinstance(tag, bytes) else None
 
 
@@ -94,6 +94,8 @@ def write_values(writer: Any, values: Mapping[str, Any], step: int) -> None:
             for index, part in enumerate(parts):
                 part.tag = f"{tag}/{index}"
             summary.value.extend(parts)
+        elif isinstance(value, Mapping | list | tuple):
+            continue
         elif np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf":
             summary.value.add(tag=tag, simple_value=float(value))
         elif isinstance(value, str | bytes | np.ndarray):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 import os
 import re
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -48,7 +50,8 @@ def read_tf_config() -> dict[str, Any]:
                 'Rename "master" to "chief".'
             )
         return found | {"global_id_in_cluster": None, "num_worker_replicas": 0}
-    everyone = task_names(jobs, (*_TRAINERS, "ps"))
+    others = sorted(jobs.keys() - {*_CHIEFS, "ps", "evaluator"})
+    everyone = task_names(jobs, (*_CHIEFS, *others, "ps"))
     if f"{job} {index}" not in everyone:
         raise InputError(
             f"TF_CONFIG's task is {job} {index}, but its cluster has only {listed(everyone)}. "
@@ -67,9 +70,14 @@ def read_tf_config() -> dict[str, Any]:
 def _jobs(cluster: Any) -> Jobs:
     if not isinstance(cluster, dict):
         raise InputError('TF_CONFIG\'s "cluster" must map jobs to lists of "host:port".')
+    cluster = {job: _listed_tasks(tasks) for job, tasks in cluster.items()}
     for job, addresses in cluster.items():
-        if job not in _JOBS:
-            raise InputError(f"TF_CONFIG's cluster has a job {job!r}. {suggest(job, _JOBS)}")
+        if job not in _JOBS and difflib.get_close_matches(job, _JOBS):
+            warnings.warn(
+                f"TF_CONFIG's cluster has a job {job!r}, which takes no part in training. "
+                + suggest(job, _JOBS),
+                stacklevel=1,
+            )
         if not isinstance(addresses, list) or not all(map(_is_address, addresses)):
             raise InputError(
                 f'TF_CONFIG\'s job {job!r} must be a list of "host:port", not {addresses!r}.'
@@ -80,14 +88,22 @@ def _jobs(cluster: Any) -> Jobs:
             'List one trainer under "chief", and the others under "worker".'
         )
     addresses = [address for each in cluster.values() for address in each]
+    addresses = [address for address in addresses if not address.endswith(":0")]
     if shared := sorted({address for address in addresses if addresses.count(address) > 1}):
         raise InputError(f"TF_CONFIG gives {listed(shared)} to several tasks. Give each a port.")
     return {job: each for job, each in cluster.items() if each}
 
 
+def _listed_tasks(tasks: Any) -> Any:
+    """A job may be a dict from each index to its address."""
+    if isinstance(tasks, dict) and set(tasks) == set(map(str, range(len(tasks)))):
+        return [tasks[str(index)] for index in range(len(tasks))]
+    return tasks
+
+
 def _is_address(address: Any) -> bool:
     match = isinstance(address, str) and re.fullmatch(r"[^/\s]+:([0-9]+)", address)
-    return bool(match and 0 < int(match[1]) < 2**16)
+    return bool(match and int(match[1]) < 2**16)
 
 
 def _task(given: dict[str, Any]) -> tuple[str, int]:
@@ -97,6 +113,6 @@ def _task(given: dict[str, Any]) -> tuple[str, int]:
         raise InputError(
             f'TF_CONFIG\'s "task" must be like {{"type": "worker", "index": 0}}, not {task!r}.'
         )
-    if job not in _JOBS:
+    if job not in _JOBS and job not in (given.get("cluster") or ()):
         raise InputError(f"TF_CONFIG's task has the type {job!r}. {suggest(job, _JOBS)}")
     return job, int(str(index))

@@ -314,7 +314,7 @@ def spec_of(**fields):
 MISTAKES = {
     "not both": lambda e: e.train(line_data(), steps=1, max_steps=1),
     "at least 1": lambda e: e.evaluate(line_data(), steps=0),
-    "whole number": lambda e: e.train(line_data(), steps=1.5),
+    "whole number": lambda e: e.train(line_data(), steps="2"),
     "x, y and batch_size": lambda e: e.fit(input_fn=line_data(), batch_size=2),
     "by name": lambda e: e.fit(line_data()),
     "must be a function": lambda e: e.train(line_data()()),

@@ -235,6 +235,20 @@ def test_the_shares_make_full_batches_of_all_rows(rows, batch_size):
     assert 0 < table[:, -1].sum() <= batch_size
 
 
+@pytest.mark.parametrize("optimizer", [tf.train.AdamOptimizer, tf.train.AdagradOptimizer])
+def test_an_optimizer_that_has_minimized_trains_like_a_fresh_one(optimizer):
+    fresh, used = model(optimizer=optimizer), model(optimizer=optimizer)
+    with used["loss"].graph.as_default(), tf.name_scope("optimization"):
+        used["optimizer"].minimize(used["loss"])
+    used["metrics"] = {"loss": used["loss"]}
+    fresh, used = (
+        ifn.Estimator.from_graph(**each).fit(frames(20), 2, 5, **COLUMNS) for each in (fresh, used)
+    )
+    assert used.get_variable_value("w") == fresh.get_variable_value("w")
+    assert len(used.get_variable_names()) == len(fresh.get_variable_names())
+    assert used.evaluate(frames(20), **COLUMNS).keys() == {"loss"}
+
+
 def check_ncf(output):
     accuracy, guess = map(float, re.findall(r"0\.\d+", output)[:2])
     assert accuracy > guess + 0.03
@@ -259,6 +273,7 @@ def test_ncf_on_movielens_on_a_cluster(public_data):
     result = run_python(NCF, public_data / "movielens-small" / "ratings.csv", "--workers", 2)
     assert result.returncode == 0, result.stderr
     check_ncf(result.stdout)
+    assert "on all interfaces, without authentication" in result.stderr
 
 
 def trainers():

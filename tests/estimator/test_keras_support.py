@@ -110,6 +110,10 @@ def test_a_constraint_is_applied(tmp_path):
 
 @keras_3
 def test_training_a_frozen_layer_warns_and_the_remedy_works(tmp_path, recwarn):
+    (layer := keras.layers.Dense(1, trainable=False)).build([None, 1])
+    if layer.trainable_weights or layer.kernel.trainable:
+        pytest.skip("this Keras does not freeze a layer that is made with trainable=False")
+
     def unfrozen(model):
         return [weight.value for weight in model.trainable_weights]
 

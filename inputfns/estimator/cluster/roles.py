@@ -36,6 +36,11 @@ def check_role(config: RunConfig) -> None:
             "TF_CONFIG makes this process an evaluator, which does not train. "
             "Call train_and_evaluate, which gives each process its role."
         )
+    if config.task_type not in ("chief", "master", "worker", "ps"):
+        raise InputError(
+            f"TF_CONFIG makes this process a {config.task_type!r}, which does not train. "
+            'List it under "worker", or give it work of its own.'
+        )
     if config.num_worker_replicas > 1 and not config.num_ps_replicas:
         raise InputError(
             f"TF_CONFIG has {config.num_worker_replicas} trainers and no parameter server, so "

@@ -69,6 +69,20 @@ class RegressionOutput(ExportOutput):
         return tf.compat.v1.saved_model.regression_signature_def(examples, self.value)
 
 
+class _DefaultOutputs(dict[str, ExportOutput]):
+    """Those that a spec was given for its predictions, and which follow if these are replaced."""
+
+
+def with_default_outputs(outputs: Any, predictions: Any) -> Any:
+    """Return a spec's `export_outputs`. Predictions that cannot be exported have none."""
+    if outputs is not None and not (isinstance(outputs, _DefaultOutputs) and len(outputs) == 1):
+        return outputs
+    try:
+        return _DefaultOutputs({_DEFAULT: PredictOutput(predictions)})
+    except (InputError, TypeError):
+        return None
+
+
 def signatures(receiver: Any, export_outputs: Any, predictions: Any) -> dict[str, Any]:
     """Return a `SignatureDef` for each output with each group of inputs that suits it."""
     outputs = _with_default(export_outputs, predictions)

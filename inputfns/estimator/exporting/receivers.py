@@ -71,13 +71,9 @@ def build_raw_serving_input_receiver_fn(
                 f"features[{key!r}] must be a dense tensor or a tf.TensorSpec, not "
                 f"{type(like).__name__}. For other kinds, write a serving_input_receiver_fn."
             )
-        if not like.shape.rank:
-            raise InputError(
-                f"features[{key!r}] has shape {like.shape}, but needs a first dimension for the "
-                "batch. For one value an example, give it the shape [None]."
-            )
+        shape = None if like.shape.rank is None else [default_batch_size, *like.shape[1:]]
         name = like.op.name if tf.is_symbolic_tensor(like) else _op_name(key)
-        placeholders[key] = like.dtype, [default_batch_size, *like.shape[1:]], name
+        placeholders[key] = like.dtype, shape, name
 
     def serving_input_receiver_fn() -> ServingInputReceiver:
         inputs = {key: tf.compat.v1.placeholder(*each) for key, each in placeholders.items()}

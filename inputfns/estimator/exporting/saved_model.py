@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 import time
 import uuid
 from collections.abc import Callable, Mapping
@@ -14,9 +16,11 @@ from inputfns.errors import ArgumentTypeError, InputError, MissingFileError
 from inputfns.estimator.calling import named_arguments
 from inputfns.estimator.exporting.outputs import signatures
 from inputfns.estimator.exporting.receivers import ServingInputReceiver
+from inputfns.estimator.keras_support import old_layer_names_explained
 from inputfns.estimator.model import Model, Recipe
 from inputfns.estimator.spec import ModeKeys
 from inputfns.estimator.walking import PYTHON_OPS, ancestors
+from inputfns.support.locks import Busy, locked
 
 EXTRA_ASSETS = "assets.extra"
 
@@ -29,6 +33,7 @@ def export_saved_model(
     assets_extra: Mapping[str, Any] | None,
     as_text: bool,
     mode: str,
+    strip_default_attrs: bool = True,
 ) -> bytes:
     """Write a SavedModel to a new folder in `export_dir_base`, and return that folder.
 
@@ -50,7 +55,7 @@ def export_saved_model(
 
     def write(draft: str) -> None:
         with model.scope():
-            _write(model, receiver, draft, as_text)
+            _write(model, receiver, draft, as_text, strip_default_attrs)
         for name, source in extras.items():
             target = os.path.join(draft, EXTRA_ASSETS, name)
             tf.io.gfile.makedirs(os.path.dirname(target))
@@ -62,12 +67,23 @@ def export_saved_model(
 def new_export(base: str, write: Callable[[str], None]) -> bytes:
     """Have `write` fill a draft folder, which then takes its timestamped place in `base`."""
     draft = os.path.join(base, f"temp-{uuid.uuid4().hex}")
+    tf.io.gfile.makedirs(base)
+    _remove_drafts(base)
     try:
-        write(draft)
-        return os.fsencode(_publish(draft, base))
+        with locked(base, shared=True):
+            write(draft)
+            return os.fsencode(_publish(draft, base))
     finally:
         if tf.io.gfile.exists(draft):
             tf.io.gfile.rmtree(draft)
+
+
+def _remove_drafts(base: str) -> None:
+    """Delete what killed processes left, if a lock shows that no live one exports here."""
+    with contextlib.suppress(Busy, tf.errors.OpError), locked(base) as is_held:
+        for name in tf.io.gfile.listdir(base) if is_held else ():
+            if re.fullmatch("temp-[0-9a-f]{32}", name):
+                tf.io.gfile.rmtree(os.path.join(base, name))
 
 
 def exports_in(base: str) -> list[str]:
@@ -117,7 +133,7 @@ def _build(
     return recipe.build(input_fn, ModeKeys.PREDICT, checkpoint), receivers[0]
 
 
-def _write(model: Model, receiver: Any, folder: str, as_text: bool) -> None:
+def _write(model: Model, receiver: Any, folder: str, as_text: bool, strip: bool) -> None:
     v1, spec = tf.compat.v1, model.spec
     signature_defs = signatures(receiver, spec.export_outputs, spec.predictions)
     for name, signature in signature_defs.items():
@@ -130,7 +146,8 @@ def _write(model: Model, receiver: Any, folder: str, as_text: bool) -> None:
         if model.checkpoint is None:
             session.run(v1.global_variables_initializer())  # These hold the warm start.
         else:
-            saver.restore(session, model.checkpoint)
+            with old_layer_names_explained():
+                saver.restore(session, model.checkpoint)
         builder = v1.saved_model.Builder(folder)
         builder.add_meta_graph_and_variables(
             session,
@@ -139,7 +156,7 @@ def _write(model: Model, receiver: Any, folder: str, as_text: bool) -> None:
             assets_collection=v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS),
             clear_devices=True,
             main_op=tf.group(on_load),
-            strip_default_attrs=True,
+            strip_default_attrs=strip,
             saver=saver,
         )
         builder.save(as_text)

@@ -9,6 +9,7 @@ import os
 import pickle
 import time
 import uuid
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -103,6 +104,13 @@ class Trainers:
     def _start(self, job: Job) -> None:
         workers = self._workers
         addresses = self._results([self._submit(w, hosting.address, self._fit) for w in workers])
+        if len(addresses) > 1 and all(map(_is_loopback, addresses)):
+            warnings.warn(
+                "The Dask workers listen on loopback alone, but TensorFlow opens each trainer's "
+                "port on all interfaces, without authentication. Whoever reaches it can run code "
+                "as you. Block incoming connections with a firewall, or train on one worker.",
+                stacklevel=1,
+            )
         [sent] = self._client.scatter([pickle.dumps(job)], hash=False)
         self._results(
             [
@@ -135,6 +143,11 @@ class Trainers:
                 f"The Dask worker {gone[0]} died or left in the middle of fit. "
                 "Call fit again to go on from the last checkpoint."
             )
+
+
+def _is_loopback(address: str) -> bool:
+    host = address.rpartition(":")[0].strip("[]")
+    return host in ("localhost", "::1") or host.startswith("127.")
 
 
 def _write(files: dict[str, bytes], folder: str) -> None:

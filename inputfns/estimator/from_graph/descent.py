@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -45,6 +46,7 @@ class Descent:
         self._norm = None if clip_norm is None else _above_zero("clip_norm", clip_norm)
         self._bounds = None if clip_value is None else _bounds(clip_value)
         with loss.graph.as_default():
+            self._state = [variable.name for variable in optimizer.variables()]
             trainable = tf.compat.v1.trainable_variables()
             pairs = optimizer.compute_gradients(loss) if trainable else []
         self._pairs = [pair for pair in pairs if pair[0] is not None]
@@ -69,6 +71,13 @@ class Descent:
                 in_graph = tf.is_symbolic_tensor(value) or isinstance(value, tf.Operation)
                 return graph.as_graph_element(value.name) if in_graph else value
 
+            def reuse(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+                """The graph has the optimizer's variables already if the user called minimize."""
+                name = str(arguments["name"]).rstrip("/")
+                made = [each for each in self._state if each.endswith(f"/{name}:0")]
+                found = variables.get(f"{name}:0", variables[made[0]] if len(made) == 1 else None)
+                return create(**arguments) if found is None else found
+
             global_step = copied(tf.compat.v1.train.get_global_step(self._loss.graph))
             if global_step is None:
                 global_step = tf.compat.v1.train.create_global_step()
@@ -81,7 +90,8 @@ class Descent:
             if trainers > 1:
                 loss, gradients, before = _shared(Exchange(trainers, rows), loss, gradients, before)
             pairs = list(zip(self._clipped(gradients), trained, strict=True))
-            with tf.control_dependencies(before):  # The loss must come from the old weights.
+            # The loss must come from the old weights.
+            with tf.control_dependencies(before), tf.variable_creator_scope(reuse):
                 applied = optimizer.apply_gradients(pairs, global_step)
             with tf.control_dependencies([applied]):
                 limits = [

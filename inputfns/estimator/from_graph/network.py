@@ -133,7 +133,7 @@ def _scores(loss: Any, metrics: Any) -> dict[str, tf.Tensor]:
         raise ArgumentTypeError("metrics must be a dict from a name to a tensor.")
     scores = dict(metrics or {})
     for name, metric in scores.items():
-        if name == "loss":
+        if name == "loss" and loss is not None and metric is not loss:
             raise InputError("evaluate reports 'loss' itself. Give that metric another name.")
         if not tf.is_symbolic_tensor(metric) or metric.shape.rank not in (0, None):
             raise ArgumentTypeError(

@@ -62,7 +62,6 @@ def test_the_place_is_that_of_tf_estimator(cluster, job, index, expected, monkey
         (tf_config({"chief": A[:1], "master": A[1:2]}, "chief"), "and has 2"),
         (tf_config({"chief": A[0]}, "chief"), "must be a list"),
         (tf_config({"chief": ["127.0.0.1"]}, "chief"), "host:port"),
-        (tf_config({"chief": A[:1], "workers": A[1:]}, "chief"), "job 'workers'"),
         (tf_config({"chief": A[:1], "ps": A[:1]}, "chief"), "several tasks"),
         (tf_config({"master": A[:1]}, "evaluator"), "Rename"),
     ],
@@ -71,6 +70,11 @@ def test_a_malformed_tf_config_is_named(text, message, monkeypatch):
     monkeypatch.setenv("TF_CONFIG", text)
     with pytest.raises(ifn.InputError, match=message):
         ifn.RunConfig()
+
+
+def test_a_job_that_may_be_misspelled_is_a_warning():
+    with pytest.warns(UserWarning, match="job 'workers'.*Did you mean 'worker'"):
+        assert config_of({"chief": A[:1], "workers": A[1:]}, "chief").num_worker_replicas == 1
 
 
 def test_a_cluster_that_cannot_train_is_refused(tmp_path):
