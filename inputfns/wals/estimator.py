@@ -11,7 +11,14 @@ import numpy as np
 import pandas as pd
 
 from inputfns.arguments import not_negative, one_of, whole_number
-from inputfns.errors import ArgumentTypeError, InputError, MissingFileError, listed, suggest
+from inputfns.errors import (
+    ArgumentTypeError,
+    InputError,
+    MissingFileError,
+    StorageError,
+    listed,
+    suggest,
+)
 from inputfns.estimator.run_config import RunConfig, with_model_dir
 from inputfns.wals import fitting
 from inputfns.wals.inputs import features
@@ -123,6 +130,7 @@ class WALSMatrixFactorization(Recommender):
             )
         self._client = client
         self._config = with_model_dir(config, model_dir)
+        self._is_unsaved = False
         if "://" in (self.model_dir or ""):
             raise InputError(f"model_dir is the URI {self.model_dir}. Give a local folder.")
         if seed is None:
@@ -177,11 +185,22 @@ class WALSMatrixFactorization(Recommender):
         _require_callable(input_fn)
         if monitors:
             raise InputError("WALS has no session for monitors to hook. Read `history` instead.")
-        if self._config.in_cluster:
+        if (
+            self._config.num_worker_replicas != 1
+            or self._config.num_ps_replicas
+            or not self._config.is_chief
+        ):
             raise InputError(
                 "TF_CONFIG describes a cluster, each of whose processes would train a copy. "
                 "Unset it and pass a Dask client=, or use WALSModel on parameter servers."
             )
+        with checkpoint.claimed(self.model_dir):
+            self._fit(input_fn, steps, max_steps)
+        return self
+
+    def _fit(self, input_fn: Callable[..., Any], steps: int | None, max_steps: int | None) -> None:
+        if self._is_unsaved:
+            self._save(self._fitted())
         known = self._restore(to_train=True) or self._state
         limits = loop.limits(
             known.progress if known else Progress(),
@@ -195,7 +214,7 @@ class WALSMatrixFactorization(Recommender):
             warnings.warn(
                 f"fit did nothing: {known.progress.completed_sweeps} sweeps are complete already. "
                 "Raise max_sweeps or max_steps, or choose another model_dir to start again.",
-                stacklevel=2,
+                stacklevel=3,
             )
         else:
             if known:
@@ -207,7 +226,6 @@ class WALSMatrixFactorization(Recommender):
             known = self._train(input_fn, known, limits)
         self._state = known
         self._forget()
-        return self
 
     train = fit
 
@@ -277,24 +295,33 @@ class WALSMatrixFactorization(Recommender):
 
     def _train(self, input_fn: Any, working: State, limits: loop.Limits) -> State:
         problem = fitting.Problem(input_fn, working, self._objective)
-        options: dict[str, Any] = {"max_sweeps": self._max_sweeps, "solver": self._method}
-        options |= {"seed": self._seed, "tolerance": self._tolerance}
 
         def save() -> None:
             nonlocal working
             working = problem.whole_state()
-            if self.model_dir is not None:
-                checkpoint.save(
-                    self.model_dir, Checkpoint(working, self._shards, self._objective, options)
-                )
+            self._save(working)
 
-        if self.model_dir is not None:
-            checkpoint.make_folder(self.model_dir)
         with fitting.open_sweeper(
             input_fn, problem, self._method, self._client, self._config, limits
         ) as sweeper:
             loop.train(sweeper, problem.progress, limits, self._config, save)
         return working
+
+    def _save(self, working: State) -> None:
+        """If the disk fails, the model keeps this state, and the next fit saves it first."""
+        if self.model_dir is None:
+            return
+        options: dict[str, Any] = {"max_sweeps": self._max_sweeps, "solver": self._method}
+        options |= {"seed": self._seed, "tolerance": self._tolerance}
+        try:
+            checkpoint.save(
+                self.model_dir, Checkpoint(working, self._shards, self._objective, options)
+            )
+        except StorageError:
+            self._state, self._is_unsaved = working, True
+            self._forget()
+            raise
+        self._is_unsaved = False
 
     def _restore(self, to_train: bool = False) -> State | None:
         saved = None if self.model_dir is None else checkpoint.restore(self.model_dir)
@@ -305,7 +332,7 @@ class WALSMatrixFactorization(Recommender):
             warnings.warn(
                 f"{self.model_dir} was trained with other {listed(changed)}. This model uses its "
                 "own. To keep the stored ones, open it with WALSMatrixFactorization.load.",
-                stacklevel=3,
+                stacklevel=4,
             )
         return restored
 

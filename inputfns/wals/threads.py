@@ -8,11 +8,14 @@ from __future__ import annotations
 
 import contextlib
 import contextvars
+import os
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numba
+
+from inputfns.support.machine import cpu_quota
 
 Task = TypeVar("Task")
 Result = TypeVar("Result")
@@ -43,7 +46,8 @@ def one_ahead(items: Generator[Result, None, None]) -> Generator[Result, None, N
 
 
 def _allowed() -> int:
-    return min(numba.config.NUMBA_NUM_THREADS, _MOST.get())
+    quota = None if "NUMBA_NUM_THREADS" in os.environ else cpu_quota()
+    return min(numba.config.NUMBA_NUM_THREADS, _MOST.get(), quota or _MOST.get())
 
 
 @contextlib.contextmanager

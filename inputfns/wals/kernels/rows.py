@@ -237,6 +237,7 @@ def cholesky(
     weighted = at(plain, GATHERED * stride)
     c = at(weighted, GATHERED * stride)
     right, floor = at(c, stride), at(c, 2 * stride)
+    partial = floor  # They are never in use together.
     losses = weights = 0.0
 
     for i in range(len(rows.indptr) - 1):
@@ -249,6 +250,8 @@ def cholesky(
         for start in range(rows.indptr[i], rows.indptr[i + 1], GATHERED):
             count, own = min(GATHERED, rows.indptr[i + 1] - start), at(indices, start)
             _weigh(c, own, count, rows.row_weights[i], col_weights, at(entry_weights, start), has)
+            for col in range(0, width, LANES):  # Summing in two stages keeps a long row's digits.
+                store(at(partial, col), zeros(ONE))
             for e in range(count):
                 source = at(v, np.int64(own[e]) * width)
                 later = at(v, np.int64(indices[min(start + e + GATHERED, last)]) * width)
@@ -260,7 +263,8 @@ def cholesky(
                     piece = load(at(source, col), ONE)
                     store(at(plain, e * stride + col), piece)
                     store(at(weighted, e * stride + col), c[e] * piece)
-                    store(at(right, col), load(at(right, col), ONE) + t * piece)
+                    store(at(partial, col), load(at(partial, col), ONE) + t * piece)
+            _add_scaled(right, partial, np.float32(1), 0, width)
             for top in range(0, dimension, TILE):
                 add_outer_products(a, weighted, plain, stride, count, top, width, 1)
         for k in range(dimension):

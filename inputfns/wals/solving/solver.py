@@ -11,6 +11,7 @@ from inputfns.wals.kernels.dense import TILE, add_gramian, aligned, multiply, pa
 from inputfns.wals.kernels.rows import AHEAD, GATHERED, Rows, cholesky, conjugate_gradient
 from inputfns.wals.kernels.simd import LANES
 from inputfns.wals.matrices.block import Block
+from inputfns.wals.solving import precise
 from inputfns.wals.threads import in_threads, spans
 
 METHODS = ("auto", "exact", "cg")
@@ -105,13 +106,13 @@ class Solver:
         self._borrowed = storage is not None and not self._exact
         if self._exact:
             self._fixed = padded(fixed) if storage is None else storage
-            self._gramian = padded(gramian)[: self._dimension]
+            self._gramian, self._wide_gramian = padded(gramian)[: self._dimension], gramian
             return
 
         eigenvalues, basis = np.linalg.eigh(gramian)
         # Below this an eigenvalue is rounding, and dividing by it would magnify noise.
         eigenvalues = np.maximum(eigenvalues, 1e-7 * eigenvalues[-1])
-        self._eigenvalues = padded(eigenvalues[None])[0]
+        self._eigenvalues, self._wide_gramian = padded(eigenvalues[None])[0], np.diag(eigenvalues)
         self._basis = padded(basis)[: self._dimension]
         self._inverse_basis = padded(basis.T)[: self._dimension]
         if storage is not None:
@@ -148,25 +149,38 @@ class Solver:
             )
         weights = _each(row_weights * self._scale, len(factors))
         penalties = _each(regularization, len(factors))
-        solve_rows = self._solve_exactly if self._exact else self._solve_by_gradient
+        entry_weights = _ONES if block.weights is None else block.weights
+        entries = block.indices, block.values, entry_weights, self._col_weights
+        whole = Rows(block.indptr, *entries, weights, penalties, self._unobserved_weight)
+        heavy = set(precise.heavy_rows(whole).tolist())
+        long = set(np.flatnonzero(np.diff(block.indptr) > precise.LONG_ROW).tolist())
 
         def work(span: slice) -> Totals:
-            rows = Rows(
-                block.indptr[span.start : span.stop + 1],
-                block.indices,
-                block.values,
-                _ONES if block.weights is None else block.weights,
-                self._col_weights,
-                weights[span],
-                penalties[span],
-                self._unobserved_weight,
+            rows = whole._replace(
+                indptr=block.indptr[span.start : span.stop + 1],
+                row_weights=weights[span],
+                regularization=penalties[span],
             )
-            solved, (loss, further) = solve_rows(rows, factors[span])
+            if span.start in heavy or (span.start in long and self._exact):
+                solved, sums = self._solve_precisely(rows)
+            elif self._exact:
+                solved, sums = self._solve_exactly(rows, factors[span])
+            else:
+                solved, sums = self._solve_by_gradient(rows, factors[span], span.start in long)
             factors[span] = solved[: span.stop - span.start, : self._dimension]
-            return Totals(loss, penalty(factors[span], penalties[span]), further)
+            return Totals(sums[0], penalty(factors[span], penalties[span]), sums[1])
 
-        parts = in_threads(work, _balanced_spans(block.indptr))
+        parts = in_threads(work, _balanced_spans(block.indptr, heavy | long))
         return Totals(*np.sum([(0.0, 0.0, 0.0), *parts], axis=0))
+
+    def _solve_precisely(self, rows: Rows) -> _Solved:
+        """Solve one row, in the basis that the fixed factors are in."""
+        found = padded(precise.solve_row(rows, self._fixed, self._wide_gramian)[None])
+        sums = precise.row_sums(rows, self._fixed, self._wide_gramian, found[0])
+        if self._exact:
+            return found, sums
+        multiply(found, self._inverse_basis, solved := aligned(1, self._dimension))
+        return solved, sums
 
     def _solve_exactly(self, rows: Rows, start: np.ndarray) -> _Solved:
         solved = aligned(*start.shape)
@@ -174,7 +188,7 @@ class Solver:
         scratch = aligned(width + 2 * GATHERED + 3, max(width + 1, GATHERED))
         return solved, cholesky(rows, self._fixed, self._gramian, solved, scratch)
 
-    def _solve_by_gradient(self, rows: Rows, start: np.ndarray) -> _Solved:
+    def _solve_by_gradient(self, rows: Rows, start: np.ndarray, is_long: bool) -> _Solved:
         rotated, solved = aligned(*start.shape), aligned(*start.shape)
         self._rotate(start, rotated)
         room = int(np.diff(rows.indptr).max()) + 4 + AHEAD
@@ -188,6 +202,8 @@ class Solver:
             np.zeros(room, np.int64),
             (0,) * (rotated.shape[1] // LANES),
         )
+        if is_long:
+            sums = precise.row_sums(rows, self._fixed, self._wide_gramian, rotated[0])
         multiply(rotated, self._inverse_basis, solved)
         return solved, sums
 
@@ -210,9 +226,13 @@ def _each(weights: Weights, count: int) -> np.ndarray:
     return np.full(count, weights, np.float32)
 
 
-def _balanced_spans(indptr: np.ndarray) -> list[slice]:
-    """Cut rows into runs of about equal work, the largest first so that threads end together."""
+def _balanced_spans(indptr: np.ndarray, alone: set[int]) -> list[slice]:
+    """Cut rows into runs of about equal work, the largest first so that threads end together.
+
+    Each of the rows `alone` is a run of its own.
+    """
     cost = indptr - indptr[0] + _ROW_COST * np.arange(len(indptr))
     cuts = np.searchsorted(cost, np.arange(0, cost[-1], _TASK_COST))
-    runs = [slice(*pair) for pair in pairwise(sorted({*cuts.tolist(), len(indptr) - 1}))]
+    edges = {*cuts.tolist(), len(indptr) - 1, *alone, *(row + 1 for row in alone)}
+    runs = [slice(*pair) for pair in pairwise(sorted(edges))]
     return sorted(runs, key=lambda run: cost[run.start] - cost[run.stop])

@@ -20,6 +20,7 @@ import contextlib
 import json
 import os
 import uuid
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +29,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.arguments import not_negative, whole_number
-from inputfns.errors import InputError, listed
+from inputfns.errors import InputError, StorageError, listed
+from inputfns.support.locks import Busy, locked
 from inputfns.wals.matrices.ids import IdTable
 from inputfns.wals.matrices.matrix import COLS, ROWS, SIDES
 from inputfns.wals.solving.settings import Objective, checked_weights
@@ -67,16 +69,29 @@ class Checkpoint(NamedTuple):
         }
 
 
-def make_folder(model_dir: str) -> None:
-    """Make sure that a checkpoint can be written, before any work is spent on one."""
+@contextlib.contextmanager
+def claimed(model_dir: str | None) -> Iterator[None]:
+    """Make sure that this fit alone can write a checkpoint, before any work is spent on one."""
+    if model_dir is None:
+        yield
+        return
     try:
         os.makedirs(model_dir, exist_ok=True)
     except OSError as error:
         raise InputError(f"model_dir cannot be made: {error}. Choose another folder.") from None
     if not os.access(model_dir, os.W_OK):
         raise InputError(f"model_dir {model_dir} cannot be written. Choose another folder.")
-    for draft in Path(model_dir).glob(f".{_FILE}.*.tmp"):  # Left by a process killed as it saved.
-        draft.unlink(missing_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(locked(model_dir))
+        except Busy:
+            raise InputError(
+                f"another fit is training in {model_dir}, and one would overwrite the other. "
+                "Wait for it to end, or choose another model_dir."
+            ) from None
+        for draft in Path(model_dir).glob(f".{_FILE}.*.tmp"):  # Left by a killed process.
+            draft.unlink(missing_ok=True)
+        yield
 
 
 def save(model_dir: str, checkpoint: Checkpoint) -> None:
@@ -109,6 +124,11 @@ def save(model_dir: str, checkpoint: Checkpoint) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(Path(model_dir, _FILE))
+    except OSError as error:
+        raise StorageError(
+            f"cannot save the model in {model_dir}: {error.strerror or error}. It is kept in "
+            "memory, and any earlier checkpoint is whole. Free some space, and call fit again."
+        ) from error
     finally:
         draft.unlink(missing_ok=True)
 

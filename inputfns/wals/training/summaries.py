@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 
 from inputfns.estimator.run_config import RunConfig
@@ -21,11 +22,30 @@ def summary_writer(config: RunConfig, folder: str = "") -> Iterator[Write]:
 
     from inputfns.estimator.summaries import event_writer, write_values
 
-    def write(values: Mapping[str, float], step: int) -> None:
-        write_values(writer, values, step)
-        writer.flush()
+    def attempt(work: Callable[[], object]) -> None:
+        """A full disk must not end training, or its sweeps would be lost for a chart."""
+        try:
+            work()
+        except tf.errors.OpError as error:
+            warnings.warn(
+                f"cannot write summaries in {config.model_dir}: {error.message}", stacklevel=1
+            )
+            writers.clear()
 
-    with contextlib.ExitStack() as stack:
+    def start() -> None:
         with tf.Graph().as_default():
-            writer = stack.enter_context(event_writer(tf.io.gfile.join(config.model_dir, folder)))
+            path = tf.io.gfile.join(config.model_dir, folder)
+            writers.append(stack.enter_context(event_writer(path)))
+
+    def write(values: Mapping[str, float], step: int) -> None:
+        for writer in writers:
+            write_values(writer, values, step)
+            attempt(writer.flush)
+
+    stack = contextlib.ExitStack()
+    writers: list[tf.compat.v1.summary.FileWriter] = []
+    attempt(start)
+    try:
         yield write
+    finally:
+        attempt(stack.close)

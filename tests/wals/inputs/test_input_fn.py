@@ -73,7 +73,7 @@ def test_unsorted_files_a_frame_and_scipy_give_the_same_factors(tmp_path):
         [datetime.time(1), datetime.time(2)],
         [datetime.date(2020, 1, 1), datetime.date(2021, 1, 1)],
         [decimal.Decimal("1.10"), decimal.Decimal("2.25")],
-        [uuid.UUID(int=1), uuid.UUID(int=2)],
+        *[[uuid.UUID(int=1), uuid.UUID(int=2)]] * hasattr(pa, "uuid"),  # since pyarrow 18
     ],
     ids=lambda ids: repr(ids[-1]),
 )
@@ -89,7 +89,6 @@ def test_ids_of_any_type_come_back_from_model_dir(ids, budget, tmp_path):
     assert len(model.recommend(data.row_ids, exclude=data)) == len(ids) * (len(ids) - 1)
 
 
-@pytest.mark.skipif(int(pa.__version__.split(".")[0]) < 18, reason="Arrow cannot cast views")
 @pytest.mark.parametrize("budget", [1, 1 << 20])
 def test_text_ids_as_polars_gives_them(budget):
     users = pa.array(SMALL["user"].tolist(), pa.string_view())
@@ -154,7 +153,7 @@ def test_nan_in_a_sparse_matrix_is_named():
 
 
 def test_raw_ids_as_a_shape_are_refused_at_once(monkeypatch):
-    monkeypatch.setattr(room, "_memory", lambda: 64 << 30)
+    monkeypatch.setattr(room, "memory_bytes", lambda: 64 << 30)
     sparse = scipy.sparse.coo_matrix(([1, 1, 1], ([0, 5, 2**30], [1, 2, 3])), (2 * 10**9,) * 2)
     with pytest.raises(ifn.InputError, match=r"357\.6 GiB.* pass the table"):
         ifn.wals_input_fn(sparse)
