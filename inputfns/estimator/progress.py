@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import sys
 
 import tqdm
@@ -9,11 +10,12 @@ import tqdm
 
 def progress_bar(total: int | None, unit: str, description: str) -> tqdm.tqdm:
     """Return a bar that shows on a terminal or in a notebook, and is silent anywhere else."""
-    if _in_notebook():
+    notebook = _in_notebook()
+    if notebook and importlib.util.find_spec("ipywidgets"):  # Older tqdm raises without it.
         from tqdm.auto import tqdm as notebook_bar  # Looks for widgets as it is imported.
 
         return notebook_bar(total=total, unit=unit, desc=description)
-    visible = sys.stderr is not None and sys.stderr.isatty()
+    visible = notebook or (sys.stderr is not None and sys.stderr.isatty())
     return _Bar(total=total, unit=unit, desc=description, disable=not visible, miniters=1)
 
 
