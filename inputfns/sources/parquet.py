@@ -6,33 +6,28 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import hashlib
 import re
 import sys
 from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from inputfns.errors import InputError
 from inputfns.sources import parquet_chunks, parquet_types, saved_shards, schemas
 from inputfns.sources.arrays import dtype_of
 from inputfns.sources.base import BaseSource, Chunks, Origin, Survey, numbered, spread
+from inputfns.sources.parquet_footers import LOCAL_BUFFER, parquet_file, read_footer, summarise
 from inputfns.storage.file import File, for_each_file, name_of
 from inputfns.storage.listing import Paths, find_files
 from inputfns.storage.retries import wait_or_raise, with_retries
 
 _INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")  # of pandas, and of Dask
-_TAIL_BYTES = 1 << 16
-_LOCAL_BUFFER, _REMOTE_BUFFER = 1 << 16, 1 << 20
+_REMOTE_BUFFER = 1 << 20
 _PAGE_BYTES = 1 << 20  # the usual limit of a data page, and of a dictionary page
 _FOOTERS_KEPT = 16
 _GROUPS_SURVEYED = 32
-
-# Spark's INT96 times go past the year 2262, where nanoseconds overflow unnoticed.
-_open_parquet = functools.partial(pq.ParquetFile, coerce_int96_timestamp_unit="us")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,7 +62,7 @@ class ParquetSource(BaseSource):
 
     def _summarise_files(self) -> Iterator[tuple[str, pa.Schema]]:
         """Note each file's row groups and yield its schema. Footers are too big to keep all."""
-        for number, summary in enumerate(for_each_file(_summary, self.files)):
+        for number, summary in enumerate(for_each_file(summarise, self.files)):
             first_row, schema = 0, summary.schema
             for index, rows in enumerate(summary.group_rows):
                 self.groups.append(Group(number, index, first_row))
@@ -120,7 +115,7 @@ class ParquetSource(BaseSource):
         footer = self._footers.get(number)
         if footer is None:
             file = self.files[number]
-            parquet, digest, _ = _read_footer(file)
+            parquet, digest, _ = read_footer(file)
             if digest != self._digests[number]:
                 raise file.changed()
             footer = parquet_chunks.Footer(parquet)
@@ -182,10 +177,10 @@ class ParquetSource(BaseSource):
         coded = self._coded([each for each in stored if each.column not in plain])
         with file.open() as handle:
             open_parquet = functools.partial(
-                _open_parquet,
+                parquet_file,
                 handle,
                 metadata=self.footer(group.file).metadata,
-                buffer_size=_LOCAL_BUFFER if file.is_local else _REMOTE_BUFFER,
+                buffer_size=LOCAL_BUFFER if file.is_local else _REMOTE_BUFFER,
                 pre_buffer=not file.is_local and rows <= chunk_rows,
                 page_checksum_verification=True,
             )
@@ -262,7 +257,7 @@ class ParquetSource(BaseSource):
             writer = self.footer(number).metadata.created_by or ""
             page = float("inf") if "DuckDB" in writer else _PAGE_BYTES
             sizes = [chunk.total_uncompressed_size for chunk in chunks]
-            held = sum(2 * min(size, 1.5 * page) + min(size, _LOCAL_BUFFER) for size in sizes)
+            held = sum(2 * min(size, 1.5 * page) + min(size, LOCAL_BUFFER) for size in sizes)
             reader_bytes = max(reader_bytes, held)
             if not self.files[number].is_local:
                 buffer_bytes = max(buffer_bytes, sum(min(size, _REMOTE_BUFFER) for size in sizes))
@@ -300,77 +295,6 @@ def _with_dense_vectors(
             elif column in sizes and pa.types.is_struct(array.type):
                 columns[column] = parquet_types.dense(array, sizes[column], column, origin)
         yield pa.record_batch(columns)
-
-
-class _Summary(NamedTuple):
-    schema: pa.Schema
-    group_rows: list[int]
-    digest: str
-    stamp: saved_shards.Stamp | None
-    problems: dict[str, str]
-    vectors: dict[str, int | None]
-    """The size of the first of each column of Spark's vectors."""
-
-
-def _summary(file: File) -> _Summary:
-    parquet, digest, length = _read_footer(file)
-    footer = parquet.metadata
-    schemas.check_width(footer.num_columns, file.name)
-    problems = parquet_types.unreadable(parquet, file.name)
-    vectors: dict[str, int | None] = dict.fromkeys(parquet_types.spark_vectors(parquet))
-    may_be_encrypted = parquet_types.may_be_encrypted(parquet, length)
-    if vectors or may_be_encrypted:
-        with file.open() as handle:
-            whole = _open_parquet(
-                handle, metadata=footer, buffer_size=_LOCAL_BUFFER, pre_buffer=False
-            )
-            problems |= parquet_types.encrypted(whole, file.name) if may_be_encrypted else {}
-            for name in vectors.keys() - problems.keys():
-                batches = whole.iter_batches(64, columns=[name], use_threads=False)
-                sizes = (parquet_types.vector_sizes(each[name]).drop_null() for each in batches)
-                vectors[name] = next((each[0].as_py() for each in sizes if len(each)), None)
-    # Some writers get the file's total wrong, so the row groups count.
-    counts = [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
-    stamp = saved_shards.stamp_of(file.name, footer.metadata or {})
-    return _Summary(parquet.schema_arrow, counts, digest, stamp, problems, vectors)
-
-
-def _tail(handle: pa.NativeFile) -> bytes:
-    size = handle.size()
-    return handle.read_at(min(size, _TAIL_BYTES), max(size - _TAIL_BYTES, 0))
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
-
-
-def _read_footer(file: File) -> tuple[pq.ParquetFile, str, int]:
-    """Return the footer, its digest, which covers sizes and statistics, and its length."""
-    with file.open() as handle:
-        tail = _tail(handle)
-        length = int.from_bytes(tail[-8:-4], "little") + 8
-        if tail[-4:] != b"PAR1" or length > file.size:
-            raise InputError(f"{file.name} {_why_not_parquet(handle, tail)}")
-        raw = tail[-length:] if length <= len(tail) else handle.read_at(length, file.size - length)
-    try:
-        return _open_parquet(pa.BufferReader(b"PAR1" + raw)), _digest(raw), length - 8
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(
-            f"cannot read the footer of {file.name}: {error}. Write or copy the file again."
-        ) from error
-
-
-def _why_not_parquet(handle: pa.NativeFile, tail: bytes) -> str:
-    if not tail:
-        return "is empty (0 bytes). Write it again, or remove it."
-    if tail.endswith(b"PARE"):
-        return "is encrypted, which is not supported. Write a decrypted copy."
-    if handle.read_at(4, 0) == b"PAR1":
-        return "is cut short: it has no Parquet footer. Write or copy the file again."
-    return (
-        "is not a Parquet file. Leave it out with a glob such as '*.parquet', or read it with "
-        "csv_input_fn or json_input_fn."
-    )
 
 
 def _has_null(chunk: pq.ColumnChunkMetaData) -> bool:

@@ -18,8 +18,9 @@ from inputfns.arguments import whole_number
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.text import numbers, records, totals
 from inputfns.sources.text.cells import POINT, Evidence, Examiner, Spelling
-from inputfns.sources.text.dialect import ONE_COLUMN, Dialect, fitting, quotings, sniff
+from inputfns.sources.text.dialect import Dialect, fitting, quotings, sniff
 from inputfns.sources.text.format import Columns, TextFormat
+from inputfns.sources.text.headers import ONE_COLUMN
 from inputfns.sources.text.source import Piece, TextSource
 from inputfns.sources.text.verdicts import Findings, settle
 
