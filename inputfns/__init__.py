@@ -15,39 +15,41 @@ if TYPE_CHECKING:
     from inputfns import export as export
     from inputfns import inputs as inputs
     from inputfns import shards as shards
-    from inputfns.estimator.cluster.barrier import Barrier as Barrier
-    from inputfns.estimator.contrib import MetricSpec as MetricSpec
-    from inputfns.estimator.contrib import ModelFnOps as ModelFnOps
+    from inputfns.estimator.contrib.model_fn_ops import MetricSpec as MetricSpec
+    from inputfns.estimator.contrib.model_fn_ops import ModelFnOps as ModelFnOps
+    from inputfns.estimator.contrib.sk_compat import SKCompat as SKCompat
+    from inputfns.estimator.distributed.barrier import Barrier as Barrier
     from inputfns.estimator.divergence.diagnosis import diagnose as diagnose
     from inputfns.estimator.divergence.guard import DivergenceError as DivergenceError
     from inputfns.estimator.estimator import Estimator as Estimator
-    from inputfns.estimator.exporting.exporters import BestExporter as BestExporter
-    from inputfns.estimator.exporting.exporters import Exporter as Exporter
-    from inputfns.estimator.exporting.exporters import FinalExporter as FinalExporter
-    from inputfns.estimator.exporting.exporters import LatestExporter as LatestExporter
-    from inputfns.estimator.hooks import CheckpointSaverHook as CheckpointSaverHook
-    from inputfns.estimator.hooks import CheckpointSaverListener as CheckpointSaverListener
-    from inputfns.estimator.hooks import FeedFnHook as FeedFnHook
-    from inputfns.estimator.hooks import FinalOpsHook as FinalOpsHook
-    from inputfns.estimator.hooks import GlobalStepWaiterHook as GlobalStepWaiterHook
-    from inputfns.estimator.hooks import LoggingTensorHook as LoggingTensorHook
-    from inputfns.estimator.hooks import NanLossDuringTrainingError as NanLossDuringTrainingError
-    from inputfns.estimator.hooks import NanTensorHook as NanTensorHook
-    from inputfns.estimator.hooks import ProfilerHook as ProfilerHook
-    from inputfns.estimator.hooks import SecondOrStepTimer as SecondOrStepTimer
-    from inputfns.estimator.hooks import SessionRunArgs as SessionRunArgs
-    from inputfns.estimator.hooks import SessionRunContext as SessionRunContext
-    from inputfns.estimator.hooks import SessionRunHook as SessionRunHook
-    from inputfns.estimator.hooks import SessionRunValues as SessionRunValues
-    from inputfns.estimator.hooks import StepCounterHook as StepCounterHook
-    from inputfns.estimator.hooks import StopAtStepHook as StopAtStepHook
-    from inputfns.estimator.hooks import SummarySaverHook as SummarySaverHook
-    from inputfns.estimator.hooks import VocabInfo as VocabInfo
+    from inputfns.estimator.export.exporters import BestExporter as BestExporter
+    from inputfns.estimator.export.exporters import Exporter as Exporter
+    from inputfns.estimator.export.exporters import FinalExporter as FinalExporter
+    from inputfns.estimator.export.exporters import LatestExporter as LatestExporter
+    from inputfns.estimator.hooks.standard import CheckpointSaverHook as CheckpointSaverHook
+    from inputfns.estimator.hooks.standard import CheckpointSaverListener as CheckpointSaverListener
+    from inputfns.estimator.hooks.standard import FeedFnHook as FeedFnHook
+    from inputfns.estimator.hooks.standard import FinalOpsHook as FinalOpsHook
+    from inputfns.estimator.hooks.standard import GlobalStepWaiterHook as GlobalStepWaiterHook
+    from inputfns.estimator.hooks.standard import LoggingTensorHook as LoggingTensorHook
+    from inputfns.estimator.hooks.standard import (
+        NanLossDuringTrainingError as NanLossDuringTrainingError,
+    )
+    from inputfns.estimator.hooks.standard import NanTensorHook as NanTensorHook
+    from inputfns.estimator.hooks.standard import ProfilerHook as ProfilerHook
+    from inputfns.estimator.hooks.standard import SecondOrStepTimer as SecondOrStepTimer
+    from inputfns.estimator.hooks.standard import SessionRunArgs as SessionRunArgs
+    from inputfns.estimator.hooks.standard import SessionRunContext as SessionRunContext
+    from inputfns.estimator.hooks.standard import SessionRunHook as SessionRunHook
+    from inputfns.estimator.hooks.standard import SessionRunValues as SessionRunValues
+    from inputfns.estimator.hooks.standard import StepCounterHook as StepCounterHook
+    from inputfns.estimator.hooks.standard import StopAtStepHook as StopAtStepHook
+    from inputfns.estimator.hooks.standard import SummarySaverHook as SummarySaverHook
+    from inputfns.estimator.hooks.standard import VocabInfo as VocabInfo
     from inputfns.estimator.orchestration import EvalSpec as EvalSpec
     from inputfns.estimator.orchestration import TrainSpec as TrainSpec
     from inputfns.estimator.orchestration import train_and_evaluate as train_and_evaluate
     from inputfns.estimator.run_config import RunConfig as RunConfig
-    from inputfns.estimator.sk_compat import SKCompat as SKCompat
     from inputfns.estimator.spec import EstimatorSpec as EstimatorSpec
     from inputfns.estimator.spec import ModeKeys as ModeKeys
     from inputfns.estimator.warm_start import WarmStartSettings as WarmStartSettings

@@ -1,12 +1,12 @@
 """The inputs and outputs of a SavedModel, under the names of `tf.estimator.export`."""
 
-from inputfns.estimator.exporting.outputs import (
+from inputfns.estimator.export.outputs import (
     ClassificationOutput,
     ExportOutput,
     PredictOutput,
     RegressionOutput,
 )
-from inputfns.estimator.exporting.receivers import (
+from inputfns.estimator.export.receivers import (
     ServingInputReceiver,
     TensorServingInputReceiver,
     build_parsing_serving_input_receiver_fn,

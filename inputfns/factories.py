@@ -8,12 +8,12 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from inputfns.errors import ArgumentTypeError
-from inputfns.pipeline import classic
+from inputfns.pipeline import tf1_compat
 from inputfns.pipeline.counted import CountedFeed
 from inputfns.pipeline.options import Options
-from inputfns.sources.batches import arrow_source, frames_source
+from inputfns.sources.arrow import arrow_source, frames_source
 from inputfns.sources.custom import CustomSource, Source
-from inputfns.sources.parquet import ParquetSource
+from inputfns.sources.parquet.source import ParquetSource
 from inputfns.sources.reader import Reader
 from inputfns.sources.text.csv import CsvSource
 from inputfns.sources.text.json import JsonSource
@@ -188,8 +188,10 @@ def numpy_input_fn(
         num_threads: Checked, and without effect: no thread count changes the order.
         **options: The options that all factories share.
     """
-    checked = classic.options(batch_size, num_epochs, shuffle, queue_capacity, num_threads, options)
-    return RowsInputFn(classic.numpy_feed(x, y, checked), tensors_in_graph=True)
+    checked = tf1_compat.options(
+        batch_size, num_epochs, shuffle, queue_capacity, num_threads, options
+    )
+    return RowsInputFn(tf1_compat.numpy_feed(x, y, checked), tensors_in_graph=True)
 
 
 def pandas_input_fn(
@@ -216,8 +218,10 @@ def pandas_input_fn(
         target_column: The name under which `nulls`, `dtypes` and `transform` see `y`.
         **options: The options that all factories share.
     """
-    checked = classic.options(batch_size, num_epochs, shuffle, queue_capacity, num_threads, options)
-    return RowsInputFn(classic.pandas_feed(x, y, target_column, checked), tensors_in_graph=True)
+    checked = tf1_compat.options(
+        batch_size, num_epochs, shuffle, queue_capacity, num_threads, options
+    )
+    return RowsInputFn(tf1_compat.pandas_feed(x, y, target_column, checked), tensors_in_graph=True)
 
 
 def generator_input_fn(
@@ -247,8 +251,10 @@ def generator_input_fn(
     options["pad_value"] = pad_value
     if shuffle in (None, 0, 1):  # of the three originals, only this one took more than a bool
         shuffle = bool(shuffle)
-    checked = classic.options(batch_size, num_epochs, shuffle, queue_capacity, num_threads, options)
-    feed = classic.generator_feed(x, target_key, queue_capacity, checked)
+    checked = tf1_compat.options(
+        batch_size, num_epochs, shuffle, queue_capacity, num_threads, options
+    )
+    feed = tf1_compat.generator_feed(x, target_key, queue_capacity, checked)
     return RowsInputFn(feed, tensors_in_graph=True)
 
 

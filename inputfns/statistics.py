@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from inputfns.arguments import whole_number
 from inputfns.errors import InputError
 from inputfns.estimator.calling import call_input_fn
 from inputfns.estimator.divergence.batches import values_of
-from inputfns.pipeline.moments import ColumnStats, Tally, feed_stats, named_parts
-from inputfns.pipeline.scaling import LONE_FEATURE, LONE_LABEL, Standardize
+from inputfns.pipeline.report.standardize import LONE_FEATURE, LONE_LABEL, Standardize
+from inputfns.pipeline.report.statistics import ColumnStats, Tally, feed_stats, named_parts
+from inputfns.support.arguments import whole_number
 from inputfns.tensors.failures import original_errors
 from inputfns.tensors.rows_input_fn import feed_of
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import tensorflow as tf
 
-from inputfns.pipeline.feed import Run
+from inputfns.pipeline.base import Run
 from inputfns.tensors.failures import original_errors
 
 ROOT = Path(__file__).resolve().parents[1]

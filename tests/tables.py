@@ -5,11 +5,11 @@ import threading
 import numpy as np
 import pyarrow as pa
 
+from inputfns.pipeline.base import Run
 from inputfns.pipeline.counted import CountedFeed
-from inputfns.pipeline.feed import Run
 from inputfns.pipeline.options import Options
 from inputfns.sources.memory import ColumnsSource
-from inputfns.sources.parquet import ParquetSource
+from inputfns.sources.parquet.source import ParquetSource
 
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 

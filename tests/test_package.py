@@ -6,7 +6,7 @@ import inspect
 import pytest
 
 import inputfns as ifn
-from inputfns.estimator.from_graph.estimator import GraphEstimator
+from inputfns.from_graph.estimator import GraphEstimator
 from inputfns.wals.inputs.input_fn import WALSInputFn
 from tests.support import ROOT
 

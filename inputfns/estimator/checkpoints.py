@@ -14,8 +14,8 @@ import tensorflow as tf
 from inputfns.errors import MissingFileError
 
 if TYPE_CHECKING:
+    from inputfns.estimator.hooks.steps import Steps
     from inputfns.estimator.model import Model
-    from inputfns.estimator.steps import Steps
 
 _DRAFT = re.compile(
     r"model\.ckpt-\d+_temp(_[0-9a-f]+)?"

@@ -12,23 +12,23 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from inputfns.arguments import step_count
 from inputfns.errors import ArgumentTypeError, InputError, suggest
-from inputfns.estimator import evaluation, prediction, training
-from inputfns.estimator.accounts import RunSummary
-from inputfns.estimator.arrays import chosen_input_fn, joined
 from inputfns.estimator.calling import call_model_fn, check_model_fn
 from inputfns.estimator.checkpoints import find_checkpoint, latest_checkpoint, warn_of_no_checkpoint
-from inputfns.estimator.cluster import roles
-from inputfns.estimator.cluster.record import Recorder, lone_step
+from inputfns.estimator.contrib.arrays import chosen_input_fn, joined
+from inputfns.estimator.distributed import roles
+from inputfns.estimator.distributed.record import Recorder, lone_step
+from inputfns.estimator.loops import evaluation, prediction, training
+from inputfns.estimator.loops.run_stats import RunSummary
+from inputfns.estimator.loops.session import default_session_config
 from inputfns.estimator.model import Recipe
 from inputfns.estimator.run_config import RunConfig, with_attributes, with_model_dir
-from inputfns.estimator.session import default_session_config
 from inputfns.estimator.spec import ModeKeys, checked_hooks, checked_instances
 from inputfns.estimator.warm_start import warm_start_settings
+from inputfns.support.arguments import step_count
 
 if TYPE_CHECKING:
-    from inputfns.estimator.from_graph.estimator import GraphEstimator
+    from inputfns.from_graph.estimator import GraphEstimator
 
 Path = str | os.PathLike[str]
 
@@ -69,7 +69,7 @@ class Estimator:
     @staticmethod
     def from_graph(**arguments: Any) -> GraphEstimator:
         """Return an estimator for a graph on placeholders. Its manual page has the arguments."""
-        from inputfns.estimator.from_graph.estimator import GraphEstimator
+        from inputfns.from_graph.estimator import GraphEstimator
 
         return GraphEstimator(**arguments)
 
@@ -271,7 +271,7 @@ class Estimator:
         mode: str,
         strip: bool,
     ) -> bytes:
-        from inputfns.estimator.exporting.saved_model import export_saved_model
+        from inputfns.estimator.export.saved_model import export_saved_model
 
         checkpoint = find_checkpoint(path, "checkpoint_path") if path else self.latest_checkpoint()
         recipe = self._recipe

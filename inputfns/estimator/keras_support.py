@@ -20,7 +20,7 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import InputError, listed
-from inputfns.estimator.walking import ancestors
+from inputfns.estimator.graph_utils import ancestors
 
 _KEYS = tf.compat.v1.GraphKeys
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError
 from inputfns.estimator.calling import call_input_fn, call_model_fn
-from inputfns.estimator.contrib import ModelFnOps, metric_ops
+from inputfns.estimator.contrib.model_fn_ops import ModelFnOps, metric_ops
 from inputfns.estimator.feed import Feed
 from inputfns.estimator.keras_support import fresh_keras_state, metric_pair
 from inputfns.estimator.run_config import RunConfig

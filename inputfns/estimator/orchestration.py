@@ -12,13 +12,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from inputfns.arguments import not_negative, step_count
 from inputfns.errors import ArgumentTypeError, InputError, MissingFileError
 from inputfns.estimator.calling import INPUT_FN_ARGUMENTS, named_arguments
-from inputfns.estimator.cluster.following import checkpoints_to_evaluate
-from inputfns.estimator.early_stopping import warn_of_other_folders
-from inputfns.estimator.exporting.exporters import BestExporter, Exporter, LatestExporter
+from inputfns.estimator.distributed.following import checkpoints_to_evaluate
+from inputfns.estimator.export.exporters import BestExporter, Exporter, LatestExporter
+from inputfns.estimator.hooks.early_stopping import warn_of_other_folders
 from inputfns.estimator.spec import checked_hooks, checked_instances
+from inputfns.support.arguments import not_negative, step_count
 
 _START_DELAY_SECS = 120
 

@@ -9,9 +9,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from inputfns.arguments import not_negative
 from inputfns.errors import ArgumentTypeError, InputError, suggest
-from inputfns.estimator.tf_config import Jobs, read_tf_config
+from inputfns.estimator.distributed.tf_config import Jobs, read_tf_config
+from inputfns.support.arguments import not_negative
 
 _UNSET: Any = object()
 _CHECKPOINT_PERIODS = ("save_checkpoints_steps", "save_checkpoints_secs")

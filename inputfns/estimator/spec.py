@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
-from inputfns.estimator.exporting.outputs import with_default_outputs
+from inputfns.estimator.export.outputs import with_default_outputs
 
 
 class ModeKeys:

@@ -14,22 +14,23 @@ from typing import Any
 
 import numpy as np
 
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.columns import Columns
-from inputfns.pipeline.decode import decode, decode_head
-from inputfns.pipeline.feed import MOST_BLOCK_BATCHES, Blocks, Feed, Run
-from inputfns.pipeline.layout import Naming, choose_columns
-from inputfns.pipeline.leaves import check_names, columns_of, leaves_of
+from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Blocks, Feed, Run
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.decode import decode, decode_head
+from inputfns.pipeline.columns.fields import check_names, columns_of, leaves_of
+from inputfns.pipeline.columns.layout import Naming, choose_columns
+from inputfns.pipeline.columns.ops import Columns
+from inputfns.pipeline.columns.selection import Selection
+from inputfns.pipeline.columns.transform import SAMPLE_ROWS
 from inputfns.pipeline.options import Options
-from inputfns.pipeline.order import Windowing
-from inputfns.pipeline.plan import Plan, Stride
-from inputfns.pipeline.selection import Selection
-from inputfns.pipeline.shuffle import sizing, windowing
+from inputfns.pipeline.order import windowing
+from inputfns.pipeline.order.permutations import Windowing
+from inputfns.pipeline.order.plan import Plan, Stride
+from inputfns.pipeline.shuffle import sizing
 from inputfns.pipeline.shuffle.dictionaries import dictionaries_for
 from inputfns.pipeline.shuffle.readers import Reading, WholeReader, WindowReader
 from inputfns.pipeline.shuffle.row_queue import RowQueue
 from inputfns.pipeline.shuffle.row_size import RowSize
-from inputfns.pipeline.transform import SAMPLE_ROWS
 from inputfns.sources.base import (
     BaseSource,
     Chunks,

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from inputfns.arguments import one_of, whole_number
 from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
+from inputfns.support.arguments import one_of, whole_number
 
 WEIGHT = "_weight"
 """The feature that `remainder="pad"` adds: 1.0 for a row and 0.0 for filler."""

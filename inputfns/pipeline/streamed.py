@@ -17,19 +17,19 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError, MissingKeyError, suggest
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.columns import Columns
-from inputfns.pipeline.decode import decode, rows_with_null
-from inputfns.pipeline.feed import Blocks, Feed, Run
-from inputfns.pipeline.layout import Naming, choose_columns
-from inputfns.pipeline.leaves import check_names, leaves_of
+from inputfns.pipeline.base import Blocks, Feed, Run
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.decode import decode, rows_with_null
+from inputfns.pipeline.columns.fields import check_names, leaves_of
+from inputfns.pipeline.columns.layout import Naming, choose_columns
+from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.options import Options
-from inputfns.pipeline.plan import Plan
+from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT
 from inputfns.pipeline.shuffle.stream import shuffled
-from inputfns.pipeline.threads import Stopped
 from inputfns.sources.base import Origin
 from inputfns.sources.generator import ChunkLimit, Example, GeneratorSource
+from inputfns.support.threads import Stopped
 
 Chunks = Generator[Columns, None, None]
 

@@ -22,7 +22,7 @@ from inputfns.sources.text.csv import CsvFormat, CsvRows
 from inputfns.sources.text.decoding import count_lines, utf8_blocks, utf8_from
 from inputfns.sources.text.dialect import Dialect
 from inputfns.sources.text.records import whole_lines
-from inputfns.sources.text.verdicts import Findings
+from inputfns.sources.text.type_inference import Findings
 from inputfns.storage.file import File
 from inputfns.storage.listing import Paths
 

@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 
 from inputfns.errors import InputError
-from inputfns.pipeline.filters import RowFilter
+from inputfns.pipeline.columns.filters import RowFilter
 from inputfns.shards import dtypes, frames
 from inputfns.shards.regrouping import even_bounds, grouped
 from inputfns.shards.scheduling import active_client, compute, task
@@ -21,7 +21,7 @@ from inputfns.shards.shards import SHARD_BYTES
 from inputfns.shards.storing import Layout, constant
 from inputfns.sources import schemas
 from inputfns.sources.base import require_columns
-from inputfns.sources.parquet import ParquetSource
+from inputfns.sources.parquet.source import ParquetSource
 
 
 class _Cut(NamedTuple):

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from inputfns.arguments import one_of, whole_number
 from inputfns.errors import ArgumentTypeError, InputError, suggest
-from inputfns.pipeline.filters import RowFilter
+from inputfns.pipeline.columns.filters import RowFilter
 from inputfns.shards import dtypes
 from inputfns.shards.csv import CsvReader
 from inputfns.shards.json import NANOSECONDS, JsonReader
@@ -23,6 +22,7 @@ from inputfns.shards.text import Wishes, text_layout
 from inputfns.sources.text.dialect import SPACES
 from inputfns.storage.file_systems import configured
 from inputfns.storage.listing import Paths
+from inputfns.support.arguments import one_of, whole_number
 
 _PACKINGS = ("infer", "gzip", "bz2", "xz", "zstd", "zip", None)
 # Values of pandas' other arguments that ask for what is done anyway, or only choose a way to do it.

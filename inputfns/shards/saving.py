@@ -16,14 +16,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from pyarrow import fs as pafs
 
-from inputfns.arguments import one_of
 from inputfns.errors import ArgumentTypeError, InputError, StorageError
 from inputfns.shards import frames
 from inputfns.shards.scheduling import task
 from inputfns.shards.storing import Layout
 from inputfns.sources import schemas
-from inputfns.sources.saved_shards import KEY, PART, STAGED, VERSION
+from inputfns.sources.parquet.saved_shards import KEY, PART, STAGED, VERSION
 from inputfns.storage.file_systems import redacted, resolve
+from inputfns.support.arguments import one_of
 
 _GROUP_ROWS = 1 << 17
 

@@ -13,12 +13,12 @@ import dask
 import pandas as pd
 from dask.delayed import Delayed
 
-from inputfns.arguments import not_negative, whole_number
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.shards import frames, regrouping, saving
 from inputfns.shards.scheduling import task
 from inputfns.shards.storing import Layout, constant, settled, shard_names, store
 from inputfns.storage.file_systems import configured
+from inputfns.support.arguments import not_negative, whole_number
 
 SHARD_BYTES = 32 << 20
 

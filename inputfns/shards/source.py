@@ -16,8 +16,8 @@ from inputfns.shards.scheduling import client_for, compute, task
 from inputfns.shards.shards import Shards, layout_of
 from inputfns.shards.storing import Run, Spilled, constant, pin, pinned
 from inputfns.sources import schemas
+from inputfns.sources.arrow import frame_batch, require_some_columns
 from inputfns.sources.base import BaseSource, Chunks, Origin, numbered, require_columns, spread
-from inputfns.sources.batches import frame_batch, require_some_columns
 from inputfns.sources.memory import digest_of
 from inputfns.sources.scratch import Scratch, compacted, in_pieces
 

@@ -31,7 +31,7 @@ from inputfns.sources.arrays import TEXT
 from inputfns.sources.text.cells import DATES, NUMBERS
 from inputfns.sources.text.decoding import Bookmark
 from inputfns.sources.text.format import TextFormat
-from inputfns.sources.text.verdicts import Findings
+from inputfns.sources.text.type_inference import Findings
 from inputfns.storage.file import File, name_of
 from inputfns.storage.listing import Paths
 

@@ -11,11 +11,11 @@ from typing import Any, Protocol
 import pandas as pd
 import pyarrow as pa
 
-from inputfns.arguments import whole_number
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources import schemas
 from inputfns.sources.arrays import to_arrow
 from inputfns.sources.base import BaseSource, Chunks, numbered
+from inputfns.support.arguments import whole_number
 
 
 class Source(Protocol):

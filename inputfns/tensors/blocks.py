@@ -12,11 +12,11 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from inputfns.pipeline import casts
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.feed import Block, Feed, Run
-from inputfns.pipeline.leaves import Leaf
-from inputfns.pipeline.plan import FIRST_STRIDE
+from inputfns.pipeline.base import Block, Feed, Run
+from inputfns.pipeline.columns import casts
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.order.plan import FIRST_STRIDE
 from inputfns.sources.arrays import aligned_empty
 from inputfns.tensors import bridge
 

@@ -24,9 +24,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from inputfns.pipeline.threads import ReadAhead
 from inputfns.sources.arrays import aligned_empty
 from inputfns.sources.confined import LATE
+from inputfns.support.threads import ReadAhead
 from inputfns.tensors import failures, interrupts
 
 Arrays = Sequence[np.ndarray]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from inputfns.errors import InputError
-from inputfns.pipeline.feed import Run
+from inputfns.pipeline.base import Run
 from inputfns.pipeline.options import Options
 
 

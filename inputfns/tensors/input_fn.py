@@ -10,10 +10,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from inputfns.arguments import whole_number
-from inputfns.pipeline.coverage import describe_reader
-from inputfns.pipeline.description import Column, Description
-from inputfns.pipeline.feed import Run
+from inputfns.pipeline.base import Run
+from inputfns.pipeline.report.coverage import describe_reader
+from inputfns.pipeline.report.description import Column, Description
+from inputfns.support.arguments import whole_number
 
 _built: weakref.WeakKeyDictionary[tf.Graph, list[tuple[InputFn, Run]]] = weakref.WeakKeyDictionary()
 

@@ -13,13 +13,13 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from inputfns.arguments import whole_number
 from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
-from inputfns.pipeline.casts import BadValue, convert
-from inputfns.pipeline.feed import Run
-from inputfns.pipeline.transform import run_transform
+from inputfns.pipeline.base import Run
+from inputfns.pipeline.columns.casts import BadValue, convert
+from inputfns.pipeline.columns.transform import run_transform
 from inputfns.sources.confined import LATE
 from inputfns.sources.reader import END, Reader, as_arrays, field_name
+from inputfns.support.arguments import whole_number
 from inputfns.tensors import bridge
 from inputfns.tensors.input_fn import InputFn, with_our_options
 

@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import InputError, listed
-from inputfns.pipeline.feed import Feed, Run
+from inputfns.pipeline.base import Feed, Run
 from inputfns.tensors.callers import is_training, steps_at_a_time
 
 _FILE = "inputfns-resume.json"

@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from inputfns.pipeline.coverage import describe_feed
-from inputfns.pipeline.description import Column, Description
-from inputfns.pipeline.feed import Feed, Run
+from inputfns.pipeline.base import Feed, Run
+from inputfns.pipeline.report.coverage import describe_feed
+from inputfns.pipeline.report.description import Column, Description
 from inputfns.tensors.blocks import batches_of
 from inputfns.tensors.callers import run_for
 from inputfns.tensors.input_fn import InputFn, with_our_options

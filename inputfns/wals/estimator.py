@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from inputfns.arguments import not_negative, one_of, whole_number
 from inputfns.errors import (
     ArgumentTypeError,
     InputError,
@@ -20,10 +19,11 @@ from inputfns.errors import (
     suggest,
 )
 from inputfns.estimator.run_config import RunConfig, with_model_dir
+from inputfns.support.arguments import not_negative, one_of, whole_number
 from inputfns.wals import fitting
 from inputfns.wals.inputs import features
 from inputfns.wals.matrices.matrix import COLS, ROWS
-from inputfns.wals.room import require_room_for_factors
+from inputfns.wals.memory_limits import require_room_for_factors
 from inputfns.wals.serving.assessment import Assessor
 from inputfns.wals.serving.recommender import Recommender
 from inputfns.wals.solving.settings import Objective, initial_factors, side_weights

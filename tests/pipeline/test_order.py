@@ -3,7 +3,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inputfns.pipeline.order import Permutation, Route, Slices, Windowing, scattered, window_order
+from inputfns.pipeline.order.permutations import (
+    Permutation,
+    Route,
+    Slices,
+    Windowing,
+    scattered,
+    window_order,
+)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inputfns import InputError
-from inputfns.pipeline.plan import Plan
+from inputfns.pipeline.order.plan import Plan
 
 
 @st.composite

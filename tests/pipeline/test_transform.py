@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.pipeline.transform import SAMPLE_ROWS
+from inputfns.pipeline.columns.transform import SAMPLE_ROWS
 from tests.support import batches, rows, write
 from tests.tables import feed_of, read
 

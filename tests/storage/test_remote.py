@@ -18,7 +18,7 @@ from werkzeug.serving import WSGIRequestHandler, make_server
 
 import inputfns as ifn
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
-from inputfns.sources.parquet import ParquetSource
+from inputfns.sources.parquet.source import ParquetSource
 from inputfns.storage import file_systems, retries
 from tests.support import rows
 from tests.tables import feed_of, read, values_of

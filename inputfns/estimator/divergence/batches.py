@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from inputfns.estimator.model import Model
-from inputfns.pipeline.moments import named_parts
+from inputfns.pipeline.report.statistics import named_parts
 from inputfns.tensors.input_fn import built_in
 from inputfns.tensors.rows_input_fn import feed_of
 

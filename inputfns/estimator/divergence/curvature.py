@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from inputfns.estimator.walking import PYTHON_OPS, ancestors
+from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
 
 _MOST_PRODUCTS = 60
 _TOLERANCE = 1e-5

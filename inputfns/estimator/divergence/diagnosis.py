@@ -12,17 +12,17 @@ from typing import Any
 
 import tensorflow as tf
 
-from inputfns.arguments import whole_number
 from inputfns.errors import InputError
 from inputfns.estimator.divergence.batches import numbers_read
 from inputfns.estimator.divergence.curvature import Curvature
 from inputfns.estimator.divergence.tracing import Tracer, forward_op, user_line, writers
 from inputfns.estimator.estimator import Estimator, recipe_of
+from inputfns.estimator.graph_utils import ancestors
 from inputfns.estimator.keras_support import with_layer_updates
+from inputfns.estimator.loops.session import open_session
 from inputfns.estimator.model import Model
-from inputfns.estimator.session import open_session
 from inputfns.estimator.spec import ModeKeys
-from inputfns.estimator.walking import ancestors
+from inputfns.support.arguments import whole_number
 
 _OUTPUTS = ("checkpoint", "model.ckpt", "events.out.", "graph.pbtxt")
 

@@ -12,9 +12,9 @@ from inputfns.errors import listed
 from inputfns.estimator.checkpoints import training_savers
 from inputfns.estimator.divergence.batches import RecentBatches, numbers_read
 from inputfns.estimator.divergence.causes import Losses, find_cause
+from inputfns.estimator.graph_utils import ancestors
+from inputfns.estimator.hooks.steps import Steps
 from inputfns.estimator.model import Model
-from inputfns.estimator.steps import Steps
-from inputfns.estimator.walking import ancestors
 
 
 class DivergenceError(tf.compat.v1.train.NanLossDuringTrainingError):

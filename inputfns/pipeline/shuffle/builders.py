@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.columns import Column
-from inputfns.pipeline.leaves import Leaf
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.ops import Column
 from inputfns.sources.arrays import aligned_empty
 
 

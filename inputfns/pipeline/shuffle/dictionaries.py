@@ -9,8 +9,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.leaves import Leaf
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.fields import Leaf
 from inputfns.pipeline.shuffle.sizing import Allowance
 
 _MOST_VALUES_A_ROW = 4  # beyond this, looking up a piece's values costs more than codes save

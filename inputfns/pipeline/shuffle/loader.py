@@ -13,17 +13,17 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.columns import Column, Columns
-from inputfns.pipeline.decode import decode
-from inputfns.pipeline.leaves import Leaf, columns_of
-from inputfns.pipeline.order import Slice, Slices
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.decode import decode
+from inputfns.pipeline.columns.fields import Leaf, columns_of
+from inputfns.pipeline.columns.ops import Column, Columns
+from inputfns.pipeline.order.permutations import Slice, Slices
 from inputfns.pipeline.shuffle.dictionaries import SharedDictionary
 from inputfns.pipeline.shuffle.sizing import ColumnGroup, Sizes
 from inputfns.pipeline.shuffle.spilling import RowCache, SpilledRows
 from inputfns.pipeline.shuffle.window import Sink
-from inputfns.pipeline.threads import Job, Stopped
 from inputfns.sources.base import BaseSource, Origin
+from inputfns.support.threads import Job, Stopped
 
 LaterSlices = Callable[[int], Sequence[Slice]]
 """From a piece to the slices of it that later windows take."""

@@ -12,9 +12,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.columns import Columns
-from inputfns.pipeline.order import Slices, StoredOrder
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.ops import Columns
+from inputfns.pipeline.order.permutations import Slices, StoredOrder
 from inputfns.pipeline.shuffle.loader import Decoding, LaterSlices, Loader
 from inputfns.pipeline.shuffle.sizing import ColumnGroup
 from inputfns.pipeline.shuffle.spilling import RowCache, SpilledRows

@@ -11,16 +11,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.decode import decode
-from inputfns.pipeline.leaves import columns_of
-from inputfns.pipeline.order import Key, Order, Permutation, Route, Slices, Windowing, window_order
-from inputfns.pipeline.plan import Plan, Span
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.decode import decode
+from inputfns.pipeline.columns.fields import columns_of
+from inputfns.pipeline.order.permutations import (
+    Key,
+    Order,
+    Permutation,
+    Route,
+    Slices,
+    Windowing,
+    window_order,
+)
+from inputfns.pipeline.order.plan import Plan, Span
 from inputfns.pipeline.shuffle.loader import Decoding, LaterSlices, Loader
 from inputfns.pipeline.shuffle.oversized import sections
 from inputfns.pipeline.shuffle.window import Part, Window, held_bytes
-from inputfns.pipeline.threads import Job
 from inputfns.sources.base import Origin, RandomAccessSource
+from inputfns.support.threads import Job
 
 # A window is planned at up to 0.35 budgets, and all the data at up to 1. Beyond these it is cut up.
 _WINDOW_SHARE, _WHOLE_SHARE = 0.5, 1.25

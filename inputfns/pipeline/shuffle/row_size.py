@@ -8,9 +8,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.decode import decode_head
-from inputfns.pipeline.leaves import Leaf, columns_of
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.decode import decode_head
+from inputfns.pipeline.columns.fields import Leaf, columns_of
 from inputfns.sources.base import BaseSource, spread
 
 _SAMPLED_PIECES, _SAMPLED_ROWS = 8, 256

@@ -7,9 +7,9 @@ import math
 import threading
 from collections.abc import Sequence
 
-from inputfns.pipeline.leaves import Leaf, columns_of
-from inputfns.pipeline.order import Windowing
-from inputfns.pipeline.shuffle.windowing import DataSize, reader_allowance
+from inputfns.pipeline.columns.fields import Leaf, columns_of
+from inputfns.pipeline.order.permutations import Windowing
+from inputfns.pipeline.order.windowing import DataSize, reader_allowance
 from inputfns.sources.base import Survey
 from inputfns.support.machine import cores
 

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.columns import Columns
-from inputfns.pipeline.leaves import Leaf
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.ops import Columns
 from inputfns.support.spill import Extent, SpillCache
 
 

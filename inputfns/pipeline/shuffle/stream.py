@@ -9,11 +9,11 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.columns import Columns
-from inputfns.pipeline.leaves import Leaf
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.options import Options
-from inputfns.pipeline.order import Key, Permutation
+from inputfns.pipeline.order.permutations import Key, Permutation
 from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT, block_bytes
 from inputfns.pipeline.shuffle.spilling import RowCache, SpilledRows
 

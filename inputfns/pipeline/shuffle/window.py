@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.columns import Column, Columns
-from inputfns.pipeline.leaves import Leaf
-from inputfns.pipeline.order import Order
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.ops import Column, Columns
+from inputfns.pipeline.order.permutations import Order
 from inputfns.pipeline.shuffle.builders import ArrayBuilder, RaggedBuilder, array_builders
 from inputfns.pipeline.shuffle.dictionaries import SharedDictionary
 from inputfns.pipeline.shuffle.sizing import Allowance, ColumnGroup

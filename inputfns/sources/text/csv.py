@@ -14,7 +14,6 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from inputfns.arguments import whole_number
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.text import numbers, records, totals
 from inputfns.sources.text.cells import POINT, Evidence, Examiner, Spelling
@@ -22,7 +21,8 @@ from inputfns.sources.text.dialect import Dialect, fitting, quotings, sniff
 from inputfns.sources.text.format import Columns, TextFormat
 from inputfns.sources.text.headers import ONE_COLUMN
 from inputfns.sources.text.source import Piece, TextSource
-from inputfns.sources.text.verdicts import Findings, settle
+from inputfns.sources.text.type_inference import Findings, settle
+from inputfns.support.arguments import whole_number
 
 T = TypeVar("T")
 

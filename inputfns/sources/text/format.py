@@ -17,7 +17,7 @@ from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.sources import schemas
 from inputfns.sources.text.cells import Spelling
 from inputfns.sources.text.decoding import COMPRESSED, check_encoding
-from inputfns.sources.text.verdicts import Findings, Verdict
+from inputfns.sources.text.type_inference import Findings, Verdict
 from inputfns.storage.file import File
 from inputfns.storage.listing import Paths, find_files
 

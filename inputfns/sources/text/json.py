@@ -22,7 +22,7 @@ from inputfns.sources.text.decoding import owned
 from inputfns.sources.text.format import Columns, TextFormat
 from inputfns.sources.text.json_records import Records, invalid, record_blocks
 from inputfns.sources.text.source import Piece, TextSource
-from inputfns.sources.text.verdicts import Findings, settle
+from inputfns.sources.text.type_inference import Findings, settle
 
 SUFFIXES = (".json", ".jsonl", ".ndjson")
 _MOST_GROWTH = 3  # of the text, in scratch space

@@ -18,7 +18,7 @@ from inputfns.sources.base import BaseSource, Chunks, numbered
 from inputfns.sources.scratch import Scratch
 from inputfns.sources.text.decoding import utf8_blocks
 from inputfns.sources.text.format import TextFormat
-from inputfns.sources.text.verdicts import Findings
+from inputfns.sources.text.type_inference import Findings
 from inputfns.storage.file import File, name_of
 from inputfns.storage.listing import Paths
 

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from inputfns.sources.text import numbers
 from inputfns.sources.text.cells import NUMBERS
 from inputfns.sources.text.records import Lines
-from inputfns.sources.text.verdicts import Findings
+from inputfns.sources.text.type_inference import Findings
 
 _LABEL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totale|totaal)\b\s*:?")
 _MOST_NOTES = 5

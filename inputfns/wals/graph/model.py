@@ -8,13 +8,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from inputfns.arguments import not_negative, whole_number
 from inputfns.errors import ArgumentTypeError, InputError
+from inputfns.support.arguments import not_negative, whole_number
 from inputfns.wals.graph import steps as model_steps
 from inputfns.wals.graph.variables import Sharding, Side, View, scatter
 from inputfns.wals.matrices.block import MOST_POSITIONS
 from inputfns.wals.matrices.matrix import COLS, ROWS
-from inputfns.wals.room import require_room_for_factors
+from inputfns.wals.memory_limits import require_room_for_factors
 
 Update = tuple[Any, Any, Any, Any, Any]
 

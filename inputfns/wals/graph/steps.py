@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from inputfns.arguments import not_negative
 from inputfns.errors import InputError
+from inputfns.support.arguments import not_negative
 from inputfns.wals.matrices.batch import batch_of
 from inputfns.wals.matrices.block import Block
 from inputfns.wals.solving.losses import errors

@@ -12,8 +12,8 @@ import tensorflow as tf
 from inputfns.errors import InputError, listed
 from inputfns.estimator.calling import call_input_fn
 from inputfns.estimator.feed import Feed
+from inputfns.estimator.graph_utils import varies
 from inputfns.estimator.run_config import RunConfig
-from inputfns.estimator.walking import varies
 from inputfns.tensors.failures import original_errors
 from inputfns.wals.inputs.features import INPUTS, PROJECT_ROW, PROJECTION_WEIGHTS
 from inputfns.wals.matrices.batch import Batch, batch_of

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from inputfns.arguments import one_of, whole_number
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.pipeline.options import DEFAULT_BUDGET, check_shard
 from inputfns.sources.base import BaseSource
+from inputfns.support.arguments import one_of, whole_number
 from inputfns.wals.inputs.tables import table_of
 from inputfns.wals.matrices.building import Recipe, scipy_matrix, table_matrix
 from inputfns.wals.matrices.canonical import DUPLICATES

@@ -9,9 +9,9 @@ from typing import Any
 import pandas as pd
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.sources.arrow import arrow_source, frames_source
 from inputfns.sources.base import BaseSource
-from inputfns.sources.batches import arrow_source, frames_source
-from inputfns.sources.parquet import ParquetSource
+from inputfns.sources.parquet.source import ParquetSource
 from inputfns.sources.text import csv, json
 from inputfns.sources.text.decoding import COMPRESSED
 from inputfns.storage.file import File
@@ -42,7 +42,7 @@ def table_of(
     value, weight = (None if name is None else str(name) for name in (value, weight))
     names = Names(str(row), str(col), value, weight)
     if source is None:
-        from inputfns.wals.inputs.delivered import delivered_source
+        from inputfns.wals.inputs.from_input_fn import delivered_source
 
         source = delivered_source(data, names, budget)
     return source, names

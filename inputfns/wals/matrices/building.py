@@ -13,7 +13,7 @@ from inputfns.errors import InputError
 from inputfns.shards.scheduling import active_client
 from inputfns.shards.source import ShardsSource
 from inputfns.sources.base import BaseSource, require_columns, scan
-from inputfns.sources.parquet import ParquetSource
+from inputfns.sources.parquet.source import ParquetSource
 from inputfns.wals.matrices.buckets import block_entries, bucket_sort, fits
 from inputfns.wals.matrices.canonical import both_sides
 from inputfns.wals.matrices.entries import (

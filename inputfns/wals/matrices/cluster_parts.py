@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from inputfns.shards.source import ShardsSource
 from inputfns.sources.base import BaseSource, Origin
-from inputfns.sources.parquet import ParquetSource
+from inputfns.sources.parquet.source import ParquetSource
 from inputfns.wals.matrices.entries import (
     COLS,
     ROWS,

@@ -14,7 +14,7 @@ from inputfns.sources.base import BaseSource, Origin, scan
 from inputfns.sources.scratch import size_of
 from inputfns.wals.matrices.block import MOST_POSITIONS
 from inputfns.wals.matrices.ids import IdCollector, IdTable, decoded, encode
-from inputfns.wals.room import require_room
+from inputfns.wals.memory_limits import require_room
 from inputfns.wals.threads import in_threads, one_ahead
 
 ROWS, COLS = 0, 1

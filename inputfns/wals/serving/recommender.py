@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from inputfns.arguments import one_of, whole_number
 from inputfns.errors import InputError
+from inputfns.support.arguments import one_of, whole_number
 from inputfns.wals.inputs.input_fn import WALSInputFn
 from inputfns.wals.matrices.ids import as_index
 from inputfns.wals.matrices.matrix import COLS, ROWS, SIDES

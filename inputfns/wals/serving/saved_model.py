@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from inputfns.estimator.exporting.saved_model import new_export
+from inputfns.estimator.export.saved_model import new_export
 from inputfns.wals.matrices.ids import IdTable
 from inputfns.wals.matrices.matrix import COLS, ROWS
 from inputfns.wals.serving.matching import Matched

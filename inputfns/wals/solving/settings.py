@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from inputfns.arguments import not_negative
 from inputfns.errors import InputError
+from inputfns.support.arguments import not_negative
 from inputfns.wals.solving.solver import Weights
 
 

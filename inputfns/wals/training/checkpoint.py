@@ -28,8 +28,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from inputfns.arguments import not_negative, whole_number
 from inputfns.errors import InputError, StorageError, listed
+from inputfns.support.arguments import not_negative, whole_number
 from inputfns.support.locks import Busy, locked
 from inputfns.wals.matrices.ids import IdTable
 from inputfns.wals.matrices.matrix import COLS, ROWS, SIDES

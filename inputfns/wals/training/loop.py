@@ -11,10 +11,10 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from inputfns.arguments import whole_number
 from inputfns.errors import InputError
-from inputfns.estimator.progress import progress_bar
+from inputfns.estimator.loops.progress import progress_bar
 from inputfns.estimator.run_config import RunConfig
+from inputfns.support.arguments import whole_number
 from inputfns.wals.inputs.feeds import EndOfInput
 from inputfns.wals.solving.settings import Objective
 from inputfns.wals.solving.solver import Totals, Weights, penalty

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.estimator.cluster.roll import Roll
+from inputfns.estimator.distributed.membership import Roll
 from tests.estimator.cluster_support import (
     BATCH,
     ROWS,

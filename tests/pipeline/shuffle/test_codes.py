@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import inputfns as ifn
-from inputfns.pipeline.feed import Run
+from inputfns.pipeline.base import Run
 from tests.support import rows, write
 
 ROWS = 30_000

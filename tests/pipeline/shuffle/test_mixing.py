@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.pipeline.feed import Run
+from inputfns.pipeline.base import Run
 from tests.support import feed_batches, write
 
 ROWS = 1_000_000

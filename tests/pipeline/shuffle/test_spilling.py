@@ -17,9 +17,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import inputfns as ifn
-from inputfns.pipeline.feed import Run
+from inputfns.pipeline.base import Run
 from inputfns.pipeline.shuffle import sizing, stream
-from inputfns.sources.parquet import ParquetSource
+from inputfns.sources.parquet.source import ParquetSource
 from inputfns.support.spill import SpillFile
 from tests.support import batches, feed_batches, open_scratch, run_python, scratch_bytes, write
 

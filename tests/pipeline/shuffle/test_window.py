@@ -2,9 +2,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from inputfns.pipeline import columns as ops
-from inputfns.pipeline.leaves import leaves_of
-from inputfns.pipeline.order import Permutation
+from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns.fields import leaves_of
+from inputfns.pipeline.order.permutations import Permutation
 from inputfns.pipeline.shuffle.sizing import ColumnGroup
 from inputfns.pipeline.shuffle.spilling import RowCache
 from inputfns.pipeline.shuffle.window import Window

@@ -9,7 +9,6 @@ import pytest
 import scipy.sparse
 
 import inputfns as ifn
-from inputfns.wals import room
 from tests.wals.plain import factors, fit, ratings, read
 
 ROWS, COLS = ifn.WALSMatrixFactorization.INPUT_ROWS, ifn.WALSMatrixFactorization.INPUT_COLS

@@ -1,0 +1,1 @@
+"""What programs for `tf.contrib.learn` need."""

@@ -1,0 +1,138 @@
+"""Plays this process's role in the training of a TF_CONFIG cluster."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from inputfns.errors import InputError
+from inputfns.estimator.checkpoints import latest_checkpoint
+from inputfns.estimator.distributed.membership import (
+    DONE,
+    FAILED,
+    STARTING,
+    STOPPING,
+    WORKING,
+    Roll,
+    pauses,
+)
+from inputfns.estimator.distributed.record import Recorder
+from inputfns.estimator.distributed.team import TABLE, Team, chief_status
+from inputfns.estimator.loops.run_stats import RunSummary
+from inputfns.estimator.model import Model, Recipe
+from inputfns.estimator.run_config import RunConfig, with_attributes
+from inputfns.estimator.spec import ModeKeys
+
+Loop = Callable[[Model, Team], RunSummary]
+
+# By address. TensorFlow cannot stop a server, so one serves all the calls of a process.
+_servers: dict[str, Any] = {}
+_turns: collections.Counter[str] = collections.Counter()
+
+
+def check_role(config: RunConfig) -> None:
+    """Raise unless this process can take part in training."""
+    if config.task_type == "evaluator":
+        raise InputError(
+            "TF_CONFIG makes this process an evaluator, which does not train. "
+            "Call train_and_evaluate, which gives each process its role."
+        )
+    if config.task_type not in ("chief", "master", "worker", "ps"):
+        raise InputError(
+            f"TF_CONFIG makes this process a {config.task_type!r}, which does not train. "
+            'List it under "worker", or give it work of its own.'
+        )
+    if config.num_worker_replicas > 1 and not config.num_ps_replicas:
+        raise InputError(
+            f"TF_CONFIG has {config.num_worker_replicas} trainers and no parameter server, so "
+            'each would train a model of its own. Add a "ps" job.'
+        )
+
+
+def train(recipe: Recipe, input_fn: Callable[..., Any], loop: Loop) -> RunSummary:
+    """Serve variables until training ends, or run the loop on this trainer's model."""
+    config = recipe.config
+    turn = _start_server(config)
+    roll = Roll(config, TABLE, config.cluster_timeout_secs)
+    last_words = {}
+    try:
+        if config.task_type == "ps":
+            for _ in pauses():
+                roll.read()
+                if chief_status(roll, turn).has_reached(turn, DONE):
+                    return RunSummary()
+        if roll.own.has_reached(turn, DONE):
+            chief_status(roll, turn)
+            warnings.warn(
+                f"The parameter servers say that {roll.me} has finished this training before, so "
+                "it takes no step. To train anew, restart them too.",
+                stacklevel=3,
+            )
+            return RunSummary()
+        if roll.own.turn < turn:
+            roll.say(turn=turn, phase=STARTING, last_step=0)
+        # A worker that fails only falls silent, so that it can be started again.
+        last_words = {"phase": FAILED} if config.is_chief else {}
+        with Recorder(config) if config.is_chief else contextlib.nullcontext() as recorder:
+            summary = RunSummary()
+            if config.is_chief or _await_chief(roll, turn, config):
+                summary = _train(recipe, input_fn, loop, Team(roll, turn, recorder))
+        last_words = {"phase": DONE}
+        return summary
+    finally:
+        roll.close(**last_words)
+
+
+def _train(recipe: Recipe, input_fn: Callable[..., Any], loop: Loop, team: Team) -> RunSummary:
+    config = recipe.config
+    checkpoint = latest_checkpoint(config.model_dir)
+    setter = tf.compat.v1.train.replica_device_setter(
+        ps_tasks=config.num_ps_replicas,
+        worker_device=f"/job:{config.task_type}/task:{config.task_id}",
+    )
+    config = with_attributes(
+        config, device_fn=config.device_fn or setter, trainer_step=team.first_step(checkpoint)
+    )
+    warm_start = recipe.warm_start if team.leads else None
+    recipe = dataclasses.replace(recipe, config=config, warm_start=warm_start)
+    return loop(recipe.build(input_fn, ModeKeys.TRAIN, checkpoint), team)
+
+
+def _await_chief(roll: Roll, turn: int, config: RunConfig) -> bool:
+    """Wait until the variables are ready, and return whether training is still on."""
+    started, limit = time.monotonic(), config.session_creation_timeout_secs
+    for _ in pauses():
+        roll.read()
+        if (chief := chief_status(roll, turn)).has_reached(turn, WORKING):
+            break
+        if limit is not None and time.monotonic() - started > limit:
+            raise TimeoutError(
+                f"The chief has not begun to train within {limit:g} s. See its output, or raise "
+                "the RunConfig's session_creation_timeout_secs."
+            )
+    return not chief.has_reached(turn, STOPPING)
+
+
+def _start_server(config: RunConfig) -> int:
+    """Start this task's server unless it runs, and return which call this is, from 1."""
+    cluster, job, index = config.cluster_spec, config.task_type, config.task_id
+    address = cluster.task_address(job, index)
+    if address not in _servers:
+        try:
+            _servers[address] = tf.distribute.Server(
+                cluster, job, index, protocol="grpc", config=config.session_config
+            )
+        except tf.errors.OpError as error:
+            raise InputError(
+                f"{job} {index} cannot start its server at {address}: {error.message}. Free that "
+                "port, and start no tf.distribute.Server yourself."
+            ) from error
+    _turns[address] += 1
+    return _turns[address]

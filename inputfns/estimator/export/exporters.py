@@ -1,0 +1,217 @@
+"""Exporters decide which evaluated checkpoints become SavedModels, and how many stay."""
+
+from __future__ import annotations
+
+import abc
+import json
+import math
+import os
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from inputfns.errors import InputError
+from inputfns.estimator.calling import named_arguments
+from inputfns.estimator.export.saved_model import (
+    EXTRA_ASSETS,
+    check_receiver_fn,
+    checked_assets,
+    exports_in,
+)
+from inputfns.estimator.hooks.eval_history import read_history
+from inputfns.support.arguments import whole_number
+
+Metrics = Mapping[str, Any]
+
+_RECORD = "best_eval_result.json"
+_RECORD_VERSION = 1
+_COMPARED = ("best_eval_result", "current_eval_result")
+
+
+class Exporter(abc.ABC):
+    """Something that `train_and_evaluate` calls after each evaluation."""
+
+    @property
+    @abc.abstractmethod
+    def name(self) -> str:
+        """The name of this exporter's folder in `model_dir/export`."""
+
+    @abc.abstractmethod
+    def export(
+        self,
+        estimator: Any,
+        export_path: str,
+        checkpoint_path: str,
+        eval_result: Metrics,
+        is_the_final_export: bool,
+    ) -> bytes | None:
+        """Export the checkpoint into `export_path` and return the new folder, or else None."""
+
+
+class _SavedModelExporter(Exporter):
+    def __init__(
+        self,
+        name: str,
+        serving_input_receiver_fn: Any,
+        assets_extra: Mapping[str, Any] | None = None,
+        as_text: bool = False,
+        exports_to_keep: int | None = 5,
+    ) -> None:
+        check_receiver_fn(serving_input_receiver_fn)
+        if exports_to_keep is not None:
+            exports_to_keep = whole_number("exports_to_keep", exports_to_keep)
+        self._name = name
+        self._receiver_fn = serving_input_receiver_fn
+        self._assets_extra = assets_extra
+        self._as_text = as_text
+        self._exports_to_keep = exports_to_keep
+
+    @property
+    def name(self) -> str:
+        return self._name
+
+    def _save(self, estimator: Any, base: str, checkpoint: str, more: Mapping[str, str]) -> bytes:
+        folder: bytes = estimator.export_saved_model(
+            base,
+            self._receiver_fn,
+            assets_extra={**checked_assets(self._assets_extra), **more},
+            as_text=self._as_text,
+            checkpoint_path=checkpoint,
+        )
+        if self._exports_to_keep is not None:
+            for old in exports_in(os.fsdecode(base))[: -self._exports_to_keep]:
+                tf.io.gfile.rmtree(old)
+        return folder
+
+
+class LatestExporter(_SavedModelExporter):
+    """Exports after every evaluation, and keeps the newest `exports_to_keep` (None keeps all)."""
+
+    def export(
+        self,
+        estimator: Any,
+        export_path: str,
+        checkpoint_path: str,
+        eval_result: Metrics,
+        is_the_final_export: bool,
+    ) -> bytes:
+        return self._save(estimator, export_path, checkpoint_path, {})
+
+
+class FinalExporter(_SavedModelExporter):
+    """Exports once, when training has ended."""
+
+    def __init__(
+        self,
+        name: str,
+        serving_input_receiver_fn: Callable[[], Any],
+        assets_extra: Mapping[str, Any] | None = None,
+        as_text: bool = False,
+    ) -> None:
+        super().__init__(name, serving_input_receiver_fn, assets_extra, as_text, None)
+
+    def export(
+        self,
+        estimator: Any,
+        export_path: str,
+        checkpoint_path: str,
+        eval_result: Metrics,
+        is_the_final_export: bool,
+    ) -> bytes | None:
+        if not is_the_final_export:
+            return None
+        return self._save(estimator, export_path, checkpoint_path, {})
+
+
+def _has_lower_loss(best_eval_result: Metrics, current_eval_result: Metrics) -> bool:
+    if "loss" not in best_eval_result or "loss" not in current_eval_result:
+        raise InputError("BestExporter compares 'loss', which is missing. Pass a compare_fn.")
+    best, current = best_eval_result["loss"], current_eval_result["loss"]
+    return bool(current < best) or (math.isnan(best) and not math.isnan(current))
+
+
+class BestExporter(_SavedModelExporter):
+    """Exports each model that beats the best one exported so far, also across restarts.
+
+    `compare_fn(best_eval_result, current_eval_result)` says whether the current one is better; by
+    default, whether its loss is lower. Each export records its metrics. For older exports that do
+    not, the best is taken from the event files at `event_file_pattern` in `model_dir`. With
+    `event_file_pattern=None`, earlier runs are forgotten.
+    """
+
+    def __init__(
+        self,
+        name: str = "best_exporter",
+        serving_input_receiver_fn: Callable[[], Any] | None = None,
+        event_file_pattern: str | None = "eval/*.tfevents.*",
+        compare_fn: Callable[..., bool] = _has_lower_loss,
+        assets_extra: Mapping[str, Any] | None = None,
+        as_text: bool = False,
+        exports_to_keep: int | None = 5,
+    ) -> None:
+        super().__init__(name, serving_input_receiver_fn, assets_extra, as_text, exports_to_keep)
+        if set(named_arguments(compare_fn, "compare_fn", _COMPARED)) != set(_COMPARED):
+            raise InputError("compare_fn must name best_eval_result and current_eval_result.")
+        self._pattern = event_file_pattern
+        self._compare_fn = compare_fn
+        self._best: dict[str, Metrics] = {}  # By export_path: one exporter may serve many models.
+
+    def export(
+        self,
+        estimator: Any,
+        export_path: str,
+        checkpoint_path: str,
+        eval_result: Metrics,
+        is_the_final_export: bool,
+    ) -> bytes | None:
+        base = os.fsdecode(export_path)
+        if exports := exports_in(base):
+            best = self._best.get(base) or self._recall(estimator, exports[-1], eval_result)
+            if best is not None and not self._beats(best, eval_result):
+                self._best[base] = best
+                return None
+        with tempfile.TemporaryDirectory() as scratch:
+            record = os.path.join(scratch, _RECORD)
+            _write_record(record, eval_result)
+            folder = self._save(estimator, base, checkpoint_path, {_RECORD: record})
+        self._best[base] = eval_result
+        return folder
+
+    def _beats(self, best: Metrics, current: Metrics) -> bool:
+        return self._compare_fn(best_eval_result=best, current_eval_result=current)
+
+    def _recall(self, estimator: Any, newest: str, current: Metrics) -> Metrics | None:
+        if not self._pattern:
+            return None
+        record = os.path.join(newest, EXTRA_ASSETS, _RECORD)
+        if tf.io.gfile.exists(record):
+            return _read_record(record)
+        history = read_history(tf.io.gfile.glob(os.path.join(estimator.model_dir, self._pattern)))
+        history.pop(current.get("global_step", -1), None)  # The current one is written already.
+        best = None
+        for step, scalars in history.items():
+            metrics = {**scalars, "global_step": step}
+            if best is None or self._beats(best, metrics):
+                best = metrics
+        return best
+
+
+def _write_record(path: str, metrics: Metrics) -> None:
+    arrays = {name: np.asarray(value) for name, value in metrics.items()}
+    numbers = {name: each.tolist() for name, each in arrays.items() if each.dtype.kind in "biuf"}
+    with open(path, "w") as file:
+        json.dump({"version": _RECORD_VERSION, "metrics": numbers}, file)
+
+
+def _read_record(path: str) -> Metrics:
+    try:
+        with tf.io.gfile.GFile(path) as file:
+            record = json.load(file)
+        if record["version"] == _RECORD_VERSION:
+            return {name: np.asarray(value)[()] for name, value in record["metrics"].items()}
+    except (ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} is damaged. Delete it to go by the event files.") from error
+    raise InputError(f"{path} has format version {record['version']}. Upgrade inputfns to read it.")

@@ -1,0 +1,144 @@
+"""The outputs of an exported model, and the signatures that join them to its inputs."""
+
+from __future__ import annotations
+
+import abc
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.estimator.export.receivers import named_tensors
+
+_DEFAULT = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
+
+
+class ExportOutput(abc.ABC):
+    """A value in an `EstimatorSpec`'s `export_outputs`. It becomes a signature."""
+
+    @abc.abstractmethod
+    def as_signature_def(self, receiver_tensors: Mapping[str, Any]) -> Any:
+        """Return the `SignatureDef` from these inputs, or raise ValueError if they do not suit."""
+
+
+class PredictOutput(ExportOutput):
+    """Any tensors, by name. A lone tensor gets the name "output"."""
+
+    def __init__(self, outputs: Any) -> None:
+        self.outputs = {
+            "/".join(key) if isinstance(key, tuple) else key: _value_of(tensor)
+            for key, tensor in named_tensors(outputs, "outputs", "output").items()
+        }
+        for key in self.outputs:
+            if not isinstance(key, str):
+                raise ArgumentTypeError(f"An exported output needs a str as its name, not {key!r}.")
+
+    def as_signature_def(self, receiver_tensors: Mapping[str, Any]) -> Any:
+        return tf.compat.v1.saved_model.predict_signature_def(receiver_tensors, self.outputs)
+
+
+class ClassificationOutput(ExportOutput):
+    """Float `scores`, string `classes` or both, for TensorFlow Serving's Classify call."""
+
+    def __init__(self, scores: Any = None, classes: Any = None) -> None:
+        if scores is None and classes is None:
+            raise InputError("ClassificationOutput needs scores, classes or both.")
+        if classes is not None and not (tf.is_tensor(classes) and classes.dtype == tf.string):
+            raise ArgumentTypeError(
+                f"classes must be a tensor of strings, not {classes!r}. Use tf.strings.as_string."
+            )
+        self.scores = None if scores is None else _floats(scores, "scores")
+        self.classes = _value_of(classes)
+
+    def as_signature_def(self, receiver_tensors: Mapping[str, Any]) -> Any:
+        return tf.compat.v1.saved_model.classification_signature_def(
+            _examples(receiver_tensors), self.classes, self.scores
+        )
+
+
+class RegressionOutput(ExportOutput):
+    """A float `value` for each example, for TensorFlow Serving's Regress call."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = _floats(value, "value")
+
+    def as_signature_def(self, receiver_tensors: Mapping[str, Any]) -> Any:
+        examples = _examples(receiver_tensors)
+        return tf.compat.v1.saved_model.regression_signature_def(examples, self.value)
+
+
+class _DefaultOutputs(dict[str, ExportOutput]):
+    """Those that a spec was given for its predictions, and which follow if these are replaced."""
+
+
+def with_default_outputs(outputs: Any, predictions: Any) -> Any:
+    """Return a spec's `export_outputs`. Predictions that cannot be exported have none."""
+    if outputs is not None and not (isinstance(outputs, _DefaultOutputs) and len(outputs) == 1):
+        return outputs
+    try:
+        return _DefaultOutputs({_DEFAULT: PredictOutput(predictions)})
+    except (InputError, TypeError):
+        return None
+
+
+def signatures(receiver: Any, export_outputs: Any, predictions: Any) -> dict[str, Any]:
+    """Return a `SignatureDef` for each output with each group of inputs that suits it."""
+    outputs = _with_default(export_outputs, predictions)
+    groups = {"": receiver.receiver_tensors}
+    for name, group in (receiver.receiver_tensors_alternatives or {}).items():
+        groups[f"{name}:"] = group
+    made, refused = {}, []
+    for prefix, group in groups.items():
+        inputs = {str(key): tensor for key, tensor in group.items()}
+        for name, output in outputs.items():
+            try:
+                made[f"{prefix}{name}"] = output.as_signature_def(inputs)
+            except ValueError as error:
+                refused.append(f"The signature '{prefix}{name}' cannot be exported. {error}")
+    if not made:
+        raise InputError("\n".join(refused))
+    if refused:
+        warnings.warn("\n".join(refused), stacklevel=1)
+    return made
+
+
+def _with_default(outputs: Any, predictions: Any) -> dict[str, Any]:
+    if outputs is None:
+        return {_DEFAULT: PredictOutput(predictions)}
+    if not isinstance(outputs, Mapping) or not outputs:
+        raise ArgumentTypeError("export_outputs must be None, or a dict of ExportOutputs by name.")
+    for name, output in outputs.items():
+        # Going by the method admits tf.estimator's own classes, where those exist.
+        if not hasattr(output, "as_signature_def"):
+            raise ArgumentTypeError(
+                f"export_outputs[{name!r}] must be an ExportOutput, not {type(output).__name__}. "
+                "Wrap it in inputfns.export.PredictOutput."
+            )
+    if _DEFAULT not in outputs and len(outputs) > 1:
+        raise InputError(
+            f"export_outputs has {listed(outputs)}, but no default. Name one {_DEFAULT!r}."
+        )
+    return {_DEFAULT: next(iter(outputs.values())), **outputs}
+
+
+def _examples(inputs: Mapping[str, Any]) -> Any:
+    if [tensor.dtype for tensor in inputs.values()] != [tf.string]:
+        raise InputError(
+            f"It takes one input of serialized examples, but the receiver has {listed(inputs)}. "
+            "Use build_parsing_serving_input_receiver_fn, or a PredictOutput."
+        )
+    return next(iter(inputs.values()))
+
+
+def _floats(tensor: Any, role: str) -> Any:
+    if not (tf.is_tensor(tensor) and tensor.dtype.is_floating):
+        raise ArgumentTypeError(f"{role} must be a tensor of floats, not {tensor!r}. Use tf.cast.")
+    return _value_of(tensor)
+
+
+def _value_of(tensor: Any) -> Any:
+    """A signature would name a variable's handle, which no caller can read."""
+    is_variable = isinstance(tensor, tf.Variable)
+    return tf.convert_to_tensor(tensor) if is_variable else tensor

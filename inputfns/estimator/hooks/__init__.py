@@ -1,0 +1,1 @@
+"""Session hooks: what runs around each step."""

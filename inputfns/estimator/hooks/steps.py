@@ -1,0 +1,171 @@
+"""The hooks that count and report training steps.
+
+Each tensor fetched costs Python time at every step. So `Steps` alone fetches, one vector
+that holds the loss, the global step and the rest, and the hooks that come after it read them there.
+"""
+
+from __future__ import annotations
+
+import time
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from inputfns.errors import InputError
+from inputfns.estimator.graph_utils import ancestors
+from inputfns.estimator.keras_support import with_layer_updates
+from inputfns.estimator.loops.progress import progress_bar
+from inputfns.estimator.loops.run_stats import Meter, RunSummary
+from inputfns.estimator.model import Model
+
+_STALLED_RUNS, _STUCK_RUNS = 100, 1000
+_PASS_THE_STEP = (
+    "Pass global_step=tf.compat.v1.train.get_global_step() to the optimizer's minimize."
+)
+_REFRESH_SECONDS = 0.2
+
+
+class Steps(tf.compat.v1.train.SessionRunHook):
+    """Knows the global step, the loss and the rows so far, and stops at the last step."""
+
+    def __init__(self, model: Model, steps: int | None, max_steps: int | None) -> None:
+        self.step = self.runs = self.rows = 0
+        self.last_step = max_steps
+        self.loss = float("nan")
+        self._count, self._feed = steps, model.feed
+        self._stalled_runs = 0
+        self._unfinished = False
+        self._started = self._finished = self._waited = 0.0
+        self._global_step = model.global_step
+        self._true_step = tf.compat.v1.placeholder(model.global_step.dtype.base_dtype, [])
+        self._set_step = model.global_step.assign(self._true_step)
+        self.train_op = with_layer_updates(tf.group(model.spec.train_op), training=True)
+        with tf.control_dependencies([self.train_op]):
+            step_after = model.global_step.read_value()
+        self._may_advance = _may_advance(model, self.train_op)
+        self._meter = Meter(model, [self.train_op, model.spec.loss.op])
+        self.whole_step = [self.train_op, self._meter.wait]
+        """What has run once a step has both had its batch and made its update."""
+        self._is_alone = not model.config.num_ps_replicas
+        self._watched = [step_after, model.spec.loss, self._meter.rows, self._meter.wait]
+        self._values: list[float] = []
+
+    def watch(self, scalar: tf.Tensor) -> Callable[[], float]:
+        """Fetch one more number at each step, and return a getter of its latest value."""
+        self._watched.append(scalar)
+        index = len(self._watched) - 1
+        return lambda: self._values[index]
+
+    def expected(self) -> int | None:
+        """Return how many steps are to come, as far as the limit and the input tell."""
+        limits = self.last_step and self.last_step - self.step, self._feed.length
+        return min((limit for limit in limits if limit is not None), default=None)
+
+    @property
+    def is_at_limit(self) -> bool:
+        return self.last_step is not None and self.step >= self.last_step
+
+    def refresh(self, session: Any) -> None:
+        """Read the global step, which other trainers may have moved."""
+        self.step = int(session.run(self._global_step))
+
+    def correct(self, session: Any, step: int) -> None:
+        """Set the global step. No other trainer may be running."""
+        self.step = step
+        session.run(self._set_step, {self._true_step: step})
+
+    def summary(self) -> RunSummary:
+        seconds = self._finished - self._started
+        return self._meter.summary(self.runs, self.rows, seconds, self._waited)
+
+    def begin(self) -> None:
+        packed = tf.stack([tf.cast(each, tf.float64) for each in self._watched])
+        self._request = tf.compat.v1.train.SessionRunArgs(packed)
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        self.refresh(session)
+        if self.last_step is None and self._count is not None:
+            self.last_step = self.step + self._count
+        self._meter.warn_of_constants(self.last_step and self.last_step - self.step)
+
+    def before_run(self, run_context: Any) -> Any:
+        self._unfinished = True
+        if not self.runs:
+            self._started = self._finished = time.perf_counter()
+        return self._request
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._values = run_values.results.tolist()
+        step, self.loss, rows, waited = self._values[:4]
+        self._unfinished, self._finished = False, time.perf_counter()
+        self.runs += 1
+        self.rows += int(rows)
+        self._waited += waited
+        self._stalled_runs = self._stalled_runs + 1 if step == self.step else 0
+        self.step = int(step)
+        if self._stalled_runs == _STALLED_RUNS:
+            warnings.warn(
+                f"The global step has stayed at {self.step} for {_STALLED_RUNS} runs of train_op, "
+                f"so a limit on steps may never be reached. {_PASS_THE_STEP}",
+                stacklevel=1,
+            )
+        if (
+            self._stalled_runs == self.runs == _STUCK_RUNS
+            and self.last_step
+            and not self._may_advance
+        ):
+            raise InputError(
+                f"train_op does not increment the global step, which is still {self.step:,} after "
+                f"{_STUCK_RUNS:,} runs, so step {self.last_step:,} would never come. "
+                f"{_PASS_THE_STEP}"
+            )
+        if self.is_at_limit:
+            run_context.request_stop()
+
+    def end(self, session: Any) -> None:
+        """An increment that does not wait for the batch also counts the run that finds none."""
+        if self._unfinished and self._is_alone:
+            self.correct(session, self.step)
+
+
+def _may_advance(model: Model, train_op: tf.Operation) -> bool:
+    """Return whether the step may yet move: by a rare update in train_op, or by the chief."""
+    users = ancestors([train_op]).intersection(model.global_step.op.outputs[0].consumers())
+    writes = any(op.type not in ("ReadVariableOp", "Identity") for op in users)
+    return writes or not model.config.is_chief
+
+
+class Progress(tf.compat.v1.train.SessionRunHook):
+    """Shows a progress bar with the loss and the rows a second."""
+
+    def __init__(self, steps: Steps) -> None:
+        self._steps = steps
+        self._bar: Any = None
+        self._shown_step = 0
+        self._due = 0.0
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if self._bar is None:
+            self._shown_step = self._steps.step
+            self._bar = progress_bar(self._steps.expected(), "step", "Training")
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        if time.monotonic() >= self._due:
+            self._show()
+
+    def close(self) -> None:
+        """Draw the bar for the last time."""
+        if self._bar is not None:
+            self._show()
+            self._bar.close()
+
+    def _show(self) -> None:
+        if self._steps.step != self._shown_step:
+            run = self._steps.summary()
+            speed = f", {run.rows / run.seconds:,.0f} rows/s" if run.rows and run.seconds else ""
+            self._bar.set_postfix_str(f"loss={self._steps.loss:.4g}{speed}", refresh=False)
+            self._bar.update(self._steps.step - self._shown_step)
+        self._shown_step = self._steps.step
+        self._due = time.monotonic() + _REFRESH_SECONDS

@@ -1,0 +1,68 @@
+"""Keeps training from starting a step for which there is no batch."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from inputfns.estimator.graph_utils import ancestors, dense_parts, ops_behind
+from inputfns.estimator.model import Model
+
+Names = frozenset[str]
+
+
+class EndOfData(tf.compat.v1.train.SessionRunHook):
+    """Counts the batches that the session takes from a Dataset of known length.
+
+    A run that finds no batch still runs the ops that need none, such as Adam's decay. So that run
+    is cut down to the bare read, which ends the data. Hooks may take batches in runs of their own,
+    so the count is kept in the session's `run`.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._feed, self._graph = model.feed, model.graph
+        self._left = math.inf
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        ops = ops_behind(self._feed.tensors)
+        reads = [op for op in ops if op.type == "IteratorGetNext"]
+        if self._feed.length is None or len(reads) != 1:
+            return
+        [read], run, self._left = reads, session.run, self._feed.length
+        restarts = {op for op in read.inputs[0].consumers() if op.type == "MakeIterator"}
+
+        @functools.cache
+        def effects(fetched: Names, fed: Names) -> tuple[bool, bool]:
+            found = map(self._graph.as_graph_element, fetched - fed)
+            ops = ancestors((getattr(each, "op", each) for each in found), fed)
+            return read in ops, not restarts.isdisjoint(ops)
+
+        def counted_run(fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+            fed = frozenset(_names(list(feed_dict or ())))
+            takes_batch, starts_over = effects(frozenset(_names(fetches)), fed)
+            if starts_over:
+                self._left = math.inf
+            elif takes_batch:
+                if self._left <= 0:
+                    run(read)  # Raises OutOfRangeError.
+                self._left -= 1
+            return run(fetches, feed_dict, *args, **kwargs)
+
+        session.run = counted_run
+
+
+def _names(fetches: Any) -> Iterator[str]:
+    """Yield the names of the tensors and ops. `tf.nest` cannot sort a dict with hooks as keys."""
+    if isinstance(fetches, str):
+        yield fetches
+    elif isinstance(fetches, tf.Tensor | tf.Operation | tf.Variable):
+        yield fetches.name
+    elif isinstance(fetches, Mapping | list | tuple):
+        for each in fetches.values() if isinstance(fetches, Mapping) else fetches:
+            yield from _names(each)
+    else:
+        yield from _names([part for part in dense_parts(fetches) if part is not fetches])

@@ -1,0 +1,88 @@
+"""Accounts for a run's data: how many rows it saw, and how long it waited for them."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import tensorflow as tf
+
+from inputfns.estimator.graph_utils import ancestors, dense_parts, varies
+from inputfns.estimator.model import Model
+from inputfns.tensors.input_fn import built_in
+
+_MANY_STEPS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class RunSummary:
+    """What one call of `fit` or `train` did in this process. It prints as one line."""
+
+    steps: int = 0
+    rows: int | None = 0
+    """Without filler. None where the model reads no tensor with a batch dimension."""
+    seconds: float = 0.0
+    input_wait: float = 0.0
+    """The share of `seconds` that was spent waiting for data."""
+    data_rows: int | None = None
+    """The rows of an epoch, over all shards, where the input can tell."""
+    shards: int = 1
+
+    def __str__(self) -> str:
+        line = f"Trained {self.steps:,} step{'s' * (self.steps != 1)}"
+        if self.rows is not None and not self.data_rows:
+            line += f" on {self.rows:,} rows"
+        elif self.rows is not None and self.data_rows:
+            if self.rows <= self.data_rows:
+                line += f" on {self.rows:,} of {self.data_rows:,} rows"
+            else:
+                epochs = self.rows / self.data_rows
+                line += f" on {self.rows:,} rows, {epochs:,.2f} times the {self.data_rows:,}"
+                line += " that there are,"
+            line += f" as one of {self.shards} shards" * (self.shards > 1)
+        return f"{line} in {self.seconds:,.2f} s; {self.input_wait:.0%} went to waiting for input."
+
+
+class Meter:
+    """Ops that measure a step's batch. They read only what the step reads anyway."""
+
+    def __init__(self, model: Model, step: Iterable[tf.Operation]) -> None:
+        needed = ancestors(step)
+        self._inputs = [each for each in model.feed.tensors if dense_parts(each)[0].op in needed]
+        self._built = built_in(model.graph)
+        batches = [each for each in self._inputs if each.shape.rank != 0]
+        self._arrays = model.feed.arrays
+        self._counts_rows = bool(batches or self._arrays)
+        rows = _rows(batches[0]) if batches else len(self._arrays[0]) if self._arrays else 0
+        if batches and model.feed.weights is not None:
+            rows = tf.math.count_nonzero(model.feed.weights)
+        self.rows = tf.cast(rows, tf.float64)
+        asked = tf.timestamp()
+        with tf.control_dependencies([asked, *(dense_parts(each)[0] for each in self._inputs)]):
+            self.wait = tf.timestamp() - asked
+
+    def warn_of_constants(self, steps: int | None) -> None:
+        """Warn if so many steps, or endless ones for None, would all get one batch."""
+        constant = (self._inputs or self._arrays) and not varies(self._inputs)
+        if constant and (steps is None or steps >= _MANY_STEPS):
+            warnings.warn(
+                "input_fn returns constants, so every step sees the same data: input_fn is called "
+                "once, to build the graph. For a new batch at each step, pass "
+                "inputfns.reader_input_fn(reader). To repeat one batch on purpose, return "
+                "tf.data.Dataset.from_tensors(batch).repeat().",
+                stacklevel=1,
+            )
+
+    def summary(self, steps: int, rows: int, seconds: float, waited: float) -> RunSummary:
+        share = min(waited / seconds, 1.0) if seconds else 0.0
+        summary = RunSummary(steps, rows if self._counts_rows else None, seconds, share)
+        if len(self._built) != 1:
+            return summary
+        [(input_fn, run)] = self._built
+        return dataclasses.replace(summary, data_rows=input_fn.num_rows, shards=run.workers)
+
+
+def _rows(batch: Any) -> tf.Tensor:
+    return batch.nrows() if isinstance(batch, tf.RaggedTensor) else tf.shape(batch)[0]

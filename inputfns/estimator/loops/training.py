@@ -1,0 +1,86 @@
+"""The training loop, and the order of its hooks."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from inputfns.errors import InputError
+from inputfns.estimator.checkpoints import AdoptCheckpoints, SaveCheckpoints
+from inputfns.estimator.distributed.team import Team
+from inputfns.estimator.divergence.guard import Guard
+from inputfns.estimator.hooks.steps import Progress, Steps
+from inputfns.estimator.hooks.summaries import LogSteps, SaveSummaries, event_writer
+from inputfns.estimator.loops.end_of_data import EndOfData
+from inputfns.estimator.loops.run_stats import RunSummary
+from inputfns.estimator.loops.session import open_session
+from inputfns.estimator.model import Model
+
+_WRITING_HOOKS = tf.compat.v1.train.CheckpointSaverHook, tf.compat.v1.train.SummarySaverHook
+
+
+def train(
+    model: Model,
+    hooks: Sequence[Any],
+    listeners: Sequence[Any],
+    count: int | None,
+    max_steps: int | None,
+    team: Team | None = None,
+) -> RunSummary:
+    """Run train_op `count` more steps, up to step `max_steps`, or to the end of the data."""
+    spec, config = model.spec, model.config
+    user_hooks = [*hooks, *spec.training_hooks]
+    if config.is_chief:
+        user_hooks = [*spec.training_chief_hooks, *user_hooks]
+    else:
+        user_hooks = [hook for hook in user_hooks if not isinstance(hook, _WRITING_HOOKS)]
+    saves = config.is_chief and _should_save(model, user_hooks, listeners)
+    events = event_writer(config.model_dir) if config.is_chief else contextlib.nullcontext()
+    with model.scope(), events as writer:
+        steps = Steps(model, count, max_steps)
+        progress = Progress(steps)
+        saver = SaveCheckpoints(model, steps, listeners, writer) if saves else None
+        # The guard comes before anything that saves or reports.
+        ordered = [EndOfData(model), steps, team, Guard(model, steps), progress]
+        if config.is_chief:
+            ordered += [AdoptCheckpoints(model), SaveSummaries(model, steps, writer)]
+        if config.log_step_count_steps:
+            ordered.append(LogSteps(steps, config.log_step_count_steps, writer))
+        ordered = [hook for hook in (*ordered, *user_hooks, saver) if hook is not None]
+        if team is not None:
+            team.attach(model, steps, saver)
+        with contextlib.closing(progress), open_session(model, ordered, team) as session:
+            if team is None:
+                while not session.should_stop():
+                    session.run(steps.train_op)
+            else:
+                team.start()
+                while not session.should_stop() and not team.should_stop():
+                    session.run(steps.train_op)
+                team.stop_workers()
+    summary = steps.summary()
+    if config.log_step_count_steps:
+        print(summary, file=sys.stderr)
+    return summary
+
+
+def _should_save(model: Model, hooks: Sequence[Any], listeners: Sequence[Any]) -> bool:
+    """Return whether the config's checkpoints are due. A user's saver hook takes their place."""
+    if any(isinstance(hook, tf.compat.v1.train.CheckpointSaverHook) for hook in hooks):
+        if listeners:
+            raise InputError(
+                "saving_listeners cannot listen to a CheckpointSaverHook of your own. "
+                "Pass them to that hook as listeners=."
+            )
+        return False
+    periodic = bool(model.config.save_checkpoints_steps or model.config.save_checkpoints_secs)
+    if listeners and not periodic:
+        raise InputError(
+            "saving_listeners were given, but checkpoints are off. "
+            "Set save_checkpoints_steps or save_checkpoints_secs in the RunConfig."
+        )
+    return periodic

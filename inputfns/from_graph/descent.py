@@ -1,0 +1,155 @@
+"""Adds a training step to a copy of the user's graph.
+
+The optimizer's variables go in the copy, so that they have the same names however many estimators
+were made from the graph.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import tensorflow as tf
+
+from inputfns.errors import ArgumentTypeError, InputError
+from inputfns.estimator.divergence.tracing import writers
+from inputfns.estimator.graph_utils import ancestors
+from inputfns.from_graph.blueprint import Blueprint
+from inputfns.from_graph.exchange import Exchange
+from inputfns.support.arguments import not_negative
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """A graph that trains, and the names of its parts."""
+
+    blueprint: Blueprint
+    train_op: str
+    loss: str
+    global_step: str
+    rows: str
+    """A placeholder for the number of real rows in this trainer's batch."""
+
+
+class Descent:
+    """The gradients of a loss, and the way to apply them."""
+
+    def __init__(self, loss: tf.Tensor, optimizer: Any, clip_norm: Any, clip_value: Any) -> None:
+        if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
+            raise ArgumentTypeError(
+                "optimizer must be from tf.compat.v1.train, such as AdamOptimizer(), "
+                f"not {type(optimizer).__name__}."
+            )
+        self._loss, self._optimizer = loss, optimizer
+        self._norm = None if clip_norm is None else _above_zero("clip_norm", clip_norm)
+        self._bounds = None if clip_value is None else _bounds(clip_value)
+        with loss.graph.as_default():
+            self._state = [variable.name for variable in optimizer.variables()]
+            trainable = tf.compat.v1.trainable_variables()
+            pairs = optimizer.compute_gradients(loss) if trainable else []
+        self._pairs = [pair for pair in pairs if pair[0] is not None]
+        if not self._pairs:
+            raise InputError("The loss has no gradient in any trainable variable. Check the graph.")
+        self.tensors = tf.nest.flatten([pair[0] for pair in self._pairs], expand_composites=True)
+        self.tensors = [each for each in self.tensors if each is not None]
+        self.settings = [each for each in vars(optimizer).values() if tf.is_symbolic_tensor(each)]
+        """The optimizer's own tensors, such as a decaying learning rate."""
+
+    def step(self, blueprint: Blueprint, updates: tf.Operation, trainers: int) -> Step:
+        """Return the step that each of so many trainers takes."""
+        with tf.Graph().as_default() as graph:
+            variables = blueprint.build()
+
+            def copied(value: Any) -> Any:
+                if isinstance(value, tf.IndexedSlices):
+                    parts = value.values, value.indices, value.dense_shape
+                    return tf.IndexedSlices(*map(copied, parts))
+                if isinstance(value, tf.Variable):
+                    return variables[value.name]
+                in_graph = tf.is_symbolic_tensor(value) or isinstance(value, tf.Operation)
+                return graph.as_graph_element(value.name) if in_graph else value
+
+            def reuse(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+                """The graph has the optimizer's variables already if the user called minimize."""
+                name = str(arguments["name"]).rstrip("/")
+                made = [each for each in self._state if each.endswith(f"/{name}:0")]
+                found = variables.get(f"{name}:0", variables[made[0]] if len(made) == 1 else None)
+                return create(**arguments) if found is None else found
+
+            global_step = copied(tf.compat.v1.train.get_global_step(self._loss.graph))
+            if global_step is None:
+                global_step = tf.compat.v1.train.create_global_step()
+            optimizer = copy.copy(self._optimizer)
+            vars(optimizer).update({key: copied(each) for key, each in vars(optimizer).items()})
+            loss, before = copied(self._loss), [copied(updates)]
+            gradients = [copied(gradient) for gradient, _ in self._pairs]
+            trained = [copied(variable) for _, variable in self._pairs]
+            rows = tf.compat.v1.placeholder(tf.float32, [], "inputfns_rows")
+            if trainers > 1:
+                loss, gradients, before = _shared(Exchange(trainers, rows), loss, gradients, before)
+            pairs = list(zip(self._clipped(gradients), trained, strict=True))
+            # The loss must come from the old weights.
+            with tf.control_dependencies(before), tf.variable_creator_scope(reuse):
+                applied = optimizer.apply_gradients(pairs, global_step)
+            with tf.control_dependencies([applied]):
+                limits = [
+                    variable.assign(own.constraint(variable.read_value()))
+                    for variable, (_, own) in zip(trained, self._pairs, strict=True)
+                    if own.constraint is not None
+                ]
+                train_op = tf.group(applied, limits)
+        return Step(Blueprint.of(graph), train_op.name, loss.name, global_step.name, rows.name)
+
+    def _clipped(self, gradients: list[Any]) -> list[Any]:
+        if self._norm is None and self._bounds is None:
+            return gradients
+        gradients = [_merged(each) for each in gradients]
+        if self._norm is not None:
+            gradients = [tf.clip_by_norm(each, self._norm) for each in gradients]
+        if self._bounds is not None:
+            gradients = [tf.clip_by_value(each, *self._bounds) for each in gradients]
+        return gradients
+
+
+def _shared(
+    exchange: Exchange, loss: tf.Tensor, gradients: list[Any], updates: list[tf.Operation]
+) -> tuple[tf.Tensor, list[Any], list[Any]]:
+    """Average the loss, the gradients and what the updates wrote, so the trainers stay equal."""
+    ops = ancestors(updates)
+    moving = [
+        variable
+        for variable in tf.compat.v1.global_variables()
+        if variable.dtype.base_dtype.is_floating and writers(variable, ops)
+    ]
+    # The exchange waits too: a trainer whose own step fails must report that, not an abort.
+    with tf.control_dependencies(updates):
+        values = [variable.read_value() for variable in moving]
+        loss, *means = exchange.mean([loss, *values, *gradients])
+    writes = [variable.assign(mean) for variable, mean in zip(moving, means, strict=False)]
+    return loss, means[len(moving) :], [*updates, *writes]
+
+
+def _merged(gradient: Any) -> Any:
+    """Sum the slices of an id that a batch holds twice, since a clip applies to their sum."""
+    if not isinstance(gradient, tf.IndexedSlices):
+        return gradient
+    ids, places = tf.unique(gradient.indices)
+    values = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(ids))
+    return tf.IndexedSlices(values, ids, gradient.dense_shape)
+
+
+def _above_zero(name: str, value: Any) -> float:
+    if not not_negative(name, value):
+        raise InputError(f"{name} must be above 0. Pass None for no clipping.")
+    return float(value)
+
+
+def _bounds(clip_value: Any) -> tuple[float, float]:
+    if not isinstance(clip_value, tuple | list):
+        most = _above_zero("clip_value", clip_value)
+        return -most, most
+    if len(clip_value) != 2 or not clip_value[0] < clip_value[1]:
+        raise InputError(f"clip_value must be a number or (low, high), not {clip_value!r}.")
+    return float(clip_value[0]), float(clip_value[1])

@@ -1,0 +1,149 @@
+"""Checks the arguments of `from_graph`, and what each call needs of their graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
+from inputfns.estimator.keras_support import with_layer_updates
+from inputfns.from_graph.blueprint import Weights
+from inputfns.from_graph.columns import Port
+from inputfns.from_graph.descent import Descent
+
+
+class Network:
+    """The user's graph, and what its tensors are for."""
+
+    def __init__(
+        self, inputs: Any, outputs: Any, labels: Any, loss: Any, metrics: Any, updates: Any
+    ) -> None:
+        given = {"x": _tensors("inputs", inputs), "y": _tensors("labels", labels)}
+        if not given["x"]:
+            raise InputError("inputs is empty. Pass the placeholders that the features go to.")
+        self.graph: tf.Graph = given["x"][0].graph
+        self.ports = [_port(each, role) for role, tensors in given.items() for each in tensors]
+        if len({port.tensor for port in self.ports}) < len(self.ports):
+            raise InputError("A tensor is in inputs and labels more than once. Give each once.")
+        self.outputs = _tensors("outputs", outputs)
+        self.scores = _scores(loss, metrics)
+        self.loss = loss
+        self._updates = tf.nest.flatten([] if updates is None else updates)
+        named = [*given["x"], *given["y"], *self.outputs, *self.scores.values(), *self._updates]
+        for each in named:
+            if getattr(each, "graph", None) is not self.graph:
+                raise InputError(f"{each!r} is not in the graph of inputs. Build all in one graph.")
+        if self.graph.get_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS):
+            raise InputError(
+                "The graph holds state outside variables, such as a mutable table, which "
+                "from_graph cannot save. Use Estimator with a model_fn."
+            )
+
+    def updates(self, descent: Descent) -> tf.Operation:
+        """Return one op for `updates`, the UPDATE_OPS collection and Keras layers' own updates."""
+        listed_ops = self.graph.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)
+        with self.graph.as_default():
+            step = tf.group(self.loss, descent.tensors, self._updates, listed_ops)
+            return with_layer_updates(step, training=True)
+
+    def fed(self, feed_dict: Mapping[Any, Any]) -> dict[str, np.ndarray]:
+        """Return each value in its tensor's type, by that tensor's name."""
+        result = {}
+        for key, value in feed_dict.items():
+            tensor = self.graph.as_graph_element(key, allow_operation=False)
+            if any(port.tensor == tensor.name for port in self.ports):
+                raise InputError(f"feed_dict has {tensor.name!r}, which the data feeds. Drop it.")
+            array = np.asarray(value, tensor.dtype.as_numpy_dtype)
+            if not tensor.shape.is_compatible_with(array.shape):
+                raise InputError(
+                    f"feed_dict gives {tensor.name!r} the shape {array.shape}, not {tensor.shape}."
+                )
+            result[tensor.name] = array
+        return result
+
+    def check(self, targets: Collection[Any], fed: Collection[str], on_cluster: bool) -> None:
+        """Raise unless the targets can run, given the tensors named `fed`."""
+        ops = ancestors([getattr(each, "op", each) for each in targets], fed)
+        unfed = [op.outputs[0].name for op in ops if op.type == "Placeholder"]
+        if unfed := sorted(name for name in unfed if name not in fed):
+            raise InputError(
+                f"Nothing feeds the placeholder {listed(unfed)}. Add it to inputs, or give its "
+                "value in feed_dict."
+            )
+        if on_cluster and (python := sorted(op.name for op in ops if op.type in PYTHON_OPS)):
+            raise InputError(
+                f"{listed(python)} calls a Python function, which exists only in this process. "
+                "Use TensorFlow ops, or do that work in transform_shard."
+            )
+
+    def check_weights(self, weights: Weights, checkpoint: str) -> None:
+        trainable = self.graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
+        for variable in self.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES):
+            name = variable.op.name
+            if name in weights and not variable.shape.is_compatible_with(np.shape(weights[name])):
+                found = f"has {name!r} in the shape {np.shape(weights[name])}, not {variable.shape}"
+            elif name not in weights and any(variable is each for each in trainable):
+                found = f"has no variable {name!r}"
+            else:
+                continue
+            raise InputError(
+                f"The checkpoint {checkpoint} {found}. Build the graph as it was, with the same "
+                "names, or use another model_dir."
+            )
+
+    def weights_in(self, session: Any) -> Weights:
+        """Return the values of the variables that the user's session has initialized."""
+        if not isinstance(session, tf.compat.v1.Session | tf.compat.v1.InteractiveSession):
+            raise ArgumentTypeError(f"sess must be a Session, not {type(session).__name__}.")
+        if session.graph is not self.graph:
+            raise InputError("sess runs another graph. Pass a session on the graph of inputs.")
+        with self.graph.as_default():
+            variables = {each.op.name: each for each in tf.compat.v1.global_variables()}
+            unset = session.run(tf.compat.v1.report_uninitialized_variables([*variables.values()]))
+        return session.run({k: v for k, v in variables.items() if k.encode() not in unset})
+
+
+def _tensors(argument: str, value: Any) -> list[tf.Tensor]:
+    values = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    for each in values:
+        if not tf.is_symbolic_tensor(each):
+            raise ArgumentTypeError(
+                f"{argument} takes dense tensors of a tf.Graph, not {type(each).__name__}. Build "
+                "the model on tf.compat.v1.placeholder, inside `with tf.Graph().as_default():`."
+            )
+    return values
+
+
+def _port(tensor: tf.Tensor, role: str) -> Port:
+    shape = None if tensor.shape.rank is None else tensor.shape.as_list()
+    if shape is not None and shape[:1] != [None]:
+        raise InputError(
+            f"{tensor.name!r} has the shape {tensor.shape}, but batches vary in size. Make its "
+            "first dimension None. A value that is not for each row goes in feed_dict."
+        )
+    return Port(tensor.name, tensor.dtype.name, None if shape is None else tuple(shape[1:]), role)
+
+
+def _scores(loss: Any, metrics: Any) -> dict[str, tf.Tensor]:
+    if not isinstance(metrics, Mapping | None):
+        raise ArgumentTypeError("metrics must be a dict from a name to a tensor.")
+    scores = dict(metrics or {})
+    for name, metric in scores.items():
+        if name == "loss" and loss is not None and metric is not loss:
+            raise InputError("evaluate reports 'loss' itself. Give that metric another name.")
+        if not tf.is_symbolic_tensor(metric) or metric.shape.rank not in (0, None):
+            raise ArgumentTypeError(
+                f"The metric {name!r} must be a scalar tensor: a mean over the batch, such as "
+                "tf.reduce_mean(...). For streaming metrics, use Estimator with a model_fn."
+            )
+    if loss is None:
+        return scores
+    if not tf.is_symbolic_tensor(loss) or loss.shape.rank not in (0, None):
+        raise ArgumentTypeError(
+            f"loss must be a scalar tensor of a tf.Graph, not {loss!r}. Take tf.reduce_mean of it."
+        )
+    return {"loss": loss, **scores}

@@ -1,0 +1,102 @@
+"""The program of one trainer. It reports to its Dask worker through a pipe."""
+
+from __future__ import annotations
+
+import contextlib
+import glob
+import os
+import pickle
+import shutil
+import sys
+import threading
+import time
+import traceback
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+from inputfns.estimator.loops.session import default_session_config
+from inputfns.estimator.run_config import RunConfig, with_attributes
+from inputfns.from_graph.blueprint import weights_in
+from inputfns.from_graph.fitting import Job, fit
+
+_REPORT_SECONDS = 0.5
+_ABANDONED_SECONDS = 3600  # The driver is silent while it validates.
+
+
+class _Report(tf.compat.v1.train.SessionRunHook):
+    """Tells the driver how many steps are done."""
+
+    def __init__(self, pipe: Connection) -> None:
+        self._pipe = pipe
+        self._steps, self._due = 0, 0.0
+        self._has_session = False
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if self._has_session:  # TensorFlow would quietly start this trainer over.
+            raise ConnectionError("The trainer lost its connection to another.")
+        self._has_session = True
+
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        self._steps += 1
+        if time.monotonic() >= self._due:
+            self._pipe.send(("steps", self._steps))
+            self._due = time.monotonic() + _REPORT_SECONDS
+
+
+def _train(pipe: Connection, folder: str, job: Job, addresses: list[str], rank: int) -> None:
+    settings = default_session_config()
+    settings.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
+    settings.device_filters.append(f"/job:worker/task:{rank}")
+    settings.device_count["GPU"] = 0
+    server = tf.distribute.Server({"worker": addresses}, "worker", rank, config=settings)
+    config = RunConfig(
+        model_dir=os.path.join(folder, "model"),
+        session_config=settings,
+        save_checkpoints_steps=None if rank else job.steps_per_epoch,
+        keep_checkpoint_max=1,
+        checkpoint_save_graph_def=False,
+    )
+    # Without TF_CONFIG, this is where every session opens.
+    config = with_attributes(config, evaluation_master=server.target)
+
+    def send_events() -> None:
+        paths = map(Path, glob.glob(os.path.join(glob.escape(config.model_dir), "events.*")))
+        pipe.send(("events", {path.name: path.read_bytes() for path in paths}))
+
+    def after_epoch(session: Any, step: int) -> None:
+        pipe.send(("epoch", (step, weights_in(session))))
+        send_events()
+
+    rows = os.path.join(folder, "rows")
+    summary = fit(job, rank, rows, config, [_Report(pipe)], None if rank else after_epoch)
+    if not rank:
+        send_events()
+    pipe.send(("done", summary))
+
+
+def _leave_when_abandoned(pipe: Connection, folder: str) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        while pipe.poll(_ABANDONED_SECONDS):
+            pipe.recv()
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(1)
+
+
+def main(descriptor: str, folder: str) -> None:
+    pipe = Connection(int(descriptor))
+    job, addresses, rank = pipe.recv()
+    watch = threading.Thread(target=_leave_when_abandoned, args=(pipe, folder))
+    watch.start()
+    try:
+        _train(pipe, folder, pickle.loads(job), addresses, rank)
+    except Exception as error:
+        ours = type(error).__module__.startswith("inputfns")
+        pipe.send(("failed", error if ours else traceback.format_exc()))
+    watch.join()  # The others may still be reading from this server.
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

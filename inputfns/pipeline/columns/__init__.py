@@ -1,0 +1,1 @@
+"""Turns Arrow columns into a batch's: fields, casts, nulls, filters and transforms."""

@@ -1,0 +1,251 @@
+"""Decodes Arrow chunks into columns, under the null rule."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from inputfns.errors import InputError
+from inputfns.pipeline.columns import casts
+from inputfns.pipeline.columns.fields import Leaf, columns_of, foreign_dtype, is_list, tensor_shape
+from inputfns.pipeline.columns.ops import Column, Columns, Level, is_coded, wrap
+from inputfns.sources.arrays import to_arrow
+from inputfns.sources.base import BaseSource, Origin
+from inputfns.sources.schemas import is_text, takeable
+from inputfns.support.casts import BadValue
+
+_MOST_TEXTS_A_ROW = 8
+
+
+def decode(
+    batch: pa.RecordBatch, leaves: Sequence[Leaf], origin: Origin, keep_codes: bool = False
+) -> Columns:
+    """Return one column for each leaf. They may share memory with the batch.
+
+    With `keep_codes`, a dictionary of text may give a coded column.
+    """
+    arrays, columns = dict(zip(batch.schema.names, batch.columns, strict=True)), []
+    for leaf in leaves:
+        column = _as_coded(arrays[leaf.column], leaf) if keep_codes and leaf.is_string else None
+        columns.append(_decode(arrays[leaf.column], leaf, origin) if column is None else column)
+    return columns
+
+
+def decode_head(source: BaseSource, piece: int, leaves: Sequence[Leaf], rows: int) -> Columns:
+    """Return the first rows of a piece: at least one, and at most so many."""
+    with contextlib.closing(source.read(piece, columns_of(leaves), 0, rows)) as chunks:
+        origin, batch = next(chunks)
+        return decode(batch.slice(0, rows), leaves, origin)
+
+
+def _as_coded(array: pa.Array, leaf: Leaf) -> pa.Array | None:
+    """Return None unless it is a dictionary of text that is not much longer than the array."""
+    if not is_coded(array) or not is_text(array.type.value_type):
+        return None
+    texts, codes = array.dictionary, array.indices
+    if len(texts) > _MOST_TEXTS_A_ROW * max(len(array), 1024) or texts.null_count:
+        return None
+    texts = takeable(texts).cast(pa.large_binary())
+    codes = codes if codes.type == pa.int32() else codes.cast(pa.int32())
+    if codes.null_count:
+        if leaf.fill is None:
+            return None
+        codes = codes.fill_null(len(texts))
+        texts = pa.concat_arrays([texts, pa.array([leaf.fill], texts.type)])
+    return pa.DictionaryArray.from_arrays(codes, texts, safe=False)
+
+
+def rows_with_null(batch: pa.RecordBatch, leaves: Sequence[Leaf]) -> np.ndarray:
+    """Return a mask of the rows that hold a null at any depth."""
+    mask = np.zeros(batch.num_rows, bool)
+    for leaf in leaves:
+        array = batch.column(leaf.column)
+        if is_coded(array) and is_text(array.type.value_type) and not array.dictionary.null_count:
+            array = array.indices  # so that the text is not spelled out
+        for rows in _Flat.of(array, leaf).null_rows:
+            mask[rows] = True
+    return mask
+
+
+def find_nulls(batch: pa.RecordBatch, leaf: Leaf) -> tuple[int, np.ndarray]:
+    """Return the number of a leaf's nulls at any depth, and a mask of them in its flat values."""
+    flat = _Flat.of(batch.column(leaf.column), leaf)
+    return sum(map(len, flat.null_rows)), _null_mask(flat.values)
+
+
+@dataclasses.dataclass
+class _Flat:
+    """A leaf's values in one flat array, and how they nest. A null list counts as empty."""
+
+    values: pa.Array
+    levels: list[Level] = dataclasses.field(default_factory=list)
+    null_rows: list[np.ndarray] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def of(cls, array: pa.Array, leaf: Leaf) -> _Flat:
+        flat, path = cls(array), list(leaf.path)
+        while flat._descend(path):
+            pass
+        flat._note_nulls(flat.values)
+        return flat
+
+    def _descend(self, path: list[str]) -> bool:
+        array, kind = self.values, self.values.type
+        if pa.types.is_primitive(kind):
+            return False
+        if (shape := tensor_shape(kind)) is not None:
+            self._enter_fixed(array.storage, shape)
+        elif isinstance(kind, pa.BaseExtensionType):
+            self.values = array.storage
+            if kind.extension_name == "arrow.bool8":
+                self.values = self.values.cast(pa.bool_())
+            elif kind.extension_name == "pandas.period":
+                self.values = to_arrow("period", array.to_pandas(), True).cast(pa.timestamp("us"))
+        elif pa.types.is_dictionary(kind):
+            self.values = takeable(array.dictionary).take(array.indices)
+        elif pa.types.is_run_end_encoded(kind):
+            self.values = pc.run_end_decode(array)
+        elif pa.types.is_struct(kind):
+            self.values = pc.struct_field(array, [kind.get_field_index(path.pop(0))])
+        elif pa.types.is_map(kind):
+            self._enter_list(array.view(pa.list_(pa.struct([kind.key_field, kind.item_field]))))
+            self.values = self.values.flatten()[path.pop(0) == "values"]
+        elif is_list(kind):
+            self._enter_list(array)
+        elif pa.types.is_fixed_size_list(kind) and foreign_dtype(kind) is None:
+            self._enter_fixed(array, [kind.list_size])
+        else:
+            return False
+        return True
+
+    def _enter_list(self, array: pa.Array) -> None:
+        self._note_nulls(array)
+        plain = pa.types.is_list(array.type) or pa.types.is_large_list(array.type)
+        if plain and len(array) and not array.null_count:
+            own = array.offsets.to_numpy()
+            offsets = np.subtract(own, own[0], dtype=np.int64)
+        else:
+            offsets = np.zeros(len(array) + 1, np.int64)
+            lengths = (
+                array.value_lengths() if plain else pc.if_else(array.is_valid(), array.sizes, 0)
+            )
+            np.cumsum(lengths.fill_null(0).to_numpy(), out=offsets[1:])
+        self.levels.append(offsets)
+        self.values = array.flatten()
+
+    def _enter_fixed(self, array: pa.Array, shape: Sequence[int]) -> None:
+        size, length = array.type.list_size, len(array)
+        self.values = array.values.slice(array.offset * size, length * size)
+        if not size:
+            self._note_nulls(array)
+        if array.null_count:  # what lies under a null is anything at all
+            under_null = np.repeat(_null_mask(array), size)
+            self.values = takeable(self.values).take(
+                pa.array(np.arange(length * size), mask=under_null)
+            )
+        for each in shape:
+            self.levels.append((length, each))
+            length *= each
+
+    def _note_nulls(self, array: pa.Array) -> None:
+        if array.null_count:
+            self.null_rows.append(self.rows_of(np.flatnonzero(_null_mask(array))))
+
+    def rows_of(self, indices: np.ndarray) -> np.ndarray:
+        """Return the rows that hold these of the values."""
+        for level in reversed(self.levels):
+            if isinstance(level, tuple):
+                indices = indices // level[1]
+            else:
+                indices = np.searchsorted(level, indices, side="right") - 1
+        return indices
+
+
+def _decode(array: pa.Array, leaf: Leaf, origin: Origin) -> Column:
+    if (
+        len(array)
+        and not leaf.dims
+        and not array.null_count
+        and array.type == _as_stored(leaf.dtype)
+    ):
+        # Unlike to_numpy, this keeps the GIL, which takes long to get back.
+        return np.frombuffer(
+            array.buffers()[1], leaf.dtype, len(array), array.offset * leaf.dtype.itemsize
+        )
+    if leaf.dims == (None,) and (lists := _plain_lists(array, leaf)) is not None:
+        return lists
+    flat = _Flat.of(array, leaf)
+    if flat.null_rows and leaf.fill is None:
+        example = "" if leaf.is_string else leaf.dtype.type(0).item()
+        raise InputError(
+            f"column {leaf.name!r} is null at {origin.at(min(rows[0] for rows in flat.null_rows))}."
+            f"\nPass nulls={{{leaf.name!r}: {example!r}}} to fill it, "
+            "or nulls='drop' to skip such rows."
+        )
+    values, present = takeable(flat.values), None
+    if values.null_count:
+        present = ~_null_mask(values)
+        values = values.drop_null()
+    try:
+        if (foreign := foreign_dtype(values.type)) is not None:
+            raw = values.flatten()
+            result = np.frombuffer(
+                raw.buffers()[1], foreign, len(raw), raw.offset * foreign.itemsize
+            )
+            result = result.astype(leaf.dtype, copy=False)
+        else:
+            result = casts.convert(values, leaf.dtype, leaf.unit)
+    except BadValue as bad:
+        index = bad.index if present is None else np.flatnonzero(present)[bad.index]
+        raise InputError(
+            f"column {leaf.name!r} holds {bad.value!r:.80} at "
+            f"{origin.at(flat.rows_of(np.array([index]))[0])}, which does not fit "
+            f"{casts.spelled(leaf.dtype)}.\nChoose a type that holds it, with "
+            f"dtypes={{{leaf.name!r}: ...}}."
+        ) from None
+    if present is not None:
+        result = _filled(result, present, leaf)
+    if leaf.is_array:
+        return result.reshape(len(array), *leaf.dims)
+    return wrap(result if leaf.is_string else pa.array(result), flat.levels)
+
+
+def _plain_lists(array: pa.Array, leaf: Leaf) -> pa.Array | None:
+    """Return lists of numbers that need no cast and have no nulls, or else None."""
+    kind = array.type
+    if not pa.types.is_list(kind) or not len(array) or array.null_count:
+        return None
+    if leaf.dtype.kind not in "iuf" or kind.value_type != _as_stored(leaf.dtype):
+        return None
+    offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, array.offset * 4)
+    values = array.values[offsets[0] : offsets[-1]]
+    return (
+        None
+        if values.null_count
+        else wrap(values, [np.subtract(offsets, offsets[0], dtype=np.int64)])
+    )
+
+
+@functools.cache
+def _as_stored(dtype: np.dtype) -> pa.DataType:
+    """Return the Arrow type whose memory is already an array of this dtype, or else null."""
+    return pa.from_numpy_dtype(dtype) if dtype.kind in "iuf" else pa.null()
+
+
+def _filled(values: Column, present: np.ndarray, leaf: Leaf) -> Column:
+    if isinstance(values, np.ndarray):
+        result = np.full(len(present), leaf.fill, leaf.dtype)
+        result[present] = values
+        return result
+    choices = pa.concat_arrays([pa.array([leaf.fill], values.type), values])
+    return choices.take(np.cumsum(present) * present)
+
+
+def _null_mask(array: pa.Array) -> np.ndarray:
+    return array.is_null().to_numpy(zero_copy_only=False)

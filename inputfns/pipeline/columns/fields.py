@@ -1,0 +1,228 @@
+"""The type table: which tensors an Arrow column becomes. One leaf is one tensor."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from inputfns.errors import InputError, suggest
+from inputfns.pipeline.columns import casts
+from inputfns.pipeline.columns.ops import Column, Level, binary, wrap
+from inputfns.sources.arrays import NUMPY_DTYPE
+from inputfns.sources.schemas import MAX_NESTING
+
+_MEANT = {"arrow.bool8": pa.bool_(), "pandas.period": pa.timestamp("us")}
+pa.array(pd.array([], "period[D]"))  # This has pandas register its types, so that files show them.
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    column: str
+    path: tuple[str, ...]
+    """The struct fields that lead from the column to the values."""
+    dims: tuple[int | None, ...]
+    """The shape of one row. None is ragged."""
+    dtype: np.dtype
+    """TEXT, BYTES, or the tensor's type."""
+    unit: str = "us"
+    """The unit in which a date, time or duration is counted."""
+    fill: Any = None
+    is_coded: bool = False
+    """Its source mostly holds it as codes into a dictionary of text, and it travels so."""
+
+    @property
+    def name(self) -> str:
+        return ".".join((self.column, *self.path))
+
+    @property
+    def is_string(self) -> bool:
+        return self.dtype.kind in "SU"
+
+    @property
+    def is_array(self) -> bool:
+        """Whether its columns are NumPy arrays, and so of a known size."""
+        return not self.is_string and None not in self.dims
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of a row whose lists are empty."""
+        return tuple(size or 0 for size in self.dims)
+
+    @property
+    def row_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.shape)
+
+    def empty(self, rows: int = 0) -> Column:
+        """Return so many rows of zeros, empty text or empty lists."""
+        if self.is_array:
+            return np.zeros((rows, *self.shape), self.dtype)
+        cells = rows * math.prod(self.shape[: (*self.dims, None).index(None)])
+        first, *others, values = self.flat_dtypes
+        inner = [np.zeros(1, dtype) for dtype in others]
+        return self.from_flat(rows, [np.zeros(cells + 1, first), *inner, np.empty(0, values)])
+
+    @property
+    def flat_dtypes(self) -> list[np.dtype]:
+        """The dtypes of the `flat_arrays` of a column of text or lists."""
+        offsets = [np.dtype(np.int64)] * (self.dims.count(None) + self.is_string)
+        return [*offsets, np.dtype(np.uint8) if self.is_string else self.dtype]
+
+    def from_flat(self, rows: int, arrays: Sequence[np.ndarray]) -> Column:
+        """Undo `flat_arrays`."""
+        offsets = (each - each[0] if each[0] else each for each in arrays[:-1])
+        levels: list[Level] = []
+        for size in self.dims:
+            if size is None:
+                levels.append(level := next(offsets))
+                rows = int(level[-1])
+            else:
+                levels.append((rows, size))
+                rows *= size
+        values = binary(next(offsets), arrays[-1]) if self.is_string else pa.array(arrays[-1])
+        return wrap(values, levels)
+
+
+def columns_of(leaves: Sequence[Leaf]) -> list[str]:
+    return list(dict.fromkeys(leaf.column for leaf in leaves))
+
+
+def leaves_of(schema: pa.Schema, dtypes: Mapping[str, Any], fills: Mapping[str, Any]) -> list[Leaf]:
+    """Return the leaves of all columns. `dtypes` and `fills` go by column or by dotted leaf."""
+    for field in schema:
+        _require_known(field.name, field)
+    return [
+        _leaf(field.name, path, dims, kind, dtypes, fills)
+        for field in schema
+        for path, dims, kind in _walk(field.name, field.type, (), ())
+    ]
+
+
+def check_names(option: str, names: Mapping[str, Any], schema: pa.Schema, read: list[Leaf]) -> None:
+    """Raise for a key of `dtypes` or `nulls` that names nothing, as it would do nothing."""
+    known = dict.fromkeys(schema.names)
+    known.update({name: None for leaf in read for name in _names(leaf.column, leaf.path)})
+    unread = set(schema.names) - {leaf.column for leaf in read}
+    for name in names:
+        if name not in known and name.partition(".")[0] not in unread:
+            raise InputError(f"{option} names {name!r}, which is no column. {suggest(name, known)}")
+
+
+def is_list(kind: pa.DataType) -> bool:
+    types = pa.types
+    checks = types.is_list, types.is_large_list, types.is_list_view, types.is_large_list_view
+    return any(check(kind) for check in checks)
+
+
+def tensor_shape(kind: pa.DataType) -> list[int] | None:
+    """Return the shape of a row of Arrow's tensor extension type, or None for another type."""
+    return kind.shape if isinstance(kind, pa.FixedShapeTensorType) else None
+
+
+def foreign_dtype(kind: pa.DataType) -> np.dtype | None:
+    """Return the NumPy dtype that this type stands in for, if it does."""
+    metadata = kind.value_field.metadata if pa.types.is_fixed_size_list(kind) else None
+    name = (metadata or {}).get(NUMPY_DTYPE)
+    return np.dtype(name.decode()) if name else None
+
+
+def _walk(
+    column: str, kind: pa.DataType, path: tuple[str, ...], dims: tuple[int | None, ...]
+) -> Iterator[tuple[tuple[str, ...], tuple[int | None, ...], pa.DataType]]:
+    if len(path) + len(dims) > MAX_NESTING:
+        raise _refusal(column, f"it is nested more than {MAX_NESTING} deep, which is the limit")
+    if (shape := tensor_shape(kind)) is not None:
+        if kind.permutation and kind.permutation != sorted(kind.permutation):
+            raise _refusal(column, "its tensors are stored transposed")
+        yield from _walk(column, kind.value_type, path, (*dims, *shape))
+    elif isinstance(kind, pa.BaseExtensionType):
+        stored = _MEANT.get(kind.extension_name, kind.storage_type)
+        if stored == kind.storage_type:
+            _require_meaning(column, kind.extension_name, stored)
+        yield from _walk(column, stored, path, dims)
+    elif pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
+        yield from _walk(column, kind.value_type, path, dims)
+    elif pa.types.is_struct(kind):
+        names = [field.name for field in kind]
+        if not names or len(set(names)) < len(names):
+            raise _refusal(column, "it holds a struct with no fields, or with two of one name")
+        for field in kind:
+            _require_known(column, field)
+            yield from _walk(column, field.type, (*path, field.name), dims)
+    elif pa.types.is_map(kind):
+        yield from _walk(column, kind.key_type, (*path, "keys"), (*dims, None))
+        yield from _walk(column, kind.item_type, (*path, "values"), (*dims, None))
+    elif is_list(kind):
+        yield from _walk(column, kind.value_type, path, (*dims, None))
+    elif foreign_dtype(kind) is not None:
+        yield path, dims, kind
+    elif pa.types.is_fixed_size_list(kind):
+        yield from _walk(column, kind.value_type, path, (*dims, kind.list_size))
+    else:
+        yield path, dims, kind
+
+
+def _require_known(column: str, field: pa.Field) -> None:
+    """An extension type that no loaded library has registered shows only in the metadata."""
+    if name := (field.metadata or {}).get(b"ARROW:extension:name"):
+        _require_meaning(column, name.decode(errors="replace"), field.type)
+
+
+def _require_meaning(column: str, extension: str, storage: pa.DataType) -> None:
+    """Text, floats and lists mean what they hold. A whole number may be any kind of code."""
+    if extension == "arrow.opaque":
+        raise _refusal(column, "only its maker can read its type")
+    if pa.types.is_integer(storage) or "variant" in extension:
+        raise InputError(
+            f"column {column!r} is of the type {extension}, whose stored {storage} is not its "
+            "value. Convert it with the library that wrote it, or leave it out with columns=[...]."
+        )
+
+
+def _leaf(
+    column: str,
+    path: tuple[str, ...],
+    dims: tuple[int | None, ...],
+    kind: pa.DataType,
+    dtypes: Mapping[str, Any],
+    fills: Mapping[str, Any],
+) -> Leaf:
+    names = _names(column, path)
+    name = names[-1]
+    asked, fill = (
+        [None, *(by[each] for each in names if each in by)][-1] for by in (dtypes, fills)
+    )
+    own = foreign_dtype(kind) or casts.natural_dtype(kind)
+    if own is None and not pa.types.is_null(kind):
+        raise _refusal(name, f"TensorFlow has nothing like its type, {kind}")
+    if asked is not None:
+        dtype, unit = casts.target(name, asked, kind, own)
+    elif own is not None:
+        dtype, unit = own, "us"
+    elif fill is not None:
+        dtype, unit = casts.target(name, np.asarray(fill).dtype, kind, own)
+    else:
+        raise InputError(
+            f"column {name!r} holds no value, so it has no type. Give it one with "
+            f"dtypes={{{name!r}: 'float32'}}, or leave it out with columns=[...]."
+        )
+    if None in dims and (dtype.kind in "cV" or 0 in dims):
+        raise _refusal(name, f"a ragged tensor cannot be {casts.spelled(dtype)} of shape {dims}")
+    if fill is not None:
+        fill = casts.fill_value(name, fill, dtype, unit, kind)
+    return Leaf(column, path, dims, dtype, unit, fill)
+
+
+def _names(column: str, path: Sequence[str]) -> list[str]:
+    return [".".join((column, *path[:depth])) for depth in range(len(path) + 1)]
+
+
+def _refusal(column: str, reason: str) -> InputError:
+    return InputError(
+        f"column {column!r} cannot become a tensor: {reason}. Leave it out with columns=[...]."
+    )

@@ -1,0 +1,1 @@
+"""Which rows come when, and for which worker. Integers only."""

@@ -1,0 +1,112 @@
+"""Chooses how many rows a shuffle mixes at a time, and from how many places.
+
+These choices decide the order of rows, which saved steps rely on. So they follow from the data and
+the options alone, never from the machine, and no number here may change.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+
+from inputfns.pipeline.order.permutations import Windowing
+
+PLACES = 32
+"""More than so many places in a window improve mixing little."""
+FEW_PLACES = 8
+
+_SLIGHT_SKIPPING = 64 << 20
+_MOST_SKIPPING = 512 << 20  # bytes an epoch may decode only to reach the starts of its tracks
+_LEAST_FOR_READERS = 16 << 20  # so that a tiny budget still mixes
+_SPARE_TRACKS = 3  # leeway to find a count whose tracks begin at well spread depths
+
+
+@dataclasses.dataclass(frozen=True)
+class DataSize:
+    """How large a source is, once decoded."""
+
+    piece_rows: Sequence[int]
+    row_bytes: float
+    reader_bytes: float | None
+    """Memory that a half-read piece holds. None means the whole piece."""
+
+    @functools.cached_property
+    def total_bytes(self) -> float:
+        return float(sum(self.piece_rows)) * self.row_bytes
+
+    @functools.cached_property
+    def piece_bytes(self) -> float:
+        """The size of the piece that a typical row lies in."""
+        counts = np.asarray(self.piece_rows, np.float64)
+        return max(float(counts @ counts) / max(sum(self.piece_rows), 1) * self.row_bytes, 1)
+
+    @property
+    def open_bytes(self) -> float:
+        return self.piece_bytes if self.reader_bytes is None else self.reader_bytes
+
+    def rows_in(self, size: float) -> int:
+        return max(int(size / self.row_bytes), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Shuffle:
+    windowing: Windowing | None
+    """None is a full permutation."""
+    places: float
+    """About how many separate stretches of the data meet in a window."""
+
+
+FULL = Shuffle(None, float("inf"))
+
+
+def choose_shuffle(data: DataSize, rough: DataSize, budget: int, disk_budget: int) -> Shuffle:
+    """Return the shuffle. `rough` has the row size that version 1 of the order went by.
+
+    Version 1 is `in_memory(rough)`. It stays wherever it mixes well.
+    """
+    first = in_memory(rough, budget)
+    is_sound = 0.5 <= rough.row_bytes / data.row_bytes <= 2
+    if first is FULL or (is_sound and first.places >= PLACES // 2):
+        return first
+    if not is_sound and (first := in_memory(data, budget)).places >= PLACES:
+        return first
+    tracks = PLACES + _SPARE_TRACKS
+    if disk_budget < disk_budget_for(data):
+        tracks = int(disk_budget / (2 * data.piece_bytes))
+    least = min(tracks, max(tracks - _SPARE_TRACKS, FEW_PLACES))
+    if least <= max(first.places, 1):
+        return first
+    return Shuffle(Windowing(data.rows_in(0.25 * budget), tracks, least), least)
+
+
+def disk_budget_for(data: DataSize) -> float:
+    """Return the scratch space that gives all the places.
+
+    A track holds the rest of its piece, and the start of the piece at which the next track began.
+    """
+    return min(data.total_bytes, 2 * (PLACES + _SPARE_TRACKS) * data.piece_bytes)
+
+
+def in_memory(data: DataSize, budget: int) -> Shuffle:
+    """Return the best shuffle that needs no scratch space."""
+    total, piece = data.total_bytes, data.piece_bytes
+    if total <= budget:
+        return FULL
+    window, tracks = 0.35 * budget, 1
+    if window / piece < PLACES:
+        # Too few whole pieces fit, so hold many open and take a slice from each.
+        affordable = reader_allowance(budget) / (data.open_bytes + min(budget / 256, piece))
+        is_cheap = PLACES * piece / 2 <= max(_SLIGHT_SKIPPING, total / 8)
+        reachable = max(_MOST_SKIPPING, total / 2) / piece
+        most = int(min(PLACES if is_cheap else PLACES // 2, affordable, reachable))
+        if most > max(1.5 * window / piece, 1):
+            window, tracks = 0.125 * budget, most
+    return Shuffle(Windowing(data.rows_in(window), tracks), max(tracks, int(window / piece)))
+
+
+def reader_allowance(budget: int) -> float:
+    """Return the memory that half-read pieces may hold."""
+    return max(0.6 * budget, _LEAST_FOR_READERS)

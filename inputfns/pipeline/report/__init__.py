@@ -1,0 +1,1 @@
+"""What an input tells about itself: its description and its statistics."""

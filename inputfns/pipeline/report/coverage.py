@@ -1,0 +1,221 @@
+"""Works out how much of the data some steps cover, from the plan alone, and puts it in words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inputfns.pipeline.base import Feed, Run
+from inputfns.pipeline.columns.selection import Selection
+from inputfns.pipeline.counted import CountedFeed
+from inputfns.pipeline.order.plan import dealt
+from inputfns.pipeline.order.windowing import PLACES
+from inputfns.pipeline.report.description import Column, Description
+from inputfns.pipeline.streamed import StreamedFeed
+
+_UNKNOWN = "Whether training uses all the data cannot be known: a stream is not counted in advance."
+_ENDLESS = "no end, as num_epochs=None; pass steps= to see how far a run gets"
+
+
+def describe_reader(columns: Sequence[Column], steps: int | None) -> Description:
+    """Describe an input that makes its own batches."""
+    end = "until the reader raises StopIteration"
+    details = {
+        "Steps": end if steps is None else f"{steps:,}, or {end} if that comes first",
+        "Rows seen": "one batch a step, of as many rows as the reader returns",
+        "Order": "the reader's own; nothing is shuffled, sharded, dropped or padded",
+    }
+    return Description(_UNKNOWN, details, columns, rows_dropped=0, rows_excluded=0, filler=0)
+
+
+def describe_feed(
+    feed: Feed, run: Run, columns: Sequence[Column], steps: int | None
+) -> Description:
+    """Describe `steps` steps from the run's start, or for None the whole run."""
+    if isinstance(feed, CountedFeed):
+        return _Coverage(feed, run, steps).description(columns)
+    assert isinstance(feed, StreamedFeed)
+    return _describe_stream(feed, run, columns, steps)
+
+
+def _describe_stream(
+    feed: StreamedFeed, run: Run, columns: Sequence[Column], steps: int | None
+) -> Description:
+    options = feed.options
+    size, epochs = options.batch_size * run.workers, options.num_epochs
+    end = _ENDLESS if epochs is None else f"until the stream has ended {_some(epochs, 'time')}"
+    details = {"Steps": end, "Rows seen": f"at most {size:,} a step"}
+    if steps is not None:
+        details["Steps"] = f"{steps:,}" + (f", or {end} if that comes first" if epochs else "")
+        details["Rows seen"] = f"at most {steps * size:,}"
+    drops, pads = options.remainder == "drop", options.remainder == "pad"
+    if options.nulls == "drop":
+        details["Excluded"] = "every row with a null, by nulls='drop'"
+    if drops:
+        details["Dropped"] = f"up to {_some(size - 1, 'row')} an epoch, by remainder='drop'"
+    if pads:
+        details["Filler"] = f"up to {_some(size - 1, 'row')} of weight 0 an epoch"
+    if run.start_step:
+        details["Start"] = f"at step {run.start_step:,}; earlier rows are made and thrown away"
+    if run.workers > 1:
+        details["Shards"] = f"each of {run.workers:,} runs the whole stream and keeps its share"
+    details["Order"] = "the stream's own"
+    if options.shuffle:
+        details["Order"] = (
+            f"shuffled only among neighbours, {_some(feed.held_back(run), 'row')} being held back "
+            "(queue_capacity, or what an eighth of memory_budget holds); "
+            "a long sorted stream stays nearly sorted"
+        )
+    return Description(
+        _UNKNOWN,
+        details,
+        columns,
+        steps=None if epochs else steps,
+        rows_dropped=None if drops else 0,
+        rows_excluded=None if options.nulls == "drop" else 0,
+        filler=None if pads else 0,
+    )
+
+
+class _Coverage:
+    """The rows of all epochs stand in one line, of which the steps take `first` up to `last`."""
+
+    def __init__(self, feed: CountedFeed, run: Run, asked: int | None) -> None:
+        self.feed, self.run, self.asked = feed, run, asked
+        self.plan = plan = feed.plan(run)
+        left = None if plan.total_steps is None else max(plan.total_steps - run.start_step, 0)
+        self.steps = min((each for each in (asked, left) if each is not None), default=None)
+        self.spare = plan.rows % plan.global_batch if plan.remainder == "drop" else 0
+        self.short = -plan.rows % plan.global_batch if plan.remainder == "pad" else 0
+        self.epoch_rows = plan.rows - self.spare
+        self.first = plan.rows_before(run.start_step)
+        self.last = None if self.steps is None else plan.rows_before(run.start_step + self.steps)
+        self.seen = None if self.last is None else self.last - self.first
+        source = feed.source
+        self.excluded = source.excluded if isinstance(source, Selection) else {}
+
+    def _at_epoch_ends(self, rows: int) -> int | None:
+        """Return the sum of so many rows for each epoch that ends within the steps."""
+        if not rows:
+            return 0
+        if self.last is None:
+            return None
+        return rows * (self.last // self.epoch_rows - self.first // self.epoch_rows)
+
+    def _missed(self) -> tuple[int, bool]:
+        """Return the most rows that are never reached, and whether that is the exact number."""
+        plan, size = self.plan, self.epoch_rows
+        if self.seen == 0:
+            return plan.rows, True
+        seen = 2 * size if self.seen is None else self.seen  # enough to hold a whole epoch
+        # Carried tails shift the borders between lanes from one epoch to the next.
+        shifts = plan.remainder == "carry" and plan.rows % plan.lanes
+        if not self.feed.options.shuffle and not shifts:
+            return plan.rows - min(seen, size), True
+        in_first = min(size - self.first % size, seen)
+        missed = plan.rows - max(in_first, min(seen - in_first, size))
+        return missed, not missed or in_first == seen
+
+    def _summary(self, missed: int, exact: bool) -> str:
+        rows, excluded = self.plan.rows, sum(self.excluded.values())
+        if self.seen == 0:
+            reason = "there are none" if not rows else "start_step is at or past the data's end"
+            return f"Training gets no rows: {reason if self.asked != 0 else 'steps is 0'}."
+        kept = f" that are left once {excluded:,} are excluded" if excluded else ""
+        if not missed:
+            return f"Training uses all {_some(rows, 'row')}{kept}."
+        if exact:
+            return f"Training never reaches {missed:,} of the {rows:,} rows{kept}."
+        return (
+            f"Training reaches at least {rows - missed:,} of the {rows:,} rows{kept}. "
+            "Each epoch leaves out different rows, so it probably reaches more."
+        )
+
+    def _steps(self) -> str:
+        plan = self.plan
+        taken = _ENDLESS if self.steps is None else f"{self.steps:,}"
+        if self.asked is not None and self.steps != self.asked:
+            taken += f", not {self.asked:,}: the data ends first, as num_epochs={plan.epochs}"
+        epoch = f"{plan.steps_per_epoch:,}"
+        if plan.remainder == "carry" and plan.rows % plan.global_batch:
+            epoch = f"{plan.rows / plan.global_batch:,.2f} (its tail opens the next)"
+        return f"{taken}. An epoch takes {epoch}, at {plan.global_batch:,} a step"
+
+    def _shards(self) -> str:
+        run, plan = self.run, self.plan
+        text = f"the rows above are those of all {run.workers:,} shards together"
+        if self.last is None or not plan.rows:
+            return text
+        cycle = plan.rows_before(plan.cycle_steps) if plan.cycle_steps else self.last + 1
+
+        def mine(position: int) -> int:
+            cycles, rest = divmod(position, cycle)
+            whole, part = (dealt(rows, run.worker, run.workers) for rows in (cycle, rest))
+            return cycles * whole + part
+
+        return f"{text}; shard {run.worker} gets {mine(self.last) - mine(self.first):,}"
+
+    def _order(self) -> str:
+        if not self.feed.options.shuffle:
+            return "not shuffled"
+        windowing = self.feed.shuffle.windowing
+        if windowing is None:
+            return "a full permutation, new each epoch"
+        pieces = sum(map(bool, self.feed.source.piece_rows))
+        most = min(max(pieces // self.plan.lanes, windowing.tracks), windowing.rows)
+        places = max(int(min(self.feed.shuffle.places, most)), 1)
+        share = "each shard's share of " if self.plan.lanes > 1 else ""
+        text = (
+            f"shuffled in windows of up to {windowing.rows:,} rows, each from about "
+            f"{_some(places, 'place')} in {share}the data"
+        )
+        if self.feed.sizes(self.run).spills:
+            text += ", whose decoded rows wait in scratch space, within disk_budget"
+        is_short_of_disk = self.feed.shuffle.places < PLACES // 2
+        return f"{text}; a larger {'disk' if is_short_of_disk else 'memory'}_budget mixes more"
+
+    def description(self, columns: Sequence[Column]) -> Description:
+        plan, run, seen = self.plan, self.run, self.seen
+        missed, exact = self._missed()
+        epochs = None if seen is None else seen / max(plan.rows, 1)
+        dropped, filler = self._at_epoch_ends(self.spare), self._at_epoch_ends(self.short)
+        details = {"Data": f"{_some(plan.rows, 'row')} from {self.feed.name}"}
+        if self.excluded:
+            causes = (f"{_some(rows, 'row')} by {cause}" for cause, rows in self.excluded.items())
+            details["Excluded"] = ", then ".join(causes)
+        details["Steps"] = self._steps()
+        if seen is not None:
+            details["Rows seen"] = f"{seen:,}, or {epochs:,.2f} epochs"
+        details["Never reached"] = ("" if exact else "at most ") + _some(missed, "row")
+        if self.spare:
+            which = "other rows each time" if self.feed.options.shuffle else "always the same rows"
+            details["Dropped"] = f"{_each_epoch(self.spare, dropped)}, by remainder='drop': {which}"
+        if self.short:
+            details["Filler"] = f"{_each_epoch(self.short, filler)}, with weight 0"
+        if run.start_step:
+            details["Start"] = f"at step {run.start_step:,}, which skips {_some(self.first, 'row')}"
+        if self.feed.options.resume:
+            details["Start"] = "at the checkpoint's step; these numbers count from step 0"
+        if run.workers > 1:
+            details["Shards"] = self._shards()
+        details["Order"] = self._order()
+        return Description(
+            self._summary(missed, exact),
+            details,
+            columns,
+            steps=self.steps,
+            rows_seen=seen,
+            epochs=epochs,
+            rows_never_reached=missed if exact else None,
+            rows_dropped=dropped,
+            rows_excluded=sum(self.excluded.values()),
+            filler=filler,
+        )
+
+
+def _each_epoch(rows: int, total: int | None) -> str:
+    in_all = "" if total is None else f" ({total:,} in these steps)"
+    return f"{_some(rows, 'row')} at the end of each epoch{in_all}"
+
+
+def _some(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

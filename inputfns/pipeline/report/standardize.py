@@ -1,0 +1,98 @@
+"""The transform that brings columns to a mean of 0 and a standard deviation of 1."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.pipeline.options import WEIGHT
+from inputfns.pipeline.report.statistics import ColumnStats
+
+LONE_FEATURE, LONE_LABEL = "x", "y"
+
+
+class Standardize:
+    """Holds only means and spreads, so it pickles."""
+
+    def __init__(self, stats: ColumnStats, columns: Any, exclude: Any) -> None:
+        if not isinstance(stats, ColumnStats):
+            raise ArgumentTypeError(
+                f"standardize needs what column_stats returns, not {type(stats).__name__}. "
+                "Pass transform=standardize(column_stats(input_fn))."
+            )
+        if columns is None:
+            columns = [
+                name
+                for name, each in stats.items()
+                if each.role == "feature" and each.mean is not None and each.dtype != "bool"
+                if name != WEIGHT
+            ]
+        excluded = _names(exclude, stats)
+        chosen = {name: stats[name] for name in _names(columns, stats) if name not in excluded}
+        if not chosen:
+            raise InputError("there is no numeric feature to standardize. Name one with columns=.")
+        for name, each in chosen.items():
+            if each.mean is None or not np.isfinite([each.mean, each.std]).all():
+                raise InputError(
+                    f"column {name!r} has no finite mean and spread to standardize by. "
+                    f"Leave it out with exclude=[{name!r}]."
+                )
+        self._scales = {
+            name: (each.mean, np.where(each.std > 0, each.std, 1.0))
+            for name, each in chosen.items()
+        }
+        self._required = {name for name, each in chosen.items() if each.role == "feature"}
+
+    def __call__(self, batch: Any) -> Any:
+        seen: set[str] = set()
+        if type(batch) is tuple and len(batch) == 2:  # a reader's (features, labels)
+            lone = LONE_FEATURE, LONE_LABEL
+            result = tuple(self._walk(p, "", n, seen) for p, n in zip(batch, lone, strict=True))
+        else:
+            result = self._walk(batch, "", LONE_FEATURE, seen)
+        if missing := sorted(self._required - seen):
+            raise InputError(
+                f"standardize has figures for {listed(missing)}, but the data has only "
+                f"{listed(sorted(seen))}. Choose among them with standardize(stats, columns=[...])."
+            )
+        return result
+
+    def _walk(self, part: Any, name: str, lone: str, seen: set[str]) -> Any:
+        prefix = f"{name}." if name else ""
+        if isinstance(part, Mapping):
+            return {key: self._walk(v, f"{prefix}{key}", lone, seen) for key, v in part.items()}
+        if isinstance(part, tuple):
+            return tuple(self._walk(v, f"{prefix}{at}", lone, seen) for at, v in enumerate(part))
+        seen.add(name := name or lone)
+        if name not in self._scales:
+            return part
+        mean, std = self._scales[name]
+        values = np.asarray(part)
+        if std.ndim and values.shape[1:] != std.shape:
+            raise InputError(
+                f"column {name!r} has rows of shape {values.shape[1:]}, but its figures are for "
+                f"{std.shape}. Take column_stats of data of the same shape."
+            )
+        return _scaled(values, mean, std)
+
+    def __repr__(self) -> str:
+        return f"<standardize: {listed(self._scales)}>"
+
+
+def _scaled(values: np.ndarray, mean: Any, std: np.ndarray) -> np.ndarray:
+    if values.dtype == object:  # rows of varying length
+        cells = (_scaled(cell, mean, std) for cell in values.flat)
+        return np.fromiter(cells, object, values.size).reshape(values.shape)
+    dtype = np.float32 if values.dtype.kind in "biu" else values.dtype
+    return ((values.astype(np.float64) - mean) / std).astype(dtype)
+
+
+def _names(names: Any, stats: ColumnStats) -> list[str]:
+    many = isinstance(names, Iterable) and not isinstance(names, str)
+    found = [str(name) for name in (names if many else [names])]
+    for name in found:
+        stats[name]  # raises if it is unknown
+    return found
