@@ -7,7 +7,16 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """Bad data or a bad argument. The message names the cause and the remedy."""
+    """Bad data or a bad argument. Its message is the problem, and the remedy on the next line.
+
+    Attributes:
+        problem: What is wrong, and where.
+        remedy: What to do about it. It is empty where the problem says so itself.
+    """
+
+    def __init__(self, problem: object = "", remedy: object = "", *more: object) -> None:
+        self.problem, self.remedy = str(problem), str(remedy).strip()
+        super().__init__("\n".join(filter(None, [self.problem, self.remedy])), *more)
 
 
 class ArgumentTypeError(InputError, TypeError):

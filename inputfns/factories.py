@@ -9,7 +9,7 @@ import pandas as pd
 
 from inputfns.errors import ArgumentTypeError
 from inputfns.pipeline import tf1_compat
-from inputfns.pipeline.counted import CountedFeed
+from inputfns.pipeline.counted import CountedPipeline
 from inputfns.pipeline.options import Options
 from inputfns.sources.arrow import arrow_source, frames_source
 from inputfns.sources.custom import CustomSource, Source
@@ -39,7 +39,7 @@ def parquet_input_fn(
         **options: The options that all factories share.
     """
     checked = Options().replace(filters=filters, **options)
-    return RowsInputFn(CountedFeed(ParquetSource(paths, filesystem), checked))
+    return RowsInputFn(CountedPipeline(ParquetSource(paths, filesystem), checked))
 
 
 def csv_input_fn(
@@ -97,7 +97,7 @@ def csv_input_fn(
         filesystem=filesystem,
         dtypes=checked.dtypes,
     )
-    return RowsInputFn(CountedFeed(source, checked))
+    return RowsInputFn(CountedPipeline(source, checked))
 
 
 def json_input_fn(
@@ -121,7 +121,7 @@ def json_input_fn(
     source = JsonSource(
         paths, encoding=encoding, dayfirst=dayfirst, filesystem=filesystem, dtypes=checked.dtypes
     )
-    return RowsInputFn(CountedFeed(source, checked))
+    return RowsInputFn(CountedPipeline(source, checked))
 
 
 def arrow_input_fn(data: Any, **options: Any) -> InputFn:
@@ -132,7 +132,7 @@ def arrow_input_fn(data: Any, **options: Any) -> InputFn:
         **options: The options that all factories share.
     """
     checked = Options().replace(**options)
-    return RowsInputFn(CountedFeed(arrow_source(data), checked))
+    return RowsInputFn(CountedPipeline(arrow_source(data), checked))
 
 
 def shards_input_fn(shards: Shards | Sequence[pd.DataFrame], **options: Any) -> InputFn:
@@ -145,14 +145,14 @@ def shards_input_fn(shards: Shards | Sequence[pd.DataFrame], **options: Any) -> 
     """
     checked = Options().replace(**options)
     if isinstance(shards, (list, tuple)):
-        return RowsInputFn(CountedFeed(frames_source(shards), checked))
+        return RowsInputFn(CountedPipeline(frames_source(shards), checked))
     from inputfns.shards import Shards, source  # It loads Dask.
 
     if not isinstance(shards, Shards):
         raise ArgumentTypeError(
             f"shards must be Shards or a list of DataFrames, not {type(shards)}."
         )
-    return RowsInputFn(CountedFeed(source.ShardsSource(shards), checked))
+    return RowsInputFn(CountedPipeline(source.ShardsSource(shards), checked))
 
 
 def source_input_fn(source: Source, **options: Any) -> InputFn:
@@ -163,7 +163,7 @@ def source_input_fn(source: Source, **options: Any) -> InputFn:
         **options: The options that all factories share.
     """
     checked = Options().replace(**options)
-    return RowsInputFn(CountedFeed(CustomSource(source), checked))
+    return RowsInputFn(CountedPipeline(CustomSource(source), checked))
 
 
 def numpy_input_fn(
@@ -191,7 +191,7 @@ def numpy_input_fn(
     checked = tf1_compat.options(
         batch_size, num_epochs, shuffle, queue_capacity, num_threads, options
     )
-    return RowsInputFn(tf1_compat.numpy_feed(x, y, checked), tensors_in_graph=True)
+    return RowsInputFn(tf1_compat.numpy_pipeline(x, y, checked), tensors_in_graph=True)
 
 
 def pandas_input_fn(
@@ -221,7 +221,9 @@ def pandas_input_fn(
     checked = tf1_compat.options(
         batch_size, num_epochs, shuffle, queue_capacity, num_threads, options
     )
-    return RowsInputFn(tf1_compat.pandas_feed(x, y, target_column, checked), tensors_in_graph=True)
+    return RowsInputFn(
+        tf1_compat.pandas_pipeline(x, y, target_column, checked), tensors_in_graph=True
+    )
 
 
 def generator_input_fn(
@@ -254,8 +256,8 @@ def generator_input_fn(
     checked = tf1_compat.options(
         batch_size, num_epochs, shuffle, queue_capacity, num_threads, options
     )
-    feed = tf1_compat.generator_feed(x, target_key, queue_capacity, checked)
-    return RowsInputFn(feed, tensors_in_graph=True)
+    pipeline = tf1_compat.generator_pipeline(x, target_key, queue_capacity, checked)
+    return RowsInputFn(pipeline, tensors_in_graph=True)
 
 
 def reader_input_fn(

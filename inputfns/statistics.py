@@ -13,10 +13,15 @@ from inputfns.errors import InputError
 from inputfns.estimator.calling import call_input_fn
 from inputfns.estimator.divergence.batches import values_of
 from inputfns.pipeline.report.standardize import LONE_FEATURE, LONE_LABEL, Standardize
-from inputfns.pipeline.report.statistics import ColumnStats, Tally, feed_stats, named_parts
+from inputfns.pipeline.report.statistics import (
+    ColumnStats,
+    RunningStats,
+    named_parts,
+    pipeline_stats,
+)
 from inputfns.support.arguments import whole_number
 from inputfns.tensors.failures import original_errors
-from inputfns.tensors.rows_input_fn import feed_of
+from inputfns.tensors.rows_input_fn import pipeline_of
 
 
 def column_stats(input_fn: Callable[..., Any], steps: int | None = None) -> ColumnStats:
@@ -29,29 +34,29 @@ def column_stats(input_fn: Callable[..., Any], steps: int | None = None) -> Colu
         input_fn: Any input_fn. A reader, or a function of your own, is read until it ends.
         steps: Read only so many batches, as training would get them: for an endless input.
     """
-    feed = feed_of(input_fn)
+    pipeline = pipeline_of(input_fn)
     if steps is not None:
         steps = whole_number("steps", steps)
-    elif feed is not None:
-        with contextlib.closing(feed.scan()) as chunks:
-            return feed_stats(feed, chunks)
+    elif pipeline is not None:
+        with contextlib.closing(pipeline.scan()) as chunks:
+            return pipeline_stats(pipeline, chunks)
     data = call_input_fn(input_fn, mode="eval", params={}, config=None)
     if not isinstance(data, tf.data.Dataset):
         data = tf.data.Dataset.from_tensors(tuple(data) if isinstance(data, list) else data)
     if steps is None and data.cardinality() == tf.data.INFINITE_CARDINALITY:
-        raise InputError("input_fn repeats for ever. Say how many batches to read, with steps=.")
-    label = (feed and feed.options.lone_label) or LONE_LABEL
+        raise InputError("input_fn repeats for ever.", "Say how many batches to read, with steps=.")
+    label = (pipeline and pipeline.options.lone_label) or LONE_LABEL
     specs = {name: spec for _, name, spec in _columns(data.element_spec, label)}
-    tallies: dict[str, Tally] = {}
+    tallies: dict[str, RunningStats] = {}
     with original_errors():
         for batch in data.take(steps or -1):
             for role, name, part in _columns(batch, label):
                 values = np.asarray(values_of(part), object if part.dtype == tf.string else None)
                 if name not in tallies:
-                    tallies[name] = Tally(role, values.dtype, _row_shape(specs[name]))
+                    tallies[name] = RunningStats(role, values.dtype, _row_shape(specs[name]))
                 tallies[name].add(values)
     if not tallies:
-        raise InputError("input_fn gave no batch to take figures from. Check its data.")
+        raise InputError("input_fn gave no batch to take figures from.", "Check its data.")
     return ColumnStats({name: tally.stats() for name, tally in tallies.items()})
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.pipeline.base import Run
-from inputfns.pipeline.counted import CountedFeed
+from inputfns.pipeline.counted import CountedPipeline
 from inputfns.pipeline.options import Options
 from inputfns.sources.memory import ColumnsSource
 from inputfns.sources.parquet.source import ParquetSource
@@ -14,24 +14,24 @@ from inputfns.sources.parquet.source import ParquetSource
 PER_SECOND = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}
 
 
-def feed_of(data, filesystem=None, **options):
+def pipeline_of(data, filesystem=None, **options):
     """`data` is a dict of columns, or Parquet paths."""
     in_memory = isinstance(data, dict)
     source = ColumnsSource(data, "the table") if in_memory else ParquetSource(data, filesystem)
-    return CountedFeed(source, Options(**options))
+    return CountedPipeline(source, Options(**options))
 
 
-def values_of(feed, **run):
+def values_of(pipeline, **run):
     """Return a pass as lists by dotted name."""
-    result = {leaf.name: [] for leaf in feed.layout.leaves}
-    for block in feed.blocks(Run(**run), 0, threading.Event()):
+    result = {field.name: [] for field in pipeline.layout.fields}
+    for block in pipeline.blocks(Run(**run), 0, threading.Event()):
         for values, column in zip(result.values(), block.columns, strict=True):
             values += column.tolist()
     return result
 
 
 def read(data, filesystem=None, **options):
-    return values_of(feed_of(data, filesystem, **options))
+    return values_of(pipeline_of(data, filesystem, **options))
 
 
 def by_leaf(nest, prefix=""):

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import inputfns as ifn
-from tests.support import ROOT, run_python
+from tests.helpers import ROOT, run_python
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DOCS = ROOT / "docs"

@@ -8,7 +8,7 @@ import pytest
 import inputfns as ifn
 from inputfns.from_graph.estimator import GraphEstimator
 from inputfns.wals.inputs.input_fn import WALSInputFn
-from tests.support import ROOT
+from tests.helpers import ROOT
 
 TOP_LEVEL = """
     arrow_input_fn csv_input_fn generator_input_fn json_input_fn numpy_input_fn pandas_input_fn
@@ -89,12 +89,6 @@ def test_the_top_level_lists_no_internal_module():
 @pytest.mark.parametrize("cls", CLASSES, ids=lambda each: each.__name__)
 def test_a_class_shows_only_the_intended_names(cls):
     assert public(cls) == set(CLASSES[cls].split())
-
-
-def test_type_checkers_see_the_names_that_load_lazily():
-    nodes = parsed(ROOT / "inputfns" / "__init__.py")
-    exported = {node.asname for node in nodes if isinstance(node, ast.alias) and node.asname}
-    assert exported == set(ifn.__all__)
 
 
 def test_no_module_imports_a_private_name_of_another():

@@ -28,8 +28,8 @@ def named_arguments(
     """
     if not callable(function):
         raise ArgumentTypeError(
-            f"{role} must be a function, not {type(function).__name__}. "
-            "Pass the function itself, and build its tensors or Dataset inside it."
+            f"{role} must be a function, not {type(function).__name__}.",
+            "Pass the function itself, and build its tensors or Dataset inside it.",
         )
     bound = function.keywords if isinstance(function, functools.partial) else {}
     parameters = inspect.signature(function).parameters
@@ -46,8 +46,8 @@ def named_arguments(
             named[unnamed[at]] = parameter
         elif needed:
             raise InputError(
-                f"{role} needs an argument {name!r}, but can be given only {listed(offered)}. "
-                "Rename it, or bind it with functools.partial."
+                f"{role} needs an argument {name!r}, but can be given only {listed(offered)}.",
+                "Rename it, or bind it with functools.partial.",
             )
     return named
 
@@ -67,7 +67,9 @@ def check_model_fn(model_fn: Callable[..., Any], params: Any) -> None:
     if "features" not in named:
         raise InputError("model_fn must take the features, first or under the name 'features'.")
     if params and "params" not in named:
-        raise InputError("params were given, but model_fn has no argument named 'params'. Add it.")
+        raise InputError(
+            "params were given, but model_fn has no argument named 'params'.", "Add it."
+        )
 
 
 def call_input_fn(input_fn: Callable[..., Any], **offered: Any) -> Any:
@@ -80,7 +82,7 @@ def call_model_fn(model_fn: Callable[..., Any], **offered: Any) -> Any:
     named = _model_fn_arguments(model_fn)
     if offered["labels"] is not None and "labels" not in named:
         raise InputError(
-            "input_fn returns labels, but model_fn has no argument named 'labels'. Add it."
+            "input_fn returns labels, but model_fn has no argument named 'labels'.", "Add it."
         )
     offered["model_dir"] = getattr(offered["config"], "model_dir", None)
     with legacy_layers_explained():
@@ -91,7 +93,7 @@ def call_model_fn(model_fn: Callable[..., Any], **offered: Any) -> Any:
             if is_none and _fails_on(error, named["labels"].name):
                 raise _without_labels(offered["mode"], error) from error
             if advice := _advice_on_types(offered["features"], offered["labels"], str(error)):
-                raise ArgumentTypeError(f"model_fn failed: {error}\n{advice}") from error
+                raise ArgumentTypeError(f"model_fn failed: {error}", advice) from error
             raise
 
 
@@ -137,13 +139,13 @@ def _advice_on_types(features: Any, labels: Any, message: str) -> str | None:
 def _without_labels(mode: str, error: Exception) -> InputError:
     if mode == ModeKeys.PREDICT:
         return InputError(
-            f"model_fn got labels=None, as it is to predict, and failed: {error}\n"
-            "If it used the labels, build the loss only when mode is not ModeKeys.PREDICT. "
-            "A model_fn that returns a tuple or ModelFnOps can instead be shown labels once: call "
+            f"model_fn got labels=None, as it is to predict, and failed: {error}",
+            "If it used the labels, build the loss only when mode is not ModeKeys.PREDICT. A "
+            "model_fn that returns a tuple or ModelFnOps can instead be shown labels once: call "
             "predict(x=, y=) on this Estimator or its SKCompat. It then predicts and exports "
-            "without them."
+            "without them.",
         )
     return InputError(
-        f"model_fn got labels=None, as input_fn gives features alone, and failed: {error}\n"
-        "Return (features, labels), or pass label= to the input_fn's factory."
+        f"model_fn got labels=None, as input_fn gives features alone, and failed: {error}",
+        "Return (features, labels), or pass label= to the input_fn's factory.",
     )

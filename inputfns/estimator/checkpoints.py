@@ -32,8 +32,9 @@ def latest_checkpoint(model_dir: str) -> str | None:
             return path
         if path == missing:  # Taking this for a new model would quietly train from scratch.
             raise MissingFileError(
-                f"The file 'checkpoint' in {model_dir} names {path}, which is missing. Put it "
-                "back, name another checkpoint in that file, or delete that file to start afresh."
+                f"The file 'checkpoint' in {model_dir} names {path}, which is missing.",
+                "Put it back, name another checkpoint in that file, or delete that file to start "
+                "afresh.",
             )
         missing = path  # Another process may have just replaced it with a newer one.
     return None

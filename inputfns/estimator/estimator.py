@@ -220,7 +220,7 @@ class Estimator:
         """
         input_fn = chosen_input_fn(input_fn, x, y, batch_size)
         if outputs is not None and predict_keys is not None:
-            raise InputError("outputs is another name for predict_keys. Give one of them.")
+            raise InputError("outputs is another name for predict_keys.", "Give one of them.")
         if not as_iterable and x is None:
             raise InputError("as_iterable=False needs x=, as an input_fn may never end. Iterate.")
         keys = predict_keys if outputs is None else outputs
@@ -298,7 +298,7 @@ class Estimator:
         name = name.removesuffix(":0")
         if not reader.has_tensor(name):
             known = sorted(reader.get_variable_to_shape_map())
-            raise InputError(f"The checkpoint has no variable {name!r}. {suggest(name, known)}")
+            raise InputError(f"The checkpoint has no variable {name!r}.", suggest(name, known))
         return reader.get_tensor(name)
 
     def _checkpoint(self, path: Path | None) -> str | None:

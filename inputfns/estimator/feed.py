@@ -26,13 +26,14 @@ class Feed(tf.compat.v1.train.SessionRunHook):
             self._iterator = tf.compat.v1.data.make_initializable_iterator(result)
             result = self._iterator.get_next()
         if result is None:
-            raise InputError("input_fn returned None. Return a Dataset, or (features, labels).")
+            raise InputError("input_fn returned None.", "Return a Dataset, or (features, labels).")
         if not isinstance(result, tuple | list):
             result = (result, None)
         if len(result) != 2:
             raise InputError(
                 f"input_fn must give features or (features, labels), but gives {len(result)} "
-                "parts. Put the other parts in a dict of features."
+                "parts.",
+                "Put the other parts in a dict of features.",
             )
         self._features, self._labels = result
         values = tf.nest.flatten(result)

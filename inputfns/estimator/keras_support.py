@@ -108,12 +108,12 @@ def metric_pair(name: str, metric: Any, loss: tf.Tensor | None) -> tuple[Any, An
     variables = [v if isinstance(v, tf.Variable) else v.value for v in metric.variables]
     updates = [op for op, _ in _writes(variables)]
     if not updates:
-        raise InputError(f"The metric {name!r} has no data. Call its update_state in model_fn.")
+        raise InputError(f"The metric {name!r} has no data.", "Call its update_state in model_fn.")
     replaced = [op.inputs[0].op for op in updates if op.type == "AssignVariableOp"]
     if len(set(replaced)) < len(replaced):
         raise InputError(
-            f"The metric {name!r} is updated twice, and a graph would keep only one update. "
-            "Call its update_state once, on the values joined with tf.concat."
+            f"The metric {name!r} is updated twice, and a graph would keep only one update.",
+            "Call its update_state once, on the values joined with tf.concat.",
         )
     saved = graph.get_collection_ref(_KEYS.GLOBAL_VARIABLES)
     saved[:] = [each for each in saved if not any(each is own for own in variables)]
@@ -143,8 +143,9 @@ def with_layer_updates(step: tf.Operation, training: bool) -> tf.Operation:
         elif training:
             raise InputError(
                 f"Keras writes to the variable {variable.op.name!r} in a way that a graph never "
-                "runs. Train with an optimizer from tf.compat.v1.train, and give starting weights "
-                "through an initializer or warm_start_from."
+                "runs.",
+                "Train with an optimizer from tf.compat.v1.train, and give starting weights "
+                "through an initializer or warm_start_from.",
             )
     return _with_constraints(step) if training else step
 

@@ -103,8 +103,8 @@ def train_and_evaluate(
     config = estimator.config
     if not (config.save_checkpoints_steps or config.save_checkpoints_secs):
         raise InputError(
-            "train_and_evaluate evaluates checkpoints, but they are off. "
-            "Set save_checkpoints_steps or save_checkpoints_secs in the RunConfig."
+            "train_and_evaluate evaluates checkpoints, but they are off.",
+            "Set save_checkpoints_steps or save_checkpoints_secs in the RunConfig.",
         )
     if not config.in_cluster and eval_spec.start_delay_secs not in (0, _START_DELAY_SECS):
         warnings.warn(
@@ -212,6 +212,6 @@ def _checked_exporters(exporters: Any) -> tuple[Exporter, ...]:
         if not isinstance(exporter.name, str) or not exporter.name:
             raise InputError(f"An exporter's name must be a folder name, not {exporter.name!r}.")
         if exporter.name in names:
-            raise InputError(f"Two exporters are named {exporter.name!r}. Rename one.")
+            raise InputError(f"Two exporters are named {exporter.name!r}.", "Rename one.")
         names.add(exporter.name)
     return checked

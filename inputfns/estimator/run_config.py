@@ -84,7 +84,7 @@ class RunConfig:
         self._settle()
         if shared_dir not in (None, self.model_dir):
             raise InputError(
-                f"model_dir is {self.model_dir!r}, but TF_CONFIG's is {shared_dir!r}. Give one."
+                f"model_dir is {self.model_dir!r}, but TF_CONFIG's is {shared_dir!r}.", "Give one."
             )
         vars(self).update(_is_made=True)
 
@@ -104,7 +104,7 @@ class RunConfig:
             raise ArgumentTypeError("session_config must be a tf.compat.v1.ConfigProto.")
         for name in _UNSUPPORTED:
             if getattr(self, name) is not None:
-                raise InputError(f"RunConfig does not support {name}. Leave it out.")
+                raise InputError(f"RunConfig does not support {name}.", "Leave it out.")
         not_negative("cluster_timeout_secs", self.cluster_timeout_secs)
 
     @property
@@ -124,7 +124,7 @@ class RunConfig:
         settings = [field.name for field in dataclasses.fields(self) if field.init]
         for name in changes:
             if name not in settings:
-                raise InputError(f"RunConfig has no setting {name!r}. {suggest(name, settings)}")
+                raise InputError(f"RunConfig has no setting {name!r}.", suggest(name, settings))
         if any(changes.get(name) is not None for name in _CHECKPOINT_PERIODS):
             changes = dict.fromkeys(_CHECKPOINT_PERIODS) | changes
         changed = with_attributes(self, **changes)
@@ -137,7 +137,9 @@ class RunConfig:
         if not isinstance(self.model_dir, str | os.PathLike):
             raise ArgumentTypeError(f"model_dir must be a path, not {self.model_dir!r}.")
         if not os.fspath(self.model_dir):
-            raise InputError("model_dir is empty. Name a folder, or pass None for a temporary one.")
+            raise InputError(
+                "model_dir is empty.", "Name a folder, or pass None for a temporary one."
+            )
         object.__setattr__(self, "model_dir", os.fspath(self.model_dir))
 
     def _settle_checkpoint_period(self) -> None:
@@ -182,7 +184,7 @@ def with_model_dir(config: RunConfig | None, model_dir: Any) -> RunConfig:
     joined = config.replace(model_dir=model_dir)
     if config.model_dir not in (None, joined.model_dir):
         raise InputError(
-            f"model_dir is {joined.model_dir!r}, but the config's is {config.model_dir!r}. "
-            "Give one."
+            f"model_dir is {joined.model_dir!r}, but the config's is {config.model_dir!r}.",
+            "Give one.",
         )
     return joined

@@ -107,7 +107,9 @@ def _check_tensor(value: Any, name: str) -> None:
 def _scalar_loss(loss: Any) -> tf.Tensor:
     _check_tensor(loss, "loss")
     if loss.shape.num_elements() not in (None, 1):
-        raise InputError(f"loss must be a scalar, but has shape {loss.shape}. Use tf.reduce_mean.")
+        raise InputError(
+            f"loss must be a scalar, but has shape {loss.shape}.", "Use tf.reduce_mean."
+        )
     return loss if loss.shape.rank == 0 else tf.reshape(loss, [])
 
 

@@ -18,14 +18,14 @@ Weights = dict[str, np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
-class Blueprint:
+class SerializedGraph:
     graph_def: bytes
     variables: dict[str, Any]
     """A `VariableDef` for each variable's name."""
     collections: dict[str, list[str]]
 
     @classmethod
-    def of(cls, graph: tf.Graph) -> Blueprint:
+    def of(cls, graph: tf.Graph) -> SerializedGraph:
         held = {key: graph.get_collection(key) for key in (*_VARIABLES, *_ELEMENTS)}
         with graph.as_default():
             variables = {each.name: each.to_proto() for key in _VARIABLES for each in held[key]}

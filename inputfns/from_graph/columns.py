@@ -15,8 +15,8 @@ import pyarrow.parquet as pq
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.pipeline.columns.decode import decode
-from inputfns.pipeline.columns.fields import leaves_of
-from inputfns.sources.base import Origin, require_columns
+from inputfns.pipeline.columns.fields import fields_of
+from inputfns.sources.base import RowLocation, require_columns
 from inputfns.sources.memory import ColumnsSource, frame_columns
 
 _ROW_GROUP = 1 << 16
@@ -51,7 +51,8 @@ def bound(ports: Sequence[Port], **columns: Any) -> list[Port]:
             argument, tensors = _ROLES[role]
             raise InputError(
                 f"{argument} names {len(names)} of the columns, but {tensors} has {len(own)}: "
-                f"{listed(port.tensor for port in own)}. Name one column for each, in order."
+                f"{listed(port.tensor for port in own)}.",
+                "Name one column for each, in order.",
             )
         for index, (port, name) in enumerate(zip(own, names, strict=True)):
             column = None if name is None else str(name)
@@ -74,7 +75,7 @@ def arrays_of(shard: Any, name: str, ports: Sequence[Port]) -> list[np.ndarray]:
     if not rows:
         return [np.empty(0) for _ in ports]
     return [
-        _shaped(_decoded(source.take(rows, [key]), port, Origin(name, rows)), port, name)
+        _shaped(_decoded(source.take(rows, [key]), port, RowLocation(name, rows)), port, name)
         for key, port in zip(wanted, ports, strict=True)
     ]
 
@@ -101,7 +102,7 @@ def _columns(shard: Any, name: str, ports: Sequence[Port]) -> dict[str, Any]:
     for role, (argument, tensors) in _ROLES.items():
         own = [port for port in ports if port.role == role]
         if any(port.column is not None for port in own):
-            raise InputError(f"{name} is a dict, which has no columns. Leave out {argument}.")
+            raise InputError(f"{name} is a dict, which has no columns.", f"Leave out {argument}.")
         arrays = shard.get(role, ()) if own else ()
         arrays = arrays if isinstance(arrays, list | tuple) else [arrays]
         if len(arrays) != len(own):
@@ -113,15 +114,15 @@ def _columns(shard: Any, name: str, ports: Sequence[Port]) -> dict[str, Any]:
     return columns
 
 
-def _decoded(batch: pa.RecordBatch, port: Port, origin: Origin) -> np.ndarray:
+def _decoded(batch: pa.RecordBatch, port: Port, location: RowLocation) -> np.ndarray:
     [column] = batch.schema.names
     remedy = f"The placeholder {port.tensor!r} takes {port.dtype}. Mend the column first."
     try:
-        leaves = leaves_of(batch.schema, {column: port.dtype}, {})
-        decoded = decode(batch, leaves, origin)
+        leaves = fields_of(batch.schema, {column: port.dtype}, {})
+        decoded = decode(batch, leaves, location)
     except InputError as error:  # Its own remedy is an option of the input_fn factories.
         cause = re.split(r"\.\s", str(error), maxsplit=1)[0]
-        raise InputError(f"{cause}. {remedy}") from None
+        raise InputError(f"{cause}.", remedy) from None
     if len(leaves) == 1 and not leaves[0].path:
         [values] = decoded
         if isinstance(values, np.ndarray):
@@ -130,8 +131,9 @@ def _decoded(batch: pa.RecordBatch, port: Port, origin: Origin) -> np.ndarray:
         if not leaves[0].dims or len({np.shape(np.array(cell, object)) for cell in cells}) == 1:
             return np.array(cells, object if port.dtype == "string" else port.dtype)
     raise InputError(
-        f"column {column!r} of {origin.name} holds dicts, or lists of varying length. "
-        f"The placeholder {port.tensor!r} needs one shape in all rows. Pad the lists."
+        f"column {column!r} of {location.name} holds dicts, or lists of varying length. The "
+        f"placeholder {port.tensor!r} needs one shape in all rows.",
+        "Pad the lists.",
     )
 
 
@@ -146,7 +148,8 @@ def _shaped(values: np.ndarray, port: Port, name: str) -> np.ndarray:
         return values.reshape([len(values), *(size or 0 for size in want)])
     raise InputError(
         f"column {port.column or port.key!r} of {name} has the shape {(None, *have)}, but the "
-        f"placeholder {port.tensor!r} has {(None, *want)}. Change one of them."
+        f"placeholder {port.tensor!r} has {(None, *want)}.",
+        "Change one of them.",
     )
 
 

@@ -16,8 +16,8 @@ import tensorflow as tf
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.divergence.tracing import writers
 from inputfns.estimator.graph_utils import ancestors
-from inputfns.from_graph.blueprint import Blueprint
-from inputfns.from_graph.exchange import Exchange
+from inputfns.from_graph.blueprint import SerializedGraph
+from inputfns.from_graph.exchange import AllReduce
 from inputfns.support.arguments import not_negative
 
 
@@ -25,7 +25,7 @@ from inputfns.support.arguments import not_negative
 class Step:
     """A graph that trains, and the names of its parts."""
 
-    blueprint: Blueprint
+    blueprint: SerializedGraph
     train_op: str
     loss: str
     global_step: str
@@ -33,7 +33,7 @@ class Step:
     """A placeholder for the number of real rows in this trainer's batch."""
 
 
-class Descent:
+class TrainOpBuilder:
     """The gradients of a loss, and the way to apply them."""
 
     def __init__(self, loss: tf.Tensor, optimizer: Any, clip_norm: Any, clip_value: Any) -> None:
@@ -51,13 +51,15 @@ class Descent:
             pairs = optimizer.compute_gradients(loss) if trainable else []
         self._pairs = [pair for pair in pairs if pair[0] is not None]
         if not self._pairs:
-            raise InputError("The loss has no gradient in any trainable variable. Check the graph.")
+            raise InputError(
+                "The loss has no gradient in any trainable variable.", "Check the graph."
+            )
         self.tensors = tf.nest.flatten([pair[0] for pair in self._pairs], expand_composites=True)
         self.tensors = [each for each in self.tensors if each is not None]
         self.settings = [each for each in vars(optimizer).values() if tf.is_symbolic_tensor(each)]
         """The optimizer's own tensors, such as a decaying learning rate."""
 
-    def step(self, blueprint: Blueprint, updates: tf.Operation, trainers: int) -> Step:
+    def step(self, blueprint: SerializedGraph, updates: tf.Operation, trainers: int) -> Step:
         """Return the step that each of so many trainers takes."""
         with tf.Graph().as_default() as graph:
             variables = blueprint.build()
@@ -88,7 +90,9 @@ class Descent:
             trained = [copied(variable) for _, variable in self._pairs]
             rows = tf.compat.v1.placeholder(tf.float32, [], "inputfns_rows")
             if trainers > 1:
-                loss, gradients, before = _shared(Exchange(trainers, rows), loss, gradients, before)
+                loss, gradients, before = _shared(
+                    AllReduce(trainers, rows), loss, gradients, before
+                )
             pairs = list(zip(self._clipped(gradients), trained, strict=True))
             # The loss must come from the old weights.
             with tf.control_dependencies(before), tf.variable_creator_scope(reuse):
@@ -100,7 +104,9 @@ class Descent:
                     if own.constraint is not None
                 ]
                 train_op = tf.group(applied, limits)
-        return Step(Blueprint.of(graph), train_op.name, loss.name, global_step.name, rows.name)
+        return Step(
+            SerializedGraph.of(graph), train_op.name, loss.name, global_step.name, rows.name
+        )
 
     def _clipped(self, gradients: list[Any]) -> list[Any]:
         if self._norm is None and self._bounds is None:
@@ -114,7 +120,7 @@ class Descent:
 
 
 def _shared(
-    exchange: Exchange, loss: tf.Tensor, gradients: list[Any], updates: list[tf.Operation]
+    exchange: AllReduce, loss: tf.Tensor, gradients: list[Any], updates: list[tf.Operation]
 ) -> tuple[tf.Tensor, list[Any], list[Any]]:
     """Average the loss, the gradients and what the updates wrote, so the trainers stay equal."""
     ops = ancestors(updates)
@@ -142,7 +148,7 @@ def _merged(gradient: Any) -> Any:
 
 def _above_zero(name: str, value: Any) -> float:
     if not not_negative(name, value):
-        raise InputError(f"{name} must be above 0. Pass None for no clipping.")
+        raise InputError(f"{name} must be above 0.", "Pass None for no clipping.")
     return float(value)
 
 

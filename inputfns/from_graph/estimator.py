@@ -18,8 +18,8 @@ from inputfns.estimator.estimator import Estimator, Path, complete_config
 from inputfns.estimator.hooks.summaries import event_writer, write_values
 from inputfns.estimator.loops.run_stats import RunSummary
 from inputfns.from_graph import columns, fitting, inference
-from inputfns.from_graph.blueprint import Blueprint, Weights
-from inputfns.from_graph.descent import Descent
+from inputfns.from_graph.blueprint import SerializedGraph, Weights
+from inputfns.from_graph.descent import TrainOpBuilder
 from inputfns.from_graph.network import Network
 from inputfns.from_graph.weights import initial_weights, read_weights, save_weights
 from inputfns.shards.frames import own_copy
@@ -67,11 +67,11 @@ class GraphEstimator:
         self._descent = None
         if optimizer is not None:
             if loss is None:
-                raise InputError("optimizer has nothing to minimize. Pass loss as well.")
-            self._descent = Descent(loss, optimizer, clip_norm, clip_value)
+                raise InputError("optimizer has nothing to minimize.", "Pass loss as well.")
+            self._descent = TrainOpBuilder(loss, optimizer, clip_norm, clip_value)
             self._updates = network.updates(self._descent)
         self._start = {} if sess is None else network.weights_in(sess)
-        self._blueprint = Blueprint.of(network.graph)
+        self._blueprint = SerializedGraph.of(network.graph)
         self._config = complete_config(None, model_dir)
         self._fed: dict[str, Any] = {}
         self.model_dir: str = self._config.model_dir
@@ -110,7 +110,7 @@ class GraphEstimator:
         """
         network, descent = self._network, self._descent
         if descent is None:
-            raise InputError("fit needs a loss and an optimizer. Pass them to from_graph.")
+            raise InputError("fit needs a loss and an optimizer.", "Pass them to from_graph.")
         epochs, batch_size = whole_number("epochs", epochs), whole_number("batch_size", batch_size)
         ports = columns.bound(network.ports, x=feature_cols, y=label_cols)
         fed, self._fed = map(network.fed, _phases(feed_dict or {}))
@@ -124,7 +124,7 @@ class GraphEstimator:
 
         def plan(rows: list[int]) -> fitting.Job:
             if not sum(rows):
-                raise InputError("data has no rows to train on. Check its files and filters.")
+                raise InputError("data has no rows to train on.", "Check its files and filters.")
             step = descent.step(self._blueprint, self._updates, len(rows))
             return fitting.Job(step, weights, ports, fed, rows, batch_size, epochs)
 
@@ -155,7 +155,7 @@ class GraphEstimator:
         `feed_dict` has one value for each placeholder; by default the second one given to `fit`.
         """
         if not self._network.scores:
-            raise InputError("evaluate needs a loss or metrics. Pass them to from_graph.")
+            raise InputError("evaluate needs a loss or metrics.", "Pass them to from_graph.")
         ports = columns.bound(self._network.ports, x=feature_cols, y=label_cols)
         return self._scores(_layout(data, "data"), ports, batch_size, feed_dict)
 
@@ -169,7 +169,7 @@ class GraphEstimator:
     ) -> Shards:
         """Return lazy shards with one more column, `prediction`. The weights are read now."""
         if not self._network.outputs:
-            raise InputError("predict needs outputs. Pass them to from_graph.")
+            raise InputError("predict needs outputs.", "Pass them to from_graph.")
         ports = columns.bound(self._network.ports, x=feature_cols)
         layout = _layout(data, "data")
         outputs = self._network.outputs
@@ -231,7 +231,9 @@ class GraphEstimator:
         tasks = self._infer(inference.totals, layout, scores.values(), ports, batch_size, feed_dict)
         rows, *sums = map(sum, zip(*layout.compute(tasks), strict=True))
         if not rows:
-            raise InputError("There are no rows to evaluate. Check the data's files and filters.")
+            raise InputError(
+                "There are no rows to evaluate.", "Check the data's files and filters."
+            )
         return {name: float(total / rows) for name, total in zip(scores, sums, strict=True)}
 
     def _infer(

@@ -13,7 +13,7 @@ import tensorflow as tf
 _KEYS_PER_OP = 64  # A key is bound to one shape, and a gather has a shape for each power of two.
 
 
-class Exchange:
+class AllReduce:
     """Weighs each trainer by `rows`, the number of real rows in its batch."""
 
     def __init__(self, trainers: int, rows: tf.Tensor) -> None:

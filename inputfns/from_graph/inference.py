@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from inputfns.errors import InputError
 from inputfns.estimator.loops.session import default_session_config
-from inputfns.from_graph.blueprint import Blueprint, Loader, Weights
+from inputfns.from_graph.blueprint import Loader, SerializedGraph, Weights
 from inputfns.from_graph.columns import Port, arrays_of
 
 PREDICTION = "prediction"
@@ -22,7 +22,7 @@ PREDICTION = "prediction"
 class Inference:
     """All that it takes to compute the tensors named `fetches`."""
 
-    blueprint: Blueprint
+    blueprint: SerializedGraph
     weights: Weights
     ports: list[Port]
     fed: dict[str, np.ndarray]
@@ -57,7 +57,7 @@ def totals(shard: Any, inference: Inference, name: str) -> np.ndarray:
 def predicted(shard: Any, inference: Inference, name: str) -> Any:
     """Return a copy of the shard, with its predictions."""
     if isinstance(shard, pd.DataFrame | Mapping) and PREDICTION in shard:
-        raise InputError(f"{name} already has a {PREDICTION!r}. Rename or drop it.")
+        raise InputError(f"{name} already has a {PREDICTION!r}.", "Rename or drop it.")
     batches = inference.batches(shard, name)
     for rows, values in batches:
         for output, value in zip(inference.fetches, values, strict=True):

@@ -13,7 +13,7 @@ from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
 from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.from_graph.blueprint import Weights
 from inputfns.from_graph.columns import Port
-from inputfns.from_graph.descent import Descent
+from inputfns.from_graph.descent import TrainOpBuilder
 
 
 class Network:
@@ -24,11 +24,11 @@ class Network:
     ) -> None:
         given = {"x": _tensors("inputs", inputs), "y": _tensors("labels", labels)}
         if not given["x"]:
-            raise InputError("inputs is empty. Pass the placeholders that the features go to.")
+            raise InputError("inputs is empty.", "Pass the placeholders that the features go to.")
         self.graph: tf.Graph = given["x"][0].graph
         self.ports = [_port(each, role) for role, tensors in given.items() for each in tensors]
         if len({port.tensor for port in self.ports}) < len(self.ports):
-            raise InputError("A tensor is in inputs and labels more than once. Give each once.")
+            raise InputError("A tensor is in inputs and labels more than once.", "Give each once.")
         self.outputs = _tensors("outputs", outputs)
         self.scores = _scores(loss, metrics)
         self.loss = loss
@@ -36,14 +36,17 @@ class Network:
         named = [*given["x"], *given["y"], *self.outputs, *self.scores.values(), *self._updates]
         for each in named:
             if getattr(each, "graph", None) is not self.graph:
-                raise InputError(f"{each!r} is not in the graph of inputs. Build all in one graph.")
+                raise InputError(
+                    f"{each!r} is not in the graph of inputs.", "Build all in one graph."
+                )
         if self.graph.get_collection(tf.compat.v1.GraphKeys.SAVEABLE_OBJECTS):
             raise InputError(
                 "The graph holds state outside variables, such as a mutable table, which "
-                "from_graph cannot save. Use Estimator with a model_fn."
+                "from_graph cannot save.",
+                "Use Estimator with a model_fn.",
             )
 
-    def updates(self, descent: Descent) -> tf.Operation:
+    def updates(self, descent: TrainOpBuilder) -> tf.Operation:
         """Return one op for `updates`, the UPDATE_OPS collection and Keras layers' own updates."""
         listed_ops = self.graph.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)
         with self.graph.as_default():
@@ -56,7 +59,9 @@ class Network:
         for key, value in feed_dict.items():
             tensor = self.graph.as_graph_element(key, allow_operation=False)
             if any(port.tensor == tensor.name for port in self.ports):
-                raise InputError(f"feed_dict has {tensor.name!r}, which the data feeds. Drop it.")
+                raise InputError(
+                    f"feed_dict has {tensor.name!r}, which the data feeds.", "Drop it."
+                )
             array = np.asarray(value, tensor.dtype.as_numpy_dtype)
             if not tensor.shape.is_compatible_with(array.shape):
                 raise InputError(
@@ -71,13 +76,13 @@ class Network:
         unfed = [op.outputs[0].name for op in ops if op.type == "Placeholder"]
         if unfed := sorted(name for name in unfed if name not in fed):
             raise InputError(
-                f"Nothing feeds the placeholder {listed(unfed)}. Add it to inputs, or give its "
-                "value in feed_dict."
+                f"Nothing feeds the placeholder {listed(unfed)}.",
+                "Add it to inputs, or give its value in feed_dict.",
             )
         if on_cluster and (python := sorted(op.name for op in ops if op.type in PYTHON_OPS)):
             raise InputError(
-                f"{listed(python)} calls a Python function, which exists only in this process. "
-                "Use TensorFlow ops, or do that work in transform_shard."
+                f"{listed(python)} calls a Python function, which exists only in this process.",
+                "Use TensorFlow ops, or do that work in transform_shard.",
             )
 
     def check_weights(self, weights: Weights, checkpoint: str) -> None:
@@ -91,8 +96,8 @@ class Network:
             else:
                 continue
             raise InputError(
-                f"The checkpoint {checkpoint} {found}. Build the graph as it was, with the same "
-                "names, or use another model_dir."
+                f"The checkpoint {checkpoint} {found}.",
+                "Build the graph as it was, with the same names, or use another model_dir.",
             )
 
     def weights_in(self, session: Any) -> Weights:
@@ -100,7 +105,7 @@ class Network:
         if not isinstance(session, tf.compat.v1.Session | tf.compat.v1.InteractiveSession):
             raise ArgumentTypeError(f"sess must be a Session, not {type(session).__name__}.")
         if session.graph is not self.graph:
-            raise InputError("sess runs another graph. Pass a session on the graph of inputs.")
+            raise InputError("sess runs another graph.", "Pass a session on the graph of inputs.")
         with self.graph.as_default():
             variables = {each.op.name: each for each in tf.compat.v1.global_variables()}
             unset = session.run(tf.compat.v1.report_uninitialized_variables([*variables.values()]))
@@ -112,8 +117,9 @@ def _tensors(argument: str, value: Any) -> list[tf.Tensor]:
     for each in values:
         if not tf.is_symbolic_tensor(each):
             raise ArgumentTypeError(
-                f"{argument} takes dense tensors of a tf.Graph, not {type(each).__name__}. Build "
-                "the model on tf.compat.v1.placeholder, inside `with tf.Graph().as_default():`."
+                f"{argument} takes dense tensors of a tf.Graph, not {type(each).__name__}.",
+                "Build the model on tf.compat.v1.placeholder, inside `with "
+                "tf.Graph().as_default():`.",
             )
     return values
 
@@ -122,8 +128,8 @@ def _port(tensor: tf.Tensor, role: str) -> Port:
     shape = None if tensor.shape.rank is None else tensor.shape.as_list()
     if shape is not None and shape[:1] != [None]:
         raise InputError(
-            f"{tensor.name!r} has the shape {tensor.shape}, but batches vary in size. Make its "
-            "first dimension None. A value that is not for each row goes in feed_dict."
+            f"{tensor.name!r} has the shape {tensor.shape}, but batches vary in size.",
+            "Make its first dimension None. A value that is not for each row goes in feed_dict.",
         )
     return Port(tensor.name, tensor.dtype.name, None if shape is None else tuple(shape[1:]), role)
 
@@ -134,16 +140,18 @@ def _scores(loss: Any, metrics: Any) -> dict[str, tf.Tensor]:
     scores = dict(metrics or {})
     for name, metric in scores.items():
         if name == "loss" and loss is not None and metric is not loss:
-            raise InputError("evaluate reports 'loss' itself. Give that metric another name.")
+            raise InputError("evaluate reports 'loss' itself.", "Give that metric another name.")
         if not tf.is_symbolic_tensor(metric) or metric.shape.rank not in (0, None):
             raise ArgumentTypeError(
                 f"The metric {name!r} must be a scalar tensor: a mean over the batch, such as "
-                "tf.reduce_mean(...). For streaming metrics, use Estimator with a model_fn."
+                "tf.reduce_mean(...).",
+                "For streaming metrics, use Estimator with a model_fn.",
             )
     if loss is None:
         return scores
     if not tf.is_symbolic_tensor(loss) or loss.shape.rank not in (0, None):
         raise ArgumentTypeError(
-            f"loss must be a scalar tensor of a tf.Graph, not {loss!r}. Take tf.reduce_mean of it."
+            f"loss must be a scalar tensor of a tf.Graph, not {loss!r}.",
+            "Take tf.reduce_mean of it.",
         )
     return {"loss": loss, **scores}

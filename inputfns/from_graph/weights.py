@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from inputfns.estimator.loops.session import without_saver_notices
 from inputfns.estimator.run_config import RunConfig
-from inputfns.from_graph.blueprint import Blueprint, Loader, Weights, weights_in
+from inputfns.from_graph.blueprint import Loader, SerializedGraph, Weights, weights_in
 
 
 def read_weights(checkpoint: str) -> Weights:
@@ -17,7 +17,7 @@ def read_weights(checkpoint: str) -> Weights:
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
 
 
-def initial_weights(blueprint: Blueprint, given: Weights) -> Weights:
+def initial_weights(blueprint: SerializedGraph, given: Weights) -> Weights:
     """Return the given weights, and what the initializers make of the others."""
     with tf.Graph().as_default():
         blueprint.build()

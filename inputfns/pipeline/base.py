@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inputfns.pipeline.columns import ops as ops
-from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.layout import Layout, Naming
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.columns.transform import Transformer
@@ -49,16 +49,16 @@ class Run:
     """The shuffle that a resume record names, if the run goes on from one."""
 
 
-class Feed(abc.ABC):
+class Pipeline(abc.ABC):
     options: Options
-    leaves: list[Leaf]
+    fields: list[FieldSpec]
     """What is read, before any transform."""
     layout: Layout
     name: str
     num_rows: int | None = None
 
     @abc.abstractmethod
-    def with_options(self, options: Options) -> Feed:
+    def with_options(self, options: Options) -> Pipeline:
         """Return a feed of the same data."""
 
     def check(self, run: Run) -> None:
@@ -93,9 +93,9 @@ class Feed(abc.ABC):
         """Settle the layout. Only a transform needs a sample."""
         self.transformer = None
         if self.options.transform is None:
-            self.layout = Layout.of(self.leaves, features, self.options, naming)
+            self.layout = Layout.of(self.fields, features, self.options, naming)
         else:
-            self.transformer = Transformer(self.leaves, sample(), self.options, naming)
+            self.transformer = Transformer(self.fields, sample(), self.options, naming)
             self.layout = self.transformer.layout
 
     def block_rows(self, row_bytes: float) -> float:
@@ -105,7 +105,7 @@ class Feed(abc.ABC):
 
     @property
     def block_bytes(self) -> int:
-        return block_bytes(self.options.memory_budget, [*self.leaves, *self.layout.leaves])
+        return block_bytes(self.options.memory_budget, [*self.fields, *self.layout.fields])
 
     def _deliver(self, columns: Columns, rows: int, steps: int | None, replicas: int) -> Blocks:
         """Make the blocks of so many full `steps`, or for None of one short step of `rows` rows.

@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Blocks, Feed, Run
+from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Blocks, Pipeline, Run
 from inputfns.pipeline.columns import ops as ops
 from inputfns.pipeline.columns.decode import decode, decode_head
-from inputfns.pipeline.columns.fields import check_names, columns_of, leaves_of
+from inputfns.pipeline.columns.fields import check_names, columns_of, fields_of
 from inputfns.pipeline.columns.layout import Naming, choose_columns
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.columns.selection import Selection
@@ -25,7 +25,7 @@ from inputfns.pipeline.columns.transform import SAMPLE_ROWS
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.order import windowing
 from inputfns.pipeline.order.permutations import Windowing
-from inputfns.pipeline.order.plan import Plan, Stride
+from inputfns.pipeline.order.plan import Plan, StepRange
 from inputfns.pipeline.shuffle import sizing
 from inputfns.pipeline.shuffle.dictionaries import dictionaries_for
 from inputfns.pipeline.shuffle.readers import Reading, WholeReader, WindowReader
@@ -35,7 +35,7 @@ from inputfns.sources.base import (
     BaseSource,
     Chunks,
     RandomAccessSource,
-    Survey,
+    SizeEstimate,
     require_columns,
     scan,
 )
@@ -44,7 +44,7 @@ from inputfns.sources.schemas import select
 _MOST_BLOCK_EPOCHS = 64
 
 
-class CountedFeed(Feed):
+class CountedPipeline(Pipeline):
     def __init__(
         self,
         source: BaseSource,
@@ -61,25 +61,25 @@ class CountedFeed(Feed):
         require_columns(source, self._names)
         if source.header_doubt and not (options.columns or options.labels or options.dtypes):
             warnings.warn(source.header_doubt, stacklevel=1)
-        self.leaves = leaves_of(select(source.schema, self._names), options.dtypes, options.fills)
-        check_names("dtypes", options.dtypes, source.schema, self.leaves)
-        check_names("nulls", options.fills, source.schema, self.leaves)
-        strict = self.leaves if options.nulls == "drop" else []
+        self.fields = fields_of(select(source.schema, self._names), options.dtypes, options.fills)
+        check_names("dtypes", options.dtypes, source.schema, self.fields)
+        check_names("nulls", options.fills, source.schema, self.fields)
+        strict = self.fields if options.nulls == "drop" else []
         if isinstance(counted, Selection) and counted.is_of(source, options.filters, strict):
             source = counted
         elif strict or options.filters is not None:
             source = Selection(source, options.filters, strict)
         self.source = source
         coded = source.coded_columns(self._names)
-        self.leaves = [
-            dataclasses.replace(leaf, is_coded=leaf.is_string and leaf.column in coded)
-            for leaf in self.leaves
+        self.fields = [
+            dataclasses.replace(field, is_coded=field.is_string and field.column in coded)
+            for field in self.fields
         ]
         self.num_rows: int = int(sum(source.piece_rows))
         self._lay_out(features, self._naming, lambda: self._first_rows(SAMPLE_ROWS))
 
-    def with_options(self, options: Options) -> CountedFeed:
-        return CountedFeed(self._given, options, self._naming, self.source)
+    def with_options(self, options: Options) -> CountedPipeline:
+        return CountedPipeline(self._given, options, self._naming, self.source)
 
     def plan(self, run: Run) -> Plan:
         options = self.options
@@ -109,18 +109,18 @@ class CountedFeed(Feed):
     def check(self, run: Run) -> None:
         """A null that the footers show is raised before the first step, not hours into a run."""
         super().check(run)
-        strict = [leaf for leaf in self.leaves if leaf.fill is None]
+        strict = [field for field in self.fields if field.fill is None]
         names = columns_of(strict)
-        survey = self._survey if names == self._names else self.source.survey(names)
-        if (piece := survey.piece_with_null) is not None:
+        estimate_size = self._estimate if names == self._names else self.source.estimate_size(names)
+        if (piece := estimate_size.piece_with_null) is not None:
             sizes = self.sizes(run)
             for group in sizes.groups:
-                if leaves := [leaf for leaf in group.leaves if leaf.fill is None]:
+                if fields := [field for field in group.fields if field.fill is None]:
                     limits = group.chunk_rows, sizes.share(1 / 16)
-                    chunks = self.source.read_compact(piece, columns_of(leaves), 0, *limits)
+                    chunks = self.source.read_compact(piece, columns_of(fields), 0, *limits)
                     with contextlib.closing(chunks):
-                        for origin, batch in chunks:
-                            decode(batch, leaves, origin, keep_codes=True)
+                        for location, batch in chunks:
+                            decode(batch, fields, location, keep_codes=True)
         is_poor = self.options.shuffle and self.shuffle.places < windowing.FEW_PLACES
         if is_poor and self._windowing(run) == self.shuffle.windowing:
             warnings.warn(self._poor_mixing(), stacklevel=1)
@@ -139,28 +139,28 @@ class CountedFeed(Feed):
         return scan(self.source, self._names, max(int(self.block_rows(self.row_bytes)), 1))
 
     @functools.cached_property
-    def _survey(self) -> Survey:
-        return self.source.survey(self._names)
+    def _estimate(self) -> SizeEstimate:
+        return self.source.estimate_size(self._names)
 
     def _first_rows(self, rows: int) -> Columns:
-        columns = [leaf.empty() for leaf in self.leaves]
+        columns = [field.empty() for field in self.fields]
         if self.num_rows:
             piece = int(np.flatnonzero(self.source.piece_rows)[0])
-            count = sizing.group_count(self._survey, self.options.memory_budget)
-            for group in sizing.column_groups(self.leaves, count, False, 0, 0):
-                head = decode_head(self.source, piece, group.leaves, rows)
+            count = sizing.group_count(self._estimate, self.options.memory_budget)
+            for group in sizing.column_groups(self.fields, count, False, 0, 0):
+                head = decode_head(self.source, piece, group.fields, rows)
                 for index, column in zip(group.indices, head, strict=True):
                     columns[index] = column
         return columns
 
     @functools.cached_property
     def _row_size(self) -> RowSize:
-        return RowSize(self.source, self.leaves)
+        return RowSize(self.source, self.fields)
 
     @functools.cached_property
     def _data(self) -> windowing.DataSize:
         row_bytes = self._row_size.mean()
-        return windowing.DataSize(self.source.piece_rows, row_bytes, self._survey.reader_bytes)
+        return windowing.DataSize(self.source.piece_rows, row_bytes, self._estimate.reader_bytes)
 
     @property
     def row_bytes(self) -> float:
@@ -172,7 +172,7 @@ class CountedFeed(Feed):
         if isinstance(self.source, RandomAccessSource):
             return windowing.FULL
         data, options = self._data, self.options
-        rough = dataclasses.replace(data, row_bytes=self._row_size.rough(self._survey.row_bytes))
+        rough = dataclasses.replace(data, row_bytes=self._row_size.rough(self._estimate.row_bytes))
         return windowing.choose_shuffle(data, rough, options.memory_budget, options.disk_budget)
 
     def _windowing(self, run: Run) -> Windowing | None:
@@ -187,16 +187,16 @@ class CountedFeed(Feed):
     def sizes(self, run: Run) -> sizing.Sizes:
         budgets = self.options.memory_budget, self.options.disk_budget
         windows = self._windowing(run)
-        return sizing.choose_sizes(self.leaves, self._data, self._survey, windows, *budgets)
+        return sizing.choose_sizes(self.fields, self._data, self._estimate, windows, *budgets)
 
     def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
         options, plan, sizes = self.options, self.plan(run), self.sizes(run)
         lanes = plan.lanes_of(run.worker)
         reading = Reading(
             self.source,
-            self.leaves,
+            self.fields,
             sizes,
-            dictionaries_for(self.leaves, sizes.share(1 / 8)),
+            dictionaries_for(self.fields, sizes.share(1 / 8)),
             stop,
             plan,
             seed=(options.seed, run.salt) if options.shuffle else None,
@@ -209,8 +209,8 @@ class CountedFeed(Feed):
         else:
             readers = {lane: WindowReader(reading, lane) for lane in lanes}
         try:
-            for stride in plan.strides(run.start_step, self._block_steps(plan)):
-                yield from self._blocks_of(stride, reading, readers)
+            for step_range in plan.step_ranges(run.start_step, self._block_steps(plan)):
+                yield from self._blocks_of(step_range, reading, readers)
         finally:
             for reader in readers.values():
                 reader.close()
@@ -224,15 +224,18 @@ class CountedFeed(Feed):
         return max(int(most), 1)
 
     def _blocks_of(
-        self, stride: Stride, reading: Reading, readers: Mapping[int, WholeReader | WindowReader]
+        self,
+        step_range: StepRange,
+        reading: Reading,
+        readers: Mapping[int, WholeReader | WindowReader],
     ) -> Blocks:
         """A stride is one block, unless its rows turn out larger than planned."""
         plan = reading.plan
         lanes = [
-            itertools.chain(*(reader.parts(lane, span) for span in plan.spans(lane, stride)))
+            itertools.chain(*(reader.parts(lane, span) for span in plan.spans(lane, step_range)))
             for lane, reader in readers.items()
         ]
-        if stride.stop - stride.start < stride.steps * plan.global_batch:
+        if step_range.stop - step_range.start < step_range.steps * plan.global_batch:
             parts = [part.columns for lane in lanes for part in lane]
             rows = sum(len(part[0]) for part in parts)
             # A worker that has no row left to pad with borrows one.
@@ -240,7 +243,7 @@ class CountedFeed(Feed):
             yield from self._deliver(columns, rows, None, plan.replicas)
             return
         queues = [RowQueue(lane, reading.part_bytes // 2) for lane in lanes]
-        step_rows, left = plan.global_batch // plan.lanes, stride.steps
+        step_rows, left = plan.global_batch // plan.lanes, step_range.steps
         while left:
             steps = min(queue.fill(step_rows) for queue in queues) // step_rows
             columns = ops.join([part for each in queues for part in each.take(steps * step_rows)])

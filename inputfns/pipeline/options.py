@@ -77,18 +77,20 @@ class Options:
                 f"not {type(self.transform).__name__}."
             )
         if self.resume and self.start_step:
-            raise InputError("resume=True and start_step both say where to begin. Pass only one.")
+            raise InputError(
+                "resume=True and start_step both say where to begin.", "Pass only one."
+            )
         if self.pad_value is not None and self.ragged not in (None, "padded"):
             raise InputError(f"pad_value pads, so it cannot go with ragged={self.ragged!r}.")
         if self.label == ():
-            raise InputError("label is an empty list. Name a column, or pass label=None.")
+            raise InputError("label is an empty list.", "Name a column, or pass label=None.")
 
     def replace(self, **changes: Any) -> Options:
         known = [field.name for field in dataclasses.fields(self)]
         for name in changes:
             if name not in known:
                 hint = _ELSEWHERE.get(name) or suggest(name, known)
-                raise ArgumentTypeError(f"there is no option {name!r}. {hint}")
+                raise ArgumentTypeError(f"there is no option {name!r}.", hint)
         return dataclasses.replace(self, **changes)
 
     @property

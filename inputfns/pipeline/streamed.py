@@ -17,17 +17,17 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError, MissingKeyError, suggest
-from inputfns.pipeline.base import Blocks, Feed, Run
+from inputfns.pipeline.base import Blocks, Pipeline, Run
 from inputfns.pipeline.columns import ops as ops
 from inputfns.pipeline.columns.decode import decode, rows_with_null
-from inputfns.pipeline.columns.fields import check_names, leaves_of
+from inputfns.pipeline.columns.fields import check_names, fields_of
 from inputfns.pipeline.columns.layout import Naming, choose_columns
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT
 from inputfns.pipeline.shuffle.stream import shuffled
-from inputfns.sources.base import Origin
+from inputfns.sources.base import RowLocation
 from inputfns.sources.generator import ChunkLimit, Example, GeneratorSource
 from inputfns.support.threads import Stopped
 
@@ -36,24 +36,26 @@ Chunks = Generator[Columns, None, None]
 _CHUNK_ROWS = 4096
 
 
-class StreamedFeed(Feed):
+class StreamedPipeline(Pipeline):
     def __init__(self, source: GeneratorSource, options: Options, capacity: int) -> None:
         """`capacity` is how many rows a shuffle holds back."""
         if options.filters is not None:
-            raise InputError("a generator takes no filters. Leave the rows out in the generator.")
+            raise InputError(
+                "a generator takes no filters.", "Leave the rows out in the generator."
+            )
         self.options, self.name = options, source.name
         self._source, self._capacity = source, capacity
         features, self._names = choose_columns(list(source.keys), options)
         for name in self._names:
             if name not in source.keys:
                 raise MissingKeyError(
-                    f"{name!r} is not in the yielded dict. {suggest(name, source.keys)}"
+                    f"{name!r} is not in the yielded dict.", suggest(name, source.keys)
                 )
         schema = self._batch(source.sample, 0)[1].schema
-        self.leaves = leaves_of(schema, options.dtypes, options.fills)
+        self.fields = fields_of(schema, options.dtypes, options.fills)
         all_keys = pa.schema([(name, pa.null()) for name in source.keys])
-        check_names("dtypes", options.dtypes, all_keys, self.leaves)
-        check_names("nulls", options.fills, all_keys, self.leaves)
+        check_names("dtypes", options.dtypes, all_keys, self.fields)
+        check_names("nulls", options.fills, all_keys, self.fields)
         sample = self._decode(source.sample, 0)
         self._row_bytes = max(sum(map(ops.size_of, sample)) / max(len(sample[0]), 1), 1)
         sizes = np.sort(ops.total_row_sizes(sample))
@@ -62,8 +64,8 @@ class StreamedFeed(Feed):
         """The mean size of the sample's rows without the largest."""
         self._lay_out(features, Naming(source.keys), lambda: sample)
 
-    def with_options(self, options: Options) -> StreamedFeed:
-        return StreamedFeed(self._source, options, self._capacity)
+    def with_options(self, options: Options) -> StreamedPipeline:
+        return StreamedPipeline(self._source, options, self._capacity)
 
     def held_back(self, run: Run) -> int:
         """Return how many rows a shuffle holds back. It decides the order, so it may not change.
@@ -86,39 +88,42 @@ class StreamedFeed(Feed):
         mixing = [self.held_back(run), 1] if self.options.shuffle else []
         return super().order_record(run) | {"mixing": mixing}
 
-    def _batch(self, examples: list[Example], first: int) -> tuple[Origin, pa.RecordBatch]:
-        origin = Origin(self.name, range(first, first + len(examples)))
+    def _batch(self, examples: list[Example], first: int) -> tuple[RowLocation, pa.RecordBatch]:
+        location = RowLocation(self.name, range(first, first + len(examples)))
         varying = self.options.ragged is not None or self.options.pad_value is not None
-        return origin, self._source.to_batch(examples, self._names, origin, varying)
+        return location, self._source.to_batch(examples, self._names, location, varying)
 
-    def scan(self) -> Generator[tuple[Origin, pa.RecordBatch], None, None]:
+    def scan(self) -> Generator[tuple[RowLocation, pa.RecordBatch], None, None]:
         return self._read(threading.Event())
 
     def _decode(self, examples: list[Example], first: int) -> Columns:
-        origin, batch = self._kept(examples, first)
-        return decode(batch, self.leaves, origin)
+        location, batch = self._kept(examples, first)
+        return decode(batch, self.fields, location)
 
-    def _kept(self, examples: list[Example], first: int) -> tuple[Origin, pa.RecordBatch]:
-        origin, batch = self._batch(examples, first)
-        self._require_shapes(batch.schema, origin)
+    def _kept(self, examples: list[Example], first: int) -> tuple[RowLocation, pa.RecordBatch]:
+        location, batch = self._batch(examples, first)
+        self._require_shapes(batch.schema, location)
         if self.options.nulls == "drop":
-            kept = np.flatnonzero(~rows_with_null(batch, self.leaves))
-            origin, batch = origin[kept], batch.take(kept)
-        return origin, batch
+            kept = np.flatnonzero(~rows_with_null(batch, self.fields))
+            location, batch = location[kept], batch.take(kept)
+        return location, batch
 
-    def _require_shapes(self, schema: pa.Schema, origin: Origin) -> None:
-        dtypes = {leaf.name: leaf.dtype for leaf in self.leaves}
-        found = {leaf.name: leaf.dims for leaf in leaves_of(schema, dtypes, {})}
-        expected = {leaf.name: leaf.dims for leaf in self.leaves}
+    def _require_shapes(self, schema: pa.Schema, location: RowLocation) -> None:
+        dtypes = {field.name: field.dtype for field in self.fields}
+        found = {field.name: field.dims for field in fields_of(schema, dtypes, {})}
+        expected = {field.name: field.dims for field in self.fields}
         if found != expected:
             raise InputError(
-                f"the first examples had the shapes {expected}, but those from {origin.at(0)} on "
-                f"have {found}. Yield values of one kind under each key."
+                f"the first examples had the shapes {expected}, but those from {location.at(0)} on "
+                f"have {found}.",
+                "Yield values of one kind under each key.",
             )
 
-    def _read(self, stop: threading.Event) -> Generator[tuple[Origin, pa.RecordBatch], None, None]:
+    def _read(
+        self, stop: threading.Event
+    ) -> Generator[tuple[RowLocation, pa.RecordBatch], None, None]:
         rows, first = max(min(_CHUNK_ROWS, int(self.block_rows(self._row_bytes))), 1), 0
-        varying = {leaf.column for leaf in self.leaves if not leaf.is_array}
+        varying = {field.column for field in self.fields if not field.is_array}
         # An example is held whole, so the keys that are not read count too.
         measured = [
             place
@@ -133,15 +138,15 @@ class StreamedFeed(Feed):
 
     def _epoch(self, epoch: int, stop: threading.Event) -> Chunks:
         with contextlib.closing(self._read(stop)) as chunks:
-            for origin, batch in chunks:
-                yield decode(batch, self.leaves, origin)
+            for location, batch in chunks:
+                yield decode(batch, self.fields, location)
         if stop.is_set():
             raise Stopped
 
     def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
         skip, delivered = run.start_step, False
-        with contextlib.closing(self._strides(run, pass_number, stop)) as strides:
-            for steps, columns in strides:
+        with contextlib.closing(self._step_ranges(run, pass_number, stop)) as step_ranges:
+            for steps, columns in step_ranges:
                 size, skipped = len(columns[0]) // steps, min(skip, steps)
                 skip -= skipped
                 if skipped < steps:
@@ -163,7 +168,7 @@ class StreamedFeed(Feed):
         is_full = count == steps * self.options.batch_size * run.workers * run.replicas
         yield from self._deliver(columns, len(rows), steps if is_full else None, run.replicas)
 
-    def _strides(
+    def _step_ranges(
         self, run: Run, pass_number: int, stop: threading.Event
     ) -> Generator[tuple[int, Columns], None, None]:
         """Yield the number of steps and the rows of all workers for them."""
@@ -177,7 +182,7 @@ class StreamedFeed(Feed):
             if options.shuffle:
                 number = pass_number * (options.num_epochs or 1) + epoch
                 key = options.seed, run.salt, number
-                chunks = shuffled(chunks, self.leaves, self.held_back(run), key, options)
+                chunks = shuffled(chunks, self.fields, self.held_back(run), key, options)
             with contextlib.closing(chunks):
                 for chunk in chunks:
                     waiting.append(chunk)
@@ -192,8 +197,8 @@ class StreamedFeed(Feed):
                 count, rest, waiting = _rows(waiting), waiting, []
                 if count >= (size if options.remainder == "drop" else 1):
                     rows = ops.join(rest)
-                    for stride in self._plan(count, 1, run).strides(0, 1):
-                        yield 1, ops.between(rows, stride.start, stride.stop)
+                    for step_range in self._plan(count, 1, run).step_ranges(0, 1):
+                        yield 1, ops.between(rows, step_range.start, step_range.stop)
 
     def _plan(self, rows: int, epochs: int | None, run: Run) -> Plan:
         sizes = run.workers, run.replicas, run.workers

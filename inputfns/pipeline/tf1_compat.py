@@ -11,9 +11,9 @@ import pandas as pd
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.pipeline.columns.layout import Naming
-from inputfns.pipeline.counted import CountedFeed
+from inputfns.pipeline.counted import CountedPipeline
 from inputfns.pipeline.options import Options
-from inputfns.pipeline.streamed import StreamedFeed
+from inputfns.pipeline.streamed import StreamedPipeline
 from inputfns.sources.arrays import named_keys
 from inputfns.sources.generator import GeneratorSource
 from inputfns.sources.memory import ColumnsSource, frame_columns
@@ -40,10 +40,10 @@ def options(
     return defaults.replace(batch_size=batch_size, num_epochs=num_epochs, shuffle=shuffle, **others)
 
 
-def pandas_feed(x: Any, y: Any, target_column: Any, options: Options) -> CountedFeed:
+def pandas_pipeline(x: Any, y: Any, target_column: Any, options: Options) -> CountedPipeline:
     if not isinstance(x, pd.DataFrame):
         raise ArgumentTypeError(
-            f"x must be a DataFrame, not {type(x).__name__}. Use numpy_input_fn for arrays."
+            f"x must be a DataFrame, not {type(x).__name__}.", "Use numpy_input_fn for arrays."
         )
     if not isinstance(target_column, (str, tuple)):
         raise ArgumentTypeError(
@@ -54,13 +54,13 @@ def pandas_feed(x: Any, y: Any, target_column: Any, options: Options) -> Counted
     if y is not None:
         if not isinstance(y, (pd.Series, pd.DataFrame)):
             raise ArgumentTypeError(
-                f"y must be a Series or a DataFrame, not {type(y).__name__}. "
-                "Wrap it as pd.Series(y, index=x.index), or name a column of x with label=."
+                f"y must be a Series or a DataFrame, not {type(y).__name__}.",
+                "Wrap it as pd.Series(y, index=x.index), or name a column of x with label=.",
             )
         if not x.index.equals(y.index):
             raise InputError(
-                f"the index of x and the index of y differ.\nx: {x.index}\ny: {y.index}\n"
-                "Line them up, for example with y.loc[x.index]."
+                f"the index of x and the index of y differ.\nx: {x.index}\ny: {y.index}",
+                "Line them up, for example with y.loc[x.index].",
             )
         if isinstance(y, pd.DataFrame):
             labels = dict(zip(y.columns, frame_columns(y, "y").values(), strict=True))
@@ -68,31 +68,33 @@ def pandas_feed(x: Any, y: Any, target_column: Any, options: Options) -> Counted
         elif str(target_column) in columns:
             raise InputError(
                 f"x already has a column {target_column!r}, the name for y; its columns are "
-                f"{listed(x.columns)}. Pass another target_column."
+                f"{listed(x.columns)}.",
+                "Pass another target_column.",
             )
         else:
             columns[str(target_column)] = y
             options = _with_label(options, str(target_column))
     source = ColumnsSource(columns, "the DataFrame", nan="null if asked")
-    return CountedFeed(source, options, Naming(keys))
+    return CountedPipeline(source, options, Naming(keys))
 
 
-def numpy_feed(x: Any, y: Any, options: Options) -> CountedFeed:
+def numpy_pipeline(x: Any, y: Any, options: Options) -> CountedPipeline:
     if isinstance(x, np.ndarray) and x.dtype.names:
         x = {name: x[name] for name in x.dtype.names}
     if not isinstance(x, (Mapping, np.ndarray)):
         hint = " Use pandas_input_fn for a DataFrame." if isinstance(x, pd.DataFrame) else ""
-        raise ArgumentTypeError(f"x must be a dict or array, not {type(x).__name__}.{hint}")
+        raise ArgumentTypeError(f"x must be a dict or array, not {type(x).__name__}.", hint)
     for name, given in (("x", x), ("y", y)):
         if isinstance(given, Mapping) and not given:
-            raise InputError(f"{name} cannot be empty. Give it an array for each key.")
+            raise InputError(f"{name} cannot be empty.", "Give it an array for each key.")
     features = x if isinstance(x, Mapping) else {"x": x}
     keys = named_keys(features)
     columns = {name: _as_array(features[key]) for name, key in keys.items()}
     if isinstance(y, Mapping):
         if isinstance(x, Mapping) and (both := [key for key in y if key in x]):
             raise InputError(
-                f"{len(both)} duplicate keys are found in both x and y: {listed(both)}. Rename one."
+                f"{len(both)} duplicate keys are found in both x and y: {listed(both)}.",
+                "Rename one.",
             )
         labels = {key: _as_array(y[key]) for key in named_keys(y).values()}
         options = _with_label(options, _add_labels(labels, columns, keys))
@@ -106,7 +108,7 @@ def numpy_feed(x: Any, y: Any, options: Options) -> CountedFeed:
             f"shapes are {shapes}."
         )
     naming = Naming(keys, bare=isinstance(x, np.ndarray))
-    return CountedFeed(ColumnsSource(columns, "the arrays"), options, naming)
+    return CountedPipeline(ColumnsSource(columns, "the arrays"), options, naming)
 
 
 def _as_array(values: Any) -> Any:
@@ -119,14 +121,18 @@ def _as_array(values: Any) -> Any:
     return values
 
 
-def generator_feed(x: Any, target_key: Any, capacity: int, options: Options) -> StreamedFeed:
+def generator_pipeline(
+    x: Any, target_key: Any, capacity: int, options: Options
+) -> StreamedPipeline:
     if target_key is not None:
         keys = [target_key] if isinstance(target_key, str) else target_key
         if not isinstance(keys, Collection) or not all(isinstance(key, str) for key in keys):
             raise ArgumentTypeError(f"target_key must be str or Container of str, not {keys!r}.")
         # A list of one key gave a tensor, not a dict.
         options = _with_label(options, next(iter(keys)) if len(keys) == 1 else list(keys))
-    return StreamedFeed(GeneratorSource(x), options, whole_number("queue_capacity", capacity, 1))
+    return StreamedPipeline(
+        GeneratorSource(x), options, whole_number("queue_capacity", capacity, 1)
+    )
 
 
 def _add_labels(
@@ -145,5 +151,7 @@ def _add_labels(
 
 def _with_label(options: Options, label: str | list[str]) -> Options:
     if options.label is not None:
-        raise InputError("the labels are given twice, as label= and as an argument. Pass only one.")
+        raise InputError(
+            "the labels are given twice, as label= and as an argument.", "Pass only one."
+        )
     return options.replace(label=label)

@@ -109,7 +109,8 @@ class CsvReader(TextReader[_CsvSurvey]):
                 if key not in keys and (isinstance(key, int) or self._given):
                     raise InputError(
                         f"usecols has {key!r}, but {file} has no such column when split at "
-                        f"{dialect.sep!r}. {suggest(key, keys)}"
+                        f"{dialect.sep!r}.",
+                        suggest(key, keys),
                     )
         return {str(label): _Heading(label, at, wanted[at]) for at, label in enumerate(labels)}
 
@@ -124,7 +125,8 @@ class CsvReader(TextReader[_CsvSurvey]):
         if given:
             raise InputError(
                 f"names has {len(given):,} entries, but {file} has {width:,} when split at "
-                f"{dialect.sep!r}. Name each column, or each one in usecols, or pass sep=."
+                f"{dialect.sep!r}.",
+                "Name each column, or each one in usecols, or pass sep=.",
             )
         if dialect.header is None:
             return list(range(width))
@@ -157,7 +159,7 @@ class CsvReader(TextReader[_CsvSurvey]):
                         + suggest(key, self._headings)
                     )
         if not self._labels:
-            raise InputError(f"usecols picks no column of {self._name}. Pick at least one.")
+            raise InputError(f"usecols picks no column of {self._name}.", "Pick at least one.")
         if mismatch := column_mismatch(
             (file.name, [name for name in self._labels if name in each.headings or name in folders])
             for file, each, folders in zip(self.files, surveys, self._constants, strict=True)

@@ -29,7 +29,7 @@ def _resolved(dtype: Any) -> Any:
     try:
         return pd.api.types.pandas_dtype(dtype)
     except TypeError as error:
-        raise InputError(f"dtype cannot be {dtype!r}. Give a type such as 'int32'.") from error
+        raise InputError(f"dtype cannot be {dtype!r}.", "Give a type such as 'int32'.") from error
 
 
 def to_parse_as(dtype: Any) -> np.dtype:
@@ -56,8 +56,9 @@ def series(array: pa.Array, dtype: Any, column: Any, where: Callable[[int], str]
         value = array[good].as_py()
         raise InputError(
             f"column {column!r} is {'missing' if value is None else repr(value)} at {where(good)}, "
-            f"which {dtype} cannot hold. Mend it, or read the column as a type that can, such as "
-            f"{'Int64' if value is None or isinstance(value, int) else 'float64'!r}."
+            f"which {dtype} cannot hold.",
+            "Mend it, or read the column as a type that can, such as "
+            f"{'Int64' if value is None or isinstance(value, int) else 'float64'!r}.",
         ) from error
 
 

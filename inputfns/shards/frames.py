@@ -21,7 +21,7 @@ def as_frame(value: Any, name: str) -> pd.DataFrame:
         return value
     several = isinstance(value, (list, tuple))
     remedy = "Call split() to take it apart" if several else "Return one from transform_shard"
-    raise ArgumentTypeError(f"{name} is {type(value).__name__}, not a DataFrame. {remedy}.")
+    raise ArgumentTypeError(f"{name} is {type(value).__name__}, not a DataFrame.", f"{remedy}.")
 
 
 def holds_objects(column: pd.Series) -> bool:
@@ -53,7 +53,7 @@ def transformed(value: Any, call: Callable[[Any], Any], title: str, name: str) -
             raise InputError(message) from error
         raise InputError(f"{message}\n{trace}") from None
     if result is None:
-        raise InputError(f"{title} returned None for {name}. End it with `return frame`.")
+        raise InputError(f"{title} returned None for {name}.", "End it with `return frame`.")
     return result
 
 
@@ -94,9 +94,9 @@ def column_of(frame: pd.DataFrame, column: Any, name: str) -> pd.Series:
     if column not in frame.columns:
         if column is not None and column in frame.index.names:
             raise InputError(only_an_index(column, name))
-        raise InputError(f"{name} has no column {column!r}. {suggest(column, frame.columns)}")
+        raise InputError(f"{name} has no column {column!r}.", suggest(column, frame.columns))
     if isinstance(found := frame[column], pd.DataFrame):
-        raise InputError(f"{name} has more than one column named {column!r}. Rename them.")
+        raise InputError(f"{name} has more than one column named {column!r}.", "Rename them.")
     return found
 
 
@@ -126,7 +126,8 @@ def _refuse_rounding(frame: pd.DataFrame, floats: set[Any]) -> None:
             if len(large := column[~column.between(-(2**53), 2**53)]):
                 raise InputError(
                     f"column {name!r} holds {large.iloc[0]}, which would be rounded to join a "
-                    "shard in which it has another type. Give it one type in every shard."
+                    "shard in which it has another type.",
+                    "Give it one type in every shard.",
                 )
 
 
@@ -144,8 +145,10 @@ def column_mismatch(named: Iterable[tuple[str, Sequence[Any]]]) -> str | None:
 def require_same_columns(named: Iterable[tuple[str, Sequence[Any]]]) -> None:
     if mismatch := column_mismatch(named):
         raise InputError(
-            f"{mismatch}. Give every shard the same columns in transform_shard, as with "
-            "frame.reindex(columns=[...], fill_value=0), or list the categories before get_dummies."
+            f"{mismatch}.",
+            "Give every shard the same columns in transform_shard, as with "
+            "frame.reindex(columns=[...], fill_value=0), or list the categories before "
+            "get_dummies.",
         )
 
 
@@ -165,7 +168,8 @@ def stacked(*frames: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
             if any(kind.ordered for kind in found.values()):
                 raise InputError(
                     f"column {column!r} has other ordered categories in {first} than in "
-                    f"{next(iter(others))}. Give all shards one pd.CategoricalDtype([...], True)."
+                    f"{next(iter(others))}.",
+                    "Give all shards one pd.CategoricalDtype([...], True).",
                 )
             values = own.categories.append([kind.categories for kind in others.values()])
             united[column] = pd.CategoricalDtype(values.unique())
@@ -183,7 +187,7 @@ def buckets(
             hashes = pd.util.hash_array(hashes ^ _hashes(column))
         except TypeError as error:
             raise InputError(
-                f"column {key!r} of {name} cannot be a key: {error}. Use numbers, text or dates."
+                f"column {key!r} of {name} cannot be a key: {error}.", "Use numbers, text or dates."
             ) from error
     bucket = (hashes % np.uint64(count)).astype(np.int64)
     bucket = np.searchsorted(edges, bucket, side="right") - 1

@@ -197,7 +197,7 @@ def _to_pandas(table: pa.Table, file: str) -> pd.DataFrame:
                 table[name].to_pandas()
             except dtypes.FAILURES as own:
                 raise InputError(
-                    f"pandas cannot hold column {name!r} of {file}: {own}. "
-                    "Leave it out with columns=[...]."
+                    f"pandas cannot hold column {name!r} of {file}: {own}.",
+                    "Leave it out with columns=[...].",
                 ) from own
-        raise InputError(f"pandas cannot hold {file}: {error}. Write the file again.") from error
+        raise InputError(f"pandas cannot hold {file}: {error}.", "Write the file again.") from error

@@ -18,7 +18,7 @@ from inputfns.shards.csv import CsvReader
 from inputfns.shards.json import NANOSECONDS, JsonReader
 from inputfns.shards.parquet import ShardedParquet
 from inputfns.shards.shards import SHARD_BYTES, Shards
-from inputfns.shards.text import Wishes, text_layout
+from inputfns.shards.text import ReadOptions, text_layout
 from inputfns.sources.text.dialect import SPACES
 from inputfns.storage.file_systems import configured
 from inputfns.storage.listing import Paths
@@ -80,12 +80,12 @@ def read_csv(
     """
     _refuse(pd.read_csv, others)
     if sep is not None and delimiter is not None:
-        raise InputError("sep and delimiter are the same argument. Pass only one of them.")
+        raise InputError("sep and delimiter are the same argument.", "Pass only one of them.")
     if quoting not in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONE):
-        raise InputError(f"quoting={quoting!r} is not supported. Give the types with dtype=.")
+        raise InputError(f"quoting={quoting!r} is not supported.", "Give the types with dtype=.")
     labels = None if names is None else _keys("names", names)
     if labels and len(set(map(str, labels))) < len(labels):
-        raise InputError(f"names has a name twice: {labels}. Give each column its own.")
+        raise InputError(f"names has a name twice: {labels}.", "Give each column its own.")
     if usecols is not None and not callable(usecols):
         usecols = list(dict.fromkeys(_keys("usecols", usecols)))
         if {type(key) for key in usecols} not in ({int}, {str}):
@@ -171,7 +171,7 @@ def read_parquet(
     _refuse(pd.read_parquet, others)
     wanted = None if columns is None else list(map(str, _keys("columns", columns)))
     if wanted == []:
-        raise InputError("columns is empty. Name at least one, or pass None for all.")
+        raise InputError("columns is empty.", "Name at least one, or pass None for all.")
     size = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes)
     source = ShardedParquet(paths, configured(paths, filesystem, storage_options))
     row_filter = None if filters is None else RowFilter(filters, source)
@@ -183,14 +183,14 @@ def _refuse(reader: Callable[..., Any], others: Mapping[str, Any]) -> None:
     for name, value in others.items():
         if name not in known:
             raise ArgumentTypeError(
-                f"{reader.__name__} has no argument {name!r}. {suggest(name, known)}"
+                f"{reader.__name__} has no argument {name!r}.", suggest(name, known)
             )
         allowed = (known[name].default, *_HARMLESS.get(name, ()))
         if not any(type(value) is type(each) and value == each for each in allowed):
             raise InputError(
-                f"{reader.__name__} cannot honour {name}={value!r} across shards. Leave it out and "
-                f"do that work in transform_shard, or call pandas.{reader.__name__} on each file "
-                "with Shards([dask.delayed(...), ...])."
+                f"{reader.__name__} cannot honour {name}={value!r} across shards.",
+                "Leave it out and do that work in transform_shard, or call "
+                f"pandas.{reader.__name__} on each file with Shards([dask.delayed(...), ...]).",
             )
 
 
@@ -219,6 +219,8 @@ def _literal(sep: Any) -> Any:
     return re.sub(r"\\(\W)", r"\1", sep)
 
 
-def _wishes(dtype: Any, nrows: Any, shard_bytes: Any, index: list[Any]) -> Wishes:
+def _wishes(dtype: Any, nrows: Any, shard_bytes: Any, index: list[Any]) -> ReadOptions:
     nrows = None if nrows is None else whole_number("nrows", nrows, 0)
-    return Wishes(dtypes.checked(dtype), nrows, whole_number("shard_bytes", shard_bytes), index)
+    return ReadOptions(
+        dtypes.checked(dtype), nrows, whole_number("shard_bytes", shard_bytes), index
+    )

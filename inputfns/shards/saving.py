@@ -70,8 +70,9 @@ def _number_labels(frame: pd.DataFrame) -> dict[Any, Any]:
 
 def _unwritable(name: str, where: str, error: OSError) -> StorageError:
     return StorageError(
-        f"cannot save {name} in {redacted(posixpath.dirname(where))}: {redacted(str(error))}. "
-        "Check that it has free space, and that every worker can reach it. An earlier save is kept."
+        f"cannot save {name} in {redacted(posixpath.dirname(where))}: {redacted(str(error))}.",
+        "Check that it has free space, and that every worker can reach it. An earlier save is "
+        "kept.",
     )
 
 
@@ -126,8 +127,8 @@ def _prepare(
     for info in old:
         if not _is_ours(system, info):
             raise InputError(
-                f"{shown} holds {info.base_name}, which is not a saved shard. "
-                "Remove it, or name another folder."
+                f"{shown} holds {info.base_name}, which is not a saved shard.",
+                "Remove it, or name another folder.",
             )
     # S3 needs no parent folders, and s3fs would make a bucket whose name is mistyped.
     system.create_dir(folder, recursive=not (is_on_s3 and isinstance(system, pafs.PyFileSystem)))
@@ -145,8 +146,8 @@ def save(layout: Layout, path: Any, filesystem: Any, compression: str) -> None:
     except OSError as error:
         reason = redacted(str(error)).strip().rstrip(".")
         raise InputError(
-            f"cannot save in {shown}: {type(error).__name__}: {reason}. Check the path, that its "
-            "store can be reached, and that you may write there."
+            f"cannot save in {shown}: {type(error).__name__}: {reason}.",
+            "Check the path, that its store can be reached, and that you may write there.",
         ) from None
     token, count = uuid.uuid4().hex, len(layout.parts)
     staged = [f"{folder}/{STAGED}{token}-{part}" for part in range(count)]
@@ -159,7 +160,9 @@ def save(layout: Layout, path: Any, filesystem: Any, compression: str) -> None:
             for at, (frame, name) in enumerate(zip(layout.frames(), layout.names, strict=True))
         ])  # fmt: skip
         if not all(info.is_file for info in system.get_file_info(staged)):
-            raise InputError(f"the workers see another {shown}. Save in a folder that all share.")
+            raise InputError(
+                f"the workers see another {shown}.", "Save in a folder that all share."
+            )
         schema = _common(layout.names, written)
         layout.compute([
             task(_rewrite, schema=schema, name=name, where=where, **target)

@@ -31,8 +31,8 @@ def client_for(holder: Any) -> Any:
         return active_client()
     if holder.status != "running":
         raise InputError(
-            "these shards were stored on a cluster whose Client is now closed. Make them again, "
-            "or next time save them with to_parquet() before closing it."
+            "these shards were stored on a cluster whose Client is now closed.",
+            "Make them again, or next time save them with to_parquet() before closing it.",
         )
     return holder
 

@@ -39,8 +39,8 @@ class Shards:
             self._layout = Layout(list(parts), shard_names(len(parts)))
         else:
             raise ArgumentTypeError(
-                "Shards takes a list of one or more dask.delayed DataFrames. "
-                "For DataFrames in memory, use Shards.from_pandas()."
+                "Shards takes a list of one or more dask.delayed DataFrames.",
+                "For DataFrames in memory, use Shards.from_pandas().",
             )
 
     @classmethod
@@ -127,7 +127,7 @@ class Shards:
         """Bring rows that are equal in this column, or list of columns, into the same shard."""
         keys = list(cols) if isinstance(cols, (list, tuple)) else [cols]
         if not keys:
-            raise InputError("cols is empty. Name at least one column.")
+            raise InputError("cols is empty.", "Name at least one column.")
         count = None if num_partitions is None else whole_number("num_partitions", num_partitions)
         return Shards(
             lambda: regrouping.by_keys(layout_of(self), keys, count or self.num_partitions())
@@ -149,12 +149,15 @@ class Shards:
     def __getitem__(self, column: Any) -> Column:
         if isinstance(column, slice) or not isinstance(column, Hashable):
             raise ArgumentTypeError(
-                "shards[...] takes one column's name. To pick rows or columns, use transform_shard."
+                "shards[...] takes one column's name.",
+                "To pick rows or columns, use transform_shard.",
             )
         return Column(self, column)
 
     def __iter__(self) -> Any:
-        raise ArgumentTypeError("Shards cannot be looped over. Use transform_shard() or collect().")
+        raise ArgumentTypeError(
+            "Shards cannot be looped over.", "Use transform_shard() or collect()."
+        )
 
     def cache(self) -> Shards:
         """Run the shards now and keep them in memory: the workers', on a cluster. Returns self."""
@@ -180,8 +183,8 @@ class Shards:
 
     def __reduce__(self) -> Any:
         raise ArgumentTypeError(
-            "Shards cannot be pickled, nor used inside a function that runs on a worker. "
-            "Pass what collect() returns, or save them with to_parquet()."
+            "Shards cannot be pickled, nor used inside a function that runs on a worker.",
+            "Pass what collect() returns, or save them with to_parquet().",
         )
 
     def __repr__(self) -> str:
@@ -197,8 +200,9 @@ class Column:
 
     def _refuse(self, other: object) -> NoReturn:
         raise ArgumentTypeError(
-            f"shards[{self._column!r}] offers only unique(). Filter or compute in transform_shard, "
-            f"as in shards.transform_shard(lambda frame: frame[frame[{self._column!r}] > 3])."
+            f"shards[{self._column!r}] offers only unique().",
+            "Filter or compute in transform_shard, as in shards.transform_shard(lambda frame: "
+            f"frame[frame[{self._column!r}] > 3]).",
         )
 
     __eq__ = __ne__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse

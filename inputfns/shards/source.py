@@ -17,7 +17,7 @@ from inputfns.shards.shards import Shards, layout_of
 from inputfns.shards.storing import Run, Spilled, constant, pin, pinned
 from inputfns.sources import schemas
 from inputfns.sources.arrow import frame_batch, require_some_columns
-from inputfns.sources.base import BaseSource, Chunks, Origin, numbered, require_columns, spread
+from inputfns.sources.base import BaseSource, Chunks, RowLocation, numbered, require_columns, spread
 from inputfns.sources.memory import digest_of
 from inputfns.sources.scratch import Scratch, compacted, in_pieces
 
@@ -133,11 +133,13 @@ def _piece(run: Run, digest: str, name: str, index: int, columns: Sequence[str])
     return batch.select([name for name in names if name in columns] or names[:1])
 
 
-def _whole(*pieces: pa.RecordBatch, schema: pa.Schema, name: str) -> tuple[Origin, pa.RecordBatch]:
+def _whole(
+    *pieces: pa.RecordBatch, schema: pa.Schema, name: str
+) -> tuple[RowLocation, pa.RecordBatch]:
     table = pa.Table.from_batches([schemas.conform(each, schema, name) for each in pieces], schema)
     batch = pa.RecordBatch.from_arrays([c.combine_chunks() for c in table.columns], schema=schema)
-    return Origin(name, range(len(batch))), batch
+    return RowLocation(name, range(len(batch))), batch
 
 
-def _whole_run(run: Run, digest: str, schema: pa.Schema, name: str) -> tuple[Origin, Any]:
+def _whole_run(run: Run, digest: str, schema: pa.Schema, name: str) -> tuple[RowLocation, Any]:
     return _whole(*pinned(run, digest, name), schema=schema, name=name)

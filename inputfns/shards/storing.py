@@ -77,8 +77,9 @@ def pinned(run: Run, digest: str, name: str) -> Sequence[Any]:
     if run.digest != digest:
         raise InputError(
             f"{name} was lost with its worker, and making it again gave other rows, so rows could "
-            "repeat or leak from one part of a split into another. Start again, and give random "
-            "functions a seed, or save their result with to_parquet() and read that."
+            "repeat or leak from one part of a split into another.",
+            "Start again, and give random functions a seed, or save their result with to_parquet() "
+            "and read that.",
         )
     return run.values
 
@@ -125,8 +126,8 @@ def _keep(value: Any, name: str, several: bool, scratch: Scratch | None) -> tupl
 def _values(value: Any, name: str, several: bool) -> Sequence[Any]:
     if several and not (isinstance(value, (list, tuple)) and value):
         raise InputError(
-            f"{name} is {type(value).__name__}, and split() needs a list or tuple of parts. "
-            "Return one from transform_shard, or use random_split()."
+            f"{name} is {type(value).__name__}, and split() needs a list or tuple of parts.",
+            "Return one from transform_shard, or use random_split().",
         )
     return value if several else [value]
 
@@ -152,8 +153,8 @@ def store(layout: Layout, several: bool = False, in_memory: bool = False) -> lis
     for name, each in zip(names, parts, strict=True):
         if len(each) != len(parts[0]):
             raise InputError(
-                f"{names[0]} has {len(parts[0])} parts but {name} has {len(each)}. "
-                "Return as many for every shard, with empty frames where need be."
+                f"{names[0]} has {len(parts[0])} parts but {name} has {len(each)}.",
+                "Return as many for every shard, with empty frames where need be.",
             )
     return [
         Layout(list(tasks), names, None if None in rows else list(rows), client)

@@ -75,7 +75,7 @@ class Span:
 
 
 @dataclasses.dataclass(frozen=True)
-class Wishes:
+class ReadOptions:
     """The arguments that mean the same for every format."""
 
     dtype: Mapping[Any, Any]
@@ -162,7 +162,7 @@ class TextReader(abc.ABC, Generic[S]):
         keys = self._keys()
         known = [key for each in keys.values() for key in each]
         for key in asked.keys() - {None, *known}:
-            raise InputError(f"dtype names {key!r}, which {self._name} lacks. {suggest(key, keys)}")
+            raise InputError(f"dtype names {key!r}, which {self._name} lacks.", suggest(key, keys))
         return {
             name: next((asked[key] for key in [*keys[name], None] if key in asked), None)
             for name in self._labels
@@ -204,7 +204,7 @@ class TextReader(abc.ABC, Generic[S]):
         labels = list(self._labels.values())
         for key in keys:
             if not (-len(labels) <= key < len(labels) if isinstance(key, int) else key in labels):
-                raise InputError(f"index_col cannot be {key!r}. {suggest(key, labels)}")
+                raise InputError(f"index_col cannot be {key!r}.", suggest(key, labels))
         return [labels[key] if isinstance(key, int) else key for key in keys]
 
 
@@ -233,7 +233,7 @@ def _read(reader: TextReader, span: Span) -> pd.DataFrame:
         return reader.frame(span)
 
 
-def _spans(surveys: Sequence[Survey], wishes: Wishes) -> Iterator[Span]:
+def _spans(surveys: Sequence[Survey], wishes: ReadOptions) -> Iterator[Span]:
     row, last = 0, float("inf") if wishes.nrows is None else wishes.nrows
     for number, survey in enumerate(surveys):
         offsets = [bookmark.offset for bookmark in survey.bookmarks]
@@ -264,7 +264,7 @@ def _arranged(frame: pd.DataFrame, categories: Mapping[Any, pd.Index], index: li
     return frame
 
 
-def text_layout(blank: TextReader, wishes: Wishes) -> Layout:
+def text_layout(blank: TextReader, wishes: ReadOptions) -> Layout:
     client, files, recipe = active_client(), blank.files, constant(blank)
     surveys = compute([task(_survey, recipe, file=file) for file in files], client)
     reader = copy.copy(blank)

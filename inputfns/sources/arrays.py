@@ -45,7 +45,7 @@ def named_keys(keys: Iterable[Any]) -> dict[str, Hashable]:
     named: dict[str, Hashable] = {}
     for key in keys:
         if str(key) in named:
-            raise InputError(f"the keys {named[str(key)]!r} and {key!r} read alike. Rename one.")
+            raise InputError(f"the keys {named[str(key)]!r} and {key!r} read alike.", "Rename one.")
         named[str(key)] = key
     return named
 
@@ -68,8 +68,9 @@ def to_arrow(name: str, values: Any, nan_is_null: bool, stack: bool = True) -> p
         return takeable(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array)
     except (pa.ArrowException, TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InputError(
-            f"column {name!r} cannot become a tensor: {error}. Give its cells one type, "
-            "with pd.to_numeric or astype(str), or leave it out with columns=[...]."
+            f"column {name!r} cannot become a tensor: {error}.",
+            "Give its cells one type, with pd.to_numeric or astype(str), or leave it out with "
+            "columns=[...].",
         ) from error
 
 
@@ -187,6 +188,6 @@ def dtype_of(column: str, asked: Any) -> np.dtype:
     if dtype.name in _FOREIGN or (dtype.kind in "biuf" and dtype.itemsize <= 8):
         return dtype.newbyteorder("=")
     raise InputError(
-        f"dtypes gives {asked!r} for column {column!r}, which is no tensor type. "
-        "Use a type such as 'float32', 'int64', 'bool', 'string' or 'datetime64[s]'."
+        f"dtypes gives {asked!r} for column {column!r}, which is no tensor type.",
+        "Use a type such as 'float32', 'int64', 'bool', 'string' or 'datetime64[s]'.",
     )

@@ -72,16 +72,16 @@ def arrow_source(data: Any) -> BaseSource:
         return BatchesSource(name, [(name, data.schema, data.to_batches())], in_memory=True)
     if not hasattr(data, "__arrow_c_stream__"):
         raise ArgumentTypeError(
-            f"data must have __arrow_c_stream__, as Arrow, Polars and DuckDB tables do, and "
-            f"{type(data).__name__} has not. "
-            "Collect a lazy query; for files, use parquet_input_fn."
+            "data must have __arrow_c_stream__, as Arrow, Polars and DuckDB tables do, and "
+            f"{type(data).__name__} has not.",
+            "Collect a lazy query; for files, use parquet_input_fn.",
         )
     try:
         stream = pa.RecordBatchReader.from_stream(data)
     except pa.ArrowInvalid as error:
         raise InputError(
-            f"Arrow cannot read this {type(data).__name__} as a table: {error}. Pass a whole "
-            "table, with any column of a type that Arrow lacks cast or dropped."
+            f"Arrow cannot read this {type(data).__name__} as a table: {error}.",
+            "Pass a whole table, with any column of a type that Arrow lacks cast or dropped.",
         ) from error
     with stream:
         schema = pa.schema(
@@ -120,7 +120,7 @@ def frame_batch(frame: pd.DataFrame, name: str) -> tuple[pa.Schema, pa.RecordBat
 
 def require_some_columns(schema: pa.Schema) -> None:
     if not schema.names:
-        raise InputError("there are no shards, or they have no columns. Pass some DataFrames.")
+        raise InputError("there are no shards, or they have no columns.", "Pass some DataFrames.")
 
 
 def frames_source(frames: Iterable[pd.DataFrame], in_memory: bool = True) -> BaseSource:

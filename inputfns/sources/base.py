@@ -14,26 +14,26 @@ import pyarrow as pa
 from inputfns.errors import InputError, suggest
 from inputfns.sources.schemas import is_text
 
-Chunks = Generator[tuple["Origin", pa.RecordBatch], None, None]
+Chunks = Generator[tuple["RowLocation", pa.RecordBatch], None, None]
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class RowLocation:
     """Where the rows of a chunk came from, for error messages. Rows count from 0."""
 
     name: str
     rows: range | np.ndarray
 
-    def __getitem__(self, which: slice | np.ndarray) -> Origin:
+    def __getitem__(self, which: slice | np.ndarray) -> RowLocation:
         rows: Any = self.rows if isinstance(which, slice) else np.asarray(self.rows)
-        return Origin(self.name, rows[which])
+        return RowLocation(self.name, rows[which])
 
     def at(self, index: int) -> str:
         return f"row {int(self.rows[index]):,} of {self.name}"
 
 
 @dataclasses.dataclass(frozen=True)
-class Survey:
+class SizeEstimate:
     """What a source can tell about some columns without reading them."""
 
     row_bytes: float = 0.0
@@ -104,8 +104,8 @@ class BaseSource(abc.ABC):
         """Return further digests, of changes that the fingerprint would miss."""
         return []
 
-    def survey(self, columns: Sequence[str]) -> Survey:
-        return Survey()
+    def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
+        return SizeEstimate()
 
     def adapted(self, dtypes: Mapping[str, Any], nulls_given: bool) -> BaseSource:
         """Return the source as it reads under these options."""
@@ -128,7 +128,7 @@ def require_columns(source: BaseSource, columns: Iterable[str]) -> None:
             raise InputError(source.problems[column])
         if column not in known:
             raise InputError(
-                f"{source.name} has no column {column!r}. {suggest(column, source.schema.names)}"
+                f"{source.name} has no column {column!r}.", suggest(column, source.schema.names)
             )
         if column in source.doubts:
             doubts.append(source.doubts[column])
@@ -150,7 +150,7 @@ def numbered(batches: Iterable[pa.RecordBatch], name: str, first: int, start: in
         skip = max(start - position, 0)
         end = position + batch.num_rows
         if skip < batch.num_rows:
-            yield Origin(name, range(first + position + skip, first + end)), batch.slice(skip)
+            yield RowLocation(name, range(first + position + skip, first + end)), batch.slice(skip)
         position = end
 
 

@@ -119,11 +119,11 @@ def _batches(part: Any, wanted: pa.Schema, name: str) -> list[pa.RecordBatch]:
         part = dict(zip(part.schema.names, part.columns, strict=True))
     if not isinstance(part, (Mapping, pd.DataFrame)):
         raise ArgumentTypeError(
-            f"read returned {type(part).__name__} for {name}. Return an Arrow table, a DataFrame "
-            "or a dict of columns, or yield several."
+            f"read returned {type(part).__name__} for {name}.",
+            "Return an Arrow table, a DataFrame or a dict of columns, or yield several.",
         )
     if missing := [column for column in wanted.names if column not in part]:
-        raise InputError(f"read left {listed(missing)} out of {name}. Return all that is asked.")
+        raise InputError(f"read left {listed(missing)} out of {name}.", "Return all that is asked.")
     is_pandas = isinstance(part, pd.DataFrame)
     arrays = {column: to_arrow(column, part[column], is_pandas) for column in wanted.names}
     if len(set(map(len, arrays.values()))) > 1:

@@ -16,8 +16,8 @@ import pyarrow as pa
 
 from inputfns.errors import ArgumentTypeError, InputError, MissingKeyError, listed
 from inputfns.sources.arrays import named_keys, to_arrow
-from inputfns.sources.base import Origin
-from inputfns.sources.confined import Confined
+from inputfns.sources.base import RowLocation
+from inputfns.support.threads import DedicatedThread
 
 Example = tuple[Any, ...]
 
@@ -42,7 +42,7 @@ class _Run:
         self.keys = keys
         self.count = 0
         self._mutable: list[int] = []
-        self._thread = Confined()
+        self._thread = DedicatedThread()
         self.close = self._thread.close
         self._examples = self._thread.submit(functools.partial(self._start, function)).result()
 
@@ -50,8 +50,9 @@ class _Run:
         made = function()
         if not isinstance(made, Iterable) or isinstance(made, (Mapping, np.ndarray, str)):
             raise ArgumentTypeError(
-                f"x() must be generator, but is {type(made).__name__}. Yield one dict an example; "
-                "for a function that returns whole batches, use reader_input_fn."
+                f"x() must be generator, but is {type(made).__name__}.",
+                "Yield one dict an example; for a function that returns whole batches, use "
+                "reader_input_fn.",
             )
         examples = iter(made)
         if hasattr(examples, "close"):
@@ -103,12 +104,13 @@ class _Run:
     def _odd_one(self, example: Any, number: int) -> InputError:
         if not isinstance(example, Mapping) or not self.keys:
             return ArgumentTypeError(
-                f"x() must yield dict, but example {number:,} is {example!r:.60}. "
-                "Yield {name: value} for each example."
+                f"x() must yield dict, but example {number:,} is {example!r:.60}.",
+                "Yield {name: value} for each example.",
             )
         return MissingKeyError(
             f"example {number:,} has the keys {listed(example)}, but the first had "
-            f"{listed(self.keys)}. Yield the same keys each time; None marks a missing value."
+            f"{listed(self.keys)}.",
+            "Yield the same keys each time; None marks a missing value.",
         )
 
 
@@ -144,8 +146,9 @@ class GeneratorSource:
     def __init__(self, function: Callable[[], Any]) -> None:
         if not callable(function):
             raise ArgumentTypeError(
-                f"x must be generator function, not {type(function).__name__}. Pass the function "
-                "itself, without calling it, so that each epoch can start it again."
+                f"x must be generator function, not {type(function).__name__}.",
+                "Pass the function itself, without calling it, so that each epoch can start it "
+                "again.",
             )
         self._function = function
         run = _Run(function, None)
@@ -185,7 +188,7 @@ class GeneratorSource:
             )
 
     def to_batch(
-        self, examples: list[Example], columns: Sequence[str], origin: Origin, varying: bool
+        self, examples: list[Example], columns: Sequence[str], location: RowLocation, varying: bool
     ) -> pa.RecordBatch:
         """Arrays and lists keep the first example's shape, unless they are `varying`."""
         cells = dict(zip(self.keys, zip(*examples, strict=True), strict=True))
@@ -195,7 +198,7 @@ class GeneratorSource:
             first = next((cell for cell in firsts[column] if cell is not None), None)
             if isinstance(first, (np.ndarray, list, tuple)):
                 shape = None if varying else _shape(first)
-                arrays.append(_from_arrays(column, cells[column], shape, origin))
+                arrays.append(_from_arrays(column, cells[column], shape, location))
             else:
                 arrays.append(to_arrow(column, cells[column], False))
         return pa.RecordBatch.from_arrays(arrays, list(columns))
@@ -206,7 +209,7 @@ def _shape(cell: Any) -> tuple[int, ...]:
 
 
 def _from_arrays(
-    name: str, cells: Sequence[Any], shape: tuple[int, ...] | None, origin: Origin
+    name: str, cells: Sequence[Any], shape: tuple[int, ...] | None, location: RowLocation
 ) -> pa.Array:
     """Convert cells that must all have this shape, or with None may have any."""
     if shape is None:
@@ -220,8 +223,9 @@ def _from_arrays(
     for index, cell in enumerate(cells):
         if cell is not None and _shape(cell) != shape:
             raise InputError(
-                f"{name!r} has the shape {_shape(cell)} at {origin.at(index)}, but the first had "
-                f"{shape}. Pass pad_value=0 to pad each batch, or ragged='ragged'."
+                f"{name!r} has the shape {_shape(cell)} at {location.at(index)}, but the first had "
+                f"{shape}.",
+                "Pass pad_value=0 to pad each batch, or ragged='ragged'.",
             )
     boxes = [None if cell is None else np.array(cell, object) for cell in cells]
     if all(box is None for box in boxes):

@@ -14,7 +14,7 @@ import pyarrow as pa
 from inputfns.errors import InputError, listed
 from inputfns.sources import schemas
 from inputfns.sources.arrays import aligned_empty, is_numeric, to_arrow
-from inputfns.sources.base import Chunks, Origin, RandomAccessSource, Survey, spread
+from inputfns.sources.base import Chunks, RandomAccessSource, RowLocation, SizeEstimate, spread
 
 _PIECE_ROWS = 1 << 16
 
@@ -50,7 +50,7 @@ class ColumnsSource(RandomAccessSource):
                 key: getattr(each, "shape", (len(each),)) for key, each in self._columns.items()
             }
             raise InputError(
-                f"the columns of {name} differ in length: {shapes}. Give each a value per row."
+                f"the columns of {name} differ in length: {shapes}.", "Give each a value per row."
             )
         rows = max(lengths, default=0)
         self.piece_rows = [min(_PIECE_ROWS, rows - at) for at in range(0, rows, _PIECE_ROWS)]
@@ -88,14 +88,14 @@ class ColumnsSource(RandomAccessSource):
         end = first + self.piece_rows[piece]
         for at in range(first + start, end, chunk_rows):
             rows = range(at, min(at + chunk_rows, end))
-            yield Origin(self.name, rows), self.take(rows, columns)
+            yield RowLocation(self.name, rows), self.take(rows, columns)
 
-    def survey(self, columns: Sequence[str]) -> Survey:
+    def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         for values in (self._columns[column] for column in columns):
             if isinstance(values, pa.Array) and values.null_count:
                 row = values.is_null().index(True).as_py()
-                return Survey(reader_bytes=0, piece_with_null=row // _PIECE_ROWS)
-        return Survey(reader_bytes=0)
+                return SizeEstimate(reader_bytes=0, piece_with_null=row // _PIECE_ROWS)
+        return SizeEstimate(reader_bytes=0)
 
     def fingerprint(self) -> dict[str, str]:
         rows = sum(self.piece_rows)
@@ -121,7 +121,7 @@ def frame_columns(frame: pd.DataFrame, name: str = "the DataFrame") -> dict[str,
     names = pd.Index([str(column) for column in frame.columns])
     if names.has_duplicates:
         repeated = listed(names[names.duplicated()].unique())
-        raise InputError(f"{name} has more than one column named {repeated}. Rename them.")
+        raise InputError(f"{name} has more than one column named {repeated}.", "Rename them.")
     return {text: series for text, (_, series) in zip(names, frame.items(), strict=True)}
 
 

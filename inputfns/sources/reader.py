@@ -7,8 +7,7 @@ import copy
 import functools
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
-from concurrent.futures import Future
-from concurrent.futures import TimeoutError as NotDone
+from concurrent.futures import Future, TimeoutError as NotDone
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,7 @@ import pandas as pd
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.sources.arrays import is_numeric
-from inputfns.sources.confined import GLANCE, LATE, Confined
+from inputfns.support.threads import NOT_READY, POLL_SECONDS, DedicatedThread
 
 END = object()
 
@@ -33,14 +32,14 @@ class Reader:
                 "ever. Pass the reader itself: reader_input_fn(read), not reader_input_fn(read())."
             )
             raise ArgumentTypeError(
-                f"reader must be a function, not {type(function).__name__}. {remedy}"
+                f"reader must be a function, not {type(function).__name__}.", remedy
             )
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self._function = function
         self._asked: collections.deque[Future[Any]] = collections.deque()
         self._ended = threading.Event()
         self._lock = threading.RLock()
-        self._thread: Confined | None = None
+        self._thread: DedicatedThread | None = None
         self._passes = 0
 
     def __getstate__(self) -> dict[str, Any]:
@@ -57,14 +56,14 @@ class Reader:
     def peek(self) -> Any:
         """Return a copy of the next batch, or END, and leave the batch to be delivered."""
         with self._lock:
-            while (batch := self._next(0)) is LATE:
+            while (batch := self._next(0)) is NOT_READY:
                 pass
             return batch if batch is END else copy.deepcopy(batch)
 
     def batches(self, ahead: int) -> Generator[Any, None, None]:
         """Yield batches up to the reader's StopIteration, reading so many `ahead`.
 
-        While the reader takes long, LATE is yielded again and again.
+        While the reader takes long, NOT_READY is yielded again and again.
         """
         with self._lock:
             self._passes += 1
@@ -74,7 +73,7 @@ class Reader:
                     batch = self._next(ahead)
                     if batch is END:
                         return
-                    if batch is not LATE:
+                    if batch is not NOT_READY:
                         self._asked.popleft()
                 yield batch
         finally:
@@ -83,14 +82,14 @@ class Reader:
     def _next(self, ahead: int) -> Any:
         if self._thread is None:
             if self._asked and _is_late(self._asked[-1]):  # An earlier pass left it running.
-                return LATE
-            self._thread = Confined()
+                return NOT_READY
+            self._thread = DedicatedThread()
         while len(self._asked) <= ahead:
             call = functools.partial(_call, self._function, self._ended)
             self._asked.append(self._thread.submit(call))
         first = self._asked[0]
         if _is_late(first):
-            return LATE
+            return NOT_READY
         if first.exception() is not None or first.result() is END:
             self._asked[-1].exception()  # The calls behind it do nothing; the next pass asks anew.
             self._asked.clear()
@@ -109,7 +108,7 @@ class Reader:
 
 def _is_late(future: Future[Any]) -> bool:
     try:
-        future.exception(GLANCE)
+        future.exception(POLL_SECONDS)
     except NotDone:
         return True
     return False
@@ -153,12 +152,12 @@ def _as_array(value: Any, name: str) -> np.ndarray:
     try:
         array = np.asanyarray(value)
     except ValueError as error:
-        raise InputError(f"{name} has rows of different lengths. Pad them to one.") from error
+        raise InputError(f"{name} has rows of different lengths.", "Pad them to one.") from error
     if array.dtype.kind in "SU":  # NumPy would drop trailing zero bytes, and spell out numbers
         array = np.array(value, object)
     if np.ma.is_masked(array) or (array.dtype.kind in "OMm" and pd.isna(array).any()):
         remedy = " End the data by raising StopIteration." if value is None else ""
-        raise InputError(f"{name} holds None or a missing value. Fill or drop it.{remedy}")
+        raise InputError(f"{name} holds None or a missing value.", f"Fill or drop it.{remedy}")
     if array.dtype.kind in "Mm":
         return array.astype(f"{array.dtype.kind}8[us]").astype(np.int64)
     if is_numeric(array := np.asarray(array)):
@@ -166,7 +165,7 @@ def _as_array(value: Any, name: str) -> np.ndarray:
     array = array.astype(object)
     if not all(isinstance(cell, (str, bytes)) for cell in array.flat):
         kinds = sorted({type(cell).__name__ for cell in array.flat})
-        raise InputError(f"{name} holds {', '.join(kinds)} objects. Return numbers or text.")
+        raise InputError(f"{name} holds {', '.join(kinds)} objects.", "Return numbers or text.")
     return array
 
 

@@ -24,8 +24,8 @@ _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 def check_width(count: int, name: str) -> None:
     if count > MAX_COLUMNS:
         raise InputError(
-            f"{name} has {count:,} columns, and the limit is {MAX_COLUMNS:,}. "
-            "Store a wide vector as one list column."
+            f"{name} has {count:,} columns, and the limit is {MAX_COLUMNS:,}.",
+            "Store a wide vector as one list column.",
         )
 
 
@@ -175,7 +175,8 @@ def conform(
         except _CONVERSION_ERRORS as error:
             raise InputError(
                 f"column {field.name!r} of {name} does not fit {field.type}, its type in the rest "
-                f"of the data: {error}. Store the column with one type throughout."
+                f"of the data: {error}.",
+                "Store the column with one type throughout.",
             ) from error
     return pa.RecordBatch.from_arrays(arrays, schema=schema)
 

@@ -111,15 +111,15 @@ def configured(paths: Any, filesystem: Any, options: Mapping[str, Any] | None) -
     first = paths[0] if isinstance(paths, (list, tuple)) and paths else paths
     if filesystem is not None or not isinstance(first, str) or "://" not in first:
         raise InputError(
-            "storage_options goes with a URI or a list of them, and without filesystem=. "
-            "Leave it out."
+            "storage_options goes with a URI or a list of them, and without filesystem=.",
+            "Leave it out.",
         )
     try:
         return fsspec.core.url_to_fs(first, **options)[0]
     except (OSError, ValueError, TypeError, ImportError) as error:
         reason = redacted(str(error)).strip().rstrip(".")
     # Raised out here so that the first error, which may quote the URI, is not chained to it.
-    raise InputError(f"cannot open {redacted(first)}: {reason}. Check it and storage_options.")
+    raise InputError(f"cannot open {redacted(first)}: {reason}.", "Check it and storage_options.")
 
 
 def resolve(text: str, filesystem: Any) -> tuple[pafs.FileSystem, str, str]:
@@ -139,7 +139,8 @@ def resolve(text: str, filesystem: Any) -> tuple[pafs.FileSystem, str, str]:
         )
     if prefix in _ARROW_SCHEMES and ":" in "".join(_LOGIN.findall(text)):
         raise InputError(
-            f"{redacted(text)} was given with a login, and with filesystem=. Pass only one of them."
+            f"{redacted(text)} was given with a login, and with filesystem=.",
+            "Pass only one of them.",
         )
     if isinstance(filesystem, pafs.FileSystem):
         return filesystem, text.removeprefix(prefix).rstrip("/"), prefix
@@ -159,7 +160,7 @@ def _from_uri(uri: str, prefix: str) -> tuple[pafs.FileSystem, str, str]:
     else:
         return resolve(uri, filesystem)
     # Raised out here so that the first error, which may quote the URI, is not chained to it.
-    raise InputError(f"cannot open {redacted(uri)}: {reason}. Pass filesystem= to say how.")
+    raise InputError(f"cannot open {redacted(uri)}: {reason}.", "Pass filesystem= to say how.")
 
 
 def _escaped(uri: str, prefix: str) -> str:

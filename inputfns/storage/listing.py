@@ -45,11 +45,11 @@ def find_files(paths: Paths, filesystem: Any = None, suffixes: Sequence[str] = (
     for each in given:
         if not isinstance(each, (str, os.PathLike)) or hasattr(given, "columns"):
             raise ArgumentTypeError(
-                f"paths must be a path or a list of paths, not {type(paths).__name__}. "
-                "For data in memory, use pandas_input_fn, numpy_input_fn or arrow_input_fn."
+                f"paths must be a path or a list of paths, not {type(paths).__name__}.",
+                "For data in memory, use pandas_input_fn, numpy_input_fn or arrow_input_fn.",
             )
         if not (text := os.fspath(each)):
-            raise MissingFileError("a path is empty text. Pass '.' for the current folder.")
+            raise MissingFileError("a path is empty text.", "Pass '.' for the current folder.")
         for spelling in readings_of(text, filesystem):
             system, path, prefix = resolve(spelling, filesystem)
             root, infos = with_retries(redacted(text), _Search(system, path, suffixes).run)
@@ -58,13 +58,14 @@ def find_files(paths: Paths, filesystem: Any = None, suffixes: Sequence[str] = (
         else:
             text = redacted(text)
             raise MissingFileError(
-                f"no file matches {text!r} (looked for {redacted(prefix + path)}). Check the path; "
-                "in folders and globs, names that start with '.' or '_' are left out."
+                f"no file matches {text!r} (looked for {redacted(prefix + path)}).",
+                "Check the path; in folders and globs, names that start with '.' or '_' are left "
+                "out.",
             )
         roots.append(root)
         found += [(system, info, prefix) for info in infos]
     if not found:
-        raise MissingFileError("the list of paths is empty. Pass at least one file or folder.")
+        raise MissingFileError("the list of paths is empty.", "Pass at least one file or folder.")
     levels = zip(*(root.rstrip("/").split("/") for root in roots), strict=False)
     shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
     files = [_describe(system, info, prefix, shared) for system, info, prefix in found]
@@ -82,8 +83,8 @@ def _refuse_repeats(files: Sequence[File]) -> None:
             if first.name != file.name:
                 how = f"and {first.name} are one file, through a link"
             raise InputError(
-                f"{file.name} {how}, so its rows would repeat. "
-                "Name each file once; num_epochs repeats data."
+                f"{file.name} {how}, so its rows would repeat.",
+                "Name each file once; num_epochs repeats data.",
             )
 
 
@@ -93,8 +94,8 @@ def _describe(system: pafs.FileSystem, found: _Found, prefix: str, shared: int) 
         name = path.removeprefix(os.getcwd().replace(os.sep, "/").rstrip("/") + "/")
     if not found.info.is_file:
         raise MissingFileError(
-            f"{name} is a link to {os.readlink(path)}, which is missing or leads in a circle. "
-            "Mend the link, or remove it."
+            f"{name} is a link to {os.readlink(path)}, which is missing or leads in a circle.",
+            "Mend the link, or remove it.",
         )
     key = "/".join(redacted(path).split("/")[shared:])
     return File(system, path, name, key, found.info.size, found.in_folder)

@@ -28,8 +28,8 @@ def wait_or_raise(error: Exception, attempt: int, what: str) -> None:
     if isinstance(error, (*_LASTING, PermissionError)) or attempt >= len(RETRY_WAITS):
         tries = f" after {attempt + 1} tries" if attempt else ""
         raise InputError(
-            f"cannot read {what}{tries}: {reason.strip().rstrip('.') or repr(error)}. "
-            "Check that it is whole and that its store can be reached."
+            f"cannot read {what}{tries}: {reason.strip().rstrip('.') or repr(error)}.",
+            "Check that it is whole and that its store can be reached.",
         ) from cause
     time.sleep(RETRY_WAITS[attempt])
 

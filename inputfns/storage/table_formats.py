@@ -53,8 +53,8 @@ def refuse_tables(
         if any(path.startswith(f"{table}/") for path in paths) and _is_real(system, marker):
             what, way = FORMATS[marker.base_name]
             raise InputError(
-                f"{redacted(table)} holds {what}, whose files include deleted rows. "
-                f"Read it with its own library: arrow_input_fn({way})."
+                f"{redacted(table)} holds {what}, whose files include deleted rows.",
+                f"Read it with its own library: arrow_input_fn({way}).",
             )
 
 

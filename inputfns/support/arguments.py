@@ -22,7 +22,7 @@ def whole_number(name: str, value: Any, least: int = 1) -> int:
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in choices:
-        raise InputError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
+        raise InputError(f"{name} cannot be {value!r}.", suggest(value, choices))
     return value
 
 

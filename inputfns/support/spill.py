@@ -102,8 +102,8 @@ def required_space(what: str, other_remedy: str = "") -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"cannot write {what} in {tempfile.tempdir or 'scratch space'}: {error}. "
-            f"Free some space, or point TMPDIR at a larger disk{other_remedy}."
+            f"cannot write {what} in {tempfile.tempdir or 'scratch space'}: {error}.",
+            f"Free some space, or point TMPDIR at a larger disk{other_remedy}.",
         ) from error
 
 

@@ -12,11 +12,10 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from inputfns.pipeline.base import Block, Feed, Run
-from inputfns.pipeline.columns import casts
-from inputfns.pipeline.columns import ops as ops
-from inputfns.pipeline.columns.fields import Leaf
-from inputfns.pipeline.order.plan import FIRST_STRIDE
+from inputfns.pipeline.base import Block, Pipeline, Run
+from inputfns.pipeline.columns import casts, ops as ops
+from inputfns.pipeline.columns.fields import FieldSpec
+from inputfns.pipeline.order.plan import FIRST_RANGE_STEPS
 from inputfns.sources.arrays import aligned_empty
 from inputfns.tensors import bridge
 
@@ -24,16 +23,16 @@ _BLOCKS_AHEAD = 2
 _LEAST_STACKED = 4
 
 
-def batches_of(feed: Feed, run: Run, element: Any) -> tf.data.Dataset:
+def batches_of(pipeline: Pipeline, run: Run, element: Any) -> tf.data.Dataset:
     """Return the feed's batches. `element` is a nest of leaf numbers."""
-    leaves, options = feed.layout.leaves, feed.options
+    fields, options = pipeline.layout.fields, pipeline.options
     batch_size = options.batch_size if options.full_batches else None
 
-    packing, start = _Packing(leaves), _Start(run.replicas)
+    packing, start = _Packing(fields), _Start(run.replicas)
 
     def make_pass(number: int, stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
         own = run if start.applies() else dataclasses.replace(run, start_step=0)
-        with contextlib.closing(feed.blocks(own, number, stop)) as blocks:
+        with contextlib.closing(pipeline.blocks(own, number, stop)) as blocks:
             for block in blocks:
                 yield packing.flatten(block)
 
@@ -41,11 +40,11 @@ def batches_of(feed: Feed, run: Run, element: Any) -> tf.data.Dataset:
         built = packing.build(tensors, batch_size)
         return tf.nest.map_structure(lambda at: None if at is None else built[at], element)
 
-    blank = packing.flatten(Block(0, [leaf.empty() for leaf in leaves]), options.batch_size)
+    blank = packing.flatten(Block(0, [field.empty() for field in fields]), options.batch_size)
     dataset = bridge.stream(make_pass, blank, _BLOCKS_AHEAD, build, unbatch=True, note=start.note)
-    if options.list_form != "ragged" and any(None in leaf.dims for leaf in leaves):
+    if options.list_form != "ragged" and any(None in field.dims for field in fields):
         if options.pad_value is not None:
-            _check_pad(options.pad_value, leaves)
+            _check_pad(options.pad_value, fields)
         dataset = dataset.map(_without_ragged(options.list_form, batch_size, options.pad_value))
     return dataset
 
@@ -54,7 +53,7 @@ class _Start:
     """`start_step` holds until a pass has been more than a peek, such as Keras takes for shapes."""
 
     def __init__(self, replicas: int) -> None:
-        self._batches_left, self._latest = FIRST_STRIDE * replicas, 0
+        self._batches_left, self._latest = FIRST_RANGE_STEPS * replicas, 0
 
     def applies(self) -> bool:
         """Call it as a pass begins."""
@@ -74,12 +73,12 @@ class _Packing:
     all coded text; and then those of each other leaf.
     """
 
-    def __init__(self, leaves: Sequence[Leaf]) -> None:
-        self._leaves = leaves
-        scalars = [leaf.dtype if leaf.is_array and not leaf.dims else None for leaf in leaves]
+    def __init__(self, fields: Sequence[FieldSpec]) -> None:
+        self._fields = fields
+        scalars = [field.dtype if field.is_array and not field.dims else None for field in fields]
         self._stacks = ops.alike(scalars, _LEAST_STACKED)
-        self._coded = [index for index, leaf in enumerate(leaves) if leaf.is_coded]
-        self._others = sorted(set(range(len(leaves))).difference(self._coded, *self._stacks))
+        self._coded = [index for index, field in enumerate(fields) if field.is_coded]
+        self._others = sorted(set(range(len(fields))).difference(self._coded, *self._stacks))
 
     def flatten(self, block: Block, batch_size: int = 0) -> list[np.ndarray]:
         columns = block.columns
@@ -93,12 +92,12 @@ class _Packing:
             texts, codes = _one_dictionary([columns[at] for at in self._coded])
             arrays += [*_strings(texts), codes.reshape(len(codes), *shape, 1)]
         for index in self._others:
-            leaf, column = self._leaves[index], columns[index]
-            if leaf.is_array:
-                arrays.append(column.reshape(*shape, *leaf.dims))
+            field, column = self._fields[index], columns[index]
+            if field.is_array:
+                arrays.append(column.reshape(*shape, *field.dims))
                 continue
             values, levels = ops.unwrap(ops.plain(column))
-            is_text = leaf.is_string
+            is_text = field.is_string
             arrays += _strings(values) if is_text else [ops.numbers_of(values)]
             arrays += [level for level in reversed(levels) if isinstance(level, np.ndarray)]
         return arrays
@@ -116,7 +115,7 @@ class _Packing:
             stack = tf.gather_nd(texts, codes)  # on strings, twice as fast as gather
             built.update(zip(self._coded, tf.unstack(stack), strict=True))
         for index in self._others:
-            built[index] = _build(tensors, self._leaves[index], shape, batch_size)
+            built[index] = _build(tensors, self._fields[index], shape, batch_size)
         return built
 
 
@@ -161,13 +160,13 @@ def _shaped(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:
 
 
 def _build(
-    tensors: Iterator[tf.Tensor], leaf: Leaf, shape: tf.Tensor, batch_size: int | None
+    tensors: Iterator[tf.Tensor], field: FieldSpec, shape: tf.Tensor, batch_size: int | None
 ) -> Any:
     """Return one leaf as [batches, batch_size, *dims]."""
-    if leaf.is_array:
-        return _shaped(next(tensors), [None, batch_size, *leaf.dims])
-    values = _build_strings(tensors) if leaf.is_string else _shaped(next(tensors), [None])
-    dims = list(leaf.dims)
+    if field.is_array:
+        return _shaped(next(tensors), [None, batch_size, *field.dims])
+    values = _build_strings(tensors) if field.is_string else _shaped(next(tensors), [None])
+    dims = list(field.dims)
     if None not in dims:
         values = tf.reshape(values, [shape[0], shape[1], *dims])
         return _shaped(values, [None, batch_size, *dims])
@@ -183,10 +182,10 @@ def _build(
     return tf.RaggedTensor.from_uniform_row_length(values, rows, shape[0], validate=False)
 
 
-def _check_pad(value: Any, leaves: Sequence[Leaf]) -> None:
-    for leaf in leaves:
-        if None in leaf.dims and not leaf.is_string and not isinstance(value, (str, bytes)):
-            casts.fill_value(leaf.name, value, leaf.dtype, leaf.unit, pa.null())
+def _check_pad(value: Any, fields: Sequence[FieldSpec]) -> None:
+    for field in fields:
+        if None in field.dims and not field.is_string and not isinstance(value, (str, bytes)):
+            casts.fill_value(field.name, value, field.dtype, field.unit, pa.null())
 
 
 def _without_ragged(form: str, batch_size: int | None, pad_value: Any) -> Callable[..., Any]:

@@ -25,8 +25,7 @@ import numpy as np
 import tensorflow as tf
 
 from inputfns.sources.arrays import aligned_empty
-from inputfns.sources.confined import LATE
-from inputfns.support.threads import ReadAhead
+from inputfns.support.threads import NOT_READY, Prefetcher
 from inputfns.tensors import failures, interrupts
 
 Arrays = Sequence[np.ndarray]
@@ -60,7 +59,7 @@ class _Pass:
         if _exiting.is_set():
             stop.set()
         items = producer.make_pass(next(producer.pass_numbers), stop)
-        self._items = ReadAhead(items, 0 if stop.is_set() else producer.depth, stop)
+        self._items = Prefetcher(items, 0 if stop.is_set() else producer.depth, stop)
         self._producer = producer
         self._watch: interrupts.Watch | None = None
         self.close = self._items.close
@@ -68,7 +67,7 @@ class _Pass:
     def fetch(self) -> Arrays:
         """Return a status, and an item or the blank."""
         item = self._items.get()
-        if item is not LATE:
+        if item is not NOT_READY:
             self._watch = None
             self._producer.note(item)
             return [_END, *self._producer.blank] if item is None else [_ITEM, *item]

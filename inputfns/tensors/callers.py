@@ -19,7 +19,8 @@ def run_for(options: Options, input_context: Any, mode: str | None, config: Any)
         if not hasattr(input_context, "num_input_pipelines"):
             raise InputError(
                 "the first argument of an input_fn is a tf.distribute.InputContext, not "
-                f"{type(input_context).__name__}. To change options, use fn.replace(...)."
+                f"{type(input_context).__name__}.",
+                "To change options, use fn.replace(...).",
             )
         worker, workers = input_context.input_pipeline_id, input_context.num_input_pipelines
         replicas = max(input_context.num_replicas_in_sync // workers, 1)

@@ -17,9 +17,10 @@ from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
 from inputfns.pipeline.base import Run
 from inputfns.pipeline.columns.casts import BadValue, convert
 from inputfns.pipeline.columns.transform import run_transform
-from inputfns.sources.confined import LATE
 from inputfns.sources.reader import END, Reader, as_arrays, field_name
 from inputfns.support.arguments import whole_number
+from inputfns.support.nests import flatten_with_paths, pack_like
+from inputfns.support.threads import NOT_READY
 from inputfns.tensors import bridge
 from inputfns.tensors.input_fn import InputFn, with_our_options
 
@@ -36,11 +37,12 @@ class ReaderInputFn(InputFn):
         self._prefetch = whole_number("prefetch", prefetch, 0)
         self._given_spec = spec
         if spec is not None:
-            for path, each in fields_of(spec):
+            for path, each in flatten_with_paths(spec):
                 if not isinstance(each, tf.TensorSpec) or each.shape.rank is None:
                     raise ArgumentTypeError(
-                        f"spec gives {each!r} for {field_name(path)}. Give a tf.TensorSpec of "
-                        "known rank, such as tf.TensorSpec([None, 3], tf.float32)."
+                        f"spec gives {each!r} for {field_name(path)}.",
+                        "Give a tf.TensorSpec of known rank, such as tf.TensorSpec([None, 3], "
+                        "tf.float32).",
                     )
             self._with_labels(spec)
 
@@ -61,21 +63,24 @@ class ReaderInputFn(InputFn):
     def _spec(self) -> Any:
         """Of a batch as the reader and the transform leave it."""
         if self._given_spec is not None:
-            return _rebuild(self._given_spec, (each for _, each in fields_of(self._given_spec)))
+            return pack_like(
+                self._given_spec, (each for _, each in flatten_with_paths(self._given_spec))
+            )
         first = self._reader.peek()
         if first is END:
             raise InputError(
                 "the reader raised StopIteration before its first batch, from which the types and "
-                "shapes are learned. Check its data, or pass spec=."
+                "shapes are learned.",
+                "Check its data, or pass spec=.",
             )
         first = self._transformed(first)
         specs = [
             tf.TensorSpec([None, *array.shape[1:]][: array.ndim], _dtype(array))
-            for _, array in fields_of(first)
+            for _, array in flatten_with_paths(first)
         ]
         if not specs:
             raise InputError(f"the reader returned {first!r}, which holds no array.")
-        return _rebuild(first, iter(specs))
+        return pack_like(first, iter(specs))
 
     def _transformed(self, batch: Any) -> Any:
         return (
@@ -86,11 +91,13 @@ class ReaderInputFn(InputFn):
         if self._label is None:
             return batch
         if not isinstance(batch, Mapping):
-            raise InputError("label= names a key, but the reader's batch is no dict. Leave it out.")
+            raise InputError(
+                "label= names a key, but the reader's batch is no dict.", "Leave it out."
+            )
         keys = list(self._label) if isinstance(self._label, (list, tuple)) else [self._label]
         for key in keys:
             if key not in batch:
-                raise InputError(f"the reader's batch has no key {key!r}. {suggest(key, batch)}")
+                raise InputError(f"the reader's batch has no key {key!r}.", suggest(key, batch))
         features = {key: value for key, value in batch.items() if key not in keys}
         many = isinstance(self._label, (list, tuple))
         return features, {key: batch[key] for key in keys} if many else batch[self._label]
@@ -99,18 +106,19 @@ class ReaderInputFn(InputFn):
         spec = self._spec
         self._with_labels(spec)
         fields = {
-            path: _Field(path, each, self._given_spec is not None) for path, each in fields_of(spec)
+            path: _Field(path, each, self._given_spec is not None)
+            for path, each in flatten_with_paths(spec)
         }
 
         def make_pass(number: int, stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
             count = 0
             with contextlib.closing(self._reader.batches(self._prefetch)) as batches:
                 for batch in batches:
-                    if batch is LATE:
-                        yield LATE
+                    if batch is NOT_READY:
+                        yield NOT_READY
                         continue
                     count += 1
-                    found = dict(fields_of(self._transformed(batch)))
+                    found = dict(flatten_with_paths(self._transformed(batch)))
                     if found.keys() != fields.keys():
                         raise _other_fields(count, list(fields), list(found))
                     yield [field.checked(found[at], count) for at, field in fields.items()]
@@ -121,7 +129,7 @@ class ReaderInputFn(InputFn):
             item = list(tensors)
             for tensor, field in zip(item, fields.values(), strict=True):
                 tensor.set_shape(field.shape)
-            return self._with_labels(_rebuild(spec, iter(item)))
+            return self._with_labels(pack_like(spec, iter(item)))
 
         blank = [np.empty(0, field.dtype) for field in fields.values()]
         in_step = tf.data.Options()
@@ -138,7 +146,7 @@ def read_in_python(input_fn: ReaderInputFn) -> tuple[str, Generator[Any, None, N
 
     def batches() -> Generator[Any, None, None]:
         with contextlib.closing(input_fn._reader.batches(0)) as read:
-            yield from (input_fn._transformed(batch) for batch in read if batch is not LATE)
+            yield from (input_fn._transformed(batch) for batch in read if batch is not NOT_READY)
 
     return input_fn._reader.name, batches()
 
@@ -174,7 +182,8 @@ class _Field:
         reason = "spec" if self._declared else "the first batch"
         return InputError(
             f"{self._name} has {actual} in batch {count:,}, where {expected} is expected from "
-            f"{reason}. Return the same each time, or pass a spec= that allows for it."
+            f"{reason}.",
+            "Return the same each time, or pass a spec= that allows for it.",
         )
 
 
@@ -182,26 +191,9 @@ def _dtype(array: np.ndarray) -> tf.DType:
     return tf.string if array.dtype == object else tf.as_dtype(array.dtype)
 
 
-def fields_of(nest: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    if isinstance(nest, (Mapping, tuple, list)):
-        for key, value in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
-            yield from fields_of(value, (*path, key))
-    else:
-        yield path, nest
-
-
-def _rebuild(nest: Any, values: Iterator[Any]) -> Any:
-    """Return a nest of the same form around the values, which come in the order of `fields_of`."""
-    if isinstance(nest, Mapping):
-        return {key: _rebuild(each, values) for key, each in nest.items()}
-    if isinstance(nest, (tuple, list)):
-        return getattr(nest, "_make", tuple)([_rebuild(each, values) for each in nest])
-    return next(values)
-
-
 def _other_fields(count: int, expected: list[Path], actual: list[Path]) -> InputError:
     names = [listed(".".join(map(str, path)) for path in paths) for paths in (expected, actual)]
     return InputError(
-        f"the reader's batch {count:,} has the fields {names[1]}, where {names[0]} are expected. "
-        "Return the same fields each time."
+        f"the reader's batch {count:,} has the fields {names[1]}, where {names[0]} are expected.",
+        "Return the same fields each time.",
     )

@@ -16,7 +16,7 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import InputError, listed
-from inputfns.pipeline.base import Feed, Run
+from inputfns.pipeline.base import Pipeline, Run
 from inputfns.tensors.callers import is_training, steps_at_a_time
 
 _FILE = "inputfns-resume.json"
@@ -29,17 +29,19 @@ _HAND_ON = (
 )
 
 
-def from_checkpoint(feed: Feed, run: Run, mode: str | None, config: Any, position: int) -> Run:
+def from_checkpoint(
+    pipeline: Pipeline, run: Run, mode: str | None, config: Any, position: int
+) -> Run:
     """Return the run as the checkpoint changes it. `position` tells one graph's inputs apart."""
-    options = feed.options
+    options = pipeline.options
     if not is_training(mode):
         return run
     model_dir = getattr(config, "model_dir", None)
     if not model_dir:
         if options.resume:
             raise InputError(
-                "resume=True needs the Estimator's mode and config, to find its checkpoint. "
-                f"{_HAND_ON} Without an Estimator, use start_step."
+                "resume=True needs the Estimator's mode and config, to find its checkpoint.",
+                f"{_HAND_ON} Without an Estimator, use start_step.",
             )
         return run
     path, step = os.path.join(model_dir, _FILE), _checkpoint_step(model_dir, options.resume)
@@ -57,12 +59,12 @@ def from_checkpoint(feed: Feed, run: Run, mode: str | None, config: Any, positio
     own_step = getattr(config, "trainer_step", None)
     if own_step is None:  # only our Estimator counts each trainer's steps
         own_step = step // steps_at_a_time(config)
-    mixing = _check_or_record(path, position, feed.order_record(run), step, own_step)
-    plan = feed.plan(run)
+    mixing = _check_or_record(path, position, pipeline.order_record(run), step, own_step)
+    plan = pipeline.plan(run)
     if step and plan and plan.total_steps is not None and own_step >= plan.total_steps:
         warnings.warn(
             f"there is nothing left to train on: the checkpoint is at step {step:,}, and "
-            f"{feed.name} ends after {plan.total_steps:,} steps with num_epochs={plan.epochs}. "
+            f"{pipeline.name} ends after {plan.total_steps:,} steps with num_epochs={plan.epochs}. "
             "To go on, raise num_epochs, which counts all runs together, or pass resume=False.",
             stacklevel=1,
         )
@@ -77,7 +79,7 @@ def _checkpoint_step(model_dir: Any, required: bool) -> int:
     if reader.has_tensor("global_step"):
         return int(reader.get_tensor("global_step"))
     if required:
-        raise InputError(f"{checkpoint} has no global_step to resume from. Pass start_step.")
+        raise InputError(f"{checkpoint} has no global_step to resume from.", "Pass start_step.")
     return 0
 
 
@@ -102,8 +104,9 @@ def _check_or_record(
     if step and before and (changes := _changes(before, now, own_step)):
         raise InputError(
             f"cannot resume at step {step:,}, since rows would be lost or repeated: "
-            f"{'; '.join(changes)}.\nUndo the change, or pass resume=False to go on training from "
-            f"the start of the data. To resume regardless, delete {path}."
+            f"{'; '.join(changes)}.",
+            "Undo the change, or pass resume=False to go on training from the start of the data. "
+            f"To resume regardless, delete {path}.",
         )
     if step and before:
         now["mixing"] = before["mixing"]
@@ -137,7 +140,7 @@ def store_json(path: str, content: Any) -> None:
 def _load(path: str) -> list[Any]:
     if not tf.io.gfile.exists(path):
         return []
-    damaged = InputError(f"{path} is damaged. Delete it to resume without its checks.")
+    damaged = InputError(f"{path} is damaged.", "Delete it to resume without its checks.")
     try:
         with tf.io.gfile.GFile(path) as file:
             stored = json.load(file)
@@ -147,7 +150,7 @@ def _load(path: str) -> list[Any]:
     except (ValueError, KeyError, TypeError) as error:
         raise damaged from error
     if is_newer:
-        raise InputError(f"{path} was written by a newer inputfns. Upgrade to resume from it.")
+        raise InputError(f"{path} was written by a newer inputfns.", "Upgrade to resume from it.")
     if not all(isinstance(value, kind) for value, kind in fields):
         raise damaged
     if not all(_is_mixing(each["mixing"]) for each in records if each):

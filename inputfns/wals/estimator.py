@@ -116,7 +116,9 @@ class WALSMatrixFactorization(Recommender):
             side_weights(row_weights, col_weights, self._shape),
         )
         if row_weights is None and not unobserved_weight:
-            raise InputError("with weights of None, unobserved_weight=0 weighs nothing. Raise it.")
+            raise InputError(
+                "with weights of None, unobserved_weight=0 weighs nothing.", "Raise it."
+            )
         self._init = (
             initial_factors("row_init", row_init, num_rows, self._dimension),
             initial_factors("col_init", col_init, num_cols, self._dimension),
@@ -126,13 +128,14 @@ class WALSMatrixFactorization(Recommender):
         self._method = one_of("solver", solver, METHODS)
         if client is not None and not hasattr(client, "who_has"):
             raise ArgumentTypeError(
-                f"client is a {type(client).__name__}. Pass distributed.Client(cluster or address)."
+                f"client is a {type(client).__name__}.",
+                "Pass distributed.Client(cluster or address).",
             )
         self._client = client
         self._config = with_model_dir(config, model_dir)
         self._is_unsaved = False
         if "://" in (self.model_dir or ""):
-            raise InputError(f"model_dir is the URI {self.model_dir}. Give a local folder.")
+            raise InputError(f"model_dir is the URI {self.model_dir}.", "Give a local folder.")
         if seed is None:
             seed = (self._config.tf_random_seed or 0) % 2**64
         self._seed = whole_number("seed", seed, 0)
@@ -161,7 +164,9 @@ class WALSMatrixFactorization(Recommender):
         """Open a saved model. `changes` replace its arguments, such as `max_sweeps`."""
         saved = checkpoint.restore(os.fspath(model_dir))
         if saved is None:
-            raise MissingFileError(f"{model_dir} holds no WALS model. Give the model_dir of a fit.")
+            raise MissingFileError(
+                f"{model_dir} holds no WALS model.", "Give the model_dir of a fit."
+            )
         model = cls(**saved.arguments() | changes, model_dir=model_dir)
         model._state = model._matching(saved)
         return model
@@ -184,7 +189,7 @@ class WALSMatrixFactorization(Recommender):
         """
         _require_callable(input_fn)
         if monitors:
-            raise InputError("WALS has no session for monitors to hook. Read `history` instead.")
+            raise InputError("WALS has no session for monitors to hook.", "Read `history` instead.")
         if (
             self._config.num_worker_replicas != 1
             or self._config.num_ps_replicas
@@ -290,7 +295,7 @@ class WALSMatrixFactorization(Recommender):
         """Return a copy of one variable."""
         variables, name = self._fitted().variables(self._shards), name.removesuffix(":0")
         if name not in variables:
-            raise InputError(f"the model has no variable {name!r}. {suggest(name, variables)}")
+            raise InputError(f"the model has no variable {name!r}.", suggest(name, variables))
         return variables[name].copy()
 
     def _train(self, input_fn: Any, working: State, limits: loop.Limits) -> State:
@@ -342,14 +347,15 @@ class WALSMatrixFactorization(Recommender):
         if stored != wanted:
             raise InputError(
                 f"{self.model_dir} holds factors of shapes {stored}, but this model's are "
-                f"{wanted}. Give it the stored sizes, or choose another model_dir."
+                f"{wanted}.",
+                "Give it the stored sizes, or choose another model_dir.",
             )
         return saved.state
 
     def _fitted(self) -> State:
         self._state = self._state or self._restore()
         if self._state is None:
-            raise InputError("the model has no factors yet. Call fit first.")
+            raise InputError("the model has no factors yet.", "Call fit first.")
         return self._state
 
     def _factor_shards(self, side: int) -> list[np.ndarray]:
@@ -360,6 +366,6 @@ class WALSMatrixFactorization(Recommender):
 def _require_callable(input_fn: Any) -> None:
     if not callable(input_fn):
         raise ArgumentTypeError(
-            f"input_fn must be a function, but is a {type(input_fn).__name__}. "
-            "Pass input_fn=wals_input_fn(data, ...)."
+            f"input_fn must be a function, but is a {type(input_fn).__name__}.",
+            "Pass input_fn=wals_input_fn(data, ...).",
         )

@@ -110,7 +110,7 @@ def open_sweeper(
     input_fn: Any, problem: Problem, method: str, client: Any, config: RunConfig, limits: Limits
 ) -> Iterator[Sweeper]:
     """Yield the sweeper of any input, once it is clear that training can end."""
-    endless = InputError("training would never end. Pass max_sweeps, such as max_sweeps=20.")
+    endless = InputError("training would never end.", "Pass max_sweeps, such as max_sweeps=20.")
     unlimited = limits == Limits(None, None, None)
     task = (problem.factors, problem.objective, method)
     if isinstance(input_fn, WALSInputFn) and unlimited:
@@ -120,8 +120,8 @@ def open_sweeper(
 
         if not isinstance(input_fn, WALSInputFn) or batch_size_of(input_fn) is not None:
             raise InputError(
-                "with a client, workers read the input and a step is a whole sweep. "
-                "Pass a wals_input_fn without batch_size."
+                "with a client, workers read the input and a step is a whole sweep.",
+                "Pass a wals_input_fn without batch_size.",
             )
         yield ClusterSweeper(input_fn, client, *task)
     elif isinstance(input_fn, WALSInputFn):
@@ -146,4 +146,4 @@ def _require_shape(matrix: Matrix, shape: tuple[int, int]) -> None:
             if matrix.shape == shape[::-1]
             else "Build the model with *input_fn.shape, or give the input row_ids and col_ids."
         )
-        raise InputError(f"the input has shape {matrix.shape} and the model {shape}. {remedy}")
+        raise InputError(f"the input has shape {matrix.shape} and the model {shape}.", remedy)

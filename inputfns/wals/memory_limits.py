@@ -12,8 +12,9 @@ def require_room(size: int, what: str) -> None:
     if memory is not None and size > memory:
         raise InputError(
             f"{what} would take {size / 2**30:,.1f} GiB, and this machine has "
-            f"{memory / 2**30:,.1f} GiB. If raw ids serve as positions, pass the table to "
-            "wals_input_fn, which numbers them, and use its shape. Otherwise lower the dimension."
+            f"{memory / 2**30:,.1f} GiB.",
+            "If raw ids serve as positions, pass the table to wals_input_fn, which numbers them, "
+            "and use its shape. Otherwise lower the dimension.",
         )
 
 

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from tests.support import ROOT
+from tests.helpers import ROOT
 
 v1 = tf.compat.v1
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:inputfns")

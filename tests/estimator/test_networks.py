@@ -8,7 +8,7 @@ import tensorflow as tf
 import inputfns as ifn
 from tests.estimator import networks
 from tests.estimator.networks import check_save_and_restore, data, model_of, outcome
-from tests.support import ROOT, run_python
+from tests.helpers import ROOT, run_python
 
 BUILT_IN_LAYERS = tf.__version__.startswith("2.15.")
 needs_tf_keras = pytest.mark.skipif(BUILT_IN_LAYERS, reason="TensorFlow 2.15 has the layers")

@@ -13,12 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 
 import inputfns as ifn
 from inputfns.pipeline.shuffle import sizing
-from tests.support import batches, feed_batches, ids, write
+from tests.helpers import batches, ids, pipeline_batches, write
 
 SCHEMA = pa.schema({"id": pa.int64(), "kind": pa.int64(), "x": pa.float64()})
 
@@ -138,10 +137,10 @@ def cases(draw):
 
 def real_rows(fn, **run):
     """Each batch's ids without filler, taken from the feed since a Dataset is slow to build."""
-    worker, workers = fn._feed.options.shard
-    found = feed_batches(fn._feed, worker=worker, workers=workers, **run)
+    worker, workers = fn._pipeline.options.shard
+    found = pipeline_batches(fn._pipeline, worker=worker, workers=workers, **run)
     assert all(len(batch) for batch, _ in found)
-    if fn._feed.options.remainder == "pad":
+    if fn._pipeline.options.remainder == "pad":
         return [batch[weights == 1].tolist() for batch, weights in found]
     return [batch.tolist() for batch, _ in found]
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import ROOT, run_python
+from tests.helpers import ROOT, run_python
 
 RELEASE = "6239a3c"
 PROGRAM = Path(__file__).with_name("program.py")

@@ -2,8 +2,7 @@ from unittest import mock
 
 import numpy as np
 import pandas as pd
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from inputfns.shards import Shards, frames, regrouping
 

@@ -7,7 +7,7 @@ from pyarrow import fs as pafs
 
 import inputfns as ifn
 from inputfns.shards import Shards, read_parquet
-from tests.support import rows, run_python
+from tests.helpers import rows, run_python
 
 READERS = {
     "input": ifn.parquet_input_fn,

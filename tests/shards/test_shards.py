@@ -17,7 +17,7 @@ import inputfns as ifn
 from inputfns.shards import Shards
 from inputfns.shards.source import ShardsSource
 from inputfns.sources.base import scan
-from tests.support import ROOT, batches
+from tests.helpers import ROOT, batches
 
 FRAME = pd.DataFrame({"id": range(60), "key": [f"k{n % 7}" for n in range(60)]})
 

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from tests.support import batches, ids, our_threads, write
+from tests.helpers import batches, ids, our_threads, write
 
 ROWS = 11
 FRAME = pd.DataFrame(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support import run_python
+from tests.helpers import run_python
 
 PROGRAM = """
 import multiprocessing, sys, threading

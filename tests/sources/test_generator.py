@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import inputfns as ifn
-from tests.support import batches, ids, rows, run_python
+from tests.helpers import batches, ids, rows, run_python
 
 
 def of(*examples, **options):

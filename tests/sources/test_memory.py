@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from tests.support import batches, ids, rows
+from tests.helpers import batches, ids, rows
 
 A, B = np.arange(5), np.arange(5) * 10.0
 

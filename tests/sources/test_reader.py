@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from tests.support import batches, our_threads
+from tests.helpers import batches, our_threads
 
 
 def reading(*results):

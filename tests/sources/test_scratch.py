@@ -10,7 +10,7 @@ import pytest
 
 import inputfns as ifn
 from inputfns.sources.scratch import compacted
-from tests.support import scratch_bytes
+from tests.helpers import scratch_bytes
 from tests.tables import values_of
 
 
@@ -30,7 +30,7 @@ def test_a_large_dictionary_is_not_stored_with_every_piece(scratch, kind):
     else:
         fn = ifn.shards_input_fn(ifn.shards.Shards.from_pandas([frame]))
     assert 0 < scratch_bytes(scratch) < 1.5 * 200_000 * 100
-    assert values_of(fn._feed)["word"] == [word.encode() for word in words]
+    assert values_of(fn._pipeline)["word"] == [word.encode() for word in words]
 
 
 WORDS = pa.array(["a", None, "b", "c", "d", "b"]).dictionary_encode()
@@ -65,7 +65,7 @@ def test_sparse_json_keys_cost_no_more_than_their_text(scratch, tmp_path, nested
     path.write_text("\n".join(map(json.dumps, records)))
     fn = ifn.json_input_fn(path, columns=["id"])
     assert 0 < scratch_bytes(scratch) < 3 * path.stat().st_size
-    assert values_of(fn._feed)["id"] == list(range(30_000))
+    assert values_of(fn._pipeline)["id"] == list(range(30_000))
     column, leaf = ("in", "in.k7") if nested else ("k7", "k7")
-    found = values_of(fn.replace(columns=[column], nulls={column: -1})._feed)[leaf]
+    found = values_of(fn.replace(columns=[column], nulls={column: -1})._pipeline)[leaf]
     assert found == [row if row % 500 == 7 else -1 for row in range(30_000)]

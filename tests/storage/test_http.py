@@ -9,7 +9,7 @@ import pytest
 from werkzeug.serving import make_server
 
 import inputfns as ifn
-from tests.support import rows, write
+from tests.helpers import rows, write
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import inputfns as ifn
-from tests.support import rows, write
+from tests.helpers import rows, write
 from tests.tables import values_of
 
 PLAIN = {"compression": None, "use_dictionary": False}
@@ -40,7 +40,7 @@ def test_a_change_that_no_sample_shows_is_noticed_by_its_time(tmp_path):
     write(path, {"id": ids}, **PLAIN)
     for each in fn, pickle.loads(pickle.dumps(fn)):
         with pytest.raises(ifn.InputError, match="has changed"):
-            values_of(each._feed)
+            values_of(each._pipeline)
 
 
 @pytest.mark.parametrize("count", [10, 100_000])

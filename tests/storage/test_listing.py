@@ -6,7 +6,7 @@ import pytest
 from pyarrow import fs as pafs
 
 import inputfns as ifn
-from tests.support import rows, write
+from tests.helpers import rows, write
 from tests.tables import read
 
 

@@ -20,8 +20,8 @@ import inputfns as ifn
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.storage import file_systems, retries
-from tests.support import rows
-from tests.tables import feed_of, read, values_of
+from tests.helpers import rows
+from tests.tables import pipeline_of, read, values_of
 
 KEY, SECRET, REGION = "testkey", "hush/hush+1", "eu-west-1"
 BIG = 400_000
@@ -119,15 +119,15 @@ def test_by_uri(server):
 def test_footers_are_read_in_parallel(server, store):
     all_four = threading.Barrier(4, timeout=120)
     server.refuses = lambda first, size: all_four.wait() < 0
-    assert feed_of("data/my sales", store).num_rows == 8
+    assert pipeline_of("data/my sales", store).num_rows == 8
     assert len(server.fetched) == 4 and not all_four.broken
 
 
 def test_a_filter_on_partitions_fetches_no_rows_to_count(server, store):
-    feed = feed_of("data/my sales", store, filters=[("year", "=", 2021)])
+    pipeline = pipeline_of("data/my sales", store, filters=[("year", "=", 2021)])
     assert len(server.fetched) <= 8  # each footer: once for its schema, once for its sizes
     server.fetched.clear()
-    assert values_of(feed)["id"] == [2, 3]
+    assert values_of(pipeline)["id"] == [2, 3]
     assert all("year=2021" in path for path, _ in server.fetched)
 
 
@@ -160,17 +160,17 @@ def test_a_store_that_always_fails(server, store):
 
 def test_a_file_replaced_by_one_of_the_same_size(server, store):
     put(server, "data/replaced.parquet", [1])
-    feed = feed_of("data/replaced.parquet", store)
-    assert values_of(feed) == {"id": [1]}
+    pipeline = pipeline_of("data/replaced.parquet", store)
+    assert values_of(pipeline) == {"id": [1]}
     put(server, "data/replaced.parquet", [2])
     with pytest.raises(ifn.InputError, match="has changed"):
-        values_of(feed)
+        values_of(pipeline)
 
 
 def test_credentials_are_in_no_message(server):
     good = uri(server, "data/big.parquet")
-    feed = feed_of(good)
-    texts = [feed.name, repr(feed.source.fingerprint())]
+    pipeline = pipeline_of(good)
+    texts = [pipeline.name, repr(pipeline.source.fingerprint())]
     server.refuses = lambda first, size: True
     for paths, filesystem in [
         (good, None),

@@ -6,7 +6,7 @@ import pyarrow as pa
 import pytest
 
 import inputfns as ifn
-from tests.support import rows, write
+from tests.helpers import rows, write
 
 TABLE = pa.table({"id": [1, 2, 3, 4], "day": [1, 1, 2, 2]})
 

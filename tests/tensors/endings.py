@@ -15,7 +15,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from tests.support import open_names, open_scratch, our_threads
+from tests.helpers import open_names, open_scratch, our_threads
 from tests.tensors.troubled import CONSUMERS, KINDS, ROWS, Pieces, rows_of, troubled
 
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import inputfns as ifn
-from tests.support import ROOT, batches, run_python
+from tests.helpers import ROOT, batches, run_python
 from tests.tensors.troubled import KINDS
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the program looks in /proc")

@@ -6,7 +6,7 @@ import pytest
 import tensorflow as tf
 
 from tests.estimator.models import line_data
-from tests.support import batches, our_threads
+from tests.helpers import batches, our_threads
 from tests.tensors.troubled import CONSUMERS, KINDS, estimator, train, troubled
 
 MESSAGE = "a long story " * 100 + "and its end"

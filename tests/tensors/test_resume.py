@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from tests.support import ids, quiet_env, run_python, write
+from tests.helpers import ids, quiet_env, run_python, write
 
 v1 = tf.compat.v1
 HERE = Path(__file__).parent

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from tests.support import ids, run_python, write
+from tests.helpers import ids, run_python, write
 
 ROWS = 41  # one more than five global batches: too few to go round
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import inputfns as ifn
 from tests.estimator.models import line_model
-from tests.support import write
+from tests.helpers import write
 
 KINDS = ["parquet", "csv", "source", "generator", "reader"]
 ROWS, BATCH, TROUBLE_AT = 4000, 100, 3000

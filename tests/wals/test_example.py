@@ -2,7 +2,7 @@ import re
 import runpy
 import sys
 
-from tests.support import ROOT
+from tests.helpers import ROOT
 
 
 def run(monkeypatch, capsys, *arguments):

@@ -26,8 +26,8 @@ def chosen_input_fn(
     """Return `input_fn`, or else one for `x` and `y`, whose default batch is all the rows."""
     if isinstance(input_fn, _DATA):
         raise ArgumentTypeError(
-            f"input_fn must be a function, not {type(input_fn).__name__}. "
-            "Pass data by name, as x= and y=."
+            f"input_fn must be a function, not {type(input_fn).__name__}.",
+            "Pass data by name, as x= and y=.",
         )
     if input_fn is not None:
         if x is not None or y is not None or batch_size is not None:
@@ -60,8 +60,8 @@ def joined(batches: Iterable[Any]) -> Any:
         return {key: joined(part[key] for part in parts) for key in parts[0]}
     if not all(isinstance(part, np.ndarray) and part.ndim for part in parts):
         raise InputError(
-            "Predictions must be dense and have a first dimension to be joined. "
-            "Use Estimator.predict with yield_single_examples=False, or choose other outputs."
+            "Predictions must be dense and have a first dimension to be joined.",
+            "Use Estimator.predict with yield_single_examples=False, or choose other outputs.",
         )
     return np.concatenate(parts)
 
@@ -84,8 +84,8 @@ def _arrays(data: Any, name: str) -> Any:
     if isinstance(data, list | tuple) or hasattr(data, "__array__"):
         return np.asarray(data)
     raise ArgumentTypeError(
-        f"{name} must be an array, a dict of arrays or a DataFrame, not {type(data).__name__}. "
-        "For a stream of examples, pass input_fn=inputfns.generator_input_fn(...)."
+        f"{name} must be an array, a dict of arrays or a DataFrame, not {type(data).__name__}.",
+        "For a stream of examples, pass input_fn=inputfns.generator_input_fn(...).",
     )
 
 

@@ -30,7 +30,8 @@ class ModelFnOps(EstimatorSpec):
     ) -> ModelFnOps:
         if output_alternatives is not None:
             raise InputError(
-                "output_alternatives is not supported. Return an EstimatorSpec with export_outputs."
+                "output_alternatives is not supported.",
+                "Return an EstimatorSpec with export_outputs.",
             )
         ops = predictions, loss, train_op, eval_metric_ops
         return cls._make(
@@ -85,8 +86,8 @@ def metric_ops(metrics: Any, features: Any, labels: Any, predictions: Any) -> di
         name, *chosen = key if isinstance(key, tuple) else [key]
         if len(chosen) > (0 if isinstance(metric, MetricSpec) else 1):
             raise InputError(
-                f"metrics has the key {key!r}. "
-                "Use a name, or for a function (name, prediction_key)."
+                f"metrics has the key {key!r}.",
+                "Use a name, or for a function (name, prediction_key).",
             )
         spec = metric if isinstance(metric, MetricSpec) else MetricSpec(metric, *chosen)
         built[name] = spec.create_metric_ops(features, labels, predictions)
@@ -101,5 +102,5 @@ def _part(tensors: Any, key: str | None, kind: str) -> Any:
     if key is None and len(tensors) != 1:
         raise InputError(f"Choose from {listed(tensors)} with MetricSpec({kind}_key=).")
     if key is not None and key not in tensors:
-        raise InputError(f"There is nothing at {kind}_key {key!r}. {suggest(key, tensors)}")
+        raise InputError(f"There is nothing at {kind}_key {key!r}.", suggest(key, tensors))
     return next(iter(tensors.values())) if key is None else tensors[key]

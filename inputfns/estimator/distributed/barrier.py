@@ -6,7 +6,7 @@ import time
 from types import TracebackType
 
 from inputfns.errors import ArgumentTypeError, InputError
-from inputfns.estimator.distributed.membership import DONE, FAILED, WORKING, Roll, pauses
+from inputfns.estimator.distributed.membership import DONE, FAILED, WORKING, Membership, pauses
 from inputfns.estimator.run_config import RunConfig
 from inputfns.support.arguments import not_negative
 
@@ -40,7 +40,7 @@ class Barrier:
         timeout = config.cluster_timeout_secs if timeout_secs is None else timeout_secs
         self._config, self._name = config, name
         self._timeout = not_negative("timeout_secs", timeout)
-        self._roll: Roll | None = None
+        self._roll: Membership | None = None
         self._state = "new"
 
     def __enter__(self) -> Barrier:
@@ -54,8 +54,8 @@ class Barrier:
             if self._roll.own.beat:  # Its count of waits would be out of step with the others'.
                 self._roll.close()
                 raise InputError(
-                    f"{self._roll.me} has entered the barrier {self._name!r} before. Keep one "
-                    "`with` block open, use another name, or restart the whole cluster."
+                    f"{self._roll.me} has entered the barrier {self._name!r} before.",
+                    "Keep one `with` block open, use another name, or restart the whole cluster.",
                 )
             self._roll.say(phase=WORKING)
         self._state = "open"
@@ -117,5 +117,5 @@ class Barrier:
         if failed := [name for name, each in roll.statuses.items() if each.phase == FAILED]:
             raise RuntimeError(f"{', '.join(failed)} failed. See their output.")
 
-    def _open(self) -> Roll:
-        return Roll(self._config, f"barrier-{self._name}", self._timeout)
+    def _open(self) -> Membership:
+        return Membership(self._config, f"barrier-{self._name}", self._timeout)

@@ -46,7 +46,7 @@ def pauses() -> Iterator[None]:
         pause = min(pause * 1.5, _LONGEST_PAUSE)
 
 
-class Pulse(threading.Thread):
+class Heartbeat(threading.Thread):
     """Calls a function again and again in the background, until it fails or is stopped."""
 
     def __init__(self, function: Callable[[], object], seconds: float) -> None:
@@ -126,7 +126,7 @@ class Board:
                     ) from None
 
 
-class Roll:
+class Membership:
     """The trainers' statuses. On a trainer, it also keeps that trainer's own up to date.
 
     Attributes:
@@ -140,7 +140,7 @@ class Roll:
         self.statuses = dict.fromkeys(task_names(jobs), Status())
         self._asked = time.monotonic()  # When the latest read to succeed began.
         self._heard = dict.fromkeys(self.statuses, self._asked)
-        self._pulse, self._lock = Pulse(self._beat, _BEAT_SECONDS), threading.RLock()
+        self._pulse, self._lock = Heartbeat(self._beat, _BEAT_SECONDS), threading.RLock()
         servers = [config.task_id] if config.task_type == "ps" else range(len(jobs["ps"]))
         self._boards = [
             Board(ps, jobs["ps"][ps], name, timeout, self._pulse.stopping) for ps in servers

@@ -15,7 +15,7 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import InputError
-from inputfns.estimator.distributed.membership import Pulse
+from inputfns.estimator.distributed.membership import Heartbeat
 from inputfns.estimator.run_config import RunConfig
 from inputfns.tensors.resume import store_json
 
@@ -75,7 +75,7 @@ class Recorder:
     def __init__(self, config: RunConfig) -> None:
         self._folder, self._lock = config.model_dir, threading.Lock()
         self._record = read_record(config.model_dir)
-        self._pulse = Pulse(self._write, config.cluster_timeout_secs / _WRITES_IN_A_TIMEOUT)
+        self._pulse = Heartbeat(self._write, config.cluster_timeout_secs / _WRITES_IN_A_TIMEOUT)
 
     def __enter__(self) -> Recorder:
         self._write(state="running")

@@ -20,17 +20,17 @@ from inputfns.estimator.distributed.membership import (
     STARTING,
     STOPPING,
     WORKING,
-    Roll,
+    Membership,
     pauses,
 )
 from inputfns.estimator.distributed.record import Recorder
-from inputfns.estimator.distributed.team import TABLE, Team, chief_status
+from inputfns.estimator.distributed.team import TABLE, ClusterHook, chief_status
 from inputfns.estimator.loops.run_stats import RunSummary
 from inputfns.estimator.model import Model, Recipe
 from inputfns.estimator.run_config import RunConfig, with_attributes
 from inputfns.estimator.spec import ModeKeys
 
-Loop = Callable[[Model, Team], RunSummary]
+Loop = Callable[[Model, ClusterHook], RunSummary]
 
 # By address. TensorFlow cannot stop a server, so one serves all the calls of a process.
 _servers: dict[str, Any] = {}
@@ -41,8 +41,8 @@ def check_role(config: RunConfig) -> None:
     """Raise unless this process can take part in training."""
     if config.task_type == "evaluator":
         raise InputError(
-            "TF_CONFIG makes this process an evaluator, which does not train. "
-            "Call train_and_evaluate, which gives each process its role."
+            "TF_CONFIG makes this process an evaluator, which does not train.",
+            "Call train_and_evaluate, which gives each process its role.",
         )
     if config.task_type not in ("chief", "master", "worker", "ps"):
         raise InputError(
@@ -60,7 +60,7 @@ def train(recipe: Recipe, input_fn: Callable[..., Any], loop: Loop) -> RunSummar
     """Serve variables until training ends, or run the loop on this trainer's model."""
     config = recipe.config
     turn = _start_server(config)
-    roll = Roll(config, TABLE, config.cluster_timeout_secs)
+    roll = Membership(config, TABLE, config.cluster_timeout_secs)
     last_words = {}
     try:
         if config.task_type == "ps":
@@ -83,14 +83,16 @@ def train(recipe: Recipe, input_fn: Callable[..., Any], loop: Loop) -> RunSummar
         with Recorder(config) if config.is_chief else contextlib.nullcontext() as recorder:
             summary = RunSummary()
             if config.is_chief or _await_chief(roll, turn, config):
-                summary = _train(recipe, input_fn, loop, Team(roll, turn, recorder))
+                summary = _train(recipe, input_fn, loop, ClusterHook(roll, turn, recorder))
         last_words = {"phase": DONE}
         return summary
     finally:
         roll.close(**last_words)
 
 
-def _train(recipe: Recipe, input_fn: Callable[..., Any], loop: Loop, team: Team) -> RunSummary:
+def _train(
+    recipe: Recipe, input_fn: Callable[..., Any], loop: Loop, team: ClusterHook
+) -> RunSummary:
     config = recipe.config
     checkpoint = latest_checkpoint(config.model_dir)
     setter = tf.compat.v1.train.replica_device_setter(
@@ -105,7 +107,7 @@ def _train(recipe: Recipe, input_fn: Callable[..., Any], loop: Loop, team: Team)
     return loop(recipe.build(input_fn, ModeKeys.TRAIN, checkpoint), team)
 
 
-def _await_chief(roll: Roll, turn: int, config: RunConfig) -> bool:
+def _await_chief(roll: Membership, turn: int, config: RunConfig) -> bool:
     """Wait until the variables are ready, and return whether training is still on."""
     started, limit = time.monotonic(), config.session_creation_timeout_secs
     for _ in pauses():
@@ -131,8 +133,8 @@ def _start_server(config: RunConfig) -> int:
             )
         except tf.errors.OpError as error:
             raise InputError(
-                f"{job} {index} cannot start its server at {address}: {error.message}. Free that "
-                "port, and start no tf.distribute.Server yourself."
+                f"{job} {index} cannot start its server at {address}: {error.message}.",
+                "Free that port, and start no tf.distribute.Server yourself.",
             ) from error
     _turns[address] += 1
     return _turns[address]

@@ -15,7 +15,7 @@ from inputfns.estimator.distributed.membership import (
     RESTART,
     STOPPING,
     WORKING,
-    Roll,
+    Membership,
     Status,
     look_up,
     pauses,
@@ -30,7 +30,7 @@ _CLOSE_SECONDS = 5
 _PATIENCE = "or raise the RunConfig's cluster_timeout_secs."
 
 
-def chief_status(roll: Roll, turn: int) -> Status:
+def chief_status(roll: Membership, turn: int) -> Status:
     """Return the chief's status as last read, or raise if it has failed or fallen silent."""
     name, status = next(iter(roll.statuses.items()))
     if (status.turn, status.phase) == (turn, FAILED):
@@ -42,14 +42,14 @@ def chief_status(roll: Roll, turn: int) -> Status:
     return status
 
 
-class Team(tf.compat.v1.train.SessionRunHook):
+class ClusterHook(tf.compat.v1.train.SessionRunHook):
     """Keeps this trainer in step with the others. As a hook, it comes right after `Steps`.
 
     Attributes:
         leads: Whether this process gives the variables their values: a chief, unless it rejoins.
     """
 
-    def __init__(self, roll: Roll, turn: int, recorder: Recorder | None) -> None:
+    def __init__(self, roll: Membership, turn: int, recorder: Recorder | None) -> None:
         """Only the chief has a recorder."""
         self._roll, self._turn, self._recorder = roll, turn, recorder
         self._keys = [f"{name}/steps" for name in roll.statuses]

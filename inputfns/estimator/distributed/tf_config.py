@@ -31,7 +31,7 @@ def read_tf_config() -> dict[str, Any]:
     except ValueError:
         given = None
     if not isinstance(given, dict):
-        raise InputError("TF_CONFIG is not a JSON object. Correct it or unset it.")
+        raise InputError("TF_CONFIG is not a JSON object.", "Correct it or unset it.")
     found = {
         "model_dir": given.get("model_dir"),
         "service": given.get("service"),
@@ -90,7 +90,7 @@ def _jobs(cluster: Any) -> Jobs:
     addresses = [address for each in cluster.values() for address in each]
     addresses = [address for address in addresses if not address.endswith(":0")]
     if shared := sorted({address for address in addresses if addresses.count(address) > 1}):
-        raise InputError(f"TF_CONFIG gives {listed(shared)} to several tasks. Give each a port.")
+        raise InputError(f"TF_CONFIG gives {listed(shared)} to several tasks.", "Give each a port.")
     return {job: each for job, each in cluster.items() if each}
 
 
@@ -114,5 +114,5 @@ def _task(given: dict[str, Any]) -> tuple[str, int]:
             f'TF_CONFIG\'s "task" must be like {{"type": "worker", "index": 0}}, not {task!r}.'
         )
     if job not in _JOBS and job not in (given.get("cluster") or ()):
-        raise InputError(f"TF_CONFIG's task has the type {job!r}. {suggest(job, _JOBS)}")
+        raise InputError(f"TF_CONFIG's task has the type {job!r}.", suggest(job, _JOBS))
     return job, int(str(index))

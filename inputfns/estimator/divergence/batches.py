@@ -11,7 +11,7 @@ import tensorflow as tf
 from inputfns.estimator.model import Model
 from inputfns.pipeline.report.statistics import named_parts
 from inputfns.tensors.input_fn import built_in
-from inputfns.tensors.rows_input_fn import feed_of
+from inputfns.tensors.rows_input_fn import pipeline_of
 
 Batch = dict[str, np.ndarray]
 
@@ -40,7 +40,7 @@ def values_of(part: Any) -> Any:
 
 
 def _label_name(model: Model) -> str:
-    feeds = [feed_of(input_fn) for input_fn, _ in built_in(model.graph)]
+    feeds = [pipeline_of(input_fn) for input_fn, _ in built_in(model.graph)]
     return feeds[0].options.lone_label if len(feeds) == 1 and feeds[0] else ""
 
 

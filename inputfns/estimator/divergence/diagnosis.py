@@ -113,7 +113,9 @@ def _examine(model: Model, steps: int) -> Diagnosis:
             losses.append(value.item())
             culprit = tracer.culprit(finite, columns)
     if not losses:
-        raise InputError("input_fn gave no batch, so there is nothing to diagnose. Check its data.")
+        raise InputError(
+            "input_fn gave no batch, so there is nothing to diagnose.", "Check its data."
+        )
     if culprit is None:
         found = Diagnosis(
             f"Nothing turned non-finite in steps {start + 1:,} to {start + len(losses):,}. "

@@ -128,7 +128,7 @@ class FinalExporter(_SavedModelExporter):
 
 def _has_lower_loss(best_eval_result: Metrics, current_eval_result: Metrics) -> bool:
     if "loss" not in best_eval_result or "loss" not in current_eval_result:
-        raise InputError("BestExporter compares 'loss', which is missing. Pass a compare_fn.")
+        raise InputError("BestExporter compares 'loss', which is missing.", "Pass a compare_fn.")
     best, current = best_eval_result["loss"], current_eval_result["loss"]
     return bool(current < best) or (math.isnan(best) and not math.isnan(current))
 
@@ -213,5 +213,7 @@ def _read_record(path: str) -> Metrics:
         if record["version"] == _RECORD_VERSION:
             return {name: np.asarray(value)[()] for name, value in record["metrics"].items()}
     except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged. Delete it to go by the event files.") from error
-    raise InputError(f"{path} has format version {record['version']}. Upgrade inputfns to read it.")
+        raise InputError(f"{path} is damaged.", "Delete it to go by the event files.") from error
+    raise InputError(
+        f"{path} has format version {record['version']}.", "Upgrade inputfns to read it."
+    )

@@ -47,7 +47,8 @@ class ClassificationOutput(ExportOutput):
             raise InputError("ClassificationOutput needs scores, classes or both.")
         if classes is not None and not (tf.is_tensor(classes) and classes.dtype == tf.string):
             raise ArgumentTypeError(
-                f"classes must be a tensor of strings, not {classes!r}. Use tf.strings.as_string."
+                f"classes must be a tensor of strings, not {classes!r}.",
+                "Use tf.strings.as_string.",
             )
         self.scores = None if scores is None else _floats(scores, "scores")
         self.classes = _value_of(classes)
@@ -113,12 +114,12 @@ def _with_default(outputs: Any, predictions: Any) -> dict[str, Any]:
         # Going by the method admits tf.estimator's own classes, where those exist.
         if not hasattr(output, "as_signature_def"):
             raise ArgumentTypeError(
-                f"export_outputs[{name!r}] must be an ExportOutput, not {type(output).__name__}. "
-                "Wrap it in inputfns.export.PredictOutput."
+                f"export_outputs[{name!r}] must be an ExportOutput, not {type(output).__name__}.",
+                "Wrap it in inputfns.export.PredictOutput.",
             )
     if _DEFAULT not in outputs and len(outputs) > 1:
         raise InputError(
-            f"export_outputs has {listed(outputs)}, but no default. Name one {_DEFAULT!r}."
+            f"export_outputs has {listed(outputs)}, but no default.", f"Name one {_DEFAULT!r}."
         )
     return {_DEFAULT: next(iter(outputs.values())), **outputs}
 
@@ -126,15 +127,17 @@ def _with_default(outputs: Any, predictions: Any) -> dict[str, Any]:
 def _examples(inputs: Mapping[str, Any]) -> Any:
     if [tensor.dtype for tensor in inputs.values()] != [tf.string]:
         raise InputError(
-            f"It takes one input of serialized examples, but the receiver has {listed(inputs)}. "
-            "Use build_parsing_serving_input_receiver_fn, or a PredictOutput."
+            f"It takes one input of serialized examples, but the receiver has {listed(inputs)}.",
+            "Use build_parsing_serving_input_receiver_fn, or a PredictOutput.",
         )
     return next(iter(inputs.values()))
 
 
 def _floats(tensor: Any, role: str) -> Any:
     if not (tf.is_tensor(tensor) and tensor.dtype.is_floating):
-        raise ArgumentTypeError(f"{role} must be a tensor of floats, not {tensor!r}. Use tf.cast.")
+        raise ArgumentTypeError(
+            f"{role} must be a tensor of floats, not {tensor!r}.", "Use tf.cast."
+        )
     return _value_of(tensor)
 
 

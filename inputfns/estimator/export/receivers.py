@@ -48,8 +48,8 @@ class TensorServingInputReceiver(_Fields):
     ) -> TensorServingInputReceiver:
         if not tf.is_tensor(features):
             raise ArgumentTypeError(
-                f"features must be one tensor, not {type(features).__name__}. "
-                "For a dict, use ServingInputReceiver."
+                f"features must be one tensor, not {type(features).__name__}.",
+                "For a dict, use ServingInputReceiver.",
             )
         inputs = _checked_inputs(receiver_tensors, receiver_tensors_alternatives)
         return super().__new__(cls, features, *inputs)
@@ -69,7 +69,8 @@ def build_raw_serving_input_receiver_fn(
         if not isinstance(like, tf.Tensor | tf.TensorSpec):
             raise ArgumentTypeError(
                 f"features[{key!r}] must be a dense tensor or a tf.TensorSpec, not "
-                f"{type(like).__name__}. For other kinds, write a serving_input_receiver_fn."
+                f"{type(like).__name__}.",
+                "For other kinds, write a serving_input_receiver_fn.",
             )
         shape = None if like.shape.rank is None else [default_batch_size, *like.shape[1:]]
         name = like.op.name if tf.is_symbolic_tensor(like) else _op_name(key)
@@ -103,7 +104,7 @@ def named_tensors(tensors: Any, role: str, default_key: str) -> dict[Any, Any]:
     """Return a new dict of the tensors, with `default_key` for a lone one."""
     named = dict(tensors) if isinstance(tensors, Mapping) else {default_key: tensors}
     if not named:
-        raise InputError(f"{role} is empty. Give at least one tensor.")
+        raise InputError(f"{role} is empty.", "Give at least one tensor.")
     for key, tensor in named.items():
         if not tf.is_tensor(tensor):
             raise ArgumentTypeError(

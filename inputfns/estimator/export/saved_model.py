@@ -41,13 +41,13 @@ def export_saved_model(
     """
     if mode != ModeKeys.PREDICT:
         raise InputError(
-            f"Only the prediction graph can be exported, not mode {mode!r}. "
-            "Leave experimental_mode out."
+            f"Only the prediction graph can be exported, not mode {mode!r}.",
+            "Leave experimental_mode out.",
         )
     if checkpoint is None and recipe.warm_start is None:
         raise MissingFileError(
-            f"{recipe.config.model_dir} has no checkpoint to export. "
-            "Train first, or check model_dir."
+            f"{recipe.config.model_dir} has no checkpoint to export.",
+            "Train first, or check model_dir.",
         )
     check_receiver_fn(serving_input_receiver_fn)
     extras = checked_assets(assets_extra)
@@ -107,8 +107,8 @@ def checked_assets(assets_extra: Mapping[str, Any] | None) -> dict[str, str]:
     for name, path in extras.items():
         if os.path.isabs(name) or os.path.normpath(name).split(os.sep)[0] in (".", ".."):
             raise InputError(
-                f"assets_extra names {name!r}, which is not inside {EXTRA_ASSETS}. "
-                "Give a relative name such as 'notes.txt'."
+                f"assets_extra names {name!r}, which is not inside {EXTRA_ASSETS}.",
+                "Give a relative name such as 'notes.txt'.",
             )
         if not tf.io.gfile.exists(path) or tf.io.gfile.isdir(path):
             raise MissingFileError(f"assets_extra[{name!r}] must be a file, but {path} is not.")
@@ -170,12 +170,14 @@ def _check_stands_alone(name: str, signature: Any, graph: tf.Graph) -> None:
         if op.type in PYTHON_OPS:
             raise InputError(
                 f"The signature {name!r} calls Python in the op {op.name!r}, and a SavedModel "
-                "holds no Python. Write that step with TensorFlow ops."
+                "holds no Python.",
+                "Write that step with TensorFlow ops.",
             )
         if op.type == "Placeholder" and op.outputs[0].name not in fed:
             raise InputError(
-                f"The signature {name!r} needs the placeholder {op.name!r}, which is not among "
-                "its inputs. Add it to receiver_tensors."
+                f"The signature {name!r} needs the placeholder {op.name!r}, which is not among its "
+                "inputs.",
+                "Add it to receiver_tensors.",
             )
 
 

@@ -34,8 +34,8 @@ def make_early_stopping_hook(
     named_arguments(should_stop_fn, "should_stop_fn", ())
     if (run_every_secs is None) == (run_every_steps is None):
         raise InputError(
-            "Give one of run_every_secs and run_every_steps. To go by steps, also pass "
-            "run_every_secs=None."
+            "Give one of run_every_secs and run_every_steps.",
+            "To go by steps, also pass run_every_secs=None.",
         )
     if run_every_steps is None:
         return _StopWhen(should_stop_fn, every_secs=not_negative("run_every_secs", run_every_secs))
@@ -181,7 +181,7 @@ def _curve(estimator: Any, metric: str, eval_dir: Folder, min_steps: int) -> Cur
         history = read_history(event_files(folder))
         known = sorted({name for metrics in history.values() for name in metrics})
         if known and metric not in known:
-            raise InputError(f"{folder} has no scalar metric {metric!r}. {suggest(metric, known)}")
+            raise InputError(f"{folder} has no scalar metric {metric!r}.", suggest(metric, known))
         return {
             step: metrics[metric]
             for step, metrics in history.items()

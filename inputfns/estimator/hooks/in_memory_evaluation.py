@@ -58,13 +58,14 @@ class InMemoryEvaluatorHook(tf.compat.v1.train.SessionRunHook):
         if model.spec.scaffold.saver is not None:
             raise InputError(
                 "InMemoryEvaluatorHook copies variables by name, and cannot go through the "
-                "evaluation scaffold's saver. Use train_and_evaluate."
+                "evaluation scaffold's saver.",
+                "Use train_and_evaluate.",
             )
         trained, wanted = _variables(session.graph), _variables(model.graph)
         if missing := sorted(wanted.keys() - trained.keys()):
             raise InputError(
-                f"Evaluation has the variables {listed(missing)}, which training lacks. "
-                "Create them in both modes."
+                f"Evaluation has the variables {listed(missing)}, which training lacks.",
+                "Create them in both modes.",
             )
         values = session.run({name: trained[name] for name in wanted})
         load = _Load({wanted[name].initializer: value for name, value in values.items()})

@@ -19,7 +19,7 @@ def evaluate(model: Model, hooks: Sequence[Any], steps: int | None, folder: str)
     metrics = dict(model.spec.eval_metric_ops)
     for name in ("loss", "global_step"):
         if name in metrics:
-            raise InputError(f"evaluate reports {name!r} itself. Give that metric another name.")
+            raise InputError(f"evaluate reports {name!r} itself.", "Give that metric another name.")
     with model.scope():
         metrics["loss"] = tf.compat.v1.metrics.mean(model.spec.loss)
         updates = tf.group([update for _, update in metrics.values()])
@@ -32,7 +32,7 @@ def evaluate(model: Model, hooks: Sequence[Any], steps: int | None, folder: str)
                 session.run(update)
                 done += 1
         if not done:
-            raise InputError("input_fn gave no batch to evaluate. Check its data and filters.")
+            raise InputError("input_fn gave no batch to evaluate.", "Check its data and filters.")
         results: dict[str, Any] = final.final_ops_values
         shown = ", ".join(
             f"{k} = {v}" for k, v in sorted(results.items()) if not isinstance(v, bytes)

@@ -54,10 +54,10 @@ def _chosen(predictions: Any, keys: Iterable[str] | None) -> Any:
         raise InputError("predict_keys needs predictions that are a dict, but they are a tensor.")
     keys = [keys] if isinstance(keys, str) else list(keys)
     if not keys:
-        raise InputError("predict_keys is empty. Name a prediction, or pass None for all.")
+        raise InputError("predict_keys is empty.", "Name a prediction, or pass None for all.")
     for key in keys:
         if key not in predictions:
-            raise InputError(f"There is no prediction {key!r}. {suggest(key, predictions)}")
+            raise InputError(f"There is no prediction {key!r}.", suggest(key, predictions))
     return {key: predictions[key] for key in keys}
 
 
@@ -70,8 +70,9 @@ def _examples(batch: Any) -> Iterable[Any]:
     if len(lengths) != 1 or None in lengths:
         shapes = {key: getattr(column, "shape", "not dense") for key, column in columns.items()}
         raise InputError(
-            f"Predictions must be dense and share their first dimension to be split into "
-            f"examples, but their shapes are {shapes}. Pass yield_single_examples=False."
+            "Predictions must be dense and share their first dimension to be split into examples, "
+            f"but their shapes are {shapes}.",
+            "Pass yield_single_examples=False.",
         )
     if columns is not batch:
         return batch

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from inputfns.errors import InputError
 from inputfns.estimator.checkpoints import AdoptCheckpoints, SaveCheckpoints
-from inputfns.estimator.distributed.team import Team
+from inputfns.estimator.distributed.team import ClusterHook
 from inputfns.estimator.divergence.guard import Guard
 from inputfns.estimator.hooks.steps import Progress, Steps
 from inputfns.estimator.hooks.summaries import LogSteps, SaveSummaries, event_writer
@@ -29,7 +29,7 @@ def train(
     listeners: Sequence[Any],
     count: int | None,
     max_steps: int | None,
-    team: Team | None = None,
+    team: ClusterHook | None = None,
 ) -> RunSummary:
     """Run train_op `count` more steps, up to step `max_steps`, or to the end of the data."""
     spec, config = model.spec, model.config
@@ -73,14 +73,14 @@ def _should_save(model: Model, hooks: Sequence[Any], listeners: Sequence[Any]) -
     if any(isinstance(hook, tf.compat.v1.train.CheckpointSaverHook) for hook in hooks):
         if listeners:
             raise InputError(
-                "saving_listeners cannot listen to a CheckpointSaverHook of your own. "
-                "Pass them to that hook as listeners=."
+                "saving_listeners cannot listen to a CheckpointSaverHook of your own.",
+                "Pass them to that hook as listeners=.",
             )
         return False
     periodic = bool(model.config.save_checkpoints_steps or model.config.save_checkpoints_secs)
     if listeners and not periodic:
         raise InputError(
-            "saving_listeners were given, but checkpoints are off. "
-            "Set save_checkpoints_steps or save_checkpoints_secs in the RunConfig."
+            "saving_listeners were given, but checkpoints are off.",
+            "Set save_checkpoints_steps or save_checkpoints_secs in the RunConfig.",
         )
     return periodic

@@ -59,7 +59,7 @@ def target(name: str, asked: Any, kind: pa.DataType, own: np.dtype | None) -> tu
             )
         return _INT64, unit
     if own is not None and own.kind in "cV" and own != dtype and dtype.kind != "c":
-        raise InputError(f"column {name!r} is {own}, and cannot be cast. Use astype first.")
+        raise InputError(f"column {name!r} is {own}, and cannot be cast.", "Use astype first.")
     return BYTES if own is BYTES and dtype is TEXT else dtype, "us"
 
 
@@ -82,7 +82,9 @@ def fill_value(name: str, fill: Any, dtype: np.dtype, unit: str, kind: pa.DataTy
     remedy = "Give a fill of that type"
     if dtype.kind in "iub":
         remedy += f", or change the type with dtypes={{{name!r}: 'float64'}}"
-    raise InputError(f"column {name!r} is {spelled(dtype)}, and cannot hold {fill!r}. {remedy}.")
+    raise InputError(
+        f"column {name!r} is {spelled(dtype)}, and cannot hold {fill!r}.", f"{remedy}."
+    )
 
 
 def _as_time(value: Any, kind: pa.DataType) -> Any:

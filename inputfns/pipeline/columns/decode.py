@@ -13,10 +13,16 @@ import pyarrow.compute as pc
 
 from inputfns.errors import InputError
 from inputfns.pipeline.columns import casts
-from inputfns.pipeline.columns.fields import Leaf, columns_of, foreign_dtype, is_list, tensor_shape
+from inputfns.pipeline.columns.fields import (
+    FieldSpec,
+    columns_of,
+    foreign_dtype,
+    is_list,
+    tensor_shape,
+)
 from inputfns.pipeline.columns.ops import Column, Columns, Level, is_coded, wrap
 from inputfns.sources.arrays import to_arrow
-from inputfns.sources.base import BaseSource, Origin
+from inputfns.sources.base import BaseSource, RowLocation
 from inputfns.sources.schemas import is_text, takeable
 from inputfns.support.casts import BadValue
 
@@ -24,27 +30,30 @@ _MOST_TEXTS_A_ROW = 8
 
 
 def decode(
-    batch: pa.RecordBatch, leaves: Sequence[Leaf], origin: Origin, keep_codes: bool = False
+    batch: pa.RecordBatch,
+    fields: Sequence[FieldSpec],
+    location: RowLocation,
+    keep_codes: bool = False,
 ) -> Columns:
     """Return one column for each leaf. They may share memory with the batch.
 
     With `keep_codes`, a dictionary of text may give a coded column.
     """
     arrays, columns = dict(zip(batch.schema.names, batch.columns, strict=True)), []
-    for leaf in leaves:
-        column = _as_coded(arrays[leaf.column], leaf) if keep_codes and leaf.is_string else None
-        columns.append(_decode(arrays[leaf.column], leaf, origin) if column is None else column)
+    for field in fields:
+        column = _as_coded(arrays[field.column], field) if keep_codes and field.is_string else None
+        columns.append(_decode(arrays[field.column], field, location) if column is None else column)
     return columns
 
 
-def decode_head(source: BaseSource, piece: int, leaves: Sequence[Leaf], rows: int) -> Columns:
+def decode_head(source: BaseSource, piece: int, fields: Sequence[FieldSpec], rows: int) -> Columns:
     """Return the first rows of a piece: at least one, and at most so many."""
-    with contextlib.closing(source.read(piece, columns_of(leaves), 0, rows)) as chunks:
-        origin, batch = next(chunks)
-        return decode(batch.slice(0, rows), leaves, origin)
+    with contextlib.closing(source.read(piece, columns_of(fields), 0, rows)) as chunks:
+        location, batch = next(chunks)
+        return decode(batch.slice(0, rows), fields, location)
 
 
-def _as_coded(array: pa.Array, leaf: Leaf) -> pa.Array | None:
+def _as_coded(array: pa.Array, field: FieldSpec) -> pa.Array | None:
     """Return None unless it is a dictionary of text that is not much longer than the array."""
     if not is_coded(array) or not is_text(array.type.value_type):
         return None
@@ -54,28 +63,28 @@ def _as_coded(array: pa.Array, leaf: Leaf) -> pa.Array | None:
     texts = takeable(texts).cast(pa.large_binary())
     codes = codes if codes.type == pa.int32() else codes.cast(pa.int32())
     if codes.null_count:
-        if leaf.fill is None:
+        if field.fill is None:
             return None
         codes = codes.fill_null(len(texts))
-        texts = pa.concat_arrays([texts, pa.array([leaf.fill], texts.type)])
+        texts = pa.concat_arrays([texts, pa.array([field.fill], texts.type)])
     return pa.DictionaryArray.from_arrays(codes, texts, safe=False)
 
 
-def rows_with_null(batch: pa.RecordBatch, leaves: Sequence[Leaf]) -> np.ndarray:
+def rows_with_null(batch: pa.RecordBatch, fields: Sequence[FieldSpec]) -> np.ndarray:
     """Return a mask of the rows that hold a null at any depth."""
     mask = np.zeros(batch.num_rows, bool)
-    for leaf in leaves:
-        array = batch.column(leaf.column)
+    for field in fields:
+        array = batch.column(field.column)
         if is_coded(array) and is_text(array.type.value_type) and not array.dictionary.null_count:
             array = array.indices  # so that the text is not spelled out
-        for rows in _Flat.of(array, leaf).null_rows:
+        for rows in _Flat.of(array, field).null_rows:
             mask[rows] = True
     return mask
 
 
-def find_nulls(batch: pa.RecordBatch, leaf: Leaf) -> tuple[int, np.ndarray]:
+def find_nulls(batch: pa.RecordBatch, field: FieldSpec) -> tuple[int, np.ndarray]:
     """Return the number of a leaf's nulls at any depth, and a mask of them in its flat values."""
-    flat = _Flat.of(batch.column(leaf.column), leaf)
+    flat = _Flat.of(batch.column(field.column), field)
     return sum(map(len, flat.null_rows)), _null_mask(flat.values)
 
 
@@ -88,8 +97,8 @@ class _Flat:
     null_rows: list[np.ndarray] = dataclasses.field(default_factory=list)
 
     @classmethod
-    def of(cls, array: pa.Array, leaf: Leaf) -> _Flat:
-        flat, path = cls(array), list(leaf.path)
+    def of(cls, array: pa.Array, field: FieldSpec) -> _Flat:
+        flat, path = cls(array), list(field.path)
         while flat._descend(path):
             pass
         flat._note_nulls(flat.values)
@@ -167,26 +176,27 @@ class _Flat:
         return indices
 
 
-def _decode(array: pa.Array, leaf: Leaf, origin: Origin) -> Column:
+def _decode(array: pa.Array, field: FieldSpec, location: RowLocation) -> Column:
     if (
         len(array)
-        and not leaf.dims
+        and not field.dims
         and not array.null_count
-        and array.type == _as_stored(leaf.dtype)
+        and array.type == _as_stored(field.dtype)
     ):
         # Unlike to_numpy, this keeps the GIL, which takes long to get back.
         return np.frombuffer(
-            array.buffers()[1], leaf.dtype, len(array), array.offset * leaf.dtype.itemsize
+            array.buffers()[1], field.dtype, len(array), array.offset * field.dtype.itemsize
         )
-    if leaf.dims == (None,) and (lists := _plain_lists(array, leaf)) is not None:
+    if field.dims == (None,) and (lists := _plain_lists(array, field)) is not None:
         return lists
-    flat = _Flat.of(array, leaf)
-    if flat.null_rows and leaf.fill is None:
-        example = "" if leaf.is_string else leaf.dtype.type(0).item()
+    flat = _Flat.of(array, field)
+    if flat.null_rows and field.fill is None:
+        example = "" if field.is_string else field.dtype.type(0).item()
         raise InputError(
-            f"column {leaf.name!r} is null at {origin.at(min(rows[0] for rows in flat.null_rows))}."
-            f"\nPass nulls={{{leaf.name!r}: {example!r}}} to fill it, "
-            "or nulls='drop' to skip such rows."
+            f"column {field.name!r} is null at "
+            f"{location.at(min(rows[0] for rows in flat.null_rows))}.",
+            f"Pass nulls={{{field.name!r}: {example!r}}} to fill it, or nulls='drop' to skip such "
+            "rows.",
         )
     values, present = takeable(flat.values), None
     if values.null_count:
@@ -198,30 +208,30 @@ def _decode(array: pa.Array, leaf: Leaf, origin: Origin) -> Column:
             result = np.frombuffer(
                 raw.buffers()[1], foreign, len(raw), raw.offset * foreign.itemsize
             )
-            result = result.astype(leaf.dtype, copy=False)
+            result = result.astype(field.dtype, copy=False)
         else:
-            result = casts.convert(values, leaf.dtype, leaf.unit)
+            result = casts.convert(values, field.dtype, field.unit)
     except BadValue as bad:
         index = bad.index if present is None else np.flatnonzero(present)[bad.index]
         raise InputError(
-            f"column {leaf.name!r} holds {bad.value!r:.80} at "
-            f"{origin.at(flat.rows_of(np.array([index]))[0])}, which does not fit "
-            f"{casts.spelled(leaf.dtype)}.\nChoose a type that holds it, with "
-            f"dtypes={{{leaf.name!r}: ...}}."
+            f"column {field.name!r} holds {bad.value!r:.80} at "
+            f"{location.at(flat.rows_of(np.array([index]))[0])}, which does not fit "
+            f"{casts.spelled(field.dtype)}.",
+            f"Choose a type that holds it, with dtypes={{{field.name!r}: ...}}.",
         ) from None
     if present is not None:
-        result = _filled(result, present, leaf)
-    if leaf.is_array:
-        return result.reshape(len(array), *leaf.dims)
-    return wrap(result if leaf.is_string else pa.array(result), flat.levels)
+        result = _filled(result, present, field)
+    if field.is_array:
+        return result.reshape(len(array), *field.dims)
+    return wrap(result if field.is_string else pa.array(result), flat.levels)
 
 
-def _plain_lists(array: pa.Array, leaf: Leaf) -> pa.Array | None:
+def _plain_lists(array: pa.Array, field: FieldSpec) -> pa.Array | None:
     """Return lists of numbers that need no cast and have no nulls, or else None."""
     kind = array.type
     if not pa.types.is_list(kind) or not len(array) or array.null_count:
         return None
-    if leaf.dtype.kind not in "iuf" or kind.value_type != _as_stored(leaf.dtype):
+    if field.dtype.kind not in "iuf" or kind.value_type != _as_stored(field.dtype):
         return None
     offsets = np.frombuffer(array.buffers()[1], np.int32, len(array) + 1, array.offset * 4)
     values = array.values[offsets[0] : offsets[-1]]
@@ -238,12 +248,12 @@ def _as_stored(dtype: np.dtype) -> pa.DataType:
     return pa.from_numpy_dtype(dtype) if dtype.kind in "iuf" else pa.null()
 
 
-def _filled(values: Column, present: np.ndarray, leaf: Leaf) -> Column:
+def _filled(values: Column, present: np.ndarray, field: FieldSpec) -> Column:
     if isinstance(values, np.ndarray):
-        result = np.full(len(present), leaf.fill, leaf.dtype)
+        result = np.full(len(present), field.fill, field.dtype)
         result[present] = values
         return result
-    choices = pa.concat_arrays([pa.array([leaf.fill], values.type), values])
+    choices = pa.concat_arrays([pa.array([field.fill], values.type), values])
     return choices.take(np.cumsum(present) * present)
 
 

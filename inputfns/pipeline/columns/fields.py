@@ -22,7 +22,7 @@ pa.array(pd.array([], "period[D]"))  # This has pandas register its types, so th
 
 
 @dataclasses.dataclass(frozen=True)
-class Leaf:
+class FieldSpec:
     column: str
     path: tuple[str, ...]
     """The struct fields that lead from the column to the values."""
@@ -88,29 +88,33 @@ class Leaf:
         return wrap(values, levels)
 
 
-def columns_of(leaves: Sequence[Leaf]) -> list[str]:
-    return list(dict.fromkeys(leaf.column for leaf in leaves))
+def columns_of(fields: Sequence[FieldSpec]) -> list[str]:
+    return list(dict.fromkeys(field.column for field in fields))
 
 
-def leaves_of(schema: pa.Schema, dtypes: Mapping[str, Any], fills: Mapping[str, Any]) -> list[Leaf]:
+def fields_of(
+    schema: pa.Schema, dtypes: Mapping[str, Any], fills: Mapping[str, Any]
+) -> list[FieldSpec]:
     """Return the leaves of all columns. `dtypes` and `fills` go by column or by dotted leaf."""
-    for field in schema:
-        _require_known(field.name, field)
+    for arrow_field in schema:
+        _require_known(arrow_field.name, arrow_field)
     return [
-        _leaf(field.name, path, dims, kind, dtypes, fills)
-        for field in schema
-        for path, dims, kind in _walk(field.name, field.type, (), ())
+        _field(arrow_field.name, path, dims, kind, dtypes, fills)
+        for arrow_field in schema
+        for path, dims, kind in _walk(arrow_field.name, arrow_field.type, (), ())
     ]
 
 
-def check_names(option: str, names: Mapping[str, Any], schema: pa.Schema, read: list[Leaf]) -> None:
+def check_names(
+    option: str, names: Mapping[str, Any], schema: pa.Schema, read: list[FieldSpec]
+) -> None:
     """Raise for a key of `dtypes` or `nulls` that names nothing, as it would do nothing."""
     known = dict.fromkeys(schema.names)
-    known.update({name: None for leaf in read for name in _names(leaf.column, leaf.path)})
-    unread = set(schema.names) - {leaf.column for leaf in read}
+    known.update({name: None for field in read for name in _names(field.column, field.path)})
+    unread = set(schema.names) - {field.column for field in read}
     for name in names:
         if name not in known and name.partition(".")[0] not in unread:
-            raise InputError(f"{option} names {name!r}, which is no column. {suggest(name, known)}")
+            raise InputError(f"{option} names {name!r}, which is no column.", suggest(name, known))
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -148,12 +152,12 @@ def _walk(
     elif pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
         yield from _walk(column, kind.value_type, path, dims)
     elif pa.types.is_struct(kind):
-        names = [field.name for field in kind]
+        names = [arrow_field.name for arrow_field in kind]
         if not names or len(set(names)) < len(names):
             raise _refusal(column, "it holds a struct with no fields, or with two of one name")
-        for field in kind:
-            _require_known(column, field)
-            yield from _walk(column, field.type, (*path, field.name), dims)
+        for arrow_field in kind:
+            _require_known(column, arrow_field)
+            yield from _walk(column, arrow_field.type, (*path, arrow_field.name), dims)
     elif pa.types.is_map(kind):
         yield from _walk(column, kind.key_type, (*path, "keys"), (*dims, None))
         yield from _walk(column, kind.item_type, (*path, "values"), (*dims, None))
@@ -167,10 +171,10 @@ def _walk(
         yield path, dims, kind
 
 
-def _require_known(column: str, field: pa.Field) -> None:
+def _require_known(column: str, arrow_field: pa.Field) -> None:
     """An extension type that no loaded library has registered shows only in the metadata."""
-    if name := (field.metadata or {}).get(b"ARROW:extension:name"):
-        _require_meaning(column, name.decode(errors="replace"), field.type)
+    if name := (arrow_field.metadata or {}).get(b"ARROW:extension:name"):
+        _require_meaning(column, name.decode(errors="replace"), arrow_field.type)
 
 
 def _require_meaning(column: str, extension: str, storage: pa.DataType) -> None:
@@ -180,18 +184,19 @@ def _require_meaning(column: str, extension: str, storage: pa.DataType) -> None:
     if pa.types.is_integer(storage) or "variant" in extension:
         raise InputError(
             f"column {column!r} is of the type {extension}, whose stored {storage} is not its "
-            "value. Convert it with the library that wrote it, or leave it out with columns=[...]."
+            "value.",
+            "Convert it with the library that wrote it, or leave it out with columns=[...].",
         )
 
 
-def _leaf(
+def _field(
     column: str,
     path: tuple[str, ...],
     dims: tuple[int | None, ...],
     kind: pa.DataType,
     dtypes: Mapping[str, Any],
     fills: Mapping[str, Any],
-) -> Leaf:
+) -> FieldSpec:
     names = _names(column, path)
     name = names[-1]
     asked, fill = (
@@ -208,14 +213,14 @@ def _leaf(
         dtype, unit = casts.target(name, np.asarray(fill).dtype, kind, own)
     else:
         raise InputError(
-            f"column {name!r} holds no value, so it has no type. Give it one with "
-            f"dtypes={{{name!r}: 'float32'}}, or leave it out with columns=[...]."
+            f"column {name!r} holds no value, so it has no type.",
+            f"Give it one with dtypes={{{name!r}: 'float32'}}, or leave it out with columns=[...].",
         )
     if None in dims and (dtype.kind in "cV" or 0 in dims):
         raise _refusal(name, f"a ragged tensor cannot be {casts.spelled(dtype)} of shape {dims}")
     if fill is not None:
         fill = casts.fill_value(name, fill, dtype, unit, kind)
-    return Leaf(column, path, dims, dtype, unit, fill)
+    return FieldSpec(column, path, dims, dtype, unit, fill)
 
 
 def _names(column: str, path: Sequence[str]) -> list[str]:
@@ -224,5 +229,5 @@ def _names(column: str, path: Sequence[str]) -> list[str]:
 
 def _refusal(column: str, reason: str) -> InputError:
     return InputError(
-        f"column {column!r} cannot become a tensor: {reason}. Leave it out with columns=[...]."
+        f"column {column!r} cannot become a tensor: {reason}.", "Leave it out with columns=[...]."
     )

@@ -41,7 +41,9 @@ class RowFilter:
         if isinstance(filters, pc.Expression):
             self._test, text = filters, str(filters)  # an expression does not list its columns
             if "FieldPath(" in text:
-                raise InputError(f"the filter {text} picks a column by number. Use pc.field(name).")
+                raise InputError(
+                    f"the filter {text} picks a column by number.", "Use pc.field(name)."
+                )
             self.columns = [n for n in schema.names if n in text and n not in source.problems]
             for name in filter(lambda name: is_padded_number(schema.field(name)), self.columns):
                 if _compares_with_number(name, text):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from inputfns.errors import InputError, suggest
-from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.options import WEIGHT, Options
 
 
@@ -34,19 +34,19 @@ class Naming:
 class Layout:
     """Nests of leaf numbers in the shape of an element."""
 
-    leaves: Sequence[Leaf]
+    fields: Sequence[FieldSpec]
     features: Any
     labels: Any
     weight: int | None
 
     @classmethod
     def of(
-        cls, leaves: Sequence[Leaf], features: Sequence[str], options: Options, naming: Naming
+        cls, fields: Sequence[FieldSpec], features: Sequence[str], options: Options, naming: Naming
     ) -> Layout:
-        nests = nest(leaves, range(len(leaves)))
+        nests = nest(fields, range(len(fields)))
         for label in options.labels:
             if str(label) not in nests:
-                raise InputError(f"the label {label!r} is no column. {suggest(label, nests)}")
+                raise InputError(f"the label {label!r} is no column.", suggest(label, nests))
         labels: Any = {naming.key(str(label)): nests[str(label)] for label in options.labels}
         if not isinstance(options.label, tuple):
             labels = next(iter(labels.values()), None)
@@ -55,11 +55,11 @@ class Layout:
         if options.remainder == "pad":
             if WEIGHT in chosen:
                 raise InputError(
-                    f"remainder='pad' adds the feature {WEIGHT!r}. Rename that column."
+                    f"remainder='pad' adds the feature {WEIGHT!r}.", "Rename that column."
                 )
-            weight, leaves = len(leaves), [*leaves, Leaf(WEIGHT, (), (), np.dtype(np.float32))]
+            weight, fields = len(fields), [*fields, FieldSpec(WEIGHT, (), (), np.dtype(np.float32))]
         bare = naming.bare and len(chosen) == 1
-        return cls(leaves, next(iter(chosen.values())) if bare else chosen, labels, weight)
+        return cls(fields, next(iter(chosen.values())) if bare else chosen, labels, weight)
 
     def element(self, for_keras: bool) -> Any:
         features = self.features
@@ -71,11 +71,11 @@ class Layout:
         return features if self.labels is None else (features, self.labels)
 
 
-def nest(leaves: Sequence[Leaf], values: Sequence[Any]) -> dict[str, Any]:
+def nest(fields: Sequence[FieldSpec], values: Sequence[Any]) -> dict[str, Any]:
     """Put each leaf's value at its place in a dict by column, with a dict for each struct."""
     root: dict[str, Any] = {}
-    for leaf, value in zip(leaves, values, strict=True):
-        *parents, last = leaf.column, *leaf.path
+    for field, value in zip(fields, values, strict=True):
+        *parents, last = field.column, *field.path
         branch = root
         for parent in parents:
             branch = branch.setdefault(parent, {})
@@ -94,5 +94,5 @@ def choose_columns(available: Sequence[str], options: Options) -> tuple[list[str
         labels = [label for label in labels if label in available]
     columns = list(dict.fromkeys([*features, *labels]))
     if not columns:
-        raise InputError("there are no columns to read. Check the data, and columns=[...].")
+        raise InputError("there are no columns to read.", "Check the data, and columns=[...].")
     return features, columns

@@ -15,14 +15,14 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.pipeline.columns.decode import rows_with_null
-from inputfns.pipeline.columns.fields import Leaf, columns_of
+from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.filters import RowFilter
 from inputfns.pipeline.options import DEFAULT_BUDGET
 from inputfns.pipeline.shuffle.sizing import ColumnGroup, column_groups, group_count
-from inputfns.sources.base import BaseSource, Chunks, Origin, Survey
+from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate
 from inputfns.sources.schemas import takeable
 from inputfns.support.machine import cores
-from inputfns.support.threads import Job
+from inputfns.support.threads import TaskGroup
 
 _COUNTING_BYTES = 2 << 20
 _CHECKSUM_ROWS = 1 << 18
@@ -31,23 +31,25 @@ _CHECKSUM_ROWS = 1 << 18
 class Selection(BaseSource):
     """The rows of a source that pass the filters and have no null in any of the `strict` leaves."""
 
-    def __init__(self, source: BaseSource, filters: Any, strict: Sequence[Leaf]) -> None:
+    def __init__(self, source: BaseSource, filters: Any, strict: Sequence[FieldSpec]) -> None:
         self.name, self.schema, self.problems = source.name, source.schema, source.problems
         self._source, self._filters, self._strict = source, filters, strict
         self._filter = None if filters is None else RowFilter(filters, source)
         self._tested = self._filter.columns if self._filter else []
-        self._needed = list(dict.fromkeys([*self._tested, *(leaf.column for leaf in strict)]))
-        survey = source.survey(self._needed)
-        chunk_rows = int(_COUNTING_BYTES / max(survey.row_bytes, 8 * len(self._needed), 16)) + 1
-        count = group_count(survey, DEFAULT_BUDGET)
+        self._needed = list(dict.fromkeys([*self._tested, *(field.column for field in strict)]))
+        estimate_size = source.estimate_size(self._needed)
+        chunk_rows = (
+            int(_COUNTING_BYTES / max(estimate_size.row_bytes, 8 * len(self._needed), 16)) + 1
+        )
+        count = group_count(estimate_size, DEFAULT_BUDGET)
         groups = column_groups(strict, count, False, 0, 0) if strict else []
         self._nullable: set[str] = set()
         counts = [
             functools.partial(self._count, piece, groups, chunk_rows * count)
             for piece in range(len(source.piece_rows))
         ]
-        counted = Job(counts, min(cores(), 4)).results()
-        self._checked = [leaf for leaf in strict if leaf.column in self._nullable]
+        counted = TaskGroup(counts, min(cores(), 4)).results()
+        self._checked = [field for field in strict if field.column in self._nullable]
         self._needed_later = list(dict.fromkeys([*self._tested, *columns_of(self._checked)]))
         """The columns that tell which rows are kept. A strict one without nulls tells nothing."""
         self.piece_rows = [kept for _, kept, _ in counted]
@@ -61,8 +63,8 @@ class Selection(BaseSource):
         if strict:
             self.excluded["nulls='drop'"] = passed - sum(self.piece_rows)
 
-    def is_of(self, source: BaseSource, filters: Any, strict: Sequence[Leaf]) -> bool:
-        same_leaves = [leaf.name for leaf in strict] == [leaf.name for leaf in self._strict]
+    def is_of(self, source: BaseSource, filters: Any, strict: Sequence[FieldSpec]) -> bool:
+        same_leaves = [field.name for field in strict] == [field.name for field in self._strict]
         return source is self._source and filters is self._filters and same_leaves
 
     def _count(
@@ -73,15 +75,15 @@ class Selection(BaseSource):
         if not len(is_kept):
             return 0, 0, 0
         if self._filter is not None:
-            for first, origin, batch in self._scan(piece, self._tested, chunk_rows):
-                is_kept[first + self._passed(origin, batch)] = True
+            for first, location, batch in self._scan(piece, self._tested, chunk_rows):
+                is_kept[first + self._passed(location, batch)] = True
         passed = int(np.count_nonzero(is_kept))
         for group in groups:
-            for first, _, batch in self._scan(piece, columns_of(group.leaves), chunk_rows):
-                for leaf in group.leaves:
-                    if (is_null := rows_with_null(batch, [leaf])).any():
+            for first, _, batch in self._scan(piece, columns_of(group.fields), chunk_rows):
+                for field in group.fields:
+                    if (is_null := rows_with_null(batch, [field])).any():
                         is_kept[first : first + len(batch)] &= ~is_null
-                        self._nullable.add(leaf.column)
+                        self._nullable.add(field.column)
         checksum = 0
         for first in range(0, len(is_kept), _CHECKSUM_ROWS):
             rows = first + np.flatnonzero(is_kept[first : first + _CHECKSUM_ROWS])
@@ -90,20 +92,20 @@ class Selection(BaseSource):
 
     def _scan(
         self, piece: int, columns: Sequence[str], chunk_rows: int
-    ) -> Iterator[tuple[int, Origin, pa.RecordBatch]]:
+    ) -> Iterator[tuple[int, RowLocation, pa.RecordBatch]]:
         chunks = self._source.read_compact(
             piece, columns, 0, chunk_rows, 4 * _COUNTING_BYTES, self._tested
         )
         first = 0
         with contextlib.closing(chunks):
-            for origin, batch in chunks:
-                yield first, origin, batch
+            for location, batch in chunks:
+                yield first, location, batch
                 first += batch.num_rows
 
-    def _passed(self, origin: Origin, batch: pa.RecordBatch) -> np.ndarray:
+    def _passed(self, location: RowLocation, batch: pa.RecordBatch) -> np.ndarray:
         if self._filter is None:
             return np.arange(batch.num_rows)
-        return self._filter.passing(batch, origin.at(0) if len(batch) else self.name)
+        return self._filter.passing(batch, location.at(0) if len(batch) else self.name)
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         everything = self.schema.names
@@ -125,14 +127,14 @@ class Selection(BaseSource):
         wanted = list(dict.fromkeys([*columns, *self._needed_later]))
         seen = 0
         with contextlib.closing(self._source.read_compact(piece, wanted, 0, *sizes)) as chunks:
-            for origin, batch in chunks:
-                kept = self._passed(origin, batch)
+            for location, batch in chunks:
+                kept = self._passed(location, batch)
                 kept = kept[~rows_with_null(batch, self._checked)[kept]]
                 rows = kept[max(start - seen, 0) :]
                 seen += len(kept)
                 if len(rows):
                     arrays = [takeable(batch.column(column)).take(rows) for column in columns]
-                    yield origin[rows], pa.RecordBatch.from_arrays(arrays, list(columns))
+                    yield location[rows], pa.RecordBatch.from_arrays(arrays, list(columns))
 
     def coded_columns(self, columns: Sequence[str]) -> set[str]:
         return self._source.coded_columns([each for each in columns if each not in self._tested])
@@ -140,11 +142,11 @@ class Selection(BaseSource):
     def stored_row_bytes(self, piece: int, columns: Sequence[str]) -> float:
         return self._source.stored_row_bytes(piece, list(dict.fromkeys([*columns, *self._needed])))
 
-    def survey(self, columns: Sequence[str]) -> Survey:
-        survey = self._source.survey(list(dict.fromkeys([*columns, *self._needed])))
+    def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
+        estimate_size = self._source.estimate_size(list(dict.fromkeys([*columns, *self._needed])))
         # Each column group would decode the columns that decide once more.
-        is_columnar = survey.is_columnar and 8 * len(self._needed_later) <= len(columns)
-        return dataclasses.replace(survey, piece_with_null=None, is_columnar=is_columnar)
+        is_columnar = estimate_size.is_columnar and 8 * len(self._needed_later) <= len(columns)
+        return dataclasses.replace(estimate_size, piece_with_null=None, is_columnar=is_columnar)
 
     def fingerprint(self) -> dict[str, str]:
         return self._source.fingerprint()

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline.columns.decode import decode
-from inputfns.pipeline.columns.fields import Leaf, is_list, leaves_of
+from inputfns.pipeline.columns.fields import FieldSpec, fields_of, is_list
 from inputfns.pipeline.columns.layout import Layout, Naming, nest
 from inputfns.pipeline.columns.ops import (
     Column,
@@ -26,7 +26,7 @@ from inputfns.pipeline.columns.ops import (
 )
 from inputfns.pipeline.options import Options
 from inputfns.sources.arrays import TEXT, to_arrow
-from inputfns.sources.base import Origin
+from inputfns.sources.base import RowLocation
 
 SAMPLE_ROWS = 16
 
@@ -35,51 +35,52 @@ class Transformer:
     """It learns the result's types, and so the layout, from one call on a sample."""
 
     def __init__(
-        self, leaves: Sequence[Leaf], sample: Columns, options: Options, naming: Naming
+        self, fields: Sequence[FieldSpec], sample: Columns, options: Options, naming: Naming
     ) -> None:
         assert options.transform is not None
-        self._function, self._given, self._naming = options.transform, leaves, naming
-        batch, keys = self._run(sample, leaves)
+        self._function, self._given, self._naming = options.transform, fields, naming
+        batch, keys = self._run(sample, fields)
         for field in batch.schema:
             if _holds_no_type(field.type) and batch.num_rows:
                 raise InputError(
                     f"transform returned no value for column {field.name!r} on the first "
-                    f"{batch.num_rows} rows, so it has no type. Return NumPy arrays of a dtype, "
-                    "such as np.array([], 'int64') for an empty list, and no nulls."
+                    f"{batch.num_rows} rows, so it has no type.",
+                    "Return NumPy arrays of a dtype, such as np.array([], 'int64') for an empty "
+                    "list, and no nulls.",
                 )
-        self._leaves = leaves_of(batch.schema, {}, {})
+        self._fields = fields_of(batch.schema, {}, {})
         self._schema = batch.schema
         self.row_bytes = sum(map(size_of, self._decode(batch))) / max(batch.num_rows, 1)
         only_labels = set(map(str, options.labels)) - set(map(str, options.columns or ()))
         features = [name for name in keys if name not in only_labels]
         keys = {name: naming.keys.get(name, key) for name, key in keys.items()}
-        self.layout = Layout.of(self._leaves, features, options, Naming(keys, naming.bare))
+        self.layout = Layout.of(self._fields, features, options, Naming(keys, naming.bare))
 
     def __call__(self, columns: Columns) -> Columns:
-        batch, _ = self._run(columns, self._leaves)
+        batch, _ = self._run(columns, self._fields)
         if not batch.schema.equals(self._schema):
-            found, expected = _forms(leaves_of(batch.schema, {}, {})), _forms(self._leaves)
+            found, expected = _forms(fields_of(batch.schema, {}, {})), _forms(self._fields)
             for name in expected | found:
                 if found.get(name) != expected.get(name):
                     raise InputError(
                         f"for column {name!r}, transform first returned "
-                        f"{expected.get(name, 'nothing')}, and now {found.get(name, 'nothing')}. "
-                        "Return the same columns each time; for rows of varying length, return "
-                        "an object array of arrays."
+                        f"{expected.get(name, 'nothing')}, and now {found.get(name, 'nothing')}.",
+                        "Return the same columns each time; for rows of varying length, return an "
+                        "object array of arrays.",
                     )
         return self._decode(batch)
 
     def _decode(self, batch: pa.RecordBatch) -> Columns:
         try:
-            return decode(batch, self._leaves, Origin("its result", range(batch.num_rows)))
+            return decode(batch, self._fields, RowLocation("its result", range(batch.num_rows)))
         except InputError as error:  # its remedies, nulls= and dtypes=, act before a transform
             raise InputError(
-                f"after transform, {str(error).splitlines()[0]}\nReturn no nulls, and the same "
-                "type each time, for example with astype."
+                f"after transform, {str(error).splitlines()[0]}",
+                "Return no nulls, and the same type each time, for example with astype.",
             ) from None
 
     def _run(
-        self, columns: Columns, known: Sequence[Leaf]
+        self, columns: Columns, known: Sequence[FieldSpec]
     ) -> tuple[pa.RecordBatch, dict[str, Hashable]]:
         rows = len(columns[0])
         given = nest(self._given, list(map(to_numpy, columns, self._given)))
@@ -90,7 +91,7 @@ class Transformer:
             result = dict(result.items())
         if not isinstance(result, Mapping) or not result:
             raise ArgumentTypeError(f"transform must return a dict of columns, not {result!r:.80}.")
-        by_name = {leaf.name: leaf for leaf in known}
+        by_name = {field.name: field for field in known}
         arrays = {str(key): _to_arrow(str(key), each, by_name) for key, each in result.items()}
         if any(len(array) != rows for array in arrays.values()):
             lengths = {name: len(array) for name, array in arrays.items()}
@@ -101,14 +102,14 @@ class Transformer:
         return pa.RecordBatch.from_pydict(arrays), {str(key): key for key in result}
 
 
-def _forms(leaves: Sequence[Leaf]) -> dict[str, str]:
+def _forms(fields: Sequence[FieldSpec]) -> dict[str, str]:
     return {
-        leaf.name: f"{'text' if leaf.is_string else 'numbers'} of shape {(None, *leaf.dims)}"
-        for leaf in leaves
+        field.name: f"{'text' if field.is_string else 'numbers'} of shape {(None, *field.dims)}"
+        for field in fields
     }
 
 
-def _to_arrow(name: str, values: Any, known: Mapping[str, Leaf]) -> pa.Array:
+def _to_arrow(name: str, values: Any, known: Mapping[str, FieldSpec]) -> pa.Array:
     """Convert a result. One that shows no type, as its lists are all empty, takes the known one."""
     if isinstance(values, Mapping):
         values = {key: _to_arrow(f"{name}.{key}", each, known) for key, each in values.items()}
@@ -134,15 +135,15 @@ def run_transform(function: Any, batch: Any) -> Any:
         raise InputError("transform raised StopIteration. It cannot end the data.") from error
 
 
-def to_numpy(column: Column, leaf: Leaf) -> np.ndarray:
+def to_numpy(column: Column, field: FieldSpec) -> np.ndarray:
     """Return a copy. Strings are objects, and each ragged level is an object array of arrays."""
     if isinstance(column, np.ndarray):
         return column.copy()
     if is_coded(column) and len(column.dictionary) <= len(column):
         codes, texts = codes_of(column)
-        return to_numpy(texts, leaf)[codes]
+        return to_numpy(texts, field)[codes]
     flat, levels = unwrap(plain(column))
-    flat = flat.view(pa.large_utf8()) if leaf.dtype == TEXT else flat
+    flat = flat.view(pa.large_utf8()) if field.dtype == TEXT else flat
     values = flat.to_numpy(zero_copy_only=False, writable=True)
     for level in reversed(levels):
         if isinstance(level, tuple):

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.pipeline.order.plan import dealt
+from inputfns.pipeline.order.plan import round_robin_count
 
 Key = tuple[int, ...]
 
@@ -208,7 +208,7 @@ class Windowing(NamedTuple):
     """By default three quarters of the most."""
 
 
-class Route:
+class EpochWindows:
     """One lane's way through one epoch: its rows, cut into windows that are mixed one by one.
 
     The rows are laid out as tracks, each read from front to back, and a window takes the next
@@ -224,16 +224,18 @@ class Route:
             counts = range(most, (least or most - most // 4) - 1, -1)
             self._tracks = [mine] if most == 1 else _tracks(mine, counts, (*key, share.start))
         self._rows = len(share)
-        self.windows = -(-self._rows // window_rows)
+        self.count = -(-self._rows // window_rows)
         # Equal windows, since a small last one would be poorly mixed.
-        self.window_rows = -(-self._rows // max(self.windows, 1))
+        self.window_rows = -(-self._rows // max(self.count, 1))
 
     def window(self, number: int) -> Slices:
         start, count = number * self.window_rows, len(self._tracks)
         stop = min(start + self.window_rows, self._rows)
         return Slices.joined(
             [
-                track.between(dealt(start, index, count), dealt(stop, index, count))
+                track.between(
+                    round_robin_count(start, index, count), round_robin_count(stop, index, count)
+                )
                 for index, track in enumerate(self._tracks)
             ]
         )
@@ -244,9 +246,11 @@ class Route:
         for index, shift, start, stop in self._stretches[piece]:
             # A track's n-th row has the position n * count + index in the lane.
             window = max(((start + shift) * count + index) // size, number + 1)
-            while (first := max(dealt(window * size, index, count) - shift, start)) < stop:
+            while (
+                first := max(round_robin_count(window * size, index, count) - shift, start)
+            ) < stop:
                 window = ((first + shift) * count + index) // size + 1
-                last = min(dealt(window * size, index, count) - shift, stop)
+                last = min(round_robin_count(window * size, index, count) - shift, stop)
                 found.append(Slice(piece, first, last))
         return found
 
@@ -271,7 +275,7 @@ def _tracks(slices: Slices, counts: range, key: Key) -> list[Slices]:
     rows, phase = slices.rows, int(random_integers(key, 1)[0] % max(slices.rows, 1))
 
     def starts(count: int) -> np.ndarray:
-        return np.cumsum([0, *(dealt(rows, index, count) for index in range(count))])
+        return np.cumsum([0, *(round_robin_count(rows, index, count) for index in range(count))])
 
     def widest_gap(count: int) -> float:
         places = (starts(count)[:-1] + phase) % rows

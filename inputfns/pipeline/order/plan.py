@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 from inputfns.errors import InputError
 
-FIRST_STRIDE = 8  # steps; strides grow from here, so that the first batch comes soon
+FIRST_RANGE_STEPS = 8  # steps; strides grow from here, so that the first batch comes soon
 
 
-class Stride(NamedTuple):
+class StepRange(NamedTuple):
     """Consecutive steps of one size: the positions from `start` up to `stop` of a cycle."""
 
     cycle: int
@@ -28,7 +28,7 @@ class Stride(NamedTuple):
     stop: int
 
 
-class Span(NamedTuple):
+class LaneRows(NamedTuple):
     """The rows from `start` up to `stop` among those that one lane has in an epoch."""
 
     epoch: int
@@ -36,7 +36,7 @@ class Span(NamedTuple):
     stop: int
 
 
-def dealt(cards: int, hand: int, hands: int) -> int:
+def round_robin_count(cards: int, hand: int, hands: int) -> int:
     """Return how many of the first `cards` go to `hand` when they are dealt round the table."""
     return (cards - hand + hands - 1) // hands
 
@@ -56,24 +56,26 @@ class Plan:
         if self.lanes % self.workers or self.global_batch % self.lanes:
             raise InputError(
                 f"lanes={self.lanes} must be a multiple of the shard count, {self.workers}, and "
-                f"divide the global batch, {self.global_batch}. Change lanes or batch_size."
+                f"divide the global batch, {self.global_batch}.",
+                "Change lanes or batch_size.",
             )
         if self.rows == 0:
             if self.epochs is None:
                 raise InputError(
-                    "there are no rows, so num_epochs=None would wait for ever. "
-                    "Check the data, the filters and nulls='drop'."
+                    "there are no rows, so num_epochs=None would wait for ever.",
+                    "Check the data, the filters and nulls='drop'.",
                 )
         elif self.cycle_steps == 0:
             raise InputError(
                 f"remainder='drop' would drop all {self.rows:,} rows: a step takes "
-                f"{self.global_batch:,}. Lower batch_size, or pass remainder='pad'."
+                f"{self.global_batch:,}.",
+                "Lower batch_size, or pass remainder='pad'.",
             )
         elif self.remainder in ("keep", "carry") and self._last_step_rows < self._batches:
             raise InputError(
                 f"{self._cycle_rows:,} rows in batches of {self.batch_size:,} cannot give each of "
-                f"{self._batches} replicas the same number of batches, none of them empty. "
-                "Pass remainder='pad', which fills up with rows of weight 0."
+                f"{self._batches} replicas the same number of batches, none of them empty.",
+                "Pass remainder='pad', which fills up with rows of weight 0.",
             )
 
     @property
@@ -129,9 +131,9 @@ class Plan:
         cycle, step = divmod(step, self.cycle_steps) if self.cycle_steps else (0, step)
         return cycle * (self._cycle_rows or 0) + self._position(step)
 
-    def strides(self, step: int, most_steps: int) -> Iterator[Stride]:
+    def step_ranges(self, step: int, most_steps: int) -> Iterator[StepRange]:
         """Cover the run from `step` on. A short step is a stride of its own."""
-        limit = FIRST_STRIDE
+        limit = FIRST_RANGE_STEPS
         while self.total_steps is None or step < self.total_steps:
             cycle, first = divmod(step, self.cycle_steps) if self.cycle_steps else (0, step)
             steps = min(limit, most_steps)
@@ -140,7 +142,7 @@ class Plan:
             start = self._position(first)
             while steps > 1 and self._position(first + steps) - start < steps * self.global_batch:
                 steps -= 1
-            yield Stride(cycle, steps, start, self._position(first + steps))
+            yield StepRange(cycle, steps, start, self._position(first + steps))
             step += steps
             limit = min(limit * 4, most_steps)
 
@@ -159,11 +161,11 @@ class Plan:
 
         return range(below(lane), below(lane + 1))
 
-    def spans(self, lane: int, stride: Stride) -> Iterator[Span]:
+    def spans(self, lane: int, step_range: StepRange) -> Iterator[LaneRows]:
         """Yield the lane's rows in a stride, epoch by epoch."""
-        for lap in range(stride.start // self.rows, (stride.stop - 1) // self.rows + 1):
+        for lap in range(step_range.start // self.rows, (step_range.stop - 1) // self.rows + 1):
             first = lap * self.rows  # more than one lap only when tails are carried
-            edges = first, max(stride.start, first), min(stride.stop, first + self.rows)
-            zero, start, stop = (dealt(edge, lane, self.lanes) for edge in edges)
+            edges = first, max(step_range.start, first), min(step_range.stop, first + self.rows)
+            zero, start, stop = (round_robin_count(edge, lane, self.lanes) for edge in edges)
             if start < stop:
-                yield Span(stride.cycle + lap, start - zero, stop - zero)
+                yield LaneRows(step_range.cycle + lap, start - zero, stop - zero)

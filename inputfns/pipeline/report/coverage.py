@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from inputfns.pipeline.base import Feed, Run
+from inputfns.pipeline.base import Pipeline, Run
 from inputfns.pipeline.columns.selection import Selection
-from inputfns.pipeline.counted import CountedFeed
-from inputfns.pipeline.order.plan import dealt
+from inputfns.pipeline.counted import CountedPipeline
+from inputfns.pipeline.order.plan import round_robin_count
 from inputfns.pipeline.order.windowing import PLACES
 from inputfns.pipeline.report.description import Column, Description
-from inputfns.pipeline.streamed import StreamedFeed
+from inputfns.pipeline.streamed import StreamedPipeline
 
 _UNKNOWN = "Whether training uses all the data cannot be known: a stream is not counted in advance."
 _ENDLESS = "no end, as num_epochs=None; pass steps= to see how far a run gets"
@@ -27,20 +27,20 @@ def describe_reader(columns: Sequence[Column], steps: int | None) -> Description
     return Description(_UNKNOWN, details, columns, rows_dropped=0, rows_excluded=0, filler=0)
 
 
-def describe_feed(
-    feed: Feed, run: Run, columns: Sequence[Column], steps: int | None
+def describe_pipeline(
+    pipeline: Pipeline, run: Run, columns: Sequence[Column], steps: int | None
 ) -> Description:
     """Describe `steps` steps from the run's start, or for None the whole run."""
-    if isinstance(feed, CountedFeed):
-        return _Coverage(feed, run, steps).description(columns)
-    assert isinstance(feed, StreamedFeed)
-    return _describe_stream(feed, run, columns, steps)
+    if isinstance(pipeline, CountedPipeline):
+        return _Coverage(pipeline, run, steps).description(columns)
+    assert isinstance(pipeline, StreamedPipeline)
+    return _describe_stream(pipeline, run, columns, steps)
 
 
 def _describe_stream(
-    feed: StreamedFeed, run: Run, columns: Sequence[Column], steps: int | None
+    pipeline: StreamedPipeline, run: Run, columns: Sequence[Column], steps: int | None
 ) -> Description:
-    options = feed.options
+    options = pipeline.options
     size, epochs = options.batch_size * run.workers, options.num_epochs
     end = _ENDLESS if epochs is None else f"until the stream has ended {_some(epochs, 'time')}"
     details = {"Steps": end, "Rows seen": f"at most {size:,} a step"}
@@ -61,8 +61,8 @@ def _describe_stream(
     details["Order"] = "the stream's own"
     if options.shuffle:
         details["Order"] = (
-            f"shuffled only among neighbours, {_some(feed.held_back(run), 'row')} being held back "
-            "(queue_capacity, or what an eighth of memory_budget holds); "
+            f"shuffled only among neighbours, {_some(pipeline.held_back(run), 'row')} being "
+            "held back (queue_capacity, or what an eighth of memory_budget holds); "
             "a long sorted stream stays nearly sorted"
         )
     return Description(
@@ -79,9 +79,9 @@ def _describe_stream(
 class _Coverage:
     """The rows of all epochs stand in one line, of which the steps take `first` up to `last`."""
 
-    def __init__(self, feed: CountedFeed, run: Run, asked: int | None) -> None:
-        self.feed, self.run, self.asked = feed, run, asked
-        self.plan = plan = feed.plan(run)
+    def __init__(self, pipeline: CountedPipeline, run: Run, asked: int | None) -> None:
+        self.pipeline, self.run, self.asked = pipeline, run, asked
+        self.plan = plan = pipeline.plan(run)
         left = None if plan.total_steps is None else max(plan.total_steps - run.start_step, 0)
         self.steps = min((each for each in (asked, left) if each is not None), default=None)
         self.spare = plan.rows % plan.global_batch if plan.remainder == "drop" else 0
@@ -90,7 +90,7 @@ class _Coverage:
         self.first = plan.rows_before(run.start_step)
         self.last = None if self.steps is None else plan.rows_before(run.start_step + self.steps)
         self.seen = None if self.last is None else self.last - self.first
-        source = feed.source
+        source = pipeline.source
         self.excluded = source.excluded if isinstance(source, Selection) else {}
 
     def _at_epoch_ends(self, rows: int) -> int | None:
@@ -109,7 +109,7 @@ class _Coverage:
         seen = 2 * size if self.seen is None else self.seen  # enough to hold a whole epoch
         # Carried tails shift the borders between lanes from one epoch to the next.
         shifts = plan.remainder == "carry" and plan.rows % plan.lanes
-        if not self.feed.options.shuffle and not shifts:
+        if not self.pipeline.options.shuffle and not shifts:
             return plan.rows - min(seen, size), True
         in_first = min(size - self.first % size, seen)
         missed = plan.rows - max(in_first, min(seen - in_first, size))
@@ -149,28 +149,30 @@ class _Coverage:
 
         def mine(position: int) -> int:
             cycles, rest = divmod(position, cycle)
-            whole, part = (dealt(rows, run.worker, run.workers) for rows in (cycle, rest))
+            whole, part = (
+                round_robin_count(rows, run.worker, run.workers) for rows in (cycle, rest)
+            )
             return cycles * whole + part
 
         return f"{text}; shard {run.worker} gets {mine(self.last) - mine(self.first):,}"
 
     def _order(self) -> str:
-        if not self.feed.options.shuffle:
+        if not self.pipeline.options.shuffle:
             return "not shuffled"
-        windowing = self.feed.shuffle.windowing
+        windowing = self.pipeline.shuffle.windowing
         if windowing is None:
             return "a full permutation, new each epoch"
-        pieces = sum(map(bool, self.feed.source.piece_rows))
+        pieces = sum(map(bool, self.pipeline.source.piece_rows))
         most = min(max(pieces // self.plan.lanes, windowing.tracks), windowing.rows)
-        places = max(int(min(self.feed.shuffle.places, most)), 1)
+        places = max(int(min(self.pipeline.shuffle.places, most)), 1)
         share = "each shard's share of " if self.plan.lanes > 1 else ""
         text = (
             f"shuffled in windows of up to {windowing.rows:,} rows, each from about "
             f"{_some(places, 'place')} in {share}the data"
         )
-        if self.feed.sizes(self.run).spills:
+        if self.pipeline.sizes(self.run).spills:
             text += ", whose decoded rows wait in scratch space, within disk_budget"
-        is_short_of_disk = self.feed.shuffle.places < PLACES // 2
+        is_short_of_disk = self.pipeline.shuffle.places < PLACES // 2
         return f"{text}; a larger {'disk' if is_short_of_disk else 'memory'}_budget mixes more"
 
     def description(self, columns: Sequence[Column]) -> Description:
@@ -178,7 +180,7 @@ class _Coverage:
         missed, exact = self._missed()
         epochs = None if seen is None else seen / max(plan.rows, 1)
         dropped, filler = self._at_epoch_ends(self.spare), self._at_epoch_ends(self.short)
-        details = {"Data": f"{_some(plan.rows, 'row')} from {self.feed.name}"}
+        details = {"Data": f"{_some(plan.rows, 'row')} from {self.pipeline.name}"}
         if self.excluded:
             causes = (f"{_some(rows, 'row')} by {cause}" for cause, rows in self.excluded.items())
             details["Excluded"] = ", then ".join(causes)
@@ -187,13 +189,15 @@ class _Coverage:
             details["Rows seen"] = f"{seen:,}, or {epochs:,.2f} epochs"
         details["Never reached"] = ("" if exact else "at most ") + _some(missed, "row")
         if self.spare:
-            which = "other rows each time" if self.feed.options.shuffle else "always the same rows"
+            which = (
+                "other rows each time" if self.pipeline.options.shuffle else "always the same rows"
+            )
             details["Dropped"] = f"{_each_epoch(self.spare, dropped)}, by remainder='drop': {which}"
         if self.short:
             details["Filler"] = f"{_each_epoch(self.short, filler)}, with weight 0"
         if run.start_step:
             details["Start"] = f"at step {run.start_step:,}, which skips {_some(self.first, 'row')}"
-        if self.feed.options.resume:
+        if self.pipeline.options.resume:
             details["Start"] = "at the checkpoint's step; these numbers count from step 0"
         if run.workers > 1:
             details["Shards"] = self._shards()

@@ -20,8 +20,8 @@ class Standardize:
     def __init__(self, stats: ColumnStats, columns: Any, exclude: Any) -> None:
         if not isinstance(stats, ColumnStats):
             raise ArgumentTypeError(
-                f"standardize needs what column_stats returns, not {type(stats).__name__}. "
-                "Pass transform=standardize(column_stats(input_fn))."
+                f"standardize needs what column_stats returns, not {type(stats).__name__}.",
+                "Pass transform=standardize(column_stats(input_fn)).",
             )
         if columns is None:
             columns = [
@@ -33,12 +33,14 @@ class Standardize:
         excluded = _names(exclude, stats)
         chosen = {name: stats[name] for name in _names(columns, stats) if name not in excluded}
         if not chosen:
-            raise InputError("there is no numeric feature to standardize. Name one with columns=.")
+            raise InputError(
+                "there is no numeric feature to standardize.", "Name one with columns=."
+            )
         for name, each in chosen.items():
             if each.mean is None or not np.isfinite([each.mean, each.std]).all():
                 raise InputError(
-                    f"column {name!r} has no finite mean and spread to standardize by. "
-                    f"Leave it out with exclude=[{name!r}]."
+                    f"column {name!r} has no finite mean and spread to standardize by.",
+                    f"Leave it out with exclude=[{name!r}].",
                 )
         self._scales = {
             name: (each.mean, np.where(each.std > 0, each.std, 1.0))
@@ -56,7 +58,8 @@ class Standardize:
         if missing := sorted(self._required - seen):
             raise InputError(
                 f"standardize has figures for {listed(missing)}, but the data has only "
-                f"{listed(sorted(seen))}. Choose among them with standardize(stats, columns=[...])."
+                f"{listed(sorted(seen))}.",
+                "Choose among them with standardize(stats, columns=[...]).",
             )
         return result
 
@@ -74,7 +77,8 @@ class Standardize:
         if std.ndim and values.shape[1:] != std.shape:
             raise InputError(
                 f"column {name!r} has rows of shape {values.shape[1:]}, but its figures are for "
-                f"{std.shape}. Take column_stats of data of the same shape."
+                f"{std.shape}.",
+                "Take column_stats of data of the same shape.",
             )
         return _scaled(values, mean, std)
 

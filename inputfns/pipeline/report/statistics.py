@@ -12,11 +12,11 @@ import pandas as pd
 import pyarrow as pa
 
 from inputfns.errors import MissingKeyError, suggest
-from inputfns.pipeline.base import Feed
+from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.columns.decode import decode, find_nulls, rows_with_null
-from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Column, unwrap
-from inputfns.sources.base import Origin
+from inputfns.sources.base import RowLocation
 
 _FIGURES = ("min", "max", "mean", "std")
 
@@ -48,7 +48,7 @@ class ColumnStats(Mapping[str, Stats]):
 
     def __getitem__(self, name: Any) -> Stats:
         if str(name) not in self._columns:
-            raise MissingKeyError(f"there is no column {name!r}. {suggest(name, self._columns)}")
+            raise MissingKeyError(f"there is no column {name!r}.", suggest(name, self._columns))
         return self._columns[str(name)]
 
     def __iter__(self) -> Iterator[str]:
@@ -77,7 +77,7 @@ def _shown(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else value or ""
 
 
-class Tally:
+class RunningStats:
     """Merges the means and squared deviations of chunks, so a large mean costs no precision."""
 
     def __init__(self, role: str, dtype: np.dtype, shape: tuple[int, ...]) -> None:
@@ -120,33 +120,35 @@ class Tally:
         return dataclasses.replace(counts, **dict(zip(_FIGURES, shaped, strict=True)))
 
 
-def feed_stats(feed: Feed, chunks: Iterable[tuple[Origin, pa.RecordBatch]]) -> ColumnStats:
+def pipeline_stats(
+    pipeline: Pipeline, chunks: Iterable[tuple[RowLocation, pa.RecordBatch]]
+) -> ColumnStats:
     """Sum up the chunks as the feed would deliver them. A transform gets the rows it can take."""
-    labels, transformer = set(map(str, feed.options.labels)), feed.transformer
-    delivered = feed.layout.leaves[: feed.layout.weight]
+    labels, transformer = set(map(str, pipeline.options.labels)), pipeline.transformer
+    delivered = pipeline.layout.fields[: pipeline.layout.weight]
     tallies = {
-        leaf.name: Tally(
-            "label" if leaf.column in labels else "feature",
-            leaf.dtype,
-            leaf.shape if leaf.is_array else (),
+        field.name: RunningStats(
+            "label" if field.column in labels else "feature",
+            field.dtype,
+            field.shape if field.is_array else (),
         )
-        for leaf in delivered
+        for field in delivered
     }
-    strict = [leaf for leaf in feed.leaves if leaf.fill is None]
+    strict = [field for field in pipeline.fields if field.fill is None]
     nulls: collections.Counter[str] = collections.Counter()
-    for origin, batch in chunks:
-        for leaf in feed.leaves:
-            count, mask = find_nulls(batch, leaf)
-            nulls[leaf.name] += count
+    for location, batch in chunks:
+        for field in pipeline.fields:
+            count, mask = find_nulls(batch, field)
+            nulls[field.name] += count
             if transformer is None:
-                [column] = decode(batch, [_lenient(leaf)], origin)
-                _add(tallies[leaf.name], column, mask if count and leaf.fill is None else None)
+                [column] = decode(batch, [_lenient(field)], location)
+                _add(tallies[field.name], column, mask if count and field.fill is None else None)
         if transformer is not None:
             if (spoiled := rows_with_null(batch, strict)).any():
                 kept = np.flatnonzero(~spoiled)
-                origin, batch = origin[kept], batch.take(kept)
+                location, batch = location[kept], batch.take(kept)
             if batch.num_rows:
-                columns = transformer(decode(batch, feed.leaves, origin))
+                columns = transformer(decode(batch, pipeline.fields, location))
                 for tally, column in zip(tallies.values(), columns, strict=True):
                     _add(tally, column, None)
     for name, tally in tallies.items():
@@ -154,12 +156,12 @@ def feed_stats(feed: Feed, chunks: Iterable[tuple[Origin, pa.RecordBatch]]) -> C
     return ColumnStats({name: tally.stats() for name, tally in tallies.items()})
 
 
-def _lenient(leaf: Leaf) -> Leaf:
-    blank = b"" if leaf.is_string else 0
-    return dataclasses.replace(leaf, fill=blank) if leaf.fill is None else leaf
+def _lenient(field: FieldSpec) -> FieldSpec:
+    blank = b"" if field.is_string else 0
+    return dataclasses.replace(field, fill=blank) if field.fill is None else field
 
 
-def _add(tally: Tally, column: Column, null: np.ndarray | None) -> None:
+def _add(tally: RunningStats, column: Column, null: np.ndarray | None) -> None:
     if not isinstance(column, np.ndarray):
         flat = unwrap(column)[0]
         column = flat.to_numpy(zero_copy_only=False) if tally.is_real else np.empty(len(flat), bool)

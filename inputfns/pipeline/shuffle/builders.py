@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.pipeline.columns import ops as ops
-from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Column
 from inputfns.sources.arrays import aligned_empty
 
@@ -21,8 +21,8 @@ class ArrayBuilder:
     They hold numbers, or the codes of text.
     """
 
-    def __init__(self, leaf: Leaf, indices: Sequence[int], capacity: int) -> None:
-        shape, dtype = ((), ops.CODE) if leaf.is_string else (leaf.shape, leaf.dtype)
+    def __init__(self, field: FieldSpec, indices: Sequence[int], capacity: int) -> None:
+        shape, dtype = ((), ops.CODE) if field.is_string else (field.shape, field.dtype)
         self.indices = indices
         rows = capacity if len(indices) == 1 else -(-capacity // 64) * 64  # keeps each aligned
         self.stack = aligned_empty((len(indices), rows, *shape), dtype)  # [column, row, *shape]
@@ -40,20 +40,20 @@ class ArrayBuilder:
         return aligned_empty((len(self.stack), rows, *self.stack.shape[2:]), self.stack.dtype)
 
 
-def array_builders(leaves: Sequence[Leaf], capacity: int) -> list[ArrayBuilder]:
+def array_builders(fields: Sequence[FieldSpec], capacity: int) -> list[ArrayBuilder]:
     kinds = [
-        (leaf.dtype, leaf.dims) if leaf.is_array else "codes" if leaf.is_coded else None
-        for leaf in leaves
+        (field.dtype, field.dims) if field.is_array else "codes" if field.is_coded else None
+        for field in fields
     ]
-    return [ArrayBuilder(leaves[indices[0]], indices, capacity) for indices in ops.alike(kinds, 1)]
+    return [ArrayBuilder(fields[indices[0]], indices, capacity) for indices in ops.alike(kinds, 1)]
 
 
 class RaggedBuilder:
     """A column of text or lists. Parts are stored as they come, in arrays that can serve again."""
 
-    def __init__(self, leaf: Leaf) -> None:
-        self._leaf = leaf
-        self._arrays = [_GrowingArray(dtype) for dtype in leaf.flat_dtypes]
+    def __init__(self, field: FieldSpec) -> None:
+        self._field = field
+        self._arrays = [_GrowingArray(dtype) for dtype in field.flat_dtypes]
         self._lock = threading.Lock()
         self.begin(0, 0)
 
@@ -80,7 +80,7 @@ class RaggedBuilder:
 
     def column(self) -> Column:
         """Return the rows in the order stored, without copying."""
-        return self._leaf.from_flat(self._rows, [array.filled() for array in self._arrays])
+        return self._field.from_flat(self._rows, [array.filled() for array in self._arrays])
 
     def places(self) -> np.ndarray | None:
         """Return where each row is stored, or None if the parts came in order."""

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.pipeline.columns import ops as ops
-from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.shuffle.sizing import Allowance
 
 _MOST_VALUES_A_ROW = 4  # beyond this, looking up a piece's values costs more than codes save
@@ -43,7 +43,7 @@ class SharedDictionary:
             return codes
 
 
-def dictionaries_for(leaves: Sequence[Leaf], most_bytes: int) -> dict[int, SharedDictionary]:
+def dictionaries_for(fields: Sequence[FieldSpec], most_bytes: int) -> dict[int, SharedDictionary]:
     """Return an empty dictionary for each coded leaf, by its place. They share `most_bytes`."""
     allowance = Allowance(most_bytes)
-    return {at: SharedDictionary(allowance) for at, leaf in enumerate(leaves) if leaf.is_coded}
+    return {at: SharedDictionary(allowance) for at, field in enumerate(fields) if field.is_coded}

@@ -15,15 +15,15 @@ import pyarrow as pa
 from inputfns.errors import InputError
 from inputfns.pipeline.columns import ops as ops
 from inputfns.pipeline.columns.decode import decode
-from inputfns.pipeline.columns.fields import Leaf, columns_of
+from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.ops import Column, Columns
 from inputfns.pipeline.order.permutations import Slice, Slices
 from inputfns.pipeline.shuffle.dictionaries import SharedDictionary
 from inputfns.pipeline.shuffle.sizing import ColumnGroup, Sizes
 from inputfns.pipeline.shuffle.spilling import RowCache, SpilledRows
 from inputfns.pipeline.shuffle.window import Sink
-from inputfns.sources.base import BaseSource, Origin
-from inputfns.support.threads import Job, Stopped
+from inputfns.sources.base import BaseSource, RowLocation
+from inputfns.support.threads import Stopped, TaskGroup
 
 LaterSlices = Callable[[int], Sequence[Slice]]
 """From a piece to the slices of it that later windows take."""
@@ -34,7 +34,7 @@ class Decoding:
     """What all the loaders of one pass share."""
 
     source: BaseSource
-    leaves: Sequence[Leaf]
+    fields: Sequence[FieldSpec]
     sizes: Sizes
     dictionaries: Mapping[int, SharedDictionary]
     stop: threading.Event
@@ -48,9 +48,9 @@ class _Cursor:
         self._piece_rows = decoding.source.piece_rows[piece]
         self._chunk_bytes = decoding.sizes.share(1 / 16)
         self._chunks = decoding.source.read_compact(
-            piece, columns_of(group.leaves), start, group.chunk_rows, self._chunk_bytes
+            piece, columns_of(group.fields), start, group.chunk_rows, self._chunk_bytes
         )
-        self._rest: tuple[Origin, pa.RecordBatch] | None = None
+        self._rest: tuple[RowLocation, pa.RecordBatch] | None = None
         self._tables: dict[int, tuple[pa.Array, np.ndarray | None]] = {}
         self.close = self._chunks.close
 
@@ -59,16 +59,16 @@ class _Cursor:
         chunk = self._rest or next(self._chunks, None)
         if chunk is None:
             raise InputError(
-                f"{self._decoding.source.name} has fewer rows than when they were counted. "
-                "Make the input_fn again once the data has stopped changing."
+                f"{self._decoding.source.name} has fewer rows than when they were counted.",
+                "Make the input_fn again once the data has stopped changing.",
             )
-        origin, batch = chunk
+        location, batch = chunk
         skip, end = max(start - self.row, 0), min(stop - self.row, batch.num_rows)
-        self._rest = (origin[end:], batch.slice(end)) if end < batch.num_rows else None
+        self._rest = (location[end:], batch.slice(end)) if end < batch.num_rows else None
         first, self.row = self.row + skip, self.row + end
         if skip >= end:
             return
-        decoded = decode(batch[skip:end], self._group.leaves, origin[skip:end], keep_codes=True)
+        decoded = decode(batch[skip:end], self._group.fields, location[skip:end], keep_codes=True)
         columns = list(map(self._shared_codes, self._group.indices, decoded))
         if not any(map(ops.is_coded, columns)):
             yield first, columns
@@ -145,7 +145,7 @@ class Loader:
                 self._cached.pop((piece, start, number), None)
 
     def _run(self, tasks: Iterator[Callable[[], None]]) -> None:
-        Job(list(tasks), self._sizes.threads).results()
+        TaskGroup(list(tasks), self._sizes.threads).results()
 
     def _finish(
         self, number: int, reads: Sequence[tuple[SpilledRows, int, int, int]], sink: Sink
@@ -165,7 +165,7 @@ class Loader:
             if part.lengths is None and (targets := sink.targets(group, at, at + part.rows)):
                 part.read_into(targets)
             elif not sink.is_full:
-                sink.put(group, at, part.read(group.leaves))
+                sink.put(group, at, part.read(group.fields))
         except OSError as error:
             self.cache.report(error)
             return False

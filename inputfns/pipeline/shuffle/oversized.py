@@ -38,7 +38,7 @@ def sections(
     del scale, sizes
 
     def empty(rows: int, order: StoredOrder | None) -> Window:
-        return Window(decoding.leaves, decoding.dictionaries, rows, sys.maxsize, order)
+        return Window(decoding.fields, decoding.dictionaries, rows, sys.maxsize, order)
 
     if order is None:
         for start, stop, _ in cuts:
@@ -65,7 +65,7 @@ class _Scale(Sink):
     """Measures each row, with its text spelled out."""
 
     def __init__(self, decoding: Decoding, rows: int) -> None:
-        self.sizes = np.full(rows, held_bytes(decoding.leaves), np.int64)
+        self.sizes = np.full(rows, held_bytes(decoding.fields), np.int64)
         self._dictionaries, self._lock = decoding.dictionaries, threading.Lock()
 
     def put(self, group: ColumnGroup, start: int, columns: Columns) -> None:

@@ -15,20 +15,20 @@ from inputfns.pipeline.columns import ops as ops
 from inputfns.pipeline.columns.decode import decode
 from inputfns.pipeline.columns.fields import columns_of
 from inputfns.pipeline.order.permutations import (
+    EpochWindows,
     Key,
     Order,
     Permutation,
-    Route,
     Slices,
     Windowing,
     window_order,
 )
-from inputfns.pipeline.order.plan import Plan, Span
+from inputfns.pipeline.order.plan import LaneRows, Plan
 from inputfns.pipeline.shuffle.loader import Decoding, LaterSlices, Loader
 from inputfns.pipeline.shuffle.oversized import sections
 from inputfns.pipeline.shuffle.window import Part, Window, held_bytes
-from inputfns.sources.base import Origin, RandomAccessSource
-from inputfns.support.threads import Job
+from inputfns.sources.base import RandomAccessSource, RowLocation
+from inputfns.support.threads import TaskGroup
 
 # A window is planned at up to 0.35 budgets, and all the data at up to 1. Beyond these it is cut up.
 _WINDOW_SHARE, _WHOLE_SHARE = 0.5, 1.25
@@ -62,9 +62,9 @@ class Reading(Decoding):
     ) -> Window | None:
         """Return the slices as a window, or None if they exceed this share of the budget."""
         most_bytes = self.sizes.share(share)
-        if slices.rows * held_bytes(self.leaves) > most_bytes:
+        if slices.rows * held_bytes(self.fields) > most_bytes:
             return None
-        window = Window(self.leaves, self.dictionaries, slices.rows, most_bytes, order, spent)
+        window = Window(self.fields, self.dictionaries, slices.rows, most_bytes, order, spent)
         loader.load(slices, window, later)
         return None if window.is_full else window
 
@@ -78,13 +78,13 @@ class WholeReader:
         self._oversized: dict[int, WindowReader] = {}
         self._window: Window | None = None
 
-    def parts(self, lane: int, span: Span) -> Iterator[Part]:
+    def parts(self, lane: int, span: LaneRows) -> Iterator[Part]:
         reading, source = self._reading, self._reading.source
         if isinstance(source, RandomAccessSource):
             rows = self._rows(lane, span)
-            batch = source.take(rows, columns_of(reading.leaves))
-            columns = decode(batch, reading.leaves, Origin(source.name, rows), keep_codes=True)
-            if all(leaf.is_array for leaf in reading.leaves):
+            batch = source.take(rows, columns_of(reading.fields))
+            columns = decode(batch, reading.fields, RowLocation(source.name, rows), keep_codes=True)
+            if all(field.is_array for field in reading.fields):
                 yield Part(columns, 0)
                 return
             for start, stop, size in ops.cuts(ops.total_row_sizes(columns), reading.part_bytes):
@@ -102,7 +102,7 @@ class WholeReader:
         else:
             yield from self._window.take(rows, reading.part_bytes)
 
-    def _rows(self, lane: int, span: Span) -> range | np.ndarray:
+    def _rows(self, lane: int, span: LaneRows) -> range | np.ndarray:
         share = self._reading.plan.share(lane, span.epoch)[span.start : span.stop]
         if (key := self._reading.key(span.epoch)) is None:
             return share
@@ -133,11 +133,11 @@ class WindowReader:
         self._reading, self._lane = reading, lane
         self._loader = Loader(reading)
         self._windows: Generator[_Placed, None, None] | None = None
-        self._job: Job[_Placed | None] | None = None
+        self._job: TaskGroup[_Placed | None] | None = None
         self._held: _Placed | None = None
         self._spent: list[Window] = []
 
-    def parts(self, lane: int, span: Span) -> Iterator[Part]:
+    def parts(self, lane: int, span: LaneRows) -> Iterator[Part]:
         row = span.start
         while row < span.stop:
             while not self._holds(span.epoch, row):
@@ -151,16 +151,16 @@ class WindowReader:
         held = self._held
         return held is not None and held.epoch == epoch and row < held.start + held.window.rows
 
-    def _move_on(self, span: Span) -> None:
+    def _move_on(self, span: LaneRows) -> None:
         if self._windows is None:
             self._windows = self._all_windows(span.epoch, span.start)
         tasks = [functools.partial(next, self._windows, None)]
         spent, self._held = [self._held.window] if self._held else [], None
-        self._job = self._job or Job(tasks, 1)
+        self._job = self._job or TaskGroup(tasks, 1)
         (self._held,) = self._job.results()
         assert self._held is not None
         self._spent = spent
-        self._job = Job(tasks, 1)
+        self._job = TaskGroup(tasks, 1)
 
     def _all_windows(self, first_epoch: int, row: int) -> Generator[_Placed, None, None]:
         epochs = self._reading.plan.epochs
@@ -175,11 +175,11 @@ class WindowReader:
             yield from _placed(epoch, row, sections(reading, loader, reading.data, rows, None))
             return
         windowing = reading.sizes.windowing or Windowing(reading.plan.rows, 1)
-        route = Route(reading.data, share, windowing, key)
-        for number in range(row // max(route.window_rows, 1), route.windows):
-            slices, start = route.window(number), number * route.window_rows
+        windows = EpochWindows(reading.data, share, windowing, key)
+        for number in range(row // max(windows.window_rows, 1), windows.count):
+            slices, start = windows.window(number), number * windows.window_rows
             order = None if key is None else window_order(slices.rows, (*key, self._lane, number))
-            later = functools.partial(route.slices_after, number)
+            later = functools.partial(windows.slices_after, number)
             yield from _placed(epoch, start, self._windows_of(slices, order, later))
 
     def _windows_of(

@@ -10,7 +10,7 @@ import numpy as np
 from inputfns.errors import InputError
 from inputfns.pipeline.columns import ops as ops
 from inputfns.pipeline.columns.decode import decode_head
-from inputfns.pipeline.columns.fields import Leaf, columns_of
+from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.sources.base import BaseSource, spread
 
 _SAMPLED_PIECES, _SAMPLED_ROWS = 8, 256
@@ -19,10 +19,10 @@ _SAMPLED_PIECES, _SAMPLED_ROWS = 8, 256
 class RowSize:
     """It is exact for arrays. Text and lists are sampled, from the first rows of some pieces."""
 
-    def __init__(self, source: BaseSource, leaves: Sequence[Leaf]) -> None:
-        self._source, self._names = source, columns_of(leaves)
-        self._varying = [leaf for leaf in leaves if not leaf.is_array]
-        self._fixed_bytes = sum(leaf.row_bytes for leaf in leaves if leaf.is_array)
+    def __init__(self, source: BaseSource, fields: Sequence[FieldSpec]) -> None:
+        self._source, self._names = source, columns_of(fields)
+        self._varying = [field for field in fields if not field.is_array]
+        self._fixed_bytes = sum(field.row_bytes for field in fields if field.is_array)
         self._rows = np.asarray(source.piece_rows, np.int64)
         self._samples: dict[int, float | None] = {}
 

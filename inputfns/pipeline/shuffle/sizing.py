@@ -7,10 +7,10 @@ import math
 import threading
 from collections.abc import Sequence
 
-from inputfns.pipeline.columns.fields import Leaf, columns_of
+from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.order.permutations import Windowing
 from inputfns.pipeline.order.windowing import DataSize, reader_allowance
-from inputfns.sources.base import Survey
+from inputfns.sources.base import SizeEstimate
 from inputfns.support.machine import cores
 
 LEAST_LIMIT = 1 << 20
@@ -29,7 +29,7 @@ class ColumnGroup:
 
     indices: Sequence[int]
     """The places of its leaves among all the leaves."""
-    leaves: Sequence[Leaf]
+    fields: Sequence[FieldSpec]
     chunk_rows: int
 
 
@@ -64,11 +64,11 @@ class Allowance:
             return is_enough
 
 
-def block_bytes(budget: int, leaves: Sequence[Leaf]) -> int:
+def block_bytes(budget: int, fields: Sequence[FieldSpec]) -> int:
     """Return the size of one hand-over to TensorFlow. Up to five are under way at a time."""
-    if all(leaf.is_array for leaf in leaves):
+    if all(field.is_array for field in fields):
         return min(budget // 32, _MOST_BLOCK)
-    if all(leaf.is_array or leaf.is_coded for leaf in leaves):  # only one is ever text
+    if all(field.is_array or field.is_coded for field in fields):  # only one is ever text
         return min(budget // 16, 2 * _MOST_BLOCK)
     return min(budget // 32, _MOST_COPIED_BLOCK)
 
@@ -79,20 +79,20 @@ def unshuffled_windowing(data: DataSize, budget: int) -> Windowing | None:
 
 
 def choose_sizes(
-    leaves: Sequence[Leaf],
+    fields: Sequence[FieldSpec],
     data: DataSize,
-    survey: Survey,
+    estimate: SizeEstimate,
     windowing: Windowing | None,
     budget: int,
     disk_budget: int,
 ) -> Sizes:
     tracks = windowing.tracks if windowing else 1
-    reader, thin = data.open_bytes + survey.buffer_bytes, min(budget / 256, data.piece_bytes)
+    reader, thin = data.open_bytes + estimate.buffer_bytes, min(budget / 256, data.piece_bytes)
     readers_fit = tracks * (reader + thin) <= reader_allowance(budget)
     if windowing is None:
         spills = False
     elif tracks == 1:
-        spills = survey.is_columnar and not readers_fit
+        spills = estimate.is_columnar and not readers_fit
     else:
         spills = windowing.least_tracks is not None or not readers_fit
     spills = spills and disk_budget > 0
@@ -101,9 +101,9 @@ def choose_sizes(
     if windowing and holds_many:  # each open piece holds up to a chunk
         chunk = min(chunk, max(thin, windowing.rows * data.row_bytes / tracks))
     chunk = max(chunk, 1 << 16)
-    count = 1 if holds_many else group_count(survey, budget)
-    apart = survey.is_columnar and not holds_many and data.piece_bytes > _MOST_CHUNK
-    groups = column_groups(leaves, count, apart, data.row_bytes, chunk)
+    count = 1 if holds_many else group_count(estimate, budget)
+    apart = estimate.is_columnar and not holds_many and data.piece_bytes > _MOST_CHUNK
+    groups = column_groups(fields, count, apart, data.row_bytes, chunk)
     reader /= min(count, len(groups))
     threads = max(2 if reader <= budget / 4 else 1, int(0.25 * budget / (reader + chunk)))
     holds_all = not spills and (readers_fit or tracks == 1)
@@ -118,20 +118,20 @@ def choose_sizes(
     )
 
 
-def group_count(survey: Survey, budget: int) -> int:
+def group_count(estimate: SizeEstimate, budget: int) -> int:
     """Return into how many groups to split the columns, since a reader holds pages of each."""
-    if not survey.is_columnar:
+    if not estimate.is_columnar:
         return 1
     most = min(max(budget / 8, _MOST_CHUNK), _MOST_GROUP_READER)
-    return max(math.ceil(((survey.reader_bytes or 0) + survey.buffer_bytes) / most), 1)
+    return max(math.ceil(((estimate.reader_bytes or 0) + estimate.buffer_bytes) / most), 1)
 
 
 def column_groups(
-    leaves: Sequence[Leaf], count: int, apart: bool, row_bytes: float, chunk_bytes: float
+    fields: Sequence[FieldSpec], count: int, apart: bool, row_bytes: float, chunk_bytes: float
 ) -> list[ColumnGroup]:
     """Split the columns about evenly. With `apart`, those of varying size get their own groups."""
-    names = columns_of(leaves)
-    varying = {leaf.column for leaf in leaves if not leaf.is_array and not leaf.is_coded}
+    names = columns_of(fields)
+    varying = {field.column for field in fields if not field.is_array and not field.is_coded}
     kinds = [names]
     if apart:
         kinds = [[name for name in names if (name in varying) == which] for which in (True, False)]
@@ -139,13 +139,13 @@ def column_groups(
     parts = [kind[at : at + size] for kind in kinds for at in range(0, len(kind), size)]
     group_of = {name: number for number, part in enumerate(parts) for name in part}
     members: list[list[int]] = [[] for _ in parts]
-    for index, leaf in enumerate(leaves):
-        members[group_of[leaf.column]].append(index)
-    varying_bytes = max(row_bytes - sum(leaf.row_bytes for leaf in leaves if leaf.is_array), 0)
+    for index, field in enumerate(fields):
+        members[group_of[field.column]].append(index)
+    varying_bytes = max(row_bytes - sum(field.row_bytes for field in fields if field.is_array), 0)
     groups = []
     for part, indices in zip(parts, members, strict=True):
-        own = [leaves[index] for index in indices]
-        size = sum(leaf.row_bytes if leaf.is_array else 4 for leaf in own)
+        own = [fields[index] for index in indices]
+        size = sum(field.row_bytes if field.is_array else 4 for field in own)
         guess = size + varying_bytes * len(varying.intersection(part)) / max(len(varying), 1)
         groups.append(ColumnGroup(indices, own, max(int(chunk_bytes / max(guess, 1)), 1)))
     return groups

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inputfns.pipeline.columns import ops as ops
-from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.support.spill import Extent, SpillCache
 
@@ -27,19 +27,19 @@ class SpilledRows(NamedTuple):
     def read_into(self, targets: Sequence[memoryview]) -> None:
         self.extent.file.read(self.position, targets)
 
-    def read(self, leaves: Sequence[Leaf]) -> Columns:
+    def read(self, fields: Sequence[FieldSpec]) -> Columns:
         parts = []
-        for leaf, lengths in zip(leaves, self.lengths or [None] * len(leaves), strict=True):
+        for field, lengths in zip(fields, self.lengths or [None] * len(fields), strict=True):
             if lengths is not None:
-                parts.append(list(map(np.empty, lengths, leaf.flat_dtypes)))
-            elif leaf.is_array:
-                parts.append([np.empty((self.rows, *leaf.shape), leaf.dtype)])
+                parts.append(list(map(np.empty, lengths, field.flat_dtypes)))
+            elif field.is_array:
+                parts.append([np.empty((self.rows, *field.shape), field.dtype)])
             else:
                 parts.append([np.empty(self.rows, ops.CODE)])
         self.read_into([ops.byte_view(array) for arrays in parts for array in arrays])
         return [
-            arrays[0] if len(arrays) == 1 else leaf.from_flat(self.rows, arrays)
-            for leaf, arrays in zip(leaves, parts, strict=True)
+            arrays[0] if len(arrays) == 1 else field.from_flat(self.rows, arrays)
+            for field, arrays in zip(fields, parts, strict=True)
         ]
 
 

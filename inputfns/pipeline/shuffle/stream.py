@@ -10,7 +10,7 @@ import numpy as np
 
 from inputfns.errors import InputError
 from inputfns.pipeline.columns import ops as ops
-from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.order.permutations import Key, Permutation
@@ -20,7 +20,7 @@ from inputfns.pipeline.shuffle.spilling import RowCache, SpilledRows
 
 def shuffled(
     chunks: Generator[Columns, None, None],
-    leaves: Sequence[Leaf],
+    fields: Sequence[FieldSpec],
     half: int,
     key: Key,
     options: Options,
@@ -28,7 +28,7 @@ def shuffled(
     """Pass on a random half of a full pool at a time, however the rows arrive."""
     pool: list[Columns] = []
     rounds, count = itertools.count(), 0
-    with contextlib.closing(chunks), contextlib.closing(_Overflow(leaves, options)) as overflow:
+    with contextlib.closing(chunks), contextlib.closing(_Overflow(fields, options)) as overflow:
         for chunk in chunks:
             pool.append(overflow.admit(chunk))
             count += len(chunk[0])
@@ -51,11 +51,11 @@ class _Overflow:
     Rows in the pool get two more columns: their size, and their number in scratch space or -1.
     """
 
-    def __init__(self, leaves: Sequence[Leaf], options: Options) -> None:
-        self._indices = [index for index, leaf in enumerate(leaves) if not leaf.is_array]
-        self._leaves = [leaves[index] for index in self._indices]
+    def __init__(self, fields: Sequence[FieldSpec], options: Options) -> None:
+        self._indices = [index for index, field in enumerate(fields) if not field.is_array]
+        self._fields = [fields[index] for index in self._indices]
         self._bytes_left = max(options.memory_budget // 4, LEAST_LIMIT)
-        self._part_bytes = max(2 * block_bytes(options.memory_budget, leaves), LEAST_LIMIT)
+        self._part_bytes = max(2 * block_bytes(options.memory_budget, fields), LEAST_LIMIT)
         self._cache = RowCache(options.disk_budget, "large rows wait in memory, beyond the budget")
         self._spilled: dict[int, SpilledRows] = {}
         self._count = 0
@@ -74,8 +74,8 @@ class _Overflow:
         self._spilled.update(enumerate(stored, self._count))
         self._count += rows
         columns = [*chunk, sizes, np.arange(self._count - rows, self._count)]
-        for index, leaf in zip(self._indices, self._leaves, strict=True):
-            columns[index] = leaf.empty(rows)
+        for index, field in zip(self._indices, self._fields, strict=True):
+            columns[index] = field.empty(rows)
         return columns
 
     def release(self, pool: Columns, rows: np.ndarray) -> Iterator[Columns]:
@@ -98,9 +98,9 @@ class _Overflow:
 
     def _read(self, number: int) -> Columns:
         try:
-            return self._spilled.pop(number).read(self._leaves)
+            return self._spilled.pop(number).read(self._fields)
         except OSError as error:
             raise InputError(
-                f"cannot read rows of the generator back from scratch space: {error}. "
-                "Point TMPDIR at another disk, or pass disk_budget=0."
+                f"cannot read rows of the generator back from scratch space: {error}.",
+                "Point TMPDIR at another disk, or pass disk_budget=0.",
             ) from error

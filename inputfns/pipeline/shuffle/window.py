@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inputfns.pipeline.columns import ops as ops
-from inputfns.pipeline.columns.fields import Leaf
+from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Column, Columns
 from inputfns.pipeline.order.permutations import Order
 from inputfns.pipeline.shuffle.builders import ArrayBuilder, RaggedBuilder, array_builders
@@ -51,7 +51,7 @@ class Window(Sink):
 
     def __init__(
         self,
-        leaves: Sequence[Leaf],
+        fields: Sequence[FieldSpec],
         dictionaries: Mapping[int, SharedDictionary],
         rows: int,
         most_bytes: int,
@@ -60,16 +60,18 @@ class Window(Sink):
     ) -> None:
         """Take over the memory of a `spent` window where that is safe: fresh pages are slow."""
         self.rows, self._order, self._dictionaries = rows, order, dictionaries
-        self._width = len(leaves)
+        self._width = len(fields)
         # Rows leave a mixed window only as copies, so nothing else refers to its memory.
         if spent is not None and spent._order is not None and spent._capacity >= rows:
             self._capacity: int = spent._capacity
             self._builders: list[ArrayBuilder] = spent._builders
             self._ragged: dict[int, RaggedBuilder] = spent._ragged
         else:
-            self._capacity, self._builders = rows, array_builders(leaves, rows)
+            self._capacity, self._builders = rows, array_builders(fields, rows)
             self._ragged = {
-                index: RaggedBuilder(leaf) for index, leaf in enumerate(leaves) if not leaf.is_array
+                index: RaggedBuilder(field)
+                for index, field in enumerate(fields)
+                if not field.is_array
             }
         self._arrays = {
             index: (array[:rows], ops.byte_view(array), builder.row_bytes)
@@ -78,7 +80,7 @@ class Window(Sink):
         }
         for ragged in self._ragged.values():
             ragged.begin(rows, most_bytes)
-        self._allowance = Allowance(most_bytes - rows * held_bytes(leaves))
+        self._allowance = Allowance(most_bytes - rows * held_bytes(fields))
         self._lists: dict[int, _RaggedColumn] = {}
         self._whole_order: np.ndarray | None = None
 
@@ -181,9 +183,9 @@ class Window(Sink):
         return columns
 
 
-def held_bytes(leaves: Sequence[Leaf]) -> int:
+def held_bytes(fields: Sequence[FieldSpec]) -> int:
     """Return the part of a row's size in a window that is the same for all rows."""
-    return sum(leaf.row_bytes if leaf.is_array else ops.CODE.itemsize for leaf in leaves)
+    return sum(field.row_bytes if field.is_array else ops.CODE.itemsize for field in fields)
 
 
 class _RaggedColumn:

@@ -75,7 +75,7 @@ def read_footer(file: File) -> tuple[pq.ParquetFile, str, int]:
         return parquet_file(pa.BufferReader(b"PAR1" + raw)), _digest(raw), length - 8
     except (OSError, pa.ArrowException) as error:
         raise InputError(
-            f"cannot read the footer of {file.name}: {error}. Write or copy the file again."
+            f"cannot read the footer of {file.name}: {error}.", "Write or copy the file again."
         ) from error
 
 

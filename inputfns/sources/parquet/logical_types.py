@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from inputfns.errors import InputError
-from inputfns.sources.base import Origin
+from inputfns.sources.base import RowLocation
 
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _SIGNATURE_BYTES = 28  # follow a plain footer, if any column is encrypted
@@ -77,12 +77,13 @@ def vector_sizes(vectors: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(kind, 0), size, pc.list_value_length(values).cast(size.type))
 
 
-def dense(vectors: pa.Array, size: int, column: str, origin: Origin) -> pa.Array:
+def dense(vectors: pa.Array, size: int, column: str, location: RowLocation) -> pa.Array:
     sizes = vector_sizes(vectors)
     if (odd := pc.index(pc.not_equal(sizes, size), True).as_py()) >= 0:
         raise InputError(
-            f"column {column!r} holds a vector of {sizes[odd]} values at {origin.at(odd)}, but "
-            f"the first has {size}. Write it as lists, with Spark's vector_to_array."
+            f"column {column!r} holds a vector of {sizes[odd]} values at {location.at(odd)}, but "
+            f"the first has {size}.",
+            "Write it as lists, with Spark's vector_to_array.",
         )
     kind, _, indices, values = vectors.flatten()
     counts = pc.list_value_length(values).fill_null(0).to_numpy()
@@ -110,7 +111,8 @@ def require_same_times(fine: pa.Array, coarse: pa.Array, column: str, name: str)
             if not np.array_equal(next(counts) // 1000, next(counts)):
                 raise InputError(
                     f"column {column!r} of {name} holds a time outside the years 1678 to 2262, "
-                    f"which nanoseconds cannot count. Pass dtypes={{{column!r}: 'us'}}."
+                    "which nanoseconds cannot count.",
+                    f"Pass dtypes={{{column!r}: 'us'}}.",
                 )
 
 

@@ -39,7 +39,8 @@ def stamp_of(name: str, metadata: Mapping[bytes, bytes]) -> Stamp | None:
     if stamp and stamp["version"] > VERSION:
         raise InputError(
             f"{name} was saved in format {stamp['version']}, and this release reads up to "
-            f"{VERSION}. Upgrade inputfns."
+            f"{VERSION}.",
+            "Upgrade inputfns.",
         )
     return stamp
 
@@ -61,9 +62,9 @@ def check_whole(files: Sequence[File], stamps: Sequence[Stamp | None]) -> None:
             "them are there"
         )
         if len(by_folder.get(posixpath.dirname(file.path), ())) > 1 or _has_staged(file, stamp):
-            raise InputError(f"{problem}: a save into that folder was cut off. Save them again.")
+            raise InputError(f"{problem}: a save into that folder was cut off.", "Save them again.")
         if file.in_folder:
-            raise InputError(f"{problem}. Save them again, or read what is left with a glob.")
+            raise InputError(f"{problem}.", "Save them again, or read what is left with a glob.")
 
 
 def _has_staged(file: File, stamp: Stamp) -> bool:

@@ -17,7 +17,7 @@ import pyarrow.parquet as pq
 
 from inputfns.sources import schemas
 from inputfns.sources.arrays import dtype_of
-from inputfns.sources.base import BaseSource, Chunks, Origin, Survey, numbered, spread
+from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate, numbered, spread
 from inputfns.sources.parquet import chunks, logical_types, saved_shards
 from inputfns.sources.parquet.footers import LOCAL_BUFFER, parquet_file, read_footer, summarise
 from inputfns.storage.file import File, for_each_file, name_of
@@ -143,10 +143,10 @@ class ParquetSource(BaseSource):
         while start < self.piece_rows[piece]:
             batches = self._decode(piece, columns, chunk_rows, chunk_bytes, plain)
             try:
-                for origin, batch in numbered(batches, file.name, group.first_row, start):
+                for location, batch in numbered(batches, file.name, group.first_row, start):
                     file.check()
                     start, attempt = start + batch.num_rows, 0
-                    yield origin, batch
+                    yield location, batch
                 if start != self.piece_rows[piece]:
                     raise pa.ArrowInvalid(
                         f"it holds {start:,} rows where its footer says {self.piece_rows[piece]:,}"
@@ -242,7 +242,7 @@ class ParquetSource(BaseSource):
             sum(each.metadata.total_uncompressed_size for each in stored) / self.piece_rows[piece]
         )
 
-    def survey(self, columns: Sequence[str]) -> Survey:
+    def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         row_bytes, reader_bytes, buffer_bytes, piece_with_null = 0.0, 0.0, 0.0, None
         most_rows = max(self.piece_rows, default=0)
         surveyed = max(2, min(_GROUPS_SURVEYED, 4096 // max(len(columns), 1)))
@@ -262,7 +262,9 @@ class ParquetSource(BaseSource):
                 row_bytes = max(row_bytes, sum(sizes) / rows)
             if piece_with_null is None and any(map(_has_null, chunks)):
                 piece_with_null = piece
-        return Survey(row_bytes, reader_bytes, piece_with_null, buffer_bytes, is_columnar=True)
+        return SizeEstimate(
+            row_bytes, reader_bytes, piece_with_null, buffer_bytes, is_columnar=True
+        )
 
 
 def _with_nanoseconds(
@@ -284,13 +286,13 @@ def _with_dense_vectors(
     batches: Iterator[pa.RecordBatch], sizes: Mapping[str, int], name: str, row: int
 ) -> Iterator[pa.RecordBatch]:
     for batch in batches:
-        origin = Origin(name, range(row, row := row + len(batch)))
+        location = RowLocation(name, range(row, row := row + len(batch)))
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         for column, array in columns.items():
             if column in sizes and array.null_count == len(array):
                 columns[column] = pa.nulls(len(array))
             elif column in sizes and pa.types.is_struct(array.type):
-                columns[column] = logical_types.dense(array, sizes[column], column, origin)
+                columns[column] = logical_types.dense(array, sizes[column], column, location)
         yield pa.record_batch(columns)
 
 

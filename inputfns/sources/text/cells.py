@@ -50,7 +50,7 @@ class Spelling:
 
 
 @dataclasses.dataclass
-class Evidence:
+class ColumnProfile:
     """What the cells of one column in one file have shown so far."""
 
     count: int = 0
@@ -71,10 +71,12 @@ class Evidence:
     """The first and the last numbers of its dates, until one cannot have the year first."""
 
 
-class Examiner:
+class TypeInferrer:
     """Adds one block of a column to its evidence."""
 
-    def __init__(self, evidence: Evidence, spelling: Spelling, lines: range | np.ndarray) -> None:
+    def __init__(
+        self, evidence: ColumnProfile, spelling: Spelling, lines: range | np.ndarray
+    ) -> None:
         self._evidence, self._spelling, self._lines = evidence, spelling, lines
 
     def examine(self, cells: pa.Array) -> pa.Array | None:

@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.text import numbers, records, totals
-from inputfns.sources.text.cells import POINT, Evidence, Examiner, Spelling
+from inputfns.sources.text.cells import POINT, ColumnProfile, Spelling, TypeInferrer
 from inputfns.sources.text.dialect import Dialect, fitting, quotings, sniff
 from inputfns.sources.text.format import Columns, TextFormat
 from inputfns.sources.text.headers import ONE_COLUMN
@@ -109,7 +109,7 @@ class CsvFormat(TextFormat[CsvFindings, CsvRows]):
         findings = CsvFindings(file, dialect=dialect)
         names, findings.unnamed = naming(dialect, file)
         findings.usual_mark = None if dialect.sep == ";" else POINT
-        findings.columns = {name: Evidence() for name in names}
+        findings.columns = {name: ColumnProfile() for name in names}
         findings.repeats = {
             name: f"{file} has {count} columns named {name!r}. Rename them with names=[...], "
             "leave them out with columns=[...], or pass header=False if that line is a row."
@@ -145,7 +145,8 @@ class CsvFormat(TextFormat[CsvFindings, CsvRows]):
         if len(labels) != dialect.width:
             raise InputError(
                 f"names has {len(labels):,} entries, but {file} has {dialect.width:,} when split "
-                f"at {dialect.sep!r}. Name each column, or pass sep=."
+                f"at {dialect.sep!r}.",
+                "Name each column, or pass sep=.",
             )
         names = [label or f"column_{place}" for place, label in enumerate(labels)]
         return names, set(names) - set(labels)
@@ -155,7 +156,7 @@ class CsvFormat(TextFormat[CsvFindings, CsvRows]):
     ) -> CsvRows:
         simple = {}
         for name, evidence in findings.columns.items():
-            values = Examiner(evidence, self.spelling, lines).examine(cells[name])
+            values = TypeInferrer(evidence, self.spelling, lines).examine(cells[name])
             if values is not None:
                 simple[name] = values
         return CsvRows(lines, pa.record_batch(cells), pa.record_batch(simple))
@@ -184,8 +185,8 @@ class CsvFormat(TextFormat[CsvFindings, CsvRows]):
         headed = {f.dialect.header is not None: f.name for f in reversed(files) if f.dialect}
         if len(headed) == 2 and self._names is None:
             raise InputError(
-                f"{headed[True]} seems to have a header and {headed[False]} none. "
-                "Pass names=[...], or header=True if both have one."
+                f"{headed[True]} seems to have a header and {headed[False]} none.",
+                "Pass names=[...], or header=True if both have one.",
             )
 
 
@@ -277,7 +278,9 @@ def _skipped(skiprows: Any) -> Collection[int]:
 
 def _na_values(given: Any) -> tuple[str, ...]:
     if isinstance(given, Mapping):
-        raise ArgumentTypeError("na_values applies to all columns. Pass a list such as ['?', '-'].")
+        raise ArgumentTypeError(
+            "na_values applies to all columns.", "Pass a list such as ['?', '-']."
+        )
     if given is None:
         return ()
     is_single = isinstance(given, str) or not isinstance(given, Iterable)

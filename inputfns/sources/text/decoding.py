@@ -59,7 +59,7 @@ def check_encoding(encoding: Any) -> None:
         "".encode("utf-8" if encoding is None else encoding)
     except (LookupError, TypeError) as error:
         raise InputError(
-            f"encoding cannot be {encoding!r}. Give a name such as 'utf-8' or 'cp1252'."
+            f"encoding cannot be {encoding!r}.", "Give a name such as 'utf-8' or 'cp1252'."
         ) from error
 
 
@@ -78,9 +78,9 @@ def owned(text: bytes) -> pa.Buffer:
 
 def too_long(name: str, line: int) -> InputError:
     return InputError(
-        f"the record at line {line:,} of {name} is longer than {MAX_RECORD_BYTES >> 20} MiB, "
-        "which is the limit. Look there for a quote that is not closed, or store such large "
-        "values in Parquet."
+        f"the record at line {line:,} of {name} is longer than {MAX_RECORD_BYTES >> 20} MiB, which "
+        "is the limit.",
+        "Look there for a quote that is not closed, or store such large values in Parquet.",
     )
 
 
@@ -132,9 +132,9 @@ def _unpacked(raw: Any, name: str) -> Any:
     archive = zipfile.ZipFile(raw)
     members = [each for each in archive.namelist() if not re.search("^__MACOSX/|/$", each)]
     if "[Content_Types].xml" in members:
-        raise InputError(f"{name} is an Excel workbook. Save it as CSV.")
+        raise InputError(f"{name} is an Excel workbook.", "Save it as CSV.")
     if len(members) != 1:
-        raise InputError(f"{name} must hold one file, not [{listed(members, 5)}]. Unpack it.")
+        raise InputError(f"{name} must hold one file, not [{listed(members, 5)}].", "Unpack it.")
     return archive.open(members[0])
 
 
@@ -170,7 +170,9 @@ def _declared_encoding(head: bytes, name: str, given: str | None) -> str | None:
         if zeros.count(0) * 3 > len(zeros) > others.count(0) * 10:
             return encoding
     if head[:256].count(0) > 2:
-        raise InputError(f"{name} holds zero bytes, so it is not text. If it is, pass encoding=.")
+        raise InputError(
+            f"{name} holds zero bytes, so it is not text.", "If it is, pass encoding=."
+        )
     return None
 
 
@@ -235,6 +237,7 @@ def _undecodable(file: File, encoding: str, block: int, error: Any) -> InputErro
     line = 1 + sum(each.count(b"\n") for each in itertools.islice(byte_blocks(file), block))
     line += getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
     return InputError(
-        f"line {line:,} of {file.name} is not valid {encoding}. Pass the file's encoding, such as "
-        "encoding='cp1252', 'cp1251' or 'shift_jis', or save all of it as UTF-8."
+        f"line {line:,} of {file.name} is not valid {encoding}.",
+        "Pass the file's encoding, such as encoding='cp1252', 'cp1251' or 'shift_jis', or save all "
+        "of it as UTF-8.",
     )

@@ -114,7 +114,7 @@ def sniff(
     if hint := _HINT.match(head):
         sep, head = sep or hint[1], "\n" + head[hint.end() :]
     if re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', head) and sep is None:
-        raise InputError(f"{name} holds JSON. Read it with json_input_fn, or else pass sep=.")
+        raise InputError(f"{name} holds JSON.", "Read it with json_input_fn, or else pass sep=.")
     dialect, records = _sample(head, sep, ways) if sep else _choose(head, name, ways)
     if not records:
         return None
@@ -142,7 +142,7 @@ def sniff(
         dialect = dataclasses.replace(dialect, is_header_open=is_open)
     elif not isinstance(header, bool) and header is not None:
         if header >= len(records):
-            raise InputError(f"header={header} is past the top rows of {name}. Use skiprows=.")
+            raise InputError(f"header={header} is past the top rows of {name}.", "Use skiprows=.")
         records, header = records[header:], True
     first, *below = records
     width = len(first.cells)
@@ -161,8 +161,9 @@ def sniff(
     ):
         raise InputError(
             f"line {first.line + 1:,} of {name} has fewer cells than the {min(widths):,} of the "
-            f"rows below it. Leave it out with skiprows=[{first.line}], or pass sep= if "
-            f"{dialect.sep!r} is not the separator."
+            "rows below it.",
+            f"Leave it out with skiprows=[{first.line}], or pass sep= if {dialect.sep!r} is not "
+            "the separator.",
         )
     if not header:
         return dataclasses.replace(dialect, width=width, data_line=first.line)

@@ -17,7 +17,7 @@ from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.sources import schemas
 from inputfns.sources.text.cells import Spelling
 from inputfns.sources.text.decoding import COMPRESSED, check_encoding
-from inputfns.sources.text.type_inference import Findings, Verdict
+from inputfns.sources.text.type_inference import Findings, InferredType
 from inputfns.storage.file import File
 from inputfns.storage.listing import Paths, find_files
 
@@ -31,7 +31,7 @@ class Columns:
     """What all the files together show about their columns."""
 
     types: Mapping[str, pa.DataType]
-    verdicts: Mapping[str, Verdict]
+    verdicts: Mapping[str, InferredType]
     problems: Mapping[str, str]
     """Columns that cannot be read, and why."""
     doubts: Mapping[str, str]
@@ -40,7 +40,7 @@ class Columns:
 
     def schema(self, name: str, partitions: pa.Schema) -> pa.Schema:
         if not self.types:
-            raise InputError(f"{name} holds no data. Write it again, or check the path.")
+            raise InputError(f"{name} holds no data.", "Write it again, or check the path.")
         schemas.check_width(len(self.types), name)
         return schemas.with_partitions(pa.schema(self.types.items()), partitions)
 

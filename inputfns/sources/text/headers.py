@@ -91,9 +91,9 @@ def check_title(records: Sequence[Record], start: int, name: str) -> None:
     if start == full and (above.end < row.line or heads_values(records[full:])):
         return
     raise InputError(
-        f"line {above.line + 1:,} of {name} is partly empty, so it could be a title or the header. "
+        f"line {above.line + 1:,} of {name} is partly empty, so it could be a title or the header.",
         f"Pass header={full} if the header is line {row.line + 1:,}, or header={doubted} if it is "
-        f"line {above.line + 1:,}."
+        f"line {above.line + 1:,}.",
     )
 
 
@@ -149,13 +149,15 @@ def has_header(records: Sequence[Record], names: Sequence[str] | None, name: str
         if counted and (labels[0] == "0" or 1900 <= int(labels[0]) <= 2100):
             raise InputError(
                 f"line {records[0].line + 1:,} of {name} counts up from {labels[0]}, so it could "
-                "be a header or a row. Pass header=True or header=False."
+                "be a header or a row.",
+                "Pass header=True or header=False.",
             )
     values = sum(map(is_value, cells))
     if not values and any(gap != (0, "") for gap in _above_values(records)):  # but pandas' index
         raise InputError(
             f"line {records[0].line + 1:,} of {name} has nothing above the values below it, so it "
-            "could be a header or a row with gaps. Pass header=True or header=False."
+            "could be a header or a row with gaps.",
+            "Pass header=True or header=False.",
         )
     if values and len(records) == 1:
         return False

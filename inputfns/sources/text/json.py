@@ -17,7 +17,7 @@ from pyarrow import json as pajson
 
 from inputfns.errors import InputError
 from inputfns.sources import schemas
-from inputfns.sources.text.cells import Evidence, Examiner, Spelling
+from inputfns.sources.text.cells import ColumnProfile, Spelling, TypeInferrer
 from inputfns.sources.text.decoding import owned
 from inputfns.sources.text.format import Columns, TextFormat
 from inputfns.sources.text.json_records import Records, invalid, record_blocks
@@ -78,17 +78,18 @@ class JsonFormat(TextFormat[JsonFindings, JsonRows]):
                 elif column.type == pa.uint64():
                     findings.unsigned.add(name)
                 elif column.type == pa.string():
-                    evidence = findings.columns.setdefault(name, Evidence())
-                    Examiner(evidence, self.spelling, records.lines).examine(column)
+                    evidence = findings.columns.setdefault(name, ColumnProfile())
+                    TypeInferrer(evidence, self.spelling, records.lines).examine(column)
             names.update(batch.schema.names)
             schemas.check_width(len(names), file)
             keep(JsonRows(records, batch))
             yield f"{file} (from line {records.lines[0]:,})", batch.schema
         if is_frame:
             raise InputError(
-                f"{file} is one object that seems to hold a whole table, as pandas' "
-                "to_json() writes by default. Write it with to_json(orient='records'), or "
-                "put the object in [ ] if it is a single row."
+                f"{file} is one object that seems to hold a whole table, as pandas' to_json() "
+                "writes by default.",
+                "Write it with to_json(orient='records'), or put the object in [ ] if it is a "
+                "single row.",
             )
 
     def rows_of(self, text: bytes, file: str) -> Iterator[JsonRows]:
@@ -173,7 +174,7 @@ def _read_exactly(records: Records, findings: JsonFindings) -> pa.RecordBatch:
         except json.JSONDecodeError as error:
             raise invalid(error, file, line) from None
         except ValueError as error:
-            raise InputError(f"line {line:,} of {file}: {error}. Mend it.") from None
+            raise InputError(f"line {line:,} of {file}: {error}.", "Mend it.") from None
     columns = {}
     for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
         values = [row.get(name) for row in rows]

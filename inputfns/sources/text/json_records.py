@@ -46,7 +46,8 @@ def invalid(error: json.JSONDecodeError, name: str, line: int) -> InputError:
     where = f" at line {line + error.lineno - 1:,}" if error.lineno > 1 else ""
     return InputError(
         f"the record at line {line:,} of {name} is not valid JSON{where}: "
-        f"{error.msg.removesuffix(' at')} near {near!r}. Mend it, or remove it."
+        f"{error.msg.removesuffix(' at')} near {near!r}.",
+        "Mend it, or remove it.",
     )
 
 
@@ -75,8 +76,8 @@ def record_blocks(blocks: Iterable[bytes], name: str) -> Iterator[Records]:
         if tail.lstrip(b" \t\r\n,")[:1] not in (b"{", b""):
             raise _no_record(tail, name, at)
         raise scan.unfinished() or InputError(
-            f"{name} is cut short at line {at:,}: what is open there is never closed. "
-            "Write or copy the file again."
+            f"{name} is cut short at line {at:,}: what is open there is never closed.",
+            "Write or copy the file again.",
         )
 
 
@@ -109,7 +110,8 @@ class _Scan:
             start = self._opened[self._opened <= place][-1]
             raise syntax_error(text[start:place], name, self.line_at(start)) or InputError(
                 f"the record at line {self.line_at(start):,} of {name} is nested more than "
-                f"{MAX_NESTING} deep, which is the limit. Store it flatter, or as a string."
+                f"{MAX_NESTING} deep, which is the limit.",
+                "Store it flatter, or as a string.",
             )
 
     def line_at(self, place: int) -> int:

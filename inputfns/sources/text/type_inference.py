@@ -19,8 +19,8 @@ from inputfns.sources.text.cells import (
     NUMBERS,
     POINT,
     Cell,
+    ColumnProfile,
     Conversion,
-    Evidence,
     Spelling,
 )
 from inputfns.sources.text.dates import TIMESTAMP
@@ -37,7 +37,7 @@ class Findings:
     """The evidence of one file."""
 
     name: str
-    columns: dict[str, Evidence] = dataclasses.field(default_factory=dict)
+    columns: dict[str, ColumnProfile] = dataclasses.field(default_factory=dict)
     usual_mark: str | None = POINT
     """The decimal mark to assume for 1.234, where nothing in the data settles it."""
 
@@ -51,22 +51,22 @@ class Findings:
         return self._shown[family]
 
 
-def _viable(evidence: Evidence, family: Sequence[str]) -> list[str]:
+def _viable(evidence: ColumnProfile, family: Sequence[str]) -> list[str]:
     return [each for each in family if evidence.fits[each] and each not in evidence.misfits]
 
 
-def _proven(evidence: Evidence, family: Sequence[str]) -> list[str]:
+def _proven(evidence: ColumnProfile, family: Sequence[str]) -> list[str]:
     viable = _viable(evidence, family)
     return viable if len(viable) == 1 else []
 
 
-def _stray_of(evidence: Evidence, family: Sequence[str]) -> Cell:
+def _stray_of(evidence: ColumnProfile, family: Sequence[str]) -> Cell:
     """Return the first cell that the most successful reading refuses."""
     tried = [each for each in family if each in evidence.misfits]
     return evidence.misfits[max(tried, key=lambda r: (evidence.fits[r], evidence.misfits[r].line))]
 
 
-class Verdict:
+class InferredType:
     """The type of one column, and its conversion in each file. Raises InputError if it has none."""
 
     def __init__(
@@ -196,7 +196,7 @@ class Verdict:
     def _is_too_big(self) -> bool:
         return "over 64" in self._signs or {"over 63", "negative"} <= self._signs.keys()
 
-    def _reading(self, file: Findings, evidence: Evidence, family: tuple[str, ...]) -> str:
+    def _reading(self, file: Findings, evidence: ColumnProfile, family: tuple[str, ...]) -> str:
         viable = _viable(evidence, family)
         if not viable:
             raise self._stray(file, _stray_of(evidence, family), family)
@@ -272,12 +272,12 @@ def settle(
     files: Sequence[Findings],
     spelling: Spelling,
     asked: Mapping[str, np.dtype],
-) -> tuple[dict[str, Verdict], dict[str, str]]:
+) -> tuple[dict[str, InferredType], dict[str, str]]:
     """Return the verdict on each column that has one, and the reason for each that has none."""
     verdicts, problems = {}, {}
     for column in columns:
         try:
-            verdicts[column] = Verdict(column, files, spelling, asked.get(column))
+            verdicts[column] = InferredType(column, files, spelling, asked.get(column))
         except InputError as error:
             problems[column] = str(error)
     return verdicts, problems

@@ -62,7 +62,7 @@ def workers_of(client: Any) -> list[str]:
         if not client.nthreads():
             client.wait_for_workers(1, timeout=60)
     except TimeoutError:
-        raise InputError("the Dask cluster has had no worker for a minute. Start one.") from None
+        raise InputError("the Dask cluster has had no worker for a minute.", "Start one.") from None
     return sorted(client.nthreads())
 
 

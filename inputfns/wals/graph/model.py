@@ -86,11 +86,14 @@ class WALSModel:
         )
         if max(shape) > MOST_POSITIONS:
             raise InputError(
-                f"a side has at most {MOST_POSITIONS:,} positions, not {max(shape):,}. If raw ids "
-                "serve as positions, pass the table to wals_input_fn, and use its shape."
+                f"a side has at most {MOST_POSITIONS:,} positions, not {max(shape):,}.",
+                "If raw ids serve as positions, pass the table to wals_input_fn, and use its "
+                "shape.",
             )
         if (row_weights is None) != (col_weights is None):
-            raise InputError("row_weights and col_weights must both be None, or neither. Pass 1.")
+            raise InputError(
+                "row_weights and col_weights must both be None, or neither.", "Pass 1."
+            )
 
         scoped = use_scoped_vars
         rows = Side("row", shape[ROWS], dimension, num_row_shards, row_init, row_weights, scoped)
@@ -214,7 +217,7 @@ def _scalar(name: str, given: Any) -> Any:
     if not tf.is_tensor(given):
         return tf.constant(not_negative(name, given), tf.float64)
     if not given.shape.is_compatible_with([]):
-        raise InputError(f"{name} has shape {given.shape}. Give a scalar.")
+        raise InputError(f"{name} has shape {given.shape}.", "Give a scalar.")
     return tf.cast(given, tf.float64)
 
 
@@ -234,9 +237,9 @@ def _matrix(sp_input: Any) -> Any:
             "tf.sparse.from_dense and wals_input_fn make them."
         )
     if sp_input.shape.rank not in (None, 2):
-        raise InputError(f"sp_input has shape {sp_input.shape}. Give a matrix.")
+        raise InputError(f"sp_input has shape {sp_input.shape}.", "Give a matrix.")
     if not (sp_input.dtype.is_floating or sp_input.dtype.is_integer):
-        raise ArgumentTypeError(f"sp_input holds {sp_input.dtype.name}. Give real numbers.")
+        raise ArgumentTypeError(f"sp_input holds {sp_input.dtype.name}.", "Give real numbers.")
     return sp_input
 
 
@@ -247,6 +250,7 @@ def _job(placed: Any) -> str | None:
 def _require_graph() -> None:
     if tf.executing_eagerly():
         raise InputError(
-            "WALSModel builds ops for a session. Use it inside `with tf.Graph().as_default():`, "
-            "or use WALSMatrixFactorization, which needs no graph."
+            "WALSModel builds ops for a session.",
+            "Use it inside `with tf.Graph().as_default():`, or use WALSMatrixFactorization, which "
+            "needs no graph.",
         )

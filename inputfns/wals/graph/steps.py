@@ -58,12 +58,13 @@ class Steps(NamedTuple):
         rows, cols = indices.T[order]
         if len(rows) != len(values):
             raise InputError(
-                f"sp_input has {len(rows)} indices and {len(values)} values. Give one of each."
+                f"sp_input has {len(rows)} indices and {len(values)} values.", "Give one of each."
             )
         if known and self.shape != tuple(dense_shape[order]) == self.shape[::-1]:
             raise InputError(
                 f"sp_input has shape {tuple(dense_shape.tolist())}, where {self.shape[order]} is "
-                "needed. Change transpose_input."
+                "needed.",
+                "Change transpose_input.",
             )
         name = "the transpose of sp_input" if transposed else "sp_input"
         shape = (self.shape[0] if known else None, self.shape[1])
@@ -81,15 +82,15 @@ class Steps(NamedTuple):
             return factors
         if not np.isfinite(problem.gramian).all():
             raise InputError(
-                "the fixed factors hold NaN or infinity, or are too large to square. "
-                "Check row_init and col_init, and the scale of the values."
+                "the fixed factors hold NaN or infinity, or are too large to square.",
+                "Check row_init and col_init, and the scale of the values.",
             )
         solver = Solver(
             problem.fixed, problem.gramian, problem.unobserved_weight, problem.col_weights, "exact"
         )
         solver.solve(block, factors, problem.row_weights, problem.regularization)
         if not np.isfinite(factors).all():
-            raise InputError("the solution overflows float32. Scale down the values or weights.")
+            raise InputError("the solution overflows float32.", "Scale down the values or weights.")
         return factors
 
     def losses(self, factors: np.ndarray, *arrays: np.ndarray) -> list[np.float32]:

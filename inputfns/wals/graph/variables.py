@@ -199,7 +199,7 @@ def scatter(
     places, parts = [positions], [values]
     if len(shards) > 1:
         if locate is None:
-            raise InputError(f"factor has {len(shards)} shards. Pass a sharding_func.")
+            raise InputError(f"factor has {len(shards)} shards.", "Pass a sharding_func.")
         owners, within = locate(tf.convert_to_tensor(positions))
         owners = tf.cast(owners, tf.int32)
         places, parts = (tf.dynamic_partition(x, owners, len(shards)) for x in (within, values))

@@ -99,8 +99,8 @@ class GraphInput:
     def _grouped(self, value: Any, side: int, bounded: bool) -> Batch:
         if value.indices.shape[1] != 2:
             raise InputError(
-                f"{INPUTS[side]} has {value.indices.shape[1]} dimensions. Give a matrix, "
-                "with each row under its true number."
+                f"{INPUTS[side]} has {value.indices.shape[1]} dimensions.",
+                "Give a matrix, with each row under its true number.",
             )
         shape = (self._shape[side] if bounded else None, self._shape[1 - side])
         return batch_of(value.indices[:, 0], value.indices[:, 1], value.values, shape, INPUTS[side])
@@ -110,8 +110,9 @@ def _checked(features: Any) -> dict[str, Any]:
     """Return the features that WALS reads, as tensors."""
     if not isinstance(features, Mapping):
         raise InputError(
-            f"input_fn gives a {type(features).__name__}. Return a dict of sparse tensors with the "
-            f"keys {listed(INPUTS)}, or pass wals_input_fn(data, ...)."
+            f"input_fn gives a {type(features).__name__}.",
+            f"Return a dict of sparse tensors with the keys {listed(INPUTS)}, or pass "
+            "wals_input_fn(data, ...).",
         )
     tensors = {
         key: tf.compat.v1.convert_to_tensor_or_sparse_tensor(features[key])
@@ -121,7 +122,7 @@ def _checked(features: Any) -> dict[str, Any]:
     for key in INPUTS:
         if key in tensors and not isinstance(tensors[key], tf.SparseTensor):
             raise InputError(
-                f"{key} is dense. Give a tf.SparseTensor, as tf.sparse.from_dense does."
+                f"{key} is dense.", "Give a tf.SparseTensor, as tf.sparse.from_dense does."
             )
     return tensors
 
@@ -129,7 +130,8 @@ def _checked(features: Any) -> dict[str, Any]:
 def _sparse(features: Mapping[str, Any], side: int) -> Any:
     if INPUTS[side] not in features:
         raise InputError(
-            f"input_fn gives no {INPUTS[side]!r}. Return the matrix's rows under INPUT_ROWS and "
-            "those of its transpose under INPUT_COLS, or pass wals_input_fn(data, ...)."
+            f"input_fn gives no {INPUTS[side]!r}.",
+            "Return the matrix's rows under INPUT_ROWS and those of its transpose under "
+            "INPUT_COLS, or pass wals_input_fn(data, ...).",
         )
     return features[INPUTS[side]]

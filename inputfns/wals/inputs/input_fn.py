@@ -62,8 +62,8 @@ class WALSInputFn:
         """
         if self._names is not None and self._names.weight is not None:
             raise InputError(
-                f"sparse tensors cannot hold the entry weights of column {self._names.weight!r}. "
-                "Pass this input itself to WALSMatrixFactorization, or leave out weight=."
+                f"sparse tensors cannot hold the entry weights of column {self._names.weight!r}.",
+                "Pass this input itself to WALSMatrixFactorization, or leave out weight=.",
             )
         from inputfns.wals.inputs.tensors import sparse_batches
 
@@ -129,7 +129,9 @@ def wals_input_fn(
         options = {"row": row, "col": col, "value": value, "weight": weight}
         options |= {"row_ids": row_ids, "col_ids": col_ids}
         if given := [name for name, option in options.items() if option is not None]:
-            raise InputError(f"a sparse matrix keeps its own positions. Leave out {listed(given)}.")
+            raise InputError(
+                "a sparse matrix keeps its own positions.", f"Leave out {listed(given)}."
+            )
         return WALSInputFn(scipy_matrix(data, recipe), batch_size, recipe)
 
     source, names = table_of(data, row, col, value, weight, budget)
@@ -141,13 +143,14 @@ def matrix_of(input_fn: Any, name: str) -> Matrix:
     """Return the whole matrix behind the argument called `name`."""
     if not isinstance(input_fn, WALSInputFn):
         raise ArgumentTypeError(
-            f"{name} must come from wals_input_fn, but is a {type(input_fn).__name__}. "
-            f"Pass {name}=wals_input_fn(data, ...)."
+            f"{name} must come from wals_input_fn, but is a {type(input_fn).__name__}.",
+            f"Pass {name}=wals_input_fn(data, ...).",
         )
     if input_fn._matrix.shard[1] > 1:
         raise InputError(
             f"{name} holds only shard {input_fn._matrix.shard} of its matrix, and all of it is "
-            "needed here. Leave out shard=, which is for the workers of a WALSModel."
+            "needed here.",
+            "Leave out shard=, which is for the workers of a WALSModel.",
         )
     return input_fn._matrix
 

@@ -63,8 +63,9 @@ def _source_of(data: Any) -> BaseSource:
     if isinstance(data, pd.DataFrame) or hasattr(data, "__arrow_c_stream__"):
         return arrow_source(data)
     raise ArgumentTypeError(
-        f"data is a {type(data).__name__}. Give paths, a DataFrame or a list of them, Arrow data, "
-        "Shards, a SciPy sparse matrix, or an InputFn such as source_input_fn(...)."
+        f"data is a {type(data).__name__}.",
+        "Give paths, a DataFrame or a list of them, Arrow data, Shards, a SciPy sparse matrix, or "
+        "an InputFn such as source_input_fn(...).",
     )
 
 
@@ -76,8 +77,8 @@ def _files_source(paths: Paths) -> BaseSource:
             others = tuple(end for other, ends in _KINDS if other is not kind for end in ends)
             if strays := _ending_in(find_files(paths, None, endings), others):
                 raise InputError(
-                    f"{found[0].name} and {strays[0].name} are files of different kinds. "
-                    "Choose one kind with a glob, such as 'folder/*.csv'."
+                    f"{found[0].name} and {strays[0].name} are files of different kinds.",
+                    "Choose one kind with a glob, such as 'folder/*.csv'.",
                 )
             return kind(paths)
     return ParquetSource(paths)

@@ -80,8 +80,8 @@ class TensorFeed:
                     break
         if absent := np.flatnonzero((self._own[side] > 0) & ~done).tolist():
             raise InputError(
-                f"row {absent[0]} of {INPUTS[side]} came in one sweep and not in the next. "
-                "Give every row in each pass over the data."
+                f"row {absent[0]} of {INPUTS[side]} came in one sweep and not in the next.",
+                "Give every row in each pass over the data.",
             )
 
     def _note(self, side: int, batch: Batch) -> None:
@@ -103,7 +103,7 @@ class TensorFeed:
     def _check(self, side: int) -> None:
         """Raise if the two tensors cannot be one matrix and its transpose."""
         if not self._own[side].any():
-            raise InputError(f"{INPUTS[side]} has no entries. Check the data of input_fn.")
+            raise InputError(f"{INPUTS[side]} has no entries.", "Check the data of input_fn.")
         for each in (ROWS, COLS) if all(self._swept) else ():
             missing = (self._named[each] > 0) & (self._own[each] == 0)
             if missing.any():

@@ -31,16 +31,16 @@ def batch_of(
     if outside.any():
         at = int(np.argmax(outside))
         raise InputError(
-            f"{name} has an entry at ({rows[at]}, {cols[at]}), outside the shape {shape}. "
-            "Number rows and columns from 0, and check whether it should be transposed."
+            f"{name} has an entry at ({rows[at]}, {cols[at]}), outside the shape {shape}.",
+            "Number rows and columns from 0, and check whether it should be transposed.",
         )
     with np.errstate(over="ignore"):
         finite = np.isfinite(values.astype(np.float32, copy=False))
     if not finite.all():
         at = int(np.argmin(finite))
         raise InputError(
-            f"{name} is {values[at]} at ({rows[at]}, {cols[at]}), which is not a finite float32. "
-            "Drop the entry or scale it down."
+            f"{name} is {values[at]} at ({rows[at]}, {cols[at]}), which is not a finite float32.",
+            "Drop the entry or scale it down.",
         )
     codes, distinct = pd.factorize(rows)
     block = Block.from_entries((len(distinct), shape[1]), codes, cols, values)

@@ -62,7 +62,7 @@ def table_matrix(
     require_columns(source, names.read)
     count, budget = int(sum(source.piece_rows)), recipe.memory_budget
     if not count:
-        raise InputError(f"{source.name} has no rows. Give at least one entry of the matrix.")
+        raise InputError(f"{source.name} has no rows.", "Give at least one entry of the matrix.")
     client = active_client()
     if client and recipe.shard[1] == 1 and isinstance(source, ShardsSource | ParquetSource):
         # The workers will most likely build the blocks, so this process waits until it needs them.
@@ -96,8 +96,10 @@ def _sorted_sides(source: BaseSource, names: Names, ids: Ids, recipe: Recipe) ->
         # Tables of its own, so that their hash indexes go when the numbering ends.
         tables = IdTable(ids[ROWS].array), IdTable(ids[COLS].array)
         pa.default_memory_pool().release_unused()
-        for origin, batch in one_ahead(scan(source, names.read, _chunk_rows(recipe.memory_budget))):
-            yield number_batch(batch, origin, names, tables)
+        for location, batch in one_ahead(
+            scan(source, names.read, _chunk_rows(recipe.memory_budget))
+        ):
+            yield number_batch(batch, location, names, tables)
         pa.default_memory_pool().release_unused()
 
     return bucket_sort(ids, chunks(), *recipe).sides

@@ -74,9 +74,9 @@ def duplicates_error(ids: Ids, side: int, repeats: Sequence[Repeats]) -> InputEr
     _, own, other = repeats[0]
     row, col = (own, other) if side == ROWS else (other, own)
     return InputError(
-        f"the pair {(ids[ROWS].at(row), ids[COLS].at(col))} is duplicated "
-        f"(repeats in all: {sum(each.total for each in repeats):,}). "
-        "Pass duplicates='sum', 'mean' or 'last' to merge the entries of a pair."
+        f"the pair {(ids[ROWS].at(row), ids[COLS].at(col))} is duplicated (repeats in all: "
+        f"{sum(each.total for each in repeats):,}).",
+        "Pass duplicates='sum', 'mean' or 'last' to merge the entries of a pair.",
     )
 
 

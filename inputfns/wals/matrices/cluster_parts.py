@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.shards.source import ShardsSource
-from inputfns.sources.base import BaseSource, Origin
+from inputfns.sources.base import BaseSource, RowLocation
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.wals.matrices.entries import (
     COLS,
@@ -60,11 +60,11 @@ def _literal(value: Any) -> Any:
     return dask.delayed(value, traverse=False)
 
 
-def _distinct(chunk: tuple[Origin, pa.RecordBatch], names: Names) -> list[pa.Array]:
-    origin, batch = chunk
+def _distinct(chunk: tuple[RowLocation, pa.RecordBatch], names: Names) -> list[pa.Array]:
+    location, batch = chunk
     if not batch.num_rows:
         return []
-    checked_numbers(batch, origin, names)
+    checked_numbers(batch, location, names)
     found = []
     for name in (names.row, names.col):
         column = decoded(batch.column(name))
@@ -78,7 +78,9 @@ def _read(source: BaseSource, pieces: list[int], names: Names, ids: Ids) -> np.n
     return _packed(chunks, names, ids)
 
 
-def _packed(chunks: Iterable[tuple[Origin, pa.RecordBatch]], names: Names, ids: Ids) -> np.ndarray:
+def _packed(
+    chunks: Iterable[tuple[RowLocation, pa.RecordBatch]], names: Names, ids: Ids
+) -> np.ndarray:
     parts = [number_batch(batch, at, names, ids).packed() for at, batch in chunks if batch.num_rows]
     return np.concatenate([np.empty((0, 3 + (names.weight is not None)), np.int32), *parts])
 

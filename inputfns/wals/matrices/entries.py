@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.errors import InputError
-from inputfns.sources.base import BaseSource, Origin, scan
+from inputfns.sources.base import BaseSource, RowLocation, scan
 from inputfns.sources.scratch import size_of
 from inputfns.wals.matrices.block import MOST_POSITIONS
 from inputfns.wals.matrices.ids import IdCollector, IdTable, decoded, encode
@@ -58,22 +58,22 @@ class Entries(NamedTuple):
 
 
 def checked_numbers(
-    batch: pa.RecordBatch, origin: Origin, names: Names
+    batch: pa.RecordBatch, location: RowLocation, names: Names
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a batch's values and weights, or raise if any row of it is no entry."""
     for name in names.read:
-        _refuse_nulls(batch.column(name), name, origin)
+        _refuse_nulls(batch.column(name), name, location)
     values, weights = (
-        None if name is None else _numbers(batch.column(name), name, origin, signed)
+        None if name is None else _numbers(batch.column(name), name, location, signed)
         for name, signed in ((names.value, True), (names.weight, False))
     )
     return np.ones(batch.num_rows, np.float32) if values is None else values, weights
 
 
-def number_batch(batch: pa.RecordBatch, origin: Origin, names: Names, ids: Ids) -> Entries:
+def number_batch(batch: pa.RecordBatch, location: RowLocation, names: Names, ids: Ids) -> Entries:
     """Return the entries of a batch, numbered by the id tables of the whole."""
-    values, weights = checked_numbers(batch, origin, names)
-    remedy = f"{origin.name} has changed since its ids were read. Make the input again."
+    values, weights = checked_numbers(batch, location, names)
+    remedy = f"{location.name} has changed since its ids were read. Make the input again."
     side_names = names.row, names.col
     rows, cols = in_threads(
         lambda side: ids[side].number(batch.column(side_names[side]), SIDES[side], remedy),
@@ -85,8 +85,8 @@ def number_batch(batch: pa.RecordBatch, origin: Origin, names: Names, ids: Ids) 
 def collect_ids(source: BaseSource, names: Names, chunk_rows: int, most_bytes: int) -> Ids:
     """Check every row and return the id tables, holding about `most_bytes` of each id column."""
     collectors = [IdCollector(f"column {name!r}", most_bytes) for name in (names.row, names.col)]
-    for origin, batch in one_ahead(scan(source, names.read, chunk_rows)):
-        checked_numbers(batch, origin, names)
+    for location, batch in one_ahead(scan(source, names.read, chunk_rows)):
+        checked_numbers(batch, location, names)
         collectors[ROWS].add(batch.column(names.row))
         collectors[COLS].add(batch.column(names.col))
     return collectors[ROWS].table(), collectors[COLS].table()
@@ -95,8 +95,8 @@ def collect_ids(source: BaseSource, names: Names, chunk_rows: int, most_bytes: i
 def table_entries(source: BaseSource, names: Names, most_bytes: int) -> tuple[Ids, Entries] | None:
     """Read a whole source at once, or return None if its id columns are over `most_bytes`."""
     row_parts, col_parts, values, weights = [], [], [], []
-    for origin, batch in scan(source, names.read):
-        its_values, its_weights = checked_numbers(batch, origin, names)
+    for location, batch in scan(source, names.read):
+        its_values, its_weights = checked_numbers(batch, location, names)
         row_parts.append(batch.column(names.row))
         col_parts.append(batch.column(names.col))
         most_bytes -= size_of(row_parts[-1]) + size_of(col_parts[-1])
@@ -117,13 +117,14 @@ def scipy_entries(matrix: Any) -> tuple[Ids, Entries]:
     """Read a SciPy sparse matrix's stored entries, stored zeros too."""
     if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
         raise InputError(
-            f"the sparse matrix has shape {matrix.shape} and holds {matrix.dtype}. "
-            "Give one of real numbers, in two dimensions."
+            f"the sparse matrix has shape {matrix.shape} and holds {matrix.dtype}.",
+            "Give one of real numbers, in two dimensions.",
         )
     if not 0 < min(matrix.shape) <= max(matrix.shape) <= MOST_POSITIONS:
         raise InputError(
             f"the sparse matrix has shape {matrix.shape}, but a side must have 1 to "
-            f"{MOST_POSITIONS:,} positions. If they are raw ids, pass a table of them instead."
+            f"{MOST_POSITIONS:,} positions.",
+            "If they are raw ids, pass a table of them instead.",
         )
     require_room(
         sum(map(int, matrix.shape)) * _POSITION_BYTES,
@@ -139,26 +140,27 @@ def scipy_entries(matrix: Any) -> tuple[Ids, Entries]:
     return (row_ids, col_ids), Entries(rows, cols, values, None)
 
 
-def _refuse_nulls(array: pa.Array, name: str, origin: Origin) -> None:
+def _refuse_nulls(array: pa.Array, name: str, location: RowLocation) -> None:
     if pa.types.is_dictionary(array.type) and array.dictionary.null_count:
         array = decoded(array)
     if array.null_count or pa.types.is_floating(array.type):
         first = pc.is_null(array, nan_is_null=True).index(True).as_py()
         if first >= 0:
             raise InputError(
-                f"column {name!r} is null or NaN at {origin.at(first)}. Drop or fill such rows."
+                f"column {name!r} is null or NaN at {location.at(first)}.",
+                "Drop or fill such rows.",
             )
 
 
-def _numbers(array: pa.Array, name: str, origin: Origin, signed: bool) -> np.ndarray:
+def _numbers(array: pa.Array, name: str, location: RowLocation, signed: bool) -> np.ndarray:
     array = decoded(array)
     if not any(test(array.type) for test in _NUMERIC):
-        raise InputError(f"column {name!r} holds {array.type}. Convert it to numbers.")
-    numbers = _finite(array.to_numpy(zero_copy_only=False), f"column {name!r}", origin.at)
+        raise InputError(f"column {name!r} holds {array.type}.", "Convert it to numbers.")
+    numbers = _finite(array.to_numpy(zero_copy_only=False), f"column {name!r}", location.at)
     if not signed and (numbers < 0).any():
         first = int(np.argmax(numbers < 0))
         raise InputError(
-            f"column {name!r} has the negative weight {numbers[first]} at {origin.at(first)}. "
+            f"column {name!r} has the negative weight {numbers[first]} at {location.at(first)}. "
             "Weights must be 0 or more."
         )
     return numbers
@@ -171,7 +173,7 @@ def _finite(numbers: np.ndarray, what: str, place: Callable[[int], str]) -> np.n
     if not finite.all():
         first = int(np.argmin(finite))
         raise InputError(
-            f"{what} is {numbers[first]} at {place(first)}, which is not a finite float32. "
-            "Drop the entry or scale it down."
+            f"{what} is {numbers[first]} at {place(first)}, which is not a finite float32.",
+            "Drop the entry or scale it down.",
         )
     return narrow

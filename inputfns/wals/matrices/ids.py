@@ -37,10 +37,10 @@ class IdTable:
         except (pa.ArrowException, OverflowError) as error:
             raise InputError(f"{name} must hold ids of one type: {error}.") from None
         if array.null_count or not len(array):
-            raise InputError(f"{name} is empty or holds a null. Give an id for each position.")
+            raise InputError(f"{name} is empty or holds a null.", "Give an id for each position.")
         table, _ = encode(pa.chunked_array(array if hasattr(array, "chunks") else [array]), name)
         if len(table) < len(array):
-            raise InputError(f"{name} repeats an id. Give each id once.")
+            raise InputError(f"{name} repeats an id.", "Give each id once.")
         return table
 
     @functools.cached_property
@@ -67,7 +67,7 @@ class IdTable:
             known = listed(self.index[:3].tolist())
             if ids.inferred_type != self.index[:1].inferred_type:
                 remedy = f"They are of type {self.index[:1].inferred_type}: convert yours. {remedy}"
-            raise InputError(f"unknown {side} id {unknown}; the known ids begin {known}. {remedy}")
+            raise InputError(f"unknown {side} id {unknown}; the known ids begin {known}.", remedy)
         return positions
 
     def number(self, column: pa.Array, side: str, remedy: str) -> np.ndarray:
@@ -93,7 +93,7 @@ class IdTable:
         kinds = [table.index[:1].inferred_type for table in (self, other)]
         if len(set(kinds)) > 1 and set(kinds) != {"integer", "floating"}:
             raise InputError(
-                f"{name} are {kinds[1]}, but the model's are {kinds[0]}. Convert them."
+                f"{name} are {kinds[1]}, but the model's are {kinds[0]}.", "Convert them."
             )
 
 
@@ -136,7 +136,7 @@ def as_index(ids: Any, name: str) -> pd.Index:
     if isinstance(ids, pa.Array | pa.ChunkedArray):
         ids = ids.to_pandas()
     if not pd.api.types.is_list_like(ids) or getattr(ids, "ndim", 1) != 1:
-        raise ArgumentTypeError(f"{name} must be a flat list of ids. For one id, pass [id].")
+        raise ArgumentTypeError(f"{name} must be a flat list of ids.", "For one id, pass [id].")
     index = pd.Index(ids, tupleize_cols=False)
     return pd.Index(np.asarray(index)) if isinstance(index, pd.CategoricalIndex) else index
 
@@ -169,7 +169,7 @@ def encode(column: pa.ChunkedArray, name: str) -> tuple[IdTable, np.ndarray]:
         order = pc.sort_indices(distinct)
     except pa.ArrowNotImplementedError:
         raise InputError(
-            f"{name} holds {kind}, which cannot be sorted as ids. Convert it to text or numbers."
+            f"{name} holds {kind}, which cannot be sorted as ids.", "Convert it to text or numbers."
         ) from None
     rank = np.empty(len(order), np.int32)
     rank[order.to_numpy()] = np.arange(len(order))

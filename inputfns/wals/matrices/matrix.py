@@ -9,10 +9,7 @@ import numpy as np
 
 from inputfns.wals.matrices.block import Block
 from inputfns.wals.matrices.disk import StoredBlock
-from inputfns.wals.matrices.entries import COLS as COLS
-from inputfns.wals.matrices.entries import ROWS as ROWS
-from inputfns.wals.matrices.entries import SIDES as SIDES
-from inputfns.wals.matrices.entries import Ids
+from inputfns.wals.matrices.entries import COLS as COLS, ROWS as ROWS, SIDES as SIDES, Ids
 
 Held = tuple[slice, Block | StoredBlock]
 

@@ -83,7 +83,7 @@ class Assessor:
                     break
         *_, stored, entries = sum((sums for _, sums in batches), np.zeros(6))
         if not entries:
-            raise InputError("input_fn gave no entry to evaluate. Check its data and filters.")
+            raise InputError("input_fn gave no entry to evaluate.", "Check its data and filters.")
         losses = []
         for side, sums in batches:
             error, own, weight = sums[1:4] * len(factors[side]) / sums[0]

@@ -47,8 +47,8 @@ class Recommender(abc.ABC):
         cols = state.positions(COLS, as_index(col_ids, "col_ids"))
         if len(rows) != len(cols):
             raise InputError(
-                f"score got {len(rows):,} row ids and {len(cols):,} col ids. "
-                "Give one of each for every pair."
+                f"score got {len(rows):,} row ids and {len(cols):,} col ids.",
+                "Give one of each for every pair.",
             )
         return pair_scores(state.factors, rows, cols)
 
@@ -125,7 +125,9 @@ class Recommender(abc.ABC):
         skip = one_of("unknown", unknown, ("miss", "skip")) == "skip"
         held, seen = Matched(test, "test", state.ids), self._excluded(exclude)
         if test is exclude:
-            raise InputError("exclude is test, so nothing could be found. Pass the training input.")
+            raise InputError(
+                "exclude is test, so nothing could be found.", "Pass the training input."
+            )
         return judge(held, lambda rows: self._top(rows, k, seen)[0], k, skip)
 
     def export_saved_model(
@@ -167,7 +169,7 @@ class Recommender(abc.ABC):
     def _history_weights(self, ids: pd.Index, given: Any) -> Weights:
         if given is not None:
             if not self._objective.weighs_entries:
-                raise InputError("this model gives entries no weights. Leave out row_weights.")
+                raise InputError("this model gives entries no weights.", "Leave out row_weights.")
             return checked_weights("row_weights", given, len(ids))
         own = self._objective.weights[ROWS]
         if not isinstance(own, np.ndarray):

@@ -56,7 +56,7 @@ def side_weights(
     if row_weights is None and col_weights is None:
         return 0.0, 0.0
     if row_weights is None or col_weights is None:
-        raise InputError("row_weights and col_weights must both be None, or neither. Pass 1.")
+        raise InputError("row_weights and col_weights must both be None, or neither.", "Pass 1.")
     rows = checked_weights("row_weights", row_weights, shape[0])
     return rows, checked_weights("col_weights", col_weights, shape[1])
 
@@ -76,7 +76,7 @@ def checked_weights(name: str, weights: Any, count: int) -> Weights:
         return not_negative(name, weights)
     joined = _joined(name, weights, (count,))
     if joined.min(initial=0) < 0:
-        raise InputError(f"{name} has a negative weight at {joined.argmin()}. Give 0 or more.")
+        raise InputError(f"{name} has a negative weight at {joined.argmin()}.", "Give 0 or more.")
     return joined
 
 
@@ -84,8 +84,8 @@ def _joined(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
     """Return a float32 copy of an array, or of a list of its shards."""
     if isinstance(given, pd.Series | pd.DataFrame) and not given.index.is_monotonic_increasing:
         raise InputError(
-            f"{name} is read in the sorted order of the ids, but its index is not sorted. If that "
-            f"holds the ids, pass {name}.sort_index(). Otherwise pass {name}.to_numpy()."
+            f"{name} is read in the sorted order of the ids, but its index is not sorted.",
+            f"If that holds the ids, pass {name}.sort_index(). Otherwise pass {name}.to_numpy().",
         )
     try:
         sharded = isinstance(given, list | tuple) and given and np.ndim(given[0]) == len(shape)
@@ -99,5 +99,5 @@ def _joined(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
     if array.shape != shape:
         raise InputError(f"{name} has shape {array.shape}, but the model needs {shape}.")
     if not np.isfinite(array).all():
-        raise InputError(f"{name} holds NaN or infinity. Give finite numbers.")
+        raise InputError(f"{name} holds NaN or infinity.", "Give finite numbers.")
     return np.ascontiguousarray(array)

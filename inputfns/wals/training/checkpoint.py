@@ -78,16 +78,16 @@ def claimed(model_dir: str | None) -> Iterator[None]:
     try:
         os.makedirs(model_dir, exist_ok=True)
     except OSError as error:
-        raise InputError(f"model_dir cannot be made: {error}. Choose another folder.") from None
+        raise InputError(f"model_dir cannot be made: {error}.", "Choose another folder.") from None
     if not os.access(model_dir, os.W_OK):
-        raise InputError(f"model_dir {model_dir} cannot be written. Choose another folder.")
+        raise InputError(f"model_dir {model_dir} cannot be written.", "Choose another folder.")
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(locked(model_dir))
         except Busy:
             raise InputError(
-                f"another fit is training in {model_dir}, and one would overwrite the other. "
-                "Wait for it to end, or choose another model_dir."
+                f"another fit is training in {model_dir}, and one would overwrite the other.",
+                "Wait for it to end, or choose another model_dir.",
             ) from None
         for draft in Path(model_dir).glob(f".{_FILE}.*.tmp"):  # Left by a killed process.
             draft.unlink(missing_ok=True)
@@ -127,7 +127,8 @@ def save(model_dir: str, checkpoint: Checkpoint) -> None:
     except OSError as error:
         raise StorageError(
             f"cannot save the model in {model_dir}: {error.strerror or error}. It is kept in "
-            "memory, and any earlier checkpoint is whole. Free some space, and call fit again."
+            "memory, and any earlier checkpoint is whole.",
+            "Free some space, and call fit again.",
         ) from error
     finally:
         draft.unlink(missing_ok=True)
@@ -151,10 +152,12 @@ def restore(model_dir: str) -> Checkpoint | None:
             raise
         except Exception as error:  # zipfile, NumPy and Arrow each have their own, and many.
             raise InputError(
-                f"{path} is damaged or is not a WALS checkpoint ({error}). "
-                "Restore it from a copy, or choose another model_dir."
+                f"{path} is damaged or is not a WALS checkpoint ({error}).",
+                "Restore it from a copy, or choose another model_dir.",
             ) from error
-    raise InputError(f"{path} has format version {header['version']}. Upgrade inputfns to read it.")
+    raise InputError(
+        f"{path} has format version {header['version']}.", "Upgrade inputfns to read it."
+    )
 
 
 def _refuse_contrib(model_dir: str) -> None:
@@ -163,8 +166,9 @@ def _refuse_contrib(model_dir: str) -> None:
         if index.is_file() and b"_factors_shard_0" in index.read_bytes():
             raise InputError(
                 f"{model_dir} holds a TensorFlow checkpoint of WALS factors, which this estimator "
-                "does not resume. Read them with tf.train.load_checkpoint, pass them as row_init "
-                "and col_init, and choose a new model_dir."
+                "does not resume.",
+                "Read them with tf.train.load_checkpoint, pass them as row_init and col_init, and "
+                "choose a new model_dir.",
             )
 
 

@@ -65,6 +65,6 @@ def require_finite(sums: np.ndarray | Totals, side: int) -> None:
     """Raise unless these sums over a side's factors are finite."""
     if not np.isfinite(sums).all():
         raise InputError(
-            f"the {SIDES[side]} factors overflowed float32. "
-            "Scale down the values and weights, or raise regularization_coeff."
+            f"the {SIDES[side]} factors overflowed float32.",
+            "Scale down the values and weights, or raise regularization_coeff.",
         )

@@ -11,7 +11,7 @@ import pytest
 
 import inputfns as ifn
 from inputfns.pipeline.base import Run
-from tests.support import rows, write
+from tests.helpers import rows, write
 
 ROWS = 30_000
 IDS = np.arange(ROWS)
@@ -38,8 +38,8 @@ def check(fn, words=WORDS):
 
 
 def coded_in_blocks(fn, name):
-    place = [leaf.name for leaf in fn._feed.leaves].index(name)
-    blocks = fn._feed.blocks(Run(), 0, threading.Event())
+    place = [field.name for field in fn._pipeline.fields].index(name)
+    blocks = fn._pipeline.blocks(Run(), 0, threading.Event())
     return {isinstance(block.columns[place], pa.DictionaryArray) for block in blocks}
 
 

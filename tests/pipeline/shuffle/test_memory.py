@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pytest
 
-from tests.support import run_python, write
+from tests.helpers import run_python, write
 
 BUDGET, ALLOCATOR = 64, 60  # MiB; see "Memory" in docs/guarantees.md
 SHORT, LONG, LONG_BYTES = 50_000, 8000, 50_000

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 import inputfns as ifn
 from inputfns.pipeline.base import Run
-from tests.support import feed_batches, write
+from tests.helpers import pipeline_batches, write
 
 ROWS = 1_000_000
 A_FIFTH = ROWS * 16 // 5
@@ -27,7 +27,7 @@ def labelled(start, stop):
 def classes_in_a_batch(path, rows=ROWS, **options):
     """The first column numbers the rows, and the last is the class."""
     fn = ifn.parquet_input_fn(path, batch_size=1000, shuffle=True, **options)
-    found = feed_batches(fn._feed)
+    found = pipeline_batches(fn._pipeline)
     assert np.array_equal(np.sort(np.concatenate([ids for ids, _ in found])), np.arange(rows))
     return np.mean([len(np.unique(labels)) for _, labels in found])
 
@@ -101,17 +101,17 @@ def test_a_file_has_one_order_wherever_it_is_stored(tmp_path):
     for disk_budget in 0, 1 << 30:
         options = {"shuffle": True, "memory_budget": 24 << 20, "disk_budget": disk_budget}
         here, there = (
-            ifn.parquet_input_fn(str(path), filesystem=system, batch_size=1000, **options)._feed
+            ifn.parquet_input_fn(str(path), filesystem=system, batch_size=1000, **options)._pipeline
             for system in (None, remote)
         )
         assert here.order_record(Run()) == there.order_record(Run())
-        assert np.array_equal(feed_batches(here)[0][0], feed_batches(there)[0][0])
+        assert np.array_equal(pipeline_batches(here)[0][0], pipeline_batches(there)[0][0])
 
 
 def test_data_that_fits_the_budget_gets_a_full_permutation(tmp_path):
     path = write(tmp_path / "t.parquet", labelled(0, ROWS), 10_000)
     fn = ifn.parquet_input_fn(path, batch_size=1000, shuffle=True, memory_budget=ROWS * 16)
-    order = np.concatenate([ids for ids, _ in feed_batches(fn._feed)])
+    order = np.concatenate([ids for ids, _ in pipeline_batches(fn._pipeline)])
     # Where a row lands is independent of where it lay: 10,000 cells that expect 100 rows each.
     cells = np.bincount(order // 10_000 * 100 + np.arange(ROWS) // 10_000, minlength=10_000)
     chi_square = np.sum((cells - 100) ** 2 / 100)
@@ -145,4 +145,4 @@ def test_one_large_example_does_not_shrink_a_generators_pool():
     )
     assert "3,000 rows being held back" in fn.describe().details["Order"]
     assert np.ptp(next(iter(fn()))["id"]) > 5000
-    assert fn._feed.held_back(Run(mixing=())) == 8  # for a run that version 1 recorded
+    assert fn._pipeline.held_back(Run(mixing=())) == 8  # for a run that version 1 recorded

@@ -13,15 +13,14 @@ from unittest import mock
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import inputfns as ifn
 from inputfns.pipeline.base import Run
 from inputfns.pipeline.shuffle import sizing, stream
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.support.spill import SpillFile
-from tests.support import batches, feed_batches, open_scratch, run_python, scratch_bytes, write
+from tests.helpers import batches, open_scratch, pipeline_batches, run_python, scratch_bytes, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:cannot hold decoded rows")
 
@@ -41,8 +40,8 @@ def cells_of(row):
 def delivered(fn, **run):
     """Return each batch's row numbers, having checked every other value against them."""
     result = []
-    for block in fn._feed.blocks(Run(**run), 0, threading.Event()):
-        names = [leaf.name for leaf in fn._feed.leaves]
+    for block in fn._pipeline.blocks(Run(**run), 0, threading.Event()):
+        names = [field.name for field in fn._pipeline.fields]
         found = dict(zip(names, (each.tolist() for each in block.columns), strict=True))
         expected = [cells_of(row) for row in found["id"]]
         assert found["kind"] == [(each["kind"] or "?").encode() for each in expected]
@@ -153,8 +152,8 @@ def test_a_generator_keeps_its_order_when_large_rows_go_to_disk(rows, capacity, 
     assert sorted(row for batch in expected for row in batch) == list(range(1, rows + 1))
     real = stream._Overflow.__init__
 
-    def cramped(overflow, leaves, options):
-        real(overflow, leaves, options.replace(memory_budget=2000, disk_budget=disk_budget))
+    def cramped(overflow, fields, options):
+        real(overflow, fields, options.replace(memory_budget=2000, disk_budget=disk_budget))
 
     with without_least_limit(), mock.patch.object(stream._Overflow, "__init__", cramped):
         assert delivered(fn) == expected
@@ -172,7 +171,7 @@ def sorted_files(tmp_path):
 
 
 def order_of(fn):
-    return np.concatenate([ids for ids, _ in feed_batches(fn._feed)]).tolist()
+    return np.concatenate([ids for ids, _ in pipeline_batches(fn._pipeline)]).tolist()
 
 
 def test_each_row_group_is_decoded_once(sorted_files):
@@ -232,7 +231,7 @@ def test_scratch_space_stays_within_its_budget_and_goes_with_the_pass(tmp_path, 
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     budgets = {"memory_budget": 4 << 20, "disk_budget": 16 << 20}  # the data takes 39 MB
     fn = ifn.parquet_input_fn(tmp_path / "data", batch_size=1000, shuffle=True, **budgets)
-    blocks = fn.replace(num_epochs=2)._feed.blocks(Run(), 0, threading.Event())
+    blocks = fn.replace(num_epochs=2)._pipeline.blocks(Run(), 0, threading.Event())
     assert 4 << 20 < max(scratch_bytes(scratch) for _ in blocks) <= 16 << 20
     assert not open_scratch(scratch)
 
@@ -242,6 +241,6 @@ def test_a_null_in_a_spilled_row_is_named_by_its_place(tmp_path):
     lists[43_210] = [None]
     path = write(tmp_path / "t.parquet", {"id": range(50_000), "list": lists})
     fn = ifn.parquet_input_fn(path, shuffle=True, memory_budget=1 << 16)
-    assert fn._feed.sizes(Run()).spills
+    assert fn._pipeline.sizes(Run()).spills
     with pytest.raises(ifn.InputError, match=r"'list' is null at row 43,210 of .*t\.parquet"):
         batches(fn())

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 
 from inputfns.pipeline.columns import ops as ops
-from inputfns.pipeline.columns.fields import leaves_of
+from inputfns.pipeline.columns.fields import fields_of
 from inputfns.pipeline.order.permutations import Permutation
 from inputfns.pipeline.shuffle.sizing import ColumnGroup
 from inputfns.pipeline.shuffle.spilling import RowCache
@@ -22,13 +22,13 @@ COLUMNS = [
 
 
 def leaves_for(column):
-    return leaves_of(pa.schema({"id": pa.int64(), "cells": column.type}), {}, {})
+    return fields_of(pa.schema({"id": pa.int64(), "cells": column.type}), {}, {})
 
 
 def filled(column, order=None, spent=None):
     """The parts come out of turn."""
     group = ColumnGroup([0, 1], leaves_for(column), 1)
-    window = Window(group.leaves, {}, 5, PLENTY, order, spent)
+    window = Window(group.fields, {}, 5, PLENTY, order, spent)
     for start, stop in (3, 5), (1, 3), (0, 1):
         window.put(group, start, [np.arange(start, stop), column[start:stop]])
     window.finish(group)

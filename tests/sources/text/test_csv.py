@@ -12,8 +12,7 @@ from datetime import datetime
 import fsspec
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from inputfns import InputError
 from inputfns.sources.text import decoding
@@ -257,8 +256,8 @@ def test_a_late_decimal_and_quoted_line_breaks_in_a_big_file(tmp_path):
     assert values(source) == {"n": [*range(count), 0.5], "t": ["a\nb"] * count + ["c"]}
     assert len(source.piece_rows) > 4
     assert len(pickle.dumps(source)) < 2000
-    origin, _ = next(source.read(1, ["n"], 7, 100))
-    assert origin.rows[0] == source.piece_rows[0] + 7
+    location, _ = next(source.read(1, ["n"], 7, 100))
+    assert location.rows[0] == source.piece_rows[0] + 7
 
 
 @settings(max_examples=20)

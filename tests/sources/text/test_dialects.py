@@ -8,8 +8,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import inputfns as ifn
 from inputfns.shards import read_csv, read_json
@@ -19,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning:inputfns")
 
 
 def as_input(path, **options):
-    columns = values(ifn.csv_input_fn(path, **options)._feed.source)
+    columns = values(ifn.csv_input_fn(path, **options)._pipeline.source)
     return [list(row) for row in zip(*columns.values(), strict=True)]
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import inputfns as ifn
-from tests.support import ROOT, run_python
+from tests.helpers import ROOT, run_python
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import tensorflow as tf
 import inputfns as ifn
 from inputfns.wals.graph import steps
 from tests.estimator.cluster_support import free_cluster
-from tests.support import ROOT
+from tests.helpers import ROOT
 from tests.wals import plain
 from tests.wals.model_support import (
     CASES,

@@ -11,7 +11,7 @@ import scipy.sparse
 
 import inputfns as ifn
 from inputfns.wals.inputs.input_fn import matrix_of
-from tests.support import open_scratch
+from tests.helpers import open_scratch
 from tests.wals.inputs.test_input_fn import COLS, ROWS, SMALL, triples
 from tests.wals.plain import assert_peak_below, factors, fit, ratings, read
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 import inputfns as ifn
 from inputfns.wals.serving import saved_model
-from tests.support import run_python
+from tests.helpers import run_python
 from tests.wals.plain import fit, ratings, read
 
 

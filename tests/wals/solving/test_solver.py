@@ -6,8 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numba
 import numpy as np
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from inputfns.wals.matrices.block import Block
 from inputfns.wals.solving.solver import Solver, gramian

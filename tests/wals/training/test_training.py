@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import inputfns as ifn
 from inputfns.wals.training import checkpoint, sweeping
-from tests.support import ROOT
+from tests.helpers import ROOT
 from tests.wals.plain import factors, fit, ratings, read
 
 WALS = ifn.WALSMatrixFactorization

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from tests.support import batches, ids, rows, run_python, write
+from tests.helpers import batches, ids, rows, run_python, write
 
 
 @pytest.fixture

@@ -1,11 +1,10 @@
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from inputfns.pipeline.order.permutations import (
+    EpochWindows,
     Permutation,
-    Route,
     Slices,
     Windowing,
     scattered,
@@ -45,8 +44,8 @@ def test_the_order_is_pinned_since_checkpoints_resume_into_it():
     assert Permutation(8, (0, 0, 0)).between(0, 8).tolist() == [0, 4, 7, 1, 5, 6, 3, 2]
     assert Permutation(10**6, (0, 0, 0)).between(0, 4).tolist() == [335874, 647781, 841687, 449074]
     assert window_order(10**6, (0, 0, 0)).between(0, 4).tolist() == [895697, 799420, 679778, 630022]
-    route = Route(Slices.whole([10] * 6), range(60), Windowing(9, 3), (0, 0, 0))
-    assert route.window(1).table.tolist() == [[2, 6, 9], [4, 6, 9], [0, 6, 9]]
+    epoch = EpochWindows(Slices.whole([10] * 6), range(60), Windowing(9, 3), (0, 0, 0))
+    assert epoch.window(1).table.tolist() == [[2, 6, 9], [4, 6, 9], [0, 6, 9]]
 
 
 def test_neighbours_in_a_scattered_order_cover_the_range():
@@ -66,8 +65,8 @@ def test_the_windows_of_all_lanes_hold_each_row_once(pieces, window_rows, tracks
     seen = []
     for share in np.array_split(np.arange(sum(pieces)), lanes):
         share = range(share[0], share[-1] + 1) if len(share) else range(0)
-        route = Route(Slices.whole(pieces), share, Windowing(window_rows, tracks), (5,))
-        for window in map(route.window, range(route.windows)):
+        epoch = EpochWindows(Slices.whole(pieces), share, Windowing(window_rows, tracks), (5,))
+        for window in map(epoch.window, range(epoch.count)):
             assert 0 < window.rows <= window_rows
             seen += [(piece, row) for piece, start, stop in window for row in range(start, stop)]
     assert sorted(seen) == [(p, row) for p, rows in enumerate(pieces) for row in range(rows)]
@@ -75,8 +74,10 @@ def test_the_windows_of_all_lanes_hold_each_row_once(pieces, window_rows, tracks
 
 @given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.integers(1, 40), st.integers(1, 8))
 def test_the_later_slices_of_a_piece_are_those_of_the_later_windows(pieces, window_rows, tracks):
-    route = Route(Slices.whole(pieces), range(sum(pieces)), Windowing(window_rows, tracks), (5,))
-    windows = [list(route.window(number)) for number in range(route.windows)]
-    for number in range(route.windows):
-        found = [each for at in range(len(pieces)) for each in route.slices_after(number, at)]
+    epoch = EpochWindows(
+        Slices.whole(pieces), range(sum(pieces)), Windowing(window_rows, tracks), (5,)
+    )
+    windows = [list(epoch.window(number)) for number in range(epoch.count)]
+    for number in range(epoch.count):
+        found = [each for at in range(len(pieces)) for each in epoch.slices_after(number, at)]
         assert sorted(found) == sorted(each for window in windows[number + 1 :] for each in window)

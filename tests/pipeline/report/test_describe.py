@@ -5,11 +5,10 @@ from xml.etree import ElementTree
 import numpy as np
 import pyarrow as pa
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 
 import inputfns as ifn
-from tests.support import batches, ids, write
+from tests.helpers import batches, ids, write
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import inputfns as ifn
-from tests.support import rows, run_python, write
+from tests.helpers import rows, run_python, write
 from tests.tables import values_of
 
 
@@ -46,8 +46,8 @@ def test_polars_categories(kind):
 )
 def test_a_stream_reads_like_its_table(column):
     table = pa.table({"c": column})
-    from_stream = values_of(ifn.arrow_input_fn(table.to_reader())._feed)
-    assert from_stream == values_of(ifn.arrow_input_fn(table)._feed)
+    from_stream = values_of(ifn.arrow_input_fn(table.to_reader())._pipeline)
+    assert from_stream == values_of(ifn.arrow_input_fn(table)._pipeline)
 
 
 def test_a_period_is_its_start_also_in_a_process_that_made_none(tmp_path):

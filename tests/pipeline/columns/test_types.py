@@ -6,13 +6,12 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import tensorflow as tf
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 import inputfns as ifn
 from inputfns.sources.schemas import MAX_COLUMNS, MAX_NESTING
-from tests.support import plain, rows, write
-from tests.tables import by_leaf, expected, feed_of, fills_for, read
+from tests.helpers import plain, rows, write
+from tests.tables import by_leaf, expected, fills_for, pipeline_of, read
 
 
 def whole(bits, signed=True):
@@ -250,7 +249,7 @@ def test_a_cast_that_would_spoil_a_value_names_its_row(values, dtype):
 )
 def test_bad_dtypes(dtypes, message):
     with pytest.raises(ifn.InputError, match=message):
-        feed_of({"price": [[1.0]]}, dtypes=dtypes)
+        pipeline_of({"price": [[1.0]]}, dtypes=dtypes)
 
 
 def nested(depth):
@@ -266,7 +265,7 @@ def test_the_nesting_limit(tmp_path):
     assert read(path, columns=["ok"]) == read({"ok": [deepest]}) == {"ok": [deepest]}
     for data in (path, {"deep": [nested(100_000)]}):
         with pytest.raises(ifn.InputError, match=r"'deep'.* nested more than 32 deep"):
-            feed_of(data)
+            pipeline_of(data)
 
 
 def test_the_column_limit(tmp_path):
@@ -275,4 +274,4 @@ def test_the_column_limit(tmp_path):
     path = write(tmp_path / "t.parquet", {"s": wide}, store_schema=False, use_dictionary=False)
     for data in (path, dict.fromkeys(names, column)):
         with pytest.raises(ifn.InputError, match="50,001 columns, and the limit is 50,000"):
-            feed_of(data)
+            pipeline_of(data)

@@ -10,7 +10,7 @@ import tensorflow as tf
 import inputfns as ifn
 from tests.estimator import cluster_support
 from tests.estimator.cluster_support import BATCH, ROWS, await_server, free_cluster, tf_config
-from tests.support import quiet_env
+from tests.helpers import quiet_env
 
 pytestmark = pytest.mark.slow
 

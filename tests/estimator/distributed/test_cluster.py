@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.estimator.distributed.membership import Roll
+from inputfns.estimator.distributed.membership import Membership
 from tests.estimator.cluster_support import (
     BATCH,
     ROWS,
@@ -138,7 +138,7 @@ def test_a_failed_chief_ends_endless_training_for_all(tmp_path):
 def test_a_process_that_stood_still_takes_nobody_for_silent_until_it_has_looked():
     cluster = free_cluster(chief=1, ps=1)
     server = tf.distribute.Server(cluster, "ps", 0)
-    roll = Roll(config_of(cluster, "ps"), "table", timeout=60)
+    roll = Membership(config_of(cluster, "ps"), "table", timeout=60)
     roll.timeout = 0
     roll.board.write({"chief 0/beat": 1})
     roll.read()

@@ -1,8 +1,7 @@
 from collections import Counter
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from inputfns import InputError
 from inputfns.pipeline.order.plan import Plan
@@ -31,10 +30,10 @@ def steps_of(plan, worker, start=0):
         [
             (span.epoch, place)
             for lane in plan.lanes_of(worker)
-            for span in plan.spans(lane, stride)
+            for span in plan.spans(lane, step_range)
             for place in plan.share(lane, span.epoch)[span.start : span.stop]
         ]
-        for stride in plan.strides(start, 1)
+        for step_range in plan.step_ranges(start, 1)
     ]
 
 
@@ -73,11 +72,11 @@ def test_each_row_once_in_equal_steps_or_an_error_that_cannot_be_avoided(given):
 def test_long_strides_cover_the_same_positions_as_single_steps(given, data):
     plan = Plan(**given)
     start = data.draw(st.integers(0, plan.total_steps))
-    singles = iter(plan.strides(start, 1))
-    for stride in plan.strides(start, data.draw(st.integers(2, 50))):
-        parts = [next(singles) for _ in range(stride.steps)]
-        assert (parts[0].start, parts[-1].stop) == (stride.start, stride.stop)
-        assert stride.steps == 1 or {p.stop - p.start for p in parts} == {plan.global_batch}
+    singles = iter(plan.step_ranges(start, 1))
+    for step_range in plan.step_ranges(start, data.draw(st.integers(2, 50))):
+        parts = [next(singles) for _ in range(step_range.steps)]
+        assert (parts[0].start, parts[-1].stop) == (step_range.start, step_range.stop)
+        assert step_range.steps == 1 or {p.stop - p.start for p in parts} == {plan.global_batch}
     assert next(singles, None) is None
 
 
@@ -90,4 +89,4 @@ def test_lanes_must_fit_workers_and_batch():
 def test_no_rows_for_ever_is_an_error_and_no_rows_once_is_empty():
     with pytest.raises(InputError, match="no rows"):
         Plan(0, 4, "keep", None, 1, 1, 1)
-    assert list(Plan(0, 4, "carry", 2, 1, 1, 1).strides(0, 8)) == []
+    assert list(Plan(0, 4, "carry", 2, 1, 1, 1).step_ranges(0, 8)) == []

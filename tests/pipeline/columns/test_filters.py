@@ -9,8 +9,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import inputfns as ifn
-from tests.support import rows, write
-from tests.tables import feed_of, read, values_of
+from tests.helpers import rows, write
+from tests.tables import pipeline_of, read, values_of
 
 
 @pytest.fixture(scope="module")
@@ -47,18 +47,18 @@ def sales(tmp_path_factory):
 )
 def test_the_rows_are_pyarrows(sales, filters):
     wanted = pq.read_table(sales, filters=filters)["id"].to_pylist()
-    feed = feed_of(sales, columns=["id"], filters=filters)
-    assert (feed.num_rows, values_of(feed)["id"]) == (len(wanted), wanted)
+    pipeline = pipeline_of(sales, columns=["id"], filters=filters)
+    assert (pipeline.num_rows, values_of(pipeline)["id"]) == (len(wanted), wanted)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_filtered_rows_shard_resume_and_pickle(sales, shuffle):
     filters = (pc.field("year") == 2021) & (pc.field("id") != 12)
-    feed = feed_of(sales, filters=filters, nulls="drop", batch_size=2, shuffle=shuffle)
-    shards = [values_of(feed, worker=worker, workers=2)["id"] for worker in (0, 1)]
+    pipeline = pipeline_of(sales, filters=filters, nulls="drop", batch_size=2, shuffle=shuffle)
+    shards = [values_of(pipeline, worker=worker, workers=2)["id"] for worker in (0, 1)]
     assert list(map(len, shards)) == [4, 4]
     assert sorted(shards[0] + shards[1]) == [10, 11, 13, 15, 16, 17, 18, 19]
-    whole, copy = values_of(feed)["id"], pickle.loads(pickle.dumps(feed))
+    whole, copy = values_of(pipeline)["id"], pickle.loads(pickle.dumps(pipeline))
     for step in range(4):
         assert values_of(copy, start_step=step)["id"] == whole[2 * step :]
 
@@ -95,7 +95,7 @@ def test_an_error_counts_rows_as_the_file_does(sales):
 )
 def test_bad_filters(sales, filters, message):
     with pytest.raises(ifn.InputError, match=message):
-        feed_of(sales, filters=filters)
+        pipeline_of(sales, filters=filters)
 
 
 def test_columns_that_arrow_cannot_select_from():

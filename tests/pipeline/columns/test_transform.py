@@ -6,8 +6,8 @@ import tensorflow as tf
 
 import inputfns as ifn
 from inputfns.pipeline.columns.transform import SAMPLE_ROWS
-from tests.support import batches, rows, write
-from tests.tables import feed_of, read
+from tests.helpers import batches, rows, write
+from tests.tables import pipeline_of, read
 
 
 def test_it_may_make_the_label_and_other_shapes(tmp_path):
@@ -72,7 +72,7 @@ def test_lists_that_are_empty_for_a_long_while():
 )
 def test_a_bad_result_fails_at_once(transform, message):
     with pytest.raises(ifn.InputError, match=message):
-        feed_of({"x": [1, 2, 3]}, transform=transform)
+        pipeline_of({"x": [1, 2, 3]}, transform=transform)
 
 
 @pytest.mark.parametrize(
@@ -89,9 +89,9 @@ def test_a_result_that_changes_later(later, message):
     def transform(columns):
         return columns if len(columns["x"]) == SAMPLE_ROWS else later(columns["x"])
 
-    feed = {"x": np.arange(100)}
+    pipeline = {"x": np.arange(100)}
     with pytest.raises(ifn.InputError, match=message):
-        read(feed, transform=transform)
+        read(pipeline, transform=transform)
 
 
 def test_lists_that_begin_empty_get_advice_that_works():

@@ -7,8 +7,8 @@ import pyarrow.parquet as pq
 import pytest
 
 import inputfns as ifn
-from tests.support import rows, write
-from tests.tables import by_leaf, expected, feed_of, fills_for, leaf_types, read
+from tests.helpers import rows, write
+from tests.tables import by_leaf, expected, fills_for, leaf_types, pipeline_of, read
 
 
 @pytest.mark.slow
@@ -40,8 +40,8 @@ def test_the_public_files_give_pyarrows_values(public_data):
 
 
 def _own_dtypes(table):
-    leaves = [leaf_types(field.name, field.type) for field in table.schema]
-    return {name: "int8" for each in leaves for name, kind in each.items() if kind == pa.null()}
+    fields = [leaf_types(field.name, field.type) for field in table.schema]
+    return {name: "int8" for each in fields for name, kind in each.items() if kind == pa.null()}
 
 
 @pytest.mark.parametrize(
@@ -71,7 +71,7 @@ def test_one_type_in_either_file_order(tmp_path, one, other, values):
     nulls = {"x": 0} if values == [0, 5] else None
     assert read([a, b], nulls=nulls) == {"id": [0, 1], "x": values}
     assert read([b, a], nulls=nulls) == {"id": [1, 0], "x": values[::-1]}
-    assert feed_of([a, b]).leaves[0].dtype == feed_of([b, a]).leaves[1].dtype
+    assert pipeline_of([a, b]).fields[0].dtype == pipeline_of([b, a]).fields[1].dtype
 
 
 def test_a_column_or_field_that_a_file_lacks_is_null(tmp_path):

@@ -52,10 +52,10 @@ def ids(dataset, column="id"):
     return [batch[column] for batch in batches(dataset)]
 
 
-def feed_batches(feed, pass_number=0, **run):
+def pipeline_batches(pipeline, pass_number=0, **run):
     """Return each batch of a feed's first and last columns, without TensorFlow."""
     result = []
-    for block in feed.blocks(Run(**run), pass_number, threading.Event()):
+    for block in pipeline.blocks(Run(**run), pass_number, threading.Event()):
         first, last = (np.split(block.columns[at], block.batches) for at in (0, -1))
         result += zip(first, last, strict=True)
     return result

@@ -8,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from tests.support import rows, write
-from tests.tables import feed_of, read
+from tests.helpers import rows, write
+from tests.tables import pipeline_of, read
 
 
 @pytest.mark.parametrize(
@@ -82,7 +82,7 @@ def test_a_column_with_no_rows_keeps_its_type(tmp_path):
 
 def test_a_column_of_only_nulls_takes_its_type_from_the_options():
     with pytest.raises(ifn.InputError, match="'x' holds no value"):
-        feed_of({"x": pa.nulls(2)})
+        pipeline_of({"x": pa.nulls(2)})
     assert read({"x": pa.nulls(2)}, nulls={"x": "?"}) == {"x": [b"?", b"?"]}
 
 
@@ -115,7 +115,7 @@ def test_fills_in_the_columns_own_terms(kind, fill, result):
 )
 def test_a_fill_that_does_not_fit(kind, fill):
     with pytest.raises(ifn.InputError, match=r"column 'x' is .* cannot hold"):
-        feed_of({"x": pa.nulls(1, kind)}, nulls={"x": fill})
+        pipeline_of({"x": pa.nulls(1, kind)}, nulls={"x": fill})
 
 
 def test_a_field_of_a_struct_overrides_its_column():

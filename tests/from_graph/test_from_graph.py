@@ -14,14 +14,13 @@ import psutil
 import pytest
 import tensorflow.compat.v1 as tf
 from distributed import Client, LocalCluster
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import inputfns as ifn
 from inputfns.from_graph.fitting import shares
 from inputfns.shards import Shards
-from tests.support import ROOT, run_python
+from tests.helpers import ROOT, run_python
 
 COLUMNS = {"feature_cols": ["id", "x"], "label_cols": ["y"]}
 IDS = 40

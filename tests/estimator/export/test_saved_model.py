@@ -8,7 +8,7 @@ import tensorflow as tf
 
 import inputfns as ifn
 from tests.estimator.models import line_data, line_model, weight_after
-from tests.support import run_python
+from tests.helpers import run_python
 
 v1 = tf.compat.v1
 RAW = ifn.export.build_raw_serving_input_receiver_fn({"x": tf.TensorSpec([2])})

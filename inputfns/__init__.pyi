@@ -1,0 +1,65 @@
+# The public names. lazy_loader reads this file, and so do editors and type checkers.
+
+from . import experimental as experimental, export as export, inputs as inputs, shards as shards
+from .errors import InputError as InputError
+from .estimator.contrib.model_fn_ops import MetricSpec as MetricSpec, ModelFnOps as ModelFnOps
+from .estimator.contrib.sk_compat import SKCompat as SKCompat
+from .estimator.distributed.barrier import Barrier as Barrier
+from .estimator.divergence.diagnosis import diagnose as diagnose
+from .estimator.divergence.guard import DivergenceError as DivergenceError
+from .estimator.estimator import Estimator as Estimator
+from .estimator.export.exporters import (
+    BestExporter as BestExporter,
+    Exporter as Exporter,
+    FinalExporter as FinalExporter,
+    LatestExporter as LatestExporter,
+)
+from .estimator.hooks.standard import (
+    CheckpointSaverHook as CheckpointSaverHook,
+    CheckpointSaverListener as CheckpointSaverListener,
+    FeedFnHook as FeedFnHook,
+    FinalOpsHook as FinalOpsHook,
+    GlobalStepWaiterHook as GlobalStepWaiterHook,
+    LoggingTensorHook as LoggingTensorHook,
+    NanLossDuringTrainingError as NanLossDuringTrainingError,
+    NanTensorHook as NanTensorHook,
+    ProfilerHook as ProfilerHook,
+    SecondOrStepTimer as SecondOrStepTimer,
+    SessionRunArgs as SessionRunArgs,
+    SessionRunContext as SessionRunContext,
+    SessionRunHook as SessionRunHook,
+    SessionRunValues as SessionRunValues,
+    StepCounterHook as StepCounterHook,
+    StopAtStepHook as StopAtStepHook,
+    SummarySaverHook as SummarySaverHook,
+    VocabInfo as VocabInfo,
+)
+from .estimator.orchestration import (
+    EvalSpec as EvalSpec,
+    TrainSpec as TrainSpec,
+    train_and_evaluate as train_and_evaluate,
+)
+from .estimator.run_config import RunConfig as RunConfig
+from .estimator.spec import EstimatorSpec as EstimatorSpec, ModeKeys as ModeKeys
+from .estimator.warm_start import WarmStartSettings as WarmStartSettings
+from .factories import (
+    arrow_input_fn as arrow_input_fn,
+    csv_input_fn as csv_input_fn,
+    generator_input_fn as generator_input_fn,
+    json_input_fn as json_input_fn,
+    numpy_input_fn as numpy_input_fn,
+    pandas_input_fn as pandas_input_fn,
+    parquet_input_fn as parquet_input_fn,
+    reader_input_fn as reader_input_fn,
+    shards_input_fn as shards_input_fn,
+    source_input_fn as source_input_fn,
+)
+from .pipeline.options import WEIGHT as WEIGHT
+from .sources.custom import Source as Source
+from .statistics import column_stats as column_stats, standardize as standardize
+from .tensors.input_fn import InputFn as InputFn
+from .wals.estimator import WALSMatrixFactorization as WALSMatrixFactorization
+from .wals.graph.model import WALSModel as WALSModel
+from .wals.inputs.input_fn import wals_input_fn as wals_input_fn
+
+__version__: str
