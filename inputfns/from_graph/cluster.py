@@ -21,7 +21,7 @@ from inputfns.from_graph import hosting
 from inputfns.from_graph.blueprint import Weights
 from inputfns.from_graph.columns import Port
 from inputfns.from_graph.fitting import Job
-from inputfns.shards.storing import Layout
+from inputfns.shards.persisting import ShardPlan
 
 _CHECK_SECONDS = 0.5
 _STALLED_SECONDS = 600
@@ -36,7 +36,7 @@ class Trainers:
         client.wait_for_workers(1, timeout=_STALLED_SECONDS)
         self._opened = self._workers = sorted(client.nthreads())[:shards]
 
-    def deal(self, layout: Layout, ports: list[Port]) -> list[int]:
+    def deal(self, layout: ShardPlan, ports: list[Port]) -> list[int]:
         """Deal the shards to the workers in turn, and return each trainer's row count."""
         workers = self._workers
         self._results([self._submit(each, hosting.open_host, self._fit) for each in workers])

@@ -23,9 +23,9 @@ from inputfns.from_graph.descent import TrainOpBuilder
 from inputfns.from_graph.network import Network
 from inputfns.from_graph.weights import initial_weights, read_weights, save_weights
 from inputfns.shards.frames import own_copy
+from inputfns.shards.persisting import ShardPlan, constant
 from inputfns.shards.scheduling import active_client, client_for, task
-from inputfns.shards.shards import Shards, layout_of
-from inputfns.shards.storing import Layout, constant
+from inputfns.shards.shards import Shards, plan_of
 from inputfns.support.arguments import whole_number
 
 
@@ -115,7 +115,7 @@ class GraphEstimator:
         ports = columns.bound(network.ports, x=feature_cols, y=label_cols)
         fed, self._fed = map(network.fed, _phases(feed_dict or {}))
         layout = _layout(data, "data")
-        client = client_for(layout.holder)
+        client = client_for(layout.client)
         given = [*fed, *(port.tensor for port in ports)]
         network.check([self._updates, *descent.settings], given, on_cluster=client is not None)
         held_out = None if validation_data is None else _layout(validation_data, "validation_data")
@@ -174,11 +174,11 @@ class GraphEstimator:
         layout = _layout(data, "data")
         outputs = self._network.outputs
         parts = self._infer(inference.predicted, layout, outputs, ports, batch_size, feed_dict)
-        return Shards(lambda: Layout(parts, layout.names, layout.rows, layout.holder))
+        return Shards(lambda: ShardPlan(parts, layout.names, layout.rows, layout.client))
 
     def _fit_here(
         self,
-        layout: Layout,
+        layout: ShardPlan,
         ports: list[columns.Port],
         plan: Callable[[list[int]], fitting.Job],
         validate: Callable[[int], None],
@@ -197,7 +197,7 @@ class GraphEstimator:
     def _fit_on(
         self,
         client: Any,
-        layout: Layout,
+        layout: ShardPlan,
         ports: list[columns.Port],
         plan: Callable[[list[int]], fitting.Job],
         validate: Callable[[int], None],
@@ -225,7 +225,7 @@ class GraphEstimator:
         return summary
 
     def _scores(
-        self, layout: Layout, ports: list[columns.Port], batch_size: int, feed_dict: Any
+        self, layout: ShardPlan, ports: list[columns.Port], batch_size: int, feed_dict: Any
     ) -> dict[str, float]:
         scores = self._network.scores
         tasks = self._infer(inference.totals, layout, scores.values(), ports, batch_size, feed_dict)
@@ -239,7 +239,7 @@ class GraphEstimator:
     def _infer(
         self,
         function: Callable[..., Any],
-        layout: Layout,
+        layout: ShardPlan,
         tensors: Any,
         ports: list[columns.Port],
         batch_size: int,
@@ -249,7 +249,7 @@ class GraphEstimator:
         batch_size = whole_number("batch_size", batch_size)
         fed = self._fed | self._network.fed(feed_dict or {})
         given = [*fed, *(port.tensor for port in ports)]
-        self._network.check(tensors, given, on_cluster=client_for(layout.holder) is not None)
+        self._network.check(tensors, given, on_cluster=client_for(layout.client) is not None)
         own = self._blueprint.variables
         weights = {k: v for k, v in self._weights(warn=True).items() if f"{k}:0" in own}
         fetches = [each.name for each in tensors]
@@ -269,7 +269,7 @@ class GraphEstimator:
         return initial_weights(self._blueprint, self._start)
 
 
-def _layout(data: Any, argument: str) -> Layout:
+def _layout(data: Any, argument: str) -> ShardPlan:
     if isinstance(data, pd.DataFrame):
         client = active_client()
         data = Shards.from_pandas(data, (client and len(client.nthreads())) or None)
@@ -281,7 +281,7 @@ def _layout(data: Any, argument: str) -> Layout:
                 f"DataFrames or of dicts, not {type(data).__name__}."
             )
         data = Shards([constant(own_copy(each)) for each in shards])
-    return layout_of(data)
+    return plan_of(data)
 
 
 def _phases(feed_dict: Mapping[Any, Any]) -> list[dict[Any, Any]]:

@@ -56,11 +56,11 @@ class CountedPipeline(Pipeline):
         self.options, self.name = options, source.name
         self._naming = naming or Naming()
         self._given = source
-        source = source.adapted(options.dtypes, options.nulls is not None)
+        source = source.with_options(options.dtypes, options.nulls is not None)
         features, self._names = choose_columns(source.schema.names, options)
         require_columns(source, self._names)
-        if source.header_doubt and not (options.columns or options.labels or options.dtypes):
-            warnings.warn(source.header_doubt, stacklevel=1)
+        if source.header_warning and not (options.columns or options.labels or options.dtypes):
+            warnings.warn(source.header_warning, stacklevel=1)
         self.fields = fields_of(select(source.schema, self._names), options.dtypes, options.fills)
         check_names("dtypes", options.dtypes, source.schema, self.fields)
         check_names("nulls", options.fills, source.schema, self.fields)
@@ -70,7 +70,7 @@ class CountedPipeline(Pipeline):
         elif strict or options.filters is not None:
             source = Selection(source, options.filters, strict)
         self.source = source
-        coded = source.coded_columns(self._names)
+        coded = source.dictionary_columns(self._names)
         self.fields = [
             dataclasses.replace(field, is_coded=field.is_string and field.column in coded)
             for field in self.fields

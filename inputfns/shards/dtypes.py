@@ -40,7 +40,7 @@ def to_parse_as(dtype: Any) -> np.dtype:
     return TEXT if kind is None else np.dtype(kind)
 
 
-def usual(kind: pa.DataType, has_nulls: bool) -> np.dtype | None:
+def for_whole_column(kind: pa.DataType, has_nulls: bool) -> np.dtype | None:
     """Return the dtype that pandas would give the whole column, where a shard's could differ."""
     if pa.types.is_null(kind) or (has_nulls and pa.types.is_integer(kind)):
         return np.dtype("float64")

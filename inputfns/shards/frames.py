@@ -83,17 +83,17 @@ def digest(value: Any) -> str:
     return found.hexdigest()
 
 
-def only_an_index(column: Any, name: str) -> str:
-    return (
-        f"{column!r} is the index of {name}, not a column. "
-        "Make it one with transform_shard(lambda frame: frame.reset_index())."
+def only_an_index(column: Any, name: str) -> InputError:
+    return InputError(
+        f"{column!r} is the index of {name}, not a column.",
+        "Make it one with transform_shard(lambda frame: frame.reset_index()).",
     )
 
 
 def column_of(frame: pd.DataFrame, column: Any, name: str) -> pd.Series:
     if column not in frame.columns:
         if column is not None and column in frame.index.names:
-            raise InputError(only_an_index(column, name))
+            raise only_an_index(column, name)
         raise InputError(f"{name} has no column {column!r}.", suggest(column, frame.columns))
     if isinstance(found := frame[column], pd.DataFrame):
         raise InputError(f"{name} has more than one column named {column!r}.", "Rename them.")

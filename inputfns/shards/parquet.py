@@ -15,10 +15,10 @@ import pyarrow as pa
 from inputfns.errors import InputError
 from inputfns.pipeline.columns.filters import RowFilter
 from inputfns.shards import dtypes, frames
-from inputfns.shards.regrouping import even_bounds, grouped
+from inputfns.shards.persisting import ShardPlan, constant
+from inputfns.shards.repartitioning import even_bounds, grouped
 from inputfns.shards.scheduling import active_client, compute, task
 from inputfns.shards.shards import SHARD_BYTES
-from inputfns.shards.storing import Layout, constant
 from inputfns.sources import schemas
 from inputfns.sources.base import require_columns
 from inputfns.sources.parquet.source import ParquetSource
@@ -53,7 +53,7 @@ class _Form:
 class ShardedParquet(ParquetSource):
     def layout(
         self, columns: Sequence[str] | None, filters: RowFilter | None, shard_bytes: int | None
-    ) -> Layout:
+    ) -> ShardPlan:
         pieces: list[list[int]] = [[] for _ in self.files]
         for piece, group in enumerate(self.groups):
             pieces[group.file].append(piece)
@@ -79,7 +79,7 @@ class ShardedParquet(ParquetSource):
                 parts.append(task(ShardedParquet._frame, shared, cuts=cuts, first=first, form=form))
                 rows.append(sum(cut.stop - cut.start for cut in cuts))
                 first += rows[-1]
-        return Layout(parts, names, rows if filters is None else None)
+        return ShardPlan(parts, names, rows if filters is None else None)
 
     def _survey(self, file: int, pieces: Sequence[int], columns: Sequence[str]) -> _Survey:
         footer, chunks_of = self.footer(file).metadata, self.footer(file).chunks
@@ -88,7 +88,9 @@ class ShardedParquet(ParquetSource):
         stored = footer.schema.to_arrow_schema()
         coded = [field.name for field in stored if pa.types.is_dictionary(field.type)]
         coded = [name for name in coded if name in kinds]
-        whole = [name for name, kind in kinds.items() if dtypes.usual(kind, True) is not None]
+        whole = [
+            name for name, kind in kinds.items() if dtypes.for_whole_column(kind, True) is not None
+        ]
         for number, piece in enumerate(pieces):
             group = footer.row_group(number)
             # Encoded numbers can be far smaller than they are in memory.
@@ -133,7 +135,7 @@ class ShardedParquet(ParquetSource):
                 values = dict.fromkeys(v for each in surveys for v in each.categories.get(name, ()))
                 found[name] = pd.CategoricalDtype(list(values), getattr(kind, "ordered", False))
             elif name in with_nulls and isinstance(dtype, np.dtype) and dtype.kind in "biu":
-                found[name] = dtypes.usual(kind, True)
+                found[name] = dtypes.for_whole_column(kind, True)
         return _Form(columns, index, metadata, found, filters, labels)
 
     def _cuts(self, pieces: Sequence[int], sizes: Sequence[float], most: int) -> Iterator[Any]:

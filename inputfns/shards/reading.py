@@ -20,7 +20,7 @@ from inputfns.shards.parquet import ShardedParquet
 from inputfns.shards.shards import SHARD_BYTES, Shards
 from inputfns.shards.text import ReadOptions, text_layout
 from inputfns.sources.text.dialect import SPACES
-from inputfns.storage.file_systems import configured
+from inputfns.storage.file_systems import filesystem_for
 from inputfns.storage.listing import Paths
 from inputfns.support.arguments import one_of, whole_number
 
@@ -111,7 +111,7 @@ def read_csv(
         na_values=na_values if na_filter else None,
         quotechar="" if quoting == csv.QUOTE_NONE else quotechar,
         escapechar=escapechar,
-        filesystem=configured(paths, filesystem, storage_options),
+        filesystem=filesystem_for(paths, filesystem, storage_options),
     )
     wishes = _wishes(dtype, nrows, shard_bytes, index)
     return Shards(lambda: text_layout(reader, wishes))
@@ -147,7 +147,7 @@ def read_json(
         date_unit and one_of("date_unit", date_unit, list(NANOSECONDS)),
         encoding=encoding,
         dayfirst=dayfirst,
-        filesystem=configured(paths, filesystem, storage_options),
+        filesystem=filesystem_for(paths, filesystem, storage_options),
     )
     wishes = _wishes(None if isinstance(dtype, bool) else dtype, nrows, shard_bytes, [])
     return Shards(lambda: text_layout(reader, wishes))
@@ -173,7 +173,7 @@ def read_parquet(
     if wanted == []:
         raise InputError("columns is empty.", "Name at least one, or pass None for all.")
     size = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes)
-    source = ShardedParquet(paths, configured(paths, filesystem, storage_options))
+    source = ShardedParquet(paths, filesystem_for(paths, filesystem, storage_options))
     row_filter = None if filters is None else RowFilter(filters, source)
     return Shards(lambda: source.layout(wanted, row_filter, size))
 

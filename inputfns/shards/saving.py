@@ -18,8 +18,8 @@ from pyarrow import fs as pafs
 
 from inputfns.errors import ArgumentTypeError, InputError, StorageError
 from inputfns.shards import frames
+from inputfns.shards.persisting import ShardPlan
 from inputfns.shards.scheduling import task
-from inputfns.shards.storing import Layout
 from inputfns.sources import schemas
 from inputfns.sources.parquet.saved_shards import KEY, PART, STAGED, VERSION
 from inputfns.storage.file_systems import redacted, resolve
@@ -111,8 +111,8 @@ def _common(names: Sequence[str], written: Sequence[tuple[pa.Schema, int]]) -> p
     filled = filled or [(names[0], written[0][0])]
     frames.require_same_columns((name, each.names) for name, each in filled)
     schema, problems = schemas.unify(filled)
-    for problem in problems.values():
-        raise InputError(problem.replace(", or leave it out with columns=[...]", ""))
+    for conflict in problems.values():
+        raise InputError(conflict.problem, "Write both with one type.")
     fitting = (each for _, each in filled if each.equals(schema))
     return schema.with_metadata(next(fitting, schema).metadata or {})
 
@@ -135,7 +135,7 @@ def _prepare(
     return old
 
 
-def save(layout: Layout, path: Any, filesystem: Any, compression: str) -> None:
+def save(layout: ShardPlan, path: Any, filesystem: Any, compression: str) -> None:
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
         raise ArgumentTypeError(f"path must name a folder, not {path!r}.")
     one_of("compression", compression, ("zstd", "snappy", "gzip", "lz4", "brotli", "none"))

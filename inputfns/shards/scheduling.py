@@ -25,16 +25,16 @@ def active_client() -> Any:
     return client if client.status == "running" else None
 
 
-def client_for(holder: Any) -> Any:
+def client_for(client: Any) -> Any:
     """Return the client that holds some stored rows or, if there is none, the active one."""
-    if holder is None:
+    if client is None:
         return active_client()
-    if holder.status != "running":
+    if client.status != "running":
         raise InputError(
             "these shards were stored on a cluster whose Client is now closed.",
             "Make them again, or next time save them with to_parquet() before closing it.",
         )
-    return holder
+    return client
 
 
 class _Call:

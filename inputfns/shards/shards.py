@@ -14,10 +14,10 @@ import pandas as pd
 from dask.delayed import Delayed
 
 from inputfns.errors import ArgumentTypeError, InputError
-from inputfns.shards import frames, regrouping, saving
+from inputfns.shards import frames, repartitioning, saving
+from inputfns.shards.persisting import ShardPlan, constant, settled, shard_names, store
 from inputfns.shards.scheduling import task
-from inputfns.shards.storing import Layout, constant, settled, shard_names, store
-from inputfns.storage.file_systems import configured
+from inputfns.storage.file_systems import filesystem_for
 from inputfns.support.arguments import not_negative, whole_number
 
 SHARD_BYTES = 32 << 20
@@ -30,13 +30,13 @@ class Shards:
     `Shards(parts)` takes a list of `dask.delayed` values, each of which computes to one DataFrame.
     """
 
-    def __init__(self, parts: Sequence[Delayed] | Callable[[], Layout]) -> None:
+    def __init__(self, parts: Sequence[Delayed] | Callable[[], ShardPlan]) -> None:
         self._lock = threading.Lock()
-        self._layout: Layout | Callable[[], Layout]
+        self._layout: ShardPlan | Callable[[], ShardPlan]
         if callable(parts) and not isinstance(parts, Delayed):
             self._layout = parts
         elif isinstance(parts, (list, tuple)) and {isinstance(p, Delayed) for p in parts} == {True}:
-            self._layout = Layout(list(parts), shard_names(len(parts)))
+            self._layout = ShardPlan(list(parts), shard_names(len(parts)))
         else:
             raise ArgumentTypeError(
                 "Shards takes a list of one or more dask.delayed DataFrames.",
@@ -55,9 +55,9 @@ class Shards:
             if num_partitions is None:
                 num_partitions = int(data.memory_usage(deep=True).sum()) // SHARD_BYTES + 1
             count = whole_number("num_partitions", num_partitions)
-            given = [data.iloc[a:b] for a, b in regrouping.even_bounds(len(data), count)]
+            given = [data.iloc[a:b] for a, b in repartitioning.even_bounds(len(data), count)]
         parts = [constant(frames.own_copy(frame)) for frame in given]
-        shards = _known(Layout(parts, shard_names(len(parts)), list(map(len, given))))
+        shards = _known(ShardPlan(parts, shard_names(len(parts)), list(map(len, given))))
         return (
             shards if num_partitions in (None, len(parts)) else shards.repartition(num_partitions)
         )
@@ -76,7 +76,7 @@ class Shards:
         """Return a Dask DataFrame. Without `meta`, the first shard is run to learn its dtypes."""
         from dask.dataframe import from_delayed
 
-        layout = layout_of(self)
+        layout = plan_of(self)
         parts = layout.frames()
         if meta is None:
             [meta] = layout.compute([task(_no_rows, parts[0])])
@@ -92,8 +92,8 @@ class Shards:
         def call(shard: Any) -> Any:
             return func(shard, *args, **kwargs)
 
-        def plan() -> Layout:
-            layout = layout_of(self)
+        def plan() -> ShardPlan:
+            layout = plan_of(self)
             parts = layout.each(frames.transformed, layout.parts, call=call, title=title)
             return dataclasses.replace(layout, parts=parts, rows=None)
 
@@ -101,7 +101,7 @@ class Shards:
 
     def split(self) -> list[Shards]:
         """Take apart shards that are lists or tuples. They are run now, once, and stored."""
-        return [_known(layout) for layout in store(layout_of(self), several=True)]
+        return [_known(layout) for layout in store(plan_of(self), several=True)]
 
     def random_split(self, weights: Iterable[float], seed: int = 0) -> list[Shards]:
         """Deal each row to one part, with these odds. Only the seed and its position decide."""
@@ -111,17 +111,17 @@ class Shards:
         if len(sums) < 3 or not sums[-1]:
             raise InputError("weights needs two or more numbers, not all 0, such as [0.8, 0.2].")
         seed = whole_number("seed", seed, 0)
-        whole = Shards(lambda: settled(layout_of(self)))
+        whole = Shards(lambda: settled(plan_of(self)))
 
-        def plan(low: float, high: float) -> Layout:
-            return regrouping.at_random(layout_of(whole), seed, low / sums[-1], high / sums[-1])
+        def plan(low: float, high: float) -> ShardPlan:
+            return repartitioning.at_random(plan_of(whole), seed, low / sums[-1], high / sums[-1])
 
         return [Shards(functools.partial(plan, *ends)) for ends in itertools.pairwise(sums)]
 
     def repartition(self, num_partitions: int) -> Shards:
         """Cut the same rows, in the same order, into this many shards of equal length."""
         count = whole_number("num_partitions", num_partitions)
-        return Shards(lambda: regrouping.evenly(layout_of(self), count))
+        return Shards(lambda: repartitioning.evenly(plan_of(self), count))
 
     def partition_by(self, cols: Any, num_partitions: int | None = None) -> Shards:
         """Bring rows that are equal in this column, or list of columns, into the same shard."""
@@ -130,29 +130,29 @@ class Shards:
             raise InputError("cols is empty.", "Name at least one column.")
         count = None if num_partitions is None else whole_number("num_partitions", num_partitions)
         return Shards(
-            lambda: regrouping.by_keys(layout_of(self), keys, count or self.num_partitions())
+            lambda: repartitioning.by_keys(plan_of(self), keys, count or self.num_partitions())
         )
 
     def num_partitions(self) -> int:
         """Return the number of shards."""
-        return len(layout_of(self).parts)
+        return len(plan_of(self).parts)
 
     def __len__(self) -> int:
         """Count the rows."""
-        layout = layout_of(self)
+        layout = plan_of(self)
         return sum(layout.rows or layout.compute([task(len, part) for part in layout.frames()]))
 
     def __bool__(self) -> bool:
         """Without this, `if shards:` would run them all to count the rows."""
         return True
 
-    def __getitem__(self, column: Any) -> Column:
+    def __getitem__(self, column: Any) -> ShardsColumn:
         if isinstance(column, slice) or not isinstance(column, Hashable):
             raise ArgumentTypeError(
                 "shards[...] takes one column's name.",
                 "To pick rows or columns, use transform_shard.",
             )
-        return Column(self, column)
+        return ShardsColumn(self, column)
 
     def __iter__(self) -> Any:
         raise ArgumentTypeError(
@@ -161,12 +161,12 @@ class Shards:
 
     def cache(self) -> Shards:
         """Run the shards now and keep them in memory: the workers', on a cluster. Returns self."""
-        [self._layout] = store(layout_of(self), in_memory=True)
+        [self._layout] = store(plan_of(self), in_memory=True)
         return self
 
     def collect(self) -> list[Any]:
         """Bring every shard to this process. `pd.concat` makes one DataFrame of the list."""
-        layout = layout_of(self)
+        layout = plan_of(self)
         return layout.compute([task(frames.own_copy, part) for part in layout.parts])
 
     def to_parquet(
@@ -178,8 +178,8 @@ class Shards:
         compression: str = "zstd",
     ) -> None:
         """Write a file for each shard in this folder, in place of any shards saved there before."""
-        filesystem = configured(path, filesystem, storage_options)
-        saving.save(layout_of(self), path, filesystem, compression)
+        filesystem = filesystem_for(path, filesystem, storage_options)
+        saving.save(plan_of(self), path, filesystem, compression)
 
     def __reduce__(self) -> Any:
         raise ArgumentTypeError(
@@ -188,11 +188,11 @@ class Shards:
         )
 
     def __repr__(self) -> str:
-        known = isinstance(self._layout, Layout)
+        known = isinstance(self._layout, ShardPlan)
         return f"<Shards: {self.num_partitions() if known else 'uncounted'} partitions>"
 
 
-class Column:
+class ShardsColumn:
     """One column of some shards."""
 
     def __init__(self, shards: Shards, column: Any) -> None:
@@ -211,7 +211,7 @@ class Column:
 
     def unique(self) -> Any:
         """Return the distinct values in order of first appearance, as pandas does."""
-        layout = layout_of(self._shards)
+        layout = plan_of(self._shards)
         found = layout.each(_distinct, column=self._column)
         while len(found) > 1:
             found = [task(_merged, *found[at : at + 8]) for at in range(0, len(found), 8)]
@@ -230,15 +230,15 @@ def _no_rows(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.iloc[:0].copy()
 
 
-def _known(layout: Layout) -> Shards:
+def _known(layout: ShardPlan) -> Shards:
     shards = Shards(lambda: layout)
-    layout_of(shards)
+    plan_of(shards)
     return shards
 
 
-def layout_of(shards: Shards) -> Layout:
+def plan_of(shards: Shards) -> ShardPlan:
     """Work out the tasks, once. That may read files or store earlier shards."""
     with shards._lock:
-        if not isinstance(shards._layout, Layout):
+        if not isinstance(shards._layout, ShardPlan):
             shards._layout = shards._layout()
         return shards._layout

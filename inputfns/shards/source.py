@@ -11,13 +11,21 @@ import pandas as pd
 import pyarrow as pa
 from dask.delayed import Delayed
 
+from inputfns.errors import InputError
 from inputfns.shards import frames
+from inputfns.shards.persisting import Persisted, Spilled, constant, pin, pinned
 from inputfns.shards.scheduling import client_for, compute, task
-from inputfns.shards.shards import Shards, layout_of
-from inputfns.shards.storing import Run, Spilled, constant, pin, pinned
+from inputfns.shards.shards import Shards, plan_of
 from inputfns.sources import schemas
 from inputfns.sources.arrow import frame_batch, require_some_columns
-from inputfns.sources.base import BaseSource, Chunks, RowLocation, numbered, require_columns, spread
+from inputfns.sources.base import (
+    BaseSource,
+    Chunks,
+    RowLocation,
+    evenly_spaced,
+    require_columns,
+    with_locations,
+)
 from inputfns.sources.memory import digest_of
 from inputfns.sources.scratch import Scratch, compacted, in_pieces
 
@@ -25,7 +33,7 @@ from inputfns.sources.scratch import Scratch, compacted, in_pieces
 @dataclasses.dataclass(frozen=True)
 class _Summary:
     schema: pa.Schema
-    problems: dict[str, str]
+    problems: dict[str, InputError]
     piece_rows: list[int]
     sample_digest: str
     index: list[str]
@@ -40,8 +48,8 @@ class ShardsSource(BaseSource):
     name = "the sharded data"
 
     def __init__(self, shards: Shards) -> None:
-        layout = layout_of(shards)
-        self._names, self._client = layout.names, client_for(layout.holder)
+        layout = plan_of(shards)
+        self._names, self._client = layout.names, client_for(layout.client)
         if self._client is None:
             kept = compute(layout.each(_spill, scratch=Scratch()), None)
             self._kept, summaries = [each[0] for each in kept], [each[1] for each in kept]
@@ -78,7 +86,7 @@ class ShardsSource(BaseSource):
         shard, index, first_row = self._pieces[piece]
         name, wanted = self._names[shard], schemas.select(self.schema, columns)
         batch = schemas.conform(self._batch(shard, index, columns), wanted, name)
-        yield from numbered([batch], name, first_row, start)
+        yield from with_locations([batch], name, first_row, start)
 
     def batches(self, columns: Sequence[str]) -> list[Delayed]:
         """Return a task for each shard, which computes to its Origin and all its rows."""
@@ -111,7 +119,7 @@ def _convert(frame: pd.DataFrame, name: str) -> tuple[list[pa.RecordBatch], _Sum
     schema, batch, problems = frame_batch(frame, name)
     # A slice would take all of the shard's memory with it when it is pickled.
     pieces = [compacted(piece) for piece in in_pieces(batch)]
-    sample = batch.take(pa.array(spread(len(batch), 16), pa.int64()))
+    sample = batch.take(pa.array(evenly_spaced(len(batch), 16), pa.int64()))
     index = [str(level) for level in frame.index.names if level is not None]
     rows = list(map(len, pieces))
     return pieces, _Summary(schema, problems, rows, digest_of(sample, len(batch)), index)
@@ -122,12 +130,14 @@ def _spill(frame: pd.DataFrame, name: str, scratch: Scratch) -> tuple[list[Spill
     return [Spilled(piece, scratch) for piece in pieces], summary
 
 
-def _hold(frame: pd.DataFrame, name: str) -> Run:
+def _hold(frame: pd.DataFrame, name: str) -> Persisted:
     pieces, summary = _convert(frame, name)
-    return Run(pieces, frames.digest(frame) + str(summary.piece_rows), summary)
+    return Persisted(pieces, frames.digest(frame) + str(summary.piece_rows), summary)
 
 
-def _piece(run: Run, digest: str, name: str, index: int, columns: Sequence[str]) -> pa.RecordBatch:
+def _piece(
+    run: Persisted, digest: str, name: str, index: int, columns: Sequence[str]
+) -> pa.RecordBatch:
     batch = pinned(run, digest, name)[index]
     names = batch.schema.names
     return batch.select([name for name in names if name in columns] or names[:1])
@@ -141,5 +151,7 @@ def _whole(
     return RowLocation(name, range(len(batch))), batch
 
 
-def _whole_run(run: Run, digest: str, schema: pa.Schema, name: str) -> tuple[RowLocation, Any]:
+def _whole_run(
+    run: Persisted, digest: str, schema: pa.Schema, name: str
+) -> tuple[RowLocation, Any]:
     return _whole(*pinned(run, digest, name), schema=schema, name=name)

@@ -23,9 +23,9 @@ import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
 from inputfns.shards import dtypes
-from inputfns.shards.regrouping import grouped
+from inputfns.shards.persisting import ShardPlan, constant
+from inputfns.shards.repartitioning import grouped
 from inputfns.shards.scheduling import active_client, compute, task
-from inputfns.shards.storing import Layout, constant
 from inputfns.sources import schemas
 from inputfns.sources.arrays import TEXT
 from inputfns.sources.text.cells import DATES, NUMBERS
@@ -154,7 +154,9 @@ class TextReader(abc.ABC, Generic[S]):
                 for survey, constants, count in zip(surveys, self._constants, rows, strict=True)
             )
             kind = self._finished(name, pa.array([], field.type)).type
-            usual = dtypes.usual(kind, filled < sum(rows)) if any(rows) else np.dtype(object)
+            usual = (
+                dtypes.for_whole_column(kind, filled < sum(rows)) if any(rows) else np.dtype(object)
+            )
             self._dtypes[name] = usual if given[name] is None else given[name]
 
     def _given_dtypes(self, asked: Mapping[Any, Any]) -> dict[str, Any]:
@@ -264,7 +266,7 @@ def _arranged(frame: pd.DataFrame, categories: Mapping[Any, pd.Index], index: li
     return frame
 
 
-def text_layout(blank: TextReader, wishes: ReadOptions) -> Layout:
+def text_layout(blank: TextReader, wishes: ReadOptions) -> ShardPlan:
     client, files, recipe = active_client(), blank.files, constant(blank)
     surveys = compute([task(_survey, recipe, file=file) for file in files], client)
     reader = copy.copy(blank)
@@ -284,4 +286,4 @@ def text_layout(blank: TextReader, wishes: ReadOptions) -> Layout:
         + (f" from line {span.blocks[0].line:,})" if span.blocks else ")")
         for number, span in enumerate(spans)
     ]
-    return Layout(parts, names, [len(span.rows) for span in spans])
+    return ShardPlan(parts, names, [len(span.rows) for span in spans])

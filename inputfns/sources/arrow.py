@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.sources import schemas
-from inputfns.sources.base import BaseSource, Chunks, numbered, spread
+from inputfns.sources.base import BaseSource, Chunks, evenly_spaced, with_locations
 from inputfns.sources.memory import ColumnsSource, digest_of, frame_columns, frame_source
 from inputfns.sources.scratch import Scratch, compacted, in_pieces, size_of
 
@@ -52,12 +52,12 @@ class BatchesSource(BaseSource):
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         part, first_row, _ = self._pieces[piece]
         batch = schemas.conform(self._batch(piece), schemas.select(self.schema, columns), part)
-        yield from numbered([batch], part, first_row, start)
+        yield from with_locations([batch], part, first_row, start)
 
     def fingerprint(self) -> dict[str, str]:
         digests = [
             digest_of(self._batch(piece).slice(0, 4), self.piece_rows[piece])
-            for piece in spread(len(self._pieces), 16)
+            for piece in evenly_spaced(len(self._pieces), 16)
         ]
         return {self.name: hashlib.sha256("".join(digests).encode()).hexdigest()[:16]}
 
@@ -103,7 +103,9 @@ def _without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
     )
 
 
-def frame_batch(frame: pd.DataFrame, name: str) -> tuple[pa.Schema, pa.RecordBatch, dict[str, str]]:
+def frame_batch(
+    frame: pd.DataFrame, name: str
+) -> tuple[pa.Schema, pa.RecordBatch, dict[str, InputError]]:
     """Return a shard's schema, its readable columns, and why the others are not."""
     if not isinstance(frame, pd.DataFrame):
         raise ArgumentTypeError(f"{name} is {type(frame).__name__}, not a DataFrame.")
@@ -114,7 +116,10 @@ def frame_batch(frame: pd.DataFrame, name: str) -> tuple[pa.Schema, pa.RecordBat
     return (
         source.schema if len(frame) else empty,
         source.take(range(len(frame)), readable),
-        {column: f"{name}: {text}" for column, text in source.problems.items()},
+        {
+            column: InputError(f"{name}: {error.problem}", error.remedy)
+            for column, error in source.problems.items()
+        },
     )
 
 
@@ -124,7 +129,7 @@ def require_some_columns(schema: pa.Schema) -> None:
 
 
 def frames_source(frames: Iterable[pd.DataFrame], in_memory: bool = True) -> BaseSource:
-    problems: dict[str, str] = {}
+    problems: dict[str, InputError] = {}
 
     def parts() -> Iterator[tuple[str, pa.Schema, list[pa.RecordBatch]]]:
         for number, frame in enumerate(frames):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import copy
 import dataclasses
 import warnings
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
@@ -12,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
-from inputfns.sources.schemas import is_text
+from inputfns.sources.schemas import is_text_dictionary
 
 Chunks = Generator[tuple["RowLocation", pa.RecordBatch], None, None]
 
@@ -54,11 +55,11 @@ class BaseSource(abc.ABC):
     name: str
     schema: pa.Schema
     piece_rows: Sequence[int]
-    problems: Mapping[str, str] = {}
-    """Columns that cannot be read, and why. They are an error only when asked for."""
-    doubts: Mapping[str, str] = {}
-    """Columns that may be misread, and why. They are a warning when asked for."""
-    header_doubt: str | None = None
+    problems: Mapping[str, InputError | str] = {}
+    """The error of each column that cannot be read. It is raised only if that is asked for."""
+    column_warnings: Mapping[str, str] = {}
+    """The warning of each column that may be misread. It is given only if that is asked for."""
+    header_warning: str | None = None
     """A warning that the columns' names may be a row, for a caller who uses none of them."""
 
     @abc.abstractmethod
@@ -83,14 +84,9 @@ class BaseSource(abc.ABC):
         """
         return self.read(piece, columns, start, chunk_rows)
 
-    def coded_columns(self, columns: Sequence[str]) -> set[str]:
+    def dictionary_columns(self, columns: Sequence[str]) -> set[str]:
         """Return those that `read_compact` will mostly give as dictionaries of text."""
-        kinds = {column: self.schema.field(column).type for column in columns}
-        return {
-            column
-            for column, kind in kinds.items()
-            if pa.types.is_dictionary(kind) and is_text(kind.value_type)
-        }
+        return {name for name in columns if is_text_dictionary(self.schema.field(name).type)}
 
     def stored_row_bytes(self, piece: int, columns: Sequence[str]) -> float:
         """Return the mean size of a piece's rows as stored, or 0 if it takes reading to know."""
@@ -107,7 +103,7 @@ class BaseSource(abc.ABC):
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         return SizeEstimate()
 
-    def adapted(self, dtypes: Mapping[str, Any], nulls_given: bool) -> BaseSource:
+    def with_options(self, dtypes: Mapping[str, Any], nulls_given: bool) -> BaseSource:
         """Return the source as it reads under these options."""
         return self
 
@@ -121,19 +117,21 @@ class RandomAccessSource(BaseSource):
 
 
 def require_columns(source: BaseSource, columns: Iterable[str]) -> None:
-    """Raise unless each of the columns exists and can be read. Warn of any doubt about one."""
-    known, doubts = set(source.schema.names), []
+    """Raise unless each of the columns exists and can be read. Warn of any that may be misread."""
+    known, messages = set(source.schema.names), []
     for column in columns:
         if column in source.problems:
-            raise InputError(source.problems[column])
+            if isinstance(problem := source.problems[column], str):
+                raise InputError(problem)
+            raise copy.copy(problem)  # A stored error must not gather tracebacks.
         if column not in known:
             raise InputError(
                 f"{source.name} has no column {column!r}.", suggest(column, source.schema.names)
             )
-        if column in source.doubts:
-            doubts.append(source.doubts[column])
-    for doubt in dict.fromkeys(doubts):
-        warnings.warn(doubt, stacklevel=1)
+        if column in source.column_warnings:
+            messages.append(source.column_warnings[column])
+    for message in dict.fromkeys(messages):
+        warnings.warn(message, stacklevel=1)
 
 
 def scan(source: BaseSource, columns: Sequence[str], chunk_rows: int = 1 << 18) -> Chunks:
@@ -143,7 +141,7 @@ def scan(source: BaseSource, columns: Sequence[str], chunk_rows: int = 1 << 18) 
             yield from source.read(piece, columns, 0, chunk_rows)
 
 
-def numbered(batches: Iterable[pa.RecordBatch], name: str, first: int, start: int) -> Chunks:
+def with_locations(batches: Iterable[pa.RecordBatch], name: str, first: int, start: int) -> Chunks:
     """Skip `start` rows of batches that begin at row `first` of `name`, and label the rest."""
     position = 0
     for batch in batches:
@@ -154,6 +152,6 @@ def numbered(batches: Iterable[pa.RecordBatch], name: str, first: int, start: in
         position = end
 
 
-def spread(count: int, most: int) -> list[int]:
+def evenly_spaced(count: int, most: int) -> list[int]:
     """Return at most `most` of the numbers below `count`, evenly spaced, both ends included."""
     return sorted(set(np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()))

@@ -14,7 +14,7 @@ import pyarrow as pa
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources import schemas
 from inputfns.sources.arrays import to_arrow
-from inputfns.sources.base import BaseSource, Chunks, numbered
+from inputfns.sources.base import BaseSource, Chunks, with_locations
 from inputfns.support.arguments import whole_number
 
 
@@ -58,7 +58,7 @@ class CustomSource(BaseSource):
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         name = f"piece {piece} of {self.name}"
         with contextlib.closing(self._counted(piece, list(columns), name)) as batches:
-            yield from numbered(batches, name, 0, start)
+            yield from with_locations(batches, name, 0, start)
 
     def _counted(
         self, piece: int, columns: list[str], name: str

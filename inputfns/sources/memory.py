@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,13 @@ import pyarrow as pa
 from inputfns.errors import InputError, listed
 from inputfns.sources import schemas
 from inputfns.sources.arrays import aligned_empty, is_numeric, to_arrow
-from inputfns.sources.base import Chunks, RandomAccessSource, RowLocation, SizeEstimate, spread
+from inputfns.sources.base import (
+    Chunks,
+    RandomAccessSource,
+    RowLocation,
+    SizeEstimate,
+    evenly_spaced,
+)
 
 _PIECE_ROWS = 1 << 16
 
@@ -30,7 +37,7 @@ class ColumnsSource(RandomAccessSource):
         self.name = name
         self._given, self._nan = columns, nan
         self._columns: dict[str, np.ndarray | pa.Array] = {}
-        self.problems: dict[str, str] = {}
+        self.problems: dict[str, InputError] = {}
         fields = []
         for column, values in columns.items():
             if isinstance(values, pd.Series) and isinstance(values.dtype, np.dtype):
@@ -41,7 +48,7 @@ class ColumnsSource(RandomAccessSource):
                 fields.append((column, to_arrow(column, values[:0], False).type))
                 self._columns[column] = values
             except InputError as error:
-                self.problems[column] = str(error)
+                self.problems[column] = copy.copy(error)  # without the traceback and its frames
                 fields.append((column, pa.null()))
         self.schema = pa.schema(fields)
         lengths = {len(values) for values in self._columns.values()}
@@ -55,7 +62,7 @@ class ColumnsSource(RandomAccessSource):
         rows = max(lengths, default=0)
         self.piece_rows = [min(_PIECE_ROWS, rows - at) for at in range(0, rows, _PIECE_ROWS)]
 
-    def adapted(self, dtypes: Mapping[str, Any], nulls_given: bool) -> ColumnsSource:
+    def with_options(self, dtypes: Mapping[str, Any], nulls_given: bool) -> ColumnsSource:
         if self._nan != "null if asked" or not nulls_given:
             return self
         return self._strict
@@ -99,7 +106,7 @@ class ColumnsSource(RandomAccessSource):
 
     def fingerprint(self) -> dict[str, str]:
         rows = sum(self.piece_rows)
-        sample = self.take(np.array(spread(rows, 64), np.int64), list(self._columns))
+        sample = self.take(np.array(evenly_spaced(rows, 64), np.int64), list(self._columns))
         return {self.name: digest_of(sample, rows)}
 
 

@@ -29,14 +29,14 @@ def check_width(count: int, name: str) -> None:
         )
 
 
-def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str, str]]:
+def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str, InputError]]:
     """Match the columns of (name, schema) pairs by name, each to a type that holds them all.
 
-    Returns the schema and, for each column that has no such type, an error message.
+    Returns the schema and, for each column that has no such type, an error.
     """
     fields: dict[str, pa.Field] = {}
     setter: dict[str, str] = {}
-    problems: dict[str, str] = {}
+    problems: dict[str, InputError] = {}
     previous = None
     for name, schema in schemas:
         if previous is not None and schema.equals(previous):
@@ -45,21 +45,21 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str
         check_width(len(schema), name)
         for column, count in Counter(schema.names).items():
             if count > 1:
-                problems[column] = (
-                    f"{name} has {count} columns named {column!r}. "
-                    "Rename them, or leave them out with columns=[...]."
+                problems[column] = InputError(
+                    f"{name} has {count} columns named {column!r}.",
+                    "Rename them, or leave them out with columns=[...].",
                 )
         for field in schema:
             known = fields.get(field.name)
             try:
                 merged = field if known is None else _merge(known, field)
             except (*_CONVERSION_ERRORS, RecursionError):
-                problems.setdefault(
-                    field.name,
+                conflict = InputError(
                     f"column {field.name!r} is {fields[field.name].type} in {setter[field.name]} "
-                    f"but {field.type} in {name}. Write both with one type, or leave it out "
-                    "with columns=[...].",
+                    f"but {field.type} in {name}.",
+                    "Write both with one type, or leave it out with columns=[...].",
                 )
+                problems.setdefault(field.name, conflict)
                 continue
             if known is None or merged.type != known.type:
                 fields[field.name], setter[field.name] = merged.with_nullable(True), name
@@ -103,6 +103,10 @@ def _without_view(kind: pa.DataType) -> pa.DataType:
 def is_text(kind: pa.DataType) -> bool:
     """Tell strings and bytes of any length."""
     return _without_view(kind) in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+
+
+def is_text_dictionary(kind: pa.DataType) -> bool:
+    return pa.types.is_dictionary(kind) and is_text(kind.value_type)
 
 
 def varies_in_size(kind: pa.DataType) -> bool:

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol, TypeAlias
 from urllib.parse import quote, unquote
 
 import fsspec
@@ -28,6 +28,21 @@ _VERSION_KEYS = (
     "last-modified",
     "created",
 )
+
+
+class FsspecFileSystem(Protocol):
+    """What every `fsspec.AbstractFileSystem` has, and is used here to find a path in it."""
+
+    def _strip_protocol(self, path: str) -> str: ...
+
+    def invalidate_cache(self) -> None: ...
+
+
+FileSystem: TypeAlias = pafs.FileSystem | FsspecFileSystem
+"""The `filesystem` argument of a public function."""
+
+StorageOptions: TypeAlias = Mapping[str, object]
+"""As in pandas: the arguments of an fsspec file system."""
 
 
 def redacted(text: str) -> str:
@@ -102,7 +117,7 @@ def readings_of(text: str, filesystem: Any) -> list[str]:
     return [text, text[:start] + text[start:end].replace("%", "%25") + text[end:]]
 
 
-def configured(paths: Any, filesystem: Any, options: Mapping[str, Any] | None) -> Any:
+def filesystem_for(paths: Any, filesystem: Any, options: Mapping[str, Any] | None) -> Any:
     """Return the file system that pandas' `storage_options` describe, or else `filesystem`."""
     if not options:
         return filesystem

@@ -20,10 +20,10 @@ from inputfns.pipeline.columns.fields import (
     is_list,
     tensor_shape,
 )
-from inputfns.pipeline.columns.ops import Column, Columns, Level, is_coded, wrap
+from inputfns.pipeline.columns.ops import Column, Columns, Level, wrap
 from inputfns.sources.arrays import to_arrow
 from inputfns.sources.base import BaseSource, RowLocation
-from inputfns.sources.schemas import is_text, takeable
+from inputfns.sources.schemas import is_text_dictionary, takeable
 from inputfns.support.casts import BadValue
 
 _MOST_TEXTS_A_ROW = 8
@@ -55,7 +55,7 @@ def decode_head(source: BaseSource, piece: int, fields: Sequence[FieldSpec], row
 
 def _as_coded(array: pa.Array, field: FieldSpec) -> pa.Array | None:
     """Return None unless it is a dictionary of text that is not much longer than the array."""
-    if not is_coded(array) or not is_text(array.type.value_type):
+    if not is_text_dictionary(array.type):
         return None
     texts, codes = array.dictionary, array.indices
     if len(texts) > _MOST_TEXTS_A_ROW * max(len(array), 1024) or texts.null_count:
@@ -75,7 +75,7 @@ def rows_with_null(batch: pa.RecordBatch, fields: Sequence[FieldSpec]) -> np.nda
     mask = np.zeros(batch.num_rows, bool)
     for field in fields:
         array = batch.column(field.column)
-        if is_coded(array) and is_text(array.type.value_type) and not array.dictionary.null_count:
+        if is_text_dictionary(array.type) and not array.dictionary.null_count:
             array = array.indices  # so that the text is not spelled out
         for rows in _Flat.of(array, field).null_rows:
             mask[rows] = True

@@ -136,8 +136,10 @@ class Selection(BaseSource):
                     arrays = [takeable(batch.column(column)).take(rows) for column in columns]
                     yield location[rows], pa.RecordBatch.from_arrays(arrays, list(columns))
 
-    def coded_columns(self, columns: Sequence[str]) -> set[str]:
-        return self._source.coded_columns([each for each in columns if each not in self._tested])
+    def dictionary_columns(self, columns: Sequence[str]) -> set[str]:
+        return self._source.dictionary_columns(
+            [each for each in columns if each not in self._tested]
+        )
 
     def stored_row_bytes(self, piece: int, columns: Sequence[str]) -> float:
         return self._source.stored_row_bytes(piece, list(dict.fromkeys([*columns, *self._needed])))

@@ -11,7 +11,7 @@ from inputfns.errors import InputError
 from inputfns.pipeline.columns import ops as ops
 from inputfns.pipeline.columns.decode import decode_head
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
-from inputfns.sources.base import BaseSource, spread
+from inputfns.sources.base import BaseSource, evenly_spaced
 
 _SAMPLED_PIECES, _SAMPLED_ROWS = 8, 256
 
@@ -31,7 +31,9 @@ class RowSize:
         if not self._varying:
             return max(self._fixed_bytes, 1)
         filled = np.flatnonzero(self._rows)
-        samples = [self._sample(int(filled[at])) for at in spread(len(filled), _SAMPLED_PIECES)]
+        samples = [
+            self._sample(int(filled[at])) for at in evenly_spaced(len(filled), _SAMPLED_PIECES)
+        ]
         sizes = [size for size in samples if size is not None]
         return max(float(np.mean(sizes or [1])), footer_bytes, 1)
 

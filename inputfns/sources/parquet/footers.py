@@ -26,7 +26,7 @@ class Summary(NamedTuple):
     group_rows: list[int]
     digest: str
     stamp: saved_shards.Stamp | None
-    problems: dict[str, str]
+    problems: dict[str, InputError]
     vectors: dict[str, int | None]
     """The size of the first of each column of Spark's vectors."""
 

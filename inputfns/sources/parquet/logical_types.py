@@ -18,12 +18,14 @@ _SIGNATURE_BYTES = 28  # follow a plain footer, if any column is encrypted
 _NO_TENSOR = {"INTERVAL": "an interval of months, days and milliseconds"}
 
 
-def unreadable(parquet: pq.ParquetFile, name: str) -> dict[str, str]:
+def unreadable(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
     """Return the error for each column whose storage would pass for its value."""
     schema, paths = parquet.metadata.schema, parquet.reader.column_paths
     return {
-        path[0]: f"column {path[0]!r} of {name} is {_NO_TENSOR[kind]}, which no tensor holds. "
-        "Write it as a number of seconds, or leave it out with columns=[...]."
+        path[0]: InputError(
+            f"column {path[0]!r} of {name} is {_NO_TENSOR[kind]}, which no tensor holds.",
+            "Write it as a number of seconds, or leave it out with columns=[...].",
+        )
         for index, path in enumerate(paths)
         if (kind := schema.column(index).converted_type) in _NO_TENSOR
     }
@@ -33,7 +35,7 @@ def may_be_encrypted(parquet: pq.ParquetFile, footer_bytes: int) -> bool:
     return footer_bytes - parquet.metadata.serialized_size >= _SIGNATURE_BYTES
 
 
-def encrypted(parquet: pq.ParquetFile, name: str) -> dict[str, str]:
+def encrypted(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
     """Return the error for each encrypted column. Asking for its metadata would abort."""
     problems = {}
     for index, path in enumerate(parquet.reader.column_paths if parquet.num_row_groups else ()):
@@ -42,9 +44,9 @@ def encrypted(parquet: pq.ParquetFile, name: str) -> dict[str, str]:
         except (OSError, pa.ArrowException) as error:
             if "crypt" not in str(error):
                 raise
-            problems[path[0]] = (
-                f"column {path[0]!r} of {name} is encrypted, which is not supported. "
-                "Write a decrypted copy, or leave it out with columns=[...]."
+            problems[path[0]] = InputError(
+                f"column {path[0]!r} of {name} is encrypted, which is not supported.",
+                "Write a decrypted copy, or leave it out with columns=[...].",
             )
     return problems
 

@@ -15,9 +15,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from inputfns.errors import InputError
 from inputfns.sources import schemas
 from inputfns.sources.arrays import dtype_of
-from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate, numbered, spread
+from inputfns.sources.base import (
+    BaseSource,
+    Chunks,
+    RowLocation,
+    SizeEstimate,
+    evenly_spaced,
+    with_locations,
+)
 from inputfns.sources.parquet import chunks, logical_types, saved_shards
 from inputfns.sources.parquet.footers import LOCAL_BUFFER, parquet_file, read_footer, summarise
 from inputfns.storage.file import File, for_each_file, name_of
@@ -51,7 +59,7 @@ class ParquetSource(BaseSource):
         self.stamps: list[saved_shards.Stamp | None] = []
         self._vectors: dict[str, int] = {}
         """The size of each column of Spark's vectors."""
-        self._hidden: dict[str, str] = {}
+        self._hidden: dict[str, InputError] = {}
         stored, problems = schemas.unify(self._summarise_files())
         self.problems = problems | self._hidden
         saved_shards.check_whole(self.files, self.stamps)
@@ -78,7 +86,7 @@ class ParquetSource(BaseSource):
                 self._vectors[name] = self._vectors.get(name) or size or 0
             yield self.files[number].name, schema
 
-    def adapted(self, dtypes: Mapping[str, Any], nulls_given: bool) -> ParquetSource:
+    def with_options(self, dtypes: Mapping[str, Any], nulls_given: bool) -> ParquetSource:
         """INT96 times are read as microseconds, unless nanoseconds are asked for."""
         fine = {
             key.partition(".")[0] if key not in self.schema.names else key
@@ -143,7 +151,7 @@ class ParquetSource(BaseSource):
         while start < self.piece_rows[piece]:
             batches = self._decode(piece, columns, chunk_rows, chunk_bytes, plain)
             try:
-                for location, batch in numbered(batches, file.name, group.first_row, start):
+                for location, batch in with_locations(batches, file.name, group.first_row, start):
                     file.check()
                     start, attempt = start + batch.num_rows, 0
                     yield location, batch
@@ -227,8 +235,8 @@ class ParquetSource(BaseSource):
     def _varies(self, chunk: chunks.ColumnChunk) -> bool:
         return schemas.varies_in_size(self.schema.field(chunk.column).type)
 
-    def coded_columns(self, columns: Sequence[str]) -> set[str]:
-        found, texts = super().coded_columns(columns), list(self._texts.intersection(columns))
+    def dictionary_columns(self, columns: Sequence[str]) -> set[str]:
+        found, texts = super().dictionary_columns(columns), list(self._texts.intersection(columns))
         if texts and self.piece_rows:
             largest = max(range(len(self.piece_rows)), key=self.piece_rows.__getitem__)
             found |= {
@@ -246,7 +254,7 @@ class ParquetSource(BaseSource):
         row_bytes, reader_bytes, buffer_bytes, piece_with_null = 0.0, 0.0, 0.0, None
         most_rows = max(self.piece_rows, default=0)
         surveyed = max(2, min(_GROUPS_SURVEYED, 4096 // max(len(columns), 1)))
-        for piece in spread(len(self.groups), surveyed):
+        for piece in evenly_spaced(len(self.groups), surveyed):
             number, rows = self.groups[piece].file, self.piece_rows[piece]
             chunks = [each.metadata for each in self._stored_with_retries(piece, columns)]
             # A reader holds a dictionary and a page, each both raw and decoded, for each column.

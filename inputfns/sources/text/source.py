@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from inputfns.sources import schemas
 from inputfns.sources.arrays import dtype_of
-from inputfns.sources.base import BaseSource, Chunks, numbered
+from inputfns.sources.base import BaseSource, Chunks, with_locations
 from inputfns.sources.scratch import Scratch
 from inputfns.sources.text.decoding import utf8_blocks
 from inputfns.sources.text.format import TextFormat
@@ -73,12 +73,12 @@ class TextSource(BaseSource):
     def _settle(self) -> None:
         self._columns = self._format.settle(self._findings, self._asked)
         self.schema = self._columns.schema(self.name, self._partitions)
-        self.problems, self.doubts = self._columns.problems, self._columns.doubts
+        self.problems, self.column_warnings = self._columns.problems, self._columns.doubts
         if not self.piece_rows:
             empty = f"{self.name} has a header and no rows. If that is a row, pass header=False."
             untyped = (field.name for field in self.schema if pa.types.is_null(field.type))
             self.problems = {**self.problems, **dict.fromkeys(untyped, empty)}
-        self.header_doubt = self._columns.header_doubt
+        self.header_warning = self._columns.header_doubt
 
     @abc.abstractmethod
     def _keep(self, file: int, rows: Any) -> None:
@@ -110,12 +110,12 @@ class TextSource(BaseSource):
         wanted = schemas.select(self.schema, columns)
         batch = schemas.conform(batch, wanted, name, self._constants[place.file])
         chunks = (batch.slice(at, chunk_rows) for at in range(0, rows, chunk_rows))
-        yield from numbered(chunks, name, place.first_row, start)
+        yield from with_locations(chunks, name, place.first_row, start)
 
     def fingerprint(self) -> dict[str, str]:
         return self._digests
 
-    def adapted(self, dtypes: Mapping[str, Any], nulls_given: bool) -> TextSource:
+    def with_options(self, dtypes: Mapping[str, Any], nulls_given: bool) -> TextSource:
         asked = _resolved(dtypes)
         if asked == self._asked:
             return self

@@ -243,8 +243,8 @@ def test_limits(read):
 def test_a_bad_column_fails_only_if_asked_for_and_dtypes_mend_it(tmp_path):
     source = CsvSource(saved(tmp_path, "a,b\n1,2\n3,4\n5,x\n"))
     assert values(source, ["a"]) == {"a": [1, 3, 5]}
-    assert source.adapted({}, True) is source
-    copy = pickle.loads(pickle.dumps(source.adapted({"b": "string"}, False)))
+    assert source.with_options({}, True) is source
+    copy = pickle.loads(pickle.dumps(source.with_options({"b": "string"}, False)))
     assert values(copy)["b"] == ["2", "4", "x"]
     assert list(source.problems) == ["b"]
 

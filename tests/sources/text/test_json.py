@@ -84,7 +84,7 @@ def test_limits(read):
 def test_a_mixed_column_fails_only_if_asked_for(tmp_path):
     source = JsonSource(saved(tmp_path, '{"a":1,"b":1}\n{"a":2,"b":"x"}\n'))
     assert values(source, ["a"]) == {"a": [1, 2]}
-    assert values(source.adapted({"b": "string"}, False))["b"] == ["1", "x"]
+    assert values(source.with_options({"b": "string"}, False))["b"] == ["1", "x"]
 
 
 @pytest.mark.parametrize("step", [1, -1])
@@ -96,7 +96,7 @@ def test_one_schema_in_either_file_order(tmp_path, step):
     source = JsonSource(paths[::step])
     expected = {"a": [None, "x"][::step], "v": [[], [2]][::step], "n": [1, 0.5][::step]}
     assert values(source, list(expected)) == expected
-    assert all(str(path) in source.problems["c"] for path in paths)
+    assert all(str(path) in str(source.problems["c"]) for path in paths)
 
 
 @pytest.mark.parametrize(

@@ -12,8 +12,8 @@ import numpy as np
 import pandas as pd
 
 from inputfns.shards import frames
+from inputfns.shards.persisting import ShardPlan, settled, shard_names, store
 from inputfns.shards.scheduling import task
-from inputfns.shards.storing import Layout, settled, shard_names, store
 
 _MOST_WAYS = 16
 
@@ -32,7 +32,7 @@ def grouped(items: Sequence[Any], sizes: Sequence[float], most: int) -> Iterator
             start, size = end, 0.0
 
 
-def starts_of(layout: Layout) -> list[int]:
+def starts_of(layout: ShardPlan) -> list[int]:
     """Return the number of each shard's first row, and then the total."""
     assert layout.rows is not None
     return [0, *itertools.accumulate(layout.rows)]
@@ -42,7 +42,7 @@ def _cut(frame: pd.DataFrame, start: int, stop: int) -> pd.DataFrame:
     return frame.iloc[start:stop]
 
 
-def evenly(layout: Layout, count: int) -> Layout:
+def evenly(layout: ShardPlan, count: int) -> ShardPlan:
     layout = settled(layout)
     starts = starts_of(layout)
     bounds = even_bounds(starts[-1], count)
@@ -56,10 +56,10 @@ def evenly(layout: Layout, count: int) -> Layout:
         ]
         parts.append(task(frames.stacked, *cuts, names=layout.names[first:end]))
     rows = [stop - start for start, stop in bounds]
-    return Layout(parts, shard_names(count), rows, layout.holder)
+    return ShardPlan(parts, shard_names(count), rows, layout.client)
 
 
-def by_keys(layout: Layout, keys: Sequence[Any], count: int) -> Layout:
+def by_keys(layout: ShardPlan, keys: Sequence[Any], count: int) -> ShardPlan:
     """Deal in rounds, as a piece from every shard for every new shard would be quadratic.
 
     A round cuts each range of new shards into a few, and joins as many neighbouring old shards.
@@ -70,7 +70,7 @@ def by_keys(layout: Layout, keys: Sequence[Any], count: int) -> Layout:
     ways = math.ceil(min(count, len(layout.parts)) ** (1 / rounds))
     groups = [(range(count), dataclasses.replace(layout, parts=layout.frames(), rows=None))]
     for left in reversed(range(rounds)):
-        cut_groups: list[tuple[range, Layout]] = []
+        cut_groups: list[tuple[range, ShardPlan]] = []
         for numbers, group in groups:
             bounds = even_bounds(len(numbers), min(ways, len(numbers)) if left else len(numbers))
             ranges = [numbers[start:stop] for start, stop in bounds]
@@ -81,16 +81,16 @@ def by_keys(layout: Layout, keys: Sequence[Any], count: int) -> Layout:
             cut_groups += zip(ranges, (_joined(each, step) for each in buckets), strict=True)
         groups = cut_groups
     parts, rows = [each.parts[0] for _, each in groups], [starts_of(each)[-1] for _, each in groups]
-    return Layout(parts, shard_names(count), rows, groups[0][1].holder)
+    return ShardPlan(parts, shard_names(count), rows, groups[0][1].client)
 
 
-def _joined(layout: Layout, step: int) -> Layout:
+def _joined(layout: ShardPlan, step: int) -> ShardPlan:
     """Join each run of so many shards."""
     starts, count = starts_of(layout), len(layout.parts)
     runs = [slice(at, min(at + step, count)) for at in range(0, count, step)]
     parts = [task(frames.stacked, *layout.parts[run], names=layout.names[run]) for run in runs]
     rows = [starts[run.stop] - starts[run.start] for run in runs]
-    return Layout(parts, [layout.names[run.start] for run in runs], rows, layout.holder)
+    return ShardPlan(parts, [layout.names[run.start] for run in runs], rows, layout.client)
 
 
 def _draw(frame: pd.DataFrame, first: int, seed: int, low: float, high: float) -> pd.DataFrame:
@@ -101,7 +101,7 @@ def _draw(frame: pd.DataFrame, first: int, seed: int, low: float, high: float) -
     return frame[(low <= draws) & (draws < high)]
 
 
-def at_random(layout: Layout, seed: int, low: float, high: float) -> Layout:
+def at_random(layout: ShardPlan, seed: int, low: float, high: float) -> ShardPlan:
     """Keep the rows of settled shards whose draw, from 0 up to 1, is in this range."""
     parts = [
         task(_draw, part, first=first, seed=seed, low=low, high=high)

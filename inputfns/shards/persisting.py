@@ -20,14 +20,14 @@ from inputfns.sources.scratch import Scratch
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class ShardPlan:
     """The tasks of some shards, and what is known without running them."""
 
     parts: list[Delayed]
     names: list[str]
     rows: list[int] | None = None
     """Known only if the parts are DataFrames that are the same on every run."""
-    holder: Any = None
+    client: Any = None
     """The client whose workers hold rows that the parts need."""
 
     def frames(self) -> list[Delayed]:
@@ -41,7 +41,7 @@ class Layout:
         return [task(function, part, name=name, **settings) for part, name in named]
 
     def compute(self, tasks: Sequence[Delayed]) -> list[Any]:
-        return compute(tasks, client_for(self.holder))
+        return compute(tasks, client_for(self.client))
 
 
 def shard_names(count: int) -> list[str]:
@@ -49,7 +49,7 @@ def shard_names(count: int) -> list[str]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class Persisted:
     """A result that stays on a worker, and the little that the driver learns of it."""
 
     values: Sequence[Any]
@@ -61,7 +61,7 @@ class Run:
         return sum(v.nbytes if isinstance(v, pa.RecordBatch) else sizeof(v) for v in self.values)
 
 
-def _receipt(run: Run) -> tuple[str, Any]:
+def _receipt(run: Persisted) -> tuple[str, Any]:
     return run.digest, run.summary
 
 
@@ -72,7 +72,7 @@ def pin(runs: Sequence[Delayed], client: Any) -> tuple[list[Delayed], list[str],
     return held, [each[0] for each in receipts], [each[1] for each in receipts]
 
 
-def pinned(run: Run, digest: str, name: str) -> Sequence[Any]:
+def pinned(run: Persisted, digest: str, name: str) -> Sequence[Any]:
     """Return the values. Dask makes a lost Run again, which is right only if it is equal."""
     if run.digest != digest:
         raise InputError(
@@ -84,7 +84,7 @@ def pinned(run: Run, digest: str, name: str) -> Sequence[Any]:
     return run.values
 
 
-def _pick(run: Run, digest: str, name: str, index: int) -> Any:
+def _pick(run: Persisted, digest: str, name: str, index: int) -> Any:
     return pinned(run, digest, name)[index]
 
 
@@ -113,9 +113,9 @@ def constant(value: Any) -> Delayed:
     return task(_load, value=value)
 
 
-def _run(value: Any, name: str, several: bool) -> Run:
+def _run(value: Any, name: str, several: bool) -> Persisted:
     values = _values(value, name, several)
-    return Run(values, frames.digest(values), _lengths(values))
+    return Persisted(values, frames.digest(values), _lengths(values))
 
 
 def _keep(value: Any, name: str, several: bool, scratch: Scratch | None) -> tuple[Any, Any]:
@@ -136,9 +136,9 @@ def _lengths(values: Sequence[Any]) -> list[int | None]:
     return [len(value) if isinstance(value, pd.DataFrame) else None for value in values]
 
 
-def store(layout: Layout, several: bool = False, in_memory: bool = False) -> list[Layout]:
+def store(layout: ShardPlan, several: bool = False, in_memory: bool = False) -> list[ShardPlan]:
     """Run the shards now. With `several`, each is a list, and each place in it gets a Layout."""
-    client, names = client_for(layout.holder), layout.names
+    client, names = client_for(layout.client), layout.names
     if client is None:
         scratch = None if in_memory else Scratch()
         kept = compute(layout.each(_keep, layout.parts, several=several, scratch=scratch), None)
@@ -157,12 +157,12 @@ def store(layout: Layout, several: bool = False, in_memory: bool = False) -> lis
                 "Return as many for every shard, with empty frames where need be.",
             )
     return [
-        Layout(list(tasks), names, None if None in rows else list(rows), client)
+        ShardPlan(list(tasks), names, None if None in rows else list(rows), client)
         for tasks, rows in zip(zip(*parts, strict=True), zip(*lengths, strict=True), strict=True)
     ]
 
 
-def settled(layout: Layout) -> Layout:
+def settled(layout: ShardPlan) -> ShardPlan:
     """Return the shards with known row counts, storing them if another run could differ."""
     if layout.rows is not None:
         return layout

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from hypothesis import given, settings, strategies as st
 
-from inputfns.shards import Shards, frames, regrouping
+from inputfns.shards import Shards, frames
 
 
 @settings(max_examples=15)
