@@ -34,13 +34,13 @@ from .estimator.hooks.standard import (
     SummarySaverHook as SummarySaverHook,
     VocabInfo as VocabInfo,
 )
-from .estimator.orchestration import (
+from .estimator.run_config import RunConfig as RunConfig
+from .estimator.spec import EstimatorSpec as EstimatorSpec, ModeKeys as ModeKeys
+from .estimator.train_and_evaluate import (
     EvalSpec as EvalSpec,
     TrainSpec as TrainSpec,
     train_and_evaluate as train_and_evaluate,
 )
-from .estimator.run_config import RunConfig as RunConfig
-from .estimator.spec import EstimatorSpec as EstimatorSpec, ModeKeys as ModeKeys
 from .estimator.warm_start import WarmStartSettings as WarmStartSettings
 from .factories import (
     arrow_input_fn as arrow_input_fn,

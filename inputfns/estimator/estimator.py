@@ -5,24 +5,21 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import os
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from inputfns.errors import ArgumentTypeError, InputError, suggest
+from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.calling import call_model_fn, check_model_fn
-from inputfns.estimator.checkpoints import find_checkpoint, latest_checkpoint, warn_of_no_checkpoint
+from inputfns.estimator.checkpoints import ModelDirMixin, find_checkpoint, warn_of_no_checkpoint
 from inputfns.estimator.contrib.arrays import chosen_input_fn, joined
 from inputfns.estimator.distributed import roles
 from inputfns.estimator.distributed.record import Recorder, lone_step
 from inputfns.estimator.loops import evaluation, prediction, training
-from inputfns.estimator.loops.run_stats import RunSummary
-from inputfns.estimator.loops.session import default_session_config
-from inputfns.estimator.model import Recipe
-from inputfns.estimator.run_config import RunConfig, with_attributes, with_model_dir
+from inputfns.estimator.model import ModelBuilder
+from inputfns.estimator.run_config import RunConfig, StrPath, complete_config, with_attributes
+from inputfns.estimator.run_stats import RunSummary
 from inputfns.estimator.spec import ModeKeys, checked_hooks, checked_instances
 from inputfns.estimator.warm_start import warm_start_settings
 from inputfns.support.arguments import step_count
@@ -30,10 +27,8 @@ from inputfns.support.arguments import step_count
 if TYPE_CHECKING:
     from inputfns.from_graph.estimator import GraphEstimator
 
-Path = str | os.PathLike[str]
 
-
-class Estimator:
+class Estimator(ModelDirMixin):
     """Trains, evaluates and runs a `model_fn`, as `tf.estimator` and `tf.contrib.learn` did.
 
     Args:
@@ -51,13 +46,13 @@ class Estimator:
     def __init__(
         self,
         model_fn: Callable[..., Any],
-        model_dir: Path | None = None,
+        model_dir: StrPath | None = None,
         config: RunConfig | None = None,
         params: Any = None,
         warm_start_from: Any = None,
     ) -> None:
         check_model_fn(model_fn, params)
-        self._recipe = Recipe(
+        self._recipe = ModelBuilder(
             model_fn=model_fn,
             params=copy.deepcopy({} if params is None else params),
             warm_start=warm_start_settings(warm_start_from),
@@ -177,7 +172,7 @@ class Estimator:
         input_fn: Callable[..., Any] | None = None,
         steps: int | None = None,
         hooks: Iterable[Any] | None = None,
-        checkpoint_path: Path | None = None,
+        checkpoint_path: StrPath | None = None,
         name: str | None = None,
         *,
         x: Any = None,
@@ -204,7 +199,7 @@ class Estimator:
         input_fn: Callable[..., Any] | None = None,
         predict_keys: Iterable[str] | None = None,
         hooks: Iterable[Any] | None = None,
-        checkpoint_path: Path | None = None,
+        checkpoint_path: StrPath | None = None,
         yield_single_examples: bool = True,
         *,
         x: Any = None,
@@ -232,11 +227,11 @@ class Estimator:
 
     def export_saved_model(
         self,
-        export_dir_base: Path,
+        export_dir_base: StrPath,
         serving_input_receiver_fn: Callable[..., Any],
         assets_extra: Mapping[str, Any] | None = None,
         as_text: bool = False,
-        checkpoint_path: Path | None = None,
+        checkpoint_path: StrPath | None = None,
         experimental_mode: str = ModeKeys.PREDICT,
     ) -> bytes:
         """Write a SavedModel to a new folder in `export_dir_base`, and return that folder."""
@@ -245,11 +240,11 @@ class Estimator:
 
     def export_savedmodel(
         self,
-        export_dir_base: Path,
+        export_dir_base: StrPath,
         serving_input_receiver_fn: Callable[..., Any],
         assets_extra: Mapping[str, Any] | None = None,
         as_text: bool = False,
-        checkpoint_path: Path | None = None,
+        checkpoint_path: StrPath | None = None,
         experimental_mode: str | bool = ModeKeys.PREDICT,
         *,
         strip_default_attrs: bool = True,
@@ -263,11 +258,11 @@ class Estimator:
 
     def _export(
         self,
-        base: Path,
+        base: StrPath,
         receiver_fn: Callable[..., Any],
         assets: Mapping[str, Any] | None,
         as_text: bool,
-        path: Path | None,
+        path: StrPath | None,
         mode: str,
         strip: bool,
     ) -> bytes:
@@ -279,29 +274,7 @@ class Estimator:
             recipe, base, receiver_fn, checkpoint, assets, as_text, mode, strip
         )
 
-    def eval_dir(self, name: str | None = None) -> str:
-        """Return the folder for the summaries of the evaluation with this name."""
-        return os.path.join(self.model_dir, f"eval_{name}" if name else "eval")
-
-    def latest_checkpoint(self) -> str | None:
-        """Return the prefix of the newest checkpoint, or None before training."""
-        return latest_checkpoint(self.model_dir)
-
-    def get_variable_names(self) -> list[str]:
-        """Return the names of the variables in the latest checkpoint."""
-        checkpoint = find_checkpoint(self.model_dir, "model_dir")
-        return [name for name, _ in tf.train.list_variables(checkpoint)]
-
-    def get_variable_value(self, name: str) -> Any:
-        """Return a variable's value in the latest checkpoint, as NumPy data."""
-        reader = tf.train.load_checkpoint(find_checkpoint(self.model_dir, "model_dir"))
-        name = name.removesuffix(":0")
-        if not reader.has_tensor(name):
-            known = sorted(reader.get_variable_to_shape_map())
-            raise InputError(f"The checkpoint has no variable {name!r}.", suggest(name, known))
-        return reader.get_tensor(name)
-
-    def _checkpoint(self, path: Path | None) -> str | None:
+    def _checkpoint(self, path: StrPath | None) -> str | None:
         if path:
             return find_checkpoint(path, "checkpoint_path")
         latest = self.latest_checkpoint()
@@ -310,23 +283,10 @@ class Estimator:
         return latest
 
 
-def recipe_of(estimator: Any, user: str) -> Recipe:
+def model_builder_of(estimator: Any, user: str) -> ModelBuilder:
     """Return what an estimator builds its models from. `user` names the caller in the error."""
     if not isinstance(estimator, Estimator):
         raise ArgumentTypeError(
             f"{user} needs an inputfns.Estimator, not {type(estimator).__name__}."
         )
     return estimator._recipe
-
-
-def complete_config(config: RunConfig | None, model_dir: Path | None) -> RunConfig:
-    """Return the config with `model_dir` and `session_config` filled in."""
-    config = with_model_dir(config, model_dir)
-    if config.model_dir is None and config.in_cluster:
-        raise InputError("A TF_CONFIG cluster needs a model_dir that all its processes share.")
-    if config.model_dir is None:
-        config = config.replace(model_dir=tempfile.mkdtemp(prefix="inputfns-"))
-        tf.get_logger().info("Using a temporary model_dir: %s", config.model_dir)
-    if config.session_config is None:
-        config = config.replace(session_config=default_session_config())
-    return config

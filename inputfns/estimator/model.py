@@ -8,25 +8,93 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from inputfns.errors import ArgumentTypeError
+from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.calling import call_input_fn, call_model_fn
 from inputfns.estimator.contrib.model_fn_ops import ModelFnOps, metric_ops
-from inputfns.estimator.feed import Feed
 from inputfns.estimator.keras_support import fresh_keras_state, metric_pair
 from inputfns.estimator.run_config import RunConfig
 from inputfns.estimator.spec import EstimatorSpec, ModeKeys
 from inputfns.estimator.warm_start import WarmStartSettings, warm_start
+from inputfns.pipeline.options import WEIGHT
 from inputfns.tensors.rows_input_fn import RowsInputFn
 
 
+class ModelInput(tf.compat.v1.train.SessionRunHook):
+    """The input of one graph. As a hook, it starts and stops a Dataset's iterator."""
+
+    def __init__(self, result: Any) -> None:
+        self._session = self._stop = None
+        self._iterator: Any = None
+        self.length: int | None = None
+        """The Dataset's batches, where it knows their number. Set as the session opens."""
+        if isinstance(result, tf.data.Dataset):
+            self._dataset = result
+            self._iterator = tf.compat.v1.data.make_initializable_iterator(result)
+            result = self._iterator.get_next()
+        if result is None:
+            raise InputError("input_fn returned None.", "Return a Dataset, or (features, labels).")
+        if not isinstance(result, tuple | list):
+            result = (result, None)
+        if len(result) != 2:
+            raise InputError(
+                f"input_fn must give features or (features, labels), but gives {len(result)} "
+                "parts.",
+                "Put the other parts in a dict of features.",
+            )
+        self._features, self._labels = result
+        values = tf.nest.flatten(result)
+        self.tensors = [each for each in values if _is_symbolic(each)]
+        self.arrays = [each for each in values if isinstance(each, np.ndarray) and each.ndim]
+        self.weights = self.features.get(WEIGHT) if isinstance(self.features, dict) else None
+
+    @property
+    def features(self) -> Any:
+        """A dict is copied each time, since a model_fn may pop from it."""
+        return copy.copy(self._features) if isinstance(self._features, dict) else self._features
+
+    @property
+    def labels(self) -> Any:
+        return copy.copy(self._labels) if isinstance(self._labels, dict) else self._labels
+
+    def begin(self) -> None:
+        # Starting over on no rows destroys the running iterator, with its threads and files, even
+        # while a traceback or a hook keeps the session alive. These ops are made after the model,
+        # or they could take the names of its variables.
+        if self._iterator is not None:
+            self._cardinality = self._dataset.cardinality()
+            self._stop = tf.raw_ops.MakeIterator(  # make_initializer logs deprecation warnings.
+                dataset=tf.data.experimental.to_variant(self._dataset.take(0)),
+                iterator=self._iterator.initializer.inputs[1],
+            )
+
+    def after_create_session(self, session: Any, coord: Any) -> None:
+        if self._iterator is not None:
+            self._session = session
+            _, length = session.run([self._iterator.initializer, self._cardinality])
+            self.length = int(length) if length >= 0 else None
+
+    def close(self) -> None:
+        """Destroy the iterator, if it is running."""
+        session, self._session = self._session, None
+        if session is not None:
+            # A session that is closed or out of reach has no iterator left to destroy.
+            with contextlib.suppress(tf.errors.OpError, RuntimeError):
+                session.run(self._stop)
+
+
+def _is_symbolic(value: Any) -> bool:
+    return isinstance(value, tf.Tensor | tf.SparseTensor | tf.RaggedTensor)
+
+
 @dataclasses.dataclass(frozen=True)
-class Model:
+class ModelGraph:
     """A built graph. Its spec's metrics are all `(value, update_op)` pairs."""
 
     graph: tf.Graph
-    feed: Feed
+    input: ModelInput
     spec: EstimatorSpec
     global_step: tf.Variable
     config: RunConfig
@@ -38,16 +106,18 @@ class Model:
         with _scope(self.graph, self.config):
             yield
 
-    def with_metrics(self, metrics: Any) -> Model:
+    def with_metrics(self, metrics: Any) -> ModelGraph:
         """Return this model with the `metrics=` of `evaluate` added to its own."""
         with self.scope():
-            added = metric_ops(metrics, self.feed.features, self.feed.labels, self.spec.predictions)
+            added = metric_ops(
+                metrics, self.input.features, self.input.labels, self.spec.predictions
+            )
             spec = self.spec._replace(eval_metric_ops=self.spec.eval_metric_ops | added)
             return dataclasses.replace(self, spec=_spec_for(spec.mode, spec))
 
 
 @dataclasses.dataclass(frozen=True)
-class Recipe:
+class ModelBuilder:
     """Everything but the input that it takes to build a model."""
 
     model_fn: Callable[..., Any]
@@ -59,7 +129,7 @@ class Recipe:
     # form of the labels that it had last, whose specs this list holds as its one item.
     _contrib_labels: list[Any] = dataclasses.field(default_factory=list)
 
-    def build(self, input_fn: Callable[..., Any], mode: str, checkpoint: str | None) -> Model:
+    def build(self, input_fn: Callable[..., Any], mode: str, checkpoint: str | None) -> ModelGraph:
         """Call both functions in a new graph."""
         if mode == ModeKeys.TRAIN and isinstance(input_fn, RowsInputFn):
             input_fn = input_fn.dataset  # A call may give tensors, which hide the data's length.
@@ -73,7 +143,9 @@ class Recipe:
                 # tf.estimator added here, so that tf_random_seed gives the same weights.
                 tf.compat.v1.train.StopAtStepHook(last_step=0).begin()
             with tf.device("/cpu:0"):
-                feed = Feed(call_input_fn(input_fn, params=copy.deepcopy(self.params), **shared))
+                feed = ModelInput(
+                    call_input_fn(input_fn, params=copy.deepcopy(self.params), **shared)
+                )
             labels = self._labels(feed, mode)
             with fresh_keras_state(self.config.tf_random_seed):
                 result = call_model_fn(
@@ -90,9 +162,9 @@ class Recipe:
             spec = _spec_for(mode, result)
             if checkpoint is None and self.warm_start is not None:
                 warm_start(self.warm_start, training=mode == ModeKeys.TRAIN)
-        return Model(graph, feed, spec, global_step, self.config, checkpoint)
+        return ModelGraph(graph, feed, spec, global_step, self.config, checkpoint)
 
-    def _labels(self, feed: Feed, mode: str) -> Any:
+    def _labels(self, feed: ModelInput, mode: str) -> Any:
         if mode != ModeKeys.PREDICT or self.predicts_with_labels:
             return feed.labels
         if not self._contrib_labels:

@@ -6,12 +6,18 @@ import copy
 import dataclasses
 import numbers
 import os
+import tempfile
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from inputfns.errors import ArgumentTypeError, InputError, suggest
 from inputfns.estimator.distributed.tf_config import Jobs, read_tf_config
 from inputfns.support.arguments import not_negative
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+StrPath = str | os.PathLike[str]
 
 _UNSET: Any = object()
 _CHECKPOINT_PERIODS = ("save_checkpoints_steps", "save_checkpoints_secs")
@@ -188,3 +194,28 @@ def with_model_dir(config: RunConfig | None, model_dir: Any) -> RunConfig:
             "Give one.",
         )
     return joined
+
+
+def complete_config(config: RunConfig | None, model_dir: StrPath | None) -> RunConfig:
+    """Return the config with `model_dir` and `session_config` filled in."""
+    import tensorflow as tf
+
+    config = with_model_dir(config, model_dir)
+    if config.model_dir is None and config.in_cluster:
+        raise InputError("A TF_CONFIG cluster needs a model_dir that all its processes share.")
+    if config.model_dir is None:
+        config = config.replace(model_dir=tempfile.mkdtemp(prefix="inputfns-"))
+        tf.get_logger().info("Using a temporary model_dir: %s", config.model_dir)
+    if config.session_config is None:
+        config = config.replace(session_config=default_session_config())
+    return config
+
+
+def default_session_config() -> tf.compat.v1.ConfigProto:
+    """Return the session settings that `tf.estimator` used when given none."""
+    import tensorflow as tf
+
+    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
+    rewrites = config.graph_options.rewrite_options
+    rewrites.meta_optimizer_iterations = rewrites.ONE
+    return config

@@ -15,13 +15,13 @@ from typing import Any
 
 import tensorflow as tf
 
-from inputfns.estimator.loops.progress import progress_bar
-from inputfns.estimator.loops.run_stats import RunSummary
+from inputfns.estimator.run_stats import RunSummary
 from inputfns.from_graph import hosting
 from inputfns.from_graph.blueprint import Weights
 from inputfns.from_graph.columns import Port
 from inputfns.from_graph.fitting import Job
 from inputfns.shards.persisting import ShardPlan
+from inputfns.support.progress import progress_bar
 
 _CHECK_SECONDS = 0.5
 _STALLED_SECONDS = 600

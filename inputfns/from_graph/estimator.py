@@ -12,11 +12,11 @@ import pandas as pd
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError
-from inputfns.estimator.checkpoints import latest_checkpoint, warn_of_no_checkpoint
+from inputfns.estimator.checkpoints import ModelDirMixin, latest_checkpoint, warn_of_no_checkpoint
 from inputfns.estimator.divergence.guard import DivergenceError
-from inputfns.estimator.estimator import Estimator, Path, complete_config
-from inputfns.estimator.hooks.summaries import event_writer, write_values
-from inputfns.estimator.loops.run_stats import RunSummary
+from inputfns.estimator.event_files import event_writer, write_values
+from inputfns.estimator.run_config import StrPath, complete_config
+from inputfns.estimator.run_stats import RunSummary
 from inputfns.from_graph import columns, fitting, inference
 from inputfns.from_graph.blueprint import SerializedGraph, Weights
 from inputfns.from_graph.descent import TrainOpBuilder
@@ -29,7 +29,7 @@ from inputfns.shards.shards import Shards, plan_of
 from inputfns.support.arguments import whole_number
 
 
-class GraphEstimator:
+class GraphEstimator(ModelDirMixin):
     """Trains a graph on placeholders, as Analytics Zoo Orca's estimator did.
 
     It works on the Dask workers while a `Client` is active, and otherwise in this process.
@@ -61,7 +61,7 @@ class GraphEstimator:
         clip_value: float | tuple[float, float] | None = None,
         updates: Any = None,
         sess: Any = None,
-        model_dir: Path | None = None,
+        model_dir: StrPath | None = None,
     ) -> None:
         self._network = network = Network(inputs, outputs, labels, loss, metrics, updates)
         self._descent = None
@@ -79,12 +79,6 @@ class GraphEstimator:
         """The `steps`, `rows`, `seconds` and `input_wait` of the last fit to end well."""
         self.history: list[dict[str, float]] = []
         """The `global_step` and the validation scores after each epoch of the last fit."""
-
-    # These need only `model_dir`.
-    eval_dir: Any = Estimator.eval_dir
-    latest_checkpoint: Any = Estimator.latest_checkpoint
-    get_variable_names: Any = Estimator.get_variable_names
-    get_variable_value: Any = Estimator.get_variable_value
 
     def fit(
         self,

@@ -10,11 +10,10 @@ import numpy as np
 import tensorflow as tf
 
 from inputfns.estimator.divergence.guard import DivergenceError
-from inputfns.estimator.feed import Feed
 from inputfns.estimator.loops import training
-from inputfns.estimator.loops.run_stats import RunSummary
-from inputfns.estimator.model import Model
+from inputfns.estimator.model import ModelGraph, ModelInput
 from inputfns.estimator.run_config import RunConfig
+from inputfns.estimator.run_stats import RunSummary
 from inputfns.estimator.spec import EstimatorSpec, ModeKeys
 from inputfns.factories import parquet_input_fn
 from inputfns.from_graph.blueprint import Loader, Weights
@@ -69,7 +68,7 @@ def fit(
     """Train on the rows in `folder`. Each checkpoint is told to `after_epoch(session, step)`."""
     with tf.Graph().as_default() as graph:
         with tf.name_scope("inputfns_feed"):
-            feed = Feed(_batches(job, rank, folder))
+            feed = ModelInput(_batches(job, rank, folder))
             values = feed.features | (feed.labels or {})
             inputs = {port.tensor: values[port.key] for port in job.ports}
             inputs |= {name: tf.constant(value) for name, value in job.fed.items()}
@@ -85,7 +84,7 @@ def fit(
                 init_op=tf.no_op(), init_fn=lambda _, session: loader.load(session)
             ),
         )
-    model = Model(graph, feed, spec, global_step, config, None)
+    model = ModelGraph(graph, feed, spec, global_step, config, None)
     listeners = [_Epochs(job.first_step, after_epoch)] if after_epoch else []
     try:
         return training.train(model, hooks, listeners, job.epochs * job.steps_per_epoch, None)

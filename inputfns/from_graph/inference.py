@@ -11,7 +11,7 @@ import pandas as pd
 import tensorflow as tf
 
 from inputfns.errors import InputError
-from inputfns.estimator.loops.session import default_session_config
+from inputfns.estimator.run_config import default_session_config
 from inputfns.from_graph.blueprint import Loader, SerializedGraph, Weights
 from inputfns.from_graph.columns import Port, arrays_of
 

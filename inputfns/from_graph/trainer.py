@@ -17,8 +17,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from inputfns.estimator.loops.session import default_session_config
-from inputfns.estimator.run_config import RunConfig, with_attributes
+from inputfns.estimator.run_config import RunConfig, default_session_config, with_attributes
 from inputfns.from_graph.blueprint import weights_in
 from inputfns.from_graph.fitting import Job, fit
 

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.estimator.hooks.eval_history import event_files, read_history
+from inputfns.estimator.event_files import event_files, read_history
 from tests.estimator.models import Recorder, line_data, line_model, saved_steps, weight_after
 
 RAW = ifn.export.build_raw_serving_input_receiver_fn({"x": tf.TensorSpec([None])})

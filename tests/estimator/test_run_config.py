@@ -41,7 +41,7 @@ def test_config_and_bar_need_no_tensorflow(monkeypatch):
     task = '"task": {"type": "chief", "index": 0}'
     monkeypatch.setenv("TF_CONFIG", f'{{"cluster": {{"chief": ["127.0.0.1:1"]}}, {task}}}')
     code = (
-        "import sys, inputfns, inputfns.estimator.progress; inputfns.RunConfig(); "
+        "import sys, inputfns, inputfns.support.progress; inputfns.RunConfig(); "
         "assert 'tensorflow' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -25,12 +25,12 @@ from inputfns.estimator.distributed.membership import (
 )
 from inputfns.estimator.distributed.record import Recorder
 from inputfns.estimator.distributed.team import TABLE, ClusterHook, chief_status
-from inputfns.estimator.loops.run_stats import RunSummary
-from inputfns.estimator.model import Model, Recipe
+from inputfns.estimator.model import ModelBuilder, ModelGraph
 from inputfns.estimator.run_config import RunConfig, with_attributes
+from inputfns.estimator.run_stats import RunSummary
 from inputfns.estimator.spec import ModeKeys
 
-Loop = Callable[[Model, ClusterHook], RunSummary]
+Loop = Callable[[ModelGraph, ClusterHook], RunSummary]
 
 # By address. TensorFlow cannot stop a server, so one serves all the calls of a process.
 _servers: dict[str, Any] = {}
@@ -56,7 +56,7 @@ def check_role(config: RunConfig) -> None:
         )
 
 
-def train(recipe: Recipe, input_fn: Callable[..., Any], loop: Loop) -> RunSummary:
+def train(recipe: ModelBuilder, input_fn: Callable[..., Any], loop: Loop) -> RunSummary:
     """Serve variables until training ends, or run the loop on this trainer's model."""
     config = recipe.config
     turn = _start_server(config)
@@ -91,7 +91,7 @@ def train(recipe: Recipe, input_fn: Callable[..., Any], loop: Loop) -> RunSummar
 
 
 def _train(
-    recipe: Recipe, input_fn: Callable[..., Any], loop: Loop, team: ClusterHook
+    recipe: ModelBuilder, input_fn: Callable[..., Any], loop: Loop, team: ClusterHook
 ) -> RunSummary:
     config = recipe.config
     checkpoint = latest_checkpoint(config.model_dir)

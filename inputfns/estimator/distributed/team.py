@@ -8,7 +8,6 @@ from typing import Any
 
 import tensorflow as tf
 
-from inputfns.estimator.checkpoints import SaveCheckpoints, training_savers
 from inputfns.estimator.distributed.membership import (
     DONE,
     FAILED,
@@ -22,8 +21,9 @@ from inputfns.estimator.distributed.membership import (
     shared_table,
 )
 from inputfns.estimator.distributed.record import Recorder
-from inputfns.estimator.hooks.steps import Steps
-from inputfns.estimator.model import Model
+from inputfns.estimator.hooks.checkpoints import SaveCheckpointsHook, training_savers
+from inputfns.estimator.hooks.steps import StepTracker
+from inputfns.estimator.model import ModelGraph
 
 TABLE = "training"
 _CLOSE_SECONDS = 5
@@ -43,7 +43,7 @@ def chief_status(roll: Membership, turn: int) -> Status:
 
 
 class ClusterHook(tf.compat.v1.train.SessionRunHook):
-    """Keeps this trainer in step with the others. As a hook, it comes right after `Steps`.
+    """Keeps this trainer in step with the others. As a hook, it comes right after `StepTracker`.
 
     Attributes:
         leads: Whether this process gives the variables their values: a chief, unless it rejoins.
@@ -64,7 +64,9 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
             self._roll.board.write(dict(zip(self._keys, counts, strict=True)))
         return self._roll.board.read([self._own_key])[0]
 
-    def attach(self, model: Model, steps: Steps, saver: SaveCheckpoints | None) -> None:
+    def attach(
+        self, model: ModelGraph, steps: StepTracker, saver: SaveCheckpointsHook | None
+    ) -> None:
         """Count each step on the parameter server, and note the counts with each checkpoint."""
         self._model, self._steps, self._saver = model, steps, saver
         with tf.device(None), tf.device("/job:ps/task:0/cpu:0"):
@@ -75,8 +77,7 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
                     keys=[self._own_key],
                     values=look_up(table, [self._own_key]) + 1,
                 )
-        with tf.control_dependencies([count]):
-            steps.watch(tf.zeros([], tf.float64))
+        steps.also_run(count)
         if self._recorder is not None:
             for each in training_savers(model):
                 each.save = self._noted(each.save, self._recorder)
@@ -137,7 +138,7 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
             if not busy:
                 break
             is_hopeless = self._roll.silent(busy) == busy
-            if self._saver is not None and self._saver.catch_up(session, now=is_hopeless):
+            if self._saver is not None and self._saver.save_if_due(session, now=is_hopeless):
                 self.stop_workers()
             if is_hopeless:
                 raise TimeoutError(
@@ -150,7 +151,7 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
             counted = self._uncounted + sum(self._counts())
             surplus = self._steps.step - counted
             if 0 < surplus <= len(self._keys) and surplus < counted - self._first_step:
-                self._steps.correct(session, counted)
+                self._steps.set_step(session, counted)
 
     def _counts(self) -> list[int]:
         return self._roll.board.read(self._keys)

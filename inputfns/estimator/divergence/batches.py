@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from inputfns.estimator.model import Model
+from inputfns.estimator.model import ModelGraph
 from inputfns.pipeline.report.statistics import named_parts
 from inputfns.tensors.input_fn import built_in
 from inputfns.tensors.rows_input_fn import pipeline_of
@@ -16,10 +16,10 @@ from inputfns.tensors.rows_input_fn import pipeline_of
 Batch = dict[str, np.ndarray]
 
 
-def numbers_read(model: Model, step: Collection[tf.Operation]) -> dict[str, tf.Tensor]:
+def numbers_read(model: ModelGraph, step: Collection[tf.Operation]) -> dict[str, tf.Tensor]:
     """Return the inputs that the step computes with. Integers that stay integers are ids."""
     found = {}
-    for role, nest in (("feature", model.feed.features), ("label", model.feed.labels)):
+    for role, nest in (("feature", model.input.features), ("label", model.input.labels)):
         for name, part in named_parts(nest):
             tensor = values_of(part)
             if not tf.is_symbolic_tensor(tensor):
@@ -39,7 +39,7 @@ def values_of(part: Any) -> Any:
     return part.values if isinstance(part, tf.SparseTensor) else part
 
 
-def _label_name(model: Model) -> str:
+def _label_name(model: ModelGraph) -> str:
     feeds = [pipeline_of(input_fn) for input_fn, _ in built_in(model.graph)]
     return feeds[0].options.lone_label if len(feeds) == 1 and feeds[0] else ""
 

@@ -16,11 +16,11 @@ from inputfns.errors import InputError
 from inputfns.estimator.divergence.batches import numbers_read
 from inputfns.estimator.divergence.curvature import Curvature
 from inputfns.estimator.divergence.tracing import Tracer, forward_op, user_line, writers
-from inputfns.estimator.estimator import Estimator, recipe_of
+from inputfns.estimator.estimator import Estimator, model_builder_of
 from inputfns.estimator.graph_utils import ancestors
 from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.estimator.loops.session import open_session
-from inputfns.estimator.model import Model
+from inputfns.estimator.model import ModelGraph
 from inputfns.estimator.spec import ModeKeys
 from inputfns.support.arguments import whole_number
 
@@ -58,7 +58,7 @@ def diagnose(estimator: Estimator, input_fn: Callable[..., Any], steps: int = 10
     This trains on from the latest checkpoint in memory, without hooks, and writes nothing to
     `model_dir`. It ends at the first non-finite step, after `steps`, or with the data.
     """
-    recipe = recipe_of(estimator, "diagnose")
+    recipe = model_builder_of(estimator, "diagnose")
     steps = whole_number("steps", steps)
     checkpoint = estimator.latest_checkpoint()
     with _stand_in(estimator.model_dir, checkpoint) as folder:
@@ -86,7 +86,7 @@ def _stand_in(model_dir: str, checkpoint: str | None) -> Iterator[str]:
         yield folder
 
 
-def _examine(model: Model, steps: int) -> Diagnosis:
+def _examine(model: ModelGraph, steps: int) -> Diagnosis:
     loss = model.spec.loss
     train_op = with_layer_updates(tf.group(model.spec.train_op), training=True)
     ops = ancestors([train_op, loss.op])
@@ -131,9 +131,9 @@ def _examine(model: Model, steps: int) -> Diagnosis:
     )
 
 
-def _drawn(model: Model, ops: Collection[tf.Operation]) -> list[tf.Tensor]:
+def _drawn(model: ModelGraph, ops: Collection[tf.Operation]) -> list[tf.Tensor]:
     """Return what a step draws anew, its batch and its noise. The Hessian needs them held still."""
-    tensors = tf.nest.flatten(model.feed.tensors, expand_composites=True)
+    tensors = tf.nest.flatten(model.input.tensors, expand_composites=True)
     tensors += [op.outputs[0] for op in ops if op.type.startswith(("Random", "TruncatedNormal"))]
     graph = model.graph
     return [

@@ -9,12 +9,12 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import listed
-from inputfns.estimator.checkpoints import training_savers
 from inputfns.estimator.divergence.batches import RecentBatches, numbers_read
 from inputfns.estimator.divergence.causes import Losses, find_cause
 from inputfns.estimator.graph_utils import ancestors
-from inputfns.estimator.hooks.steps import Steps
-from inputfns.estimator.model import Model
+from inputfns.estimator.hooks.checkpoints import training_savers
+from inputfns.estimator.hooks.steps import StepTracker
+from inputfns.estimator.model import ModelGraph
 
 
 class DivergenceError(tf.compat.v1.train.NanLossDuringTrainingError):
@@ -40,7 +40,7 @@ class Guard(tf.compat.v1.train.SessionRunHook):
     A step's loss comes from the weights before the step, so it cannot vouch for those after it.
     """
 
-    def __init__(self, model: Model, steps: Steps) -> None:
+    def __init__(self, model: ModelGraph, steps: StepTracker) -> None:
         self._steps = steps
         self._is_finite: dict[str, tf.Tensor] = {}
         self._trainable: set[str] = set()
@@ -51,8 +51,7 @@ class Guard(tf.compat.v1.train.SessionRunHook):
         columns = numbers_read(model, ancestors([steps.train_op, model.spec.loss.op]))
         self._batches = RecentBatches(columns) if columns else None
         if self._batches is not None:
-            with tf.control_dependencies([self._batches.keep]):
-                steps.watch(tf.zeros([], tf.float64))
+            steps.also_run(self._batches.keep)
         for saver in training_savers(model):
             saver.save = self._checked(saver.save)  # Covers a user's own saver hook too.
 

@@ -15,13 +15,13 @@ import tensorflow as tf
 
 from inputfns.errors import InputError
 from inputfns.estimator.calling import named_arguments
+from inputfns.estimator.event_files import read_history
 from inputfns.estimator.export.saved_model import (
     EXTRA_ASSETS,
     check_receiver_fn,
     checked_assets,
     exports_in,
 )
-from inputfns.estimator.hooks.eval_history import read_history
 from inputfns.support.arguments import whole_number
 
 Metrics = Mapping[str, Any]

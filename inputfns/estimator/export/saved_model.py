@@ -18,7 +18,7 @@ from inputfns.estimator.export.outputs import signatures
 from inputfns.estimator.export.receivers import ServingInputReceiver
 from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
 from inputfns.estimator.keras_support import old_layer_names_explained
-from inputfns.estimator.model import Model, Recipe
+from inputfns.estimator.model import ModelBuilder, ModelGraph
 from inputfns.estimator.spec import ModeKeys
 from inputfns.support.locks import Busy, locked
 
@@ -26,7 +26,7 @@ EXTRA_ASSETS = "assets.extra"
 
 
 def export_saved_model(
-    recipe: Recipe,
+    recipe: ModelBuilder,
     export_dir_base: str | bytes | os.PathLike[str],
     serving_input_receiver_fn: Callable[[], Any],
     checkpoint: str | None,
@@ -116,8 +116,8 @@ def checked_assets(assets_extra: Mapping[str, Any] | None) -> dict[str, str]:
 
 
 def _build(
-    recipe: Recipe, receiver_fn: Callable[[], Any], checkpoint: str | None
-) -> tuple[Model, Any]:
+    recipe: ModelBuilder, receiver_fn: Callable[[], Any], checkpoint: str | None
+) -> tuple[ModelGraph, Any]:
     receivers = []
 
     def input_fn() -> Any:
@@ -133,7 +133,7 @@ def _build(
     return recipe.build(input_fn, ModeKeys.PREDICT, checkpoint), receivers[0]
 
 
-def _write(model: Model, receiver: Any, folder: str, as_text: bool, strip: bool) -> None:
+def _write(model: ModelGraph, receiver: Any, folder: str, as_text: bool, strip: bool) -> None:
     v1, spec = tf.compat.v1, model.spec
     signature_defs = signatures(receiver, spec.export_outputs, spec.predictions)
     for name, signature in signature_defs.items():

@@ -13,7 +13,7 @@ import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, suggest
 from inputfns.estimator.calling import named_arguments
-from inputfns.estimator.hooks.eval_history import event_files, read_history
+from inputfns.estimator.event_files import event_files, read_history
 from inputfns.support.arguments import not_negative, whole_number
 
 Folder = str | os.PathLike[str] | None

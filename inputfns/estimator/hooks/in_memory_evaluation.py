@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import InputError, listed
-from inputfns.estimator.estimator import Estimator, recipe_of
+from inputfns.estimator.estimator import Estimator, model_builder_of
 from inputfns.estimator.loops import evaluation
 from inputfns.estimator.spec import ModeKeys, checked_hooks
 from inputfns.support.arguments import whole_number
@@ -31,7 +31,7 @@ class InMemoryEvaluatorHook(tf.compat.v1.train.SessionRunHook):
         name: str | None = None,
         every_n_iter: int = 100,
     ) -> None:
-        recipe = recipe_of(estimator, "InMemoryEvaluatorHook")
+        recipe = model_builder_of(estimator, "InMemoryEvaluatorHook")
         self._recipe = dataclasses.replace(recipe, warm_start=None)
         self._input_fn = input_fn
         self._steps = None if steps is None else whole_number("steps", steps)

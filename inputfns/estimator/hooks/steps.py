@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import time
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
@@ -16,9 +15,9 @@ import tensorflow as tf
 from inputfns.errors import InputError
 from inputfns.estimator.graph_utils import ancestors
 from inputfns.estimator.keras_support import with_layer_updates
-from inputfns.estimator.loops.progress import progress_bar
-from inputfns.estimator.loops.run_stats import Meter, RunSummary
-from inputfns.estimator.model import Model
+from inputfns.estimator.model import ModelGraph
+from inputfns.estimator.run_stats import InputMeter, RunSummary
+from inputfns.support.progress import progress_bar
 
 _STALLED_RUNS, _STUCK_RUNS = 100, 1000
 _PASS_THE_STEP = (
@@ -27,14 +26,14 @@ _PASS_THE_STEP = (
 _REFRESH_SECONDS = 0.2
 
 
-class Steps(tf.compat.v1.train.SessionRunHook):
+class StepTracker(tf.compat.v1.train.SessionRunHook):
     """Knows the global step, the loss and the rows so far, and stops at the last step."""
 
-    def __init__(self, model: Model, steps: int | None, max_steps: int | None) -> None:
+    def __init__(self, model: ModelGraph, steps: int | None, max_steps: int | None) -> None:
         self.step = self.runs = self.rows = 0
         self.last_step = max_steps
         self.loss = float("nan")
-        self._count, self._feed = steps, model.feed
+        self._count, self._feed = steps, model.input
         self._stalled_runs = 0
         self._unfinished = False
         self._started = self._finished = self._waited = 0.0
@@ -45,18 +44,17 @@ class Steps(tf.compat.v1.train.SessionRunHook):
         with tf.control_dependencies([self.train_op]):
             step_after = model.global_step.read_value()
         self._may_advance = _may_advance(model, self.train_op)
-        self._meter = Meter(model, [self.train_op, model.spec.loss.op])
+        self._meter = InputMeter(model, [self.train_op, model.spec.loss.op])
         self.whole_step = [self.train_op, self._meter.wait]
         """What has run once a step has both had its batch and made its update."""
         self._is_alone = not model.config.num_ps_replicas
         self._watched = [step_after, model.spec.loss, self._meter.rows, self._meter.wait]
         self._values: list[float] = []
 
-    def watch(self, scalar: tf.Tensor) -> Callable[[], float]:
-        """Fetch one more number at each step, and return a getter of its latest value."""
-        self._watched.append(scalar)
-        index = len(self._watched) - 1
-        return lambda: self._values[index]
+    def also_run(self, op: tf.Operation) -> None:
+        """Run one more op in each step, without the cost of one more fetch."""
+        with tf.control_dependencies([op]):
+            self._watched.append(tf.zeros([], tf.float64))
 
     def expected(self) -> int | None:
         """Return how many steps are to come, as far as the limit and the input tell."""
@@ -71,7 +69,7 @@ class Steps(tf.compat.v1.train.SessionRunHook):
         """Read the global step, which other trainers may have moved."""
         self.step = int(session.run(self._global_step))
 
-    def correct(self, session: Any, step: int) -> None:
+    def set_step(self, session: Any, step: int) -> None:
         """Set the global step. No other trainer may be running."""
         self.step = step
         session.run(self._set_step, {self._true_step: step})
@@ -127,20 +125,20 @@ class Steps(tf.compat.v1.train.SessionRunHook):
     def end(self, session: Any) -> None:
         """An increment that does not wait for the batch also counts the run that finds none."""
         if self._unfinished and self._is_alone:
-            self.correct(session, self.step)
+            self.set_step(session, self.step)
 
 
-def _may_advance(model: Model, train_op: tf.Operation) -> bool:
+def _may_advance(model: ModelGraph, train_op: tf.Operation) -> bool:
     """Return whether the step may yet move: by a rare update in train_op, or by the chief."""
     users = ancestors([train_op]).intersection(model.global_step.op.outputs[0].consumers())
     writes = any(op.type not in ("ReadVariableOp", "Identity") for op in users)
     return writes or not model.config.is_chief
 
 
-class Progress(tf.compat.v1.train.SessionRunHook):
+class ProgressBarHook(tf.compat.v1.train.SessionRunHook):
     """Shows a progress bar with the loss and the rows a second."""
 
-    def __init__(self, steps: Steps) -> None:
+    def __init__(self, steps: StepTracker) -> None:
         self._steps = steps
         self._bar: Any = None
         self._shown_step = 0

@@ -2,35 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
-import time
-from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
-from google.protobuf.message import DecodeError
 
-if TYPE_CHECKING:
-    from inputfns.estimator.hooks.steps import Steps
-    from inputfns.estimator.model import Model
-
-
-@contextlib.contextmanager
-def event_writer(folder: str) -> Iterator[Any]:
-    """Yield a writer on a new event file, and close it. Needs a default graph."""
-    # TensorFlow names the file by the second, and would overwrite that of a short earlier call.
-    writer = tf.compat.v1.summary.FileWriter(folder, filename_suffix=f".{time.time_ns()}")
-    try:
-        yield writer
-    finally:
-        writer.close()
+from inputfns.estimator.event_files import write_values
+from inputfns.estimator.hooks.steps import StepTracker
+from inputfns.estimator.model import ModelGraph
 
 
-class SaveSummaries(tf.compat.v1.train.SessionRunHook):
+class SaveSummariesHook(tf.compat.v1.train.SessionRunHook):
     """Writes the graph, then the loss and the model's summaries at the config's period."""
 
-    def __init__(self, model: Model, steps: Steps, writer: Any) -> None:
+    def __init__(self, model: ModelGraph, steps: StepTracker, writer: Any) -> None:
         self._model = model
         self._steps = steps
         self._writer = writer
@@ -66,10 +51,10 @@ def _tag(summary: tf.Tensor) -> str | None:
     return tag.decode() if isinstance(tag, bytes) else None
 
 
-class LogSteps(tf.compat.v1.train.SessionRunHook):
+class LogStepsHook(tf.compat.v1.train.SessionRunHook):
     """Logs the loss and the pace every so many steps, and gives the pace to the writer, if any."""
 
-    def __init__(self, steps: Steps, period: int, writer: Any) -> None:
+    def __init__(self, steps: StepTracker, period: int, writer: Any) -> None:
         self._steps = steps
         self._writer = writer
         self._timer = tf.compat.v1.train.SecondOrStepTimer(every_steps=period)
@@ -84,29 +69,3 @@ class LogSteps(tf.compat.v1.train.SessionRunHook):
             tf.get_logger().info("global_step/sec: %g", steps / seconds)
             if self._writer is not None:
                 write_values(self._writer, {"global_step/sec": steps / seconds}, step)
-
-
-def write_values(writer: Any, values: Mapping[str, Any], step: int) -> None:
-    """Write numbers as scalars, arrays as tensors, text as text, and summaries as they are."""
-    summary = tf.compat.v1.Summary()
-    for tag, value in values.items():
-        if isinstance(value, bytes) and (parts := _parsed_summary(value)):
-            for index, part in enumerate(parts):
-                part.tag = f"{tag}/{index}"
-            summary.value.extend(parts)
-        elif isinstance(value, Mapping | list | tuple):
-            continue
-        elif np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf":
-            summary.value.add(tag=tag, simple_value=float(value))
-        elif isinstance(value, str | bytes | np.ndarray):
-            entry = summary.value.add(tag=tag, tensor=tf.make_tensor_proto(value))
-            if entry.tensor.dtype == tf.string.as_datatype_enum:
-                entry.metadata.plugin_data.plugin_name = "text"
-    writer.add_summary(summary, step)
-
-
-def _parsed_summary(value: bytes) -> Any:
-    try:
-        return tf.compat.v1.Summary.FromString(value).value
-    except DecodeError:
-        return None

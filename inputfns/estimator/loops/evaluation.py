@@ -8,13 +8,15 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import InputError
-from inputfns.estimator.hooks.summaries import event_writer, write_values
+from inputfns.estimator.event_files import event_writer, write_values
 from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.estimator.loops.session import open_session
-from inputfns.estimator.model import Model
+from inputfns.estimator.model import ModelGraph
 
 
-def evaluate(model: Model, hooks: Sequence[Any], steps: int | None, folder: str) -> dict[str, Any]:
+def evaluate(
+    model: ModelGraph, hooks: Sequence[Any], steps: int | None, folder: str
+) -> dict[str, Any]:
     """Return the metrics over `steps` batches or all the data, and write them to `folder`."""
     metrics = dict(model.spec.eval_metric_ops)
     for name in ("loss", "global_step"):

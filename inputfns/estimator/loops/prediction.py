@@ -11,11 +11,11 @@ import tensorflow as tf
 from inputfns.errors import InputError, suggest
 from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.estimator.loops.session import open_session
-from inputfns.estimator.model import Model
+from inputfns.estimator.model import ModelGraph
 
 
 def predict(
-    model: Model, hooks: Sequence[Any], keys: Iterable[str] | None, single_examples: bool
+    model: ModelGraph, hooks: Sequence[Any], keys: Iterable[str] | None, single_examples: bool
 ) -> Iterator[Any]:
     """Yield predictions. The caller's code between two of them runs outside the graph."""
     batches = _batches(model, hooks, _chosen(model.spec.predictions, keys))
@@ -31,10 +31,12 @@ def predict(
             batches.close()
 
 
-def _batches(model: Model, hooks: Sequence[Any], predictions: Any) -> Generator[Any, None, None]:
+def _batches(
+    model: ModelGraph, hooks: Sequence[Any], predictions: Any
+) -> Generator[Any, None, None]:
     tensors = tf.nest.flatten(predictions, expand_composites=True)
     step = with_layer_updates(tf.group(tensors), training=False)
-    weights = [] if model.feed.weights is None else model.feed.weights
+    weights = [] if model.input.weights is None else model.input.weights
     with open_session(model, [*hooks, *model.spec.prediction_hooks]) as session:
         while not session.should_stop():
             batch, weight, _ = session.run((predictions, weights, step))

@@ -9,31 +9,22 @@ from typing import Any
 
 import tensorflow as tf
 
-from inputfns.estimator.feed import Feed
 from inputfns.estimator.keras_support import old_layer_names_explained
-from inputfns.estimator.model import Model
+from inputfns.estimator.model import ModelGraph, ModelInput
 from inputfns.tensors.failures import original_errors
 
 
-def default_session_config() -> Any:
-    """Return the session settings that `tf.estimator` used when given none."""
-    config = tf.compat.v1.ConfigProto(allow_soft_placement=True)
-    rewrites = config.graph_options.rewrite_options
-    rewrites.meta_optimizer_iterations = rewrites.ONE
-    return config
-
-
 @contextlib.contextmanager
-def open_session(model: Model, hooks: Sequence[Any], creator: Any = None) -> Iterator[Any]:
+def open_session(model: ModelGraph, hooks: Sequence[Any], creator: Any = None) -> Iterator[Any]:
     """Yield a `MonitoredSession` with the variables restored. Enter and leave in `model.scope()`.
 
     The end of the data leaves the block quietly. Any other exception skips the hooks' `end`, so
     that nothing is saved after a failure. Only training on a cluster needs a `creator`.
     """
-    hooks = [model.feed, *hooks, _CloseFeed(model.feed)]
+    hooks = [model.input, *hooks, _CloseFeed(model.input)]
     with (
         without_saver_notices(),
-        contextlib.closing(model.feed),
+        contextlib.closing(model.input),
         original_errors(),  # Out here, or a source's own OutOfRangeError would end the data.
         _monitored(model, hooks, creator) as session,
     ):
@@ -42,11 +33,11 @@ def open_session(model: Model, hooks: Sequence[Any], creator: Any = None) -> Ite
         except tf.errors.OutOfRangeError:
             pass
         except BaseException:
-            model.feed.close()  # While the session is still open.
+            model.input.close()  # While the session is still open.
             raise
 
 
-def _monitored(model: Model, hooks: Sequence[Any], creator: Any) -> Any:
+def _monitored(model: ModelGraph, hooks: Sequence[Any], creator: Any) -> Any:
     """A lone process does not recover from a lost session, which would start its input again."""
     if creator is not None:
         return tf.compat.v1.train.MonitoredSession(creator, hooks)
@@ -77,7 +68,7 @@ def without_saver_notices() -> Iterator[None]:
 class _CloseFeed(tf.compat.v1.train.SessionRunHook):
     """Goes last, since other hooks may read the input as they end."""
 
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: ModelInput) -> None:
         self._feed = feed
 
     def end(self, session: Any) -> None:

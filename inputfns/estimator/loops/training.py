@@ -10,21 +10,22 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import InputError
-from inputfns.estimator.checkpoints import AdoptCheckpoints, SaveCheckpoints
 from inputfns.estimator.distributed.team import ClusterHook
 from inputfns.estimator.divergence.guard import Guard
-from inputfns.estimator.hooks.steps import Progress, Steps
-from inputfns.estimator.hooks.summaries import LogSteps, SaveSummaries, event_writer
-from inputfns.estimator.loops.end_of_data import EndOfData
-from inputfns.estimator.loops.run_stats import RunSummary
+from inputfns.estimator.event_files import event_writer
+from inputfns.estimator.hooks.checkpoints import RecoverCheckpointsHook, SaveCheckpointsHook
+from inputfns.estimator.hooks.end_of_data import EndOfDataHook
+from inputfns.estimator.hooks.steps import ProgressBarHook, StepTracker
+from inputfns.estimator.hooks.summaries import LogStepsHook, SaveSummariesHook
 from inputfns.estimator.loops.session import open_session
-from inputfns.estimator.model import Model
+from inputfns.estimator.model import ModelGraph
+from inputfns.estimator.run_stats import RunSummary
 
 _WRITING_HOOKS = tf.compat.v1.train.CheckpointSaverHook, tf.compat.v1.train.SummarySaverHook
 
 
 def train(
-    model: Model,
+    model: ModelGraph,
     hooks: Sequence[Any],
     listeners: Sequence[Any],
     count: int | None,
@@ -41,15 +42,15 @@ def train(
     saves = config.is_chief and _should_save(model, user_hooks, listeners)
     events = event_writer(config.model_dir) if config.is_chief else contextlib.nullcontext()
     with model.scope(), events as writer:
-        steps = Steps(model, count, max_steps)
-        progress = Progress(steps)
-        saver = SaveCheckpoints(model, steps, listeners, writer) if saves else None
+        steps = StepTracker(model, count, max_steps)
+        progress = ProgressBarHook(steps)
+        saver = SaveCheckpointsHook(model, steps, listeners, writer) if saves else None
         # The guard comes before anything that saves or reports.
-        ordered = [EndOfData(model), steps, team, Guard(model, steps), progress]
+        ordered = [EndOfDataHook(model), steps, team, Guard(model, steps), progress]
         if config.is_chief:
-            ordered += [AdoptCheckpoints(model), SaveSummaries(model, steps, writer)]
+            ordered += [RecoverCheckpointsHook(model), SaveSummariesHook(model, steps, writer)]
         if config.log_step_count_steps:
-            ordered.append(LogSteps(steps, config.log_step_count_steps, writer))
+            ordered.append(LogStepsHook(steps, config.log_step_count_steps, writer))
         ordered = [hook for hook in (*ordered, *user_hooks, saver) if hook is not None]
         if team is not None:
             team.attach(model, steps, saver)
@@ -68,7 +69,7 @@ def train(
     return summary
 
 
-def _should_save(model: Model, hooks: Sequence[Any], listeners: Sequence[Any]) -> bool:
+def _should_save(model: ModelGraph, hooks: Sequence[Any], listeners: Sequence[Any]) -> bool:
     """Return whether the config's checkpoints are due. A user's saver hook takes their place."""
     if any(isinstance(hook, tf.compat.v1.train.CheckpointSaverHook) for hook in hooks):
         if listeners:

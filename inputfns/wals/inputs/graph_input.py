@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from inputfns.errors import InputError, listed
 from inputfns.estimator.calling import call_input_fn
-from inputfns.estimator.feed import Feed
 from inputfns.estimator.graph_utils import varies
+from inputfns.estimator.model import ModelInput
 from inputfns.estimator.run_config import RunConfig
 from inputfns.tensors.failures import original_errors
 from inputfns.wals.inputs.features import INPUTS, PROJECT_ROW, PROJECTION_WEIGHTS
@@ -43,7 +43,7 @@ class GraphInput:
         with tf.Graph().as_default(), contextlib.ExitStack() as stack:
             tf.compat.v1.set_random_seed(self._config.tf_random_seed)
             given = {"mode": self._mode, "params": {}, "config": self._config}
-            feed = Feed(call_input_fn(self._input_fn, **given))
+            feed = ModelInput(call_input_fn(self._input_fn, **given))
             self._features = _checked(feed.features)
             self.constant = not varies(list(self._features.values()))
             """Whether every batch is the same."""

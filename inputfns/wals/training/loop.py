@@ -12,9 +12,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.estimator.loops.progress import progress_bar
 from inputfns.estimator.run_config import RunConfig
 from inputfns.support.arguments import whole_number
+from inputfns.support.progress import progress_bar
 from inputfns.wals.inputs.feeds import EndOfInput
 from inputfns.wals.solving.settings import Objective
 from inputfns.wals.solving.solver import Totals, Weights, penalty

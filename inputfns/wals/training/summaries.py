@@ -20,7 +20,7 @@ def summary_writer(config: RunConfig, folder: str = "") -> Iterator[Write]:
 
     import tensorflow as tf
 
-    from inputfns.estimator.hooks.summaries import event_writer, write_values
+    from inputfns.estimator.event_files import event_writer, write_values
 
     def attempt(work: Callable[[], object]) -> None:
         """A full disk must not end training, or its sweeps would be lost for a chart."""

@@ -10,12 +10,12 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.estimator.graph_utils import ancestors, dense_parts, ops_behind
-from inputfns.estimator.model import Model
+from inputfns.estimator.model import ModelGraph
 
 Names = frozenset[str]
 
 
-class EndOfData(tf.compat.v1.train.SessionRunHook):
+class EndOfDataHook(tf.compat.v1.train.SessionRunHook):
     """Counts the batches that the session takes from a Dataset of known length.
 
     A run that finds no batch still runs the ops that need none, such as Adam's decay. So that run
@@ -23,8 +23,8 @@ class EndOfData(tf.compat.v1.train.SessionRunHook):
     so the count is kept in the session's `run`.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._feed, self._graph = model.feed, model.graph
+    def __init__(self, model: ModelGraph) -> None:
+        self._feed, self._graph = model.input, model.graph
         self._left = math.inf
 
     def after_create_session(self, session: Any, coord: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.estimator.graph_utils import ancestors, dense_parts, varies
-from inputfns.estimator.model import Model
+from inputfns.estimator.model import ModelGraph
 from inputfns.tensors.input_fn import built_in
 
 _MANY_STEPS = 10
@@ -45,19 +45,19 @@ class RunSummary:
         return f"{line} in {self.seconds:,.2f} s; {self.input_wait:.0%} went to waiting for input."
 
 
-class Meter:
+class InputMeter:
     """Ops that measure a step's batch. They read only what the step reads anyway."""
 
-    def __init__(self, model: Model, step: Iterable[tf.Operation]) -> None:
+    def __init__(self, model: ModelGraph, step: Iterable[tf.Operation]) -> None:
         needed = ancestors(step)
-        self._inputs = [each for each in model.feed.tensors if dense_parts(each)[0].op in needed]
+        self._inputs = [each for each in model.input.tensors if dense_parts(each)[0].op in needed]
         self._built = built_in(model.graph)
         batches = [each for each in self._inputs if each.shape.rank != 0]
-        self._arrays = model.feed.arrays
+        self._arrays = model.input.arrays
         self._counts_rows = bool(batches or self._arrays)
         rows = _rows(batches[0]) if batches else len(self._arrays[0]) if self._arrays else 0
-        if batches and model.feed.weights is not None:
-            rows = tf.math.count_nonzero(model.feed.weights)
+        if batches and model.input.weights is not None:
+            rows = tf.math.count_nonzero(model.input.weights)
         self.rows = tf.cast(rows, tf.float64)
         asked = tf.timestamp()
         with tf.control_dependencies([asked, *(dense_parts(each)[0] for each in self._inputs)]):

@@ -1,0 +1,78 @@
+"""Reads past evaluations back from their event files."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+from google.protobuf.message import DecodeError
+
+
+@contextlib.contextmanager
+def event_writer(folder: str) -> Iterator[Any]:
+    """Yield a writer on a new event file, and close it. Needs a default graph."""
+    # TensorFlow names the file by the second, and would overwrite that of a short earlier call.
+    writer = tf.compat.v1.summary.FileWriter(folder, filename_suffix=f".{time.time_ns()}")
+    try:
+        yield writer
+    finally:
+        writer.close()
+
+
+def write_values(writer: Any, values: Mapping[str, Any], step: int) -> None:
+    """Write numbers as scalars, arrays as tensors, text as text, and summaries as they are."""
+    summary = tf.compat.v1.Summary()
+    for tag, value in values.items():
+        if isinstance(value, bytes) and (parts := _parsed_summary(value)):
+            for index, part in enumerate(parts):
+                part.tag = f"{tag}/{index}"
+            summary.value.extend(parts)
+        elif isinstance(value, Mapping | list | tuple):
+            continue
+        elif np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf":
+            summary.value.add(tag=tag, simple_value=float(value))
+        elif isinstance(value, str | bytes | np.ndarray):
+            entry = summary.value.add(tag=tag, tensor=tf.make_tensor_proto(value))
+            if entry.tensor.dtype == tf.string.as_datatype_enum:
+                entry.metadata.plugin_data.plugin_name = "text"
+    writer.add_summary(summary, step)
+
+
+def _parsed_summary(value: bytes) -> Any:
+    try:
+        return tf.compat.v1.Summary.FromString(value).value
+    except DecodeError:
+        return None
+
+
+def event_files(folder: str) -> list[str]:
+    """Return the event files in a folder, which need not exist yet."""
+    names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
+    return [os.path.join(folder, name) for name in names if ".tfevents." in name]
+
+
+def read_history(paths: Iterable[str]) -> dict[int, dict[str, float]]:
+    """Return the scalar metrics by rising global step. A later value replaces an earlier one."""
+    records = [each for path in paths for each in _scalars(path, tf.io.gfile.stat(path).length)]
+    history: dict[int, dict[str, float]] = {}
+    for step, _, name, value in sorted(records):
+        history.setdefault(step, {})[name] = value
+    return history
+
+
+@functools.lru_cache(maxsize=4096)
+def _scalars(path: str, size: int) -> list[tuple[int, float, str, float]]:
+    """Event files only grow, so one of the same `size` need not be read again."""
+    records = []
+    with contextlib.suppress(tf.errors.DataLossError):  # Its writer is mid-record, or was killed.
+        for event in tf.compat.v1.train.summary_iterator(path):
+            for value in event.summary.value:
+                if value.HasField("simple_value"):
+                    records.append((event.step, event.wall_time, value.tag, value.simple_value))
+    return records
