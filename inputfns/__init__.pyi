@@ -6,7 +6,7 @@ from .estimator.contrib.model_fn_ops import MetricSpec as MetricSpec, ModelFnOps
 from .estimator.contrib.sk_compat import SKCompat as SKCompat
 from .estimator.distributed.barrier import Barrier as Barrier
 from .estimator.divergence.diagnosis import diagnose as diagnose
-from .estimator.divergence.guard import DivergenceError as DivergenceError
+from .estimator.divergence.hook import DivergenceError as DivergenceError
 from .estimator.estimator import Estimator as Estimator
 from .estimator.export.exporters import (
     BestExporter as BestExporter,

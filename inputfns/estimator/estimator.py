@@ -15,7 +15,7 @@ from inputfns.estimator.calling import call_model_fn, check_model_fn
 from inputfns.estimator.checkpoints import ModelDirMixin, find_checkpoint, warn_of_no_checkpoint
 from inputfns.estimator.contrib.arrays import chosen_input_fn, joined
 from inputfns.estimator.distributed import roles
-from inputfns.estimator.distributed.record import Recorder, lone_step
+from inputfns.estimator.distributed.record import RecordWriter, steps_to_skip
 from inputfns.estimator.loops import evaluation, prediction, training
 from inputfns.estimator.model import ModelBuilder
 from inputfns.estimator.run_config import RunConfig, StrPath, complete_config, with_attributes
@@ -157,10 +157,12 @@ class Estimator(ModelDirMixin):
             self.last_run = roles.train(self._recipe, input_fn, loop)
             return self
         checkpoint = self.latest_checkpoint()
-        config = with_attributes(self.config, trainer_step=lone_step(self.model_dir, checkpoint))
+        config = with_attributes(
+            self.config, trainer_step=steps_to_skip(self.model_dir, checkpoint)
+        )
         recipe = dataclasses.replace(self._recipe, config=config)
         # A chief that trains alone may still have an evaluator.
-        with Recorder(config) if config.in_cluster else contextlib.nullcontext():
+        with RecordWriter(config) if config.in_cluster else contextlib.nullcontext():
             if checkpoint and max_steps and self.get_variable_value("global_step") >= max_steps:
                 self.last_run = RunSummary()
             else:

@@ -14,7 +14,7 @@ import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, MissingFileError
 from inputfns.estimator.calling import INPUT_FN_ARGUMENTS, named_arguments
-from inputfns.estimator.distributed.following import checkpoints_to_evaluate
+from inputfns.estimator.distributed.record import checkpoints_to_evaluate
 from inputfns.estimator.export.exporters import BestExporter, Exporter, LatestExporter
 from inputfns.estimator.hooks.early_stopping import warn_of_other_folders
 from inputfns.estimator.spec import checked_hooks, checked_instances

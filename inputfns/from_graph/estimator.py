@@ -13,15 +13,20 @@ import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.checkpoints import ModelDirMixin, latest_checkpoint, warn_of_no_checkpoint
-from inputfns.estimator.divergence.guard import DivergenceError
+from inputfns.estimator.divergence.hook import DivergenceError
 from inputfns.estimator.event_files import event_writer, write_values
 from inputfns.estimator.run_config import StrPath, complete_config
 from inputfns.estimator.run_stats import RunSummary
-from inputfns.from_graph import columns, fitting, inference
-from inputfns.from_graph.blueprint import SerializedGraph, Weights
-from inputfns.from_graph.descent import TrainOpBuilder
-from inputfns.from_graph.network import Network
-from inputfns.from_graph.weights import initial_weights, read_weights, save_weights
+from inputfns.from_graph import columns, inference, training
+from inputfns.from_graph.serialization import (
+    SerializedGraph,
+    Weights,
+    initial_weights,
+    read_weights,
+    save_weights,
+)
+from inputfns.from_graph.train_op import TrainOpBuilder
+from inputfns.from_graph.user_graph import Network
 from inputfns.shards.frames import own_copy
 from inputfns.shards.persisting import ShardPlan, constant
 from inputfns.shards.scheduling import active_client, client_for, task
@@ -116,11 +121,11 @@ class GraphEstimator(ModelDirMixin):
         weights = self._weights(warn=False)
         self.history = []
 
-        def plan(rows: list[int]) -> fitting.Job:
+        def plan(rows: list[int]) -> training.Job:
             if not sum(rows):
                 raise InputError("data has no rows to train on.", "Check its files and filters.")
             step = descent.step(self._blueprint, self._updates, len(rows))
-            return fitting.Job(step, weights, ports, fed, rows, batch_size, epochs)
+            return training.Job(step, weights, ports, fed, rows, batch_size, epochs)
 
         def validate(step: int) -> None:
             if held_out is not None:
@@ -174,7 +179,7 @@ class GraphEstimator(ModelDirMixin):
         self,
         layout: ShardPlan,
         ports: list[columns.Port],
-        plan: Callable[[list[int]], fitting.Job],
+        plan: Callable[[list[int]], training.Job],
         validate: Callable[[int], None],
     ) -> RunSummary:
         with tempfile.TemporaryDirectory(prefix="inputfns-") as folder:
@@ -186,17 +191,17 @@ class GraphEstimator(ModelDirMixin):
             config = self._config.replace(
                 save_checkpoints_steps=job.steps_per_epoch, checkpoint_save_graph_def=False
             )
-            return fitting.fit(job, 0, folder, config, [], lambda _, step: validate(step))
+            return training.fit(job, 0, folder, config, [], lambda _, step: validate(step))
 
     def _fit_on(
         self,
         client: Any,
         layout: ShardPlan,
         ports: list[columns.Port],
-        plan: Callable[[list[int]], fitting.Job],
+        plan: Callable[[list[int]], training.Job],
         validate: Callable[[int], None],
     ) -> RunSummary:
-        from inputfns.from_graph.cluster import Trainers  # Needs `distributed`.
+        from inputfns.from_graph.dask_driver import Trainers  # Needs `distributed`.
 
         def after_epoch(step: int, weights: Weights) -> None:
             save_weights(weights, step, self._config)

@@ -12,8 +12,8 @@ import tensorflow as tf
 
 from inputfns.errors import InputError
 from inputfns.estimator.run_config import default_session_config
-from inputfns.from_graph.blueprint import Loader, SerializedGraph, Weights
 from inputfns.from_graph.columns import Port, arrays_of
+from inputfns.from_graph.serialization import SerializedGraph, WeightLoader, Weights
 
 PREDICTION = "prediction"
 
@@ -35,7 +35,7 @@ class Inference:
         results = []
         with tf.Graph().as_default():
             self.blueprint.build()
-            loader = Loader(self.weights)
+            loader = WeightLoader(self.weights)
             with tf.compat.v1.Session(config=default_session_config()) as session:
                 loader.load(session)
                 session.run(tf.compat.v1.train.Scaffold.default_local_init_op())

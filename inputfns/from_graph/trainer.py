@@ -18,8 +18,8 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.estimator.run_config import RunConfig, default_session_config, with_attributes
-from inputfns.from_graph.blueprint import weights_in
-from inputfns.from_graph.fitting import Job, fit
+from inputfns.from_graph.serialization import weights_in
+from inputfns.from_graph.training import Job, fit
 
 _REPORT_SECONDS = 0.5
 _ABANDONED_SECONDS = 3600  # The driver is silent while it validates.

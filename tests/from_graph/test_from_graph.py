@@ -18,7 +18,7 @@ from hypothesis import given, strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import inputfns as ifn
-from inputfns.from_graph.fitting import shares
+from inputfns.from_graph.training import shares
 from inputfns.shards import Shards
 from tests.helpers import ROOT, run_python
 
@@ -319,7 +319,7 @@ def test_a_cluster_trains_on_each_row_once_in_global_batches(client, sizes):
 
 @pytest.mark.slow
 def test_a_cluster_copes_with_slow_answers_and_passes_on_a_shard_s_error(client, monkeypatch):
-    monkeypatch.setattr("inputfns.from_graph.cluster._CHECK_SECONDS", 1e-4)
+    monkeypatch.setattr("inputfns.from_graph.dask_driver._CHECK_SECONDS", 1e-4)
     estimator = ifn.Estimator.from_graph(**model())
     good, bad = frames(2, 2)
     with pytest.raises(ifn.InputError, match="'x' is null at row 0 of shard 1"):

@@ -10,11 +10,13 @@ import json
 import os
 import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
 
 from inputfns.errors import InputError
+from inputfns.estimator.checkpoints import latest_checkpoint
 from inputfns.estimator.distributed.membership import Heartbeat
 from inputfns.estimator.run_config import RunConfig
 from inputfns.tensors.resume import store_json
@@ -22,6 +24,7 @@ from inputfns.tensors.resume import store_json
 _FILE, _FORMAT = "inputfns-cluster.json", 1
 _FIELDS = {"format": int, "state": str, "checkpoint": str, "steps": list}
 _WRITES_IN_A_TIMEOUT = 10
+_POLL_SECONDS = 0.5
 
 
 def read_record(model_dir: str) -> dict[str, Any]:
@@ -43,7 +46,7 @@ def read_record(model_dir: str) -> dict[str, Any]:
     raise InputError(f"{path} {problem}, or delete it to resume each trainer at the mean step.")
 
 
-def lone_step(model_dir: str, checkpoint: str | None) -> int | None:
+def steps_to_skip(model_dir: str, checkpoint: str | None) -> int | None:
     """Return the steps of its data that a lone trainer is to skip, if a cluster trained before it.
 
     The global step would not do, since it counts the steps of all that cluster's trainers.
@@ -69,7 +72,7 @@ def _steps_in(record: dict[str, Any], checkpoint: str | None, trainers: int) -> 
     return [now // trainers] * trainers
 
 
-class Recorder:
+class RecordWriter:
     """Keeps the record fresh while the chief is in its `with` block."""
 
     def __init__(self, config: RunConfig) -> None:
@@ -77,7 +80,7 @@ class Recorder:
         self._record = read_record(config.model_dir)
         self._pulse = Heartbeat(self._write, config.cluster_timeout_secs / _WRITES_IN_A_TIMEOUT)
 
-    def __enter__(self) -> Recorder:
+    def __enter__(self) -> RecordWriter:
         self._write(state="running")
         self._pulse.start()
         return self
@@ -97,3 +100,44 @@ class Recorder:
         with self._lock:
             self._record |= {**changes, "written": time.time()}
             store_json(os.path.join(self._folder, _FILE), self._record)
+
+
+def checkpoints_to_evaluate(
+    config: RunConfig, max_steps: int | None, delay: float, throttle: float
+) -> Iterator[tuple[str, bool]]:
+    """Yield new checkpoints at the pace given, and the last without delay, flagged as final.
+
+    An end that is on record from the start may be an earlier run's, whose successor is about to
+    begin. It counts once `max_steps` is reached, or no chief has shown up for the time-out.
+    """
+    if config.task_id:
+        raise InputError(f"A cluster has one evaluator, with index 0, not {config.task_id}.")
+    folder, timeout = config.model_dir, config.cluster_timeout_secs
+    first = known = read_record(folder)
+    heard, due, evaluated = time.monotonic(), time.monotonic() + delay, None
+    while True:
+        record, checkpoint = read_record(folder), latest_checkpoint(folder)  # In this order.
+        if record != known:
+            known, heard = record, time.monotonic()
+        is_silent = time.monotonic() - heard > timeout
+        is_current = is_silent or record != first
+        if record["state"] == "failed" and is_current:
+            raise RuntimeError("The chief failed, so training has ended. See its output.")
+        has_ended = record["state"] == "ended"
+        if checkpoint and has_ended and (is_current or _has_reached(checkpoint, max_steps)):
+            yield checkpoint, True
+            return
+        if is_silent:
+            raise TimeoutError(
+                f"The chief has shown no life in {folder} for {timeout:g} s. Check that it runs "
+                "and shares that folder, or raise the RunConfig's cluster_timeout_secs."
+            )
+        if checkpoint and checkpoint != evaluated and time.monotonic() >= due:
+            evaluated, due = checkpoint, time.monotonic() + throttle
+            yield checkpoint, False
+        else:
+            time.sleep(_POLL_SECONDS)
+
+
+def _has_reached(checkpoint: str, max_steps: int | None) -> bool:
+    return bool(max_steps and tf.train.load_variable(checkpoint, "global_step") >= max_steps)

@@ -14,6 +14,7 @@ import tensorflow as tf
 
 from inputfns.errors import InputError
 from inputfns.estimator.checkpoints import latest_checkpoint
+from inputfns.estimator.distributed.cluster_hook import TABLE, ClusterHook, chief_status
 from inputfns.estimator.distributed.membership import (
     DONE,
     FAILED,
@@ -23,8 +24,7 @@ from inputfns.estimator.distributed.membership import (
     Membership,
     pauses,
 )
-from inputfns.estimator.distributed.record import Recorder
-from inputfns.estimator.distributed.team import TABLE, ClusterHook, chief_status
+from inputfns.estimator.distributed.record import RecordWriter
 from inputfns.estimator.model import ModelBuilder, ModelGraph
 from inputfns.estimator.run_config import RunConfig, with_attributes
 from inputfns.estimator.run_stats import RunSummary
@@ -80,7 +80,7 @@ def train(recipe: ModelBuilder, input_fn: Callable[..., Any], loop: Loop) -> Run
             roll.say(turn=turn, phase=STARTING, last_step=0)
         # A worker that fails only falls silent, so that it can be started again.
         last_words = {"phase": FAILED} if config.is_chief else {}
-        with Recorder(config) if config.is_chief else contextlib.nullcontext() as recorder:
+        with RecordWriter(config) if config.is_chief else contextlib.nullcontext() as recorder:
             summary = RunSummary()
             if config.is_chief or _await_chief(roll, turn, config):
                 summary = _train(recipe, input_fn, loop, ClusterHook(roll, turn, recorder))

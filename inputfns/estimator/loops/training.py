@@ -10,8 +10,8 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import InputError
-from inputfns.estimator.distributed.team import ClusterHook
-from inputfns.estimator.divergence.guard import Guard
+from inputfns.estimator.distributed.cluster_hook import ClusterHook
+from inputfns.estimator.divergence.hook import DivergenceHook
 from inputfns.estimator.event_files import event_writer
 from inputfns.estimator.hooks.checkpoints import RecoverCheckpointsHook, SaveCheckpointsHook
 from inputfns.estimator.hooks.end_of_data import EndOfDataHook
@@ -45,8 +45,8 @@ def train(
         steps = StepTracker(model, count, max_steps)
         progress = ProgressBarHook(steps)
         saver = SaveCheckpointsHook(model, steps, listeners, writer) if saves else None
-        # The guard comes before anything that saves or reports.
-        ordered = [EndOfDataHook(model), steps, team, Guard(model, steps), progress]
+        # The check for divergence comes before anything that saves or reports.
+        ordered = [EndOfDataHook(model), steps, team, DivergenceHook(model, steps), progress]
         if config.is_chief:
             ordered += [RecoverCheckpointsHook(model), SaveSummariesHook(model, steps, writer)]
         if config.log_step_count_steps:

@@ -9,16 +9,16 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from inputfns.estimator.divergence.guard import DivergenceError
-from inputfns.estimator.loops import training
+from inputfns.estimator.divergence.hook import DivergenceError
+from inputfns.estimator.loops.training import train
 from inputfns.estimator.model import ModelGraph, ModelInput
 from inputfns.estimator.run_config import RunConfig
 from inputfns.estimator.run_stats import RunSummary
 from inputfns.estimator.spec import EstimatorSpec, ModeKeys
 from inputfns.factories import parquet_input_fn
-from inputfns.from_graph.blueprint import Loader, Weights
 from inputfns.from_graph.columns import Port
-from inputfns.from_graph.descent import Step
+from inputfns.from_graph.serialization import WeightLoader, Weights
+from inputfns.from_graph.train_op import Step
 from inputfns.pipeline.options import WEIGHT
 
 
@@ -75,7 +75,7 @@ def fit(
             inputs[job.step.rows] = tf.reduce_sum(values[WEIGHT])
         global_step = job.step.blueprint.build(inputs)[job.step.global_step]
         graph.add_to_collection(tf.compat.v1.GraphKeys.GLOBAL_STEP, global_step)
-        loader = Loader(job.weights)
+        loader = WeightLoader(job.weights)
         spec = EstimatorSpec(
             ModeKeys.TRAIN,
             loss=tf.reshape(graph.as_graph_element(job.step.loss), []),
@@ -87,7 +87,7 @@ def fit(
     model = ModelGraph(graph, feed, spec, global_step, config, None)
     listeners = [_Epochs(job.first_step, after_epoch)] if after_epoch else []
     try:
-        return training.train(model, hooks, listeners, job.epochs * job.steps_per_epoch, None)
+        return train(model, hooks, listeners, job.epochs * job.steps_per_epoch, None)
     except DivergenceError as error:
         error.args = (str(error).partition("\ninputfns.diagnose")[0],)  # That takes a model_fn.
         raise

@@ -16,10 +16,10 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.estimator.run_stats import RunSummary
-from inputfns.from_graph import hosting
-from inputfns.from_graph.blueprint import Weights
+from inputfns.from_graph import dask_worker
 from inputfns.from_graph.columns import Port
-from inputfns.from_graph.fitting import Job
+from inputfns.from_graph.serialization import Weights
+from inputfns.from_graph.training import Job
 from inputfns.shards.persisting import ShardPlan
 from inputfns.support.progress import progress_bar
 
@@ -39,9 +39,11 @@ class Trainers:
     def deal(self, layout: ShardPlan, ports: list[Port]) -> list[int]:
         """Deal the shards to the workers in turn, and return each trainer's row count."""
         workers = self._workers
-        self._results([self._submit(each, hosting.open_host, self._fit) for each in workers])
+        self._results([self._submit(each, dask_worker.open_host, self._fit) for each in workers])
         stored = [
-            self._submit(workers[at % len(workers)], hosting.store, self._fit, *named, ports, at)
+            self._submit(
+                workers[at % len(workers)], dask_worker.store, self._fit, *named, ports, at
+            )
             for at, named in enumerate(
                 zip(self._client.compute(layout.parts), layout.names, strict=True)
             )
@@ -62,7 +64,7 @@ class Trainers:
         heard = failed = time.monotonic()
         with progress_bar(steps, "step", "Training") as bar:
             while asked := [each for each in self._workers if each not in done | failures]:
-                news = self._results([self._submit(w, hosting.news, self._fit) for w in asked])
+                news = self._results([self._submit(w, dask_worker.news, self._fit) for w in asked])
                 for worker, (kind, value) in zip(asked, map(pickle.loads, news), strict=True):
                     if kind == "steps":
                         bar.update(max(value - bar.n, 0))
@@ -99,11 +101,15 @@ class Trainers:
         """End the trainers, and delete their rows."""
         with contextlib.suppress(OSError):  # Without the cluster, they end by themselves.
             if alive := [each for each in self._opened if each in self._client.nthreads()]:
-                self._client.run(hosting.close_host, self._fit, workers=alive, on_error="ignore")
+                self._client.run(
+                    dask_worker.close_host, self._fit, workers=alive, on_error="ignore"
+                )
 
     def _start(self, job: Job) -> None:
         workers = self._workers
-        addresses = self._results([self._submit(w, hosting.address, self._fit) for w in workers])
+        addresses = self._results(
+            [self._submit(w, dask_worker.address, self._fit) for w in workers]
+        )
         if len(addresses) > 1 and all(map(_is_loopback, addresses)):
             warnings.warn(
                 "The Dask workers listen on loopback alone, but TensorFlow opens each trainer's "
@@ -114,7 +120,7 @@ class Trainers:
         [sent] = self._client.scatter([pickle.dumps(job)], hash=False)
         self._results(
             [
-                self._submit(worker, hosting.start, self._fit, sent, addresses, rank)
+                self._submit(worker, dask_worker.start, self._fit, sent, addresses, rank)
                 for rank, worker in enumerate(workers)
             ]
         )

@@ -11,9 +11,9 @@ import tensorflow as tf
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
 from inputfns.estimator.keras_support import with_layer_updates
-from inputfns.from_graph.blueprint import Weights
 from inputfns.from_graph.columns import Port
-from inputfns.from_graph.descent import TrainOpBuilder
+from inputfns.from_graph.serialization import Weights
+from inputfns.from_graph.train_op import TrainOpBuilder
 
 
 class Network:

@@ -20,7 +20,7 @@ from inputfns.estimator.distributed.membership import (
     pauses,
     shared_table,
 )
-from inputfns.estimator.distributed.record import Recorder
+from inputfns.estimator.distributed.record import RecordWriter
 from inputfns.estimator.hooks.checkpoints import SaveCheckpointsHook, training_savers
 from inputfns.estimator.hooks.steps import StepTracker
 from inputfns.estimator.model import ModelGraph
@@ -49,7 +49,7 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
         leads: Whether this process gives the variables their values: a chief, unless it rejoins.
     """
 
-    def __init__(self, roll: Membership, turn: int, recorder: Recorder | None) -> None:
+    def __init__(self, roll: Membership, turn: int, recorder: RecordWriter | None) -> None:
         """Only the chief has a recorder."""
         self._roll, self._turn, self._recorder = roll, turn, recorder
         self._keys = [f"{name}/steps" for name in roll.statuses]
@@ -156,7 +156,7 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
     def _counts(self) -> list[int]:
         return self._roll.board.read(self._keys)
 
-    def _noted(self, save: Callable[..., Any], recorder: Recorder) -> Callable[..., Any]:
+    def _noted(self, save: Callable[..., Any], recorder: RecordWriter) -> Callable[..., Any]:
         def noted_save(*args: Any, **kwargs: Any) -> Any:
             counts = self._counts()  # Read first: a step during the save is repeated, not lost.
             checkpoint = save(*args, **kwargs)

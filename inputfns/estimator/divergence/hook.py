@@ -34,7 +34,7 @@ class DivergenceError(tf.compat.v1.train.NanLossDuringTrainingError):
         return RuntimeError.__str__(self)  # The base class has one fixed message.
 
 
-class Guard(tf.compat.v1.train.SessionRunHook):
+class DivergenceHook(tf.compat.v1.train.SessionRunHook):
     """Checks the loss after each step, and the variables before each save.
 
     A step's loss comes from the weights before the step, so it cannot vouch for those after it.
