@@ -7,7 +7,6 @@ from .estimator.contrib.sk_compat import SKCompat as SKCompat
 from .estimator.distributed.barrier import Barrier as Barrier
 from .estimator.divergence.diagnosis import diagnose as diagnose
 from .estimator.divergence.hook import DivergenceError as DivergenceError
-from .estimator.estimator import Estimator as Estimator
 from .estimator.export.exporters import (
     BestExporter as BestExporter,
     Exporter as Exporter,
@@ -34,13 +33,13 @@ from .estimator.hooks.standard import (
     SummarySaverHook as SummarySaverHook,
     VocabInfo as VocabInfo,
 )
-from .estimator.run_config import RunConfig as RunConfig
-from .estimator.spec import EstimatorSpec as EstimatorSpec, ModeKeys as ModeKeys
-from .estimator.train_and_evaluate import (
+from .estimator.loops.train_and_evaluate import (
     EvalSpec as EvalSpec,
     TrainSpec as TrainSpec,
     train_and_evaluate as train_and_evaluate,
 )
+from .estimator.run_config import RunConfig as RunConfig
+from .estimator.spec import EstimatorSpec as EstimatorSpec, ModeKeys as ModeKeys
 from .estimator.warm_start import WarmStartSettings as WarmStartSettings
 from .factories import (
     arrow_input_fn as arrow_input_fn,
@@ -55,6 +54,7 @@ from .factories import (
     source_input_fn as source_input_fn,
 )
 from .pipeline.options import WEIGHT as WEIGHT
+from .public_estimator import Estimator as Estimator
 from .sources.custom import Source as Source
 from .statistics import column_stats as column_stats, standardize as standardize
 from .tensors.input_fn import InputFn as InputFn

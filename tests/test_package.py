@@ -1,8 +1,10 @@
 """What the package makes public. A new name must be added here, on purpose."""
 
 import ast
+import graphlib
 import inspect
 
+import grimp
 import pytest
 
 import inputfns as ifn
@@ -101,3 +103,11 @@ def test_no_module_imports_a_private_name_of_another():
         if alias.name.startswith("_")
     }
     assert not found
+
+
+def test_there_is_no_circle_of_imports():
+    """Imports inside functions and behind TYPE_CHECKING count too."""
+    graph = grimp.build_graph("inputfns", cache_dir=None)
+    imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
+    in_order = graphlib.TopologicalSorter(imports).static_order()  # A CycleError names the circle.
+    assert set(in_order) == graph.modules

@@ -1,4 +1,4 @@
-"""The Estimator: checks arguments, builds a graph for each call, and hands it to a loop."""
+"""The Estimator's methods. Each checks its arguments, builds a graph and hands it to a loop."""
 
 from __future__ import annotations
 
@@ -6,9 +6,10 @@ import contextlib
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import tensorflow as tf
+from typing_extensions import Self
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.calling import call_model_fn, check_model_fn
@@ -16,6 +17,7 @@ from inputfns.estimator.checkpoints import ModelDirMixin, find_checkpoint, warn_
 from inputfns.estimator.contrib.arrays import chosen_input_fn, joined
 from inputfns.estimator.distributed import roles
 from inputfns.estimator.distributed.record import RecordWriter, steps_to_skip
+from inputfns.estimator.export.saved_model import export_saved_model
 from inputfns.estimator.loops import evaluation, prediction, training
 from inputfns.estimator.model import ModelBuilder
 from inputfns.estimator.run_config import RunConfig, StrPath, complete_config, with_attributes
@@ -24,24 +26,9 @@ from inputfns.estimator.spec import ModeKeys, checked_hooks, checked_instances
 from inputfns.estimator.warm_start import warm_start_settings
 from inputfns.support.arguments import step_count
 
-if TYPE_CHECKING:
-    from inputfns.from_graph.estimator import GraphEstimator
 
-
-class Estimator(ModelDirMixin):
-    """Trains, evaluates and runs a `model_fn`, as `tf.estimator` and `tf.contrib.learn` did.
-
-    Args:
-        model_fn: Returns an `EstimatorSpec`, a `ModelFnOps` or `(predictions, loss, train_op)`.
-            It gets `features` and `labels`, by name or by position, and whichever it names of
-            `mode`, `params`, `config` and `model_dir`.
-        model_dir: The folder for checkpoints and summaries; by default the config's, or else a
-            temporary one.
-        config: A `RunConfig`.
-        params: Passed on to `model_fn` and `input_fn`.
-        warm_start_from: A checkpoint, its folder, a SavedModel or `WarmStartSettings`. It gives
-            the starting weights while `model_dir` has no checkpoint.
-    """
+class ModelFnEstimator(ModelDirMixin):
+    """All of `inputfns.Estimator` except `from_graph`. That class documents the arguments."""
 
     def __init__(
         self,
@@ -52,7 +39,7 @@ class Estimator(ModelDirMixin):
         warm_start_from: Any = None,
     ) -> None:
         check_model_fn(model_fn, params)
-        self._recipe = ModelBuilder(
+        self._builder = ModelBuilder(
             model_fn=model_fn,
             params=copy.deepcopy({} if params is None else params),
             warm_start=warm_start_settings(warm_start_from),
@@ -60,13 +47,6 @@ class Estimator(ModelDirMixin):
         )
         self.last_run: RunSummary | None = None
         """The `steps`, `rows`, `seconds` and `input_wait` of the last training to end well."""
-
-    @staticmethod
-    def from_graph(**arguments: Any) -> GraphEstimator:
-        """Return an estimator for a graph on placeholders. Its manual page has the arguments."""
-        from inputfns.from_graph.estimator import GraphEstimator
-
-        return GraphEstimator(**arguments)
 
     @property
     def model_dir(self) -> str:
@@ -76,12 +56,12 @@ class Estimator(ModelDirMixin):
     @property
     def config(self) -> RunConfig:
         """The settings, with `model_dir` and `session_config` filled in."""
-        return self._recipe.config
+        return self._builder.config
 
     @property
     def params(self) -> Any:
         """A copy of the params."""
-        return copy.deepcopy(self._recipe.params)
+        return copy.deepcopy(self._builder.params)
 
     @property
     def model_fn(self) -> Callable[..., Any]:
@@ -89,7 +69,7 @@ class Estimator(ModelDirMixin):
 
         def model_fn(features: Any, labels: Any, mode: str, config: RunConfig) -> Any:
             given = {"features": features, "labels": labels, "mode": mode, "config": config}
-            return call_model_fn(self._recipe.model_fn, params=self.params, **given)
+            return call_model_fn(self._builder.model_fn, params=self.params, **given)
 
         return model_fn
 
@@ -102,7 +82,7 @@ class Estimator(ModelDirMixin):
         batch_size: int | None = None,
         monitors: Iterable[Any] | None = None,
         max_steps: int | None = None,
-    ) -> Estimator:
+    ) -> Self:
         """Train on `input_fn`, or on the data `x` and its labels `y`; see `train`.
 
         Each of `x` and `y` is an array, a dict of arrays or pandas data; a DataFrame of numbers
@@ -123,7 +103,7 @@ class Estimator(ModelDirMixin):
         steps: int | None = 1,
         batch_size: int | None = None,
         monitors: Iterable[Any] | None = None,
-    ) -> Estimator:
+    ) -> Self:
         """As `fit`, but one step by default."""
         return self.fit(x, y, input_fn, steps, batch_size, monitors)
 
@@ -134,7 +114,7 @@ class Estimator(ModelDirMixin):
         steps: int | None = None,
         max_steps: int | None = None,
         saving_listeners: Iterable[Any] | None = None,
-    ) -> Estimator:
+    ) -> Self:
         """Train on from the latest checkpoint, and return this estimator.
 
         Training ends after `steps` more steps, when the global step reaches `max_steps`, at the
@@ -154,19 +134,19 @@ class Estimator(ModelDirMixin):
             return training.train(model, hooks, listeners, steps, max_steps, team)
 
         if self.config.num_ps_replicas:
-            self.last_run = roles.train(self._recipe, input_fn, loop)
+            self.last_run = roles.train(self._builder, input_fn, loop)
             return self
         checkpoint = self.latest_checkpoint()
         config = with_attributes(
             self.config, trainer_step=steps_to_skip(self.model_dir, checkpoint)
         )
-        recipe = dataclasses.replace(self._recipe, config=config)
+        builder = dataclasses.replace(self._builder, config=config)
         # A chief that trains alone may still have an evaluator.
         with RecordWriter(config) if config.in_cluster else contextlib.nullcontext():
             if checkpoint and max_steps and self.get_variable_value("global_step") >= max_steps:
                 self.last_run = RunSummary()
             else:
-                self.last_run = loop(recipe.build(input_fn, ModeKeys.TRAIN, checkpoint))
+                self.last_run = loop(builder.build(input_fn, ModeKeys.TRAIN, checkpoint))
         return self
 
     def evaluate(
@@ -191,7 +171,7 @@ class Estimator(ModelDirMixin):
         input_fn = chosen_input_fn(input_fn, x, y, batch_size)
         steps = step_count("steps", steps)
         hooks = checked_hooks(hooks, "hooks")
-        model = self._recipe.build(input_fn, ModeKeys.EVAL, self._checkpoint(checkpoint_path))
+        model = self._builder.build(input_fn, ModeKeys.EVAL, self._checkpoint(checkpoint_path))
         if metrics is not None:
             model = model.with_metrics(metrics)
         return evaluation.evaluate(model, hooks, steps, self.eval_dir(name))
@@ -222,8 +202,8 @@ class Estimator(ModelDirMixin):
             raise InputError("as_iterable=False needs x=, as an input_fn may never end. Iterate.")
         keys = predict_keys if outputs is None else outputs
         hooks = checked_hooks(hooks, "hooks")
-        recipe = dataclasses.replace(self._recipe, predicts_with_labels=y is not None)
-        model = recipe.build(input_fn, ModeKeys.PREDICT, self._checkpoint(checkpoint_path))
+        builder = dataclasses.replace(self._builder, predicts_with_labels=y is not None)
+        model = builder.build(input_fn, ModeKeys.PREDICT, self._checkpoint(checkpoint_path))
         results = prediction.predict(model, hooks, keys, as_iterable and yield_single_examples)
         return results if as_iterable else joined(results)
 
@@ -237,8 +217,16 @@ class Estimator(ModelDirMixin):
         experimental_mode: str = ModeKeys.PREDICT,
     ) -> bytes:
         """Write a SavedModel to a new folder in `export_dir_base`, and return that folder."""
-        where = export_dir_base, serving_input_receiver_fn, assets_extra, as_text, checkpoint_path
-        return self._export(*where, experimental_mode, True)
+        return export_saved_model(
+            self._builder,
+            export_dir_base,
+            serving_input_receiver_fn,
+            self._checkpoint(checkpoint_path, warn=False),
+            assets_extra,
+            as_text,
+            experimental_mode,
+            strip_default_attrs=True,
+        )
 
     def export_savedmodel(
         self,
@@ -253,42 +241,31 @@ class Estimator(ModelDirMixin):
     ) -> bytes:
         """The older `export_saved_model`, whose sixth argument may be `strip_default_attrs`."""
         if isinstance(experimental_mode, bool):
-            strip_default_attrs = experimental_mode
-            experimental_mode = ModeKeys.PREDICT
-        where = export_dir_base, serving_input_receiver_fn, assets_extra, as_text, checkpoint_path
-        return self._export(*where, experimental_mode, strip_default_attrs)
-
-    def _export(
-        self,
-        base: StrPath,
-        receiver_fn: Callable[..., Any],
-        assets: Mapping[str, Any] | None,
-        as_text: bool,
-        path: StrPath | None,
-        mode: str,
-        strip: bool,
-    ) -> bytes:
-        from inputfns.estimator.export.saved_model import export_saved_model
-
-        checkpoint = find_checkpoint(path, "checkpoint_path") if path else self.latest_checkpoint()
-        recipe = self._recipe
+            strip_default_attrs, experimental_mode = experimental_mode, ModeKeys.PREDICT
         return export_saved_model(
-            recipe, base, receiver_fn, checkpoint, assets, as_text, mode, strip
+            self._builder,
+            export_dir_base,
+            serving_input_receiver_fn,
+            self._checkpoint(checkpoint_path, warn=False),
+            assets_extra,
+            as_text,
+            experimental_mode,
+            strip_default_attrs,
         )
 
-    def _checkpoint(self, path: StrPath | None) -> str | None:
+    def _checkpoint(self, path: StrPath | None, warn: bool = True) -> str | None:
         if path:
             return find_checkpoint(path, "checkpoint_path")
         latest = self.latest_checkpoint()
-        if latest is None and self._recipe.warm_start is None:
+        if warn and latest is None and self._builder.warm_start is None:
             warn_of_no_checkpoint(self.model_dir, stacklevel=3)
         return latest
 
 
 def model_builder_of(estimator: Any, user: str) -> ModelBuilder:
     """Return what an estimator builds its models from. `user` names the caller in the error."""
-    if not isinstance(estimator, Estimator):
+    if not isinstance(estimator, ModelFnEstimator):
         raise ArgumentTypeError(
             f"{user} needs an inputfns.Estimator, not {type(estimator).__name__}."
         )
-    return estimator._recipe
+    return estimator._builder

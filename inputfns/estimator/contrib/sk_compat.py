@@ -6,14 +6,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from inputfns.errors import ArgumentTypeError
-from inputfns.estimator.estimator import Estimator
+from inputfns.estimator.estimator import ModelFnEstimator
 
 
 class SKCompat:
     """Wraps an `Estimator` in the manner of scikit-learn, as `tf.contrib.learn.SKCompat` did."""
 
-    def __init__(self, estimator: Estimator) -> None:
-        if not isinstance(estimator, Estimator):
+    def __init__(self, estimator: ModelFnEstimator) -> None:
+        if not isinstance(estimator, ModelFnEstimator):
             raise ArgumentTypeError(
                 f"SKCompat wraps an inputfns.Estimator, not {type(estimator).__name__}."
             )

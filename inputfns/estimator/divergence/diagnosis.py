@@ -16,7 +16,7 @@ from inputfns.errors import InputError
 from inputfns.estimator.divergence.batches import numbers_read
 from inputfns.estimator.divergence.curvature import Curvature
 from inputfns.estimator.divergence.tracing import Tracer, forward_op, user_line, writers
-from inputfns.estimator.estimator import Estimator, model_builder_of
+from inputfns.estimator.estimator import ModelFnEstimator, model_builder_of
 from inputfns.estimator.graph_utils import ancestors
 from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.estimator.loops.session import open_session
@@ -52,7 +52,9 @@ class Diagnosis:
         return self.report
 
 
-def diagnose(estimator: Estimator, input_fn: Callable[..., Any], steps: int = 1000) -> Diagnosis:
+def diagnose(
+    estimator: ModelFnEstimator, input_fn: Callable[..., Any], steps: int = 1000
+) -> Diagnosis:
     """Find the first op to turn non-finite, and the largest stable rate for gradient descent.
 
     This trains on from the latest checkpoint in memory, without hooks, and writes nothing to

@@ -9,7 +9,7 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import InputError, listed
-from inputfns.estimator.estimator import Estimator, model_builder_of
+from inputfns.estimator.estimator import ModelFnEstimator, model_builder_of
 from inputfns.estimator.loops import evaluation
 from inputfns.estimator.spec import ModeKeys, checked_hooks
 from inputfns.support.arguments import whole_number
@@ -24,7 +24,7 @@ class InMemoryEvaluatorHook(tf.compat.v1.train.SessionRunHook):
 
     def __init__(
         self,
-        estimator: Estimator,
+        estimator: ModelFnEstimator,
         input_fn: Callable[..., Any],
         steps: int | None = None,
         hooks: Iterable[Any] | None = None,
