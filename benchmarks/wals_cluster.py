@@ -19,7 +19,7 @@ from wals_scale import write_ratings
 
 import inputfns as ifn
 from inputfns.wals.cluster.blocks import sending_arrays
-from inputfns.wals.threads import at_most
+from inputfns.wals.parallelism import limit_threads
 
 DIMENSION, ITERATIONS = 64, 3
 
@@ -62,7 +62,7 @@ def main() -> None:
         return
     with tempfile.TemporaryDirectory() as folder:
         write_ratings(path := Path(folder, "ratings.parquet"), entries)
-        with at_most(1):
+        with limit_threads(1):
             alone, _, data = iteration(path, report.rounds, None)
         shape = data.shape
         for workers, name in cases.items():

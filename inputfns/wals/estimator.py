@@ -23,14 +23,14 @@ from inputfns.support.arguments import not_negative, one_of, whole_number
 from inputfns.wals import fitting
 from inputfns.wals.inputs import features
 from inputfns.wals.matrices.matrix import COLS, ROWS
-from inputfns.wals.memory_limits import require_room_for_factors
-from inputfns.wals.serving.assessment import Assessor
+from inputfns.wals.memory_limits import require_memory_for_factors
+from inputfns.wals.serving.evaluation import WALSEvaluator
 from inputfns.wals.serving.recommender import Recommender
-from inputfns.wals.solving.settings import Objective, initial_factors, side_weights
+from inputfns.wals.solving.objective import Objective, initial_factors, side_weights
 from inputfns.wals.solving.solver import METHODS
 from inputfns.wals.training import checkpoint, loop, state
-from inputfns.wals.training.checkpoint import Checkpoint
-from inputfns.wals.training.state import Progress, State
+from inputfns.wals.training.checkpoint import WALSCheckpoint
+from inputfns.wals.training.state import ModelState, TrainingProgress
 from inputfns.wals.training.summaries import summary_writer
 
 
@@ -103,7 +103,7 @@ class WALSMatrixFactorization(Recommender):
     ) -> None:
         self._shape = (whole_number("num_rows", num_rows), whole_number("num_cols", num_cols))
         self._dimension = whole_number("embedding_dimension", embedding_dimension)
-        require_room_for_factors(self._shape, self._dimension)
+        require_memory_for_factors(self._shape, self._dimension)
         self._shards = (
             whole_number("num_row_shards", num_row_shards),
             whole_number("num_col_shards", num_col_shards),
@@ -139,7 +139,7 @@ class WALSMatrixFactorization(Recommender):
         if seed is None:
             seed = (self._config.tf_random_seed or 0) % 2**64
         self._seed = whole_number("seed", seed, 0)
-        self._state: State | None = None
+        self._state: ModelState | None = None
 
     @property
     def model_dir(self) -> str | None:
@@ -208,7 +208,7 @@ class WALSMatrixFactorization(Recommender):
             self._save(self._fitted())
         known = self._restore(to_train=True) or self._state
         limits = loop.limits(
-            known.progress if known else Progress(),
+            known.progress if known else TrainingProgress(),
             self._max_sweeps,
             steps,
             max_steps,
@@ -230,7 +230,7 @@ class WALSMatrixFactorization(Recommender):
                 )
             known = self._train(input_fn, known, limits)
         self._state = known
-        self._forget()
+        self._clear_caches()
 
     train = fit
 
@@ -255,7 +255,9 @@ class WALSMatrixFactorization(Recommender):
         _require_callable(input_fn)
         steps = None if steps is None else whole_number("steps", steps)
         fitted, skip = self._fitted(), one_of("unknown", unknown, ("error", "skip")) == "skip"
-        results = Assessor(fitted, self._objective, self._config).evaluate(input_fn, steps, skip)
+        results = WALSEvaluator(fitted, self._objective, self._config).evaluate(
+            input_fn, steps, skip
+        )
         with summary_writer(self._config, f"eval_{name}" if name else "eval") as write:
             write(results, fitted.progress.global_step)
         return results | {"global_step": fitted.progress.global_step}
@@ -266,7 +268,7 @@ class WALSMatrixFactorization(Recommender):
         A hand-written input_fn may choose columns with PROJECT_ROW, and give PROJECTION_WEIGHTS.
         """
         _require_callable(input_fn)
-        return Assessor(self._fitted(), self._objective, self._config).projections(input_fn)
+        return WALSEvaluator(self._fitted(), self._objective, self._config).projections(input_fn)
 
     def predict(
         self, input_fn: Callable[..., Any], *, outputs: Sequence[str] | None = None
@@ -298,8 +300,8 @@ class WALSMatrixFactorization(Recommender):
             raise InputError(f"the model has no variable {name!r}.", suggest(name, variables))
         return variables[name].copy()
 
-    def _train(self, input_fn: Any, working: State, limits: loop.Limits) -> State:
-        problem = fitting.Problem(input_fn, working, self._objective)
+    def _train(self, input_fn: Any, working: ModelState, limits: loop.StopCriteria) -> ModelState:
+        problem = fitting.Submodel(input_fn, working, self._objective)
 
         def save() -> None:
             nonlocal working
@@ -312,7 +314,7 @@ class WALSMatrixFactorization(Recommender):
             loop.train(sweeper, problem.progress, limits, self._config, save)
         return working
 
-    def _save(self, working: State) -> None:
+    def _save(self, working: ModelState) -> None:
         """If the disk fails, the model keeps this state, and the next fit saves it first."""
         if self.model_dir is None:
             return
@@ -320,15 +322,15 @@ class WALSMatrixFactorization(Recommender):
         options |= {"seed": self._seed, "tolerance": self._tolerance}
         try:
             checkpoint.save(
-                self.model_dir, Checkpoint(working, self._shards, self._objective, options)
+                self.model_dir, WALSCheckpoint(working, self._shards, self._objective, options)
             )
         except StorageError:
             self._state, self._is_unsaved = working, True
-            self._forget()
+            self._clear_caches()
             raise
         self._is_unsaved = False
 
-    def _restore(self, to_train: bool = False) -> State | None:
+    def _restore(self, to_train: bool = False) -> ModelState | None:
         saved = None if self.model_dir is None else checkpoint.restore(self.model_dir)
         if saved is None:
             return None
@@ -341,7 +343,7 @@ class WALSMatrixFactorization(Recommender):
             )
         return restored
 
-    def _matching(self, saved: Checkpoint) -> State:
+    def _matching(self, saved: WALSCheckpoint) -> ModelState:
         stored = [factors.shape for factors in saved.state.factors]
         wanted = [(count, self._dimension) for count in self._shape]
         if stored != wanted:
@@ -352,7 +354,7 @@ class WALSMatrixFactorization(Recommender):
             )
         return saved.state
 
-    def _fitted(self) -> State:
+    def _fitted(self) -> ModelState:
         self._state = self._state or self._restore()
         if self._state is None:
             raise InputError("the model has no factors yet.", "Call fit first.")

@@ -11,23 +11,23 @@ import numpy as np
 
 from inputfns.errors import InputError
 from inputfns.estimator.run_config import RunConfig
-from inputfns.wals.inputs.feeds import MatrixFeed
+from inputfns.wals.inputs.batches import MatrixSweepReader
 from inputfns.wals.inputs.input_fn import WALSInputFn, batch_size_of, matrix_of
-from inputfns.wals.inputs.tensor_feed import TensorFeed
+from inputfns.wals.inputs.tensor_sweeps import TensorSweepReader
 from inputfns.wals.kernels.dense import aligned
 from inputfns.wals.matrices.ids import IdTable
 from inputfns.wals.matrices.matrix import COLS, ROWS, Matrix
-from inputfns.wals.solving.settings import Objective
-from inputfns.wals.solving.solver import picked
-from inputfns.wals.threads import spans
-from inputfns.wals.training.loop import Limits, Sweeper
-from inputfns.wals.training.state import Progress, State
-from inputfns.wals.training.sweeping import LocalSweeper
+from inputfns.wals.parallelism import spans
+from inputfns.wals.solving.objective import Objective
+from inputfns.wals.solving.solver import take_weights
+from inputfns.wals.training.loop import StopCriteria, Sweeper
+from inputfns.wals.training.state import ModelState, TrainingProgress
+from inputfns.wals.training.sweeper import LocalSweeper
 
 
 def first_state(
     input_fn: Any, shape: tuple[int, int], dimension: int, init: tuple[Any, Any], seed: int
-) -> State:
+) -> ModelState:
     """Return the state before any sweep. An `init` of None is a random start."""
     if isinstance(input_fn, WALSInputFn):
         matrix = matrix_of(input_fn, "input_fn")
@@ -41,13 +41,13 @@ def first_state(
         random = np.random.default_rng(seed)
         for span in spans(len(cols), 1 << 14):
             cols[span] = random.standard_normal(cols[span].shape, np.float32)
-    return State(ids, (rows, cols), Progress(random_cols=init[COLS] is None))
+    return ModelState(ids, (rows, cols), TrainingProgress(random_cols=init[COLS] is None))
 
 
-def working_copy(state: State) -> State:
+def working_copy(state: ModelState) -> ModelState:
     """Return a state that training may change."""
     rows, cols = (stored(each, each.shape) for each in state.factors)
-    return State(state.ids, (rows, cols), state.progress.copy())
+    return ModelState(state.ids, (rows, cols), state.progress.copy())
 
 
 def stored(factors: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
@@ -58,7 +58,7 @@ def stored(factors: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
     return view
 
 
-def places_of(input_fn: Any, state: State) -> list[Any]:
+def places_of(input_fn: Any, state: ModelState) -> list[Any]:
     """Return where the input's rows, and its columns, lie in the model."""
     places: list[Any] = [slice(None), slice(None)]
     if isinstance(input_fn, WALSInputFn):
@@ -70,13 +70,13 @@ def places_of(input_fn: Any, state: State) -> list[Any]:
     return places
 
 
-class Problem:
+class Submodel:
     """The part of a model that an input covers: a table may lack some of the model's ids.
 
     Its `factors`, `objective` and `progress` are in the input's positions.
     """
 
-    def __init__(self, input_fn: Any, state: State, objective: Objective) -> None:
+    def __init__(self, input_fn: Any, state: ModelState, objective: Objective) -> None:
         self._whole = state
         self._places = places_of(input_fn, state)
         rows, cols = (
@@ -84,7 +84,7 @@ class Problem:
             for each, at in zip(state.factors, self._places, strict=True)
         )
         self.factors = (rows, cols)
-        weights = tuple(map(picked, objective.weights, self._places))
+        weights = tuple(map(take_weights, objective.weights, self._places))
         self.objective = dataclasses.replace(objective, weights=(weights[ROWS], weights[COLS]))
         self.progress = state.progress.copy()
         if (done := self.progress.done) is not None:
@@ -92,7 +92,7 @@ class Problem:
             if mine.all() or mine.sum() < done.sum():
                 self.progress.begin_sweep()  # It was begun on other ids.
 
-    def whole_state(self) -> State:
+    def whole_state(self) -> ModelState:
         """Bring the model's factors up to date, and return its state."""
         ids, factors, progress = self._whole.ids, self._whole.factors, self.progress.copy()
         for whole, at, part in zip(factors, self._places, self.factors, strict=True):
@@ -102,21 +102,26 @@ class Problem:
             side = progress.completed_sweeps % 2
             progress.done = np.zeros(len(factors[side]), bool)
             progress.done[self._places[side]] = mine
-        return State(ids, factors, progress)
+        return ModelState(ids, factors, progress)
 
 
 @contextlib.contextmanager
 def open_sweeper(
-    input_fn: Any, problem: Problem, method: str, client: Any, config: RunConfig, limits: Limits
+    input_fn: Any,
+    problem: Submodel,
+    method: str,
+    client: Any,
+    config: RunConfig,
+    limits: StopCriteria,
 ) -> Iterator[Sweeper]:
     """Yield the sweeper of any input, once it is clear that training can end."""
     endless = InputError("training would never end.", "Pass max_sweeps, such as max_sweeps=20.")
-    unlimited = limits == Limits(None, None, None)
+    unlimited = limits == StopCriteria(None, None, None)
     task = (problem.factors, problem.objective, method)
     if isinstance(input_fn, WALSInputFn) and unlimited:
         raise endless
     if client is not None:
-        from inputfns.wals.cluster.sweeping import ClusterSweeper
+        from inputfns.wals.cluster.sweeper import ClusterSweeper
 
         if not isinstance(input_fn, WALSInputFn) or batch_size_of(input_fn) is not None:
             raise InputError(
@@ -126,17 +131,17 @@ def open_sweeper(
         yield ClusterSweeper(input_fn, client, *task)
     elif isinstance(input_fn, WALSInputFn):
         yield LocalSweeper(
-            MatrixFeed(matrix_of(input_fn, "input_fn"), batch_size_of(input_fn)), *task
+            MatrixSweepReader(matrix_of(input_fn, "input_fn"), batch_size_of(input_fn)), *task
         )
     else:
-        from inputfns.wals.inputs.graph_input import GraphInput
+        from inputfns.wals.inputs.input_session import InputSession
 
         shape = (len(problem.factors[ROWS]), len(problem.factors[COLS]))
-        with contextlib.closing(GraphInput(input_fn, "train", config, shape)) as source:
+        with contextlib.closing(InputSession(input_fn, "train", config, shape)) as source:
             if source.constant and unlimited:
                 raise endless
             repeat = (limits.sweeps, limits.tolerance) != (None, None)
-            yield LocalSweeper(TensorFeed(source, shape, repeat), *task)
+            yield LocalSweeper(TensorSweepReader(source, shape, repeat), *task)
 
 
 def _require_shape(matrix: Matrix, shape: tuple[int, int]) -> None:

@@ -6,7 +6,7 @@ from inputfns.errors import InputError
 from inputfns.support.machine import memory_bytes
 
 
-def require_room(size: int, what: str) -> None:
+def require_memory(size: int, what: str) -> None:
     """Raise if `size` bytes, which `what` would take, are more than all the memory there is."""
     memory = memory_bytes()
     if memory is not None and size > memory:
@@ -18,7 +18,7 @@ def require_room(size: int, what: str) -> None:
         )
 
 
-def require_room_for_factors(shape: tuple[int, int], dimension: int) -> None:
+def require_memory_for_factors(shape: tuple[int, int], dimension: int) -> None:
     """Raise if the float32 factors of a matrix cannot fit."""
     what = f"the factors of {shape[0]:,} rows and {shape[1]:,} columns at dimension {dimension}"
-    require_room(sum(shape) * dimension * 4, what)
+    require_memory(sum(shape) * dimension * 4, what)

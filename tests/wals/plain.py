@@ -9,7 +9,7 @@ import pandas as pd
 import scipy.sparse
 
 import inputfns as ifn
-from inputfns.wals.threads import at_most
+from inputfns.wals.parallelism import limit_threads
 
 # Figures recorded from tf.contrib.factorization on TensorFlow 1.15.5.
 CONTRIB = json.loads(Path(__file__).with_name("contrib.json").read_text())
@@ -51,21 +51,21 @@ def fit(data, dimension=4, **options):
     return ifn.WALSMatrixFactorization(*data.shape, dimension, **options).fit(input_fn=data)
 
 
-def assert_peak_below(most_bytes, work):
+def assert_peak_below(max_bytes, work):
     """Trace `work` on two threads, since each thread has its own scratch arrays.
 
     The trace also counts imports, compiling and other tests' threads. Those pass, so it retries.
     """
     peaks = []
-    with at_most(2):
-        while len(peaks) < 3 and min(peaks, default=most_bytes) >= most_bytes:
+    with limit_threads(2):
+        while len(peaks) < 3 and min(peaks, default=max_bytes) >= max_bytes:
             tracemalloc.start()
             try:
                 work()
                 peaks.append(tracemalloc.get_traced_memory()[1])
             finally:
                 tracemalloc.stop()
-    assert min(peaks) < most_bytes, peaks
+    assert min(peaks) < max_bytes, peaks
 
 
 def factors(model):

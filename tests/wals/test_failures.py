@@ -76,7 +76,7 @@ def test_a_second_fit_in_one_folder_is_refused_until_the_first_ends(tmp_path, da
 def test_a_full_disk_loses_no_sweep(tmp_path, data):
     wals = model(tmp_path).fit(data, steps=1)
     full = mock.patch.object(os, "fsync", side_effect=OSError(28, "No space left on device"))
-    with full, pytest.raises(ifn.InputError, match=f"in {tmp_path}: No space.*call fit again"):
+    with full, pytest.raises(ifn.InputError, match=f"in {tmp_path}: No space.*\n.*call fit again"):
         wals.fit(data, steps=2)
     assert len(wals.history) == 3
     assert len(ifn.WALSMatrixFactorization.load(tmp_path).history) == 1

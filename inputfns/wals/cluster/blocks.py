@@ -19,13 +19,13 @@ from distributed import as_completed
 
 from inputfns.errors import InputError
 from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of, origin_of
-from inputfns.wals.matrices.block import Block
 from inputfns.wals.matrices.buckets import balanced_cuts, block_entries
-from inputfns.wals.matrices.canonical import Repeats, canonical_block, duplicates_error, group
-from inputfns.wals.matrices.cluster_parts import packed_parts
+from inputfns.wals.matrices.canonical import Duplicates, canonical_block, duplicates_error, group
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.entries import COLS, ROWS
+from inputfns.wals.matrices.partitions import packed_parts
 
-Built = tuple[Block, Repeats | None]
+BuiltBlock = tuple[CSRBlock, Duplicates | None]
 
 
 class RemoteSide(NamedTuple):
@@ -40,8 +40,8 @@ _BUILT: weakref.WeakKeyDictionary[WALSInputFn, tuple[Any, list[RemoteSide]]] = (
 )
 
 
-@sizeof.register(Block)
-def _block_bytes(block: Block) -> int:
+@sizeof.register(CSRBlock)
+def _block_bytes(block: CSRBlock) -> int:
     """Tells Dask what a block costs to move, and when to spill."""
     return sum(sizeof(each) for each in (block.indptr, block.indices, block.values, block.weights))
 
@@ -75,13 +75,13 @@ def sending_arrays() -> Iterator[None]:
 
 
 def _build(input_fn: WALSInputFn, client: Any) -> list[RemoteSide]:
-    matrix, (source, names, recipe) = matrix_of(input_fn, "input_fn"), origin_of(input_fn)
-    size, workers = 2 * block_entries(recipe.memory_budget), workers_of(client)
+    matrix, (source, names, options) = matrix_of(input_fn, "input_fn"), origin_of(input_fn)
+    size, workers = 2 * block_entries(options.memory_budget), workers_of(client)
     parts = client.compute(packed_parts(matrix, source, names, size))
     sides = {}
     for side in (COLS, ROWS):  # The order decides which duplicate an error names.
         offsets = np.zeros(matrix.shape[side] + 1, np.int64)
-        for future in as_completed(client.map(_tally, parts, side=side, pure=False)):
+        for future in as_completed(client.map(_row_counts, parts, side=side, pure=False)):
             rows, counts = future.result()
             offsets[rows + 1] += counts
         np.cumsum(offsets, out=offsets)
@@ -91,19 +91,21 @@ def _build(input_fn: WALSInputFn, client: Any) -> list[RemoteSide]:
         blocks = []
         for number, bounds in enumerate(pairwise(edges.tolist())):
             pieces = client.map(operator.getitem, splits, [number] * len(splits), pure=False)
-            shape = (side, slice(*bounds), matrix.shape[1 - side], recipe.duplicates)
+            shape = (side, slice(*bounds), matrix.shape[1 - side], options.duplicates)
             place = {"workers": [workers[number % len(workers)]], "allow_other_workers": True}
             blocks.append((shape[1], client.submit(_block, pieces, *shape, pure=False, **place)))
         del splits, pieces
-        facts = client.gather(client.map(_facts, [future for _, future in blocks], pure=False))
-        repeats = [found for _, found in facts if found]
-        if repeats and recipe.duplicates == "error":
+        summaries = client.gather(
+            client.map(_block_summary, [future for _, future in blocks], pure=False)
+        )
+        repeats = [found for _, found in summaries if found]
+        if repeats and options.duplicates == "error":
             raise duplicates_error(matrix.ids, side, repeats)
-        sides[side] = RemoteSide(blocks, np.concatenate([counts for counts, _ in facts]))
+        sides[side] = RemoteSide(blocks, np.concatenate([counts for counts, _ in summaries]))
     return [sides[ROWS], sides[COLS]]
 
 
-def _tally(items: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
+def _row_counts(items: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
     counts = np.bincount(items[:, side])
     rows = np.flatnonzero(counts)
     return rows, counts[rows]
@@ -116,9 +118,11 @@ def _split(items: np.ndarray, side: int, edges: np.ndarray) -> list[np.ndarray]:
     return np.split(ordered, ends[1:-1])
 
 
-def _block(pieces: list[np.ndarray], side: int, span: slice, num_cols: int, rule: str) -> Built:
+def _block(
+    pieces: list[np.ndarray], side: int, span: slice, num_cols: int, rule: str
+) -> BuiltBlock:
     return canonical_block(np.concatenate(pieces), side, span, num_cols, rule)
 
 
-def _facts(built: Built) -> tuple[np.ndarray, Repeats | None]:
+def _block_summary(built: BuiltBlock) -> tuple[np.ndarray, Duplicates | None]:
     return built[0].counts(), built[1]

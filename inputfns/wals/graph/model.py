@@ -10,11 +10,11 @@ import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.support.arguments import not_negative, whole_number
-from inputfns.wals.graph import steps as model_steps
-from inputfns.wals.graph.variables import Sharding, Side, View, scatter
-from inputfns.wals.matrices.block import MOST_POSITIONS
+from inputfns.wals.graph import numpy_ops as model_steps
+from inputfns.wals.graph.variables import Sharding, SideVariables, WorkerView, scatter
+from inputfns.wals.matrices.csr import MAX_POSITIONS
 from inputfns.wals.matrices.matrix import COLS, ROWS
-from inputfns.wals.memory_limits import require_room_for_factors
+from inputfns.wals.memory_limits import require_memory_for_factors
 
 Update = tuple[Any, Any, Any, Any, Any]
 
@@ -84,9 +84,9 @@ class WALSModel:
             _scalar("unobserved_weight", unobserved_weight),
             _scalar("regularization", 0 if regularization is None else regularization),
         )
-        if max(shape) > MOST_POSITIONS:
+        if max(shape) > MAX_POSITIONS:
             raise InputError(
-                f"a side has at most {MOST_POSITIONS:,} positions, not {max(shape):,}.",
+                f"a side has at most {MAX_POSITIONS:,} positions, not {max(shape):,}.",
                 "If raw ids serve as positions, pass the table to wals_input_fn, and use its "
                 "shape.",
             )
@@ -96,13 +96,17 @@ class WALSModel:
             )
 
         scoped = use_scoped_vars
-        rows = Side("row", shape[ROWS], dimension, num_row_shards, row_init, row_weights, scoped)
-        cols = Side("col", shape[COLS], dimension, num_col_shards, col_init, col_weights, scoped)
+        rows = SideVariables(
+            "row", shape[ROWS], dimension, num_row_shards, row_init, row_weights, scoped
+        )
+        cols = SideVariables(
+            "col", shape[COLS], dimension, num_col_shards, col_init, col_weights, scoped
+        )
         # Nothing is allocated until a session runs. Other machines' memory is not known here.
         if use_factors_weights_cache or _job(rows.factors[0]) == _job(tf.no_op()):
-            require_room_for_factors(shape, dimension)
+            require_memory_for_factors(shape, dimension)
         caching = (use_factors_weights_cache, use_gramian_cache)
-        self._views = View(rows, cols, *caching), View(cols, rows, *caching)
+        self._views = WorkerView(rows, cols, *caching), WorkerView(cols, rows, *caching)
 
         self.row_factors, self.col_factors = rows.factors, cols.factors
         self.row_weights, self.col_weights = rows.weights, cols.weights
@@ -172,7 +176,7 @@ class WALSModel:
             raise ArgumentTypeError("factor must be a list of shards, such as model.row_factors.")
         return scatter(factor, indices, values, sharding_func, name)
 
-    def _update(self, view: View, sp_input: Any, transposed: bool) -> Update:
+    def _update(self, view: WorkerView, sp_input: Any, transposed: bool) -> Update:
         with tf.name_scope(f"update_{view.own.name}_factors"):
             weigh = partial(view.weights, view.own)
             rows, problem, factors = self._solve(view, sp_input, transposed, weigh, known=True)
@@ -181,7 +185,7 @@ class WALSModel:
             )
             return factors, view.own.update(rows, factors), loss, regularization, weights
 
-    def _project(self, view: View, sp_input: Any, transposed: bool, weights: Any) -> Any:
+    def _project(self, view: WorkerView, sp_input: Any, transposed: bool, weights: Any) -> Any:
         def weigh(rows: Any) -> Any:
             given = tf.cast(1.0 if weights is None else weights, tf.float32)
             return _call(model_steps.projection_weights, [given, rows], [(tf.float32, [None])])[0]
@@ -190,7 +194,12 @@ class WALSModel:
             return self._solve(view, sp_input, transposed, weigh, known=False)[2]
 
     def _solve(
-        self, view: View, sp_input: Any, transposed: bool, weigh: Callable[[Any], Any], known: bool
+        self,
+        view: WorkerView,
+        sp_input: Any,
+        transposed: bool,
+        weigh: Callable[[Any], Any],
+        known: bool,
     ) -> tuple[Any, list[Any], Any]:
         """Return the batch's rows, the tensors of its `Problem`, and the solution."""
         _require_graph()
@@ -208,7 +217,7 @@ class WALSModel:
         return rows, problem, factors
 
 
-def _steps(view: View) -> model_steps.Steps:
+def _steps(view: WorkerView) -> model_steps.Steps:
     return model_steps.Steps((view.own.size, view.fixed.size))
 
 

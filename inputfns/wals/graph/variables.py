@@ -11,7 +11,7 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import InputError
-from inputfns.wals.solving.settings import checked_weights, initial_factors
+from inputfns.wals.solving.objective import checked_weights, initial_factors
 
 Sharding = Callable[[Any], tuple[Any, Any]]
 
@@ -20,7 +20,7 @@ Sharding = Callable[[Any], tuple[Any, Any]]
 _STALE = -1.0
 
 
-class Side:
+class SideVariables:
     """The shared variables of the rows or of the columns. `name` is "row" or "col"."""
 
     def __init__(
@@ -100,7 +100,7 @@ class Side:
             return self.gramian.gather_nd([[at, at] for at in range(self.dimension)])
 
 
-class View:
+class WorkerView:
     """What a worker reads while it solves one side: from its caches, or from the shared variables.
 
     Attributes:
@@ -108,7 +108,9 @@ class View:
         load: The op that fills them.
     """
 
-    def __init__(self, own: Side, fixed: Side, cache_factors: bool, cache_gramian: bool) -> None:
+    def __init__(
+        self, own: SideVariables, fixed: SideVariables, cache_factors: bool, cache_gramian: bool
+    ) -> None:
         self.own, self.fixed = own, fixed
         sources = {}
         if cache_factors:
@@ -177,14 +179,14 @@ class View:
         """Return some of the fixed side's factors."""
         return self._read("factors", self.fixed, self.fixed.factors, positions)
 
-    def weights(self, side: Side, positions: Any) -> Any:
+    def weights(self, side: SideVariables, positions: Any) -> Any:
         """Return some of either side's weights, which are 0 in a model that has none."""
         if side.weights is None:
             return tf.zeros_like(positions, tf.float32)
         kind = "own_weights" if side is self.own else "fixed_weights"
         return self._read(kind, side, side.weights, positions)
 
-    def _read(self, kind: str, side: Side, shards: list[Any], positions: Any) -> Any:
+    def _read(self, kind: str, side: SideVariables, shards: list[Any], positions: Any) -> Any:
         return side.gather([self._caches[kind]] if kind in self._caches else shards, positions)
 
 

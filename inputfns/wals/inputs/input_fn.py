@@ -12,7 +12,7 @@ from inputfns.pipeline.options import DEFAULT_BUDGET, check_shard
 from inputfns.sources.base import BaseSource
 from inputfns.support.arguments import one_of, whole_number
 from inputfns.wals.inputs.tables import table_of
-from inputfns.wals.matrices.building import Recipe, scipy_matrix, table_matrix
+from inputfns.wals.matrices.building import MatrixOptions, scipy_matrix, table_matrix
 from inputfns.wals.matrices.canonical import DUPLICATES
 from inputfns.wals.matrices.entries import Names
 from inputfns.wals.matrices.matrix import COLS, ROWS, Matrix
@@ -25,12 +25,12 @@ class WALSInputFn:
         self,
         matrix: Matrix,
         batch_size: int | None,
-        recipe: Recipe,
+        matrix_options: MatrixOptions,
         source: BaseSource | None = None,
         names: Names | None = None,
     ) -> None:
         """A SciPy matrix has no `source` and no `names`."""
-        self._matrix, self._batch_size, self._recipe = matrix, batch_size, recipe
+        self._matrix, self._batch_size, self._recipe = matrix, batch_size, matrix_options
         self._source, self._names = source, names
 
     @property
@@ -65,7 +65,7 @@ class WALSInputFn:
                 f"sparse tensors cannot hold the entry weights of column {self._names.weight!r}.",
                 "Pass this input itself to WALSMatrixFactorization, or leave out weight=.",
             )
-        from inputfns.wals.inputs.tensors import sparse_batches
+        from inputfns.wals.inputs.dataset import sparse_batches
 
         return sparse_batches(self._matrix, self._batch_size)
 
@@ -124,7 +124,7 @@ def wals_input_fn(
         raise ArgumentTypeError(f"shard must be (index, count) or None, not {shard!r}.")
     part = check_shard(shard)
     budget = whole_number("memory_budget (in bytes)", memory_budget)
-    recipe = Recipe(duplicates, part if isinstance(part, tuple) else (0, 1), budget)
+    matrix_options = MatrixOptions(duplicates, part if isinstance(part, tuple) else (0, 1), budget)
     if _is_scipy(data):
         options = {"row": row, "col": col, "value": value, "weight": weight}
         options |= {"row_ids": row_ids, "col_ids": col_ids}
@@ -132,11 +132,11 @@ def wals_input_fn(
             raise InputError(
                 "a sparse matrix keeps its own positions.", f"Leave out {listed(given)}."
             )
-        return WALSInputFn(scipy_matrix(data, recipe), batch_size, recipe)
+        return WALSInputFn(scipy_matrix(data, matrix_options), batch_size, matrix_options)
 
     source, names = table_of(data, row, col, value, weight, budget)
-    matrix = table_matrix(source, names, (row_ids, col_ids), recipe)
-    return WALSInputFn(matrix, batch_size, recipe, source, names)
+    matrix = table_matrix(source, names, (row_ids, col_ids), matrix_options)
+    return WALSInputFn(matrix, batch_size, matrix_options, source, names)
 
 
 def matrix_of(input_fn: Any, name: str) -> Matrix:
@@ -160,7 +160,7 @@ def batch_size_of(input_fn: WALSInputFn) -> int | None:
     return input_fn._batch_size
 
 
-def origin_of(input_fn: WALSInputFn) -> tuple[BaseSource | None, Names | None, Recipe]:
+def origin_of(input_fn: WALSInputFn) -> tuple[BaseSource | None, Names | None, MatrixOptions]:
     """Return what the matrix is made from, and how."""
     return input_fn._source, input_fn._names, input_fn._recipe
 

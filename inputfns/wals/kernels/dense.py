@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from inputfns.wals.kernels.jit import kernel, routine
+from inputfns.wals.kernels.jit import inlined, kernel
 from inputfns.wals.kernels.simd import LANES, LINE, ONE, at, load, pointer, store, zeros
 
 TILE = 8  # Rows of a product that are summed at once.
@@ -39,25 +39,25 @@ def padded(matrix: np.ndarray) -> np.ndarray:
     return result
 
 
-@routine
+@inlined
 def tile(a: Any, a_row: int, a_step: int, b: Any, b_step: int, count: int) -> Any:
     """Return TILE pieces: piece i sums `a[i * a_row + k * a_step] * b[k * b_step:]` over k."""
     s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros(ONE)
     for _ in range(count):
-        piece = load(b, ONE)
-        s0 = s0 + a[0] * piece
-        s1 = s1 + a[a_row] * piece
-        s2 = s2 + a[2 * a_row] * piece
-        s3 = s3 + a[3 * a_row] * piece
-        s4 = s4 + a[4 * a_row] * piece
-        s5 = s5 + a[5 * a_row] * piece
-        s6 = s6 + a[6 * a_row] * piece
-        s7 = s7 + a[7 * a_row] * piece
+        register = load(b, ONE)
+        s0 = s0 + a[0] * register
+        s1 = s1 + a[a_row] * register
+        s2 = s2 + a[2 * a_row] * register
+        s3 = s3 + a[3 * a_row] * register
+        s4 = s4 + a[4 * a_row] * register
+        s5 = s5 + a[5 * a_row] * register
+        s6 = s6 + a[6 * a_row] * register
+        s7 = s7 + a[7 * a_row] * register
         a, b = at(a, a_step), at(b, b_step)
     return s0, s1, s2, s3, s4, s5, s6, s7
 
 
-@routine
+@inlined
 def add_outer_products(
     out: Any, a: Any, b: Any, stride: int, count: int, top: int, end: int, sign: float
 ) -> None:
@@ -67,8 +67,8 @@ def add_outer_products(
     """
     for col in range(top // LANES * LANES, end, LANES):
         target = at(out, top * stride + col)
-        for piece in tile(at(a, top), 1, stride, at(b, col), stride, count):
-            store(target, load(target, ONE) + sign * piece)
+        for register in tile(at(a, top), 1, stride, at(b, col), stride, count):
+            store(target, load(target, ONE) + sign * register)
             target = at(target, stride)
 
 
@@ -80,8 +80,8 @@ def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
         rows = at(pointer(a), top * a.shape[1])
         for col in range(0, width, LANES):
             target = at(pointer(out), top * width + col)
-            for piece in tile(rows, a.shape[1], 1, at(pointer(b), col), width, inner):
-                store(target, piece)
+            for register in tile(rows, a.shape[1], 1, at(pointer(b), col), width, inner):
+                store(target, register)
                 target = at(target, width)
 
 

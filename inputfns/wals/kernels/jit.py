@@ -22,6 +22,6 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, **_OPTIONS)
 
 
-def routine(function: Callable[..., Any]) -> Any:
+def inlined(function: Callable[..., Any]) -> Any:
     """Compile a function that only kernels call."""
     return numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from inputfns.wals.kernels.jit import kernel, routine
+from inputfns.wals.kernels.jit import inlined, kernel
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_ROUND = 256
+_GROUP_SIZE = 256
 
 
 def slots_of(ids: np.ndarray) -> np.ndarray:
@@ -24,7 +24,7 @@ def positions_in(slots: np.ndarray, ids: np.ndarray) -> np.ndarray:
     return positions
 
 
-@routine
+@inlined
 def _home(key: int, mask: int) -> int:
     mixed = np.uint64(key) * _GOLDEN
     mixed = (mixed ^ mixed >> np.uint64(32)) * _GOLDEN
@@ -44,9 +44,9 @@ def _insert(ids: np.ndarray, slots: np.ndarray) -> None:
 @kernel
 def _find(ids: np.ndarray, slots: np.ndarray, positions: np.ndarray) -> None:
     mask = len(slots) - 1
-    homes, displaced = np.empty(_ROUND, np.uint64), np.empty(_ROUND, np.int64)
-    for start in range(0, len(ids), _ROUND):
-        part, found, count = ids[start : start + _ROUND], positions[start:], 0
+    homes, displaced = np.empty(_GROUP_SIZE, np.uint64), np.empty(_GROUP_SIZE, np.int64)
+    for start in range(0, len(ids), _GROUP_SIZE):
+        part, found, count = ids[start : start + _GROUP_SIZE], positions[start:], 0
         for e in range(len(part)):
             homes[e] = _home(part[e], mask)
         for e in range(len(part)):  # No branch waits on these loads, so they overlap.

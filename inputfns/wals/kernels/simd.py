@@ -35,22 +35,22 @@ LINE = 16  # Floats in a cache line.
 ONE = (0,)  # The size of a vector of one piece.
 
 _INT = ir.IntType(32)
-_PIECE = ir.VectorType(ir.FloatType(), LANES)
+_REGISTER = ir.VectorType(ir.FloatType(), LANES)
 _FUSE = ("contract",)
 
 
 class Vector(types.Type):
     """The Numba type of `pieces * LANES` floats."""
 
-    def __init__(self, pieces: int) -> None:
-        self.pieces = pieces
-        super().__init__(f"Vector({pieces})")
+    def __init__(self, registers: int) -> None:
+        self.registers = registers
+        super().__init__(f"Vector({registers})")
 
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, vector: Vector) -> None:
-        super().__init__(manager, vector, ir.ArrayType(_PIECE, vector.pieces))
+        super().__init__(manager, vector, ir.ArrayType(_REGISTER, vector.registers))
 
 
 def _shuffle(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
@@ -62,29 +62,29 @@ def _split(context: Any, builder: Any, value: Any, kind: Any, count: int) -> lis
     if isinstance(kind, Vector):
         return [builder.extract_value(value, i) for i in range(count)]
     number = context.cast(builder, value, kind, types.float32)
-    first = builder.insert_element(_PIECE(ir.Undefined), number, _INT(0))
+    first = builder.insert_element(_REGISTER(ir.Undefined), number, _INT(0))
     return [_shuffle(builder, first, first, [0] * LANES)] * count
 
 
-def _address(builder: Any, base: Any, piece: int) -> Any:
-    return builder.bitcast(builder.gep(base, [_INT(piece * LANES)]), _PIECE.as_pointer())
+def _address(builder: Any, base: Any, register: int) -> Any:
+    return builder.bitcast(builder.gep(base, [_INT(register * LANES)]), _REGISTER.as_pointer())
 
 
 def _products(context: Any, builder: Any, a: Any, b: Any, kind: Vector) -> Any:
     """Return one piece whose lanes add up to the dot product of two vectors."""
-    pairs = zip(*(_split(context, builder, v, kind, kind.pieces) for v in (a, b)), strict=True)
+    pairs = zip(*(_split(context, builder, v, kind, kind.registers) for v in (a, b)), strict=True)
     total, *terms = (builder.fmul(x, y, flags=_FUSE) for x, y in pairs)
     for term in terms:
         total = builder.fadd(term, total, flags=_FUSE)
     return total
 
 
-def _fold(builder: Any, piece: Any, lanes: int, combine: Callable[[Any, Any], Any]) -> Any:
+def _fold(builder: Any, register: Any, lanes: int, combine: Callable[[Any, Any], Any]) -> Any:
     """Combine a piece's halves until so many lanes are left."""
-    while (count := piece.type.count) > lanes:
-        low = _shuffle(builder, piece, piece, range(count // 2))
-        piece = combine(low, _shuffle(builder, piece, piece, range(count // 2, count)))
-    return piece
+    while (count := register.type.count) > lanes:
+        low = _shuffle(builder, register, register, range(count // 2))
+        register = combine(low, _shuffle(builder, register, register, range(count // 2, count)))
+    return register
 
 
 @intrinsic
@@ -108,8 +108,8 @@ def load(_: Any, base: Any, size: Any) -> Any:
     """Read a vector."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        pieces = [builder.load(_address(builder, args[0], i), align=4) for i in range(len(size))]
-        return cgutils.pack_array(builder, pieces)
+        registers = [builder.load(_address(builder, args[0], i), align=4) for i in range(len(size))]
+        return cgutils.pack_array(builder, registers)
 
     return Vector(len(size))(base, size), emit
 
@@ -119,8 +119,8 @@ def store(_: Any, base: Any, vector: Any) -> Any:
     """Write a vector."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        for i, piece in enumerate(_split(context, builder, args[1], vector, vector.pieces)):
-            builder.store(piece, _address(builder, args[0], i), align=4)
+        for i, register in enumerate(_split(context, builder, args[1], vector, vector.registers)):
+            builder.store(register, _address(builder, args[0], i), align=4)
 
     return types.void(base, vector), emit
 
@@ -128,7 +128,7 @@ def store(_: Any, base: Any, vector: Any) -> Any:
 @intrinsic
 def zeros(_: Any, size: Any) -> Any:
     """Return a vector of zeros."""
-    return Vector(len(size))(size), lambda *_: ir.ArrayType(_PIECE, len(size))(None)
+    return Vector(len(size))(size), lambda *_: ir.ArrayType(_REGISTER, len(size))(None)
 
 
 @intrinsic
@@ -170,24 +170,24 @@ def load_four(_: Any, base: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         address = builder.bitcast(args[0], ir.VectorType(ir.FloatType(), 4).as_pointer())
         four = builder.load(address, align=4)
-        piece = _shuffle(builder, four, four, [lane % 4 for lane in range(LANES)])
-        return cgutils.pack_array(builder, [piece])
+        register = _shuffle(builder, four, four, [lane % 4 for lane in range(LANES)])
+        return cgutils.pack_array(builder, [register])
 
     return Vector(1)(base), emit
 
 
 @intrinsic
-def lane(_: Any, piece: Any, index: Any) -> Any:
+def lane(_: Any, register: Any, index: Any) -> Any:
     """Return one float of a piece."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.extract_element(builder.extract_value(args[0], 0), args[1])
 
-    return types.float32(piece, types.int32), emit
+    return types.float32(register, types.int32), emit
 
 
 @intrinsic
-def any_above(_: Any, piece: Any, bound: Any) -> Any:
+def any_above(_: Any, register: Any, bound: Any) -> Any:
     """Return whether any float of a piece exceeds `bound`."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -196,7 +196,7 @@ def any_above(_: Any, piece: Any, bound: Any) -> Any:
         mask = ir.IntType(LANES)
         return builder.icmp_unsigned("!=", builder.bitcast(above, mask), mask(0))
 
-    return types.boolean(piece, bound), emit
+    return types.boolean(register, bound), emit
 
 
 @intrinsic
@@ -206,8 +206,8 @@ def prefetch(_: Any, base: Any, size: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for piece in range(0, len(size), LINE // LANES):
-            address = builder.bitcast(_address(builder, args[0], piece), cgutils.voidptr_t)
+        for register in range(0, len(size), LINE // LANES):
+            address = builder.bitcast(_address(builder, args[0], register), cgutils.voidptr_t)
             builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
 
     return types.void(base, size), emit
@@ -231,11 +231,11 @@ def _define(operation: Any, instruction: str) -> None:
         result = a if isinstance(a, Vector) else b
 
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            left = _split(context, builder, args[0], a, result.pieces)
-            right = _split(context, builder, args[1], b, result.pieces)
+            left = _split(context, builder, args[0], a, result.registers)
+            right = _split(context, builder, args[1], b, result.registers)
             pairs = zip(left, right, strict=True)
-            pieces = [getattr(builder, instruction)(x, y, flags=_FUSE) for x, y in pairs]
-            return cgutils.pack_array(builder, pieces)
+            registers = [getattr(builder, instruction)(x, y, flags=_FUSE) for x, y in pairs]
+            return cgutils.pack_array(builder, registers)
 
         return result(a, b), emit
 

@@ -36,7 +36,7 @@ def ascends(indptr: np.ndarray, indices: np.ndarray) -> bool:
 
 
 @kernel
-def tally(rows: np.ndarray, counts: np.ndarray) -> None:
+def add_counts(rows: np.ndarray, counts: np.ndarray) -> None:
     """Add each entry to the count of its row."""
     for row in rows:
         counts[np.uint32(row)] += 1

@@ -8,14 +8,14 @@ import numpy as np
 import pandas as pd
 
 from inputfns.errors import InputError
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.matrices.csr import CSRBlock
 
 
 class Batch(NamedTuple):
     """Some whole rows of a matrix: row i of `block` is row `rows[i]`."""
 
     rows: np.ndarray | slice
-    block: Block
+    block: CSRBlock
 
 
 def batch_of(
@@ -43,7 +43,7 @@ def batch_of(
             "Drop the entry or scale it down.",
         )
     codes, distinct = pd.factorize(rows)
-    block = Block.from_entries((len(distinct), shape[1]), codes, cols, values)
+    block = CSRBlock.from_entries((len(distinct), shape[1]), codes, cols, values)
     if not block.is_canonical():
         order = np.lexsort((cols, codes))
         codes, cols, values = codes[order], cols[order], values[order]
@@ -59,5 +59,5 @@ def batch_of(
                 f"the pair ({distinct[codes[at]]}, {cols[at]}) is duplicated in {name}. "
                 "Merge its entries, as wals_input_fn(duplicates='sum') does."
             )
-        block = Block.from_entries(block.shape, codes, cols, values[starts])
+        block = CSRBlock.from_entries(block.shape, codes, cols, values[starts])
     return Batch(distinct, block)

@@ -13,14 +13,14 @@ import numpy as np
 
 from inputfns.errors import InputError
 from inputfns.wals.kernels.sparse import count_entries, drop_repeats, merge_runs, scatter_items
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.entries import COLS, ROWS, Entries, Ids
 
 DUPLICATES = ("error", "sum", "mean", "last")
 _DIGIT_BITS = 11
 
 
-class Repeats(NamedTuple):
+class Duplicates(NamedTuple):
     """How many entries of a block repeat an earlier pair, and where the first such pair is."""
 
     total: int
@@ -28,9 +28,9 @@ class Repeats(NamedTuple):
     col: int
 
 
-def both_sides(ids: Ids, entries: Entries, rule: str) -> tuple[Block, Block]:
+def both_sides(ids: Ids, entries: Entries, rule: str) -> tuple[CSRBlock, CSRBlock]:
     """Return the canonical block of a whole matrix, and that of its transpose."""
-    by_row = Block.from_entries((len(ids[ROWS]), len(ids[COLS])), *entries)
+    by_row = CSRBlock.from_entries((len(ids[ROWS]), len(ids[COLS])), *entries)
     by_col, repeats = _merged(by_row.transpose(), 0, rule)
     if repeats and rule == "error":
         raise duplicates_error(ids, COLS, [repeats])
@@ -42,7 +42,7 @@ def both_sides(ids: Ids, entries: Entries, rule: str) -> tuple[Block, Block]:
 
 def canonical_block(
     items: np.ndarray, side: int, span: slice, num_cols: int, rule: str
-) -> tuple[Block, Repeats | None]:
+) -> tuple[CSRBlock, Duplicates | None]:
     """Return the block of a side's rows in `span`, from all their packed entries, which it spoils.
 
     Under the rule "error", the caller passes the repeats of all blocks to `duplicates_error`.
@@ -57,7 +57,7 @@ def canonical_block(
         items, spare = spare, items
     indptr = group(items, items[:, side] - span.start, span.stop - span.start, spare)
     values, *rest = (each.copy().view(np.float32) for each in spare.T[2:])
-    block = Block(indptr, spare[:, 1 - side].copy(), values, rest[0] if rest else None, num_cols)
+    block = CSRBlock(indptr, spare[:, 1 - side].copy(), values, rest[0] if rest else None, num_cols)
     return _merged(block, span.start, rule)
 
 
@@ -69,7 +69,7 @@ def group(items: np.ndarray, keys: np.ndarray, size: int, out: np.ndarray) -> np
     return offsets
 
 
-def duplicates_error(ids: Ids, side: int, repeats: Sequence[Repeats]) -> InputError:
+def duplicates_error(ids: Ids, side: int, repeats: Sequence[Duplicates]) -> InputError:
     """Return the error for the repeats in the blocks of a side, given in order."""
     _, own, other = repeats[0]
     row, col = (own, other) if side == ROWS else (other, own)
@@ -80,7 +80,7 @@ def duplicates_error(ids: Ids, side: int, repeats: Sequence[Repeats]) -> InputEr
     )
 
 
-def _merged(block: Block, first_row: int, rule: str) -> tuple[Block, Repeats | None]:
+def _merged(block: CSRBlock, first_row: int, rule: str) -> tuple[CSRBlock, Duplicates | None]:
     """Merge the entries of each pair, which lie side by side, in the block's own memory."""
     if block.is_canonical():
         return block, None
@@ -89,4 +89,4 @@ def _merged(block: Block, first_row: int, rule: str) -> tuple[Block, Repeats | N
             merge_runs(block.indptr, block.indices, numbers, rule == "last", rule == "mean")
     row, col = drop_repeats(block.indptr, block.indices)
     merged = block.slice(0, block.shape[0])
-    return merged, Repeats(len(block.indices) - len(merged.indices), first_row + row, col)
+    return merged, Duplicates(len(block.indices) - len(merged.indices), first_row + row, col)

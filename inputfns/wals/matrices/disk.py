@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from inputfns.support.spill import SpillFile, required_space
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.matrices.csr import CSRBlock
 
 
 def _space() -> contextlib.AbstractContextManager[None]:
@@ -47,10 +47,10 @@ class DiskArray:
         self.write(0, items)
 
 
-class StoredBlock:
+class SpilledCSRBlock:
     """A block whose entries are at the end of a DiskArray of width 1."""
 
-    def __init__(self, block: Block, disk: DiskArray) -> None:
+    def __init__(self, block: CSRBlock, disk: DiskArray) -> None:
         self.indptr, self._num_cols = block.indptr, block.num_cols
         self._disk, self._start = disk, disk.length
         self._weighted = block.weights is not None
@@ -58,8 +58,8 @@ class StoredBlock:
             if array is not None:
                 disk.write(disk.length, array)
 
-    def load(self) -> Block:
+    def load(self) -> CSRBlock:
         arrays, count = 2 + self._weighted, int(self.indptr[-1])
         data = self._disk.read(self._start, self._start + arrays * count).reshape(arrays, count)
         weights = data[2].view(np.float32) if self._weighted else None
-        return Block(self.indptr, data[0], data[1].view(np.float32), weights, self._num_cols)
+        return CSRBlock(self.indptr, data[0], data[1].view(np.float32), weights, self._num_cols)

@@ -12,10 +12,11 @@ import pyarrow.compute as pc
 from inputfns.errors import InputError
 from inputfns.sources.base import BaseSource, RowLocation, scan
 from inputfns.sources.scratch import size_of
-from inputfns.wals.matrices.block import MOST_POSITIONS
+from inputfns.support.threads import thread_map
+from inputfns.wals.matrices.csr import MAX_POSITIONS
 from inputfns.wals.matrices.ids import IdCollector, IdTable, decoded, encode
-from inputfns.wals.memory_limits import require_room
-from inputfns.wals.threads import in_threads, one_ahead
+from inputfns.wals.memory_limits import require_memory
+from inputfns.wals.parallelism import read_ahead, thread_count
 
 ROWS, COLS = 0, 1
 SIDES = ("row", "col")
@@ -75,39 +76,41 @@ def number_batch(batch: pa.RecordBatch, location: RowLocation, names: Names, ids
     values, weights = checked_numbers(batch, location, names)
     remedy = f"{location.name} has changed since its ids were read. Make the input again."
     side_names = names.row, names.col
-    rows, cols = in_threads(
+    rows, cols = thread_map(
         lambda side: ids[side].number(batch.column(side_names[side]), SIDES[side], remedy),
         (ROWS, COLS),
+        thread_count(),
     )
     return Entries(rows, cols, values, weights)
 
 
-def collect_ids(source: BaseSource, names: Names, chunk_rows: int, most_bytes: int) -> Ids:
+def collect_ids(source: BaseSource, names: Names, chunk_rows: int, max_bytes: int) -> Ids:
     """Check every row and return the id tables, holding about `most_bytes` of each id column."""
-    collectors = [IdCollector(f"column {name!r}", most_bytes) for name in (names.row, names.col)]
-    for location, batch in one_ahead(scan(source, names.read, chunk_rows)):
+    collectors = [IdCollector(f"column {name!r}", max_bytes) for name in (names.row, names.col)]
+    for location, batch in read_ahead(scan(source, names.read, chunk_rows)):
         checked_numbers(batch, location, names)
         collectors[ROWS].add(batch.column(names.row))
         collectors[COLS].add(batch.column(names.col))
     return collectors[ROWS].table(), collectors[COLS].table()
 
 
-def table_entries(source: BaseSource, names: Names, most_bytes: int) -> tuple[Ids, Entries] | None:
+def table_entries(source: BaseSource, names: Names, max_bytes: int) -> tuple[Ids, Entries] | None:
     """Read a whole source at once, or return None if its id columns are over `most_bytes`."""
     row_parts, col_parts, values, weights = [], [], [], []
     for location, batch in scan(source, names.read):
         its_values, its_weights = checked_numbers(batch, location, names)
         row_parts.append(batch.column(names.row))
         col_parts.append(batch.column(names.col))
-        most_bytes -= size_of(row_parts[-1]) + size_of(col_parts[-1])
-        if most_bytes < 0:
+        max_bytes -= size_of(row_parts[-1]) + size_of(col_parts[-1])
+        if max_bytes < 0:
             return None
         values.append(its_values)
         if its_weights is not None:
             weights.append(its_weights)
-    (row_ids, rows), (col_ids, cols) = in_threads(
+    (row_ids, rows), (col_ids, cols) = thread_map(
         lambda side: encode(pa.chunked_array(side[0]), f"column {side[1]!r}"),
         [(row_parts, names.row), (col_parts, names.col)],
+        thread_count(),
     )
     joined = np.concatenate(values), np.concatenate(weights) if weights else None
     return (row_ids, col_ids), Entries(rows, cols, *joined)
@@ -120,13 +123,13 @@ def scipy_entries(matrix: Any) -> tuple[Ids, Entries]:
             f"the sparse matrix has shape {matrix.shape} and holds {matrix.dtype}.",
             "Give one of real numbers, in two dimensions.",
         )
-    if not 0 < min(matrix.shape) <= max(matrix.shape) <= MOST_POSITIONS:
+    if not 0 < min(matrix.shape) <= max(matrix.shape) <= MAX_POSITIONS:
         raise InputError(
             f"the sparse matrix has shape {matrix.shape}, but a side must have 1 to "
-            f"{MOST_POSITIONS:,} positions.",
+            f"{MAX_POSITIONS:,} positions.",
             "If they are raw ids, pass a table of them instead.",
         )
-    require_room(
+    require_memory(
         sum(map(int, matrix.shape)) * _POSITION_BYTES,
         f"the ids and smallest factors of a sparse matrix of shape {matrix.shape}",
     )

@@ -100,21 +100,21 @@ class IdTable:
 class IdCollector:
     """Finds the table of a column that comes in parts, of which it holds about `most_bytes`."""
 
-    def __init__(self, name: str, most_bytes: int) -> None:
-        self._name, self._most_bytes = name, most_bytes
+    def __init__(self, name: str, max_bytes: int) -> None:
+        self._name, self._max_bytes = name, max_bytes
         self._known: IdTable | None = None
         self._waiting: list[pa.Array] = []
-        self._room = most_bytes
+        self._free_bytes = max_bytes
 
     def add(self, part: pa.Array) -> None:
         part = decoded(part)
-        if self._room < 0:
+        if self._free_bytes < 0:
             self.table()
         if self._known and (positions := self._known.find_integers(part)) is not None:
             part = part.filter(pa.array(positions < 0))
         if len(part):
             self._waiting.append(part)
-        self._room -= part.nbytes
+        self._free_bytes -= part.nbytes
 
     def table(self) -> IdTable:
         """Return the table of all that was added."""
@@ -125,7 +125,7 @@ class IdCollector:
             table, _ = encode(pa.chunked_array(known + self._waiting), self._name)
             self._known, self._waiting = table, []
             # Waiting for as much as is known keeps the time of all the merges linear.
-            self._room = max(self._most_bytes, table.array.nbytes)
+            self._free_bytes = max(self._max_bytes, table.array.nbytes)
             pa.default_memory_pool().release_unused()
         assert self._known is not None, "nothing was added"
         return IdTable(self._known.array)

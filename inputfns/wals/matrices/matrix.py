@@ -7,17 +7,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.wals.matrices.block import Block
-from inputfns.wals.matrices.disk import StoredBlock
+from inputfns.wals.matrices.csr import CSRBlock
+from inputfns.wals.matrices.disk import SpilledCSRBlock
 from inputfns.wals.matrices.entries import COLS as COLS, ROWS as ROWS, SIDES as SIDES, Ids
 
-Held = tuple[slice, Block | StoredBlock]
+PlacedBlock = tuple[slice, CSRBlock | SpilledCSRBlock]
 
 
-class Side(NamedTuple):
+class SideBlocks(NamedTuple):
     """One shard's canonical blocks, in order, each after the positions that it holds."""
 
-    blocks: Sequence[Held]
+    blocks: Sequence[PlacedBlock]
     cuts: Sequence[int]
     """Where each shard begins, and the last one ends."""
 
@@ -31,7 +31,7 @@ class Matrix:
     def __init__(
         self,
         ids: Ids,
-        sides: Sequence[Side] | Callable[[], Sequence[Side]],
+        sides: Sequence[SideBlocks] | Callable[[], Sequence[SideBlocks]],
         shard: tuple[int, int] = (0, 1),
     ) -> None:
         """`sides` may be a function that builds them when they are first needed."""
@@ -39,19 +39,19 @@ class Matrix:
         self.shape = (len(ids[ROWS]), len(ids[COLS]))
 
     @property
-    def sides(self) -> Sequence[Side]:
+    def sides(self) -> Sequence[SideBlocks]:
         if callable(self._made):
             self._made = self._made()
         return self._made
 
-    def blocks(self, side: int, start: int = 0) -> Iterator[tuple[slice, Block]]:
+    def blocks(self, side: int, start: int = 0) -> Iterator[tuple[slice, CSRBlock]]:
         """Yield blocks that cover the side in order, each after the positions that it holds.
 
         Blocks that end before the position `start` are left out.
         """
         for span, held in self.sides[side].blocks:
             if span.stop > start:
-                yield span, held.load() if isinstance(held, StoredBlock) else held
+                yield span, held.load() if isinstance(held, SpilledCSRBlock) else held
 
     def counts(self, side: int) -> np.ndarray:
         """Return the number of entries in each row of a side."""

@@ -7,26 +7,26 @@ from collections.abc import Callable
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.inputs.reindexing import SELECTION_ROWS, ReindexedMatrix
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.matrix import ROWS
-from inputfns.wals.serving.matching import PIECE_ROWS, Matched
 
 _NAMES = ("recall", "precision", "ndcg", "map", "hit_rate")
 _PLACES = 1 << 18  # Ranked columns that are judged at once.
 
 
-def judge(
-    test: Matched, top: Callable[[np.ndarray], np.ndarray], k: int, skip_unknown: bool
+def mean_metrics(
+    test: ReindexedMatrix, top: Callable[[np.ndarray], np.ndarray], k: int, skip_unknown: bool
 ) -> dict[str, float]:
     """Return means over the test's rows. `top` gives the best columns of the model's rows."""
     positions, counts = test.model_rows(), test.matrix.counts(ROWS)
     rows = np.flatnonzero((positions >= 0) & (counts > 0))
-    sums, judged, known_entries = np.zeros(len(_NAMES)), 0, 0
-    for which, held in test.pieces(rows, min(PIECE_ROWS, max(1, _PLACES // k))):
+    sums, counted, known_entries = np.zeros(len(_NAMES)), 0, 0
+    for which, held in test.pieces(rows, min(SELECTION_ROWS, max(1, _PLACES // k))):
         sizes = held.counts() if skip_unknown else counts[rows[which]]
         hits = _hits(top(positions[rows[which]]), held)
         sums += _sums(hits[sizes > 0], sizes[sizes > 0], k)
-        judged += int(np.count_nonzero(sizes))
+        counted += int(np.count_nonzero(sizes))
         known_entries += len(held.indices)
     if not known_entries:
         raise InputError(
@@ -34,15 +34,15 @@ def judge(
             "Hold out entries of the training rows, and check its row= and col=."
         )
     unknown_rows = int(np.count_nonzero(counts)) - len(rows)
-    judged += 0 if skip_unknown else unknown_rows
-    return dict(zip(_NAMES, (sums / judged).tolist(), strict=True)) | {
-        "rows": judged,
+    counted += 0 if skip_unknown else unknown_rows
+    return dict(zip(_NAMES, (sums / counted).tolist(), strict=True)) | {
+        "rows": counted,
         "unknown_rows": unknown_rows,
         "unknown_entries": int(counts.sum()) - known_entries,
     }
 
 
-def _hits(cols: np.ndarray, held: Block) -> np.ndarray:
+def _hits(cols: np.ndarray, held: CSRBlock) -> np.ndarray:
     """Return whether each of `cols`, [rows, places], is an entry of its row. -1 is not."""
     starts = np.arange(len(cols), dtype=np.int64) * held.num_cols
     cells = np.r_[starts[held.entry_rows()] + held.indices, len(cols) * held.num_cols]

@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inputfns.support.threads import thread_map
 from inputfns.wals.kernels.dense import aligned, padded, round_up
 from inputfns.wals.kernels.simd import LANES
-from inputfns.wals.kernels.top import keep_best
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.kernels.top_k import keep_best
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.matrix import COLS, ROWS
-from inputfns.wals.threads import in_threads, spans
+from inputfns.wals.parallelism import spans, thread_count
 
 _QUERIES = 512  # Rows that one task ranks.
 _PAIRS = 1 << 13  # Pairs that one task scores.
@@ -28,7 +29,7 @@ class Exclusions(NamedTuple):
         return cls(np.zeros((queries, 2), np.int64), np.empty(0, np.int32))
 
     @classmethod
-    def of(cls, block: Block) -> Exclusions:
+    def of(cls, block: CSRBlock) -> Exclusions:
         """Return the entries of a block that has a row for each query."""
         return cls(np.column_stack([block.indptr[:-1], block.indptr[1:]]), block.indices)
 
@@ -42,9 +43,9 @@ class Ranker:
 
     def __init__(self, factors: np.ndarray) -> None:
         self._count, dimension = factors.shape
-        pieces = round_up(self._count, LANES) // LANES
-        memory = aligned(pieces, dimension * LANES).ravel()[: pieces * dimension * LANES]
-        self._panels = memory.reshape(pieces, dimension, LANES)
+        registers = round_up(self._count, LANES) // LANES
+        memory = aligned(registers, dimension * LANES).ravel()[: registers * dimension * LANES]
+        self._panels = memory.reshape(registers, dimension, LANES)
         for offset in range(LANES):
             every = factors[offset::LANES]
             self._panels[: len(every), :, offset] = every
@@ -67,7 +68,7 @@ class Ranker:
             cols[span] = np.take_along_axis(chosen, order, 1)
             scores[span] = np.take_along_axis(best, order, 1)
 
-        in_threads(work, spans(len(rows), _QUERIES))
+        thread_map(work, spans(len(rows), _QUERIES), thread_count())
         return cols, scores
 
 
@@ -90,5 +91,5 @@ def pair_scores(
     def work(span: slice) -> None:
         scores[span] = np.einsum("ij,ij->i", factors[ROWS][rows[span]], factors[COLS][cols[span]])
 
-    in_threads(work, spans(len(rows), _PAIRS))
+    thread_map(work, spans(len(rows), _PAIRS), thread_count())
     return scores

@@ -12,15 +12,15 @@ import pandas as pd
 from inputfns.errors import InputError
 from inputfns.support.arguments import one_of, whole_number
 from inputfns.wals.inputs.input_fn import WALSInputFn
+from inputfns.wals.inputs.reindexing import ReindexedMatrix
 from inputfns.wals.matrices.ids import as_index
 from inputfns.wals.matrices.matrix import COLS, ROWS, SIDES
-from inputfns.wals.serving.matching import Matched
-from inputfns.wals.serving.metrics import judge
+from inputfns.wals.serving.metrics import mean_metrics
 from inputfns.wals.serving.ranking import Exclusions, Ranker, directions, pair_scores
+from inputfns.wals.solving.objective import Objective, checked_weights
 from inputfns.wals.solving.projection import Projector
-from inputfns.wals.solving.settings import Objective, checked_weights
-from inputfns.wals.solving.solver import Weights, picked
-from inputfns.wals.training.state import State
+from inputfns.wals.solving.solver import Weights, take_weights
+from inputfns.wals.training.state import ModelState
 
 
 class Recommender(abc.ABC):
@@ -33,10 +33,10 @@ class Recommender(abc.ABC):
     _cosine_rankers: tuple[Ranker | None, Ranker | None] = (None, None)
 
     @abc.abstractmethod
-    def _fitted(self) -> State:
+    def _fitted(self) -> ModelState:
         """Return the state, or raise an error that says to fit first."""
 
-    def _forget(self) -> None:
+    def _clear_caches(self) -> None:
         """Drop what was derived from the factors, which have changed."""
         self._ranker, self._projector, self._cosine_rankers = None, None, (None, None)
 
@@ -80,7 +80,7 @@ class Recommender(abc.ABC):
             unknown: For columns that the model lacks: "error", or "skip" their entries.
         """
         state, k = self._fitted(), whole_number("k", k)
-        matched = Matched(history, "history", state.ids)
+        matched = ReindexedMatrix(history, "history", state.ids)
         ids = matched.matrix.ids
         if one_of("unknown", unknown, ("error", "skip")) == "error":
             remedy = "Pass unknown='skip' to use the rest of the history."
@@ -89,7 +89,7 @@ class Recommender(abc.ABC):
         self._projector = self._projector or Projector(state.factors[COLS], self._objective, ROWS)
         cols, scores = self._no_answers(len(ids[ROWS]), k)
         for which, block in matched.pieces(np.arange(len(cols))):
-            factors = self._projector.project(block, picked(weights, which))
+            factors = self._projector.project(block, take_weights(weights, which))
             cols[which], scores[which] = self._col_ranker().top(
                 factors, np.arange(len(which)), k, Exclusions.of(block)
             )
@@ -123,12 +123,12 @@ class Recommender(abc.ABC):
         """
         state, k = self._fitted(), whole_number("k", k)
         skip = one_of("unknown", unknown, ("miss", "skip")) == "skip"
-        held, seen = Matched(test, "test", state.ids), self._excluded(exclude)
+        held, seen = ReindexedMatrix(test, "test", state.ids), self._excluded(exclude)
         if test is exclude:
             raise InputError(
                 "exclude is test, so nothing could be found.", "Pass the training input."
             )
-        return judge(held, lambda rows: self._top(rows, k, seen)[0], k, skip)
+        return mean_metrics(held, lambda rows: self._top(rows, k, seen)[0], k, skip)
 
     def export_saved_model(
         self,
@@ -146,8 +146,8 @@ class Recommender(abc.ABC):
         state, k = self._fitted(), whole_number("k", k)
         return export_top(state, os.fsdecode(export_dir_base), k, self._excluded(exclude))
 
-    def _excluded(self, exclude: WALSInputFn | None) -> Matched | None:
-        return None if exclude is None else Matched(exclude, "exclude", self._fitted().ids)
+    def _excluded(self, exclude: WALSInputFn | None) -> ReindexedMatrix | None:
+        return None if exclude is None else ReindexedMatrix(exclude, "exclude", self._fitted().ids)
 
     def _col_ranker(self) -> Ranker:
         self._ranker = self._ranker or Ranker(self._fitted().factors[COLS])
@@ -157,7 +157,9 @@ class Recommender(abc.ABC):
         shape = (count, min(k, len(self._fitted().ids[COLS])))
         return np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
 
-    def _top(self, rows: np.ndarray, k: int, seen: Matched | None) -> tuple[np.ndarray, np.ndarray]:
+    def _top(
+        self, rows: np.ndarray, k: int, seen: ReindexedMatrix | None
+    ) -> tuple[np.ndarray, np.ndarray]:
         ranker, factors = self._col_ranker(), self._fitted().factors[ROWS]
         if seen is None:
             return ranker.top(factors, rows, k, Exclusions.none(len(rows)))

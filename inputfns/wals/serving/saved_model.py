@@ -9,17 +9,17 @@ import pyarrow as pa
 import tensorflow as tf
 
 from inputfns.estimator.export.saved_model import new_export
+from inputfns.wals.inputs.reindexing import ReindexedMatrix
 from inputfns.wals.matrices.ids import IdTable
 from inputfns.wals.matrices.matrix import COLS, ROWS
-from inputfns.wals.serving.matching import Matched
-from inputfns.wals.training.state import State
+from inputfns.wals.training.state import ModelState
 
 v1 = tf.compat.v1
 
 _SCORES = 1 << 22  # Scores that a request holds at once.
 
 
-def export_top(state: State, base: str, k: int, exclude: Matched | None) -> bytes:
+def export_top(state: ModelState, base: str, k: int, exclude: ReindexedMatrix | None) -> bytes:
     """Write the model to a new timestamped folder in `base`, which appears only when whole."""
     arrays = {
         "row_ids": _served(state.ids[ROWS]),
@@ -43,7 +43,7 @@ def _served(ids: IdTable) -> np.ndarray:
     return np.array([x if isinstance(x, bytes) else str(x).encode() for x in values], object)
 
 
-def _excluded(exclude: Matched, num_rows: int) -> dict[str, np.ndarray]:
+def _excluded(exclude: ReindexedMatrix, num_rows: int) -> dict[str, np.ndarray]:
     """Return all the columns to leave out, and the range of those that each row has."""
     rows = exclude.own_rows(np.arange(num_rows))
     cols = np.empty(exclude.matrix.counts(ROWS)[rows[rows >= 0]].sum(), np.int32)

@@ -6,14 +6,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.wals.matrices.block import Block
-from inputfns.wals.solving.solver import Weights, gramian, picked
-from inputfns.wals.threads import in_threads, spans
+from inputfns.support.threads import thread_map
+from inputfns.wals.matrices.csr import CSRBlock
+from inputfns.wals.parallelism import spans, thread_count
+from inputfns.wals.solving.solver import Weights, gramian, take_weights
 
 _ENTRIES = 1 << 13  # Entries in one task.
 
 
-class Errors(NamedTuple):
+class SquaredErrors(NamedTuple):
     """Sums over the cells of some rows."""
 
     weighted: float  # Weight times squared error, over all cells: the unregularized loss.
@@ -23,7 +24,7 @@ class Errors(NamedTuple):
 
 
 def errors(
-    block: Block,
+    block: CSRBlock,
     factors: np.ndarray,
     fixed: np.ndarray,
     fixed_gramian: np.ndarray,
@@ -31,7 +32,7 @@ def errors(
     unobserved_weight: float,
     row_weights: Weights,
     col_weights: Weights,
-) -> Errors:
+) -> SquaredErrors:
     """Compare a block with `factors @ fixed.T`.
 
     `fixed` and `col_weights` may be the part of a side that the block's columns number;
@@ -42,20 +43,22 @@ def errors(
         cols, values = block.indices[span], block.values[span].astype(np.float64)
         rows = np.searchsorted(block.indptr, np.arange(span.start, span.stop), "right") - 1
         scores = np.einsum("ij,ij->i", factors[rows], fixed[cols], dtype=np.float64)
-        further = np.ones(len(cols)) * picked(row_weights, rows) * picked(col_weights, cols)
+        extra = (
+            np.ones(len(cols)) * take_weights(row_weights, rows) * take_weights(col_weights, cols)
+        )
         if block.weights is not None:
-            further *= block.weights[span]
+            extra *= block.weights[span]
         squares = (values - scores) ** 2
         # The Gramians count every cell as an unobserved zero; this corrects the stored ones.
-        correction = (unobserved_weight + further) * squares - unobserved_weight * scores**2
-        return correction.sum(), further.sum(), squares.sum()
+        correction = (unobserved_weight + extra) * squares - unobserved_weight * scores**2
+        return correction.sum(), extra.sum(), squares.sum()
 
-    parts = in_threads(add_up, spans(len(block.indices), _ENTRIES))
-    correction, further, stored = np.sum([(0.0, 0.0, 0.0), *parts], axis=0)
+    parts = thread_map(add_up, spans(len(block.indices), _ENTRIES), thread_count())
+    correction, extra, stored = np.sum([(0.0, 0.0, 0.0), *parts], axis=0)
     everywhere = np.sum(gramian(factors) * fixed_gramian) if len(factors) else 0.0
-    return Errors(
+    return SquaredErrors(
         max(0.0, float(correction + unobserved_weight * everywhere)),
-        float(further + unobserved_weight * len(factors) * num_cols),
+        float(extra + unobserved_weight * len(factors) * num_cols),
         float(stored),
         len(block.indices),
     )

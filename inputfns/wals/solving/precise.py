@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from inputfns.wals.kernels.rows import Rows
-from inputfns.wals.threads import spans
+from inputfns.wals.kernels.least_squares import RowSystems
+from inputfns.wals.parallelism import spans
 
 LONG_ROW = 1 << 14
 """Entries beyond which a kernel's running sums lose the fourth digit of a row's loss."""
@@ -14,7 +14,7 @@ _HEAVY = 1e4  # times the usual weight, beside which the others would be lost in
 _SAMPLE, _CHUNK = 1024, 4096
 
 
-def heavy_rows(rows: Rows) -> np.ndarray:
+def heavy_rows(rows: RowSystems) -> np.ndarray:
     """Return the numbers of the rows that hold an entry of far more than the usual weight."""
     factors = [
         each for each in (rows.row_weights, rows.col_weights, rows.entry_weights) if len(each)
@@ -26,45 +26,47 @@ def heavy_rows(rows: Rows) -> np.ndarray:
     found = [np.empty(0, np.int64)]
     for span in spans(int(rows.indptr[-1]), 1 << 18):
         owners = np.searchsorted(rows.indptr, np.arange(span.start, span.stop), "right") - 1
-        found.append(np.unique(owners[_further(rows, span, rows.row_weights[owners]) > limit]))
+        found.append(
+            np.unique(owners[_extra_weights(rows, span, rows.row_weights[owners]) > limit])
+        )
     return np.unique(np.concatenate(found))
 
 
-def solve_row(rows: Rows, fixed: np.ndarray, gramian: np.ndarray) -> np.ndarray:
+def solve_row(rows: RowSystems, fixed: np.ndarray, gramian: np.ndarray) -> np.ndarray:
     """Return the factors of the one row, from its system in float64."""
     dimension, w0 = len(gramian), float(rows.unobserved_weight)
     system = w0 * gramian + float(rows.regularization[0]) * np.eye(dimension)
     right = np.zeros(dimension)
     for span in _entries(rows):
         vectors = fixed[rows.indices[span], :dimension].astype(np.float64)
-        further = _further(rows, span, rows.row_weights[0])
-        system += vectors.T @ (vectors * further[:, None])
-        right += ((w0 + further) * rows.values[span]) @ vectors
+        extra = _extra_weights(rows, span, rows.row_weights[0])
+        system += vectors.T @ (vectors * extra[:, None])
+        right += ((w0 + extra) * rows.values[span]) @ vectors
     if not np.isfinite(system).all():
         return np.full(dimension, np.nan)
     return np.linalg.lstsq(system, right, rcond=1e-15)[0]
 
 
 def row_sums(
-    rows: Rows, fixed: np.ndarray, gramian: np.ndarray, factors: np.ndarray
+    rows: RowSystems, fixed: np.ndarray, gramian: np.ndarray, factors: np.ndarray
 ) -> tuple[float, float]:
     """Return what a kernel does for the one row: its loss, and the sum of its further weights."""
     x, w0 = factors[: len(gramian)].astype(np.float64), float(rows.unobserved_weight)
     loss, weight = w0 * x @ gramian @ x + float(rows.regularization[0]) * x @ x, 0.0
     for span in _entries(rows):
         scores = np.einsum("ij,j->i", fixed.take(rows.indices[span], 0), factors).astype(np.float64)
-        further = _further(rows, span, rows.row_weights[0])
-        loss += np.sum((w0 + further) * (rows.values[span] - scores) ** 2 - w0 * scores**2)
-        weight += further.sum()
+        extra = _extra_weights(rows, span, rows.row_weights[0])
+        loss += np.sum((w0 + extra) * (rows.values[span] - scores) ** 2 - w0 * scores**2)
+        weight += extra.sum()
     return float(loss), float(weight)
 
 
-def _entries(rows: Rows) -> list[slice]:
+def _entries(rows: RowSystems) -> list[slice]:
     start, stop = rows.indptr.tolist()
     return [slice(at, min(at + _CHUNK, stop)) for at in range(start, stop, _CHUNK)]
 
 
-def _further(rows: Rows, span: slice, row_weights: np.ndarray) -> np.ndarray:
+def _extra_weights(rows: RowSystems, span: slice, row_weights: np.ndarray) -> np.ndarray:
     weights = np.ones(span.stop - span.start) * row_weights
     if len(rows.col_weights):
         weights *= rows.col_weights[rows.indices[span]]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from inputfns.wals.matrices.block import Block
-from inputfns.wals.solving.settings import Objective
+from inputfns.wals.matrices.csr import CSRBlock
+from inputfns.wals.solving.objective import Objective
 from inputfns.wals.solving.solver import Solver, Weights, gramian
 
 
@@ -18,7 +18,7 @@ class Projector:
             fixed, gramian(fixed), objective.unobserved_weight, objective.weights[1 - side], "exact"
         )
 
-    def project(self, block: Block, weights: Weights) -> np.ndarray:
+    def project(self, block: CSRBlock, weights: Weights) -> np.ndarray:
         """Return the factors of a block's rows, whose columns are the model's positions."""
         factors = np.zeros((block.shape[0], self._shape[1]), np.float32)
         penalties = self._objective.penalties(block.counts(), self._shape[0])

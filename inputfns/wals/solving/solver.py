@@ -7,16 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 
+from inputfns.support.threads import thread_map
 from inputfns.wals.kernels.dense import TILE, add_gramian, aligned, multiply, padded, round_up
-from inputfns.wals.kernels.rows import AHEAD, GATHERED, Rows, cholesky, conjugate_gradient
+from inputfns.wals.kernels.least_squares import (
+    AHEAD,
+    GATHERED,
+    RowSystems,
+    cholesky,
+    conjugate_gradient,
+)
 from inputfns.wals.kernels.simd import LANES
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.matrices.csr import CSRBlock
+from inputfns.wals.parallelism import spans, thread_count
 from inputfns.wals.solving import precise
-from inputfns.wals.threads import in_threads, spans
 
 METHODS = ("auto", "exact", "cg")
 TOLERANCE = 1e-3
-_MOST_EXACT_DIMENSIONS = 16
+_MAX_EXACT_DIMENSION = 16
 _DENSE_ROWS = 4096  # Rows of factors in one task.
 _TASK_COST = 1 << 17  # The work in one task of solving, counted in entries.
 _ROW_COST = 32  # The work for a row apart from its entries.
@@ -28,12 +35,12 @@ Weights = float | np.ndarray
 _Solved = tuple[np.ndarray, tuple[float, float]]
 
 
-class Totals(NamedTuple):
+class SolveTotals(NamedTuple):
     """Sums over the rows just solved, good to about five digits."""
 
     loss: float  # Of all their cells, plus `penalty`.
     penalty: float  # Their own regularization.
-    further_weight: float  # What their stored entries weigh beyond the unobserved weight.
+    extra_weight: float  # What their stored entries weigh beyond the unobserved weight.
 
 
 def gramian(factors: np.ndarray) -> np.ndarray:
@@ -50,12 +57,12 @@ def gramian(factors: np.ndarray) -> np.ndarray:
         return total
 
     step = max(_DENSE_ROWS, len(factors) // 256)
-    upper = np.triu(np.sum(in_threads(add_up, spans(len(factors), step)), axis=0))
+    upper = np.triu(np.sum(thread_map(add_up, spans(len(factors), step), thread_count()), axis=0))
     return upper + np.triu(upper, 1).T
 
 
 def is_exact(method: str, dimension: int) -> bool:
-    return method == "exact" or (method == "auto" and dimension <= _MOST_EXACT_DIMENSIONS)
+    return method == "exact" or (method == "auto" and dimension <= _MAX_EXACT_DIMENSION)
 
 
 def penalty(factors: np.ndarray, regularization: Weights) -> float:
@@ -64,7 +71,7 @@ def penalty(factors: np.ndarray, regularization: Weights) -> float:
     return float(np.sum(squares * regularization, dtype=np.float64))
 
 
-def picked(weights: Weights, rows: np.ndarray | slice) -> Weights:
+def take_weights(weights: Weights, rows: np.ndarray | slice) -> Weights:
     """Return the weights of some rows."""
     return weights[rows] if isinstance(weights, np.ndarray) else weights
 
@@ -120,9 +127,10 @@ class Solver:
             _multiply_in_place(storage, self._basis)
             return
         self._fixed = aligned(*fixed.shape)
-        in_threads(
+        thread_map(
             lambda span: self._rotate(fixed[span], self._fixed[span.start :]),
             spans(len(fixed), _DENSE_ROWS),
+            thread_count(),
         )
 
     def close(self) -> None:
@@ -133,11 +141,11 @@ class Solver:
 
     def solve(
         self,
-        block: Block,
+        block: CSRBlock,
         factors: np.ndarray,
         row_weights: Weights = 1.0,
         regularization: Weights = 0.0,
-    ) -> Totals:
+    ) -> SolveTotals:
         """Overwrite `factors`, [block rows, dimension], from which conjugate gradient starts.
 
         `row_weights` and `regularization` are one number, or one for each row of the block.
@@ -151,11 +159,11 @@ class Solver:
         penalties = _each(regularization, len(factors))
         entry_weights = _ONES if block.weights is None else block.weights
         entries = block.indices, block.values, entry_weights, self._col_weights
-        whole = Rows(block.indptr, *entries, weights, penalties, self._unobserved_weight)
+        whole = RowSystems(block.indptr, *entries, weights, penalties, self._unobserved_weight)
         heavy = set(precise.heavy_rows(whole).tolist())
         long = set(np.flatnonzero(np.diff(block.indptr) > precise.LONG_ROW).tolist())
 
-        def work(span: slice) -> Totals:
+        def work(span: slice) -> SolveTotals:
             rows = whole._replace(
                 indptr=block.indptr[span.start : span.stop + 1],
                 row_weights=weights[span],
@@ -168,12 +176,12 @@ class Solver:
             else:
                 solved, sums = self._solve_by_gradient(rows, factors[span], span.start in long)
             factors[span] = solved[: span.stop - span.start, : self._dimension]
-            return Totals(sums[0], penalty(factors[span], penalties[span]), sums[1])
+            return SolveTotals(sums[0], penalty(factors[span], penalties[span]), sums[1])
 
-        parts = in_threads(work, _balanced_spans(block.indptr, heavy | long))
-        return Totals(*np.sum([(0.0, 0.0, 0.0), *parts], axis=0))
+        parts = thread_map(work, _balanced_spans(block.indptr, heavy | long), thread_count())
+        return SolveTotals(*np.sum([(0.0, 0.0, 0.0), *parts], axis=0))
 
-    def _solve_precisely(self, rows: Rows) -> _Solved:
+    def _solve_precisely(self, rows: RowSystems) -> _Solved:
         """Solve one row, in the basis that the fixed factors are in."""
         found = padded(precise.solve_row(rows, self._fixed, self._wide_gramian)[None])
         sums = precise.row_sums(rows, self._fixed, self._wide_gramian, found[0])
@@ -182,13 +190,13 @@ class Solver:
         multiply(found, self._inverse_basis, solved := aligned(1, self._dimension))
         return solved, sums
 
-    def _solve_exactly(self, rows: Rows, start: np.ndarray) -> _Solved:
+    def _solve_exactly(self, rows: RowSystems, start: np.ndarray) -> _Solved:
         solved = aligned(*start.shape)
         width = solved.shape[1]
         scratch = aligned(width + 2 * GATHERED + 3, max(width + 1, GATHERED))
         return solved, cholesky(rows, self._fixed, self._gramian, solved, scratch)
 
-    def _solve_by_gradient(self, rows: Rows, start: np.ndarray, is_long: bool) -> _Solved:
+    def _solve_by_gradient(self, rows: RowSystems, start: np.ndarray, is_long: bool) -> _Solved:
         rotated, solved = aligned(*start.shape), aligned(*start.shape)
         self._rotate(start, rotated)
         room = int(np.diff(rows.indptr).max()) + 4 + AHEAD
@@ -216,9 +224,10 @@ class Solver:
 
 
 def _multiply_in_place(storage: np.ndarray, matrix: np.ndarray) -> None:
-    in_threads(
+    thread_map(
         lambda span: multiply(storage[span].copy(), matrix, storage[span]),
         spans(len(storage), _DENSE_ROWS),
+        thread_count(),
     )
 
 

@@ -33,8 +33,8 @@ from inputfns.support.arguments import not_negative, whole_number
 from inputfns.support.locks import Busy, locked
 from inputfns.wals.matrices.ids import IdTable
 from inputfns.wals.matrices.matrix import COLS, ROWS, SIDES
-from inputfns.wals.solving.settings import Objective, checked_weights
-from inputfns.wals.training.state import COMPLETED_SWEEPS, Progress, State, shard_name
+from inputfns.wals.solving.objective import Objective, checked_weights
+from inputfns.wals.training.state import COMPLETED_SWEEPS, ModelState, TrainingProgress, shard_name
 
 _FILE = "wals.npz"
 _FORMAT = "inputfns.wals"
@@ -44,10 +44,10 @@ _OPTIONS = ("max_sweeps", "solver", "seed", "tolerance")
 _Shape = tuple[int | None, ...]
 
 
-class Checkpoint(NamedTuple):
+class WALSCheckpoint(NamedTuple):
     """All that is needed to rebuild a model."""
 
-    state: State
+    state: ModelState
     shards: tuple[int, int]
     objective: Objective
     options: dict[str, Any]
@@ -94,7 +94,7 @@ def claimed(model_dir: str | None) -> Iterator[None]:
         yield
 
 
-def save(model_dir: str, checkpoint: Checkpoint) -> None:
+def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
     """Replace the checkpoint in one step: a reader finds the old one or the new, whole."""
     state, shards, objective, options = checkpoint
     header: dict[str, Any] = {
@@ -134,7 +134,7 @@ def save(model_dir: str, checkpoint: Checkpoint) -> None:
         draft.unlink(missing_ok=True)
 
 
-def restore(model_dir: str) -> Checkpoint | None:
+def restore(model_dir: str) -> WALSCheckpoint | None:
     """Return the checkpoint in model_dir, if there is one."""
     path = Path(model_dir, _FILE)
     if not path.exists():
@@ -179,7 +179,7 @@ def _id_bytes(ids: IdTable) -> np.ndarray:
     return np.frombuffer(sink.getvalue(), np.uint8)
 
 
-def _read(archive: Any, header: dict[str, Any]) -> Checkpoint:
+def _read(archive: Any, header: dict[str, Any]) -> WALSCheckpoint:
     if lost := [name for name in header.get("arrays", ()) if name not in archive.files]:
         raise ValueError(f"it lacks {listed(lost)}")
     row_shards, col_shards = (whole_number("shards", each) for each in header["shards"])
@@ -198,8 +198,8 @@ def _read(archive: Any, header: dict[str, Any]) -> Checkpoint:
         (row_weights, col_weights),
     )
     options = {name: each for name, each in header.get("options", {}).items() if name in _OPTIONS}
-    state = State(ids, (rows, cols), _read_progress(archive, shape))
-    return Checkpoint(state, (row_shards, col_shards), objective, options)
+    state = ModelState(ids, (rows, cols), _read_progress(archive, shape))
+    return WALSCheckpoint(state, (row_shards, col_shards), objective, options)
 
 
 def _read_ids(archive: Any, side: int) -> IdTable:
@@ -222,7 +222,7 @@ def _read_factors(archive: Any, side: int, shards: int, shape: _Shape) -> np.nda
     return factors
 
 
-def _read_progress(archive: Any, shape: tuple[int, int]) -> Progress:
+def _read_progress(archive: Any, shape: tuple[int, int]) -> TrainingProgress:
     def array(name: str, dtype: type, *shape: int | None) -> np.ndarray:
         return _require(name, archive[name], dtype, shape)
 
@@ -230,7 +230,9 @@ def _read_progress(archive: Any, shape: tuple[int, int]) -> Progress:
         return whole_number(name, int(array(name, np.int64)), 0)
 
     sweeps, present = count(COMPLETED_SWEEPS), archive.files
-    progress = Progress(sweeps, count("global_step") if "global_step" in present else sweeps)
+    progress = TrainingProgress(
+        sweeps, count("global_step") if "global_step" in present else sweeps
+    )
     if "history" in present:
         progress.history = list(map(tuple, array("history", np.float64, None, 2).tolist()))
     if "penalties" in present:

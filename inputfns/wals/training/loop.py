@@ -15,18 +15,18 @@ from inputfns.errors import InputError
 from inputfns.estimator.run_config import RunConfig
 from inputfns.support.arguments import whole_number
 from inputfns.support.progress import progress_bar
-from inputfns.wals.inputs.feeds import EndOfInput
-from inputfns.wals.solving.settings import Objective
-from inputfns.wals.solving.solver import Totals, Weights, penalty
-from inputfns.wals.training.state import COMPLETED_SWEEPS, Progress
+from inputfns.wals.inputs.batches import EndOfInput
+from inputfns.wals.solving.objective import Objective
+from inputfns.wals.solving.solver import SolveTotals, Weights, penalty
+from inputfns.wals.training.state import COMPLETED_SWEEPS, TrainingProgress
 from inputfns.wals.training.summaries import summary_writer
 
 
-class Solved(NamedTuple):
+class SolvedRows(NamedTuple):
     """Some rows of a side have new factors."""
 
     rows: np.ndarray | slice
-    totals: Totals
+    totals: SolveTotals
     ends_step: bool
 
 
@@ -36,7 +36,9 @@ class Sweeper(Protocol):
     objective: Objective
     factors: tuple[np.ndarray, np.ndarray]
 
-    def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Generator[Solved, None, None]:
+    def sweep(
+        self, side: int, done: np.ndarray, from_zero: bool
+    ) -> Generator[SolvedRows, None, None]:
         """Update in place the rows that `done` does not mark. The caller marks them as they come.
 
         `from_zero` starts conjugate gradient at zero. The other side's factors may be unusable
@@ -48,19 +50,19 @@ class Sweeper(Protocol):
 
 
 @dataclass(frozen=True)
-class Limits:
+class StopCriteria:
     """Training ends at the first of these. `steps` is a global step."""
 
     sweeps: int | None
     steps: int | None
     tolerance: float | None
 
-    def reached(self, progress: Progress) -> bool:
+    def reached(self, progress: TrainingProgress) -> bool:
         return (self.sweeps is not None and progress.completed_sweeps >= self.sweeps) or (
             self.steps is not None and progress.global_step >= self.steps
         )
 
-    def settled(self, progress: Progress) -> bool:
+    def settled(self, progress: TrainingProgress) -> bool:
         """Return whether a sweep of each side has just changed the loss by too little."""
         if self.tolerance is None or progress.done is not None or len(progress.history) < 3:
             return False
@@ -69,22 +71,26 @@ class Limits:
 
 
 def limits(
-    progress: Progress, sweeps: int | None, steps: Any, max_steps: Any, tolerance: float | None
-) -> Limits:
+    progress: TrainingProgress,
+    sweeps: int | None,
+    steps: Any,
+    max_steps: Any,
+    tolerance: float | None,
+) -> StopCriteria:
     """Return the limits of a fit that starts from `progress`."""
     if steps is not None and max_steps is not None:
         raise InputError("Give steps (so many more) or max_steps (so many in all), not both.")
     if steps is not None:
         max_steps = progress.global_step + whole_number("steps", steps)
-    return Limits(
+    return StopCriteria(
         sweeps, None if max_steps is None else whole_number("max_steps", max_steps), tolerance
     )
 
 
-class _Clock:
+class _CheckpointTimer:
     """Says when a checkpoint is due."""
 
-    def __init__(self, config: RunConfig, progress: Progress) -> None:
+    def __init__(self, config: RunConfig, progress: TrainingProgress) -> None:
         self._config, self._progress = config, progress
         self.restart()
 
@@ -101,13 +107,13 @@ class _Clock:
 
 def train(
     sweeper: Sweeper,
-    progress: Progress,
-    limits: Limits,
+    progress: TrainingProgress,
+    limits: StopCriteria,
     config: RunConfig,
     save: Callable[[], None],
 ) -> None:
     """Sweep until a limit. `save` is called when the config says, and at the end."""
-    clock = _Clock(config, progress)
+    clock = _CheckpointTimer(config, progress)
     total = None if limits.sweeps is None else limits.sweeps - progress.completed_sweeps
     with (
         summary_writer(config) as write,
@@ -135,7 +141,7 @@ def train(
 
 
 def _advance(
-    sweeper: Sweeper, progress: Progress, from_zero: bool, pause: Callable[[], bool]
+    sweeper: Sweeper, progress: TrainingProgress, from_zero: bool, pause: Callable[[], bool]
 ) -> bool:
     """Go on with the current sweep until `pause()`, and return whether it is complete."""
     side = progress.completed_sweeps % 2
@@ -151,15 +157,15 @@ def _advance(
     return True
 
 
-def _close_sweep(sweeper: Sweeper, progress: Progress) -> None:
+def _close_sweep(sweeper: Sweeper, progress: TrainingProgress) -> None:
     side = progress.completed_sweeps % 2
-    objective, totals = sweeper.objective, Totals(*progress.sums)
+    objective, totals = sweeper.objective, SolveTotals(*progress.sums)
     solved, fixed = sweeper.factors[side], sweeper.factors[1 - side]
     penalties: Weights = objective.regularization
     if objective.regularization_exponent:
         penalties = objective.penalties(sweeper.counts(1 - side), len(solved))
     error = max(totals.loss - totals.penalty, 0.0)
-    weights = objective.unobserved_weight * len(solved) * len(fixed) + totals.further_weight
+    weights = objective.unobserved_weight * len(solved) * len(fixed) + totals.extra_weight
     progress.penalties[[side, 1 - side]] = totals.penalty, penalty(fixed, penalties)
     loss = error + progress.penalties.sum()
     progress.history.append((float(loss), math.sqrt(error / weights) if weights else 0.0))

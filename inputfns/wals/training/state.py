@@ -18,7 +18,7 @@ _UNKNOWN_ID = "The model knows only the ids of its first fit: leave out the othe
 
 
 @dataclass(eq=False)
-class Progress:
+class TrainingProgress:
     """The counters of training.
 
     `history` has the loss and the root weighted squared error after each sweep. While a sweep is
@@ -39,17 +39,17 @@ class Progress:
         """Forget the rows solved so far."""
         self.done, self.sums = None, np.zeros(3)
 
-    def copy(self) -> Progress:
+    def copy(self) -> TrainingProgress:
         return copy.deepcopy(self)
 
 
 @dataclass(frozen=True, eq=False)
-class State:
+class ModelState:
     """Each pair holds the rows' part and the columns'."""
 
     ids: tuple[IdTable, IdTable]
     factors: tuple[np.ndarray, np.ndarray]
-    progress: Progress
+    progress: TrainingProgress
 
     def positions(self, side: int, ids: pd.Index) -> np.ndarray:
         """Return the place of each id on one side, or raise an error that names the unknown."""

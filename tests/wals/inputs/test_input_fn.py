@@ -155,7 +155,7 @@ def test_nan_in_a_sparse_matrix_is_named():
 def test_raw_ids_as_a_shape_are_refused_at_once(monkeypatch):
     monkeypatch.setattr(memory_limits, "memory_bytes", lambda: 64 << 30)
     sparse = scipy.sparse.coo_matrix(([1, 1, 1], ([0, 5, 2**30], [1, 2, 3])), (2 * 10**9,) * 2)
-    with pytest.raises(ifn.InputError, match=r"357\.6 GiB.* pass the table"):
+    with pytest.raises(ifn.InputError, match=r"357\.6 GiB.*\n.* pass the table"):
         ifn.wals_input_fn(sparse)
 
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import inputfns as ifn
+from inputfns.wals.inputs import reindexing
 from inputfns.wals.inputs.input_fn import matrix_of
-from inputfns.wals.matrices.block import Block
-from inputfns.wals.serving import matching
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.serving.ranking import Exclusions, Ranker
 from tests.wals.plain import assert_peak_below, fit, ratings, read, solve
 
@@ -117,7 +117,7 @@ def test_a_new_row_is_solved_with_the_objective_of_the_model(given, row_weight):
     model = fit(read(ratings()), row_weights=7, col_weights=col_weights, regularization_exponent=1)
     table = pd.DataFrame({"user": [1, 1, 1, 2], "item": [15, 20, 50, 15], "stars": [1, 4, 2, 1]})
     history = read(table.assign(weight=[9, 2, 3, 9]), weight="weight")
-    with pytest.raises(ifn.InputError, match=r"unknown col id 15.*unknown='skip'"):
+    with pytest.raises(ifn.InputError, match=r"unknown col id 15.*\n.*unknown='skip'"):
         model.recommend_new(history)
     got = model.recommend_new(history, 100, row_weights=given, unknown="skip")
     values, weights = np.zeros((2, 1, 40))
@@ -169,7 +169,7 @@ def in_passing_blocks(data, size):
     def blocks(side, start=0):
         for first in range(start - start % size, whole.shape[0], size):
             part = whole.slice(first, first + size)
-            part = Block(part.indptr, part.indices.copy(), part.values, None, part.num_cols)
+            part = CSRBlock(part.indptr, part.indices.copy(), part.values, None, part.num_cols)
             yield slice(first, first + part.shape[0]), part
             part.indices[:] = 0
 
@@ -185,7 +185,7 @@ def test_metrics_match_a_plain_version(k, unknown, blocks, monkeypatch):
     test = test[(test["user"] != "u0003") | (test["item"] >= 400)]
     model, seen, held = fit(read(train)), read(train), read(test, row_ids=[*{*test["user"]}, "x"])
     if blocks:
-        monkeypatch.setattr(matching, "_PIECE_ENTRIES", 14)
+        monkeypatch.setattr(reindexing, "_SELECTION_ENTRIES", 14)
         seen, held = in_passing_blocks(seen, 4), in_passing_blocks(held, 7)
     got = model.ranking_metrics(held, k, seen, unknown=unknown)
     assert got["unknown_rows"] and got["recall"]
@@ -200,7 +200,7 @@ def test_blocks_give_the_same_recommendations():
 
 
 def test_memory_follows_neither_the_scores_nor_the_exclusions(monkeypatch):
-    monkeypatch.setattr(matching, "_PIECE_ENTRIES", 5000)
+    monkeypatch.setattr(reindexing, "_SELECTION_ENTRIES", 5000)
     table = ratings(1000, 1000, 0.5)
     model, test = fit(data := read(table), max_sweeps=2), read(table[::2])
     expected = model.ranking_metrics(test, 3, data)

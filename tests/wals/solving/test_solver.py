@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
 
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.solving.solver import Solver, gramian
 from tests.wals import plain
 
@@ -19,7 +19,7 @@ def problem(shape, dimension, share, seed=0):
     random = np.random.default_rng(seed)
     rows, cols = np.nonzero(random.random(shape) < share)
     values, weights = random.normal(size=len(rows)), random.random(len(rows))
-    block = Block.from_entries(shape, rows, cols, values, weights)
+    block = CSRBlock.from_entries(shape, rows, cols, values, weights)
     start, fixed = (random.standard_normal((count, dimension), np.float32) for count in shape)
     return block, start, fixed
 

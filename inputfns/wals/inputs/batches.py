@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.matrix import Matrix
 
 
@@ -16,7 +16,7 @@ class Piece(NamedTuple):
     """Whole rows to solve. A batch may come in several pieces, of which the last ends its step."""
 
     rows: np.ndarray | slice
-    block: Block
+    block: CSRBlock
     ends_step: bool
 
 
@@ -24,7 +24,7 @@ class EndOfInput(Exception):
     """The input ran out in mid-sweep, and is not to be read again."""
 
 
-class Feed(Protocol):
+class SweepReader(Protocol):
     """A source of sweeps."""
 
     def pieces(self, side: int, done: np.ndarray) -> Iterator[Piece]:
@@ -34,7 +34,7 @@ class Feed(Protocol):
         """Return the entries in each row of a side, after a sweep of the other."""
 
 
-class MatrixFeed:
+class MatrixSweepReader:
     """Cuts a matrix into batches of `batch_size` rows. None makes each side one batch."""
 
     def __init__(self, matrix: Matrix, batch_size: int | None) -> None:
@@ -45,7 +45,7 @@ class MatrixFeed:
         size = len(done)
         step = self._batch_size or size
         for span, block in self._matrix.blocks(side, int(np.argmin(done))):
-            for run in runs_left(done, span):
+            for run in unsolved_spans(done, span):
                 start = run.start
                 while start < run.stop:
                     batch_end = min(start - start % step + step, size)
@@ -55,7 +55,7 @@ class MatrixFeed:
                     start = stop
 
 
-def runs_left(done: np.ndarray, span: slice) -> list[slice]:
+def unsolved_spans(done: np.ndarray, span: slice) -> list[slice]:
     """Return the runs of rows in a span that are not done."""
     changes = span.start + np.flatnonzero(np.diff(done[span], prepend=True, append=True))
     return [slice(*pair) for pair in changes.reshape(-1, 2).tolist()]

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from inputfns.wals.kernels.dense import TILE, add_outer_products
-from inputfns.wals.kernels.jit import kernel, routine
+from inputfns.wals.kernels.jit import inlined, kernel
 from inputfns.wals.kernels.simd import (
     LANES,
     ONE,
@@ -39,7 +39,7 @@ _NOISE = np.float32(1e-6)  # A share of a float32 sum that rounding can account 
 _TINY = np.float32(1e-30)
 
 
-class Rows(NamedTuple):
+class RowSystems(NamedTuple):
     """The rows to solve. An empty array of weights stands for ones."""
 
     indptr: np.ndarray  # [rows + 1]
@@ -52,7 +52,7 @@ class Rows(NamedTuple):
     unobserved_weight: np.float32
 
 
-@routine
+@inlined
 def _weigh(
     c: Any, indices: Any, count: int, scale: float, cols: Any, entries: Any, has: Any
 ) -> None:
@@ -67,7 +67,7 @@ def _weigh(
             c[e] *= entries[e]
 
 
-@routine
+@inlined
 def _add_four(total: Any, weights: Any, v0: Any, v1: Any, v2: Any, v3: Any, size: Any) -> Any:
     """Return `total` plus the vectors at four addresses, each times its lane of `weights`."""
     if len(size) > 4:
@@ -78,7 +78,7 @@ def _add_four(total: Any, weights: Any, v0: Any, v1: Any, v2: Any, v3: Any, size
 
 @kernel
 def conjugate_gradient(
-    rows: Rows,
+    rows: RowSystems,
     fixed: np.ndarray,
     eigenvalues: np.ndarray,
     factors: np.ndarray,
@@ -175,14 +175,14 @@ def conjugate_gradient(
     return losses, weights
 
 
-@routine
+@inlined
 def _add_scaled(target: Any, source: Any, scale: float, start: int, end: int) -> None:
     """Add `scale * source` to `target`, over the pieces that hold [start, end)."""
     for col in range(start // LANES * LANES, end, LANES):
         store(at(target, col), load(at(target, col), ONE) + scale * load(at(source, col), ONE))
 
 
-@routine
+@inlined
 def _solve_system(a: Any, stride: int, dimension: int, width: int, floor: Any, x: Any) -> None:
     """Solve the system whose upper triangle is in `a` and whose right side is column `width`.
 
@@ -215,7 +215,7 @@ def _solve_system(a: Any, stride: int, dimension: int, width: int, floor: Any, x
 
 @kernel
 def cholesky(
-    rows: Rows,
+    rows: RowSystems,
     fixed: np.ndarray,
     gramian: np.ndarray,
     factors: np.ndarray,
@@ -243,8 +243,8 @@ def cholesky(
     for i in range(len(rows.indptr) - 1):
         for k in range(dimension):
             for col in range(k // LANES * LANES, width, LANES):
-                piece = load(at(pointer(gramian), k * width + col), ONE)
-                store(at(a, k * stride + col), w0 * piece)
+                register = load(at(pointer(gramian), k * width + col), ONE)
+                store(at(a, k * stride + col), w0 * register)
             a[k * stride + k] += rows.regularization[i]
             right[k] = 0
         for start in range(rows.indptr[i], rows.indptr[i + 1], GATHERED):
@@ -260,10 +260,10 @@ def cholesky(
                 weights += c[e]
                 for col in range(0, width, LANES):
                     prefetch(at(later, col), ONE)
-                    piece = load(at(source, col), ONE)
-                    store(at(plain, e * stride + col), piece)
-                    store(at(weighted, e * stride + col), c[e] * piece)
-                    store(at(partial, col), load(at(partial, col), ONE) + t * piece)
+                    register = load(at(source, col), ONE)
+                    store(at(plain, e * stride + col), register)
+                    store(at(weighted, e * stride + col), c[e] * register)
+                    store(at(partial, col), load(at(partial, col), ONE) + t * register)
             _add_scaled(right, partial, np.float32(1), 0, width)
             for top in range(0, dimension, TILE):
                 add_outer_products(a, weighted, plain, stride, count, top, width, 1)

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from distributed import as_completed, get_worker
 
-from inputfns.wals.cluster.blocks import Built, remote_sides, sending_arrays, workers_of
-from inputfns.wals.inputs.feeds import runs_left
+from inputfns.wals.cluster.blocks import BuiltBlock, remote_sides, sending_arrays, workers_of
+from inputfns.wals.inputs.batches import unsolved_spans
 from inputfns.wals.inputs.input_fn import WALSInputFn
-from inputfns.wals.solving.settings import Objective
-from inputfns.wals.solving.solver import Solver, Totals, Weights, is_exact, picked
-from inputfns.wals.threads import at_most
-from inputfns.wals.training.loop import Solved
-from inputfns.wals.training.sweeping import finite_gramian, require_finite
+from inputfns.wals.parallelism import limit_threads
+from inputfns.wals.solving.objective import Objective
+from inputfns.wals.solving.solver import Solver, SolveTotals, Weights, is_exact, take_weights
+from inputfns.wals.training.loop import SolvedRows
+from inputfns.wals.training.sweeper import finite_gramian, require_finite
 
 
-class _Job(NamedTuple):
+class _SolveTask(NamedTuple):
     rows: slice
     block: Any
     first: int  # The block's first row.
@@ -46,7 +46,9 @@ class ClusterSweeper:
     def counts(self, side: int) -> np.ndarray:
         return self._sides[side].counts
 
-    def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Generator[Solved, None, None]:
+    def sweep(
+        self, side: int, done: np.ndarray, from_zero: bool
+    ) -> Generator[SolvedRows, None, None]:
         client, objective = self._client, self.objective
         factors, fixed = self.factors[side], self.factors[1 - side]
         warm = not (from_zero or is_exact(self._method, fixed.shape[1]))
@@ -68,7 +70,7 @@ class ClusterSweeper:
                 block,
                 slice(rows.start - first, rows.stop - first),
                 factors[rows] if warm else fixed.shape[1],
-                picked(objective.weights[side], rows),
+                take_weights(objective.weights[side], rows),
                 objective.penalties(self.counts(side)[rows], len(fixed)),
             )
             running[future] = worker, rows
@@ -82,7 +84,7 @@ class ClusterSweeper:
             solved, totals = future.result()
             require_finite(totals, side)
             factors[rows] = solved
-            yield Solved(rows, totals, not running)
+            yield SolvedRows(rows, totals, not running)
 
     def _submit(self, worker: str, *call: Any) -> Any:
         with sending_arrays():
@@ -90,7 +92,7 @@ class ClusterSweeper:
                 *call, workers=[worker], allow_other_workers=True, pure=False
             )
 
-    def _queues(self, side: int, done: np.ndarray) -> dict[str, deque[_Job]]:
+    def _queues(self, side: int, done: np.ndarray) -> dict[str, deque[_SolveTask]]:
         """Leave each block with a worker that holds it, up to that worker's fair share."""
         blocks, workers = self._sides[side].blocks, workers_of(self._client)
         holders = self._client.who_has([future for _, future in blocks])
@@ -106,9 +108,9 @@ class ClusterSweeper:
             min(shares.values(), key=len).append(stray)
         queues = {
             worker: deque(
-                _Job(rows, block, span.start)
+                _SolveTask(rows, block, span.start)
                 for span, block in share
-                for rows in runs_left(done, span)
+                for rows in unsolved_spans(done, span)
             )
             for worker, share in shares.items()
         }
@@ -116,17 +118,17 @@ class ClusterSweeper:
 
 
 def _prepare(arguments: tuple[Any, ...]) -> Solver:
-    with at_most(get_worker().state.nthreads):
+    with limit_threads(get_worker().state.nthreads):
         return Solver(*arguments)
 
 
 def _solve(
-    solver: Solver, built: Built, rows: slice, start: Any, weights: Weights, penalties: Weights
-) -> tuple[np.ndarray, Totals]:
+    solver: Solver, built: BuiltBlock, rows: slice, start: Any, weights: Weights, penalties: Weights
+) -> tuple[np.ndarray, SolveTotals]:
     """`start` is the rows' factors, or the dimension to start from zero."""
     block = built[0].slice(rows.start, rows.stop)
     factors = (
         np.zeros((block.shape[0], start), np.float32) if isinstance(start, int) else start.copy()
     )
-    with at_most(get_worker().state.nthreads):
+    with limit_threads(get_worker().state.nthreads):
         return factors, solver.solve(block, factors, weights, penalties)

@@ -8,7 +8,9 @@ from typing import Any
 import dask
 import numpy as np
 import pyarrow as pa
+from distributed import as_completed
 
+from inputfns.shards.scheduling import active_client
 from inputfns.shards.source import ShardsSource
 from inputfns.sources.base import BaseSource, RowLocation
 from inputfns.sources.parquet.source import ParquetSource
@@ -19,20 +21,29 @@ from inputfns.wals.matrices.entries import (
     Ids,
     Names,
     checked_numbers,
+    collect_ids,
     number_batch,
 )
 from inputfns.wals.matrices.ids import IdCollector, IdTable, decoded, encode
 from inputfns.wals.matrices.matrix import Matrix
-from inputfns.wals.threads import spans
+from inputfns.wals.parallelism import spans
 
 _CHUNK_ROWS = 1 << 18
 
 
-def shard_ids(source: ShardsSource, names: Names, client: Any, most_bytes: int) -> Ids:
-    """Check every row on the workers, which send back only the distinct ids of each shard."""
-    from distributed import as_completed
+def ids_for_cluster(
+    source: BaseSource, names: Names, chunk_rows: int, max_bytes: int
+) -> Ids | None:
+    """Return the id tables, or None unless a client is active whose workers can read the source.
 
-    collectors = [IdCollector(f"column {name!r}", most_bytes) for name in (names.row, names.col)]
+    Shards are checked on the workers, which send back only the distinct ids of each.
+    """
+    client = active_client()
+    if not client or not isinstance(source, ShardsSource | ParquetSource):
+        return None
+    if isinstance(source, ParquetSource):
+        return collect_ids(source, names, chunk_rows, max_bytes)
+    collectors = [IdCollector(f"column {name!r}", max_bytes) for name in (names.row, names.col)]
     tasks = [dask.delayed(_distinct)(batch, names) for batch in source.batches(names.read)]
     for future in as_completed(client.compute(tasks)):
         for collector, ids in zip(collectors, future.result(), strict=False):

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from inputfns.support.threads import thread_map
 from inputfns.wals.kernels.sparse import ascends, count_entries, scatter
-from inputfns.wals.threads import in_threads
+from inputfns.wals.parallelism import thread_count
 
-MOST_POSITIONS = 2**31 - 1
+MAX_POSITIONS = 2**31 - 1
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class CSRBlock:
     """Consecutive rows of a sparse matrix. Kernels trust that its indices are within bounds."""
 
     indptr: np.ndarray  # int64 [rows + 1], from 0
@@ -30,7 +31,7 @@ class Block:
         cols: np.ndarray,
         values: np.ndarray,
         weights: np.ndarray | None = None,
-    ) -> Block:
+    ) -> CSRBlock:
         """Group entries by row, keeping their order within each."""
         rows = np.require(rows, np.int32, ["C", "W"])
         indptr = np.zeros(shape[0] + 1, np.int64)
@@ -47,11 +48,11 @@ class Block:
         columns += [
             np.require(x, np.float32, ["C", "W"]) for x in (values, weights) if x is not None
         ]
-        indices, values, *rest = in_threads(group, columns)
+        indices, values, *rest = thread_map(group, columns, thread_count())
         return cls(indptr, indices, values, rest[0] if rest else None, shape[1])
 
     @classmethod
-    def empty(cls, num_rows: int, num_cols: int) -> Block:
+    def empty(cls, num_rows: int, num_cols: int) -> CSRBlock:
         """Return rows without entries."""
         indptr = np.zeros(num_rows + 1, np.int64)
         return cls(indptr, np.empty(0, np.int32), np.empty(0, np.float32), None, num_cols)
@@ -72,16 +73,18 @@ class Block:
         """Return whether each row's entries are in column order, with no column twice."""
         return ascends(self.indptr, self.indices)
 
-    def transpose(self) -> Block:
+    def transpose(self) -> CSRBlock:
         """Return the transpose, with each row's entries in column order."""
         shape = self.shape[::-1]
-        return Block.from_entries(shape, self.indices, self.entry_rows(), self.values, self.weights)
+        return CSRBlock.from_entries(
+            shape, self.indices, self.entry_rows(), self.values, self.weights
+        )
 
-    def slice(self, start: int, stop: int) -> Block:
+    def slice(self, start: int, stop: int) -> CSRBlock:
         """Return a view of the rows from `start` up to `stop`."""
         indptr = self.indptr[start : stop + 1]
         kept = slice(indptr[0], indptr[-1])
         weights = None if self.weights is None else self.weights[kept]
-        return Block(
+        return CSRBlock(
             indptr - indptr[0], self.indices[kept], self.values[kept], weights, self.num_cols
         )

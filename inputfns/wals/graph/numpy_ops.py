@@ -13,13 +13,13 @@ import pandas as pd
 from inputfns.errors import InputError
 from inputfns.support.arguments import not_negative
 from inputfns.wals.matrices.batch import batch_of
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.solving.losses import errors
-from inputfns.wals.solving.settings import checked_weights
+from inputfns.wals.solving.objective import checked_weights
 from inputfns.wals.solving.solver import Solver, penalty
 
 
-class Problem(NamedTuple):
+class BatchSystem(NamedTuple):
     """A batch, and the part of the fixed side that it touches."""
 
     indptr: np.ndarray
@@ -32,8 +32,8 @@ class Problem(NamedTuple):
     unobserved_weight: float
     regularization: float
 
-    def block(self) -> Block:
-        return Block(self.indptr, self.indices, self.values, None, len(self.fixed))
+    def block(self) -> CSRBlock:
+        return CSRBlock(self.indptr, self.indices, self.values, None, len(self.fixed))
 
 
 class Steps(NamedTuple):
@@ -118,10 +118,10 @@ def projection_weights(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
     return np.full(len(rows), checked_weights("projection_weights", given, len(rows)), np.float32)
 
 
-def _problem(arrays: tuple[np.ndarray, ...]) -> Problem:
+def _problem(arrays: tuple[np.ndarray, ...]) -> BatchSystem:
     *parts, unobserved_weight, regularization = arrays
     # The kernels are compiled for writable arrays, which TensorFlow's need not be.
     fields: list[Any] = [np.require(each, requirements=["C", "W"]) for each in parts]
     fields.append(not_negative("unobserved_weight", float(unobserved_weight)))
     fields.append(not_negative("regularization", float(regularization)))
-    return Problem(*fields)
+    return BatchSystem(*fields)

@@ -9,21 +9,21 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from inputfns.errors import InputError
+from inputfns.wals.inputs.batches import EndOfInput, Piece
 from inputfns.wals.inputs.features import INPUTS
-from inputfns.wals.inputs.feeds import EndOfInput, Piece
 from inputfns.wals.matrices.batch import Batch
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.matrix import COLS, ROWS
 
 if TYPE_CHECKING:
-    from inputfns.wals.inputs.graph_input import GraphInput
+    from inputfns.wals.inputs.input_session import InputSession
 
 # The first sweep of a side stops waiting for new rows once the others have come so many times more.
 _ROUNDS = 3
 _ROUNDS_WHEN_OWED = 30  # The same, if the other side has shown that an absent row has entries.
 
 
-class TensorFeed:
+class TensorSweepReader:
     """A `Feed`. Rows that never come have no entries, and are solved as such.
 
     Args:
@@ -32,7 +32,7 @@ class TensorFeed:
         repeat: Whether to begin the input again when it ends.
     """
 
-    def __init__(self, source: GraphInput, shape: tuple[int, int], repeat: bool) -> None:
+    def __init__(self, source: InputSession, shape: tuple[int, int], repeat: bool) -> None:
         self._source, self._shape, self._repeat = source, shape, repeat
         self._own = [np.zeros(size, np.int64) for size in shape]  # Entries, as a row first came.
         self._named = [np.zeros(size, np.int64) for size in shape]  # The other side's count.
@@ -50,7 +50,7 @@ class TensorFeed:
             self._swept[side] = True
             self._check(side)
         if len(absent := np.flatnonzero(~done)):
-            yield Piece(absent, Block.empty(len(absent), self._shape[1 - side]), False)
+            yield Piece(absent, CSRBlock.empty(len(absent), self._shape[1 - side]), False)
 
     def new_rows(self, side: int, done: np.ndarray) -> Iterator[Batch]:
         """Yield the rows that `done` does not mark, until no more are to be expected."""
@@ -118,5 +118,5 @@ class TensorFeed:
 def _only(batch: Batch, kept: np.ndarray) -> Batch:
     block, entries = batch.block, np.repeat(kept, batch.block.counts())
     indptr = np.r_[0, np.cumsum(block.counts()[kept])]
-    part = Block(indptr, block.indices[entries], block.values[entries], None, block.num_cols)
+    part = CSRBlock(indptr, block.indices[entries], block.values[entries], None, block.num_cols)
     return Batch(np.asarray(batch.rows)[kept], part)

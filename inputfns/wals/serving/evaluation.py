@@ -12,17 +12,17 @@ import numpy as np
 
 from inputfns.errors import InputError
 from inputfns.estimator.run_config import RunConfig
-from inputfns.wals.inputs.feeds import EndOfInput
+from inputfns.wals.inputs.batches import EndOfInput
 from inputfns.wals.inputs.input_fn import WALSInputFn, batch_size_of
-from inputfns.wals.inputs.tensor_feed import TensorFeed
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.inputs.reindexing import ReindexedMatrix
+from inputfns.wals.inputs.tensor_sweeps import TensorSweepReader
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.matrix import COLS, ROWS, SIDES
-from inputfns.wals.serving.matching import Matched
 from inputfns.wals.solving.losses import errors
+from inputfns.wals.solving.objective import Objective, checked_weights
 from inputfns.wals.solving.projection import Projector
-from inputfns.wals.solving.settings import Objective, checked_weights
-from inputfns.wals.solving.solver import Weights, gramian, penalty, picked
-from inputfns.wals.training.state import RWSE, State
+from inputfns.wals.solving.solver import Weights, gramian, penalty, take_weights
+from inputfns.wals.training.state import RWSE, ModelState
 
 
 class _Part(NamedTuple):
@@ -30,7 +30,7 @@ class _Part(NamedTuple):
 
     side: int
     rows: Any  # The model's positions, where the rows must be known to it.
-    block: Block
+    block: CSRBlock
     weights: Any
     ends_step: bool
 
@@ -38,10 +38,10 @@ class _Part(NamedTuple):
 _Parts = Generator[_Part, None, None]
 
 
-class Assessor:
+class WALSEvaluator:
     """Reads inputs by id where they have ids, and else by position."""
 
-    def __init__(self, state: State, objective: Objective, config: RunConfig) -> None:
+    def __init__(self, state: ModelState, objective: Objective, config: RunConfig) -> None:
         self._state, self._objective, self._config = state, objective, config
         self._projectors: dict[int, Projector] = {}
 
@@ -95,7 +95,7 @@ class Assessor:
         """Return the rows; their error, regularization and weights when solved anew; and the
         squared error and number of their entries under the model's own factors."""
         (side, rows, block, *_), objective = part, self._objective
-        fixed, weights = self._state.factors[1 - side], picked(objective.weights[side], rows)
+        fixed, weights = self._state.factors[1 - side], take_weights(objective.weights[side], rows)
         solved = self._projector(side).project(block, weights)
         against = (fixed, fixed_gramian, len(fixed), objective.unobserved_weight)
         new, old = (
@@ -117,7 +117,7 @@ class Assessor:
         return self._projectors[side]
 
     def _matrix_parts(self, input_fn: WALSInputFn, known: bool, skip: bool = False) -> _Parts:
-        matched, state = Matched(input_fn, "input_fn", self._state.ids), self._state
+        matched, state = ReindexedMatrix(input_fn, "input_fn", self._state.ids), self._state
         matrix = matched.matrix
         for side in () if skip else (ROWS, COLS) if known else (COLS,):
             remedy = "Leave out its entries" + (", or pass unknown='skip'." if known else ".")
@@ -130,15 +130,17 @@ class Assessor:
 
     def _tensor_parts(self, input_fn: Callable[..., Any], mode: str, once: bool) -> _Parts:
         """Yield the batches as they come, or else each row `once`."""
-        from inputfns.wals.inputs.graph_input import GraphInput
+        from inputfns.wals.inputs.input_session import InputSession
 
         shape = (len(self._state.ids[ROWS]), len(self._state.ids[COLS]))
-        with contextlib.closing(GraphInput(input_fn, mode, self._config, shape)) as source:
+        with contextlib.closing(InputSession(input_fn, mode, self._config, shape)) as source:
             if once:
                 side = source.side()
                 done = np.zeros(shape[side], bool)
                 with contextlib.suppress(EndOfInput):
-                    for rows, block in TensorFeed(source, shape, repeat=False).new_rows(side, done):
+                    for rows, block in TensorSweepReader(source, shape, repeat=False).new_rows(
+                        side, done
+                    ):
                         done[rows] = True
                         yield _Part(side, rows, block, None, True)
                 return

@@ -28,7 +28,7 @@ class Request(NamedTuple):
     weights: np.ndarray | None
 
 
-class GraphInput:
+class InputSession:
     """One running input_fn. Close it after use."""
 
     def __init__(

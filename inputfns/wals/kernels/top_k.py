@@ -7,18 +7,18 @@ from typing import Any
 import numpy as np
 
 from inputfns.wals.kernels.dense import TILE, tile
-from inputfns.wals.kernels.jit import kernel, routine
+from inputfns.wals.kernels.jit import inlined, kernel
 from inputfns.wals.kernels.simd import LANES, any_above, at, lane, pointer
 
 _PANELS_CACHED = 64
 
 
-@routine
+@inlined
 def _worse(score: float, col: int, other_score: float, other_col: int) -> bool:
     return score < other_score or (score == other_score and col > other_col)
 
 
-@routine
+@inlined
 def _replace_worst(scores: Any, cols: Any, k: int, score: float, col: int) -> None:
     """Put a candidate in place of the root of a heap that keeps its worst item there."""
     node = 0
@@ -33,7 +33,7 @@ def _replace_worst(scores: Any, cols: Any, k: int, score: float, col: int) -> No
     scores[node], cols[node] = score, col
 
 
-@routine
+@inlined
 def _holds(items: Any, low: int, end: int, item: int) -> bool:
     """Return whether the sorted `items[low:end]` hold the item."""
     high = end
@@ -62,18 +62,18 @@ def keep_best(
     skips the sorted columns `excluded[bounds[i, 0]:bounds[i, 1]]`. `scores` starts at -inf.
     """
     count, k = scores.shape
-    pieces, dimension, _ = panels.shape
+    registers, dimension, _ = panels.shape
     width, best, chosen = queries.shape[1], pointer(scores), pointer(cols)
-    for first in range(0, pieces, _PANELS_CACHED):
+    for first in range(0, registers, _PANELS_CACHED):
         for top in range(0, count, TILE):
             rows = at(pointer(queries), top * width)
-            for panel in range(first, min(first + _PANELS_CACHED, pieces)):
+            for panel in range(first, min(first + _PANELS_CACHED, registers)):
                 columns = at(pointer(panels), panel * dimension * LANES)
                 i = top
-                for piece in tile(rows, width, 1, columns, LANES, dimension):
-                    if i < count and any_above(piece, best[i * k]):
+                for register in tile(rows, width, 1, columns, LANES, dimension):
+                    if i < count and any_above(register, best[i * k]):
                         for offset in range(min(LANES, num_cols - panel * LANES)):
-                            score, col = lane(piece, offset), panel * LANES + offset
+                            score, col = lane(register, offset), panel * LANES + offset
                             if score > best[i * k] and not _holds(
                                 pointer(excluded), bounds[i, 0], bounds[i, 1], col
                             ):

@@ -9,15 +9,15 @@ import numpy as np
 
 from inputfns.errors import InputError
 from inputfns.wals.inputs.input_fn import matrix_of
-from inputfns.wals.matrices.block import Block
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import IdTable
 from inputfns.wals.matrices.matrix import COLS, ROWS, SIDES
 
-PIECE_ROWS = 1 << 14
-_PIECE_ENTRIES = 1 << 20
+SELECTION_ROWS = 1 << 14
+_SELECTION_ENTRIES = 1 << 20
 
 
-class Matched:
+class ReindexedMatrix:
     """The `wals_input_fn` called `name`, read by id against a model's id tables.
 
     Pieces are copies, so they outlive the matrix's blocks. Their columns are the model's
@@ -45,15 +45,15 @@ class Matched:
         return self._like_the_model(ROWS).find(self._ids[ROWS].index[model_rows])
 
     def pieces(
-        self, rows: np.ndarray, most: int = PIECE_ROWS
-    ) -> Iterator[tuple[np.ndarray, Block]]:
+        self, rows: np.ndarray, most: int = SELECTION_ROWS
+    ) -> Iterator[tuple[np.ndarray, CSRBlock]]:
         """Yield `(which, the entries of rows[which])` by ascending row, where -1 has none."""
         order = np.argsort(rows, kind="stable")
         wanted = rows[order]
         done = int(np.searchsorted(wanted, 0))
         for first in range(0, done, most):
             which = order[first : min(first + most, done)]
-            yield which, Block.empty(len(which), len(self._ids[COLS]))
+            yield which, CSRBlock.empty(len(which), len(self._ids[COLS]))
         if done == len(rows):
             return
         for span, block in self.matrix.blocks(ROWS, int(wanted[done])):
@@ -61,14 +61,14 @@ class Matched:
             while done < stop:
                 local = wanted[done : min(done + most, stop)] - span.start
                 ends = np.cumsum(block.indptr[local + 1] - block.indptr[local])
-                count = max(1, int(np.searchsorted(ends, _PIECE_ENTRIES, "right")))
+                count = max(1, int(np.searchsorted(ends, _SELECTION_ENTRIES, "right")))
                 piece = self._copy(block, local[:count], np.r_[0, ends[:count]])
                 yield order[done : done + count], piece
                 done += count
             if done == len(rows):
                 return
 
-    def _copy(self, block: Block, rows: np.ndarray, indptr: np.ndarray) -> Block:
+    def _copy(self, block: CSRBlock, rows: np.ndarray, indptr: np.ndarray) -> CSRBlock:
         entries = np.repeat(block.indptr[rows] - indptr[:-1], np.diff(indptr))
         entries += np.arange(len(entries))
         cols = block.indices[entries]
@@ -77,7 +77,7 @@ class Matched:
             kept = np.flatnonzero(cols >= 0)
             indptr, entries, cols = np.searchsorted(kept, indptr), entries[kept], cols[kept]
         weights = None if block.weights is None else block.weights[entries]
-        return Block(indptr, cols, block.values[entries], weights, len(self._ids[COLS]))
+        return CSRBlock(indptr, cols, block.values[entries], weights, len(self._ids[COLS]))
 
     def _like_the_model(self, side: int) -> IdTable:
         theirs = self.matrix.ids[side]
