@@ -12,10 +12,7 @@ from pyarrow import fs as pafs
 from inputfns.errors import InputError
 from inputfns.storage.file_systems import redacted
 
-_HUDI = (
-    "a Hudi table",
-    "pyarrow.Table.from_batches(hudi.HudiTableBuilder.from_base_uri(path).build().read_snapshot())",
-)
+_HUDI = ("a Hudi table", "pyarrow.Table.from_batches(hudi.HudiTable(path).read())")
 FORMATS = {
     "_delta_log": (
         "a Delta Lake table",

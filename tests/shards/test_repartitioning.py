@@ -12,7 +12,7 @@ from inputfns.shards import Shards, frames
 def test_dealing_in_rounds_gives_the_shards_of_one_round(before, after):
     data = Shards.from_pandas(pd.DataFrame({"key": np.arange(60) % 23, "id": range(60)}), before)
     expected = [each["id"].tolist() for each in data.partition_by("key", after).collect()]
-    with mock.patch.object(regrouping, "_MOST_WAYS", 2):
+    with mock.patch.object(repartitioning, "_MOST_WAYS", 2):
         dealt = data.partition_by("key", after)
         assert [each["id"].tolist() for each in dealt.collect()] == expected
         assert len(dealt) == 60

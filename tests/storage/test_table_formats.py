@@ -1,6 +1,6 @@
-"""The files of a table format are refused, and the way that the error gives reads the table."""
+"""The files of a table format are refused, and the remedy in the error reads the table."""
 
-import re
+import json
 
 import pyarrow as pa
 import pytest
@@ -11,10 +11,10 @@ from tests.helpers import rows, write
 TABLE = pa.table({"id": [1, 2, 3, 4], "day": [1, 1, 2, 2]})
 
 
-def advice(paths, what):
+def remedy_for(paths, what):
     with pytest.raises(ifn.InputError, match=f"holds {what}") as caught:
         ifn.parquet_input_fn(paths)
-    return re.search(r"arrow_input_fn\(.*\)", str(caught.value))[0]
+    return caught.value.remedy
 
 
 @pytest.mark.parametrize("inside", ["", "/day=1", "/day=*/*.parquet", "/**/*.parquet", "/.."])
@@ -27,11 +27,11 @@ def advice(paths, what):
         ("metadata/v1.metadata.json", "an Iceberg table"),
     ],
 )
-def test_every_way_into_a_table_is_refused_but_a_list_of_its_files(tmp_path, marker, what, inside):
+def test_every_path_into_a_table_is_refused_but_a_list_of_its_files(tmp_path, marker, what, inside):
     path = write(tmp_path / "table" / "day=1" / "part-0.parquet", {"id": [1]})
     (tmp_path / "table" / marker).parent.mkdir()
     (tmp_path / "table" / marker).touch()
-    assert advice(f"{tmp_path}/table{inside}", what)
+    assert remedy_for(f"{tmp_path}/table{inside}", what)
     assert ifn.parquet_input_fn([path]).num_rows == 1
 
 
@@ -41,25 +41,65 @@ def test_a_folder_may_be_called_metadata(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_way_through_delta_leaves_deleted_rows_out(tmp_path):
+def test_the_remedy_for_delta_leaves_deleted_rows_out(tmp_path):
     deltalake = pytest.importorskip("deltalake")
     deltalake.write_deltalake(tmp_path, TABLE, partition_by=["day"])
     deltalake.DeltaTable(tmp_path).delete("id = 2")
     query = deltalake.QueryBuilder().register("t", deltalake.DeltaTable(tmp_path))
-    assert advice(tmp_path / "day=1", "a Delta").endswith(
-        "QueryBuilder().register('t', deltalake.DeltaTable(path)).execute('select * from t'))"
+    assert remedy_for(tmp_path / "day=1", "a Delta").endswith(
+        "QueryBuilder().register('t', deltalake.DeltaTable(path)).execute('select * from t'))."
     )
     assert sorted(rows(ifn.arrow_input_fn(query.execute("select * from t")))["id"]) == [1, 3, 4]
 
 
 @pytest.mark.slow
-def test_the_way_through_iceberg_leaves_deleted_rows_out(tmp_path):
+def test_the_remedy_for_iceberg_leaves_deleted_rows_out(tmp_path):
     sql = pytest.importorskip("pyiceberg.catalog.sql")
     catalog = sql.SqlCatalog("c", uri="sqlite:///:memory:", warehouse=tmp_path.as_uri())
     catalog.create_namespace("db")
     table = catalog.create_table("db.t", TABLE.schema)
     table.append(TABLE)
     table.delete("id = 2")
-    assert "scan().to_arrow_batch_reader()" in advice(f"{table.location()}/data", "an Iceberg")
+    assert "scan().to_arrow_batch_reader()" in remedy_for(f"{table.location()}/data", "an Iceberg")
     stream = catalog.load_table("db.t").scan().to_arrow_batch_reader()
     assert sorted(rows(ifn.arrow_input_fn(stream))["id"]) == [1, 3, 4]
+
+
+@pytest.mark.slow
+def test_the_remedy_for_hudi_leaves_deleted_rows_out(tmp_path):
+    """Hudi's Python library only reads, so this writes a copy-on-write table's files itself."""
+    hudi = pytest.importorskip("hudi")
+    (tmp_path / ".hoodie").mkdir()
+    (tmp_path / ".hoodie" / "hoodie.properties").write_text(
+        "hoodie.table.name=t\nhoodie.table.type=COPY_ON_WRITE\nhoodie.table.version=6\n"
+        "hoodie.timeline.layout.version=1\nhoodie.populate.meta.fields=false\n"
+    )
+    for instant, ids in ("20240101000000000", [1, 2, 3, 4]), ("20240102000000000", [1, 3, 4]):
+        name = write(tmp_path / f"group-0_0-0-0_{instant}.parquet", {"id": ids}).name
+        commit = {"partitionToWriteStats": {"": [{"fileId": "group-0", "path": name}]}}
+        (tmp_path / ".hoodie" / f"{instant}.commit").write_text(json.dumps(commit))
+    assert remedy_for(tmp_path, "a Hudi").endswith(
+        "(pyarrow.Table.from_batches(hudi.HudiTable(path).read()))."
+    )
+    table = pa.Table.from_batches(hudi.HudiTable(str(tmp_path)).read())
+    assert rows(ifn.arrow_input_fn(table))["id"] == [1, 3, 4]
+
+
+@pytest.fixture
+def spark(monkeypatch):
+    sql = pytest.importorskip("pyspark.sql")
+    monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
+    settings = {"spark.driver.host": "127.0.0.1", "spark.ui.enabled": False}
+    with sql.SparkSession.builder.master("local[1]").config(map=settings).getOrCreate() as session:
+        yield session
+
+
+@pytest.mark.slow
+def test_the_remedy_for_a_spark_stream_leaves_uncommitted_files_out(tmp_path, spark):
+    source, path = write(tmp_path / "in" / "0.parquet", TABLE).parent, str(tmp_path / "out")
+    writer = spark.readStream.schema("id long").parquet(str(source)).writeStream
+    writer = writer.trigger(availableNow=True).option("checkpointLocation", f"{tmp_path}/state")
+    writer.start(path).awaitTermination()
+    write(tmp_path / "out" / "part-00000-of-a-failed-task.parquet", {"id": [2]})
+    assert remedy_for(path, "the output").endswith("(spark.read.load(path).toArrow()).")
+    assert rows(ifn.arrow_input_fn(spark.read.load(path).toArrow()))["id"] == [1, 2, 3, 4]
