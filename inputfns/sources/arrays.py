@@ -6,11 +6,12 @@ import contextlib
 import math
 import uuid
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeGuard
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from numpy.typing import DTypeLike
 
 from inputfns.errors import InputError
 from inputfns.sources.schemas import MAX_NESTING, takeable
@@ -18,30 +19,32 @@ from inputfns.sources.schemas import MAX_NESTING, takeable
 NUMPY_DTYPE = b"inputfns.dtype"
 """Field metadata: the fixed-size binary values are this NumPy dtype, which Arrow lacks."""
 
+_Cells = Sequence[object] | np.ndarray
+
 TEXT, BYTES = np.dtype("U"), np.dtype("S")
 
-_FOREIGN = ("complex64", "complex128", "bfloat16")
+_NOT_IN_ARROW = ("complex64", "complex128", "bfloat16")
 _ARROW_UNITS = [(unit, 1) for unit in ("s", "ms", "us", "ns")]
-_SPELLINGS = {"string": "U", "text": "U", "binary": "S"} | {
+_DTYPE_ALIASES = {"string": "U", "text": "U", "binary": "S"} | {
     unit: f"M8[{unit}]" for unit in ("D", "s", "ms", "us", "ns")
 }
 
 
-def is_numeric(values: Any) -> bool:
+def is_numeric(values: object) -> TypeGuard[np.ndarray]:
     """Tell a NumPy array whose bytes can go into a tensor as they are."""
     if not isinstance(values, np.ndarray) or np.ma.isMaskedArray(values):
         return False
-    return values.dtype.kind in "biuf" or values.dtype.name in _FOREIGN
+    return values.dtype.kind in "biuf" or values.dtype.name in _NOT_IN_ARROW
 
 
-def named_keys(keys: Iterable[Any]) -> dict[str, Hashable]:
+def named_keys(keys: Iterable[Hashable]) -> dict[str, Hashable]:
     """Return a dict's keys by column name, sorted where they can be, as TensorFlow 1 gave them.
 
     A model that stacks `features.values()` depends on that order.
     """
     keys = list(keys)
     with contextlib.suppress(TypeError):
-        keys = sorted(keys)
+        keys = sorted(keys)  # type: ignore[type-var]
     named: dict[str, Hashable] = {}
     for key in keys:
         if str(key) in named:
@@ -50,7 +53,7 @@ def named_keys(keys: Iterable[Any]) -> dict[str, Hashable]:
     return named
 
 
-def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
+def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
     """Return an array on a 64-byte boundary, which TensorFlow adopts without copying.
 
     Arrow's pool hands out pages that are already mapped, and takes a buffer back only when its
@@ -61,7 +64,7 @@ def aligned_empty(shape: Sequence[int], dtype: Any) -> np.ndarray:
     return raw.view(dtype).reshape(shape)
 
 
-def to_arrow(name: str, values: Any, nan_is_null: bool, stack: bool = True) -> pa.Array:
+def to_arrow(name: str, values: object, nan_is_null: bool, stack: bool = True) -> pa.Array:
     """Convert one column. With `stack`, cells that are arrays of one shape become dense."""
     try:
         array = _convert(values, nan_is_null, stack)
@@ -74,7 +77,7 @@ def to_arrow(name: str, values: Any, nan_is_null: bool, stack: bool = True) -> p
         ) from error
 
 
-def _convert(values: Any, nan_is_null: bool, stack: bool) -> pa.Array | pa.ChunkedArray:
+def _convert(values: object, nan_is_null: bool, stack: bool) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, (pa.Array, pa.ChunkedArray)):
         return values
     if isinstance(values, Mapping):
@@ -92,7 +95,7 @@ def _convert(values: Any, nan_is_null: bool, stack: bool) -> pa.Array | pa.Chunk
     values = np.asarray(values) if isinstance(values, np.matrix) else np.asanyarray(values)
     if values.ndim == 0:
         raise ValueError("it is a single value, not one for each row")
-    if values.dtype.name in _FOREIGN:  # one more dimension of 1 gives a field for the metadata
+    if values.dtype.name in _NOT_IN_ARROW:  # A further axis of 1 has a field for the metadata.
         raw = pa.py_buffer(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
         binary = pa.Array.from_buffers(pa.binary(values.itemsize), values.size, [None, raw])
         field = pa.field("item", binary.type, metadata={NUMPY_DTYPE: values.dtype.name})
@@ -120,7 +123,7 @@ def _from_vector(values: np.ndarray, nan_is_null: bool, stack: bool) -> pa.Array
     return pa.array(values, from_pandas=nan_is_null)
 
 
-def _from_objects(cells: Any, nan_is_null: bool, stack: bool) -> pa.Array:
+def _from_objects(cells: _Cells, nan_is_null: bool, stack: bool) -> pa.Array:
     first = next((cell for cell in cells if not _is_missing(cell)), None)
     _check_nesting(first, MAX_NESTING)
     if isinstance(first, np.ndarray) and first.ndim:
@@ -135,23 +138,25 @@ def _from_objects(cells: Any, nan_is_null: bool, stack: bool) -> pa.Array:
     return array
 
 
-def _check_nesting(cell: Any, room: int) -> None:
+def _check_nesting(cell: object, levels_left: int) -> None:
     """Arrow follows a cell to any depth, and crashes when the stack runs out."""
     objects = isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim
     if objects or isinstance(cell, (dict, list, tuple)):
-        if not room:
+        if not levels_left:
             raise ValueError(f"it is nested more than {MAX_NESTING} deep, which is the limit")
         for each in cell.values() if isinstance(cell, dict) else cell:
-            _check_nesting(each, room - 1)
+            _check_nesting(each, levels_left - 1)
 
 
-def _is_missing(cell: Any) -> bool:
+def _is_missing(cell: object) -> bool:
     return cell is None or cell is pd.NA or (isinstance(cell, float) and cell != cell)
 
 
-def _from_array_cells(cells: Any, first: np.ndarray, nan_is_null: bool, stack: bool) -> pa.Array:
+def _from_array_cells(cells: _Cells, first: np.ndarray, nan_is_null: bool, stack: bool) -> pa.Array:
     missing = np.fromiter(map(_is_missing, cells), bool, len(cells))
-    arrays = [np.asarray(cell) for cell, gap in zip(cells, missing, strict=True) if not gap]
+    arrays = [
+        np.asarray(cell) for cell, is_missing in zip(cells, missing, strict=True) if not is_missing
+    ]
     shapes = {array.shape for array in arrays}
     if stack and len(shapes) == 1:
         present = _convert(np.stack(arrays), nan_is_null, stack)
@@ -162,9 +167,9 @@ def _from_array_cells(cells: Any, first: np.ndarray, nan_is_null: bool, stack: b
         present = pa.LargeListArray.from_arrays(offsets, flat)
     else:
         present = pa.array([array.tolist() for array in arrays], from_pandas=nan_is_null)
-    return (
-        present.take(pa.array(np.cumsum(~missing) - 1, mask=missing)) if missing.any() else present
-    )
+    if missing.any():
+        return present.take(pa.array(np.cumsum(~missing) - 1, mask=missing))
+    return present
 
 
 def dtype_of(column: str, asked: Any) -> np.dtype:
@@ -175,7 +180,7 @@ def dtype_of(column: str, asked: Any) -> np.dtype:
             asked = unit or asked.to_pandas_dtype()
         asked = getattr(asked, "as_numpy_dtype", asked)
         if isinstance(asked, str):
-            asked = _SPELLINGS.get(asked, asked)
+            asked = _DTYPE_ALIASES.get(asked, asked)
         dtype = np.dtype(asked)
     except (TypeError, ValueError, NotImplementedError):
         dtype = np.dtype(np.void)
@@ -185,7 +190,7 @@ def dtype_of(column: str, asked: Any) -> np.dtype:
         return BYTES
     if dtype.kind in "Mm":
         return np.dtype("M8[us]") if np.datetime_data(dtype)[0] == "generic" else dtype
-    if dtype.name in _FOREIGN or (dtype.kind in "biuf" and dtype.itemsize <= 8):
+    if dtype.name in _NOT_IN_ARROW or (dtype.kind in "biuf" and dtype.itemsize <= 8):
         return dtype.newbyteorder("=")
     raise InputError(
         f"dtypes gives {asked!r} for column {column!r}, which is no tensor type.",

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import hashlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import pandas as pd
 import pyarrow as pa
@@ -14,12 +12,13 @@ from inputfns.sources import schemas
 from inputfns.sources.base import BaseSource, Chunks, evenly_spaced, with_locations
 from inputfns.sources.memory import ColumnsSource, digest_of, frame_columns, frame_source
 from inputfns.sources.scratch import Scratch, compacted, in_pieces, size_of
+from inputfns.storage.file import short_digest
 
-_MOST_HELD = 16 << 20  # of a stream; the rest goes to scratch
+_MOST_HELD_BYTES = 16 << 20  # of a stream; the rest goes to scratch
 
 
 class BatchesSource(BaseSource):
-    """Parts, each a name and its batches, under one schema."""
+    """Named parts, such as shards, under one schema. Unless `in_memory`, large data is spilled."""
 
     def __init__(
         self,
@@ -38,7 +37,7 @@ class BatchesSource(BaseSource):
             for piece in (piece for batch in batches for piece in in_pieces(batch)):
                 size += size_of(piece)
                 self.piece_rows.append(piece.num_rows)
-                if not in_memory and size > _MOST_HELD:
+                if not in_memory and size > _MOST_HELD_BYTES:
                     self._scratch = self._scratch or Scratch()
                     piece = self._scratch.add(compacted(piece))
                 self._pieces.append((part, first_row, piece))
@@ -59,10 +58,10 @@ class BatchesSource(BaseSource):
             digest_of(self._batch(piece).slice(0, 4), self.piece_rows[piece])
             for piece in evenly_spaced(len(self._pieces), 16)
         ]
-        return {self.name: hashlib.sha256("".join(digests).encode()).hexdigest()[:16]}
+        return {self.name: short_digest("".join(digests))}
 
 
-def arrow_source(data: Any) -> BaseSource:
+def arrow_source(data: object) -> BaseSource:
     name = "the Arrow data"
     if isinstance(data, pd.DataFrame):
         return frame_source(data)
@@ -90,17 +89,15 @@ def arrow_source(data: Any) -> BaseSource:
         source = BatchesSource(name, [(name, schema, map(_without_views, stream))], in_memory=False)
     if isinstance(data, pa.RecordBatchReader) and not source.piece_rows:
         raise InputError(
-            "the stream has no rows left. It can be read only once: make a new one, or use "
-            "replace() on the input_fn that read it."
+            "the stream has no rows left. It can be read only once.",
+            "Make a new one, or use replace() on the input_fn that read it.",
         )
     return source
 
 
 def _without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
     """Each slice of a view would carry all of the text into scratch."""
-    return pa.RecordBatch.from_arrays(
-        list(map(schemas.takeable, batch.columns)), batch.schema.names
-    )
+    return pa.record_batch(list(map(schemas.takeable, batch.columns)), batch.schema.names)
 
 
 def frame_batch(

@@ -7,7 +7,6 @@ import copy
 import dataclasses
 import warnings
 from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +15,7 @@ from inputfns.errors import InputError, suggest
 from inputfns.sources.schemas import is_text_dictionary
 
 Chunks = Generator[tuple["RowLocation", pa.RecordBatch], None, None]
+"""Record batches, each with the place that its rows came from."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,8 +26,8 @@ class RowLocation:
     rows: range | np.ndarray
 
     def __getitem__(self, which: slice | np.ndarray) -> RowLocation:
-        rows: Any = self.rows if isinstance(which, slice) else np.asarray(self.rows)
-        return RowLocation(self.name, rows[which])
+        rows = self.rows[which] if isinstance(which, slice) else np.asarray(self.rows)[which]
+        return RowLocation(self.name, rows)
 
     def at(self, index: int) -> str:
         return f"row {int(self.rows[index]):,} of {self.name}"
@@ -44,7 +44,7 @@ class SizeEstimate:
     piece_with_null: int | None = None
     """A piece that is known to hold a null."""
     buffer_bytes: float = 0.0
-    """What a half-read piece holds besides, for the sake of a remote store."""
+    """Further memory that a half-read piece holds, in read buffers for a remote store."""
     is_columnar: bool = False
     """Reading some of the columns costs only their share of the time and of `reader_bytes`."""
 
@@ -56,11 +56,11 @@ class BaseSource(abc.ABC):
     schema: pa.Schema
     piece_rows: Sequence[int]
     problems: Mapping[str, InputError | str] = {}
-    """The error of each column that cannot be read. It is raised only if that is asked for."""
+    """The error of each column that cannot be read. It is raised if the column is selected."""
     column_warnings: Mapping[str, str] = {}
-    """The warning of each column that may be misread. It is given only if that is asked for."""
+    """The warning of each column that may be misread. It is given if the column is selected."""
     header_warning: str | None = None
-    """A warning that the columns' names may be a row, for a caller who uses none of them."""
+    """A warning that the header may be a row of data, given if the caller names no column."""
 
     @abc.abstractmethod
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
@@ -78,7 +78,7 @@ class BaseSource(abc.ABC):
         chunk_bytes: int,
         plain: Collection[str] = (),
     ) -> Chunks:
-        """As `read`, but text that is stored as codes may come so, except in the `plain` columns.
+        """As `read`, but text may stay dictionary-encoded, except in the `plain` columns.
 
         A chunk has fewer rows where they would take more than about `chunk_bytes`.
         """
@@ -103,7 +103,7 @@ class BaseSource(abc.ABC):
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         return SizeEstimate()
 
-    def with_options(self, dtypes: Mapping[str, Any], nulls_given: bool) -> BaseSource:
+    def with_options(self, dtypes: Mapping[str, object], nulls_given: bool) -> BaseSource:
         """Return the source as it reads under these options."""
         return self
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import hashlib
 import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 import pandas as pd
 import pyarrow as pa
@@ -15,6 +14,7 @@ from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources import schemas
 from inputfns.sources.arrays import to_arrow
 from inputfns.sources.base import BaseSource, Chunks, with_locations
+from inputfns.storage.file import short_digest
 from inputfns.support.arguments import whole_number
 
 
@@ -32,7 +32,7 @@ class Source(Protocol):
     schema: pa.Schema
     piece_rows: Sequence[int]
 
-    def read(self, piece: int, columns: list[str]) -> Any:
+    def read(self, piece: int, columns: list[str]) -> object:
         """Return these columns of one piece, the same rows in the same order each time.
 
         The result is an Arrow table or record batch, a DataFrame or a dict of columns; or, for a
@@ -41,6 +41,8 @@ class Source(Protocol):
 
 
 class CustomSource(BaseSource):
+    """Checks what a user's source returns, and locks it unless it is thread-safe."""
+
     def __init__(self, source: Source) -> None:
         self.name = type(source).__name__
         missing = [name for name in ("schema", "piece_rows", "read") if not hasattr(source, name)]
@@ -51,9 +53,16 @@ class CustomSource(BaseSource):
                 + (f"{listed(missing)} is missing." if missing else "one is of another kind.")
             )
         self._source = source
-        self._lock = contextlib.nullcontext() if getattr(source, "thread_safe", False) else _Lock()
+        self._lock = _lock_for(source)
         self.schema, self.problems = schemas.unify([(self.name, source.schema)])
         self.piece_rows = [whole_number("a row count", rows, 0) for rows in source.piece_rows]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_lock": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__.update(state)
+        self._lock = _lock_for(self._source)
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         name = f"piece {piece} of {self.name}"
@@ -63,58 +72,47 @@ class CustomSource(BaseSource):
     def _counted(
         self, piece: int, columns: list[str], name: str
     ) -> Generator[pa.RecordBatch, None, None]:
-        """The last batch waits for the count: nobody asks for more once the rows are all there."""
+        """Hold the last batch back until the count is checked, as readers stop at the last row."""
         wanted, expected = schemas.select(self.schema, columns), self.piece_rows[piece]
         with self._lock:
             result = self._source.read(piece, list(columns))
             parts = result if isinstance(result, Iterator) else iter([result])
         rows, last = 0, []
         try:
-            while rows <= expected and (batches := self._next(parts, wanted, name)) is not None:
-                for batch in batches:
-                    rows += batch.num_rows
-                    if rows < expected:
-                        yield batch
-                    else:
-                        last.append(batch)
+            while rows <= expected and (batch := self._next(parts, wanted, name)) is not None:
+                rows += batch.num_rows
+                if rows < expected:
+                    yield batch
+                else:
+                    last.append(batch)
         finally:
-            with self._lock:
-                getattr(parts, "close", int)()
+            if hasattr(parts, "close"):
+                with self._lock:
+                    parts.close()
         if rows != expected:
             raise InputError(
                 f"{name} has {'at least ' * (rows > expected)}{rows:,} rows, but piece_rows says "
-                f"{expected:,}. Count the rows exactly, on data that no longer changes."
+                f"{expected:,}.",
+                "Count the rows exactly, on data that no longer changes.",
             )
         yield from last
 
-    def _next(self, parts: Iterator[Any], wanted: pa.Schema, name: str) -> list[Any] | None:
+    def _next(self, parts: Iterator[object], wanted: pa.Schema, name: str) -> pa.RecordBatch | None:
         with self._lock:
             for part in parts:
-                return _batches(part, wanted, name)
+                return _to_batch(part, wanted, name)
         return None
 
     def fingerprint(self) -> dict[str, str]:
-        text = repr([self.piece_rows, str(getattr(self._source, "version", ""))])
-        return {self.name: hashlib.sha256(text.encode()).hexdigest()[:16]}
+        version = str(getattr(self._source, "version", ""))
+        return {self.name: short_digest(repr([self.piece_rows, version]))}
 
 
-class _Lock:
-    """A lock that pickles, as a new one."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Lock, ()
+def _lock_for(source: Source) -> contextlib.AbstractContextManager[object]:
+    return contextlib.nullcontext() if getattr(source, "thread_safe", False) else threading.RLock()
 
 
-def _batches(part: Any, wanted: pa.Schema, name: str) -> list[pa.RecordBatch]:
+def _to_batch(part: object, wanted: pa.Schema, name: str) -> pa.RecordBatch:
     if isinstance(part, (pa.Table, pa.RecordBatch)):
         part = dict(zip(part.schema.names, part.columns, strict=True))
     if not isinstance(part, (Mapping, pd.DataFrame)):
@@ -128,5 +126,7 @@ def _batches(part: Any, wanted: pa.Schema, name: str) -> list[pa.RecordBatch]:
     arrays = {column: to_arrow(column, part[column], is_pandas) for column in wanted.names}
     if len(set(map(len, arrays.values()))) > 1:
         lengths = {column: len(array) for column, array in arrays.items()}
-        raise InputError(f"the columns of {name} differ in length: {lengths}.")
-    return [schemas.conform(pa.RecordBatch.from_pydict(arrays), wanted, name)]
+        raise InputError(
+            f"the columns of {name} differ in length: {lengths}.", "Give each a value per row."
+        )
+    return schemas.conform(pa.RecordBatch.from_pydict(arrays), wanted, name)

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import copy
-import functools
 import operator
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,9 +18,10 @@ from inputfns.sources.arrays import named_keys, to_arrow
 from inputfns.sources.base import RowLocation
 from inputfns.support.threads import DedicatedThread
 
-Example = tuple[Any, ...]
+Example = tuple[object, ...]
+"""The values of a yielded dict, in the order of `GeneratorSource.keys`."""
 
-_SAMPLE = 16
+_SAMPLE_EXAMPLES = 16
 _MOST_SECONDS = 0.1  # a slow generator's examples are passed on without waiting for a full chunk
 _IMMUTABLE = (str, bytes, int, float, np.generic)
 
@@ -32,21 +32,21 @@ class ChunkLimit(NamedTuple):
     rows: int
     bytes: int = 1
     measured: Sequence[int] = ()
-    """Places in an example."""
+    """Indices into an example."""
 
 
-class _Run:
+class _GeneratorRun:
     """One call of the generator function. All of it, its `finally` too, runs on one thread."""
 
-    def __init__(self, function: Callable[[], Any], keys: Sequence[Hashable] | None) -> None:
+    def __init__(self, function: Callable[[], object], keys: Sequence[Hashable] | None) -> None:
         self.keys = keys
         self.count = 0
         self._mutable: list[int] = []
         self._thread = DedicatedThread()
         self.close = self._thread.close
-        self._examples = self._thread.submit(functools.partial(self._start, function)).result()
+        self._examples = self._thread.submit(lambda: self._start(function)).result()
 
-    def _start(self, function: Callable[[], Any]) -> Any:
+    def _start(self, function: Callable[[], object]) -> Iterator[Any]:
         made = function()
         if not isinstance(made, Iterable) or isinstance(made, (Mapping, np.ndarray, str)):
             raise ArgumentTypeError(
@@ -61,7 +61,7 @@ class _Run:
 
     def take(self, limit: ChunkLimit, seconds: float) -> list[Example]:
         """Return the next examples: at least one, unless the generator has ended."""
-        return self._thread.submit(functools.partial(self._take, limit, seconds)).result()
+        return self._thread.submit(lambda: self._take(limit, seconds)).result()
 
     def _take(self, limit: ChunkLimit, seconds: float) -> list[Example]:
         taken: list[Example] = []
@@ -69,13 +69,14 @@ class _Run:
         deadline = time.monotonic() + seconds
         for example in self._examples:
             if not self.count and not taken:
-                self._learn(example)
+                self._learn_keys(example)
             try:
-                values = self._pick(example)
-                if len(example) != len(values):
-                    raise KeyError
-            except (KeyError, TypeError, IndexError):
-                raise self._odd_one(example, self.count + len(taken)) from None
+                values = self._values_of(example)
+                has_same_keys = len(example) == len(values)
+            except (LookupError, TypeError):
+                has_same_keys = False
+            if not has_same_keys:
+                raise self._bad_example(example, self.count + len(taken))
             if self._mutable:  # the generator may refill an array or a list
                 copies = list(values)
                 for index in self._mutable:
@@ -91,17 +92,17 @@ class _Run:
         self.count += len(taken)
         return taken
 
-    def _learn(self, example: Any) -> None:
+    def _learn_keys(self, example: object) -> None:
         if not isinstance(example, Mapping) or not example:
-            raise self._odd_one(example, 0)
+            raise self._bad_example(example, 0)
         self.keys = keys = self.keys or list(named_keys(example).values())
         getter = operator.itemgetter(*keys)
-        self._pick: Callable[[Any], Example] = getter if len(keys) > 1 else lambda e: (getter(e),)
+        self._values_of = getter if len(keys) > 1 else lambda each: (getter(each),)
         self._mutable = [
             index for index, key in enumerate(keys) if not isinstance(example.get(key), _IMMUTABLE)
         ]
 
-    def _odd_one(self, example: Any, number: int) -> InputError:
+    def _bad_example(self, example: object, number: int) -> InputError:
         if not isinstance(example, Mapping) or not self.keys:
             return ArgumentTypeError(
                 f"x() must yield dict, but example {number:,} is {example!r:.60}.",
@@ -114,7 +115,7 @@ class _Run:
         )
 
 
-def _size(value: Any) -> int:
+def _size(value: object) -> int:
     """Return about how many bytes of text and numbers a value holds."""
     if isinstance(value, (str, bytes)):
         return len(value)
@@ -128,7 +129,7 @@ def _size(value: Any) -> int:
     return 8
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: Any) -> object:
     if np.ma.is_masked(value):
         return np.array(value.tolist(), object) if value.ndim else None
     if hasattr(value, "__array__"):
@@ -143,7 +144,7 @@ class GeneratorSource:
 
     name = "the generator"
 
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, function: Callable[[], object]) -> None:
         if not callable(function):
             raise ArgumentTypeError(
                 f"x must be generator function, not {type(function).__name__}.",
@@ -151,30 +152,29 @@ class GeneratorSource:
                 "again.",
             )
         self._function = function
-        run = _Run(function, None)
+        run = _GeneratorRun(function, None)
         try:
-            self.sample = run.take(ChunkLimit(_SAMPLE), float("inf"))
+            self.sample = run.take(ChunkLimit(_SAMPLE_EXAMPLES), float("inf"))
             if not run.keys:
-                raise InputError("the generator yields nothing. It must yield at least one dict.")
+                raise InputError(
+                    "the generator yields nothing.", "It must yield at least one dict."
+                )
         except BaseException:
             run.close()
             raise
         self.keys = {str(key): key for key in run.keys}  # in the order of an example's values
-        self._begun, self._process = [run], os.getpid()
+        self._first_run = {os.getpid(): run}  # by process: a fork has no copy of the run's thread
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_begun": []}
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_first_run": {}}
 
     def epoch(
         self, limit: ChunkLimit, stop: threading.Event
     ) -> Generator[list[Example], None, None]:
         """Yield all examples, in chunks."""
-        try:
-            if self._process != os.getpid():  # A fork has no copy of the run's thread.
-                raise IndexError
-            run, taken = self._begun.pop(), self.sample
-        except IndexError:
-            run, taken = _Run(self._function, list(self.keys.values())), []
+        run, taken = self._first_run.pop(os.getpid(), None), self.sample
+        if run is None:
+            run, taken = _GeneratorRun(self._function, list(self.keys.values())), []
         try:
             while not stop.is_set() and (taken := taken or run.take(limit, _MOST_SECONDS)):
                 yield taken
@@ -183,8 +183,8 @@ class GeneratorSource:
             run.close()
         if not run.count and not stop.is_set():
             raise InputError(
-                "the generator yields nothing on being started again: it is spent. x must make a "
-                "new generator at each call, not return one that already exists."
+                "the generator yields nothing on being started again: it is spent.",
+                "x must make a new generator at each call, not return one that already exists.",
             )
 
     def to_batch(
@@ -204,12 +204,12 @@ class GeneratorSource:
         return pa.RecordBatch.from_arrays(arrays, list(columns))
 
 
-def _shape(cell: Any) -> tuple[int, ...]:
+def _shape(cell: object) -> tuple[int, ...]:
     return cell.shape if isinstance(cell, np.ndarray) else np.array(cell, object).shape
 
 
 def _from_arrays(
-    name: str, cells: Sequence[Any], shape: tuple[int, ...] | None, location: RowLocation
+    name: str, cells: Sequence[object], shape: tuple[int, ...] | None, location: RowLocation
 ) -> pa.Array:
     """Convert cells that must all have this shape, or with None may have any."""
     if shape is None:
@@ -227,13 +227,13 @@ def _from_arrays(
                 f"{shape}.",
                 "Pass pad_value=0 to pad each batch, or ragged='ragged'.",
             )
-    boxes = [None if cell is None else np.array(cell, object) for cell in cells]
-    if all(box is None for box in boxes):
+    arrays = [None if cell is None else np.array(cell, object) for cell in cells]
+    if all(box is None for box in arrays):
         return to_arrow(name, np.full((len(cells), *shape), None, object), False)
-    return to_arrow(name, boxes, False)
+    return to_arrow(name, arrays, False)
 
 
-def _nested(cell: Any) -> Any:
+def _nested(cell: object) -> object:
     """Any dimension may vary, so an array of several becomes a list of lists of vectors."""
     if isinstance(cell, np.ndarray) and cell.ndim != 1:
         return [_nested(row) for row in cell] if cell.ndim else cell[()]

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
-import hashlib
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -22,6 +20,7 @@ from inputfns.sources.base import (
     SizeEstimate,
     evenly_spaced,
 )
+from inputfns.storage.file import short_digest
 
 _PIECE_ROWS = 1 << 16
 
@@ -32,7 +31,7 @@ class ColumnsSource(RandomAccessSource):
     `nan` says what NaN is: a "value", a "null", or a "null if asked" for with `nulls=`.
     """
 
-    def __init__(self, columns: Mapping[str, Any], name: str, nan: str = "value") -> None:
+    def __init__(self, columns: Mapping[str, object], name: str, nan: str = "value") -> None:
         schemas.check_width(len(columns), name)
         self.name = name
         self._given, self._nan = columns, nan
@@ -62,16 +61,14 @@ class ColumnsSource(RandomAccessSource):
         rows = max(lengths, default=0)
         self.piece_rows = [min(_PIECE_ROWS, rows - at) for at in range(0, rows, _PIECE_ROWS)]
 
-    def with_options(self, dtypes: Mapping[str, Any], nulls_given: bool) -> ColumnsSource:
-        if self._nan != "null if asked" or not nulls_given:
-            return self
-        return self._strict
+    def with_options(self, dtypes: Mapping[str, object], nulls_given: bool) -> ColumnsSource:
+        return self._with_nan_as_null if nulls_given and self._nan == "null if asked" else self
 
     @functools.cached_property
-    def _strict(self) -> ColumnsSource:
+    def _with_nan_as_null(self) -> ColumnsSource:
         return ColumnsSource(self._given, self.name, "null")
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return ColumnsSource, (self._given, self.name, self._nan)
 
     def take(self, rows: np.ndarray | range, columns: Sequence[str]) -> pa.RecordBatch:
@@ -83,8 +80,8 @@ class ColumnsSource(RandomAccessSource):
             elif isinstance(values, pa.Array):
                 values = values.take(rows)
             elif values.flags.c_contiguous:
-                room = aligned_empty((len(rows), *values.shape[1:]), values.dtype)
-                values = values.take(rows, 0, room, "wrap")  # "raise" would buffer
+                out = aligned_empty((len(rows), *values.shape[1:]), values.dtype)
+                values = values.take(rows, 0, out, "wrap")  # "raise" would buffer
             else:  # np.take would first copy the whole of a strided array
                 values = values[rows]
             arrays.append(to_arrow(column, values, self._nan == "null"))
@@ -112,11 +109,10 @@ class ColumnsSource(RandomAccessSource):
 
 def digest_of(sample: pa.RecordBatch | pa.Table, rows: int) -> str:
     """Return a digest of a row count and of some of the rows' values."""
-    text = repr([rows, *(_plain_values(column) for column in sample.columns)])
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return short_digest(repr([rows, *map(_plain_values, sample.columns)]))
 
 
-def _plain_values(column: pa.Array | pa.ChunkedArray) -> list[Any]:
+def _plain_values(column: pa.Array | pa.ChunkedArray) -> list[object]:
     """Times are taken as numbers: the text of their Python objects differs between versions."""
     if pa.types.is_temporal(column.type) and not pa.types.is_interval(column.type):
         column = column.cast(pa.int32() if column.type.bit_width == 32 else pa.int64())

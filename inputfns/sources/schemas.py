@@ -18,6 +18,7 @@ MAX_NESTING = 32
 
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError)
 _PADDED = {b"inputfns.padded_number": b""}
+_NULL = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
 
@@ -35,7 +36,7 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str
     Returns the schema and, for each column that has no such type, an error.
     """
     fields: dict[str, pa.Field] = {}
-    setter: dict[str, str] = {}
+    typed_by: dict[str, str] = {}  # the name of the schema that last widened each column
     problems: dict[str, InputError] = {}
     previous = None
     for name, schema in schemas:
@@ -55,14 +56,14 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str
                 merged = field if known is None else _merge(known, field)
             except (*_CONVERSION_ERRORS, RecursionError):
                 conflict = InputError(
-                    f"column {field.name!r} is {fields[field.name].type} in {setter[field.name]} "
-                    f"but {field.type} in {name}.",
+                    f"column {field.name!r} is {fields[field.name].type} in "
+                    f"{typed_by[field.name]} but {field.type} in {name}.",
                     "Write both with one type, or leave it out with columns=[...].",
                 )
                 problems.setdefault(field.name, conflict)
                 continue
             if known is None or merged.type != known.type:
-                fields[field.name], setter[field.name] = merged.with_nullable(True), name
+                fields[field.name], typed_by[field.name] = merged.with_nullable(True), name
     return pa.schema(fields.values()), problems
 
 
@@ -134,7 +135,7 @@ def takeable_type(kind: pa.DataType) -> pa.DataType:
 
 
 def takeable(array: pa.Array) -> pa.Array:
-    """Arrow cannot select from its view types, nor from runs."""
+    """Convert view types and run-end encoding, from which Arrow cannot `take` rows."""
     if pa.types.is_run_end_encoded(array.type):
         return takeable(pc.run_end_decode(array))
     if pa.types.is_dictionary(array.type) and array.type != _without_view(array.type):
@@ -209,23 +210,16 @@ def _widen(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 def partition_values(files: Sequence[File]) -> tuple[pa.Schema, list[dict[str, object]]]:
     """Turn `key=value` folders into columns: int64 where all are whole numbers, else text."""
-    values: list[dict[str, object]] = [
-        {
-            key: text
-            for key, text in file.partitions().items()
-            if text != "__HIVE_DEFAULT_PARTITION__"
-        }
-        for file in files
-    ]
-    fields = []
-    for key in dict.fromkeys(key for file in files for key in file.partitions()):
-        holders = [each for each in values if key in each]
-        whole = all(_WHOLE_NUMBER.fullmatch(str(each[key])) for each in holders)
-        is_padded = all(re.fullmatch("[0-9]{1,18}", str(each[key])) for each in holders)
-        text = pa.field(key, pa.string(), metadata=_PADDED if is_padded else None)
-        fields.append(pa.field(key, pa.int64()) if whole else text)
-        for each in holders if whole else ():
-            each[key] = int(str(each[key]))
+    folders, fields = [file.partitions() for file in files], []
+    values: list[dict[str, object]] = [{} for _ in files]
+    for key in dict.fromkeys(key for each in folders for key in each):
+        texts = {at: each[key] for at, each in enumerate(folders) if each.get(key, _NULL) != _NULL}
+        is_whole = all(map(_WHOLE_NUMBER.fullmatch, texts.values()))
+        is_padded = all(re.fullmatch("[0-9]{1,18}", text) for text in texts.values())
+        as_text = pa.field(key, pa.string(), metadata=_PADDED if is_padded else None)
+        fields.append(pa.field(key, pa.int64()) if is_whole else as_text)
+        for at, text in texts.items():
+            values[at][key] = int(text) if is_whole else text
     return pa.schema(fields), values
 
 

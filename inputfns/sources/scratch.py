@@ -1,4 +1,4 @@
-"""Private disk space for data that can be read only once, or only slowly."""
+"""Keeps record batches in the spill file, for data that can be read only once or only slowly."""
 
 from __future__ import annotations
 
@@ -16,15 +16,12 @@ PIECE_BYTES = 1 << 20
 
 
 class Scratch:
-    """Record batches in a spill file.
-
-    Any thread may add and get. A pickled copy carries the data with it.
-    """
+    """Numbered record batches. Any thread may add and get. A pickled copy carries the data."""
 
     def __init__(self) -> None:
         with required_space("scratch data"):
             self._file = SpillFile()
-        self._places: list[tuple[int, int]] = []
+        self._extents: list[tuple[int, int]] = []
         self._lock = threading.Lock()
 
     def add(self, batch: pa.RecordBatch) -> int:
@@ -36,12 +33,12 @@ class Scratch:
         with required_space("scratch data"):
             start = self._file.append([memoryview(data)])
         with self._lock:
-            self._places.append((start, data.size))
-            return len(self._places) - 1
+            self._extents.append((start, data.size))
+            return len(self._extents) - 1
 
     def get(self, number: int, columns: Sequence[str] | None = None) -> pa.RecordBatch:
         """Return a stored batch, or those of `columns` that it has."""
-        start, size = self._places[number]
+        start, size = self._extents[number]
         data = pa.allocate_buffer(size)
         self._file.read(start, [memoryview(data)])
         batch = pa.ipc.open_stream(data).read_next_batch()
@@ -51,7 +48,7 @@ class Scratch:
         return batch.select([column for column in columns if column in present])
 
     def __getstate__(self) -> dict[str, list[pa.RecordBatch]]:
-        return {"batches": [self.get(number) for number in range(len(self._places))]}
+        return {"batches": [self.get(number) for number in range(len(self._extents))]}
 
     def __setstate__(self, state: dict[str, list[pa.RecordBatch]]) -> None:
         Scratch.__init__(self)

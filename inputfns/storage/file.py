@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
@@ -16,11 +15,13 @@ from pyarrow import fs as pafs
 from inputfns.errors import InputError
 from inputfns.storage.file_systems import version_of
 from inputfns.storage.retries import with_retries
+from inputfns.support.threads import thread_map
 
 T = TypeVar("T")
 
 # The resume record holds a digest of these samples, so they may not change.
 _WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 17, 8, 1 << 12
+_THREADS, _FILES_AT_ONCE = 16, 512
 
 
 class _LocalVersion(NamedTuple):
@@ -31,7 +32,7 @@ class _LocalVersion(NamedTuple):
 
 @dataclasses.dataclass(eq=False)
 class File:
-    """Whoever reads it calls `check` after reading, and before using what was read."""
+    """A listed file. A reader calls `check` after reading, and before using what it read."""
 
     filesystem: pafs.FileSystem
     path: str
@@ -44,20 +45,20 @@ class File:
     """It was found as part of a whole folder, and was not picked by its own name."""
     _version: Hashable = None
     _digest: str | None = None
-    _is_sent: bool = False
+    _is_unpickled: bool = False
 
     @property
     def is_local(self) -> bool:
         return isinstance(self.filesystem, pafs.LocalFileSystem)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_is_sent": True}
+        return {**self.__dict__, "_is_unpickled": True}
 
     def pin(self) -> None:
-        """Note which version of the file is meant, unless that is known."""
+        """Record the file's version, the first time that this is called."""
         if self._version is None:
             version = self._current_version()
-            self._digest = self._sample() if self.is_local else None
+            self._digest = self._sample_digest() if self.is_local else None
             self._version = version
 
     def open(self) -> pa.NativeFile:
@@ -80,34 +81,35 @@ class File:
         """Return a digest of a small file's bytes, or of samples from all over a large one."""
         if self._digest is None:
             self.pin()
-            digest = self._sample()
+            digest = self._sample_digest()
             self.check()
             self._digest = digest
         return self._digest
 
     def _current_version(self) -> Hashable:
         if not self.is_local:
-            return version_of(self.filesystem, self.path) or self._sample()
+            return version_of(self.filesystem, self.path) or self._sample_digest()
         status = os.stat(self.path)
         return _LocalVersion(status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino))
 
     def _is_copy(self, now: Hashable) -> bool:
-        """A worker's own copy has another time. Samples cannot vouch for any other large file."""
+        """Tell a copy of the pinned file, which has another modification time, by its digest.
+
+        A large file is only sampled, so it passes only as another process's own copy.
+        """
         then = self._version
         assert isinstance(now, _LocalVersion) and isinstance(then, _LocalVersion)
-        is_elsewhere = self._is_sent and now.inode != then.inode
-        may_be = now.size == self.size and (self.size <= _WHOLE_BYTES or is_elsewhere)
-        return may_be and self._sample() == self._digest
+        is_elsewhere = self._is_unpickled and now.inode != then.inode
+        is_comparable = now.size == self.size and (self.size <= _WHOLE_BYTES or is_elsewhere)
+        return is_comparable and self._sample_digest() == self._digest
 
-    def _sample(self) -> str:
-        digest, last = hashlib.sha256(), self.size - _SAMPLE_BYTES
+    def _sample_digest(self) -> str:
+        last = self.size - _SAMPLE_BYTES
         with self.filesystem.open_input_file(self.path) as handle:
             if self.size <= _WHOLE_BYTES:
-                digest.update(handle.read_at(self.size, 0))
-            else:
-                for number in range(_SAMPLES):
-                    digest.update(handle.read_at(_SAMPLE_BYTES, last * number // (_SAMPLES - 1)))
-        return digest.hexdigest()[:16]
+                return short_digest(handle.read_at(self.size, 0))
+            starts = (last * number // (_SAMPLES - 1) for number in range(_SAMPLES))
+            return short_digest(b"".join(handle.read_at(_SAMPLE_BYTES, at) for at in starts))
 
     def changed(self) -> InputError:
         return InputError(
@@ -121,6 +123,11 @@ class File:
         return {unquote(key): unquote(value) for key, equals, value in pairs if equals and key}
 
 
+def short_digest(data: bytes | str) -> str:
+    """Return a digest in the form that the resume record stores."""
+    return hashlib.sha256(data.encode() if isinstance(data, str) else data).hexdigest()[:16]
+
+
 def for_each_file(work: Callable[[File], T], files: Sequence[File]) -> Iterator[T]:
     """Yield `work(file)` in order. Remote files are visited in parallel, to hide latency."""
 
@@ -130,8 +137,8 @@ def for_each_file(work: Callable[[File], T], files: Sequence[File]) -> Iterator[
     if all(file.is_local for file in files):
         yield from map(visit, files)
     else:
-        with ThreadPoolExecutor(16, "inputfns-files") as pool:
-            yield from pool.map(visit, files)
+        for start in range(0, len(files), _FILES_AT_ONCE):
+            yield from thread_map(visit, files[start : start + _FILES_AT_ONCE], _THREADS)
 
 
 def name_of(files: Sequence[File]) -> str:

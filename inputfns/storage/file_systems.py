@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Any, Protocol, TypeAlias
+from typing import Protocol, TypeAlias
 from urllib.parse import quote, unquote
 
 import fsspec
@@ -17,21 +17,14 @@ from inputfns.errors import ArgumentTypeError, InputError
 
 _SCHEME = re.compile(r"^[A-Za-z][\w+.-]+://")
 _LOGIN = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/@]*)@")
-_SETTINGS = re.compile(r"\?[\w.-]+=[^\s'\"]*")
+_QUERY = re.compile(r"\?[\w.-]+=[^\s'\"]*")
 _ARROW_SCHEMES = ("s3://", "gs://", "gcs://", "hdfs://", "viewfs://", "abfs://", "abfss://")
-_VERSION_KEYS = (
-    "etag",
-    "generation",
-    "md5hash",
-    "mtime",
-    "lastmodified",
-    "last-modified",
-    "created",
-)
+_TIME_KEYS = ("mtime", "lastmodified", "last-modified", "created")
+_VERSION_KEYS = ("etag", "generation", "md5hash", *_TIME_KEYS)
 
 
 class FsspecFileSystem(Protocol):
-    """What every `fsspec.AbstractFileSystem` has, and is used here to find a path in it."""
+    """The methods of `fsspec.AbstractFileSystem` that are used here."""
 
     def _strip_protocol(self, path: str) -> str: ...
 
@@ -47,29 +40,34 @@ StorageOptions: TypeAlias = Mapping[str, object]
 
 def redacted(text: str) -> str:
     """Return the text without the logins and query strings of the URIs in it."""
-    return _SETTINGS.sub("", _LOGIN.sub("", text)) if "://" in text else text
+    return _QUERY.sub("", _LOGIN.sub("", text)) if "://" in text else text
+
+
+def reason_of(error: object) -> str:
+    """Return another library's error as a clause for one of our messages."""
+    return redacted(str(error)).strip().rstrip(".")
 
 
 class _Uncached(pafs.FSSpecHandler):
-    """An fsspec file system without its two caches, which tells a missing file from a failure."""
+    """Wraps an fsspec file system without its read-ahead cache and its cache of listings."""
 
     def get_file_info(self, paths: list[str]) -> list[pafs.FileInfo]:
         infos = []
         for path in paths:
             try:
-                with _failures_unmasked():
+                with _real_http_errors():
                     infos.append(self._create_file_info(path, self.fs.info(path)))
             except FileNotFoundError:
                 infos.append(pafs.FileInfo(path, pafs.FileType.NotFound))
         return infos
 
     def open_input_file(self, path: str) -> pa.NativeFile:
-        """It would read up to 50 MB ahead for each open file, which no memory budget allows."""
-        with _failures_unmasked():
+        """fsspec would read up to 50 MB ahead for each open file, which no memory budget allows."""
+        with _real_http_errors():
             return pa.PythonFile(self.fs.open(path, "rb", cache_type="none"), mode="r")
 
     def get_file_info_selector(self, selector: pafs.FileSelector) -> list[pafs.FileInfo]:
-        """A listing that it remembered would hide the files that other processes write."""
+        """A cached listing would hide the files that other processes write."""
         try:
             return super().get_file_info_selector(selector)
         finally:
@@ -77,8 +75,8 @@ class _Uncached(pafs.FSSpecHandler):
 
 
 @contextlib.contextmanager
-def _failures_unmasked() -> Iterator[None]:
-    """fsspec reports any failure of HTTP as a missing file."""
+def _real_http_errors() -> Iterator[None]:
+    """Raise the real error where fsspec reports a failure of HTTP as a missing file."""
     try:
         yield
     except FileNotFoundError as error:
@@ -96,28 +94,27 @@ def version_of(system: pafs.FileSystem, path: str) -> Hashable:
     """Return what changes whenever a remote file does, or None if the store tells nothing."""
     if isinstance(handler := getattr(system, "handler", None), _Uncached):
         handler.fs.invalidate_cache(path)
-        with _failures_unmasked():
-            facts = handler.fs.info(path)
+        with _real_http_errors():
+            info = handler.fs.info(path)
     else:
         with system.open_input_file(path) as handle:
-            facts = handle.metadata() or {"mtime": system.get_file_info(path).mtime_ns}
-    facts = {str(key).lower(): value for key, value in facts.items()}
-    return next((str(facts[key]) for key in _VERSION_KEYS if facts.get(key)), None)
+            info = handle.metadata() or {"mtime": system.get_file_info(path).mtime_ns}
+    info = {str(key).lower(): value for key, value in info.items()}
+    return next((str(info[key]) for key in _VERSION_KEYS if info.get(key)), None)
 
 
-def readings_of(text: str, filesystem: Any) -> list[str]:
-    """Return the ways to take a path. A % in a URI begins an escape, or else is part of a name."""
-    if (
-        filesystem is not None
-        or "%" not in text
-        or not text.startswith(("file://", *_ARROW_SCHEMES))
-    ):
+def spellings_of(text: str, filesystem: FileSystem | None) -> list[str]:
+    """Return the paths to try. A % in a URI begins an escape, or else is part of a name."""
+    is_uri = filesystem is None and text.startswith(("file://", *_ARROW_SCHEMES))
+    if not is_uri or "%" not in text:
         return [text]
     start, end = _path_span(text)
     return [text, text[:start] + text[start:end].replace("%", "%25") + text[end:]]
 
 
-def filesystem_for(paths: Any, filesystem: Any, options: Mapping[str, Any] | None) -> Any:
+def filesystem_for(
+    paths: object, filesystem: FileSystem | None, options: StorageOptions | None
+) -> FileSystem | None:
     """Return the file system that pandas' `storage_options` describe, or else `filesystem`."""
     if not options:
         return filesystem
@@ -132,14 +129,14 @@ def filesystem_for(paths: Any, filesystem: Any, options: Mapping[str, Any] | Non
     try:
         return fsspec.core.url_to_fs(first, **options)[0]
     except (OSError, ValueError, TypeError, ImportError) as error:
-        reason = redacted(str(error)).strip().rstrip(".")
+        reason = reason_of(error)
     # Raised out here so that the first error, which may quote the URI, is not chained to it.
     raise InputError(f"cannot open {redacted(first)}: {reason}.", "Check it and storage_options.")
 
 
-def resolve(text: str, filesystem: Any) -> tuple[pafs.FileSystem, str, str]:
+def resolve(text: str, filesystem: FileSystem | None) -> tuple[pafs.FileSystem, str, str]:
     """Return the file system, the path within it, and the URI scheme to show in messages."""
-    if type(filesystem).__module__ == "fsspec.implementations.local":
+    if filesystem and type(filesystem).__module__ == "fsspec.implementations.local":
         filesystem, text = None, filesystem._strip_protocol(text)
     scheme = _SCHEME.match(text)
     prefix = scheme[0] if scheme else ""
@@ -160,8 +157,12 @@ def resolve(text: str, filesystem: Any) -> tuple[pafs.FileSystem, str, str]:
     if isinstance(filesystem, pafs.FileSystem):
         return filesystem, text.removeprefix(prefix).rstrip("/"), prefix
     path = filesystem._strip_protocol(text)
-    filesystem.invalidate_cache()  # a listing that it remembers may lack the newest files
-    return pafs.PyFileSystem(_Uncached(filesystem)), path, "" if _SCHEME.match(path) else prefix
+    filesystem.invalidate_cache()  # A cached listing may lack the newest files.
+    return (
+        pafs.PyFileSystem(_Uncached(filesystem)),
+        path,
+        "" if _SCHEME.match(path) else prefix,
+    )
 
 
 def _from_uri(uri: str, prefix: str) -> tuple[pafs.FileSystem, str, str]:
@@ -171,7 +172,7 @@ def _from_uri(uri: str, prefix: str) -> tuple[pafs.FileSystem, str, str]:
             return system, path.rstrip("/"), prefix
         filesystem = fsspec.core.url_to_fs(uri)[0]
     except (pa.ArrowException, OSError, ValueError, ImportError) as error:
-        reason = redacted(str(error).replace(_escaped(uri, prefix), uri)).strip().rstrip(".")
+        reason = reason_of(str(error).replace(_escaped(uri, prefix), uri))
     else:
         return resolve(uri, filesystem)
     # Raised out here so that the first error, which may quote the URI, is not chained to it.
@@ -179,15 +180,15 @@ def _from_uri(uri: str, prefix: str) -> tuple[pafs.FileSystem, str, str]:
 
 
 def _escaped(uri: str, prefix: str) -> str:
-    """Escape what people leave as it is: spaces and wildcards in a path, slashes in a secret."""
+    """Escape what users leave unescaped: a path's spaces and wildcards, a secret's slashes."""
     start, end = _path_span(uri)
     path = re.sub("%(?![0-9A-Fa-f]{2})", "%25", uri[start:end])
     return prefix + quote(uri[len(prefix) : start], ":@%") + quote(path, "/:%") + uri[end:]
 
 
 def _path_span(uri: str) -> tuple[int, int]:
-    """Return where the part between a URI's login and its settings lies."""
-    settings = _SETTINGS.search(uri)
-    end = settings.start() if settings else len(uri)
+    """Return the start and end of the part between a URI's login and its query string."""
+    query = _QUERY.search(uri)
+    end = query.start() if query else len(uri)
     login = _LOGIN.search(uri, 0, end)
     return login.end() if login else uri.index("://") + 3, end

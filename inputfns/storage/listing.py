@@ -9,14 +9,14 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pyarrow import fs as pafs
 
 from inputfns.errors import ArgumentTypeError, InputError, MissingFileError
 from inputfns.storage import table_formats
 from inputfns.storage.file import File, for_each_file
-from inputfns.storage.file_systems import readings_of, redacted, resolve
+from inputfns.storage.file_systems import FileSystem, redacted, resolve, spellings_of
 from inputfns.storage.retries import with_retries
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -24,23 +24,25 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _WILDCARD = re.compile(r"[*?\[]")
 
 
-class _Found(NamedTuple):
+class _Match(NamedTuple):
     info: pafs.FileInfo
     in_folder: bool
 
 
-def find_files(paths: Paths, filesystem: Any = None, suffixes: Sequence[str] = ()) -> list[File]:
+def find_files(
+    paths: Paths, filesystem: FileSystem | None = None, suffixes: Sequence[str] = ()
+) -> list[File]:
     """List the files that a path, folder, glob, URI or a list of them names.
 
     Folders and globs are sorted, and leave out names that start with `.` or `_`. In a folder that
     holds files with one of the `suffixes`, documents such as a README are left out too.
     """
-    given: Any = [paths] if isinstance(paths, (str, os.PathLike)) else paths
+    given: Iterable[object] = [paths] if isinstance(paths, (str, os.PathLike)) else paths
     if isinstance(given, (bytes, dict)) or not isinstance(given, Iterable):
         given = [given]
-    elif isinstance(given, (set, frozenset)):  # their order differs from process to process
+    elif isinstance(given, (set, frozenset)):  # Their order differs from process to process.
         given = sorted(given, key=str)
-    found: list[tuple[pafs.FileSystem, _Found, str]] = []
+    found: list[tuple[pafs.FileSystem, _Match, str]] = []
     roots = []
     for each in given:
         if not isinstance(each, (str, os.PathLike)) or hasattr(given, "columns"):
@@ -50,15 +52,14 @@ def find_files(paths: Paths, filesystem: Any = None, suffixes: Sequence[str] = (
             )
         if not (text := os.fspath(each)):
             raise MissingFileError("a path is empty text.", "Pass '.' for the current folder.")
-        for spelling in readings_of(text, filesystem):
+        for spelling in spellings_of(text, filesystem):
             system, path, prefix = resolve(spelling, filesystem)
             root, infos = with_retries(redacted(text), _Search(system, path, suffixes).run)
             if infos:
                 break
         else:
-            text = redacted(text)
             raise MissingFileError(
-                f"no file matches {text!r} (looked for {redacted(prefix + path)}).",
+                f"no file matches {redacted(text)!r} (looked for {redacted(prefix + path)}).",
                 "Check the path; in folders and globs, names that start with '.' or '_' are left "
                 "out.",
             )
@@ -67,8 +68,8 @@ def find_files(paths: Paths, filesystem: Any = None, suffixes: Sequence[str] = (
     if not found:
         raise MissingFileError("the list of paths is empty.", "Pass at least one file or folder.")
     levels = zip(*(root.rstrip("/").split("/") for root in roots), strict=False)
-    shared = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    files = [_describe(system, info, prefix, shared) for system, info, prefix in found]
+    shared_depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
+    files = [_to_file(system, info, prefix, shared_depth) for system, info, prefix in found]
     _refuse_repeats(files)
     list(for_each_file(File.pin, files))
     return files
@@ -88,7 +89,7 @@ def _refuse_repeats(files: Sequence[File]) -> None:
             )
 
 
-def _describe(system: pafs.FileSystem, found: _Found, prefix: str, shared: int) -> File:
+def _to_file(system: pafs.FileSystem, found: _Match, prefix: str, shared_depth: int) -> File:
     path, name = found.info.path, redacted(prefix + found.info.path)
     if isinstance(system, pafs.LocalFileSystem):
         name = path.removeprefix(os.getcwd().replace(os.sep, "/").rstrip("/") + "/")
@@ -97,35 +98,35 @@ def _describe(system: pafs.FileSystem, found: _Found, prefix: str, shared: int) 
             f"{name} is a link to {os.readlink(path)}, which is missing or leads in a circle.",
             "Mend the link, or remove it.",
         )
-    key = "/".join(redacted(path).split("/")[shared:])
+    key = "/".join(redacted(path).split("/")[shared_depth:])
     return File(system, path, name, key, found.info.size, found.in_folder)
 
 
 class _Search:
-    """The files of one path. A link that leads nowhere counts as a file of the type NotFound."""
+    """Lists the files of one path. A dangling link counts as a file of the type NotFound."""
 
     def __init__(self, system: pafs.FileSystem, path: str, suffixes: Sequence[str]) -> None:
         self._system, self._path, self._suffixes = system, path, suffixes
         self._markers: list[pafs.FileInfo] = []
 
-    def run(self) -> tuple[str, list[_Found]]:
-        """Return the deepest folder that is spelled out, and the files found."""
+    def run(self) -> tuple[str, list[_Match]]:
+        """Return the deepest folder that the path names without a wildcard, and the files found."""
         path, info = self._path, self._system.get_file_info(self._path)
         if info.type == pafs.FileType.File:
-            return posixpath.dirname(path), [_Found(info, False)]
+            return posixpath.dirname(path), [_Match(info, False)]
         root, matches = path, [info] * (info.type == pafs.FileType.Directory)
         if wildcard := info.type == pafs.FileType.NotFound and _WILDCARD.search(path):
             root = path[: wildcard.start()].rpartition("/")[0]
-            matches = list(self._match(root or "/", path[len(root) :].strip("/").split("/")))
-        files: dict[str, _Found] = {}
+            matches = list(self._glob(root or "/", path[len(root) :].strip("/").split("/")))
+        files: dict[str, _Match] = {}
         for match in matches:
             if match.type == pafs.FileType.Directory:
-                files.update({each.path: _Found(each, True) for each in self._walk(match.path)})
+                files.update({each.path: _Match(each, True) for each in self._walk(match.path)})
             elif match.type != pafs.FileType.Unknown:
-                files.setdefault(match.path, _Found(match, False))
+                files.setdefault(match.path, _Match(match, False))
         infos = [each.info for each in files.values()]
         table_formats.refuse_tables(self._system, root, self._markers, infos)
-        return root, [files[name] for name in sorted(files, key=_natural)]
+        return root, [files[name] for name in sorted(files, key=_natural_order)]
 
     def _children(self, folder: str, recursive: bool) -> list[pafs.FileInfo]:
         children = self._system.get_file_info(pafs.FileSelector(folder, True, recursive))
@@ -141,29 +142,29 @@ class _Search:
             for info in self._children(folder, recursive=True)
             if info.type in (pafs.FileType.File, pafs.FileType.NotFound)
             and not info.base_name.startswith(".")
-            and not any(map(_is_marker, info.path[len(folder) :].split("/")))
+            and not any(map(_is_hidden, info.path[len(folder) :].split("/")))
         ]
         if not any(info.base_name.lower().endswith(tuple(self._suffixes)) for info in files):
             return files
         return [info for info in files if not _is_document(info.base_name.lower(), self._suffixes)]
 
-    def _match(self, folder: str, parts: list[str]) -> Iterator[pafs.FileInfo]:
+    def _glob(self, folder: str, parts: list[str]) -> Iterator[pafs.FileInfo]:
         part, *rest = parts
         if part == "**" and rest:
-            yield from self._match(folder, rest)
+            yield from self._glob(folder, rest)
         for child in self._children(folder, recursive=False):
-            hidden = _is_marker(child.base_name) and not part.startswith((".", "_"))
+            hidden = _is_hidden(child.base_name) and not part.startswith((".", "_"))
             if hidden or not fnmatch.fnmatchcase(child.base_name, part):
                 continue
             may_be_folder = part != "**" or "." not in child.base_name
             if not rest or (child.type == pafs.FileType.NotFound and may_be_folder):
                 yield child
             elif child.type == pafs.FileType.Directory:
-                yield from self._match(child.path, parts if part == "**" else rest)
+                yield from self._glob(child.path, parts if part == "**" else rest)
 
 
 def _dangling_links(folders: Sequence[str]) -> Iterator[pafs.FileInfo]:
-    """Arrow leaves them out of a listing."""
+    """Yield the links that lead nowhere, which Arrow leaves out of a listing."""
     for folder in folders:
         with (
             contextlib.suppress(FileNotFoundError, NotADirectoryError),
@@ -174,7 +175,7 @@ def _dangling_links(folders: Sequence[str]) -> Iterator[pafs.FileInfo]:
                     yield pafs.FileInfo(posixpath.join(folder, entry.name), pafs.FileType.NotFound)
 
 
-def _is_marker(name: str) -> bool:
+def _is_hidden(name: str) -> bool:
     return name.endswith("$folder$") or (name.startswith((".", "_")) and "=" not in name)
 
 
@@ -186,7 +187,7 @@ def _is_document(name: str, suffixes: Sequence[str]) -> bool:
     return name.endswith(others) and not name.endswith(tuple(suffixes))
 
 
-def _natural(path: str) -> tuple[list[Any], str]:
+def _natural_order(path: str) -> tuple[list[int | str], str]:
     """Sort part-2 before part-10."""
     parts = re.split(r"([0-9]+)", path)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], path

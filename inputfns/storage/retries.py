@@ -2,44 +2,68 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import TypeVar
 
 import pyarrow as pa
+import tenacity
 
 from inputfns.errors import InputError, MissingFileError
-from inputfns.storage.file_systems import redacted
+from inputfns.storage.file_systems import reason_of, redacted
 
 T = TypeVar("T")
 
 RETRY_WAITS = (0.1, 0.4, 1.6)
-_LASTING = (InputError, pa.ArrowInvalid, NotImplementedError, MemoryError)
+"""The seconds to wait before each further attempt."""
 
-
-def wait_or_raise(error: Exception, attempt: int, what: str) -> None:
-    """After a failed attempt (from 0) to read `what`, wait before the next, or give up."""
-    if isinstance(error, InputError):
-        raise error
-    reason = redacted(str(error))
-    cause = error if reason == str(error) else None  # a traceback would show the credentials
-    if isinstance(error, FileNotFoundError):
-        raise MissingFileError(f"cannot find {what}: it was moved or deleted.") from cause
-    if isinstance(error, (*_LASTING, PermissionError)) or attempt >= len(RETRY_WAITS):
-        tries = f" after {attempt + 1} tries" if attempt else ""
-        raise InputError(
-            f"cannot read {what}{tries}: {reason.strip().rstrip('.') or repr(error)}.",
-            "Check that it is whole and that its store can be reached.",
-        ) from cause
-    time.sleep(RETRY_WAITS[attempt])
+_PERMANENT = (InputError, FileNotFoundError, PermissionError, NotImplementedError, MemoryError)
 
 
 def with_retries(what: str, work: Callable[[], T]) -> T:
-    """Return `work()`, which reads `what`, trying a bounded number of times."""
-    attempt = 0
-    while True:
+    """Return `work()`, which reads `what`. If it keeps failing, raise an InputError."""
+    retrying = tenacity.Retrying(
+        retry=tenacity.retry_if_exception(_may_be_transient),
+        stop=tenacity.stop_after_attempt(len(RETRY_WAITS) + 1),
+        wait=tenacity.wait_chain(*map(tenacity.wait_fixed, RETRY_WAITS)),
+        reraise=True,
+    )
+    try:
+        return retrying(work)
+    except InputError:
+        raise
+    except Exception as error:
+        # A chained error that holds credentials would show them in the traceback.
+        cause = error if redacted(str(error)) == str(error) else None
+        if isinstance(error, FileNotFoundError):
+            raise MissingFileError(f"cannot find {what}: it was moved or deleted.") from cause
+        attempts = retrying.statistics["attempt_number"]
+        tries = f" after {attempts} tries" if attempts > 1 else ""
+        raise InputError(
+            f"cannot read {what}{tries}: {reason_of(error) or repr(error)}.",
+            "Check that it is whole and that its store can be reached.",
+        ) from cause
+
+
+def resumed_on_failure(
+    what: str, remaining: Callable[[], Generator[T, None, None]]
+) -> Generator[T, None, None]:
+    """Yield each item with retries. `remaining()` must go on after the last item that it gave."""
+    items = remaining()
+
+    def advance() -> T | None:
+        nonlocal items
         try:
-            return work()
-        except Exception as error:
-            wait_or_raise(error, attempt, what)
-            attempt += 1
+            return next(items, None)
+        except Exception:
+            items = remaining()
+            raise
+
+    try:
+        while (item := with_retries(what, advance)) is not None:
+            yield item
+    finally:
+        items.close()
+
+
+def _may_be_transient(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, (*_PERMANENT, pa.ArrowInvalid))

@@ -47,16 +47,16 @@ def refuse_tables(
         table = posixpath.dirname(marker.path)
         if marker.type == pafs.FileType.NotFound:
             continue
-        if any(path.startswith(f"{table}/") for path in paths) and _is_real(system, marker):
-            what, way = FORMATS[marker.base_name]
+        if any(path.startswith(f"{table}/") for path in paths) and _marks_a_table(system, marker):
+            what, expression = FORMATS[marker.base_name]
             raise InputError(
                 f"{redacted(table)} holds {what}, whose files include deleted rows.",
-                f"Read it with its own library: arrow_input_fn({way}).",
+                f"Read it with its own library: arrow_input_fn({expression}).",
             )
 
 
-def _is_real(system: pafs.FileSystem, marker: pafs.FileInfo) -> bool:
-    """Any folder may be called metadata."""
+def _marks_a_table(system: pafs.FileSystem, marker: pafs.FileInfo) -> bool:
+    """Any folder may be called metadata, so Iceberg's is told by the files in it."""
     if marker.base_name != "metadata":
         return True
     inside = [] if marker.is_file else system.get_file_info(pafs.FileSelector(marker.path))

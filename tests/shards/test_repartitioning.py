@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from hypothesis import given, settings, strategies as st
 
-from inputfns.shards import Shards, frames
+from inputfns.shards import Shards, frames, repartitioning
 
 
 @settings(max_examples=15)

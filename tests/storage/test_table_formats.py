@@ -1,6 +1,7 @@
 """The files of a table format are refused, and the remedy in the error reads the table."""
 
 import json
+import shutil
 
 import pyarrow as pa
 import pytest
@@ -88,8 +89,14 @@ def test_the_remedy_for_hudi_leaves_deleted_rows_out(tmp_path):
 @pytest.fixture
 def spark(monkeypatch):
     sql = pytest.importorskip("pyspark.sql")
+    if not shutil.which("java"):
+        pytest.skip("Spark needs Java 17 or newer")
     monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
-    settings = {"spark.driver.host": "127.0.0.1", "spark.ui.enabled": False}
+    settings = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.ui.enabled": False,
+    }
     with sql.SparkSession.builder.master("local[1]").config(map=settings).getOrCreate() as session:
         yield session
 

@@ -1,9 +1,11 @@
-"""Reads the footer of a Parquet file, and sums up what it says of the whole file."""
+"""Reads the footer of a Parquet file: what it says of the whole file, and of each column chunk."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-import hashlib
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -12,26 +14,93 @@ import pyarrow.parquet as pq
 from inputfns.errors import InputError
 from inputfns.sources import schemas
 from inputfns.sources.parquet import logical_types, saved_shards
-from inputfns.storage.file import File
+from inputfns.storage.file import File, short_digest
 
 LOCAL_BUFFER = 1 << 16
 _TAIL_BYTES = 1 << 16
+_REWRITE = "Write or copy the file again."
+_USUAL_DICTIONARY = 5 << 18  # writers give up on a dictionary soon after 1 MiB
+_WIDTHS = {"BOOLEAN": 0, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
+_NARROW_WIDTHS = {"INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2}
 
 # Spark's INT96 times go past the year 2262, where nanoseconds overflow unnoticed.
 parquet_file = functools.partial(pq.ParquetFile, coerce_int96_timestamp_unit="us")
 
 
-class Summary(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class ColumnChunk:
+    """One of Parquet's leaf columns, in one row group."""
+
+    column: str
+    """The top-level column that it belongs to."""
+    index: int
+    schema: pq.ColumnSchema
+    metadata: pq.ColumnChunkMetaData
+
+    @property
+    def decoded_bytes(self) -> int:
+        """About its size in Arrow. Text that a dictionary repeats counts only once."""
+        values, kind = self.metadata.num_values, self.schema.physical_type
+        if kind == "BYTE_ARRAY":
+            return max(self.metadata.total_uncompressed_size, 4 * values)
+        width = _WIDTHS.get(kind, self.schema.length)
+        return values * _NARROW_WIDTHS.get(self.schema.converted_type, width)
+
+    @property
+    def null_count(self) -> int | None:
+        """None if unknown. A nested column's statistics count an empty list as a null."""
+        is_flat = self.metadata.path_in_schema == self.column
+        statistics = self.metadata.statistics if is_flat else None
+        return statistics.null_count if statistics and statistics.has_null_count else None
+
+    @property
+    def is_dictionary_encoded(self) -> bool:
+        """Whether all of it seems to be codes into a dictionary whose values repeat.
+
+        pyarrow does not show the pages' encodings, so this goes by sizes. Values that are all
+        distinct take log2(count) bits each, and more once the writer has given up on a dictionary.
+        A wrong answer costs only time.
+        """
+        chunk, values = self.metadata, self.metadata.num_values
+        if self.schema.physical_type != "BYTE_ARRAY" or not (chunk.has_dictionary_page and values):
+            return False
+        dictionary = chunk.data_page_offset - chunk.dictionary_page_offset
+        bits = 8 * (chunk.total_compressed_size - dictionary) / values
+        beyond_codes = chunk.total_uncompressed_size - 3 * values
+        return bits < math.log2(values) - 1.2 and beyond_codes <= max(
+            _USUAL_DICTIONARY, 8 * dictionary
+        )
+
+
+class Footer:
+    """Finds columns by top-level name: pyarrow's own selection takes a dot in one for nesting."""
+
+    def __init__(self, parquet: pq.ParquetFile) -> None:
+        self.metadata = parquet.metadata
+        self._indices: dict[str, list[int]] = {}
+        for index, path in enumerate(parquet.reader.column_paths):
+            self._indices.setdefault(path[0], []).append(index)
+
+    def chunks(self, group: int, columns: Sequence[str]) -> list[ColumnChunk]:
+        """Return the chunks of those columns that the file has, in the file's order."""
+        row_group, schema = self.metadata.row_group(group), self.metadata.schema
+        found = sorted((at, name) for name in columns for at in self._indices.get(name, ()))
+        return [
+            ColumnChunk(name, at, schema.column(at), row_group.column(at)) for at, name in found
+        ]
+
+
+class FileSummary(NamedTuple):
     schema: pa.Schema
     group_rows: list[int]
     digest: str
     stamp: saved_shards.Stamp | None
     problems: dict[str, InputError]
     vectors: dict[str, int | None]
-    """The size of the first of each column of Spark's vectors."""
+    """For each column of Spark's vectors, the size of its first vector."""
 
 
-def summarise(file: File) -> Summary:
+def summarise(file: File) -> FileSummary:
     parquet, digest, length = read_footer(file)
     footer = parquet.metadata
     schemas.check_width(footer.num_columns, file.name)
@@ -51,42 +120,34 @@ def summarise(file: File) -> Summary:
     # Some writers get the file's total wrong, so the row groups count.
     counts = [footer.row_group(index).num_rows for index in range(footer.num_row_groups)]
     stamp = saved_shards.stamp_of(file.name, footer.metadata or {})
-    return Summary(parquet.schema_arrow, counts, digest, stamp, problems, vectors)
-
-
-def _tail(handle: pa.NativeFile) -> bytes:
-    size = handle.size()
-    return handle.read_at(min(size, _TAIL_BYTES), max(size - _TAIL_BYTES, 0))
-
-
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:16]
+    return FileSummary(parquet.schema_arrow, counts, digest, stamp, problems, vectors)
 
 
 def read_footer(file: File) -> tuple[pq.ParquetFile, str, int]:
     """Return the footer, its digest, which covers sizes and statistics, and its length."""
     with file.open() as handle:
-        tail = _tail(handle)
+        tail = handle.read_at(min(file.size, _TAIL_BYTES), max(file.size - _TAIL_BYTES, 0))
         length = int.from_bytes(tail[-8:-4], "little") + 8
         if tail[-4:] != b"PAR1" or length > file.size:
-            raise InputError(f"{file.name} {_why_not_parquet(handle, tail)}")
+            raise _not_parquet(file.name, handle, tail)
         raw = tail[-length:] if length <= len(tail) else handle.read_at(length, file.size - length)
     try:
-        return parquet_file(pa.BufferReader(b"PAR1" + raw)), _digest(raw), length - 8
+        return parquet_file(pa.BufferReader(b"PAR1" + raw)), short_digest(raw), length - 8
     except (OSError, pa.ArrowException) as error:
-        raise InputError(
-            f"cannot read the footer of {file.name}: {error}.", "Write or copy the file again."
-        ) from error
+        raise InputError(f"cannot read the footer of {file.name}: {error}.", _REWRITE) from error
 
 
-def _why_not_parquet(handle: pa.NativeFile, tail: bytes) -> str:
+def _not_parquet(name: str, handle: pa.NativeFile, tail: bytes) -> InputError:
     if not tail:
-        return "is empty (0 bytes). Write it again, or remove it."
+        return InputError(f"{name} is empty (0 bytes).", "Write it again, or remove it.")
     if tail.endswith(b"PARE"):
-        return "is encrypted, which is not supported. Write a decrypted copy."
+        return InputError(
+            f"{name} is encrypted, which is not supported.", "Write a decrypted copy."
+        )
     if handle.read_at(4, 0) == b"PAR1":
-        return "is cut short: it has no Parquet footer. Write or copy the file again."
-    return (
-        "is not a Parquet file. Leave it out with a glob such as '*.parquet', or read it with "
-        "csv_input_fn or json_input_fn."
+        return InputError(f"{name} is cut short: it has no Parquet footer.", _REWRITE)
+    return InputError(
+        f"{name} is not a Parquet file.",
+        "Leave it out with a glob such as '*.parquet', or read it with csv_input_fn or "
+        "json_input_fn.",
     )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,6 @@ from inputfns.sources.base import RowLocation
 
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _SIGNATURE_BYTES = 28  # follow a plain footer, if any column is encrypted
-_NO_TENSOR = {"INTERVAL": "an interval of months, days and milliseconds"}
 
 
 def unreadable(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
@@ -23,11 +22,12 @@ def unreadable(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
     schema, paths = parquet.metadata.schema, parquet.reader.column_paths
     return {
         path[0]: InputError(
-            f"column {path[0]!r} of {name} is {_NO_TENSOR[kind]}, which no tensor holds.",
+            f"column {path[0]!r} of {name} is an interval of months, days and milliseconds, "
+            "which no tensor holds.",
             "Write it as a number of seconds, or leave it out with columns=[...].",
         )
         for index, path in enumerate(paths)
-        if (kind := schema.column(index).converted_type) in _NO_TENSOR
+        if schema.column(index).converted_type == "INTERVAL"
     }
 
 
@@ -79,7 +79,22 @@ def vector_sizes(vectors: pa.Array) -> pa.Array:
     return pc.if_else(pc.equal(kind, 0), size, pc.list_value_length(values).cast(size.type))
 
 
-def dense(vectors: pa.Array, size: int, column: str, location: RowLocation) -> pa.Array:
+def with_dense_vectors(
+    batches: Iterator[pa.RecordBatch], sizes: Mapping[str, int], name: str, row: int
+) -> Iterator[pa.RecordBatch]:
+    """Turn Spark's vectors into lists of a fixed size. `row` is the number of the first row."""
+    for batch in batches:
+        location = RowLocation(name, range(row, row := row + len(batch)))
+        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+        for column, array in columns.items():
+            if column in sizes and array.null_count == len(array):
+                columns[column] = pa.nulls(len(array))
+            elif column in sizes and pa.types.is_struct(array.type):
+                columns[column] = _dense(array, sizes[column], column, location)
+        yield pa.record_batch(columns)
+
+
+def _dense(vectors: pa.Array, size: int, column: str, location: RowLocation) -> pa.Array:
     sizes = vector_sizes(vectors)
     if (odd := pc.index(pc.not_equal(sizes, size), True).as_py()) >= 0:
         raise InputError(
@@ -90,10 +105,10 @@ def dense(vectors: pa.Array, size: int, column: str, location: RowLocation) -> p
     kind, _, indices, values = vectors.flatten()
     counts = pc.list_value_length(values).fill_null(0).to_numpy()
     rows = np.repeat(np.arange(len(vectors)), counts)
-    places = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
-    places[(kind.fill_null(1).to_numpy() == 0)[rows]] = indices.flatten().to_numpy()
+    positions = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
+    positions[(kind.fill_null(1).to_numpy() == 0)[rows]] = indices.flatten().to_numpy()
     matrix = np.zeros((len(vectors), size))
-    matrix[rows, places] = values.flatten().to_numpy()
+    matrix[rows, positions] = values.flatten().to_numpy()
     buffers = [vectors.is_valid().buffers()[1]]
     children = [pa.array(matrix.ravel())]
     return pa.Array.from_buffers(vector_type(size), len(vectors), buffers, children=children)
@@ -103,19 +118,33 @@ def vector_type(size: int) -> pa.DataType:
     return pa.list_(pa.float64(), size)
 
 
-def require_same_times(fine: pa.Array, coarse: pa.Array, column: str, name: str) -> None:
-    """Raise if INT96 times, read as nanoseconds, have overflowed. `coarse` has microseconds."""
-    for nanoseconds, microseconds in zip(_times(fine), _times(coarse), strict=True):
-        if nanoseconds.type != microseconds.type:
-            counts = (
-                each.drop_null().cast(pa.int64()).to_numpy() for each in (nanoseconds, microseconds)
-            )
-            if not np.array_equal(next(counts) // 1000, next(counts)):
+def with_nanoseconds(
+    batches: Iterator[pa.RecordBatch],
+    reader: pq.ParquetReader,
+    group: int,
+    leaves: list[int],
+    name: str,
+) -> Iterator[pa.RecordBatch]:
+    """Read INT96 columns again as nanoseconds, whose overflow only the microseconds can show."""
+    exact = None
+    for batch in batches:
+        exact = exact or reader.iter_batches(len(batch), [group], leaves, use_threads=False)
+        reader.set_batch_size(len(batch))
+        fine, columns = next(exact), dict(zip(batch.schema.names, batch.columns, strict=True))
+        for column, times in zip(fine.schema.names, fine.columns, strict=True):
+            if any(map(_has_overflowed, _times(times), _times(columns[column]))):
                 raise InputError(
                     f"column {column!r} of {name} holds a time outside the years 1678 to 2262, "
                     "which nanoseconds cannot count.",
                     f"Pass dtypes={{{column!r}: 'us'}}.",
                 )
+            columns[column] = times
+        yield pa.record_batch(columns)
+
+
+def _has_overflowed(fine: pa.Array, coarse: pa.Array) -> bool:
+    nanos, micros = (each.drop_null().cast(pa.int64()).to_numpy() for each in (fine, coarse))
+    return fine.type != coarse.type and not np.array_equal(nanos // 1000, micros)
 
 
 def _times(array: pa.Array) -> Iterator[pa.Array]:

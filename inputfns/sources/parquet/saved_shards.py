@@ -7,17 +7,17 @@ for each such name. Files are written under hidden names and then renamed.
 
 from __future__ import annotations
 
-import json
 import posixpath
 import re
 from collections.abc import Mapping, Sequence
-from typing import TypedDict
+from typing import TypedDict, cast
 
 from pyarrow import fs as pafs
 
 from inputfns.errors import InputError
 from inputfns.storage.file import File
 from inputfns.storage.retries import with_retries
+from inputfns.support.versioned_json import parse_record
 
 VERSION = 1
 KEY = b"inputfns.shards"
@@ -34,15 +34,14 @@ class Stamp(TypedDict, total=False):
 
 
 def stamp_of(name: str, metadata: Mapping[bytes, bytes]) -> Stamp | None:
-    """Return what was noted in a saved shard, or None for any other Parquet file."""
-    stamp = json.loads(metadata.get(KEY, b"null"))
-    if stamp and stamp["version"] > VERSION:
-        raise InputError(
-            f"{name} was saved in format {stamp['version']}, and this release reads up to "
-            f"{VERSION}.",
-            "Upgrade inputfns.",
-        )
-    return stamp
+    """Return the stamp of a saved shard, or None for any other Parquet file."""
+    if KEY not in metadata:
+        return None
+    fields = {"save": str, "part": int, "parts": int}
+    remedy = "Save the shards again."
+    return cast(
+        Stamp, parse_record(metadata[KEY], name, newest=VERSION, remedy=remedy, fields=fields)
+    )
 
 
 def check_whole(files: Sequence[File], stamps: Sequence[Stamp | None]) -> None:

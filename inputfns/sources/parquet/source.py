@@ -4,109 +4,98 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import re
 import sys
-from collections.abc import Collection, Generator, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 
 from inputfns.errors import InputError
 from inputfns.sources import schemas
 from inputfns.sources.arrays import dtype_of
-from inputfns.sources.base import (
-    BaseSource,
-    Chunks,
-    RowLocation,
-    SizeEstimate,
-    evenly_spaced,
-    with_locations,
-)
-from inputfns.sources.parquet import chunks, logical_types, saved_shards
-from inputfns.sources.parquet.footers import LOCAL_BUFFER, parquet_file, read_footer, summarise
+from inputfns.sources.base import BaseSource, Chunks, SizeEstimate, evenly_spaced, with_locations
+from inputfns.sources.parquet import footers, logical_types, saved_shards
+from inputfns.sources.parquet.footers import LOCAL_BUFFER, ColumnChunk, Footer
 from inputfns.storage.file import File, for_each_file, name_of
+from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
-from inputfns.storage.retries import wait_or_raise, with_retries
+from inputfns.storage.retries import resumed_on_failure, with_retries
 
 _INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")  # of pandas, and of Dask
 _REMOTE_BUFFER = 1 << 20
 _PAGE_BYTES = 1 << 20  # the usual limit of a data page, and of a dictionary page
 _FOOTERS_KEPT = 16
-_GROUPS_SURVEYED = 32
+_SAMPLED_GROUPS = 32
+_CAUTIOUS_ROWS = 128
 
 
-@dataclasses.dataclass(frozen=True)
-class Group:
-    """Where a piece lies."""
-
+class RowGroup(NamedTuple):
     file: int
-    index: int
+    number: int
     first_row: int
 
 
 class ParquetSource(BaseSource):
-    def __init__(self, paths: Paths, filesystem: Any = None) -> None:
+    def __init__(self, paths: Paths, filesystem: FileSystem | None = None) -> None:
         self.files = find_files(paths, filesystem, (".parquet", ".parq", ".pq"))
         self.name = name_of(self.files)
         self.piece_rows: list[int] = []
-        self.groups: list[Group] = []
+        self.groups: list[RowGroup] = []
         self._digests: list[str] = []
-        self._footers: dict[int, chunks.Footer] = {}
+        self._footers: dict[int, Footer] = {}
         self.stamps: list[saved_shards.Stamp | None] = []
-        self._vectors: dict[str, int] = {}
-        """The size of each column of Spark's vectors."""
-        self._hidden: dict[str, InputError] = {}
+        self._vector_sizes: dict[str, int] = {}  # for the columns of Spark's vectors
+        self._unreadable: dict[str, InputError] = {}
         stored, problems = schemas.unify(self._summarise_files())
-        self.problems = problems | self._hidden
+        self.problems = problems | self._unreadable
         saved_shards.check_whole(self.files, self.stamps)
-        partitions, self._constants = schemas.partition_values(self.files)
+        partitions, self._partition_values = schemas.partition_values(self.files)
         stored = pa.schema([field for field in stored if not _INDEX.fullmatch(field.name)])
         self.schema = schemas.with_partitions(stored, partitions)
-        self._only_in_paths = set(partitions.names) - set(stored.names)
+        self._path_columns = set(partitions.names) - set(stored.names)
         self._texts = {field.name for field in stored if schemas.is_text(field.type)}
 
     def _summarise_files(self) -> Iterator[tuple[str, pa.Schema]]:
         """Note each file's row groups and yield its schema. Footers are too big to keep all."""
-        for number, summary in enumerate(for_each_file(summarise, self.files)):
+        for number, summary in enumerate(for_each_file(footers.summarise, self.files)):
             first_row, schema = 0, summary.schema
             for index, rows in enumerate(summary.group_rows):
-                self.groups.append(Group(number, index, first_row))
+                self.groups.append(RowGroup(number, index, first_row))
                 first_row += rows
             self.piece_rows += summary.group_rows
             self._digests.append(summary.digest)
             self.stamps.append(summary.stamp)
-            self._hidden = summary.problems | self._hidden
+            self._unreadable = summary.problems | self._unreadable
             for name, size in summary.vectors.items():
                 kind = pa.null() if size is None else logical_types.vector_type(size)
                 schema = schema.set(schema.get_field_index(name), pa.field(name, kind))
-                self._vectors[name] = self._vectors.get(name) or size or 0
+                self._vector_sizes[name] = self._vector_sizes.get(name) or size or 0
             yield self.files[number].name, schema
 
-    def with_options(self, dtypes: Mapping[str, Any], nulls_given: bool) -> ParquetSource:
+    def with_options(self, dtypes: Mapping[str, object], nulls_given: bool) -> ParquetSource:
         """INT96 times are read as microseconds, unless nanoseconds are asked for."""
-        fine = {
+        in_nanoseconds = {
             key.partition(".")[0] if key not in self.schema.names else key
             for key, asked in dtypes.items()
             if dtype_of(key, asked) in (np.dtype("M8[ns]"), np.dtype("m8[ns]"))
         }
-        if not fine or not self.groups:
+        if not in_nanoseconds or not self.groups:
             return self
         pieces = {group.file: piece for piece, group in enumerate(self.groups)}.values()
-        old = {
+        int96 = {
             chunk.column
             for piece in pieces
-            for chunk in self._stored_with_retries(piece, list(fine))
+            for chunk in self._chunks_with_retries(piece, list(in_nanoseconds))
             if chunk.schema.physical_type == "INT96"
         }
-        if not old:
+        if not int96:
             return self
         other = copy.copy(self)
         other.schema = pa.schema(
-            field.with_type(schemas.in_nanoseconds(field.type)) if field.name in old else field
+            field.with_type(schemas.in_nanoseconds(field.type)) if field.name in int96 else field
             for field in self.schema
         )
         return other
@@ -114,20 +103,20 @@ class ParquetSource(BaseSource):
     def content_digests(self) -> list[str]:
         return list(for_each_file(File.content_digest, self.files))
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_footers": {}}
 
     def fingerprint(self) -> dict[str, str]:
         return {file.key: digest for file, digest in zip(self.files, self._digests, strict=True)}
 
-    def footer(self, number: int) -> chunks.Footer:
+    def footer(self, number: int) -> Footer:
         footer = self._footers.get(number)
         if footer is None:
             file = self.files[number]
-            parquet, digest, _ = read_footer(file)
+            parquet, digest, _ = footers.read_footer(file)
             if digest != self._digests[number]:
                 raise file.changed()
-            footer = chunks.Footer(parquet)
+            footer = Footer(parquet)
             kept = list(self._footers.items())[1 - _FOOTERS_KEPT :]
             self._footers = dict([*kept, (number, footer)])  # replaced whole: threads share it
         return footer
@@ -144,28 +133,29 @@ class ParquetSource(BaseSource):
         chunk_bytes: int,
         plain: Collection[str] = (),
     ) -> Chunks:
-        group = self.groups[piece]
+        group, rows = self.groups[piece], self.piece_rows[piece]
         file = self.files[group.file]
-        what = f"row group {group.index} of {file.name}"
-        attempt = 0
-        while start < self.piece_rows[piece]:
+
+        def remaining() -> Chunks:
+            nonlocal start
+            if start >= rows:
+                return
             batches = self._decode(piece, columns, chunk_rows, chunk_bytes, plain)
             try:
                 for location, batch in with_locations(batches, file.name, group.first_row, start):
                     file.check()
-                    start, attempt = start + batch.num_rows, 0
+                    start += batch.num_rows
                     yield location, batch
-                if start != self.piece_rows[piece]:
-                    raise pa.ArrowInvalid(
-                        f"it holds {start:,} rows where its footer says {self.piece_rows[piece]:,}"
-                    )
-            except Exception as error:
+                if start != rows:
+                    raise pa.ArrowInvalid(f"it holds {start:,} rows where its footer says {rows:,}")
+            except Exception:
                 with contextlib.suppress(OSError):
                     file.check()  # A change would explain any error.
-                wait_or_raise(error, attempt, what)
-                attempt += 1
+                raise
             finally:
                 batches.close()
+
+        return resumed_on_failure(f"row group {group.number} of {file.name}", remaining)
 
     def _decode(
         self,
@@ -176,140 +166,148 @@ class ParquetSource(BaseSource):
         plain: Collection[str],
     ) -> Generator[pa.RecordBatch, None, None]:
         group, rows = self.groups[piece], self.piece_rows[piece]
-        file, constants = self.files[group.file], self._constants[group.file]
+        file, constants = self.files[group.file], self._partition_values[group.file]
         wanted = schemas.select(self.schema, columns)
-        stored = [] if self._only_in_paths.issuperset(columns) else self._stored(piece, columns)
+        stored = (
+            [] if self._path_columns.issuperset(columns) else self.column_chunks(piece, columns)
+        )
         if not stored:
-            for batch in _rows_without_columns(rows, chunk_rows):
+            for start in range(0, rows, chunk_rows):
+                batch = schemas.only_rows(min(chunk_rows, rows - start))
                 yield schemas.conform(batch, wanted, file.name, constants)
             return
-        coded = self._coded([each for each in stored if each.column not in plain])
+        encoded = self._encoded_text([each for each in stored if each.column not in plain])
         with file.open() as handle:
             open_parquet = functools.partial(
-                parquet_file,
+                footers.parquet_file,
                 handle,
                 metadata=self.footer(group.file).metadata,
                 buffer_size=LOCAL_BUFFER if file.is_local else _REMOTE_BUFFER,
                 pre_buffer=not file.is_local and rows <= chunk_rows,
                 page_checksum_verification=True,
             )
-            reader = open_parquet(read_dictionary=[each.index for each in coded]).reader
+            reader = open_parquet(read_dictionary=[each.index for each in encoded]).reader
             indices = [each.index for each in stored]
-            batches = reader.iter_batches(chunk_rows, [group.index], indices, use_threads=False)
-            varying = [each for each in stored if each not in coded and self._varies(each)]
+            batches = reader.iter_batches(chunk_rows, [group.number], indices, use_threads=False)
+            varying = [each for each in stored if each not in encoded and self._varies(each)]
             if sum(each.decoded_bytes for each in varying) > chunk_bytes:
-                batches = chunks.paced(
+                batches = _bounded_batches(
                     batches, reader.set_batch_size, varying, rows, chunk_rows, chunk_bytes
                 )
-            if fine := self._in_nanoseconds(stored):
-                exact = open_parquet(coerce_int96_timestamp_unit="ns").reader
-                batches = _with_nanoseconds(batches, exact, group.index, fine, file.name)
-            if vectors := self._vectors.keys() & set(columns):
-                sizes = {name: self._vectors[name] for name in vectors}
-                batches = _with_dense_vectors(batches, sizes, file.name, group.first_row)
+            if leaves := self._nanosecond_leaves(stored):
+                ns = open_parquet(coerce_int96_timestamp_unit="ns").reader
+                batches = logical_types.with_nanoseconds(
+                    batches, ns, group.number, leaves, file.name
+                )
+            if vectors := self._vector_sizes.keys() & set(columns):
+                sizes = {name: self._vector_sizes[name] for name in vectors}
+                batches = logical_types.with_dense_vectors(
+                    batches, sizes, file.name, group.first_row
+                )
             for batch in batches:
-                for name in (each.column for each in coded):
-                    field = batch.schema.field(name)
-                    wanted = wanted.set(wanted.get_field_index(name), field)
-                coded = []
+                for name in (each.column for each in encoded):  # Keep the reader's dictionaries.
+                    wanted = wanted.set(wanted.get_field_index(name), batch.schema.field(name))
+                encoded = []
                 yield schemas.conform(batch, wanted, file.name, constants)
 
-    def _in_nanoseconds(self, stored: Sequence[chunks.ColumnChunk]) -> list[int]:
+    def _nanosecond_leaves(self, stored: Sequence[ColumnChunk]) -> list[int]:
         """Return the indices of all leaves of the INT96 columns whose type has nanoseconds."""
-        old = {each.column for each in stored if each.schema.physical_type == "INT96"}
-        kinds = {name: self.schema.field(name).type for name in old}
+        int96 = {each.column for each in stored if each.schema.physical_type == "INT96"}
+        kinds = {name: self.schema.field(name).type for name in int96}
         fine = {name for name, kind in kinds.items() if kind == schemas.in_nanoseconds(kind)}
         return [each.index for each in stored if each.column in fine]
 
-    def _stored(self, piece: int, columns: Sequence[str]) -> list[chunks.ColumnChunk]:
+    def column_chunks(self, piece: int, columns: Sequence[str]) -> list[ColumnChunk]:
         group = self.groups[piece]
-        return self.footer(group.file).chunks(group.index, columns)
+        return self.footer(group.file).chunks(group.number, columns)
 
-    def _stored_with_retries(self, piece: int, columns: Sequence[str]) -> list[chunks.ColumnChunk]:
+    def _chunks_with_retries(self, piece: int, columns: Sequence[str]) -> list[ColumnChunk]:
         name = self.files[self.groups[piece].file].name
-        return with_retries(name, functools.partial(self._stored, piece, columns))
+        return with_retries(name, lambda: self.column_chunks(piece, columns))
 
-    def _coded(self, stored: Sequence[chunks.ColumnChunk]) -> list[chunks.ColumnChunk]:
-        return [each for each in stored if each.column in self._texts and each.is_coded]
+    def _encoded_text(self, stored: Sequence[ColumnChunk]) -> list[ColumnChunk]:
+        return [
+            each for each in stored if each.column in self._texts and each.is_dictionary_encoded
+        ]
 
-    def _varies(self, chunk: chunks.ColumnChunk) -> bool:
+    def _varies(self, chunk: ColumnChunk) -> bool:
         return schemas.varies_in_size(self.schema.field(chunk.column).type)
 
     def dictionary_columns(self, columns: Sequence[str]) -> set[str]:
         found, texts = super().dictionary_columns(columns), list(self._texts.intersection(columns))
         if texts and self.piece_rows:
             largest = max(range(len(self.piece_rows)), key=self.piece_rows.__getitem__)
-            found |= {
-                each.column for each in self._coded(self._stored_with_retries(largest, texts))
-            }
+            chunks = self._chunks_with_retries(largest, texts)
+            found |= {each.column for each in self._encoded_text(chunks)}
         return found
 
     def stored_row_bytes(self, piece: int, columns: Sequence[str]) -> float:
-        stored = self._stored_with_retries(piece, columns)
-        return (
-            sum(each.metadata.total_uncompressed_size for each in stored) / self.piece_rows[piece]
-        )
+        stored = self._chunks_with_retries(piece, columns)
+        size = sum(each.metadata.total_uncompressed_size for each in stored)
+        return size / self.piece_rows[piece]
 
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         row_bytes, reader_bytes, buffer_bytes, piece_with_null = 0.0, 0.0, 0.0, None
         most_rows = max(self.piece_rows, default=0)
-        surveyed = max(2, min(_GROUPS_SURVEYED, 4096 // max(len(columns), 1)))
-        for piece in evenly_spaced(len(self.groups), surveyed):
+        sampled = max(2, min(_SAMPLED_GROUPS, 4096 // max(len(columns), 1)))
+        for piece in evenly_spaced(len(self.groups), sampled):
             number, rows = self.groups[piece].file, self.piece_rows[piece]
-            chunks = [each.metadata for each in self._stored_with_retries(piece, columns)]
+            chunks = self._chunks_with_retries(piece, columns)
             # A reader holds a dictionary and a page, each both raw and decoded, for each column.
             # DuckDB puts a whole column in one page.
             writer = self.footer(number).metadata.created_by or ""
             page = float("inf") if "DuckDB" in writer else _PAGE_BYTES
-            sizes = [chunk.total_uncompressed_size for chunk in chunks]
+            sizes = [chunk.metadata.total_uncompressed_size for chunk in chunks]
             held = sum(2 * min(size, 1.5 * page) + min(size, LOCAL_BUFFER) for size in sizes)
             reader_bytes = max(reader_bytes, held)
             if not self.files[number].is_local:
                 buffer_bytes = max(buffer_bytes, sum(min(size, _REMOTE_BUFFER) for size in sizes))
             if rows and rows * 4 >= most_rows:  # page headers swell the rows of a small group
                 row_bytes = max(row_bytes, sum(sizes) / rows)
-            if piece_with_null is None and any(map(_has_null, chunks)):
+            if piece_with_null is None and any(chunk.null_count for chunk in chunks):
                 piece_with_null = piece
         return SizeEstimate(
             row_bytes, reader_bytes, piece_with_null, buffer_bytes, is_columnar=True
         )
 
 
-def _with_nanoseconds(
-    batches: Iterator[pa.RecordBatch], reader: Any, group: int, indices: list[int], name: str
+def _bounded_batches(
+    batches: Iterator[pa.RecordBatch],
+    set_batch_size: Callable[[int], None],
+    varying: Sequence[ColumnChunk],
+    rows: int,
+    chunk_rows: int,
+    chunk_bytes: int,
 ) -> Iterator[pa.RecordBatch]:
-    """Read INT96 columns once more. Only the coarse reading shows an overflow of the fine one."""
-    exact = None
-    for batch in batches:
-        exact = exact or reader.iter_batches(len(batch), [group], indices, use_threads=False)
-        reader.set_batch_size(len(batch))
-        fine, columns = next(exact), dict(zip(batch.schema.names, batch.columns, strict=True))
-        for column, times in zip(fine.schema.names, fine.columns, strict=True):
-            logical_types.require_same_times(times, columns[column], column, name)
-            columns[column] = times
-        yield pa.record_batch(columns)
+    """Yield a row group's rows in chunks of about `chunk_bytes` at most.
+
+    Arrow reads by rows, and nothing shows where the large ones lie. But the footer gives their sum.
+    While rows like the last ones would not account for the bytes that are left, large ones are
+    still to come, and so only a few are read at a time.
+    """
+    names = list(dict.fromkeys(each.column for each in varying))
+    bytes_left, step = sum(each.decoded_bytes for each in varying), _CAUTIOUS_ROWS
+    held: list[pa.RecordBatch] = []
+    held_rows = held_bytes = 0
+    while True:
+        set_batch_size(max(min(step, chunk_rows, int(chunk_bytes * rows / max(bytes_left, 1))), 1))
+        if (batch := next(batches, None)) is None:
+            break
+        size = sum(batch.column(name).get_total_buffer_size() for name in names)
+        rows, bytes_left, row_bytes = rows - len(batch), bytes_left - size, size / len(batch) + 1
+        step = int(chunk_bytes / row_bytes)
+        if bytes_left - 1.25 * rows * row_bytes > chunk_bytes:
+            step = min(step, _CAUTIOUS_ROWS)
+        held.append(batch)
+        held_rows, held_bytes = held_rows + len(batch), held_bytes + size
+        if held_rows + step > chunk_rows or held_bytes > chunk_bytes / 4:
+            yield from _joined(held)
+            held_rows = held_bytes = 0
+    yield from _joined(held)
 
 
-def _with_dense_vectors(
-    batches: Iterator[pa.RecordBatch], sizes: Mapping[str, int], name: str, row: int
-) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        location = RowLocation(name, range(row, row := row + len(batch)))
-        columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-        for column, array in columns.items():
-            if column in sizes and array.null_count == len(array):
-                columns[column] = pa.nulls(len(array))
-            elif column in sizes and pa.types.is_struct(array.type):
-                columns[column] = logical_types.dense(array, sizes[column], column, location)
-        yield pa.record_batch(columns)
-
-
-def _has_null(chunk: pq.ColumnChunkMetaData) -> bool:
-    """Nested columns count an empty list as a null, so their statistics prove nothing."""
-    statistics = chunk.statistics if "." not in chunk.path_in_schema else None
-    return bool(statistics is not None and statistics.null_count)
-
-
-def _rows_without_columns(rows: int, chunk_rows: int) -> Iterator[pa.RecordBatch]:
-    for start in range(0, rows, chunk_rows):
-        yield schemas.only_rows(min(chunk_rows, rows - start))
+def _joined(batches: list[pa.RecordBatch]) -> list[pa.RecordBatch]:
+    """Empty the list, and return its rows in as few batches as Arrow can."""
+    joined = pa.Table.from_batches(batches).combine_chunks().to_batches() if batches else []
+    batches.clear()
+    return joined

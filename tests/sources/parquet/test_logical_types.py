@@ -66,7 +66,7 @@ def test_types_whose_storage_is_not_their_value_are_refused(tmp_path):
     write(tmp_path / "a.parquet", pa.table([[1], [648]], pa.schema([("id", pa.int64()), coded])))
     duckdb.sql("select 1 id, interval 3 day c").to_parquet(str(tmp_path / "b.parquet"))
     for name, what in ("a", "acme.money"), ("b", "an interval"):
-        with pytest.raises(ifn.InputError, match=rf"{what}.*columns=\[\.\.\.\]"):
+        with pytest.raises(ifn.InputError, match=rf"{what}.*\n.*columns=\[\.\.\.\]"):
             ifn.parquet_input_fn(tmp_path / f"{name}.parquet")
         assert rows(ifn.parquet_input_fn(tmp_path / f"{name}.parquet", columns=["id"]))["id"] == [1]
 
