@@ -77,7 +77,7 @@ def to_arrow(name: str, values: object, nan_is_null: bool, stack: bool = True) -
         ) from error
 
 
-def _convert(values: object, nan_is_null: bool, stack: bool) -> pa.Array | pa.ChunkedArray:
+def _convert(values: Any, nan_is_null: bool, stack: bool) -> pa.Array | pa.ChunkedArray:
     if isinstance(values, (pa.Array, pa.ChunkedArray)):
         return values
     if isinstance(values, Mapping):
@@ -138,7 +138,7 @@ def _from_objects(cells: _Cells, nan_is_null: bool, stack: bool) -> pa.Array:
     return array
 
 
-def _check_nesting(cell: object, levels_left: int) -> None:
+def _check_nesting(cell: Any, levels_left: int) -> None:
     """Arrow follows a cell to any depth, and crashes when the stack runs out."""
     objects = isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim
     if objects or isinstance(cell, (dict, list, tuple)):

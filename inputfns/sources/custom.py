@@ -86,9 +86,9 @@ class CustomSource(BaseSource):
                 else:
                     last.append(batch)
         finally:
-            if hasattr(parts, "close"):
+            if close := getattr(parts, "close", None):
                 with self._lock:
-                    parts.close()
+                    close()
         if rows != expected:
             raise InputError(
                 f"{name} has {'at least ' * (rows > expected)}{rows:,} rows, but piece_rows says "

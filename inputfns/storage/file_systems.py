@@ -137,7 +137,7 @@ def filesystem_for(
 def resolve(text: str, filesystem: FileSystem | None) -> tuple[pafs.FileSystem, str, str]:
     """Return the file system, the path within it, and the URI scheme to show in messages."""
     if filesystem and type(filesystem).__module__ == "fsspec.implementations.local":
-        filesystem, text = None, filesystem._strip_protocol(text)
+        text, filesystem = filesystem._strip_protocol(text), None
     scheme = _SCHEME.match(text)
     prefix = scheme[0] if scheme else ""
     if filesystem is None and prefix not in ("", "file://"):

@@ -59,7 +59,8 @@ def test_pad_value_pads_every_dimension_to_the_largest_in_the_batch():
     assert first["w"] == [[b"a", b""], [b"a", b"a"]]
     assert second["v"] == [[7]]
     assert rows(of(*examples, ragged="ragged"))["v"] == [[7], [7, 7], [7]]
-    with pytest.raises(ifn.InputError, match=r"'m' has the shape \(2, 1\) at row 1 .* pad_value"):
+    message = r"'m' has the shape \(2, 1\) at row 1 .*\nPass pad_value"
+    with pytest.raises(ifn.InputError, match=message):
         of(*examples)
 
 
