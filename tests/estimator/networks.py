@@ -42,6 +42,14 @@ def keras_layers(features, training):
     return tf.keras.layers.Dense(1)(tf.keras.layers.Dense(4, "tanh")(features["x"]))
 
 
+def sequential(features, training):
+    return tf.keras.Sequential([tf.keras.Input([1]), tf.keras.layers.Dense(1)])(features["x"])
+
+
+def lstm(features, training):
+    return tf.keras.layers.LSTM(1, unroll=True)(features["x"][:, None])
+
+
 def legacy_layers(features, training):
     # The default initializer draws from Python's generator, which tf.estimator does not seed.
     seeded = v1.glorot_uniform_initializer()

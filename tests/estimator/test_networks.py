@@ -52,6 +52,28 @@ def test_legacy_layers_without_the_package_name_the_remedy(tmp_path):
     assert "inputfns[legacy-layers]" in result.stderr.splitlines()[-1]
 
 
+@needs_tf_keras
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["sequential", "lstm"])
+def test_a_checkpoint_of_keras_2_layers_opens_as_the_error_says(name, tmp_path):
+    def train_with_keras_2():
+        code = f"""
+            import sys
+            import inputfns as ifn
+            from tests.estimator.networks import data, model_of, {name}
+            estimator = ifn.Estimator(model_of({name}), sys.argv[1]).train(data(1))
+            print(estimator.get_variable_value("global_step"))
+        """
+        result = run_python(code, tmp_path, TF_USE_LEGACY_KERAS="1", PYTHONPATH=str(ROOT))
+        assert result.returncode == 0, result.stderr
+        return int(result.stdout)
+
+    assert train_with_keras_2() == 2
+    with pytest.raises(tf.errors.NotFoundError, match="TF_USE_LEGACY_KERAS=1"):
+        ifn.Estimator(model_of(getattr(networks, name)), tmp_path).train(data(1))
+    assert train_with_keras_2() == 4
+
+
 def test_a_model_dir_of_tf_estimator_goes_on_as_it_would_have_there(tmp_path):
     folder = shutil.copytree(ROOT / "tests/estimator/tf-2.15", tmp_path / "run")
     expected = json.loads((folder / "expected.json").read_text())

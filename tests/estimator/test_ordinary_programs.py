@@ -47,7 +47,9 @@ def test_a_lost_session_repeats_no_row(tmp_path, call, kind):
 
     estimator = ifn.Estimator(line_model(), tmp_path).train(line_data(1))
     with pytest.raises(kind, match="lost"):
-        list(getattr(estimator, call)(line_data(5), hooks=[FailOnce()]))
+        result = getattr(estimator, call)(line_data(5), hooks=[FailOnce()])
+        if call == "predict":
+            list(result)
 
 
 def test_evaluations_are_logged(tmp_path, caplog):
@@ -109,30 +111,60 @@ def test_wals_fits_under_a_lone_chief(monkeypatch):
     assert len(ifn.WALSMatrixFactorization(2, 2, 1, max_sweeps=2).fit(data).history) == 2
 
 
-def test_arguments_that_tf_estimator_took(tmp_path):
-    def nested():
-        value, update = v1.metrics.mean(2.0)
-        return {"nested": ({"one": value, "two": [value, tf.stack([value, value])]}, update)}
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    return ifn.Estimator(line_model(), tmp_path_factory.mktemp("trained")).train(line_data(1))
 
-    def model_fn(features, labels, mode):
-        spec = line_model()(features, labels, mode)
-        if mode == ifn.ModeKeys.PREDICT:
-            assert spec.export_outputs["serving_default"].outputs.keys() == {"x", "y"}
-        return spec._replace(eval_metric_ops=nested())
 
+def test_steps_may_be_a_fraction(tmp_path):
+    estimator = ifn.Estimator(line_model(), tmp_path).train(line_data(), steps=4.5)
+    assert estimator.get_variable_value("global_step") == 5
+
+
+def test_an_empty_model_dir_means_a_temporary_one():
+    assert os.path.isdir(ifn.Estimator(line_model(), "").model_dir)
+
+
+def test_a_run_config_keeps_an_attribute_of_the_users(tmp_path):
     config = ifn.RunConfig()
     config.own_setting = 7
-    estimator = ifn.Estimator(model_fn, "", config).train(line_data(), steps=4.5)
-    assert estimator.config.own_setting == 7
-    assert estimator.get_variable_value("global_step") == 5
-    results = estimator.evaluate(
-        line_data(), checkpoint_path=os.fsencode(estimator.latest_checkpoint())
-    )
-    assert results["nested"]["one"] == 2
-    shapeless = ifn.export.build_raw_serving_input_receiver_fn({"x": tf.TensorSpec(None)})
-    folder = estimator.export_savedmodel(tmp_path, shapeless, strip_default_attrs=True)
+    assert ifn.Estimator(line_model(), tmp_path, config).config.own_setting == 7
+
+
+def test_a_checkpoint_path_may_be_bytes(trained):
+    path = os.fsencode(trained.latest_checkpoint())
+    assert trained.evaluate(line_data(1), checkpoint_path=path)["global_step"] == 1
+
+
+def test_a_metrics_value_may_be_nested(trained):
+    def model_fn(features, labels, mode):
+        value, update = v1.metrics.mean(2.0)
+        nested = {"one": value, "two": [value, tf.stack([value, value])]}
+        return ifn.EstimatorSpec(
+            mode,
+            loss=line_model()(features, labels, mode).loss,
+            eval_metric_ops={"nested": (nested, update)},
+        )
+
+    assert ifn.Estimator(model_fn, trained.model_dir).evaluate(line_data(1))["nested"]["one"] == 2
+
+
+def test_a_predict_spec_has_default_export_outputs():
+    with tf.Graph().as_default():
+        spec = line_model()({"x": tf.ones([1])}, None, ifn.ModeKeys.PREDICT)
+    assert spec.export_outputs["serving_default"].outputs.keys() == {"x", "y"}
+
+
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [([None, 1], {"strip_default_attrs": True}), (None, {})],
+    ids=["strip_default_attrs", "shapeless"],
+)
+def test_exports_that_tf_estimator_took(trained, tmp_path, shape, options):
+    receiver = ifn.export.build_raw_serving_input_receiver_fn({"x": tf.TensorSpec(shape)})
+    folder = trained.export_savedmodel(tmp_path, receiver, **options)
     served = tf.saved_model.load(folder).signatures["serving_default"](x=tf.ones([1, 1]))
-    assert served["y"].numpy() == pytest.approx(weight_after(5))
+    assert served["y"].numpy() == pytest.approx(weight_after(1))
 
 
 @pytest.mark.skipif(tf.__version__.startswith("2.15."), reason="needs Keras 3")
@@ -166,7 +198,7 @@ def test_the_next_run_removes_what_a_killed_save_left(tmp_path):
 def test_keras_starts_at_start_step_though_it_peeks(strategy):
     devices = "/cpu:0" if strategy == "OneDeviceStrategy" else ["/cpu:0"]
 
-    def trained(start_step, steps):
+    def seen(start_step, steps):
         """Return the sum of the rows that were seen."""
         with getattr(tf.distribute, strategy)(devices).scope():
             layer = tf.keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
@@ -178,4 +210,4 @@ def test_keras_starts_at_start_step_though_it_peeks(strategy):
         model.fit(fn(), steps_per_epoch=steps, shuffle=False, verbose=0)
         return layer.get_weights()[0].item()
 
-    assert trained(0, 20) + trained(20, 30) == sum(row**2 for row in range(100))
+    assert seen(0, 20) + seen(20, 30) == sum(row**2 for row in range(100))

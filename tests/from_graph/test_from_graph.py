@@ -239,13 +239,19 @@ def test_an_optimizer_that_has_minimized_trains_like_a_fresh_one(optimizer):
     fresh, used = model(optimizer=optimizer), model(optimizer=optimizer)
     with used["loss"].graph.as_default(), tf.name_scope("optimization"):
         used["optimizer"].minimize(used["loss"])
-    used["metrics"] = {"loss": used["loss"]}
     fresh, used = (
         ifn.Estimator.from_graph(**each).fit(frames(20), 2, 5, **COLUMNS) for each in (fresh, used)
     )
     assert used.get_variable_value("w") == fresh.get_variable_value("w")
     assert len(used.get_variable_names()) == len(fresh.get_variable_names())
-    assert used.evaluate(frames(20), **COLUMNS).keys() == {"loss"}
+
+
+def test_the_loss_may_be_given_as_a_metric_too():
+    graph = model()
+    estimator = ifn.Estimator.from_graph(**graph | {"metrics": {"loss": graph["loss"]}})
+    assert estimator.fit(frames(20), 1, 5, **COLUMNS).evaluate(frames(20), **COLUMNS).keys() == {
+        "loss"
+    }
 
 
 def check_ncf(output):

@@ -53,28 +53,38 @@ def test_what_is_left_of_a_save_reads_with_a_glob(tmp_path):
     assert rows(ifn.parquet_input_fn(tmp_path / "*.parquet"))["a"] == [0, 2]
 
 
-def test_a_flipped_bit_is_an_error(tmp_path):
-    frame = pd.DataFrame({"a": np.random.default_rng(0).random(1000)})
+@pytest.mark.parametrize("reader", READERS)
+def test_a_flipped_bit_is_an_error(tmp_path, reader):
+    frame = pd.DataFrame({"a": np.random.default_rng(0).integers(1 << 62, size=1000), "b": 0})
     Shards.from_pandas([frame]).to_parquet(tmp_path, compression="none")
     data = bytearray((path := tmp_path / "part-000000.parquet").read_bytes())
     data[4000] ^= 1
     path.write_bytes(data)
-    for read in lambda: rows(ifn.parquet_input_fn(tmp_path)), read_parquet(tmp_path).collect:
-        with pytest.raises(ifn.InputError, match="checksum"):
-            read()
+    with pytest.raises(ifn.InputError, match="checksum"):
+        opened = READERS[reader](tmp_path)
+        if reader == "input":
+            rows(opened)
 
 
 def test_a_full_disk_names_the_folder_and_keeps_the_earlier_save(tmp_path):
-    shards(0).to_parquet(tmp_path)
+    shards(0).to_parquet(tmp_path / "full")
     code = """
         import resource, sys
         import numpy as np, pandas as pd
         from inputfns.shards import Shards
         data = Shards.from_pandas(pd.DataFrame({"a": np.random.default_rng(0).random(9999)}))
-        resource.setrlimit(resource.RLIMIT_FSIZE, (9999, 9999))
-        data.to_parquet(sys.argv[1])
+        limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (9999, limits[1]))
+        try:
+            data.to_parquet(sys.argv[1])
+        except OSError as error:
+            print(error)
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        data.to_parquet(sys.argv[2])
     """
-    message = run_python(code, tmp_path).stderr.splitlines()[-1]
-    assert f"in {tmp_path}:" in message
-    assert "File too large. Check that it has free space" in message
-    assert rows(ifn.parquet_input_fn(tmp_path))["a"] == [0, 1, 2]
+    done = run_python(code, tmp_path / "full", tmp_path / "free")
+    assert f"in {tmp_path / 'full'}:" in done.stdout, done.stderr
+    assert "File too large" in done.stdout
+    assert "Check that it has free space" in done.stdout
+    assert rows(ifn.parquet_input_fn(tmp_path / "full"))["a"] == [0, 1, 2]
+    assert ifn.parquet_input_fn(tmp_path / "free").num_rows == 9999

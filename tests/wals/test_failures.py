@@ -11,6 +11,7 @@ import tensorflow as tf
 
 import inputfns as ifn
 from inputfns.wals.training import loop
+from tests.helpers import ROOT
 
 
 def hard_matrix(kind):
@@ -64,7 +65,8 @@ def test_a_second_fit_in_one_folder_is_refused_until_the_first_ends(tmp_path, da
     real = loop.train
 
     def train(*arguments):
-        with pytest.raises(ifn.InputError, match="another fit is training in"):
+        refused = pytest.raises(ifn.InputError, match="another fit is training in")
+        with mock.patch.object(loop, "train", real), refused:
             model(tmp_path).fit(data)
         real(*arguments)
 
@@ -84,7 +86,8 @@ def test_a_full_disk_loses_no_sweep(tmp_path, data):
     assert len(ifn.WALSMatrixFactorization.load(tmp_path).history) == 4
 
 
-def test_factors_can_be_fetched_outside_the_graphs_block():
+def test_the_manuals_way_to_fetch_factors_outside_the_graphs_block():
+    assert "session.run(model.row_factors[0])" in (ROOT / "docs" / "wals-model.md").read_text()
     with tf.Graph().as_default() as graph:
         wals = ifn.WALSModel(2, 2, 1, row_init=np.ones((2, 1), np.float32))
         start = wals.initialize_op

@@ -108,16 +108,21 @@ def test_a_guess_about_quotes_holds_wherever_the_odd_cell_stands(read, place, se
     assert len(found) == place + 2
 
 
-def test_columns_without_values_are_nulls(tmp_path):
-    path = saved(tmp_path, ",a,,b,c,\n,1,,2,NA,\n,3,,4,NA,\n")
-    fills = {"column_2": 0, "c": 0}
-    assert as_input(path, nulls=fills) == [[1, None, 2, None], [3, None, 4, None]]
-    assert as_shards(path) == [[1, None, 2, None], [3, None, 4, None]]
+@pytest.mark.parametrize(
+    ("text", "empty"), [("a,c,b\n1,NA,2\n3,NA,4\n", "c"), (",a,,b,\n,1,,2,\n,3,,4,\n", "column_2")]
+)
+def test_columns_without_values_are_nulls(tmp_path, text, empty):
+    path = saved(tmp_path, text)
+    assert as_input(path, nulls={empty: 0}) == as_shards(path) == [[1, None, 2], [3, None, 4]]
 
 
 def test_a_header_without_rows_is_named(tmp_path):
-    with pytest.raises(ifn.InputError, match=r"empty\.csv has a header and no rows"):
-        ifn.csv_input_fn(saved(tmp_path, "a,b\n", "empty.csv"))
+    path = saved(tmp_path, "a,b\n", "empty.csv")
+    with pytest.raises(
+        ifn.InputError, match=r"(?s)empty\.csv has a header and no rows.*header=False"
+    ):
+        ifn.csv_input_fn(path)
+    assert as_input(path, header=False) == [["a", "b"]]
 
 
 def test_json_shards_can_leave_out_a_column_that_has_no_type(tmp_path):
