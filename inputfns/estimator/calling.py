@@ -7,21 +7,27 @@ import functools
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.estimator.keras_support import legacy_layers_explained
+from inputfns.estimator.run_config import RunConfig
 from inputfns.estimator.spec import ModeKeys
+from inputfns.support import nests
+from inputfns.support.nests import Nest
+
+T = TypeVar("T")
+Parameters: TypeAlias = dict[str, inspect.Parameter]
 
 MODEL_FN_ARGUMENTS = ("features", "labels", "mode", "params", "config", "model_dir")
 INPUT_FN_ARGUMENTS = ("mode", "params", "config")
 
 
 def named_arguments(
-    function: Callable[..., Any], role: str, offered: Collection[str], leading: Sequence[str] = ()
-) -> dict[str, inspect.Parameter]:
+    function: object, role: str, offered: Collection[str], leading: Sequence[str] = ()
+) -> Parameters:
     """Return the parameter that takes each `offered` argument. The function may need no other.
 
     A `leading` argument that is not named goes to the parameter in its position.
@@ -52,16 +58,14 @@ def named_arguments(
     return named
 
 
-def call(
-    function: Callable[..., Any], named: Mapping[str, inspect.Parameter], offered: Mapping[str, Any]
-) -> Any:
+def call(function: Callable[..., T], named: Parameters, offered: Mapping[str, object]) -> T:
     """Call the function with the arguments that `named_arguments` found."""
     by_position = [name for name, each in named.items() if each.kind == each.POSITIONAL_ONLY]
     by_name = {each.name: offered[name] for name, each in named.items() if name not in by_position}
     return function(*(offered[name] for name in by_position), **by_name)
 
 
-def check_model_fn(model_fn: Callable[..., Any], params: Any) -> None:
+def check_model_fn(model_fn: Callable[..., object], params: object) -> None:
     """Raise unless the function can take features, and the params if there are any."""
     named = _model_fn_arguments(model_fn)
     if "features" not in named:
@@ -72,28 +76,37 @@ def check_model_fn(model_fn: Callable[..., Any], params: Any) -> None:
         )
 
 
-def call_input_fn(input_fn: Callable[..., Any], **offered: Any) -> Any:
-    """Return what the input_fn returns."""
-    return call(input_fn, named_arguments(input_fn, "input_fn", INPUT_FN_ARGUMENTS), offered)
+def call_input_fn(
+    input_fn: Callable[..., T], mode: str, params: object, config: RunConfig | None
+) -> T:
+    named = named_arguments(input_fn, "input_fn", INPUT_FN_ARGUMENTS)
+    return call(input_fn, named, {"mode": mode, "params": params, "config": config})
 
 
-def call_model_fn(model_fn: Callable[..., Any], **offered: Any) -> Any:
-    """Return what the model_fn returns."""
+def call_model_fn(
+    model_fn: Callable[..., T],
+    features: Nest,
+    labels: Nest,
+    mode: str,
+    params: object,
+    config: RunConfig | None,
+) -> T:
+    """Return what the model_fn returns. Errors from common mistakes get a remedy."""
     named = _model_fn_arguments(model_fn)
-    if offered["labels"] is not None and "labels" not in named:
+    if labels is not None and "labels" not in named:
         raise InputError(
             "input_fn returns labels, but model_fn has no argument named 'labels'.", "Add it."
         )
-    offered["model_dir"] = getattr(offered["config"], "model_dir", None)
+    values = features, labels, mode, params, config, getattr(config, "model_dir", None)
     with legacy_layers_explained():
         try:
-            return call(model_fn, named, offered)
+            return call(model_fn, named, dict(zip(MODEL_FN_ARGUMENTS, values, strict=True)))
         except (TypeError, ValueError, AttributeError) as error:
-            is_none = "labels" in named and offered["labels"] is None and "None" in str(error)
+            is_none = "labels" in named and labels is None and "None" in str(error)
             if is_none and _fails_on(error, named["labels"].name):
-                raise _without_labels(offered["mode"], error) from error
-            if advice := _advice_on_types(offered["features"], offered["labels"], str(error)):
-                raise ArgumentTypeError(f"model_fn failed: {error}", advice) from error
+                raise _missing_labels_error(mode, error) from error
+            if remedy := _remedy_for_types(features, labels, str(error)):
+                raise ArgumentTypeError(f"model_fn failed: {error}", remedy) from error
             raise
 
 
@@ -103,40 +116,40 @@ def _fails_on(error: Exception, name: str) -> bool:
     while trace is not None:
         frame, line = trace.tb_frame, 0
         if name in frame.f_locals and frame.f_locals[name] is None:
-            for step in dis.get_instructions(frame.f_code):
-                line = getattr(step, "line_number", step.starts_line) or line
-                is_read = step.opname.startswith("LOAD_") and name in tf.nest.flatten(step.argval)
-                if is_read and step.offset <= trace.tb_lasti and line >= trace.tb_lineno:
+            for code in dis.get_instructions(frame.f_code):
+                line = getattr(code, "line_number", code.starts_line) or line
+                is_read = code.opname.startswith("LOAD_") and name in nests.flatten(code.argval)
+                if is_read and code.offset <= trace.tb_lasti and line >= trace.tb_lineno:
                     return True
         trace = trace.tb_next
     return False
 
 
-def _model_fn_arguments(model_fn: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def _model_fn_arguments(model_fn: Callable[..., object]) -> Parameters:
     return named_arguments(model_fn, "model_fn", MODEL_FN_ARGUMENTS, ("features", "labels"))
 
 
-def _advice_on_types(features: Any, labels: Any, message: str) -> str | None:
+def _remedy_for_types(features: Nest, labels: Nest, message: str) -> str | None:
     if isinstance(features, tf.Tensor) and re.search("valid indices, got ['\"]", message):
         return (
             "The features are one tensor, not a dict. A DataFrame of numbers as x= becomes a "
             "matrix; to have its columns by name, pass x=dict(frame)."
         )
-    wide = [
+    roles = [
         role
         for role, nest in (("features", features), ("labels", labels))
-        if any(getattr(each, "dtype", None) == "float64" for each in tf.nest.flatten(nest))
+        if any(getattr(each, "dtype", None) == "float64" for each in nests.flatten(nest))
     ]
-    if wide and re.search("float64|double", message):
+    if roles and re.search("float64|double", message):
         return (
-            f"The {' and the '.join(wide)} hold float64, the default in NumPy and Python. "
+            f"The {' and the '.join(roles)} hold float64, the default in NumPy and Python. "
             "Cast the data with np.float32(data) or astype('float32'), or in model_fn with "
             "tf.cast(tensor, tf.float32)."
         )
     return None
 
 
-def _without_labels(mode: str, error: Exception) -> InputError:
+def _missing_labels_error(mode: str, error: Exception) -> InputError:
     if mode == ModeKeys.PREDICT:
         return InputError(
             f"model_fn got labels=None, as it is to predict, and failed: {error}",

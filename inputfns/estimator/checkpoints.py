@@ -1,21 +1,14 @@
-"""Finds and writes the checkpoints in a model_dir."""
+"""Finds and reads the checkpoints in a model_dir."""
 
 from __future__ import annotations
 
-import contextlib
 import os
-import re
 import warnings
 from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from inputfns.errors import InputError, MissingFileError, suggest
-
-_DRAFT = re.compile(
-    r"model\.ckpt-\d+_temp(_[0-9a-f]+)?"
-    r"|(checkpoint|graph\.pbtxt|model\.ckpt-\d+\.meta)\.tmp[0-9a-f]{32}"
-)
 
 
 def latest_checkpoint(model_dir: str) -> str | None:
@@ -43,23 +36,14 @@ def warn_of_no_checkpoint(model_dir: str, stacklevel: int) -> None:
     )
 
 
-def remove_drafts(model_dir: str) -> None:
-    """Delete what a process left when it was killed while it saved. Only the chief may call it."""
-    for name in tf.io.gfile.listdir(model_dir) if tf.io.gfile.isdir(model_dir) else ():
-        if _DRAFT.fullmatch(name.rstrip("/")):
-            path = os.path.join(model_dir, name)
-            with contextlib.suppress(tf.errors.OpError):
-                (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)
-
-
 def find_checkpoint(path: str | bytes | os.PathLike[str], role: str) -> str:
     """Return the prefix of the checkpoint at `path`, or of the newest in that folder."""
     path = os.fsdecode(path)
     found = latest_checkpoint(path) if tf.io.gfile.isdir(path) else path
     if found is None or not tf.io.gfile.exists(f"{found}.index"):
         raise MissingFileError(
-            f"{role} has no checkpoint at {path}. It must be the folder of a trained model, "
-            "or a prefix such as 'run/model.ckpt-100'."
+            f"{role} has no checkpoint at {path}.",
+            "It must be the folder of a trained model, or a prefix such as 'run/model.ckpt-100'.",
         )
     return found
 

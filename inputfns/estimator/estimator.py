@@ -8,23 +8,26 @@ import dataclasses
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import tensorflow as tf
 from typing_extensions import Self
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.calling import call_model_fn, check_model_fn
 from inputfns.estimator.checkpoints import ModelDirMixin, find_checkpoint, warn_of_no_checkpoint
-from inputfns.estimator.contrib.arrays import chosen_input_fn, joined
+from inputfns.estimator.contrib.arrays import Data, concatenated, resolve_input_fn
+from inputfns.estimator.contrib.model_fn_ops import MetricSpecs
 from inputfns.estimator.distributed import roles
+from inputfns.estimator.distributed.cluster_hook import ClusterHook
 from inputfns.estimator.distributed.record import RecordWriter, steps_to_skip
 from inputfns.estimator.export.saved_model import export_saved_model
 from inputfns.estimator.loops import evaluation, prediction, training
-from inputfns.estimator.model import ModelBuilder
+from inputfns.estimator.loops.evaluation import EvalResult
+from inputfns.estimator.model import ModelBuilder, ModelGraph
 from inputfns.estimator.run_config import RunConfig, StrPath, complete_config, with_attributes
 from inputfns.estimator.run_stats import RunSummary
-from inputfns.estimator.spec import ModeKeys, checked_hooks, checked_instances
-from inputfns.estimator.warm_start import warm_start_settings
+from inputfns.estimator.spec import Hooks, Listeners, ModeKeys, checked_hooks, checked_listeners
+from inputfns.estimator.warm_start import WarmStartSettings, warm_start_settings
 from inputfns.support.arguments import step_count
+from inputfns.support.nests import Nest
 
 
 class ModelFnEstimator(ModelDirMixin):
@@ -32,11 +35,11 @@ class ModelFnEstimator(ModelDirMixin):
 
     def __init__(
         self,
-        model_fn: Callable[..., Any],
+        model_fn: Callable[..., object],
         model_dir: StrPath | None = None,
         config: RunConfig | None = None,
-        params: Any = None,
-        warm_start_from: Any = None,
+        params: object = None,
+        warm_start_from: StrPath | WarmStartSettings | None = None,
     ) -> None:
         check_model_fn(model_fn, params)
         self._builder = ModelBuilder(
@@ -46,7 +49,7 @@ class ModelFnEstimator(ModelDirMixin):
             config=complete_config(config, model_dir),
         )
         self.last_run: RunSummary | None = None
-        """The `steps`, `rows`, `seconds` and `input_wait` of the last training to end well."""
+        """The `steps`, `rows`, `seconds` and `input_wait` of the last successful training."""
 
     @property
     def model_dir(self) -> str:
@@ -64,23 +67,23 @@ class ModelFnEstimator(ModelDirMixin):
         return copy.deepcopy(self._builder.params)
 
     @property
-    def model_fn(self) -> Callable[..., Any]:
+    def model_fn(self) -> Callable[[Nest, Nest, str, RunConfig], Any]:
         """The model_fn with its params bound, as a function of features, labels, mode, config."""
 
-        def model_fn(features: Any, labels: Any, mode: str, config: RunConfig) -> Any:
-            given = {"features": features, "labels": labels, "mode": mode, "config": config}
-            return call_model_fn(self._builder.model_fn, params=self.params, **given)
+        def model_fn(features: Nest, labels: Nest, mode: str, config: RunConfig) -> object:
+            function = self._builder.model_fn
+            return call_model_fn(function, features, labels, mode, self.params, config)
 
         return model_fn
 
     def fit(
         self,
-        x: Any = None,
-        y: Any = None,
-        input_fn: Callable[..., Any] | None = None,
+        x: Data | None = None,
+        y: Data | None = None,
+        input_fn: Callable[..., object] | None = None,
         steps: int | None = None,
         batch_size: int | None = None,
-        monitors: Iterable[Any] | None = None,
+        monitors: Hooks = None,
         max_steps: int | None = None,
     ) -> Self:
         """Train on `input_fn`, or on the data `x` and its labels `y`; see `train`.
@@ -92,30 +95,30 @@ class ModelFnEstimator(ModelDirMixin):
         """
         hooks = checked_hooks(monitors, "monitors")
         endless = bool(steps or max_steps)
-        input_fn = chosen_input_fn(input_fn, x, y, batch_size, shuffle=True, endless=endless)
+        input_fn = resolve_input_fn(input_fn, x, y, batch_size, shuffle=True, endless=endless)
         return self.train(input_fn, hooks=hooks, steps=steps, max_steps=max_steps)
 
     def partial_fit(
         self,
-        x: Any = None,
-        y: Any = None,
-        input_fn: Callable[..., Any] | None = None,
+        x: Data | None = None,
+        y: Data | None = None,
+        input_fn: Callable[..., object] | None = None,
         steps: int | None = 1,
         batch_size: int | None = None,
-        monitors: Iterable[Any] | None = None,
+        monitors: Hooks = None,
     ) -> Self:
         """As `fit`, but one step by default."""
         return self.fit(x, y, input_fn, steps, batch_size, monitors)
 
     def train(
         self,
-        input_fn: Callable[..., Any],
-        hooks: Iterable[Any] | None = None,
+        input_fn: Callable[..., object],
+        hooks: Hooks = None,
         steps: int | None = None,
         max_steps: int | None = None,
-        saving_listeners: Iterable[Any] | None = None,
+        saving_listeners: Listeners = None,
     ) -> Self:
-        """Train on from the latest checkpoint, and return this estimator.
+        """Continue training from the latest checkpoint, and return this estimator.
 
         Training ends after `steps` more steps, when the global step reaches `max_steps`, at the
         end of the data, or when a hook asks. A non-finite loss raises `DivergenceError`.
@@ -124,14 +127,11 @@ class ModelFnEstimator(ModelDirMixin):
         steps, max_steps = step_count("steps", steps), step_count("max_steps", max_steps)
         if steps is not None and max_steps is not None:
             raise InputError("Give steps (so many more) or max_steps (so many in all), not both.")
-        hooks = checked_hooks(hooks, "hooks")
-        listeners = checked_instances(
-            saving_listeners, "saving_listeners", tf.compat.v1.train.CheckpointSaverListener
-        )
+        hooks, listeners = checked_hooks(hooks), checked_listeners(saving_listeners)
         roles.check_role(self.config)
 
-        def loop(model: Any, team: Any = None) -> RunSummary:
-            return training.train(model, hooks, listeners, steps, max_steps, team)
+        def loop(model: ModelGraph, cluster: ClusterHook | None = None) -> RunSummary:
+            return training.train(model, hooks, listeners, steps, max_steps, cluster)
 
         if self.config.num_ps_replicas:
             self.last_run = roles.train(self._builder, input_fn, loop)
@@ -151,26 +151,25 @@ class ModelFnEstimator(ModelDirMixin):
 
     def evaluate(
         self,
-        input_fn: Callable[..., Any] | None = None,
+        input_fn: Callable[..., object] | None = None,
         steps: int | None = None,
-        hooks: Iterable[Any] | None = None,
+        hooks: Hooks = None,
         checkpoint_path: StrPath | None = None,
         name: str | None = None,
         *,
-        x: Any = None,
-        y: Any = None,
+        x: Data | None = None,
+        y: Data | None = None,
         batch_size: int | None = None,
-        metrics: Mapping[Any, Any] | None = None,
-    ) -> dict[str, Any]:
+        metrics: MetricSpecs | None = None,
+    ) -> EvalResult:
         """Return the model's metrics, its `loss` (the mean over batches) and its `global_step`.
 
         They cover `steps` batches or else all the data, and are written to `eval_dir(name)`.
         `x` and `y` are read once, in order. `metrics` maps more names to `MetricSpec`s, or to
         functions of predictions and labels.
         """
-        input_fn = chosen_input_fn(input_fn, x, y, batch_size)
-        steps = step_count("steps", steps)
-        hooks = checked_hooks(hooks, "hooks")
+        input_fn = resolve_input_fn(input_fn, x, y, batch_size)
+        steps, hooks = step_count("steps", steps), checked_hooks(hooks)
         model = self._builder.build(input_fn, ModeKeys.EVAL, self._checkpoint(checkpoint_path))
         if metrics is not None:
             model = model.with_metrics(metrics)
@@ -178,14 +177,14 @@ class ModelFnEstimator(ModelDirMixin):
 
     def predict(
         self,
-        input_fn: Callable[..., Any] | None = None,
+        input_fn: Callable[..., object] | None = None,
         predict_keys: Iterable[str] | None = None,
-        hooks: Iterable[Any] | None = None,
+        hooks: Hooks = None,
         checkpoint_path: StrPath | None = None,
         yield_single_examples: bool = True,
         *,
-        x: Any = None,
-        y: Any = None,
+        x: Data | None = None,
+        y: Data | None = None,
         batch_size: int | None = None,
         outputs: Iterable[str] | None = None,
         as_iterable: bool = True,
@@ -195,23 +194,25 @@ class ModelFnEstimator(ModelDirMixin):
         `outputs` is the older name of `predict_keys`. `as_iterable=False` returns all those for
         `x` as an array, or a dict of arrays. `y` is for a model_fn that needs labels to predict.
         """
-        input_fn = chosen_input_fn(input_fn, x, y, batch_size)
+        input_fn = resolve_input_fn(input_fn, x, y, batch_size)
         if outputs is not None and predict_keys is not None:
             raise InputError("outputs is another name for predict_keys.", "Give one of them.")
         if not as_iterable and x is None:
-            raise InputError("as_iterable=False needs x=, as an input_fn may never end. Iterate.")
+            raise InputError(
+                "as_iterable=False needs x=, as an input_fn may never end.", "Iterate."
+            )
         keys = predict_keys if outputs is None else outputs
-        hooks = checked_hooks(hooks, "hooks")
+        hooks = checked_hooks(hooks)
         builder = dataclasses.replace(self._builder, predicts_with_labels=y is not None)
         model = builder.build(input_fn, ModeKeys.PREDICT, self._checkpoint(checkpoint_path))
         results = prediction.predict(model, hooks, keys, as_iterable and yield_single_examples)
-        return results if as_iterable else joined(results)
+        return results if as_iterable else concatenated(results)
 
     def export_saved_model(
         self,
         export_dir_base: StrPath,
-        serving_input_receiver_fn: Callable[..., Any],
-        assets_extra: Mapping[str, Any] | None = None,
+        serving_input_receiver_fn: Callable[..., object],
+        assets_extra: Mapping[str, StrPath] | None = None,
         as_text: bool = False,
         checkpoint_path: StrPath | None = None,
         experimental_mode: str = ModeKeys.PREDICT,
@@ -231,8 +232,8 @@ class ModelFnEstimator(ModelDirMixin):
     def export_savedmodel(
         self,
         export_dir_base: StrPath,
-        serving_input_receiver_fn: Callable[..., Any],
-        assets_extra: Mapping[str, Any] | None = None,
+        serving_input_receiver_fn: Callable[..., object],
+        assets_extra: Mapping[str, StrPath] | None = None,
         as_text: bool = False,
         checkpoint_path: StrPath | None = None,
         experimental_mode: str | bool = ModeKeys.PREDICT,
@@ -262,10 +263,10 @@ class ModelFnEstimator(ModelDirMixin):
         return latest
 
 
-def model_builder_of(estimator: Any, user: str) -> ModelBuilder:
-    """Return what an estimator builds its models from. `user` names the caller in the error."""
+def model_builder_of(estimator: object, caller: str) -> ModelBuilder:
+    """Return what an estimator builds its models from. `caller` is named in the error."""
     if not isinstance(estimator, ModelFnEstimator):
         raise ArgumentTypeError(
-            f"{user} needs an inputfns.Estimator, not {type(estimator).__name__}."
+            f"{caller} needs an inputfns.Estimator, not {type(estimator).__name__}."
         )
     return estimator._builder

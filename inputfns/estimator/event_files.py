@@ -1,4 +1,4 @@
-"""Reads past evaluations back from their event files."""
+"""Writes the event files that TensorBoard reads, and reads evaluations back from them."""
 
 from __future__ import annotations
 
@@ -7,25 +7,24 @@ import functools
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+FileWriter: TypeAlias = tf.compat.v1.summary.FileWriter
+
 
 @contextlib.contextmanager
-def event_writer(folder: str) -> Iterator[Any]:
-    """Yield a writer on a new event file, and close it. Needs a default graph."""
+def event_writer(folder: str) -> Iterator[FileWriter]:
+    """Yield a writer on a new event file, and close it. Enter it with a default graph."""
     # TensorFlow names the file by the second, and would overwrite that of a short earlier call.
-    writer = tf.compat.v1.summary.FileWriter(folder, filename_suffix=f".{time.time_ns()}")
-    try:
+    with contextlib.closing(FileWriter(folder, filename_suffix=f".{time.time_ns()}")) as writer:
         yield writer
-    finally:
-        writer.close()
 
 
-def write_values(writer: Any, values: Mapping[str, Any], step: int) -> None:
+def write_values(writer: FileWriter, values: Mapping[str, object], step: int) -> None:
     """Write numbers as scalars, arrays as tensors, text as text, and summaries as they are."""
     summary = tf.compat.v1.Summary()
     for tag, value in values.items():
@@ -35,8 +34,8 @@ def write_values(writer: Any, values: Mapping[str, Any], step: int) -> None:
             summary.value.extend(parts)
         elif isinstance(value, Mapping | list | tuple):
             continue
-        elif np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf":
-            summary.value.add(tag=tag, simple_value=float(value))
+        elif (array := np.asarray(value)).ndim == 0 and array.dtype.kind in "biuf":
+            summary.value.add(tag=tag, simple_value=float(array))
         elif isinstance(value, str | bytes | np.ndarray):
             entry = summary.value.add(tag=tag, tensor=tf.make_tensor_proto(value))
             if entry.tensor.dtype == tf.string.as_datatype_enum:
@@ -44,7 +43,7 @@ def write_values(writer: Any, values: Mapping[str, Any], step: int) -> None:
     writer.add_summary(summary, step)
 
 
-def _parsed_summary(value: bytes) -> Any:
+def _parsed_summary(value: bytes) -> Iterable[tf.compat.v1.Summary.Value] | None:
     try:
         return tf.compat.v1.Summary.FromString(value).value
     except DecodeError:

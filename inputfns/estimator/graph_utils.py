@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
+GraphTensor: TypeAlias = tf.Tensor | tf.SparseTensor | tf.RaggedTensor
 PYTHON_OPS = ("PyFunc", "PyFuncStateless", "EagerPyFunc")
 
 
@@ -21,17 +22,17 @@ def ancestors(ops: Iterable[tf.Operation], fed: Collection[str] = ()) -> set[tf.
     return found
 
 
-def ops_behind(tensors: Iterable[Any]) -> set[tf.Operation]:
-    """Return the ops that run to make the tensors, which may be sparse or ragged."""
+def ops_behind(tensors: Iterable[GraphTensor]) -> set[tf.Operation]:
+    """Return the ops that run to make the tensors."""
     return ancestors(part.op for each in tensors for part in dense_parts(each))
 
 
-def varies(tensors: Iterable[Any]) -> bool:
+def varies(tensors: Iterable[GraphTensor]) -> bool:
     """Return whether any of the tensors can differ from one run to the next."""
     ops = ops_behind(tensors)
     return any(op.op_def.is_stateful or "Placeholder" in op.type for op in ops)
 
 
-def dense_parts(tensor: Any) -> list[tf.Tensor]:
+def dense_parts(tensor: GraphTensor) -> list[tf.Tensor]:
     """Return a tensor itself, or the dense tensors that a sparse or ragged one consists of."""
     return tf.nest.flatten(tensor, expand_composites=True)

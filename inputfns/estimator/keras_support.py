@@ -28,18 +28,18 @@ _OPTIMIZER_OPS = ("ResourceApply", "ResourceSparseApply", "ResourceScatter")
 _WEIGHTS = ("inputfns", "Keras 3 weights")  # A collection is not saved unless its key is text.
 _KERAS_3_BACKEND = os.path.join("keras", "src", "backend", "")
 _NO_LEGACY_KERAS = ("is not available with Keras 3", "Keras cannot be imported", "tf_keras")
-_STATE_OF_ONE_GRAPH = ("object_name_uids", "global_seed_generator")
+_PER_GRAPH_STATE = ("object_name_uids", "global_seed_generator")
 
 
 @contextlib.contextmanager
 def fresh_keras_state(seed: int | None) -> Iterator[None]:
     """Number layers from the start and draw their seeds from `seed`; then put everything back."""
-    before = _swap_state(dict.fromkeys(_STATE_OF_ONE_GRAPH))
+    before = _swap_state(dict.fromkeys(_PER_GRAPH_STATE))
     random_state = random.getstate()
     if seed is not None:
         random.seed(int(seed))  # Keras 3 draws its default seeds from Python's generator.
     try:
-        with tf.variable_creator_scope(_note_weight):
+        with tf.variable_creator_scope(_collect_weight):
             yield
     finally:
         _swap_state(before)
@@ -47,8 +47,8 @@ def fresh_keras_state(seed: int | None) -> Iterator[None]:
             random.setstate(random_state)
 
 
-def _note_weight(create: Callable[..., Any], **arguments: Any) -> Any:
-    """Collect the Keras 3 weight, if any, that is making this variable: nothing leads back."""
+def _collect_weight(create: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
+    """Collect the Keras 3 weight, if any, that makes this variable, which has no link to it."""
     variable = create(**arguments)
     for frame, _ in traceback.walk_stack(sys._getframe()):
         if _KERAS_3_BACKEND in frame.f_code.co_filename:
@@ -58,7 +58,7 @@ def _note_weight(create: Callable[..., Any], **arguments: Any) -> Any:
     return variable
 
 
-def _swap_state(values: dict[str, Any]) -> dict[str, Any]:
+def _swap_state(values: dict[str, object]) -> dict[str, object]:
     # The public way, clear_session(), would also wipe the user's settings.
     state = sys.modules.get("keras.src.backend.common.global_state")
     if state is None:
@@ -71,16 +71,17 @@ def _swap_state(values: dict[str, Any]) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def legacy_layers_explained() -> Iterator[None]:
-    """Add the remedy to TensorFlow's errors about `tf.compat.v1.layers` and its kin."""
+    """Add the remedy to TensorFlow's errors about `tf.compat.v1.layers` and the RNN cells."""
     try:
         yield
     except (AttributeError, ImportError) as error:
         if not any(sign in str(error) for sign in _NO_LEGACY_KERAS):
             raise
         raise InputError(
-            f"model_fn failed: {error}\ntf.compat.v1.layers and the RNN cells need the package "
-            "tf-keras (pip install 'inputfns[legacy-layers]'), and TF_USE_LEGACY_KERAS=1 in the "
-            "environment before TensorFlow is imported."
+            f"model_fn failed: {error}",
+            "tf.compat.v1.layers and the RNN cells need the package tf-keras (pip install "
+            "'inputfns[legacy-layers]'), and TF_USE_LEGACY_KERAS=1 in the environment before "
+            "TensorFlow is imported.",
         ) from error
 
 
@@ -102,7 +103,7 @@ def old_layer_names_explained() -> Iterator[None]:
         ) from error
 
 
-def metric_pair(name: str, metric: Any, loss: tf.Tensor | None) -> tuple[Any, Any]:
+def metric_pair(name: str, metric: Any, loss: tf.Tensor | None) -> tuple[tf.Tensor, tf.Operation]:
     """Return a Keras metric as `(value, update_op)`, and keep its totals out of checkpoints."""
     graph = tf.compat.v1.get_default_graph()
     variables = [v if isinstance(v, tf.Variable) else v.value for v in metric.variables]
@@ -138,7 +139,7 @@ def with_layer_updates(step: tf.Operation, training: bool) -> tf.Operation:
     for op, variable in dropped:
         if op in already_run:
             continue
-        if not variable.trainable and _builds_on_old_value(op):
+        if not variable.trainable and _reads_old_value(op):
             step = _copy_after([step], op)  # The step must read the old value.
         elif training:
             raise InputError(
@@ -171,7 +172,7 @@ def _with_constraints(step: tf.Operation) -> tf.Operation:
     return tf.group(writes) if writes else step
 
 
-def _writes(variables: Iterable[Any]) -> Iterator[tuple[tf.Operation, Any]]:
+def _writes(variables: Iterable[tf.Variable]) -> Iterator[tuple[tf.Operation, tf.Variable]]:
     """Yield the ops that write to the variables after they are initialized, oldest first."""
     owners = {variable.op: variable for variable in variables}
     for op in tf.compat.v1.get_default_graph().get_operations():
@@ -180,11 +181,11 @@ def _writes(variables: Iterable[Any]) -> Iterator[tuple[tf.Operation, Any]]:
             yield op, variable
 
 
-def _copy_after(earlier: list[Any], write: tf.Operation) -> tf.Operation:
+def _copy_after(earlier: list[tf.Tensor | tf.Operation], write: tf.Operation) -> tf.Operation:
     with tf.control_dependencies(earlier):
         return getattr(tf.raw_ops, write.type)(resource=write.inputs[0], value=write.inputs[1])
 
 
-def _builds_on_old_value(write: tf.Operation) -> bool:
+def _reads_old_value(write: tf.Operation) -> bool:
     handle, value = write.inputs
     return write.type != "AssignVariableOp" or handle.op in ancestors([value.op])

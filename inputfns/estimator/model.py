@@ -13,23 +13,26 @@ import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.calling import call_input_fn, call_model_fn
-from inputfns.estimator.contrib.model_fn_ops import ModelFnOps, metric_ops
+from inputfns.estimator.contrib.model_fn_ops import MetricSpecs, ModelFnOps, metric_ops
+from inputfns.estimator.graph_utils import GraphTensor
+from inputfns.estimator.hooks.standard import SessionRunHook
 from inputfns.estimator.keras_support import fresh_keras_state, metric_pair
 from inputfns.estimator.run_config import RunConfig
 from inputfns.estimator.spec import EstimatorSpec, ModeKeys
 from inputfns.estimator.warm_start import WarmStartSettings, warm_start
 from inputfns.pipeline.options import WEIGHT
+from inputfns.support.nests import Nest
 from inputfns.tensors.rows_input_fn import RowsInputFn
 
 
-class ModelInput(tf.compat.v1.train.SessionRunHook):
+class ModelInput(SessionRunHook):
     """The input of one graph. As a hook, it starts and stops a Dataset's iterator."""
 
-    def __init__(self, result: Any) -> None:
+    def __init__(self, result: Nest) -> None:
         self._session = self._stop = None
-        self._iterator: Any = None
+        self._iterator: tf.compat.v1.data.Iterator | None = None
         self.length: int | None = None
-        """The Dataset's batches, where it knows their number. Set as the session opens."""
+        """The number of batches, if the Dataset knows it. It is set as the session opens."""
         if isinstance(result, tf.data.Dataset):
             self._dataset = result
             self._iterator = tf.compat.v1.data.make_initializable_iterator(result)
@@ -46,17 +49,17 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
             )
         self._features, self._labels = result
         values = tf.nest.flatten(result)
-        self.tensors = [each for each in values if _is_symbolic(each)]
+        self.tensors = [each for each in values if isinstance(each, GraphTensor)]
         self.arrays = [each for each in values if isinstance(each, np.ndarray) and each.ndim]
         self.weights = self.features.get(WEIGHT) if isinstance(self.features, dict) else None
 
     @property
-    def features(self) -> Any:
+    def features(self) -> Nest:
         """A dict is copied each time, since a model_fn may pop from it."""
         return copy.copy(self._features) if isinstance(self._features, dict) else self._features
 
     @property
-    def labels(self) -> Any:
+    def labels(self) -> Nest:
         return copy.copy(self._labels) if isinstance(self._labels, dict) else self._labels
 
     def begin(self) -> None:
@@ -70,7 +73,7 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
                 iterator=self._iterator.initializer.inputs[1],
             )
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
         if self._iterator is not None:
             self._session = session
             _, length = session.run([self._iterator.initializer, self._cardinality])
@@ -85,10 +88,6 @@ class ModelInput(tf.compat.v1.train.SessionRunHook):
                 session.run(self._stop)
 
 
-def _is_symbolic(value: Any) -> bool:
-    return isinstance(value, tf.Tensor | tf.SparseTensor | tf.RaggedTensor)
-
-
 @dataclasses.dataclass(frozen=True)
 class ModelGraph:
     """A built graph. Its spec's metrics are all `(value, update_op)` pairs."""
@@ -100,41 +99,40 @@ class ModelGraph:
     config: RunConfig
     checkpoint: str | None  # Where the variables come from; None runs their initializers.
 
-    @contextlib.contextmanager
-    def scope(self) -> Iterator[None]:
+    def scope(self) -> contextlib.AbstractContextManager[None]:
         """Add ops to this graph. Never hold this across a `yield` to the user."""
-        with _scope(self.graph, self.config):
-            yield
+        return _scope(self.graph, self.config)
 
-    def with_metrics(self, metrics: Any) -> ModelGraph:
+    def with_metrics(self, metrics: MetricSpecs) -> ModelGraph:
         """Return this model with the `metrics=` of `evaluate` added to its own."""
         with self.scope():
             added = metric_ops(
                 metrics, self.input.features, self.input.labels, self.spec.predictions
             )
             spec = self.spec._replace(eval_metric_ops=self.spec.eval_metric_ops | added)
-            return dataclasses.replace(self, spec=_spec_for(spec.mode, spec))
+            return dataclasses.replace(self, spec=_checked_spec(spec.mode, spec))
 
 
 @dataclasses.dataclass(frozen=True)
 class ModelBuilder:
     """Everything but the input that it takes to build a model."""
 
-    model_fn: Callable[..., Any]
-    params: Any
+    model_fn: Callable[..., object]
+    params: object
     config: RunConfig
     warm_start: WarmStartSettings | None
     predicts_with_labels: bool = False
     # A contrib model_fn may build its loss in every mode. To predict, it gets placeholders in the
     # form of the labels that it had last, whose specs this list holds as its one item.
-    _contrib_labels: list[Any] = dataclasses.field(default_factory=list)
+    _contrib_labels: list[Nest] = dataclasses.field(default_factory=list)
 
-    def build(self, input_fn: Callable[..., Any], mode: str, checkpoint: str | None) -> ModelGraph:
+    def build(
+        self, input_fn: Callable[..., object], mode: str, checkpoint: str | None
+    ) -> ModelGraph:
         """Call both functions in a new graph."""
         if mode == ModeKeys.TRAIN and isinstance(input_fn, RowsInputFn):
             input_fn = input_fn.dataset  # A call may give tensors, which hide the data's length.
         graph = tf.Graph()
-        shared = {"mode": mode, "config": self.config}
         with _scope(graph, self.config):
             tf.compat.v1.set_random_seed(self.config.tf_random_seed)
             global_step = tf.compat.v1.train.create_global_step()
@@ -143,30 +141,25 @@ class ModelBuilder:
                 # tf.estimator added here, so that tf_random_seed gives the same weights.
                 tf.compat.v1.train.StopAtStepHook(last_step=0).begin()
             with tf.device("/cpu:0"):
-                feed = ModelInput(
-                    call_input_fn(input_fn, params=copy.deepcopy(self.params), **shared)
-                )
-            labels = self._labels(feed, mode)
+                data = call_input_fn(input_fn, mode, copy.deepcopy(self.params), self.config)
+                inputs = ModelInput(data)
+            labels, params = self._labels(inputs, mode), copy.deepcopy(self.params)
             with fresh_keras_state(self.config.tf_random_seed):
                 result = call_model_fn(
-                    self.model_fn,
-                    features=feed.features,
-                    labels=labels,
-                    params=copy.deepcopy(self.params),
-                    **shared,
+                    self.model_fn, inputs.features, labels, mode, params, self.config
                 )
-            if _is_triple(result):
+            if isinstance(result, tuple | list) and len(result) == 3:
                 result = ModelFnOps(mode, *result)
             if isinstance(result, ModelFnOps) and labels is not None:
                 self._contrib_labels[:] = [tf.nest.map_structure(tf.type_spec_from_value, labels)]
-            spec = _spec_for(mode, result)
+            spec = _checked_spec(mode, result)
             if checkpoint is None and self.warm_start is not None:
                 warm_start(self.warm_start, training=mode == ModeKeys.TRAIN)
-        return ModelGraph(graph, feed, spec, global_step, self.config, checkpoint)
+        return ModelGraph(graph, inputs, spec, global_step, self.config, checkpoint)
 
-    def _labels(self, feed: ModelInput, mode: str) -> Any:
+    def _labels(self, inputs: ModelInput, mode: str) -> Nest:
         if mode != ModeKeys.PREDICT or self.predicts_with_labels:
-            return feed.labels
+            return inputs.labels
         if not self._contrib_labels:
             return None
         return tf.nest.map_structure(_placeholder, self._contrib_labels[0], expand_composites=True)
@@ -176,18 +169,14 @@ def _placeholder(spec: tf.TensorSpec) -> tf.Tensor:
     return tf.compat.v1.placeholder(spec.dtype, spec.shape, name="labels_in_prediction")
 
 
-def _is_triple(result: Any) -> bool:
-    return isinstance(result, tuple | list) and len(result) == 3
-
-
 @contextlib.contextmanager
 def _scope(graph: tf.Graph, config: RunConfig) -> Iterator[None]:
     with graph.as_default(), graph.device(config.device_fn):
         yield
 
 
-def _spec_for(mode: str, result: Any) -> EstimatorSpec:
-    # Going by the fields admits tf.estimator's own EstimatorSpec, where that exists.
+def _checked_spec(mode: str, result: Any) -> EstimatorSpec:
+    # Comparing the fields also admits tf.estimator's own EstimatorSpec, where that exists.
     if getattr(result, "_fields", None) != EstimatorSpec._fields:
         raise ArgumentTypeError(
             "model_fn must return an EstimatorSpec, a ModelFnOps or (predictions, loss, train_op), "

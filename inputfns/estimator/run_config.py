@@ -8,7 +8,9 @@ import numbers
 import os
 import tempfile
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypedDict
+
+from typing_extensions import Unpack
 
 from inputfns.errors import ArgumentTypeError, InputError, suggest
 from inputfns.estimator.distributed.tf_config import Jobs, read_tf_config
@@ -37,6 +39,24 @@ _UNSUPPORTED = (
 )
 
 
+class RunSettings(TypedDict, total=False):
+    """The arguments of `RunConfig.replace`."""
+
+    model_dir: StrPath | None
+    tf_random_seed: int | None
+    save_summary_steps: int | None
+    save_checkpoints_steps: int | None
+    save_checkpoints_secs: float | None
+    session_config: tf.compat.v1.ConfigProto | None
+    keep_checkpoint_max: int | None
+    keep_checkpoint_every_n_hours: float | None
+    log_step_count_steps: int | None
+    device_fn: Callable[[tf.Operation], str] | None
+    session_creation_timeout_secs: float
+    checkpoint_save_graph_def: bool
+    cluster_timeout_secs: float
+
+
 @dataclasses.dataclass(eq=False)
 class RunConfig:
     """The settings of `tf.estimator.RunConfig`, with the same order and defaults.
@@ -45,20 +65,20 @@ class RunConfig:
     `save_checkpoints_secs` is given. Giving `None` for either, and no other, turns them off.
 
     TF_CONFIG, as it is when the config is made, gives this process its place in a cluster.
-    `cluster_timeout_secs` is how long the others wait for a process that shows no life.
+    `cluster_timeout_secs` is how long the others wait for a process that has no heartbeat.
     """
 
-    model_dir: Any = None
+    model_dir: Any = None  # It is given as a path or None, and is a str in an estimator.
     tf_random_seed: int | None = None
     save_summary_steps: int | None = 100
     save_checkpoints_steps: int | None = _UNSET
     save_checkpoints_secs: float | None = _UNSET
-    session_config: Any = None
+    session_config: tf.compat.v1.ConfigProto | None = None
     keep_checkpoint_max: int | None = 5
     keep_checkpoint_every_n_hours: float | None = 10000
     log_step_count_steps: int | None = 100
     train_distribute: None = None
-    device_fn: Callable[..., str] | None = None
+    device_fn: Callable[[tf.Operation], str] | None = None
     protocol: None = None
     eval_distribute: None = None
     experimental_distribute: None = None
@@ -76,8 +96,8 @@ class RunConfig:
     num_ps_replicas: int = dataclasses.field(default=0, init=False)
     master: str = dataclasses.field(default="", init=False)
     evaluation_master: str = dataclasses.field(default="", init=False)
-    service: Any = dataclasses.field(default=None, init=False)
-    # For a training input, in a cluster or after one: the steps of its data that this trainer took.
+    service: object = dataclasses.field(default=None, init=False)
+    # The steps that this trainer has taken in a cluster, which a training input skips to resume.
     trainer_step: int | None = dataclasses.field(default=None, init=False, repr=False)
     _jobs: Jobs = dataclasses.field(default_factory=dict, init=False, repr=False)
 
@@ -86,23 +106,29 @@ class RunConfig:
         shared_dir = place.pop("model_dir")
         vars(self).update(place)
         if self.model_dir is None:
-            vars(self).update(model_dir=shared_dir)
-        self._settle()
+            self.model_dir = shared_dir
+        if self.save_checkpoints_secs is _UNSET:
+            self.save_checkpoints_secs = 600 if self.save_checkpoints_steps is _UNSET else None
+        if self.save_checkpoints_steps is _UNSET:
+            self.save_checkpoints_steps = None
+        self._validate()
         if shared_dir not in (None, self.model_dir):
             raise InputError(
                 f"model_dir is {self.model_dir!r}, but TF_CONFIG's is {shared_dir!r}.", "Give one."
             )
-        vars(self).update(_is_made=True)
+        self._is_frozen = True
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         """Settings are read-only. A program may add attributes of its own."""
-        if "_is_made" in vars(self) and name in self.__dataclass_fields__:
+        if "_is_frozen" in vars(self) and name in self.__dataclass_fields__:
             raise dataclasses.FrozenInstanceError(f"use config.replace({name}=...) to set {name}.")
         object.__setattr__(self, name, value)
 
-    def _settle(self) -> None:
-        self._settle_model_dir()
-        self._settle_checkpoint_period()
+    def _validate(self) -> None:
+        if self.model_dir is not None:
+            vars(self)["model_dir"] = _checked_model_dir(self.model_dir)
+        if self.save_checkpoints_steps is not None and self.save_checkpoints_secs is not None:
+            raise InputError("Give save_checkpoints_steps or save_checkpoints_secs, not both.")
         self._check_numbers()
         if self.device_fn is not None and not callable(self.device_fn):
             raise ArgumentTypeError("device_fn must be a function from an op to a device name.")
@@ -119,43 +145,23 @@ class RunConfig:
         return bool(self._jobs) or self.task_type == "evaluator"
 
     @property
-    def cluster_spec(self) -> Any:
+    def cluster_spec(self) -> tf.train.ClusterSpec:
         """The `tf.train.ClusterSpec`, which is empty for a lone process and for an evaluator."""
         import tensorflow as tf
 
         return tf.train.ClusterSpec(dict(self._jobs))
 
-    def replace(self, **changes: Any) -> RunConfig:
+    def replace(self, **changes: Unpack[RunSettings]) -> RunConfig:
         """Return a changed copy. Setting one checkpoint period clears the other."""
         settings = [field.name for field in dataclasses.fields(self) if field.init]
         for name in changes:
             if name not in settings:
                 raise InputError(f"RunConfig has no setting {name!r}.", suggest(name, settings))
-        if any(changes.get(name) is not None for name in _CHECKPOINT_PERIODS):
-            changes = dict.fromkeys(_CHECKPOINT_PERIODS) | changes
-        changed = with_attributes(self, **changes)
-        changed._settle()
+        sets_period = any(changes.get(name) is not None for name in _CHECKPOINT_PERIODS)
+        cleared = dict.fromkeys(_CHECKPOINT_PERIODS if sets_period else ())
+        changed = with_attributes(self, **(cleared | changes))
+        changed._validate()
         return changed
-
-    def _settle_model_dir(self) -> None:
-        if self.model_dir is None:
-            return
-        if not isinstance(self.model_dir, str | os.PathLike):
-            raise ArgumentTypeError(f"model_dir must be a path, not {self.model_dir!r}.")
-        if not os.fspath(self.model_dir):
-            raise InputError(
-                "model_dir is empty.", "Name a folder, or pass None for a temporary one."
-            )
-        object.__setattr__(self, "model_dir", os.fspath(self.model_dir))
-
-    def _settle_checkpoint_period(self) -> None:
-        unset = [name for name in _CHECKPOINT_PERIODS if getattr(self, name) is _UNSET]
-        for name in unset:
-            object.__setattr__(self, name, None)
-        if len(unset) == 2:
-            object.__setattr__(self, "save_checkpoints_secs", 600)
-        if self.save_checkpoints_steps is not None and self.save_checkpoints_secs is not None:
-            raise InputError("Give save_checkpoints_steps or save_checkpoints_secs, not both.")
 
     def _check_numbers(self) -> None:
         if not isinstance(self.tf_random_seed, numbers.Integral | None):
@@ -163,7 +169,7 @@ class RunConfig:
                 f"tf_random_seed must be a whole number or None, not {self.tf_random_seed!r}."
             )
         for name in _NOT_NEGATIVE + _POSITIVE:
-            value: Any = getattr(self, name)
+            value = getattr(self, name)
             if value is None:
                 continue
             if not isinstance(value, numbers.Real):
@@ -173,14 +179,22 @@ class RunConfig:
                 raise InputError(f"{name} must be {bound}, not {value}.")
 
 
-def with_attributes(config: RunConfig, **changes: Any) -> RunConfig:
-    """Return an unchecked copy, which keeps its place whatever TF_CONFIG now says."""
+def _checked_model_dir(model_dir: object) -> str:
+    if not isinstance(model_dir, str | os.PathLike):
+        raise ArgumentTypeError(f"model_dir must be a path, not {model_dir!r}.")
+    if not os.fspath(model_dir):
+        raise InputError("model_dir is empty.", "Name a folder, or pass None for a temporary one.")
+    return os.fspath(model_dir)
+
+
+def with_attributes(config: RunConfig, **changes: object) -> RunConfig:
+    """Return an unchecked copy, which keeps its task in the cluster whatever TF_CONFIG now says."""
     changed = copy.copy(config)
     vars(changed).update(changes)
     return changed
 
 
-def with_model_dir(config: RunConfig | None, model_dir: Any) -> RunConfig:
+def with_model_dir(config: RunConfig | None, model_dir: StrPath | None) -> RunConfig:
     """Join an estimator's arguments `config` and `model_dir`, of which either may be None."""
     config = RunConfig() if config is None else config
     if not isinstance(config, RunConfig):

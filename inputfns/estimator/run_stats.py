@@ -1,19 +1,18 @@
-"""Accounts for a run's data: how many rows it saw, and how long it waited for them."""
+"""Measures a training run: how many rows it saw, and how long it waited for them."""
 
 from __future__ import annotations
 
 import dataclasses
 import warnings
 from collections.abc import Iterable
-from typing import Any
 
 import tensorflow as tf
 
-from inputfns.estimator.graph_utils import ancestors, dense_parts, varies
+from inputfns.estimator.graph_utils import GraphTensor, ancestors, dense_parts, varies
 from inputfns.estimator.model import ModelGraph
 from inputfns.tensors.input_fn import built_in
 
-_MANY_STEPS = 10
+_MANY_STEPS = 10  # From this many steps on, an input of constants is probably a mistake.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,7 +21,7 @@ class RunSummary:
 
     steps: int = 0
     rows: int | None = 0
-    """Without filler. None where the model reads no tensor with a batch dimension."""
+    """It leaves out filler rows. It is None if no input that is read has a batch dimension."""
     seconds: float = 0.0
     input_wait: float = 0.0
     """The share of `seconds` that was spent waiting for data."""
@@ -32,16 +31,15 @@ class RunSummary:
 
     def __str__(self) -> str:
         line = f"Trained {self.steps:,} step{'s' * (self.steps != 1)}"
-        if self.rows is not None and not self.data_rows:
-            line += f" on {self.rows:,} rows"
-        elif self.rows is not None and self.data_rows:
+        if self.rows is not None and self.data_rows:
             if self.rows <= self.data_rows:
                 line += f" on {self.rows:,} of {self.data_rows:,} rows"
             else:
-                epochs = self.rows / self.data_rows
-                line += f" on {self.rows:,} rows, {epochs:,.2f} times the {self.data_rows:,}"
-                line += " that there are,"
-            line += f" as one of {self.shards} shards" * (self.shards > 1)
+                line += f" on {self.rows:,} rows, {self.rows / self.data_rows:,.2f} times the"
+                line += f" {self.data_rows:,} that there are,"
+            line += f" as one of {self.shards} shards" if self.shards > 1 else ""
+        elif self.rows is not None:
+            line += f" on {self.rows:,} rows"
         return f"{line} in {self.seconds:,.2f} s; {self.input_wait:.0%} went to waiting for input."
 
 
@@ -64,7 +62,7 @@ class InputMeter:
             self.wait = tf.timestamp() - asked
 
     def warn_of_constants(self, steps: int | None) -> None:
-        """Warn if so many steps, or endless ones for None, would all get one batch."""
+        """Warn if many steps would all get the same batch. `steps` is None without a limit."""
         constant = (self._inputs or self._arrays) and not varies(self._inputs)
         if constant and (steps is None or steps >= _MANY_STEPS):
             warnings.warn(
@@ -84,5 +82,5 @@ class InputMeter:
         return dataclasses.replace(summary, data_rows=input_fn.num_rows, shards=run.workers)
 
 
-def _rows(batch: Any) -> tf.Tensor:
+def _rows(batch: GraphTensor) -> tf.Tensor:
     return batch.nrows() if isinstance(batch, tf.RaggedTensor) else tf.shape(batch)[0]

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 from collections import namedtuple
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TypeAlias, TypeVar
 
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
-from inputfns.estimator.export.outputs import with_default_outputs
+from inputfns.estimator.export.outputs import ExportOutput, with_default_outputs
+from inputfns.estimator.graph_utils import GraphTensor
+from inputfns.estimator.hooks.standard import CheckpointSaverListener, SessionRunHook
+
+T = TypeVar("T")
+Hooks: TypeAlias = Iterable[SessionRunHook] | None
+Listeners: TypeAlias = Iterable[CheckpointSaverListener] | None
+Predictions: TypeAlias = GraphTensor | Mapping[str, GraphTensor]
 
 
 class ModeKeys:
@@ -45,16 +52,16 @@ class EstimatorSpec(_Fields):
     def __new__(
         cls,
         mode: str,
-        predictions: Any = None,
-        loss: Any = None,
-        train_op: Any = None,
-        eval_metric_ops: Mapping[str, Any] | None = None,
-        export_outputs: Mapping[str, Any] | None = None,
-        training_chief_hooks: Iterable[Any] | None = None,
-        training_hooks: Iterable[Any] | None = None,
-        scaffold: Any = None,
-        evaluation_hooks: Iterable[Any] | None = None,
-        prediction_hooks: Iterable[Any] | None = None,
+        predictions: Predictions | None = None,
+        loss: tf.Tensor | None = None,
+        train_op: tf.Operation | tf.Tensor | None = None,
+        eval_metric_ops: Mapping[str, object] | None = None,
+        export_outputs: Mapping[str, ExportOutput] | None = None,
+        training_chief_hooks: Hooks = None,
+        training_hooks: Hooks = None,
+        scaffold: tf.compat.v1.train.Scaffold | None = None,
+        evaluation_hooks: Hooks = None,
+        prediction_hooks: Hooks = None,
     ) -> EstimatorSpec:
         if mode not in _REQUIRED:
             raise InputError(f"mode must be one of {listed(_REQUIRED)}, not {mode!r}.")
@@ -82,13 +89,15 @@ class EstimatorSpec(_Fields):
         return spec
 
 
-def checked_hooks(hooks: Iterable[Any] | None, name: str) -> tuple[Any, ...]:
-    """Return the hooks as a tuple."""
-    return checked_instances(hooks, name, tf.compat.v1.train.SessionRunHook)
+def checked_hooks(hooks: Hooks, name: str = "hooks") -> tuple[SessionRunHook, ...]:
+    return _checked_instances(hooks, name, SessionRunHook)
 
 
-def checked_instances(items: Iterable[Any] | None, name: str, kind: type) -> tuple[Any, ...]:
-    """Return the items as a tuple, if each is of the given `tf.compat.v1.train` class."""
+def checked_listeners(listeners: Listeners) -> tuple[CheckpointSaverListener, ...]:
+    return _checked_instances(listeners, "saving_listeners", CheckpointSaverListener)
+
+
+def _checked_instances(items: Iterable[T] | None, name: str, kind: type[T]) -> tuple[T, ...]:
     wanted = f"{name} must be a list of tf.compat.v1.train.{kind.__name__}"
     if not isinstance(items, Iterable | None):
         raise ArgumentTypeError(f"{wanted}, not {items!r}.")
@@ -99,12 +108,12 @@ def checked_instances(items: Iterable[Any] | None, name: str, kind: type) -> tup
     return checked
 
 
-def _check_tensor(value: Any, name: str) -> None:
+def _check_tensor(value: object, name: str) -> None:
     if not tf.is_tensor(value):
         raise ArgumentTypeError(f"{name} must be a tensor, not {type(value).__name__}.")
 
 
-def _scalar_loss(loss: Any) -> tf.Tensor:
+def _scalar_loss(loss: tf.Tensor) -> tf.Tensor:
     _check_tensor(loss, "loss")
     if loss.shape.num_elements() not in (None, 1):
         raise InputError(
@@ -113,7 +122,7 @@ def _scalar_loss(loss: Any) -> tf.Tensor:
     return loss if loss.shape.rank == 0 else tf.reshape(loss, [])
 
 
-def _checked_predictions(predictions: Any) -> Any:
+def _checked_predictions(predictions: Predictions | None) -> Predictions | None:
     if isinstance(predictions, Mapping):
         for key, value in predictions.items():
             _check_tensor(value, f"predictions[{key!r}]")
@@ -123,7 +132,7 @@ def _checked_predictions(predictions: Any) -> Any:
     return predictions
 
 
-def _checked_metrics(metrics: Mapping[str, Any] | None) -> dict[str, Any]:
+def _checked_metrics(metrics: Mapping[str, object] | None) -> dict[str, object]:
     if not isinstance(metrics, Mapping | None):
         raise ArgumentTypeError("eval_metric_ops must be a dict from names to metrics.")
     for name, metric in (metrics or {}).items():

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sized
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.factories import numpy_input_fn, pandas_input_fn
+from inputfns.support.nests import Nest
+
+Data: TypeAlias = ArrayLike | pd.DataFrame | Mapping[str, ArrayLike]
 
 _PANDAS = pd.DataFrame | pd.Series
 _DATA = np.ndarray | _PANDAS | Mapping | list
 
 
-def chosen_input_fn(
-    input_fn: Any,
+def resolve_input_fn(
+    input_fn: Callable[..., object] | None,
     x: Any,
     y: Any,
     batch_size: int | None,
     shuffle: bool = False,
     endless: bool = False,
-) -> Callable[..., Any]:
+) -> Callable[..., object]:
     """Return `input_fn`, or else one for `x` and `y`, whose default batch is all the rows."""
     if isinstance(input_fn, _DATA):
         raise ArgumentTypeError(
@@ -37,27 +41,27 @@ def chosen_input_fn(
         raise ArgumentTypeError("Give input_fn=, by name, or data as x=.")
     if isinstance(x, pd.DataFrame) and isinstance(y, _PANDAS) and not x.index.equals(y.index):
         raise InputError(
-            "The indexes of x and y are mismatched, so rows could get the wrong labels. "
-            "Align them with y.loc[x.index], or pass y.to_numpy() to go by position."
+            "The indexes of x and y are mismatched, so rows could get the wrong labels.",
+            "Align them with y.loc[x.index], or pass y.to_numpy() to go by position.",
         )
     if _is_numeric_frame(x):
         x = _matrix(x)
     if _is_numeric_frame(y):
         y = y.iloc[:, 0] if y.shape[1] == 1 else _matrix(y)
-    factory: Callable[..., Any] = pandas_input_fn
+    factory: Callable[..., Callable[..., object]] = pandas_input_fn
     if not (isinstance(x, pd.DataFrame) and isinstance(y, _PANDAS | None)):
         factory, x, y = numpy_input_fn, _arrays(x, "x"), _arrays(y, "y")
     size = max(_rows(x), 1) if batch_size is None else batch_size
     return factory(x, y, batch_size=size, num_epochs=None if endless else 1, shuffle=shuffle)
 
 
-def joined(batches: Iterable[Any]) -> Any:
+def concatenated(batches: Iterable[Nest]) -> Nest:
     """Return batches of predictions as one array, or one dict of arrays."""
     parts = list(batches)
     if not parts:
         raise InputError("x has no rows, so there is nothing to predict.")
     if isinstance(parts[0], dict):
-        return {key: joined(part[key] for part in parts) for key in parts[0]}
+        return {key: concatenated(part[key] for part in parts) for key in parts[0]}
     if not all(isinstance(part, np.ndarray) and part.ndim for part in parts):
         raise InputError(
             "Predictions must be dense and have a first dimension to be joined.",
@@ -66,7 +70,7 @@ def joined(batches: Iterable[Any]) -> Any:
     return np.concatenate(parts)
 
 
-def _is_numeric_frame(data: Any) -> bool:
+def _is_numeric_frame(data: object) -> bool:
     kinds = {dtype.kind for dtype in data.dtypes} if isinstance(data, pd.DataFrame) else set()
     return bool(kinds) and kinds <= set("biuf")
 
@@ -76,7 +80,7 @@ def _matrix(frame: pd.DataFrame) -> np.ndarray:
     return np.column_stack([column.to_numpy() for _, column in frame.items()])
 
 
-def _arrays(data: Any, name: str) -> Any:
+def _arrays(data: object, name: str) -> Data | None:
     if isinstance(data, pd.DataFrame):
         return dict(data.items())
     if isinstance(data, np.ndarray | Mapping | None):
@@ -89,6 +93,6 @@ def _arrays(data: Any, name: str) -> Any:
     )
 
 
-def _rows(x: Any) -> int:
+def _rows(x: Data) -> int:
     column = next(iter(x.values()), ()) if isinstance(x, Mapping) else x
     return len(column) if isinstance(column, Sized) and getattr(column, "ndim", 1) != 0 else 0

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
 from inputfns.estimator.calling import call, named_arguments
-from inputfns.estimator.spec import EstimatorSpec
+from inputfns.estimator.spec import EstimatorSpec, Hooks, Predictions
+from inputfns.support.nests import Nest
 
 
 class ModelFnOps(EstimatorSpec):
@@ -19,14 +22,14 @@ class ModelFnOps(EstimatorSpec):
     def __new__(
         cls,
         mode: str,
-        predictions: Any = None,
-        loss: Any = None,
-        train_op: Any = None,
-        eval_metric_ops: Mapping[str, Any] | None = None,
+        predictions: Predictions | None = None,
+        loss: tf.Tensor | None = None,
+        train_op: tf.Operation | tf.Tensor | None = None,
+        eval_metric_ops: Mapping[str, object] | None = None,
         output_alternatives: None = None,
-        training_chief_hooks: Iterable[Any] | None = None,
-        training_hooks: Iterable[Any] | None = None,
-        scaffold: Any = None,
+        training_chief_hooks: Hooks = None,
+        training_hooks: Hooks = None,
+        scaffold: tf.compat.v1.train.Scaffold | None = None,
     ) -> ModelFnOps:
         if output_alternatives is not None:
             raise InputError(
@@ -55,19 +58,19 @@ class MetricSpec:
         weight_key: The feature that weighs each row.
     """
 
-    metric_fn: Callable[..., Any]
+    metric_fn: Callable[..., object]
     prediction_key: str | None = None
     label_key: str | None = None
     weight_key: str | None = None
 
-    def create_metric_ops(self, inputs: Any, labels: Any, predictions: Any) -> Any:
+    def create_metric_ops(self, inputs: Nest, labels: Nest, predictions: Predictions) -> Nest:
         """Call `metric_fn` on the chosen parts of the features, labels and predictions."""
         offered = {
-            "predictions": _part(predictions, self.prediction_key, "prediction"),
-            "labels": _part(labels, self.label_key, "label"),
+            "predictions": _select(predictions, self.prediction_key, "prediction"),
+            "labels": _select(labels, self.label_key, "label"),
         }
         if self.weight_key is not None:
-            offered["weights"] = _part(inputs, self.weight_key, "weight")
+            offered["weights"] = _select(inputs, self.weight_key, "weight")
         named = named_arguments(self.metric_fn, "metric_fn", offered, ("predictions", "labels"))
         if self.weight_key is not None and "weights" not in named:
             raise InputError("weight_key was given, but metric_fn has no argument named 'weights'.")
@@ -77,8 +80,13 @@ class MetricSpec:
         return call(self.metric_fn, named, offered)
 
 
-def metric_ops(metrics: Any, features: Any, labels: Any, predictions: Any) -> dict[str, Any]:
-    """Build the `metrics=` of `evaluate`. A key is a name, or `(name, prediction_key)`."""
+MetricSpecs: TypeAlias = Mapping[Any, MetricSpec | Callable[..., object]]
+"""The `metrics=` of `evaluate`. A key is a name, or `(name, prediction_key)`."""
+
+
+def metric_ops(
+    metrics: MetricSpecs, features: Nest, labels: Nest, predictions: Predictions
+) -> dict[str, object]:
     if not isinstance(metrics, Mapping):
         raise ArgumentTypeError("metrics must be a dict from names to functions or MetricSpecs.")
     built = {}
@@ -94,7 +102,7 @@ def metric_ops(metrics: Any, features: Any, labels: Any, predictions: Any) -> di
     return built
 
 
-def _part(tensors: Any, key: str | None, kind: str) -> Any:
+def _select(tensors: Nest, key: str | None, kind: str) -> Nest:
     if not isinstance(tensors, Mapping):
         if key is not None:
             raise InputError(f"{kind}_key is {key!r}, but there is no dict to choose from.")

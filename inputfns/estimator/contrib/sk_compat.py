@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 from inputfns.errors import ArgumentTypeError
+from inputfns.estimator.contrib.arrays import Data
+from inputfns.estimator.contrib.model_fn_ops import MetricSpecs
 from inputfns.estimator.estimator import ModelFnEstimator
+from inputfns.estimator.loops.evaluation import EvalResult
+from inputfns.estimator.spec import Hooks
+from inputfns.support.nests import Nest
 
 
 class SKCompat:
@@ -21,12 +25,12 @@ class SKCompat:
 
     def fit(
         self,
-        x: Any,
-        y: Any,
+        x: Data,
+        y: Data | None,
         batch_size: int | None = 128,
         steps: int | None = None,
         max_steps: int | None = None,
-        monitors: Iterable[Any] | None = None,
+        monitors: Hooks = None,
     ) -> SKCompat:
         """Train on shuffled rows: up to a limit on steps, or else for one epoch."""
         self.estimator.fit(
@@ -36,13 +40,13 @@ class SKCompat:
 
     def score(
         self,
-        x: Any,
-        y: Any,
+        x: Data,
+        y: Data | None,
         batch_size: int | None = 128,
         steps: int | None = None,
-        metrics: Mapping[Any, Any] | None = None,
+        metrics: MetricSpecs | None = None,
         name: str | None = None,
-    ) -> dict[str, Any]:
+    ) -> EvalResult:
         """Return the results of `Estimator.evaluate`."""
         return self.estimator.evaluate(
             x=x, y=y, batch_size=batch_size, steps=steps, metrics=metrics, name=name
@@ -50,12 +54,12 @@ class SKCompat:
 
     def predict(
         self,
-        x: Any,
+        x: Data,
         batch_size: int | None = 128,
         outputs: Iterable[str] | None = None,
         *,
-        y: Any = None,
-    ) -> Any:
+        y: Data | None = None,
+    ) -> Nest:
         """Return the predictions for all rows, as an array or a dict of arrays.
 
         `y` is for a model_fn that needs labels to be built, before any `fit` or `score`.

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import re
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
-from inputfns.estimator.checkpoints import remove_drafts
+from inputfns.estimator.event_files import FileWriter
+from inputfns.estimator.hooks.standard import (
+    CheckpointSaverListener,
+    SessionRunContext,
+    SessionRunHook,
+    SessionRunValues,
+)
 from inputfns.estimator.hooks.steps import StepTracker
 from inputfns.estimator.model import ModelGraph
 
+_PARTIAL_SAVE = re.compile(
+    r"model\.ckpt-\d+_temp(_[0-9a-f]+)?"
+    r"|(checkpoint|graph\.pbtxt|model\.ckpt-\d+\.meta)\.tmp[0-9a-f]{32}"
+)
 
-def training_savers(model: ModelGraph) -> list[Any]:
+
+def training_savers(model: ModelGraph) -> list[tf.compat.v1.train.Saver]:
     """Return the graph's savers, after adding one that obeys the config if there is none."""
     savers = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVERS)
     own = model.spec.scaffold.saver
@@ -32,29 +44,34 @@ def training_savers(model: ModelGraph) -> list[Any]:
     return savers
 
 
-class RecoverCheckpointsHook(tf.compat.v1.train.SessionRunHook):
-    """Tells the saver of earlier runs' checkpoints, so that they count towards its limit."""
+class RecoverCheckpointsHook(SessionRunHook):
+    """Deletes what a killed save left, and counts earlier checkpoints towards the saver's limit."""
 
     def __init__(self, model: ModelGraph) -> None:
-        self._model = model
+        self._folder, self._scaffold = model.config.model_dir, model.spec.scaffold
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
-        remove_drafts(self._model.config.model_dir)
-        state = tf.train.get_checkpoint_state(self._model.config.model_dir)
-        if state is not None:
-            self._model.spec.scaffold.saver.recover_last_checkpoints(
-                state.all_model_checkpoint_paths
-            )
+    def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
+        for name in tf.io.gfile.listdir(self._folder) if tf.io.gfile.isdir(self._folder) else ():
+            if _PARTIAL_SAVE.fullmatch(name.rstrip("/")):
+                path = os.path.join(self._folder, name)
+                with contextlib.suppress(tf.errors.OpError):
+                    (tf.io.gfile.rmtree if tf.io.gfile.isdir(path) else tf.io.gfile.remove)(path)
+        if (state := tf.train.get_checkpoint_state(self._folder)) is not None:
+            self._scaffold.saver.recover_last_checkpoints(state.all_model_checkpoint_paths)
 
 
-class SaveCheckpointsHook(tf.compat.v1.train.SessionRunHook):
-    """Saves as training starts, at the config's period, and as training ends well."""
+class SaveCheckpointsHook(SessionRunHook):
+    """Saves as training starts, at the config's period, and as training ends without an error."""
 
     def __init__(
-        self, model: ModelGraph, steps: StepTracker, listeners: Sequence[Any], writer: Any
+        self,
+        model: ModelGraph,
+        tracker: StepTracker,
+        listeners: Sequence[CheckpointSaverListener],
+        writer: FileWriter,
     ) -> None:
         self._model = model
-        self._steps = steps
+        self._tracker = tracker
         self._listeners = listeners
         self._writer = writer
         self._saved = 0, 0  # This process's runs and the global step, at the last save.
@@ -67,37 +84,37 @@ class SaveCheckpointsHook(tf.compat.v1.train.SessionRunHook):
         for listener in self._listeners:
             listener.begin()
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
         config = self._model.config
         if config.checkpoint_save_graph_def:
             graph_def = self._model.graph.as_graph_def(add_shapes=True)
             tf.io.write_graph(graph_def, config.model_dir, "graph.pbtxt")
         self._save(session)
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        due = self._timer.should_trigger_for_step(self._steps.step)
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        due = self._timer.should_trigger_for_step(self._tracker.step)
         if due and self._save(run_context.session):
             run_context.request_stop()
 
-    def end(self, session: Any) -> None:
-        if self._has_news():
+    def end(self, session: tf.compat.v1.Session) -> None:
+        if self._has_unsaved_steps():
             self._save(session)
         for listener in self._listeners:
-            listener.end(session, self._steps.step)
+            listener.end(session, self._tracker.step)
 
-    def save_if_due(self, session: Any, now: bool) -> bool:
+    def save_if_due(self, session: tf.compat.v1.Session, now: bool) -> bool:
         """Save other trainers' steps, if due or `now`. Return whether a listener asked to stop."""
-        due = now or self._timer.should_trigger_for_step(self._steps.step)
-        return due and self._has_news() and self._save(session)
+        due = now or self._timer.should_trigger_for_step(self._tracker.step)
+        return due and self._has_unsaved_steps() and self._save(session)
 
-    def _has_news(self) -> bool:
-        return self._saved != (self._steps.runs, self._steps.step)
+    def _has_unsaved_steps(self) -> bool:
+        return self._saved != (self._tracker.runs, self._tracker.step)
 
-    def _save(self, session: Any) -> bool:
+    def _save(self, session: tf.compat.v1.Session) -> bool:
         """Write a checkpoint, and return whether a listener asked to stop."""
-        config, step = self._model.config, self._steps.step
+        config, step = self._model.config, self._tracker.step
         self._timer.update_last_triggered_step(step)
-        self._saved = self._steps.runs, step
+        self._saved = self._tracker.runs, step
         for listener in self._listeners:
             listener.before_save(session, step)
         prefix = os.path.join(config.model_dir, "model.ckpt")

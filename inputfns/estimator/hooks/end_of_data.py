@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import tensorflow as tf
 
 from inputfns.estimator.graph_utils import ancestors, dense_parts, ops_behind
+from inputfns.estimator.hooks.standard import SessionRunHook
 from inputfns.estimator.model import ModelGraph
+from inputfns.support import nests
+from inputfns.support.nests import Nest
 
-Names = frozenset[str]
 
-
-class EndOfDataHook(tf.compat.v1.train.SessionRunHook):
+class EndOfDataHook(SessionRunHook):
     """Counts the batches that the session takes from a Dataset of known length.
 
     A run that finds no batch still runs the ops that need none, such as Adam's decay. So that run
@@ -24,24 +24,26 @@ class EndOfDataHook(tf.compat.v1.train.SessionRunHook):
     """
 
     def __init__(self, model: ModelGraph) -> None:
-        self._feed, self._graph = model.input, model.graph
+        self._input, self._graph = model.input, model.graph
         self._left = math.inf
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
-        ops = ops_behind(self._feed.tensors)
+    def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
+        ops = ops_behind(self._input.tensors)
         reads = [op for op in ops if op.type == "IteratorGetNext"]
-        if self._feed.length is None or len(reads) != 1:
+        if self._input.length is None or len(reads) != 1:
             return
-        [read], run, self._left = reads, session.run, self._feed.length
+        [read], run, self._left = reads, session.run, self._input.length
         restarts = {op for op in read.inputs[0].consumers() if op.type == "MakeIterator"}
 
         @functools.cache
-        def effects(fetched: Names, fed: Names) -> tuple[bool, bool]:
+        def effects(fetched: frozenset[str], fed: frozenset[str]) -> tuple[bool, bool]:
             found = map(self._graph.as_graph_element, fetched - fed)
             ops = ancestors((getattr(each, "op", each) for each in found), fed)
             return read in ops, not restarts.isdisjoint(ops)
 
-        def counted_run(fetches: Any, feed_dict: Any = None, *args: Any, **kwargs: Any) -> Any:
+        def counted_run(
+            fetches: Nest, feed_dict: Nest = None, *args: object, **kwargs: object
+        ) -> Nest:
             fed = frozenset(_names(list(feed_dict or ())))
             takes_batch, starts_over = effects(frozenset(_names(fetches)), fed)
             if starts_over:
@@ -55,14 +57,12 @@ class EndOfDataHook(tf.compat.v1.train.SessionRunHook):
         session.run = counted_run
 
 
-def _names(fetches: Any) -> Iterator[str]:
-    """Yield the names of the tensors and ops. `tf.nest` cannot sort a dict with hooks as keys."""
-    if isinstance(fetches, str):
-        yield fetches
-    elif isinstance(fetches, tf.Tensor | tf.Operation | tf.Variable):
-        yield fetches.name
-    elif isinstance(fetches, Mapping | list | tuple):
-        for each in fetches.values() if isinstance(fetches, Mapping) else fetches:
-            yield from _names(each)
-    else:
-        yield from _names([part for part in dense_parts(fetches) if part is not fetches])
+def _names(fetches: Nest) -> Iterator[str]:
+    """Yield the names of the tensors and ops."""
+    for each in nests.flatten(fetches):
+        if isinstance(each, str):
+            yield each
+        elif isinstance(each, tf.Tensor | tf.Operation | tf.Variable):
+            yield each.name
+        else:
+            yield from _names([part for part in dense_parts(each) if part is not each])

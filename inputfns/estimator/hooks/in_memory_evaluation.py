@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable
 
+import numpy as np
 import tensorflow as tf
 
 from inputfns.errors import InputError, listed
 from inputfns.estimator.estimator import ModelFnEstimator, model_builder_of
+from inputfns.estimator.hooks.standard import SessionRunContext, SessionRunHook, SessionRunValues
 from inputfns.estimator.loops import evaluation
-from inputfns.estimator.spec import ModeKeys, checked_hooks
+from inputfns.estimator.spec import Hooks, ModeKeys, checked_hooks
 from inputfns.support.arguments import whole_number
 
 
-class InMemoryEvaluatorHook(tf.compat.v1.train.SessionRunHook):
+class InMemoryEvaluatorHook(SessionRunHook):
     """A training hook that evaluates at the start, every `every_n_iter` steps and at the end.
 
     It needs no checkpoint. The other arguments are those of `Estimator.evaluate`, and the metrics
@@ -25,36 +26,36 @@ class InMemoryEvaluatorHook(tf.compat.v1.train.SessionRunHook):
     def __init__(
         self,
         estimator: ModelFnEstimator,
-        input_fn: Callable[..., Any],
+        input_fn: Callable[..., object],
         steps: int | None = None,
-        hooks: Iterable[Any] | None = None,
+        hooks: Hooks = None,
         name: str | None = None,
         every_n_iter: int = 100,
     ) -> None:
-        recipe = model_builder_of(estimator, "InMemoryEvaluatorHook")
-        self._recipe = dataclasses.replace(recipe, warm_start=None)
+        builder = model_builder_of(estimator, "InMemoryEvaluatorHook")
+        self._builder = dataclasses.replace(builder, warm_start=None)
         self._input_fn = input_fn
         self._steps = None if steps is None else whole_number("steps", steps)
-        self._hooks = checked_hooks(hooks, "hooks")
+        self._hooks = checked_hooks(hooks)
         self._folder = estimator.eval_dir(name)
         self._period = whole_number("every_n_iter", every_n_iter)
-        self._runs_since = 0
+        self._runs_since_eval = 0
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
         self._evaluate(session)
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._runs_since += 1
-        if self._runs_since == self._period:
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        self._runs_since_eval += 1
+        if self._runs_since_eval == self._period:
             self._evaluate(run_context.session)
 
-    def end(self, session: Any) -> None:
-        if self._runs_since:
+    def end(self, session: tf.compat.v1.Session) -> None:
+        if self._runs_since_eval:
             self._evaluate(session)
 
-    def _evaluate(self, session: Any) -> None:
-        self._runs_since = 0
-        model = self._recipe.build(self._input_fn, ModeKeys.EVAL, None)
+    def _evaluate(self, session: tf.compat.v1.Session) -> None:
+        self._runs_since_eval = 0
+        model = self._builder.build(self._input_fn, ModeKeys.EVAL, None)
         if model.spec.scaffold.saver is not None:
             raise InputError(
                 "InMemoryEvaluatorHook copies variables by name, and cannot go through the "
@@ -68,21 +69,21 @@ class InMemoryEvaluatorHook(tf.compat.v1.train.SessionRunHook):
                 "Create them in both modes.",
             )
         values = session.run({name: trained[name] for name in wanted})
-        load = _Load({wanted[name].initializer: value for name, value in values.items()})
+        load = _LoadWeightsHook({wanted[name].initializer: value for name, value in values.items()})
         evaluation.evaluate(model, [load, *self._hooks], self._steps, self._folder)
 
 
-class _Load(tf.compat.v1.train.SessionRunHook):
+class _LoadWeightsHook(SessionRunHook):
     """Runs variables' initializers again, fed with other values."""
 
-    def __init__(self, values: dict[tf.Operation, Any]) -> None:
+    def __init__(self, values: dict[tf.Operation, np.ndarray]) -> None:
         self._values = values
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
         for initializer, value in self._values.items():  # Two may share one initial tensor.
             session.run(initializer, {initializer.inputs[1]: value})
 
 
-def _variables(graph: tf.Graph) -> dict[str, Any]:
+def _variables(graph: tf.Graph) -> dict[str, tf.Variable]:
     variables = graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
     return {variable.op.name: variable for variable in variables}

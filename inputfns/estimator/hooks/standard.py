@@ -1,7 +1,5 @@
 """The classes that `tf.estimator` shared with `tf.compat.v1.train`, where they live on."""
 
-from typing import Any
-
 import tensorflow as tf
 
 CheckpointSaverHook = tf.compat.v1.train.CheckpointSaverHook
@@ -26,6 +24,13 @@ VocabInfo = tf.compat.v1.train.VocabInfo
 class ProfilerHook(tf.compat.v1.train.ProfilerHook):
     """`tf.compat.v1.train.ProfilerHook`, with its arguments, that can be made in eager mode."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        save_steps: int | None = None,
+        save_secs: float | None = None,
+        output_dir: str = "",
+        show_dataflow: bool = True,
+        show_memory: bool = False,
+    ) -> None:
         with tf.Graph().as_default():
-            super().__init__(*args, **kwargs)
+            super().__init__(save_steps, save_secs, output_dir, show_dataflow, show_memory)

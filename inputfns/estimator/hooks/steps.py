@@ -1,130 +1,131 @@
 """The hooks that count and report training steps.
 
-Each tensor fetched costs Python time at every step. So `Steps` alone fetches, one vector
-that holds the loss, the global step and the rest, and the hooks that come after it read them there.
+Each tensor fetched costs Python time at every step. So `StepTracker` fetches the loss, the global
+step and the input's measurements as one vector, and the hooks after it read its attributes.
 """
 
 from __future__ import annotations
 
 import time
 import warnings
-from typing import Any
 
 import tensorflow as tf
+import tqdm
 
 from inputfns.errors import InputError
 from inputfns.estimator.graph_utils import ancestors
+from inputfns.estimator.hooks.standard import (
+    SessionRunArgs,
+    SessionRunContext,
+    SessionRunHook,
+    SessionRunValues,
+)
 from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.estimator.model import ModelGraph
 from inputfns.estimator.run_stats import InputMeter, RunSummary
 from inputfns.support.progress import progress_bar
 
-_STALLED_RUNS, _STUCK_RUNS = 100, 1000
-_PASS_THE_STEP = (
+_WARN_AFTER, _FAIL_AFTER = 100, 1000  # Runs of train_op in which the global step stays the same.
+_GLOBAL_STEP_REMEDY = (
     "Pass global_step=tf.compat.v1.train.get_global_step() to the optimizer's minimize."
 )
 _REFRESH_SECONDS = 0.2
 
 
-class StepTracker(tf.compat.v1.train.SessionRunHook):
+class StepTracker(SessionRunHook):
     """Knows the global step, the loss and the rows so far, and stops at the last step."""
 
     def __init__(self, model: ModelGraph, steps: int | None, max_steps: int | None) -> None:
         self.step = self.runs = self.rows = 0
         self.last_step = max_steps
         self.loss = float("nan")
-        self._count, self._feed = steps, model.input
+        self._steps_wanted, self._input = steps, model.input
         self._stalled_runs = 0
-        self._unfinished = False
+        self._in_run = False
         self._started = self._finished = self._waited = 0.0
         self._global_step = model.global_step
-        self._true_step = tf.compat.v1.placeholder(model.global_step.dtype.base_dtype, [])
-        self._set_step = model.global_step.assign(self._true_step)
+        self._new_step = tf.compat.v1.placeholder(model.global_step.dtype.base_dtype, [])
+        self._set_step = model.global_step.assign(self._new_step)
         self.train_op = with_layer_updates(tf.group(model.spec.train_op), training=True)
         with tf.control_dependencies([self.train_op]):
             step_after = model.global_step.read_value()
         self._may_advance = _may_advance(model, self.train_op)
         self._meter = InputMeter(model, [self.train_op, model.spec.loss.op])
         self.whole_step = [self.train_op, self._meter.wait]
-        """What has run once a step has both had its batch and made its update."""
+        """Once these have run, a step has both read its batch and made its update."""
         self._is_alone = not model.config.num_ps_replicas
-        self._watched = [step_after, model.spec.loss, self._meter.rows, self._meter.wait]
-        self._values: list[float] = []
+        self._fetched = [step_after, model.spec.loss, self._meter.rows, self._meter.wait]
 
     def also_run(self, op: tf.Operation) -> None:
         """Run one more op in each step, without the cost of one more fetch."""
         with tf.control_dependencies([op]):
-            self._watched.append(tf.zeros([], tf.float64))
+            self._fetched.append(tf.zeros([], tf.float64))
 
-    def expected(self) -> int | None:
+    def expected_steps(self) -> int | None:
         """Return how many steps are to come, as far as the limit and the input tell."""
-        limits = self.last_step and self.last_step - self.step, self._feed.length
+        limits = self.last_step and self.last_step - self.step, self._input.length
         return min((limit for limit in limits if limit is not None), default=None)
 
     @property
     def is_at_limit(self) -> bool:
         return self.last_step is not None and self.step >= self.last_step
 
-    def refresh(self, session: Any) -> None:
+    def refresh(self, session: tf.compat.v1.Session) -> None:
         """Read the global step, which other trainers may have moved."""
         self.step = int(session.run(self._global_step))
 
-    def set_step(self, session: Any, step: int) -> None:
+    def set_step(self, session: tf.compat.v1.Session, step: int) -> None:
         """Set the global step. No other trainer may be running."""
         self.step = step
-        session.run(self._set_step, {self._true_step: step})
+        session.run(self._set_step, {self._new_step: step})
 
     def summary(self) -> RunSummary:
         seconds = self._finished - self._started
         return self._meter.summary(self.runs, self.rows, seconds, self._waited)
 
     def begin(self) -> None:
-        packed = tf.stack([tf.cast(each, tf.float64) for each in self._watched])
-        self._request = tf.compat.v1.train.SessionRunArgs(packed)
+        packed = tf.stack([tf.cast(each, tf.float64) for each in self._fetched])
+        self._request = SessionRunArgs(packed)
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
         self.refresh(session)
-        if self.last_step is None and self._count is not None:
-            self.last_step = self.step + self._count
+        if self.last_step is None and self._steps_wanted is not None:
+            self.last_step = self.step + self._steps_wanted
         self._meter.warn_of_constants(self.last_step and self.last_step - self.step)
 
-    def before_run(self, run_context: Any) -> Any:
-        self._unfinished = True
+    def before_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
+        self._in_run = True
         if not self.runs:
             self._started = self._finished = time.perf_counter()
         return self._request
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        self._values = run_values.results.tolist()
-        step, self.loss, rows, waited = self._values[:4]
-        self._unfinished, self._finished = False, time.perf_counter()
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        step, self.loss, rows, waited = run_values.results.tolist()[:4]
+        self._in_run, self._finished = False, time.perf_counter()
         self.runs += 1
         self.rows += int(rows)
         self._waited += waited
         self._stalled_runs = self._stalled_runs + 1 if step == self.step else 0
         self.step = int(step)
-        if self._stalled_runs == _STALLED_RUNS:
+        if self._stalled_runs == _WARN_AFTER:
             warnings.warn(
-                f"The global step has stayed at {self.step} for {_STALLED_RUNS} runs of train_op, "
-                f"so a limit on steps may never be reached. {_PASS_THE_STEP}",
+                f"The global step has stayed at {self.step} for {_WARN_AFTER} runs of train_op, "
+                f"so a limit on steps may never be reached. {_GLOBAL_STEP_REMEDY}",
                 stacklevel=1,
             )
-        if (
-            self._stalled_runs == self.runs == _STUCK_RUNS
-            and self.last_step
-            and not self._may_advance
-        ):
+        is_stuck = self._stalled_runs == self.runs == _FAIL_AFTER and not self._may_advance
+        if is_stuck and self.last_step:
             raise InputError(
                 f"train_op does not increment the global step, which is still {self.step:,} after "
-                f"{_STUCK_RUNS:,} runs, so step {self.last_step:,} would never come. "
-                f"{_PASS_THE_STEP}"
+                f"{_FAIL_AFTER:,} runs, so step {self.last_step:,} would never come.",
+                _GLOBAL_STEP_REMEDY,
             )
         if self.is_at_limit:
             run_context.request_stop()
 
-    def end(self, session: Any) -> None:
-        """An increment that does not wait for the batch also counts the run that finds none."""
-        if self._unfinished and self._is_alone:
+    def end(self, session: tf.compat.v1.Session) -> None:
+        """Undo the last increment if it came from a run that found no batch."""
+        if self._in_run and self._is_alone:
             self.set_step(session, self.step)
 
 
@@ -135,21 +136,21 @@ def _may_advance(model: ModelGraph, train_op: tf.Operation) -> bool:
     return writes or not model.config.is_chief
 
 
-class ProgressBarHook(tf.compat.v1.train.SessionRunHook):
-    """Shows a progress bar with the loss and the rows a second."""
+class ProgressBarHook(SessionRunHook):
+    """Shows a progress bar with the loss and the throughput."""
 
-    def __init__(self, steps: StepTracker) -> None:
-        self._steps = steps
-        self._bar: Any = None
+    def __init__(self, tracker: StepTracker) -> None:
+        self._tracker = tracker
+        self._bar: tqdm.tqdm | None = None
         self._shown_step = 0
         self._due = 0.0
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
         if self._bar is None:
-            self._shown_step = self._steps.step
-            self._bar = progress_bar(self._steps.expected(), "step", "Training")
+            self._shown_step = self._tracker.step
+            self._bar = progress_bar(self._tracker.expected_steps(), "step", "Training")
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         if time.monotonic() >= self._due:
             self._show()
 
@@ -160,10 +161,10 @@ class ProgressBarHook(tf.compat.v1.train.SessionRunHook):
             self._bar.close()
 
     def _show(self) -> None:
-        if self._steps.step != self._shown_step:
-            run = self._steps.summary()
+        if self._bar is not None and self._tracker.step != self._shown_step:
+            run = self._tracker.summary()
             speed = f", {run.rows / run.seconds:,.0f} rows/s" if run.rows and run.seconds else ""
-            self._bar.set_postfix_str(f"loss={self._steps.loss:.4g}{speed}", refresh=False)
-            self._bar.update(self._steps.step - self._shown_step)
-        self._shown_step = self._steps.step
+            self._bar.set_postfix_str(f"loss={self._tracker.loss:.4g}{speed}", refresh=False)
+            self._bar.update(self._tracker.step - self._shown_step)
+        self._shown_step = self._tracker.step
         self._due = time.monotonic() + _REFRESH_SECONDS

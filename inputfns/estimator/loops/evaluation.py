@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from inputfns.errors import InputError
 from inputfns.estimator.event_files import event_writer, write_values
+from inputfns.estimator.hooks.standard import SessionRunHook
 from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.estimator.loops.session import open_session
 from inputfns.estimator.model import ModelGraph
 
+EvalResult: TypeAlias = dict[str, Any]
+"""Each metric's value as NumPy data, by its name."""
+
 
 def evaluate(
-    model: ModelGraph, hooks: Sequence[Any], steps: int | None, folder: str
-) -> dict[str, Any]:
+    model: ModelGraph, hooks: Sequence[SessionRunHook], steps: int | None, folder: str
+) -> EvalResult:
     """Return the metrics over `steps` batches or all the data, and write them to `folder`."""
     metrics = dict(model.spec.eval_metric_ops)
     for name in ("loss", "global_step"):
@@ -28,14 +32,14 @@ def evaluate(
         update = with_layer_updates(updates, training=False)
         values = {name: value for name, (value, _) in sorted(metrics.items())}
         final = tf.compat.v1.train.FinalOpsHook(values | {"global_step": model.global_step})
-        done = 0
+        batches = 0
         with open_session(model, [*hooks, *model.spec.evaluation_hooks, final]) as session:
-            while done != steps and not session.should_stop():
+            while batches != steps and not session.should_stop():
                 session.run(update)
-                done += 1
-        if not done:
+                batches += 1
+        if not batches:
             raise InputError("input_fn gave no batch to evaluate.", "Check its data and filters.")
-        results: dict[str, Any] = final.final_ops_values
+        results: EvalResult = final.final_ops_values
         shown = ", ".join(
             f"{k} = {v}" for k, v in sorted(results.items()) if not isinstance(v, bytes)
         )

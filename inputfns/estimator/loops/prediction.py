@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from inputfns.errors import InputError, suggest
+from inputfns.estimator.graph_utils import dense_parts
+from inputfns.estimator.hooks.standard import SessionRunHook
 from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.estimator.loops.session import open_session
 from inputfns.estimator.model import ModelGraph
+from inputfns.estimator.spec import Predictions
+from inputfns.support.nests import Nest
 
 
 def predict(
-    model: ModelGraph, hooks: Sequence[Any], keys: Iterable[str] | None, single_examples: bool
-) -> Iterator[Any]:
+    model: ModelGraph,
+    hooks: Sequence[SessionRunHook],
+    keys: Iterable[str] | None,
+    single_examples: bool,
+) -> Iterator[Nest]:
     """Yield predictions. The caller's code between two of them runs outside the graph."""
-    batches = _batches(model, hooks, _chosen(model.spec.predictions, keys))
+    batches = _batches(model, hooks, _selected(model.spec.predictions, keys))
     try:
         while True:
             with model.scope():
@@ -32,10 +38,9 @@ def predict(
 
 
 def _batches(
-    model: ModelGraph, hooks: Sequence[Any], predictions: Any
-) -> Generator[Any, None, None]:
-    tensors = tf.nest.flatten(predictions, expand_composites=True)
-    step = with_layer_updates(tf.group(tensors), training=False)
+    model: ModelGraph, hooks: Sequence[SessionRunHook], predictions: Predictions
+) -> Generator[Nest, None, None]:
+    step = with_layer_updates(tf.group(dense_parts(predictions)), training=False)
     weights = [] if model.input.weights is None else model.input.weights
     with open_session(model, [*hooks, *model.spec.prediction_hooks]) as session:
         while not session.should_stop():
@@ -43,13 +48,13 @@ def _batches(
             yield batch if np.all(weight) else _without_filler(batch, weight != 0)
 
 
-def _without_filler(batch: Any, is_row: np.ndarray) -> Any:
+def _without_filler(batch: Nest, is_row: np.ndarray) -> Nest:
     if isinstance(batch, dict):
         return {key: _without_filler(column, is_row) for key, column in batch.items()}
     return batch[is_row] if getattr(batch, "shape", ())[:1] == is_row.shape else batch
 
 
-def _chosen(predictions: Any, keys: Iterable[str] | None) -> Any:
+def _selected(predictions: Predictions, keys: Iterable[str] | None) -> Predictions:
     if keys is None:
         return predictions
     if not isinstance(predictions, dict):
@@ -63,7 +68,7 @@ def _chosen(predictions: Any, keys: Iterable[str] | None) -> Any:
     return {key: predictions[key] for key in keys}
 
 
-def _examples(batch: Any) -> Iterable[Any]:
+def _examples(batch: Nest) -> Iterable[Nest]:
     columns = batch if isinstance(batch, dict) else {"predictions": batch}
     lengths = {
         len(column) if isinstance(column, np.ndarray) and column.ndim else None

@@ -5,28 +5,35 @@ from __future__ import annotations
 import contextlib
 import logging
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
+from inputfns.estimator.hooks.standard import SessionRunHook
 from inputfns.estimator.keras_support import old_layer_names_explained
 from inputfns.estimator.model import ModelGraph, ModelInput
 from inputfns.tensors.failures import original_errors
 
+MonitoredSession: TypeAlias = tf.compat.v1.train.MonitoredSession
+
 
 @contextlib.contextmanager
-def open_session(model: ModelGraph, hooks: Sequence[Any], creator: Any = None) -> Iterator[Any]:
+def open_session(
+    model: ModelGraph,
+    hooks: Sequence[SessionRunHook],
+    creator: tf.compat.v1.train.SessionCreator | None = None,
+) -> Iterator[MonitoredSession]:
     """Yield a `MonitoredSession` with the variables restored. Enter and leave in `model.scope()`.
 
     The end of the data leaves the block quietly. Any other exception skips the hooks' `end`, so
     that nothing is saved after a failure. Only training on a cluster needs a `creator`.
     """
-    hooks = [model.input, *hooks, _CloseFeed(model.input)]
+    hooks = [model.input, *hooks, _CloseInputHook(model.input)]
     with (
         without_saver_notices(),
         contextlib.closing(model.input),
-        original_errors(),  # Out here, or a source's own OutOfRangeError would end the data.
-        _monitored(model, hooks, creator) as session,
+        original_errors(),  # Not inside, or a source's own OutOfRangeError would end the data.
+        MonitoredSession(creator, hooks) if creator else _local_session(model, hooks) as session,
     ):
         try:
             yield session
@@ -37,10 +44,8 @@ def open_session(model: ModelGraph, hooks: Sequence[Any], creator: Any = None) -
             raise
 
 
-def _monitored(model: ModelGraph, hooks: Sequence[Any], creator: Any) -> Any:
-    """A lone process does not recover from a lost session, which would start its input again."""
-    if creator is not None:
-        return tf.compat.v1.train.MonitoredSession(creator, hooks)
+def _local_session(model: ModelGraph, hooks: Sequence[SessionRunHook]) -> MonitoredSession:
+    """Return a session that is not made again if it is lost, as that would restart the input."""
     with old_layer_names_explained():
         return tf.compat.v1.train.SingularMonitoredSession(
             hooks,
@@ -53,7 +58,7 @@ def _monitored(model: ModelGraph, hooks: Sequence[Any], creator: Any) -> Any:
 
 @contextlib.contextmanager
 def without_saver_notices() -> Iterator[None]:
-    """TensorFlow's Saver reports its own use of deprecated functions, which no user can mend."""
+    """Hide the Saver's notices of its own deprecated calls, which no user can act on."""
 
     def is_useful(record: logging.LogRecord) -> bool:
         return "(from tensorflow.python.checkpoint." not in record.getMessage()
@@ -65,11 +70,11 @@ def without_saver_notices() -> Iterator[None]:
         tf.get_logger().removeFilter(is_useful)
 
 
-class _CloseFeed(tf.compat.v1.train.SessionRunHook):
-    """Goes last, since other hooks may read the input as they end."""
+class _CloseInputHook(SessionRunHook):
+    """Closes the input. It goes last, since other hooks may read the input as they end."""
 
-    def __init__(self, feed: ModelInput) -> None:
-        self._feed = feed
+    def __init__(self, model_input: ModelInput) -> None:
+        self._input = model_input
 
-    def end(self, session: Any) -> None:
-        self._feed.close()
+    def end(self, session: tf.compat.v1.Session) -> None:
+        self._input.close()

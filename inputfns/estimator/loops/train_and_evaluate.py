@@ -8,16 +8,23 @@ import time
 import warnings
 from collections import namedtuple
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, MissingFileError
 from inputfns.estimator.calling import INPUT_FN_ARGUMENTS, named_arguments
 from inputfns.estimator.distributed.record import checkpoints_to_evaluate
+from inputfns.estimator.estimator import ModelFnEstimator
 from inputfns.estimator.export.exporters import BestExporter, Exporter, LatestExporter
 from inputfns.estimator.hooks.early_stopping import warn_of_other_folders
-from inputfns.estimator.spec import checked_hooks, checked_instances
+from inputfns.estimator.hooks.standard import (
+    CheckpointSaverListener,
+    SessionRunContext,
+    SessionRunHook,
+    SessionRunValues,
+)
+from inputfns.estimator.loops.evaluation import EvalResult
+from inputfns.estimator.spec import Hooks, Listeners, checked_hooks, checked_listeners
 from inputfns.support.arguments import not_negative, step_count
 
 _START_DELAY_SECS = 120
@@ -35,20 +42,14 @@ class TrainSpec(_TrainFields):
 
     def __new__(
         cls,
-        input_fn: Callable[..., Any],
+        input_fn: Callable[..., object],
         max_steps: int | None = None,
-        hooks: Iterable[Any] | None = None,
-        saving_listeners: Iterable[Any] | None = None,
+        hooks: Hooks = None,
+        saving_listeners: Listeners = None,
     ) -> TrainSpec:
         named_arguments(input_fn, "input_fn", INPUT_FN_ARGUMENTS)
-        listener = tf.compat.v1.train.CheckpointSaverListener
-        return super().__new__(
-            cls,
-            input_fn,
-            step_count("max_steps", max_steps),
-            checked_hooks(hooks, "hooks"),
-            checked_instances(saving_listeners, "saving_listeners", listener),
-        )
+        max_steps, hooks = step_count("max_steps", max_steps), checked_hooks(hooks)
+        return super().__new__(cls, input_fn, max_steps, hooks, checked_listeners(saving_listeners))
 
 
 class EvalSpec(_EvalFields):
@@ -64,10 +65,10 @@ class EvalSpec(_EvalFields):
 
     def __new__(
         cls,
-        input_fn: Callable[..., Any],
+        input_fn: Callable[..., object],
         steps: int | None = 100,
         name: str | None = None,
-        hooks: Iterable[Any] | None = None,
+        hooks: Hooks = None,
         exporters: Exporter | Iterable[Exporter] | None = None,
         start_delay_secs: float = _START_DELAY_SECS,
         throttle_secs: float = 600,
@@ -80,7 +81,7 @@ class EvalSpec(_EvalFields):
             input_fn,
             step_count("steps", steps),
             name,
-            checked_hooks(hooks, "hooks"),
+            checked_hooks(hooks),
             _checked_exporters(exporters),
             not_negative("start_delay_secs", start_delay_secs),
             not_negative("throttle_secs", throttle_secs),
@@ -88,8 +89,8 @@ class EvalSpec(_EvalFields):
 
 
 def train_and_evaluate(
-    estimator: Any, train_spec: TrainSpec, eval_spec: EvalSpec
-) -> tuple[dict[str, Any], list[Any]]:
+    estimator: ModelFnEstimator, train_spec: TrainSpec, eval_spec: EvalSpec
+) -> tuple[EvalResult, list[bytes | None]]:
     """Train, and evaluate and export after checkpoints: as often as allowed, and after the last.
 
     Returns the last evaluation's metrics, and what each exporter returned for it. In a
@@ -113,10 +114,10 @@ def train_and_evaluate(
             stacklevel=2,
         )
     warn_of_other_folders(train_spec.hooks, estimator.eval_dir(eval_spec.name), eval_spec.name)
-    evaluator, midway = Evaluator(estimator, eval_spec), _Midway()
+    evaluator = _Evaluator(estimator, eval_spec)
     if config.task_type == "evaluator":
-        pace = eval_spec.start_delay_secs, eval_spec.throttle_secs
-        for checkpoint, is_final in checkpoints_to_evaluate(config, train_spec.max_steps, *pace):
+        delays = eval_spec.start_delay_secs, eval_spec.throttle_secs
+        for checkpoint, is_final in checkpoints_to_evaluate(config, train_spec.max_steps, *delays):
             try:
                 results = evaluator.run(checkpoint, is_final)
             except (MissingFileError, tf.errors.NotFoundError, ValueError):
@@ -131,27 +132,33 @@ def train_and_evaluate(
     if config.in_cluster and config.task_type != "master":
         estimator.train(**train_spec._asdict())
         return {}, []
-    listener = _EvaluateAfterSave(estimator, evaluator, midway, eval_spec.throttle_secs)
     estimator.train(
         train_spec.input_fn,
-        hooks=[*train_spec.hooks, midway],
+        hooks=[*train_spec.hooks, evaluator.training],
         max_steps=train_spec.max_steps,
-        saving_listeners=[*train_spec.saving_listeners, listener],
+        saving_listeners=[*train_spec.saving_listeners, evaluator],
     )
     return evaluator.run(estimator.latest_checkpoint(), is_final=True)
 
 
-class Evaluator:
-    """Evaluates a checkpoint and hands it to the exporters. It needs no training session."""
+class _Evaluator(CheckpointSaverListener):
+    """Evaluates checkpoints and hands them to the exporters, when called or after a save."""
 
-    def __init__(self, estimator: Any, spec: EvalSpec) -> None:
+    def __init__(self, estimator: ModelFnEstimator, spec: EvalSpec) -> None:
         self._estimator = estimator
         self._spec = spec
         self._checkpoint: str | None = None
-        self._metrics: dict[str, Any] = {}
-        self._exports: dict[str, Any] = {}
+        self._metrics: EvalResult = {}
+        self._exports: dict[str, bytes | None] = {}
+        self._due = -math.inf
+        self.training = _MidTrainingHook()
 
-    def run(self, checkpoint: str, is_final: bool) -> tuple[dict[str, Any], list[Any]]:
+    def after_save(self, session: tf.compat.v1.Session, global_step_value: int) -> None:
+        if self.training.is_under_way and time.monotonic() >= self._due:
+            self._due = time.monotonic() + self._spec.throttle_secs
+            self.run(self._estimator.latest_checkpoint(), is_final=False)
+
+    def run(self, checkpoint: str | None, is_final: bool) -> tuple[EvalResult, list[bytes | None]]:
         """Return the metrics and each exporter's result.
 
         A checkpoint may turn out to be the last only after its evaluation. Given again, it is
@@ -175,33 +182,19 @@ class Evaluator:
         return self._metrics, list(self._exports.values())
 
 
-class _Midway(tf.compat.v1.train.SessionRunHook):
+class _MidTrainingHook(SessionRunHook):
     """Tells the saves during training from those at its start and its end."""
 
-    is_midway = False
+    is_under_way = False
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
-        self.is_midway = not run_context.stop_requested
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        self.is_under_way = not run_context.stop_requested
 
-    def end(self, session: Any) -> None:
-        self.is_midway = False
-
-
-class _EvaluateAfterSave(tf.compat.v1.train.CheckpointSaverListener):
-    def __init__(self, estimator: Any, evaluator: Evaluator, run: _Midway, pause: float) -> None:
-        self._estimator = estimator
-        self._evaluator = evaluator
-        self._run = run
-        self._pause = pause
-        self._due = -math.inf
-
-    def after_save(self, session: Any, global_step_value: int) -> None:
-        if self._run.is_midway and time.monotonic() >= self._due:
-            self._due = time.monotonic() + self._pause
-            self._evaluator.run(self._estimator.latest_checkpoint(), is_final=False)
+    def end(self, session: tf.compat.v1.Session) -> None:
+        self.is_under_way = False
 
 
-def _checked_exporters(exporters: Any) -> tuple[Exporter, ...]:
+def _checked_exporters(exporters: object) -> tuple[Exporter, ...]:
     if exporters is None:
         return ()
     checked = tuple(exporters) if isinstance(exporters, Iterable) else (exporters,)

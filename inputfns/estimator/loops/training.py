@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -15,6 +14,7 @@ from inputfns.estimator.divergence.hook import DivergenceHook
 from inputfns.estimator.event_files import event_writer
 from inputfns.estimator.hooks.checkpoints import RecoverCheckpointsHook, SaveCheckpointsHook
 from inputfns.estimator.hooks.end_of_data import EndOfDataHook
+from inputfns.estimator.hooks.standard import CheckpointSaverListener, SessionRunHook
 from inputfns.estimator.hooks.steps import ProgressBarHook, StepTracker
 from inputfns.estimator.hooks.summaries import LogStepsHook, SaveSummariesHook
 from inputfns.estimator.loops.session import open_session
@@ -26,13 +26,13 @@ _WRITING_HOOKS = tf.compat.v1.train.CheckpointSaverHook, tf.compat.v1.train.Summ
 
 def train(
     model: ModelGraph,
-    hooks: Sequence[Any],
-    listeners: Sequence[Any],
-    count: int | None,
+    hooks: Sequence[SessionRunHook],
+    listeners: Sequence[CheckpointSaverListener],
+    steps: int | None,
     max_steps: int | None,
-    team: ClusterHook | None = None,
+    cluster: ClusterHook | None = None,
 ) -> RunSummary:
-    """Run train_op `count` more steps, up to step `max_steps`, or to the end of the data."""
+    """Run train_op `steps` more steps, up to step `max_steps`, or to the end of the data."""
     spec, config = model.spec, model.config
     user_hooks = [*hooks, *spec.training_hooks]
     if config.is_chief:
@@ -42,35 +42,37 @@ def train(
     saves = config.is_chief and _should_save(model, user_hooks, listeners)
     events = event_writer(config.model_dir) if config.is_chief else contextlib.nullcontext()
     with model.scope(), events as writer:
-        steps = StepTracker(model, count, max_steps)
-        progress = ProgressBarHook(steps)
-        saver = SaveCheckpointsHook(model, steps, listeners, writer) if saves else None
+        tracker = StepTracker(model, steps, max_steps)
+        progress = ProgressBarHook(tracker)
+        saver = SaveCheckpointsHook(model, tracker, listeners, writer) if saves else None
         # The check for divergence comes before anything that saves or reports.
-        ordered = [EndOfDataHook(model), steps, team, DivergenceHook(model, steps), progress]
+        ordered = [EndOfDataHook(model), tracker, cluster, DivergenceHook(model, tracker), progress]
         if config.is_chief:
-            ordered += [RecoverCheckpointsHook(model), SaveSummariesHook(model, steps, writer)]
+            ordered += [RecoverCheckpointsHook(model), SaveSummariesHook(model, tracker, writer)]
         if config.log_step_count_steps:
-            ordered.append(LogStepsHook(steps, config.log_step_count_steps, writer))
+            ordered.append(LogStepsHook(tracker, config.log_step_count_steps, writer))
         ordered = [hook for hook in (*ordered, *user_hooks, saver) if hook is not None]
-        if team is not None:
-            team.attach(model, steps, saver)
-        with contextlib.closing(progress), open_session(model, ordered, team) as session:
-            if team is None:
+        if cluster is not None:
+            cluster.attach(model, tracker, saver)
+        with contextlib.closing(progress), open_session(model, ordered, cluster) as session:
+            if cluster is None:
                 while not session.should_stop():
-                    session.run(steps.train_op)
+                    session.run(tracker.train_op)
             else:
-                team.start()
-                while not session.should_stop() and not team.should_stop():
-                    session.run(steps.train_op)
-                team.stop_workers()
-    summary = steps.summary()
+                cluster.start()
+                while not session.should_stop() and not cluster.should_stop():
+                    session.run(tracker.train_op)
+                cluster.stop_workers()
+    summary = tracker.summary()
     if config.log_step_count_steps:
         print(summary, file=sys.stderr)
     return summary
 
 
-def _should_save(model: ModelGraph, hooks: Sequence[Any], listeners: Sequence[Any]) -> bool:
-    """Return whether the config's checkpoints are due. A user's saver hook takes their place."""
+def _should_save(
+    model: ModelGraph, hooks: Sequence[SessionRunHook], listeners: Sequence[CheckpointSaverListener]
+) -> bool:
+    """Return whether to save as the config says. A user's saver hook takes the place of ours."""
     if any(isinstance(hook, tf.compat.v1.train.CheckpointSaverHook) for hook in hooks):
         if listeners:
             raise InputError(

@@ -42,8 +42,7 @@ class InputSession:
     def _open(self) -> None:
         with tf.Graph().as_default(), contextlib.ExitStack() as stack:
             tf.compat.v1.set_random_seed(self._config.tf_random_seed)
-            given = {"mode": self._mode, "params": {}, "config": self._config}
-            feed = ModelInput(call_input_fn(self._input_fn, **given))
+            feed = ModelInput(call_input_fn(self._input_fn, self._mode, {}, self._config))
             self._features = _checked(feed.features)
             self.constant = not varies(list(self._features.values()))
             """Whether every batch is the same."""
