@@ -64,7 +64,7 @@ def counting(period):
 def test_a_step_that_can_never_come_raises(tmp_path):
     with (
         pytest.warns(UserWarning, match="stayed at 0"),
-        pytest.raises(ifn.InputError, match=r"does not increment.*global_step="),
+        pytest.raises(ifn.InputError, match=r"does not increment.*\n.*global_step="),
     ):
         ifn.Estimator(counting(None), tmp_path).train(line_data(None), steps=1)
 

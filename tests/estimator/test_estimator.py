@@ -189,7 +189,7 @@ def test_a_warm_start_gives_weights_once_and_no_step(trained, tmp_path, settings
 @pytest.mark.parametrize("patterns", ["zzz", ["w", "zzz"]])
 def test_a_warm_start_pattern_must_match(trained, tmp_path, patterns):
     settings = ifn.WarmStartSettings(trained.model_dir, patterns)
-    with pytest.raises(ifn.InputError, match=r"'zzz', which matches no.*'w'"):
+    with pytest.raises(ifn.InputError, match=r"'zzz', which matches no.*\n.*'w'"):
         ifn.Estimator(line_model(), tmp_path, warm_start_from=settings).train(line_data(1))
 
 
