@@ -38,7 +38,7 @@ def test_a_save_that_was_cut_off_is_refused(tmp_path, reader, glob, has_earlier_
         shards(10).to_parquet(tmp_path)
     with pytest.raises(KeyboardInterrupt):
         shards(20).to_parquet(tmp_path, filesystem=Interrupted())
-    with pytest.raises(ifn.InputError, match=r"was cut off\. Save them again"):
+    with pytest.raises(ifn.InputError, match=r"was cut off\.\sSave them again"):
         READERS[reader](f"{tmp_path}{glob}")
     shards(20).to_parquet(tmp_path)
     assert READERS[reader](f"{tmp_path}{glob}")

@@ -54,6 +54,29 @@ def test_the_remedy_for_delta_leaves_deleted_rows_out(tmp_path):
 
 
 @pytest.mark.slow
+def test_the_remedy_for_delta_applies_deletion_vectors(tmp_path):
+    """Delta's Python library writes no deletion vector, so this commits one itself."""
+    deltalake = pytest.importorskip("deltalake")
+    enabled = {"delta.enableDeletionVectors": "true"}
+    deltalake.write_deltalake(tmp_path, pa.table({"id": range(30)}), configuration=enabled)
+    (first,) = (tmp_path / "_delta_log").glob("*.json")
+    actions = map(json.loads, first.read_text().splitlines())
+    (added,) = (action["add"] for action in actions if "add" in action)
+    deleted = {3, 4, 7, 11, 18, 29}
+    bitmap = "^Bg9^0rr910000000000iXQKl0rr91000f55c8Xg0@@D72lkbi5=-{L"  # Those rows, in Z85.
+    vector = {"storageType": "i", "pathOrInlineDv": bitmap, "sizeInBytes": 44, "cardinality": 6}
+    commit = [
+        {"remove": {"path": added["path"], "dataChange": True}},
+        {"add": {**added, "deletionVector": vector}},
+    ]
+    first.with_stem(f"{1:020}").write_text("\n".join(map(json.dumps, commit)))
+    assert "QueryBuilder()" in remedy_for(tmp_path, "a Delta")
+    query = deltalake.QueryBuilder().register("t", deltalake.DeltaTable(tmp_path))
+    found = rows(ifn.arrow_input_fn(query.execute("select * from t")))["id"]
+    assert sorted(found) == sorted(set(range(30)) - deleted)
+
+
+@pytest.mark.slow
 def test_the_remedy_for_iceberg_leaves_deleted_rows_out(tmp_path):
     sql = pytest.importorskip("pyiceberg.catalog.sql")
     catalog = sql.SqlCatalog("c", uri="sqlite:///:memory:", warehouse=tmp_path.as_uri())
