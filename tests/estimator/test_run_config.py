@@ -1,9 +1,11 @@
+import dataclasses
 import subprocess
 import sys
 
 import pytest
 
 import inputfns as ifn
+from inputfns.estimator.run_config import RunSettings
 
 
 def periods(config):
@@ -35,6 +37,12 @@ def test_one_checkpoint_period_clears_the_other():
 def test_a_bad_setting_is_named(settings):
     with pytest.raises(ifn.InputError, match=next(iter(settings))):
         ifn.RunConfig().replace(**settings)
+
+
+def test_editors_are_offered_every_supported_setting_for_replace():
+    fields = dataclasses.fields(ifn.RunConfig)
+    supported = [field.name for field in fields if field.init and field.type != "None"]
+    assert list(RunSettings.__annotations__) == supported
 
 
 def test_config_and_bar_need_no_tensorflow(monkeypatch):

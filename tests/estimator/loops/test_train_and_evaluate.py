@@ -1,38 +1,21 @@
 import inspect
 import operator
-import os
 from pathlib import Path
 
 import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.estimator.event_files import event_files, read_history
-from tests.estimator.models import Recorder, line_data, line_model, saved_steps, weight_after
+from inputfns.estimator.event_files import event_files
+from tests.estimator.loops.evaluated_runs import (
+    estimator_in,
+    evaluated,
+    needs_oracle,
+    run,
+)
+from tests.estimator.models import Recorder, line_data, weight_after
 
 RAW = ifn.export.build_raw_serving_input_receiver_fn({"x": tf.TensorSpec([None])})
-EACH_STEP = {"run_every_secs": None, "run_every_steps": 1}
-needs_oracle = pytest.mark.skipif(not hasattr(tf, "estimator"), reason="needs tf.estimator")
-
-
-def estimator_in(folder, api=ifn):
-    config = api.RunConfig(save_checkpoints_steps=2)
-    return api.Estimator(line_model(api=api), str(folder), config)
-
-
-def held_out(slope):
-    """Data on which the loss is least when the weight passes `slope`."""
-    return lambda: tf.data.Dataset.from_tensors(({"x": [1.0]}, [slope]))
-
-
-def run(estimator, max_steps, hooks=(), batches=20, slope=2.0, api=ifn, **evaluation):
-    train = api.TrainSpec(line_data(batches), max_steps, hooks)
-    spec = api.EvalSpec(held_out(slope), **{"throttle_secs": 0, **evaluation})
-    return api.train_and_evaluate(estimator, train, spec)
-
-
-def evaluated(estimator, name=None):
-    return list(read_history(event_files(estimator.eval_dir(name))))
 
 
 def exported(folder, name):
@@ -105,62 +88,6 @@ def test_compare_fn_can_prefer_a_later_model_after_a_restart(tmp_path):
         exporter = ifn.BestExporter("best", RAW, compare_fn=higher)
         run(estimator_in(tmp_path), max_steps, slope=0.9, exporters=exporter)
     assert exported(tmp_path, "best") == [2, 4]
-
-
-STOPS = [
-    ("stop_if_no_decrease_hook", weight_after(4), 2, {}, 7),
-    ("stop_if_no_increase_hook", 2.0, 2, {}, 5),
-    ("stop_if_lower_hook", 2.0, 0.7, {}, 5),
-    ("stop_if_higher_hook", 0.0, 0.5, {"min_steps": 4}, 5),
-    ("stop_if_higher_hook", 0.0, 5.0, {}, 8),
-]
-
-
-@pytest.mark.parametrize("oracle", [False, pytest.param(True, marks=needs_oracle)])
-@pytest.mark.parametrize(("hook", "slope", "limit", "options", "last"), STOPS)
-def test_early_stopping(tmp_path, oracle, hook, slope, limit, options, last):
-    api = tf.estimator if oracle else ifn
-    estimator = estimator_in(tmp_path, api)
-    stop = getattr(api.experimental, hook)(estimator, "mae", limit, **options, **EACH_STEP)
-    metrics, _ = run(estimator, 8, [stop], slope=slope, api=api)
-    # tf.estimator saves and evaluates before it calls the hook, which may stop a step sooner.
-    assert metrics["global_step"] in ([last - 1, last] if oracle and last < 8 else [last])
-
-
-def test_a_hook_that_watches_another_evaluation_is_named(tmp_path, recwarn):
-    estimator, make = estimator_in(tmp_path), ifn.experimental.stop_if_lower_hook
-    with pytest.warns(UserWarning, match=r"eval_dir=estimator.eval_dir\('v'\)"):
-        run(estimator, 1, [make(estimator, "mae", 9, **EACH_STEP)], name="v")
-    stop = make(estimator, "mae", 9, Path(estimator.eval_dir("v")), **EACH_STEP)
-    assert run(estimator, 8, [stop], name="v")[0]["global_step"] == 2
-    assert not [each for each in recwarn if "early stopping" in str(each.message)]
-
-
-def test_a_misspelt_metric_is_named(tmp_path):
-    estimator = estimator_in(tmp_path)
-    stop = ifn.experimental.stop_if_lower_hook(estimator, "los", 0, **EACH_STEP)
-    with pytest.raises(ifn.InputError, match="Did you mean 'loss'"):
-        run(estimator, 8, [stop])
-
-
-def test_own_rule_and_last_step(tmp_path):
-    estimator, answers = estimator_in(tmp_path), iter([False, False, True])
-    stop = ifn.experimental.make_early_stopping_hook(estimator, lambda: next(answers), None, 3)
-    assert estimator.train(line_data(), [stop]).get_variable_value("global_step") == 7
-    stop = ifn.experimental.make_stop_at_checkpoint_step_hook(estimator, 10)
-    assert estimator.train(line_data(), [stop]).get_variable_value("global_step") == 10
-
-
-def test_evaluation_in_memory(tmp_path):
-    estimator = ifn.Estimator(line_model(), tmp_path, ifn.RunConfig(save_checkpoints_secs=None))
-    hook = ifn.experimental.InMemoryEvaluatorHook(estimator, held_out(0.0), every_n_iter=2)
-    estimator.train(line_data(3), [hook])
-    files = sorted(event_files(estimator.eval_dir()))
-    errors = {step: metrics["mae"] for step, metrics in read_history(files).items()}
-    assert errors == {step: weight_after(step) for step in (0, 2, 3)}
-    assert saved_steps(tmp_path) == []
-    os.truncate(files[-1], os.path.getsize(files[-1]) - 5)
-    assert evaluated(estimator) == [0, 2]  # A half-written event is passed over.
 
 
 @pytest.mark.parametrize(
