@@ -199,7 +199,8 @@ class ModelFnEstimator(ModelDirMixin):
             raise InputError("outputs is another name for predict_keys.", "Give one of them.")
         if not as_iterable and x is None:
             raise InputError(
-                "as_iterable=False needs x=, as an input_fn may never end.", "Iterate."
+                "as_iterable=False needs x=, as an input_fn may never end.",
+                "Leave it out, and iterate over the predictions.",
             )
         keys = predict_keys if outputs is None else outputs
         hooks = checked_hooks(hooks)

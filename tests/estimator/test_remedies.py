@@ -269,7 +269,7 @@ def test_the_remedies_of_predict(tmp_path):
     assert follow("Name a prediction", predict(x=X, predict_keys=[]), chosen) == examples
     assert follow("Give one", predict(x=X, predict_keys=["x"], outputs=["x"]), chosen) == examples
     given = {"input_fn": ifn.numpy_input_fn(X, shuffle=False), "outputs": ["x"]}
-    assert follow("Iterate", predict(**given, as_iterable=False), predict(**given)) == examples
+    assert follow("iterate", predict(**given, as_iterable=False), predict(**given)) == examples
     whole = functools.partial(estimator.predict, x=X, as_iterable=False)
     assert follow("other outputs", whole, lambda: whole(outputs=["x"]))["x"].tolist() == [1, 2]
 
