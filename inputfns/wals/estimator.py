@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 import pandas as pd
@@ -20,18 +21,42 @@ from inputfns.errors import (
 )
 from inputfns.estimator.run_config import RunConfig, with_model_dir
 from inputfns.support.arguments import not_negative, one_of, whole_number
-from inputfns.wals import fitting
+from inputfns.wals.fitting import Submodel, initial_state, working_copy
 from inputfns.wals.inputs import features
-from inputfns.wals.matrices.matrix import COLS, ROWS
+from inputfns.wals.inputs.adapter import InputAdapter
+from inputfns.wals.inputs.input_fn import adapter_for
+from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.memory_limits import require_memory_for_factors
 from inputfns.wals.serving.evaluation import WALSEvaluator
 from inputfns.wals.serving.recommender import Recommender
-from inputfns.wals.solving.objective import Objective, initial_factors, side_weights
+from inputfns.wals.solving.objective import Objective, ShardedArray, initial_factors, side_weights
 from inputfns.wals.solving.solver import METHODS
 from inputfns.wals.training import checkpoint, loop, state
 from inputfns.wals.training.checkpoint import WALSCheckpoint
-from inputfns.wals.training.state import ModelState, TrainingProgress
+from inputfns.wals.training.state import ModelState
 from inputfns.wals.training.summaries import summary_writer
+
+if TYPE_CHECKING:
+    from distributed import Client
+    from typing_extensions import Unpack
+
+
+class LoadChanges(TypedDict, total=False):
+    """The arguments of a saved model that it is of use to replace."""
+
+    unobserved_weight: float
+    regularization_coeff: float | None
+    regularization_exponent: float
+    row_weights: ShardedArray | None
+    col_weights: ShardedArray | None
+    num_row_shards: int
+    num_col_shards: int
+    max_sweeps: int | None
+    tolerance: float | None
+    solver: str
+    seed: int | None
+    config: RunConfig | None
+    client: Client | None
 
 
 class WALSMatrixFactorization(Recommender):
@@ -83,12 +108,12 @@ class WALSMatrixFactorization(Recommender):
         embedding_dimension: int,
         unobserved_weight: float = 0.1,
         regularization_coeff: float | None = None,
-        row_init: Any = "random",
-        col_init: Any = "random",
+        row_init: ShardedArray = "random",
+        col_init: ShardedArray = "random",
         num_row_shards: int = 1,
         num_col_shards: int = 1,
-        row_weights: Any = 1,
-        col_weights: Any = 1,
+        row_weights: ShardedArray | None = 1,
+        col_weights: ShardedArray | None = 1,
         use_factors_weights_cache_for_training: bool = True,
         use_gramian_cache_for_training: bool = True,
         max_sweeps: int | None = None,
@@ -97,7 +122,7 @@ class WALSMatrixFactorization(Recommender):
         *,
         solver: str = "auto",
         seed: int | None = None,
-        client: Any = None,
+        client: Client | None = None,
         regularization_exponent: float = 0,
         tolerance: float | None = None,
     ) -> None:
@@ -160,24 +185,27 @@ class WALSMatrixFactorization(Recommender):
         return pd.DataFrame(progress.history, sweeps, ["loss", "rwse"])
 
     @classmethod
-    def load(cls, model_dir: str | os.PathLike[str], **changes: Any) -> WALSMatrixFactorization:
+    def load(
+        cls, model_dir: str | os.PathLike[str], **changes: Unpack[LoadChanges]
+    ) -> WALSMatrixFactorization:
         """Open a saved model. `changes` replace its arguments, such as `max_sweeps`."""
         saved = checkpoint.restore(os.fspath(model_dir))
         if saved is None:
             raise MissingFileError(
                 f"{model_dir} holds no WALS model.", "Give the model_dir of a fit."
             )
-        model = cls(**saved.arguments() | changes, model_dir=model_dir)
-        model._state = model._matching(saved)
+        arguments: dict[str, Any] = {**saved.arguments(), **changes}
+        model = cls(**arguments, model_dir=model_dir)
+        model._state = model._checked_state(saved)
         return model
 
     def fit(
         self,
-        input_fn: Callable[..., Any],
+        input_fn: Callable[..., object],
         steps: int | None = None,
         max_steps: int | None = None,
         *,
-        monitors: Sequence[Any] | None = None,
+        monitors: Sequence[object] | None = None,
     ) -> WALSMatrixFactorization:
         """Train on from the checkpoint, save, and return the estimator.
 
@@ -187,91 +215,62 @@ class WALSMatrixFactorization(Recommender):
         INPUT_ROWS and INPUT_COLS by position. A fit that fails leaves the last checkpoint.
         `monitors` must be empty, since training runs in no TensorFlow session.
         """
-        _require_callable(input_fn)
+        adapter = adapter_for(input_fn, self._shape, config := self._config)
         if monitors:
             raise InputError("WALS has no session for monitors to hook.", "Read `history` instead.")
-        if (
-            self._config.num_worker_replicas != 1
-            or self._config.num_ps_replicas
-            or not self._config.is_chief
-        ):
+        if config.num_worker_replicas != 1 or config.num_ps_replicas or not config.is_chief:
             raise InputError(
-                "TF_CONFIG describes a cluster, each of whose processes would train a copy. "
-                "Unset it and pass a Dask client=, or use WALSModel on parameter servers."
+                "TF_CONFIG describes a cluster, each of whose processes would train a copy.",
+                "Unset it and pass a Dask client=, or use WALSModel on parameter servers.",
             )
-        with checkpoint.claimed(self.model_dir):
-            self._fit(input_fn, steps, max_steps)
-        return self
-
-    def _fit(self, input_fn: Callable[..., Any], steps: int | None, max_steps: int | None) -> None:
-        if self._is_unsaved:
-            self._save(self._fitted())
-        known = self._restore(to_train=True) or self._state
-        limits = loop.limits(
-            known.progress if known else TrainingProgress(),
-            self._max_sweeps,
-            steps,
-            max_steps,
-            self._tolerance,
-        )
-        if known and limits.reached(known.progress):
-            fitting.places_of(input_fn, known)  # A wrong input is an error all the same.
-            warnings.warn(
-                f"fit did nothing: {known.progress.completed_sweeps} sweeps are complete already. "
-                "Raise max_sweeps or max_steps, or choose another model_dir to start again.",
-                stacklevel=3,
-            )
-        else:
-            if known:
-                known = fitting.working_copy(known)
-            else:
-                known = fitting.first_state(
-                    input_fn, self._shape, self._dimension, self._init, self._seed
-                )
-            known = self._train(input_fn, known, limits)
-        self._state = known
+        folder = self.model_dir
+        with contextlib.nullcontext() if folder is None else checkpoint.lock_model_dir(folder):
+            self._state = self._fit(adapter, steps, max_steps)
         self._clear_caches()
+        return self
 
     train = fit
 
-    def partial_fit(self, input_fn: Callable[..., Any], steps: int = 1) -> WALSMatrixFactorization:
+    def partial_fit(
+        self, input_fn: Callable[..., object], steps: int = 1
+    ) -> WALSMatrixFactorization:
         """Train for so many more batches."""
         return self.fit(input_fn, steps)
 
     def evaluate(
         self,
-        input_fn: Callable[..., Any],
+        input_fn: Callable[..., object],
         steps: int | None = None,
         name: str | None = None,
         *,
         unknown: str = "error",
-    ) -> dict[str, Any]:
+    ) -> dict[str, float]:
         """Return `loss`, RWSE, `rmse` and `global_step`, over `steps` batches or one pass.
 
         `rmse` compares the stored entries with the model's scores: use it on held-out data. For
         `loss` and RWSE each batch's rows are solved anew and stand for the whole matrix. An id
         that the model lacks is an "error", unless `unknown` is "skip".
         """
-        _require_callable(input_fn)
+        adapter = adapter_for(input_fn, self._shape, self._config)
         steps = None if steps is None else whole_number("steps", steps)
         fitted, skip = self._fitted(), one_of("unknown", unknown, ("error", "skip")) == "skip"
-        results = WALSEvaluator(fitted, self._objective, self._config).evaluate(
-            input_fn, steps, skip
-        )
+        batches = adapter.eval_batches(fitted.ids, one_pass=steps is None, skip_unknown=skip)
+        results = WALSEvaluator(fitted, self._objective).evaluate(batches, steps)
         with summary_writer(self._config, f"eval_{name}" if name else "eval") as write:
             write(results, fitted.progress.global_step)
         return results | {"global_step": fitted.progress.global_step}
 
-    def get_projections(self, input_fn: Callable[..., Any]) -> Iterator[np.ndarray]:
+    def get_projections(self, input_fn: Callable[..., object]) -> Iterator[np.ndarray]:
         """Yield the best factors for each row of the input, which may be new to the model.
 
         A hand-written input_fn may choose columns with PROJECT_ROW, and give PROJECTION_WEIGHTS.
         """
-        _require_callable(input_fn)
-        return WALSEvaluator(self._fitted(), self._objective, self._config).projections(input_fn)
+        adapter, fitted = adapter_for(input_fn, self._shape, self._config), self._fitted()
+        batches = adapter.projection_batches(fitted.ids)
+        return WALSEvaluator(fitted, self._objective).projections(batches)
 
     def predict(
-        self, input_fn: Callable[..., Any], *, outputs: Sequence[str] | None = None
+        self, input_fn: Callable[..., object], *, outputs: Sequence[str] | None = None
     ) -> Iterator[dict[str, np.ndarray]]:
         """Yield `{PROJECTION_RESULT: factors}` for each of `get_projections`.
 
@@ -300,30 +299,42 @@ class WALSMatrixFactorization(Recommender):
             raise InputError(f"the model has no variable {name!r}.", suggest(name, variables))
         return variables[name].copy()
 
-    def _train(self, input_fn: Any, working: ModelState, limits: loop.StopCriteria) -> ModelState:
-        problem = fitting.Submodel(input_fn, working, self._objective)
-
-        def save() -> None:
-            nonlocal working
-            working = problem.whole_state()
-            self._save(working)
-
-        with fitting.open_sweeper(
-            input_fn, problem, self._method, self._client, self._config, limits
-        ) as sweeper:
-            loop.train(sweeper, problem.progress, limits, self._config, save)
-        return working
+    def _fit(self, adapter: InputAdapter, steps: int | None, max_steps: int | None) -> ModelState:
+        if self._is_unsaved:
+            self._save(self._fitted())
+        start = self._restore(to_train=True) or self._state
+        last_step = loop.last_step(start.progress.global_step if start else 0, steps, max_steps)
+        stop = loop.StopCriteria(self._max_sweeps, last_step, self._tolerance)
+        if start is None:
+            start = initial_state(adapter.initial_ids(), self._dimension, self._init, self._seed)
+        elif stop.reached(start.progress):
+            for side in (ROWS, COLS):
+                adapter.positions(start.ids, side)  # A wrong input is an error all the same.
+            warnings.warn(
+                f"fit did nothing: {start.progress.completed_sweeps} sweeps are complete already. "
+                "Raise max_sweeps or max_steps, or choose another model_dir to start again.",
+                stacklevel=3,
+            )
+            return start
+        else:
+            start = working_copy(start)
+        part = Submodel(adapter, start, self._objective)
+        with part.open_sweeper(self._method, self._client, stop) as sweeper:
+            loop.train(
+                sweeper, part.progress, stop, self._config, lambda: self._save(part.whole_state())
+            )
+            self._save(trained := part.whole_state())
+        return trained
 
     def _save(self, working: ModelState) -> None:
         """If the disk fails, the model keeps this state, and the next fit saves it first."""
         if self.model_dir is None:
             return
-        options: dict[str, Any] = {"max_sweeps": self._max_sweeps, "solver": self._method}
-        options |= {"seed": self._seed, "tolerance": self._tolerance}
+        limits = {"max_sweeps": self._max_sweeps, "tolerance": self._tolerance}
+        options = limits | {"solver": self._method, "seed": self._seed}
+        saved = WALSCheckpoint(working, self._shards, self._objective, options)
         try:
-            checkpoint.save(
-                self.model_dir, WALSCheckpoint(working, self._shards, self._objective, options)
-            )
+            checkpoint.save(self.model_dir, saved)
         except StorageError:
             self._state, self._is_unsaved = working, True
             self._clear_caches()
@@ -334,7 +345,7 @@ class WALSMatrixFactorization(Recommender):
         saved = None if self.model_dir is None else checkpoint.restore(self.model_dir)
         if saved is None:
             return None
-        restored = self._matching(saved)
+        restored = self._checked_state(saved)
         if to_train and (changed := self._objective.differences(saved.objective)):
             warnings.warn(
                 f"{self.model_dir} was trained with other {listed(changed)}. This model uses its "
@@ -343,13 +354,12 @@ class WALSMatrixFactorization(Recommender):
             )
         return restored
 
-    def _matching(self, saved: WALSCheckpoint) -> ModelState:
-        stored = [factors.shape for factors in saved.state.factors]
+    def _checked_state(self, saved: WALSCheckpoint) -> ModelState:
+        shapes = [factors.shape for factors in saved.state.factors]
         wanted = [(count, self._dimension) for count in self._shape]
-        if stored != wanted:
+        if shapes != wanted:
             raise InputError(
-                f"{self.model_dir} holds factors of shapes {stored}, but this model's are "
-                f"{wanted}.",
+                f"{self.model_dir} holds factors of shapes {shapes}, but this model has {wanted}.",
                 "Give it the stored sizes, or choose another model_dir.",
             )
         return saved.state
@@ -361,13 +371,5 @@ class WALSMatrixFactorization(Recommender):
         return self._state
 
     def _factor_shards(self, side: int) -> list[np.ndarray]:
-        names = (state.shard_name(side, number) for number in range(self._shards[side]))
-        return [self.get_variable_value(name) for name in names]
-
-
-def _require_callable(input_fn: Any) -> None:
-    if not callable(input_fn):
-        raise ArgumentTypeError(
-            f"input_fn must be a function, but is a {type(input_fn).__name__}.",
-            "Pass input_fn=wals_input_fn(data, ...).",
-        )
+        shards = np.array_split(self._fitted().factors[side], self._shards[side])
+        return [shard.copy() for shard in shards]

@@ -1,41 +1,35 @@
-"""One call of `fit`: the factors to start from, and the sweeper that suits the input."""
+"""One call of `fit`: the factors to start from, the part that the input covers, and the sweeper."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from inputfns.errors import InputError
-from inputfns.estimator.run_config import RunConfig
-from inputfns.wals.inputs.batches import MatrixSweepReader
-from inputfns.wals.inputs.input_fn import WALSInputFn, batch_size_of, matrix_of
-from inputfns.wals.inputs.tensor_sweeps import TensorSweepReader
-from inputfns.wals.kernels.dense import aligned
-from inputfns.wals.matrices.ids import IdTable
-from inputfns.wals.matrices.matrix import COLS, ROWS, Matrix
+from inputfns.wals.inputs.adapter import InputAdapter
+from inputfns.wals.kernels.dense import aligned, aligned_copy
+from inputfns.wals.matrices.ids import COLS, ROWS, Ids
 from inputfns.wals.parallelism import spans
-from inputfns.wals.solving.objective import Objective
-from inputfns.wals.solving.solver import take_weights
-from inputfns.wals.training.loop import StopCriteria, Sweeper
+from inputfns.wals.solving.objective import Objective, take_weights
+from inputfns.wals.training.loop import StopCriteria
 from inputfns.wals.training.state import ModelState, TrainingProgress
-from inputfns.wals.training.sweeper import LocalSweeper
+from inputfns.wals.training.sweeper import LocalSweeper, Sweeper
+
+if TYPE_CHECKING:
+    from distributed import Client
 
 
-def first_state(
-    input_fn: Any, shape: tuple[int, int], dimension: int, init: tuple[Any, Any], seed: int
+def initial_state(
+    ids: Ids, dimension: int, init: Sequence[np.ndarray | None], seed: int
 ) -> ModelState:
     """Return the state before any sweep. An `init` of None is a random start."""
-    if isinstance(input_fn, WALSInputFn):
-        matrix = matrix_of(input_fn, "input_fn")
-        _require_shape(matrix, shape)
-        ids = matrix.ids
-    else:
-        ids = (IdTable.counting(shape[ROWS]), IdTable.counting(shape[COLS]))
-    rows, cols = (stored(each, (n, dimension)) for each, n in zip(init, shape, strict=True))
+    rows, cols = (
+        aligned(count, dimension)[:count, :dimension] if given is None else aligned_copy(given)
+        for given, count in zip(init, map(len, ids), strict=True)
+    )
     # Random rows stay zero: the first sweep replaces them unread, and zero is its nearest start.
     if init[COLS] is None:
         random = np.random.default_rng(seed)
@@ -46,28 +40,8 @@ def first_state(
 
 def working_copy(state: ModelState) -> ModelState:
     """Return a state that training may change."""
-    rows, cols = (stored(each, each.shape) for each in state.factors)
+    rows, cols = map(aligned_copy, state.factors)
     return ModelState(state.ids, (rows, cols), state.progress.copy())
-
-
-def stored(factors: np.ndarray | None, shape: tuple[int, ...]) -> np.ndarray:
-    """Return a copy of the factors, or zeros, in memory that the solver can borrow."""
-    view = aligned(*shape)[: shape[0], : shape[1]]
-    if factors is not None:
-        view[:] = factors
-    return view
-
-
-def places_of(input_fn: Any, state: ModelState) -> list[Any]:
-    """Return where the input's rows, and its columns, lie in the model."""
-    places: list[Any] = [slice(None), slice(None)]
-    if isinstance(input_fn, WALSInputFn):
-        for side, ids in enumerate(matrix_of(input_fn, "input_fn").ids):
-            if ids is not state.ids[side]:
-                found = state.positions(side, ids.index)
-                if not np.array_equal(found, np.arange(len(state.ids[side]))):
-                    places[side] = found
-    return places
 
 
 class Submodel:
@@ -76,79 +50,48 @@ class Submodel:
     Its `factors`, `objective` and `progress` are in the input's positions.
     """
 
-    def __init__(self, input_fn: Any, state: ModelState, objective: Objective) -> None:
-        self._whole = state
-        self._places = places_of(input_fn, state)
+    def __init__(self, adapter: InputAdapter, state: ModelState, objective: Objective) -> None:
+        self._adapter, self._whole = adapter, state
+        self._positions = [adapter.positions(state.ids, side) for side in (ROWS, COLS)]
         rows, cols = (
-            each if isinstance(at, slice) else stored(each[at], (len(at), each.shape[1]))
-            for each, at in zip(state.factors, self._places, strict=True)
+            each if isinstance(at, slice) else aligned_copy(each[at])
+            for each, at in zip(state.factors, self._positions, strict=True)
         )
         self.factors = (rows, cols)
-        weights = tuple(map(take_weights, objective.weights, self._places))
-        self.objective = dataclasses.replace(objective, weights=(weights[ROWS], weights[COLS]))
+        row_weights, col_weights = map(take_weights, objective.weights, self._positions)
+        self.objective = dataclasses.replace(objective, weights=(row_weights, col_weights))
         self.progress = state.progress.copy()
         if (done := self.progress.done) is not None:
-            self.progress.done = mine = done[self._places[self.progress.completed_sweeps % 2]]
-            if mine.all() or mine.sum() < done.sum():
+            self.progress.done = covered = done[self._positions[self.progress.side]]
+            if covered.all() or covered.sum() < done.sum():
                 self.progress.begin_sweep()  # It was begun on other ids.
 
     def whole_state(self) -> ModelState:
         """Bring the model's factors up to date, and return its state."""
-        ids, factors, progress = self._whole.ids, self._whole.factors, self.progress.copy()
-        for whole, at, part in zip(factors, self._places, self.factors, strict=True):
+        factors, progress = self._whole.factors, self.progress.copy()
+        for whole, at, part in zip(factors, self._positions, self.factors, strict=True):
             if part is not whole:
                 whole[at] = part
-        if (mine := progress.done) is not None:
-            side = progress.completed_sweeps % 2
-            progress.done = np.zeros(len(factors[side]), bool)
-            progress.done[self._places[side]] = mine
-        return ModelState(ids, factors, progress)
+        if (covered := progress.done) is not None:
+            progress.done = np.zeros(len(factors[progress.side]), bool)
+            progress.done[self._positions[progress.side]] = covered
+        return ModelState(self._whole.ids, factors, progress)
 
+    @contextlib.contextmanager
+    def open_sweeper(
+        self, method: str, client: Client | None, stop: StopCriteria
+    ) -> Iterator[Sweeper]:
+        """Yield the sweeper, once it is clear that training can end."""
+        if client is not None:
+            from inputfns.wals.cluster.blocks import remote_sides
+            from inputfns.wals.cluster.sweeper import ClusterSweeper
 
-@contextlib.contextmanager
-def open_sweeper(
-    input_fn: Any,
-    problem: Submodel,
-    method: str,
-    client: Any,
-    config: RunConfig,
-    limits: StopCriteria,
-) -> Iterator[Sweeper]:
-    """Yield the sweeper of any input, once it is clear that training can end."""
-    endless = InputError("training would never end.", "Pass max_sweeps, such as max_sweeps=20.")
-    unlimited = limits == StopCriteria(None, None, None)
-    task = (problem.factors, problem.objective, method)
-    if isinstance(input_fn, WALSInputFn) and unlimited:
-        raise endless
-    if client is not None:
-        from inputfns.wals.cluster.sweeper import ClusterSweeper
-
-        if not isinstance(input_fn, WALSInputFn) or batch_size_of(input_fn) is not None:
-            raise InputError(
-                "with a client, workers read the input and a step is a whole sweep.",
-                "Pass a wals_input_fn without batch_size.",
-            )
-        yield ClusterSweeper(input_fn, client, *task)
-    elif isinstance(input_fn, WALSInputFn):
-        yield LocalSweeper(
-            MatrixSweepReader(matrix_of(input_fn, "input_fn"), batch_size_of(input_fn)), *task
-        )
-    else:
-        from inputfns.wals.inputs.input_session import InputSession
-
-        shape = (len(problem.factors[ROWS]), len(problem.factors[COLS]))
-        with contextlib.closing(InputSession(input_fn, "train", config, shape)) as source:
-            if source.constant and unlimited:
-                raise endless
-            repeat = (limits.sweeps, limits.tolerance) != (None, None)
-            yield LocalSweeper(TensorSweepReader(source, shape, repeat), *task)
-
-
-def _require_shape(matrix: Matrix, shape: tuple[int, int]) -> None:
-    if matrix.shape != shape:
-        remedy = (
-            "They are transposed: swap num_rows and num_cols, or row= and col=."
-            if matrix.shape == shape[::-1]
-            else "Build the model with *input_fn.shape, or give the input row_ids and col_ids."
-        )
-        raise InputError(f"the input has shape {matrix.shape} and the model {shape}.", remedy)
+            stop.require_any()
+            sides = remote_sides(*self._adapter.for_cluster(), client)
+            yield ClusterSweeper(self.factors, self.objective, method, client, sides)
+            return
+        repeat = stop.sweeps is not None or stop.tolerance is not None
+        with self._adapter.open_sweeps(repeat) as reader:
+            if reader.is_endless:
+                stop.require_any()
+            yield LocalSweeper(self.factors, self.objective, method, reader)

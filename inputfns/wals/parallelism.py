@@ -1,7 +1,7 @@
 """How many threads run the kernels, which release the GIL, and how work is cut into tasks.
 
 Work is cut by the data alone, never by the thread count, so results do not depend on it. Each
-`thread_map` has threads of its own, so it is safe from several threads at once and after a fork.
+`parallel_map` has threads of its own, so it is safe from several threads at once and after a fork.
 """
 
 from __future__ import annotations
@@ -9,12 +9,12 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import os
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numba
 
 from inputfns.support.machine import cpu_quota
-from inputfns.support.threads import T, one_ahead
+from inputfns.support.threads import T, U, one_ahead, thread_map
 
 _LIMIT = contextvars.ContextVar("thread_limit", default=1 << 30)
 
@@ -33,6 +33,10 @@ def limit_threads(threads: int) -> Iterator[None]:
         yield
     finally:
         _LIMIT.reset(token)
+
+
+def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    return thread_map(function, items, thread_count())
 
 
 def read_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:

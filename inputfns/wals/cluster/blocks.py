@@ -9,21 +9,33 @@ import contextlib
 import operator
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
+from dask.delayed import Delayed, delayed
 from dask.sizeof import sizeof
-from distributed import as_completed
+from distributed import Client, Future, as_completed
 
 from inputfns.errors import InputError
-from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of, origin_of
-from inputfns.wals.matrices.buckets import balanced_cuts, block_entries
-from inputfns.wals.matrices.canonical import Duplicates, canonical_block, duplicates_error, group
+from inputfns.shards.source import ShardsSource
+from inputfns.sources.base import RowLocation
+from inputfns.sources.parquet.source import ParquetSource
+from inputfns.wals.matrices.buckets import balanced_cuts
+from inputfns.wals.matrices.building import MAX_CHUNK_ROWS
+from inputfns.wals.matrices.canonical import (
+    Duplicates,
+    canonical_block,
+    duplicates_error,
+    sort_by_key,
+)
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.matrices.entries import COLS, ROWS
-from inputfns.wals.matrices.partitions import packed_parts
+from inputfns.wals.matrices.entries import Entries, EntryTable, Names, batch_entries
+from inputfns.wals.matrices.ids import COLS, ROWS, Ids, IdTable
+from inputfns.wals.matrices.matrix import Matrix
+from inputfns.wals.parallelism import spans
 
 BuiltBlock = tuple[CSRBlock, Duplicates | None]
 
@@ -31,13 +43,11 @@ BuiltBlock = tuple[CSRBlock, Duplicates | None]
 class RemoteSide(NamedTuple):
     """The span and the future of each block, in order, and the entries in each row."""
 
-    blocks: list[tuple[slice, Any]]
+    blocks: list[tuple[slice, Future]]
     counts: np.ndarray
 
 
-_BUILT: weakref.WeakKeyDictionary[WALSInputFn, tuple[Any, list[RemoteSide]]] = (
-    weakref.WeakKeyDictionary()
-)
+_BUILT = weakref.WeakKeyDictionary[Matrix, tuple[Client, list[RemoteSide]]]()
 
 
 @sizeof.register(CSRBlock)
@@ -46,17 +56,17 @@ def _block_bytes(block: CSRBlock) -> int:
     return sum(sizeof(each) for each in (block.indptr, block.indices, block.values, block.weights))
 
 
-def remote_sides(input_fn: WALSInputFn, client: Any) -> list[RemoteSide]:
-    """Return both sides of an input on this cluster. They last as long as the input does."""
-    built_for, sides = _BUILT.get(input_fn, (None, []))
+def remote_sides(matrix: Matrix, table: EntryTable | None, client: Client) -> list[RemoteSide]:
+    """Return both sides of a matrix on this cluster. They last as long as the matrix does."""
+    built_for, sides = _BUILT.get(matrix, (None, []))
     if built_for is not client or any(f.cancelled() for side in sides for _, f in side.blocks):
         with sending_arrays():
-            sides = _build(input_fn, client)
-        _BUILT[input_fn] = client, sides
+            sides = _build(matrix, table, client)
+        _BUILT[matrix] = client, sides
     return sides
 
 
-def workers_of(client: Any) -> list[str]:
+def workers_of(client: Client) -> list[str]:
     """Return the workers' addresses, after waiting a while if there is none."""
     try:
         if not client.nthreads():
@@ -74,12 +84,18 @@ def sending_arrays() -> Iterator[None]:
         yield
 
 
-def _build(input_fn: WALSInputFn, client: Any) -> list[RemoteSide]:
-    matrix, (source, names, options) = matrix_of(input_fn, "input_fn"), origin_of(input_fn)
-    size, workers = 2 * block_entries(options.memory_budget), workers_of(client)
-    parts = client.compute(packed_parts(matrix, source, names, size))
+def submit_to(client: Client, worker: str, *call: object) -> Future:
+    """Run a task on this worker, or on another if it is lost."""
+    with sending_arrays():
+        return client.submit(*call, workers=[worker], allow_other_workers=True, pure=False)
+
+
+def _build(matrix: Matrix, table: EntryTable | None, client: Client) -> list[RemoteSide]:
+    rule, size = matrix.options.duplicates, 2 * matrix.options.block_entries
+    workers = workers_of(client)
+    parts = client.compute(_packed_partitions(matrix, table, size))
     sides = {}
-    for side in (COLS, ROWS):  # The order decides which duplicate an error names.
+    for side in (COLS, ROWS):  # As in `both_sides`, so that an error names the same duplicate.
         offsets = np.zeros(matrix.shape[side] + 1, np.int64)
         for future in as_completed(client.map(_row_counts, parts, side=side, pure=False)):
             rows, counts = future.result()
@@ -90,19 +106,65 @@ def _build(input_fn: WALSInputFn, client: Any) -> list[RemoteSide]:
         splits = client.map(_split, parts, side=side, edges=edges, pure=False)
         blocks = []
         for number, bounds in enumerate(pairwise(edges.tolist())):
-            pieces = client.map(operator.getitem, splits, [number] * len(splits), pure=False)
-            shape = (side, slice(*bounds), matrix.shape[1 - side], options.duplicates)
-            place = {"workers": [workers[number % len(workers)]], "allow_other_workers": True}
-            blocks.append((shape[1], client.submit(_block, pieces, *shape, pure=False, **place)))
-        del splits, pieces
-        summaries = client.gather(
-            client.map(_block_summary, [future for _, future in blocks], pure=False)
-        )
-        repeats = [found for _, found in summaries if found]
-        if repeats and options.duplicates == "error":
-            raise duplicates_error(matrix.ids, side, repeats)
+            bucket = client.map(operator.getitem, splits, [number] * len(splits), pure=False)
+            span, worker = slice(*bounds), workers[number % len(workers)]
+            call = (_block, bucket, side, span, matrix.shape[1 - side], rule)
+            blocks.append((span, submit_to(client, worker, *call)))
+        del splits, bucket, call
+        futures = [future for _, future in blocks]
+        summaries = client.gather(client.map(_block_summary, futures, pure=False))
+        duplicates = [found for _, found in summaries if found]
+        if duplicates and rule == "error":
+            raise duplicates_error(matrix.ids, side, duplicates)
         sides[side] = RemoteSide(blocks, np.concatenate([counts for counts, _ in summaries]))
     return [sides[ROWS], sides[COLS]]
+
+
+def _packed_partitions(matrix: Matrix, table: EntryTable | None, size: int) -> list[Delayed]:
+    """Return arrays of packed entries, in the order of the data, of about `size` each.
+
+    Workers read shards and Parquet files themselves. Other data is here, and has to be sent.
+    """
+    if table is None or not isinstance(source := table.source, ShardsSource | ParquetSource):
+        return [delayed(items, traverse=False) for items in _local_entries(matrix, size)]
+    ids = delayed(tuple(IdTable(each.array) for each in matrix.ids), traverse=False)
+    if isinstance(source, ShardsSource):
+        chunks = source.batches(table.names.read)
+        return [delayed(_packed)([chunk], table.names, ids) for chunk in chunks]
+    files, runs = delayed(source, traverse=False), _piece_runs(source.piece_rows, size)
+    return [delayed(_read)(files, run, table.names, ids) for run in runs]
+
+
+def _local_entries(matrix: Matrix, size: int) -> Iterator[np.ndarray]:
+    for span, block in matrix.blocks(ROWS):
+        rows = block.entry_rows() + span.start
+        entries = Entries(rows, block.indices, block.values, block.weights)
+        for part in spans(max(len(rows), 1), size):
+            yield entries.take(part).packed()
+
+
+def _piece_runs(piece_rows: Sequence[int], size: int) -> Iterator[list[int]]:
+    """Group the pieces that have rows into runs of about `size` rows."""
+    run, rows = [], 0
+    for piece in np.flatnonzero(piece_rows).tolist():
+        run.append(piece)
+        if (rows := rows + piece_rows[piece]) >= size:
+            yield run
+            run, rows = [], 0
+    if run:
+        yield run
+
+
+def _read(source: ParquetSource, pieces: list[int], names: Names, ids: Ids) -> np.ndarray:
+    chunks = (each for at in pieces for each in source.read(at, names.read, 0, MAX_CHUNK_ROWS))
+    return _packed(chunks, names, ids)
+
+
+def _packed(
+    chunks: Iterable[tuple[RowLocation, pa.RecordBatch]], names: Names, ids: Ids
+) -> np.ndarray:
+    parts = [batch_entries(batch, at, names, ids).packed() for at, batch in chunks if len(batch)]
+    return np.concatenate([np.empty((0, 3 + (names.weight is not None)), np.int32), *parts])
 
 
 def _row_counts(items: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
@@ -114,14 +176,14 @@ def _row_counts(items: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
 def _split(items: np.ndarray, side: int, edges: np.ndarray) -> list[np.ndarray]:
     block_of = np.repeat(np.arange(len(edges) - 1, dtype=np.int32), np.diff(edges))
     ordered = np.empty_like(items)
-    ends = group(items, block_of[items[:, side]], len(edges) - 1, ordered)
+    ends = sort_by_key(items, block_of[items[:, side]], len(edges) - 1, ordered)
     return np.split(ordered, ends[1:-1])
 
 
 def _block(
-    pieces: list[np.ndarray], side: int, span: slice, num_cols: int, rule: str
+    bucket: list[np.ndarray], side: int, span: slice, num_cols: int, rule: str
 ) -> BuiltBlock:
-    return canonical_block(np.concatenate(pieces), side, span, num_cols, rule)
+    return canonical_block(np.concatenate(bucket), side, span, num_cols, rule)
 
 
 def _block_summary(built: BuiltBlock) -> tuple[np.ndarray, Duplicates | None]:

@@ -3,67 +3,68 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Generator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
-from distributed import as_completed, get_worker
+from distributed import Client, Future, as_completed, get_worker
 
-from inputfns.wals.cluster.blocks import BuiltBlock, remote_sides, sending_arrays, workers_of
-from inputfns.wals.inputs.batches import unsolved_spans
-from inputfns.wals.inputs.input_fn import WALSInputFn
+from inputfns.wals.cluster.blocks import (
+    BuiltBlock,
+    RemoteSide,
+    sending_arrays,
+    submit_to,
+    workers_of,
+)
+from inputfns.wals.inputs.matrix_adapter import unsolved_spans
 from inputfns.wals.parallelism import limit_threads
-from inputfns.wals.solving.objective import Objective
-from inputfns.wals.solving.solver import Solver, SolveTotals, Weights, is_exact, take_weights
-from inputfns.wals.training.loop import SolvedRows
-from inputfns.wals.training.sweeper import finite_gramian, require_finite
+from inputfns.wals.solving.objective import Weights, take_weights
+from inputfns.wals.solving.solver import Solver, SolveTotals, is_exact
+from inputfns.wals.training.sweeper import (
+    SolvedRows,
+    Sweep,
+    Sweeper,
+    finite_gramian,
+    require_finite,
+)
 
 
 class _SolveTask(NamedTuple):
     rows: slice
-    block: Any
+    block: Future
     first: int  # The block's first row.
 
 
-class ClusterSweeper:
+@dataclass(eq=False)
+class ClusterSweeper(Sweeper):
     """A `Sweeper` whose blocks are on the workers. A sweep is one step.
 
-    Each worker has one job at a time, since Dask would move the blocks of waiting jobs elsewhere.
+    Each worker has one task at a time, since Dask would move the blocks of waiting tasks elsewhere.
     """
 
-    def __init__(
-        self,
-        input_fn: WALSInputFn,
-        client: Any,
-        factors: tuple[np.ndarray, np.ndarray],
-        objective: Objective,
-        method: str,
-    ) -> None:
-        self.factors, self.objective = factors, objective
-        self._client, self._method = client, method
-        self._sides = remote_sides(input_fn, client)
+    client: Client
+    sides: Sequence[RemoteSide]
 
     def counts(self, side: int) -> np.ndarray:
-        return self._sides[side].counts
+        return self.sides[side].counts
 
-    def sweep(
-        self, side: int, done: np.ndarray, from_zero: bool
-    ) -> Generator[SolvedRows, None, None]:
-        client, objective = self._client, self.objective
+    def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
+        objective = self.objective
         factors, fixed = self.factors[side], self.factors[1 - side]
-        warm = not (from_zero or is_exact(self._method, fixed.shape[1]))
+        warm = not (from_zero or is_exact(self.method, fixed.shape[1]))
         queues = self._queues(side, done)
         shared = (fixed, finite_gramian(fixed, 1 - side), objective.unobserved_weight)
+        arguments = [*shared, objective.weights[1 - side], self.method]
         with sending_arrays():
-            sent = client.submit(
-                tuple, [*shared, objective.weights[1 - side], self._method], pure=False
-            )
-        solvers = {worker: self._submit(worker, _prepare, sent) for worker in queues}
-        running: dict[Any, tuple[str, slice]] = {}
+            sent = self.client.submit(tuple, arguments, pure=False)
+        solvers = {worker: submit_to(self.client, worker, _make_solver, sent) for worker in queues}
+        running: dict[Future, tuple[str, slice]] = {}
 
-        def start(worker: str) -> Any:
+        def start(worker: str) -> Future:
             rows, block, first = queues[worker].popleft()
-            future = self._submit(
+            future = submit_to(
+                self.client,
                 worker,
                 _solve,
                 solvers[worker],
@@ -71,7 +72,7 @@ class ClusterSweeper:
                 slice(rows.start - first, rows.stop - first),
                 factors[rows] if warm else fixed.shape[1],
                 take_weights(objective.weights[side], rows),
-                objective.penalties(self.counts(side)[rows], len(fixed)),
+                objective.row_regularization(self.counts(side)[rows], len(fixed)),
             )
             running[future] = worker, rows
             return future
@@ -86,26 +87,20 @@ class ClusterSweeper:
             factors[rows] = solved
             yield SolvedRows(rows, totals, not running)
 
-    def _submit(self, worker: str, *call: Any) -> Any:
-        with sending_arrays():
-            return self._client.submit(
-                *call, workers=[worker], allow_other_workers=True, pure=False
-            )
-
     def _queues(self, side: int, done: np.ndarray) -> dict[str, deque[_SolveTask]]:
         """Leave each block with a worker that holds it, up to that worker's fair share."""
-        blocks, workers = self._sides[side].blocks, workers_of(self._client)
-        holders = self._client.who_has([future for _, future in blocks])
-        shares: dict[str, list[tuple[slice, Any]]] = {worker: [] for worker in workers}
-        strays: list[tuple[slice, Any]] = []
+        blocks, workers = self.sides[side].blocks, workers_of(self.client)
+        holders = self.client.who_has([future for _, future in blocks])
+        shares: dict[str, list[tuple[slice, Future]]] = {worker: [] for worker in workers}
+        unplaced: list[tuple[slice, Future]] = []
         fair = -(-len(blocks) // len(workers))
-        # Blocks with several copies choose last, so that they push no other from its only home.
+        # Blocks with several copies choose last, so that they displace none from its only worker.
         for span, future in sorted(blocks, key=lambda each: len(holders.get(each[1].key, ()))):
-            homes = [shares[each] for each in holders.get(future.key, ()) if each in shares]
-            home = min(homes, key=len, default=strays)
-            (home if len(home) < fair else strays).append((span, future))
-        for stray in strays:
-            min(shares.values(), key=len).append(stray)
+            holding = [shares[each] for each in holders.get(future.key, ()) if each in shares]
+            share = min(holding, key=len, default=unplaced)
+            (share if len(share) < fair else unplaced).append((span, future))
+        for block in unplaced:
+            min(shares.values(), key=len).append(block)
         queues = {
             worker: deque(
                 _SolveTask(rows, block, span.start)
@@ -117,18 +112,16 @@ class ClusterSweeper:
         return {worker: queue for worker, queue in queues.items() if queue}
 
 
-def _prepare(arguments: tuple[Any, ...]) -> Solver:
+def _make_solver(arguments: tuple) -> Solver:
     with limit_threads(get_worker().state.nthreads):
         return Solver(*arguments)
 
 
 def _solve(
-    solver: Solver, built: BuiltBlock, rows: slice, start: Any, weights: Weights, penalties: Weights
+    solver: Solver, built: BuiltBlock, rows: slice, start: np.ndarray | int, *weights: Weights
 ) -> tuple[np.ndarray, SolveTotals]:
     """`start` is the rows' factors, or the dimension to start from zero."""
     block = built[0].slice(rows.start, rows.stop)
-    factors = (
-        np.zeros((block.shape[0], start), np.float32) if isinstance(start, int) else start.copy()
-    )
+    factors = np.zeros((block.shape[0], start), "f4") if isinstance(start, int) else start.copy()
     with limit_threads(get_worker().state.nthreads):
-        return factors, solver.solve(block, factors, weights, penalties)
+        return factors, solver.solve(block, factors, *weights)

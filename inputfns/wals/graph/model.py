@@ -4,19 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.support.arguments import not_negative, whole_number
-from inputfns.wals.graph import numpy_ops as model_steps
+from inputfns.wals.graph import numpy_ops
 from inputfns.wals.graph.variables import Sharding, SideVariables, WorkerView, scatter
 from inputfns.wals.matrices.csr import MAX_POSITIONS
-from inputfns.wals.matrices.matrix import COLS, ROWS
+from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.memory_limits import require_memory_for_factors
+from inputfns.wals.solving.objective import ShardedArray, require_both_weights
 
-Update = tuple[Any, Any, Any, Any, Any]
+Update: TypeAlias = tuple[tf.Tensor, tf.Operation, tf.Tensor, tf.Tensor, tf.Tensor]
 
 
 class WALSModel:
@@ -63,14 +64,14 @@ class WALSModel:
         input_rows: int,
         input_cols: int,
         n_components: int,
-        unobserved_weight: Any = 0.1,
-        regularization: Any = None,
-        row_init: Any = "random",
-        col_init: Any = "random",
+        unobserved_weight: float | tf.Tensor = 0.1,
+        regularization: float | tf.Tensor | None = None,
+        row_init: ShardedArray | Callable[[], ShardedArray] = "random",
+        col_init: ShardedArray | Callable[[], ShardedArray] = "random",
         num_row_shards: int = 1,
         num_col_shards: int = 1,
-        row_weights: Any = 1,
-        col_weights: Any = 1,
+        row_weights: ShardedArray | None = 1,
+        col_weights: ShardedArray | None = 1,
         use_factors_weights_cache: bool = True,
         use_gramian_cache: bool = True,
         use_scoped_vars: bool = False,
@@ -87,13 +88,9 @@ class WALSModel:
         if max(shape) > MAX_POSITIONS:
             raise InputError(
                 f"a side has at most {MAX_POSITIONS:,} positions, not {max(shape):,}.",
-                "If raw ids serve as positions, pass the table to wals_input_fn, and use its "
-                "shape.",
+                "If raw ids serve as positions, pass the table to wals_input_fn and use its shape.",
             )
-        if (row_weights is None) != (col_weights is None):
-            raise InputError(
-                "row_weights and col_weights must both be None, or neither.", "Pass 1."
-            )
+        require_both_weights(row_weights, col_weights)
 
         scoped = use_scoped_vars
         rows = SideVariables(
@@ -118,7 +115,9 @@ class WALSModel:
         self.initialize_row_update_op = self._views[ROWS].load
         self.initialize_col_update_op = self._views[COLS].load
 
-    def update_row_factors(self, sp_input: Any = None, transpose_input: bool = False) -> Update:
+    def update_row_factors(
+        self, sp_input: tf.SparseTensor = None, transpose_input: bool = False
+    ) -> Update:
         """Solve some rows against the columns' factors.
 
         Args:
@@ -132,7 +131,9 @@ class WALSModel:
         """
         return self._update(self._views[ROWS], sp_input, bool(transpose_input))
 
-    def update_col_factors(self, sp_input: Any = None, transpose_input: bool = False) -> Update:
+    def update_col_factors(
+        self, sp_input: tf.SparseTensor = None, transpose_input: bool = False
+    ) -> Update:
         """Solve some whole columns, with the five results of `update_row_factors`.
 
         `sp_input` is [rows, columns], or with `transpose_input`, [columns, rows].
@@ -140,8 +141,11 @@ class WALSModel:
         return self._update(self._views[COLS], sp_input, not transpose_input)
 
     def project_row_factors(
-        self, sp_input: Any = None, transpose_input: bool = False, projection_weights: Any = None
-    ) -> Any:
+        self,
+        sp_input: tf.SparseTensor = None,
+        transpose_input: bool = False,
+        projection_weights: ShardedArray | None = None,
+    ) -> tf.Tensor:
         """Return the best factors for some rows, in the order in which they first occur.
 
         The model is left as it is. It must be prepared as for a row sweep.
@@ -154,20 +158,23 @@ class WALSModel:
         return self._project(self._views[ROWS], sp_input, bool(transpose_input), projection_weights)
 
     def project_col_factors(
-        self, sp_input: Any = None, transpose_input: bool = False, projection_weights: Any = None
-    ) -> Any:
+        self,
+        sp_input: tf.SparseTensor = None,
+        transpose_input: bool = False,
+        projection_weights: ShardedArray | None = None,
+    ) -> tf.Tensor:
         """Return the best factors for some columns, as `project_row_factors` does for rows."""
         return self._project(self._views[COLS], sp_input, not transpose_input, projection_weights)
 
     @classmethod
     def scatter_update(
         cls,
-        factor: Sequence[Any],
-        indices: Any,
-        values: Any,
+        factor: Sequence[tf.Variable],
+        indices: tf.Tensor,
+        values: tf.Tensor,
         sharding_func: Sharding | None,
         name: str | None = None,
-    ) -> Any:
+    ) -> tf.Operation:
         """Return an op that writes `values` to the rows `indices` of the shards `factor`.
 
         `sharding_func(indices)` gives each row's shard and its place there. One shard needs none.
@@ -176,74 +183,71 @@ class WALSModel:
             raise ArgumentTypeError("factor must be a list of shards, such as model.row_factors.")
         return scatter(factor, indices, values, sharding_func, name)
 
-    def _update(self, view: WorkerView, sp_input: Any, transposed: bool) -> Update:
+    def _update(self, view: WorkerView, sp_input: object, transposed: bool) -> Update:
         with tf.name_scope(f"update_{view.own.name}_factors"):
             weigh = partial(view.weights, view.own)
-            rows, problem, factors = self._solve(view, sp_input, transposed, weigh, known=True)
-            loss, regularization, weights = _call(
-                _steps(view).losses, [factors, *problem], [(tf.float32, [])] * 3
+            rows, system, factors = self._solve(view, sp_input, transposed, weigh, known=True)
+            loss, regularization, weights = _numpy_op(
+                partial(numpy_ops.losses, view.shape), [factors, *system], [tf.float32] * 3, []
             )
             return factors, view.own.update(rows, factors), loss, regularization, weights
 
-    def _project(self, view: WorkerView, sp_input: Any, transposed: bool, weights: Any) -> Any:
-        def weigh(rows: Any) -> Any:
+    def _project(
+        self, view: WorkerView, sp_input: object, transposed: bool, weights: object
+    ) -> tf.Tensor:
+        def weigh(rows: tf.Tensor) -> tf.Tensor:
             given = tf.cast(1.0 if weights is None else weights, tf.float32)
-            return _call(model_steps.projection_weights, [given, rows], [(tf.float32, [None])])[0]
+            return _numpy_op(numpy_ops.weight_for_each_row, [given, rows], [tf.float32], [None])[0]
 
         with tf.name_scope(f"project_{view.own.name}_factors"):
             return self._solve(view, sp_input, transposed, weigh, known=False)[2]
 
     def _solve(
-        self,
-        view: WorkerView,
-        sp_input: Any,
-        transposed: bool,
-        weigh: Callable[[Any], Any],
-        known: bool,
-    ) -> tuple[Any, list[Any], Any]:
-        """Return the batch's rows, the tensors of its `Problem`, and the solution."""
+        self, view: WorkerView, sp_input: object, transposed: bool, weigh: Callable, known: bool
+    ) -> tuple[tf.Tensor, list[tf.Tensor], tf.Tensor]:
+        """Return the batch's rows, the tensors of its `BatchSystem`, and the solution."""
         _require_graph()
-        steps, sparse = _steps(view), _matrix(sp_input)
-        rows, cols, *block = _call(
-            partial(steps.group, transposed=transposed, known=known),
+        sparse = _matrix(sp_input)
+        rows, cols, *block = _numpy_op(
+            partial(numpy_ops.group_rows, view.shape, transposed, known),
             [sparse.indices, sparse.values, sparse.dense_shape],
-            [(dtype, [None]) for dtype in (tf.int64, tf.int64, tf.int64, tf.int32, tf.float32)],
+            [tf.int64, tf.int64, tf.int64, tf.int32, tf.float32],
+            [None],
         )
         with tf.control_dependencies([view.check()]):
             fixed = [view.factors(cols), view.gramian()]
             weights = [weigh(rows), view.weights(view.fixed, cols)]
-        problem = [*block, *fixed, *weights, *self._coefficients]
-        (factors,) = _call(steps.solve, problem, [(tf.float32, [None, view.own.dimension])])
-        return rows, problem, factors
+        system = [*block, *fixed, *weights, *self._coefficients]
+        (factors,) = _numpy_op(numpy_ops.solve, system, [tf.float32], [None, view.own.dimension])
+        return rows, system, factors
 
 
-def _steps(view: WorkerView) -> model_steps.Steps:
-    return model_steps.Steps((view.own.size, view.fixed.size))
-
-
-def _scalar(name: str, given: Any) -> Any:
-    """A number is checked now, and a tensor's value by each step that reads it."""
+def _scalar(name: str, given: float | tf.Tensor) -> tf.Tensor:
+    """A number is checked now, and a tensor's value by each op that reads it."""
     if not tf.is_tensor(given):
         return tf.constant(not_negative(name, given), tf.float64)
-    if not given.shape.is_compatible_with([]):
-        raise InputError(f"{name} has shape {given.shape}.", "Give a scalar.")
-    return tf.cast(given, tf.float64)
+    scalar = tf.cast(given, tf.float64)
+    if not scalar.shape.is_compatible_with([]):
+        raise InputError(f"{name} has shape {scalar.shape}.", "Give a scalar.")
+    return scalar
 
 
-def _call(step: Callable[..., Any], inputs: list[Any], results: list[tuple[Any, Any]]) -> list[Any]:
-    """Return the tensors of a Python step, given the dtype and the shape of each."""
+def _numpy_op(
+    function: Callable, inputs: list[tf.Tensor], dtypes: list[tf.DType], shape: list[int | None]
+) -> list[tf.Tensor]:
+    """Return the results of a Python function, each of which has this shape."""
     with tf.device("/device:CPU:0"):
-        outputs = tf.nest.flatten(tf.numpy_function(step, inputs, [each for each, _ in results]))
-    for output, (_, shape) in zip(outputs, results, strict=True):
+        outputs = tf.nest.flatten(tf.numpy_function(function, inputs, dtypes))
+    for output in outputs:
         output.set_shape(shape)
     return outputs
 
 
-def _matrix(sp_input: Any) -> Any:
+def _matrix(sp_input: object) -> tf.SparseTensor:
     if not isinstance(sp_input, tf.SparseTensor):
         raise ArgumentTypeError(
-            f"sp_input must be a tf.SparseTensor, not a {type(sp_input).__name__}. "
-            "tf.sparse.from_dense and wals_input_fn make them."
+            f"sp_input must be a tf.SparseTensor, not a {type(sp_input).__name__}.",
+            "tf.sparse.from_dense and wals_input_fn make them.",
         )
     if sp_input.shape.rank not in (None, 2):
         raise InputError(f"sp_input has shape {sp_input.shape}.", "Give a matrix.")
@@ -252,7 +256,7 @@ def _matrix(sp_input: Any) -> Any:
     return sp_input
 
 
-def _job(placed: Any) -> str | None:
+def _job(placed: tf.Variable | tf.Operation) -> str | None:
     return tf.DeviceSpec.from_string(placed.device).job
 
 

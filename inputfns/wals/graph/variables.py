@@ -6,14 +6,15 @@ import contextlib
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import TypeAlias
 
+import numpy as np
 import tensorflow as tf
 
 from inputfns.errors import InputError
-from inputfns.wals.solving.objective import checked_weights, initial_factors
+from inputfns.wals.solving.objective import Weights, checked_weights, initial_factors
 
-Sharding = Callable[[Any], tuple[Any, Any]]
+Sharding: TypeAlias = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
 # No Gramian has a negative diagonal, so this marks one as out of date. The mark needs no variable
 # of its own, which a checkpoint written by contrib would lack.
@@ -29,31 +30,29 @@ class SideVariables:
         size: int,
         dimension: int,
         num_shards: int,
-        init: Any,
-        weights: Any,
+        init: object,
+        weights: object,
         scoped: bool,
     ) -> None:
         self.name, self.size, self.dimension = name, size, dimension
         each, longer = divmod(size, num_shards)
         self._starts = [shard * each + min(shard, longer) for shard in range(num_shards + 1)]
-        start = _start(f"{name}_init", init, size, dimension)
-        if weights is not None:
-            weights = _weights(f"{name}_weights", weights, size)
+        start = _initial_factors(f"{name}_init", init, size, dimension)
+        given = None if weights is None else _weights(f"{name}_weights", weights, size)
 
-        def factors_of(low: int, high: int) -> Any:
+        def factors_of(low: int, high: int) -> tf.Tensor:
             return tf.random.normal([high - low, dimension]) if start is None else start[low:high]
 
-        def weights_of(low: int, high: int) -> Any:
-            if isinstance(weights, float):
-                return tf.fill([high - low], weights)
-            return weights[low:high]
+        def weights_of(low: int, high: int) -> tf.Tensor:
+            assert given is not None
+            return tf.fill([high - low], given) if isinstance(given, float) else given[low:high]
 
         self.factors = self._shards("factors", factors_of, scoped)
         self.weights = None if weights is None else self._shards("weights", weights_of, scoped)
         self.gramian = _variable(f"{name}_gramian", lambda: _STALE * tf.eye(dimension))
         self.variables = [*self.factors, *(self.weights or ()), self.gramian]
 
-    def _shards(self, kind: str, part: Callable[[int, int], Any], scoped: bool) -> list[Any]:
+    def _shards(self, kind: str, part: Callable, scoped: bool) -> list[tf.Variable]:
         name = f"{self.name}_{kind}"
         with tf.name_scope(name) if scoped else contextlib.nullcontext():
             return [
@@ -61,22 +60,22 @@ class SideVariables:
                 for shard, (low, high) in enumerate(pairwise(self._starts))
             ]
 
-    def locate(self, positions: Any) -> tuple[Any, Any]:
-        """Return the shard of each position, and its place there."""
+    def locate(self, positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Return the shard of each position, and its index there."""
         starts = tf.constant(self._starts, tf.int64)
         shards = tf.searchsorted(starts[1:], positions, side="right")
         return shards, positions - tf.gather(starts, shards)
 
-    def gather(self, shards: Sequence[Any], positions: Any) -> Any:
+    def gather(self, shards: Sequence[tf.Variable], positions: tf.Tensor) -> tf.Tensor:
         """Return some rows of `factors` or `weights`. Only those rows leave their devices."""
         if len(shards) == 1:
             return _gather(shards[0], positions)
-        owners, places = self.locate(positions)
+        owners, indices = self.locate(positions)
         order = tf.dynamic_partition(tf.range(tf.size(positions)), owners, len(shards))
-        parts = tf.dynamic_partition(places, owners, len(shards))
+        parts = tf.dynamic_partition(indices, owners, len(shards))
         return tf.dynamic_stitch(order, list(map(_gather, shards, parts)))
 
-    def update(self, positions: Any, factors: Any) -> Any:
+    def update(self, positions: tf.Tensor, factors: tf.Tensor) -> tf.Operation:
         """Return the op that writes some factors, and marks their Gramian as out of date."""
         with tf.control_dependencies([factors]), tf.device(self.gramian.device):
             mark = tf.raw_ops.ResourceScatterNdUpdate(
@@ -84,7 +83,7 @@ class SideVariables:
             )
         return tf.group(mark, scatter(self.factors, positions, factors, self.locate))
 
-    def compute_gramian(self) -> Any:
+    def compute_gramian(self) -> tf.Operation:
         """Return the op that renews the Gramian. Each shard's part is computed where it lies."""
         parts = []
         for shard in self.factors:
@@ -94,7 +93,7 @@ class SideVariables:
         with tf.device(self.gramian.device):
             return self.gramian.assign(tf.reduce_sum(parts, axis=0), read_value=False)
 
-    def diagonal(self) -> Any:
+    def diagonal(self) -> tf.Tensor:
         """Return the Gramian's diagonal, by which one state of the factors is told from another."""
         with tf.device(self.gramian.device):
             return self.gramian.gather_nd([[at, at] for at in range(self.dimension)])
@@ -111,7 +110,7 @@ class WorkerView:
     def __init__(
         self, own: SideVariables, fixed: SideVariables, cache_factors: bool, cache_gramian: bool
     ) -> None:
-        self.own, self.fixed = own, fixed
+        self.own, self.fixed, self.shape = own, fixed, (own.size, fixed.size)
         sources = {}
         if cache_factors:
             sources["factors"] = fixed.factors
@@ -145,13 +144,13 @@ class WorkerView:
                 loads = [self._caches["stamp"].assign(diagonal, read_value=False)]
         self.load = tf.group(diagonal, *loads, name=f"initialize_{own.name}_update")
 
-    def _cache(self, kind: str, row_shape: Any) -> Any:
+    def _cache(self, kind: str, row_shape: tf.TensorShape) -> tf.Variable:
         name = f"{self.own.name}_update_cache_{kind}"
         return _local(name, lambda: tf.zeros([0, *row_shape]), shape=[None, *row_shape])
 
-    def _prepared_diagonal(self) -> Any:
+    def _prepared_diagonal(self) -> tf.Tensor:
         own, fixed, diagonal = self.own.name, self.fixed.name, self.fixed.diagonal()
-        check = _refuse(
+        check = _fail_if(
             tf.equal(diagonal[0], _STALE),
             f"the Gramian of the {fixed} factors is missing, or older than they are. Run "
             f"{own}_update_prep_gramian_op, then initialize_{own}_update_op, in separate calls, "
@@ -160,53 +159,55 @@ class WorkerView:
         with tf.control_dependencies([check]):
             return tf.identity(diagonal)
 
-    def check(self) -> Any:
+    def check(self) -> tf.Operation:
         """Return an op that fails unless the Gramian and the caches are up to date."""
         diagonal = self._prepared_diagonal()
         if not self._caches:
             return diagonal.op
-        return _refuse(
+        return _fail_if(
             tf.reduce_any(tf.abs(self._caches["stamp"].read_value() - diagonal) > 1e-6 * diagonal),
             f"this worker's caches are empty, or older than the {self.fixed.name} factors. Run "
             f"initialize_{self.own.name}_update_op on every worker before the sweep.",
         )
 
-    def gramian(self) -> Any:
+    def gramian(self) -> tf.Tensor:
         """Return the fixed side's Gramian."""
         return self._caches.get("gramian", self.fixed.gramian).read_value()
 
-    def factors(self, positions: Any) -> Any:
+    def factors(self, positions: tf.Tensor) -> tf.Tensor:
         """Return some of the fixed side's factors."""
         return self._read("factors", self.fixed, self.fixed.factors, positions)
 
-    def weights(self, side: SideVariables, positions: Any) -> Any:
+    def weights(self, side: SideVariables, positions: tf.Tensor) -> tf.Tensor:
         """Return some of either side's weights, which are 0 in a model that has none."""
         if side.weights is None:
             return tf.zeros_like(positions, tf.float32)
         kind = "own_weights" if side is self.own else "fixed_weights"
         return self._read(kind, side, side.weights, positions)
 
-    def _read(self, kind: str, side: SideVariables, shards: list[Any], positions: Any) -> Any:
+    def _read(
+        self, kind: str, side: SideVariables, shards: list[tf.Variable], positions: tf.Tensor
+    ) -> tf.Tensor:
         return side.gather([self._caches[kind]] if kind in self._caches else shards, positions)
 
 
 def scatter(
-    shards: Sequence[Any],
-    positions: Any,
-    values: Any,
+    shards: Sequence[tf.Variable],
+    positions: tf.Tensor,
+    values: tf.Tensor,
     locate: Sharding | None,
     name: str | None = None,
-) -> Any:
-    """Return the op that writes rows into shards, at the places that `locate` gives."""
-    places, parts = [positions], [values]
+) -> tf.Operation:
+    """Return the op that writes rows into shards, at the indices that `locate` gives."""
+    indices, parts = [positions], [values]
     if len(shards) > 1:
         if locate is None:
             raise InputError(f"factor has {len(shards)} shards.", "Pass a sharding_func.")
         owners, within = locate(tf.convert_to_tensor(positions))
         owners = tf.cast(owners, tf.int32)
-        places, parts = (tf.dynamic_partition(x, owners, len(shards)) for x in (within, values))
+        indices, parts = (tf.dynamic_partition(x, owners, len(shards)) for x in (within, values))
     writes = []
-    for shard, at, part in zip(shards, places, parts, strict=True):
+    for shard, at, part in zip(shards, indices, parts, strict=True):
         with tf.device(shard.device):
             # The bare op: reading the variable's new value would copy the whole shard.
             rows = tf.convert_to_tensor(part, shard.dtype)
@@ -216,19 +217,21 @@ def scatter(
     return tf.group(*writes, name=name)
 
 
-def _start(name: str, init: Any, size: int, dimension: int) -> Any:
+def _initial_factors(
+    name: str, init: object, size: int, dimension: int
+) -> np.ndarray | tf.Tensor | None:
     """Return the whole side's initial factors as an array or a tensor, or None for "random"."""
     init = init() if callable(init) else init
     whole = _joined_tensors(name, init, (size, dimension))
     return initial_factors(name, init, size, dimension) if whole is None else whole
 
 
-def _weights(name: str, given: Any, size: int) -> Any:
+def _weights(name: str, given: object, size: int) -> Weights | tf.Tensor:
     """Return the whole side's weights as a float, an array or a tensor."""
     whole = _joined_tensors(name, given, (size,))
     if whole is None:
         return checked_weights(name, given, size)
-    check = _refuse(
+    check = _fail_if(
         ~tf.reduce_all(tf.math.is_finite(whole) & (whole >= 0)),
         f"{name} holds a negative weight, NaN or infinity. Give finite numbers of 0 or more.",
     )
@@ -236,7 +239,7 @@ def _weights(name: str, given: Any, size: int) -> Any:
         return tf.identity(whole)
 
 
-def _joined_tensors(name: str, given: Any, shape: tuple[int, ...]) -> Any:
+def _joined_tensors(name: str, given: object, shape: tuple[int, ...]) -> tf.Tensor | None:
     """Return a tensor, or a list of its shards, as one tensor. Return None if it holds none."""
     parts = list(given) if isinstance(given, list | tuple) else [given]
     if not any(map(tf.is_tensor, parts)):
@@ -247,19 +250,19 @@ def _joined_tensors(name: str, given: Any, shape: tuple[int, ...]) -> Any:
     return tf.ensure_shape(whole, shape)
 
 
-def _variable(name: str, initial: Callable[[], Any], **options: Any) -> Any:
+def _variable(name: str, initial: Callable[[], tf.Tensor], **options: object) -> tf.Variable:
     return tf.compat.v1.Variable(initial, name=name, dtype=tf.float32, use_resource=True, **options)
 
 
-def _local(name: str, initial: Callable[[], Any], **options: Any) -> Any:
+def _local(name: str, initial: Callable[[], tf.Tensor], **options: object) -> tf.Variable:
     local = [tf.compat.v1.GraphKeys.LOCAL_VARIABLES]
     return _variable(name, initial, trainable=False, collections=local, **options)
 
 
-def _gather(variable: Any, positions: Any) -> Any:
+def _gather(variable: tf.Variable, positions: tf.Tensor) -> tf.Tensor:
     with tf.device(variable.device):
         return variable.sparse_read(positions)
 
 
-def _refuse(wrong: Any, message: str) -> Any:
+def _fail_if(wrong: tf.Tensor, message: str) -> tf.Operation:
     return tf.raw_ops.Assert(condition=tf.logical_not(wrong), data=[message])

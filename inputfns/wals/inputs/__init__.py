@@ -1,1 +1,1 @@
-"""`wals_input_fn`, and the batches that any input gives to a sweep."""
+"""`wals_input_fn`, and the adapters through which a model reads any input."""

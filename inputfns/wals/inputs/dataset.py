@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 from collections.abc import Generator, Iterator
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -13,9 +12,10 @@ import tensorflow as tf
 from inputfns.tensors import bridge
 from inputfns.tensors.input_fn import with_our_options
 from inputfns.wals.inputs.features import INPUT_COLS, INPUT_ROWS
-from inputfns.wals.matrices.matrix import COLS, ROWS, Matrix
+from inputfns.wals.matrices.ids import COLS, ROWS
+from inputfns.wals.matrices.matrix import Matrix
 
-_BLANK = (np.empty((0, 2), np.int64), np.empty(0, np.float32))
+_EMPTY = (np.empty((0, 2), np.int64), np.empty(0, np.float32))
 
 
 def sparse_batches(matrix: Matrix, batch_size: int | None) -> tf.data.Dataset:
@@ -26,7 +26,7 @@ def sparse_batches(matrix: Matrix, batch_size: int | None) -> tf.data.Dataset:
         for rows, cols in zip(*sides, strict=True):
             yield [*rows, *cols]
 
-    def build(tensors: Iterator[tf.Tensor]) -> dict[str, Any]:
+    def build(tensors: Iterator[tf.Tensor]) -> dict[str, tf.SparseTensor]:
         features = {}
         for key, shape in ((INPUT_ROWS, matrix_shape), (INPUT_COLS, matrix_shape[::-1])):
             indices, values = next(tensors), next(tensors)
@@ -36,7 +36,7 @@ def sparse_batches(matrix: Matrix, batch_size: int | None) -> tf.data.Dataset:
         return features
 
     matrix_shape = matrix.shape  # TensorFlow keeps `build`, which must not keep the matrix.
-    dataset = bridge.stream(make_pass, _BLANK * 2, 0, build)
+    dataset = bridge.stream(make_pass, _EMPTY * 2, 0, build)
     endless = tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
     return with_our_options(dataset.apply(endless), sharded=matrix.shard[1] > 1)
 
@@ -47,7 +47,7 @@ def _batches(matrix: Matrix, side: int, batch_size: int | None) -> Iterator[brid
     while True:
         blocks, span = matrix.blocks(side), slice(0, 0)
         for start, stop in pairwise(edges):
-            parts = [_BLANK]
+            parts = [_EMPTY]
             while start < stop:
                 if start >= span.stop:
                     span, block = next(blocks)

@@ -3,35 +3,33 @@
 from __future__ import annotations
 
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.estimator.run_config import RunConfig
 from inputfns.pipeline.options import DEFAULT_BUDGET, check_shard
-from inputfns.sources.base import BaseSource
 from inputfns.support.arguments import one_of, whole_number
+from inputfns.wals.inputs.adapter import InputAdapter
+from inputfns.wals.inputs.matrix_adapter import MatrixAdapter
 from inputfns.wals.inputs.tables import table_of
-from inputfns.wals.matrices.building import MatrixOptions, scipy_matrix, table_matrix
+from inputfns.wals.matrices.building import entries_matrix, table_matrix
 from inputfns.wals.matrices.canonical import DUPLICATES
-from inputfns.wals.matrices.entries import Names
-from inputfns.wals.matrices.matrix import COLS, ROWS, Matrix
+from inputfns.wals.matrices.entries import EntryTable, scipy_entries
+from inputfns.wals.matrices.ids import COLS, ROWS, IdList
+from inputfns.wals.matrices.matrix import Matrix, MatrixOptions
+
+if TYPE_CHECKING:
+    import tensorflow as tf
 
 
 class WALSInputFn:
     """A sparse matrix and its ids. `wals_input_fn` makes one."""
 
-    def __init__(
-        self,
-        matrix: Matrix,
-        batch_size: int | None,
-        matrix_options: MatrixOptions,
-        source: BaseSource | None = None,
-        names: Names | None = None,
-    ) -> None:
-        """A SciPy matrix has no `source` and no `names`."""
-        self._matrix, self._batch_size, self._recipe = matrix, batch_size, matrix_options
-        self._source, self._names = source, names
+    def __init__(self, matrix: Matrix, table: EntryTable | None, batch_size: int | None) -> None:
+        self._matrix, self._table, self._batch_size = matrix, table, batch_size
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -54,29 +52,29 @@ class WALSInputFn:
         rows, cols = (self._matrix.batch_edges(side, self._batch_size) for side in (ROWS, COLS))
         return len(rows) - 1, len(cols) - 1
 
-    def dataset(self) -> Any:
+    def dataset(self) -> tf.data.Dataset:
         """Return an endless `tf.data.Dataset` of `{INPUT_ROWS: ..., INPUT_COLS: ...}`.
 
         Both are sparse tensors of up to `batch_size` rows, or of all, with true row numbers and
-        the whole matrix's shape. INPUT_COLS is the transpose. Each side goes round by itself.
+        the whole matrix's shape. INPUT_COLS is the transpose. Each side repeats by itself.
         """
-        if self._names is not None and self._names.weight is not None:
+        if self._table is not None and (weight := self._table.names.weight) is not None:
             raise InputError(
-                f"sparse tensors cannot hold the entry weights of column {self._names.weight!r}.",
+                f"sparse tensors cannot hold the entry weights of column {weight!r}.",
                 "Pass this input itself to WALSMatrixFactorization, or leave out weight=.",
             )
         from inputfns.wals.inputs.dataset import sparse_batches
 
         return sparse_batches(self._matrix, self._batch_size)
 
-    def __call__(self) -> tuple[dict[str, Any], None]:
+    def __call__(self) -> tuple[dict[str, tf.SparseTensor], None]:
         """Return `(features, None)`. In a graph, each run gives the next element of `dataset()`."""
         import tensorflow as tf
 
         if self._batch_size is not None and tf.executing_eagerly():
             raise InputError(
-                "outside a graph, a call would give only the first batch. "
-                "Iterate over .dataset(), or leave out batch_size."
+                "outside a graph, a call would give only the first batch.",
+                "Iterate over .dataset(), or leave out batch_size.",
             )
         return tf.compat.v1.data.make_one_shot_iterator(self.dataset()).get_next(), None
 
@@ -86,14 +84,14 @@ class WALSInputFn:
 
 
 def wals_input_fn(
-    data: Any,
+    data: object,
     *,
     row: str | None = None,
     col: str | None = None,
     value: str | None = None,
     weight: str | None = None,
-    row_ids: Any = None,
-    col_ids: Any = None,
+    row_ids: IdList | None = None,
+    col_ids: IdList | None = None,
     batch_size: int | None = None,
     duplicates: str = "error",
     shard: tuple[int, int] | None = None,
@@ -124,22 +122,36 @@ def wals_input_fn(
         raise ArgumentTypeError(f"shard must be (index, count) or None, not {shard!r}.")
     part = check_shard(shard)
     budget = whole_number("memory_budget (in bytes)", memory_budget)
-    matrix_options = MatrixOptions(duplicates, part if isinstance(part, tuple) else (0, 1), budget)
-    if _is_scipy(data):
-        options = {"row": row, "col": col, "value": value, "weight": weight}
-        options |= {"row_ids": row_ids, "col_ids": col_ids}
-        if given := [name for name, option in options.items() if option is not None]:
-            raise InputError(
-                "a sparse matrix keeps its own positions.", f"Leave out {listed(given)}."
-            )
-        return WALSInputFn(scipy_matrix(data, matrix_options), batch_size, matrix_options)
-
-    source, names = table_of(data, row, col, value, weight, budget)
-    matrix = table_matrix(source, names, (row_ids, col_ids), matrix_options)
-    return WALSInputFn(matrix, batch_size, matrix_options, source, names)
+    options = MatrixOptions(duplicates, part if isinstance(part, tuple) else (0, 1), budget)
+    sparse = sys.modules.get("scipy.sparse")  # SciPy is optional.
+    if sparse is None or not sparse.issparse(data):
+        table = table_of(data, row, col, value, weight, budget)
+        return WALSInputFn(table_matrix(*table, (row_ids, col_ids), options), table, batch_size)
+    columns = {"row": row, "col": col, "value": value, "weight": weight}
+    for_tables = columns | {"row_ids": row_ids, "col_ids": col_ids}
+    if given := [name for name, argument in for_tables.items() if argument is not None]:
+        raise InputError("a sparse matrix keeps its own positions.", f"Leave out {listed(given)}.")
+    return WALSInputFn(entries_matrix(*scipy_entries(data), options), None, batch_size)
 
 
-def matrix_of(input_fn: Any, name: str) -> Matrix:
+def adapter_for(
+    input_fn: Callable[..., object], shape: tuple[int, int], config: RunConfig
+) -> InputAdapter:
+    """Return the adapter through which a model of this shape reads an input_fn."""
+    if isinstance(input_fn, WALSInputFn):
+        matrix = matrix_of(input_fn, "input_fn")
+        return MatrixAdapter(matrix, input_fn._table, input_fn._batch_size, shape)
+    if not callable(input_fn):
+        raise ArgumentTypeError(
+            f"input_fn must be a function, but is a {type(input_fn).__name__}.",
+            "Pass input_fn=wals_input_fn(data, ...).",
+        )
+    from inputfns.wals.inputs.tensor_adapter import TensorAdapter  # It loads TensorFlow.
+
+    return TensorAdapter(input_fn, shape, config)
+
+
+def matrix_of(input_fn: object, name: str) -> Matrix:
     """Return the whole matrix behind the argument called `name`."""
     if not isinstance(input_fn, WALSInputFn):
         raise ArgumentTypeError(
@@ -153,18 +165,3 @@ def matrix_of(input_fn: Any, name: str) -> Matrix:
             "Leave out shard=, which is for the workers of a WALSModel.",
         )
     return input_fn._matrix
-
-
-def batch_size_of(input_fn: WALSInputFn) -> int | None:
-    """Return the rows in one step, or None for all."""
-    return input_fn._batch_size
-
-
-def origin_of(input_fn: WALSInputFn) -> tuple[BaseSource | None, Names | None, MatrixOptions]:
-    """Return what the matrix is made from, and how."""
-    return input_fn._source, input_fn._names, input_fn._recipe
-
-
-def _is_scipy(data: Any) -> bool:
-    sparse = sys.modules.get("scipy.sparse")
-    return sparse is not None and sparse.issparse(data)

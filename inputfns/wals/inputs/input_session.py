@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -14,43 +14,39 @@ from inputfns.estimator.calling import call_input_fn
 from inputfns.estimator.graph_utils import varies
 from inputfns.estimator.model import ModelInput
 from inputfns.estimator.run_config import RunConfig
+from inputfns.support.nests import Nest
 from inputfns.tensors.failures import original_errors
+from inputfns.wals.inputs.adapter import RowBatch
 from inputfns.wals.inputs.features import INPUTS, PROJECT_ROW, PROJECTION_WEIGHTS
-from inputfns.wals.matrices.batch import Batch, batch_of
-from inputfns.wals.matrices.matrix import COLS, ROWS
+from inputfns.wals.matrices.entries import tensor_rows
+from inputfns.wals.matrices.ids import COLS, ROWS
 
-
-class Request(NamedTuple):
-    """A batch to evaluate or project."""
-
-    side: int
-    batch: Batch
-    weights: np.ndarray | None
+_Feature = TypeVar("_Feature")
 
 
 class InputSession:
     """One running input_fn. Close it after use."""
 
     def __init__(
-        self, input_fn: Callable[..., Any], mode: str, config: RunConfig, shape: tuple[int, int]
+        self, input_fn: Callable[..., object], mode: str, config: RunConfig, shape: tuple[int, int]
     ) -> None:
-        self._input_fn, self._mode, self._config, self._shape = input_fn, mode, config, shape
-        self._constants: dict[int, Batch] = {}
-        self._peeked: Batch | None = None
+        self._input_fn, self._mode, self._config, self.shape = input_fn, mode, config, shape
+        self._constants: dict[int, RowBatch] = {}
+        self._peeked: RowBatch | None = None
         self._open()
 
     def _open(self) -> None:
         with tf.Graph().as_default(), contextlib.ExitStack() as stack:
             tf.compat.v1.set_random_seed(self._config.tf_random_seed)
-            feed = ModelInput(call_input_fn(self._input_fn, self._mode, {}, self._config))
-            self._features = _checked(feed.features)
+            inputs = ModelInput(call_input_fn(self._input_fn, self._mode, {}, self._config))
+            self._features = _checked(inputs.features)
             self.constant = not varies(list(self._features.values()))
             """Whether every batch is the same."""
             creator = tf.compat.v1.train.ChiefSessionCreator(config=self._config.session_config)
             with original_errors():
-                self._session = tf.compat.v1.train.MonitoredSession(creator, [feed])
+                self._session = tf.compat.v1.train.MonitoredSession(creator, [inputs])
             stack.callback(self._session.close)
-            stack.callback(feed.close)
+            stack.callback(inputs.close)
             self._stack = stack.pop_all()
 
     def close(self) -> None:
@@ -61,7 +57,7 @@ class InputSession:
         self.close()
         self._open()
 
-    def batch(self, side: int) -> Batch | None:
+    def batch(self, side: int) -> RowBatch | None:
         """Return the next batch of a side, or None at the end of the input."""
         if self._peeked is not None:
             peeked, self._peeked = self._peeked, None
@@ -69,43 +65,43 @@ class InputSession:
         if side in self._constants:
             return self._constants[side]
         value = self._fetch(_sparse(self._features, side))
-        batch = None if value is None else self._grouped(value, side, bounded=True)
+        batch = None if value is None else self._row_batch(value, side)
         if self.constant and batch is not None:
             self._constants[side] = batch
         return batch
 
-    def side(self) -> int:
+    def peek_side(self) -> int:
         """Return the side that the first batch asks for. `batch` still gives that batch."""
-        request = self.request(bounded=True)
-        self._peeked = None if request is None else request.batch
-        return ROWS if request is None else request.side
+        self._peeked = self.chosen_batch()
+        return ROWS if self._peeked is None else self._peeked.side
 
-    def request(self, bounded: bool) -> Request | None:
+    def chosen_batch(self) -> RowBatch | None:
         """Return the next batch of the side that PROJECT_ROW chooses, rows by default."""
         values = self._fetch(self._features)
         if values is None:
             return None
         side = ROWS if np.all(values.get(PROJECT_ROW, True)) else COLS
-        batch = self._grouped(_sparse(values, side), side, bounded)
-        return Request(side, batch, values.get(PROJECTION_WEIGHTS))
+        batch = self._row_batch(_sparse(values, side), side)
+        return batch._replace(projection_weights=values.get(PROJECTION_WEIGHTS))
 
-    def _fetch(self, tensors: Any) -> Any:
+    def _fetch(self, tensors: Nest) -> Nest:
         with contextlib.suppress(tf.errors.OutOfRangeError), original_errors():
             if not self._session.should_stop():
                 return self._session.run(tensors)
         return None
 
-    def _grouped(self, value: Any, side: int, bounded: bool) -> Batch:
+    def _row_batch(self, value: tf.compat.v1.SparseTensorValue, side: int) -> RowBatch:
         if value.indices.shape[1] != 2:
             raise InputError(
                 f"{INPUTS[side]} has {value.indices.shape[1]} dimensions.",
                 "Give a matrix, with each row under its true number.",
             )
-        shape = (self._shape[side] if bounded else None, self._shape[1 - side])
-        return batch_of(value.indices[:, 0], value.indices[:, 1], value.values, shape, INPUTS[side])
+        # A row that is projected may have any number.
+        shape = (None if self._mode == "infer" else self.shape[side], self.shape[1 - side])
+        return RowBatch(side, *tensor_rows(value.indices, value.values, shape, INPUTS[side]))
 
 
-def _checked(features: Any) -> dict[str, Any]:
+def _checked(features: object) -> dict[str, tf.Tensor | tf.SparseTensor]:
     """Return the features that WALS reads, as tensors."""
     if not isinstance(features, Mapping):
         raise InputError(
@@ -126,7 +122,7 @@ def _checked(features: Any) -> dict[str, Any]:
     return tensors
 
 
-def _sparse(features: Mapping[str, Any], side: int) -> Any:
+def _sparse(features: Mapping[str, _Feature], side: int) -> _Feature:
     if INPUTS[side] not in features:
         raise InputError(
             f"input_fn gives no {INPUTS[side]!r}.",

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
 
 import pandas as pd
 
@@ -16,7 +15,7 @@ from inputfns.sources.text import csv, json
 from inputfns.sources.text.decoding import COMPRESSED
 from inputfns.storage.file import File
 from inputfns.storage.listing import Paths, find_files
-from inputfns.wals.matrices.entries import Names
+from inputfns.wals.matrices.entries import EntryTable, Names
 
 # The first kind that any file has is read. Its source leaves out a folder's documents.
 _KINDS = [
@@ -31,8 +30,13 @@ _KINDS = [
 
 
 def table_of(
-    data: Any, row: Any, col: Any, value: Any, weight: Any, budget: int
-) -> tuple[BaseSource, Names]:
+    data: object,
+    row: str | None,
+    col: str | None,
+    value: str | None,
+    weight: str | None,
+    budget: int,
+) -> EntryTable:
     """Return a source that can be read many times, and the columns of it that make an entry."""
     module = sys.modules.get("inputfns.tensors.input_fn")  # It loads TensorFlow.
     source = None if module and isinstance(data, module.InputFn) else _source_of(data)
@@ -45,10 +49,10 @@ def table_of(
         from inputfns.wals.inputs.from_input_fn import delivered_source
 
         source = delivered_source(data, names, budget)
-    return source, names
+    return EntryTable(source, names)
 
 
-def _source_of(data: Any) -> BaseSource:
+def _source_of(data: object) -> BaseSource:
     if isinstance(data, BaseSource):
         return data
     module = sys.modules.get("inputfns.shards")  # It loads Dask.
@@ -75,9 +79,9 @@ def _files_source(paths: Paths) -> BaseSource:
     for kind, endings in _KINDS:
         if found := _ending_in(files, endings):
             others = tuple(end for other, ends in _KINDS if other is not kind for end in ends)
-            if strays := _ending_in(find_files(paths, None, endings), others):
+            if mixed := _ending_in(find_files(paths, None, endings), others):
                 raise InputError(
-                    f"{found[0].name} and {strays[0].name} are files of different kinds.",
+                    f"{found[0].name} and {mixed[0].name} are files of different kinds.",
                     "Choose one kind with a glob, such as 'folder/*.csv'.",
                 )
             return kind(paths)

@@ -2,12 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from inputfns.wals.kernels.jit import inlined, kernel
-from inputfns.wals.kernels.simd import LANES, LINE, ONE, at, load, pointer, store, zeros
+from inputfns.wals.kernels.simd import (
+    LANES,
+    LINE,
+    ONE,
+    Pointer,
+    Vector,
+    at,
+    load,
+    pointer,
+    store,
+    zeros,
+)
 
 TILE = 8  # Rows of a product that are summed at once.
 
@@ -25,8 +34,13 @@ def aligned(rows: int, cols: int) -> np.ndarray:
     return memory[skip : skip + rows * cols].reshape(rows, cols)
 
 
+def aligned_copy(matrix: np.ndarray) -> np.ndarray:
+    """Return a copy of the same shape, which is a view of the corner of an `aligned` array."""
+    return padded(matrix)[: matrix.shape[0], : matrix.shape[1]]
+
+
 def storage_of(corner: np.ndarray) -> np.ndarray:
-    """Return the whole of an `aligned` array, given the corner for which it was made."""
+    """Return the whole of an `aligned` array, given a view of its corner."""
     shape = (round_up(corner.shape[0], TILE), round_up(corner.shape[1], LINE))
     skip = (corner.ctypes.data - corner.base.ctypes.data) // 4  # type: ignore[union-attr]
     return np.asarray(corner.base)[skip : skip + shape[0] * shape[1]].reshape(shape)
@@ -40,8 +54,10 @@ def padded(matrix: np.ndarray) -> np.ndarray:
 
 
 @inlined
-def tile(a: Any, a_row: int, a_step: int, b: Any, b_step: int, count: int) -> Any:
-    """Return TILE pieces: piece i sums `a[i * a_row + k * a_step] * b[k * b_step:]` over k."""
+def tile(
+    a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, count: int
+) -> tuple[Vector, ...]:
+    """Return TILE registers. The i-th sums `a[i * a_row + k * a_step] * b[k * b_step:]` over k."""
     s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros(ONE)
     for _ in range(count):
         register = load(b, ONE)
@@ -59,11 +75,11 @@ def tile(a: Any, a_row: int, a_step: int, b: Any, b_step: int, count: int) -> An
 
 @inlined
 def add_outer_products(
-    out: Any, a: Any, b: Any, stride: int, count: int, top: int, end: int, sign: float
+    out: Pointer, a: Pointer, b: Pointer, stride: int, count: int, top: int, end: int, sign: float
 ) -> None:
     """Add `sign * a[:count].T @ b[:count]` to rows [top, top + TILE) of `out`.
 
-    Only the pieces from the diagonal to column `end` are touched. All three share `stride`.
+    Only the registers from the diagonal to column `end` are touched. All three share `stride`.
     """
     for col in range(top // LANES * LANES, end, LANES):
         target = at(out, top * stride + col)
@@ -74,7 +90,7 @@ def add_outer_products(
 
 @kernel
 def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-    """Set `out` to `a[:, :len(b)] @ b`. It must hold whole tiles and whole pieces."""
+    """Set `out` to `a[:, :len(b)] @ b`. It must hold whole tiles and whole registers."""
     inner, width = b.shape
     for top in range(0, len(out), TILE):
         rows = at(pointer(a), top * a.shape[1])

@@ -7,14 +7,14 @@ kernels import, delete the `__pycache__` folder beside them.
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import numba
+from numba.core.dispatcher import Dispatcher
 
 _OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
 
 
-def kernel(function: Callable[..., Any]) -> Any:
+def kernel(function: Callable[..., object]) -> Dispatcher:
     """Compile a function for Python to call: without the GIL, and cached on disk."""
     try:
         return numba.njit(function, nogil=True, cache=True, **_OPTIONS)
@@ -22,6 +22,6 @@ def kernel(function: Callable[..., Any]) -> Any:
         return numba.njit(function, nogil=True, **_OPTIONS)
 
 
-def inlined(function: Callable[..., Any]) -> Any:
+def inlined(function: Callable[..., object]) -> Dispatcher:
     """Compile a function that only kernels call."""
     return numba.njit(function, no_cpython_wrapper=True, forceinline=True, **_OPTIONS)

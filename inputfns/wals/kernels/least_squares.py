@@ -1,8 +1,8 @@
-"""The two ways to solve rows.
+"""Solves each row's least squares problem, by conjugate gradient or by Cholesky.
 
 Row i's factors x solve `(w0 G + reg_i I + sum_j c_j v_j v_j^T) x = sum_j t_j v_j`. The sums run
 over its stored entries; v_j are the fixed factors and G is their Gramian; w0 is the unobserved
-weight; c_j is the entry's further weight, and `t_j = (w0 + c_j) * value_j`.
+weight; c_j is the entry's extra weight, and `t_j = (w0 + c_j) * value_j`.
 
 Both kernels return the rows' loss at their new factors, their own regularization included, and
 the sum of their c_j.
@@ -10,7 +10,7 @@ the sum of their c_j.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from inputfns.wals.kernels.jit import inlined, kernel
 from inputfns.wals.kernels.simd import (
     LANES,
     ONE,
+    Pointer,
+    Size,
+    Vector,
     at,
     dot,
     forget_loads,
@@ -32,9 +35,9 @@ from inputfns.wals.kernels.simd import (
     zeros,
 )
 
-GATHERED = 48  # Entries that the exact solver copies together, to stay in the first cache.
+GATHERED = 48  # Entries that the exact solver copies together, to stay in the L1 cache.
 AHEAD = 16  # Entries between a prefetch and its use.
-_CACHED_FLOATS = 1 << 16  # A row's fixed factors stay in the second cache up to this size.
+_CACHED_FLOATS = 1 << 16  # A row's fixed factors stay in the L2 cache up to this size.
 _NOISE = np.float32(1e-6)  # A share of a float32 sum that rounding can account for.
 _TINY = np.float32(1e-30)
 
@@ -54,7 +57,13 @@ class RowSystems(NamedTuple):
 
 @inlined
 def _weigh(
-    c: Any, indices: Any, count: int, scale: float, cols: Any, entries: Any, has: Any
+    c: Pointer,
+    indices: Pointer,
+    count: int,
+    scale: float,
+    cols: Pointer,
+    entries: Pointer,
+    has: tuple,
 ) -> None:
     """Fill in c for one row. `has` tells whether column weights and entry weights exist."""
     for e in range(count):
@@ -68,7 +77,9 @@ def _weigh(
 
 
 @inlined
-def _add_four(total: Any, weights: Any, v0: Any, v1: Any, v2: Any, v3: Any, size: Any) -> Any:
+def _add_four(
+    total: Vector, weights: Vector, v0: Pointer, v1: Pointer, v2: Pointer, v3: Pointer, size: Size
+) -> Vector:
     """Return `total` plus the vectors at four addresses, each times its lane of `weights`."""
     if len(size) > 4:
         forget_loads()
@@ -85,7 +96,7 @@ def conjugate_gradient(
     tolerance: float,
     scratch: np.ndarray,
     offsets: np.ndarray,
-    size: Any,
+    size: Size,
 ) -> tuple[float, float]:
     """Improve `factors` in place. They and `fixed` are in the eigenbasis of G.
 
@@ -95,7 +106,7 @@ def conjugate_gradient(
     """
     width = len(size) * LANES
     v, indices, values = pointer(fixed), pointer(rows.indices), pointer(rows.values)
-    c, t, place = pointer(scratch), at(pointer(scratch), scratch.shape[1]), pointer(offsets)
+    c, t, offset = pointer(scratch), at(pointer(scratch), scratch.shape[1]), pointer(offsets)
     col_weights, entry_weights = pointer(rows.col_weights), pointer(rows.entry_weights)
     has = (len(rows.col_weights) > 0, len(rows.entry_weights) > 0)
     w0, last = rows.unobserved_weight, rows.indptr[-1] - 1
@@ -105,13 +116,15 @@ def conjugate_gradient(
     for i in range(len(rows.indptr) - 1):
         start, out = rows.indptr[i], at(pointer(factors), i * width)
         count = rows.indptr[i + 1] - start
-        own = at(indices, start)
-        _weigh(c, own, count, rows.row_weights[i], col_weights, at(entry_weights, start), has)
+        cols = at(indices, start)
+        _weigh(c, cols, count, rows.row_weights[i], col_weights, at(entry_weights, start), has)
         for e in range(count):
-            place[e] = np.int64(own[e]) * width
+            offset[e] = np.int64(cols[e]) * width
             t[e] = (w0 + c[e]) * values[start + e]
-        for e in range(count, count + 4):  # Weightless filler, since entries go four at a time.
-            place[e] = 0
+        for e in range(
+            count, count + 4
+        ):  # Padding of weight zero, since entries go four at a time.
+            offset[e] = 0
             c[e] = t[e] = 0
 
         x = load(out, size)
@@ -122,8 +135,8 @@ def conjugate_gradient(
             while fetched <= min(start + e + AHEAD, last):
                 prefetch(at(v, np.int64(indices[fetched]) * width), size)
                 fetched += 1
-            v0, v1, v2 = at(v, place[e]), at(v, place[e + 1]), at(v, place[e + 2])
-            v3 = at(v, place[e + 3])
+            v0, v1, v2 = at(v, offset[e]), at(v, offset[e + 1]), at(v, offset[e + 2])
+            v3 = at(v, offset[e + 3])
             dots = four_dots(x, load(v0, size), load(v1, size), load(v2, size), load(v3, size))
             c4, t4 = load_four(at(c, e)), load_four(at(t, e))
             r = _add_four(r, t4 - c4 * dots, v0, v1, v2, v3, size)
@@ -150,13 +163,13 @@ def conjugate_gradient(
             for e in range(0, count, 4):
                 if long:
                     for ahead in range(e + AHEAD, e + AHEAD + 4):
-                        prefetch(at(v, place[ahead]), size)
+                        prefetch(at(v, offset[ahead]), size)
                 elif fetched < horizon:  # This row is cached, so memory is free for the next.
                     prefetch(at(v, np.int64(indices[fetched]) * width), size)
                     prefetch(at(v, np.int64(indices[fetched + 1]) * width), size)
                     fetched += 2
-                v0, v1, v2 = at(v, place[e]), at(v, place[e + 1]), at(v, place[e + 2])
-                v3 = at(v, place[e + 3])
+                v0, v1, v2 = at(v, offset[e]), at(v, offset[e + 1]), at(v, offset[e + 2])
+                v3 = at(v, offset[e + 3])
                 dots = four_dots(p, load(v0, size), load(v1, size), load(v2, size), load(v3, size))
                 q = _add_four(q, load_four(at(c, e)) * dots, v0, v1, v2, v3, size)
             curvature = dot(p, q)
@@ -176,14 +189,16 @@ def conjugate_gradient(
 
 
 @inlined
-def _add_scaled(target: Any, source: Any, scale: float, start: int, end: int) -> None:
-    """Add `scale * source` to `target`, over the pieces that hold [start, end)."""
+def _add_scaled(target: Pointer, source: Pointer, scale: float, start: int, end: int) -> None:
+    """Add `scale * source` to `target`, over the registers that hold [start, end)."""
     for col in range(start // LANES * LANES, end, LANES):
         store(at(target, col), load(at(target, col), ONE) + scale * load(at(source, col), ONE))
 
 
 @inlined
-def _solve_system(a: Any, stride: int, dimension: int, width: int, floor: Any, x: Any) -> None:
+def _solve_system(
+    a: Pointer, stride: int, dimension: int, width: int, floor: Pointer, x: Pointer
+) -> None:
     """Solve the system whose upper triangle is in `a` and whose right side is column `width`.
 
     `a` becomes R of `R^T R`, a tile of rows at a time. An unknown whose pivot is lost in rounding
@@ -248,12 +263,12 @@ def cholesky(
             a[k * stride + k] += rows.regularization[i]
             right[k] = 0
         for start in range(rows.indptr[i], rows.indptr[i + 1], GATHERED):
-            count, own = min(GATHERED, rows.indptr[i + 1] - start), at(indices, start)
-            _weigh(c, own, count, rows.row_weights[i], col_weights, at(entry_weights, start), has)
+            count, cols = min(GATHERED, rows.indptr[i + 1] - start), at(indices, start)
+            _weigh(c, cols, count, rows.row_weights[i], col_weights, at(entry_weights, start), has)
             for col in range(0, width, LANES):  # Summing in two stages keeps a long row's digits.
                 store(at(partial, col), zeros(ONE))
             for e in range(count):
-                source = at(v, np.int64(own[e]) * width)
+                source = at(v, np.int64(cols[e]) * width)
                 later = at(v, np.int64(indices[min(start + e + GATHERED, last)]) * width)
                 t = (w0 + c[e]) * values[start + e]
                 losses += t * values[start + e]

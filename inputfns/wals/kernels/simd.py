@@ -1,22 +1,32 @@
 """Vectors of float32 as Numba values, written as portable LLVM vector instructions.
 
-A vector is a fixed number of pieces, each one register wide. Its size is part of its type, so a
-whole row of factors can stay in registers. Kernels name a size with a tuple of that many zeros,
-since a tuple's length is part of its type too. Memory is reached through raw pointers, which
-carry neither reference counts nor checks for negative indices.
+A vector is a fixed number of registers. That number is part of its type, so a whole row of factors
+can stay in registers. Memory is reached through raw pointers, which carry neither reference counts
+nor checks for negative indices.
+
+An intrinsic runs at compile time. It gets the Numba types of its arguments, and returns its
+signature and the function that emits its instructions.
 """
 
 from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numba
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.base import BaseContext
+from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, models, overload, register_model
+
+Pointer: TypeAlias = types.CPointer
+Size: TypeAlias = tuple[int, ...]  # A zero for each register: a tuple's length is part of its type.
+Builder: TypeAlias = ir.IRBuilder
+Values: TypeAlias = Sequence[ir.Value]
+Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]
 
 
 def _register_lanes() -> int:
@@ -32,7 +42,7 @@ def _register_lanes() -> int:
 
 LANES = _register_lanes()
 LINE = 16  # Floats in a cache line.
-ONE = (0,)  # The size of a vector of one piece.
+ONE = (0,)  # The size of a vector of one register.
 
 _INT = ir.IntType(32)
 _REGISTER = ir.VectorType(ir.FloatType(), LANES)
@@ -40,7 +50,7 @@ _FUSE = ("contract",)
 
 
 class Vector(types.Type):
-    """The Numba type of `pieces * LANES` floats."""
+    """The Numba type of `registers * LANES` floats."""
 
     def __init__(self, registers: int) -> None:
         self.registers = registers
@@ -49,16 +59,18 @@ class Vector(types.Type):
 
 @register_model(Vector)
 class _VectorModel(models.PrimitiveModel):
-    def __init__(self, manager: Any, vector: Vector) -> None:
+    def __init__(self, manager: numba.core.datamodel.DataModelManager, vector: Vector) -> None:
         super().__init__(manager, vector, ir.ArrayType(_REGISTER, vector.registers))
 
 
-def _shuffle(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+def _shuffle(builder: Builder, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT, len(lanes)), list(lanes)))
 
 
-def _split(context: Any, builder: Any, value: Any, kind: Any, count: int) -> list[Any]:
-    """Return a vector's pieces, or as many pieces filled with a number."""
+def _split(
+    context: BaseContext, builder: Builder, value: ir.Value, kind: types.Type, count: int
+) -> Values:
+    """Return a vector's registers, or as many registers filled with a number."""
     if isinstance(kind, Vector):
         return [builder.extract_value(value, i) for i in range(count)]
     number = context.cast(builder, value, kind, types.float32)
@@ -66,12 +78,14 @@ def _split(context: Any, builder: Any, value: Any, kind: Any, count: int) -> lis
     return [_shuffle(builder, first, first, [0] * LANES)] * count
 
 
-def _address(builder: Any, base: Any, register: int) -> Any:
+def _address(builder: Builder, base: ir.Value, register: int) -> ir.Value:
     return builder.bitcast(builder.gep(base, [_INT(register * LANES)]), _REGISTER.as_pointer())
 
 
-def _products(context: Any, builder: Any, a: Any, b: Any, kind: Vector) -> Any:
-    """Return one piece whose lanes add up to the dot product of two vectors."""
+def _products(
+    context: BaseContext, builder: Builder, a: ir.Value, b: ir.Value, kind: Vector
+) -> ir.Value:
+    """Return one register whose lanes add up to the dot product of two vectors."""
     pairs = zip(*(_split(context, builder, v, kind, kind.registers) for v in (a, b)), strict=True)
     total, *terms = (builder.fmul(x, y, flags=_FUSE) for x, y in pairs)
     for term in terms:
@@ -79,35 +93,36 @@ def _products(context: Any, builder: Any, a: Any, b: Any, kind: Vector) -> Any:
     return total
 
 
-def _fold(builder: Any, register: Any, lanes: int, combine: Callable[[Any, Any], Any]) -> Any:
-    """Combine a piece's halves until so many lanes are left."""
-    while (count := register.type.count) > lanes:
+def _sum_lanes(builder: Builder, register: ir.Value) -> ir.Value:
+    """Return the sum of a register's floats, by adding its halves until one lane is left."""
+    while (count := register.type.count) > 1:
         low = _shuffle(builder, register, register, range(count // 2))
-        register = combine(low, _shuffle(builder, register, register, range(count // 2, count)))
-    return register
+        high = _shuffle(builder, register, register, range(count // 2, count))
+        register = builder.fadd(low, high)
+    return builder.extract_element(register, _INT(0))
 
 
 @intrinsic
-def pointer(_: Any, array: Any) -> Any:
+def pointer(_: Context, array: types.Array) -> Intrinsic | None:
     """Return the address of a contiguous array, which the caller must keep alive."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
         return context.make_array(array)(context, builder, args[0]).data
 
     return (types.CPointer(array.dtype)(array), emit) if array.layout == "C" else None
 
 
 @intrinsic
-def at(_: Any, base: Any, offset: Any) -> Any:
+def at(_: Context, base: Pointer, offset: types.Integer) -> Intrinsic:
     """Return the address `offset` items past `base`."""
     return base(base, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
 
 
 @intrinsic
-def load(_: Any, base: Any, size: Any) -> Any:
+def load(_: Context, base: Pointer, size: types.UniTuple) -> Intrinsic:
     """Read a vector."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
         registers = [builder.load(_address(builder, args[0], i), align=4) for i in range(len(size))]
         return cgutils.pack_array(builder, registers)
 
@@ -115,10 +130,10 @@ def load(_: Any, base: Any, size: Any) -> Any:
 
 
 @intrinsic
-def store(_: Any, base: Any, vector: Any) -> Any:
+def store(_: Context, base: Pointer, vector: Vector) -> Intrinsic:
     """Write a vector."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> None:
         for i, register in enumerate(_split(context, builder, args[1], vector, vector.registers)):
             builder.store(register, _address(builder, args[0], i), align=4)
 
@@ -126,28 +141,27 @@ def store(_: Any, base: Any, vector: Any) -> Any:
 
 
 @intrinsic
-def zeros(_: Any, size: Any) -> Any:
+def zeros(_: Context, size: types.UniTuple) -> Intrinsic:
     """Return a vector of zeros."""
     return Vector(len(size))(size), lambda *_: ir.ArrayType(_REGISTER, len(size))(None)
 
 
 @intrinsic
-def dot(_: Any, a: Any, b: Any) -> Any:
+def dot(_: Context, a: Vector, b: Vector) -> Intrinsic:
     """Return the dot product of two vectors."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        total = _fold(builder, _products(context, builder, args[0], args[1], a), 1, builder.fadd)
-        return builder.extract_element(total, _INT(0))
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
+        return _sum_lanes(builder, _products(context, builder, args[0], args[1], a))
 
     return types.float32(a, a), emit
 
 
 @intrinsic
-def four_dots(_: Any, x: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
-    """Return a piece that repeats (x.a, x.b, x.c, x.d). The four sums share their shuffles."""
+def four_dots(_: Context, x: Vector, a: Vector, b: Vector, c: Vector, d: Vector) -> Intrinsic:
+    """Return a register that repeats (x.a, x.b, x.c, x.d). The four sums share their shuffles."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        def merge(p: Any, q: Any, pattern: list[int], step: int) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
+        def merge(p: ir.Value, q: ir.Value, pattern: list[int], step: int) -> ir.Value:
             lanes = [group + lane for group in range(0, LANES, 4) for lane in pattern]
             others = [lane + step for lane in lanes]
             return builder.fadd(_shuffle(builder, p, q, lanes), _shuffle(builder, p, q, others))
@@ -164,10 +178,10 @@ def four_dots(_: Any, x: Any, a: Any, b: Any, c: Any, d: Any) -> Any:
 
 
 @intrinsic
-def load_four(_: Any, base: Any) -> Any:
-    """Read four floats into a piece that repeats them."""
+def load_four(_: Context, base: Pointer) -> Intrinsic:
+    """Read four floats into a register that repeats them."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
         address = builder.bitcast(args[0], ir.VectorType(ir.FloatType(), 4).as_pointer())
         four = builder.load(address, align=4)
         register = _shuffle(builder, four, four, [lane % 4 for lane in range(LANES)])
@@ -177,20 +191,20 @@ def load_four(_: Any, base: Any) -> Any:
 
 
 @intrinsic
-def lane(_: Any, register: Any, index: Any) -> Any:
-    """Return one float of a piece."""
+def lane(_: Context, register: Vector, index: types.Integer) -> Intrinsic:
+    """Return one float of a register."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
         return builder.extract_element(builder.extract_value(args[0], 0), args[1])
 
     return types.float32(register, types.int32), emit
 
 
 @intrinsic
-def any_above(_: Any, register: Any, bound: Any) -> Any:
-    """Return whether any float of a piece exceeds `bound`."""
+def any_above(_: Context, register: Vector, bound: types.Float) -> Intrinsic:
+    """Return whether any float of a register exceeds `bound`."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
         bounds = _split(context, builder, args[1], bound, 1)[0]
         above = builder.fcmp_ordered(">", builder.extract_value(args[0], 0), bounds)
         mask = ir.IntType(LANES)
@@ -200,10 +214,10 @@ def any_above(_: Any, register: Any, bound: Any) -> Any:
 
 
 @intrinsic
-def prefetch(_: Any, base: Any, size: Any) -> Any:
+def prefetch(_: Context, base: Pointer, size: types.UniTuple) -> Intrinsic:
     """Start to bring a vector into the cache."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> None:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         for register in range(0, len(size), LINE // LANES):
@@ -214,23 +228,23 @@ def prefetch(_: Any, base: Any, size: Any) -> Any:
 
 
 @intrinsic
-def forget_loads(_: Any) -> Any:
+def forget_loads(_: Context) -> Intrinsic:
     """Make the compiler read memory again, where keeping what it read would spill registers."""
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> None:
         builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     return types.void(), emit
 
 
-def _define(operation: Any, instruction: str) -> None:
+def _define(operation: Callable[..., object], instruction: str) -> None:
     """Give vectors an arithmetic operator. Either side may be a number."""
 
     @intrinsic
-    def apply(_: Any, a: Any, b: Any) -> Any:
+    def apply(_: Context, a: types.Type, b: types.Type) -> Intrinsic:
         result = a if isinstance(a, Vector) else b
 
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
             left = _split(context, builder, args[0], a, result.registers)
             right = _split(context, builder, args[1], b, result.registers)
             pairs = zip(left, right, strict=True)

@@ -1,4 +1,4 @@
-"""Sorting entries into rows."""
+"""Counting sorts of entries into rows, and the merging of duplicates."""
 
 from __future__ import annotations
 
@@ -61,7 +61,7 @@ def merge_runs(
 
 
 @kernel
-def drop_repeats(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, int]:
+def drop_duplicates(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, int]:
     """Keep one of each run of an index in a row. Return the row and index of the first run."""
     kept, start, first = 0, 0, (-1, -1)
     for row in range(len(indptr) - 1):

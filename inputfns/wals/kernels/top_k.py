@@ -1,16 +1,14 @@
-"""Keeping each row's best scores while the columns go by."""
+"""Finds each query's k best columns, with a heap, as their scores are computed."""
 
 from __future__ import annotations
-
-from typing import Any
 
 import numpy as np
 
 from inputfns.wals.kernels.dense import TILE, tile
 from inputfns.wals.kernels.jit import inlined, kernel
-from inputfns.wals.kernels.simd import LANES, any_above, at, lane, pointer
+from inputfns.wals.kernels.simd import LANES, Pointer, any_above, at, lane, pointer
 
-_PANELS_CACHED = 64
+_PANELS_CACHED = 64  # A panel holds LANES columns. So many stay in the cache while queries go by.
 
 
 @inlined
@@ -19,7 +17,7 @@ def _worse(score: float, col: int, other_score: float, other_col: int) -> bool:
 
 
 @inlined
-def _replace_worst(scores: Any, cols: Any, k: int, score: float, col: int) -> None:
+def _replace_worst(scores: Pointer, cols: Pointer, k: int, score: float, col: int) -> None:
     """Put a candidate in place of the root of a heap that keeps its worst item there."""
     node = 0
     while 2 * node + 1 < k:
@@ -34,7 +32,7 @@ def _replace_worst(scores: Any, cols: Any, k: int, score: float, col: int) -> No
 
 
 @inlined
-def _holds(items: Any, low: int, end: int, item: int) -> bool:
+def _holds(items: Pointer, low: int, end: int, item: int) -> bool:
     """Return whether the sorted `items[low:end]` hold the item."""
     high = end
     while low < high:
@@ -58,16 +56,16 @@ def keep_best(
 ) -> None:
     """Fill `scores` and `cols`, [rows, k], with each query's best columns, in no order.
 
-    `queries` is `aligned`. `panels` is [pieces, dimension, LANES]: the columns' factors. Query i
+    `queries` is `aligned`. `panels` is [panels, dimension, LANES]: the columns' factors. Query i
     skips the sorted columns `excluded[bounds[i, 0]:bounds[i, 1]]`. `scores` starts at -inf.
     """
     count, k = scores.shape
-    registers, dimension, _ = panels.shape
+    num_panels, dimension, _ = panels.shape
     width, best, chosen = queries.shape[1], pointer(scores), pointer(cols)
-    for first in range(0, registers, _PANELS_CACHED):
+    for first in range(0, num_panels, _PANELS_CACHED):
         for top in range(0, count, TILE):
             rows = at(pointer(queries), top * width)
-            for panel in range(first, min(first + _PANELS_CACHED, registers)):
+            for panel in range(first, min(first + _PANELS_CACHED, num_panels)):
                 columns = at(pointer(panels), panel * dimension * LANES)
                 i = top
                 for register in tile(rows, width, 1, columns, LANES, dimension):

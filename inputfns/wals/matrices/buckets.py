@@ -11,64 +11,44 @@ from itertools import pairwise
 
 import numpy as np
 
-from inputfns.support.threads import thread_map
 from inputfns.wals.kernels.sparse import add_counts
-from inputfns.wals.matrices.canonical import canonical_block, duplicates_error, group
+from inputfns.wals.matrices.canonical import canonical_block, duplicates_error, sort_by_key
 from inputfns.wals.matrices.disk import DiskArray, SpilledCSRBlock
-from inputfns.wals.matrices.entries import COLS, ROWS, Entries, Ids
-from inputfns.wals.matrices.matrix import Matrix, PlacedBlock, SideBlocks
-from inputfns.wals.parallelism import spans, thread_count
-
-_HELD_BYTES = 24  # An entry on both sides, with its weight.
-_SORTING_BYTES = 128  # An entry while its bucket is sorted, and what the allocator keeps of that.
-_MIN_BLOCK_ENTRIES, _MAX_BLOCK_ENTRIES = 16, 1 << 26
+from inputfns.wals.matrices.entries import Entries
+from inputfns.wals.matrices.ids import COLS, ROWS, Ids
+from inputfns.wals.matrices.matrix import MatrixOptions, SideBlocks
+from inputfns.wals.parallelism import parallel_map, spans
 
 
-def fits(entries: int, budget: int) -> bool:
-    """Return whether the blocks of so many entries stay in memory."""
-    return entries * _HELD_BYTES <= budget
-
-
-def block_entries(budget: int) -> int:
-    """Return about how many entries are worked on at a time."""
-    return min(max(budget // _SORTING_BYTES, _MIN_BLOCK_ENTRIES), _MAX_BLOCK_ENTRIES)
-
-
-def bucket_sort(
-    ids: Ids, chunks: Iterable[Entries], rule: str, shard: tuple[int, int], budget: int
-) -> Matrix:
-    """Return one shard of the matrix whose entries come in these chunks."""
+def bucket_sort(ids: Ids, chunks: Iterable[Entries], options: MatrixOptions) -> list[SideBlocks]:
+    """Return both sides of one shard of the matrix whose entries come in these chunks."""
     unsorted, offsets = _write_and_count(ids, chunks)
-    index, count = shard
+    rule, (index, count), size = options.duplicates, options.shard, options.block_entries
     cuts = [balanced_cuts(each, 0, len(each) - 1, count) for each in offsets]
-    mine = [
+    shard_entries = [
         int(each[at[index + 1]] - each[at[index]]) for each, at in zip(offsets, cuts, strict=True)
     ]
-    held, size = fits(sum(mine) // 2, budget), block_entries(budget)
+    in_memory = options.fits(sum(shard_entries) // 2)
 
     def build(side: int) -> SideBlocks:
         start, stop = cuts[side][index : index + 2]
-        parts = (mine[side] + stop - start) // size + 1
+        parts = (shard_entries[side] + stop - start) // size + 1
         edges = np.unique(balanced_cuts(offsets[side], start, stop, parts))
-        places = offsets[side][edges] - offsets[side][start]
-        buckets, disk = _distribute(unsorted, side, edges, places, size), DiskArray(1)
-        blocks: list[PlacedBlock] = []
-        found = []
-        for bounds, place in zip(pairwise(edges.tolist()), pairwise(places.tolist()), strict=True):
-            span = slice(*bounds)
-            block, repeats = canonical_block(
-                buckets.read(*place), side, span, len(ids[1 - side]), rule
-            )
-            blocks.append((span, block if held else SpilledCSRBlock(block, disk)))
-            found += [repeats] if repeats else []
+        starts = offsets[side][edges] - offsets[side][start]
+        buckets, disk = _distribute(unsorted, side, edges, starts, size), DiskArray(1)
+        blocks, found, num_cols = [], [], len(ids[1 - side])
+        for rows, entries in zip(pairwise(edges.tolist()), pairwise(starts.tolist()), strict=True):
+            span = slice(*rows)
+            block, duplicates = canonical_block(buckets.read(*entries), side, span, num_cols, rule)
+            blocks.append((span, block if in_memory else SpilledCSRBlock(block, disk)))
+            found += [duplicates] if duplicates else []
             del block
         if found and rule == "error":
             raise duplicates_error(ids, side, found)
         return SideBlocks(blocks, cuts[side])
 
-    # The order decides which duplicate an error names.
-    cols, rows = thread_map(build, (COLS, ROWS), thread_count())
-    return Matrix(ids, (rows, cols), shard)
+    # Columns come first, as in `both_sides`, so that an error names the same duplicate.
+    return parallel_map(build, (COLS, ROWS))[::-1]
 
 
 def balanced_cuts(offsets: np.ndarray, start: int, stop: int, parts: int) -> list[int]:
@@ -95,10 +75,10 @@ def _write_and_count(ids: Ids, chunks: Iterable[Entries]) -> tuple[DiskArray, li
 
 
 def _distribute(
-    unsorted: DiskArray, side: int, edges: np.ndarray, places: np.ndarray, size: int
+    unsorted: DiskArray, side: int, edges: np.ndarray, starts: np.ndarray, size: int
 ) -> DiskArray:
-    """Copy the entries of the rows between two edges, in order, to between the same two places."""
-    buckets, cursors, count = DiskArray(unsorted.width), places.tolist(), len(edges) - 1
+    """Copy each entry to its bucket. Bucket i has the rows from `edges[i]`, at `starts[i]`."""
+    buckets, cursors, count = DiskArray(unsorted.width), starts.tolist(), len(edges) - 1
     if not count:
         return buckets
     bucket_of = np.full(edges[-1] + 1, count, np.int32)  # `count` gathers other shards' rows.
@@ -107,7 +87,7 @@ def _distribute(
         items = unsorted.read(span.start, span.stop)
         keys = bucket_of.take(items[:, side], mode="clip")
         ordered = np.empty_like(items)
-        ends = group(items, keys, count + 1, ordered)
+        ends = sort_by_key(items, keys, count + 1, ordered)
         for bucket in np.flatnonzero(np.diff(ends[:-1])).tolist():
             part = ordered[ends[bucket] : ends[bucket + 1]]
             buckets.write(cursors[bucket], part)

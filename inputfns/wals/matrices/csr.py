@@ -6,9 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from inputfns.support.threads import thread_map
 from inputfns.wals.kernels.sparse import ascends, count_entries, scatter
-from inputfns.wals.parallelism import thread_count
+from inputfns.wals.parallelism import parallel_map
 
 MAX_POSITIONS = 2**31 - 1
 
@@ -44,11 +43,9 @@ class CSRBlock:
             scatter(rows, indptr.copy(), items.view(np.int32), out.view(np.int32))
             return out
 
-        columns = [np.require(cols, np.int32, ["C", "W"])]
-        columns += [
-            np.require(x, np.float32, ["C", "W"]) for x in (values, weights) if x is not None
-        ]
-        indices, values, *rest = thread_map(group, columns, thread_count())
+        typed = ((cols, np.int32), (values, np.float32), (weights, np.float32))
+        columns = [np.require(x, dtype, ["C", "W"]) for x, dtype in typed if x is not None]
+        indices, values, *rest = parallel_map(group, columns)
         return cls(indptr, indices, values, rest[0] if rest else None, shape[1])
 
     @classmethod
@@ -75,10 +72,8 @@ class CSRBlock:
 
     def transpose(self) -> CSRBlock:
         """Return the transpose, with each row's entries in column order."""
-        shape = self.shape[::-1]
-        return CSRBlock.from_entries(
-            shape, self.indices, self.entry_rows(), self.values, self.weights
-        )
+        entries = self.indices, self.entry_rows(), self.values, self.weights
+        return CSRBlock.from_entries(self.shape[::-1], *entries)
 
     def slice(self, start: int, stop: int) -> CSRBlock:
         """Return a view of the rows from `start` up to `stop`."""

@@ -1,9 +1,8 @@
-"""Entries and blocks in scratch files. Reads are plain, so nothing stays resident."""
+"""Entries and blocks in scratch files. They are read, not mapped, so none stays in memory."""
 
 from __future__ import annotations
 
 import contextlib
-from typing import Any
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from inputfns.support.spill import SpillFile, required_space
 from inputfns.wals.matrices.csr import CSRBlock
 
 
-def _space() -> contextlib.AbstractContextManager[None]:
+def _required_space() -> contextlib.AbstractContextManager[None]:
     return required_space("the matrix's blocks", ", or raise memory_budget")
 
 
@@ -23,7 +22,7 @@ class DiskArray:
 
     def __init__(self, width: int) -> None:
         self.width = width
-        with _space():
+        with _required_space():
             self._file = SpillFile()
 
     @property
@@ -31,7 +30,7 @@ class DiskArray:
         return self._file.size // (4 * self.width)
 
     def write(self, start: int, items: np.ndarray) -> None:
-        with _space():
+        with _required_space():
             self._file.write(start * self.width * 4, [items.reshape(-1).view(np.uint8).data])
 
     def read(self, start: int, stop: int) -> np.ndarray:
@@ -40,7 +39,7 @@ class DiskArray:
         self._file.read(start * self.width * 4, [items.reshape(-1).view(np.uint8).data])
         return items
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return DiskArray, (self.width,), self.read(0, self.length)
 
     def __setstate__(self, items: np.ndarray) -> None:

@@ -1,26 +1,25 @@
-"""Reading and checking a matrix's entries, from a table or from SciPy."""
+"""Reads and checks a matrix's entries: from a table, from SciPy, or from a sparse tensor."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.errors import InputError
 from inputfns.sources.base import BaseSource, RowLocation, scan
 from inputfns.sources.scratch import size_of
-from inputfns.support.threads import thread_map
-from inputfns.wals.matrices.csr import MAX_POSITIONS
-from inputfns.wals.matrices.ids import IdCollector, IdTable, decoded, encode
+from inputfns.wals.matrices.csr import MAX_POSITIONS, CSRBlock
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, Ids, IdTable, decoded, encode
 from inputfns.wals.memory_limits import require_memory
-from inputfns.wals.parallelism import read_ahead, thread_count
+from inputfns.wals.parallelism import parallel_map
 
-ROWS, COLS = 0, 1
-SIDES = ("row", "col")
-Ids = tuple[IdTable, IdTable]
+if TYPE_CHECKING:
+    from scipy.sparse import spmatrix
 
 _POSITION_BYTES = 96  # An id, offsets while sorting, and the narrowest factors.
 _NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
@@ -40,8 +39,15 @@ class Names(NamedTuple):
         return list(dict.fromkeys(name for name in self if name is not None))
 
 
+class EntryTable(NamedTuple):
+    """A table with one entry a row. Its source can be read many times."""
+
+    source: BaseSource
+    names: Names
+
+
 class Entries(NamedTuple):
-    """Loose entries, in the order of the data. `rows` and `cols` are positions in id tables."""
+    """Entries in the order of the data. `rows` and `cols` are positions in id tables."""
 
     rows: np.ndarray
     cols: np.ndarray
@@ -61,7 +67,7 @@ class Entries(NamedTuple):
 def checked_numbers(
     batch: pa.RecordBatch, location: RowLocation, names: Names
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return a batch's values and weights, or raise if any row of it is no entry."""
+    """Return a batch's values and weights, or raise if a row has a null or a bad number."""
     for name in names.read:
         _refuse_nulls(batch.column(name), name, location)
     values, weights = (
@@ -71,52 +77,39 @@ def checked_numbers(
     return np.ones(batch.num_rows, np.float32) if values is None else values, weights
 
 
-def number_batch(batch: pa.RecordBatch, location: RowLocation, names: Names, ids: Ids) -> Entries:
-    """Return the entries of a batch, numbered by the id tables of the whole."""
+def batch_entries(batch: pa.RecordBatch, location: RowLocation, names: Names, ids: Ids) -> Entries:
+    """Return the entries of a record batch, at their positions in the id tables of the whole."""
     values, weights = checked_numbers(batch, location, names)
     remedy = f"{location.name} has changed since its ids were read. Make the input again."
-    side_names = names.row, names.col
-    rows, cols = thread_map(
-        lambda side: ids[side].number(batch.column(side_names[side]), SIDES[side], remedy),
-        (ROWS, COLS),
-        thread_count(),
+    columns = batch.column(names.row), batch.column(names.col)
+    rows, cols = parallel_map(
+        lambda side: ids[side].require_column(columns[side], SIDES[side], remedy), (ROWS, COLS)
     )
     return Entries(rows, cols, values, weights)
 
 
-def collect_ids(source: BaseSource, names: Names, chunk_rows: int, max_bytes: int) -> Ids:
-    """Check every row and return the id tables, holding about `most_bytes` of each id column."""
-    collectors = [IdCollector(f"column {name!r}", max_bytes) for name in (names.row, names.col)]
-    for location, batch in read_ahead(scan(source, names.read, chunk_rows)):
-        checked_numbers(batch, location, names)
-        collectors[ROWS].add(batch.column(names.row))
-        collectors[COLS].add(batch.column(names.col))
-    return collectors[ROWS].table(), collectors[COLS].table()
-
-
 def table_entries(source: BaseSource, names: Names, max_bytes: int) -> tuple[Ids, Entries] | None:
-    """Read a whole source at once, or return None if its id columns are over `most_bytes`."""
+    """Read a whole source at once, or return None if its id columns are over `max_bytes`."""
     row_parts, col_parts, values, weights = [], [], [], []
     for location, batch in scan(source, names.read):
-        its_values, its_weights = checked_numbers(batch, location, names)
+        batch_values, batch_weights = checked_numbers(batch, location, names)
         row_parts.append(batch.column(names.row))
         col_parts.append(batch.column(names.col))
         max_bytes -= size_of(row_parts[-1]) + size_of(col_parts[-1])
         if max_bytes < 0:
             return None
-        values.append(its_values)
-        if its_weights is not None:
-            weights.append(its_weights)
-    (row_ids, rows), (col_ids, cols) = thread_map(
+        values.append(batch_values)
+        if batch_weights is not None:
+            weights.append(batch_weights)
+    (row_ids, rows), (col_ids, cols) = parallel_map(
         lambda side: encode(pa.chunked_array(side[0]), f"column {side[1]!r}"),
         [(row_parts, names.row), (col_parts, names.col)],
-        thread_count(),
     )
     joined = np.concatenate(values), np.concatenate(weights) if weights else None
     return (row_ids, col_ids), Entries(rows, cols, *joined)
 
 
-def scipy_entries(matrix: Any) -> tuple[Ids, Entries]:
+def scipy_entries(matrix: spmatrix) -> tuple[Ids, Entries]:
     """Read a SciPy sparse matrix's stored entries, stored zeros too."""
     if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
         raise InputError(
@@ -139,8 +132,47 @@ def scipy_entries(matrix: Any) -> tuple[Ids, Entries]:
         if len(positions) and not 0 <= positions.min() <= positions.max() < size:
             raise InputError(f"the sparse matrix has entries outside its shape {matrix.shape}.")
     values = _finite(triples.data, "the sparse matrix", lambda e: f"({rows[e]}, {cols[e]})")
-    row_ids, col_ids = (IdTable.counting(size) for size in matrix.shape)
+    row_ids, col_ids = (IdTable.of_positions(size) for size in matrix.shape)
     return (row_ids, col_ids), Entries(rows, cols, values, None)
+
+
+def tensor_rows(
+    indices: np.ndarray, values: np.ndarray, shape: tuple[int | None, int], name: str
+) -> tuple[np.ndarray, CSRBlock]:
+    """Return the rows of the sparse tensor called `name`, as they first occur, and their block.
+
+    A `shape[0]` of None allows any row number, as a projection does.
+    """
+    rows, cols = indices.T
+    outside = (cols < 0) | (cols >= shape[1]) | (rows < 0)
+    if shape[0] is not None:
+        outside |= rows >= shape[0]
+    if outside.any():
+        at = int(np.argmax(outside))
+        raise InputError(
+            f"{name} has an entry at ({rows[at]}, {cols[at]}), outside the shape {shape}.",
+            "Number rows and columns from 0, and check whether it should be transposed.",
+        )
+    _finite(values, name, lambda at: f"({rows[at]}, {cols[at]})")
+    codes, distinct = pd.factorize(rows)
+    block = CSRBlock.from_entries((len(distinct), shape[1]), codes, cols, values)
+    if block.is_canonical():
+        return distinct, block
+    order = np.lexsort((cols, codes))
+    codes, cols, values = codes[order], cols[order], values[order]
+    starts = np.flatnonzero(np.r_[True, (codes[1:] != codes[:-1]) | (cols[1:] != cols[:-1])])
+    codes, cols = codes[starts], cols[starts]
+    # A batch that runs from one epoch into the next may hold a whole row again.
+    copies = np.diff(starts, append=len(values))
+    least = np.minimum.reduceat(copies, np.searchsorted(codes, np.arange(len(distinct))))
+    differs = np.minimum.reduceat(values, starts) != np.maximum.reduceat(values, starts)
+    if (duplicated := differs | (copies > least[codes])).any():
+        at = int(np.argmax(duplicated))
+        raise InputError(
+            f"the pair ({distinct[codes[at]]}, {cols[at]}) is duplicated in {name}.",
+            "Merge its entries, as wals_input_fn(duplicates='sum') does.",
+        )
+    return distinct, CSRBlock.from_entries(block.shape, codes, cols, values[starts])
 
 
 def _refuse_nulls(array: pa.Array, name: str, location: RowLocation) -> None:
@@ -163,8 +195,8 @@ def _numbers(array: pa.Array, name: str, location: RowLocation, signed: bool) ->
     if not signed and (numbers < 0).any():
         first = int(np.argmax(numbers < 0))
         raise InputError(
-            f"column {name!r} has the negative weight {numbers[first]} at {location.at(first)}. "
-            "Weights must be 0 or more."
+            f"column {name!r} has the negative weight {numbers[first]} at {location.at(first)}.",
+            "Give weights of 0 or more.",
         )
     return numbers
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from collections.abc import Hashable, Iterable
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,6 +14,12 @@ import pyarrow.compute as pc
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.schemas import takeable
 from inputfns.wals.kernels.lookup import positions_in, slots_of
+
+ROWS, COLS = 0, 1  # The two sides of a matrix, as indices of every pair.
+SIDES = ("row", "col")
+UNKNOWN_ID_REMEDY = "The model knows only the ids of its first fit: leave out the others."
+
+IdList: TypeAlias = Iterable[Hashable]  # A list, an array, a Series or an Arrow array of ids.
 
 
 class IdTable:
@@ -25,12 +32,12 @@ class IdTable:
         return len(self.array)
 
     @classmethod
-    def counting(cls, count: int) -> IdTable:
+    def of_positions(cls, count: int) -> IdTable:
         """Return the table in which each position is its own id."""
         return cls(pa.array(np.arange(count, dtype=np.int64)))
 
     @classmethod
-    def of(cls, ids: Any, name: str) -> IdTable:
+    def of(cls, ids: IdList, name: str) -> IdTable:
         """Return the table of the ids in the argument called `name`."""
         try:
             array = pa.array(as_index(ids, name), from_pandas=True)
@@ -70,13 +77,13 @@ class IdTable:
             raise InputError(f"unknown {side} id {unknown}; the known ids begin {known}.", remedy)
         return positions
 
-    def number(self, column: pa.Array, side: str, remedy: str) -> np.ndarray:
+    def require_column(self, column: pa.Array, side: str, remedy: str) -> np.ndarray:
         """Return the int32 position of each id in a column without nulls, as `require` does."""
         positions = self.find_integers(column)
         if positions is not None and positions.min(initial=0) >= 0:
             return positions
-        distinct, codes = encode(pa.chunked_array([column]), f"the {side} ids")
-        return self.require(distinct.index, side, remedy).astype(np.int32)[codes]
+        table, codes = encode(pa.chunked_array([column]), f"the {side} ids")
+        return self.require(table.index, side, remedy).astype(np.int32)[codes]
 
     def find_integers(self, column: pa.Array) -> np.ndarray | None:
         """Return each id's position or -1, fast; or None unless all ids are signed integers."""
@@ -88,7 +95,7 @@ class IdTable:
     def _slots(self) -> np.ndarray:
         return slots_of(self.array.to_numpy())
 
-    def require_like(self, other: IdTable, name: str) -> None:
+    def require_same_kind(self, other: IdTable, name: str) -> None:
         """Raise if the other table's ids are of a kind that could match none of these."""
         kinds = [table.index[:1].inferred_type for table in (self, other)]
         if len(set(kinds)) > 1 and set(kinds) != {"integer", "floating"}:
@@ -97,13 +104,16 @@ class IdTable:
             )
 
 
+Ids: TypeAlias = tuple[IdTable, IdTable]
+
+
 class IdCollector:
-    """Finds the table of a column that comes in parts, of which it holds about `most_bytes`."""
+    """Finds the table of a column that comes in parts, of which it holds about `max_bytes`."""
 
     def __init__(self, name: str, max_bytes: int) -> None:
         self._name, self._max_bytes = name, max_bytes
         self._known: IdTable | None = None
-        self._waiting: list[pa.Array] = []
+        self._pending: list[pa.Array] = []
         self._free_bytes = max_bytes
 
     def add(self, part: pa.Array) -> None:
@@ -113,17 +123,17 @@ class IdCollector:
         if self._known and (positions := self._known.find_integers(part)) is not None:
             part = part.filter(pa.array(positions < 0))
         if len(part):
-            self._waiting.append(part)
+            self._pending.append(part)
         self._free_bytes -= part.nbytes
 
     def table(self) -> IdTable:
         """Return the table of all that was added."""
-        if self._waiting:
-            kind = self._waiting[0].type
+        if self._pending:
+            kind = self._pending[0].type
             known = [self._known.array] if self._known else []
             known = [each if each.type == kind else each.cast(kind) for each in known]
-            table, _ = encode(pa.chunked_array(known + self._waiting), self._name)
-            self._known, self._waiting = table, []
+            table, _ = encode(pa.chunked_array(known + self._pending), self._name)
+            self._known, self._pending = table, []
             # Waiting for as much as is known keeps the time of all the merges linear.
             self._free_bytes = max(self._max_bytes, table.array.nbytes)
             pa.default_memory_pool().release_unused()
@@ -131,7 +141,7 @@ class IdCollector:
         return IdTable(self._known.array)
 
 
-def as_index(ids: Any, name: str) -> pd.Index:
+def as_index(ids: IdList, name: str) -> pd.Index:
     """Return the argument called `name`, a collection of ids, as an index."""
     if isinstance(ids, pa.Array | pa.ChunkedArray):
         ids = ids.to_pandas()
@@ -159,14 +169,14 @@ def encode(column: pa.ChunkedArray, name: str) -> tuple[IdTable, np.ndarray]:
         low, high = (bound.as_py() for bound in pc.min_max(column).values())
         if high < 2**63:
             if high - low < 4 * len(column):
-                return _encode_close_integers(column, low, high)
+                return _encode_range(column, low, high)
             column = column.cast(pa.int64())
     elif pa.types.is_floating(kind):
         column = pc.add(column.cast(pa.float64()), 0.0)  # -0.0 and 0.0 are one id.
     try:
         parts = column.dictionary_encode().chunks
-        distinct = parts[-1].dictionary
-        order = pc.sort_indices(distinct)
+        dictionary = parts[-1].dictionary
+        order = pc.sort_indices(dictionary)
     except pa.ArrowNotImplementedError:
         raise InputError(
             f"{name} holds {kind}, which cannot be sorted as ids.", "Convert it to text or numbers."
@@ -174,10 +184,16 @@ def encode(column: pa.ChunkedArray, name: str) -> tuple[IdTable, np.ndarray]:
     rank = np.empty(len(order), np.int32)
     rank[order.to_numpy()] = np.arange(len(order))
     codes = np.concatenate([rank.take(part.indices.to_numpy()) for part in parts])
-    return IdTable(distinct.take(order)), codes
+    return IdTable(dictionary.take(order)), codes
 
 
-def _encode_close_integers(column: pa.ChunkedArray, low: int, high: int) -> tuple[IdTable, Any]:
+def distinct(column: pa.Array, name: str) -> pa.Array:
+    """Return a column's ids, each once, in its own type. A table's type depends on its values."""
+    column = decoded(column)
+    return encode(pa.chunked_array([column]), name)[0].array.cast(column.type)
+
+
+def _encode_range(column: pa.ChunkedArray, low: int, high: int) -> tuple[IdTable, np.ndarray]:
     """Number the ids through a table as long as their range, which is faster than hashing."""
     seen = np.zeros(high - low + 1, bool)
     for part in column.chunks:

@@ -9,10 +9,10 @@ import numpy as np
 from inputfns.errors import InputError
 from inputfns.wals.inputs.reindexing import SELECTION_ROWS, ReindexedMatrix
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.matrices.matrix import ROWS
+from inputfns.wals.matrices.ids import ROWS
 
 _NAMES = ("recall", "precision", "ndcg", "map", "hit_rate")
-_PLACES = 1 << 18  # Ranked columns that are judged at once.
+_MAX_RANKED = 1 << 18  # Ranked columns that are compared at once.
 
 
 def mean_metrics(
@@ -22,16 +22,16 @@ def mean_metrics(
     positions, counts = test.model_rows(), test.matrix.counts(ROWS)
     rows = np.flatnonzero((positions >= 0) & (counts > 0))
     sums, counted, known_entries = np.zeros(len(_NAMES)), 0, 0
-    for which, held in test.pieces(rows, min(SELECTION_ROWS, max(1, _PLACES // k))):
-        sizes = held.counts() if skip_unknown else counts[rows[which]]
-        hits = _hits(top(positions[rows[which]]), held)
+    for which, held_out in test.select(rows, min(SELECTION_ROWS, max(1, _MAX_RANKED // k))):
+        sizes = held_out.counts() if skip_unknown else counts[rows[which]]
+        hits = _hits(top(positions[rows[which]]), held_out)
         sums += _sums(hits[sizes > 0], sizes[sizes > 0], k)
         counted += int(np.count_nonzero(sizes))
-        known_entries += len(held.indices)
+        known_entries += len(held_out.indices)
     if not known_entries:
         raise InputError(
-            "test has no entry whose row and column the model both knows. "
-            "Hold out entries of the training rows, and check its row= and col=."
+            "test has no entry whose row and column the model both knows.",
+            "Hold out entries of the training rows, and check its row= and col=.",
         )
     unknown_rows = int(np.count_nonzero(counts)) - len(rows)
     counted += 0 if skip_unknown else unknown_rows
@@ -42,24 +42,24 @@ def mean_metrics(
     }
 
 
-def _hits(cols: np.ndarray, held: CSRBlock) -> np.ndarray:
-    """Return whether each of `cols`, [rows, places], is an entry of its row. -1 is not."""
-    starts = np.arange(len(cols), dtype=np.int64) * held.num_cols
-    cells = np.r_[starts[held.entry_rows()] + held.indices, len(cols) * held.num_cols]
+def _hits(cols: np.ndarray, held_out: CSRBlock) -> np.ndarray:
+    """Return whether each of `cols`, [rows, ranks], is an entry of its row. -1 is not."""
+    starts = np.arange(len(cols), dtype=np.int64) * held_out.num_cols
+    cells = np.r_[starts[held_out.entry_rows()] + held_out.indices, len(cols) * held_out.num_cols]
     ranked = starts[:, None] + cols
     return (cells[np.searchsorted(cells, ranked)] == ranked) & (cols >= 0)
 
 
 def _sums(hits: np.ndarray, sizes: np.ndarray, k: int) -> list[float]:
     """Return each metric's sum over rows that hold out `sizes` entries."""
-    places, found, possible = hits.shape[1], hits.sum(1), np.minimum(sizes, k)
-    ranks = np.arange(1, max(places, possible.max(initial=0)) + 1)
+    depth, found, possible = hits.shape[1], hits.sum(1), np.minimum(sizes, k)
+    ranks = np.arange(1, max(depth, possible.max(initial=0)) + 1)
     gains = 1 / np.log2(ranks + 1)
-    precisions = hits.cumsum(1) / ranks[:places]
+    precisions = hits.cumsum(1) / ranks[:depth]
     return [
         np.sum(found / sizes),
         np.sum(found) / k,
-        np.sum((hits * gains[:places]).sum(1) / gains.cumsum()[possible - 1]),
+        np.sum((hits * gains[:depth]).sum(1) / gains.cumsum()[possible - 1]),
         np.sum((hits * precisions).sum(1) / possible),
         float(np.count_nonzero(found)),
     ]

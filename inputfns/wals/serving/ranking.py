@@ -2,40 +2,17 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
-
 import numpy as np
 
-from inputfns.support.threads import thread_map
 from inputfns.wals.kernels.dense import aligned, padded, round_up
 from inputfns.wals.kernels.simd import LANES
 from inputfns.wals.kernels.top_k import keep_best
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.matrices.matrix import COLS, ROWS
-from inputfns.wals.parallelism import spans, thread_count
+from inputfns.wals.matrices.ids import COLS, ROWS
+from inputfns.wals.parallelism import parallel_map, spans
 
 _QUERIES = 512  # Rows that one task ranks.
 _PAIRS = 1 << 13  # Pairs that one task scores.
-
-
-class Exclusions(NamedTuple):
-    """Query i must not get the sorted columns `cols[bounds[i, 0]:bounds[i, 1]]`."""
-
-    bounds: np.ndarray
-    cols: np.ndarray
-
-    @classmethod
-    def none(cls, queries: int) -> Exclusions:
-        return cls(np.zeros((queries, 2), np.int64), np.empty(0, np.int32))
-
-    @classmethod
-    def of(cls, block: CSRBlock) -> Exclusions:
-        """Return the entries of a block that has a row for each query."""
-        return cls(np.column_stack([block.indptr[:-1], block.indptr[1:]]), block.indices)
-
-    @classmethod
-    def one_each(cls, cols: np.ndarray) -> Exclusions:
-        return cls(np.arange(len(cols))[:, None] + [0, 1], cols.astype(np.int32))
 
 
 class Ranker:
@@ -43,36 +20,38 @@ class Ranker:
 
     def __init__(self, factors: np.ndarray) -> None:
         self._count, dimension = factors.shape
-        registers = round_up(self._count, LANES) // LANES
-        memory = aligned(registers, dimension * LANES).ravel()[: registers * dimension * LANES]
-        self._panels = memory.reshape(registers, dimension, LANES)
+        num_panels = round_up(self._count, LANES) // LANES
+        memory = aligned(num_panels, dimension * LANES).ravel()[: num_panels * dimension * LANES]
+        self._panels = memory.reshape(num_panels, dimension, LANES)
         for offset in range(LANES):
             every = factors[offset::LANES]
             self._panels[: len(every), :, offset] = every
 
     def top(
-        self, factors: np.ndarray, rows: np.ndarray, k: int, exclusions: Exclusions
+        self, factors: np.ndarray, rows: np.ndarray, k: int, excluded: CSRBlock | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the columns and scores for `factors[rows]`, best first, ties by position.
 
-        Both are [rows, at most k]. Where a row has too few columns left, the rest are -1.
+        Both are [rows, at most k]. Query i skips the columns in row i of `excluded`. Where it has
+        too few columns left, the rest are -1.
         """
         shape = (len(rows), min(k, self._count))
         cols, scores = np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
+        excluded = excluded or CSRBlock.empty(len(rows), self._count)
+        bounds, skipped = np.c_[excluded.indptr[:-1], excluded.indptr[1:]], excluded.indices
 
         def work(span: slice) -> None:
-            queries, bounds = padded(factors[rows[span]]), exclusions.bounds[span]
-            best, chosen = scores[span], cols[span]
-            keep_best(queries, self._panels, self._count, bounds, exclusions.cols, best, chosen)
+            queries, best, chosen = padded(factors[rows[span]]), scores[span], cols[span]
+            keep_best(queries, self._panels, self._count, bounds[span], skipped, best, chosen)
             order = np.lexsort((chosen, -best))
             cols[span] = np.take_along_axis(chosen, order, 1)
             scores[span] = np.take_along_axis(best, order, 1)
 
-        thread_map(work, spans(len(rows), _QUERIES), thread_count())
+        parallel_map(work, spans(len(rows), _QUERIES))
         return cols, scores
 
 
-def directions(factors: np.ndarray) -> np.ndarray:
+def unit_rows(factors: np.ndarray) -> np.ndarray:
     """Return each row at length 1, so that products are cosines. Zeros stay zeros."""
     result = np.empty_like(factors)
     for span in spans(len(factors), _PAIRS):
@@ -91,5 +70,5 @@ def pair_scores(
     def work(span: slice) -> None:
         scores[span] = np.einsum("ij,ij->i", factors[ROWS][rows[span]], factors[COLS][cols[span]])
 
-    thread_map(work, spans(len(rows), _PAIRS), thread_count())
+    parallel_map(work, spans(len(rows), _PAIRS))
     return scores

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import abc
 import os
-from typing import Any
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from inputfns.errors import InputError
 from inputfns.support.arguments import one_of, whole_number
-from inputfns.wals.inputs.input_fn import WALSInputFn
+from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of
 from inputfns.wals.inputs.reindexing import ReindexedMatrix
-from inputfns.wals.matrices.ids import as_index
-from inputfns.wals.matrices.matrix import COLS, ROWS, SIDES
+from inputfns.wals.matrices.csr import CSRBlock
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdList, as_index
 from inputfns.wals.serving.metrics import mean_metrics
-from inputfns.wals.serving.ranking import Exclusions, Ranker, directions, pair_scores
-from inputfns.wals.solving.objective import Objective, checked_weights
-from inputfns.wals.solving.projection import Projector
-from inputfns.wals.solving.solver import Weights, take_weights
+from inputfns.wals.serving.ranking import Ranker, pair_scores, unit_rows
+from inputfns.wals.solving.objective import Objective, Weights, checked_weights, take_weights
+from inputfns.wals.solving.solver import Projector
 from inputfns.wals.training.state import ModelState
 
 
@@ -40,7 +39,7 @@ class Recommender(abc.ABC):
         """Drop what was derived from the factors, which have changed."""
         self._ranker, self._projector, self._cosine_rankers = None, None, (None, None)
 
-    def score(self, row_ids: Any, col_ids: Any) -> np.ndarray:
+    def score(self, row_ids: IdList, col_ids: IdList) -> np.ndarray:
         """Return the model's value for each pair `(row_ids[i], col_ids[i])`."""
         state = self._fitted()
         rows = state.positions(ROWS, as_index(row_ids, "row_ids"))
@@ -53,7 +52,7 @@ class Recommender(abc.ABC):
         return pair_scores(state.factors, rows, cols)
 
     def recommend(
-        self, row_ids: Any, k: int = 10, exclude: WALSInputFn | None = None
+        self, row_ids: IdList, k: int = 10, exclude: WALSInputFn | None = None
     ) -> pd.DataFrame:
         """Return each row's `k` best columns: `row_id`, `col_id`, `score` and `rank`, from 1.
 
@@ -66,7 +65,12 @@ class Recommender(abc.ABC):
         return _table("row_id", state.ids[ROWS].index[rows], "col_id", state.ids[COLS].index, *best)
 
     def recommend_new(
-        self, history: WALSInputFn, k: int = 10, *, row_weights: Any = None, unknown: str = "error"
+        self,
+        history: WALSInputFn,
+        k: int = 10,
+        *,
+        row_weights: ArrayLike | None = None,
+        unknown: str = "error",
     ) -> pd.DataFrame:
         """Recommend for rows that are new or have changed, from their entries alone.
 
@@ -80,30 +84,28 @@ class Recommender(abc.ABC):
             unknown: For columns that the model lacks: "error", or "skip" their entries.
         """
         state, k = self._fitted(), whole_number("k", k)
-        matched = ReindexedMatrix(history, "history", state.ids)
+        matched = self._reindexed(history, "history")
         ids = matched.matrix.ids
         if one_of("unknown", unknown, ("error", "skip")) == "error":
-            remedy = "Pass unknown='skip' to use the rest of the history."
-            state.ids[COLS].require(ids[COLS].index, "col", remedy)
+            matched.require_known(COLS, "Pass unknown='skip' to use the rest of the history.")
         weights = self._history_weights(ids[ROWS].index, row_weights)
         self._projector = self._projector or Projector(state.factors[COLS], self._objective, ROWS)
-        cols, scores = self._no_answers(len(ids[ROWS]), k)
-        for which, block in matched.pieces(np.arange(len(cols))):
+        cols, scores = self._empty_ranking(len(ids[ROWS]), k)
+        for which, block in matched.select(np.arange(len(cols))):
             factors = self._projector.project(block, take_weights(weights, which))
-            cols[which], scores[which] = self._col_ranker().top(
-                factors, np.arange(len(which)), k, Exclusions.of(block)
-            )
+            queries = np.arange(len(which))
+            cols[which], scores[which] = self._col_ranker().top(factors, queries, k, block)
             cols[which[block.counts() == 0]] = -1
         return _table("row_id", ids[ROWS].index, "col_id", state.ids[COLS].index, cols, scores)
 
-    def similar_rows(self, row_ids: Any, k: int = 10) -> pd.DataFrame:
+    def similar_rows(self, row_ids: IdList, k: int = 10) -> pd.DataFrame:
         """Return each row's `k` nearest others: `row_id`, `similar_id`, `score` and `rank`.
 
         The score is the cosine of their factors, and 0 where either's are all zeros.
         """
         return self._similar(ROWS, row_ids, k)
 
-    def similar_cols(self, col_ids: Any, k: int = 10) -> pd.DataFrame:
+    def similar_cols(self, col_ids: IdList, k: int = 10) -> pd.DataFrame:
         """Return `col_id`, `similar_id`, `score` and `rank`, as `similar_rows` does for rows."""
         return self._similar(COLS, col_ids, k)
 
@@ -115,20 +117,20 @@ class Recommender(abc.ABC):
         *,
         unknown: str = "miss",
     ) -> dict[str, float]:
-        """Judge `recommend(..., k, exclude)` against the pairs in `test`, whatever their values.
+        """Compare `recommend(..., k, exclude)` with the pairs in `test`, whatever their values.
 
         Returns `recall`, `precision`, `ndcg`, `map` and `hit_rate`, as means over `rows` rows.
         `unknown_rows` and `unknown_entries` count what in `test` has an id that the model lacks.
         Each such entry is a "miss", so an unknown row scores 0, unless `unknown` is "skip".
         """
-        state, k = self._fitted(), whole_number("k", k)
+        k = whole_number("k", k)
         skip = one_of("unknown", unknown, ("miss", "skip")) == "skip"
-        held, seen = ReindexedMatrix(test, "test", state.ids), self._excluded(exclude)
+        held_out, seen = self._reindexed(test, "test"), self._excluded(exclude)
         if test is exclude:
             raise InputError(
                 "exclude is test, so nothing could be found.", "Pass the training input."
             )
-        return mean_metrics(held, lambda rows: self._top(rows, k, seen)[0], k, skip)
+        return mean_metrics(held_out, lambda rows: self._top(rows, k, seen)[0], k, skip)
 
     def export_saved_model(
         self,
@@ -146,14 +148,17 @@ class Recommender(abc.ABC):
         state, k = self._fitted(), whole_number("k", k)
         return export_top(state, os.fsdecode(export_dir_base), k, self._excluded(exclude))
 
+    def _reindexed(self, input_fn: WALSInputFn, name: str) -> ReindexedMatrix:
+        return ReindexedMatrix(matrix_of(input_fn, name), name, self._fitted().ids)
+
     def _excluded(self, exclude: WALSInputFn | None) -> ReindexedMatrix | None:
-        return None if exclude is None else ReindexedMatrix(exclude, "exclude", self._fitted().ids)
+        return None if exclude is None else self._reindexed(exclude, "exclude")
 
     def _col_ranker(self) -> Ranker:
         self._ranker = self._ranker or Ranker(self._fitted().factors[COLS])
         return self._ranker
 
-    def _no_answers(self, count: int, k: int) -> tuple[np.ndarray, np.ndarray]:
+    def _empty_ranking(self, count: int, k: int) -> tuple[np.ndarray, np.ndarray]:
         shape = (count, min(k, len(self._fitted().ids[COLS])))
         return np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
 
@@ -162,13 +167,13 @@ class Recommender(abc.ABC):
     ) -> tuple[np.ndarray, np.ndarray]:
         ranker, factors = self._col_ranker(), self._fitted().factors[ROWS]
         if seen is None:
-            return ranker.top(factors, rows, k, Exclusions.none(len(rows)))
-        cols, scores = self._no_answers(len(rows), k)
-        for which, block in seen.pieces(seen.own_rows(rows)):
-            cols[which], scores[which] = ranker.top(factors, rows[which], k, Exclusions.of(block))
+            return ranker.top(factors, rows, k)
+        cols, scores = self._empty_ranking(len(rows), k)
+        for which, block in seen.select(seen.own_rows(rows)):
+            cols[which], scores[which] = ranker.top(factors, rows[which], k, block)
         return cols, scores
 
-    def _history_weights(self, ids: pd.Index, given: Any) -> Weights:
+    def _history_weights(self, ids: pd.Index, given: object) -> Weights:
         if given is not None:
             if not self._objective.weighs_entries:
                 raise InputError("this model gives entries no weights.", "Leave out row_weights.")
@@ -179,15 +184,15 @@ class Recommender(abc.ABC):
         remedy = "This model has a weight for each row: pass row_weights= for new ones."
         return own[self._fitted().ids[ROWS].require(ids, "row", remedy)]
 
-    def _similar(self, side: int, ids: Any, k: int) -> pd.DataFrame:
+    def _similar(self, side: int, ids: IdList, k: int) -> pd.DataFrame:
         state, k, name = self._fitted(), whole_number("k", k), f"{SIDES[side]}_id"
         asked = state.positions(side, as_index(ids, f"{name}s"))
         rankers, factors = self._cosine_rankers, state.factors[side]
-        ranker = rankers[side] or Ranker(directions(factors))
+        ranker = rankers[side] or Ranker(unit_rows(factors))
         self._cosine_rankers = (ranker, rankers[COLS]) if side == ROWS else (rankers[ROWS], ranker)
-        others, cosines = ranker.top(
-            directions(factors[asked]), np.arange(len(asked)), k, Exclusions.one_each(asked)
-        )
+        queries = np.arange(len(asked))
+        itself = CSRBlock.from_entries((len(asked), len(factors)), queries, asked, queries)
+        others, cosines = ranker.top(unit_rows(factors[asked]), queries, k, itself)
         index = state.ids[side].index
         return _table(name, index[asked], "similar_id", index, others, cosines.clip(-1, 1))
 
@@ -195,13 +200,7 @@ class Recommender(abc.ABC):
 def _table(
     asked_name: str, asked: pd.Index, name: str, ids: pd.Index, best: np.ndarray, scores: np.ndarray
 ) -> pd.DataFrame:
-    """Return a line for each position in `best`, [asked, places], that is not -1."""
-    query, place = np.nonzero(best >= 0)
-    return pd.DataFrame(
-        {
-            asked_name: asked[query],
-            name: ids[best[query, place]],
-            "score": scores[query, place],
-            "rank": place + 1,
-        }
-    )
+    """Return a row for each position in `best`, [asked, ranks], that is not -1."""
+    query, rank = np.nonzero(best >= 0)
+    pairs = {asked_name: asked[query], name: ids[best[query, rank]]}
+    return pd.DataFrame(pairs | {"score": scores[query, rank], "rank": rank + 1})

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
 from inputfns.estimator.export.saved_model import new_export
 from inputfns.wals.inputs.reindexing import ReindexedMatrix
-from inputfns.wals.matrices.ids import IdTable
-from inputfns.wals.matrices.matrix import COLS, ROWS
+from inputfns.wals.matrices.ids import COLS, ROWS, IdTable
 from inputfns.wals.training.state import ModelState
 
 v1 = tf.compat.v1
@@ -22,17 +19,17 @@ _SCORES = 1 << 22  # Scores that a request holds at once.
 def export_top(state: ModelState, base: str, k: int, exclude: ReindexedMatrix | None) -> bytes:
     """Write the model to a new timestamped folder in `base`, which appears only when whole."""
     arrays = {
-        "row_ids": _served(state.ids[ROWS]),
-        "col_ids": _served(state.ids[COLS]),
+        "row_ids": _servable(state.ids[ROWS]),
+        "col_ids": _servable(state.ids[COLS]),
         "row_factors": state.factors[ROWS],
         "col_factors": state.factors[COLS],
     }
     if exclude is not None:
         arrays |= _excluded(exclude, len(state.ids[ROWS]))
-    return new_export(base, lambda draft: _write(arrays, min(k, len(state.ids[COLS])), draft))
+    return new_export(base, lambda folder: _write(arrays, min(k, len(state.ids[COLS])), folder))
 
 
-def _served(ids: IdTable) -> np.ndarray:
+def _servable(ids: IdTable) -> np.ndarray:
     """Return ids as int64 or float64 where those hold them, and else as bytes."""
     kind = ids.array.type
     if pa.types.is_floating(kind):
@@ -48,7 +45,7 @@ def _excluded(exclude: ReindexedMatrix, num_rows: int) -> dict[str, np.ndarray]:
     rows = exclude.own_rows(np.arange(num_rows))
     cols = np.empty(exclude.matrix.counts(ROWS)[rows[rows >= 0]].sum(), np.int32)
     bounds, total = np.empty((num_rows, 2), np.int64), 0
-    for which, block in exclude.pieces(rows):
+    for which, block in exclude.select(rows):
         bounds[which, 0], bounds[which, 1] = total + block.indptr[:-1], total + block.indptr[1:]
         cols[total : total + len(block.indices)] = block.indices
         total += len(block.indices)
@@ -64,7 +61,7 @@ def _write(arrays: dict[str, np.ndarray], k: int, folder: str) -> None:
             stored[name] = v1.Variable(value, trainable=False, name=name, use_resource=True)
             session.run(stored[name].initializer, {value: array})
         asked = v1.placeholder(stored["row_ids"].dtype, [None], "asked")
-        outputs = _answer(stored, _positions(stored["row_ids"], asked), k)
+        outputs = _top_k(stored, _positions(stored["row_ids"], asked), k)
         signature = v1.saved_model.predict_signature_def({"row_ids": asked}, outputs)
         builder = v1.saved_model.Builder(folder)
         builder.add_meta_graph_and_variables(
@@ -77,45 +74,45 @@ def _write(arrays: dict[str, np.ndarray], k: int, folder: str) -> None:
         builder.save()
 
 
-def _positions(ids: Any, asked: Any) -> Any:
-    """Return the place of each id, in an op that fails for an unknown one."""
+def _positions(ids: tf.Variable, asked: tf.Tensor) -> tf.Tensor:
+    """Return the position of each id, in an op that fails for an unknown one."""
     count = ids.shape[0]
     if ids.dtype == tf.string:
         pairs = tf.lookup.KeyValueTensorInitializer(ids, tf.range(count, dtype=tf.int64))
-        places = v1.lookup.StaticHashTable(pairs, 0).lookup(asked)
+        positions = v1.lookup.StaticHashTable(pairs, 0).lookup(asked)
     else:
-        places = tf.minimum(tf.searchsorted(ids, asked, out_type=tf.int64), count - 1)
-    unknown = tf.boolean_mask(asked, tf.not_equal(tf.gather(ids, places), asked))
+        positions = tf.minimum(tf.searchsorted(ids, asked, out_type=tf.int64), count - 1)
+    unknown = tf.boolean_mask(asked, tf.not_equal(tf.gather(ids, positions), asked))
     message = ["unknown row id", unknown, "The model knows only the ids of its first fit."]
     check = tf.debugging.Assert(tf.equal(tf.size(unknown), 0), message, summarize=5)
     with tf.control_dependencies([check]):
-        return tf.identity(places)
+        return tf.identity(positions)
 
 
-def _answer(stored: dict[str, Any], rows: Any, k: int) -> dict[str, Any]:
+def _top_k(stored: dict[str, tf.Variable], rows: tf.Tensor, k: int) -> dict[str, tf.Tensor]:
     step = max(1, _SCORES // stored["col_factors"].shape[0])
-    turns = tf.maximum(1, (tf.size(rows) + step - 1) // step)
+    batches = tf.maximum(1, (tf.size(rows) + step - 1) // step)
 
-    def rank(turn: Any, scores: Any, cols: Any) -> tuple[Any, Any, Any]:
-        best = tf.math.top_k(_scores(stored, rows[turn * step : (turn + 1) * step]), k)
-        return turn + 1, scores.write(turn, best.values), cols.write(turn, best.indices)
+    def rank(batch: tf.Tensor, scores: tf.TensorArray, cols: tf.TensorArray) -> tuple:
+        best = tf.math.top_k(_scores(stored, rows[batch * step : (batch + 1) * step]), k)
+        return batch + 1, scores.write(batch, best.values), cols.write(batch, best.indices)
 
     parts = [
-        tf.TensorArray(dtype, turns, infer_shape=False, element_shape=[None, k])
+        tf.TensorArray(dtype, batches, infer_shape=False, element_shape=[None, k])
         for dtype in (tf.float32, tf.int32)
     ]
-    _, *parts = tf.while_loop(lambda turn, *_: turn < turns, rank, [0, *parts], None, 1)
+    _, *parts = tf.while_loop(lambda batch, *_: batch < batches, rank, [0, *parts], None, 1)
     scores, cols = (tf.reshape(part.concat(), [-1, k]) for part in parts)
     real, ids = scores > -np.inf, stored["col_ids"]
-    filler = tf.constant("" if ids.dtype == tf.string else -1, ids.dtype)
+    padding = tf.constant("" if ids.dtype == tf.string else -1, ids.dtype)
     return {
-        "col_ids": tf.where(real, tf.gather(ids, cols), filler),
+        "col_ids": tf.where(real, tf.gather(ids, cols), padding),
         "scores": scores,
         "counts": tf.math.count_nonzero(real, 1),
     }
 
 
-def _scores(stored: dict[str, Any], rows: Any) -> Any:
+def _scores(stored: dict[str, tf.Variable], rows: tf.Tensor) -> tf.Tensor:
     """Return [rows, all columns], with -inf for the excluded."""
     queries = tf.gather(stored["row_factors"], rows)
     scores = tf.matmul(queries, stored["col_factors"], transpose_b=True)

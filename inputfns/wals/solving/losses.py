@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.support.threads import thread_map
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.parallelism import spans, thread_count
-from inputfns.wals.solving.solver import Weights, gramian, take_weights
+from inputfns.wals.parallelism import parallel_map, spans
+from inputfns.wals.solving.objective import Weights, take_weights
+from inputfns.wals.solving.solver import gramian
 
 _ENTRIES = 1 << 13  # Entries in one task.
 
@@ -23,7 +23,7 @@ class SquaredErrors(NamedTuple):
     entries: int
 
 
-def errors(
+def squared_errors(
     block: CSRBlock,
     factors: np.ndarray,
     fixed: np.ndarray,
@@ -35,7 +35,7 @@ def errors(
 ) -> SquaredErrors:
     """Compare a block with `factors @ fixed.T`.
 
-    `fixed` and `col_weights` may be the part of a side that the block's columns number;
+    `fixed` and `col_weights` may be the part of a side that the block's columns index;
     `fixed_gramian` and `num_cols` are those of the whole side.
     """
 
@@ -53,7 +53,7 @@ def errors(
         correction = (unobserved_weight + extra) * squares - unobserved_weight * scores**2
         return correction.sum(), extra.sum(), squares.sum()
 
-    parts = thread_map(add_up, spans(len(block.indices), _ENTRIES), thread_count())
+    parts = parallel_map(add_up, spans(len(block.indices), _ENTRIES))
     correction, extra, stored = np.sum([(0.0, 0.0, 0.0), *parts], axis=0)
     everywhere = np.sum(gramian(factors) * fixed_gramian) if len(factors) else 0.0
     return SquaredErrors(

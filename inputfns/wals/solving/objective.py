@@ -1,16 +1,20 @@
-"""A model's objective and starting point, checked and free of contrib's sharded forms."""
+"""A model's objective, and the checks of its weights and initial factors."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 
 from inputfns.errors import InputError
 from inputfns.support.arguments import not_negative
-from inputfns.wals.solving.solver import Weights
+
+Weights: TypeAlias = float | np.ndarray  # One number for all rows, or one for each.
+ShardedArray: TypeAlias = ArrayLike | Sequence[ArrayLike]  # An array, or a list of its shards.
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,39 +33,52 @@ class Objective:
 
     def differences(self, other: Objective) -> list[str]:
         """Return the names of the arguments in which two objectives of one shape differ."""
-        pairs = {
-            "unobserved_weight": (self.unobserved_weight, other.unobserved_weight),
-            "regularization_coeff": (self.regularization, other.regularization),
-            "regularization_exponent": (
-                self.regularization_exponent,
-                other.regularization_exponent,
-            ),
-            "row_weights": (self.weights[0], other.weights[0]),
-            "col_weights": (self.weights[1], other.weights[1]),
-        }
-        return [name for name, (mine, theirs) in pairs.items() if np.any(mine != theirs)]
+        theirs = other.arguments()
+        return [name for name, mine in self.arguments().items() if np.any(mine != theirs[name])]
 
-    def penalties(self, counts: np.ndarray, others: int) -> Weights:
-        """Return the regularization of rows with these entry counts, against so many columns."""
+    def arguments(self) -> dict[str, Weights]:
+        """Return the arguments of `WALSMatrixFactorization` that give this objective."""
+        return {
+            "unobserved_weight": self.unobserved_weight,
+            "regularization_coeff": self.regularization,
+            "regularization_exponent": self.regularization_exponent,
+            "row_weights": self.weights[0],
+            "col_weights": self.weights[1],
+        }
+
+    def row_regularization(self, counts: np.ndarray, num_cols: int) -> Weights:
+        """Return the regularization coefficient of rows that have `counts` entries."""
         if not self.regularization_exponent:
             return self.regularization
-        mass = counts + self.unobserved_weight * others
+        mass = counts + self.unobserved_weight * num_cols
         return self.regularization * mass**self.regularization_exponent
 
 
-def side_weights(
-    row_weights: Any, col_weights: Any, shape: tuple[int, int]
-) -> tuple[Weights, Weights]:
-    """Return both sides' weights. `None` for both gives stored entries no further weight."""
-    if row_weights is None and col_weights is None:
-        return 0.0, 0.0
-    if row_weights is None or col_weights is None:
+def take_weights(weights: Weights, rows: np.ndarray | slice) -> Weights:
+    return weights[rows] if isinstance(weights, np.ndarray) else weights
+
+
+def require_both_weights(row_weights: object, col_weights: object) -> None:
+    if (row_weights is None) != (col_weights is None):
         raise InputError("row_weights and col_weights must both be None, or neither.", "Pass 1.")
-    rows = checked_weights("row_weights", row_weights, shape[0])
-    return rows, checked_weights("col_weights", col_weights, shape[1])
 
 
-def initial_factors(name: str, init: Any, count: int, dimension: int) -> np.ndarray | None:
+def side_weights(rows: object, cols: object, shape: tuple[int, int]) -> tuple[Weights, Weights]:
+    """Return both sides' weights. None for both gives stored entries no extra weight."""
+    require_both_weights(rows, cols)
+    if rows is None:
+        return 0.0, 0.0
+    row_weights = checked_weights("row_weights", rows, shape[0])
+    return row_weights, checked_weights("col_weights", cols, shape[1])
+
+
+def projection_weights(tensor: np.ndarray, count: int) -> Weights:
+    """Return the weights of `count` rows, from the value of a scalar or a vector tensor."""
+    weights = tensor if np.ndim(tensor) else float(tensor)
+    return checked_weights("projection_weights", weights, count)
+
+
+def initial_factors(name: str, init: object, count: int, dimension: int) -> np.ndarray | None:
     """Return the factors that `init` gives, whole or in shards, or None for "random"."""
     if isinstance(init, str):
         if init != "random":
@@ -70,7 +87,7 @@ def initial_factors(name: str, init: Any, count: int, dimension: int) -> np.ndar
     return _joined(name, init, (count, dimension))
 
 
-def checked_weights(name: str, weights: Any, count: int) -> Weights:
+def checked_weights(name: str, weights: object, count: int) -> Weights:
     """Return one number, or `count` of them from an array or a list of its shards."""
     if np.isscalar(weights):
         return not_negative(name, weights)
@@ -80,7 +97,7 @@ def checked_weights(name: str, weights: Any, count: int) -> Weights:
     return joined
 
 
-def _joined(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
+def _joined(name: str, given: object, shape: tuple[int, ...]) -> np.ndarray:
     """Return a float32 copy of an array, or of a list of its shards."""
     if isinstance(given, pd.Series | pd.DataFrame) and not given.index.is_monotonic_increasing:
         raise InputError(
@@ -88,8 +105,9 @@ def _joined(name: str, given: Any, shape: tuple[int, ...]) -> np.ndarray:
             f"If that holds the ids, pass {name}.sort_index(). Otherwise pass {name}.to_numpy().",
         )
     try:
-        sharded = isinstance(given, list | tuple) and given and np.ndim(given[0]) == len(shape)
-        parts = [part for part in given if len(part)] if sharded else [given]
+        parts = [given]
+        if isinstance(given, list | tuple) and given and np.ndim(given[0]) == len(shape):
+            parts = [part for part in given if len(part)]
         with np.errstate(over="ignore"):
             array = np.concatenate([np.asarray(part, np.float32) for part in parts])
     except (TypeError, ValueError, NotImplementedError) as error:

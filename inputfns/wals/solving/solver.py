@@ -7,19 +7,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.support.threads import thread_map
+from inputfns.wals.kernels import least_squares
 from inputfns.wals.kernels.dense import TILE, add_gramian, aligned, multiply, padded, round_up
-from inputfns.wals.kernels.least_squares import (
-    AHEAD,
-    GATHERED,
-    RowSystems,
-    cholesky,
-    conjugate_gradient,
-)
+from inputfns.wals.kernels.least_squares import AHEAD, GATHERED, RowSystems
 from inputfns.wals.kernels.simd import LANES
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.parallelism import spans, thread_count
+from inputfns.wals.parallelism import parallel_map, spans
 from inputfns.wals.solving import precise
+from inputfns.wals.solving.objective import Objective, Weights
 
 METHODS = ("auto", "exact", "cg")
 TOLERANCE = 1e-3
@@ -27,12 +22,9 @@ _MAX_EXACT_DIMENSION = 16
 _DENSE_ROWS = 4096  # Rows of factors in one task.
 _TASK_COST = 1 << 17  # The work in one task of solving, counted in entries.
 _ROW_COST = 32  # The work for a row apart from its entries.
-_ONES = np.empty(0, np.float32)
+_ONES = np.empty(0, np.float32)  # The kernels read an empty array of weights as ones.
 
-Weights = float | np.ndarray
-
-
-_Solved = tuple[np.ndarray, tuple[float, float]]
+_Solved = tuple[np.ndarray, tuple[float, float]]  # Padded factors, and the kernel's two sums.
 
 
 class SolveTotals(NamedTuple):
@@ -57,7 +49,7 @@ def gramian(factors: np.ndarray) -> np.ndarray:
         return total
 
     step = max(_DENSE_ROWS, len(factors) // 256)
-    upper = np.triu(np.sum(thread_map(add_up, spans(len(factors), step), thread_count()), axis=0))
+    upper = np.triu(np.sum(parallel_map(add_up, spans(len(factors), step)), axis=0))
     return upper + np.triu(upper, 1).T
 
 
@@ -69,11 +61,6 @@ def penalty(factors: np.ndarray, regularization: Weights) -> float:
     """Return the sum of each row's squares times its regularization."""
     squares = np.einsum("ij,ij->i", factors, factors)
     return float(np.sum(squares * regularization, dtype=np.float64))
-
-
-def take_weights(weights: Weights, rows: np.ndarray | slice) -> Weights:
-    """Return the weights of some rows."""
-    return weights[rows] if isinstance(weights, np.ndarray) else weights
 
 
 class Solver:
@@ -106,20 +93,20 @@ class Solver:
         self._num_cols, self._dimension = fixed.shape
         self._unobserved_weight = np.float32(unobserved_weight)
         self._tolerance = float(tolerance)
-        varied = np.ndim(col_weights) > 0
-        self._scale = 1.0 if varied else col_weights
-        self._col_weights = _each(col_weights, len(fixed)) if varied else _ONES
+        per_column = np.ndim(col_weights) > 0
+        self._scale = 1.0 if per_column else col_weights
+        self._col_weights = _broadcast(col_weights, len(fixed)) if per_column else _ONES
         self._exact = is_exact(method, self._dimension)
         self._borrowed = storage is not None and not self._exact
         if self._exact:
             self._fixed = padded(fixed) if storage is None else storage
-            self._gramian, self._wide_gramian = padded(gramian)[: self._dimension], gramian
+            self._gramian, self._gramian64 = padded(gramian)[: self._dimension], gramian
             return
 
         eigenvalues, basis = np.linalg.eigh(gramian)
         # Below this an eigenvalue is rounding, and dividing by it would magnify noise.
         eigenvalues = np.maximum(eigenvalues, 1e-7 * eigenvalues[-1])
-        self._eigenvalues, self._wide_gramian = padded(eigenvalues[None])[0], np.diag(eigenvalues)
+        self._eigenvalues, self._gramian64 = padded(eigenvalues[None])[0], np.diag(eigenvalues)
         self._basis = padded(basis)[: self._dimension]
         self._inverse_basis = padded(basis.T)[: self._dimension]
         if storage is not None:
@@ -127,14 +114,13 @@ class Solver:
             _multiply_in_place(storage, self._basis)
             return
         self._fixed = aligned(*fixed.shape)
-        thread_map(
+        parallel_map(
             lambda span: self._rotate(fixed[span], self._fixed[span.start :]),
             spans(len(fixed), _DENSE_ROWS),
-            thread_count(),
         )
 
     def close(self) -> None:
-        """Hand back the `storage`."""
+        """Rotate a borrowed `storage` back from the eigenbasis."""
         if self._borrowed:
             self._borrowed = False
             _multiply_in_place(self._fixed, self._inverse_basis)
@@ -155,8 +141,8 @@ class Solver:
                 f"a block of shape {block.shape} and factors of shape {factors.shape} do not fit "
                 f"fixed factors of shape {(self._num_cols, self._dimension)}"
             )
-        weights = _each(row_weights * self._scale, len(factors))
-        penalties = _each(regularization, len(factors))
+        weights = _broadcast(row_weights * self._scale, len(factors))
+        penalties = _broadcast(regularization, len(factors))
         entry_weights = _ONES if block.weights is None else block.weights
         entries = block.indices, block.values, entry_weights, self._col_weights
         whole = RowSystems(block.indptr, *entries, weights, penalties, self._unobserved_weight)
@@ -174,17 +160,17 @@ class Solver:
             elif self._exact:
                 solved, sums = self._solve_exactly(rows, factors[span])
             else:
-                solved, sums = self._solve_by_gradient(rows, factors[span], span.start in long)
+                solved, sums = self._solve_by_cg(rows, factors[span], span.start in long)
             factors[span] = solved[: span.stop - span.start, : self._dimension]
             return SolveTotals(sums[0], penalty(factors[span], penalties[span]), sums[1])
 
-        parts = thread_map(work, _balanced_spans(block.indptr, heavy | long), thread_count())
+        parts = parallel_map(work, _balanced_spans(block.indptr, heavy | long))
         return SolveTotals(*np.sum([(0.0, 0.0, 0.0), *parts], axis=0))
 
     def _solve_precisely(self, rows: RowSystems) -> _Solved:
         """Solve one row, in the basis that the fixed factors are in."""
-        found = padded(precise.solve_row(rows, self._fixed, self._wide_gramian)[None])
-        sums = precise.row_sums(rows, self._fixed, self._wide_gramian, found[0])
+        found = padded(precise.solve_row(rows, self._fixed, self._gramian64)[None])
+        sums = precise.row_sums(rows, self._fixed, self._gramian64, found[0])
         if self._exact:
             return found, sums
         multiply(found, self._inverse_basis, solved := aligned(1, self._dimension))
@@ -194,24 +180,24 @@ class Solver:
         solved = aligned(*start.shape)
         width = solved.shape[1]
         scratch = aligned(width + 2 * GATHERED + 3, max(width + 1, GATHERED))
-        return solved, cholesky(rows, self._fixed, self._gramian, solved, scratch)
+        return solved, least_squares.cholesky(rows, self._fixed, self._gramian, solved, scratch)
 
-    def _solve_by_gradient(self, rows: RowSystems, start: np.ndarray, is_long: bool) -> _Solved:
+    def _solve_by_cg(self, rows: RowSystems, start: np.ndarray, is_long: bool) -> _Solved:
         rotated, solved = aligned(*start.shape), aligned(*start.shape)
         self._rotate(start, rotated)
-        room = int(np.diff(rows.indptr).max()) + 4 + AHEAD
-        sums = conjugate_gradient(
+        longest = int(np.diff(rows.indptr).max()) + 4 + AHEAD
+        sums = least_squares.conjugate_gradient(
             rows,
             self._fixed[: self._num_cols],
             self._eigenvalues,
             rotated,
             self._tolerance,
-            np.empty((2, room), np.float32),
-            np.zeros(room, np.int64),
+            np.empty((2, longest), np.float32),
+            np.zeros(longest, np.int64),
             (0,) * (rotated.shape[1] // LANES),
         )
         if is_long:
-            sums = precise.row_sums(rows, self._fixed, self._wide_gramian, rotated[0])
+            sums = precise.row_sums(rows, self._fixed, self._gramian64, rotated[0])
         multiply(rotated, self._inverse_basis, solved)
         return solved, sums
 
@@ -223,15 +209,29 @@ class Solver:
         multiply(rows, self._basis, out[: round_up(len(factors), TILE)])
 
 
+class Projector:
+    """Solves rows of one side, which may be new, exactly against the factors of the other."""
+
+    def __init__(self, fixed: np.ndarray, objective: Objective, side: int) -> None:
+        self._shape, self._objective = fixed.shape, objective
+        self._solver = Solver(
+            fixed, gramian(fixed), objective.unobserved_weight, objective.weights[1 - side], "exact"
+        )
+
+    def project(self, block: CSRBlock, weights: Weights) -> np.ndarray:
+        """Return the factors of a block's rows, whose columns are the model's positions."""
+        factors = np.zeros((block.shape[0], self._shape[1]), np.float32)
+        regularization = self._objective.row_regularization(block.counts(), self._shape[0])
+        self._solver.solve(block, factors, weights, regularization)
+        return factors
+
+
 def _multiply_in_place(storage: np.ndarray, matrix: np.ndarray) -> None:
-    thread_map(
-        lambda span: multiply(storage[span].copy(), matrix, storage[span]),
-        spans(len(storage), _DENSE_ROWS),
-        thread_count(),
-    )
+    tasks = spans(len(storage), _DENSE_ROWS)
+    parallel_map(lambda span: multiply(storage[span].copy(), matrix, storage[span]), tasks)
 
 
-def _each(weights: Weights, count: int) -> np.ndarray:
+def _broadcast(weights: Weights, count: int) -> np.ndarray:
     return np.full(count, weights, np.float32)
 
 

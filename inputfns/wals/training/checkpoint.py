@@ -1,4 +1,4 @@
-"""A model's file in model_dir.
+"""Saves a model in its model_dir, and restores it.
 
 `wals.npz` is a NumPy archive without pickles. Version 1 holds:
 
@@ -9,7 +9,7 @@
 - `row_weights` and `col_weights`: each a scalar or a vector;
 - `row_ids` and `col_ids`: the bytes of an Arrow IPC stream with the one column `id`, ascending;
 - optionally `global_step`, `history`, `penalties`, `done`, `sums` and `random_cols`: see
-  `Progress`. `done` has a flag for each of the model's rows on the side under way.
+  `TrainingProgress`. `done` has a flag for each of the model's rows on the side under way.
 
 Readers ignore what they do not know, so additions need no new version.
 """
@@ -22,24 +22,26 @@ import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.lib.npyio import NpzFile
 
 from inputfns.errors import InputError, StorageError, listed
 from inputfns.support.arguments import not_negative, whole_number
 from inputfns.support.locks import Busy, locked
-from inputfns.wals.matrices.ids import IdTable
-from inputfns.wals.matrices.matrix import COLS, ROWS, SIDES
-from inputfns.wals.solving.objective import Objective, checked_weights
+from inputfns.support.versioned_json import JsonObject, parse_record
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdTable
+from inputfns.wals.solving.objective import Objective, side_weights
 from inputfns.wals.training.state import COMPLETED_SWEEPS, ModelState, TrainingProgress, shard_name
 
 _FILE = "wals.npz"
 _FORMAT = "inputfns.wals"
 _VERSION = 1
 _OPTIONS = ("max_sweeps", "solver", "seed", "tolerance")
+_REMEDY = "Restore it from a copy, or choose another model_dir."
 
 _Shape = tuple[int | None, ...]
 
@@ -50,31 +52,19 @@ class WALSCheckpoint(NamedTuple):
     state: ModelState
     shards: tuple[int, int]
     objective: Objective
-    options: dict[str, Any]
+    options: JsonObject
 
-    def arguments(self) -> dict[str, Any]:
-        """Return those of the model's constructor."""
-        (rows, cols), objective = self.state.factors, self.objective
-        return self.options | {
-            "num_rows": len(rows),
-            "num_cols": len(cols),
-            "embedding_dimension": rows.shape[1],
-            "unobserved_weight": objective.unobserved_weight,
-            "regularization_coeff": objective.regularization,
-            "regularization_exponent": objective.regularization_exponent,
-            "num_row_shards": self.shards[ROWS],
-            "num_col_shards": self.shards[COLS],
-            "row_weights": objective.weights[ROWS],
-            "col_weights": objective.weights[COLS],
-        }
+    def arguments(self) -> JsonObject:
+        """Return the arguments of the model's constructor."""
+        rows, cols = self.state.factors
+        sizes = {"num_rows": len(rows), "num_cols": len(cols), "embedding_dimension": rows.shape[1]}
+        shards = {"num_row_shards": self.shards[ROWS], "num_col_shards": self.shards[COLS]}
+        return self.options | sizes | shards | self.objective.arguments()
 
 
 @contextlib.contextmanager
-def claimed(model_dir: str | None) -> Iterator[None]:
+def lock_model_dir(model_dir: str) -> Iterator[None]:
     """Make sure that this fit alone can write a checkpoint, before any work is spent on one."""
-    if model_dir is None:
-        yield
-        return
     try:
         os.makedirs(model_dir, exist_ok=True)
     except OSError as error:
@@ -89,15 +79,15 @@ def claimed(model_dir: str | None) -> Iterator[None]:
                 f"another fit is training in {model_dir}, and one would overwrite the other.",
                 "Wait for it to end, or choose another model_dir.",
             ) from None
-        for draft in Path(model_dir).glob(f".{_FILE}.*.tmp"):  # Left by a killed process.
-            draft.unlink(missing_ok=True)
+        for temporary in Path(model_dir).glob(f".{_FILE}.*.tmp"):  # Left by a killed process.
+            temporary.unlink(missing_ok=True)
         yield
 
 
 def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
     """Replace the checkpoint in one step: a reader finds the old one or the new, whole."""
     state, shards, objective, options = checkpoint
-    header: dict[str, Any] = {
+    header: JsonObject = {
         "format": _FORMAT,
         "version": _VERSION,
         "shards": shards,
@@ -106,24 +96,23 @@ def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
         "regularization_exponent": objective.regularization_exponent,
         "options": options,
     }
-    arrays: dict[str, Any] = state.variables(shards)
-    arrays["history"] = np.array(state.progress.history).reshape(-1, 2)
-    arrays["penalties"] = state.progress.penalties
-    arrays["random_cols"] = state.progress.random_cols
-    if state.progress.done is not None:
-        arrays |= {"done": state.progress.done, "sums": state.progress.sums}
+    arrays, progress = state.variables(shards), state.progress
+    arrays["history"] = np.array(progress.history).reshape(-1, 2)
+    arrays |= {"penalties": progress.penalties, "random_cols": np.array(progress.random_cols)}
+    if progress.done is not None:
+        arrays |= {"done": progress.done, "sums": progress.sums}
     for side, name in enumerate(SIDES):
         arrays[f"{name}_weights"] = np.asarray(objective.weights[side])
         arrays[f"{name}_ids"] = _id_bytes(state.ids[side])
     header["arrays"] = list(arrays)  # No checksum covers a zip file's own list of its members.
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), np.uint8)
-    draft = Path(model_dir, f".{_FILE}.{uuid.uuid4().hex}.tmp")
+    temporary = Path(model_dir, f".{_FILE}.{uuid.uuid4().hex}.tmp")
     try:
-        with draft.open("xb") as file:
-            np.savez(file, **arrays)
+        with temporary.open("xb") as file:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(Path(model_dir, _FILE))
+        temporary.replace(Path(model_dir, _FILE))
     except OSError as error:
         raise StorageError(
             f"cannot save the model in {model_dir}: {error.strerror or error}. It is kept in "
@@ -131,7 +120,7 @@ def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
             "Free some space, and call fit again.",
         ) from error
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def restore(model_dir: str) -> WALSCheckpoint | None:
@@ -141,27 +130,28 @@ def restore(model_dir: str) -> WALSCheckpoint | None:
         _refuse_contrib(model_dir)
         return None
     with path.open("rb") as file:
-        try:
-            with np.load(file, allow_pickle=False) as archive:
-                header = json.loads(archive["header"].tobytes())
-                if header["format"] != _FORMAT:
-                    raise ValueError(f"its format is {header['format']!r}")
-                if whole_number("version", header["version"]) <= _VERSION:
-                    return _read(archive, header)
-        except MemoryError:
-            raise
-        except Exception as error:  # zipfile, NumPy and Arrow each have their own, and many.
-            raise InputError(
-                f"{path} is damaged or is not a WALS checkpoint ({error}).",
-                "Restore it from a copy, or choose another model_dir.",
-            ) from error
-    raise InputError(
-        f"{path} has format version {header['version']}.", "Upgrade inputfns to read it."
-    )
+        with _as_damage(path):
+            archive = np.load(file, allow_pickle=False)
+            text = archive["header"].tobytes()
+        header = parse_record(text, str(path), newest=_VERSION, remedy=_REMEDY)
+        with _as_damage(path):
+            return _read(archive, header)
+
+
+@contextlib.contextmanager
+def _as_damage(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # zipfile, NumPy and Arrow each raise many kinds.
+        cause = error.problem if isinstance(error, InputError) else error
+        problem = f"{path} is damaged or is not a WALS checkpoint ({cause})."
+        raise InputError(problem, _REMEDY) from error
 
 
 def _refuse_contrib(model_dir: str) -> None:
-    """Or an old program would start afresh beside its trained factors, without a word."""
+    """Keep an old program from silently starting afresh beside its trained factors."""
     for index in Path(model_dir).glob("*.index"):
         if index.is_file() and b"_factors_shard_0" in index.read_bytes():
             raise InputError(
@@ -179,7 +169,9 @@ def _id_bytes(ids: IdTable) -> np.ndarray:
     return np.frombuffer(sink.getvalue(), np.uint8)
 
 
-def _read(archive: Any, header: dict[str, Any]) -> WALSCheckpoint:
+def _read(archive: NpzFile, header: JsonObject) -> WALSCheckpoint:
+    if header["format"] != _FORMAT:
+        raise ValueError(f"its format is {header['format']!r}")
     if lost := [name for name in header.get("arrays", ()) if name not in archive.files]:
         raise ValueError(f"it lacks {listed(lost)}")
     row_shards, col_shards = (whole_number("shards", each) for each in header["shards"])
@@ -187,22 +179,18 @@ def _read(archive: Any, header: dict[str, Any]) -> WALSCheckpoint:
     shape = (len(ids[ROWS]), len(ids[COLS]))
     rows = _read_factors(archive, ROWS, row_shards, (shape[ROWS], None))
     cols = _read_factors(archive, COLS, col_shards, (shape[COLS], rows.shape[1]))
-    row_weights, col_weights = (
-        checked_weights(name, archive[name][()], count)
-        for name, count in zip(("row_weights", "col_weights"), shape, strict=True)
-    )
     objective = Objective(
         not_negative("unobserved_weight", header["unobserved_weight"]),
         not_negative("regularization", header["regularization"]),
         not_negative("regularization_exponent", header["regularization_exponent"]),
-        (row_weights, col_weights),
+        side_weights(archive["row_weights"][()], archive["col_weights"][()], shape),
     )
     options = {name: each for name, each in header.get("options", {}).items() if name in _OPTIONS}
     state = ModelState(ids, (rows, cols), _read_progress(archive, shape))
     return WALSCheckpoint(state, (row_shards, col_shards), objective, options)
 
 
-def _read_ids(archive: Any, side: int) -> IdTable:
+def _read_ids(archive: NpzFile, side: int) -> IdTable:
     name = f"{SIDES[side]}_ids"
     ids = pa.concat_arrays(pa.ipc.open_stream(archive[name].tobytes()).read_all()["id"].chunks)
     ids.validate(full=True)
@@ -213,7 +201,7 @@ def _read_ids(archive: Any, side: int) -> IdTable:
     return IdTable(ids)
 
 
-def _read_factors(archive: Any, side: int, shards: int, shape: _Shape) -> np.ndarray:
+def _read_factors(archive: NpzFile, side: int, shards: int, shape: _Shape) -> np.ndarray:
     parts = [archive[shard_name(side, number)] for number in range(shards)]
     name, factors = f"{SIDES[side]}_factors", parts[0] if shards == 1 else np.concatenate(parts)
     _require(name, factors, np.float32, shape)
@@ -222,7 +210,7 @@ def _read_factors(archive: Any, side: int, shards: int, shape: _Shape) -> np.nda
     return factors
 
 
-def _read_progress(archive: Any, shape: tuple[int, int]) -> TrainingProgress:
+def _read_progress(archive: NpzFile, shape: tuple[int, int]) -> TrainingProgress:
     def array(name: str, dtype: type, *shape: int | None) -> np.ndarray:
         return _require(name, archive[name], dtype, shape)
 
@@ -230,15 +218,15 @@ def _read_progress(archive: Any, shape: tuple[int, int]) -> TrainingProgress:
         return whole_number(name, int(array(name, np.int64)), 0)
 
     sweeps, present = count(COMPLETED_SWEEPS), archive.files
-    progress = TrainingProgress(
-        sweeps, count("global_step") if "global_step" in present else sweeps
-    )
+    progress = TrainingProgress(sweeps, global_step=sweeps)
+    if "global_step" in present:
+        progress.global_step = count("global_step")
     if "history" in present:
         progress.history = list(map(tuple, array("history", np.float64, None, 2).tolist()))
     if "penalties" in present:
         progress.penalties = array("penalties", np.float64, 2)
     if "done" in present:
-        progress.done = array("done", np.bool_, shape[sweeps % 2])
+        progress.done = array("done", np.bool_, shape[progress.side])
         progress.sums = array("sums", np.float64, 3)
     if "random_cols" in present:
         progress.random_cols = bool(array("random_cols", np.bool_))

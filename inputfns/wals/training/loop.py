@@ -5,9 +5,8 @@ from __future__ import annotations
 import contextlib
 import math
 import time
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -15,38 +14,12 @@ from inputfns.errors import InputError
 from inputfns.estimator.run_config import RunConfig
 from inputfns.support.arguments import whole_number
 from inputfns.support.progress import progress_bar
-from inputfns.wals.inputs.batches import EndOfInput
-from inputfns.wals.solving.objective import Objective
-from inputfns.wals.solving.solver import SolveTotals, Weights, penalty
+from inputfns.wals.inputs.adapter import EndOfInput
+from inputfns.wals.solving.objective import Weights
+from inputfns.wals.solving.solver import SolveTotals, penalty
 from inputfns.wals.training.state import COMPLETED_SWEEPS, TrainingProgress
 from inputfns.wals.training.summaries import summary_writer
-
-
-class SolvedRows(NamedTuple):
-    """Some rows of a side have new factors."""
-
-    rows: np.ndarray | slice
-    totals: SolveTotals
-    ends_step: bool
-
-
-class Sweeper(Protocol):
-    """Solves the sides of one matrix, here or on a cluster."""
-
-    objective: Objective
-    factors: tuple[np.ndarray, np.ndarray]
-
-    def sweep(
-        self, side: int, done: np.ndarray, from_zero: bool
-    ) -> Generator[SolvedRows, None, None]:
-        """Update in place the rows that `done` does not mark. The caller marks them as they come.
-
-        `from_zero` starts conjugate gradient at zero. The other side's factors may be unusable
-        until the generator ends or is closed.
-        """
-
-    def counts(self, side: int) -> np.ndarray:
-        """Return the number of entries in each row of a side."""
+from inputfns.wals.training.sweeper import Sweeper
 
 
 @dataclass(frozen=True)
@@ -57,12 +30,16 @@ class StopCriteria:
     steps: int | None
     tolerance: float | None
 
+    def require_any(self) -> None:
+        if self == StopCriteria(None, None, None):
+            raise InputError("training would never end.", "Pass max_sweeps, such as max_sweeps=20.")
+
     def reached(self, progress: TrainingProgress) -> bool:
         return (self.sweeps is not None and progress.completed_sweeps >= self.sweeps) or (
             self.steps is not None and progress.global_step >= self.steps
         )
 
-    def settled(self, progress: TrainingProgress) -> bool:
+    def converged(self, progress: TrainingProgress) -> bool:
         """Return whether a sweep of each side has just changed the loss by too little."""
         if self.tolerance is None or progress.done is not None or len(progress.history) < 3:
             return False
@@ -70,21 +47,13 @@ class StopCriteria:
         return abs(before - now) <= self.tolerance * before
 
 
-def limits(
-    progress: TrainingProgress,
-    sweeps: int | None,
-    steps: Any,
-    max_steps: Any,
-    tolerance: float | None,
-) -> StopCriteria:
-    """Return the limits of a fit that starts from `progress`."""
-    if steps is not None and max_steps is not None:
+def last_step(global_step: int, steps: int | None, max_steps: int | None) -> int | None:
+    """Return the global step at which a fit with these arguments ends."""
+    if steps is None:
+        return None if max_steps is None else whole_number("max_steps", max_steps)
+    if max_steps is not None:
         raise InputError("Give steps (so many more) or max_steps (so many in all), not both.")
-    if steps is not None:
-        max_steps = progress.global_step + whole_number("steps", steps)
-    return StopCriteria(
-        sweeps, None if max_steps is None else whole_number("max_steps", max_steps), tolerance
-    )
+    return global_step + whole_number("steps", steps)
 
 
 class _CheckpointTimer:
@@ -108,43 +77,38 @@ class _CheckpointTimer:
 def train(
     sweeper: Sweeper,
     progress: TrainingProgress,
-    limits: StopCriteria,
+    stop: StopCriteria,
     config: RunConfig,
     save: Callable[[], None],
 ) -> None:
-    """Sweep until a limit. `save` is called when the config says, and at the end."""
-    clock = _CheckpointTimer(config, progress)
-    total = None if limits.sweeps is None else limits.sweeps - progress.completed_sweeps
+    """Sweep until `stop` says so. `save` is called whenever the config asks for a checkpoint."""
+    timer = _CheckpointTimer(config, progress)
+    total = None if stop.sweeps is None else stop.sweeps - progress.completed_sweeps
     with (
         summary_writer(config) as write,
         progress_bar(total, "sweep", "WALS") as bar,
         contextlib.suppress(EndOfInput),
     ):
         while True:
-            # Zero is a nearer start for conjugate gradient than noise.
-            from_zero = progress.random_cols and progress.completed_sweeps == 1
-            if _advance(
-                sweeper, progress, from_zero, lambda: limits.reached(progress) or clock.due()
-            ):
-                _close_sweep(sweeper, progress)
+            if _advance(sweeper, progress, lambda: stop.reached(progress) or timer.due()):
+                _record_sweep(sweeper, progress)
                 loss, rwse = progress.history[-1]
                 values = {"loss": loss, "root_weighted_squared_error": rwse}
                 write(values | {COMPLETED_SWEEPS: progress.completed_sweeps}, progress.global_step)
                 bar.set_postfix(loss=f"{loss:.6g}", refresh=False)
                 bar.update()
-            if limits.reached(progress) or limits.settled(progress):
+            if stop.reached(progress) or stop.converged(progress):
                 break
-            if clock.due():
+            if timer.due():
                 save()
-                clock.restart()
-    save()
+                timer.restart()
 
 
-def _advance(
-    sweeper: Sweeper, progress: TrainingProgress, from_zero: bool, pause: Callable[[], bool]
-) -> bool:
+def _advance(sweeper: Sweeper, progress: TrainingProgress, pause: Callable[[], bool]) -> bool:
     """Go on with the current sweep until `pause()`, and return whether it is complete."""
-    side = progress.completed_sweeps % 2
+    side = progress.side
+    # Zero is a nearer start for conjugate gradient than random factors.
+    from_zero = progress.random_cols and progress.completed_sweeps == 1
     if progress.done is None:
         progress.done = np.zeros(len(sweeper.factors[side]), bool)
     with contextlib.closing(sweeper.sweep(side, progress.done, from_zero)) as solving:
@@ -157,16 +121,16 @@ def _advance(
     return True
 
 
-def _close_sweep(sweeper: Sweeper, progress: TrainingProgress) -> None:
-    side = progress.completed_sweeps % 2
+def _record_sweep(sweeper: Sweeper, progress: TrainingProgress) -> None:
+    side = progress.side
     objective, totals = sweeper.objective, SolveTotals(*progress.sums)
     solved, fixed = sweeper.factors[side], sweeper.factors[1 - side]
-    penalties: Weights = objective.regularization
+    regularization: Weights = objective.regularization
     if objective.regularization_exponent:
-        penalties = objective.penalties(sweeper.counts(1 - side), len(solved))
+        regularization = objective.row_regularization(sweeper.counts(1 - side), len(solved))
     error = max(totals.loss - totals.penalty, 0.0)
     weights = objective.unobserved_weight * len(solved) * len(fixed) + totals.extra_weight
-    progress.penalties[[side, 1 - side]] = totals.penalty, penalty(fixed, penalties)
+    progress.penalties[[side, 1 - side]] = totals.penalty, penalty(fixed, regularization)
     loss = error + progress.penalties.sum()
     progress.history.append((float(loss), math.sqrt(error / weights) if weights else 0.0))
     progress.completed_sweeps += 1

@@ -8,13 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from inputfns.wals.matrices.ids import IdTable
-from inputfns.wals.matrices.matrix import COLS, ROWS, SIDES
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, UNKNOWN_ID_REMEDY, Ids
 
 COMPLETED_SWEEPS = "completed_sweeps"
 LOSS = "WALS_loss"
 RWSE = "WALS_RWSE"
-_UNKNOWN_ID = "The model knows only the ids of its first fit: leave out the others."
 
 
 @dataclass(eq=False)
@@ -22,9 +20,9 @@ class TrainingProgress:
     """The counters of training.
 
     `history` has the loss and the root weighted squared error after each sweep. While a sweep is
-    under way, `done` marks the rows that it has solved and `sums` adds up their `Totals`.
+    under way, `done` marks the rows that it has solved and `sums` adds up their `SolveTotals`.
     `penalties` has the regularization of each side's factors, as of the last whole sweep.
-    `random_cols` says whether the columns began as noise.
+    `random_cols` says whether the columns began at random.
     """
 
     completed_sweeps: int = 0
@@ -34,6 +32,11 @@ class TrainingProgress:
     sums: np.ndarray = field(default_factory=lambda: np.zeros(3))
     penalties: np.ndarray = field(default_factory=lambda: np.full(2, np.nan))
     random_cols: bool = True
+
+    @property
+    def side(self) -> int:
+        """The side that the current sweep solves."""
+        return self.completed_sweeps % 2
 
     def begin_sweep(self) -> None:
         """Forget the rows solved so far."""
@@ -47,13 +50,13 @@ class TrainingProgress:
 class ModelState:
     """Each pair holds the rows' part and the columns'."""
 
-    ids: tuple[IdTable, IdTable]
+    ids: Ids
     factors: tuple[np.ndarray, np.ndarray]
     progress: TrainingProgress
 
     def positions(self, side: int, ids: pd.Index) -> np.ndarray:
-        """Return the place of each id on one side, or raise an error that names the unknown."""
-        return self.ids[side].require(ids, SIDES[side], _UNKNOWN_ID)
+        """Return the position of each id on one side, or raise an error that names the unknown."""
+        return self.ids[side].require(ids, SIDES[side], UNKNOWN_ID_REMEDY)
 
     def variables(self, shards: tuple[int, int]) -> dict[str, np.ndarray]:
         """Return views of the variables, under contrib's names."""
@@ -67,7 +70,7 @@ class ModelState:
         return variables | {
             COMPLETED_SWEEPS: np.array(progress.completed_sweeps, np.int64),
             "global_step": np.array(progress.global_step, np.int64),
-            "is_row_sweep": np.array(progress.completed_sweeps % 2 == ROWS),
+            "is_row_sweep": np.array(progress.side == ROWS),
             LOSS: np.array(loss),
             RWSE: np.array(rwse),
         }

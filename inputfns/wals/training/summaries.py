@@ -23,13 +23,12 @@ def summary_writer(config: RunConfig, folder: str = "") -> Iterator[Write]:
     from inputfns.estimator.event_files import event_writer, write_values
 
     def attempt(work: Callable[[], object]) -> None:
-        """A full disk must not end training, or its sweeps would be lost for a chart."""
+        """A full disk only ends the summaries, so that no sweep is lost."""
         try:
             work()
         except tf.errors.OpError as error:
-            warnings.warn(
-                f"cannot write summaries in {config.model_dir}: {error.message}", stacklevel=1
-            )
+            message = f"cannot write summaries in {config.model_dir}: {error.message}"
+            warnings.warn(message, stacklevel=1)
             writers.clear()
 
     def start() -> None:

@@ -1,59 +1,80 @@
-"""Sweeps in this process: each solves one side of the matrix against the other."""
+"""A sweep solves one side of the matrix against the other."""
 
 from __future__ import annotations
 
+import abc
 import contextlib
 from collections.abc import Generator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.wals.inputs.batches import SweepReader
+from inputfns.wals.inputs.adapter import Positions, SweepReader
 from inputfns.wals.kernels.dense import storage_of
-from inputfns.wals.matrices.matrix import SIDES
-from inputfns.wals.solving.objective import Objective
-from inputfns.wals.solving.solver import Solver, SolveTotals, gramian, take_weights
-from inputfns.wals.training.loop import SolvedRows
+from inputfns.wals.matrices.ids import SIDES
+from inputfns.wals.solving.objective import Objective, take_weights
+from inputfns.wals.solving.solver import Solver, SolveTotals, gramian
 
 _MAX_COPIED_BYTES = 32 << 20  # Larger factors are lent to the solver, which saves a copy.
 
 
-class LocalSweeper:
-    """The `Sweeper` of a feed. Its factors come from `stored`."""
+class SolvedRows(NamedTuple):
+    rows: Positions
+    totals: SolveTotals
+    ends_step: bool
 
-    def __init__(
-        self,
-        feed: SweepReader,
-        factors: tuple[np.ndarray, np.ndarray],
-        objective: Objective,
-        method: str,
-    ) -> None:
-        self.factors, self.objective = factors, objective
-        self._feed, self._method = feed, method
+
+Sweep: TypeAlias = Generator[SolvedRows, None, None]
+
+
+@dataclass(eq=False)
+class Sweeper(abc.ABC):
+    """Solves the sides of one matrix, here or on a cluster. Its factors lie in `aligned` arrays."""
+
+    factors: tuple[np.ndarray, np.ndarray]
+    objective: Objective
+    method: str
+
+    @abc.abstractmethod
+    def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
+        """Update in place the rows that `done` does not mark. The caller marks them as they come.
+
+        `from_zero` starts conjugate gradient at zero. The other side's factors may be unusable
+        until the generator ends or is closed.
+        """
+
+    @abc.abstractmethod
+    def counts(self, side: int) -> np.ndarray:
+        """Return the number of entries in each row of a side."""
+
+
+@dataclass(eq=False)
+class LocalSweeper(Sweeper):
+    reader: SweepReader
 
     def counts(self, side: int) -> np.ndarray:
-        return self._feed.counts(side)
+        return self.reader.counts(side)
 
-    def sweep(
-        self, side: int, done: np.ndarray, from_zero: bool
-    ) -> Generator[SolvedRows, None, None]:
+    def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
         factors, fixed, objective = self.factors[side], self.factors[1 - side], self.objective
         solver = Solver(
             fixed,
             finite_gramian(fixed, 1 - side),
             objective.unobserved_weight,
             objective.weights[1 - side],
-            self._method,
+            self.method,
             storage=storage_of(fixed) if fixed.nbytes > _MAX_COPIED_BYTES else None,
         )
         with contextlib.closing(solver):
-            for rows, block, ends_step in self._feed.pieces(side, done):
+            for _, rows, block, ends_step, _ in self.reader.sweep(side, done):
                 part = factors[rows]
                 if from_zero:
                     part[:] = 0
                 weights = take_weights(objective.weights[side], rows)
-                penalties = objective.penalties(block.counts(), len(fixed))
-                totals = solver.solve(block, part, weights, penalties)
+                regularization = objective.row_regularization(block.counts(), len(fixed))
+                totals = solver.solve(block, part, weights, regularization)
                 require_finite(totals, side)
                 if not isinstance(rows, slice):
                     factors[rows] = part

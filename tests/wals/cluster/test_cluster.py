@@ -12,6 +12,7 @@ from distributed import Client, LocalCluster, WorkerPlugin
 import inputfns as ifn
 from inputfns.shards import Shards
 from inputfns.wals.cluster.blocks import remote_sides
+from inputfns.wals.inputs.input_fn import matrix_of
 from inputfns.wals.matrices import building
 from tests.wals.plain import factors, fit, ratings, read
 
@@ -62,7 +63,8 @@ def test_blocks_stay_on_their_workers(client):
     client.amm.stop()  # It drops spare copies by the clock.
     data = read(ratings(), memory_budget=TINY)
     fit(data, client=client, max_sweeps=2)
-    blocks = [future for side in remote_sides(data, client) for _, future in side.blocks]
+    sides = remote_sides(matrix_of(data, "data"), None, client)
+    blocks = [future for side in sides for _, future in side.blocks]
     client.replicate(blocks[:2])  # Such copies must not displace other blocks.
     before = {key: set(workers) for key, workers in client.who_has(blocks).items()}
     fit(data, client=client, max_sweeps=6)

@@ -165,7 +165,7 @@ def test_several_threads_and_several_ops_at_once(cached):
 def test_an_update_reads_only_its_columns_and_computes_no_loss(monkeypatch):
     seen, solver = [], numpy_ops.Solver
     monkeypatch.setattr(numpy_ops, "Solver", lambda v, *rest: seen.append(v) or solver(v, *rest))
-    monkeypatch.setattr(numpy_ops, "errors", None)
+    monkeypatch.setattr(numpy_ops, "squared_errors", None)
     model = ifn.WALSModel(50_000, 50_000, 4, num_col_shards=2)
     update = model.update_row_factors(tf.SparseTensor([[3, 5], [3, 40_000]], [1, 2], [50_000] * 2))
     options, record = v1.RunOptions(trace_level=v1.RunOptions.FULL_TRACE), v1.RunMetadata()

@@ -7,7 +7,7 @@ import inputfns as ifn
 from inputfns.wals.inputs import reindexing
 from inputfns.wals.inputs.input_fn import matrix_of
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.serving.ranking import Exclusions, Ranker
+from inputfns.wals.serving.ranking import Ranker
 from tests.wals.plain import assert_peak_below, fit, ratings, read, solve
 
 
@@ -16,7 +16,7 @@ from tests.wals.plain import assert_peak_below, fit, ratings, read, solve
 def test_top_matches_a_stable_sort(num_rows, num_cols, dimension, k):
     random = np.random.default_rng(0)
     u, v = (random.integers(-3, 4, (n, dimension)).astype("f") for n in (num_rows, num_cols))
-    cols, scores = Ranker(v).top(u, np.arange(num_rows), k, Exclusions.none(num_rows))
+    cols, scores = Ranker(v).top(u, np.arange(num_rows), k)
     np.testing.assert_array_equal(cols, np.argsort(-u @ v.T, kind="stable")[:, :k])
     np.testing.assert_array_equal(scores, np.take_along_axis(u @ v.T, cols, 1))
 

@@ -155,5 +155,5 @@ def test_a_newer_or_damaged_file_is_refused(tmp_path):
             fit(data, model_dir=tmp_path)
     header = json.dumps({"format": "inputfns.wals", "version": 2}).encode()
     np.savez(path, header=np.frombuffer(header, np.uint8))
-    with pytest.raises(ifn.InputError, match="Upgrade inputfns"):
+    with pytest.raises(ifn.InputError, match="written by a newer inputfns"):
         fit(data, model_dir=tmp_path)
