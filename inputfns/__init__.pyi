@@ -53,11 +53,11 @@ from .factories import (
     shards_input_fn as shards_input_fn,
     source_input_fn as source_input_fn,
 )
+from .input_fn import InputFn as InputFn
 from .pipeline.options import WEIGHT as WEIGHT
 from .public_estimator import Estimator as Estimator
 from .sources.custom import Source as Source
 from .statistics import column_stats as column_stats, standardize as standardize
-from .tensors.input_fn import InputFn as InputFn
 from .wals.estimator import WALSMatrixFactorization as WALSMatrixFactorization
 from .wals.graph.model import WALSModel as WALSModel
 from .wals.inputs.input_fn import wals_input_fn as wals_input_fn

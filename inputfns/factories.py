@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
 from inputfns.errors import ArgumentTypeError
+from inputfns.input_fn import InputFn, ReaderInputFn, RowsInputFn
 from inputfns.pipeline import tf1_compat
 from inputfns.pipeline.counted import CountedPipeline
-from inputfns.pipeline.options import Options
+from inputfns.pipeline.options import (
+    ArrayOptions,
+    Filters,
+    GeneratorOptions,
+    Names,
+    Options,
+    ParquetOptions,
+    SharedOptions,
+    Transform,
+)
+from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.sources.arrow import arrow_source, frames_source
 from inputfns.sources.custom import CustomSource, Source
 from inputfns.sources.parquet.source import ParquetSource
@@ -18,16 +29,22 @@ from inputfns.sources.reader import Reader
 from inputfns.sources.text.csv import CsvSource
 from inputfns.sources.text.json import JsonSource
 from inputfns.storage.listing import Paths
-from inputfns.tensors.input_fn import InputFn
-from inputfns.tensors.reader_input_fn import ReaderInputFn
-from inputfns.tensors.rows_input_fn import RowsInputFn
+from inputfns.support.nests import Nest
 
 if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+    from pyarrow.fs import FileSystem
+    from typing_extensions import Unpack
+
     from inputfns.shards import Shards
 
 
 def parquet_input_fn(
-    paths: Paths, *, filters: Any = None, filesystem: Any = None, **options: Any
+    paths: Paths,
+    *,
+    filters: Filters | None = None,
+    filesystem: FileSystem | AbstractFileSystem | None = None,
+    **options: Unpack[ParquetOptions],
 ) -> InputFn:
     """Read Parquet files.
 
@@ -46,7 +63,7 @@ def csv_input_fn(
     paths: Paths,
     *,
     sep: str | None = None,
-    header: Any = "infer",
+    header: bool | int | Literal["infer"] | None = "infer",
     names: Sequence[str] | None = None,
     encoding: str | None = None,
     decimal: str | None = None,
@@ -54,11 +71,11 @@ def csv_input_fn(
     dayfirst: bool | None = None,
     skiprows: int | Sequence[int] | None = None,
     skipfooter: int = 0,
-    na_values: Any = None,
+    na_values: object = None,
     quotechar: str | None = None,
     escapechar: str | None = None,
-    filesystem: Any = None,
-    **options: Any,
+    filesystem: FileSystem | AbstractFileSystem | None = None,
+    **options: Unpack[SharedOptions],
 ) -> InputFn:
     """Read delimited text, plain or compressed. What is not given is worked out from each file.
 
@@ -105,8 +122,8 @@ def json_input_fn(
     *,
     encoding: str | None = None,
     dayfirst: bool | None = None,
-    filesystem: Any = None,
-    **options: Any,
+    filesystem: FileSystem | AbstractFileSystem | None = None,
+    **options: Unpack[SharedOptions],
 ) -> InputFn:
     """Read JSON Lines, or an array of records, plain or compressed.
 
@@ -124,7 +141,7 @@ def json_input_fn(
     return RowsInputFn(CountedPipeline(source, checked))
 
 
-def arrow_input_fn(data: Any, **options: Any) -> InputFn:
+def arrow_input_fn(data: object, **options: Unpack[SharedOptions]) -> InputFn:
     """Read anything with `__arrow_c_stream__`: an Arrow table, a Polars frame, a DuckDB result.
 
     Args:
@@ -135,7 +152,9 @@ def arrow_input_fn(data: Any, **options: Any) -> InputFn:
     return RowsInputFn(CountedPipeline(arrow_source(data), checked))
 
 
-def shards_input_fn(shards: Shards | Sequence[pd.DataFrame], **options: Any) -> InputFn:
+def shards_input_fn(
+    shards: Shards | Sequence[pd.DataFrame], **options: Unpack[SharedOptions]
+) -> InputFn:
     """Read pandas shards.
 
     Args:
@@ -155,7 +174,7 @@ def shards_input_fn(shards: Shards | Sequence[pd.DataFrame], **options: Any) -> 
     return RowsInputFn(CountedPipeline(source.ShardsSource(shards), checked))
 
 
-def source_input_fn(source: Source, **options: Any) -> InputFn:
+def source_input_fn(source: Source, **options: Unpack[SharedOptions]) -> InputFn:
     """Read a source of your own, with all the guarantees of the built-in ones.
 
     Args:
@@ -167,14 +186,14 @@ def source_input_fn(source: Source, **options: Any) -> InputFn:
 
 
 def numpy_input_fn(
-    x: Any,
-    y: Any = None,
+    x: Nest,
+    y: Nest = None,
     batch_size: int = 128,
     num_epochs: int | None = 1,
     shuffle: bool | None = None,
     queue_capacity: int = 1000,
     num_threads: int = 1,
-    **options: Any,
+    **options: Unpack[ArrayOptions],
 ) -> InputFn:
     """Read arrays where they lie, memory-mapped ones too, as TensorFlow 1's `numpy_input_fn` did.
 
@@ -203,7 +222,7 @@ def pandas_input_fn(
     queue_capacity: int | None = 1000,
     num_threads: int = 1,
     target_column: str | tuple[str, ...] = "target",
-    **options: Any,
+    **options: Unpack[ArrayOptions],
 ) -> InputFn:
     """Read a DataFrame, as TensorFlow 1's `pandas_input_fn` did.
 
@@ -227,15 +246,15 @@ def pandas_input_fn(
 
 
 def generator_input_fn(
-    x: Callable[[], Iterable[Mapping[Any, Any]]],
+    x: Callable[[], Iterable[Mapping[Any, object]]],
     target_key: str | Sequence[str] | None = None,
     batch_size: int = 128,
     num_epochs: int | None = 1,
     shuffle: bool = True,
     queue_capacity: int = 1000,
     num_threads: int = 1,
-    pad_value: Any = None,
-    **options: Any,
+    pad_value: object = None,
+    **options: Unpack[GeneratorOptions],
 ) -> InputFn:
     """Batch a generator's examples, as TensorFlow 1's `generator_input_fn` did.
 
@@ -244,29 +263,29 @@ def generator_input_fn(
         target_key: The label's key; several keys give a dict of labels.
         batch_size: Examples in a batch.
         num_epochs: Passes over the data, or None for no end.
-        shuffle: Whether to mix the examples.
+        shuffle: Whether to shuffle the examples.
         queue_capacity: How many examples a shuffle holds back to mix with later ones.
         num_threads: Checked, and without effect: no thread count changes the order.
         pad_value: Lets arrays vary in shape, and pads them to the largest in each batch.
         **options: The options that all factories share.
     """
-    options["pad_value"] = pad_value
+    others = {**options, "pad_value": pad_value}
     if shuffle in (None, 0, 1):  # of the three originals, only this one took more than a bool
         shuffle = bool(shuffle)
     checked = tf1_compat.options(
-        batch_size, num_epochs, shuffle, queue_capacity, num_threads, options
+        batch_size, num_epochs, shuffle, queue_capacity, num_threads, others
     )
     pipeline = tf1_compat.generator_pipeline(x, target_key, queue_capacity, checked)
     return RowsInputFn(pipeline, tensors_in_graph=True)
 
 
 def reader_input_fn(
-    reader: Callable[[], Any],
+    reader: Callable[[], Nest],
     *,
-    label: Any = None,
-    spec: Any = None,
+    label: Names | None = None,
+    spec: Nest = None,
     prefetch: int = 0,
-    transform: Callable[[Any], Any] | None = None,
+    transform: Transform | None = None,
 ) -> InputFn:
     """Feed a new batch from a Python function at every step.
 
@@ -279,4 +298,4 @@ def reader_input_fn(
         prefetch: How many batches to read ahead. With 0, the reader is called as a step needs it.
         transform: A function from one batch of arrays to another.
     """
-    return ReaderInputFn(Reader(reader), label, spec, prefetch, transform)
+    return ReaderInputFn(ReaderPipeline(Reader(reader), label, spec, prefetch, transform))

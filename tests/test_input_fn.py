@@ -141,7 +141,7 @@ def test_an_iterator_outlives_its_input_fn_and_dataset():
         ({"batch_size": 0}, "batch_size must be at least 1"),
         ({"batch_size": 2.5}, "whole number"),
         ({"num_epochs": 0}, "num_epochs"),
-        ({"columns": ["nmae"]}, "no column 'nmae'. Did you mean 'name'"),
+        ({"columns": ["nmae"]}, "no column 'nmae'.\nDid you mean 'name'"),
         ({"label": "ID"}, "Did you mean 'id'"),
         ({"batchsize": 3}, "Did you mean 'batch_size'"),
         ({"shard": (2, 2)}, "index from 0"),

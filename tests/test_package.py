@@ -38,7 +38,10 @@ MODULES = {
     """,
 }
 CLASSES = {
-    ifn.InputFn: "dataset describe element_spec for_keras num_rows replace steps_per_epoch",
+    ifn.InputFn: """
+        as_numpy_iterator dataset describe element_spec for_keras head num_rows replace
+        steps_per_epoch
+    """,
     ifn.Source: "read",
     ifn.Barrier: "join wait",
     ifn.SKCompat: "fit predict score",

@@ -20,9 +20,9 @@ from inputfns.estimator.keras_support import fresh_keras_state, metric_pair
 from inputfns.estimator.run_config import RunConfig
 from inputfns.estimator.spec import EstimatorSpec, ModeKeys
 from inputfns.estimator.warm_start import WarmStartSettings, warm_start
+from inputfns.input_fn import RowsInputFn
 from inputfns.pipeline.options import WEIGHT
 from inputfns.support.nests import Nest
-from inputfns.tensors.rows_input_fn import RowsInputFn
 
 
 class ModelInput(SessionRunHook):

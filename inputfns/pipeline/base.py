@@ -1,26 +1,32 @@
-"""What TensorFlow is fed from: something that makes blocks of batches, one pass after another."""
+"""A pipeline turns a source's rows into blocks of batches, one pass after another."""
 
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Generator
+from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import casts, ops
+from inputfns.pipeline.columns.decode import decode, rows_with_null
 from inputfns.pipeline.columns.fields import FieldSpec
-from inputfns.pipeline.columns.layout import Layout, Naming
-from inputfns.pipeline.columns.ops import Columns
+from inputfns.pipeline.columns.layout import ArraySpec, Layout, Naming
+from inputfns.pipeline.columns.ops import Column, Columns
 from inputfns.pipeline.columns.transform import Transformer
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.shuffle.sizing import block_bytes
-from inputfns.sources.base import Chunks
+from inputfns.sources.base import Chunks, RowLocation
+from inputfns.support.nests import Nest, map_with_paths
+from inputfns.support.versioned_json import JsonObject
 
 MOST_BLOCK_BATCHES = 1024
+BLOCKS_AHEAD = 2
 
 
 class Block(NamedTuple):
@@ -31,6 +37,14 @@ class Block(NamedTuple):
 
 
 Blocks = Generator[Block, None, None]
+
+
+class ScannedRows(NamedTuple):
+    location: RowLocation
+    stored: pa.RecordBatch
+    """The rows as the source holds them."""
+    columns: dict[str, Column]
+    """The rows as they are delivered, by field name."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,7 +59,7 @@ class Run:
     """Mixed into the seed."""
     in_lanes: bool = True
     """Whether the option `lanes` applies. It would put predictions out of order."""
-    mixing: tuple[int, ...] | None = None
+    recorded_shuffle: tuple[int, ...] | None = None
     """The shuffle that a resume record names, if the run goes on from one."""
 
 
@@ -59,7 +73,7 @@ class Pipeline(abc.ABC):
 
     @abc.abstractmethod
     def with_options(self, options: Options) -> Pipeline:
-        """Return a feed of the same data."""
+        """Return a pipeline of the same data."""
 
     def check(self, run: Run) -> None:
         """Raise now what is already known to spoil this run."""
@@ -70,14 +84,71 @@ class Pipeline(abc.ABC):
         """Yield one pass. Once `stop` is set, it may end early by raising Stopped."""
 
     @abc.abstractmethod
-    def scan(self) -> Chunks:
-        """Yield every row once, in order, not yet decoded."""
+    def _stored_chunks(self, fields: list[FieldSpec]) -> Chunks:
+        """Yield every row once and in order, with at least these fields' columns."""
+
+    def scan(
+        self, names: Collection[str] | None = None, allow_nulls: bool = False
+    ) -> Generator[ScannedRows, None, None]:
+        """Yield every row once and in order, decoded and transformed as `blocks` would.
+
+        Without a transform, only the fields that `names` lists are read. With `allow_nulls`, a null
+        that has no fill becomes a blank, or under a transform its row is left out of `columns`.
+        """
+        fields, strict = self.fields, [each for each in self.fields if each.fill is None]
+        if self.transformer is None:
+            fields = [each for each in fields if names is None or each.name in names]
+            fields = [each.with_blank_fill() if allow_nulls else each for each in fields]
+        delivered = [each.name for each in (self.layout.fields if self.transformer else fields)]
+        with contextlib.closing(self._stored_chunks(fields)) as chunks:
+            for location, stored in chunks:
+                batch, columns = stored, []
+                if self.transformer and allow_nulls:
+                    kept = np.flatnonzero(~rows_with_null(stored, strict))
+                    if len(kept) < len(stored):
+                        location, batch = location[kept], stored.take(kept)
+                if len(batch):
+                    columns = self._transformed(decode(batch, fields, location))
+                # The layout may end with the filler's weight, which a scan lacks.
+                yield ScannedRows(location, stored, dict(zip(delivered, columns, strict=False)))
+
+    @property
+    def lone_label(self) -> str:
+        """The name of a label that is not in a dict, whose tensor does not carry it; or ""."""
+        label = self.options.label
+        return "" if label is None or isinstance(label, tuple) else str(label)
+
+    @property
+    def specs(self) -> Nest:
+        """The `ArraySpec`s of a batch."""
+        rows = self.options.batch_size if self.options.full_batches else None
+        list_form = "" if self.options.list_form == "padded" else self.options.list_form
+        specs = [
+            ArraySpec(field.dtype, (rows, *field.dims), list_form if None in field.dims else "")
+            for field in self.layout.fields
+        ]
+        return map_with_paths(lambda _, index: specs[index], self.layout.element(for_keras=False))
+
+    def pad_values(self) -> dict[int, object]:
+        """Return what each field's lists are padded with, by its index in the layout, if they are.
+
+        Text is padded only with text, and numbers only with a number.
+        """
+        pads: dict[int, object] = {}
+        for index, field in enumerate(self.layout.fields):
+            if None not in field.dims or self.options.list_form != "padded":
+                continue
+            pad = self.options.pad_value
+            if pad is None or isinstance(pad, (str, bytes)) != field.is_string:
+                pad = "" if field.is_string else 0
+            pads[index] = casts.fill_value(field.name, pad, field.dtype, field.unit, pa.null())
+        return pads
 
     def plan(self, run: Run) -> Plan | None:
         """Return the plan, or None for a stream, which cannot be counted."""
         return None
 
-    def order_record(self, run: Run) -> dict[str, Any]:
+    def order_record(self, run: Run) -> JsonObject:
         """Return all that the rows of each step depend on, as JSON data."""
         options = self.options
         settings = {
@@ -107,14 +178,15 @@ class Pipeline(abc.ABC):
     def block_bytes(self) -> int:
         return block_bytes(self.options.memory_budget, [*self.fields, *self.layout.fields])
 
+    def _transformed(self, columns: Columns) -> Columns:
+        return columns if self.transformer is None else self.transformer(columns)
+
     def _deliver(self, columns: Columns, rows: int, steps: int | None, replicas: int) -> Blocks:
         """Make the blocks of so many full `steps`, or for None of one short step of `rows` rows.
 
         Filler repeats the first row of `columns`, which has one even when `rows` is 0.
         """
-        if self.transformer is not None:
-            columns = self.transformer(columns)
-        padded = self.layout.weight is not None
+        columns, padded = self._transformed(columns), self.layout.weight is not None
         if steps is not None:
             weights = [np.ones(rows, np.float32)] if padded else []
             yield Block(steps * replicas, [*columns, *weights])

@@ -1,4 +1,4 @@
-"""Feeds a source whose rows can be counted, and so keeps all six guarantees."""
+"""The pipeline of a source whose rows can be counted. It keeps all six guarantees."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ import math
 import threading
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Blocks, Pipeline, Run
 from inputfns.pipeline.columns import ops as ops
 from inputfns.pipeline.columns.decode import decode, decode_head
-from inputfns.pipeline.columns.fields import check_names, columns_of, fields_of
+from inputfns.pipeline.columns.fields import FieldSpec, check_names, columns_of, fields_of
 from inputfns.pipeline.columns.layout import Naming, choose_columns
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.columns.selection import Selection
@@ -40,6 +39,7 @@ from inputfns.sources.base import (
     scan,
 )
 from inputfns.sources.schemas import select
+from inputfns.support.versioned_json import JsonObject
 
 _MOST_BLOCK_EPOCHS = 64
 
@@ -52,7 +52,7 @@ class CountedPipeline(Pipeline):
         naming: Naming | None = None,
         counted: BaseSource | None = None,
     ) -> None:
-        """`counted` is an earlier feed's source, which may spare this one its counting pass."""
+        """`counted` is an earlier pipeline's source, which may spare this one its counting pass."""
         self.options, self.name = options, source.name
         self._naming = naming or Naming()
         self._given = source
@@ -93,7 +93,7 @@ class CountedPipeline(Pipeline):
             lanes=(options.lanes if run.in_lanes else None) or run.workers,
         )
 
-    def order_record(self, run: Run) -> dict[str, Any]:
+    def order_record(self, run: Run) -> JsonObject:
         record, plan = super().order_record(run), self.plan(run)
         record["data"] = self.source.fingerprint()
         record["content"] = self.source.content_digests()
@@ -111,8 +111,8 @@ class CountedPipeline(Pipeline):
         super().check(run)
         strict = [field for field in self.fields if field.fill is None]
         names = columns_of(strict)
-        estimate_size = self._estimate if names == self._names else self.source.estimate_size(names)
-        if (piece := estimate_size.piece_with_null) is not None:
+        estimate = self._estimate if names == self._names else self.source.estimate_size(names)
+        if (piece := estimate.piece_with_null) is not None:
             sizes = self.sizes(run)
             for group in sizes.groups:
                 if fields := [field for field in group.fields if field.fill is None]:
@@ -123,9 +123,9 @@ class CountedPipeline(Pipeline):
                             decode(batch, fields, location, keep_codes=True)
         is_poor = self.options.shuffle and self.shuffle.places < windowing.FEW_PLACES
         if is_poor and self._windowing(run) == self.shuffle.windowing:
-            warnings.warn(self._poor_mixing(), stacklevel=1)
+            warnings.warn(self._poor_shuffle_warning(), stacklevel=1)
 
-    def _poor_mixing(self) -> str:
+    def _poor_shuffle_warning(self) -> str:
         places = max(int(self.shuffle.places), 1)
         return (
             f"shuffle=True mixes rows from only {places} place{'s' * (places > 1)} of {self.name} "
@@ -135,8 +135,8 @@ class CountedPipeline(Pipeline):
             "or write smaller row groups."
         )
 
-    def scan(self) -> Chunks:
-        return scan(self.source, self._names, max(int(self.block_rows(self.row_bytes)), 1))
+    def _stored_chunks(self, fields: list[FieldSpec]) -> Chunks:
+        return scan(self.source, columns_of(fields), max(int(self.block_rows(self.row_bytes)), 1))
 
     @functools.cached_property
     def _estimate(self) -> SizeEstimate:
@@ -180,9 +180,9 @@ class CountedPipeline(Pipeline):
             return None
         if not self.options.shuffle:
             return sizing.unshuffled_windowing(self._data, self.options.memory_budget)
-        if run.mixing is None:
+        if run.recorded_shuffle is None:
             return self.shuffle.windowing
-        return Windowing(*run.mixing) if run.mixing else None
+        return Windowing(*run.recorded_shuffle) if run.recorded_shuffle else None
 
     def sizes(self, run: Run) -> sizing.Sizes:
         budgets = self.options.memory_budget, self.options.disk_budget
@@ -229,7 +229,7 @@ class CountedPipeline(Pipeline):
         reading: Reading,
         readers: Mapping[int, WholeReader | WindowReader],
     ) -> Blocks:
-        """A stride is one block, unless its rows turn out larger than planned."""
+        """A range of steps is one block, unless its rows turn out larger than planned."""
         plan = reading.plan
         lanes = [
             itertools.chain(*(reader.parts(lane, span) for span in plan.spans(lane, step_range)))

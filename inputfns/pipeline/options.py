@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal, TypeAlias, TypedDict
 
 import numpy as np
+import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
 from inputfns.support.arguments import one_of, whole_number
+from inputfns.support.nests import Nest
 
 WEIGHT = "_weight"
 """The feature that `remainder="pad"` adds: 1.0 for a row and 0.0 for filler."""
@@ -24,13 +26,67 @@ _ELSEWHERE = {
     "label_name": "Use label.",
 }
 
-Transform = Callable[[dict[Any, Any]], Mapping[Any, Any]]
+Names: TypeAlias = Hashable | Iterable[Hashable]
+"""One column's name, or several."""
+Condition: TypeAlias = tuple[str, str, object]
+Filters: TypeAlias = "pc.Expression | Sequence[Condition] | Sequence[Sequence[Condition]]"
+Transform: TypeAlias = Callable[[Nest], Nest]
+
+
+class GeneratorOptions(TypedDict, total=False):
+    """The `**options` of every factory, for editors and type checkers. `Options` has the defaults.
+
+    A type checker lets no key stand here that a factory also names as an argument. So those are
+    added below, for the factories that do not.
+    """
+
+    columns: Names | None
+    label: Names | None
+    seed: int
+    shard: tuple[int, int] | bool | None
+    lanes: int | None
+    remainder: Literal["keep", "drop", "pad", "carry"]
+    start_step: int
+    resume: bool
+    nulls: Literal["error", "drop"] | Mapping[Any, object] | None
+    dtypes: Mapping[Any, object] | None
+    ragged: Literal["ragged", "padded", "sparse"] | None
+    transform: Transform | None
+    memory_budget: float
+    disk_budget: float
+
+
+class _PadOptions(GeneratorOptions, total=False):
+    pad_value: object
+
+
+class ArrayOptions(_PadOptions, total=False):
+    filters: Filters | None
+
+
+class ParquetOptions(_PadOptions, total=False):
+    batch_size: int
+    num_epochs: int | None
+    shuffle: bool
+
+
+class SharedOptions(ArrayOptions, ParquetOptions, total=False):
+    pass
+
+
+class ReplaceOptions(SharedOptions, total=False):
+    """Also those that only a reader has."""
+
+    spec: Nest
+    prefetch: int
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """The options' values, checked. A new one also needs its key in `GeneratorOptions`."""
+
     columns: tuple[Hashable, ...] | None = None
-    label: Any = None
+    label: Names | None = None
     batch_size: int = 128
     num_epochs: int | None = 1
     shuffle: bool = False
@@ -40,11 +96,11 @@ class Options:
     remainder: str = "keep"
     start_step: int = 0
     resume: bool = False
-    nulls: str | Mapping[str, Any] | None = None
-    dtypes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    nulls: str | Mapping[str, object] | None = None
+    dtypes: Mapping[str, object] = dataclasses.field(default_factory=dict)
     ragged: str | None = None
-    pad_value: Any = None
-    filters: Any = None
+    pad_value: object = None
+    filters: Filters | None = None
     transform: Transform | None = None
     memory_budget: int = DEFAULT_BUDGET
     disk_budget: int = DEFAULT_DISK_BUDGET
@@ -100,11 +156,6 @@ class Options:
         return self.label if isinstance(self.label, tuple) else (self.label,)
 
     @property
-    def lone_label(self) -> str:
-        """The name of a label that is not in a dict, whose tensor does not carry it; or ""."""
-        return "" if self.label is None or isinstance(self.label, tuple) else str(self.label)
-
-    @property
     def full_batches(self) -> bool:
         """Whether every batch has `batch_size` rows."""
         return self.remainder in ("drop", "pad") or (
@@ -117,11 +168,11 @@ class Options:
         return self.ragged or ("ragged" if self.pad_value is None else "padded")
 
     @property
-    def fills(self) -> Mapping[str, Any]:
+    def fills(self) -> Mapping[str, object]:
         return self.nulls if isinstance(self.nulls, Mapping) else {}
 
 
-def check_shard(shard: Any) -> tuple[int, int] | bool:
+def check_shard(shard: object) -> tuple[int, int] | bool:
     if shard is None or isinstance(shard, bool):
         return shard is not False
     if not isinstance(shard, (tuple, list)) or len(shard) != 2:
@@ -133,17 +184,17 @@ def check_shard(shard: Any) -> tuple[int, int] | bool:
     return index, count
 
 
-def _or_none(name: str, value: Any, least: int) -> int | None:
+def _or_none(name: str, value: object, least: int) -> int | None:
     return None if value is None else whole_number(f"{name}, unless None,", value, least)
 
 
-def _flag(name: str, value: Any) -> bool:
+def _flag(name: str, value: object) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise ArgumentTypeError(f"{name} must be True or False, not {value!r}.")
     return bool(value)
 
 
-def _names(option: str, value: Any) -> tuple[Hashable, ...]:
+def _names(option: str, value: object) -> tuple[Hashable, ...]:
     if isinstance(value, (set, frozenset)):
         value = sorted(value, key=str)
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
@@ -152,13 +203,13 @@ def _names(option: str, value: Any) -> tuple[Hashable, ...]:
     return names
 
 
-def _by_column(option: str, value: Any) -> dict[str, Any]:
+def _by_column(option: str, value: object) -> dict[str, object]:
     if not isinstance(value, Mapping):
         raise ArgumentTypeError(f"{option} must be a dict by column name, not {value!r}.")
     return {str(column): each for column, each in value.items()}
 
 
-def _nulls(value: Any) -> str | dict[str, Any] | None:
+def _nulls(value: object) -> str | dict[str, object] | None:
     if isinstance(value, Mapping):
         for column, fill in value.items():
             if isinstance(fill, str) and fill in ("drop", "error"):

@@ -1,4 +1,4 @@
-"""Feeds a generator: a stream, whose end is known only when it comes.
+"""The pipeline of a generator: a stream, whose end is known only when it comes.
 
 Every worker runs the whole stream in the same order and keeps its own part of each global batch,
 so all take the same number of steps.
@@ -11,7 +11,6 @@ import itertools
 import threading
 import warnings
 from collections.abc import Generator
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,18 +19,19 @@ from inputfns.errors import InputError, MissingKeyError, suggest
 from inputfns.pipeline.base import Blocks, Pipeline, Run
 from inputfns.pipeline.columns import ops as ops
 from inputfns.pipeline.columns.decode import decode, rows_with_null
-from inputfns.pipeline.columns.fields import check_names, fields_of
+from inputfns.pipeline.columns.fields import FieldSpec, check_names, fields_of
 from inputfns.pipeline.columns.layout import Naming, choose_columns
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT
 from inputfns.pipeline.shuffle.stream import shuffled
-from inputfns.sources.base import RowLocation
+from inputfns.sources.base import Chunks, RowLocation
 from inputfns.sources.generator import ChunkLimit, Example, GeneratorSource
 from inputfns.support.threads import Stopped
+from inputfns.support.versioned_json import JsonObject
 
-Chunks = Generator[Columns, None, None]
+ColumnChunks = Generator[Columns, None, None]
 
 _CHUNK_ROWS = 4096
 
@@ -73,27 +73,27 @@ class StreamedPipeline(Pipeline):
         Version 1 of the order, whose record names no number, goes by the mean of the sample. That
         stays, unless one large row makes up most of it.
         """
-        if run.mixing:
-            return run.mixing[0]
+        if run.recorded_shuffle:
+            return run.recorded_shuffle[0]
         row_bytes = self._row_bytes
         if (
-            run.mixing is None
+            run.recorded_shuffle is None
             and self.options.disk_budget
             and row_bytes > 2 * self._usual_row_bytes
         ):
             row_bytes = self._usual_row_bytes
         return max(min(self._capacity, int(self.options.memory_budget / 8 / row_bytes)), 1)
 
-    def order_record(self, run: Run) -> dict[str, Any]:
-        mixing = [self.held_back(run), 1] if self.options.shuffle else []
-        return super().order_record(run) | {"mixing": mixing}
+    def order_record(self, run: Run) -> JsonObject:
+        shuffle = [self.held_back(run), 1] if self.options.shuffle else []
+        return super().order_record(run) | {"mixing": shuffle}
 
     def _batch(self, examples: list[Example], first: int) -> tuple[RowLocation, pa.RecordBatch]:
         location = RowLocation(self.name, range(first, first + len(examples)))
         varying = self.options.ragged is not None or self.options.pad_value is not None
         return location, self._source.to_batch(examples, self._names, location, varying)
 
-    def scan(self) -> Generator[tuple[RowLocation, pa.RecordBatch], None, None]:
+    def _stored_chunks(self, fields: list[FieldSpec]) -> Chunks:
         return self._read(threading.Event())
 
     def _decode(self, examples: list[Example], first: int) -> Columns:
@@ -119,9 +119,7 @@ class StreamedPipeline(Pipeline):
                 "Yield values of one kind under each key.",
             )
 
-    def _read(
-        self, stop: threading.Event
-    ) -> Generator[tuple[RowLocation, pa.RecordBatch], None, None]:
+    def _read(self, stop: threading.Event) -> Chunks:
         rows, first = max(min(_CHUNK_ROWS, int(self.block_rows(self._row_bytes))), 1), 0
         varying = {field.column for field in self.fields if not field.is_array}
         # An example is held whole, so the keys that are not read count too.
@@ -136,7 +134,7 @@ class StreamedPipeline(Pipeline):
                 yield self._kept(examples, first)
                 first += len(examples)
 
-    def _epoch(self, epoch: int, stop: threading.Event) -> Chunks:
+    def _epoch(self, epoch: int, stop: threading.Event) -> ColumnChunks:
         with contextlib.closing(self._read(stop)) as chunks:
             for location, batch in chunks:
                 yield decode(batch, self.fields, location)
@@ -152,7 +150,7 @@ class StreamedPipeline(Pipeline):
                 if skipped < steps:
                     columns = ops.between(columns, skipped * size, steps * size)
                     delivered = True
-                    yield from self._mine(columns, steps - skipped, run)
+                    yield from self._own_share(columns, steps - skipped, run)
         if run.start_step and not delivered:
             warnings.warn(
                 f"{self.name} ended before step {run.start_step:,}, where this run begins, so it "
@@ -160,7 +158,7 @@ class StreamedPipeline(Pipeline):
                 stacklevel=1,
             )
 
-    def _mine(self, columns: Columns, steps: int, run: Run) -> Blocks:
+    def _own_share(self, columns: Columns, steps: int, run: Run) -> Blocks:
         count = len(columns[0])
         rows = np.arange(run.worker, count, run.workers)
         if run.workers > 1:  # a worker with no row left to pad with borrows one

@@ -8,13 +8,13 @@ import functools
 import threading
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import Future, TimeoutError as NotDone
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.sources.arrays import is_numeric
+from inputfns.support.nests import KeyPath, Nest
 from inputfns.support.threads import NOT_READY, POLL_SECONDS, DedicatedThread
 
 END = object()
@@ -23,7 +23,7 @@ END = object()
 class Reader:
     """Calls the function on one thread. A batch that was read is kept until a pass takes it."""
 
-    def __init__(self, function: Callable[[], Any]) -> None:
+    def __init__(self, function: Callable[[], Nest]) -> None:
         if not callable(function):
             remedy = (
                 "For an iterator of batches, pass lambda: next(iterator)."
@@ -36,31 +36,32 @@ class Reader:
             )
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self._function = function
-        self._asked: collections.deque[Future[Any]] = collections.deque()
+        self._calls: collections.deque[Future[Nest]] = collections.deque()
         self._ended = threading.Event()
         self._lock = threading.RLock()
         self._thread: DedicatedThread | None = None
         self._passes = 0
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, Nest]:
         with self._lock:
-            read = [future.result() for future in self._asked if future.exception() is None]
+            read = [future.result() for future in self._calls if future.exception() is None]
         return {"function": self._function, "read": [batch for batch in read if batch is not END]}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, Nest]) -> None:
         Reader.__init__(self, state["function"])
         for batch in state["read"]:
-            self._asked.append(Future())
-            self._asked[-1].set_result(batch)
+            self._calls.append(Future())
+            self._calls[-1].set_result(batch)
 
-    def peek(self) -> Any:
-        """Return a copy of the next batch, or END, and leave the batch to be delivered."""
+    def peek(self, index: int = 0) -> Nest:
+        """Return a copy of the batch so far ahead, or END, and leave all to be delivered."""
         with self._lock:
-            while (batch := self._next(0)) is NOT_READY:
+            while (batch := self._next(index)) is NOT_READY:
                 pass
+            batch = batch if batch is END else self._calls[index].result()
             return batch if batch is END else copy.deepcopy(batch)
 
-    def batches(self, ahead: int) -> Generator[Any, None, None]:
+    def batches(self, ahead: int) -> Generator[Nest, None, None]:
         """Yield batches up to the reader's StopIteration, reading so many `ahead`.
 
         While the reader takes long, NOT_READY is yielded again and again.
@@ -74,25 +75,25 @@ class Reader:
                     if batch is END:
                         return
                     if batch is not NOT_READY:
-                        self._asked.popleft()
+                        self._calls.popleft()
                 yield batch
         finally:
             self._leave()
 
-    def _next(self, ahead: int) -> Any:
+    def _next(self, ahead: int) -> Nest:
         if self._thread is None:
-            if self._asked and _is_late(self._asked[-1]):  # An earlier pass left it running.
+            if self._calls and _is_pending(self._calls[-1]):  # An earlier pass left it running.
                 return NOT_READY
             self._thread = DedicatedThread()
-        while len(self._asked) <= ahead:
+        while len(self._calls) <= ahead:
             call = functools.partial(_call, self._function, self._ended)
-            self._asked.append(self._thread.submit(call))
-        first = self._asked[0]
-        if _is_late(first):
+            self._calls.append(self._thread.submit(call))
+        first = self._calls[0]
+        if _is_pending(first):
             return NOT_READY
         if first.exception() is not None or first.result() is END:
-            self._asked[-1].exception()  # The calls behind it do nothing; the next pass asks anew.
-            self._asked.clear()
+            self._calls[-1].exception()  # The calls behind it do nothing; the next pass asks anew.
+            self._calls.clear()
             self._ended.clear()
         return first.result()
 
@@ -100,13 +101,13 @@ class Reader:
         with self._lock:
             self._passes -= 1
             if not self._passes and self._thread is not None:
-                while self._asked and self._asked[-1].cancel():
-                    self._asked.pop()
+                while self._calls and self._calls[-1].cancel():
+                    self._calls.pop()
                 self._thread.close()
                 self._thread = None
 
 
-def _is_late(future: Future[Any]) -> bool:
+def _is_pending(future: Future[Nest]) -> bool:
     try:
         future.exception(POLL_SECONDS)
     except NotDone:
@@ -114,7 +115,7 @@ def _is_late(future: Future[Any]) -> bool:
     return False
 
 
-def _call(function: Callable[[], Any], ended: threading.Event) -> Any:
+def _call(function: Callable[[], Nest], ended: threading.Event) -> Nest:
     if ended.is_set():
         return END
     try:
@@ -126,7 +127,7 @@ def _call(function: Callable[[], Any], ended: threading.Event) -> Any:
         raise
 
 
-def as_arrays(batch: Any, path: tuple[Any, ...] = ()) -> Any:
+def as_arrays(batch: Nest, path: KeyPath = ()) -> Nest:
     """Copy a batch into dicts and tuples of arrays. The reader may refill its own."""
     if is_numeric(batch):
         return np.array(batch, batch.dtype.newbyteorder("="), order="C")
@@ -139,15 +140,15 @@ def as_arrays(batch: Any, path: tuple[Any, ...] = ()) -> Any:
     return _as_array(batch, field_name(path))
 
 
-def _is_part(value: Any) -> bool:
+def _is_part(value: Nest) -> bool:
     return isinstance(value, Mapping) or getattr(value, "ndim", 0) > 0
 
 
-def _as_array(value: Any, name: str) -> np.ndarray:
+def _as_array(value: Nest, name: str) -> np.ndarray:
     if isinstance(value, Iterator):
         raise ArgumentTypeError(
-            f"{name} is a {type(value).__name__}. A reader returns one batch a call: pass "
-            "lambda: next(batches), or use generator_input_fn for single examples."
+            f"{name} is a {type(value).__name__}. A reader returns one batch a call.",
+            "Pass lambda: next(batches), or use generator_input_fn for single examples.",
         )
     try:
         array = np.asanyarray(value)
@@ -169,5 +170,5 @@ def _as_array(value: Any, name: str) -> np.ndarray:
     return array
 
 
-def field_name(path: tuple[Any, ...]) -> str:
+def field_name(path: KeyPath) -> str:
     return "the reader's batch" + "".join(f"[{key!r}]" for key in path)

@@ -6,29 +6,29 @@ import contextlib
 import dataclasses
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from inputfns.pipeline.base import Block, Pipeline, Run
-from inputfns.pipeline.columns import casts, ops as ops
+from inputfns.pipeline.base import BLOCKS_AHEAD, Block, Pipeline, Run
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.order.plan import FIRST_RANGE_STEPS
 from inputfns.sources.arrays import aligned_empty
+from inputfns.support.nests import Nest, flatten, map_with_paths, pack_like
 from inputfns.tensors import bridge
+from inputfns.tensors.bridge import shaped
 
-_BLOCKS_AHEAD = 2
 _LEAST_STACKED = 4
 
 
-def batches_of(pipeline: Pipeline, run: Run, element: Any) -> tf.data.Dataset:
-    """Return the feed's batches. `element` is a nest of leaf numbers."""
+def batches_of(pipeline: Pipeline, run: Run, element: Nest) -> tf.data.Dataset:
+    """Return the pipeline's batches. `element` is a nest of indices into the layout's fields."""
     fields, options = pipeline.layout.fields, pipeline.options
     batch_size = options.batch_size if options.full_batches else None
 
-    packing, start = _Packing(fields), _Start(run.replicas)
+    packing, start = _Packing(fields), _StartStep(run.replicas)
 
     def make_pass(number: int, stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
         own = run if start.applies() else dataclasses.replace(run, start_step=0)
@@ -36,20 +36,23 @@ def batches_of(pipeline: Pipeline, run: Run, element: Any) -> tf.data.Dataset:
             for block in blocks:
                 yield packing.flatten(block)
 
-    def build(tensors: Iterator[tf.Tensor]) -> Any:
+    def build(tensors: Iterator[tf.Tensor]) -> Nest:
         built = packing.build(tensors, batch_size)
-        return tf.nest.map_structure(lambda at: None if at is None else built[at], element)
+        return map_with_paths(lambda _, at: None if at is None else built[at], element)
 
     blank = packing.flatten(Block(0, [field.empty() for field in fields]), options.batch_size)
-    dataset = bridge.stream(make_pass, blank, _BLOCKS_AHEAD, build, unbatch=True, note=start.note)
+    dataset = bridge.stream(
+        make_pass, blank, BLOCKS_AHEAD, build, unbatch=True, on_taken=start.on_taken
+    )
     if options.list_form != "ragged" and any(None in field.dims for field in fields):
-        if options.pad_value is not None:
-            _check_pad(options.pad_value, fields)
-        dataset = dataset.map(_without_ragged(options.list_form, batch_size, options.pad_value))
+        pads = pipeline.pad_values()
+        dataset = dataset.map(
+            _without_ragged(batch_size, [pads.get(at) for at in flatten(element)])
+        )
     return dataset
 
 
-class _Start:
+class _StartStep:
     """`start_step` holds until a pass has been more than a peek, such as Keras takes for shapes."""
 
     def __init__(self, replicas: int) -> None:
@@ -60,17 +63,17 @@ class _Start:
         self._latest = 0
         return self._batches_left > 0
 
-    def note(self, item: bridge.Arrays | None) -> None:
+    def on_taken(self, item: bridge.Arrays | None) -> None:
         """TensorFlow takes a block, so it has used up the one before. None ends a pass."""
         self._batches_left = 0 if item is None else self._batches_left - self._latest
         self._latest = 0 if item is None else int(item[0][0])
 
 
 class _Packing:
-    """How leaves become the arrays that cross. Each array costs time, so like leaves share one.
+    """How fields become the arrays that go to TensorFlow. Each costs time, so some are shared.
 
     The arrays are: the block's shape; each stack of scalar columns; the dictionary and the codes of
-    all coded text; and then those of each other leaf.
+    all coded text; and then those of each other field.
     """
 
     def __init__(self, fields: Sequence[FieldSpec]) -> None:
@@ -102,16 +105,16 @@ class _Packing:
             arrays += [level for level in reversed(levels) if isinstance(level, np.ndarray)]
         return arrays
 
-    def build(self, tensors: Iterator[tf.Tensor], batch_size: int | None) -> dict[int, Any]:
-        """Return each leaf as [batches, batch_size, *dims], by its place."""
-        shape = _shaped(next(tensors), [2])
-        built: dict[int, Any] = {}
+    def build(self, tensors: Iterator[tf.Tensor], batch_size: int | None) -> dict[int, tf.Tensor]:
+        """Return each field as [batches, batch_size, *dims], by its index."""
+        shape = shaped(next(tensors), [2])
+        built: dict[int, tf.Tensor] = {}
         for indices in self._stacks:
-            stack = _shaped(next(tensors), [len(indices), None, batch_size])
+            stack = shaped(next(tensors), [len(indices), None, batch_size])
             built.update(zip(indices, tf.unstack(stack), strict=True))
         if self._coded:
             texts = _build_strings(tensors)
-            codes = _shaped(next(tensors), [len(self._coded), None, batch_size, 1])
+            codes = shaped(next(tensors), [len(self._coded), None, batch_size, 1])
             stack = tf.gather_nd(texts, codes)  # on strings, twice as fast as gather
             built.update(zip(self._coded, tf.unstack(stack), strict=True))
         for index in self._others:
@@ -151,30 +154,25 @@ def _strings(values: pa.Array) -> list[np.ndarray]:
 
 
 def _build_strings(tensors: Iterator[tf.Tensor]) -> tf.Tensor:
-    return tf.strings.substr(*(_shaped(next(tensors), [None]) for _ in range(3)))
-
-
-def _shaped(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:
-    tensor.set_shape(shape)
-    return tensor
+    return tf.strings.substr(*(shaped(next(tensors), [None]) for _ in range(3)))
 
 
 def _build(
     tensors: Iterator[tf.Tensor], field: FieldSpec, shape: tf.Tensor, batch_size: int | None
-) -> Any:
-    """Return one leaf as [batches, batch_size, *dims]."""
+) -> tf.Tensor | tf.RaggedTensor:
+    """Return one field as [batches, batch_size, *dims]."""
     if field.is_array:
-        return _shaped(next(tensors), [None, batch_size, *field.dims])
-    values = _build_strings(tensors) if field.is_string else _shaped(next(tensors), [None])
+        return shaped(next(tensors), [None, batch_size, *field.dims])
+    values = _build_strings(tensors) if field.is_string else shaped(next(tensors), [None])
     dims = list(field.dims)
     if None not in dims:
         values = tf.reshape(values, [shape[0], shape[1], *dims])
-        return _shaped(values, [None, batch_size, *dims])
+        return shaped(values, [None, batch_size, *dims])
     dense = dims[len(dims) - dims[::-1].index(None) :]
     values = tf.reshape(values, [-1, *dense])
     for size in reversed(dims[: len(dims) - len(dense)]):
         if size is None:
-            splits = _shaped(next(tensors), [None])
+            splits = shaped(next(tensors), [None])
             values = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
         else:
             values = tf.RaggedTensor.from_uniform_row_length(values, size, validate=False)
@@ -182,29 +180,24 @@ def _build(
     return tf.RaggedTensor.from_uniform_row_length(values, rows, shape[0], validate=False)
 
 
-def _check_pad(value: Any, fields: Sequence[FieldSpec]) -> None:
-    for field in fields:
-        if None in field.dims and not field.is_string and not isinstance(value, (str, bytes)):
-            casts.fill_value(field.name, value, field.dtype, field.unit, pa.null())
+def _without_ragged(batch_size: int | None, pads: Sequence[object]) -> Callable[..., Nest]:
+    """Return a function that pads each ragged tensor, or makes it sparse where its pad is None."""
 
-
-def _without_ragged(form: str, batch_size: int | None, pad_value: Any) -> Callable[..., Any]:
-    def convert(tensor: Any) -> Any:
+    def convert(tensor: tf.Tensor, pad: object) -> tf.Tensor | tf.SparseTensor:
         if not isinstance(tensor, tf.RaggedTensor):
             return tensor
         # A fixed dimension under empty lists holds no value, and TensorFlow would make it 0.
         shape = [batch_size, *tensor.shape[1:]]
-        if form == "padded":
-            fits = isinstance(pad_value, (str, bytes)) == (tensor.dtype == tf.string)
-            pad = np.array(pad_value, tensor.dtype.as_numpy_dtype) if fits and pad_value else None
-            return _shaped(tensor.to_tensor(pad, shape=shape), shape)
+        if pad is not None:
+            return shaped(tensor.to_tensor(pad, shape=shape), shape)
         sparse = tensor.to_sparse()
         sizes = [size or sparse.dense_shape[axis] for axis, size in enumerate(shape)]
         dense_shape = tf.stack([tf.cast(size, tf.int64) for size in sizes])
-        return _shaped(tf.SparseTensor(sparse.indices, sparse.values, dense_shape), shape)
+        return shaped(tf.SparseTensor(sparse.indices, sparse.values, dense_shape), shape)
 
-    @bridge.as_written
-    def convert_all(*element: Any) -> Any:
-        return tf.nest.map_structure(convert, element if len(element) > 1 else element[0])
+    @bridge.no_autograph
+    def convert_all(*element: Nest) -> Nest:
+        batch = element if len(element) > 1 else element[0]
+        return pack_like(batch, map(convert, flatten(batch), pads))
 
     return convert_all

@@ -18,35 +18,35 @@ import itertools
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from inputfns.sources.arrays import aligned_empty
+from inputfns.support.nests import Nest
 from inputfns.support.threads import NOT_READY, Prefetcher
 from inputfns.tensors import failures, interrupts
 
 Arrays = Sequence[np.ndarray]
 MakePass = Callable[[int, threading.Event], Generator[Arrays, None, None]]
 
-Note = Callable[[Arrays | None], None]
+OnTaken = Callable[[Arrays | None], None]
 
-as_written = tf.autograph.experimental.do_not_convert
+no_autograph = tf.autograph.experimental.do_not_convert
 
 _QUIET_SECONDS, _MOST_EXIT_SECONDS = 0.05, 2.0
 
-# A status is three flags: not interrupted, not late, not ended.
+# A status is three flags: not interrupted, ready, not ended.
 _ITEM = np.ones(3, bool)
-_INTERRUPTED, _LATE, _END = (np.arange(3) != flag for flag in range(3))
+_INTERRUPTED, _NOT_READY, _END = (np.arange(3) != flag for flag in range(3))
 
 
 class _Producer:
     """Opens one pass after another."""
 
-    def __init__(self, make_pass: MakePass, blank: Arrays, depth: int, note: Note) -> None:
-        self.make_pass, self.blank, self.depth, self.note = make_pass, blank, depth, note
+    def __init__(self, make_pass: MakePass, blank: Arrays, depth: int, on_taken: OnTaken) -> None:
+        self.make_pass, self.blank, self.depth, self.on_taken = make_pass, blank, depth, on_taken
         self.pass_numbers = itertools.count()
         interrupts.listen_for(self)
 
@@ -61,7 +61,7 @@ class _Pass:
         items = producer.make_pass(next(producer.pass_numbers), stop)
         self._items = Prefetcher(items, 0 if stop.is_set() else producer.depth, stop)
         self._producer = producer
-        self._watch: interrupts.Watch | None = None
+        self._watch: interrupts.InterruptWatch | None = None
         self.close = self._items.close
 
     def fetch(self) -> Arrays:
@@ -69,14 +69,14 @@ class _Pass:
         item = self._items.get()
         if item is not NOT_READY:
             self._watch = None
-            self._producer.note(item)
+            self._producer.on_taken(item)
             return [_END, *self._producer.blank] if item is None else [_ITEM, *item]
         if self._watch is None:
-            self._watch = interrupts.Watch()
+            self._watch = interrupts.InterruptWatch()
         elif self._watch.interrupted():
             self._watch = None
             return [_INTERRUPTED, *self._producer.blank]
-        return [_LATE, *self._producer.blank]
+        return [_NOT_READY, *self._producer.blank]
 
 
 _numbers = itertools.count(1)
@@ -90,55 +90,55 @@ def stream(
     make_pass: MakePass,
     blank: Arrays,
     depth: int,
-    build: Callable[..., Any],
+    build: Callable[[Iterator[tf.Tensor]], Nest],
     unbatch: bool = False,
-    note: Note = lambda _: None,
+    on_taken: OnTaken = lambda _: None,
 ) -> tf.data.Dataset:
     """Return a Dataset that runs `make_pass(pass_number, stop)` each time it is iterated.
 
     `blank` has the items' dtypes. `build(tensors)` makes an element of an item, or with `unbatch`
-    a stack of elements. `note` is told each item that TensorFlow takes, and None for the end.
+    a stack of elements. `on_taken` is told each item that TensorFlow takes, and None for the end.
     """
-    producer, number = _Producer(make_pass, blank, depth, note), next(_numbers)
+    producer, number = _Producer(make_pass, blank, depth, on_taken), next(_numbers)
     _producers[number] = producer
     dtypes = [
         tf.string if array.dtype == object else tf.as_dtype(array.dtype)
         for array in (_ITEM, *blank)
     ]
 
-    @as_written
+    @no_autograph
     def open_pass(producer_handle: tf.Tensor) -> tf.Tensor:
         return tf.reshape(tf.py_function(_open_pass, [producer_handle], tf.int64), [])
 
-    @as_written
+    @no_autograph
     def fetch(pass_handle: tf.Tensor) -> tuple[tf.Tensor, ...]:
         status, *item = tf.numpy_function(
             _fetch, [pass_handle], dtypes, stateful=True, name="inputfns"
         )
         status.set_shape([3])
-        calm, came, more = tf.unstack(status)
+        not_interrupted, ready, not_ended = tf.unstack(status)
         # Unlike an exception in Python, a failed Assert is not logged with a traceback.
-        check = tf.raw_ops.Assert(condition=calm, data=[interrupts.INTERRUPTED])
+        check = tf.raw_ops.Assert(condition=not_interrupted, data=[interrupts.INTERRUPTED])
         with tf.control_dependencies([check]):
-            return tf.raw_ops.LoopCond(input=came), more, *item  # It fails once cancelled.
+            return tf.raw_ops.LoopCond(input=ready), not_ended, *item  # It fails once cancelled.
 
-    @as_written
-    def slices(came: tf.Tensor, more: tf.Tensor, *item: tf.Tensor) -> tf.data.Dataset:
+    @no_autograph
+    def slices(ready: tf.Tensor, not_ended: tf.Tensor, *item: tf.Tensor) -> tf.data.Dataset:
         """Unlike `unbatch`, this copies nothing where a slice is aligned."""
         return tf.data.Dataset.from_tensor_slices(build(iter(item)))
 
-    @as_written
+    @no_autograph
     def run_pass(pass_handle: tf.Tensor) -> tf.data.Dataset:
         items = (
             tf.data.Dataset.from_tensors(pass_handle)
             .repeat()
             .map(fetch)
-            .filter(as_written(lambda came, *_: came))
-            .take_while(as_written(lambda _, more, *item: more))
+            .filter(no_autograph(lambda ready, *_: ready))
+            .take_while(no_autograph(lambda _, not_ended, *item: not_ended))
         )
         if unbatch:
             return items.flat_map(slices)
-        return items.map(as_written(lambda _, more, *item: build(iter(item))))
+        return items.map(no_autograph(lambda _, not_ended, *item: build(iter(item))))
 
     if tf.executing_eagerly():
         handle = _handle(number, lambda: producer)
@@ -146,13 +146,20 @@ def stream(
         handle = tf.constant(number, tf.int64)
         with tf.init_scope():
             graph = tf.compat.v1.get_default_graph()
-        _keep(graph, producer)
+        _keep_alive(graph, producer)
     dataset = tf.data.Dataset.from_tensors(handle).map(open_pass).flat_map(run_pass)
-    _keep(dataset, producer)  # tf.distribute copies a Dataset, and a copied handle owns nothing
+    # tf.distribute copies a Dataset, and a copied handle owns nothing.
+    _keep_alive(dataset, producer)
     return dataset
 
 
-def _keep(owner: Any, producer: _Producer) -> None:
+def shaped(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:
+    """Give a py_func's result its static shape."""
+    tensor.set_shape(shape)
+    return tensor
+
+
+def _keep_alive(owner: object, producer: _Producer) -> None:
     """Keep the producer alive for as long as the owner."""
     weakref.finalize(owner, lambda: producer).atexit = False
 
@@ -175,7 +182,7 @@ def _called_by_tensorflow() -> Generator[None, None, None]:
         _calls.discard(threading.get_ident())
 
 
-@as_written
+@no_autograph
 def _open_pass(producer_handle: tf.Tensor) -> tf.Tensor:
     with _called_by_tensorflow():
         number = next(_numbers)
@@ -183,7 +190,7 @@ def _open_pass(producer_handle: tf.Tensor) -> tf.Tensor:
         return _handle(number, lambda: _passes.pop(number).close())
 
 
-@as_written
+@no_autograph
 def _fetch(pass_handle: np.ndarray) -> Arrays:
     with _called_by_tensorflow():
         return _passes[int(pass_handle)].fetch()

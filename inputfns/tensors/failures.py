@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 _MOST_KEPT = 16
-_TICKET = re.compile(r"\[inputfns failure (\w+)\]")
+_KEY = re.compile(r"\[inputfns failure (\w+)\]")
 _kept: OrderedDict[str, BaseException] = OrderedDict()
 
 
@@ -25,14 +25,14 @@ class InputFailure(ValueError):
 
 
 def wrap(error: BaseException) -> InputFailure:
-    """Return an exception whose text holds all of `error`, and a ticket to get `error` back."""
-    ticket = uuid.uuid4().hex[:12]
-    story = "".join(traceback.format_exception(error))
+    """Return an exception whose text holds all of `error`, and a key to get `error` back."""
+    key = uuid.uuid4().hex[:12]
+    trace = "".join(traceback.format_exception(error))
     traceback.clear_frames(error.__traceback__)  # or their locals would keep the data alive
-    _kept[ticket] = error
+    _kept[key] = error
     while len(_kept) > _MOST_KEPT:
         _kept.popitem(last=False)
-    return InputFailure(f"{type(error).__name__}: {error}\n\n{story}[inputfns failure {ticket}]")
+    return InputFailure(f"{type(error).__name__}: {error}\n\n{trace}[inputfns failure {key}]")
 
 
 @contextlib.contextmanager
@@ -41,8 +41,8 @@ def original_errors() -> Iterator[None]:
     try:
         yield
     except tf.errors.OpError as wrapper:
-        ticket = _TICKET.search(wrapper.message)
-        error = _kept.pop(ticket[1], None) if ticket else None
+        key = _KEY.search(wrapper.message)
+        error = _kept.pop(key[1], None) if key else None
         if error is None:
             raise
         context = error.__context__

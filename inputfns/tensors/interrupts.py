@@ -106,7 +106,7 @@ def _raise_interrupt(number: int, frame: FrameType | None) -> None:
         raise KeyboardInterrupt
 
 
-class Watch:
+class InterruptWatch:
     """Looks, from time to time during one wait, for a Ctrl-C that the wait is holding up."""
 
     def __init__(self) -> None:

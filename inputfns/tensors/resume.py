@@ -11,55 +11,48 @@ import json
 import os
 import uuid
 import warnings
-from typing import Any
+from types import UnionType
 
 import tensorflow as tf
 
 from inputfns.errors import InputError, listed
 from inputfns.pipeline.base import Pipeline, Run
-from inputfns.tensors.callers import is_training, steps_at_a_time
+from inputfns.pipeline.callers import HAND_ON, Config, steps_at_a_time
+from inputfns.support.versioned_json import JsonObject, damaged, parse_record, require_fields
 
 _FILE = "inputfns-resume.json"
 _FORMAT = 1
-_FIELDS = {"settings": dict, "data": dict, "pieces": str, "mixing": list, "full_steps": int | None}
+_FIELDS: dict[str, type | UnionType] = {
+    "settings": dict,
+    "data": dict,
+    "pieces": str,
+    "mixing": list,
+    "full_steps": int | None,
+}
 _LEFT_AT = "left_at"  # the step at which training last began without resume=True
-_HAND_ON = (
-    "Pass the input_fn itself to the Estimator, or hand both on: "
-    "lambda mode, config: fn(mode=mode, config=config)."
-)
 
 
 def from_checkpoint(
-    pipeline: Pipeline, run: Run, mode: str | None, config: Any, position: int
+    pipeline: Pipeline, run: Run, mode: str | None, config: Config, position: int
 ) -> Run:
     """Return the run as the checkpoint changes it. `position` tells one graph's inputs apart."""
-    options = pipeline.options
-    if not is_training(mode):
-        return run
-    model_dir = getattr(config, "model_dir", None)
-    if not model_dir:
-        if options.resume:
-            raise InputError(
-                "resume=True needs the Estimator's mode and config, to find its checkpoint.",
-                f"{_HAND_ON} Without an Estimator, use start_step.",
-            )
-        return run
+    options, model_dir = pipeline.options, os.fspath(config.model_dir or "")
     path, step = os.path.join(model_dir, _FILE), _checkpoint_step(model_dir, options.resume)
     if not options.resume:
         if mode is not None:
-            _note_leaving(path, position, step)
+            _record_leaving(path, position, step)
         # Shards may see different checkpoints, and must agree on the order.
         fresh = options.shuffle and run.workers == 1 and not options.start_step
         return dataclasses.replace(run, salt=step) if fresh else run
     if mode is None:
         warnings.warn(
-            f"resume=True got config but no mode, so evaluation would skip rows too. {_HAND_ON}",
+            f"resume=True got config but no mode, so evaluation would skip rows too. {HAND_ON}",
             stacklevel=1,
         )
     own_step = getattr(config, "trainer_step", None)
     if own_step is None:  # only our Estimator counts each trainer's steps
         own_step = step // steps_at_a_time(config)
-    mixing = _check_or_record(path, position, pipeline.order_record(run), step, own_step)
+    shuffle = _check_or_record(path, position, pipeline.order_record(run), step, own_step)
     plan = pipeline.plan(run)
     if step and plan and plan.total_steps is not None and own_step >= plan.total_steps:
         warnings.warn(
@@ -68,11 +61,11 @@ def from_checkpoint(
             "To go on, raise num_epochs, which counts all runs together, or pass resume=False.",
             stacklevel=1,
         )
-    return dataclasses.replace(run, start_step=own_step, mixing=tuple(mixing))
+    return dataclasses.replace(run, start_step=own_step, recorded_shuffle=tuple(shuffle))
 
 
-def _checkpoint_step(model_dir: Any, required: bool) -> int:
-    checkpoint = tf.train.latest_checkpoint(os.fspath(model_dir))
+def _checkpoint_step(model_dir: str, required: bool) -> int:
+    checkpoint = tf.train.latest_checkpoint(model_dir)
     if not checkpoint:
         return 0
     reader = tf.train.load_checkpoint(checkpoint)
@@ -83,7 +76,7 @@ def _checkpoint_step(model_dir: Any, required: bool) -> int:
     return 0
 
 
-def _note_leaving(path: str, position: int, step: int) -> None:
+def _record_leaving(path: str, position: int, step: int) -> None:
     """Steps taken from here on say nothing about the recorded input's place in its data."""
     try:
         records = _load(path)
@@ -95,11 +88,11 @@ def _note_leaving(path: str, position: int, step: int) -> None:
 
 
 def _check_or_record(
-    path: str, position: int, now: dict[str, Any], step: int, own_step: int
+    path: str, position: int, now: JsonObject, step: int, own_step: int
 ) -> list[int]:
     """Return the shuffle to go on with: the recorded one, whatever a new run would choose."""
     records = _load(path)
-    records += [None] * (position + 1 - len(records))
+    records += [{}] * (position + 1 - len(records))
     before = records[position]
     if step and before and (changes := _changes(before, now, own_step)):
         raise InputError(
@@ -124,11 +117,11 @@ def _check_or_record(
     return now["mixing"]
 
 
-def _store(path: str, records: list[Any]) -> None:
-    store_json(path, {"format": _FORMAT, "inputs": records})
+def _store(path: str, records: list[JsonObject]) -> None:
+    store_json(path, {"format": _FORMAT, "inputs": [each or None for each in records]})
 
 
-def store_json(path: str, content: Any) -> None:
+def store_json(path: str, content: JsonObject) -> None:
     """Replace a file in one move, so that a reader never sees a part of it."""
     tf.io.gfile.makedirs(os.path.dirname(path))
     scratch = f"{path}.{uuid.uuid4().hex}.tmp"
@@ -137,28 +130,27 @@ def store_json(path: str, content: Any) -> None:
     tf.io.gfile.rename(scratch, path, overwrite=True)
 
 
-def _load(path: str) -> list[Any]:
+def _load(path: str) -> list[JsonObject]:
     if not tf.io.gfile.exists(path):
         return []
-    damaged = InputError(f"{path} is damaged.", "Delete it to resume without its checks.")
-    try:
-        with tf.io.gfile.GFile(path) as file:
-            stored = json.load(file)
-        is_newer = stored["format"] > _FORMAT
-        records = [] if is_newer else list(stored["inputs"])
-        fields = [(each[name], kind) for each in records if each for name, kind in _FIELDS.items()]
-    except (ValueError, KeyError, TypeError) as error:
-        raise damaged from error
-    if is_newer:
-        raise InputError(f"{path} was written by a newer inputfns.", "Upgrade to resume from it.")
-    if not all(isinstance(value, kind) for value, kind in fields):
-        raise damaged
-    if not all(_is_mixing(each["mixing"]) for each in records if each):
-        raise damaged
-    return records
+    remedy = "Delete it to resume without its checks."
+    with tf.io.gfile.GFile(path, "rb") as file:
+        stored = parse_record(
+            file.read(),
+            path,
+            newest=_FORMAT,
+            remedy=remedy,
+            version_key="format",
+            fields={"inputs": list},
+        )
+    for record in filter(None, stored["inputs"]):
+        require_fields(record, _FIELDS, path, remedy)
+        if not _is_shuffle(record["mixing"]):
+            raise damaged(path, remedy)
+    return stored["inputs"]
 
 
-def _is_mixing(numbers: list[Any]) -> bool:
+def _is_shuffle(numbers: list[int]) -> bool:
     """Tell [], [window rows, tracks] and [window rows, most tracks, least tracks]."""
     is_whole = all(type(each) is int and each > 0 for each in numbers)
     return is_whole and len(numbers) in (0, 2, 3) and numbers[2:] <= numbers[1:2]
@@ -186,7 +178,7 @@ def _data_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
     return [f"data {how}: {listed(names, 5)}" for how, names in named.items() if names]
 
 
-def _changes(before: dict[str, Any], now: dict[str, Any], step: int) -> list[str]:
+def _changes(before: JsonObject, now: JsonObject, step: int) -> list[str]:
     changes = _data_changes(before["data"], now["data"])
     if not changes and isinstance(before.get("content"), list):  # The first release wrote none.
         contents = zip(now["data"], before["content"], now.get("content", ()), strict=False)

@@ -17,7 +17,7 @@ from hypothesis import assume, given, settings, strategies as st
 
 import inputfns as ifn
 from inputfns.pipeline.shuffle import sizing
-from tests.helpers import batches, ids, pipeline_batches, write
+from tests.helpers import batches, ids, write
 
 SCHEMA = pa.schema({"id": pa.int64(), "kind": pa.int64(), "x": pa.float64()})
 
@@ -135,14 +135,11 @@ def cases(draw):
     return Case(files, options, workers, kept["id"].tolist())
 
 
-def real_rows(fn, **run):
-    """Each batch's ids without filler, taken from the feed since a Dataset is slow to build."""
-    worker, workers = fn._pipeline.options.shard
-    found = pipeline_batches(fn._pipeline, worker=worker, workers=workers, **run)
-    assert all(len(batch) for batch, _ in found)
-    if fn._pipeline.options.remainder == "pad":
-        return [batch[weights == 1].tolist() for batch, weights in found]
-    return [batch.tolist() for batch, _ in found]
+def real_rows(fn, **options):
+    """Return each batch's ids without filler."""
+    found = list((fn.replace(**options) if options else fn).as_numpy_iterator())
+    assert all(len(batch["id"]) for batch in found)
+    return [b["id"][b[ifn.WEIGHT] == 1 if ifn.WEIGHT in b else ...].tolist() for b in found]
 
 
 def check_once_and_in_step(case, shards, steps_per_epoch):

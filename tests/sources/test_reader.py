@@ -73,7 +73,7 @@ def test_a_refilled_array_gives_each_batch_its_own_values():
         ({"x": np.zeros((2, 4))}, r"\['x'\] has shape \(2, 4\) in batch 3, where \(None, 3\)"),
         ({"x": np.zeros((2, 3), "i4")}, r"\['x'\] has dtype int32 in batch 3, where float64"),
         ({"y": np.zeros((2, 3))}, "batch 3 has the fields 'y', where 'x' are expected"),
-        (None, "holds None.*StopIteration"),
+        (None, "holds None.*\n.*StopIteration"),
     ],
 )
 def test_a_batch_that_differs_is_named(third, message):

@@ -9,9 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from inputfns.estimator.model import ModelGraph
-from inputfns.pipeline.report.statistics import named_parts
-from inputfns.tensors.input_fn import built_in
-from inputfns.tensors.rows_input_fn import pipeline_of
+from inputfns.input_fn import built_in, pipeline_of
+from inputfns.support.nests import dotted, flatten_with_paths
 
 Batch = dict[str, np.ndarray]
 
@@ -20,14 +19,14 @@ def numbers_read(model: ModelGraph, step: Collection[tf.Operation]) -> dict[str,
     """Return the inputs that the step computes with. Integers that stay integers are ids."""
     found = {}
     for role, nest in (("feature", model.input.features), ("label", model.input.labels)):
-        for name, part in named_parts(nest):
+        for path, part in flatten_with_paths(nest):
             tensor = values_of(part)
             if not tf.is_symbolic_tensor(tensor):
                 continue
             users = [op for op in tensor.consumers() if op in step]
             cast = any(op.type == "Cast" and op.outputs[0].dtype.is_floating for op in users)
             if users and (tensor.dtype.is_floating or (tensor.dtype.is_integer and cast)):
-                name = name or (_label_name(model) if role == "label" else "")
+                name = dotted(path) or (_label_name(model) if role == "label" else "")
                 found[f"{role} {name!r}" if name else f"the {role}s"] = tensor
     return found
 
@@ -40,8 +39,8 @@ def values_of(part: Any) -> Any:
 
 
 def _label_name(model: ModelGraph) -> str:
-    feeds = [pipeline_of(input_fn) for input_fn, _ in built_in(model.graph)]
-    return feeds[0].options.lone_label if len(feeds) == 1 and feeds[0] else ""
+    pipelines = [pipeline_of(input_fn) for input_fn, _ in built_in(model.graph)]
+    return pipelines[0].lone_label if len(pipelines) == 1 and pipelines[0] else ""
 
 
 class RecentBatches:

@@ -83,7 +83,7 @@ def fill_value(name: str, fill: Any, dtype: np.dtype, unit: str, kind: pa.DataTy
     if dtype.kind in "iub":
         remedy += f", or change the type with dtypes={{{name!r}: 'float64'}}"
     raise InputError(
-        f"column {name!r} is {spelled(dtype)}, and cannot hold {fill!r}.", f"{remedy}."
+        f"column {name!r} is {dtype_name(dtype)}, and cannot hold {fill!r}.", f"{remedy}."
     )
 
 
@@ -93,8 +93,9 @@ def _as_time(value: Any, kind: pa.DataType) -> Any:
     return pd.Timedelta(value) if pa.types.is_duration(kind) else pd.Timestamp(value)
 
 
-def spelled(dtype: np.dtype) -> str:
-    return "string" if dtype.kind in "SU" else dtype.name
+def dtype_name(dtype: np.dtype) -> str:
+    """Return TensorFlow's name for it."""
+    return "string" if dtype.kind in "SUO" else dtype.name
 
 
 def convert(values: pa.Array, dtype: np.dtype, unit: str) -> Any:

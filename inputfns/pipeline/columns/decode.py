@@ -216,7 +216,7 @@ def _decode(array: pa.Array, field: FieldSpec, location: RowLocation) -> Column:
         raise InputError(
             f"column {field.name!r} holds {bad.value!r:.80} at "
             f"{location.at(flat.rows_of(np.array([index]))[0])}, which does not fit "
-            f"{casts.spelled(field.dtype)}.",
+            f"{casts.dtype_name(field.dtype)}.",
             f"Choose a type that holds it, with dtypes={{{field.name!r}: ...}}.",
         ) from None
     if present is not None:

@@ -58,6 +58,11 @@ class FieldSpec:
     def row_bytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)
 
+    def with_blank_fill(self) -> FieldSpec:
+        """Return the field with zero or empty text as its fill, unless it has one."""
+        blank = b"" if self.is_string else 0
+        return dataclasses.replace(self, fill=blank) if self.fill is None else self
+
     def empty(self, rows: int = 0) -> Column:
         """Return so many rows of zeros, empty text or empty lists."""
         if self.is_array:
@@ -217,7 +222,7 @@ def _field(
             f"Give it one with dtypes={{{name!r}: 'float32'}}, or leave it out with columns=[...].",
         )
     if None in dims and (dtype.kind in "cV" or 0 in dims):
-        raise _refusal(name, f"a ragged tensor cannot be {casts.spelled(dtype)} of shape {dims}")
+        raise _refusal(name, f"a ragged tensor cannot be {casts.dtype_name(dtype)} of shape {dims}")
     if fill is not None:
         fill = casts.fill_value(name, fill, dtype, unit, kind)
     return FieldSpec(column, path, dims, dtype, unit, fill)

@@ -3,14 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
 
 from inputfns.errors import InputError, suggest
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.options import WEIGHT, Options
+from inputfns.support.nests import Nest, dotted, features_and_labels, flatten_with_paths
+
+LONE_FEATURE, LONE_LABEL = "x", "y"
+"""The names of a feature and a label that are in no dict."""
+
+
+@dataclasses.dataclass(frozen=True)
+class ArraySpec:
+    """One array or tensor of a batch, described without TensorFlow. A size that varies is None."""
+
+    dtype: np.dtype
+    shape: tuple[int | None, ...]
+    form: str = ""
+    """Empty for a dense tensor, and otherwise ragged or sparse."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,25 +45,25 @@ class Naming:
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
-    """Nests of leaf numbers in the shape of an element."""
+    """Where each field lands in a batch: nests of indices into `fields`."""
 
     fields: Sequence[FieldSpec]
-    features: Any
-    labels: Any
+    features: Nest
+    labels: Nest
     weight: int | None
 
     @classmethod
     def of(
         cls, fields: Sequence[FieldSpec], features: Sequence[str], options: Options, naming: Naming
     ) -> Layout:
-        nests = nest(fields, range(len(fields)))
+        indices = by_column(fields, range(len(fields)))
         for label in options.labels:
-            if str(label) not in nests:
-                raise InputError(f"the label {label!r} is no column.", suggest(label, nests))
-        labels: Any = {naming.key(str(label)): nests[str(label)] for label in options.labels}
+            if str(label) not in indices:
+                raise InputError(f"the label {label!r} is no column.", suggest(label, indices))
+        labels: Nest = {naming.key(str(label)): indices[str(label)] for label in options.labels}
         if not isinstance(options.label, tuple):
             labels = next(iter(labels.values()), None)
-        chosen = {naming.key(column): nests[column] for column in features}
+        chosen = {naming.key(column): indices[column] for column in features}
         weight = None
         if options.remainder == "pad":
             if WEIGHT in chosen:
@@ -61,19 +74,19 @@ class Layout:
         bare = naming.bare and len(chosen) == 1
         return cls(fields, next(iter(chosen.values())) if bare else chosen, labels, weight)
 
-    def element(self, for_keras: bool) -> Any:
+    def element(self, for_keras: bool) -> Nest:
         features = self.features
         if self.weight is not None:
             if for_keras:
                 return features, self.labels, self.weight
-            features = {**(features if isinstance(features, dict) else {"x": features})}
+            features = {**(features if isinstance(features, dict) else {LONE_FEATURE: features})}
             features[WEIGHT] = self.weight
         return features if self.labels is None else (features, self.labels)
 
 
-def nest(fields: Sequence[FieldSpec], values: Sequence[Any]) -> dict[str, Any]:
-    """Put each leaf's value at its place in a dict by column, with a dict for each struct."""
-    root: dict[str, Any] = {}
+def by_column(fields: Sequence[FieldSpec], values: Sequence[object]) -> dict[str, Nest]:
+    """Put each field's value at its place in a dict by column, with a dict for each struct."""
+    root: dict[str, Nest] = {}
     for field, value in zip(fields, values, strict=True):
         *parents, last = field.column, *field.path
         branch = root
@@ -81,6 +94,20 @@ def nest(fields: Sequence[FieldSpec], values: Sequence[Any]) -> dict[str, Any]:
             branch = branch.setdefault(parent, {})
         branch[last] = value
     return root
+
+
+def named_columns(batch: Nest, label: str) -> Iterator[tuple[str, str, Nest]]:
+    """Yield the role, dotted name and value of each leaf. `label` names one that is in no dict.
+
+    A label that has a feature's name gets the suffix "_label".
+    """
+    names = set()
+    for role, part in zip(("feature", "label"), features_and_labels(batch), strict=True):
+        for path, leaf in flatten_with_paths(part):
+            name = dotted(path) or (LONE_FEATURE if role == "feature" else label or LONE_LABEL)
+            if leaf is not None:
+                yield role, f"{name}_label" if role == "label" and name in names else name, leaf
+                names.add(name)
 
 
 def choose_columns(available: Sequence[str], options: Options) -> tuple[list[str], list[str]]:

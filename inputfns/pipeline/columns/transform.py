@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -14,7 +13,7 @@ import pyarrow as pa
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline.columns.decode import decode
 from inputfns.pipeline.columns.fields import FieldSpec, fields_of, is_list
-from inputfns.pipeline.columns.layout import Layout, Naming, nest
+from inputfns.pipeline.columns.layout import Layout, Naming, by_column
 from inputfns.pipeline.columns.ops import (
     Column,
     Columns,
@@ -27,6 +26,7 @@ from inputfns.pipeline.columns.ops import (
 from inputfns.pipeline.options import Options
 from inputfns.sources.arrays import TEXT, to_arrow
 from inputfns.sources.base import RowLocation
+from inputfns.support.nests import Nest
 
 SAMPLE_ROWS = 16
 
@@ -75,7 +75,7 @@ class Transformer:
             return decode(batch, self._fields, RowLocation("its result", range(batch.num_rows)))
         except InputError as error:  # its remedies, nulls= and dtypes=, act before a transform
             raise InputError(
-                f"after transform, {str(error).splitlines()[0]}",
+                f"after transform, {error.problem}",
                 "Return no nulls, and the same type each time, for example with astype.",
             ) from None
 
@@ -83,7 +83,7 @@ class Transformer:
         self, columns: Columns, known: Sequence[FieldSpec]
     ) -> tuple[pa.RecordBatch, dict[str, Hashable]]:
         rows = len(columns[0])
-        given = nest(self._given, list(map(to_numpy, columns, self._given)))
+        given = by_column(self._given, list(map(to_numpy, columns, self._given)))
         result = run_transform(
             self._function, {self._naming.given_as(k): v for k, v in given.items()}
         )
@@ -97,7 +97,8 @@ class Transformer:
             lengths = {name: len(array) for name, array in arrays.items()}
             raise InputError(
                 f"transform was given {rows:,} rows and returned {lengths}. It must keep every "
-                "row; leave rows out with filters= or nulls='drop'."
+                "row.",
+                "Leave rows out with filters= or nulls='drop'.",
             )
         return pa.RecordBatch.from_pydict(arrays), {str(key): key for key in result}
 
@@ -109,7 +110,7 @@ def _forms(fields: Sequence[FieldSpec]) -> dict[str, str]:
     }
 
 
-def _to_arrow(name: str, values: Any, known: Mapping[str, FieldSpec]) -> pa.Array:
+def _to_arrow(name: str, values: Nest, known: Mapping[str, FieldSpec]) -> pa.Array:
     """Convert a result. One that shows no type, as its lists are all empty, takes the known one."""
     if isinstance(values, Mapping):
         values = {key: _to_arrow(f"{name}.{key}", each, known) for key, each in values.items()}
@@ -128,7 +129,7 @@ def _holds_no_type(kind: pa.DataType) -> bool:
     return pa.types.is_null(kind)
 
 
-def run_transform(function: Any, batch: Any) -> Any:
+def run_transform(function: Callable[[Nest], Nest], batch: Nest) -> Nest:
     try:
         return function(batch)
     except StopIteration as error:

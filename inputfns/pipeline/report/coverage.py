@@ -5,18 +5,32 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from inputfns.pipeline.base import Pipeline, Run
+from inputfns.pipeline.columns.casts import dtype_name
 from inputfns.pipeline.columns.selection import Selection
 from inputfns.pipeline.counted import CountedPipeline
 from inputfns.pipeline.order.plan import round_robin_count
 from inputfns.pipeline.order.windowing import PLACES
-from inputfns.pipeline.report.description import Column, Description
+from inputfns.pipeline.report.description import Description, TensorInfo
 from inputfns.pipeline.streamed import StreamedPipeline
+from inputfns.support.nests import Nest, dotted, features_and_labels, flatten_with_paths
 
 _UNKNOWN = "Whether training uses all the data cannot be known: a stream is not counted in advance."
 _ENDLESS = "no end, as num_epochs=None; pass steps= to see how far a run gets"
 
 
-def describe_reader(columns: Sequence[Column], steps: int | None) -> Description:
+def _tensors(specs: Nest, label: str = "") -> list[TensorInfo]:
+    """`label` names a label that is in no dict."""
+    features, labels = features_and_labels(specs)
+    parts = ("feature", features, "(feature)"), ("label", labels, label or "(label)")
+    return [
+        TensorInfo(dotted(path) or lone, role, f"{s.form} {dtype_name(s.dtype)}".strip(), s.shape)
+        for role, part, lone in parts
+        for path, s in flatten_with_paths(part)
+        if s is not None
+    ]
+
+
+def describe_reader(specs: Nest, steps: int | None) -> Description:
     """Describe an input that makes its own batches."""
     end = "until the reader raises StopIteration"
     details = {
@@ -24,13 +38,14 @@ def describe_reader(columns: Sequence[Column], steps: int | None) -> Description
         "Rows seen": "one batch a step, of as many rows as the reader returns",
         "Order": "the reader's own; nothing is shuffled, sharded, dropped or padded",
     }
-    return Description(_UNKNOWN, details, columns, rows_dropped=0, rows_excluded=0, filler=0)
+    return Description(
+        _UNKNOWN, details, _tensors(specs), rows_dropped=0, rows_excluded=0, filler=0
+    )
 
 
-def describe_pipeline(
-    pipeline: Pipeline, run: Run, columns: Sequence[Column], steps: int | None
-) -> Description:
+def describe_pipeline(pipeline: Pipeline, run: Run, steps: int | None) -> Description:
     """Describe `steps` steps from the run's start, or for None the whole run."""
+    columns = _tensors(pipeline.specs, pipeline.lone_label)
     if isinstance(pipeline, CountedPipeline):
         return _Coverage(pipeline, run, steps).description(columns)
     assert isinstance(pipeline, StreamedPipeline)
@@ -38,11 +53,11 @@ def describe_pipeline(
 
 
 def _describe_stream(
-    pipeline: StreamedPipeline, run: Run, columns: Sequence[Column], steps: int | None
+    pipeline: StreamedPipeline, run: Run, columns: Sequence[TensorInfo], steps: int | None
 ) -> Description:
     options = pipeline.options
     size, epochs = options.batch_size * run.workers, options.num_epochs
-    end = _ENDLESS if epochs is None else f"until the stream has ended {_some(epochs, 'time')}"
+    end = _ENDLESS if epochs is None else f"until the stream has ended {_counted(epochs, 'time')}"
     details = {"Steps": end, "Rows seen": f"at most {size:,} a step"}
     if steps is not None:
         details["Steps"] = f"{steps:,}" + (f", or {end} if that comes first" if epochs else "")
@@ -51,9 +66,9 @@ def _describe_stream(
     if options.nulls == "drop":
         details["Excluded"] = "every row with a null, by nulls='drop'"
     if drops:
-        details["Dropped"] = f"up to {_some(size - 1, 'row')} an epoch, by remainder='drop'"
+        details["Dropped"] = f"up to {_counted(size - 1, 'row')} an epoch, by remainder='drop'"
     if pads:
-        details["Filler"] = f"up to {_some(size - 1, 'row')} of weight 0 an epoch"
+        details["Filler"] = f"up to {_counted(size - 1, 'row')} of weight 0 an epoch"
     if run.start_step:
         details["Start"] = f"at step {run.start_step:,}; earlier rows are made and thrown away"
     if run.workers > 1:
@@ -61,7 +76,7 @@ def _describe_stream(
     details["Order"] = "the stream's own"
     if options.shuffle:
         details["Order"] = (
-            f"shuffled only among neighbours, {_some(pipeline.held_back(run), 'row')} being "
+            f"shuffled only among neighbours, {_counted(pipeline.held_back(run), 'row')} being "
             "held back (queue_capacity, or what an eighth of memory_budget holds); "
             "a long sorted stream stays nearly sorted"
         )
@@ -122,7 +137,7 @@ class _Coverage:
             return f"Training gets no rows: {reason if self.asked != 0 else 'steps is 0'}."
         kept = f" that are left once {excluded:,} are excluded" if excluded else ""
         if not missed:
-            return f"Training uses all {_some(rows, 'row')}{kept}."
+            return f"Training uses all {_counted(rows, 'row')}{kept}."
         if exact:
             return f"Training never reaches {missed:,} of the {rows:,} rows{kept}."
         return (
@@ -168,26 +183,28 @@ class _Coverage:
         share = "each shard's share of " if self.plan.lanes > 1 else ""
         text = (
             f"shuffled in windows of up to {windowing.rows:,} rows, each from about "
-            f"{_some(places, 'place')} in {share}the data"
+            f"{_counted(places, 'place')} in {share}the data"
         )
         if self.pipeline.sizes(self.run).spills:
             text += ", whose decoded rows wait in scratch space, within disk_budget"
         is_short_of_disk = self.pipeline.shuffle.places < PLACES // 2
         return f"{text}; a larger {'disk' if is_short_of_disk else 'memory'}_budget mixes more"
 
-    def description(self, columns: Sequence[Column]) -> Description:
+    def description(self, columns: Sequence[TensorInfo]) -> Description:
         plan, run, seen = self.plan, self.run, self.seen
         missed, exact = self._missed()
         epochs = None if seen is None else seen / max(plan.rows, 1)
         dropped, filler = self._at_epoch_ends(self.spare), self._at_epoch_ends(self.short)
-        details = {"Data": f"{_some(plan.rows, 'row')} from {self.pipeline.name}"}
+        details = {"Data": f"{_counted(plan.rows, 'row')} from {self.pipeline.name}"}
         if self.excluded:
-            causes = (f"{_some(rows, 'row')} by {cause}" for cause, rows in self.excluded.items())
+            causes = (
+                f"{_counted(rows, 'row')} by {cause}" for cause, rows in self.excluded.items()
+            )
             details["Excluded"] = ", then ".join(causes)
         details["Steps"] = self._steps()
         if seen is not None:
             details["Rows seen"] = f"{seen:,}, or {epochs:,.2f} epochs"
-        details["Never reached"] = ("" if exact else "at most ") + _some(missed, "row")
+        details["Never reached"] = ("" if exact else "at most ") + _counted(missed, "row")
         if self.spare:
             which = (
                 "other rows each time" if self.pipeline.options.shuffle else "always the same rows"
@@ -196,7 +213,9 @@ class _Coverage:
         if self.short:
             details["Filler"] = f"{_each_epoch(self.short, filler)}, with weight 0"
         if run.start_step:
-            details["Start"] = f"at step {run.start_step:,}, which skips {_some(self.first, 'row')}"
+            details["Start"] = (
+                f"at step {run.start_step:,}, which skips {_counted(self.first, 'row')}"
+            )
         if self.pipeline.options.resume:
             details["Start"] = "at the checkpoint's step; these numbers count from step 0"
         if run.workers > 1:
@@ -218,8 +237,8 @@ class _Coverage:
 
 def _each_epoch(rows: int, total: int | None) -> str:
     in_all = "" if total is None else f" ({total:,} in these steps)"
-    return f"{_some(rows, 'row')} at the end of each epoch{in_all}"
+    return f"{_counted(rows, 'row')} at the end of each epoch{in_all}"
 
 
-def _some(count: int, noun: str) -> str:
+def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

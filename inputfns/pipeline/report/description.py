@@ -11,7 +11,7 @@ from typing import NamedTuple
 _WIDTH = 100
 
 
-class Column(NamedTuple):
+class TensorInfo(NamedTuple):
     """One tensor of a batch. A size that varies is None."""
 
     name: str
@@ -42,7 +42,7 @@ class Description:
 
     summary: str
     details: Mapping[str, str]
-    columns: Sequence[Column]
+    columns: Sequence[TensorInfo]
     steps: int | None = None
     rows_seen: int | None = None
     epochs: float | None = None

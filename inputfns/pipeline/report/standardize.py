@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
-from inputfns.pipeline.options import WEIGHT
+from inputfns.pipeline.columns.layout import LONE_FEATURE, LONE_LABEL
+from inputfns.pipeline.options import WEIGHT, Names
 from inputfns.pipeline.report.statistics import ColumnStats
-
-LONE_FEATURE, LONE_LABEL = "x", "y"
+from inputfns.support.nests import KeyPath, Nest, dotted, features_and_labels, map_with_paths
 
 
 class Standardize:
     """Holds only means and spreads, so it pickles."""
 
-    def __init__(self, stats: ColumnStats, columns: Any, exclude: Any) -> None:
+    def __init__(self, stats: ColumnStats, columns: Names | None, exclude: Names) -> None:
         if not isinstance(stats, ColumnStats):
             raise ArgumentTypeError(
                 f"standardize needs what column_stats returns, not {type(stats).__name__}.",
@@ -48,13 +47,20 @@ class Standardize:
         }
         self._required = {name for name, each in chosen.items() if each.role == "feature"}
 
-    def __call__(self, batch: Any) -> Any:
+    def __call__(self, batch: Nest) -> Nest:
         seen: set[str] = set()
-        if type(batch) is tuple and len(batch) == 2:  # a reader's (features, labels)
-            lone = LONE_FEATURE, LONE_LABEL
-            result = tuple(self._walk(p, "", n, seen) for p, n in zip(batch, lone, strict=True))
-        else:
-            result = self._walk(batch, "", LONE_FEATURE, seen)
+
+        def scaled(part: Nest, lone_name: str) -> Nest:
+            def scale(path: KeyPath, values: Nest) -> Nest:
+                seen.add(name := dotted(path) or lone_name)
+                return self._scale(name, np.asarray(values)) if name in self._scales else values
+
+            return map_with_paths(scale, part, sequences=(tuple,))
+
+        features, labels = features_and_labels(batch)  # A reader's batch may be a pair.
+        result = scaled(features, LONE_FEATURE)
+        if features is not batch:
+            result = result, scaled(labels, LONE_LABEL)
         if missing := sorted(self._required - seen):
             raise InputError(
                 f"standardize has figures for {listed(missing)}, but the data has only "
@@ -63,17 +69,8 @@ class Standardize:
             )
         return result
 
-    def _walk(self, part: Any, name: str, lone: str, seen: set[str]) -> Any:
-        prefix = f"{name}." if name else ""
-        if isinstance(part, Mapping):
-            return {key: self._walk(v, f"{prefix}{key}", lone, seen) for key, v in part.items()}
-        if isinstance(part, tuple):
-            return tuple(self._walk(v, f"{prefix}{at}", lone, seen) for at, v in enumerate(part))
-        seen.add(name := name or lone)
-        if name not in self._scales:
-            return part
+    def _scale(self, name: str, values: np.ndarray) -> np.ndarray:
         mean, std = self._scales[name]
-        values = np.asarray(part)
         if std.ndim and values.shape[1:] != std.shape:
             raise InputError(
                 f"column {name!r} has rows of shape {values.shape[1:]}, but its figures are for "
@@ -86,7 +83,7 @@ class Standardize:
         return f"<standardize: {listed(self._scales)}>"
 
 
-def _scaled(values: np.ndarray, mean: Any, std: np.ndarray) -> np.ndarray:
+def _scaled(values: np.ndarray, mean: float | np.ndarray, std: np.ndarray) -> np.ndarray:
     if values.dtype == object:  # rows of varying length
         cells = (_scaled(cell, mean, std) for cell in values.flat)
         return np.fromiter(cells, object, values.size).reshape(values.shape)
@@ -94,9 +91,9 @@ def _scaled(values: np.ndarray, mean: Any, std: np.ndarray) -> np.ndarray:
     return ((values.astype(np.float64) - mean) / std).astype(dtype)
 
 
-def _names(names: Any, stats: ColumnStats) -> list[str]:
-    many = isinstance(names, Iterable) and not isinstance(names, str)
-    found = [str(name) for name in (names if many else [names])]
+def _names(names: Names, stats: ColumnStats) -> list[str]:
+    many = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    found = [str(name) for name in many]
     for name in found:
         stats[name]  # raises if it is unknown
     return found

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from inputfns.errors import MissingKeyError, suggest
+from inputfns.errors import InputError, MissingKeyError, suggest
 from inputfns.pipeline.base import Pipeline
-from inputfns.pipeline.columns.decode import decode, find_nulls, rows_with_null
-from inputfns.pipeline.columns.fields import FieldSpec
+from inputfns.pipeline.columns.casts import dtype_name
+from inputfns.pipeline.columns.decode import find_nulls
+from inputfns.pipeline.columns.layout import named_columns
 from inputfns.pipeline.columns.ops import Column, unwrap
-from inputfns.sources.base import RowLocation
+from inputfns.support.nests import Nest
 
 _FIGURES = ("min", "max", "mean", "std")
 
@@ -46,7 +46,7 @@ class ColumnStats(Mapping[str, Stats]):
     def __init__(self, columns: Mapping[str, Stats]) -> None:
         self._columns = dict(columns)
 
-    def __getitem__(self, name: Any) -> Stats:
+    def __getitem__(self, name: object) -> Stats:
         if str(name) not in self._columns:
             raise MissingKeyError(f"there is no column {name!r}.", suggest(name, self._columns))
         return self._columns[str(name)]
@@ -68,13 +68,13 @@ class ColumnStats(Mapping[str, Stats]):
         return self._table().to_html()
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, np.ndarray):
         known = value[~np.isnan(value)]
         return f"{known.min():.4g} to {known.max():.4g}" if known.size else "nan"
     if isinstance(value, float):
         return f"{value:.6g}"
-    return f"{value:,}" if isinstance(value, int) else value or ""
+    return f"{value:,}" if isinstance(value, int) else str(value or "")
 
 
 class RunningStats:
@@ -108,7 +108,7 @@ class RunningStats:
         self._mean, self._n = self._mean + shift * share, self._n + n
 
     def stats(self) -> Stats:
-        dtype = "string" if self._dtype.kind in "SUO" else self._dtype.name
+        dtype = dtype_name(self._dtype)
         counts = Stats(self._role, dtype, self.count, self.nulls, self._non_finite)
         if not self.is_real:
             return counts
@@ -120,58 +120,51 @@ class RunningStats:
         return dataclasses.replace(counts, **dict(zip(_FIGURES, shaped, strict=True)))
 
 
-def pipeline_stats(
-    pipeline: Pipeline, chunks: Iterable[tuple[RowLocation, pa.RecordBatch]]
-) -> ColumnStats:
-    """Sum up the chunks as the feed would deliver them. A transform gets the rows it can take."""
-    labels, transformer = set(map(str, pipeline.options.labels)), pipeline.transformer
-    delivered = pipeline.layout.fields[: pipeline.layout.weight]
-    tallies = {
+def pipeline_stats(pipeline: Pipeline) -> ColumnStats:
+    """Sum up all the rows as they would be delivered. A transform gets those without a null."""
+    labels = set(map(str, pipeline.options.labels))
+    running = {
         field.name: RunningStats(
             "label" if field.column in labels else "feature",
             field.dtype,
             field.shape if field.is_array else (),
         )
-        for field in delivered
+        for field in pipeline.layout.fields[: pipeline.layout.weight]
     }
-    strict = [field for field in pipeline.fields if field.fill is None]
-    nulls: collections.Counter[str] = collections.Counter()
-    for location, batch in chunks:
-        for field in pipeline.fields:
-            count, mask = find_nulls(batch, field)
-            nulls[field.name] += count
-            if transformer is None:
-                [column] = decode(batch, [_lenient(field)], location)
-                _add(tallies[field.name], column, mask if count and field.fill is None else None)
-        if transformer is not None:
-            if (spoiled := rows_with_null(batch, strict)).any():
-                kept = np.flatnonzero(~spoiled)
-                location, batch = location[kept], batch.take(kept)
-            if batch.num_rows:
-                columns = transformer(decode(batch, pipeline.fields, location))
-                for tally, column in zip(tallies.values(), columns, strict=True):
-                    _add(tally, column, None)
-    for name, tally in tallies.items():
-        tally.nulls = nulls[name]
-    return ColumnStats({name: tally.stats() for name, tally in tallies.items()})
+    with contextlib.closing(pipeline.scan(allow_nulls=True)) as chunks:
+        for _, stored, columns in chunks:
+            blanks = {}
+            for field in pipeline.fields:
+                if field.name in running:
+                    count, mask = find_nulls(stored, field)
+                    running[field.name].nulls += count
+                    if count and field.fill is None and pipeline.transformer is None:
+                        blanks[field.name] = mask
+            for name, column in columns.items():
+                running[name].add(_flat_values(column, running[name].is_real), blanks.get(name))
+    return ColumnStats({name: each.stats() for name, each in running.items()})
 
 
-def _lenient(field: FieldSpec) -> FieldSpec:
-    blank = b"" if field.is_string else 0
-    return dataclasses.replace(field, fill=blank) if field.fill is None else field
+def batch_stats(batches: Iterable[Nest], specs: Nest, label: str) -> ColumnStats:
+    """Sum up NumPy batches with these `ArraySpec`s. `label` names a label that is in no dict."""
+    running = {
+        name: RunningStats(role, spec.dtype, () if None in spec.shape[1:] else spec.shape[1:])
+        for role, name, spec in named_columns(specs, label)
+    }
+    batch = None
+    for batch in batches:
+        for _, name, values in named_columns(batch, label):
+            while values.dtype == object and values.size and np.ndim(values.flat[0]):  # lists
+                values = np.concatenate([cell.ravel() for cell in values.flat])
+            running[name].add(values)
+    if batch is None:
+        raise InputError("input_fn gave no batch to take figures from.", "Check its data.")
+    return ColumnStats({name: each.stats() for name, each in running.items()})
 
 
-def _add(tally: RunningStats, column: Column, null: np.ndarray | None) -> None:
-    if not isinstance(column, np.ndarray):
-        flat = unwrap(column)[0]
-        column = flat.to_numpy(zero_copy_only=False) if tally.is_real else np.empty(len(flat), bool)
-    tally.add(column, null)
-
-
-def named_parts(nest: Any, name: str = "") -> Iterator[tuple[str, Any]]:
-    """Yield what dicts and tuples hold, under dotted names. A lone part's name is `name`."""
-    if isinstance(nest, Mapping | tuple):
-        for key, each in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
-            yield from named_parts(each, f"{name}.{key}" if name else str(key))
-    elif nest is not None:
-        yield name, nest
+def _flat_values(column: Column, is_real: bool) -> np.ndarray:
+    """Text is only counted, so it is not converted."""
+    if isinstance(column, np.ndarray):
+        return column
+    flat = unwrap(column)[0]
+    return flat.to_numpy(zero_copy_only=False) if is_real else np.empty(len(flat), bool)

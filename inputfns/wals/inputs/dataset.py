@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from inputfns.tensors import bridge
-from inputfns.tensors.input_fn import with_our_options
+from inputfns.tensors.datasets import with_our_options
 from inputfns.wals.inputs.features import INPUT_COLS, INPUT_ROWS
 from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.matrices.matrix import Matrix

@@ -7,49 +7,42 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Collection, Generator, Iterator
-from typing import Any
+from collections.abc import Collection, Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
 from inputfns.pipeline.base import Pipeline
-from inputfns.pipeline.columns.decode import decode
 from inputfns.pipeline.columns.fields import FieldSpec
+from inputfns.pipeline.columns.ops import Column
 from inputfns.pipeline.counted import CountedPipeline
+from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.sources.arrays import TEXT, to_arrow
 from inputfns.sources.arrow import BatchesSource
-from inputfns.sources.base import BaseSource, Chunks, RowLocation, scan
-from inputfns.support.nests import flatten_with_paths
-from inputfns.tensors.reader_input_fn import read_in_python
-from inputfns.tensors.rows_input_fn import pipeline_of
+from inputfns.sources.base import BaseSource, Chunks, RowLocation
+from inputfns.support.nests import dotted, flatten_with_paths
+from inputfns.support.threads import NOT_READY
 from inputfns.wals.matrices.entries import Names, checked_numbers
 
 _PIECE_ROWS = 1 << 15
 
 
-def delivered_source(input_fn: Any, names: Names, budget: int) -> BaseSource:
+def delivered_source(pipeline: Pipeline | ReaderPipeline, names: Names, budget: int) -> BaseSource:
     """Return the input's own source if that has the rows as they are, and otherwise a copy.
 
     A copy reads the input once, so a stream or a random transform gives one set of rows.
     """
-    if (pipeline := pipeline_of(input_fn)) is None:
-        name, batches = read_in_python(input_fn)
-        return _copy(name, _reader_chunks(name, batches, names), names, budget)
-    fields = pipeline.fields if pipeline.transformer is None else pipeline.layout.fields
-    _require(pipeline.name, names, [field.name for field in fields])
-    wanted = [field for field in fields if field.name in names.read]
+    if isinstance(pipeline, ReaderPipeline):
+        return _copy(pipeline.name, _reader_chunks(pipeline, names), names, budget)
+    fields = {field.name: field for field in pipeline.layout.fields}
+    _require(pipeline.name, names, fields)
+    wanted = [field for field in fields.values() if field.name in names.read]
     if not isinstance(pipeline, CountedPipeline):
-        return _copy(
-            pipeline.name, _treated(pipeline, pipeline.scan(), wanted, names), names, budget
-        )
-    if pipeline.transformer is None and all(_is_untouched(pipeline, field) for field in wanted):
+        return _copy(pipeline.name, _chunks(pipeline, wanted), names, budget)
+    if all(_is_as_stored(pipeline, field) for field in wanted):
         return pipeline.source
-    read = wanted if pipeline.transformer is None else pipeline.fields
-    rows = max(int(pipeline.block_rows(pipeline.row_bytes)), 1)
-    chunks = scan(pipeline.source, list(dict.fromkeys(field.column for field in read)), rows)
-    return _copy(pipeline.name, _treated(pipeline, chunks, wanted, names), names, None)
+    return _copy(pipeline.name, _chunks(pipeline, wanted), names, None)
 
 
 def _require(name: str, names: Names, known: Collection[str]) -> None:
@@ -60,40 +53,26 @@ def _require(name: str, names: Names, known: Collection[str]) -> None:
             )
 
 
-def _is_untouched(pipeline: Pipeline, field: FieldSpec) -> bool:
-    return not field.path and field.fill is None and field.name not in pipeline.options.dtypes
+def _is_as_stored(pipeline: Pipeline, field: FieldSpec) -> bool:
+    is_changed = pipeline.transformer or field.fill is not None or field.path
+    return not is_changed and field.name not in pipeline.options.dtypes
 
 
-def _treated(pipeline: Pipeline, chunks: Chunks, wanted: list[FieldSpec], names: Names) -> Chunks:
-    """Apply `nulls`, `dtypes` and `transform`."""
-    with contextlib.closing(chunks):
-        for location, batch in chunks:
-            if not batch.num_rows:
-                continue
-            if pipeline.transformer is None:
-                arrays = {field.name: _column(pipeline, batch, field, location) for field in wanted}
-            else:
-                columns = pipeline.transformer(decode(batch, pipeline.fields, location))
-                made = zip(
-                    pipeline.layout.fields, columns, strict=False
-                )  # Less the filler's weight.
+def _chunks(pipeline: Pipeline, wanted: list[FieldSpec]) -> Chunks:
+    """A column that no option changes keeps its stored type, so a date stays a date."""
+    with contextlib.closing(pipeline.scan([field.name for field in wanted])) as chunks:
+        for location, stored, columns in chunks:
+            if columns:
                 arrays = {
-                    field.name: _as_arrow(column, field)
-                    for field, column in made
-                    if field.name in names.read
+                    field.name: stored.column(field.column)
+                    if _is_as_stored(pipeline, field)
+                    else _as_arrow(columns[field.name], field)
+                    for field in wanted
                 }
-            yield location, pa.RecordBatch.from_pydict(arrays)
+                yield location, pa.RecordBatch.from_pydict(arrays)
 
 
-def _column(
-    pipeline: Pipeline, batch: pa.RecordBatch, field: FieldSpec, location: RowLocation
-) -> pa.Array:
-    if _is_untouched(pipeline, field):
-        return batch.column(field.column)
-    return _as_arrow(decode(batch, [field], location)[0], field)
-
-
-def _as_arrow(column: Any, field: FieldSpec) -> pa.Array:
+def _as_arrow(column: Column, field: FieldSpec) -> pa.Array:
     if field.dims:
         raise InputError(
             f"column {field.name!r} holds lists.", "Give one id or number in each row."
@@ -103,14 +82,15 @@ def _as_arrow(column: Any, field: FieldSpec) -> pa.Array:
     return column.view(pa.large_utf8()) if field.dtype == TEXT else column
 
 
-def _reader_chunks(name: str, batches: Generator[Any, None, None], names: Names) -> Chunks:
-    first = 0
-    with contextlib.closing(batches):
+def _reader_chunks(pipeline: ReaderPipeline, names: Names) -> Chunks:
+    name, first = pipeline.name, 0
+    with contextlib.closing(pipeline.unchecked_batches()) as batches:
         for batch in batches:
+            if batch is NOT_READY:
+                continue
             found = {
                 # The place in a pair of features and labels is no part of a name.
-                ".".join(key for key in path if isinstance(key, str))
-                or ".".join(map(str, path)): array
+                dotted(tuple(key for key in path if isinstance(key, str)) or path): array
                 for path, array in flatten_with_paths(batch)
             }
             _require(name, names, found)
@@ -142,7 +122,7 @@ def _copy(name: str, chunks: Chunks, names: Names, most_rows: int | None) -> Bas
 def _pieces(
     name: str, chunks: Chunks, names: Names, most_rows: int | None
 ) -> Iterator[pa.RecordBatch]:
-    """Check the chunks while their origin is known, and join small ones."""
+    """Check the chunks while their location is known, and join small ones."""
     waiting: list[pa.RecordBatch] = []
     schema, total, sent = None, 0, 0
     for location, batch in chunks:

@@ -8,6 +8,7 @@ import sys
 import pandas as pd
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.input_fn import pipeline_of
 from inputfns.sources.arrow import arrow_source, frames_source
 from inputfns.sources.base import BaseSource
 from inputfns.sources.parquet.source import ParquetSource
@@ -15,6 +16,7 @@ from inputfns.sources.text import csv, json
 from inputfns.sources.text.decoding import COMPRESSED
 from inputfns.storage.file import File
 from inputfns.storage.listing import Paths, find_files
+from inputfns.wals.inputs.from_input_fn import delivered_source
 from inputfns.wals.matrices.entries import EntryTable, Names
 
 # The first kind that any file has is read. Its source leaves out a folder's documents.
@@ -38,17 +40,16 @@ def table_of(
     budget: int,
 ) -> EntryTable:
     """Return a source that can be read many times, and the columns of it that make an entry."""
-    module = sys.modules.get("inputfns.tensors.input_fn")  # It loads TensorFlow.
-    source = None if module and isinstance(data, module.InputFn) else _source_of(data)
+    pipeline = pipeline_of(data)
+    source = None if pipeline else _source_of(data)
     if row is None or col is None or row == col:
         among = "" if source is None else f", from {listed(source.schema.names)}"
         raise InputError(f"pass row= and col= to name two columns of ids{among}.")
     value, weight = (None if name is None else str(name) for name in (value, weight))
     names = Names(str(row), str(col), value, weight)
-    if source is None:
-        from inputfns.wals.inputs.from_input_fn import delivered_source
-
-        source = delivered_source(data, names, budget)
+    if pipeline:
+        source = delivered_source(pipeline, names, budget)
+    assert source is not None
     return EntryTable(source, names)
 
 

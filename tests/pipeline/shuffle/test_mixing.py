@@ -145,4 +145,4 @@ def test_one_large_example_does_not_shrink_a_generators_pool():
     )
     assert "3,000 rows being held back" in fn.describe().details["Order"]
     assert np.ptp(next(iter(fn()))["id"]) > 5000
-    assert fn._pipeline.held_back(Run(mixing=())) == 8  # for a run that version 1 recorded
+    assert fn._pipeline.held_back(Run(recorded_shuffle=())) == 8  # as version 1 recorded it

@@ -64,7 +64,7 @@ class Layout:
     files: list  # (rows, rows in a row group)
     options: dict
     workers: int
-    mixing: tuple | None
+    recorded_shuffle: tuple | None
 
     def open(self, folder, **changes):
         first = 0
@@ -76,7 +76,9 @@ class Layout:
         return ifn.parquet_input_fn(folder, **options)
 
     def read(self, fn, worker, **run):
-        return delivered(fn, worker=worker, workers=self.workers, mixing=self.mixing, **run)
+        return delivered(
+            fn, worker=worker, workers=self.workers, recorded_shuffle=self.recorded_shuffle, **run
+        )
 
 
 @st.composite
@@ -94,8 +96,8 @@ def layouts(draw):
         "memory_budget": draw(st.sampled_from([1500, 6000])),
     }
     # As a resume record may name them: planned too large for the budget, or as a whole.
-    mixing = draw(st.sampled_from([None, (), (30, 1), (25, 4), (12, 5, 3), (40, 35, 32)]))
-    return Layout(draw(st.lists(file, min_size=1, max_size=3)), options, workers, mixing)
+    recorded_shuffle = draw(st.sampled_from([None, (), (30, 1), (25, 4), (12, 5, 3), (40, 35, 32)]))
+    return Layout(draw(st.lists(file, min_size=1, max_size=3)), options, workers, recorded_shuffle)
 
 
 @settings(max_examples=25)
@@ -125,7 +127,7 @@ def failing(method, every):
 
 
 @settings(max_examples=25)
-@given(layouts().filter(lambda layout: layout.mixing is not None), st.integers(1, 5))
+@given(layouts().filter(lambda layout: layout.recorded_shuffle is not None), st.integers(1, 5))
 def test_the_order_is_the_same_with_any_memory_and_any_disk(layout, every):
     with tempfile.TemporaryDirectory() as folder:
         fn = layout.open(folder)

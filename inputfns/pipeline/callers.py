@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sized
+from typing import Any, Protocol
 
 from inputfns.errors import InputError
 from inputfns.pipeline.base import Run
 from inputfns.pipeline.options import Options
+
+HAND_ON = (
+    "Pass the input_fn itself to the Estimator, or hand both on: "
+    "lambda mode, config: fn(mode=mode, config=config)."
+)
+
+
+class Config(Protocol):
+    """Our `RunConfig`, or `tf.estimator`'s. Its cluster and task are read too, if it has them."""
+
+    @property
+    def model_dir(self) -> str | None: ...
 
 
 def is_training(mode: str | None) -> bool:
     return mode in (None, "train")
 
 
-def run_for(options: Options, input_context: Any, mode: str | None, config: Any) -> Run:
+def run_for(options: Options, input_context: Any, mode: str | None, config: Config | None) -> Run:
     worker, workers, replicas = 0, 1, 1
     if input_context is not None:
         if not hasattr(input_context, "num_input_pipelines"):
@@ -31,7 +44,7 @@ def run_for(options: Options, input_context: Any, mode: str | None, config: Any)
     return Run(worker, workers, replicas, options.start_step, in_lanes=is_training(mode))
 
 
-def steps_at_a_time(config: Any) -> int:
+def steps_at_a_time(config: Config | None) -> int:
     """Return how far the global step moves when every trainer takes one step.
 
     With parameter servers, each trainer advances it alone.
@@ -39,12 +52,12 @@ def steps_at_a_time(config: Any) -> int:
     return _place_in_cluster(config)[1] if "ps" in _jobs_of(config) else 1
 
 
-def _jobs_of(config: Any) -> dict[str, Any]:
+def _jobs_of(config: Config | None) -> dict[str, Sized]:
     cluster: Any = getattr(config, "cluster_spec", None)
     return cluster.as_dict() if hasattr(cluster, "as_dict") else dict(cluster or {})
 
 
-def _place_in_cluster(config: Any) -> tuple[int, int]:
+def _place_in_cluster(config: Config | None) -> tuple[int, int]:
     """The chief trains too, and shares its task index with worker 0."""
     jobs = _jobs_of(config)
     trainers = [

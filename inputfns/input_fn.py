@@ -1,0 +1,245 @@
+"""`InputFn`: what every factory returns. It imports TensorFlow only when tensors are asked for."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import functools
+import weakref
+from collections.abc import Generator
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from inputfns.errors import InputError
+from inputfns.pipeline import callers, numpy_batches
+from inputfns.pipeline.base import Pipeline, Run
+from inputfns.pipeline.callers import Config
+from inputfns.pipeline.options import ReplaceOptions
+from inputfns.pipeline.reader import ReaderPipeline
+from inputfns.pipeline.report.coverage import describe_pipeline, describe_reader
+from inputfns.pipeline.report.description import Description
+from inputfns.pipeline.report.head import first_rows
+from inputfns.support.arguments import whole_number
+from inputfns.support.nests import Nest
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+    from tensorflow.distribute import InputContext
+    from typing_extensions import Unpack
+
+_built: weakref.WeakKeyDictionary[tf.Graph, list[tuple[InputFn, Run]]] = weakref.WeakKeyDictionary()
+
+
+def built_in(graph: tf.Graph) -> list[tuple[InputFn, Run]]:
+    """Return the inputs that a graph holds, also those that a user's input_fn wrapped."""
+    return _built.setdefault(graph, [])
+
+
+class InputFn(abc.ABC):
+    """A recipe for batches. Call it for a `tf.data.Dataset`, or pass it as an `input_fn`.
+
+    It is made by the factories, such as `parquet_input_fn`, and pickles if its data does.
+    """
+
+    _tensors_in_graph = False
+
+    def __call__(
+        self,
+        input_context: InputContext | None = None,
+        mode: str | None = None,
+        config: Config | None = None,
+    ) -> Any:
+        """Build a fresh Dataset, as `dataset` does.
+
+        In a TensorFlow 1 graph, the input_fns of `numpy_input_fn`, `pandas_input_fn` and
+        `generator_input_fn` return the next batch's tensors instead, as the originals did.
+        """
+        import tensorflow as tf
+
+        dataset = self.dataset(input_context, mode, config)
+        if self._tensors_in_graph and not tf.executing_eagerly() and not tf.inside_function():
+            return tf.compat.v1.data.make_one_shot_iterator(dataset).get_next()
+        return dataset
+
+    def dataset(
+        self,
+        input_context: InputContext | None = None,
+        mode: str | None = None,
+        config: Config | None = None,
+    ) -> tf.data.Dataset:
+        """Build a fresh Dataset. Each time it is iterated, it goes on to the next epoch's order.
+
+        Args:
+            input_context: A `tf.distribute.InputContext`, which names the shard.
+            mode: An Estimator's mode. Only training is sharded by `config`.
+            config: An Estimator's `RunConfig`, which names the shard and the checkpoint.
+        """
+        import tensorflow as tf
+
+        built = [] if tf.executing_eagerly() else built_in(tf.compat.v1.get_default_graph())
+        run = self._run(input_context, mode, config, len(built))
+        built.append((self, run))
+        return self._dataset(run, for_keras=False)
+
+    def for_keras(self, input_context: InputContext | None = None) -> tf.data.Dataset:
+        """Build a Dataset for Keras: with `remainder="pad"`, of (features, labels, weights)."""
+        return self._dataset(self._run(input_context, None, None, 0), for_keras=True)
+
+    @abc.abstractmethod
+    def as_numpy_iterator(self) -> Generator[Nest, None, None]:
+        """Yield the batches of `fn()` as NumPy arrays, without TensorFlow.
+
+        Text comes as an object array of `str`, and lists as an object array of arrays unless they
+        are padded. Each call begins at the first epoch, or at `start_step`. Closing or dropping
+        the generator ends its threads.
+        """
+
+    @abc.abstractmethod
+    def head(self, n: int = 5) -> pd.DataFrame:
+        """Return the first `n` rows as they are delivered, with a column for each tensor.
+
+        It uses up no row: a reader's batches are kept for the next pass.
+        """
+
+    @abc.abstractmethod
+    def describe(self, steps: int | None = None) -> Description:
+        """Return the tensors' types and shapes, and how much of the data training would use.
+
+        Args:
+            steps: How many steps to take, from `start_step` on. By default, the whole run.
+        """
+
+    @abc.abstractmethod
+    def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
+        """Return an input_fn of the same data with these options changed."""
+
+    @property
+    def num_rows(self) -> int | None:
+        """The rows in one epoch, over all shards. None for a stream."""
+        return None
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """The steps that this shard takes in one epoch. None for a stream."""
+        return None
+
+    @functools.cached_property
+    def element_spec(self) -> Nest:
+        """The type and static shape of each tensor in a batch."""
+        import tensorflow as tf
+
+        with tf.Graph().as_default():
+            return self._dataset(None, for_keras=False).element_spec
+
+    def _run(
+        self, context: InputContext | None, mode: str | None, config: Config | None, position: int
+    ) -> Run:
+        """Return the caller's run. `position` counts the inputs built before in this graph."""
+        return Run()
+
+    @abc.abstractmethod
+    def _dataset(self, run: Run | None, for_keras: bool) -> tf.data.Dataset:
+        """Return the batches of a run, or for None a Dataset that only shows their types."""
+
+
+class RowsInputFn(InputFn):
+    """The input of every source whose rows we batch ourselves."""
+
+    def __init__(self, pipeline: Pipeline, tensors_in_graph: bool = False) -> None:
+        self._pipeline = pipeline
+        self._tensors_in_graph = tensors_in_graph
+        options = pipeline.options
+        # Lanes that do not divide one batch may divide that of the workers who will call.
+        fit = options.shard is not True or options.batch_size % (options.lanes or 1) == 0
+        run = callers.run_for(options, None, None, None)
+        self._own_run = dataclasses.replace(run, in_lanes=fit)
+        pipeline.plan(self._own_run)  # raises if the options cannot work
+
+    def as_numpy_iterator(self) -> Generator[Nest, None, None]:
+        return numpy_batches.batches(self._pipeline, self._run(None, None, None, 0))
+
+    def head(self, n: int = 5) -> pd.DataFrame:
+        pipeline, rows = self._pipeline, whole_number("n", n, 0)
+        batches = numpy_batches.batches(pipeline, self._own_run, read_ahead=False)
+        is_padded = pipeline.layout.weight is not None
+        return first_rows(batches, pipeline.specs, rows, pipeline.lone_label, is_padded)
+
+    def describe(self, steps: int | None = None) -> Description:
+        return describe_pipeline(self._pipeline, self._own_run, _step_count(steps))
+
+    def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
+        pipeline = self._pipeline.with_options(self._pipeline.options.replace(**options))
+        return RowsInputFn(pipeline, self._tensors_in_graph)
+
+    @property
+    def num_rows(self) -> int | None:
+        return self._pipeline.num_rows
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        plan = self._pipeline.plan(self._own_run)
+        return None if plan is None else plan.steps_per_epoch
+
+    def _run(
+        self, context: InputContext | None, mode: str | None, config: Config | None, position: int
+    ) -> Run:
+        run = callers.run_for(self._pipeline.options, context, mode, config)
+        self._pipeline.plan(run)  # raises before anything is recorded
+        if callers.is_training(mode) and config and getattr(config, "model_dir", None):
+            from inputfns.tensors.resume import from_checkpoint
+
+            run = from_checkpoint(self._pipeline, run, mode, config, position)
+        elif callers.is_training(mode) and self._pipeline.options.resume:
+            raise InputError(
+                "resume=True needs the Estimator's mode and config, to find its checkpoint.",
+                f"{callers.HAND_ON} Without an Estimator, use start_step.",
+            )
+        self._pipeline.check(run)
+        return run
+
+    def _dataset(self, run: Run | None, for_keras: bool) -> tf.data.Dataset:
+        from inputfns.tensors.datasets import rows_dataset
+
+        return rows_dataset(self._pipeline, run, for_keras)
+
+    def __repr__(self) -> str:
+        rows = "a stream" if self.num_rows is None else f"{self.num_rows:,} rows"
+        return f"<InputFn: {rows} from {self._pipeline.name}>"
+
+
+class ReaderInputFn(InputFn):
+    """The input of a Python reader, which makes its own batches: one call for each step."""
+
+    def __init__(self, pipeline: ReaderPipeline) -> None:
+        self._pipeline = pipeline
+
+    def as_numpy_iterator(self) -> Generator[Nest, None, None]:
+        return self._pipeline.batches()
+
+    def head(self, n: int = 5) -> pd.DataFrame:
+        pipeline, rows = self._pipeline, whole_number("n", n, 0)
+        return first_rows(pipeline.batches(peek=True), pipeline.specs, rows, pipeline.lone_label)
+
+    def describe(self, steps: int | None = None) -> Description:
+        return describe_reader(self._pipeline.specs, _step_count(steps))
+
+    def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
+        return ReaderInputFn(self._pipeline.replace(options))
+
+    def _dataset(self, run: Run | None, for_keras: bool) -> tf.data.Dataset:
+        from inputfns.tensors.datasets import reader_dataset
+
+        return reader_dataset(self._pipeline)
+
+    def __repr__(self) -> str:
+        return f"<InputFn: a stream from {self._pipeline.name}>"
+
+
+def pipeline_of(input_fn: object) -> Pipeline | ReaderPipeline | None:
+    """Return the pipeline behind an input_fn. A user's own function has none."""
+    return input_fn._pipeline if isinstance(input_fn, (RowsInputFn, ReaderInputFn)) else None
+
+
+def _step_count(steps: int | None) -> int | None:
+    return None if steps is None else whole_number("steps", steps, 0)

@@ -1,0 +1,60 @@
+"""Cuts a pipeline's blocks into NumPy batches, as `tensors/blocks.py` cuts them into tensors."""
+
+from __future__ import annotations
+
+import atexit
+import threading
+from collections.abc import Generator
+
+import numpy as np
+
+from inputfns.pipeline.base import BLOCKS_AHEAD, Pipeline, Run
+from inputfns.pipeline.columns import ops
+from inputfns.pipeline.columns.fields import FieldSpec
+from inputfns.pipeline.columns.transform import to_numpy
+from inputfns.sources.arrays import TEXT
+from inputfns.support.nests import Nest, flatten, pack_like
+from inputfns.support.threads import NOT_READY, Prefetcher
+
+
+def batches(pipeline: Pipeline, run: Run, read_ahead: bool = True) -> Generator[Nest, None, None]:
+    """Yield the first pass. Each array is a copy, which its user may change or keep."""
+    fields, element = pipeline.layout.fields, pipeline.layout.element(for_keras=False)
+    delivered, pads = flatten(element), pipeline.pad_values()
+    stop = threading.Event()
+    blocks = Prefetcher(pipeline.blocks(run, 0, stop), BLOCKS_AHEAD if read_ahead else 0, stop)
+    atexit.register(blocks.close)  # A thread that is in Arrow during shutdown aborts the process.
+    try:
+        while (block := blocks.get()) is not None:
+            if block is NOT_READY:
+                continue
+            size = len(block.columns[0]) // block.batches
+            for start in range(0, size * block.batches, size):
+                arrays = [
+                    _to_array(block.columns[at][start : start + size], fields[at], pads.get(at))
+                    for at in delivered
+                ]
+                yield pack_like(element, arrays)
+    finally:
+        atexit.unregister(blocks.close)
+        blocks.close()
+
+
+def _to_array(column: ops.Column, field: FieldSpec, pad: object) -> np.ndarray:
+    """With a `pad`, each list is filled up with it to the longest in the batch."""
+    if pad is None:
+        return to_numpy(column, field)
+    values, levels = ops.unwrap(column)
+    shape, index = [len(column)], [np.arange(len(column))]  # index: [axis][value]
+    for level in levels:
+        if isinstance(level, tuple):
+            lengths, longest = np.full(*level), level[1]
+        else:
+            lengths, longest = np.diff(level), np.diff(level).max(initial=0)
+        within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+        index = [*(np.repeat(each, lengths) for each in index), within]
+        shape.append(longest)
+    padded = np.empty(shape, object if field.is_string else field.dtype)
+    padded.fill(pad.decode() if isinstance(pad, bytes) and field.dtype == TEXT else pad)
+    padded[tuple(index)] = to_numpy(values, field)
+    return padded

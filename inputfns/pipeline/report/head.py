@@ -1,0 +1,49 @@
+"""Shows the first rows of NumPy batches as a DataFrame."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator
+
+import numpy as np
+import pandas as pd
+
+from inputfns.errors import InputError
+from inputfns.pipeline.columns.layout import named_columns
+from inputfns.pipeline.options import WEIGHT
+from inputfns.support.nests import Nest
+
+
+def first_rows(
+    batches: Generator[Nest, None, None],
+    specs: Nest,
+    rows: int,
+    label: str,
+    is_padded: bool = False,
+) -> pd.DataFrame:
+    """Return so many rows, without filler. `label` names a label that is in no dict."""
+    frames = []
+    with contextlib.closing(batches):
+        while rows and (batch := next(batches, None)) is not None:
+            frame = _frame({name: array for _, name, array in named_columns(batch, label)})
+            frames.append((frame[frame[WEIGHT] > 0] if is_padded else frame)[:rows])
+            rows -= len(frames[-1])
+    if not frames:
+        return pd.DataFrame(columns=[name for _, name, _ in named_columns(specs, label)])
+    return pd.concat(frames, ignore_index=True)
+
+
+def _frame(arrays: dict[str, np.ndarray]) -> pd.DataFrame:
+    """A cell holds its row's array. A reader's scalar is repeated in each row."""
+    if len({len(array) for array in arrays.values() if array.ndim}) > 1:
+        shapes = {name: array.shape for name, array in arrays.items()}
+        raise InputError(
+            f"the arrays of a batch differ in length, so they make no table: {shapes}.",
+            "Look at next(fn.as_numpy_iterator()) instead.",
+        )
+    rows = max((len(array) for array in arrays.values() if array.ndim), default=1)
+    cells = {
+        name: np.fromiter(array, object, rows) if array.ndim > 1 else np.broadcast_to(array, rows)
+        for name, array in arrays.items()
+    }
+    return pd.DataFrame(cells)

@@ -1,0 +1,62 @@
+"""Builds the Dataset of a pipeline, with its length and our options."""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Generator, Iterator
+
+import numpy as np
+import tensorflow as tf
+
+from inputfns.pipeline.base import Pipeline, Run
+from inputfns.pipeline.reader import ReaderPipeline
+from inputfns.support.nests import Nest, flatten
+from inputfns.tensors import bridge
+from inputfns.tensors.blocks import batches_of
+
+
+def rows_dataset(pipeline: Pipeline, run: Run | None, for_keras: bool) -> tf.data.Dataset:
+    """Return the batches of a run, or for None a Dataset that only shows their types."""
+    dataset = batches_of(pipeline, run or Run(), pipeline.layout.element(for_keras))
+    if run is None:
+        return dataset
+    length, plan = None, pipeline.plan(run)
+    if pipeline.options.num_epochs is None:
+        length = tf.data.INFINITE_CARDINALITY
+    elif not run.start_step:  # or else the first pass is shorter, and no one length is true
+        length = plan and plan.total_steps and plan.total_steps * run.replicas
+    elif for_keras:
+        warnings.warn(
+            "Keras takes the length of the first pass, which start_step shortens, for that of "
+            "every epoch. For more than one, use num_epochs=None and fit(steps_per_epoch=...).",
+            stacklevel=4,
+        )
+    if length is not None:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
+    return with_our_options(dataset, sharded=run.workers > 1)
+
+
+def reader_dataset(pipeline: ReaderPipeline) -> tf.data.Dataset:
+    specs = flatten(pipeline.read_specs)
+    pack = pipeline.packer()  # TensorFlow keeps `build`, which must not keep the reader.
+
+    def make_pass(number: int, stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
+        return pipeline.flat_batches()
+
+    def build(tensors: Iterator[tf.Tensor]) -> Nest:
+        return pack(bridge.shaped(next(tensors), spec.shape) for spec in specs)
+
+    blank = [np.empty(0, spec.dtype) for spec in specs]
+    in_step = tf.data.Options()
+    in_step.experimental_optimization.map_parallelization = False  # it would read ahead
+    dataset = bridge.stream(make_pass, blank, 0, build).with_options(in_step)
+    return with_our_options(dataset, sharded=True)
+
+
+def with_our_options(dataset: tf.data.Dataset, sharded: bool) -> tf.data.Dataset:
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False  # reading ahead is up to us
+    if sharded:
+        options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
+    return dataset.with_options(options)
