@@ -1,1 +1,1 @@
-"""From a source to blocks of NumPy columns: the plan, mixing, null rules and read-ahead."""
+"""Turns the rows of a source into NumPy batches. Nothing here needs TensorFlow."""

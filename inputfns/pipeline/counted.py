@@ -14,7 +14,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Blocks, Pipeline, Run
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode, decode_head
 from inputfns.pipeline.columns.fields import FieldSpec, check_names, columns_of, fields_of
 from inputfns.pipeline.columns.layout import Naming, choose_columns
@@ -22,12 +22,12 @@ from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.columns.selection import Selection
 from inputfns.pipeline.columns.transform import SAMPLE_ROWS
 from inputfns.pipeline.options import Options
-from inputfns.pipeline.order import windowing
-from inputfns.pipeline.order.permutations import Windowing
+from inputfns.pipeline.order import shuffle_choice
 from inputfns.pipeline.order.plan import Plan, StepRange
+from inputfns.pipeline.order.windows import Windowing
 from inputfns.pipeline.shuffle import sizing
 from inputfns.pipeline.shuffle.dictionaries import dictionaries_for
-from inputfns.pipeline.shuffle.readers import Reading, WholeReader, WindowReader
+from inputfns.pipeline.shuffle.readers import PassContext, WholeReader, WindowReader
 from inputfns.pipeline.shuffle.row_queue import RowQueue
 from inputfns.pipeline.shuffle.row_size import RowSize
 from inputfns.sources.base import (
@@ -121,7 +121,7 @@ class CountedPipeline(Pipeline):
                     with contextlib.closing(chunks):
                         for location, batch in chunks:
                             decode(batch, fields, location, keep_codes=True)
-        is_poor = self.options.shuffle and self.shuffle.places < windowing.FEW_PLACES
+        is_poor = self.options.shuffle and self.shuffle.places < shuffle_choice.FEW_PLACES
         if is_poor and self._windowing(run) == self.shuffle.windowing:
             warnings.warn(self._poor_shuffle_warning(), stacklevel=1)
 
@@ -131,7 +131,7 @@ class CountedPipeline(Pipeline):
             f"shuffle=True mixes rows from only {places} place{'s' * (places > 1)} of {self.name} "
             f"at a time, so sorted data stays nearly sorted: its row groups take about "
             f"{self._data.piece_bytes / 2**20:,.1f} MiB each once decoded. Pass "
-            f"disk_budget={math.ceil(windowing.disk_budget_for(self._data)):_}, "
+            f"disk_budget={math.ceil(shuffle_choice.disk_budget_for(self._data)):_}, "
             "or write smaller row groups."
         )
 
@@ -158,22 +158,26 @@ class CountedPipeline(Pipeline):
         return RowSize(self.source, self.fields)
 
     @functools.cached_property
-    def _data(self) -> windowing.DataSize:
+    def _data(self) -> shuffle_choice.DataSize:
         row_bytes = self._row_size.mean()
-        return windowing.DataSize(self.source.piece_rows, row_bytes, self._estimate.reader_bytes)
+        return shuffle_choice.DataSize(
+            self.source.piece_rows, row_bytes, self._estimate.reader_bytes
+        )
 
     @property
     def row_bytes(self) -> float:
         return self._data.row_bytes
 
     @functools.cached_property
-    def shuffle(self) -> windowing.Shuffle:
+    def shuffle(self) -> shuffle_choice.Shuffle:
         """How a run that begins now is shuffled, if it is."""
         if isinstance(self.source, RandomAccessSource):
-            return windowing.FULL
+            return shuffle_choice.FULL
         data, options = self._data, self.options
         rough = dataclasses.replace(data, row_bytes=self._row_size.rough(self._estimate.row_bytes))
-        return windowing.choose_shuffle(data, rough, options.memory_budget, options.disk_budget)
+        return shuffle_choice.choose_shuffle(
+            data, rough, options.memory_budget, options.disk_budget
+        )
 
     def _windowing(self, run: Run) -> Windowing | None:
         if isinstance(self.source, RandomAccessSource):
@@ -192,7 +196,7 @@ class CountedPipeline(Pipeline):
     def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
         options, plan, sizes = self.options, self.plan(run), self.sizes(run)
         lanes = plan.lanes_of(run.worker)
-        reading = Reading(
+        context = PassContext(
             self.source,
             self.fields,
             sizes,
@@ -205,12 +209,12 @@ class CountedPipeline(Pipeline):
         )
         readers: Mapping[int, WholeReader | WindowReader]
         if sizes.windowing is None:
-            readers = dict.fromkeys(lanes, WholeReader(reading))
+            readers = dict.fromkeys(lanes, WholeReader(context))
         else:
-            readers = {lane: WindowReader(reading, lane) for lane in lanes}
+            readers = {lane: WindowReader(context, lane) for lane in lanes}
         try:
             for step_range in plan.step_ranges(run.start_step, self._block_steps(plan)):
-                yield from self._blocks_of(step_range, reading, readers)
+                yield from self._blocks_of(step_range, context, readers)
         finally:
             for reader in readers.values():
                 reader.close()
@@ -226,13 +230,15 @@ class CountedPipeline(Pipeline):
     def _blocks_of(
         self,
         step_range: StepRange,
-        reading: Reading,
+        context: PassContext,
         readers: Mapping[int, WholeReader | WindowReader],
     ) -> Blocks:
         """A range of steps is one block, unless its rows turn out larger than planned."""
-        plan = reading.plan
+        plan = context.plan
         lanes = [
-            itertools.chain(*(reader.parts(lane, span) for span in plan.spans(lane, step_range)))
+            itertools.chain(
+                *(reader.parts(lane, rows) for rows in plan.lane_rows(lane, step_range))
+            )
             for lane, reader in readers.items()
         ]
         if step_range.stop - step_range.start < step_range.steps * plan.global_batch:
@@ -242,7 +248,7 @@ class CountedPipeline(Pipeline):
             columns = ops.join(parts) if parts else self._first_rows(1)
             yield from self._deliver(columns, rows, None, plan.replicas)
             return
-        queues = [RowQueue(lane, reading.part_bytes // 2) for lane in lanes]
+        queues = [RowQueue(lane, context.part_bytes // 2) for lane in lanes]
         step_rows, left = plan.global_batch // plan.lanes, step_range.steps
         while left:
             steps = min(queue.fill(step_rows) for queue in queues) // step_rows

@@ -17,7 +17,7 @@ import pyarrow as pa
 
 from inputfns.errors import InputError, MissingKeyError, suggest
 from inputfns.pipeline.base import Blocks, Pipeline, Run
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode, rows_with_null
 from inputfns.pipeline.columns.fields import FieldSpec, check_names, fields_of
 from inputfns.pipeline.columns.layout import Naming, choose_columns

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Collection, Hashable, Mapping
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -18,6 +17,7 @@ from inputfns.sources.arrays import named_keys
 from inputfns.sources.generator import GeneratorSource
 from inputfns.sources.memory import ColumnsSource, frame_columns
 from inputfns.support.arguments import whole_number
+from inputfns.support.nests import Nest
 
 
 def options(
@@ -26,12 +26,12 @@ def options(
     shuffle: bool | None,
     queue_capacity: int | None,
     num_threads: int,
-    others: Mapping[str, Any],
+    others: Mapping[str, object],
 ) -> Options:
     if shuffle is None:
         raise ArgumentTypeError(
-            "shuffle must be provided and explicitly set as boolean: "
-            "pass shuffle=True for training, and shuffle=False to keep the order."
+            "shuffle must be provided and explicitly set as boolean.",
+            "Pass shuffle=True for training, and shuffle=False to keep the order.",
         )
     if queue_capacity is not None:
         whole_number("queue_capacity", queue_capacity, 1)
@@ -40,7 +40,7 @@ def options(
     return defaults.replace(batch_size=batch_size, num_epochs=num_epochs, shuffle=shuffle, **others)
 
 
-def pandas_pipeline(x: Any, y: Any, target_column: Any, options: Options) -> CountedPipeline:
+def pandas_pipeline(x: Nest, y: Nest, target_column: object, options: Options) -> CountedPipeline:
     if not isinstance(x, pd.DataFrame):
         raise ArgumentTypeError(
             f"x must be a DataFrame, not {type(x).__name__}.", "Use numpy_input_fn for arrays."
@@ -49,7 +49,7 @@ def pandas_pipeline(x: Any, y: Any, target_column: Any, options: Options) -> Cou
         raise ArgumentTypeError(
             f"target_column must be a string or a tuple, not {target_column!r}."
         )
-    columns: dict[str, Any] = dict(frame_columns(x, "x"))
+    columns: dict[str, Nest] = dict(frame_columns(x, "x"))
     keys: dict[str, Hashable] = dict(zip(columns, x.columns, strict=True))
     if y is not None:
         if not isinstance(y, (pd.Series, pd.DataFrame)):
@@ -78,7 +78,7 @@ def pandas_pipeline(x: Any, y: Any, target_column: Any, options: Options) -> Cou
     return CountedPipeline(source, options, Naming(keys))
 
 
-def numpy_pipeline(x: Any, y: Any, options: Options) -> CountedPipeline:
+def numpy_pipeline(x: Nest, y: Nest, options: Options) -> CountedPipeline:
     if isinstance(x, np.ndarray) and x.dtype.names:
         x = {name: x[name] for name in x.dtype.names}
     if not isinstance(x, (Mapping, np.ndarray)):
@@ -111,7 +111,7 @@ def numpy_pipeline(x: Any, y: Any, options: Options) -> CountedPipeline:
     return CountedPipeline(ColumnsSource(columns, "the arrays"), options, naming)
 
 
-def _as_array(values: Any) -> Any:
+def _as_array(values: Nest) -> Nest:
     """Nested lists are dense if they can be. NumPy would mangle lists of text."""
     if isinstance(values, (np.ndarray, pd.Series)):
         return values
@@ -122,7 +122,7 @@ def _as_array(values: Any) -> Any:
 
 
 def generator_pipeline(
-    x: Any, target_key: Any, capacity: int, options: Options
+    x: Nest, target_key: object, capacity: int, options: Options
 ) -> StreamedPipeline:
     if target_key is not None:
         keys = [target_key] if isinstance(target_key, str) else target_key
@@ -136,7 +136,7 @@ def generator_pipeline(
 
 
 def _add_labels(
-    labels: Mapping[Any, Any], columns: dict[str, Any], keys: dict[str, Hashable]
+    labels: Mapping[Hashable, Nest], columns: dict[str, Nest], keys: dict[str, Hashable]
 ) -> list[str]:
     """Add the labels to the columns, under names that are free, and return those names."""
     names = []

@@ -79,7 +79,7 @@ class _Packing:
     def __init__(self, fields: Sequence[FieldSpec]) -> None:
         self._fields = fields
         scalars = [field.dtype if field.is_array and not field.dims else None for field in fields]
-        self._stacks = ops.alike(scalars, _LEAST_STACKED)
+        self._stacks = ops.group_indices(scalars, _LEAST_STACKED)
         self._coded = [index for index, field in enumerate(fields) if field.is_coded]
         self._others = sorted(set(range(len(fields))).difference(self._coded, *self._stacks))
 

@@ -35,7 +35,7 @@ def decode(
     location: RowLocation,
     keep_codes: bool = False,
 ) -> Columns:
-    """Return one column for each leaf. They may share memory with the batch.
+    """Return one column for each field. They may share memory with the batch.
 
     With `keep_codes`, a dictionary of text may give a coded column.
     """
@@ -83,14 +83,14 @@ def rows_with_null(batch: pa.RecordBatch, fields: Sequence[FieldSpec]) -> np.nda
 
 
 def find_nulls(batch: pa.RecordBatch, field: FieldSpec) -> tuple[int, np.ndarray]:
-    """Return the number of a leaf's nulls at any depth, and a mask of them in its flat values."""
+    """Return the number of a field's nulls at any depth, and a mask of them in its flat values."""
     flat = _Flat.of(batch.column(field.column), field)
     return sum(map(len, flat.null_rows)), _null_mask(flat.values)
 
 
 @dataclasses.dataclass
 class _Flat:
-    """A leaf's values in one flat array, and how they nest. A null list counts as empty."""
+    """A field's values in one flat array, and how they nest. A null list counts as empty."""
 
     values: pa.Array
     levels: list[Level] = dataclasses.field(default_factory=list)

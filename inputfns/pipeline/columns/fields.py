@@ -1,11 +1,10 @@
-"""The type table: which tensors an Arrow column becomes. One leaf is one tensor."""
+"""The type table: which tensors an Arrow column becomes. Each has a FieldSpec."""
 
 from __future__ import annotations
 
 import dataclasses
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,7 +16,7 @@ from inputfns.pipeline.columns.ops import Column, Level, binary, wrap
 from inputfns.sources.arrays import NUMPY_DTYPE
 from inputfns.sources.schemas import MAX_NESTING
 
-_MEANT = {"arrow.bool8": pa.bool_(), "pandas.period": pa.timestamp("us")}
+_LOGICAL_TYPES = {"arrow.bool8": pa.bool_(), "pandas.period": pa.timestamp("us")}
 pa.array(pd.array([], "period[D]"))  # This has pandas register its types, so that files show them.
 
 
@@ -32,9 +31,9 @@ class FieldSpec:
     """TEXT, BYTES, or the tensor's type."""
     unit: str = "us"
     """The unit in which a date, time or duration is counted."""
-    fill: Any = None
+    fill: object = None
     is_coded: bool = False
-    """Its source mostly holds it as codes into a dictionary of text, and it travels so."""
+    """Whether it is dictionary-encoded text, which is carried as codes until the last moment."""
 
     @property
     def name(self) -> str:
@@ -98,9 +97,9 @@ def columns_of(fields: Sequence[FieldSpec]) -> list[str]:
 
 
 def fields_of(
-    schema: pa.Schema, dtypes: Mapping[str, Any], fills: Mapping[str, Any]
+    schema: pa.Schema, dtypes: Mapping[str, object], fills: Mapping[str, object]
 ) -> list[FieldSpec]:
-    """Return the leaves of all columns. `dtypes` and `fills` go by column or by dotted leaf."""
+    """Return the fields of all columns. `dtypes` and `fills` go by column or by dotted name."""
     for arrow_field in schema:
         _require_known(arrow_field.name, arrow_field)
     return [
@@ -111,7 +110,7 @@ def fields_of(
 
 
 def check_names(
-    option: str, names: Mapping[str, Any], schema: pa.Schema, read: list[FieldSpec]
+    option: str, names: Mapping[str, object], schema: pa.Schema, read: list[FieldSpec]
 ) -> None:
     """Raise for a key of `dtypes` or `nulls` that names nothing, as it would do nothing."""
     known = dict.fromkeys(schema.names)
@@ -150,9 +149,9 @@ def _walk(
             raise _refusal(column, "its tensors are stored transposed")
         yield from _walk(column, kind.value_type, path, (*dims, *shape))
     elif isinstance(kind, pa.BaseExtensionType):
-        stored = _MEANT.get(kind.extension_name, kind.storage_type)
+        stored = _LOGICAL_TYPES.get(kind.extension_name, kind.storage_type)
         if stored == kind.storage_type:
-            _require_meaning(column, kind.extension_name, stored)
+            _require_plain_storage(column, kind.extension_name, stored)
         yield from _walk(column, stored, path, dims)
     elif pa.types.is_dictionary(kind) or pa.types.is_run_end_encoded(kind):
         yield from _walk(column, kind.value_type, path, dims)
@@ -179,10 +178,10 @@ def _walk(
 def _require_known(column: str, arrow_field: pa.Field) -> None:
     """An extension type that no loaded library has registered shows only in the metadata."""
     if name := (arrow_field.metadata or {}).get(b"ARROW:extension:name"):
-        _require_meaning(column, name.decode(errors="replace"), arrow_field.type)
+        _require_plain_storage(column, name.decode(errors="replace"), arrow_field.type)
 
 
-def _require_meaning(column: str, extension: str, storage: pa.DataType) -> None:
+def _require_plain_storage(column: str, extension: str, storage: pa.DataType) -> None:
     """Text, floats and lists mean what they hold. A whole number may be any kind of code."""
     if extension == "arrow.opaque":
         raise _refusal(column, "only its maker can read its type")
@@ -199,8 +198,8 @@ def _field(
     path: tuple[str, ...],
     dims: tuple[int | None, ...],
     kind: pa.DataType,
-    dtypes: Mapping[str, Any],
-    fills: Mapping[str, Any],
+    dtypes: Mapping[str, object],
+    fills: Mapping[str, object],
 ) -> FieldSpec:
     names = _names(column, path)
     name = names[-1]

@@ -14,11 +14,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.pipeline.options import Filters
 from inputfns.sources.base import BaseSource, require_columns
 from inputfns.sources.schemas import is_padded_number, takeable
 
 _ROW_NUMBER = "__inputfns_row__"
-_RELATIONS: dict[str, Callable[[pc.Expression, Any], pc.Expression]] = {
+_RELATIONS: dict[str, Callable[[pc.Expression, object], pc.Expression]] = {
     "=": operator.eq,
     "==": operator.eq,
     "!=": operator.ne,
@@ -34,7 +35,7 @@ _RELATIONS: dict[str, Callable[[pc.Expression, Any], pc.Expression]] = {
 class RowFilter:
     """Filters that fit a source. `columns` are the ones that they read."""
 
-    def __init__(self, filters: Any, source: BaseSource) -> None:
+    def __init__(self, filters: Filters, source: BaseSource) -> None:
         self._schema = schema = source.schema
         self._as_numbers: set[str] = set()
         """Folders such as month=01 give text, which is compared with a number as a number."""
@@ -55,8 +56,8 @@ class RowFilter:
             kinds = ", ".join(f"{field.name} is {field.type}" for field in list(schema)[:20])
             raise InputError(
                 f"the filter {self._test} does not fit {source.name}: "
-                f"{str(problem).splitlines()[0]}. "
-                f"Compare each column with a value of its own type: {kinds}."
+                f"{str(problem).splitlines()[0]}.",
+                f"Compare each column with a value of its own type: {kinds}.",
             )
         if isinstance(filters, pc.Expression):  # a name may be in the text by chance
             for name in list(self.columns):
@@ -69,8 +70,8 @@ class RowFilter:
             return self._passing({name: rows.column(name) for name in self.columns}, len(rows))
         except pa.ArrowException as error:
             raise InputError(
-                f"the filter {self._test} fails on the rows from {place}: {error}. "
-                "Compare each column with a value of its own type, such as pa.scalar(1, 'uint64')."
+                f"the filter {self._test} fails on the rows from {place}: {error}.",
+                "Compare each column with a value of its own type, such as pa.scalar(1, 'uint64').",
             ) from error
 
     def _passing(self, columns: dict[str, pa.Array], count: int) -> np.ndarray:

@@ -26,8 +26,8 @@ _SHORT_COPY = 256 << 10
 _UNCHECKED: Final = "wrap"  # the fastest mode of `take`; "raise" would buffer
 
 
-def alike(kinds: Sequence[Hashable], least: int) -> list[list[int]]:
-    """Return the places of each kind that occurs at least so often. None is no kind."""
+def group_indices(kinds: Sequence[Hashable], least: int) -> list[list[int]]:
+    """Return the indices of each kind that occurs at least so often. None is no kind."""
     places: dict[Hashable, list[int]] = {}
     for index, kind in enumerate(kinds):
         places.setdefault(kind, []).append(index)
@@ -38,7 +38,7 @@ def empty_like(columns: Columns, rows: int) -> Columns:
     """Return so many empty rows for each NumPy column. Those of one kind lie back to back."""
     kinds = [(c.dtype, c.shape[1:]) if isinstance(c, np.ndarray) else None for c in columns]
     result: Columns = [None] * len(columns)
-    for indices in alike(kinds, 1):
+    for indices in group_indices(kinds, 1):
         first = columns[indices[0]]
         stack = aligned_empty((len(indices), rows, *first.shape[1:]), first.dtype)
         for index, column in zip(indices, stack, strict=True):
@@ -241,7 +241,7 @@ def take_codes(table: np.ndarray, codes: np.ndarray, out: np.ndarray | None = No
 
 
 def plain(column: Column) -> Column:
-    """Return the column with any codes spelled out."""
+    """Return the column with any codes replaced by their text."""
     if isinstance(column, pa.DictionaryArray):
         return column.dictionary.take(column.indices)
     return column
@@ -278,7 +278,7 @@ def total_row_sizes(columns: Columns) -> np.ndarray:
     return sizes
 
 
-def cuts(sizes: np.ndarray, most_bytes: int) -> list[tuple[int, int, int]]:
+def split_by_size(sizes: np.ndarray, most_bytes: int) -> list[tuple[int, int, int]]:
     """Cut rows of these sizes into runs of `most_bytes`, or one row. Returns start, stop, size."""
     ends, found, start, before = np.cumsum(sizes), [], 0, 0
     while start < len(ends):

@@ -9,7 +9,6 @@ import hashlib
 import sys
 import zlib
 from collections.abc import Collection, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +16,7 @@ import pyarrow as pa
 from inputfns.pipeline.columns.decode import rows_with_null
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.filters import RowFilter
-from inputfns.pipeline.options import DEFAULT_BUDGET
+from inputfns.pipeline.options import DEFAULT_BUDGET, Filters
 from inputfns.pipeline.shuffle.sizing import ColumnGroup, column_groups, group_count
 from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate
 from inputfns.sources.schemas import takeable
@@ -29,19 +28,19 @@ _CHECKSUM_ROWS = 1 << 18
 
 
 class Selection(BaseSource):
-    """The rows of a source that pass the filters and have no null in any of the `strict` leaves."""
+    """The rows of a source that pass the filters and have no null in any of the `strict` fields."""
 
-    def __init__(self, source: BaseSource, filters: Any, strict: Sequence[FieldSpec]) -> None:
+    def __init__(
+        self, source: BaseSource, filters: Filters | None, strict: Sequence[FieldSpec]
+    ) -> None:
         self.name, self.schema, self.problems = source.name, source.schema, source.problems
         self._source, self._filters, self._strict = source, filters, strict
         self._filter = None if filters is None else RowFilter(filters, source)
         self._tested = self._filter.columns if self._filter else []
         self._needed = list(dict.fromkeys([*self._tested, *(field.column for field in strict)]))
-        estimate_size = source.estimate_size(self._needed)
-        chunk_rows = (
-            int(_COUNTING_BYTES / max(estimate_size.row_bytes, 8 * len(self._needed), 16)) + 1
-        )
-        count = group_count(estimate_size, DEFAULT_BUDGET)
+        estimate = source.estimate_size(self._needed)
+        chunk_rows = int(_COUNTING_BYTES / max(estimate.row_bytes, 8 * len(self._needed), 16)) + 1
+        count = group_count(estimate, DEFAULT_BUDGET)
         groups = column_groups(strict, count, False, 0, 0) if strict else []
         self._nullable: set[str] = set()
         counts = [
@@ -63,9 +62,11 @@ class Selection(BaseSource):
         if strict:
             self.excluded["nulls='drop'"] = passed - sum(self.piece_rows)
 
-    def is_of(self, source: BaseSource, filters: Any, strict: Sequence[FieldSpec]) -> bool:
-        same_leaves = [field.name for field in strict] == [field.name for field in self._strict]
-        return source is self._source and filters is self._filters and same_leaves
+    def is_of(
+        self, source: BaseSource, filters: Filters | None, strict: Sequence[FieldSpec]
+    ) -> bool:
+        same_fields = [field.name for field in strict] == [field.name for field in self._strict]
+        return source is self._source and filters is self._filters and same_fields
 
     def _count(
         self, piece: int, groups: Sequence[ColumnGroup], chunk_rows: int
@@ -145,10 +146,10 @@ class Selection(BaseSource):
         return self._source.stored_row_bytes(piece, list(dict.fromkeys([*columns, *self._needed])))
 
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
-        estimate_size = self._source.estimate_size(list(dict.fromkeys([*columns, *self._needed])))
+        estimate = self._source.estimate_size(list(dict.fromkeys([*columns, *self._needed])))
         # Each column group would decode the columns that decide once more.
-        is_columnar = estimate_size.is_columnar and 8 * len(self._needed_later) <= len(columns)
-        return dataclasses.replace(estimate_size, piece_with_null=None, is_columnar=is_columnar)
+        is_columnar = estimate.is_columnar and 8 * len(self._needed_later) <= len(columns)
+        return dataclasses.replace(estimate, piece_with_null=None, is_columnar=is_columnar)
 
     def fingerprint(self) -> dict[str, str]:
         return self._source.fingerprint()

@@ -1,10 +1,10 @@
 """Who reads which rows when, in integers only.
 
 A *cycle* is an epoch or, when tails are carried, the whole run. Its rows take the positions
-0, 1, 2, ... and each step covers the next global batch of positions. Positions are dealt like
-cards: position p goes to lane p % lanes, and lane l to worker l % workers. So any stretch of
+0, 1, 2, ... and each step covers the next global batch of positions. They are assigned round
+robin: position p goes to lane p % lanes, and lane l to worker l % workers. So any stretch of
 positions is shared evenly among any number of workers that divides the lanes, and every worker can
-work out its part alone. Which row stands at a lane's n-th position is left to `order`.
+work out its part alone. Which row stands at a lane's n-th position is up to the shuffle.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 from inputfns.errors import InputError
 
-FIRST_RANGE_STEPS = 8  # steps; strides grow from here, so that the first batch comes soon
+FIRST_RANGE_STEPS = 8  # ranges of steps grow from this size, so that the first batch comes soon
 
 
 class StepRange(NamedTuple):
@@ -36,9 +36,9 @@ class LaneRows(NamedTuple):
     stop: int
 
 
-def round_robin_count(cards: int, hand: int, hands: int) -> int:
-    """Return how many of the first `cards` go to `hand` when they are dealt round the table."""
-    return (cards - hand + hands - 1) // hands
+def round_robin_count(items: int, taker: int, takers: int) -> int:
+    """Return how many of the first `items` go to `taker` when all take one in turn."""
+    return (items - taker + takers - 1) // takers
 
 
 @dataclasses.dataclass(frozen=True)
@@ -110,7 +110,7 @@ class Plan:
 
     @functools.cached_property
     def _last_step_rows(self) -> int:
-        """A last step too small to go round borrows from the one before it."""
+        """A last step with too few rows for all borrows from the one before it."""
         if self._cycle_rows is None:
             return self.global_batch
         rest = (self._cycle_rows - 1) % self.global_batch + 1
@@ -132,7 +132,7 @@ class Plan:
         return cycle * (self._cycle_rows or 0) + self._position(step)
 
     def step_ranges(self, step: int, most_steps: int) -> Iterator[StepRange]:
-        """Cover the run from `step` on. A short step is a stride of its own."""
+        """Cover the run from `step` on. A short step is a range of its own."""
         limit = FIRST_RANGE_STEPS
         while self.total_steps is None or step < self.total_steps:
             cycle, first = divmod(step, self.cycle_steps) if self.cycle_steps else (0, step)
@@ -161,11 +161,11 @@ class Plan:
 
         return range(below(lane), below(lane + 1))
 
-    def spans(self, lane: int, step_range: StepRange) -> Iterator[LaneRows]:
-        """Yield the lane's rows in a stride, epoch by epoch."""
-        for lap in range(step_range.start // self.rows, (step_range.stop - 1) // self.rows + 1):
-            first = lap * self.rows  # more than one lap only when tails are carried
+    def lane_rows(self, lane: int, step_range: StepRange) -> Iterator[LaneRows]:
+        """Yield the lane's rows in these steps, epoch by epoch."""
+        for epoch in range(step_range.start // self.rows, (step_range.stop - 1) // self.rows + 1):
+            first = epoch * self.rows  # more than one epoch only when tails are carried
             edges = first, max(step_range.start, first), min(step_range.stop, first + self.rows)
             zero, start, stop = (round_robin_count(edge, lane, self.lanes) for edge in edges)
             if start < stop:
-                yield LaneRows(step_range.cycle + lap, start - zero, stop - zero)
+                yield LaneRows(step_range.cycle + epoch, start - zero, stop - zero)

@@ -12,14 +12,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from inputfns.pipeline.order.permutations import Windowing
+from inputfns.pipeline.order.windows import Windowing
 
 PLACES = 32
-"""More than so many places in a window improve mixing little."""
+"""A place is a separate stretch of the data. More of them in a window shuffle hardly better."""
 FEW_PLACES = 8
 
-_SLIGHT_SKIPPING = 64 << 20
-_MOST_SKIPPING = 512 << 20  # bytes an epoch may decode only to reach the starts of its tracks
+# Bytes that an epoch decodes only to reach the starts of its tracks.
+_CHEAP_SKIPPING, _MOST_SKIPPING = 64 << 20, 512 << 20
 _LEAST_FOR_READERS = 16 << 20  # so that a tiny budget still mixes
 _SPARE_TRACKS = 3  # leeway to find a count whose tracks begin at well spread depths
 
@@ -67,18 +67,18 @@ def choose_shuffle(data: DataSize, rough: DataSize, budget: int, disk_budget: in
 
     Version 1 is `in_memory(rough)`. It stays wherever it mixes well.
     """
-    first = in_memory(rough, budget)
-    is_sound = 0.5 <= rough.row_bytes / data.row_bytes <= 2
-    if first is FULL or (is_sound and first.places >= PLACES // 2):
-        return first
-    if not is_sound and (first := in_memory(data, budget)).places >= PLACES:
-        return first
+    plain = in_memory(rough, budget)
+    is_close = 0.5 <= rough.row_bytes / data.row_bytes <= 2
+    if plain is FULL or (is_close and plain.places >= PLACES // 2):
+        return plain
+    if not is_close and (plain := in_memory(data, budget)).places >= PLACES:
+        return plain
     tracks = PLACES + _SPARE_TRACKS
     if disk_budget < disk_budget_for(data):
         tracks = int(disk_budget / (2 * data.piece_bytes))
     least = min(tracks, max(tracks - _SPARE_TRACKS, FEW_PLACES))
-    if least <= max(first.places, 1):
-        return first
+    if least <= max(plain.places, 1):
+        return plain
     return Shuffle(Windowing(data.rows_in(0.25 * budget), tracks, least), least)
 
 
@@ -99,7 +99,7 @@ def in_memory(data: DataSize, budget: int) -> Shuffle:
     if window / piece < PLACES:
         # Too few whole pieces fit, so hold many open and take a slice from each.
         affordable = reader_allowance(budget) / (data.open_bytes + min(budget / 256, piece))
-        is_cheap = PLACES * piece / 2 <= max(_SLIGHT_SKIPPING, total / 8)
+        is_cheap = PLACES * piece / 2 <= max(_CHEAP_SKIPPING, total / 8)
         reachable = max(_MOST_SKIPPING, total / 2) / piece
         most = int(min(PLACES if is_cheap else PLACES // 2, affordable, reachable))
         if most > max(1.5 * window / piece, 1):

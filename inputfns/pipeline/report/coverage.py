@@ -9,7 +9,7 @@ from inputfns.pipeline.columns.casts import dtype_name
 from inputfns.pipeline.columns.selection import Selection
 from inputfns.pipeline.counted import CountedPipeline
 from inputfns.pipeline.order.plan import round_robin_count
-from inputfns.pipeline.order.windowing import PLACES
+from inputfns.pipeline.order.shuffle_choice import PLACES
 from inputfns.pipeline.report.description import Description, TensorInfo
 from inputfns.pipeline.streamed import StreamedPipeline
 from inputfns.support.nests import Nest, dotted, features_and_labels, flatten_with_paths

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Column
 from inputfns.sources.arrays import aligned_empty
@@ -45,7 +45,10 @@ def array_builders(fields: Sequence[FieldSpec], capacity: int) -> list[ArrayBuil
         (field.dtype, field.dims) if field.is_array else "codes" if field.is_coded else None
         for field in fields
     ]
-    return [ArrayBuilder(fields[indices[0]], indices, capacity) for indices in ops.alike(kinds, 1)]
+    return [
+        ArrayBuilder(fields[indices[0]], indices, capacity)
+        for indices in ops.group_indices(kinds, 1)
+    ]
 
 
 class RaggedBuilder:
@@ -72,25 +75,27 @@ class RaggedBuilder:
         with self._lock:
             self.spans.append((start, len(part)))
             self._rows += len(part)
-            outlook = self._final_rows / max(self._rows, 1), self._most_bytes
+            growth_hint = self._final_rows / max(self._rows, 1), self._most_bytes
             for offsets, level in zip(self._arrays, levels, strict=False):
                 shift = offsets.filled()[-1] - level[0]
-                np.add(level[1:], shift, out=offsets.extend(len(level) - 1, *outlook))
-            ops.copy_into(self._arrays[-1].extend(len(values), *outlook), values)
+                np.add(level[1:], shift, out=offsets.extend(len(level) - 1, *growth_hint))
+            ops.copy_into(self._arrays[-1].extend(len(values), *growth_hint), values)
 
     def column(self) -> Column:
         """Return the rows in the order stored, without copying."""
         return self._field.from_flat(self._rows, [array.filled() for array in self._arrays])
 
-    def places(self) -> np.ndarray | None:
+    def positions(self) -> np.ndarray | None:
         """Return where each row is stored, or None if the parts came in order."""
         if self.spans == sorted(self.spans):
             return None
-        places, stored = np.empty(self._rows, np.int32 if self._rows < 1 << 31 else np.int64), 0
+        positions, stored = np.empty(self._rows, np.int32 if self._rows < 1 << 31 else np.int64), 0
         for start, length in self.spans:
-            places[start : start + length] = np.arange(stored, stored + length, dtype=places.dtype)
+            positions[start : start + length] = np.arange(
+                stored, stored + length, dtype=positions.dtype
+            )
             stored += length
-        return places
+        return positions
 
 
 class _GrowingArray:
@@ -102,7 +107,7 @@ class _GrowingArray:
         return self._array[: self.length]
 
     def extend(self, count: int, growth: float, most_bytes: int) -> np.ndarray:
-        """Return room for `count` more. In the end there will be about `growth` times as many."""
+        """Return space for `count` more. In the end there will be about `growth` times as many."""
         needed = self.length + count
         if needed > len(self._array):
             # Untouched pages cost nothing, and growing a large array would hold it twice.

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.shuffle.sizing import Allowance
 
@@ -44,6 +44,6 @@ class SharedDictionary:
 
 
 def dictionaries_for(fields: Sequence[FieldSpec], most_bytes: int) -> dict[int, SharedDictionary]:
-    """Return an empty dictionary for each coded leaf, by its place. They share `most_bytes`."""
+    """Return an empty dictionary for each coded field, by its index. They share `most_bytes`."""
     allowance = Allowance(most_bytes)
     return {at: SharedDictionary(allowance) for at, field in enumerate(fields) if field.is_coded}

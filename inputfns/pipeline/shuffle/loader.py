@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.ops import Column, Columns
-from inputfns.pipeline.order.permutations import Slice, Slices
+from inputfns.pipeline.order.windows import Slice, Slices
 from inputfns.pipeline.shuffle.dictionaries import SharedDictionary
 from inputfns.pipeline.shuffle.sizing import ColumnGroup, Sizes
 from inputfns.pipeline.shuffle.spilling import RowCache, SpilledRows
@@ -30,7 +30,7 @@ LaterSlices = Callable[[int], Sequence[Slice]]
 
 
 @dataclasses.dataclass(frozen=True)
-class Decoding:
+class DecodeContext:
     """What all the loaders of one pass share."""
 
     source: BaseSource
@@ -43,11 +43,11 @@ class Decoding:
 class _Cursor:
     """A column group of a piece, open at some row."""
 
-    def __init__(self, decoding: Decoding, piece: int, group: ColumnGroup, start: int) -> None:
-        self._decoding, self._group, self.row = decoding, group, start
-        self._piece_rows = decoding.source.piece_rows[piece]
-        self._chunk_bytes = decoding.sizes.share(1 / 16)
-        self._chunks = decoding.source.read_compact(
+    def __init__(self, context: DecodeContext, piece: int, group: ColumnGroup, start: int) -> None:
+        self._context, self._group, self.row = context, group, start
+        self._piece_rows = context.source.piece_rows[piece]
+        self._chunk_bytes = context.sizes.share(1 / 16)
+        self._chunks = context.source.read_compact(
             piece, columns_of(group.fields), start, group.chunk_rows, self._chunk_bytes
         )
         self._rest: tuple[RowLocation, pa.RecordBatch] | None = None
@@ -59,7 +59,7 @@ class _Cursor:
         chunk = self._rest or next(self._chunks, None)
         if chunk is None:
             raise InputError(
-                f"{self._decoding.source.name} has fewer rows than when they were counted.",
+                f"{self._context.source.name} has fewer rows than when they were counted.",
                 "Make the input_fn again once the data has stopped changing.",
             )
         location, batch = chunk
@@ -73,28 +73,28 @@ class _Cursor:
         if not any(map(ops.is_coded, columns)):
             yield first, columns
             return
-        for low, high, _ in ops.cuts(ops.total_row_sizes(columns), self._chunk_bytes):
+        for low, high, _ in ops.split_by_size(ops.total_row_sizes(columns), self._chunk_bytes):
             yield first + low, list(map(ops.plain, ops.between(columns, low, high)))
 
     def _shared_codes(self, index: int, column: Column) -> Column:
         """Turn a piece's own codes into those of the shared dictionary, if it has room."""
-        if not ops.is_coded(column) or index not in self._decoding.dictionaries:
+        if not ops.is_coded(column) or index not in self._context.dictionaries:
             return column
         codes, texts = ops.codes_of(column)
         if index not in self._tables or not self._tables[index][0].equals(texts):
-            table = self._decoding.dictionaries[index].codes_for(texts, self._piece_rows)
+            table = self._context.dictionaries[index].codes_for(texts, self._piece_rows)
             self._tables[index] = texts, table
         table = self._tables[index][1]
         return column if table is None else ops.take_codes(table, codes)
 
 
-class _Wanted(NamedTuple):
+class _RowRequest(NamedTuple):
     """Rows of a piece that have to be decoded."""
 
     start: int
     stop: int
     at: int
-    """Their place in the sink."""
+    """Their position in the sink."""
     cached: list[SpilledRows] | None = None
     """For rows of a later window, the list that they join instead."""
 
@@ -106,8 +106,8 @@ class Loader:
     decoded again from its start.
     """
 
-    def __init__(self, decoding: Decoding) -> None:
-        self._decoding, self._sizes = decoding, decoding.sizes
+    def __init__(self, context: DecodeContext) -> None:
+        self._context, self._sizes = context, context.sizes
         self.cache = RowCache(self._sizes.disk_budget, "rows are decoded many times, which is slow")
         self._cursors: dict[tuple[int, int, int], _Cursor] = {}  # by piece, row and group
         self._cached: dict[tuple[int, int, int], list[SpilledRows]] = {}  # the start of each slice
@@ -115,7 +115,7 @@ class Loader:
 
     def load(self, slices: Slices, sink: Sink, later: LaterSlices | None = None) -> None:
         groups, spills = self._sizes.groups, self._sizes.spills
-        decodes: dict[tuple[int, int, int], list[_Wanted]] = {}
+        decodes: dict[tuple[int, int, int], list[_RowRequest]] = {}
         reads: list[list[tuple[SpilledRows, int, int, int]]] = [[] for _ in groups]
         for (piece, start, stop), end in zip(slices, slices.ends.tolist(), strict=True):
             for number in range(len(groups)):
@@ -127,7 +127,7 @@ class Loader:
                     row += part.rows
                 if row < stop:
                     task = piece, 0 if spills else row, number
-                    decodes.setdefault(task, []).append(_Wanted(row, stop, end - stop + row))
+                    decodes.setdefault(task, []).append(_RowRequest(row, stop, end - stop + row))
         starts = {(piece, min(rows).start, number) for (piece, _, number), rows in decodes.items()}
         self._close_cursors(keep=starts)
         ahead = functools.cache(later) if later and spills else lambda _: ()
@@ -136,7 +136,7 @@ class Loader:
             for (piece, _, number), wanted in decodes.items()
         )
         self._run(functools.partial(self._finish, *each, sink) for each in enumerate(reads))
-        pa.default_memory_pool().release_unused()  # or the ended threads' pages would pile up
+        pa.default_memory_pool().release_unused()  # or the ended threads' pages would accumulate
 
     def forget(self, slices: Slices) -> None:
         """Free the scratch space of slices that are not needed again."""
@@ -154,7 +154,7 @@ class Loader:
         group = self._sizes.groups[number]
         for part, piece, row, at in reads:
             if not self.restore(part, group, at, sink):
-                self._decode(piece, number, [_Wanted(row, row + part.rows, at)], (), sink)
+                self._decode(piece, number, [_RowRequest(row, row + part.rows, at)], (), sink)
         if not sink.is_full:
             sink.finish(group)
 
@@ -172,7 +172,7 @@ class Loader:
         return True
 
     def _decode(
-        self, piece: int, number: int, now: list[_Wanted], later: Sequence[Slice], sink: Sink
+        self, piece: int, number: int, now: list[_RowRequest], later: Sequence[Slice], sink: Sink
     ) -> None:
         if sink.is_full:
             return
@@ -180,37 +180,37 @@ class Loader:
         for _, start, stop in later:
             cached = self._cached.setdefault((piece, start, number), [])
             if (row := start + sum(part.rows for part in cached)) < stop:
-                uncached.append(_Wanted(row, stop, 0, cached))
+                uncached.append(_RowRequest(row, stop, 0, cached))
         wanted = collections.deque(sorted([*now, *uncached]))
         cursor = self._cursors.pop((piece, wanted[0].start, number), None)
-        cursor = cursor or _Cursor(self._decoding, piece, group, wanted[0].start)
+        cursor = cursor or _Cursor(self._context, piece, group, wanted[0].start)
         try:
             while wanted and not sink.is_full:
                 self._check_stop()
                 for row, columns in cursor.read(wanted[0].start, wanted[-1].stop):
-                    if not self._hand_out(row, columns, wanted, group, sink):
+                    if not self._distribute(row, columns, wanted, group, sink):
                         wanted = collections.deque(each for each in wanted if each.cached is None)
         finally:
-            goes_on = not wanted and cursor.row < self._decoding.source.piece_rows[piece]
+            goes_on = not wanted and cursor.row < self._context.source.piece_rows[piece]
             if goes_on and len(self._cursors) < self._sizes.most_cursors:
                 self._cursors[piece, cursor.row, number] = cursor
             else:
                 cursor.close()
 
-    def _hand_out(
+    def _distribute(
         self,
         row: int,
         columns: Columns,
-        wanted: collections.deque[_Wanted],
+        wanted: collections.deque[_RowRequest],
         group: ColumnGroup,
         sink: Sink,
     ) -> bool:
-        """Give a chunk's rows to those who want them. Returns False if scratch space fails."""
+        """Give a chunk's rows to the requests for them. Returns False if scratch space fails."""
         end, cuts, owners = row + len(columns[0]), [], []
         while wanted and wanted[0].start < end:
             start, stop, at, cached = wanted.popleft()
             if stop > end:
-                wanted.appendleft(_Wanted(end, stop, at + end - start, cached))
+                wanted.appendleft(_RowRequest(end, stop, at + end - start, cached))
             cut = start - row, min(stop, end) - row
             if cached is None:
                 sink.put(group, at, ops.between(columns, *cut))
@@ -223,7 +223,7 @@ class Loader:
         return parts is not None
 
     def _check_stop(self) -> None:
-        if self._decoding.stop.is_set() or self.is_closing:
+        if self._context.stop.is_set() or self.is_closing:
             raise Stopped
 
     def _close_cursors(self, keep: set[tuple[int, int, int]]) -> None:

@@ -1,6 +1,6 @@
 """A window whose rows turn out too large for memory. It is served in sections, in the same order.
 
-One pass measures the rows, and cuts the order into sections that fit. A second deals the rows to
+One pass measures the rows, and cuts the order into sections that fit. A second writes the rows to
 their sections in scratch space. A section that finds no space there gets a pass of its own.
 """
 
@@ -12,10 +12,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.ops import Columns
-from inputfns.pipeline.order.permutations import Slices, StoredOrder
-from inputfns.pipeline.shuffle.loader import Decoding, LaterSlices, Loader
+from inputfns.pipeline.order.permutations import StoredOrder
+from inputfns.pipeline.order.windows import Slices
+from inputfns.pipeline.shuffle.loader import DecodeContext, LaterSlices, Loader
 from inputfns.pipeline.shuffle.sizing import ColumnGroup
 from inputfns.pipeline.shuffle.spilling import RowCache, SpilledRows
 from inputfns.pipeline.shuffle.window import Sink, Window, held_bytes
@@ -24,21 +25,21 @@ _SECTION_SHARE = 0.25
 
 
 def sections(
-    decoding: Decoding,
+    context: DecodeContext,
     loader: Loader,
     slices: Slices,
     order: np.ndarray | None,
     later: LaterSlices | None,
 ) -> Iterator[Window]:
     """Yield windows that hold, in turn, the rows `order` of the slices, or for None all."""
-    scale = _Scale(decoding, slices.rows)
-    loader.load(slices, scale, later)
-    sizes = scale.sizes if order is None else scale.sizes[order]
-    cuts = ops.cuts(sizes, decoding.sizes.share(_SECTION_SHARE))
-    del scale, sizes
+    measurer = _RowMeasurer(context, slices.rows)
+    loader.load(slices, measurer, later)
+    sizes = measurer.sizes if order is None else measurer.sizes[order]
+    cuts = ops.split_by_size(sizes, context.sizes.share(_SECTION_SHARE))
+    del measurer, sizes
 
     def empty(rows: int, order: StoredOrder | None) -> Window:
-        return Window(decoding.fields, decoding.dictionaries, rows, sys.maxsize, order)
+        return Window(context.fields, context.dictionaries, rows, sys.maxsize, order)
 
     if order is None:
         for start, stop, _ in cuts:
@@ -46,27 +47,27 @@ def sections(
             yield window
         return
     members = [np.sort(order[start:stop]) for start, stop, _ in cuts]
-    dealer = _Dealer(members, loader.cache)
-    loader.load(slices, dealer)
-    for (start, stop, _), rows, parts in zip(cuts, members, dealer.parts, strict=True):
+    writer = _SectionWriter(members, loader.cache)
+    loader.load(slices, writer)
+    for (start, stop, _), rows, parts in zip(cuts, members, writer.parts, strict=True):
         own_order = StoredOrder(np.searchsorted(rows, order[start:stop]))
         window = empty(len(rows), own_order)
-        if not dealer.is_full and all(loader.restore(*each, window) for each in parts):
-            for group in decoding.sizes.groups:
+        if not writer.is_full and all(loader.restore(*each, window) for each in parts):
+            for group in context.sizes.groups:
                 window.finish(group)
         else:
             window = empty(len(rows), own_order)
-            loader.load(slices, _Filter(rows, window))
+            loader.load(slices, _SectionFilter(rows, window))
         parts.clear()
         yield window
 
 
-class _Scale(Sink):
-    """Measures each row, with its text spelled out."""
+class _RowMeasurer(Sink):
+    """Measures each row, with codes counted as their text."""
 
-    def __init__(self, decoding: Decoding, rows: int) -> None:
-        self.sizes = np.full(rows, held_bytes(decoding.fields), np.int64)
-        self._dictionaries, self._lock = decoding.dictionaries, threading.Lock()
+    def __init__(self, context: DecodeContext, rows: int) -> None:
+        self.sizes = np.full(rows, held_bytes(context.fields), np.int64)
+        self._dictionaries, self._lock = context.dictionaries, threading.Lock()
 
     def put(self, group: ColumnGroup, start: int, columns: Columns) -> None:
         columns = [
@@ -86,7 +87,7 @@ def _among(rows: np.ndarray, start: int, columns: Columns) -> tuple[int, np.ndar
     return first, rows[first:last] - start
 
 
-class _Dealer(Sink):
+class _SectionWriter(Sink):
     """Writes each section's rows to scratch space. It is full once that fails."""
 
     def __init__(self, members: list[np.ndarray], cache: RowCache) -> None:
@@ -104,7 +105,7 @@ class _Dealer(Sink):
                     parts.append((stored[0], group, at))
 
 
-class _Filter(Sink):
+class _SectionFilter(Sink):
     """Passes on one section's rows."""
 
     def __init__(self, rows: np.ndarray, window: Window) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode_head
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.sources.base import BaseSource, evenly_spaced

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Sequence
 
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
-from inputfns.pipeline.order.permutations import Windowing
-from inputfns.pipeline.order.windowing import DataSize, reader_allowance
+from inputfns.pipeline.order.shuffle_choice import DataSize, reader_allowance
+from inputfns.pipeline.order.windows import Windowing
 from inputfns.sources.base import SizeEstimate
 from inputfns.support.machine import cores
 
@@ -17,7 +17,7 @@ LEAST_LIMIT = 1 << 20
 """No limit in bytes is lower than this, however small the budget."""
 
 _MOST_CHUNK = 4 << 20
-_MOST_BLOCK = 8 << 20  # a hand-over costs 1 to 2 ms, whatever its size
+_MOST_BLOCK = 8 << 20  # a block costs TensorFlow 1 to 2 ms, whatever its size
 _MOST_COPIED_BLOCK = 4 << 20  # TensorFlow copies text and lists, some of them twice
 _MOST_UNSHUFFLED_WINDOW = 32 << 20
 _MOST_GROUP_READER = 32 << 20
@@ -28,7 +28,7 @@ class ColumnGroup:
     """Columns that are decoded together, apart from the others."""
 
     indices: Sequence[int]
-    """The places of its leaves among all the leaves."""
+    """The indices of its fields among all the fields."""
     fields: Sequence[FieldSpec]
     chunk_rows: int
 
@@ -65,7 +65,7 @@ class Allowance:
 
 
 def block_bytes(budget: int, fields: Sequence[FieldSpec]) -> int:
-    """Return the size of one hand-over to TensorFlow. Up to five are under way at a time."""
+    """Return the size of a block. Up to five are under way at a time."""
     if all(field.is_array for field in fields):
         return min(budget // 32, _MOST_BLOCK)
     if all(field.is_array or field.is_coded for field in fields):  # only one is ever text
@@ -87,8 +87,11 @@ def choose_sizes(
     disk_budget: int,
 ) -> Sizes:
     tracks = windowing.tracks if windowing else 1
-    reader, thin = data.open_bytes + estimate.buffer_bytes, min(budget / 256, data.piece_bytes)
-    readers_fit = tracks * (reader + thin) <= reader_allowance(budget)
+    reader, least_chunk = (
+        data.open_bytes + estimate.buffer_bytes,
+        min(budget / 256, data.piece_bytes),
+    )
+    readers_fit = tracks * (reader + least_chunk) <= reader_allowance(budget)
     if windowing is None:
         spills = False
     elif tracks == 1:
@@ -99,11 +102,11 @@ def choose_sizes(
     holds_many = tracks > 1 and readers_fit and not spills
     chunk = min(budget / 32, _MOST_CHUNK)
     if windowing and holds_many:  # each open piece holds up to a chunk
-        chunk = min(chunk, max(thin, windowing.rows * data.row_bytes / tracks))
+        chunk = min(chunk, max(least_chunk, windowing.rows * data.row_bytes / tracks))
     chunk = max(chunk, 1 << 16)
     count = 1 if holds_many else group_count(estimate, budget)
-    apart = estimate.is_columnar and not holds_many and data.piece_bytes > _MOST_CHUNK
-    groups = column_groups(fields, count, apart, data.row_bytes, chunk)
+    varying_apart = estimate.is_columnar and not holds_many and data.piece_bytes > _MOST_CHUNK
+    groups = column_groups(fields, count, varying_apart, data.row_bytes, chunk)
     reader /= min(count, len(groups))
     threads = max(2 if reader <= budget / 4 else 1, int(0.25 * budget / (reader + chunk)))
     holds_all = not spills and (readers_fit or tracks == 1)
@@ -127,13 +130,17 @@ def group_count(estimate: SizeEstimate, budget: int) -> int:
 
 
 def column_groups(
-    fields: Sequence[FieldSpec], count: int, apart: bool, row_bytes: float, chunk_bytes: float
+    fields: Sequence[FieldSpec],
+    count: int,
+    varying_apart: bool,
+    row_bytes: float,
+    chunk_bytes: float,
 ) -> list[ColumnGroup]:
-    """Split the columns about evenly. With `apart`, those of varying size get their own groups."""
+    """Split the columns about evenly. Those of varying size may get groups of their own."""
     names = columns_of(fields)
     varying = {field.column for field in fields if not field.is_array and not field.is_coded}
     kinds = [names]
-    if apart:
+    if varying_apart:
         kinds = [[name for name in names if (name in varying) == which] for which in (True, False)]
     size = math.ceil(len(names) / count)
     parts = [kind[at : at + size] for kind in kinds for at in range(0, len(kind), size)]

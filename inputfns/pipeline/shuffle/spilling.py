@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.support.spill import Extent, SpillCache
@@ -44,11 +44,11 @@ class SpilledRows(NamedTuple):
 
 
 class RowCache:
-    """`without` says what follows from a lack of space, for the one warning."""
+    """`consequence` says what follows from a lack of space, for the one warning."""
 
-    def __init__(self, disk_budget: int, without: str) -> None:
+    def __init__(self, disk_budget: int, consequence: str) -> None:
         self._space = SpillCache(disk_budget)
-        self._without = without
+        self._consequence = consequence
         self._is_on, self._has_warned = disk_budget > 0, False
         self.close = self._space.close
 
@@ -87,7 +87,7 @@ class RowCache:
         if not has_warned:
             warnings.warn(
                 f"cannot hold decoded rows in {tempfile.tempdir or 'scratch space'}: "
-                f"{error.strerror or error}. The order stays the same, but {self._without}. "
+                f"{error.strerror or error}. The order stays the same, but {self._consequence}. "
                 "Point TMPDIR at a folder that has room for disk_budget.",
                 stacklevel=1,
             )

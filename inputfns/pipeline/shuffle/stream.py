@@ -1,4 +1,4 @@
-"""Shuffles a stream, which can be mixed only among neighbours."""
+"""Shuffles a stream through a pool, in which only neighbours meet."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Generator, Iterator, Sequence
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.options import Options
@@ -83,14 +83,14 @@ class _Overflow:
         if not self._indices:
             yield ops.gather(pool, rows)
             return
-        for start, stop, _ in ops.cuts(pool[-2][rows], self._part_bytes):
+        for start, stop, _ in ops.split_by_size(pool[-2][rows], self._part_bytes):
             *columns, sizes, numbers = ops.gather(pool, rows[start:stop])
             self._bytes_left += int(sizes[numbers < 0].sum())
-            if len(away := np.flatnonzero(numbers >= 0)):
+            if len(spilled := np.flatnonzero(numbers >= 0)):
                 parts = [[columns[index] for index in self._indices]]
-                parts += map(self._read, numbers[away].tolist())
+                parts += map(self._read, numbers[spilled].tolist())
                 order = np.arange(len(numbers))
-                order[away] = len(numbers) + np.arange(len(away))
+                order[spilled] = len(numbers) + np.arange(len(spilled))
                 whole = ops.gather(ops.join(parts), order)
                 for index, column in zip(self._indices, whole, strict=True):
                     columns[index] = column

@@ -1,13 +1,14 @@
-"""Decoded rows that are held together, so that they can be mixed."""
+"""Decoded rows that are held together, so that they can be shuffled."""
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Column, Columns
 from inputfns.pipeline.order.permutations import Order
@@ -29,7 +30,7 @@ class Part(NamedTuple):
 class Sink:
     """Takes the rows of some slices, a column group at a time, in any order and on any thread.
 
-    Text comes as an Arrow array, or as a NumPy array of codes in its leaf's SharedDictionary.
+    Text comes as an Arrow array, or as a NumPy array of codes in its field's SharedDictionary.
     """
 
     is_full = False
@@ -56,16 +57,16 @@ class Window(Sink):
         rows: int,
         most_bytes: int,
         order: Order | None = None,
-        spent: Window | None = None,
+        used: Window | None = None,
     ) -> None:
-        """Take over the memory of a `spent` window where that is safe: fresh pages are slow."""
+        """Take over the memory of a `used` window where that is safe: fresh pages are slow."""
         self.rows, self._order, self._dictionaries = rows, order, dictionaries
         self._width = len(fields)
-        # Rows leave a mixed window only as copies, so nothing else refers to its memory.
-        if spent is not None and spent._order is not None and spent._capacity >= rows:
-            self._capacity: int = spent._capacity
-            self._builders: list[ArrayBuilder] = spent._builders
-            self._ragged: dict[int, RaggedBuilder] = spent._ragged
+        # Rows leave a shuffled window only as copies, so nothing else refers to its memory.
+        if used is not None and used._order is not None and used._capacity >= rows:
+            self._capacity: int = used._capacity
+            self._builders: list[ArrayBuilder] = used._builders
+            self._ragged: dict[int, RaggedBuilder] = used._ragged
         else:
             self._capacity, self._builders = rows, array_builders(fields, rows)
             self._ragged = {
@@ -83,6 +84,7 @@ class Window(Sink):
         self._allowance = Allowance(most_bytes - rows * held_bytes(fields))
         self._lists: dict[int, _RaggedColumn] = {}
         self._whole_order: np.ndarray | None = None
+        self._lock = threading.Lock()
 
     def put(self, group: ColumnGroup, start: int, columns: Columns) -> None:
         for index, column in zip(group.indices, columns, strict=True):
@@ -101,21 +103,22 @@ class Window(Sink):
         return [memory[start * size : stop * size] for _, memory, size in arrays]
 
     def finish(self, group: ColumnGroup) -> None:
-        to_mix = []
+        to_permute = []
         for index in group.indices:
             ragged = self._ragged.get(index)
             if ragged is not None and (ragged.spans or index not in self._dictionaries):
                 if index in self._dictionaries:
                     self._expand_codes(index)
                 self._lists[index] = _RaggedColumn(ragged)
-            elif self._is_mixed_at_once(self._arrays[index][2]):
-                to_mix.append(self._arrays[index][0])
-        if to_mix and self._order is not None:
-            if self._whole_order is None:
-                self._whole_order = self._order.between(0, self.rows)
-            ops.permute(to_mix, self._whole_order)
+            elif self._is_permuted_in_place(self._arrays[index][2]):
+                to_permute.append(self._arrays[index][0])
+        if to_permute and self._order is not None:
+            with self._lock:
+                if self._whole_order is None:
+                    self._whole_order = self._order.between(0, self.rows)
+            ops.permute(to_permute, self._whole_order)
 
-    def _is_mixed_at_once(self, row_bytes: int) -> bool:
+    def _is_permuted_in_place(self, row_bytes: int) -> bool:
         """Small columns are, or each of their cache lines would be fetched for many blocks."""
         is_small = row_bytes < _LINE_BYTES and row_bytes * self.rows <= _CACHED_BYTES
         return is_small and self._order is not None
@@ -125,7 +128,7 @@ class Window(Sink):
         ragged, codes, done = self._ragged[index], self._arrays[index][0], 0
         for start, length in [*sorted(ragged.spans), (self.rows, 0)]:
             coded = ops.coded(codes[done:start], self._dictionaries[index].values)
-            for first, last, size in ops.cuts(ops.row_sizes(coded), _CACHED_BYTES):
+            for first, last, size in ops.split_by_size(ops.row_sizes(coded), _CACHED_BYTES):
                 if self._spend(size):
                     ragged.put(done + first, ops.plain(coded[first:last]))
             done = start + length
@@ -135,17 +138,17 @@ class Window(Sink):
         return self._parts(0, len(rows), rows, most_bytes)
 
     def between(self, start: int, stop: int, most_bytes: int) -> Iterator[Part]:
-        """Yield these places of the window's order, in parts of about `most_bytes` at most."""
+        """Yield these positions of the window's order, in parts of about `most_bytes` at most."""
         self._whole_order = rows = None
-        is_mixed = all(self._is_mixed_at_once(each.row_bytes) for each in self._builders)
-        if self._order is not None and (self._lists or not is_mixed):
+        is_permuted = all(self._is_permuted_in_place(each.row_bytes) for each in self._builders)
+        if self._order is not None and (self._lists or not is_permuted):
             rows = self._order.between(start, stop)
         return self._parts(start, stop, rows, most_bytes)
 
     def _parts(
         self, start: int, stop: int, rows: np.ndarray | None, most_bytes: int
     ) -> Iterator[Part]:
-        """`rows` are those at these places of the order, unless every column is in order."""
+        """`rows` are those at these positions of the order, unless every column is in order."""
         coded = {at: each for at, each in self._dictionaries.items() if at not in self._lists}
         largest = sum(each.largest_row for each in coded.values())
         largest += sum(each.largest_row for each in self._lists.values())
@@ -157,11 +160,11 @@ class Window(Sink):
             for index, dictionary in coded.items():
                 codes, is_in_order = (
                     self._arrays[index][0],
-                    self._is_mixed_at_once(ops.CODE.itemsize),
+                    self._is_permuted_in_place(ops.CODE.itemsize),
                 )
                 codes = codes[start:stop] if rows is None or is_in_order else codes[rows]
                 sizes += ops.row_sizes(dictionary.values, codes)
-            cuts = ops.cuts(sizes, most_bytes)
+            cuts = ops.split_by_size(sizes, most_bytes)
         for first, last, size in cuts:
             own = None if rows is None else rows[first:last]
             columns = self._columns(start + first, start + last, own)
@@ -172,7 +175,7 @@ class Window(Sink):
     def _columns(self, start: int, stop: int, rows: np.ndarray | None) -> Columns:
         columns: Columns = [None] * self._width
         for builder in self._builders:
-            if self._is_mixed_at_once(builder.row_bytes):
+            if self._is_permuted_in_place(builder.row_bytes):
                 stack = builder.copy(start, stop)
             else:
                 stack = builder.stack[:, start:stop] if rows is None else builder.take(rows)
@@ -192,20 +195,20 @@ class _RaggedColumn:
     """A finished column of text or lists, whose rows may be stored in another order."""
 
     def __init__(self, builder: RaggedBuilder) -> None:
-        self._column, self._places = builder.column(), builder.places()
+        self._column, self._positions = builder.column(), builder.positions()
         self._gather = ops.gatherer(self._column)
         self.largest_row = int(ops.row_sizes(self._column).max(initial=0))
 
     def _stored(self, rows: np.ndarray) -> np.ndarray:
-        return rows if self._places is None else self._places.take(rows, mode="wrap")
+        return rows if self._positions is None else self._positions.take(rows, mode="wrap")
 
     def between(self, start: int, stop: int) -> Column:
-        if self._places is None:
+        if self._positions is None:
             return self._column[start:stop]
-        places = self._places[start:stop]
-        if (np.diff(places) == 1).all():
-            return self._column[places[0] : places[-1] + 1]
-        return self._gather(places)
+        positions = self._positions[start:stop]
+        if (np.diff(positions) == 1).all():
+            return self._column[positions[0] : positions[-1] + 1]
+        return self._gather(positions)
 
     def take(self, rows: np.ndarray) -> Column:
         return self._gather(self._stored(rows))

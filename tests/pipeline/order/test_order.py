@@ -2,14 +2,8 @@ import numpy as np
 import pytest
 from hypothesis import given, strategies as st
 
-from inputfns.pipeline.order.permutations import (
-    EpochWindows,
-    Permutation,
-    Slices,
-    Windowing,
-    scattered,
-    window_order,
-)
+from inputfns.pipeline.order.permutations import Permutation, scattered, window_order
+from inputfns.pipeline.order.windows import EpochWindows, Slices, Windowing
 
 
 @pytest.mark.parametrize(

@@ -30,7 +30,7 @@ def steps_of(plan, worker, start=0):
         [
             (span.epoch, place)
             for lane in plan.lanes_of(worker)
-            for span in plan.spans(lane, step_range)
+            for span in plan.lane_rows(lane, step_range)
             for place in plan.share(lane, span.epoch)[span.start : span.stop]
         ]
         for step_range in plan.step_ranges(start, 1)

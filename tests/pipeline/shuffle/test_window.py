@@ -2,7 +2,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from inputfns.pipeline.columns import ops as ops
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import fields_of
 from inputfns.pipeline.order.permutations import Permutation
 from inputfns.pipeline.shuffle.sizing import ColumnGroup
