@@ -19,7 +19,7 @@ from inputfns.sources.base import BaseSource, require_columns
 from inputfns.sources.schemas import is_padded_number, takeable
 
 _ROW_NUMBER = "__inputfns_row__"
-_RELATIONS: dict[str, Callable[[pc.Expression, object], pc.Expression]] = {
+_RELATIONS: dict[str, Callable[..., pc.Expression]] = {
     "=": operator.eq,
     "==": operator.eq,
     "!=": operator.ne,
