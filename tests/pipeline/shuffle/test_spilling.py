@@ -204,17 +204,12 @@ def test_a_missing_scratch_folder_costs_one_warning(sorted_files, tmp_path, monk
 def test_a_disk_that_fills_up_gives_the_same_order(sorted_files, tmp_path):
     done = run_python(
         """
-        import resource, sys, threading
-        from inputfns.pipeline.counted import CountedPipeline
-        from inputfns.pipeline.feed import Run
-        from inputfns.pipeline.options import Options
-        from inputfns.sources.parquet import ParquetSource
+        import resource, sys
+        import inputfns as ifn
 
         resource.setrlimit(resource.RLIMIT_FSIZE, (3_000_000, 3_000_000))
-        options = Options(batch_size=500, shuffle=True, memory_budget=4 << 20)
-        feed = CountedPipeline(ParquetSource(sys.argv[1]), options)
-        blocks = feed.blocks(Run(), 0, threading.Event())
-        print([row for block in blocks for row in block.columns[0].tolist()])
+        fn = ifn.parquet_input_fn(sys.argv[1], batch_size=500, shuffle=True, memory_budget=4 << 20)
+        print([row for batch in fn.as_numpy_iterator() for row in batch["id"].tolist()])
         """,
         tmp_path / "data",
     )
