@@ -26,13 +26,13 @@ _TIME = (
     "(?:[.,](?P<fraction>\\d+))?)?(?:[ \u202f]?(?P<half>[ap])\\.?m\\.?)?"
     r" ?(?:Z|UTC|GMT)?(?:(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d)?)?)?"
 )
-_CLEAR = (
+_UNAMBIGUOUS = (
     r"(?P<year>\d{4})[-/.](?P<month>\d\d?)[-/.](?P<day>\d\d?)",
     rf"{_DAY}\.?[- /]{_NAMED},?[- /]{_YEAR}",
     rf"{_NAMED}[- /]+{_DAY},?[- /]{_YEAR}",
     rf"(?P<year>\d{{4}})[- /]{_NAMED}[- /]{_DAY}",
 )
-_EITHER = (  # 1.2.10 is a version, not a date
+_AMBIGUOUS = (  # 1.2.10 is a version, not a date
     r"(?P<{0}>\d\d?)[-/](?P<{1}>\d\d?)[-/](?P<year>\d{{4}}|\d\d)",
     r"(?P<{0}>\d\d?)\. ?(?P<{1}>\d\d?)\. ?(?P<year>\d{{4}})",
     r"(?P<{0}>\d\d)\.(?P<{1}>\d\d)\.(?P<year>\d\d)",
@@ -41,14 +41,14 @@ _EITHER = (  # 1.2.10 is a version, not a date
 
 def _forms(dayfirst: bool) -> list[str]:
     order = ("day", "month") if dayfirst else ("month", "day")
-    return [*_CLEAR, *(form.format(*order) for form in _EITHER)]
+    return [*_UNAMBIGUOUS, *(form.format(*order) for form in _AMBIGUOUS)]
 
 
-ROUGHLY = re.sub(r"\?P<\w+>", "?:", f"(?i:^{_WEEKDAY}(?:{'|'.join(_forms(True))}){_TIME}$)")
+PATTERN = re.sub(r"\?P<\w+>", "?:", f"(?i:^{_WEEKDAY}(?:{'|'.join(_forms(True))}){_TIME}$)")
 """A pattern, for `re` and Arrow alike, of what is spelled like a date."""
 
 
-def outer_numbers(cells: pa.Array) -> list[set[str]] | None:
+def end_numbers(cells: pa.Array) -> list[set[str]] | None:
     """Return the first and the last numbers, if all cells could be dates of the form yy-mm-dd."""
     form = r"^(?P<first>\d\d)[-/.](?:0[1-9]|1[0-2])[-/.](?P<last>0[1-9]|[12]\d|3[01])(?:\D|$)"
     parts = pc.extract_regex(cells, form)

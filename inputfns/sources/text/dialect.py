@@ -6,27 +6,15 @@ import dataclasses
 import itertools
 import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.errors import InputError
 from inputfns.sources.schemas import MAX_COLUMNS, check_width
-from inputfns.sources.text.headers import (
-    GAPS,
-    JUDGED_COLUMNS,
-    NUMBER,
-    Record,
-    check_title,
-    has_header,
-    heads_values,
-    heads_years,
-    is_value,
-    title_rows,
-    usual_width,
-    with_gaps,
-)
+from inputfns.sources.text import headers
+from inputfns.sources.text.headers import JUDGED_COLUMNS, HeadRecord, is_value
 
 SPACES = r"\s+"
 """The separator that stands for any run of spaces and tabs."""
@@ -63,8 +51,8 @@ def quotings(quotechar: str | None, escapechar: str | None) -> list[Quoting]:
     return found if is_given or escapechar else [*found, Quoting("")]
 
 
-def fitting(ways: Sequence[Quoting], sep: str) -> list[Quoting]:
-    """Many writers of tabs never quote, but writers of commas do."""
+def plausible(ways: Sequence[Quoting], sep: str) -> list[Quoting]:
+    """Drop the guess that nothing is quoted for commas and semicolons, whose writers quote."""
     return [way for way in ways if way.quote or way.is_given or sep not in ",;"]
 
 
@@ -76,25 +64,29 @@ class Dialect:
     header: tuple[str, ...] | None = None
     data_line: int = 0
     """How many lines come before the first row."""
-    is_header_open: bool = False
-    """Nothing tells the header from a row."""
+    header_may_be_row: bool = False
 
-    def quoted_cell(self, sep: str) -> str:
+    @property
+    def delimiter(self) -> str:
+        """The separator in normalized text: one byte, as Arrow needs."""
+        return self.sep if len(self.sep.encode()) == 1 else UNIT
+
+    def quoted_cell(self) -> str:
         """Return a pattern for a cell in quotes, closed or not, and the spaces round it."""
-        q, s, pad = re.escape(self.quoting.quote), re.escape(sep), "" if sep == " " else " *"
-        body = self.quoting.inside
+        q, s = re.escape(self.quoting.quote), re.escape(self.delimiter)
+        pad, body = "" if self.sep == " " else " *", self.quoting.inside
         return f"(?<![^{s}\r\n]){pad}(?P<open>{q})(?P<body>{body})(?P<close>{q})?{pad}"
 
-    def normalised(self, text: bytes) -> tuple[bytes, str]:
-        """Return the text with a separator of one byte, which Arrow needs, and that separator."""
-        if len(self.sep.encode()) == 1:
-            return text, self.sep
+    def normalized(self, text: bytes) -> bytes:
+        """Return the text with `delimiter` for each separator."""
         if self.sep != SPACES:
-            return text.replace(self.sep.encode(), UNIT.encode()), UNIT
+            return (
+                text.replace(self.sep.encode(), UNIT.encode()) if self.delimiter == UNIT else text
+            )
         q = self.quoting.quote.replace("|", r"\|")
         quoted = f"{q}{self.quoting.inside}(?:{q}[^\\s{UNIT}]*|\\z)|" if q else ""
         text = replaced(text, f"[ \t{UNIT}]*({quoted}[^\\s{UNIT}]+)[ \t{UNIT}]*", f"\\1{UNIT}")
-        return replaced(text, f"{UNIT}([\r\n]|\\z)", r"\1"), UNIT
+        return replaced(text, f"{UNIT}([\r\n]|\\z)", r"\1")
 
 
 def replaced(text: bytes, pattern: str, replacement: str) -> bytes:
@@ -105,7 +97,7 @@ def sniff(
     head: str,
     name: str,
     sep: str | None,
-    header: Any,
+    header: int | str | None,
     names: Sequence[str] | None,
     ways: Sequence[Quoting],
     na_values: Sequence[str],
@@ -114,51 +106,34 @@ def sniff(
     if hint := _HINT.match(head):
         sep, head = sep or hint[1], "\n" + head[hint.end() :]
     if re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', head) and sep is None:
-        raise InputError(f"{name} holds JSON.", "Read it with json_input_fn, or else pass sep=.")
+        remedy = "Read it with json_input_fn or shards.read_json, or else pass sep=."
+        raise InputError(f"{name} holds JSON.", remedy)
     dialect, records = _sample(head, sep, ways) if sep else _choose(head, name, ways)
     if not records:
         return None
     check_width(max(len(record.cells) for record in records), name)
     if not ways[0].is_given and all(any(map(_IN_APOSTROPHES, row.cells)) for row in records):
         raise InputError(
-            f'every row of {name} has cells in single quotes. Pass quotechar="\'", or '
-            "quotechar='\"' if they are part of the text."
+            f"every row of {name} has cells in single quotes.",
+            "Pass quotechar=\"'\", or quotechar='\"' if they are part of the text.",
         )
-    if header == "infer":
-        start = title_rows(records)
-        check_title(records, start, name)
-        if names is None and heads_years(records[start:]) and not heads_values(records[start:]):
-            line = records[start].line
-            raise InputError(
-                f"line {line + 1:,} of {name} holds years, so it could be a header or a row. "
-                f"Pass header={start or True} if it is the header, or else header=False"
-                + f" with skiprows={line}" * bool(start)
-                + "."
-            )
-        records = records[start:]
-        top = with_gaps(records, {*GAPS, *na_values})
-        header = has_header(top, names, name)
-        is_open = header and names is None and not heads_values(top)
-        dialect = dataclasses.replace(dialect, is_header_open=is_open)
+    if isinstance(header, str):
+        records, header, may_be_row = headers.infer_header(records, names, na_values, name)
+        dialect = dataclasses.replace(dialect, header_may_be_row=may_be_row)
     elif not isinstance(header, bool) and header is not None:
         if header >= len(records):
             raise InputError(f"header={header} is past the top rows of {name}.", "Use skiprows=.")
         records, header = records[header:], True
     first, *below = records
-    width = len(first.cells)
-    widths = {len(row.cells) for row in below}
-    labels = [row.cells[0] for row in below]
+    width, widths = len(first.cells), {len(row.cells) for row in below}
+    # R writes row names in a first column, and leaves that one out of the header.
+    labels, fills_last = [row.cells[0] for row in below], any(row.cells[-1] for row in below)
     is_printed = dialect.sep in (" ", SPACES) and labels[:2] == ["1", "2"]
     is_from_r = dialect.sep == "\t" or head.startswith('"') or is_printed
     has_row_names = is_from_r and widths == {width + 1} and len(set(labels)) == len(labels)
-    if header and width > 1 and has_row_names and any(row.cells[-1] for row in below):
+    if header and width > 1 and has_row_names and fills_last:
         first, width = first._replace(cells=["", *first.cells]), width + 1
-    elif (
-        len(below) > 1
-        and len(widths) == 1
-        and 2 * width <= min(widths)
-        and any(row.cells[-1] for row in below)
-    ):
+    elif len(below) > 1 and len(widths) == 1 and 2 * width <= min(widths) and fills_last:
         raise InputError(
             f"line {first.line + 1:,} of {name} has fewer cells than the {min(widths):,} of the "
             "rows below it.",
@@ -175,11 +150,11 @@ def sniff(
     return dataclasses.replace(dialect, width=width, header=found, data_line=first.end)
 
 
-def _sample(head: str, sep: str, ways: Sequence[Quoting]) -> tuple[Dialect, list[Record]]:
+def _sample(head: str, sep: str, ways: Sequence[Quoting]) -> tuple[Dialect, list[HeadRecord]]:
     """Split with the first way of quoting that is well formed here, or else the first of all."""
     is_long = len(sep.encode()) > 1 and sep != SPACES
     tried = []
-    for way in [Quoting("")] if is_long else fitting(ways, sep) or ways:
+    for way in [Quoting("")] if is_long else plausible(ways, sep) or ways:
         records, is_clean = _split(head, dialect := Dialect(sep, way))
         tried.append((dialect, records))
         if is_clean:
@@ -187,58 +162,52 @@ def _sample(head: str, sep: str, ways: Sequence[Quoting]) -> tuple[Dialect, list
     return tried[0]
 
 
-def _split(head: str, dialect: Dialect) -> tuple[list[Record], bool]:
+def _split(head: str, dialect: Dialect) -> tuple[list[HeadRecord], bool]:
     """Return the first records that hold anything, and whether their quotes are well formed."""
-    data, sep = dialect.normalised(head.encode())
-    head, quote = data.decode(), dialect.quoting.quote
+    sep, quote = dialect.delimiter, dialect.quoting.quote
+    head = dialect.normalized(head.encode()).decode()
     if dialect.quoting.escapes_bare_cells:
         head = head.replace(dialect.quoting.escape + sep, "_")
-    quoted = re.compile(dialect.quoted_cell(sep)) if quote else None
+    quoted = re.compile(dialect.quoted_cell()) if quote else None
     bare, whole = re.compile(f"[^{re.escape(sep)}\r\n]*"), re.compile("([^\r\n]*)(?:\r\n?|\n|$)")
-    records: list[Record] = []
+    records: list[HeadRecord] = []
     at, line, seen, is_clean = 0, 0, 0, True
     while at < len(head) and len(records) < _SAMPLE_RECORDS and seen < _SAMPLE_CELLS:
-        start, rest = at, _match(whole, head, at)
+        start, rest = at, next(whole.finditer(head, at))
         cells = rest[1].split(sep)
         if quoted and quote in rest[1] and len(cells) <= 4 * MAX_COLUMNS:
             cells = []
             while not cells or head[at - 1 : at] == sep:
                 inner = quoted.match(head, at)
-                tail = _match(bare, head, inner.end() if inner else at)
+                tail = next(bare.finditer(head, inner.end() if inner else at))
                 is_clean = is_clean and not (inner and (tail[0] or not inner["close"]))
                 is_clean = is_clean and not (quote in tail[0] and "\\" + quote in head[start:at])
                 body = inner["body"].replace(quote * 2, quote) if inner else ""
                 cells.append(body + tail[0])
                 at = tail.end() + 1
-            rest = _match(whole, head, min(at - 1, len(head)))
+            rest = next(whole.finditer(head, min(at - 1, len(head))))
         at = rest.end()
-        text = head[start:at]
-        end = line + text.count("\n") + text.count("\r") - text.count("\r\n")
+        end = line + len(head[start:at].encode().splitlines())
         if "".join(cells).strip():
             check = cells if len(cells) > MAX_COLUMNS else [cell.strip() for cell in cells]
-            records.append(Record(check, line, end))
+            records.append(HeadRecord(check, line, end))
             seen += len(cells)
         line = end
     return records, is_clean
 
 
-def _match(pattern: re.Pattern[str], text: str, at: int) -> re.Match[str]:
-    match = pattern.match(text, at)
-    assert match is not None  # the patterns accept an empty text
-    return match
-
-
-def _choose(head: str, name: str, ways: Sequence[Quoting]) -> tuple[Dialect, list[Record]]:
+def _choose(head: str, name: str, ways: Sequence[Quoting]) -> tuple[Dialect, list[HeadRecord]]:
+    """Pick the separator that gives the most rows of one width, and then the most values."""
     best, best_score = None, (0.0, 0.0)
     for sep in (each for each in _SEPARATORS if each in head):
         dialect, records = _sample(head, sep, ways)
         split = [record for record in records if len(record.cells) > 1]
         if not split:
             continue
-        width, count = usual_width(split)
+        width, count = headers.usual_width(split)
         if width > MAX_COLUMNS:
             return dialect, records
-        table = records[title_rows(records) :]
+        table = records[headers.title_rows(records) :]
         if len(table[0].cells) == 1 or (len(split) == 1 and len(records) > 2 and width == 2):
             continue
         count = sum(0 <= width - len(row.cells) <= (row is table[0]) for row in split)
@@ -255,10 +224,10 @@ def _choose(head: str, name: str, ways: Sequence[Quoting]) -> tuple[Dialect, lis
     if not best and cells and rows and all(map(is_value, cells)):
         widths = {len(row) for row in rows[1:]}
         is_split = len(rows[0]) > 1 and widths in ({len(rows[0])}, {len(rows[0]) + 1})
-        if is_split and all(map(NUMBER.match, cells)):
+        if is_split and all(map(headers.NUMBER.match, cells)):
             raise InputError(
-                f"{cells[0]!r} in {name} could be one number or several. "
-                r"Pass sep=r'\s+' for several, or sep=';' for one."
+                f"{cells[0]!r} in {name} could be one number or several.",
+                r"Pass sep=r'\s+' for several, or sep=';' for one.",
             )
         return single  # one column, whose commas belong to its numbers
     if not best and _QUOTED_AND_SPACED.match(head):

@@ -1,26 +1,34 @@
-"""Tells titles, the header and rows apart among the first records of delimited text."""
+"""Tells the rows of delimited text from what surrounds them: titles, a header and totals."""
 
 from __future__ import annotations
 
 import itertools
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import pyarrow as pa
+import pyarrow.compute as pc
+
 from inputfns.errors import InputError
 from inputfns.sources.text import dates, numbers
-from inputfns.sources.text.cells import MISSING
+from inputfns.sources.text.cells import MISSING, NUMBERS, FileProfile, Lines
 
-ONE_COLUMN = " It is read as one column; if it has more, pass sep=."
 JUDGED_COLUMNS = 64
 NUMBER = re.compile("|".join(f"(?:{numbers.pattern(mark)})" for mark in ".,"))
-_VALUE = re.compile(f"{NUMBER.pattern}|{dates.ROUGHLY}|(?i:true|false)$")
-GAPS = ("?", "-", "--", ".")  # mark a missing value, and name no column
+_VALUE = re.compile(f"{NUMBER.pattern}|{dates.PATTERN}|(?i:true|false)$")
+_PLACEHOLDERS = ("?", "-", "--", ".")  # mark a missing value, and name no column
 _YEAR = re.compile("(?:1[89]|20)[0-9]{2}|2100")
+_TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totale|totaal)\b\s*:?")
+_MOST_FOOTNOTES = 5
+_LEAST_TERMS = 3  # Two numbers often add up to a third by chance.
 
 
-class Record(NamedTuple):
+class HeadRecord(NamedTuple):
+    """One of a file's first records. It spans the lines, from 0, in `range(line, end)`."""
+
     cells: list[str]
     line: int
     end: int
@@ -30,7 +38,7 @@ class Record(NamedTuple):
         return len(self.cells) - self.cells.count("")
 
 
-def usual_width(records: Sequence[Record]) -> tuple[int, int]:
+def usual_width(records: Sequence[HeadRecord]) -> tuple[int, int]:
     """Return the commonest number of cells, and how many records have it."""
     counts = Counter(len(record.cells) for record in records)
     return max(counts.items(), key=lambda item: item[::-1])
@@ -40,7 +48,7 @@ def is_value(cell: str) -> bool:
     return len(cell) < 64 and bool(_VALUE.match(cell))
 
 
-def _above_values(records: Sequence[Record]) -> Iterator[tuple[int, str]]:
+def _above_values(records: Sequence[HeadRecord]) -> Iterator[tuple[int, str]]:
     """Yield the first record's cells, and their places, that are no values but stand above some."""
     first, *below = records[:20]
     for index, cell in enumerate(first.cells[: 16 * JUDGED_COLUMNS]):
@@ -51,13 +59,13 @@ def _above_values(records: Sequence[Record]) -> Iterator[tuple[int, str]]:
                 yield index, cell
 
 
-def heads_values(records: Sequence[Record]) -> bool:
-    """Tell whether some word of the first record stands above numbers, dates or booleans."""
+def _heads_values(records: Sequence[HeadRecord]) -> bool:
+    """Return whether some word of the first record stands above numbers, dates or booleans."""
     return any(cell not in MISSING for _, cell in _above_values(records))
 
 
-def heads_years(records: Sequence[Record]) -> bool:
-    """Tell whether the first record's only values are years that look like column names."""
+def _heads_years(records: Sequence[HeadRecord]) -> bool:
+    """Return whether the first record's only values are years that look like column names."""
     first, *below = records[:20]
     years = {index: cell for index, cell in enumerate(first.cells) if is_value(cell)}
     if not below or not years or not all(map(_YEAR.fullmatch, years.values())):
@@ -70,34 +78,34 @@ def heads_years(records: Sequence[Record]) -> bool:
     return steps in ({1}, {-1}) or 2 * len(others) >= sum(cell not in MISSING for cell in under)
 
 
-def _table_size(records: Sequence[Record]) -> tuple[int, int]:
+def _table_size(records: Sequence[HeadRecord]) -> tuple[int, int]:
     """Return the usual number of cells, and the most that such a record fills."""
     width, _ = usual_width([each for each in records if len(each.cells) > 1] or records)
     return width, max(record.filled for record in records if len(record.cells) == width)
 
 
-def check_title(records: Sequence[Record], start: int, name: str) -> None:
+def _check_title(records: Sequence[HeadRecord], start: int, name: str) -> None:
     """Raise if a partly empty row above a full row of words could be a title or the header."""
     width, used = _table_size(records)
     full = next(i for i, row in enumerate(records) if i >= start and row.filled >= used)
     if not 0 < full < min(len(records) - 1, 20):
         return
-    row, doubted = records[full], min(start, full - 1)
-    if any(map(is_value, row.cells)) and not (start < full and heads_years(records[full:])):
+    row, candidate = records[full], min(start, full - 1)
+    if any(map(is_value, row.cells)) and not (start < full and _heads_years(records[full:])):
         return
-    above = records[doubted]
+    above = records[candidate]
     if len(above.cells) != width or any(above.cells[used - 1 :]):
         return
-    if start == full and (above.end < row.line or heads_values(records[full:])):
+    if start == full and (above.end < row.line or _heads_values(records[full:])):
         return
     raise InputError(
         f"line {above.line + 1:,} of {name} is partly empty, so it could be a title or the header.",
-        f"Pass header={full} if the header is line {row.line + 1:,}, or header={doubted} if it is "
+        f"Pass header={full} if the header is line {row.line + 1:,}, or header={candidate} if it is "
         f"line {above.line + 1:,}.",
     )
 
 
-def title_rows(records: Sequence[Record]) -> int:
+def title_rows(records: Sequence[HeadRecord]) -> int:
     """Count the records above the table: comments, and a title that has a header below it."""
     width, used = _table_size(records)
     comments = 0
@@ -105,7 +113,7 @@ def title_rows(records: Sequence[Record]) -> int:
         cells = record.cells
         following = records[index + 1 : index + 2]
         is_comment = bool(re.match(r"#(\s|$)|#.*\s", cells[0])) and bool(following)
-        if is_comment and (len(cells) != width or heads_values(records[index + 1 :])):
+        if is_comment and (len(cells) != width or _heads_values(records[index + 1 :])):
             comments += comments == index
             continue
         is_padded = used > 1 and not any(cells[max(used // 2, 1) :])
@@ -113,9 +121,7 @@ def title_rows(records: Sequence[Record]) -> int:
             break
     else:
         return comments
-    if index == comments or heads_values(records[index:]):
-        return index
-    if heads_years(records[index:]):
+    if index == comments or _heads_values(records[index:]) or _heads_years(records[index:]):
         return index
     above = records[comments:index]
     is_apart = above[-1].end < record.line or (width > 2 and max(r.filled for r in above) == 1)
@@ -123,42 +129,56 @@ def title_rows(records: Sequence[Record]) -> int:
     return index if is_apart and is_wordy and following else comments
 
 
-def _is_ragged_header(record: Record, row: Record) -> bool:
-    """Tell a header from rows that differ from it only by a separator at the end."""
+def _is_ragged_header(record: HeadRecord, row: HeadRecord) -> bool:
+    """Return whether the two differ in width only by a separator at the end."""
     shorter, longer = sorted((record.cells, row.cells), key=len)
     return len(shorter) > 1 and longer[len(shorter) :] == [""]
 
 
-def with_gaps(records: Sequence[Record], marks: set[str]) -> list[Record]:
-    """Return the top records, with these marks written as NA."""
-    return [
-        record._replace(cells=["NA" if cell in marks else cell for cell in record.cells])
-        for record in records[:20]
-    ]
+def header_remedy(width: int) -> str:
+    one_column = " It is read as one column; if it has more, pass sep=."
+    return "Pass header=True or header=False." + one_column * (width == 1)
 
 
-def has_header(records: Sequence[Record], names: Sequence[str] | None, name: str) -> bool:
-    cells = records[0].cells
-    if heads_values(records):
-        return True
+def infer_header(
+    records: list[HeadRecord], names: Sequence[str] | None, na_values: Sequence[str], name: str
+) -> tuple[list[HeadRecord], bool, bool]:
+    """Return the records below any title, if the first is a header, and if that is a guess."""
+    start = title_rows(records)
+    _check_title(records, start, name)
+    table = records[start:]
+    if names is None and _heads_years(table) and not _heads_values(table):
+        raise InputError(
+            f"line {table[0].line + 1:,} of {name} holds years, so it could be a header or a row.",
+            f"Pass header={start or True} if it is the header, or else header=False"
+            + (f" with skiprows={table[0].line}." if start else "."),
+        )
+    gaps = dict.fromkeys([*_PLACEHOLDERS, *na_values], "NA")
+    top = [row._replace(cells=[gaps.get(cell, cell) for cell in row.cells]) for row in table[:20]]
+    if _heads_values(top):
+        return table, True, False
     if names is not None:
-        return {cell.casefold() for cell in cells} == {each.casefold() for each in names}
+        return table, set(map(str.casefold, top[0].cells)) == set(map(str.casefold, names)), False
+    is_header = _has_header(top, name)
+    return table, is_header, is_header
+
+
+def _has_header(records: Sequence[HeadRecord], name: str) -> bool:
+    """Judge a first record with no word above values. Raises if it could as well be a row."""
+    cells, line = records[0].cells, records[0].line + 1
+
+    def ambiguous(sign: str) -> InputError:
+        problem = f"line {line:,} of {name} {sign}, so it could be a header or a row."
+        return InputError(problem, header_remedy(len(cells)))
+
     labels = cells[not cells[0] :]
     if len(labels) > 1 and all(re.fullmatch("[0-9]{1,5}", label) for label in labels):
         counted = [int(label) - int(labels[0]) for label in labels] == list(range(len(labels)))
         if counted and (labels[0] == "0" or 1900 <= int(labels[0]) <= 2100):
-            raise InputError(
-                f"line {records[0].line + 1:,} of {name} counts up from {labels[0]}, so it could "
-                "be a header or a row.",
-                "Pass header=True or header=False.",
-            )
+            raise ambiguous(f"counts up from {labels[0]}")
     values = sum(map(is_value, cells))
     if not values and any(gap != (0, "") for gap in _above_values(records)):  # but pandas' index
-        raise InputError(
-            f"line {records[0].line + 1:,} of {name} has nothing above the values below it, so it "
-            "could be a header or a row with gaps.",
-            "Pass header=True or header=False.",
-        )
+        raise ambiguous("has nothing above the values below it")
     if values and len(records) == 1:
         return False
     # A name such as 2020 is no sign of data if words stand below it.
@@ -169,10 +189,49 @@ def has_header(records: Sequence[Record], names: Sequence[str] | None, name: str
     ):
         return False
     for cell in (a for row in below for a, b in zip(cells, row, strict=True) if a and a == b):
-        raise InputError(
-            f"{cell!r} stands in line {records[0].line + 1:,} of {name} and again below it, so "
-            "that line could be a header or a row. Pass header=True or header=False."
-            + ONE_COLUMN
-            * (len(cells) == 1)
-        )
+        raise ambiguous(f"has {cell!r}, which stands again below it")
     return True
+
+
+class TotalsRow(NamedTuple):
+    column: str
+    """The column of its label. Declaring that as text keeps the row."""
+    problem: str
+    skipfooter: int
+    is_certain: bool
+
+
+def totals_row(
+    cells: pa.RecordBatch, lines: Lines, file: FileProfile, skipfooter: int
+) -> TotalsRow | None:
+    """Look for totals in the last row of a file's last block, or in the last above footnotes."""
+    if not any(column.most_matches(NUMBERS) for column in file.columns.values()):
+        return None
+    for notes in range(min(_MOST_FOOTNOTES + 1, len(cells))):
+        row, first = len(cells) - 1 - notes, cells.schema.names[0]
+        [written] = cells.slice(row, 1).to_pylist()
+        texts = {name: (text or "").strip() for name, text in written.items()}
+        column, label = next(((k, v) for k, v in texts.items() if v), ("", ""))
+        if _TOTAL.fullmatch(label) and pc.equal(cells[column], cells[column][row]).true_count == 1:
+            sign, is_certain = f"starts with {label!r}", True
+        elif column == first and sum(map(bool, texts.values())) == 1:
+            continue  # a footnote, such as the table's source
+        elif (column != first or _TOTAL.match(label)) and (summed := _summed(cells[: row + 1])):
+            column, is_certain = first, False
+            sign = f"has {texts[summed]!r} in column {summed!r}, the sum of the rows above"
+        else:
+            return None
+        problem = f"line {lines[row]:,} of {file.name} {sign}, so it looks like a row of totals."
+        return TotalsRow(column, problem, skipfooter + notes + 1, is_certain)
+    return None
+
+
+def _summed(cells: pa.RecordBatch) -> str | None:
+    """Return a column that ends with its own sum. Only a file of one block can show that."""
+    for name, column in zip(cells.schema.names, cells.columns, strict=True):
+        values = numbers.try_cast(column, pa.float64())
+        if values is not None and (last := values[-1].as_py()):
+            is_enough = pc.not_equal(values[:-1], 0).true_count >= _LEAST_TERMS
+            if is_enough and math.isclose(pc.sum(values[:-1]).as_py(), last):
+                return name
+    return None

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import json
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,11 +15,9 @@ from inputfns.sources.text.decoding import MAX_RECORD_BYTES, too_long
 
 _MOST_CELLS = 1 << 22  # rows times distinct keys: each absent key costs a null
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\r\n\x1e"))
-_SHAPE = "Write one object for each row: one a line, or all in one array."
 
 
-@dataclasses.dataclass(frozen=True)
-class Records:
+class JsonRecords(NamedTuple):
     """Whole objects, with only white space between them."""
 
     text: bytes
@@ -27,7 +25,7 @@ class Records:
     lines: np.ndarray
     in_array: bool
     offset: int
-    """Where the text starts in the whole."""
+    """Where the text starts in the file's UTF-8."""
 
 
 def syntax_error(text: bytes, name: str, line: int) -> InputError | None:
@@ -51,11 +49,10 @@ def invalid(error: json.JSONDecodeError, name: str, line: int) -> InputError:
     )
 
 
-def record_blocks(blocks: Iterable[bytes], name: str) -> Iterator[Records]:
+def record_blocks(blocks: Iterable[bytes], name: str) -> Iterator[JsonRecords]:
     """Yield the records of JSON Lines, of objects one after another, or of an array of objects."""
     rest, line, count, offset = b"", 1, 0, 0
-    is_array = None
-    waiting = b""
+    is_array, waiting = None, b""
     for block in itertools.chain(blocks, [None]):
         waiting += block or b""
         if block is not None and len(waiting) < min(len(rest), MAX_RECORD_BYTES - len(rest)):
@@ -64,13 +61,13 @@ def record_blocks(blocks: Iterable[bytes], name: str) -> Iterator[Records]:
         if is_array is None and (bare := text.lstrip()):
             is_array = bare.startswith(b"[")
             text = text.replace(b"[", b" ", 1) if is_array else text
-        scan = _Scan(text, name, line)
+        scan = _BracketScan(text, name, line)
         yield from scan.records(bool(is_array), count == 0, offset)
         count, offset = count + len(scan.starts), offset + scan.end
         rest, line = text[scan.end :], scan.line_at(scan.end)
         if len(rest) > MAX_RECORD_BYTES:
             raise scan.unfinished() or too_long(name, line)
-    scan, tail = _Scan(rest, name, line), rest.strip(b" \t\r\n\x1a")
+    scan, tail = _BracketScan(rest, name, line), rest.strip(b" \t\r\n\x1a")
     if tail != (b"]" if is_array else b""):
         at = scan.line_at(len(rest) - len(rest.lstrip(b" \t\r\n,")))
         if tail.lstrip(b" \t\r\n,")[:1] not in (b"{", b""):
@@ -83,10 +80,11 @@ def record_blocks(blocks: Iterable[bytes], name: str) -> Iterator[Records]:
 
 def _no_record(text: bytes, name: str, line: int) -> InputError:
     shown = text[:40].decode(errors="ignore").splitlines()[0]
-    return InputError(f"line {line:,} of {name} has {shown!r} where no record does. {_SHAPE}")
+    remedy = "Write one object for each row: one a line, or all in one array."
+    return InputError(f"line {line:,} of {name} has {shown!r} where a record should be.", remedy)
 
 
-class _Scan:
+class _BracketScan:
     """The brackets of a text that starts between records."""
 
     def __init__(self, text: bytes, name: str, line: int) -> None:
@@ -123,7 +121,7 @@ class _Scan:
             return syntax_error(self._text[start:], self._name, self.line_at(start))
         return None
 
-    def records(self, is_array: bool, is_first: bool, offset: int) -> Iterator[Records]:
+    def records(self, is_array: bool, is_first: bool, offset: int) -> Iterator[JsonRecords]:
         starts, ends = self.starts, self._ends
         if not len(starts):
             return
@@ -133,11 +131,9 @@ class _Scan:
         lines = self._line + np.searchsorted(self._breaks, starts)
         step = max(_MOST_CELLS // max(self._distinct_keys(), 1), 1)
         for first, last in itertools.pairwise([*range(0, len(starts), step), len(starts)]):
-            at = starts[first]
+            at, some = int(starts[first]), slice(first, last)
             part = text[at : ends[last - 1]]
-            yield Records(
-                part, starts[first:last] - at, lines[first:last], is_array, offset + int(at)
-            )
+            yield JsonRecords(part, starts[some] - at, lines[some], is_array, offset + at)
 
     def _without_commas(self, is_array: bool, is_first: bool) -> bytes:
         """Check what lies between the records, and blank the commas of an array."""

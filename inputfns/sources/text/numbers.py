@@ -14,7 +14,7 @@ CURRENCIES = "$€£¥₹"
 _SPACES = " \u00a0\u202f\u2009"
 _MINUS = "\u2212"
 _NEVER_DECIMAL = _SPACES + "'\u2019"
-_PROBE = 32
+_PROBE_CELLS = 32
 
 
 def pattern(decimal: str, thousands: str | None = None) -> str:
@@ -71,7 +71,7 @@ def without(values: pa.Array, missing: Iterable[str]) -> pa.Array:
 def try_cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
     """Cast, or return None. Arrow is slow to fail, so a few cells go first."""
     try:
-        cells[:_PROBE].cast(kind)
+        cells[:_PROBE_CELLS].cast(kind)
         return cells.cast(kind)
     except pa.ArrowInvalid:
         return None

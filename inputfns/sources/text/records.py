@@ -12,11 +12,9 @@ import pyarrow.compute as pc
 from pyarrow import csv as pacsv
 
 from inputfns.errors import InputError
-from inputfns.sources.text.decoding import MAX_RECORD_BYTES, count_lines, owned, too_long
-from inputfns.sources.text.dialect import UNIT, Dialect, Quoting, replaced
-
-Lines = range | np.ndarray
-"""The line, from 1, on which each row starts."""
+from inputfns.sources.text.cells import Lines
+from inputfns.sources.text.decoding import MAX_RECORD_BYTES, arrow_reader, too_long
+from inputfns.sources.text.dialect import UNIT, Dialect, replaced
 
 _LF, _CR = b"\n\r"
 
@@ -24,14 +22,12 @@ _LF, _CR = b"\n\r"
 class QuotingError(InputError):
     """Text that may read with another way of quoting."""
 
-    def __init__(self, message: str, sep: str = "") -> None:
-        super().__init__(message)
-        self.sep = sep
 
-
-def whole_lines(blocks: Iterable[bytes], name: str) -> Iterator[bytes]:
-    """Yield the same text in blocks that end with a line end."""
-    rest, line = b"", 1
+def whole_lines(
+    blocks: Iterable[bytes], name: str, starts: list[tuple[int, int]]
+) -> Iterator[bytes]:
+    """Yield the text in blocks of whole lines, and add each one's line and offset to `starts`."""
+    rest, line, offset = b"", 1, 0
     for block in blocks:
         text = rest + block
         if len(text) > MAX_RECORD_BYTES and not re.search(rb"[\r\n]", text[:MAX_RECORD_BYTES]):
@@ -39,9 +35,11 @@ def whole_lines(blocks: Iterable[bytes], name: str) -> Iterator[bytes]:
         end = text.rfind(b"\n") + 1 or text.rfind(b"\r", 0, -1) + 1
         text, rest = text[:end], text[end:]
         if text:
-            line += count_lines(text)
+            starts.append((line, offset))
+            line, offset = line + _count_lines(text), offset + end
             yield text
     if rest := rest.removesuffix(b"\x1a"):  # the end-of-file mark of DOS
+        starts.append((line, offset))
         yield rest + b"\n"
 
 
@@ -72,27 +70,24 @@ def cell_blocks(
     """Yield the columns of the rows below the header, as text. An unquoted empty cell is null."""
     rest, line, is_sure = b"", 1 + dialect.data_line, dialect.quoting.is_given
     for block in _from_line(blocks, dialect.data_line):
-        text, sep = dialect.normalised(rest + block)
-        quotes = _quotes(text, dialect, sep, name, line)
-        end = len(text)
+        text = dialect.normalized(rest + block)
+        quotes, end = _quotes(text, dialect, name, line), len(text)
         if len(quotes) % 2:
             ends = _outside(_line_ends(text), quotes)
             end = int(ends[-1]) + 1 if len(ends) else 0
-        text, rest = text[:end], text[end:]
-        count = count_lines(text)
-        if text:
-            quotes = quotes[quotes < end]
-            if len(quotes) and dialect.width > 1 and not is_sure:
-                is_sure = _warn_of_joined_rows(text, quotes, dialect.width, sep, name, line)
-            yield _cells(text, quotes, dialect, sep, name, range(line, line + count))
-        line += count
+        text, rest, quotes = text[:end], text[end:], quotes[quotes < end]
+        if len(quotes) and dialect.width > 1 and not is_sure:
+            is_sure = _warn_of_joined_rows(text, quotes, dialect, name, line)
+        lines = range(line, line + _count_lines(text))
+        if text and (rows := _cells(text, quotes, dialect, name, lines)):
+            yield rows
+        line = lines.stop
         if len(rest) > MAX_RECORD_BYTES:
-            raise QuotingError(str(too_long(name, line)), dialect.sep)
+            raise too_long(name, line, QuotingError)
     if rest:
         raise QuotingError(
-            f"a quote in the record at line {line:,} of {name} is never closed. The file may be "
-            "cut short; if its quotes are ordinary characters, pass quotechar=''.",
-            dialect.sep,
+            f"a quote in the record at line {line:,} of {name} is never closed.",
+            "The file may be cut short; if its quotes are ordinary characters, pass quotechar=''.",
         )
 
 
@@ -103,6 +98,12 @@ def _from_line(blocks: Iterable[bytes], line: int) -> Iterator[bytes]:
             block, line = block[ends[-1] + 1 :], line - len(ends)
         if block:
             yield block
+
+
+def _count_lines(text: bytes) -> int:
+    """Count line ends: LF, CRLF or a lone CR."""
+    lone = text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == _LF)) + lone
 
 
 def _line_ends(text: bytes) -> np.ndarray:
@@ -116,7 +117,7 @@ def _outside(positions: np.ndarray, quotes: np.ndarray) -> np.ndarray:
     return positions[np.searchsorted(quotes, positions) % 2 == 0] if len(quotes) else positions
 
 
-def _quotes(text: bytes, dialect: Dialect, sep: str, name: str, line: int) -> np.ndarray:
+def _quotes(text: bytes, dialect: Dialect, name: str, line: int) -> np.ndarray:
     """Return the places of the quotes that open and close cells. One inside a bare cell is not."""
     quote, escape = (each.encode() for each in dialect.quoting[:2])
     if not quote or quote not in text:
@@ -124,41 +125,41 @@ def _quotes(text: bytes, dialect: Dialect, sep: str, name: str, line: int) -> np
     data = np.frombuffer(text, np.uint8)
     places = np.flatnonzero(data == quote[0])
     borders = np.zeros(256, bool)
-    borders[[_LF, _CR, ord(sep), quote[0]]] = True
+    borders[[_LF, _CR, ord(dialect.delimiter), quote[0]]] = True
     # The text ends with a line end, which index -1 finds for a quote at its start.
     is_plain = not escape or escape not in text
     if is_plain and borders[data[places[::2] - 1]].all() and borders[data[places[1::2] + 1]].all():
         return places
     found: list[int] = []
-    for match in re.finditer(dialect.quoted_cell(sep).encode(), text):
+    for match in re.finditer(dialect.quoted_cell().encode(), text):
         found.append(match.start("open"))
         if match["close"]:
             found.append(match.start("close"))
-            if text[match.end()] not in (_LF, _CR, ord(sep)):
-                line += count_lines(text[: match.start()])
+            if text[match.end()] not in (_LF, _CR, ord(dialect.delimiter)):
+                line += _count_lines(text[: match.start()])
                 raise QuotingError(
                     f"the quoted cell that starts at line {line:,} of {name} goes on after its "
-                    f"closing quote. Write a quote inside a cell twice, name its mark with "
-                    "escapechar=, or pass quotechar='' if quotes are ordinary characters.",
-                    dialect.sep,
+                    "closing quote.",
+                    "Write a quote inside a cell twice, name its mark with escapechar=, or pass "
+                    "quotechar='' if quotes are ordinary characters.",
                 )
     return np.array(found, np.intp)
 
 
 def _warn_of_joined_rows(
-    text: bytes, quotes: np.ndarray, width: int, sep: str, name: str, line: int
+    text: bytes, quotes: np.ndarray, dialect: Dialect, name: str, line: int
 ) -> bool:
     """Warn of a record of several lines, each of which would do as a row. Returns if it did."""
     ends = _line_ends(text)
     is_joined = np.searchsorted(quotes, ends) % 2 == 1
     if not is_joined.any():
         return False
-    separators = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(sep))
+    separators = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(dialect.delimiter))
     widths = np.diff(np.searchsorted(separators, ends), prepend=0) + 1
     is_blank = (widths == 1) & np.array([not each.strip() for each in text.splitlines()])
     firsts = np.flatnonzero(np.concatenate([[True], ~is_joined[:-1]]))
-    is_row = (widths == width) | is_blank
-    is_row[firsts] = widths[firsts] >= width  # a quoted cell before the stray may hold separators
+    is_row = (widths == dialect.width) | is_blank
+    is_row[firsts] = widths[firsts] >= dialect.width  # An earlier cell may quote a separator.
     for first in firsts[is_joined[firsts] & np.logical_and.reduceat(is_row, firsts)][:1]:
         warnings.warn(
             f"a quote at line {line + first:,} of {name} joins lines that each look like a whole "
@@ -170,20 +171,22 @@ def _warn_of_joined_rows(
     return False
 
 
-def _parse(text: bytes, dialect: Dialect, sep: str) -> list[pa.Array]:
+def _parse(text: bytes, dialect: Dialect) -> list[pa.Array]:
     names = [str(index) for index in range(dialect.width)]
     quote, escape = (each.encode() for each in dialect.quoting[:2])
     if escape and escape in text and not dialect.quoting.escapes_bare_cells:  # as Arrow would
         data = np.frombuffer(text, np.uint8)
-        bare = _outside(np.flatnonzero(data == escape[0]), _quotes(text, dialect, sep, "", 0))
+        bare = _outside(np.flatnonzero(data == escape[0]), _quotes(text, dialect, "", 0))
         text = np.insert(data, bare, escape[0]).tobytes()
-    if quote and quote in text and (b" " + quote in text or quote + b" " in text):
-        text = _unpadded(text, dialect.quoting, sep)
+    is_padded = quote and quote in text and (b" " + quote in text or quote + b" " in text)
+    if is_padded and dialect.sep != " ":  # Arrow would take the spaces for part of a bare cell.
+        q, s = (f"\\x{ord(each):02x}" for each in (quote, dialect.delimiter))
+        text = replaced(text, f"(?m)(^|{s}) *({q}{dialect.quoting.inside}{q}) *", r"\1\2")
     table = pacsv.read_csv(
-        pa.BufferReader(owned(text)),
+        arrow_reader(text),
         pacsv.ReadOptions(use_threads=False, block_size=len(text) + 1, column_names=names),
         pacsv.ParseOptions(
-            delimiter=sep,
+            delimiter=dialect.delimiter,
             quote_char=quote.decode() or False,
             escape_char=escape.decode() or False,
             newlines_in_values=True,
@@ -199,19 +202,12 @@ def _parse(text: bytes, dialect: Dialect, sep: str) -> list[pa.Array]:
     return [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table]
 
 
-def _unpadded(text: bytes, quoting: Quoting, sep: str) -> bytes:
-    """Remove spaces round quoted cells, which Arrow would take for part of a bare cell."""
-    if sep == " ":
-        return text
-    q, s = (f"\\x{ord(each):02x}" for each in (quoting.quote, sep))
-    return replaced(text, f"(?m)(^|{s}) *({q}{quoting.inside}{q}) *", r"\1\2")
-
-
 def _cells(
-    text: bytes, quotes: np.ndarray, dialect: Dialect, sep: str, name: str, lines: range
-) -> tuple[list[pa.Array], Lines]:
+    text: bytes, quotes: np.ndarray, dialect: Dialect, name: str, lines: range
+) -> tuple[list[pa.Array], Lines] | None:
+    """Parse whole records. Where they are not one to a line, drop blank ones and check widths."""
     try:
-        columns = _parse(text, dialect, sep)
+        columns = _parse(text, dialect)
         if len(columns[0]) == len(lines) and not _may_hold_blank_row(columns):
             return columns, lines
     except pa.ArrowInvalid:
@@ -221,24 +217,23 @@ def _cells(
     starts = np.concatenate([[0], ends[:-1]])
     numbers = lines.start + np.searchsorted(breaks, starts)
     content = np.ones(256, bool)
-    content[[_LF, _CR, ord(sep), *b" \t"]] = False
+    content[[_LF, _CR, ord(dialect.delimiter), *b" \t"]] = False
     filled = np.logical_or.reduceat(content[data], starts)
-    separators = _outside(np.flatnonzero(data == ord(sep)), quotes)
+    separators = _outside(np.flatnonzero(data == ord(dialect.delimiter)), quotes)
     widths = np.diff(np.searchsorted(separators, ends), prepend=0) + 1
     for row in np.flatnonzero(filled & (widths != dialect.width))[:1]:
         shown = text[starts[row] : ends[row]].decode().strip().replace(UNIT, dialect.sep)[:80]
-        message = (
+        raise (QuotingError if b'\\"' in text else InputError)(
             f"line {numbers[row]:,} of {name} has {widths[row]:,} cell{'s' * int(widths[row] > 1)} "
-            f"where {dialect.width:,} are expected: {shown!r}. Mend the line (a cell that holds "
-            f"{dialect.sep!r} needs quotes), leave it out with skiprows=[{numbers[row] - 1}] or "
-            "skipfooter=, or pass sep= if that is not the separator."
+            f"where {dialect.width:,} are expected: {shown!r}.",
+            f"Mend the line (a cell that holds {dialect.sep!r} needs quotes), leave it out with "
+            f"skiprows=[{numbers[row] - 1}] or skipfooter=, or pass sep= if that is not the "
+            "separator."
+            + " If the backslash escapes it, pass escapechar='\\\\'."
+            * ("\\" + dialect.sep in shown),
         )
-        if "\\" + dialect.sep in shown:
-            message += " If the backslash escapes it, pass escapechar='\\\\'."
-        raise QuotingError(message, dialect.sep) if b'\\"' in text else InputError(message)
-    if not filled.any():
-        return [pa.array([], pa.string())] * dialect.width, range(0)
-    return _parse(data[np.repeat(filled, ends - starts)].tobytes(), dialect, sep), numbers[filled]
+    text = data[np.repeat(filled, ends - starts)].tobytes()
+    return (_parse(text, dialect), numbers[filled]) if text else None
 
 
 def _may_hold_blank_row(columns: list[pa.Array]) -> bool:

@@ -1,283 +1,255 @@
-"""Settles each column's type from the evidence of all files, or says why it cannot be settled."""
+"""Infers each column's type from the profiles of all files, and converts cells to that type."""
 
 from __future__ import annotations
 
-import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from inputfns.errors import InputError
-from inputfns.sources.text.cells import (
-    BOOL,
-    COMMA,
-    DATES,
-    DAY_FIRST,
-    MANY_WORDS,
-    NUMBERS,
-    POINT,
-    Cell,
-    ColumnProfile,
-    Conversion,
-    Spelling,
-)
-from inputfns.sources.text.dates import TIMESTAMP
-from inputfns.sources.text.numbers import CURRENCIES
+from inputfns.sources import schemas
+from inputfns.sources.text import cells, dates, numbers
+from inputfns.sources.text.cells import BOOLEANS, DATES, NUMBERS, Cell, FileProfile, ValueOptions
 
-_FAMILIES: dict[tuple[str, ...], str] = {NUMBERS: "numbers", (BOOL,): "booleans", DATES: "dates"}
-_DIFFERENCE: dict[tuple[str, ...], str] = {NUMBERS: "mark", DATES: "order"}
+_KINDS: dict[tuple[str, ...], str] = {NUMBERS: "numbers", BOOLEANS: "booleans", DATES: "dates"}
 _PLACEHOLDER = re.compile(r"\W+|#[A-Z/0]+[!?]")  # such as ? and -, and spreadsheets' errors
 _OTHER_DIGITS = re.compile(r"(?=.*[^\W0-9])\W?\d+(?:\W\d+)*")  # full-width or Arabic ones, say
 
 
-@dataclasses.dataclass
-class Findings:
-    """The evidence of one file."""
+class InferredColumns:
+    """What all the files together show about their columns. A format adds its own findings."""
 
-    name: str
-    columns: dict[str, ColumnProfile] = dataclasses.field(default_factory=dict)
-    usual_mark: str | None = POINT
-    """The decimal mark to assume for 1.234, where nothing in the data settles it."""
+    def __init__(
+        self,
+        names: Iterable[str],
+        files: Sequence[FileProfile],
+        options: ValueOptions,
+        asked: Mapping[str, np.dtype],
+    ) -> None:
+        self.types = dict.fromkeys(names, pa.string())
+        self.inferred: dict[str, InferredType] = {}
+        self.problems: dict[str, InputError] = {}  # of the columns that cannot be read
+        self.header_warning: str | None = None
+        for name in self.types:
+            try:
+                self.inferred[name] = InferredType(name, files, options, asked.get(name))
+                self.types[name] = self.inferred[name].type
+            except InputError as error:
+                self.problems[name] = error.with_traceback(None)
+        self.warnings = {name: each.warning for name, each in self.inferred.items() if each.warning}
 
-    def __post_init__(self) -> None:
-        self._shown: dict[tuple[str, ...], set[str]] = {}
+    def schema(self, name: str, partitions: pa.Schema) -> pa.Schema:
+        if not self.types:
+            raise InputError(f"{name} holds no data.", "Write it again, or check the path.")
+        schemas.check_width(len(self.types), name)
+        return schemas.with_partitions(pa.schema(self.types.items()), partitions)
 
-    def shown(self, family: tuple[str, ...]) -> set[str]:
-        """Return the readings that some column proves, by fitting no other."""
-        if family not in self._shown:
-            self._shown[family] = {r for e in self.columns.values() for r in _proven(e, family)}
-        return self._shown[family]
-
-
-def _viable(evidence: ColumnProfile, family: Sequence[str]) -> list[str]:
-    return [each for each in family if evidence.fits[each] and each not in evidence.misfits]
-
-
-def _proven(evidence: ColumnProfile, family: Sequence[str]) -> list[str]:
-    viable = _viable(evidence, family)
-    return viable if len(viable) == 1 else []
-
-
-def _stray_of(evidence: ColumnProfile, family: Sequence[str]) -> Cell:
-    """Return the first cell that the most successful reading refuses."""
-    tried = [each for each in family if each in evidence.misfits]
-    return evidence.misfits[max(tried, key=lambda r: (evidence.fits[r], evidence.misfits[r].line))]
+    def convert(self, name: str, array: pa.Array, file: str) -> pa.Array:
+        return self.inferred[name].convert(array, file) if name in self.inferred else array
 
 
 class InferredType:
-    """The type of one column, and its conversion in each file. Raises InputError if it has none."""
+    """The type of one column, and its notation in each file. Raises InputError if it has none."""
 
     def __init__(
-        self, column: str, files: Sequence[Findings], spelling: Spelling, asked: np.dtype | None
+        self,
+        column: str,
+        files: Sequence[FileProfile],
+        options: ValueOptions,
+        asked: np.dtype | None,
     ) -> None:
-        self._column, self._spelling = column, spelling
-        self._held = [(file, file.columns[column]) for file in files if column in file.columns]
-        self._signs = {
-            trait: (file, cell)
-            for file, evidence in reversed(self._held)
-            for trait, cell in evidence.signs.items()
-        }
-        self.doubt: str | None = None
-        """A warning for a column that is text, though it may have been meant as values."""
-        self._readings: dict[str, str] = {}
-        self._trim = asked is None and not spelling.only_dates
-        self._family = family = self._choose_family(asked)
-        if family == DATES and spelling.dayfirst is None:
-            self._check_year_is_last()
-        if family:
-            self._readings = {
-                file.name: self._reading(file, evidence, family)
-                for file, evidence in self._held
-                if evidence.count
-            }
-        if family == NUMBERS:
-            self.type = self._number_type(asked)
-        elif family:
-            self.type = TIMESTAMP if family == DATES else pa.bool_()
+        self._column, self._options, self._asked = column, options, asked
+        holders = [file for file in files if column in file.columns]
+        self._profiles = {file.name: file.columns[column] for file in holders}
+        profiles = [file.columns[column] for file in holders]
+        self._traits = {k: cell for each in reversed(profiles) for k, cell in each.traits.items()}
+        self._as_text = f"or pass {options.declaring(column)} to read the column as text."
+        self.warning = ""  # for a column that is text, though it may have been meant as values
+        self.kind = kind = self._choose_kind(profiles)
+        if kind == DATES and options.dayfirst is None:
+            self._check_year_is_last(profiles)
+        filled = [file for file in holders if kind and file.columns[column].count]
+        self._notations = {file.name: self._notation(file) for file in filled}
+        if kind == NUMBERS:
+            self.type = self._number_type()
+        elif kind:
+            self.type = dates.TIMESTAMP if kind == DATES else pa.bool_()
         else:
-            is_text = any(e.count for _, e in self._held) if asked is None else asked.kind in "SU"
-            self.type = pa.string() if is_text or spelling.only_dates else pa.null()
+            is_text = any(each.count for each in profiles) if asked is None else asked.kind in "SU"
+            self.type = pa.string() if is_text or options.only_dates else pa.null()
 
-    def conversion(self, file: str) -> Conversion:
-        usual = self._family[0] if self._family else None
-        return Conversion(self.type, self._readings.get(file, usual), self._trim)
+    def accepts(self, cast: pa.DataType) -> bool:
+        """Return whether values that were cast while parsing can stand for the converted cells."""
+        return cast == self.type or (cast == pa.int64() and self.type == pa.float64())
 
-    def accepts(self, simple: pa.DataType) -> bool:
-        """Tell whether values that were cast while parsing can stand for the converted cells."""
-        return simple == self.type or (simple == pa.int64() and self.type == pa.float64())
+    def convert(self, array: pa.Array, file: str) -> pa.Array:
+        """Return the values of some of a file's cells, which are text unless they were cast."""
+        options = self._options
+        if self.type == pa.null():
+            return pa.nulls(len(array))
+        if array.type == pa.string() and self.kind:
+            array = self._parse(cells.present(array, options), self._notations.get(file))
+        elif array.type == pa.string():
+            array = trimmed(array) if self._asked is None and not options.only_dates else array
+            return cells.null_if_in(array, options.na_values) if options.na_values else array
+        return numbers.without(array, options.na_values)
 
-    def _choose_family(self, asked: np.dtype | None) -> tuple[str, ...] | None:
-        """Return the readings that the column may have, or None for text. Notes any doubt."""
-        count = sum(evidence.count for _, evidence in self._held)
+    def _parse(self, texts: pa.Array, notation: str | None) -> pa.Array:
+        if notation is None:  # The file has no value in this column.
+            return pa.nulls(len(texts), self.type)
+        if self.kind == BOOLEANS:
+            return pc.equal(pc.ascii_lower(texts), "true")
+        if self.kind == DATES:
+            return dates.parse(texts, notation == cells.DAY_FIRST)
+        if self.type == pa.string():  # whole numbers for the pipeline to cast, some written as 1.0
+            return pc.replace_substring_regex(numbers.plain(texts, notation), r"\.0*$", "")
+        values = numbers.try_cast(texts, self.type) if notation == cells.POINT else None
+        return numbers.plain(texts, notation).cast(self.type) if values is None else values
+
+    def _choose_kind(self, profiles: Sequence[cells.ColumnProfile]) -> tuple[str, ...]:
+        """Return the notations that the column may have, or none for text. Sets any warning."""
+        asked, is_csv = self._asked, not self._options.only_dates
+        count = sum(each.count for each in profiles)
         if not count or (asked is not None and asked.kind in "SU"):
-            return None
-        fits = {
-            family: sum(max(evidence.fits[r] for r in family) for _, evidence in self._held)
-            for family in _FAMILIES
-        }
+            return ()
         if asked is not None and asked.kind == "M":
             return DATES
-        family = max(fits, key=fits.__getitem__)
-        words = set().union(*(evidence.words for _, evidence in self._held))
-        if self._spelling.only_dates and family != DATES:
-            return None
+        totals = {kind: sum(each.most_matches(kind) for each in profiles) for kind in _KINDS}
+        kind, matches = max(totals.items(), key=lambda item: item[1])
+        if not is_csv and kind != DATES:
+            return ()
         if asked is not None:
-            return family
-        is_most, is_csv = 2 * fits[family] >= count, not self._spelling.only_dates
-        if family == NUMBERS and self._is_identifier():
-            self.doubt = self._identifier_doubt() if is_most else None
-            return None
-        if is_most and (len(words) <= MANY_WORDS or fits[family] >= 0.95 * count):
-            return family
-        if is_most or (fits[family] and all(map(_PLACEHOLDER.fullmatch, words))):
-            self.doubt = self._stray_doubt(
-                family,
-                f"and only {fits[family]:,} of its {count:,} values are {_FAMILIES[family]}",
-                "Mend the others" + ", list them in na_values if they mean missing" * is_csv,
-            )
-        elif is_csv and family == NUMBERS and words and all(map(_OTHER_DIGITS.fullmatch, words)):
-            self.doubt = self._stray_doubt(family, "whose digits are not 0 to 9", "Convert them")
-        return None
-
-    def _check_year_is_last(self) -> None:
-        """Raise for dates such as 24-01-31 that would come from more years than days."""
-        outer = [evidence.outer for _, evidence in self._held if evidence.outer is not None]
-        if len(outer) < len(self._held):
-            return
-        firsts, lasts = (set().union(*numbers) for numbers in zip(*outer, strict=True))
-        if len(lasts) > len(firsts):
-            file, cell = self._signs["short date"]
-            raise self._error(
-                file, cell, "which could have the year first. "
-                "If the year is last, pass dayfirst=True or dayfirst=False. If not, write it with "
-                f"four digits, {self._as_text}",
-            )  # fmt: skip
-
-    def _is_identifier(self) -> bool:
-        """Tell digits that would lose something as a number: 007, 12345X, or 30 of them."""
-        signs = self._signs
-        is_digits = "point" not in signs and ("zero" in signs or "hex" in signs)
-        return "code" in signs or is_digits or (self._is_whole() and self._is_too_big())
-
-    def _is_whole(self) -> bool:
-        return "mark" not in self._signs and "fraction" + POINT not in self._signs
-
-    def _identifier_doubt(self) -> str | None:
-        """Only digits that are padded with zeros to one width are beyond doubt."""
-        signs = self._signs
-        if "point" not in signs and "zero" in signs and "unpadded" not in signs:
-            return None
-        if "code" in signs:
-            return self._doubt(*signs["code"], "which looks like a code", "Mend the value")
-        if "zero" in signs:
-            trait, reason, kind, numbers = "zero", "with a leading zero", "int64", "numbers"
-        elif "hex" in signs:
-            trait, reason, kind, numbers = "hex", "which looks like an id", "float64", "numbers"
+            return kind
+        words, is_most = set().union(*(each.words for each in profiles)), 2 * matches >= count
+        if kind == NUMBERS and (identifier := self._identifier_warning()) is not None:
+            self.warning = identifier if is_most else ""
+            return ()
+        if is_most and (len(words) <= cells.MANY_WORDS or matches >= 0.95 * count):
+            return kind
+        if is_most or (matches and all(map(_PLACEHOLDER.fullmatch, words))):
+            reason = f"and only {matches:,} of its {count:,} values are {_KINDS[kind]}"
+            remedy = "Mend the others" + ", list them in na_values if they mean missing" * is_csv
+        elif kind == NUMBERS and words and all(map(_OTHER_DIGITS.fullmatch, words)):
+            reason, remedy = "whose digits are not 0 to 9", "Convert them"
         else:
-            trait = "over 64" if "over 64" in signs else "over 63"
-            reason, kind, numbers = "which int64 cannot hold", "float64", "rounded numbers"
-        remedy = f"Pass dtypes={{{self._column!r}: {kind!r}}} for {numbers}"
-        return self._doubt(*signs[trait], reason, remedy)
+            return ()
+        outliers = (each.outlier(kind) for each in profiles if each.count and not each.viable(kind))
+        if outlier := next(outliers, None):
+            self.warning = self._text_warning(outlier, reason, remedy)
+        return ()
 
-    def _stray_doubt(self, family: tuple[str, ...], reason: str, remedy: str) -> str | None:
-        for file, evidence in self._held:
-            if evidence.count and not _viable(evidence, family):
-                return self._doubt(file, _stray_of(evidence, family), reason, remedy)
-        return None
+    def _identifier_warning(self) -> str | None:
+        """Return None unless digits would lose something as numbers: 007, 12345X, or 30 of them.
 
-    def _doubt(self, file: Findings, cell: Cell, reason: str, remedy: str) -> str:
+        Digits that are padded with zeros to one width are surely text, so their warning is empty.
+        """
+        traits = self._traits
+        is_digits = "point" not in traits and ("zero" in traits or "hex" in traits)
+        is_whole = "mark" not in traits and "fraction" + cells.POINT not in traits
+        if not ("code" in traits or is_digits or (is_whole and self._is_too_big())):
+            return None
+        if is_digits and "zero" in traits and "unpadded" not in traits:
+            return ""
+        if "code" in traits:
+            return self._text_warning(traits["code"], "which looks like a code", "Mend the value")
+        if "zero" in traits:
+            cell, reason, dtype, result = traits["zero"], "with a leading zero", "int64", "numbers"
+        elif "hex" in traits:
+            cell, reason, dtype, result = traits["hex"], "like an id", "float64", "numbers"
+        else:
+            cell = traits.get("over 64") or traits["over 63"]
+            reason, dtype, result = "which int64 cannot hold", "float64", "rounded numbers"
+        remedy = f"Pass {self._options.declaring(self._column, dtype)} for {result}"
+        return self._text_warning(cell, reason, remedy)
+
+    def _text_warning(self, cell: Cell, reason: str, remedy: str) -> str:
         return (
-            f"{self._place(file, cell)}, {reason}, so the whole column is read as text. {remedy}, "
-            f"or pass dtypes={{{self._column!r}: 'string'}} if text is right."
+            f"{self._describe(cell)}, {reason}, so the whole column is read as text. {remedy}, "
+            f"or pass {self._options.declaring(self._column)} if text is right."
         )
 
     def _is_too_big(self) -> bool:
-        return "over 64" in self._signs or {"over 63", "negative"} <= self._signs.keys()
+        return "over 64" in self._traits or {"over 63", "negative"} <= self._traits.keys()
 
-    def _reading(self, file: Findings, evidence: ColumnProfile, family: tuple[str, ...]) -> str:
-        viable = _viable(evidence, family)
-        if not viable:
-            raise self._stray(file, _stray_of(evidence, family), family)
-        cell = evidence.signs.get(_DIFFERENCE.get(family, ""))
+    def _check_year_is_last(self, profiles: Sequence[cells.ColumnProfile]) -> None:
+        """Raise for dates such as 24-01-31 that would come from more years than days."""
+        ends = [each.date_ends for each in profiles if each.date_ends is not None]
+        if len(ends) < len(profiles):
+            return
+        firsts, lasts = (set().union(*found) for found in zip(*ends, strict=True))
+        if len(lasts) > len(firsts):
+            raise InputError(
+                f"{self._describe(self._traits['short date'])}, which could have the year first.",
+                "If the year is last, pass dayfirst=True or dayfirst=False. If not, write it with "
+                f"four digits, {self._as_text}",
+            )
+
+    def _notation(self, file: FileProfile) -> str:
+        """Where two fit and differ, the file's other columns decide, and then the other files."""
+        profile, kind = file.columns[self._column], self.kind
+        if not (viable := profile.viable(kind)):
+            raise self._mismatch(profile.outlier(kind))
+        cell = profile.traits.get("order" if kind == DATES else "mark")
         if len(viable) == 1 or cell is None:
             return viable[0]
-        elsewhere = {each for _, other in self._held for each in _proven(other, family)}
-        if len(shown := file.shown(family) or elsewhere) == 1:
-            return next(iter(shown))
-        if family == DATES:
-            raise self._error(
-                file, cell, "which could have the day or the month first. "
-                "Pass dayfirst=True or dayfirst=False",
-            )  # fmt: skip
-        if file.usual_mark and COMMA not in cell.value and COMMA not in shown:
+        elsewhere = set().union(*(other.proven() for other in self._profiles.values()))
+        if len(proven := file.proven.intersection(kind) or elsewhere.intersection(kind)) == 1:
+            return proven.pop()
+        if kind == DATES:
+            raise InputError(
+                f"{self._describe(cell)}, which could have the day or the month first.",
+                "Pass dayfirst=True or dayfirst=False.",
+            )
+        if file.usual_mark and cells.COMMA not in cell.value and cells.COMMA not in proven:
             return file.usual_mark
-        raise self._error(
-            file, cell, "whose mark could be a decimal mark or a thousands separator. "
-            "Pass decimal='.' or decimal=','",
-        )  # fmt: skip
+        raise InputError(
+            f"{self._describe(cell)}, whose mark could be a decimal mark or a thousands separator.",
+            "Pass decimal='.' or decimal=','.",
+        )
 
-    def _number_type(self, asked: np.dtype | None) -> pa.DataType:
-        signs = self._signs
-        if "%" in signs:
-            raise self._error(
-                *signs["%"], f"a percentage, whose scale is open. Remove the sign, {self._as_text}"
-            )
-        if len(units := [unit for unit in CURRENCIES if unit in signs]) > 1:
-            raise self._error(
-                *signs[units[1]], f"but elsewhere in {units[0]}. Use one currency, {self._as_text}"
-            )
+    def _number_type(self) -> pa.DataType:
+        traits, asked = self._traits, self._asked
+        if "%" in traits:
+            problem = f"{self._describe(traits['%'])}, a percentage, whose scale is unknown."
+            raise InputError(problem, f"Remove the sign, {self._as_text}")
+        if len(units := [unit for unit in numbers.CURRENCIES if unit in traits]) > 1:
+            problem = f"{self._describe(traits[units[1]])}, but elsewhere in {units[0]}."
+            raise InputError(problem, f"Use one currency, {self._as_text}")
+        marks = self._notations.items()
         has_fractions = any(
-            "fraction" + self._readings.get(file.name, "") in evidence.signs
-            for file, evidence in self._held
+            "fraction" + mark in self._profiles[file].traits for file, mark in marks
         )
         if not has_fractions and not self._is_too_big():
-            return pa.uint64() if "over 63" in signs else pa.int64()
-        if "over 53" not in signs or (asked is not None and asked.kind not in "iu"):
+            return pa.uint64() if "over 63" in traits else pa.int64()
+        if "over 53" not in traits or (asked is not None and asked.kind not in "iu"):
             return pa.float64()
         if asked is not None:
             return pa.string()
-        raise self._error(
-            *signs["over 53"],
-            "which float64 would round, and it also holds fractions. "
-            f"Pass dtypes={{{self._column!r}: 'float64'}} to round it, {self._as_text}",
+        raise InputError(
+            f"{self._describe(traits['over 53'])}, which float64 would round, beside fractions.",
+            f"Pass {self._options.declaring(self._column, 'float64')} to round it, {self._as_text}",
         )
 
-    @property
-    def _as_text(self) -> str:
-        return f"or pass dtypes={{{self._column!r}: 'string'}} to read the column as text"
-
-    def _stray(self, file: Findings, cell: Cell, family: tuple[str, ...]) -> InputError:
+    def _mismatch(self, cell: Cell) -> InputError:
         remedy = "Mend the value"
-        if not self._spelling.only_dates:
+        if not self._options.only_dates:
             remedy += (
                 f"; pass na_values=[{cell.value!r}] if it means missing; leave out a row of units "
                 f"or totals with skiprows=[{cell.line - 1}] or skipfooter=1"
             )
-        if family == DATES and self._spelling.dayfirst is not None:
-            remedy += f"; check dayfirst={DAY_FIRST in self._spelling.readings}"
-        reason = f"which does not fit a column of {_FAMILIES[family]}"
-        return self._error(file, cell, f"{reason}. {remedy}; {self._as_text}")
+        if self.kind == DATES and self._options.dayfirst is not None:
+            remedy += f"; check dayfirst={self._options.dayfirst}"
+        problem = f"{self._describe(cell)}, which does not fit a column of {_KINDS[self.kind]}."
+        return InputError(problem, f"{remedy}; {self._as_text}")
 
-    def _error(self, file: Findings, cell: Cell, rest: str) -> InputError:
-        return InputError(f"{self._place(file, cell)}, {rest}.")
-
-    def _place(self, file: Findings, cell: Cell) -> str:
-        return f"column {self._column!r} is {cell.value!r} at line {cell.line:,} of {file.name}"
+    def _describe(self, cell: Cell) -> str:
+        return f"column {self._column!r} is {cell.value!r} at line {cell.line:,} of {cell.file}"
 
 
-def settle(
-    columns: Sequence[str],
-    files: Sequence[Findings],
-    spelling: Spelling,
-    asked: Mapping[str, np.dtype],
-) -> tuple[dict[str, InferredType], dict[str, str]]:
-    """Return the verdict on each column that has one, and the reason for each that has none."""
-    verdicts, problems = {}, {}
-    for column in columns:
-        try:
-            verdicts[column] = InferredType(column, files, spelling, asked.get(column))
-        except InputError as error:
-            problems[column] = str(error)
-    return verdicts, problems
+def trimmed(texts: pa.Array) -> pa.Array:
+    """A cell of spaces is null, like an empty one. A quoted empty text stays."""
+    blank = pc.utf8_is_space(texts)
+    return pc.utf8_trim_whitespace(pc.if_else(blank, None, texts) if blank.true_count else texts)
