@@ -26,8 +26,9 @@ from inputfns.sources.arrow import arrow_source, frames_source
 from inputfns.sources.custom import CustomSource, Source
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.sources.reader import Reader
-from inputfns.sources.text.csv import CsvSource
-from inputfns.sources.text.json import JsonSource
+from inputfns.sources.text.csv import CsvFormat
+from inputfns.sources.text.json import JsonFormat
+from inputfns.sources.text.source import TextSource
 from inputfns.storage.listing import Paths
 from inputfns.support.nests import Nest
 
@@ -97,8 +98,7 @@ def csv_input_fn(
         **options: The options that all factories share.
     """
     checked = Options().replace(**options)
-    source = CsvSource(
-        paths,
+    format = CsvFormat(
         sep=sep,
         header=header,
         names=names,
@@ -111,9 +111,8 @@ def csv_input_fn(
         na_values=na_values,
         quotechar=quotechar,
         escapechar=escapechar,
-        filesystem=filesystem,
-        dtypes=checked.dtypes,
     )
+    source = TextSource(format, paths, filesystem, checked.dtypes)
     return RowsInputFn(CountedPipeline(source, checked))
 
 
@@ -135,9 +134,7 @@ def json_input_fn(
         **options: The options that all factories share.
     """
     checked = Options().replace(**options)
-    source = JsonSource(
-        paths, encoding=encoding, dayfirst=dayfirst, filesystem=filesystem, dtypes=checked.dtypes
-    )
+    source = TextSource(JsonFormat(encoding, dayfirst), paths, filesystem, checked.dtypes)
     return RowsInputFn(CountedPipeline(source, checked))
 
 

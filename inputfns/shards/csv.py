@@ -1,12 +1,9 @@
-"""Delimited text, with pandas' names for columns and pandas' missing values."""
+"""Delimited text, with pandas' labels for columns and pandas' missing values."""
 
 from __future__ import annotations
 
-import bisect
-import dataclasses
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,110 +11,43 @@ import pyarrow.compute as pc
 
 from inputfns.errors import InputError, suggest
 from inputfns.shards.frames import column_mismatch
-from inputfns.shards.text import Block, Span, Survey, TextReader
+from inputfns.shards.text import Dtype, FileScan, Key, TextReader
 from inputfns.sources.arrays import TEXT
-from inputfns.sources.text import numbers
-from inputfns.sources.text.cells import MISSING
-from inputfns.sources.text.csv import CsvFormat, CsvRows
-from inputfns.sources.text.decoding import count_lines, utf8_blocks, utf8_from
+from inputfns.sources.text.cells import MISSING, null_if_in
+from inputfns.sources.text.csv import CsvFormat, CsvProfile
 from inputfns.sources.text.dialect import Dialect
-from inputfns.sources.text.records import whole_lines
-from inputfns.sources.text.type_inference import Findings
-from inputfns.storage.file import File
+from inputfns.sources.text.type_inference import trimmed
+from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths
 
-_NULL_IN_TEXT = sorted(MISSING - {"Null", "NaT", "\\N"} | {"NaN", "nan", "-NaN", "-nan"})
+Usecols = list[Key] | Callable[[Key], bool] | None
+
+_NULL_IN_TEXT = MISSING - {"Null", "NaT", "\\N"} | {"NaN", "nan", "-NaN", "-nan"}
 
 
-class _Heading(NamedTuple):
-    label: Any
-    place: int
-    is_wanted: bool
+class PandasCsvFormat(CsvFormat):
+    """Names each column by the text of pandas' label for it."""
 
+    usecols: Usecols = None
+    given_labels: list[Key] | None = None
 
-@dataclasses.dataclass
-class _CsvSurvey(Survey):
-    headings: dict[str, _Heading] = dataclasses.field(default_factory=dict)
-    literal: set[str] = dataclasses.field(default_factory=set)
-    """Columns with a cell such as NA, which `keep_default_na=False` makes text."""
+    def column_names(self, dialect: Dialect, file: str) -> tuple[list[str], set[str]]:
+        labels = self.labels(dialect, file)
+        for key in self.usecols if isinstance(self.usecols, list) else ():
+            keys = range(len(labels)) if isinstance(key, int) else labels
+            if key not in keys and (isinstance(key, int) or self.given_labels):
+                raise InputError(
+                    f"usecols has {key!r}, but {file} has no such column when split at "
+                    f"{dialect.sep!r}.",
+                    suggest(key, keys),
+                )
+        names, header = list(map(str, labels)), () if self.given_labels else dialect.header or ()
+        return names, {name for name, text in zip(names, header, strict=False) if not text}
 
-
-class CsvReader(TextReader[_CsvSurvey]):
-    """A block's hint is the line that starts at its offset."""
-
-    _format: CsvFormat
-
-    def __init__(
-        self,
-        paths: Paths,
-        names: Sequence[Any] | None,
-        usecols: Any,
-        parse_dates: Sequence[Any],
-        keep_default_na: bool,
-        filesystem: Any,
-        **settings: Any,
-    ) -> None:
-        self._given, self._usecols = names, usecols
-        self._dates, self._keeps_default_na = parse_dates, keep_default_na
-        format = CsvFormat(names=names and list(map(str, names)), **settings)
-        super().__init__(format, paths, filesystem)
-
-    def survey(self, file: File) -> _CsvSurvey:
-        return self._format.first_that_reads(lambda format: self._survey(file, format))
-
-    def _survey(self, file: File, format: CsvFormat) -> _CsvSurvey:
-        survey = _CsvSurvey()
-        starts: list[tuple[int, int]] = []  # the line and the offset of each block of whole lines
-        unlisted = pa.array(sorted(MISSING - set(self._format.spelling.na_values)), pa.string())
-
-        def blocks() -> Iterator[bytes]:
-            line, offset = 1, 0
-            text = utf8_blocks(file, self._format.encoding, survey.bookmarks)
-            for block in whole_lines(text, file.name):
-                starts.append((line, offset))
-                line, offset = line + count_lines(block), offset + len(block)
-                yield block
-
-        def naming(dialect: Dialect, name: str) -> tuple[list[str], set[str]]:
-            survey.headings = self._headings_of(dialect, name)
-            names = list(survey.headings)
-            header = () if self._given else dialect.header or ()
-            return names, {each for each, text in zip(names, header, strict=False) if not text}
-
-        def keep(rows: CsvRows) -> None:
-            columns, first, count = rows.cells.columns, int(rows.lines[0]), len(rows.lines)
-            line, offset = starts[bisect.bisect_right(starts, first, key=lambda s: s[0]) - 1]
-            text = sum(pc.sum(pc.binary_length(each)).as_py() or 0 for each in columns)
-            survey.blocks.append(Block(offset, text + count * len(columns), first, count, line))
-            if not self._keeps_default_na:
-                for name, cells in zip(rows.cells.schema.names, columns, strict=True):
-                    if pc.is_in(pc.utf8_trim_whitespace(cells.fill_null("")), unlisted).true_count:
-                        survey.literal.add(name)
-
-        survey.findings = format.parse_lines(blocks(), file.name, keep, naming)
-        survey.filled.update({name: each.count for name, each in survey.findings.columns.items()})
-        return survey
-
-    def _headings_of(self, dialect: Dialect, file: str) -> dict[str, _Heading]:
-        labels, usecols = self._file_labels(dialect, file), self._usecols
-        if usecols is None or callable(usecols):
-            wanted = [usecols is None or bool(usecols(label)) for label in labels]
-        else:
-            keys = range(len(labels)) if isinstance(usecols[0], int) else labels
-            wanted = [key in usecols for key in keys]
-            for key in usecols:
-                if key not in keys and (isinstance(key, int) or self._given):
-                    raise InputError(
-                        f"usecols has {key!r}, but {file} has no such column when split at "
-                        f"{dialect.sep!r}.",
-                        suggest(key, keys),
-                    )
-        return {str(label): _Heading(label, at, wanted[at]) for at, label in enumerate(labels)}
-
-    def _file_labels(self, dialect: Dialect, file: str) -> list[Any]:
-        given, usecols, width = self._given, self._usecols, dialect.width
+    def labels(self, dialect: Dialect, file: str) -> list[Key]:
+        given, usecols, width = self.given_labels, self.usecols, dialect.width
         if given and len(given) == width:
-            return list(given)
+            return given
         if given and isinstance(usecols, list) and len(usecols) == len(given):
             places = sorted(usecols) if isinstance(usecols[0], int) else range(len(given))
             named = dict(zip(places, given, strict=True))
@@ -130,7 +60,7 @@ class CsvReader(TextReader[_CsvSurvey]):
             )
         if dialect.header is None:
             return list(range(width))
-        labels: dict[str, None] = {}
+        labels: dict[Key, None] = {}
         for place, text in enumerate(dialect.header):
             label, copies = text or f"Unnamed: {place}", 0
             while label in labels or (copies and label in dialect.header):
@@ -139,31 +69,64 @@ class CsvReader(TextReader[_CsvSurvey]):
             labels[label] = None
         return list(labels)
 
-    def _merge(self, surveys: Sequence[_CsvSurvey]) -> None:
-        self._literal = set().union(*(each.literal for each in surveys))
-        self._layouts = [(each.findings.dialect, each.headings) for each in surveys]
-        self._headings = {k: v for each in surveys for k, v in each.headings.items()}
-        self._labels = {k: v.label for k, v in self._headings.items() if v.is_wanted}
-        usecols = self._usecols
-        for name in self._partitions.names:
-            if usecols is None or (usecols(name) if callable(usecols) else name in usecols):
-                self._labels.setdefault(name, name)
-        if not self._headings:
+
+class CsvReader(TextReader[CsvProfile, set[str]]):
+    """A block's summary is the columns that are text because they hold a cell such as NA."""
+
+    _format: PandasCsvFormat
+
+    def __init__(
+        self,
+        format: PandasCsvFormat,
+        paths: Paths,
+        filesystem: FileSystem | None,
+        parse_dates: list[Key],
+        keep_default_na: bool,
+    ) -> None:
+        super().__init__(format, paths, filesystem)
+        self._dates, self._keep_default_na = parse_dates, keep_default_na
+        self._usecols = format.usecols if isinstance(format.usecols, list) else []
+
+    def _summarize(self, batch: pa.RecordBatch) -> set[str]:
+        if self._keep_default_na:
+            return set()
+        unlisted = pa.array(MISSING.difference(self._format.options.na_values), pa.string())
+        return {
+            name
+            for name, cells in zip(batch.schema.names, batch.columns, strict=True)
+            if pc.is_in(pc.utf8_trim_whitespace(cells.fill_null("")), unlisted).true_count
+        }
+
+    def _is_wanted(self, label: Key, place: int | None = None) -> bool:
+        usecols = self._format.usecols
+        if isinstance(usecols, list):
+            return (place if isinstance(usecols[0], int) else label) in usecols
+        return usecols is None or bool(usecols(label))
+
+    def _select(self, summaries: Sequence[set[str]]) -> None:
+        self._literal = set().union(*summaries)
+        self._stored = {  # the label and the place of each column that the files hold
+            str(label): (label, place)
+            for file in self._profiles
+            if file.dialect
+            for place, label in enumerate(self._format.labels(file.dialect, file.name))
+        }
+        self._labels = {name: key[0] for name, key in self._stored.items() if self._is_wanted(*key)}
+        for name in filter(self._is_wanted, self._partitions.names):
+            self._labels.setdefault(name, name)
+        if not self._stored:
             return
-        labels = [key for keys in self._keys().values() for key in keys]
-        for argument, keys in (("usecols", usecols), ("parse_dates", self._dates)):
-            for key in keys if isinstance(keys, list) else ():
-                if key not in labels:
-                    raise InputError(
-                        f"{argument} has {key!r}, which {self._name} lacks. "
-                        + suggest(key, self._headings)
-                    )
+        known = {key for keys in self._keys().values() for key in keys}
+        for argument, keys in (("usecols", self._usecols), ("parse_dates", self._dates)):
+            for key in (key for key in keys if key not in known):
+                problem = f"{argument} has {key!r}, which {self._name} lacks."
+                raise InputError(problem, suggest(key, self._stored))
         if not self._labels:
             raise InputError(f"usecols picks no column of {self._name}.", "Pick at least one.")
         if mismatch := column_mismatch(
-            (file.name, [name for name in self._labels if name in each.headings or name in folders])
-            for file, each, folders in zip(self.files, surveys, self._constants, strict=True)
-            if each.blocks
+            (file.name, [name for name in self._labels if name in file.columns or name in folders])
+            for file, folders, rows in zip(self._profiles, self._constants, self._rows, strict=True)
+            if rows
         ):
             warnings.warn(
                 f"{mismatch}, so they are missing in its rows. If these are different tables, "
@@ -171,47 +134,32 @@ class CsvReader(TextReader[_CsvSurvey]):
                 stacklevel=1,
             )
 
-    def _keys(self) -> dict[str, list[Any]]:
-        return super()._keys() | {k: [v.label, v.place] for k, v in self._headings.items()}
+    def _keys(self) -> dict[str, Sequence[Key]]:
+        return {**super()._keys(), **self._stored}
 
-    def settle(self, surveys: Sequence[_CsvSurvey], asked: Mapping[Any, Any]) -> None:
-        super().settle(surveys, asked)
-        keys = [*asked, *(self._usecols if isinstance(self._usecols, list) else ()), *self._dates]
-        if self._columns.header_doubt and not any(isinstance(key, str) for key in keys):
-            warnings.warn(self._columns.header_doubt, stacklevel=1)
+    def _infer(self, scans: Sequence[FileScan], dtype: Mapping[Hashable, Dtype]) -> None:
+        super()._infer(scans, dtype)
+        names_a_column = any(isinstance(key, str) for key in [*dtype, *self._usecols, *self._dates])
+        if self._columns.header_warning and not names_a_column:
+            warnings.warn(self._columns.header_warning, stacklevel=1)
 
     def _is_date(self, name: str) -> bool:
-        heading = self._headings.get(name)
-        return heading is not None and (
-            heading.label in self._dates or heading.place in self._dates
-        )
+        return any(key in self._dates for key in self._stored.get(name, ()))
 
-    def _presumed(self, name: str, files: Sequence[Findings]) -> np.dtype | None:
+    def _default_type(self, name: str) -> np.dtype | None:
         if self._is_date(name):
             return np.dtype("M8[us]")
-        return TEXT if name in self._literal else super()._presumed(name, files)
+        return TEXT if name in self._literal else super()._default_type(name)
 
-    def _span(self, span: Span) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        file, first = self.files[span.file], span.blocks[0]
-        dialect, headings = self._layouts[span.file]
-        places = {name: headings[name].place for name in self._labels if name in headings}
-        text = utf8_from(file, span.bookmark, first.offset)
-        for cells, lines in self._format.cells_from(
-            text, file.name, dialect, first.hint, first.line
-        ):
-            values = {name: self._values(name, cells[at], file) for name, at in places.items()}
-            yield pa.record_batch(values), lines
-
-    def _values(self, name: str, cells: pa.Array, file: File) -> pa.Array:
-        conversion = self._columns.verdicts[name].conversion(file.name)
-        spelling = self._format.spelling
-        if conversion.reading is None and conversion.type == pa.string():
-            trim = self._dtypes[name] is None  # also for dates that stay text
-            values = dataclasses.replace(conversion, trim=trim).apply(cells, spelling)
-            if self._keeps_default_na:
-                return pc.if_else(pc.is_in(values, pa.array(_NULL_IN_TEXT)), None, values)
-            if "" in spelling.na_values:
-                return values
-            is_blank = pc.equal(pc.utf8_trim_whitespace(cells.fill_null("")), "")
-            return pc.if_else(is_blank, cells.fill_null(""), values)
-        return numbers.without(conversion.apply(cells, spelling), spelling.na_values)
+    def _convert(self, name: str, cells: pa.Array, file: str) -> pa.Array:
+        inferred = self._columns.inferred[name]
+        if inferred.kind or inferred.type != pa.string():
+            return inferred.convert(cells, file)
+        is_text_by_default = name in self._asked and self._dtypes[name] is None
+        values = inferred.convert(trimmed(cells) if is_text_by_default else cells, file)
+        if self._keep_default_na:
+            return null_if_in(values, _NULL_IN_TEXT)
+        if "" in self._format.options.na_values:
+            return values
+        is_blank = pc.equal(pc.utf8_trim_whitespace(cells.fill_null("")), "")
+        return pc.if_else(is_blank, cells.fill_null(""), values)

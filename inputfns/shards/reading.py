@@ -5,7 +5,7 @@ from __future__ import annotations
 import csv
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,21 +14,21 @@ import pandas as pd
 from inputfns.errors import ArgumentTypeError, InputError, suggest
 from inputfns.pipeline.columns.filters import RowFilter
 from inputfns.shards import dtypes
-from inputfns.shards.csv import CsvReader
+from inputfns.shards.csv import CsvReader, PandasCsvFormat
 from inputfns.shards.json import NANOSECONDS, JsonReader
 from inputfns.shards.parquet import ShardedParquet
 from inputfns.shards.shards import SHARD_BYTES, Shards
-from inputfns.shards.text import ReadOptions, text_layout
+from inputfns.shards.text import Key, TextReader
 from inputfns.sources.text.dialect import SPACES
-from inputfns.storage.file_systems import filesystem_for
+from inputfns.sources.text.json import JsonFormat
+from inputfns.storage.file_systems import FileSystem, StorageOptions, filesystem_for
 from inputfns.storage.listing import Paths
 from inputfns.support.arguments import one_of, whole_number
 
-_PACKINGS = ("infer", "gzip", "bz2", "xz", "zstd", "zip", None)
 # Values of pandas' other arguments that ask for what is done anyway, or only choose a way to do it.
-_HARMLESS: dict[str, tuple[Any, ...]] = {
+_HARMLESS: dict[str, tuple[object, ...]] = {
     "engine": ("c", "python", "pyarrow", "ujson", "auto"),
-    "compression": _PACKINGS,
+    "compression": ("infer", "gzip", "bz2", "xz", "zstd", "zip", None),
     "low_memory": (True, False),
     "memory_map": (True, False),
     "cache_dates": (True, False),
@@ -45,18 +45,18 @@ def read_csv(
     *,
     sep: str | None = None,
     delimiter: str | None = None,
-    header: Any = "infer",
-    names: Iterable[Any] | None = None,
-    index_col: Any = None,
-    usecols: Any = None,
-    dtype: Any = None,
-    skiprows: Any = None,
+    header: int | str | None = "infer",
+    names: Iterable[Key] | None = None,
+    index_col: Key | Sequence[Key] | None = None,
+    usecols: Iterable[Key] | Callable[[Key], bool] | None = None,
+    dtype: object = None,
+    skiprows: int | Iterable[int] | None = None,
     skipfooter: int = 0,
     nrows: int | None = None,
-    na_values: Any = None,
+    na_values: object = None,
     keep_default_na: bool = True,
     na_filter: bool = True,
-    parse_dates: Any = None,
+    parse_dates: bool | Iterable[Key] | None = None,
     dayfirst: bool | None = None,
     thousands: str | None = None,
     decimal: str | None = None,
@@ -64,10 +64,10 @@ def read_csv(
     escapechar: str | None = None,
     quoting: int = csv.QUOTE_MINIMAL,
     encoding: str | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    filesystem: Any = None,
+    storage_options: StorageOptions | None = None,
+    filesystem: FileSystem | None = None,
     shard_bytes: int = SHARD_BYTES,
-    **others: Any,
+    **others: object,
 ) -> Shards:
     """Read delimited text, plain or compressed. What is not given is worked out from each file.
 
@@ -78,7 +78,7 @@ def read_csv(
 
     The rest are as in `pandas.read_csv`. Any of its other arguments is refused if it would matter.
     """
-    _refuse(pd.read_csv, others)
+    _check_pandas_arguments(pd.read_csv, others)
     if sep is not None and delimiter is not None:
         raise InputError("sep and delimiter are the same argument.", "Pass only one of them.")
     if quoting not in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONE):
@@ -93,14 +93,10 @@ def read_csv(
     if index_col is None or index_col is False:
         index_col = []
     index = _keys("index_col", index_col if isinstance(index_col, (list, tuple)) else [index_col])
-    dates = index if parse_dates is True else _keys("parse_dates", _or_empty(parse_dates))
-    reader = CsvReader(
-        paths,
-        labels,
-        usecols,
-        dates,
-        keep_default_na and na_filter,
-        sep=_literal(delimiter if sep is None else sep),
+    dates = index if parse_dates is True else _date_keys("parse_dates", parse_dates)
+    format = PandasCsvFormat(
+        names=None if labels is None else list(map(str, labels)),
+        sep=_literal_separator(delimiter if sep is None else sep),
         header=header,
         encoding=encoding,
         decimal=decimal,
@@ -111,46 +107,46 @@ def read_csv(
         na_values=na_values if na_filter else None,
         quotechar="" if quoting == csv.QUOTE_NONE else quotechar,
         escapechar=escapechar,
-        filesystem=filesystem_for(paths, filesystem, storage_options),
+        dtypes_argument="dtype",
     )
-    wishes = _wishes(dtype, nrows, shard_bytes, index)
-    return Shards(lambda: text_layout(reader, wishes))
+    format.given_labels, format.usecols = labels, usecols
+    filesystem = filesystem_for(paths, filesystem, storage_options)
+    reader = CsvReader(format, paths, filesystem, dates, keep_default_na and na_filter)
+    return _text_shards(reader, dtype, nrows, shard_bytes, index)
 
 
 def read_json(
     paths: Paths,
     *,
     usecols: Iterable[str] | None = None,
-    dtype: Any = None,
-    convert_dates: Any = True,
+    dtype: object = None,
+    convert_dates: bool | Iterable[str] = True,
     keep_default_dates: bool = True,
     date_unit: str | None = None,
     dayfirst: bool | None = None,
     encoding: str | None = None,
     nrows: int | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    filesystem: Any = None,
+    storage_options: StorageOptions | None = None,
+    filesystem: FileSystem | None = None,
     shard_bytes: int = SHARD_BYTES,
-    **others: Any,
+    **others: object,
 ) -> Shards:
     """Read JSON Lines, or an array of records, plain or compressed.
 
     `paths`, `usecols`, `filesystem`, `shard_bytes` and `dayfirst` are as in `read_csv`, and the
     rest as in `pandas.read_json`. Any of its other arguments is refused if it would matter.
     """
-    _refuse(pd.read_json, others)
+    _check_pandas_arguments(pd.read_json, others)
     reader = JsonReader(
+        JsonFormat(encoding, dayfirst, dtypes_argument="dtype", columns_argument="usecols"),
         paths,
+        filesystem_for(paths, filesystem, storage_options),
         None if usecols is None else list(map(str, _keys("usecols", usecols))),
-        [] if convert_dates is True else _keys("convert_dates", _or_empty(convert_dates)),
+        _date_keys("convert_dates", convert_dates),
         convert_dates is not False and keep_default_dates,
         date_unit and one_of("date_unit", date_unit, list(NANOSECONDS)),
-        encoding=encoding,
-        dayfirst=dayfirst,
-        filesystem=filesystem_for(paths, filesystem, storage_options),
     )
-    wishes = _wishes(None if isinstance(dtype, bool) else dtype, nrows, shard_bytes, [])
-    return Shards(lambda: text_layout(reader, wishes))
+    return _text_shards(reader, None if isinstance(dtype, bool) else dtype, nrows, shard_bytes, [])
 
 
 def read_parquet(
@@ -158,17 +154,17 @@ def read_parquet(
     *,
     columns: Iterable[str | int] | None = None,
     filters: Any = None,
-    storage_options: Mapping[str, Any] | None = None,
-    filesystem: Any = None,
+    storage_options: StorageOptions | None = None,
+    filesystem: FileSystem | None = None,
     shard_bytes: int | None = None,
-    **others: Any,
+    **others: object,
 ) -> Shards:
     """Read Parquet files, in order.
 
     `paths` and `filesystem` are as in `read_csv`, and the rest as in `pandas.read_parquet`.
     Without `shard_bytes`, saved shards come back as they were, and other files in shards of 32 MiB.
     """
-    _refuse(pd.read_parquet, others)
+    _check_pandas_arguments(pd.read_parquet, others)
     wanted = None if columns is None else list(map(str, _keys("columns", columns)))
     if wanted == []:
         raise InputError("columns is empty.", "Name at least one, or pass None for all.")
@@ -178,7 +174,7 @@ def read_parquet(
     return Shards(lambda: source.layout(wanted, row_filter, size))
 
 
-def _refuse(reader: Callable[..., Any], others: Mapping[str, Any]) -> None:
+def _check_pandas_arguments(reader: Callable[..., object], others: Mapping[str, object]) -> None:
     known = inspect.signature(reader).parameters
     for name, value in others.items():
         if name not in known:
@@ -194,11 +190,7 @@ def _refuse(reader: Callable[..., Any], others: Mapping[str, Any]) -> None:
             )
 
 
-def _or_empty(given: Any) -> Any:
-    return [] if given is None or given is False else given
-
-
-def _keys(argument: str, given: Any) -> list[Any]:
+def _keys(argument: str, given: object) -> list[Key]:
     """Return a list of names or positions as plain Python values."""
     if isinstance(given, Iterable) and not isinstance(given, (str, Mapping)):
         keys = [key.item() if isinstance(key, np.generic) else key for key in given]
@@ -207,20 +199,25 @@ def _keys(argument: str, given: Any) -> list[Any]:
     raise ArgumentTypeError(f"{argument} must be a list of names or positions, not {given!r}.")
 
 
-def _literal(sep: Any) -> Any:
+def _date_keys(argument: str, given: object) -> list[Key]:
+    return [] if given is None or isinstance(given, bool) else _keys(argument, given)
+
+
+def _literal_separator(sep: str | None) -> str | None:
     """pandas takes a long separator for a regular expression."""
     if not isinstance(sep, str) or len(sep) < 2 or sep in (SPACES, r"\t"):
         return sep
     if re.search(r"[\\*+?\[(]", re.sub(r"\\\W", "", sep)):
         raise InputError(
-            rf"sep={sep!r} is a pattern, and the only one supported is '\s+'. Give the separator "
-            "as it is written; spaces round cells are dropped anyway."
+            rf"sep={sep!r} is a pattern, and the only one supported is '\s+'.",
+            "Give the separator as it is written; spaces round cells are dropped anyway.",
         )
     return re.sub(r"\\(\W)", r"\1", sep)
 
 
-def _wishes(dtype: Any, nrows: Any, shard_bytes: Any, index: list[Any]) -> ReadOptions:
+def _text_shards(
+    reader: TextReader, dtype: object, nrows: int | None, shard_bytes: int, index: list[Key]
+) -> Shards:
     nrows = None if nrows is None else whole_number("nrows", nrows, 0)
-    return ReadOptions(
-        dtypes.checked(dtype), nrows, whole_number("shard_bytes", shard_bytes), index
-    )
+    given, size = dtypes.checked(dtype), whole_number("shard_bytes", shard_bytes)
+    return Shards(lambda: reader.plan(given, nrows, size, index))

@@ -1,21 +1,19 @@
 """Shards of text files, in two passes that both run where the tasks do.
 
-The first pass reads each file whole, as its source would, but keeps only what the cells showed and
-where the blocks lie. The driver settles the types from that. Each shard then parses its own blocks.
+The first pass parses each file with its format, as TextSource does, but keeps only the profile and
+the blocks' positions. The driver infers the types. Each shard then parses its own blocks again.
 """
 
 from __future__ import annotations
 
 import abc
 import bisect
-import contextlib
 import copy
 import dataclasses
 import re
 import warnings
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -28,181 +26,233 @@ from inputfns.shards.repartitioning import grouped
 from inputfns.shards.scheduling import active_client, compute, task
 from inputfns.sources import schemas
 from inputfns.sources.arrays import TEXT
-from inputfns.sources.text.cells import DATES, NUMBERS
-from inputfns.sources.text.decoding import Bookmark
-from inputfns.sources.text.format import TextFormat
-from inputfns.sources.text.type_inference import Findings
+from inputfns.sources.scratch import Scratch
+from inputfns.sources.text.cells import DATES, NUMBERS, FileProfile
+from inputfns.sources.text.decoding import DecoderState, decode
+from inputfns.sources.text.source import BlockPosition, TextFormat
+from inputfns.storage.decompression import is_compressed, read_blocks
 from inputfns.storage.file import File, name_of
+from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths
 
-
-class Block(NamedTuple):
-    """Some whole rows of a file."""
-
-    offset: int
-    """A byte of the decoded text from which they can be found."""
-    size: int
-    line: int
-    rows: int
-    hint: Any
-    """Whatever else the format needs to find them."""
+P = TypeVar("P", bound=FileProfile)
+S = TypeVar("S")
+Dtype: TypeAlias = np.dtype | pd.api.extensions.ExtensionDtype
+Key: TypeAlias = str | int
+"""A column's label or position."""
 
 
 @dataclasses.dataclass
-class Survey:
+class FileScan(Generic[P, S]):
     """What the first pass keeps of one file."""
 
-    findings: Any = None
-    """The format's, once the file is parsed."""
-    bookmarks: list[Bookmark] = dataclasses.field(default_factory=list)
-    blocks: list[Block] = dataclasses.field(default_factory=list)
-    filled: Counter[str] = dataclasses.field(default_factory=Counter)
-    """How many values of each column are not missing."""
+    profile: P
+    blocks: list[BlockPosition]
+    summaries: list[S]
+    states: list[DecoderState]
+    is_compressed: bool
 
 
-S = TypeVar("S", bound=Survey)
-
-
-@dataclasses.dataclass(frozen=True)
-class Span:
+class _Span(NamedTuple):
     """The blocks of one shard."""
 
     file: int
-    bookmark: Bookmark
-    blocks: Sequence[Block]
+    start: DecoderState
+    blocks: Sequence[BlockPosition]
     rows: range
     """Their numbers over all files."""
 
 
-@dataclasses.dataclass(frozen=True)
-class ReadOptions:
-    """The arguments that mean the same for every format."""
+class _Spool:
+    """A compressed file's contents in scratch space, in blocks that can each be read alone.
 
-    dtype: Mapping[Any, Any]
-    nrows: int | None
-    shard_bytes: int
-    index: Sequence[Any] = ()
+    A decompressor cannot seek, so one task makes this for all the shards of the file.
+    """
+
+    def __init__(self, file: File) -> None:
+        self._scratch, self._numbers = Scratch(), []
+        for block in read_blocks(file):
+            row = {"packed": [pa.compress(block, "zstd", asbytes=True)], "size": [len(block)]}
+            self._numbers.append(self._scratch.add(pa.record_batch(row)))
+
+    def read_blocks(self, first: int) -> Iterator[bytes]:
+        for number in self._numbers[first:]:
+            [row] = self._scratch.get(number).to_pylist()
+            yield pa.decompress(row["packed"], row["size"], "zstd", asbytes=True)
 
 
-class TextReader(abc.ABC, Generic[S]):
-    """Call `survey` for each file, then `settle`, then `frame` for each shard."""
+class TextReader(abc.ABC, Generic[P, S]):
+    """Gives pandas' meaning to what a format parses. `S` is a subclass's summary of a block."""
 
-    _labels: dict[str, Any]
+    _labels: dict[str, Key]
     """The columns to deliver: pandas' label for each name."""
 
-    def __init__(self, format: TextFormat, paths: Paths, filesystem: Any) -> None:
-        self._format, self.files = format, format.find(paths, filesystem)
-        self._name = name_of(self.files)
-        self._partitions, self._constants = schemas.partition_values(self.files)
+    def __init__(self, format: TextFormat[P], paths: Paths, filesystem: FileSystem | None) -> None:
+        self._format, self._files = format, format.find(paths, filesystem)
+        self._name = name_of(self._files)
+        self._partitions, self._constants = schemas.partition_values(self._files)
 
     @abc.abstractmethod
-    def survey(self, file: File) -> S:
-        """Parse a whole file, and keep none of its rows."""
+    def _summarize(self, batch: pa.RecordBatch) -> S:
+        """Return what pandas' rules need to know of a block, beyond its file's profile."""
 
     @abc.abstractmethod
-    def _merge(self, surveys: Sequence[S]) -> None:
-        """Take over what is needed from each file's survey, and set the labels."""
+    def _select(self, summaries: Sequence[S]) -> None:
+        """Set the labels, given the summaries of all blocks."""
 
     @abc.abstractmethod
     def _is_date(self, name: str) -> bool:
-        """Tell whether the caller wants dates in this column to be parsed."""
+        """Return whether the caller wants the dates in this column to be parsed."""
 
-    @abc.abstractmethod
-    def _span(self, span: Span) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        """Yield at least the span's rows, converted, and the line of each."""
-
-    def _keys(self) -> dict[str, list[Any]]:
-        """Return, for every column of the files, the keys that may name it in `dtype`."""
+    def _keys(self) -> dict[str, Sequence[Key]]:
+        """Return, for every column of the files, the keys that may name it in an argument."""
         return {name: [label] for name, label in self._labels.items()}
 
-    def _presumed(self, name: str, files: Sequence[Findings]) -> np.dtype | None:
+    def _default_type(self, name: str) -> np.dtype | None:
         """Return the type for a column that `dtype` leaves open. Dates stay text, as in pandas."""
-        found = [each.columns[name] for each in files if name in each.columns]
-        dates, numbers = (
-            sum(max(each.fits[reading] for reading in family) for each in found)
-            for family in (DATES, NUMBERS)
-        )
+        found = [each.columns[name] for each in self._profiles if name in each.columns]
+        dates, numbers = (sum(each.most_matches(k) for each in found) for k in (DATES, NUMBERS))
         return TEXT if dates > numbers and not self._is_date(name) else None
 
-    def _finished(self, name: str, array: pa.Array) -> pa.Array:
+    def _convert(self, name: str, cells: pa.Array, file: str) -> pa.Array:
+        return self._columns.convert(name, cells, file)
+
+    def _finish(self, name: str, array: pa.Array) -> pa.Array:
+        """Return a shard's whole column as it is to be delivered."""
         return array
 
-    def settle(self, surveys: Sequence[S], asked: Mapping[Any, Any]) -> None:
-        self._merge(surveys)
-        given, findings = self._given_dtypes(asked), [each.findings for each in surveys]
-        parsed = {
-            name: self._presumed(name, findings) if dtype is None else dtypes.to_parse_as(dtype)
-            for name, dtype in given.items()
+    def plan(
+        self, dtype: Mapping[Hashable, Dtype], nrows: int | None, size: int, index: list[Key]
+    ) -> ShardPlan:
+        """Run the first pass, and return tasks for shards of about `size` bytes."""
+        client, unplanned = active_client(), constant(self)
+        scans = compute([task(TextReader._scan, unplanned, file=f) for f in self._files], client)
+        reader = copy.copy(self)
+        reader._infer(scans, dtype)
+        spans, shared = list(_spans(scans, nrows, size)), constant(reader)
+        split = {span.file for span in spans if span.start.block and scans[span.file].is_compressed}
+        spools = {file: [task(_Spool, file=self._files[file])] for file in split}
+        parts = [task(TextReader._read, shared, *spools.get(s.file, ()), span=s) for s in spans]
+        labels, categories = reader._open_categories(), {}
+        if labels:
+            found = compute([task(_categories, part, labels=labels) for part in parts], client)
+            for label, (first, *rest) in zip(labels, zip(*found, strict=True), strict=True):
+                categories[label] = first.append(rest).unique().sort_values()
+        if labels or index:
+            keys = reader._index_labels(index)
+            parts = [task(_arranged, part, categories=categories, index=keys) for part in parts]
+        names = [
+            f"shard {number} ({self._files[span.file].name}"
+            + (f" from line {span.blocks[0].line:,})" if span.blocks else ")")
+            for number, span in enumerate(spans)
+        ]
+        return ShardPlan(parts, names, [len(span.rows) for span in spans])
+
+    def _scan(self, file: File) -> FileScan[P, S]:
+        states: list[DecoderState] = []
+
+        def read() -> Iterator[bytes]:
+            states.clear()
+            for state, text in decode(file, read_blocks(file), DecoderState(self._format.encoding)):
+                states.append(state)
+                yield text
+
+        profile, kept = self._format.parse(
+            read, file.name, lambda block: (block.position, self._summarize(block.batch))
+        )
+        blocks, summaries = [each[0] for each in kept], [each[1] for each in kept]
+        return FileScan(profile, blocks, summaries, states, len(kept) > 1 and is_compressed(file))
+
+    def _infer(self, scans: Sequence[FileScan[P, S]], dtype: Mapping[Hashable, Dtype]) -> None:
+        self._profiles = [scan.profile for scan in scans]
+        self._rows = [sum(block.rows for block in scan.blocks) for scan in scans]
+        self._select([summary for scan in scans for summary in scan.summaries])
+        given = self._given_dtypes(dtype)
+        parse_as = {
+            name: self._default_type(name) if each is None else dtypes.to_parse_as(each)
+            for name, each in given.items()
         }
-        self._asked = {name: dtype for name, dtype in parsed.items() if dtype is not None}
-        self._columns = self._format.settle(findings, self._asked)
+        self._asked = {name: each for name, each in parse_as.items() if each is not None}
+        self._columns = self._format.infer(self._profiles, self._asked)
         schema = self._columns.schema(self._name, self._partitions)
         known = set(schema.names)
         self._labels = {name: label for name, label in self._labels.items() if name in known}
         self._schema = schemas.select(schema, list(self._labels))
-        for name in self._labels:
-            if name in self._columns.problems:
-                raise InputError(self._columns.problems[name])
-        for doubt in dict.fromkeys(filter(None, map(self._columns.doubts.get, self._labels))):
-            warnings.warn(_in_pandas_terms(doubt), stacklevel=1)
-        rows = [sum(block.rows for block in each.blocks) for each in surveys]
-        self._dtypes: dict[str, Any] = {}
-        for field in self._schema:
-            name = field.name
-            filled = sum(
-                count if name in constants else survey.filled[name]
-                for survey, constants, count in zip(surveys, self._constants, rows, strict=True)
-            )
-            kind = self._finished(name, pa.array([], field.type)).type
-            usual = (
-                dtypes.for_whole_column(kind, filled < sum(rows)) if any(rows) else np.dtype(object)
-            )
-            self._dtypes[name] = usual if given[name] is None else given[name]
+        for error in filter(None, map(self._columns.problems.get, self._labels)):
+            raise error
+        for message in dict.fromkeys(filter(None, map(self._columns.warnings.get, self._labels))):
+            warnings.warn(message, stacklevel=1)
+        self._dtypes = {
+            field.name: self._usual_dtype(field) if given[field.name] is None else given[field.name]
+            for field in self._schema
+        }
 
-    def _given_dtypes(self, asked: Mapping[Any, Any]) -> dict[str, Any]:
+    def _given_dtypes(self, dtype: Mapping[Hashable, Dtype]) -> dict[str, Dtype | None]:
         """Return the caller's type, or None, for each column to deliver."""
-        keys = self._keys()
-        known = [key for each in keys.values() for key in each]
-        for key in asked.keys() - {None, *known}:
+        keys = {name: [*each, name] for name, each in self._keys().items()}
+        for key in dtype.keys() - {None, *(key for each in keys.values() for key in each)}:
             raise InputError(f"dtype names {key!r}, which {self._name} lacks.", suggest(key, keys))
         return {
-            name: next((asked[key] for key in [*keys[name], None] if key in asked), None)
+            name: next((dtype[key] for key in [*keys[name], None] if key in dtype), None)
             for name in self._labels
         }
 
-    def frame(self, span: Span) -> pd.DataFrame:
-        file, wanted = self.files[span.file].name, self._schema
-        batches, lines = [], [np.empty(0, np.int64)]
-        for batch, numbers in self._span(span) if span.rows else ():
-            if not batch.num_columns:
-                batch = schemas.only_rows(len(numbers))
-            batches.append(schemas.conform(batch, wanted, file, self._constants[span.file]))
-            lines.append(numbers)
-            if sum(map(len, lines)) >= len(span.rows):
-                break
-        table = pa.Table.from_batches(batches, wanted)[: len(span.rows)]
-        line = np.concatenate(lines)
-        if len(table) != len(span.rows):
-            raise self.files[span.file].changed()
+    def _usual_dtype(self, field: pa.Field) -> Dtype | None:
+        """Return the dtype that pandas would give the whole column."""
+        if not any(self._rows):
+            return np.dtype(object)
+        has_nulls = any(
+            rows > (file.columns[field.name].count if field.name in file.columns else 0)
+            for file, constants, rows in zip(
+                self._profiles, self._constants, self._rows, strict=True
+            )
+            if field.name not in constants
+        )
+        kind = self._finish(field.name, pa.array([], field.type)).type
+        return dtypes.for_whole_column(kind, has_nulls)
+
+    def _batches(
+        self, span: _Span, spool: _Spool | None
+    ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+        """Yield the span's rows in the schema's types, with their lines, and perhaps some more."""
+        file, left = self._files[span.file], len(span.rows)
+        first, offset = span.start.block, span.blocks[0].offset
+        blocks = spool.read_blocks(first) if spool else read_blocks(file, first)
+        decoded = decode(file, blocks, span.start)
+        text = filter(None, (each[max(offset - state.offset, 0) :] for state, each in decoded))
+        for batch, lines in self._format.reparse(text, self._profiles[span.file], span.blocks):
+            names = [name for name in batch.schema.names if name in self._labels]
+            values = {name: self._convert(name, batch[name], file.name) for name in names}
+            batch = pa.record_batch(values) if values else schemas.only_rows(len(lines))
+            yield schemas.conform(batch, self._schema, file.name, self._constants[span.file]), lines
+            if (left := left - len(lines)) <= 0:
+                return
+        raise file.changed()
+
+    def _read(self, spool: _Spool | None = None, *, span: _Span) -> pd.DataFrame:
+        found = list(self._batches(span, spool)) if span.rows else []
+        table = pa.Table.from_batches([each[0] for each in found], self._schema)[: len(span.rows)]
+
+        def where(row: int) -> str:
+            lines = np.concatenate([each[1] for each in found])
+            return f"line {lines[row]:,} of {self._files[span.file].name}"
+
         columns = {
             label: dtypes.series(
-                self._finished(name, table[name].combine_chunks()),
-                self._dtypes[name],
-                label,
-                lambda row: f"line {line[row]:,} of {file}",
+                self._finish(name, table[name].combine_chunks()), self._dtypes[name], label, where
             )
             for name, label in self._labels.items()
         }
         return pd.DataFrame(columns).set_axis(pd.RangeIndex.from_range(span.rows))
 
-    def open_categories(self) -> list[Any]:
+    def _open_categories(self) -> list[Key]:
         return [
             self._labels[name]
             for name, dtype in self._dtypes.items()
             if isinstance(dtype, pd.CategoricalDtype) and dtype.categories is None
         ]
 
-    def index_labels(self, keys: Sequence[Any]) -> list[Any]:
+    def _index_labels(self, keys: Sequence[Key]) -> list[Key]:
         labels = list(self._labels.values())
         for key in keys:
             if not (-len(labels) <= key < len(labels) if isinstance(key, int) else key in labels):
@@ -210,80 +260,32 @@ class TextReader(abc.ABC, Generic[S]):
         return [labels[key] if isinstance(key, int) else key for key in keys]
 
 
-def _in_pandas_terms(message: str) -> str:
-    text = message.replace("dtypes=", "dtype=").replace("columns=[", "usecols=[")
-    text = re.sub(r"\b(csv|json|parquet)_input_fn", r"read_\1", text)
-    return text.replace("this input_fn was", "the shards were").replace("input_fn", "shards")
-
-
-@contextlib.contextmanager
-def _reworded() -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        error.args = (_in_pandas_terms(str(error)),)
-        raise
-
-
-def _survey(reader: TextReader, file: File) -> Survey:
-    with _reworded():
-        return reader.survey(file)
-
-
-def _read(reader: TextReader, span: Span) -> pd.DataFrame:
-    with _reworded():
-        return reader.frame(span)
-
-
-def _spans(surveys: Sequence[Survey], wishes: ReadOptions) -> Iterator[Span]:
-    row, last = 0, float("inf") if wishes.nrows is None else wishes.nrows
-    for number, survey in enumerate(surveys):
-        offsets = [bookmark.offset for bookmark in survey.bookmarks]
-        for blocks in grouped(survey.blocks, [b.size for b in survey.blocks], wishes.shard_bytes):
-            end = int(min(row + sum(block.rows for block in blocks), last))
+def _spans(scans: Sequence[FileScan], nrows: int | None, size: int) -> Iterator[_Span]:
+    row = 0
+    for number, scan in enumerate(scans):
+        for blocks in grouped(scan.blocks, [block.size for block in scan.blocks], size):
+            end = row + sum(block.rows for block in blocks)
+            end = end if nrows is None else min(end, nrows)
             if end > row:
-                bookmark = survey.bookmarks[bisect.bisect_right(offsets, blocks[0].offset) - 1]
-                yield Span(number, bookmark, blocks, range(row, end))
+                at = bisect.bisect_right(scan.states, blocks[0].offset, key=lambda s: s.offset)
+                yield _Span(number, scan.states[at - 1], blocks, range(row, end))
             row = end
     if not row:
-        yield Span(0, surveys[0].bookmarks[0], [], range(0))
+        yield _Span(0, DecoderState(None), [], range(0))
 
 
-def _categories(frame: pd.DataFrame, labels: Sequence[Any]) -> list[pd.Index]:
+def _categories(frame: pd.DataFrame, labels: Sequence[Key]) -> list[pd.Index]:
     return [frame[label].cat.categories for label in labels]
 
 
-def _arranged(frame: pd.DataFrame, categories: Mapping[Any, pd.Index], index: list[Any]) -> Any:
+def _arranged(
+    frame: pd.DataFrame, categories: Mapping[Key, pd.Index], index: list[Key]
+) -> pd.DataFrame:
+    """Give a shard the categories of all shards, and its index."""
     frame = frame.copy(deep=False)
     for label, values in categories.items():
         frame[label] = frame[label].cat.set_categories(values)
     if index:
-        frame = frame.set_index(index)
-        unnamed = [re.fullmatch(r"Unnamed: \d+", str(label)) for label in index]
-        frame.index.names = [
-            None if no else label for label, no in zip(index, unnamed, strict=True)
-        ]
+        names = [None if re.fullmatch(r"Unnamed: \d+", str(label)) else label for label in index]
+        frame = frame.set_index(index).rename_axis(names)
     return frame
-
-
-def text_layout(blank: TextReader, wishes: ReadOptions) -> ShardPlan:
-    client, files, recipe = active_client(), blank.files, constant(blank)
-    surveys = compute([task(_survey, recipe, file=file) for file in files], client)
-    reader = copy.copy(blank)
-    with _reworded():
-        reader.settle(surveys, wishes.dtype)
-    spans, shared = list(_spans(surveys, wishes)), constant(reader)
-    parts = [task(_read, shared, span=span) for span in spans]
-    index, labels, categories = reader.index_labels(wishes.index), reader.open_categories(), {}
-    if labels:
-        found = compute([task(_categories, part, labels=labels) for part in parts], client)
-        for label, (first, *rest) in zip(labels, zip(*found, strict=True), strict=True):
-            categories[label] = first.append(rest).unique().sort_values()
-    if labels or index:
-        parts = [task(_arranged, part, categories=categories, index=index) for part in parts]
-    names = [
-        f"shard {number} ({files[span.file].name}"
-        + (f" from line {span.blocks[0].line:,})" if span.blocks else ")")
-        for number, span in enumerate(spans)
-    ]
-    return ShardPlan(parts, names, [len(span.rows) for span in spans])

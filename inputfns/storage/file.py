@@ -113,8 +113,8 @@ class File:
 
     def changed(self) -> InputError:
         return InputError(
-            f"{self.name} has changed since this input_fn was made.",
-            "Make the input_fn again once the file is complete.",
+            f"{self.name} has changed since it was listed.",
+            "Make the input_fn or the shards again once the file is complete.",
         )
 
     def partitions(self) -> dict[str, str]:

@@ -11,12 +11,12 @@ import pytest
 
 from inputfns import InputError
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
-from inputfns.sources.text import decoding
+from inputfns.storage import decompression
 
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", 1000)
+    monkeypatch.setattr(decompression, "BLOCK_BYTES", 1000)
 
 
 def check(shards, expected, least=1):
@@ -82,6 +82,35 @@ def test_a_csv_file_splits_between_records(tmp_path, small_blocks, encoding, lin
     check(read_csv(path, shard_bytes=2000), pd.read_csv(plain, sep=";"), least=4)
 
 
+@pytest.mark.parametrize("on_cluster", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("read", [read_csv, read_json])
+def test_a_compressed_file_splits(tmp_path, request, read, on_cluster):
+    if on_cluster:
+        request.getfixturevalue("client")
+    frame = pd.DataFrame({"n": range(3000), "t": "é" * 400})
+    if read is read_csv:
+        frame.to_csv(tmp_path / "t.gz", index=False)
+    else:
+        frame.to_json(tmp_path / "t.gz", orient="records", lines=True, force_ascii=False)
+    check(read(tmp_path / "t.gz", shard_bytes=1), frame, least=3)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest.mark.parametrize("read", [read_csv, read_json])
+def test_no_shard_reads_its_file_from_the_start(tmp_path, small_blocks, monkeypatch, read, pack):
+    frame = pd.DataFrame({"n": np.random.default_rng(0).integers(10**12, size=3000)})
+    text = frame.to_csv(index=False) if read is read_csv else frame.to_json(orient="records")
+    (path := tmp_path / "t").write_bytes(pack(text.encode()))
+    sizes, fetch = [], decompression._RetryingReader._fetch
+    monkeypatch.setattr(
+        decompression._RetryingReader,
+        "_fetch",
+        lambda f, size: sizes.append(size) or fetch(f, size),
+    )
+    check(read(path, shard_bytes=2000), frame, least=15)
+    assert 2 <= sum(sizes) / path.stat().st_size < 3.5
+
+
 def test_skipped_lines_and_nrows_count_over_the_whole_file(tmp_path, small_blocks):
     (path := tmp_path / "t.csv").write_text("a\n" + "".join(f"{n}\n" for n in range(2000)) + "end")
     skipped = [1, 700, 1500]
@@ -111,7 +140,7 @@ def test_folders_dates_and_categories(tmp_path):
     ("last", "arguments", "message"),
     [
         ("1,2,3", {}, r"line 902 of \S*t.csv has 3 cells"),
-        ("1,oops", {}, r"'oops' at line 902 of \S*t.csv.*dtype=\{'b'"),
+        ("1,oops", {}, r"'oops' at line 902 of \S*t.csv.*\n.*dtype=\{'b'"),
         ("1,300", {"dtype": "int8"}, r"'b' is 300 at line 902 of \S*t.csv"),
         ("1,", {"dtype": {"b": int}}, "'b' is missing at line 902"),
         ("1,2.5", {"dtype": {"b": int}}, "'b' is 2.5 at line 902"),
@@ -135,7 +164,7 @@ def test_text_is_read_late_and_a_change_is_noticed(tmp_path):
     (path := tmp_path / "t.csv").write_text('a\n"never closed\n')
     shards = read_csv(path).transform_shard(len).repartition(2)
     path.write_text("a\n1\n")
-    with pytest.raises(InputError, match="has changed since the shards were made"):
+    with pytest.raises(InputError, match=r"t.csv has changed.*\n.*the shards again"):
         shards.collect()
 
 
@@ -237,6 +266,31 @@ def test_numbers_that_become_text_warn_in_pandas_terms(tmp_path):
     (path := tmp_path / "t.csv").write_text("a\n1\n2\n25000k\n")
     with pytest.warns(UserWarning, match=r"'25000k' at line 4 of \S*t.csv.*dtype=\{'a'"):
         assert len(read_csv(path)) == 3
+
+
+@pytest.mark.parametrize(
+    ("read", "text", "remedy", "arguments"),
+    [
+        (read_csv, "1,2\n3,4\n5,x\n", "dtype={'1': 'string'}", {"dtype": {"1": "string"}}),
+        (read_csv, "a,b\nx,1\nTotal,1\n", "dtype={'a': 'string'}", {"dtype": {"a": "string"}}),
+        (read_json, '{"a":1}\n{"a":"x"}', "dtype={'a': 'string'}", {"dtype": {"a": "string"}}),
+        (read_json, '{"a":1,"b":"' + "x" * 999 + '"}\n{"a":[1]}', "usecols=[", {"usecols": ["b"]}),
+    ],
+    ids=["no header", "totals", "in one block", "in two blocks"],
+)
+def test_remedies_name_pandas_arguments(tmp_path, monkeypatch, read, text, remedy, arguments):
+    monkeypatch.setattr(decompression, "BLOCK_BYTES", 1014)
+    (path := tmp_path / "t").write_text(text)
+    with pytest.raises(InputError) as caught:
+        len(read(path))
+    assert remedy in caught.value.remedy
+    assert len(pd.concat(read(path, **arguments).collect())) >= 2
+
+
+def test_a_value_that_looks_like_an_argument_is_quoted_as_it_is(tmp_path):
+    (path := tmp_path / "t.csv").write_text("a,b\n1,1\n2,2\n3,dtypes=input_fn\n")
+    with pytest.raises(InputError, match="'b' is 'dtypes=input_fn'"):
+        len(read_csv(path))
 
 
 def test_saving_guards_the_folder_and_the_format(tmp_path):

@@ -144,9 +144,8 @@ class CsvFormat(TextFormat[CsvProfile]):
     ) -> dict[str, pa.Array]:
         """Take the values that were cast while parsing where they fit, and else the cells."""
         cast = scratch.get(stored[0], [name for name in names if name in types.inferred])
-        values = {
-            f.name: cast[f.name] for f in cast.schema if types.inferred[f.name].accepts(f.type)
-        }
+        fitting = (field for field in cast.schema if types.inferred[field.name].accepts(field.type))
+        values = {field.name: cast[field.name] for field in fitting}
         if rest := [name for name in names if name in types.inferred and name not in values]:
             cells = scratch.get(stored[1], rest)
             values.update(zip(cells.schema.names, cells.columns, strict=True))

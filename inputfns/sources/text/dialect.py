@@ -79,10 +79,10 @@ class Dialect:
 
     def normalized(self, text: bytes) -> bytes:
         """Return the text with `delimiter` for each separator."""
+        if self.sep == self.delimiter:
+            return text
         if self.sep != SPACES:
-            return (
-                text.replace(self.sep.encode(), UNIT.encode()) if self.delimiter == UNIT else text
-            )
+            return text.replace(self.sep.encode(), UNIT.encode())
         q = self.quoting.quote.replace("|", r"\|")
         quoted = f"{q}{self.quoting.inside}(?:{q}[^\\s{UNIT}]*|\\z)|" if q else ""
         text = replaced(text, f"[ \t{UNIT}]*({quoted}[^\\s{UNIT}]+)[ \t{UNIT}]*", f"\\1{UNIT}")

@@ -143,7 +143,7 @@ def header_remedy(width: int) -> str:
 def infer_header(
     records: list[HeadRecord], names: Sequence[str] | None, na_values: Sequence[str], name: str
 ) -> tuple[list[HeadRecord], bool, bool]:
-    """Return the records below any title, if the first is a header, and if that is a guess."""
+    """Return the table below any title, whether it has a header, and if that is a guess."""
     start = title_rows(records)
     _check_title(records, start, name)
     table = records[start:]

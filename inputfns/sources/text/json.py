@@ -33,9 +33,7 @@ class JsonProfile(FileProfile):
         super().__init__(name)
         self.schema = pa.schema([])
         self.conflicts: dict[str, InputError] = {}  # between the types of two blocks
-        self.mixed: dict[
-            str, tuple[str, int]
-        ] = {}  # the JSON and line of a value that fits no type
+        self.mixed: dict[str, tuple[str, int]] = {}  # a value that fits no type, and its line
         self.nested: set[str] = set()
         self.unsigned: set[str] = set()
         self.is_array = False

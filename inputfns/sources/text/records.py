@@ -223,14 +223,13 @@ def _cells(
     widths = np.diff(np.searchsorted(separators, ends), prepend=0) + 1
     for row in np.flatnonzero(filled & (widths != dialect.width))[:1]:
         shown = text[starts[row] : ends[row]].decode().strip().replace(UNIT, dialect.sep)[:80]
+        hint = " If a backslash escapes it, pass escapechar='\\\\'." * ("\\" + dialect.sep in shown)
         raise (QuotingError if b'\\"' in text else InputError)(
             f"line {numbers[row]:,} of {name} has {widths[row]:,} cell{'s' * int(widths[row] > 1)} "
             f"where {dialect.width:,} are expected: {shown!r}.",
             f"Mend the line (a cell that holds {dialect.sep!r} needs quotes), leave it out with "
             f"skiprows=[{numbers[row] - 1}] or skipfooter=, or pass sep= if that is not the "
-            "separator."
-            + " If the backslash escapes it, pass escapechar='\\\\'."
-            * ("\\" + dialect.sep in shown),
+            f"separator.{hint}",
         )
     text = data[np.repeat(filled, ends - starts)].tobytes()
     return (_parse(text, dialect), numbers[filled]) if text else None

@@ -21,6 +21,7 @@ from inputfns.sources.text.decoding import DecoderState, decode
 from inputfns.sources.text.type_inference import InferredColumns
 from inputfns.storage.decompression import COMPRESSED, read_blocks
 from inputfns.storage.file import File, name_of
+from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
 
 P = TypeVar("P", bound=FileProfile)
@@ -64,7 +65,7 @@ class TextFormat(abc.ABC, Generic[P]):
             raise ArgumentTypeError(f"dayfirst must be True or False, not {options.dayfirst!r}.")
         self.encoding, self.options = encoding, options
 
-    def find(self, paths: Paths, filesystem: object) -> list[File]:
+    def find(self, paths: Paths, filesystem: FileSystem | None) -> list[File]:
         endings = [suffix + packed for suffix in self.suffixes for packed in COMPRESSED]
         return find_files(paths, filesystem, endings)
 
@@ -72,7 +73,7 @@ class TextFormat(abc.ABC, Generic[P]):
     def parse(
         self, read: Callable[[], Iterator[bytes]], file: str, keep: Callable[[ParsedBlock], T]
     ) -> tuple[P, list[T]]:
-        """Return the profile of the UTF-8 that `read()` yields, and `keep(block)` for each block."""
+        """Return the profile of the UTF-8 that `read()` yields, and `keep(block)` of each block."""
 
     @abc.abstractmethod
     def reparse(
@@ -104,7 +105,7 @@ class TextSource(BaseSource):
         self,
         format: TextFormat,
         paths: Paths,
-        filesystem: object = None,
+        filesystem: FileSystem | None = None,
         dtypes: Mapping[str, object] | None = None,
     ) -> None:
         self._format, self._files = format, format.find(paths, filesystem)

@@ -55,30 +55,25 @@ class InferredType:
     """The type of one column, and its notation in each file. Raises InputError if it has none."""
 
     def __init__(
-        self,
-        column: str,
-        files: Sequence[FileProfile],
-        options: ValueOptions,
-        asked: np.dtype | None,
+        self, name: str, files: Sequence[FileProfile], options: ValueOptions, asked: np.dtype | None
     ) -> None:
-        self._column, self._options, self._asked = column, options, asked
-        holders = [file for file in files if column in file.columns]
-        self._profiles = {file.name: file.columns[column] for file in holders}
-        profiles = [file.columns[column] for file in holders]
+        self._column, self._options, self._asked = name, options, asked
+        self._profiles = {file.name: file.columns[name] for file in files if name in file.columns}
+        profiles = list(self._profiles.values())
         self._traits = {k: cell for each in reversed(profiles) for k, cell in each.traits.items()}
-        self._as_text = f"or pass {options.declaring(column)} to read the column as text."
+        self._as_text = f"or pass {options.declaring(name)} to read the column as text."
         self.warning = ""  # for a column that is text, though it may have been meant as values
         self.kind = kind = self._choose_kind(profiles)
         if kind == DATES and options.dayfirst is None:
             self._check_year_is_last(profiles)
-        filled = [file for file in holders if kind and file.columns[column].count]
-        self._notations = {file.name: self._notation(file) for file in filled}
+        filled = [file for file in files if name in file.columns and file.columns[name].count]
+        self._notations = {file.name: self._notation(file) for file in filled if kind}
         if kind == NUMBERS:
             self.type = self._number_type()
         elif kind:
             self.type = dates.TIMESTAMP if kind == DATES else pa.bool_()
         else:
-            is_text = any(each.count for each in profiles) if asked is None else asked.kind in "SU"
+            is_text = bool(filled) if asked is None else asked.kind in "SU"
             self.type = pa.string() if is_text or options.only_dates else pa.null()
 
     def accepts(self, cast: pa.DataType) -> bool:
@@ -219,10 +214,8 @@ class InferredType:
             problem = f"{self._describe(traits[units[1]])}, but elsewhere in {units[0]}."
             raise InputError(problem, f"Use one currency, {self._as_text}")
         marks = self._notations.items()
-        has_fractions = any(
-            "fraction" + mark in self._profiles[file].traits for file, mark in marks
-        )
-        if not has_fractions and not self._is_too_big():
+        is_whole = all("fraction" + mark not in self._profiles[file].traits for file, mark in marks)
+        if is_whole and not self._is_too_big():
             return pa.uint64() if "over 63" in traits else pa.int64()
         if "over 53" not in traits or (asked is not None and asked.kind not in "iu"):
             return pa.float64()

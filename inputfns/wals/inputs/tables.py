@@ -12,8 +12,10 @@ from inputfns.input_fn import pipeline_of
 from inputfns.sources.arrow import arrow_source, frames_source
 from inputfns.sources.base import BaseSource
 from inputfns.sources.parquet.source import ParquetSource
-from inputfns.sources.text import csv, json
-from inputfns.sources.text.decoding import COMPRESSED
+from inputfns.sources.text.csv import CsvFormat
+from inputfns.sources.text.json import JsonFormat
+from inputfns.sources.text.source import TextFormat, TextSource
+from inputfns.storage.decompression import COMPRESSED
 from inputfns.storage.file import File
 from inputfns.storage.listing import Paths, find_files
 from inputfns.wals.inputs.from_input_fn import delivered_source
@@ -24,9 +26,9 @@ _KINDS = [
     (kind, tuple(suffix + packed for suffix in suffixes for packed in COMPRESSED))
     for kind, suffixes in (
         (ParquetSource, (".parquet", ".parq", ".pq")),
-        (csv.CsvSource, csv.SUFFIXES),
-        (json.JsonSource, json.SUFFIXES),
-        (csv.CsvSource, (".txt",)),
+        (CsvFormat, CsvFormat.suffixes),
+        (JsonFormat, JsonFormat.suffixes),
+        (CsvFormat, (".txt",)),
     )
 ]
 
@@ -85,7 +87,7 @@ def _files_source(paths: Paths) -> BaseSource:
                     f"{found[0].name} and {mixed[0].name} are files of different kinds.",
                     "Choose one kind with a glob, such as 'folder/*.csv'.",
                 )
-            return kind(paths)
+            return TextSource(kind(), paths) if issubclass(kind, TextFormat) else kind(paths)
     return ParquetSource(paths)
 
 

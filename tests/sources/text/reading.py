@@ -1,6 +1,17 @@
 """Reads text sources without TensorFlow."""
 
 from inputfns.sources.base import require_columns, scan
+from inputfns.sources.text.csv import CsvFormat
+from inputfns.sources.text.json import JsonFormat
+from inputfns.sources.text.source import TextSource
+
+
+def csv_source(paths, filesystem=None, dtypes=None, **options):
+    return TextSource(CsvFormat(**options), paths, filesystem, dtypes)
+
+
+def json_source(paths, dtypes=None, **options):
+    return TextSource(JsonFormat(**options), paths, dtypes=dtypes)
 
 
 def values(source, columns=None):

@@ -15,9 +15,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from inputfns import InputError
-from inputfns.sources.text import decoding
-from inputfns.sources.text.csv import CsvSource
-from tests.sources.text.reading import saved, values
+from inputfns.storage import decompression
+from tests.sources.text.reading import csv_source, saved, values
 
 CLEAN = "id,name,price,ok\n1,Zoë,1234.5,true\n2,Al,-2.25,false\n"
 EXPECTED = {"id": [1, 2], "name": ["Zoë", "Al"], "price": [1234.5, -2.25], "ok": [True, False]}
@@ -26,7 +25,7 @@ no_warning = pytest.mark.filterwarnings("error::UserWarning:inputfns.sources.bas
 
 @pytest.fixture
 def read(tmp_path):
-    return lambda content, **options: values(CsvSource(saved(tmp_path, content), **options))
+    return lambda content, **options: values(csv_source(saved(tmp_path, content), **options))
 
 
 def zipped(text):
@@ -99,13 +98,13 @@ def test_cells(read, cells, options, expected):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ("a,b\n1,01/02/2024\n", "'01/02/2024' at line 2 .*dayfirst="),
-        ('a,b\n1,"1,234"\n', "'1,234' at line 2 .*decimal="),
-        ("a;b\n1;1.234\n", "'1.234' at line 2 .*decimal="),
-        ('a,b\n"x\ny",1\n\nz,2\nw,oops\n', "'oops' at line 6 .*na_values"),
-        ("a,b\nkg,m\n1,2\n3,4\n", r"'kg' at line 2 .*skiprows=\[1\]"),
-        ("a,b\nx,1\ny,2\nTotal,3\n", "line 4 .*skipfooter=1"),
-        ("a,b\nx,1\ny,2\nTotal,3\n\nSource: us,\n", "line 4 .*skipfooter=2"),
+        ("a,b\n1,01/02/2024\n", "'01/02/2024' at line 2 .*\n.*dayfirst="),
+        ('a,b\n1,"1,234"\n', "'1,234' at line 2 .*\n.*decimal="),
+        ("a;b\n1;1.234\n", "'1.234' at line 2 .*\n.*decimal="),
+        ('a,b\n"x\ny",1\n\nz,2\nw,oops\n', "'oops' at line 6 .*\n.*na_values"),
+        ("a,b\nkg,m\n1,2\n3,4\n", r"'kg' at line 2 .*\n.*skiprows=\[1\]"),
+        ("a,b\nx,1\ny,2\nTotal,3\n", "line 4 .*\n.*skipfooter=1"),
+        ("a,b\nx,1\ny,2\nTotal,3\n\nSource: us,\n", "line 4 .*\n.*skipfooter=2"),
         ("a,b\n1,2024-01-31\n2,2024-02-30\n", "'2024-02-30' at line 3"),
         ("a,b\n1,9007199254740993\n2,0.5\n", "would round"),
         ("a,b\n1,5%\n", "percentage"),
@@ -119,8 +118,8 @@ def test_cells(read, cells, options, expected):
         ("0,1,2\n5,6,7\n", "header=True"),
         ("\n\n", "holds no data"),
         ('{"a": 1, "b": 2}\n', "json_input_fn"),
-        ("a,b\n1,Привет\n".encode("cp1251"), "line 2 .*encoding="),
-        ("a,b\n1,é\n2,".encode() + b"\xe9\n", "line 3 .*encoding="),
+        ("a,b\n1,Привет\n".encode("cp1251"), "line 2 .*\n.*encoding="),
+        ("a,b\n1,é\n2,".encode() + b"\xe9\n", "line 3 .*\n.*encoding="),
         (gzip.compress(CLEAN.encode())[:-12], "cut short"),
     ],
 )
@@ -147,7 +146,7 @@ def test_numbers_that_become_text_warn_with_remedies_that_work(tmp_path, read, o
         assert read(text)["x"] == cells
     assert read(text, dtypes={"x": "string"})["x"] == cells
     assert read(text, **remedy)["x"][99:101] == [99, mended]
-    assert values(CsvSource(saved(tmp_path, text)), ["id"])  # not asked for, so no warning
+    assert values(csv_source(saved(tmp_path, text)), ["id"])  # not asked for, so no warning
 
 
 def test_other_digits_warn(read):
@@ -241,7 +240,7 @@ def test_limits(read):
 
 
 def test_a_bad_column_fails_only_if_asked_for_and_dtypes_mend_it(tmp_path):
-    source = CsvSource(saved(tmp_path, "a,b\n1,2\n3,4\n5,x\n"))
+    source = csv_source(saved(tmp_path, "a,b\n1,2\n3,4\n5,x\n"))
     assert values(source, ["a"]) == {"a": [1, 3, 5]}
     assert source.with_options({}, True) is source
     copy = pickle.loads(pickle.dumps(source.with_options({"b": "string"}, False)))
@@ -252,7 +251,7 @@ def test_a_bad_column_fails_only_if_asked_for_and_dtypes_mend_it(tmp_path):
 def test_a_late_decimal_and_quoted_line_breaks_in_a_big_file(tmp_path):
     count = 500_000
     text = "n,t\n" + "".join(f'{n},"a\nb"\n' for n in range(count)) + "0.5,c\n"
-    source = CsvSource(saved(tmp_path, text))
+    source = csv_source(saved(tmp_path, text))
     assert values(source) == {"n": [*range(count), 0.5], "t": ["a\nb"] * count + ["c"]}
     assert len(source.piece_rows) > 4
     assert len(pickle.dumps(source)) < 2000
@@ -270,18 +269,18 @@ def test_any_text_survives_any_block_size(tmp_path, rows, size):
     csv.writer(buffer).writerows([("a", "b"), *rows])
     path, dtypes = saved(tmp_path, buffer.getvalue()), {"a": str, "b": str}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "BLOCK_BYTES", size)
-        found = values(CsvSource(path, sep=",", header=True, quotechar='"', dtypes=dtypes))
+        patch.setattr(decompression, "BLOCK_BYTES", size)
+        found = values(csv_source(path, sep=",", header=True, quotechar='"', dtypes=dtypes))
     assert list(zip(found["a"], found["b"], strict=True)) == rows
 
 
 def test_remote_hive_folders_with_swapped_columns():
     system = fsspec.filesystem("memory")
     system.pipe({"/csvs/k=1/p.csv": b"a,b\n1,x\n", "/csvs/k=2/p.csv": b"b;a\ny;2,5\n"})
-    source = CsvSource("/csvs", filesystem=system)
+    source = csv_source("/csvs", filesystem=system)
     assert values(source) == {"a": [1, 2.5], "b": ["x", "y"], "k": [1, 2]}
     system.pipe("/csvs/k=1/p.csv", b"a,b\n2,x\n")
-    before, after = source.fingerprint(), CsvSource("/csvs", filesystem=system).fingerprint()
+    before, after = source.fingerprint(), csv_source("/csvs", filesystem=system).fingerprint()
     assert [key for key in before if before[key] != after[key]] == ["k=1/p.csv"]
     with pytest.raises(InputError, match="has changed"):
         pickle.loads(pickle.dumps(source))
@@ -290,19 +289,19 @@ def test_remote_hive_folders_with_swapped_columns():
 def test_short_dates_that_seem_to_have_the_year_first_raise(tmp_path):
     path = saved(tmp_path, "d,n\n24-01-31,1\n24-02-15,2\n")
     with pytest.raises(InputError, match=r"'24-01-31' at line 2 .* the year first"):
-        values(CsvSource(path))
-    assert [day.year for day in values(CsvSource(path, dayfirst=True))["d"]] == [2031, 2015]
+        values(csv_source(path))
+    assert [day.year for day in values(csv_source(path, dayfirst=True))["d"]] == [2031, 2015]
     usual = saved(tmp_path, "d,n\n31-01-24,1\n15-02-25,2\n")
-    assert [day.year for day in values(CsvSource(usual))["d"]] == [2024, 2025]
+    assert [day.year for day in values(csv_source(usual))["d"]] == [2024, 2025]
 
 
 @pytest.mark.parametrize("gap", ["", "NA", "?", "none given"])
 def test_a_first_row_with_a_gap_is_not_taken_for_the_header(tmp_path, gap):
     path = saved(tmp_path, f"ann,{gap},x\nbo,3,y\ncy,4,z\n")
     with pytest.raises(InputError, match="header=True or header=False"):
-        CsvSource(path, na_values=["none given"])
+        csv_source(path, na_values=["none given"])
     beside_a_number = saved(tmp_path, f"ann,{gap},1\nbo,3,2\n")
-    assert values(CsvSource(beside_a_number, na_values=[gap]))["column_1"] == [None, 3]
+    assert values(csv_source(beside_a_number, na_values=[gap]))["column_1"] == [None, 3]
 
 
 @pytest.mark.parametrize(
@@ -315,7 +314,7 @@ def test_a_first_row_with_a_gap_is_not_taken_for_the_header(tmp_path, gap):
     ],
 )
 def test_addresses_and_tables_from_numpy_and_r(tmp_path, text, expected):
-    assert values(CsvSource(saved(tmp_path, text))) == expected
+    assert values(csv_source(saved(tmp_path, text))) == expected
 
 
 def test_csv_spectrum(public_data):
@@ -323,7 +322,7 @@ def test_csv_spectrum(public_data):
     assert len(paths) == 11
     for path in paths:
         expected = json.loads((path.parents[1] / "json" / f"{path.stem}.json").read_bytes())
-        found = values(CsvSource(path, dtypes=dict.fromkeys(expected[0], "string")))
+        found = values(csv_source(path, dtypes=dict.fromkeys(expected[0], "string")))
         assert found == pa.Table.from_pylist(expected).to_pydict()
 
 
@@ -338,5 +337,5 @@ def test_csv_spectrum(public_data):
 )
 @pytest.mark.filterwarnings("ignore:column 'isbn")
 def test_public_files(public_data, name, rows, column, first):
-    found = values(CsvSource(public_data / name))[column]
+    found = values(csv_source(public_data / name))[column]
     assert (len(found), found[0]) == (rows, first)

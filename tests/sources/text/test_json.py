@@ -5,9 +5,8 @@ from datetime import datetime
 import pytest
 
 from inputfns import InputError
-from inputfns.sources.text import decoding
-from inputfns.sources.text.json import JsonSource
-from tests.sources.text.reading import saved, values
+from inputfns.storage import decompression
+from tests.sources.text.reading import json_source, saved, values
 
 ROWS = [{"id": n, "t": 'é"}]\\' * (n % 3), "v": [n] * (n % 2), "s": {"x": n / 2}} for n in range(9)]
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
@@ -22,13 +21,13 @@ FORMS = {
 
 @pytest.fixture
 def read(tmp_path):
-    return lambda content, **options: values(JsonSource(saved(tmp_path, content), **options))
+    return lambda content, **options: values(json_source(saved(tmp_path, content), **options))
 
 
 @pytest.mark.parametrize("size", [17, 100, 1 << 20])
 @pytest.mark.parametrize("form", FORMS)
 def test_forms_at_any_block_size(read, monkeypatch, form, size):
-    monkeypatch.setattr(decoding, "BLOCK_BYTES", size)
+    monkeypatch.setattr(decompression, "BLOCK_BYTES", size)
     assert read(FORMS[form]) == {name: [row[name] for row in ROWS] for name in ROWS[0]}
 
 
@@ -82,7 +81,7 @@ def test_limits(read):
 
 
 def test_a_mixed_column_fails_only_if_asked_for(tmp_path):
-    source = JsonSource(saved(tmp_path, '{"a":1,"b":1}\n{"a":2,"b":"x"}\n'))
+    source = json_source(saved(tmp_path, '{"a":1,"b":1}\n{"a":2,"b":"x"}\n'))
     assert values(source, ["a"]) == {"a": [1, 2]}
     assert values(source.with_options({"b": "string"}, False))["b"] == ["1", "x"]
 
@@ -93,7 +92,7 @@ def test_one_schema_in_either_file_order(tmp_path, step):
         saved(tmp_path, '{"a":null,"v":[],"n":1,"c":1}', "one"),
         saved(tmp_path, '{"v":[2],"a":"x","n":0.5,"c":[1]}', "two"),
     ]
-    source = JsonSource(paths[::step])
+    source = json_source(paths[::step])
     expected = {"a": [None, "x"][::step], "v": [[], [2]][::step], "n": [1, 0.5][::step]}
     assert values(source, list(expected)) == expected
     assert all(str(path) in str(source.problems["c"]) for path in paths)
@@ -105,20 +104,20 @@ def test_one_schema_in_either_file_order(tmp_path, step):
 )
 def test_a_table_in_one_object_raises(tmp_path, text):
     with pytest.raises(InputError, match="orient='records'"):
-        JsonSource(saved(tmp_path, text))
+        json_source(saved(tmp_path, text))
     row = json.loads(text)["a"]
-    assert values(JsonSource(saved(tmp_path, f"[{text}]")))["a"] == [row]
-    assert values(JsonSource(saved(tmp_path, text + "\n" + text)))["a"] == [row, row]
+    assert values(json_source(saved(tmp_path, f"[{text}]")))["a"] == [row]
+    assert values(json_source(saved(tmp_path, text + "\n" + text)))["a"] == [row, row]
 
 
 @pytest.mark.parametrize("text", ['{"data":[{"a":1},{"a":2}],"n":2}', '{"a":[1,2],"b":[3,4]}'])
 @pytest.mark.filterwarnings("error")
 def test_one_object_whose_lists_could_be_a_table_warns(tmp_path, text):
     with pytest.warns(UserWarning, match="read as one row"):
-        warned = values(JsonSource(saved(tmp_path, text)))
-    assert values(JsonSource(saved(tmp_path, f"[{text}]"))) == warned
+        warned = values(json_source(saved(tmp_path, text)))
+    assert values(json_source(saved(tmp_path, f"[{text}]"))) == warned
 
 
 def test_half_an_emoji_is_named(tmp_path):
-    with pytest.raises(InputError, match=r"half of a character.*read that as \?"):
-        values(JsonSource(saved(tmp_path, r'{"a":"hi \ud83d"}')))
+    with pytest.raises(InputError, match=r"half of a character.\n.*read that as \?"):
+        values(json_source(saved(tmp_path, r'{"a":"hi \ud83d"}')))
