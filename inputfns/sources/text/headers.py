@@ -90,17 +90,17 @@ def _check_title(records: Sequence[HeadRecord], start: int, name: str) -> None:
     full = next(i for i, row in enumerate(records) if i >= start and row.filled >= used)
     if not 0 < full < min(len(records) - 1, 20):
         return
-    row, candidate = records[full], min(start, full - 1)
+    row, other = records[full], min(start, full - 1)
     if any(map(is_value, row.cells)) and not (start < full and _heads_years(records[full:])):
         return
-    above = records[candidate]
+    above = records[other]
     if len(above.cells) != width or any(above.cells[used - 1 :]):
         return
     if start == full and (above.end < row.line or _heads_values(records[full:])):
         return
     raise InputError(
         f"line {above.line + 1:,} of {name} is partly empty, so it could be a title or the header.",
-        f"Pass header={full} if the header is line {row.line + 1:,}, or header={candidate} if it is "
+        f"Pass header={full} if the header is line {row.line + 1:,}, or header={other} if it is "
         f"line {above.line + 1:,}.",
     )
 
