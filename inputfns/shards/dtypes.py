@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,10 +13,12 @@ from inputfns.errors import InputError
 from inputfns.sources.arrays import TEXT
 from inputfns.support.casts import check_cast, first_failure
 
+Dtype: TypeAlias = np.dtype | pd.api.extensions.ExtensionDtype
+
 FAILURES = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
-def checked(dtype: Any) -> Any:
+def checked(dtype: object) -> dict[Hashable, Dtype]:
     """Return pandas' `dtype` argument with each type resolved. The key None stands for the rest."""
     if not isinstance(dtype, Mapping):
         return {} if dtype is None else {None: _resolved(dtype)}
@@ -25,14 +27,14 @@ def checked(dtype: Any) -> Any:
     return {key: _resolved(each) for key, each in given.items()}
 
 
-def _resolved(dtype: Any) -> Any:
+def _resolved(dtype: object) -> Dtype:
     try:
         return pd.api.types.pandas_dtype(dtype)
     except TypeError as error:
         raise InputError(f"dtype cannot be {dtype!r}.", "Give a type such as 'int32'.") from error
 
 
-def to_parse_as(dtype: Any) -> np.dtype:
+def to_parse_as(dtype: Dtype) -> np.dtype:
     """Return the type that the text must be read as, on its way to this one."""
     if isinstance(dtype, pd.CategoricalDtype):
         return TEXT if dtype.categories is None else to_parse_as(dtype.categories.dtype)
@@ -47,15 +49,17 @@ def for_whole_column(kind: pa.DataType, has_nulls: bool) -> np.dtype | None:
     return np.dtype(object) if has_nulls and pa.types.is_boolean(kind) else None
 
 
-def series(array: pa.Array, dtype: Any, column: Any, where: Callable[[int], str]) -> pd.Series:
+def series(
+    array: pa.Array, dtype: Dtype | None, column: Hashable, where: Callable[[int], str]
+) -> pd.Series:
     """Return the array in this dtype, or in Arrow's choice for None. `where` names a row."""
     try:
         return _series(array, dtype)
     except FAILURES as error:
-        good = first_failure(lambda part: _series(part, dtype), array, FAILURES)
-        value = array[good].as_py()
+        row = first_failure(lambda part: _series(part, dtype), array, FAILURES)
+        value = array[row].as_py()
         raise InputError(
-            f"column {column!r} is {'missing' if value is None else repr(value)} at {where(good)}, "
+            f"column {column!r} is {'missing' if value is None else repr(value)} at {where(row)}, "
             f"which {dtype} cannot hold.",
             "Mend it, or read the column as a type that can, such as "
             f"{'Int64' if value is None or isinstance(value, int) else 'float64'!r}.",
@@ -67,14 +71,12 @@ def _series(array: pa.Array, dtype: Any) -> pd.Series:
     if isinstance(numeric, np.dtype) and numeric.kind in "biuf":
         if array.null_count and isinstance(dtype, np.dtype) and dtype.kind != "f":
             raise ValueError("a value is missing")
-        check_cast(array, pa.from_numpy_dtype(numeric))
+        check_cast(array, kind := pa.from_numpy_dtype(numeric))
         is_narrow = numeric.kind == "f" and numeric.itemsize < 8  # and so may round
-        cast = array.cast(
-            pa.float64() if is_narrow else pa.from_numpy_dtype(numeric), not is_narrow
-        )
+        cast = array.cast(pa.float64() if is_narrow else kind, safe=not is_narrow)
         if isinstance(dtype, np.dtype):
             return pd.Series(cast.to_numpy(zero_copy_only=False), dtype=dtype, copy=True)
-        return pd.Series(dtype.__from_arrow__(cast.cast(pa.from_numpy_dtype(numeric))))
+        return pd.Series(dtype.__from_arrow__(cast.cast(kind)))
     values = pa.table([array], ["values"]).to_pandas(integer_object_nulls=True)["values"]
     if values.dtype == object and array.null_count:
         values = values.where(values.notna(), np.nan)

@@ -1,4 +1,4 @@
-"""What is done to a single shard, wherever it is."""
+"""Operations on the DataFrames of shards, which run inside tasks."""
 
 from __future__ import annotations
 
@@ -7,49 +7,52 @@ import hashlib
 import itertools
 import pickle
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
 
 from inputfns.errors import ArgumentTypeError, InputError, suggest
 
+T = TypeVar("T")
+FrameOrSeries = TypeVar("FrameOrSeries", pd.DataFrame, pd.Series)
 
-def as_frame(value: Any, name: str) -> pd.DataFrame:
+
+def as_frame(value: object, name: str) -> pd.DataFrame:
     if isinstance(value, pd.DataFrame):
         return value
     several = isinstance(value, (list, tuple))
-    remedy = "Call split() to take it apart" if several else "Return one from transform_shard"
-    raise ArgumentTypeError(f"{name} is {type(value).__name__}, not a DataFrame.", f"{remedy}.")
+    remedy = "Call split() to take it apart." if several else "Return one from transform_shard."
+    raise ArgumentTypeError(f"{name} is {type(value).__name__}, not a DataFrame.", remedy)
 
 
 def holds_objects(column: pd.Series) -> bool:
     return column.dtype == object and pd.api.types.infer_dtype(column) not in ("string", "empty")
 
 
-def own_copy(value: Any) -> Any:
+def own_copy(value: T) -> T:
     """Copy the lists and arrays in cells too, which pandas' own deep copy shares."""
     if not isinstance(value, pd.DataFrame):
         return copy.deepcopy(value)
     frame = value.copy()
     frame.index, frame.columns = value.index.copy(deep=True), value.columns.copy(deep=True)
-    for place in np.flatnonzero(value.dtypes == np.dtype(object)).tolist():
-        if holds_objects(column := value.iloc[:, place]):
+    for position in np.flatnonzero(value.dtypes == np.dtype(object)).tolist():
+        if holds_objects(column := value.iloc[:, position]):
             cells = copy.deepcopy(column.to_numpy())
-            frame.isetitem(place, pd.Series(cells, frame.index, dtype=object))
+            frame.isetitem(position, pd.Series(cells, frame.index, dtype=object))
     return frame
 
 
-def transformed(value: Any, call: Callable[[Any], Any], title: str, name: str) -> Any:
+def transformed(value: T, call: Callable[[T], object], title: str, name: str) -> object:
     """Return what the user's function makes of a copy of the shard."""
-    mine = own_copy(value)
+    copied = own_copy(value)
     try:
-        result = call(mine)
+        result = call(copied)
     except Exception as error:
         trace = "".join(traceback.format_exception(error)).rstrip()
         message = f"{title} failed on {name} with {type(error).__name__}: {error}"
-        if _travels(error):
+        if _survives_pickling(error):
             raise InputError(message) from error
         raise InputError(f"{message}\n{trace}") from None
     if result is None:
@@ -57,8 +60,8 @@ def transformed(value: Any, call: Callable[[Any], Any], title: str, name: str) -
     return result
 
 
-def _travels(error: Exception) -> bool:
-    """Tell whether an exception could be sent back from a worker."""
+def _survives_pickling(error: Exception) -> bool:
+    """Only such an exception can be sent back from a worker."""
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:
@@ -66,14 +69,13 @@ def _travels(error: Exception) -> bool:
     return True
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     """Return a digest of the rows and their order, the same in every process."""
-    found = hashlib.sha256()
     if isinstance(value, (list, tuple)):
         return hashlib.sha256("".join(map(digest, value)).encode()).hexdigest()
     if not isinstance(value, pd.DataFrame):
         return hashlib.sha256(pickle.dumps(value)).hexdigest()
-    found.update(repr([*value.columns, len(value)]).encode())
+    found = hashlib.sha256(repr([*value.columns, len(value)]).encode())
     for _, column in value.items():
         try:
             found.update(pd.util.hash_pandas_object(column, index=False).to_numpy().tobytes())
@@ -83,14 +85,14 @@ def digest(value: Any) -> str:
     return found.hexdigest()
 
 
-def only_an_index(column: Any, name: str) -> InputError:
+def only_an_index(column: Hashable, name: str) -> InputError:
     return InputError(
         f"{column!r} is the index of {name}, not a column.",
         "Make it one with transform_shard(lambda frame: frame.reset_index()).",
     )
 
 
-def column_of(frame: pd.DataFrame, column: Any, name: str) -> pd.Series:
+def column_of(frame: pd.DataFrame, column: Hashable, name: str) -> pd.Series:
     if column not in frame.columns:
         if column is not None and column in frame.index.names:
             raise only_an_index(column, name)
@@ -100,14 +102,14 @@ def column_of(frame: pd.DataFrame, column: Any, name: str) -> pd.Series:
     return found
 
 
-def relabelled(frame: pd.DataFrame, labels: Mapping[Any, Any]) -> pd.DataFrame:
+def relabelled(frame: pd.DataFrame, labels: Mapping[T, Hashable]) -> pd.DataFrame:
     """Rename columns, and the levels of the index."""
     levels = [labels.get(level, level) for level in frame.index.names]
     columns = [labels.get(column, column) for column in frame.columns]
     return frame.set_axis(columns, axis=1).set_axis(frame.index.set_names(levels))
 
 
-def joined(*frames: Any) -> Any:
+def joined(*frames: FrameOrSeries) -> FrameOrSeries:
     """Concatenate frames or Series. An empty one's types must not widen the others'."""
     filled = [frame for frame in frames if len(frame)] or frames[:1]
     if len(filled) == 1:
@@ -119,10 +121,10 @@ def joined(*frames: Any) -> Any:
     return whole
 
 
-def _refuse_rounding(frame: pd.DataFrame, floats: set[Any]) -> None:
-    for place, (name, kind) in enumerate(frame.dtypes.items()):
+def _refuse_rounding(frame: pd.DataFrame, floats: set[Hashable]) -> None:
+    for position, (name, kind) in enumerate(frame.dtypes.items()):
         if name in floats and kind.kind in "iu":
-            column = frame.iloc[:, place].dropna()
+            column = frame.iloc[:, position].dropna()
             if len(large := column[~column.between(-(2**53), 2**53)]):
                 raise InputError(
                     f"column {name!r} holds {large.iloc[0]}, which would be rounded to join a "
@@ -131,18 +133,18 @@ def _refuse_rounding(frame: pd.DataFrame, floats: set[Any]) -> None:
                 )
 
 
-def column_mismatch(named: Iterable[tuple[str, Sequence[Any]]]) -> str | None:
+def column_mismatch(named: Iterable[tuple[str, Sequence[Hashable]]]) -> str | None:
     """Describe the first two (name, columns) pairs that differ in more than order."""
     for one, other in itertools.pairwise(named):
-        for (name, columns), (lacker, held) in ((one, other), (other, one)):
-            known = set(held)
+        for (name, columns), (other_name, other_columns) in ((one, other), (other, one)):
+            known = set(other_columns)
             if extra := [column for column in columns if column not in known]:
                 more = f" and {len(extra) - 5:,} more" if len(extra) > 5 else ""
-                return f"{lacker} lacks the columns {extra[:5]}{more}, which {name} has"
+                return f"{other_name} lacks the columns {extra[:5]}{more}, which {name} has"
     return None
 
 
-def require_same_columns(named: Iterable[tuple[str, Sequence[Any]]]) -> None:
+def require_same_columns(named: Iterable[tuple[str, Sequence[Hashable]]]) -> None:
     if mismatch := column_mismatch(named):
         raise InputError(
             f"{mismatch}.",
@@ -174,44 +176,3 @@ def stacked(*frames: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
             values = own.categories.append([kind.categories for kind in others.values()])
             united[column] = pd.CategoricalDtype(values.unique())
     return joined(*(frame.astype(united) if united else frame for frame in filled.values()))
-
-
-def buckets(
-    frame: pd.DataFrame, keys: Sequence[Any], count: int, edges: Sequence[int], name: str
-) -> list[pd.DataFrame]:
-    """Number the rows up to `count` by their keys, and deal them, in order, to a frame an edge."""
-    hashes = np.zeros(len(frame), np.uint64)
-    for key in keys:
-        column = column_of(frame, key, name)
-        try:
-            hashes = pd.util.hash_array(hashes ^ _hashes(column))
-        except TypeError as error:
-            raise InputError(
-                f"column {key!r} of {name} cannot be a key: {error}.", "Use numbers, text or dates."
-            ) from error
-    bucket = (hashes % np.uint64(count)).astype(np.int64)
-    bucket = np.searchsorted(edges, bucket, side="right") - 1
-    ends = np.cumsum(np.bincount(bucket, minlength=len(edges)))
-    return [frame.take(rows) for rows in np.split(np.argsort(bucket, kind="stable"), ends[:-1])]
-
-
-def _hashes(column: pd.Series) -> np.ndarray:
-    """Equal values hash alike whatever their dtype: 1 in one shard may be 1.0 in the next."""
-    codes, values = pd.factorize(column)
-    if values.dtype.kind in "biuf":
-        found = _number_hashes(values.to_numpy(np.float64))
-    else:
-        cells = np.asarray(values.astype(object))
-        found = pd.util.hash_array(np.array(list(map(_text, cells)), object), categorize=False)
-        numeric = np.array([isinstance(v, (int, float, np.number, np.bool_)) for v in cells], bool)
-        found[numeric] = _number_hashes(cells[numeric].astype(np.float64))
-    return np.append(found, np.uint64(0))[codes]  # a null has the code -1
-
-
-def _number_hashes(values: np.ndarray) -> np.ndarray:
-    return pd.util.hash_array(values + 0.0)  # -0.0 becomes 0.0
-
-
-def _text(value: Any) -> str:
-    is_zoned = isinstance(value, pd.Timestamp) and value.tz is not None
-    return str(value.tz_convert("UTC") if is_zoned else value)

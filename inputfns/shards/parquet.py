@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
+import functools
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+from dask.delayed import Delayed
 
 from inputfns.errors import InputError
 from inputfns.pipeline.columns.filters import RowFilter
@@ -24,34 +25,32 @@ from inputfns.sources.base import require_columns
 from inputfns.sources.parquet.source import ParquetSource
 
 
-class _Cut(NamedTuple):
+class _Slice(NamedTuple):
     piece: int
     start: int
     stop: int
 
 
-@dataclasses.dataclass
-class _Survey:
+class _FileProfile(NamedTuple):
     """What one file shows that its shards must agree on with all others."""
 
-    metadata: dict[bytes, bytes]
-    sizes: list[float]
+    pandas_metadata: bytes
+    group_bytes: list[int]
     with_nulls: set[str]
-    categories: dict[str, list[Any]]
+    categories: dict[str, list[object]]
 
 
-@dataclasses.dataclass(frozen=True)
-class _Form:
-    columns: list[str]
-    index: list[str]
-    metadata: dict[bytes, bytes]
-    dtypes: dict[str, Any]
-    filters: RowFilter | None
-    labels: dict[str, Any]
+class _FrameSpec(NamedTuple):
+    """How the rows of every shard become a DataFrame."""
+
+    schema: pa.Schema
+    index_columns: list[str]
+    dtypes: dict[str, dtypes.Dtype | None]
+    labels: dict[str, float]
 
 
 class ShardedParquet(ParquetSource):
-    def layout(
+    def plan(
         self, columns: Sequence[str] | None, filters: RowFilter | None, shard_bytes: int | None
     ) -> ShardPlan:
         pieces: list[list[int]] = [[] for _ in self.files]
@@ -60,134 +59,117 @@ class ShardedParquet(ParquetSource):
         shared, wanted = constant(self), list(self.schema.names if columns is None else columns)
         require_columns(self, wanted)
         tasks = [
-            task(ShardedParquet._survey, shared, file=number, pieces=own, columns=wanted)
+            task(ShardedParquet._profile, shared, file=number, pieces=own, columns=wanted)
             for number, own in enumerate(pieces)
         ]
-        surveys = compute(tasks, active_client())
-        stamps = self.stamps
-        labels = {k: v for each in stamps if each for k, v in each.get("labels", {}).items()}
-        form = self._form(surveys, wanted, filters, labels)
-        parts: list[Any] = []
+        profiles = compute(tasks, active_client())
+        spec = self._frame_spec(profiles, wanted)
+        read = functools.partial(task, ShardedParquet._frame, shared, spec=spec, filters=filters)
+        parts: list[Delayed] = []
         names, rows, first = [], [], 0
-        for file, survey, own, stamp in zip(self.files, surveys, pieces, stamps, strict=True):
+        for file, profile, own, stamp in zip(
+            self.files, profiles, pieces, self.stamps, strict=True
+        ):
             most = sys.maxsize if stamp and shard_bytes is None else shard_bytes or SHARD_BYTES
-            found = list(self._cuts(own, survey.sizes, most))
-            if not found and (stamp or not (parts or any(self.piece_rows))):
-                found = [[]]  # an empty shard that was saved, or one to show the columns
-            for cuts in found:
+            shards = list(self._slices(own, profile.group_bytes, most))
+            if not shards and (stamp or not (parts or any(self.piece_rows))):
+                shards = [[]]  # an empty shard that was saved, or one to show the columns
+            for slices in shards:
                 names.append(f"shard {len(parts)} ({file.name})")
-                parts.append(task(ShardedParquet._frame, shared, cuts=cuts, first=first, form=form))
-                rows.append(sum(cut.stop - cut.start for cut in cuts))
+                parts.append(read(slices=slices, first=first))
+                rows.append(sum(each.stop - each.start for each in slices))
                 first += rows[-1]
         return ShardPlan(parts, names, rows if filters is None else None)
 
-    def _survey(self, file: int, pieces: Sequence[int], columns: Sequence[str]) -> _Survey:
-        footer, chunks_of = self.footer(file).metadata, self.footer(file).chunks
-        survey = _Survey(dict(footer.metadata or {}), [], set(), {})
+    def _profile(self, file: int, pieces: Sequence[int], columns: Sequence[str]) -> _FileProfile:
+        footer = self.footer(file).metadata
+        profile = _FileProfile((footer.metadata or {}).get(b"pandas", b"{}"), [], set(), {})
         kinds = {name: self.schema.field(name).type for name in columns}
         stored = footer.schema.to_arrow_schema()
-        coded = [field.name for field in stored if pa.types.is_dictionary(field.type)]
-        coded = [name for name in coded if name in kinds]
-        whole = [
-            name for name, kind in kinds.items() if dtypes.for_whole_column(kind, True) is not None
-        ]
+        categorical = [f.name for f in stored if pa.types.is_dictionary(f.type) and f.name in kinds]
+        # The dtype of these columns depends on whether they hold a null anywhere.
+        sensitive = [n for n in kinds if dtypes.for_whole_column(kinds[n], True) is not None]
         for number, piece in enumerate(pieces):
             group = footer.row_group(number)
             # Encoded numbers can be far smaller than they are in memory.
-            survey.sizes.append(max(group.total_byte_size, 8 * group.num_rows * len(columns)))
-            counted = set()
-            for chunk in (each.metadata for each in chunks_of(number, whole)):
-                if chunk.path_in_schema in whole and getattr(
-                    chunk.statistics, "has_null_count", False
-                ):
-                    counted.add(chunk.path_in_schema)
-                    if chunk.statistics.null_count:
-                        survey.with_nulls.add(chunk.path_in_schema)
-            unknown = [name for name in whole if name not in counted | survey.with_nulls]
-            if not unknown + coded:
+            profile.group_bytes.append(
+                max(group.total_byte_size, 8 * group.num_rows * len(columns))
+            )
+            nulls = {each.column: each.null_count for each in self.column_chunks(piece, sensitive)}
+            profile.with_nulls.update(filter(nulls.get, nulls))
+            unknown = [n for n in sensitive if nulls.get(n) is None and n not in profile.with_nulls]
+            if not unknown + categorical:
                 continue
-            for _, batch in self.read(piece, unknown + coded, 0, 1 << 18):
-                survey.with_nulls.update(name for name in unknown if batch[name].null_count)
-                for name in coded:
+            for _, batch in self.read(piece, unknown + categorical, 0, 1 << 18):
+                profile.with_nulls.update(name for name in unknown if batch[name].null_count)
+                for name in categorical:
                     values = getattr(batch[name], "dictionary", batch[name]).drop_null().unique()
-                    seen = survey.categories.get(name, [])
-                    survey.categories[name] = list(dict.fromkeys([*seen, *values.to_pylist()]))
-        return survey
+                    seen = profile.categories.get(name, [])
+                    profile.categories[name] = list(dict.fromkeys([*seen, *values.to_pylist()]))
+        return profile
 
-    def _form(
-        self,
-        surveys: Sequence[_Survey],
-        wanted: list[str],
-        filters: RowFilter | None,
-        labels: dict[str, Any],
-    ) -> _Form:
-        written = json.loads(surveys[0].metadata.get(b"pandas", b"{}"))
+    def _frame_spec(self, profiles: Sequence[_FileProfile], wanted: list[str]) -> _FrameSpec:
+        written = json.loads(profiles[0].pandas_metadata)
         index = [name for name in written.get("index_columns", ()) if name in self.schema.names]
+        metadata = {b"pandas": json.dumps({**written, "index_columns": []})} if written else {}
         columns = list(dict.fromkeys([*wanted, *index]))
-        metadata = {}
-        if written:
-            metadata[b"pandas"] = json.dumps({**written, "index_columns": []}).encode()
-        empty = schemas.select(self.schema, columns).with_metadata(metadata).empty_table()
-        with_nulls, found = set().union(*(each.with_nulls for each in surveys)), {}
-        for name, dtype in zip(columns, empty.to_pandas().dtypes, strict=True):
-            kind = self.schema.field(name).type
-            if any(name in each.categories for each in surveys):
-                values = dict.fromkeys(v for each in surveys for v in each.categories.get(name, ()))
-                found[name] = pd.CategoricalDtype(list(values), getattr(kind, "ordered", False))
+        schema = schemas.select(self.schema, columns).with_metadata(metadata)
+        with_nulls, found = set().union(*(each.with_nulls for each in profiles)), {}
+        for name, dtype in zip(columns, schema.empty_table().to_pandas().dtypes, strict=True):
+            kind = schema.field(name).type
+            if seen := [each.categories[name] for each in profiles if name in each.categories]:
+                values = list(dict.fromkeys(value for each in seen for value in each))
+                found[name] = pd.CategoricalDtype(values, getattr(kind, "ordered", False))
             elif name in with_nulls and isinstance(dtype, np.dtype) and dtype.kind in "biu":
                 found[name] = dtypes.for_whole_column(kind, True)
-        return _Form(columns, index, metadata, found, filters, labels)
+        labels = {k: v for each in self.stamps if each for k, v in each.get("labels", {}).items()}
+        return _FrameSpec(schema, index, found, labels)
 
-    def _cuts(self, pieces: Sequence[int], sizes: Sequence[float], most: int) -> Iterator[Any]:
-        cuts, weights = [], []
+    def _slices(self, pieces: list[int], sizes: list[int], most: int) -> Iterator[Sequence[_Slice]]:
+        """Yield the slices of each shard of a file, which together have about `most` bytes."""
+        slices, weights = [], []
         for piece, size in zip(pieces, sizes, strict=True):
-            count = min(max(int(size // most), 1), self.piece_rows[piece])
-            if count:
-                cuts += [_Cut(piece, *ends) for ends in even_bounds(self.piece_rows[piece], count)]
+            if count := min(max(size // most, 1), self.piece_rows[piece]):
+                slices += [_Slice(piece, *at) for at in even_bounds(self.piece_rows[piece], count)]
                 weights += [size / count] * count
-        return grouped(cuts, weights, most)
+        return grouped(slices, weights, most)
 
-    def _rows(self, cut: _Cut, columns: Sequence[str]) -> Iterator[pa.RecordBatch]:
-        left = cut.stop - cut.start
-        for _, batch in self.read(cut.piece, columns, cut.start, 1 << 16):
-            yield batch.slice(0, left)
-            if (left := left - len(batch)) <= 0:
-                return
+    def _batches(self, slices: Sequence[_Slice], columns: list[str]) -> Iterator[pa.RecordBatch]:
+        for piece, start, stop in slices:
+            for _, batch in self.read(piece, columns, start, 1 << 16):
+                yield batch.slice(0, stop - start)
+                if (start := start + len(batch)) >= stop:
+                    break
 
-    def _frame(self, cuts: Sequence[_Cut], first: int, form: _Form) -> pd.DataFrame:
-        columns = form.columns
-        if form.filters is not None:
-            columns = list(dict.fromkeys([*columns, *form.filters.columns]))
+    def _frame(
+        self, slices: Sequence[_Slice], first: int, spec: _FrameSpec, filters: RowFilter | None
+    ) -> pd.DataFrame:
+        columns = list(dict.fromkeys([*spec.schema.names, *(filters.columns if filters else ())]))
         batches, kept, row = [], [np.empty(0, np.int64)], first
-        for batch in (batch for cut in cuts for batch in self._rows(cut, columns)):
-            if form.filters is not None:
-                passed = form.filters.passing(batch, f"row {row:,} of {self.name}")
-                kept.append(row + passed)
+        for batch in self._batches(slices, columns):
+            if filters:
+                kept.append(row + filters.passing(batch, f"row {row:,} of {self.name}"))
             row += len(batch)
-            batches.append(batch)
-        table = pa.Table.from_batches(batches, schemas.select(self.schema, columns))
-        index = pd.RangeIndex(first, row)
-        if form.filters is not None:
+            batches.append(batch.select(spec.schema.names))
+        table, index = pa.Table.from_batches(batches, spec.schema), pd.RangeIndex(first, row)
+        if filters:
             index = pd.Index(np.concatenate(kept))
             table = table.take(index.to_numpy() - first)
-        table = table.select(form.columns).replace_schema_metadata(form.metadata)
-        file = self.files[self.groups[cuts[0].piece].file].name if cuts else self.name
-        frame = _to_pandas(table, file).set_axis(index)
-        for name, dtype in form.dtypes.items():
-            place = form.columns.index(name)
-            values = frame.iloc[:, place]
+        file = self.files[self.groups[slices[0].piece].file].name if slices else self.name
+        frame = _to_pandas(table, file)
+
+        def where(at: int) -> str:
+            return f"row {index[at]:,} of {self.name}"
+
+        for name, dtype in spec.dtypes.items():
+            position = spec.schema.get_field_index(name)
             if isinstance(dtype, pd.CategoricalDtype):
-                values = values.astype(object).astype(dtype)
+                values = frame.iloc[:, position].astype(object).astype(dtype)
             else:
-                values = dtypes.series(
-                    table[name].combine_chunks(),
-                    dtype,
-                    name,
-                    lambda row: f"row {index[row]:,} of {self.name}",
-                ).set_axis(index)
-            frame.isetitem(place, values)
-        frame = frame.set_index(form.index) if form.index else frame
-        return frames.relabelled(frame, form.labels) if form.labels else frame
+                values = dtypes.series(table[name].combine_chunks(), dtype, name, where)
+            frame.isetitem(position, values)
+        frame = frame.set_index(spec.index_columns) if spec.index_columns else frame.set_axis(index)
+        return frames.relabelled(frame, spec.labels) if spec.labels else frame
 
 
 def _to_pandas(table: pa.Table, file: str) -> pd.DataFrame:

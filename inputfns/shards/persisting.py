@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import itertools
 import pickle
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import cloudpickle
 import pandas as pd
@@ -16,7 +18,14 @@ from dask.sizeof import sizeof
 from inputfns.errors import InputError
 from inputfns.shards import frames
 from inputfns.shards.scheduling import client_for, compute, task
-from inputfns.sources.scratch import Scratch
+from inputfns.support.spill import SpillFile, required_space
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+S = TypeVar("S")
+Splitter = Callable[[object, str], tuple[Sequence[object], S]]
+"""Turns a shard and its name into the values to keep, and a summary of them for the driver."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,18 +36,30 @@ class ShardPlan:
     names: list[str]
     rows: list[int] | None = None
     """Known only if the parts are DataFrames that are the same on every run."""
-    client: Any = None
+    client: Client | None = None
     """The client whose workers hold rows that the parts need."""
 
     def frames(self) -> list[Delayed]:
+        """Return the parts, each checked to be a DataFrame."""
         return self.parts if self.rows is not None else self.each(frames.as_frame, self.parts)
 
     def each(
-        self, function: Callable[..., Any], parts: Sequence[Delayed] | None = None, **settings: Any
+        self,
+        function: Callable[..., object],
+        parts: Sequence[Delayed] | None = None,
+        **settings: object,
     ) -> list[Delayed]:
         """Return a task `function(frame, name=..., **settings)` for each shard."""
         named = zip(self.frames() if parts is None else parts, self.names, strict=True)
         return [task(function, part, name=name, **settings) for part, name in named]
+
+    def with_parts(self, parts: list[Delayed]) -> ShardPlan:
+        return ShardPlan(parts, self.names, None, self.client)
+
+    def starts(self) -> list[int]:
+        """Return the number of each shard's first row, and then the total."""
+        assert self.rows is not None
+        return [0, *itertools.accumulate(self.rows)]
 
     def compute(self, tasks: Sequence[Delayed]) -> list[Any]:
         return compute(tasks, client_for(self.client))
@@ -48,122 +69,140 @@ def shard_names(count: int) -> list[str]:
     return [f"shard {number}" for number in range(count)]
 
 
-@dataclasses.dataclass(frozen=True)
-class Persisted:
-    """A result that stays on a worker, and the little that the driver learns of it."""
+class Spilled:
+    """A value in a spill file. Pickled, it becomes that value, without the rest of the file."""
 
-    values: Sequence[Any]
+    def __init__(self, value: object, file: SpillFile) -> None:
+        data = memoryview(cloudpickle.dumps(value))
+        with required_space("scratch data"):
+            self._file, self._position, self._size = file, file.append([data]), len(data)
+
+    def read(self) -> bytearray:
+        self._file.read(self._position, [memoryview(data := bytearray(self._size))])
+        return data
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pickle.loads, (self.read(),)
+
+
+def load(value: object) -> object:
+    return pickle.loads(value.read()) if isinstance(value, Spilled) else value
+
+
+def constant(value: object) -> Delayed:
+    return task(load, value=value)
+
+
+@dataclasses.dataclass(frozen=True)
+class _WorkerResult:
+    values: Sequence[object]
     digest: str
-    summary: Any
+    summary: object
 
     def __sizeof__(self) -> int:
         """Dask goes by this to spill results to disk, and to move tasks rather than data."""
         return sum(v.nbytes if isinstance(v, pa.RecordBatch) else sizeof(v) for v in self.values)
 
 
-def _receipt(run: Persisted) -> tuple[str, Any]:
-    return run.digest, run.summary
+@dataclasses.dataclass(frozen=True)
+class PersistedShard(Generic[S]):
+    """The driver's handle on the values that one shard gave."""
+
+    name: str
+    values: list[object] | Delayed
+    """A list, of values or Spilled ones, if they are in this process. Else a worker has them."""
+    summary: S
+    digest: str = ""
+
+    def apply(self, function: Callable[..., object], **settings: object) -> Delayed:
+        """Return a task `function(*values, **settings)`."""
+        if isinstance(self.values, list):
+            return task(function, *map(constant, self.values), **settings)
+        call = functools.partial(function, **settings)
+        return task(_checked_call, self.values, call=call, digest=self.digest, name=self.name)
+
+    def pick(self, index: int) -> Delayed:
+        if isinstance(self.values, list):
+            return constant(self.values[index])
+        return self.apply(_nth, index=index)
 
 
-def pin(runs: Sequence[Delayed], client: Any) -> tuple[list[Delayed], list[str], list[Any]]:
-    """Keep each Run on the cluster. Returns them, their digests and their summaries."""
-    held = client.persist(list(runs))
-    receipts = compute([task(_receipt, run) for run in held], client)
-    return held, [each[0] for each in receipts], [each[1] for each in receipts]
+def _nth(*values: object, index: int) -> object:
+    return values[index]
 
 
-def pinned(run: Persisted, digest: str, name: str) -> Sequence[Any]:
-    """Return the values. Dask makes a lost Run again, which is right only if it is equal."""
-    if run.digest != digest:
+def _checked_call(result: _WorkerResult, call: Callable[..., S], digest: str, name: str) -> S:
+    """Dask computes a lost result again, which is right only if it comes out the same."""
+    if result.digest != digest:
         raise InputError(
             f"{name} was lost with its worker, and making it again gave other rows, so rows could "
             "repeat or leak from one part of a split into another.",
             "Start again, and give random functions a seed, or save their result with to_parquet() "
             "and read that.",
         )
-    return run.values
+    return call(*result.values)
 
 
-def _pick(run: Persisted, digest: str, name: str, index: int) -> Any:
-    return pinned(run, digest, name)[index]
-
-
-class Spilled:
-    """A value in the scratch file. It travels to a worker alone, without the rest of the file."""
-
-    def __init__(self, value: Any, scratch: Scratch) -> None:
-        data = pa.array([cloudpickle.dumps(value)], pa.large_binary())
-        self._scratch, self._number = scratch, scratch.add(pa.record_batch([data], ["value"]))
-
-    def _bytes(self) -> bytes:
-        return self._scratch.get(self._number)[0][0].as_py()
-
-    def load(self) -> Any:
-        return pickle.loads(self._bytes())
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self._bytes(),)
-
-
-def _load(value: Any) -> Any:
-    return value.load() if isinstance(value, Spilled) else value
-
-
-def constant(value: Any) -> Delayed:
-    return task(_load, value=value)
-
-
-def _run(value: Any, name: str, several: bool) -> Persisted:
-    values = _values(value, name, several)
-    return Persisted(values, frames.digest(values), _lengths(values))
-
-
-def _keep(value: Any, name: str, several: bool, scratch: Scratch | None) -> tuple[Any, Any]:
-    values = _values(value, name, several)
-    return [Spilled(each, scratch) if scratch else each for each in values], _lengths(values)
-
-
-def _values(value: Any, name: str, several: bool) -> Sequence[Any]:
-    if several and not (isinstance(value, (list, tuple)) and value):
-        raise InputError(
-            f"{name} is {type(value).__name__}, and split() needs a list or tuple of parts.",
-            "Return one from transform_shard, or use random_split().",
-        )
-    return value if several else [value]
-
-
-def _lengths(values: Sequence[Any]) -> list[int | None]:
-    return [len(value) if isinstance(value, pd.DataFrame) else None for value in values]
-
-
-def store(layout: ShardPlan, several: bool = False, in_memory: bool = False) -> list[ShardPlan]:
-    """Run the shards now. With `several`, each is a list, and each place in it gets a Layout."""
-    client, names = client_for(layout.client), layout.names
+def run_once(
+    plan: ShardPlan, split: Splitter[S], client: Client | None, in_memory: bool = False
+) -> list[PersistedShard[S]]:
+    """Keep what `split` makes of each shard: on the workers, or else in a spill file or memory."""
     if client is None:
-        scratch = None if in_memory else Scratch()
-        kept = compute(layout.each(_keep, layout.parts, several=several, scratch=scratch), None)
-        lengths = [each[1] for each in kept]
-        parts = [[constant(value) for value in each[0]] for each in kept]
-    else:
-        runs, digests, lengths = pin(layout.each(_run, layout.parts, several=several), client)
-        parts = [
-            [task(_pick, run, digest=digest, name=name, index=at) for at in range(len(rows))]
-            for run, digest, name, rows in zip(runs, digests, names, lengths, strict=True)
-        ]
-    for name, each in zip(names, parts, strict=True):
-        if len(each) != len(parts[0]):
-            raise InputError(
-                f"{names[0]} has {len(parts[0])} parts but {name} has {len(each)}.",
-                "Return as many for every shard, with empty frames where need be.",
-            )
+        with required_space("scratch data"):
+            file = None if in_memory else SpillFile()
+        return compute(plan.each(_keep_here, plan.parts, split=split, file=file), None)
+    results = client.persist(plan.each(_keep_on_worker, plan.parts, split=split))
+    reports = compute([task(_report, result) for result in results], client)
     return [
-        ShardPlan(list(tasks), names, None if None in rows else list(rows), client)
-        for tasks, rows in zip(zip(*parts, strict=True), zip(*lengths, strict=True), strict=True)
+        PersistedShard(name, result, *report)
+        for name, result, report in zip(plan.names, results, reports, strict=True)
     ]
 
 
-def settled(layout: ShardPlan) -> ShardPlan:
-    """Return the shards with known row counts, storing them if another run could differ."""
-    if layout.rows is not None:
-        return layout
-    return store(dataclasses.replace(layout, parts=layout.frames()))[0]
+def _keep_here(shard: object, name: str, split: Splitter[S], file: SpillFile | None) -> object:
+    values, summary = split(shard, name)
+    return PersistedShard(name, [Spilled(each, file) if file else each for each in values], summary)
+
+
+def _keep_on_worker(shard: object, name: str, split: Splitter[S]) -> _WorkerResult:
+    values, summary = split(shard, name)
+    return _WorkerResult(values, f"{frames.digest(shard)} in {len(values)}", summary)
+
+
+def _report(result: _WorkerResult) -> tuple[object, str]:
+    return result.summary, result.digest
+
+
+def _parts(shard: object, name: str, several: bool) -> tuple[Sequence[object], list[int | None]]:
+    """Return the shard's parts, and the length of each that is a DataFrame."""
+    parts = shard if several else [shard]
+    if not (isinstance(parts, (list, tuple)) and parts):
+        raise InputError(
+            f"{name} is {type(shard).__name__}, and split() needs a list or tuple of parts.",
+            "Return one from transform_shard, or use random_split().",
+        )
+    return parts, [len(part) if isinstance(part, pd.DataFrame) else None for part in parts]
+
+
+def persist(plan: ShardPlan, several: bool = False, in_memory: bool = False) -> list[ShardPlan]:
+    """Run the shards now. With `several`, each is a list, and each position in it gets a plan."""
+    client = client_for(plan.client)
+    shards = run_once(plan, functools.partial(_parts, several=several), client, in_memory)
+    first = shards[0]
+    for each in shards:
+        if len(each.summary) != len(first.summary):
+            raise InputError(
+                f"{first.name} has {len(first.summary)} parts but {each.name} has "
+                f"{len(each.summary)}.",
+                "Return as many for every shard, with empty frames where need be.",
+            )
+    plans = []
+    for index, rows in enumerate(zip(*(each.summary for each in shards), strict=True)):
+        parts = [each.pick(index) for each in shards]
+        plans.append(ShardPlan(parts, plan.names, None if None in rows else list(rows), client))
+    return plans
+
+
+def with_row_counts(plan: ShardPlan) -> ShardPlan:
+    """Return the shards with known row counts, persisting them if another run could differ."""
+    return plan if plan.rows is not None else persist(plan.with_parts(plan.frames()))[0]

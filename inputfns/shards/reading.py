@@ -171,7 +171,7 @@ def read_parquet(
     size = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes)
     source = ShardedParquet(paths, filesystem_for(paths, filesystem, storage_options))
     row_filter = None if filters is None else RowFilter(filters, source)
-    return Shards(lambda: source.layout(wanted, row_filter, size))
+    return Shards(lambda: source.plan(wanted, row_filter, size))
 
 
 def _check_pandas_arguments(reader: Callable[..., object], others: Mapping[str, object]) -> None:

@@ -6,15 +6,18 @@ import functools
 import sys
 import uuid
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import dask
 from dask.delayed import Delayed
 
 from inputfns.errors import InputError
 
+if TYPE_CHECKING:
+    from distributed import Client
 
-def active_client() -> Any:
+
+def active_client() -> Client | None:
     """Return the Dask Client in use, or None."""
     if "distributed" not in sys.modules:
         return None
@@ -25,7 +28,7 @@ def active_client() -> Any:
     return client if client.status == "running" else None
 
 
-def client_for(client: Any) -> Any:
+def client_for(client: Client | None) -> Client | None:
     """Return the client that holds some stored rows or, if there is none, the active one."""
     if client is None:
         return active_client()
@@ -37,24 +40,24 @@ def client_for(client: Any) -> Any:
     return client
 
 
-class _Call:
-    """Keeps arguments from Dask, which would search them for keys and hash them."""
+class _OpaqueCall:
+    """Hides a partial's arguments from Dask, which would search them for keys and hash them."""
 
-    def __init__(self, call: Callable[..., Any]) -> None:
+    def __init__(self, call: Callable[..., object]) -> None:
         self._call = call
 
-    def __call__(self, *inputs: Any) -> Any:
+    def __call__(self, *inputs: object) -> object:
         return self._call(*inputs)
 
 
-def task(function: Callable[..., Any], /, *inputs: Delayed, **settings: Any) -> Delayed:
+def task(function: Callable[..., object], /, *inputs: Delayed, **settings: object) -> Delayed:
     """Return `function(*results of inputs, **settings)`, to be run later."""
     name = function.__name__.strip("_")
-    call = dask.delayed(_Call(functools.partial(function, **settings)), name=name, pure=False)
+    call = dask.delayed(_OpaqueCall(functools.partial(function, **settings)), name=name, pure=False)
     return call(*inputs, dask_key_name=f"{name}-{uuid.uuid4().hex}")
 
 
-def compute(tasks: Sequence[Delayed], client: Any) -> list[Any]:
+def compute(tasks: Sequence[Delayed], client: Client | None) -> list[Any]:
     """Run the tasks as one graph, so that what they share is run once."""
     if client is None:
         return list(dask.compute(*tasks, scheduler="threads"))

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
+import os
 import threading
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import dask
+import numpy as np
 import pandas as pd
 from dask.delayed import Delayed
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.shards import frames, repartitioning, saving
-from inputfns.shards.persisting import ShardPlan, constant, settled, shard_names, store
+from inputfns.shards.persisting import ShardPlan, constant, persist, shard_names, with_row_counts
 from inputfns.shards.scheduling import task
-from inputfns.storage.file_systems import filesystem_for
+from inputfns.storage.file_systems import FileSystem, StorageOptions, filesystem_for
 from inputfns.support.arguments import not_negative, whole_number
+
+if TYPE_CHECKING:
+    import dask.dataframe as dd
 
 SHARD_BYTES = 32 << 20
 
@@ -32,11 +36,11 @@ class Shards:
 
     def __init__(self, parts: Sequence[Delayed] | Callable[[], ShardPlan]) -> None:
         self._lock = threading.Lock()
-        self._layout: ShardPlan | Callable[[], ShardPlan]
+        self._plan: ShardPlan | Callable[[], ShardPlan]
         if callable(parts) and not isinstance(parts, Delayed):
-            self._layout = parts
+            self._plan = parts
         elif isinstance(parts, (list, tuple)) and {isinstance(p, Delayed) for p in parts} == {True}:
-            self._layout = ShardPlan(list(parts), shard_names(len(parts)))
+            self._plan = ShardPlan(list(parts), shard_names(len(parts)))
         else:
             raise ArgumentTypeError(
                 "Shards takes a list of one or more dask.delayed DataFrames.",
@@ -57,13 +61,13 @@ class Shards:
             count = whole_number("num_partitions", num_partitions)
             given = [data.iloc[a:b] for a, b in repartitioning.even_bounds(len(data), count)]
         parts = [constant(frames.own_copy(frame)) for frame in given]
-        shards = _known(ShardPlan(parts, shard_names(len(parts)), list(map(len, given))))
-        return (
-            shards if num_partitions in (None, len(parts)) else shards.repartition(num_partitions)
-        )
+        shards = _planned(ShardPlan(parts, shard_names(len(parts)), list(map(len, given))))
+        if num_partitions is None or num_partitions == len(parts):
+            return shards
+        return shards.repartition(num_partitions)
 
     @classmethod
-    def from_dask(cls, frame: Any) -> Shards:
+    def from_dask(cls, frame: dd.DataFrame) -> Shards:
         """Take each partition of a Dask DataFrame as a shard."""
         if not (hasattr(frame, "to_delayed") and hasattr(frame, "columns")):
             raise ArgumentTypeError(
@@ -72,58 +76,62 @@ class Shards:
         with dask.config.set({"dataframe.convert-string": False}):  # as older Dask would here
             return cls(frame.to_delayed())
 
-    def to_dask(self, meta: Any = None) -> Any:
+    def to_dask(self, meta: object = None) -> dd.DataFrame:
         """Return a Dask DataFrame. Without `meta`, the first shard is run to learn its dtypes."""
         from dask.dataframe import from_delayed
 
-        layout = plan_of(self)
-        parts = layout.frames()
+        plan = plan_of(self)
+        parts = plan.frames()
         if meta is None:
-            [meta] = layout.compute([task(_no_rows, parts[0])])
+            [meta] = plan.compute([task(_no_rows, parts[0])])
         with dask.config.set({"dataframe.convert-string": False}):  # it would turn lists into text
             return from_delayed([task(frames.own_copy, p) for p in parts], meta)
 
-    def transform_shard(self, func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Shards:
+    def transform_shard(
+        self, func: Callable[..., object], /, *args: object, **kwargs: object
+    ) -> Shards:
         """Replace each shard with `func(shard, *args, **kwargs)`, which gets a copy of its own."""
         if not callable(func):
             raise ArgumentTypeError(f"transform_shard takes a function, not {type(func).__name__}.")
         title = getattr(func, "__name__", type(func).__name__)
 
-        def call(shard: Any) -> Any:
+        def call(shard: object) -> object:
             return func(shard, *args, **kwargs)
 
-        def plan() -> ShardPlan:
-            layout = plan_of(self)
-            parts = layout.each(frames.transformed, layout.parts, call=call, title=title)
-            return dataclasses.replace(layout, parts=parts, rows=None)
+        def make_plan() -> ShardPlan:
+            plan = plan_of(self)
+            parts = plan.each(frames.transformed, plan.parts, call=call, title=title)
+            return plan.with_parts(parts)
 
-        return Shards(plan)
+        return Shards(make_plan)
 
     def split(self) -> list[Shards]:
         """Take apart shards that are lists or tuples. They are run now, once, and stored."""
-        return [_known(layout) for layout in store(plan_of(self), several=True)]
+        return [_planned(each) for each in persist(plan_of(self), several=True)]
 
     def random_split(self, weights: Iterable[float], seed: int = 0) -> list[Shards]:
-        """Deal each row to one part, with these odds. Only the seed and its position decide."""
+        """Put each row in one part, with these odds. Only the seed and its position decide."""
         if isinstance(weights, str) or not isinstance(weights, Iterable):
             raise ArgumentTypeError(f"weights must be a list such as [0.8, 0.2], not {weights!r}.")
         sums = [0, *itertools.accumulate(not_negative("each weight", each) for each in weights)]
         if len(sums) < 3 or not sums[-1]:
             raise InputError("weights needs two or more numbers, not all 0, such as [0.8, 0.2].")
         seed = whole_number("seed", seed, 0)
-        whole = Shards(lambda: settled(plan_of(self)))
+        whole = Shards(lambda: with_row_counts(plan_of(self)))
 
-        def plan(low: float, high: float) -> ShardPlan:
+        def make_plan(low: float, high: float) -> ShardPlan:
             return repartitioning.at_random(plan_of(whole), seed, low / sums[-1], high / sums[-1])
 
-        return [Shards(functools.partial(plan, *ends)) for ends in itertools.pairwise(sums)]
+        return [Shards(functools.partial(make_plan, *ends)) for ends in itertools.pairwise(sums)]
 
     def repartition(self, num_partitions: int) -> Shards:
         """Cut the same rows, in the same order, into this many shards of equal length."""
         count = whole_number("num_partitions", num_partitions)
         return Shards(lambda: repartitioning.evenly(plan_of(self), count))
 
-    def partition_by(self, cols: Any, num_partitions: int | None = None) -> Shards:
+    def partition_by(
+        self, cols: Hashable | list[Hashable], num_partitions: int | None = None
+    ) -> Shards:
         """Bring rows that are equal in this column, or list of columns, into the same shard."""
         keys = list(cols) if isinstance(cols, (list, tuple)) else [cols]
         if not keys:
@@ -139,14 +147,14 @@ class Shards:
 
     def __len__(self) -> int:
         """Count the rows."""
-        layout = plan_of(self)
-        return sum(layout.rows or layout.compute([task(len, part) for part in layout.frames()]))
+        plan = plan_of(self)
+        return sum(plan.rows or plan.compute([task(len, part) for part in plan.frames()]))
 
     def __bool__(self) -> bool:
         """Without this, `if shards:` would run them all to count the rows."""
         return True
 
-    def __getitem__(self, column: Any) -> ShardsColumn:
+    def __getitem__(self, column: Hashable) -> ShardsColumn:
         if isinstance(column, slice) or not isinstance(column, Hashable):
             raise ArgumentTypeError(
                 "shards[...] takes one column's name.",
@@ -154,48 +162,48 @@ class Shards:
             )
         return ShardsColumn(self, column)
 
-    def __iter__(self) -> Any:
+    def __iter__(self) -> NoReturn:
         raise ArgumentTypeError(
             "Shards cannot be looped over.", "Use transform_shard() or collect()."
         )
 
     def cache(self) -> Shards:
         """Run the shards now and keep them in memory: the workers', on a cluster. Returns self."""
-        [self._layout] = store(plan_of(self), in_memory=True)
+        [self._plan] = persist(plan_of(self), in_memory=True)
         return self
 
     def collect(self) -> list[Any]:
         """Bring every shard to this process. `pd.concat` makes one DataFrame of the list."""
-        layout = plan_of(self)
-        return layout.compute([task(frames.own_copy, part) for part in layout.parts])
+        plan = plan_of(self)
+        return plan.compute([task(frames.own_copy, part) for part in plan.parts])
 
     def to_parquet(
         self,
-        path: Any,
+        path: str | os.PathLike[str],
         *,
-        storage_options: Mapping[str, Any] | None = None,
-        filesystem: Any = None,
+        storage_options: StorageOptions | None = None,
+        filesystem: FileSystem | None = None,
         compression: str = "zstd",
     ) -> None:
         """Write a file for each shard in this folder, in place of any shards saved there before."""
         filesystem = filesystem_for(path, filesystem, storage_options)
         saving.save(plan_of(self), path, filesystem, compression)
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> NoReturn:
         raise ArgumentTypeError(
             "Shards cannot be pickled, nor used inside a function that runs on a worker.",
             "Pass what collect() returns, or save them with to_parquet().",
         )
 
     def __repr__(self) -> str:
-        known = isinstance(self._layout, ShardPlan)
+        known = isinstance(self._plan, ShardPlan)
         return f"<Shards: {self.num_partitions() if known else 'uncounted'} partitions>"
 
 
 class ShardsColumn:
     """One column of some shards."""
 
-    def __init__(self, shards: Shards, column: Any) -> None:
+    def __init__(self, shards: Shards, column: Hashable) -> None:
         self._shards, self._column = shards, column
 
     def _refuse(self, other: object) -> NoReturn:
@@ -209,16 +217,16 @@ class ShardsColumn:
     __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = _refuse
     __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __and__ = __or__ = _refuse
 
-    def unique(self) -> Any:
+    def unique(self) -> np.ndarray | pd.api.extensions.ExtensionArray:
         """Return the distinct values in order of first appearance, as pandas does."""
-        layout = plan_of(self._shards)
-        found = layout.each(_distinct, column=self._column)
+        plan = plan_of(self._shards)
+        found = plan.each(_distinct, column=self._column)
         while len(found) > 1:
             found = [task(_merged, *found[at : at + 8]) for at in range(0, len(found), 8)]
-        return layout.compute(found)[0].unique()
+        return plan.compute(found)[0].unique()
 
 
-def _distinct(frame: pd.DataFrame, column: Any, name: str) -> pd.Series:
+def _distinct(frame: pd.DataFrame, column: Hashable, name: str) -> pd.Series:
     return frames.column_of(frame, column, name).drop_duplicates()
 
 
@@ -230,15 +238,15 @@ def _no_rows(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.iloc[:0].copy()
 
 
-def _known(layout: ShardPlan) -> Shards:
-    shards = Shards(lambda: layout)
+def _planned(plan: ShardPlan) -> Shards:
+    shards = Shards(lambda: plan)
     plan_of(shards)
     return shards
 
 
 def plan_of(shards: Shards) -> ShardPlan:
-    """Work out the tasks, once. That may read files or store earlier shards."""
+    """Work out the tasks, once. That may read files or persist earlier shards."""
     with shards._lock:
-        if not isinstance(shards._layout, ShardPlan):
-            shards._layout = shards._layout()
-        return shards._layout
+        if not isinstance(shards._plan, ShardPlan):
+            shards._plan = shards._plan()
+        return shards._plan

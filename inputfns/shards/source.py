@@ -3,144 +3,103 @@
 from __future__ import annotations
 
 import dataclasses
-import hashlib
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import NamedTuple
 
-import pandas as pd
 import pyarrow as pa
 from dask.delayed import Delayed
 
 from inputfns.errors import InputError
 from inputfns.shards import frames
-from inputfns.shards.persisting import Persisted, Spilled, constant, pin, pinned
-from inputfns.shards.scheduling import client_for, compute, task
+from inputfns.shards.persisting import load, run_once
+from inputfns.shards.scheduling import client_for, compute
 from inputfns.shards.shards import Shards, plan_of
-from inputfns.sources import schemas
-from inputfns.sources.arrow import frame_batch, require_some_columns
-from inputfns.sources.base import (
-    BaseSource,
-    Chunks,
-    RowLocation,
-    evenly_spaced,
-    require_columns,
-    with_locations,
-)
+from inputfns.sources import arrow, base, schemas
+from inputfns.sources.base import BaseSource, Chunks, RowLocation
 from inputfns.sources.memory import digest_of
-from inputfns.sources.scratch import Scratch, compacted, in_pieces
+from inputfns.sources.scratch import compacted, in_pieces
+from inputfns.storage.file import short_digest
 
 
-@dataclasses.dataclass(frozen=True)
-class _Summary:
+class _ShardSummary(NamedTuple):
     schema: pa.Schema
     problems: dict[str, InputError]
     piece_rows: list[int]
     sample_digest: str
-    index: list[str]
+    index_names: list[str]
 
 
 class ShardsSource(BaseSource):
-    """The rows stay on the workers of a cluster, or else in scratch space.
-
-    A pickled copy carries the rows with it.
-    """
+    """The rows stay on a cluster's workers, or else in a spill file. A pickle carries them."""
 
     name = "the sharded data"
 
     def __init__(self, shards: Shards) -> None:
-        layout = plan_of(shards)
-        self._names, self._client = layout.names, client_for(layout.client)
-        if self._client is None:
-            kept = compute(layout.each(_spill, scratch=Scratch()), None)
-            self._kept, summaries = [each[0] for each in kept], [each[1] for each in kept]
-        else:
-            self._runs, self._digests, summaries = pin(layout.each(_hold), self._client)
-        self._summaries: list[_Summary] = summaries
-        self.schema, problems = schemas.unify(
-            (name, each.schema) for name, each in zip(self._names, summaries, strict=True)
-        )
-        require_some_columns(self.schema)
-        self.problems = problems | {k: v for each in summaries for k, v in each.problems.items()}
-        for level in {level for each in summaries for level in each.index} - {*self.schema.names}:
-            self.problems[level] = frames.only_an_index(level, "the shards")
-        self.piece_rows = [rows for each in summaries for rows in each.piece_rows]
+        plan = plan_of(shards)
+        self._client = client_for(plan.client)
+        self._shards = run_once(plan, _to_pieces, self._client)
+        self.schema, problems = schemas.unify((s.name, s.summary.schema) for s in self._shards)
+        arrow.require_some_columns(self.schema)
+        self.piece_rows: list[int] = []
         self._pieces: list[tuple[int, int, int]] = []
         """The shard, the number within it, and the first row of each piece."""
-        for shard, summary in enumerate(summaries):
-            first_row = 0
-            for index, rows in enumerate(summary.piece_rows):
-                self._pieces.append((shard, index, first_row))
-                first_row += rows
+        for number, summary in enumerate(shard.summary for shard in self._shards):
+            problems |= summary.problems
+            for level in set(summary.index_names).difference(self.schema.names):
+                problems[level] = frames.only_an_index(level, "the shards")
+            starts = [0, *itertools.accumulate(summary.piece_rows)][:-1]
+            self._pieces += [(number, index, start) for index, start in enumerate(starts)]
+            self.piece_rows += summary.piece_rows
+        self.problems = problems
 
-    def _batch(self, shard: int, index: int, columns: Sequence[str]) -> pa.RecordBatch:
+    def _batch(self, number: int, index: int, columns: Sequence[str]) -> pa.RecordBatch:
+        shard = self._shards[number]
         if self._client is None:
-            held = self._kept[shard][index]
-            return held.load() if isinstance(held, Spilled) else held
-        name, digest = self._names[shard], self._digests[shard]
-        fetch = task(
-            _piece, self._runs[shard], digest=digest, name=name, index=index, columns=columns
-        )
+            return load(shard.values[index])
+        fetch = shard.apply(_piece, index=index, columns=columns)
         return compute([fetch], client_for(self._client))[0]
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
-        shard, index, first_row = self._pieces[piece]
-        name, wanted = self._names[shard], schemas.select(self.schema, columns)
-        batch = schemas.conform(self._batch(shard, index, columns), wanted, name)
-        yield from with_locations([batch], name, first_row, start)
+        number, index, first_row = self._pieces[piece]
+        name, wanted = self._shards[number].name, schemas.select(self.schema, columns)
+        batch = schemas.conform(self._batch(number, index, columns), wanted, name)
+        yield from base.with_locations([batch], name, first_row, start)
 
     def batches(self, columns: Sequence[str]) -> list[Delayed]:
-        """Return a task for each shard, which computes to its Origin and all its rows."""
-        require_columns(self, columns)
-        schema, tasks = schemas.select(self.schema, columns), []
-        for shard, name in enumerate(self._names):
-            if self._client is None:
-                whole = task(_whole, *map(constant, self._kept[shard]), schema=schema, name=name)
-            else:
-                run, digest = self._runs[shard], self._digests[shard]
-                whole = task(_whole_run, run, digest=digest, schema=schema, name=name)
-            tasks.append(whole)
-        return tasks
+        """Return a task for each shard, which computes to its RowLocation and all its rows."""
+        base.require_columns(self, columns)
+        schema = schemas.select(self.schema, columns)
+        return [shard.apply(_whole, schema=schema, name=shard.name) for shard in self._shards]
 
     def fingerprint(self) -> dict[str, str]:
-        digests = "".join(each.sample_digest for each in self._summaries)
-        return {"the shards": hashlib.sha256(digests.encode()).hexdigest()[:16]}
+        digests = "".join(shard.summary.sample_digest for shard in self._shards)
+        return {"the shards": short_digest(digests)}
 
-    def __getstate__(self) -> dict[str, Any]:
+    def __getstate__(self) -> dict[str, object]:
         if self._client is None:
             return self.__dict__
-        kept = [
-            [self._batch(shard, at, each.schema.names) for at in range(len(each.piece_rows))]
-            for shard, each in enumerate(self._summaries)
-        ]
-        return {**self.__dict__, "_client": None, "_runs": [], "_kept": kept}
+        shards = [dataclasses.replace(shard, values=[]) for shard in self._shards]
+        for number, index, _ in self._pieces:
+            shards[number].values.append(self._batch(number, index, self.schema.names))
+        return {**self.__dict__, "_client": None, "_shards": shards}
 
 
-def _convert(frame: pd.DataFrame, name: str) -> tuple[list[pa.RecordBatch], _Summary]:
-    schema, batch, problems = frame_batch(frame, name)
+def _to_pieces(shard: object, name: str) -> tuple[list[pa.RecordBatch], _ShardSummary]:
+    frame = frames.as_frame(shard, name)
+    schema, batch, problems = arrow.frame_batch(frame, name)
     # A slice would take all of the shard's memory with it when it is pickled.
     pieces = [compacted(piece) for piece in in_pieces(batch)]
-    sample = batch.take(pa.array(evenly_spaced(len(batch), 16), pa.int64()))
+    sample = batch.take(pa.array(base.evenly_spaced(len(batch), 16), pa.int64()))
     index = [str(level) for level in frame.index.names if level is not None]
     rows = list(map(len, pieces))
-    return pieces, _Summary(schema, problems, rows, digest_of(sample, len(batch)), index)
+    return pieces, _ShardSummary(schema, problems, rows, digest_of(sample, len(batch)), index)
 
 
-def _spill(frame: pd.DataFrame, name: str, scratch: Scratch) -> tuple[list[Spilled], _Summary]:
-    pieces, summary = _convert(frame, name)
-    return [Spilled(piece, scratch) for piece in pieces], summary
-
-
-def _hold(frame: pd.DataFrame, name: str) -> Persisted:
-    pieces, summary = _convert(frame, name)
-    return Persisted(pieces, frames.digest(frame) + str(summary.piece_rows), summary)
-
-
-def _piece(
-    run: Persisted, digest: str, name: str, index: int, columns: Sequence[str]
-) -> pa.RecordBatch:
-    batch = pinned(run, digest, name)[index]
-    names = batch.schema.names
-    return batch.select([name for name in names if name in columns] or names[:1])
+def _piece(*pieces: pa.RecordBatch, index: int, columns: Sequence[str]) -> pa.RecordBatch:
+    """One column always stays, as a batch without any would lose its length."""
+    names = pieces[index].schema.names
+    return pieces[index].select([name for name in names if name in columns] or names[:1])
 
 
 def _whole(
@@ -149,9 +108,3 @@ def _whole(
     table = pa.Table.from_batches([schemas.conform(each, schema, name) for each in pieces], schema)
     batch = pa.RecordBatch.from_arrays([c.combine_chunks() for c in table.columns], schema=schema)
     return RowLocation(name, range(len(batch))), batch
-
-
-def _whole_run(
-    run: Persisted, digest: str, schema: pa.Schema, name: str
-) -> tuple[RowLocation, Any]:
-    return _whole(*pinned(run, digest, name), schema=schema, name=name)

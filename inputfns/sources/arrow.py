@@ -86,18 +86,16 @@ def arrow_source(data: object) -> BaseSource:
         schema = pa.schema(
             field.with_type(schemas.takeable_type(field.type)) for field in stream.schema
         )
-        source = BatchesSource(name, [(name, schema, map(_without_views, stream))], in_memory=False)
+        # Each slice of a view would carry all of the text into the spill file.
+        arrays = (list(map(schemas.takeable, batch.columns)) for batch in stream)
+        batches = (pa.record_batch(each, schema.names) for each in arrays)
+        source = BatchesSource(name, [(name, schema, batches)], in_memory=False)
     if isinstance(data, pa.RecordBatchReader) and not source.piece_rows:
         raise InputError(
             "the stream has no rows left. It can be read only once.",
             "Make a new one, or use replace() on the input_fn that read it.",
         )
     return source
-
-
-def _without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Each slice of a view would carry all of the text into scratch."""
-    return pa.record_batch(list(map(schemas.takeable, batch.columns)), batch.schema.names)
 
 
 def frame_batch(
@@ -125,7 +123,7 @@ def require_some_columns(schema: pa.Schema) -> None:
         raise InputError("there are no shards, or they have no columns.", "Pass some DataFrames.")
 
 
-def frames_source(frames: Iterable[pd.DataFrame], in_memory: bool = True) -> BaseSource:
+def frames_source(frames: Iterable[pd.DataFrame]) -> BaseSource:
     problems: dict[str, InputError] = {}
 
     def parts() -> Iterator[tuple[str, pa.Schema, list[pa.RecordBatch]]]:
@@ -134,7 +132,7 @@ def frames_source(frames: Iterable[pd.DataFrame], in_memory: bool = True) -> Bas
             problems.update(found)
             yield f"shard {number}", schema, [batch]
 
-    result = BatchesSource("the sharded data", parts(), in_memory)
+    result = BatchesSource("the sharded data", parts(), in_memory=True)
     require_some_columns(result.schema)
     result.problems = {**result.problems, **problems}
     return result

@@ -38,11 +38,11 @@ class File:
     path: str
     name: str
     """The path as the user would write it."""
-    key: str
-    """The path below the folder that all the files share: the same when that folder moves."""
     size: int
     in_folder: bool
     """It was found as part of a whole folder, and was not picked by its own name."""
+    key: str = ""
+    """The path below the folder that all the files share: the same when that folder moves."""
     _version: Hashable = None
     _digest: str | None = None
     _is_unpickled: bool = False

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Hashable, Iterator, Mapping
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 from urllib.parse import quote, unquote
 
 import fsspec
@@ -23,15 +23,7 @@ _TIME_KEYS = ("mtime", "lastmodified", "last-modified", "created")
 _VERSION_KEYS = ("etag", "generation", "md5hash", *_TIME_KEYS)
 
 
-class FsspecFileSystem(Protocol):
-    """The methods of `fsspec.AbstractFileSystem` that are used here."""
-
-    def _strip_protocol(self, path: str) -> str: ...
-
-    def invalidate_cache(self) -> None: ...
-
-
-FileSystem: TypeAlias = pafs.FileSystem | FsspecFileSystem
+FileSystem: TypeAlias = pafs.FileSystem | fsspec.AbstractFileSystem
 """The `filesystem` argument of a public function."""
 
 StorageOptions: TypeAlias = Mapping[str, object]

@@ -9,7 +9,6 @@ import os
 import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
 from pyarrow import fs as pafs
 
@@ -22,11 +21,7 @@ from inputfns.storage.retries import with_retries
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _WILDCARD = re.compile(r"[*?\[]")
-
-
-class _Match(NamedTuple):
-    info: pafs.FileInfo
-    in_folder: bool
+_FILE_TYPES = (pafs.FileType.File, pafs.FileType.NotFound)  # NotFound is a dangling link.
 
 
 def find_files(
@@ -42,7 +37,7 @@ def find_files(
         given = [given]
     elif isinstance(given, (set, frozenset)):  # Their order differs from process to process.
         given = sorted(given, key=str)
-    found: list[tuple[pafs.FileSystem, _Match, str]] = []
+    files: list[File] = []
     roots = []
     for each in given:
         if not isinstance(each, (str, os.PathLike)) or hasattr(given, "columns"):
@@ -54,8 +49,8 @@ def find_files(
             raise MissingFileError("a path is empty text.", "Pass '.' for the current folder.")
         for spelling in spellings_of(text, filesystem):
             system, path, prefix = resolve(spelling, filesystem)
-            root, infos = with_retries(redacted(text), _Search(system, path, suffixes).run)
-            if infos:
+            root, found = with_retries(redacted(text), _Search(system, path, prefix, suffixes).run)
+            if found:
                 break
         else:
             raise MissingFileError(
@@ -64,12 +59,13 @@ def find_files(
                 "out.",
             )
         roots.append(root)
-        found += [(system, info, prefix) for info in infos]
-    if not found:
+        files += found
+    if not files:
         raise MissingFileError("the list of paths is empty.", "Pass at least one file or folder.")
     levels = zip(*(root.rstrip("/").split("/") for root in roots), strict=False)
     shared_depth = len(list(itertools.takewhile(lambda names: len(set(names)) == 1, levels)))
-    files = [_to_file(system, info, prefix, shared_depth) for system, info, prefix in found]
+    for file in files:
+        file.key = "/".join(redacted(file.path).split("/")[shared_depth:])
     _refuse_repeats(files)
     list(for_each_file(File.pin, files))
     return files
@@ -89,44 +85,42 @@ def _refuse_repeats(files: Sequence[File]) -> None:
             )
 
 
-def _to_file(system: pafs.FileSystem, found: _Match, prefix: str, shared_depth: int) -> File:
-    path, name = found.info.path, redacted(prefix + found.info.path)
-    if isinstance(system, pafs.LocalFileSystem):
-        name = path.removeprefix(os.getcwd().replace(os.sep, "/").rstrip("/") + "/")
-    if not found.info.is_file:
-        raise MissingFileError(
-            f"{name} is a link to {os.readlink(path)}, which is missing or leads in a circle.",
-            "Mend the link, or remove it.",
-        )
-    key = "/".join(redacted(path).split("/")[shared_depth:])
-    return File(system, path, name, key, found.info.size, found.in_folder)
-
-
 class _Search:
-    """Lists the files of one path. A dangling link counts as a file of the type NotFound."""
+    """Lists the files of one path."""
 
-    def __init__(self, system: pafs.FileSystem, path: str, suffixes: Sequence[str]) -> None:
-        self._system, self._path, self._suffixes = system, path, suffixes
+    def __init__(
+        self, system: pafs.FileSystem, path: str, prefix: str, suffixes: Sequence[str]
+    ) -> None:
+        self._system, self._path, self._prefix, self._suffixes = system, path, prefix, suffixes
         self._markers: list[pafs.FileInfo] = []
 
-    def run(self) -> tuple[str, list[_Match]]:
+    def run(self) -> tuple[str, list[File]]:
         """Return the deepest folder that the path names without a wildcard, and the files found."""
         path, info = self._path, self._system.get_file_info(self._path)
         if info.type == pafs.FileType.File:
-            return posixpath.dirname(path), [_Match(info, False)]
+            return posixpath.dirname(path), [self._file(info, in_folder=False)]
         root, matches = path, [info] * (info.type == pafs.FileType.Directory)
         if wildcard := info.type == pafs.FileType.NotFound and _WILDCARD.search(path):
             root = path[: wildcard.start()].rpartition("/")[0]
             matches = list(self._glob(root or "/", path[len(root) :].strip("/").split("/")))
-        files: dict[str, _Match] = {}
-        for match in matches:
-            if match.type == pafs.FileType.Directory:
-                files.update({each.path: _Match(each, True) for each in self._walk(match.path)})
-            elif match.type != pafs.FileType.Unknown:
-                files.setdefault(match.path, _Match(match, False))
-        infos = [each.info for each in files.values()]
-        table_formats.refuse_tables(self._system, root, self._markers, infos)
-        return root, [files[name] for name in sorted(files, key=_natural_order)]
+        folders = [match.path for match in matches if match.type == pafs.FileType.Directory]
+        walked = {info.path: info for folder in folders for info in self._walk(folder)}
+        infos = {match.path: match for match in matches if match.type in _FILE_TYPES} | walked
+        table_formats.refuse_tables(self._system, root, self._markers, list(infos.values()))
+        paths = sorted(infos, key=_natural_order)
+        return root, [self._file(infos[each], in_folder=each in walked) for each in paths]
+
+    def _file(self, info: pafs.FileInfo, in_folder: bool) -> File:
+        name = redacted(self._prefix + info.path)
+        if isinstance(self._system, pafs.LocalFileSystem):
+            name = info.path.removeprefix(os.getcwd().replace(os.sep, "/").rstrip("/") + "/")
+        if not info.is_file:
+            raise MissingFileError(
+                f"{name} is a link to {os.readlink(info.path)}, which is missing or leads in a "
+                "circle.",
+                "Mend the link, or remove it.",
+            )
+        return File(self._system, info.path, name, info.size, in_folder)
 
     def _children(self, folder: str, recursive: bool) -> list[pafs.FileInfo]:
         children = self._system.get_file_info(pafs.FileSelector(folder, True, recursive))
@@ -140,7 +134,7 @@ class _Search:
         files = [
             info
             for info in self._children(folder, recursive=True)
-            if info.type in (pafs.FileType.File, pafs.FileType.NotFound)
+            if info.type in _FILE_TYPES
             and not info.base_name.startswith(".")
             and not any(map(_is_hidden, info.path[len(folder) :].split("/")))
         ]

@@ -87,8 +87,11 @@ def test_a_failure_names_the_shard_and_keeps_its_traceback(shards):
         (lambda s: s[s["id"] == 3], "in transform_shard"),
         (lambda s: s[FRAME.id > 3], "use transform_shard"),
         (lambda s: ifn.shards_input_fn(s, label="ky"), "the sharded data has no column 'ky'"),
-        (lambda s: indexed(s)["id"].unique(), "'id' is the index.*reset_index"),
-        (lambda s: ifn.shards_input_fn(indexed(s), label="id"), "'id' is the index.*reset_index"),
+        (lambda s: indexed(s)["id"].unique(), "'id' is the index.*\\n.*reset_index"),
+        (
+            lambda s: ifn.shards_input_fn(indexed(s), label="id"),
+            "'id' is the index.*\\n.*reset_index",
+        ),
         (list, "cannot be looped over"),
     ],
 )
@@ -155,7 +158,7 @@ def test_shards_with_other_columns_are_not_padded(tmp_path):
             join()
 
 
-def test_categories_survive_regrouping():
+def test_categories_survive_repartitioning():
     shards = Shards.from_pandas(FRAME[:4], 2).transform_shard(pd.DataFrame.astype, "category")
     for joined in (shards.repartition(1), shards.partition_by("id", 1)):
         pd.testing.assert_frame_equal(joined.collect()[0], FRAME[:4].astype("category"))
