@@ -44,19 +44,25 @@ class Estimator(ModelFnEstimator):
         sess: tf.compat.v1.Session | None = None,
         model_dir: StrPath | None = None,
     ) -> GraphEstimator:
-        """Return an estimator for a graph on placeholders. Its manual page has the arguments."""
-        from inputfns.from_graph.estimator import GraphEstimator  # Loads Dask.
+        """Return an estimator that trains a graph on placeholders, as Analytics Zoo Orca's did.
 
-        return GraphEstimator(
-            inputs=inputs,
-            outputs=outputs,
-            labels=labels,
-            loss=loss,
-            optimizer=optimizer,
-            metrics=metrics,
-            clip_norm=clip_norm,
-            clip_value=clip_value,
-            updates=updates,
-            sess=sess,
-            model_dir=model_dir,
-        )
+        It works on the Dask workers while a `Client` is active, and otherwise in this process.
+
+        Args:
+            inputs: The placeholder, or list of them, for the features. The first dimension is None.
+            outputs: The tensor, or list of them, that `predict` computes.
+            labels: The placeholder, or list of them, for the labels.
+            loss: A scalar: the mean over the batch.
+            optimizer: One from `tf.compat.v1.train`.
+            metrics: Scalar tensors by name, each a mean over the batch.
+            clip_norm: The greatest L2 norm of each variable's gradient.
+            clip_value: The greatest size of each value in a gradient, or `(low, high)`.
+            updates: Ops to run at each training step, beside those in `UPDATE_OPS`.
+            sess: A session whose variables give the starting weights, until there is a checkpoint.
+            model_dir: The folder for checkpoints and summaries; by default a temporary one.
+        """
+        from inputfns.from_graph.estimator import GraphEstimator  # Loads Dask.
+        from inputfns.from_graph.user_graph import UserGraph
+
+        graph = UserGraph(inputs, outputs, labels, loss, metrics, updates)
+        return GraphEstimator(graph, optimizer, clip_norm, clip_value, sess, model_dir)

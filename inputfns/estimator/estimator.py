@@ -18,6 +18,7 @@ from inputfns.estimator.contrib.model_fn_ops import MetricSpecs
 from inputfns.estimator.distributed import roles
 from inputfns.estimator.distributed.cluster_hook import ClusterHook
 from inputfns.estimator.distributed.record import RecordWriter, steps_to_skip
+from inputfns.estimator.export.receivers import Receiver
 from inputfns.estimator.export.saved_model import export_saved_model
 from inputfns.estimator.loops import evaluation, prediction, training
 from inputfns.estimator.loops.evaluation import EvalResult
@@ -212,7 +213,7 @@ class ModelFnEstimator(ModelDirMixin):
     def export_saved_model(
         self,
         export_dir_base: StrPath,
-        serving_input_receiver_fn: Callable[..., object],
+        serving_input_receiver_fn: Callable[[], Receiver],
         assets_extra: Mapping[str, StrPath] | None = None,
         as_text: bool = False,
         checkpoint_path: StrPath | None = None,
@@ -233,7 +234,7 @@ class ModelFnEstimator(ModelDirMixin):
     def export_savedmodel(
         self,
         export_dir_base: StrPath,
-        serving_input_receiver_fn: Callable[..., object],
+        serving_input_receiver_fn: Callable[[], Receiver],
         assets_extra: Mapping[str, StrPath] | None = None,
         as_text: bool = False,
         checkpoint_path: StrPath | None = None,

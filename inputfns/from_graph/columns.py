@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import os
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,90 +17,94 @@ from inputfns.pipeline.columns.decode import decode
 from inputfns.pipeline.columns.fields import fields_of
 from inputfns.sources.base import RowLocation, require_columns
 from inputfns.sources.memory import ColumnsSource, frame_columns
+from inputfns.support.spill import required_space
 
-_ROW_GROUP = 1 << 16
+Shard: TypeAlias = pd.DataFrame | Mapping[str, object]
+"""A dict has an array, or a list of arrays, under "x" and under "y"."""
+
+_ROW_GROUP_ROWS = 1 << 16
 _ROLES = {"x": ("feature_cols", "inputs"), "y": ("label_cols", "labels")}
 
 
 @dataclasses.dataclass(frozen=True)
-class Port:
-    """A placeholder that takes one value for each row."""
+class Placeholder:
+    """Describes a placeholder that takes one value for each row."""
 
-    tensor: str
+    name: str
     dtype: str
-    cell: tuple[int | None, ...] | None
-    """The shape of one row. None takes any."""
-    role: str
-    """"x" for an input, and "y" for a label."""
-    column: str | None = None
-    """None where the shards are dicts."""
-    key: str = ""
-    """Its name in a batch: the column's, if no other port has that column."""
+    row_shape: tuple[int | None, ...] | None  # None takes any shape.
+    role: str  # "x" for an input, and "y" for a label.
+    column: str | None = None  # None where the shards are dicts.
+    key: str = ""  # Its key in a batch: the column's name, unless another placeholder has that.
 
 
-def bound(ports: Sequence[Port], **columns: Any) -> list[Port]:
-    """Return the ports of each role that is given, with that role's columns."""
-    result: list[Port] = []
+def with_columns(
+    placeholders: Sequence[Placeholder], **columns: Sequence[Hashable] | None
+) -> list[Placeholder]:
+    """Return the placeholders of each role that is given, with that role's columns."""
+    result: list[Placeholder] = []
     for role, names in columns.items():
-        own = [port for port in ports if port.role == role]
-        if names is None:
-            names = [None] * len(own)
+        own = [each for each in placeholders if each.role == role]
+        names = [None] * len(own) if names is None else names
         names = [names] if isinstance(names, str | int) else list(names)
         if len(names) != len(own):
             argument, tensors = _ROLES[role]
             raise InputError(
                 f"{argument} names {len(names)} of the columns, but {tensors} has {len(own)}: "
-                f"{listed(port.tensor for port in own)}.",
+                f"{listed(each.name for each in own)}.",
                 "Name one column for each, in order.",
             )
-        for index, (port, name) in enumerate(zip(own, names, strict=True)):
+        for index, (placeholder, name) in enumerate(zip(own, names, strict=True)):
             column = None if name is None else str(name)
             key = column or f"{role}[{index}]"
             while any(key == other.key for other in result):
                 key += " again"
-            result.append(dataclasses.replace(port, column=column, key=key))
+            result.append(dataclasses.replace(placeholder, column=column, key=key))
     return result
 
 
-def arrays_of(shard: Any, name: str, ports: Sequence[Port]) -> list[np.ndarray]:
-    """Return each port's values, in its type and shape."""
-    columns = _columns(shard, name, ports)
-    wanted = [port.key if isinstance(shard, Mapping) else str(port.column) for port in ports]
+def shard_arrays(shard: Shard, name: str, placeholders: Sequence[Placeholder]) -> list[np.ndarray]:
+    """Return each placeholder's values, in its type and shape."""
+    columns = _columns(shard, name, placeholders)
+    wanted = [each.key if each.column is None else each.column for each in placeholders]
     source = ColumnsSource({key: columns[key] for key in columns if key in wanted}, name, "null")
     if missing := [key for key in wanted if key not in columns]:
-        require_columns(ColumnsSource(columns, name), missing)
+        require_columns(ColumnsSource(columns, name), missing)  # It suggests among all columns.
     require_columns(source, wanted)
     rows = range(sum(source.piece_rows))
     if not rows:
-        return [np.empty(0) for _ in ports]
+        return [np.empty(0) for _ in placeholders]
     return [
-        _shaped(_decoded(source.take(rows, [key]), port, RowLocation(name, rows)), port, name)
-        for key, port in zip(wanted, ports, strict=True)
+        _reshaped(_decoded(source.take(rows, [key]), each, RowLocation(name, rows)), each, name)
+        for key, each in zip(wanted, placeholders, strict=True)
     ]
 
 
-def spool(shard: Any, name: str, ports: Sequence[Port], folder: str, number: int) -> int:
-    """Write the ports' values to a Parquet file in the folder, and return the row count."""
-    arrays = arrays_of(shard, name, ports)
+def spool(
+    shard: Shard, name: str, number: int, placeholders: Sequence[Placeholder], folder: str
+) -> int:
+    """Write the placeholders' values to a Parquet file in the folder, and return the row count."""
+    arrays = shard_arrays(shard, name, placeholders)
     if len(arrays[0]):
-        table = pa.table({port.key: _nested(a) for port, a in zip(ports, arrays, strict=True)})
-        pq.write_table(table, os.path.join(folder, f"{number:08}.parquet"), _ROW_GROUP)
+        table = pa.table([*map(_to_arrow, arrays)], [each.key for each in placeholders])
+        with required_space("the rows to train on", " (on Dask, the workers' local_directory)"):
+            pq.write_table(table, os.path.join(folder, f"{number:08}.parquet"), _ROW_GROUP_ROWS)
     return len(arrays[0])
 
 
-def _columns(shard: Any, name: str, ports: Sequence[Port]) -> dict[str, Any]:
+def _columns(shard: Shard, name: str, placeholders: Sequence[Placeholder]) -> dict[str, object]:
     if isinstance(shard, pd.DataFrame):
-        if unnamed := [_ROLES[port.role][0] for port in ports if port.column is None]:
+        if unnamed := [_ROLES[each.role][0] for each in placeholders if each.column is None]:
             raise InputError(f"{name} is a DataFrame, so pass {unnamed[0]} to name its columns.")
         return frame_columns(shard, name)
     if not isinstance(shard, Mapping):
         raise ArgumentTypeError(
             f"{name} is {type(shard).__name__}, not a DataFrame or a dict of 'x' and 'y'."
         )
-    columns: dict[str, Any] = {}
+    columns: dict[str, object] = {}
     for role, (argument, tensors) in _ROLES.items():
-        own = [port for port in ports if port.role == role]
-        if any(port.column is not None for port in own):
+        own = [each for each in placeholders if each.role == role]
+        if any(each.column is not None for each in own):
             raise InputError(f"{name} is a dict, which has no columns.", f"Leave out {argument}.")
         arrays = shard.get(role, ()) if own else ()
         arrays = arrays if isinstance(arrays, list | tuple) else [arrays]
@@ -110,36 +113,37 @@ def _columns(shard: Any, name: str, ports: Sequence[Port]) -> dict[str, Any]:
                 f"{name} must have an array under {role!r} for each of the {tensors}: "
                 f"{len(own)}, not {len(arrays)}."
             )
-        columns |= {port.key: np.asarray(each) for port, each in zip(own, arrays, strict=True)}
+        columns |= {each.key: np.asarray(array) for each, array in zip(own, arrays, strict=True)}
     return columns
 
 
-def _decoded(batch: pa.RecordBatch, port: Port, location: RowLocation) -> np.ndarray:
+def _decoded(batch: pa.RecordBatch, target: Placeholder, location: RowLocation) -> np.ndarray:
     [column] = batch.schema.names
-    remedy = f"The placeholder {port.tensor!r} takes {port.dtype}. Mend the column first."
     try:
-        leaves = fields_of(batch.schema, {column: port.dtype}, {})
-        decoded = decode(batch, leaves, location)
+        fields = fields_of(batch.schema, {column: target.dtype}, {})
+        decoded = decode(batch, fields, location)
     except InputError as error:  # Its own remedy is an option of the input_fn factories.
-        cause = re.split(r"\.\s", str(error), maxsplit=1)[0]
-        raise InputError(f"{cause}.", remedy) from None
-    if len(leaves) == 1 and not leaves[0].path:
+        raise InputError(
+            f"{error.problem} The placeholder {target.name!r} takes {target.dtype}.",
+            "Fill or convert the column first, as with transform_shard.",
+        ) from None
+    if len(fields) == 1 and not fields[0].path:
         [values] = decoded
         if isinstance(values, np.ndarray):
             return values
-        cells = values.to_pylist()
-        if not leaves[0].dims or len({np.shape(np.array(cell, object)) for cell in cells}) == 1:
-            return np.array(cells, object if port.dtype == "string" else port.dtype)
+        rows = values.to_pylist()
+        if not fields[0].dims or len({np.shape(np.array(row, object)) for row in rows}) == 1:
+            return np.array(rows, object if target.dtype == "string" else target.dtype)
     raise InputError(
         f"column {column!r} of {location.name} holds dicts, or lists of varying length. The "
-        f"placeholder {port.tensor!r} needs one shape in all rows.",
+        f"placeholder {target.name!r} needs one shape in all rows.",
         "Pad the lists.",
     )
 
 
-def _shaped(values: np.ndarray, port: Port, name: str) -> np.ndarray:
-    """Dimensions of 1 may come and go. No other change of shape is safe."""
-    have, want = values.shape[1:], port.cell
+def _reshaped(values: np.ndarray, target: Placeholder, name: str) -> np.ndarray:
+    """Add or drop dimensions of 1 to fit the placeholder. No other change of shape is safe."""
+    have, want = values.shape[1:], target.row_shape
     if want is None or (
         len(have) == len(want) and all(b in (a, None) for a, b in zip(have, want, strict=True))
     ):
@@ -147,13 +151,13 @@ def _shaped(values: np.ndarray, port: Port, name: str) -> np.ndarray:
     if [size for size in have if size != 1] == [size for size in want if size != 1]:
         return values.reshape([len(values), *(size or 0 for size in want)])
     raise InputError(
-        f"column {port.column or port.key!r} of {name} has the shape {(None, *have)}, but the "
-        f"placeholder {port.tensor!r} has {(None, *want)}.",
+        f"column {target.column or target.key!r} of {name} has the shape {(None, *have)}, but the "
+        f"placeholder {target.name!r} has {(None, *want)}.",
         "Change one of them.",
     )
 
 
-def _nested(values: np.ndarray) -> pa.Array:
+def _to_arrow(values: np.ndarray) -> pa.Array:
     array = pa.array(values.ravel())
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)

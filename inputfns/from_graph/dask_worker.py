@@ -9,39 +9,42 @@ import contextlib
 import multiprocessing
 import os
 import pickle
-import shutil
+import socket
 import subprocess
 import sys
-import tempfile
 import urllib.parse
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import TypeVar
 
 import distributed
 
-from inputfns.estimator.distributed.ports import reserve_port
-from inputfns.from_graph import columns
+from inputfns.from_graph.columns import Placeholder, Shard, spool
+from inputfns.support.spill import scratch_folder
 
-_WAIT_SECONDS = 0.2
+T = TypeVar("T")
+
+_POLL_SECONDS = 0.2
 _LOG_TAIL = 2000
-_hosts: dict[str, _Host] = {}
+_processes: dict[str, TrainerProcess] = {}  # By the id of their fit.
 
 
-class _Host:
-    def __init__(self, worker: Any) -> None:
-        known_as = urllib.parse.urlsplit(worker.address).hostname or ""  # To the other workers.
-        self.address, self.port_holder = reserve_port(known_as)
-        self.folder = tempfile.mkdtemp(prefix="inputfns-", dir=worker.local_directory)
-        self.rows, self.log = (os.path.join(self.folder, name) for name in ("rows", "log"))
-        os.mkdir(self.rows)
-        self.pipe, child_end = multiprocessing.Pipe()
+class TrainerProcess:
+    """The child process, which loads TensorFlow while the rows come in, and its scratch folder."""
+
+    def __init__(self, worker: distributed.Worker) -> None:
+        host = urllib.parse.urlsplit(worker.address).hostname or ""  # As the other workers know it.
+        self.address, self._port_holder = reserve_port(host)
+        self._folder = scratch_folder(worker.local_directory)
+        self._rows, self._log = (os.path.join(self._folder.name, name) for name in ("rows", "log"))
+        os.mkdir(self._rows)
+        self._pipe, child_end = multiprocessing.Pipe()
         env = {key: value for key, value in os.environ.items() if key != "TF_CONFIG"}
         env["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, sys.path))
         env["TF_CPP_MIN_LOG_LEVEL"] = "0"  # If a failing op crashes it, only the log names that op.
-        module = "inputfns.from_graph.trainer"
-        with child_end, open(self.log, "wb") as log:
-            self.child = subprocess.Popen(
-                [sys.executable, "-m", module, str(child_end.fileno()), self.folder],
+        module = "inputfns.from_graph.trainer_main"
+        with child_end, open(self._log, "wb") as log:
+            self._child = subprocess.Popen(
+                [sys.executable, "-m", module, str(child_end.fileno()), self._folder.name],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -49,47 +52,60 @@ class _Host:
                 pass_fds=[child_end.fileno()],
             )
 
-    def last_words(self) -> str:
-        self.child.kill()
-        with open(self.log, errors="replace") as log:
-            return f"exit status {self.child.wait()}. Its output ends:\n{log.read()[-_LOG_TAIL:]}"
+    def store(self, shard: Shard, name: str, number: int, placeholders: list[Placeholder]) -> int:
+        return spool(shard, name, number, placeholders, self._rows)
+
+    def train(self, job: bytes, addresses: list[str], rank: int) -> None:
+        with contextlib.suppress(OSError):  # `poll` tells how the trainer ended.
+            self._pipe.send((job, addresses, rank))
+
+    def poll(self) -> bytes:
+        """Return the trainer's next message, still pickled, since it may need TensorFlow."""
+        with contextlib.suppress(OSError):
+            self._pipe.send(None)  # The driver is still there.
+        try:
+            if self._pipe.poll(_POLL_SECONDS):
+                return self._pipe.recv_bytes()
+            return pickle.dumps(("quiet", None))
+        except (EOFError, OSError):
+            self._child.kill()
+            with open(self._log, errors="replace") as log:
+                status, tail = self._child.wait(), log.read()[-_LOG_TAIL:]
+            return pickle.dumps(("died", f"exit status {status}. Its output ends:\n{tail}"))
+
+    def close(self) -> None:
+        self._child.kill()
+        self._child.wait()
+        self._pipe.close()
+        self._port_holder.close()
+        self._folder.cleanup()
 
 
-def open_host(fit: str) -> None:
-    """Start the trainer, which loads TensorFlow while the rows come in."""
-    _hosts[fit] = _Host(distributed.get_worker())
+def open_trainer(fit_id: str) -> str:
+    """Start this worker's trainer, and return the address that its server will have."""
+    _processes[fit_id] = TrainerProcess(distributed.get_worker())
+    return _processes[fit_id].address
 
 
-def store(fit: str, shard: Any, name: str, ports: Sequence[columns.Port], number: int) -> int:
-    return columns.spool(shard, name, ports, _hosts[fit].rows, number)
+def call_trainer(fit_id: str, method: Callable[..., T], *arguments: object) -> T:
+    return method(_processes[fit_id], *arguments)
 
 
-def address(fit: str) -> str:
-    return _hosts[fit].address
+def close_trainer(fit_id: str) -> None:
+    if (process := _processes.pop(fit_id, None)) is not None:
+        process.close()
 
 
-def start(fit: str, job: bytes, addresses: list[str], rank: int) -> None:
-    with contextlib.suppress(OSError):  # `news` tells how the trainer ended.
-        _hosts[fit].pipe.send((job, addresses, rank))
+def reserve_port(host: str) -> tuple[str, socket.socket]:
+    """Return a free "host:port", and a socket to close once the port is no longer needed.
 
-
-def news(fit: str) -> bytes:
-    """Return the trainer's next message, still pickled, since it may need TensorFlow."""
-    host = _hosts[fit]
-    with contextlib.suppress(OSError):
-        host.pipe.send(None)  # The driver is still there.
-    try:
-        if host.pipe.poll(_WAIT_SECONDS):
-            return host.pipe.recv_bytes()
-        return pickle.dumps(("quiet", None))
-    except (EOFError, OSError):
-        return pickle.dumps(("died", host.last_words()))
-
-
-def close_host(fit: str) -> None:
-    if (host := _hosts.pop(fit, None)) is not None:
-        host.child.kill()
-        host.child.wait()
-        host.pipe.close()
-        host.port_holder.close()
-        shutil.rmtree(host.folder, ignore_errors=True)
+    Until then, Linux gives the port to no connection and to nobody who asks for any free one,
+    but lets a gRPC server listen on it. Elsewhere the socket is closed already.
+    """
+    holder = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((host, 0))
+    port = holder.getsockname()[1]
+    if sys.platform != "linux":
+        holder.close()
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}", holder

@@ -1,17 +1,18 @@
-"""A graph as plain data, which any process can build again around its own input."""
+"""A graph and its weights as plain data, which any process can load around its own input."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.core.framework.variable_pb2 import VariableDef
 
 from inputfns.estimator.loops.session import without_saver_notices
-from inputfns.estimator.run_config import RunConfig
+from inputfns.estimator.run_config import RunConfig, default_session_config
 
 _KEYS = tf.compat.v1.GraphKeys
 _VARIABLES = (_KEYS.GLOBAL_VARIABLES, _KEYS.TRAINABLE_VARIABLES, _KEYS.LOCAL_VARIABLES)
@@ -24,8 +25,7 @@ Weights = dict[str, np.ndarray]
 @dataclasses.dataclass(frozen=True)
 class SerializedGraph:
     graph_def: bytes
-    variables: dict[str, Any]
-    """A `VariableDef` for each variable's name."""
+    variables: dict[str, VariableDef]
     collections: dict[str, list[str]]
 
     @classmethod
@@ -51,6 +51,21 @@ class SerializedGraph:
                 graph.add_to_collection(key, found)
         return variables
 
+    @contextlib.contextmanager
+    def session(self, weights: Weights) -> Iterator[tf.compat.v1.Session]:
+        """Yield a session on a new copy of the graph, with these weights loaded."""
+        with tf.Graph().as_default():
+            self.build()
+            loader = WeightLoader(weights)
+            with tf.compat.v1.Session(config=default_session_config()) as session:
+                loader.load(session)
+                yield session
+
+    def initial_weights(self, given: Weights) -> Weights:
+        """Return the given weights, and what the initializers make of the others."""
+        with self.session(given) as session:
+            return weights_in(session)
+
 
 class WeightLoader:
     """Gives the default graph's variables these values, and initializes those that have none."""
@@ -65,12 +80,12 @@ class WeightLoader:
             else:
                 self._initializers.append(variable.initializer)
 
-    def load(self, session: Any) -> None:
+    def load(self, session: tf.compat.v1.Session) -> None:
         session.run(self._assignments, self._values)
         session.run(self._initializers)
 
 
-def weights_in(session: Any) -> Weights:
+def weights_in(session: tf.compat.v1.Session) -> Weights:
     variables = session.graph.get_collection(_KEYS.GLOBAL_VARIABLES)
     return session.run({variable.op.name: variable for variable in variables})
 
@@ -78,16 +93,6 @@ def weights_in(session: Any) -> Weights:
 def read_weights(checkpoint: str) -> Weights:
     reader = tf.train.load_checkpoint(checkpoint)
     return {name: reader.get_tensor(name) for name in reader.get_variable_to_shape_map()}
-
-
-def initial_weights(blueprint: SerializedGraph, given: Weights) -> Weights:
-    """Return the given weights, and what the initializers make of the others."""
-    with tf.Graph().as_default():
-        blueprint.build()
-        loader = WeightLoader(given)
-        with tf.compat.v1.Session() as session:
-            loader.load(session)
-            return weights_in(session)
 
 
 def save_weights(weights: Weights, step: int, config: RunConfig) -> None:

@@ -9,35 +9,47 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError
-from inputfns.estimator.divergence.tracing import writers
-from inputfns.estimator.graph_utils import ancestors
+from inputfns.estimator.divergence.tracing import written
+from inputfns.estimator.graph_utils import ancestors, dense_parts
+from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.from_graph.serialization import SerializedGraph
+from inputfns.from_graph.user_graph import UserGraph
 from inputfns.support.arguments import not_negative
+
+Gradient: TypeAlias = "tf.Tensor | tf.IndexedSlices"
+ClipValue: TypeAlias = float | tuple[float, float]
 
 _KEYS_PER_OP = 64  # A key is bound to one shape, and a gather has a shape for each power of two.
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class TrainingStep:
     """A graph that trains, and the names of its parts."""
 
-    blueprint: SerializedGraph
+    graph: SerializedGraph
     train_op: str
     loss: str
     global_step: str
-    rows: str
-    """A placeholder for the number of real rows in this trainer's batch."""
+    rows: str  # A placeholder for the number of real rows in this trainer's batch.
 
 
 class TrainOpBuilder:
     """The gradients of a loss, and the way to apply them."""
 
-    def __init__(self, loss: tf.Tensor, optimizer: Any, clip_norm: Any, clip_value: Any) -> None:
+    def __init__(
+        self,
+        user: UserGraph,
+        optimizer: object,
+        clip_norm: float | None,
+        clip_value: ClipValue | None,
+    ) -> None:
+        if (loss := user.loss) is None:
+            raise InputError("optimizer has nothing to minimize.", "Pass loss as well.")
         if not isinstance(optimizer, tf.compat.v1.train.Optimizer):
             raise ArgumentTypeError(
                 "optimizer must be from tf.compat.v1.train, such as AdamOptimizer(), "
@@ -47,7 +59,7 @@ class TrainOpBuilder:
         self._norm = None if clip_norm is None else _above_zero("clip_norm", clip_norm)
         self._bounds = None if clip_value is None else _bounds(clip_value)
         with loss.graph.as_default():
-            self._state = [variable.name for variable in optimizer.variables()]
+            self._slot_names = [variable.name for variable in optimizer.variables()]
             trainable = tf.compat.v1.trainable_variables()
             pairs = optimizer.compute_gradients(loss) if trainable else []
         self._pairs = [pair for pair in pairs if pair[0] is not None]
@@ -55,15 +67,18 @@ class TrainOpBuilder:
             raise InputError(
                 "The loss has no gradient in any trainable variable.", "Check the graph."
             )
-        self.tensors = tf.nest.flatten([pair[0] for pair in self._pairs], expand_composites=True)
-        self.tensors = [each for each in self.tensors if each is not None]
-        self.settings = [each for each in vars(optimizer).values() if tf.is_symbolic_tensor(each)]
-        """The optimizer's own tensors, such as a decaying learning rate."""
+        gradients = [each for pair in self._pairs for each in dense_parts(pair[0])]
+        with loss.graph.as_default():
+            updates = user.updates, tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)
+            needed = tf.group(loss, [each for each in gradients if each is not None], *updates)
+            self._updates = with_layer_updates(needed, training=True)
+        self.targets = [self._updates, *filter(tf.is_symbolic_tensor, vars(optimizer).values())]
+        """What a step runs of the user's graph. The optimizer may add a decaying learning rate."""
 
-    def step(self, blueprint: SerializedGraph, updates: tf.Operation, trainers: int) -> Step:
+    def step(self, original: SerializedGraph, trainers: int) -> TrainingStep:
         """Return the step that each of so many trainers takes."""
         with tf.Graph().as_default() as graph:
-            variables = blueprint.build()
+            variables = original.build()
 
             def copied(value: Any) -> Any:
                 if isinstance(value, tf.IndexedSlices):
@@ -74,10 +89,10 @@ class TrainOpBuilder:
                 in_graph = tf.is_symbolic_tensor(value) or isinstance(value, tf.Operation)
                 return graph.as_graph_element(value.name) if in_graph else value
 
-            def reuse(create: Callable[..., tf.Variable], **arguments: Any) -> tf.Variable:
+            def reuse(create: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
                 """The graph has the optimizer's variables already if the user called minimize."""
                 name = str(arguments["name"]).rstrip("/")
-                made = [each for each in self._state if each.endswith(f"/{name}:0")]
+                made = [each for each in self._slot_names if each.endswith(f"/{name}:0")]
                 found = variables.get(f"{name}:0", variables[made[0]] if len(made) == 1 else None)
                 return create(**arguments) if found is None else found
 
@@ -86,14 +101,13 @@ class TrainOpBuilder:
                 global_step = tf.compat.v1.train.create_global_step()
             optimizer = copy.copy(self._optimizer)
             vars(optimizer).update({key: copied(each) for key, each in vars(optimizer).items()})
-            loss, before = copied(self._loss), [copied(updates)]
+            loss, before = copied(self._loss), [copied(self._updates)]
             gradients = [copied(gradient) for gradient, _ in self._pairs]
             trained = [copied(variable) for _, variable in self._pairs]
             rows = tf.compat.v1.placeholder(tf.float32, [], "inputfns_rows")
             if trainers > 1:
-                loss, gradients, before = _shared(
-                    AllReduce(trainers, rows), loss, gradients, before
-                )
+                all_reduce = AllReduce(trainers, rows)
+                loss, gradients, before = _averaged(all_reduce, loss, gradients, before)
             pairs = list(zip(self._clipped(gradients), trained, strict=True))
             # The loss must come from the old weights.
             with tf.control_dependencies(before), tf.variable_creator_scope(reuse):
@@ -105,14 +119,13 @@ class TrainOpBuilder:
                     if own.constraint is not None
                 ]
                 train_op = tf.group(applied, limits)
-        return Step(
+        return TrainingStep(
             SerializedGraph.of(graph), train_op.name, loss.name, global_step.name, rows.name
         )
 
-    def _clipped(self, gradients: list[Any]) -> list[Any]:
-        if self._norm is None and self._bounds is None:
-            return gradients
-        gradients = [_merged(each) for each in gradients]
+    def _clipped(self, gradients: list[Gradient]) -> list[Gradient]:
+        if self._norm is not None or self._bounds is not None:
+            gradients = [_deduplicated(each) for each in gradients]
         if self._norm is not None:
             gradients = [tf.clip_by_norm(each, self._norm) for each in gradients]
         if self._bounds is not None:
@@ -120,25 +133,20 @@ class TrainOpBuilder:
         return gradients
 
 
-def _shared(
-    exchange: AllReduce, loss: tf.Tensor, gradients: list[Any], updates: list[tf.Operation]
-) -> tuple[tf.Tensor, list[Any], list[Any]]:
+def _averaged(
+    all_reduce: AllReduce, loss: tf.Tensor, gradients: list[Gradient], updates: list[tf.Operation]
+) -> tuple[tf.Tensor, list[Gradient], list[tf.Operation]]:
     """Average the loss, the gradients and what the updates wrote, so the trainers stay equal."""
-    ops = ancestors(updates)
-    moving = [
-        variable
-        for variable in tf.compat.v1.global_variables()
-        if variable.dtype.base_dtype.is_floating and writers(variable, ops)
-    ]
-    # The exchange waits too: a trainer whose own step fails must report that, not an abort.
+    moving = written(tf.compat.v1.global_variables(), ancestors(updates))
+    # The all-reduce waits too: a trainer whose own step fails must report that, not an abort.
     with tf.control_dependencies(updates):
         values = [variable.read_value() for variable in moving]
-        loss, *means = exchange.mean([loss, *values, *gradients])
+        loss, *means = all_reduce.mean([loss, *values, *gradients])
     writes = [variable.assign(mean) for variable, mean in zip(moving, means, strict=False)]
     return loss, means[len(moving) :], [*updates, *writes]
 
 
-def _merged(gradient: Any) -> Any:
+def _deduplicated(gradient: Gradient) -> Gradient:
     """Sum the slices of an id that a batch holds twice, since a clip applies to their sum."""
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
@@ -147,13 +155,13 @@ def _merged(gradient: Any) -> Any:
     return tf.IndexedSlices(values, ids, gradient.dense_shape)
 
 
-def _above_zero(name: str, value: Any) -> float:
+def _above_zero(name: str, value: float) -> float:
     if not not_negative(name, value):
         raise InputError(f"{name} must be above 0.", "Pass None for no clipping.")
     return float(value)
 
 
-def _bounds(clip_value: Any) -> tuple[float, float]:
+def _bounds(clip_value: ClipValue) -> tuple[float, float]:
     if not isinstance(clip_value, tuple | list):
         most = _above_zero("clip_value", clip_value)
         return -most, most
@@ -163,20 +171,20 @@ def _bounds(clip_value: Any) -> tuple[float, float]:
 
 
 class AllReduce:
-    """Weighs each trainer by `rows`, the number of real rows in its batch."""
+    """Averages over the trainers, weighing each by `rows`, the real rows in its batch."""
 
     def __init__(self, trainers: int, rows: tf.Tensor) -> None:
         self._trainers, self._rows = trainers, rows
         self._key = 0
 
-    def mean(self, values: Sequence[Any]) -> list[Any]:
+    def mean(self, values: Sequence[Gradient]) -> list[Gradient]:
         """Return the mean of each value. `IndexedSlices` stay sparse: only their rows travel."""
         sparse = [each for each in values if isinstance(each, tf.IndexedSlices)]
         dense = [each for each in values if not isinstance(each, tf.IndexedSlices)]
         weighted = [self._rows, *map(self._weighted, dense)]
         total, *sums = _by_dtype(self._summed, weighted)
         parts = [part for each in sparse for part in (self._weighted(each.values), each.indices)]
-        joined = _by_dtype(self._joined, parts)
+        joined = _by_dtype(self._concatenated, parts)
         means = iter(each / tf.cast(total, each.dtype) for each in sums)
         slices = iter(
             tf.IndexedSlices(rows / tf.cast(total, rows.dtype), indices, each.dense_shape)
@@ -195,31 +203,30 @@ class AllReduce:
         parts = tf.split(total, tf.stack([tf.size(each) for each in tensors]), num=len(tensors))
         return [tf.reshape(part, tf.shape(like)) for part, like in zip(parts, tensors, strict=True)]
 
-    def _joined(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    def _concatenated(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         """Concatenate each tensor with the other trainers', whose lengths may differ."""
         own = tf.stack([tf.size(each) for each in tensors])
         sizes = self._gathered(own[None], 0)  # [trainer, tensor]
         used = tf.reduce_sum(sizes, axis=1, keepdims=True)
         powers = tf.constant([1 << power for power in range(31)])
         power = tf.reduce_sum(tf.cast(powers < tf.reduce_max(used), tf.int32))
-        room = powers[power]
-        padded = tf.pad(_flat(tensors), [[0, room - tf.reduce_sum(own)]])
-        everyone = self._gathered(padded, power)
-        lengths = tf.reshape(tf.concat([sizes, room - used], axis=1), [-1])
+        capacity = powers[power]
+        padded = tf.pad(_flat(tensors), [[0, capacity - tf.reduce_sum(own)]])
+        gathered = self._gathered(padded, power)
+        lengths = tf.reshape(tf.concat([sizes, capacity - used], axis=1), [-1])
         stride = len(tensors) + 1
-        pieces = tf.split(everyone, lengths, num=self._trainers * stride)
+        pieces = tf.split(gathered, lengths, num=self._trainers * stride)
         return [
             tf.reshape(tf.concat(pieces[at::stride], 0), tf.concat([[-1], tf.shape(like)[1:]], 0))
             for at, like in enumerate(tensors)
         ]
 
-    def _gathered(self, tensor: tf.Tensor, variant: Any) -> tf.Tensor:
-        group = self._group(variant)
-        return tf.raw_ops.CollectiveGatherV2(input=tensor, ordering_token=[], **group)
+    def _gathered(self, tensor: tf.Tensor, offset: int | tf.Tensor) -> tf.Tensor:
+        return tf.raw_ops.CollectiveGatherV2(input=tensor, ordering_token=[], **self._group(offset))
 
-    def _group(self, variant: Any = 0) -> dict[str, Any]:
+    def _group(self, offset: int | tf.Tensor = 0) -> dict[str, object]:
         self._key += _KEYS_PER_OP
-        return {"group_size": self._trainers, "group_key": 1, "instance_key": self._key + variant}
+        return {"group_size": self._trainers, "group_key": 1, "instance_key": self._key + offset}
 
 
 def _flat(tensors: list[tf.Tensor]) -> tf.Tensor:

@@ -4,34 +4,35 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from inputfns.estimator.divergence.hook import DivergenceError
 from inputfns.estimator.loops.training import train
 from inputfns.estimator.model import ModelGraph, ModelInput
 from inputfns.estimator.run_config import RunConfig
 from inputfns.estimator.run_stats import RunSummary
 from inputfns.estimator.spec import EstimatorSpec, ModeKeys
 from inputfns.factories import parquet_input_fn
-from inputfns.from_graph.columns import Port
+from inputfns.from_graph.columns import Placeholder
 from inputfns.from_graph.serialization import WeightLoader, Weights
-from inputfns.from_graph.train_op import Step
+from inputfns.from_graph.train_op import TrainingStep
 from inputfns.pipeline.options import WEIGHT
+
+EpochCallback: TypeAlias = Callable[[tf.compat.v1.Session, int], None]
+"""Gets the session and the global step, once an epoch's checkpoint is saved."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
     """What all the trainers of one fit are told."""
 
-    step: Step
+    step: TrainingStep
     weights: Weights
-    ports: list[Port]
-    fed: dict[str, np.ndarray]
-    rows: list[int]
-    """How many rows each trainer has."""
+    placeholders: list[Placeholder]
+    feed_dict: dict[str, np.ndarray]
+    rows: list[int]  # How many rows each trainer has.
     batch_size: int
     epochs: int
 
@@ -44,7 +45,7 @@ class Job:
         return int(self.weights.get(self.step.global_step.removesuffix(":0"), 0))
 
 
-def shares(rows: Sequence[int], batch_size: int, rank: int) -> np.ndarray:
+def batch_shares(rows: Sequence[int], batch_size: int, rank: int) -> np.ndarray:
     """Return how many rows this trainer adds to each batch of an epoch.
 
     Each takes part in proportion to its rows, and the parts add up to exactly `batch_size`.
@@ -62,18 +63,18 @@ def fit(
     rank: int,
     folder: str,
     config: RunConfig,
-    hooks: Sequence[Any],
-    after_epoch: Callable[[Any, int], None] | None,
+    hooks: Sequence[tf.compat.v1.train.SessionRunHook],
+    after_epoch: EpochCallback | None,
 ) -> RunSummary:
-    """Train on the rows in `folder`. Each checkpoint is told to `after_epoch(session, step)`."""
+    """Train on the Parquet files in `folder`, as the trainer of this rank."""
     with tf.Graph().as_default() as graph:
         with tf.name_scope("inputfns_feed"):
-            feed = ModelInput(_batches(job, rank, folder))
-            values = feed.features | (feed.labels or {})
-            inputs = {port.tensor: values[port.key] for port in job.ports}
-            inputs |= {name: tf.constant(value) for name, value in job.fed.items()}
+            model_input = ModelInput(_batches(job, rank, folder))
+            values = model_input.features | (model_input.labels or {})
+            inputs = {each.name: values[each.key] for each in job.placeholders}
+            inputs |= {name: tf.constant(value) for name, value in job.feed_dict.items()}
             inputs[job.step.rows] = tf.reduce_sum(values[WEIGHT])
-        global_step = job.step.blueprint.build(inputs)[job.step.global_step]
+        global_step = job.step.graph.build(inputs)[job.step.global_step]
         graph.add_to_collection(tf.compat.v1.GraphKeys.GLOBAL_STEP, global_step)
         loader = WeightLoader(job.weights)
         spec = EstimatorSpec(
@@ -84,26 +85,22 @@ def fit(
                 init_op=tf.no_op(), init_fn=lambda _, session: loader.load(session)
             ),
         )
-    model = ModelGraph(graph, feed, spec, global_step, config, None)
-    listeners = [_Epochs(job.first_step, after_epoch)] if after_epoch else []
-    try:
-        return train(model, hooks, listeners, job.epochs * job.steps_per_epoch, None)
-    except DivergenceError as error:
-        error.args = (str(error).partition("\ninputfns.diagnose")[0],)  # That takes a model_fn.
-        raise
+    model = ModelGraph(graph, model_input, spec, global_step, config, None)
+    listeners = [_EpochListener(job.first_step, after_epoch)] if after_epoch else []
+    return train(model, hooks, listeners, job.epochs * job.steps_per_epoch, None)
 
 
-class _Epochs(tf.compat.v1.train.CheckpointSaverListener):
-    def __init__(self, first_step: int, report: Callable[[Any, int], None]) -> None:
+class _EpochListener(tf.compat.v1.train.CheckpointSaverListener):
+    def __init__(self, first_step: int, report: EpochCallback) -> None:
         self._first_step, self._report = first_step, report
 
-    def after_save(self, session: Any, step: int) -> None:
+    def after_save(self, session: tf.compat.v1.Session, step: int) -> None:
         if step != self._first_step:
             self._report(session, step)
 
 
 def _batches(job: Job, rank: int, folder: str) -> tf.data.Dataset:
-    labels = [port.key for port in job.ports if port.role == "y"]
+    labels = [each.key for each in job.placeholders if each.role == "y"]
     rows = parquet_input_fn(
         sorted(tf.io.gfile.join(folder, name) for name in tf.io.gfile.listdir(folder)),
         label=labels or None,
@@ -113,15 +110,15 @@ def _batches(job: Job, rank: int, folder: str) -> tf.data.Dataset:
         seed=job.first_step * len(job.rows) + rank,
         shard=False,
     )
-    sizes = shares(job.rows, job.batch_size, rank)
+    sizes = batch_shares(job.rows, job.batch_size, rank)
     dataset = rows.dataset()
     if len(job.rows) > 1:
         dataset = dataset.rebatch(sizes[sizes > 0])
-    dataset = dataset.map(_weighing(1.0))
+    dataset = dataset.map(_with_weight(1.0))
     if not sizes.all():
         # A graph may not cope with no rows, so it gets one that counts for nothing.
         one_row = rows.replace(batch_size=1, shuffle=False).dataset().take(1)
-        filler = one_row.map(_weighing(0.0)).cache().repeat()
+        filler = one_row.map(_with_weight(0.0)).cache().repeat()
         choices = tf.data.Dataset.from_tensor_slices((sizes > 0).astype(np.int64))
         dataset = tf.data.Dataset.choose_from_datasets(
             [filler, dataset], choices.repeat(job.epochs)
@@ -129,11 +126,11 @@ def _batches(job: Job, rank: int, folder: str) -> tf.data.Dataset:
     return dataset.apply(tf.data.experimental.assert_cardinality(job.epochs * len(sizes)))
 
 
-def _weighing(weight: float) -> Callable[..., Any]:
+def _with_weight(weight: float) -> Callable[..., object]:
     @tf.autograph.experimental.do_not_convert
-    def weighed(features: dict[str, tf.Tensor], *labels: Any) -> Any:
+    def with_weight(features: dict[str, tf.Tensor], *labels: object) -> object:
         rows = tf.shape(next(iter(features.values())))[:1]
         features = features | {WEIGHT: tf.fill(rows, weight)}
         return (features, *labels) if labels else features
 
-    return weighed
+    return with_weight

@@ -2,38 +2,45 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
-from typing import Any
+from collections.abc import Collection, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
-from inputfns.estimator.keras_support import with_layer_updates
-from inputfns.from_graph.columns import Port
+from inputfns.from_graph.columns import Placeholder
 from inputfns.from_graph.serialization import Weights
-from inputfns.from_graph.train_op import TrainOpBuilder
+from inputfns.support import nests
+
+TensorList: TypeAlias = "tf.Tensor | Sequence[tf.Tensor]"
+FeedDict: TypeAlias = Mapping["tf.Tensor | str", object]
 
 
-class Network:
+class UserGraph:
     """The user's graph, and what its tensors are for."""
 
     def __init__(
-        self, inputs: Any, outputs: Any, labels: Any, loss: Any, metrics: Any, updates: Any
+        self,
+        inputs: TensorList,
+        outputs: TensorList | None,
+        labels: TensorList | None,
+        loss: tf.Tensor | None,
+        metrics: Mapping[str, tf.Tensor] | None,
+        updates: nests.Nest,
     ) -> None:
         given = {"x": _tensors("inputs", inputs), "y": _tensors("labels", labels)}
         if not given["x"]:
             raise InputError("inputs is empty.", "Pass the placeholders that the features go to.")
         self.graph: tf.Graph = given["x"][0].graph
-        self.ports = [_port(each, role) for role, tensors in given.items() for each in tensors]
-        if len({port.tensor for port in self.ports}) < len(self.ports):
+        self.placeholders = [_placeholder(each, role) for role in given for each in given[role]]
+        if len({each.name for each in self.placeholders}) < len(self.placeholders):
             raise InputError("A tensor is in inputs and labels more than once.", "Give each once.")
         self.outputs = _tensors("outputs", outputs)
-        self.scores = _scores(loss, metrics)
-        self.loss = loss
-        self._updates = tf.nest.flatten([] if updates is None else updates)
-        named = [*given["x"], *given["y"], *self.outputs, *self.scores.values(), *self._updates]
+        self.loss, self.scores = loss, _scores(loss, metrics)
+        self.updates = nests.flatten([] if updates is None else updates)
+        named = [*given["x"], *given["y"], *self.outputs, *self.scores.values(), *self.updates]
         for each in named:
             if getattr(each, "graph", None) is not self.graph:
                 raise InputError(
@@ -46,19 +53,12 @@ class Network:
                 "Use Estimator with a model_fn.",
             )
 
-    def updates(self, descent: TrainOpBuilder) -> tf.Operation:
-        """Return one op for `updates`, the UPDATE_OPS collection and Keras layers' own updates."""
-        listed_ops = self.graph.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)
-        with self.graph.as_default():
-            step = tf.group(self.loss, descent.tensors, self._updates, listed_ops)
-            return with_layer_updates(step, training=True)
-
-    def fed(self, feed_dict: Mapping[Any, Any]) -> dict[str, np.ndarray]:
+    def feed_arrays(self, feed_dict: FeedDict) -> dict[str, np.ndarray]:
         """Return each value in its tensor's type, by that tensor's name."""
         result = {}
         for key, value in feed_dict.items():
             tensor = self.graph.as_graph_element(key, allow_operation=False)
-            if any(port.tensor == tensor.name for port in self.ports):
+            if any(each.name == tensor.name for each in self.placeholders):
                 raise InputError(
                     f"feed_dict has {tensor.name!r}, which the data feeds.", "Drop it."
                 )
@@ -70,7 +70,9 @@ class Network:
             result[tensor.name] = array
         return result
 
-    def check(self, targets: Collection[Any], fed: Collection[str], on_cluster: bool) -> None:
+    def check_runnable(
+        self, targets: Collection[tf.Tensor | tf.Operation], fed: Collection[str], on_cluster: bool
+    ) -> None:
         """Raise unless the targets can run, given the tensors named `fed`."""
         ops = ancestors([getattr(each, "op", each) for each in targets], fed)
         unfed = [op.outputs[0].name for op in ops if op.type == "Placeholder"]
@@ -100,7 +102,7 @@ class Network:
                 "Build the graph as it was, with the same names, or use another model_dir.",
             )
 
-    def weights_in(self, session: Any) -> Weights:
+    def weights_in(self, session: object) -> Weights:
         """Return the values of the variables that the user's session has initialized."""
         if not isinstance(session, tf.compat.v1.Session | tf.compat.v1.InteractiveSession):
             raise ArgumentTypeError(f"sess must be a Session, not {type(session).__name__}.")
@@ -112,7 +114,7 @@ class Network:
         return session.run({k: v for k, v in variables.items() if k.encode() not in unset})
 
 
-def _tensors(argument: str, value: Any) -> list[tf.Tensor]:
+def _tensors(argument: str, value: object) -> list[tf.Tensor]:
     values = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
     for each in values:
         if not tf.is_symbolic_tensor(each):
@@ -124,17 +126,18 @@ def _tensors(argument: str, value: Any) -> list[tf.Tensor]:
     return values
 
 
-def _port(tensor: tf.Tensor, role: str) -> Port:
+def _placeholder(tensor: tf.Tensor, role: str) -> Placeholder:
     shape = None if tensor.shape.rank is None else tensor.shape.as_list()
     if shape is not None and shape[:1] != [None]:
         raise InputError(
             f"{tensor.name!r} has the shape {tensor.shape}, but batches vary in size.",
             "Make its first dimension None. A value that is not for each row goes in feed_dict.",
         )
-    return Port(tensor.name, tensor.dtype.name, None if shape is None else tuple(shape[1:]), role)
+    row_shape = None if shape is None else tuple(shape[1:])
+    return Placeholder(tensor.name, tensor.dtype.name, row_shape, role)
 
 
-def _scores(loss: Any, metrics: Any) -> dict[str, tf.Tensor]:
+def _scores(loss: tf.Tensor | None, metrics: object) -> dict[str, tf.Tensor]:
     if not isinstance(metrics, Mapping | None):
         raise ArgumentTypeError("metrics must be a dict from a name to a tensor.")
     scores = dict(metrics or {})

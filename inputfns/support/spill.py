@@ -30,13 +30,8 @@ class SpillFile:
     """
 
     def __init__(self) -> None:
+        _warn_of_missing_tmpdir()
         self._file = tempfile.TemporaryFile(prefix="inputfns-", buffering=0)  # noqa: SIM115
-        if (wanted := os.environ.get("TMPDIR")) and not os.path.isdir(wanted):
-            warnings.warn(
-                f"TMPDIR is {wanted}, which is no folder, so scratch data goes to "
-                f"{tempfile.gettempdir()}. Make that folder before the program starts.",
-                stacklevel=1,
-            )
         self._lock = threading.Lock()
         self.size = 0
         self.close = weakref.finalize(self, self._file.close)
@@ -93,6 +88,21 @@ def _transfer(
             done = bisect.bisect(ends, moved) - 1
             left[: done + 1] = [left[done][moved - ends[done] :]]
     return position
+
+
+def scratch_folder(parent: str | None = None) -> tempfile.TemporaryDirectory[str]:
+    """Return a private folder, for scratch files that another library must open by name."""
+    _warn_of_missing_tmpdir()
+    return tempfile.TemporaryDirectory(prefix="inputfns-", dir=parent, ignore_cleanup_errors=True)
+
+
+def _warn_of_missing_tmpdir() -> None:
+    if (wanted := os.environ.get("TMPDIR")) and not os.path.isdir(wanted):
+        warnings.warn(
+            f"TMPDIR is {wanted}, which is no folder, so scratch data goes to "
+            f"{tempfile.gettempdir()}. Make that folder before the program starts.",
+            stacklevel=1,
+        )
 
 
 @contextlib.contextmanager

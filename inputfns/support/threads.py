@@ -178,6 +178,31 @@ class Prefetcher(Generic[T]):
                 self._entered.release()
 
 
+class Heartbeat:
+    """Calls a function periodically in the background, until it fails or is stopped."""
+
+    def __init__(self, function: Callable[[], object], seconds: float) -> None:
+        self._function, self._seconds = function, seconds
+        self._thread: threading.Thread | None = None
+        self.stopping = threading.Event()
+        self.error: Exception | None = None
+
+    def start(self) -> None:
+        self._thread = start_thread("heartbeat", self._run)
+
+    def _run(self) -> None:
+        try:
+            while not self.stopping.wait(self._seconds):
+                self._function()
+        except Exception as error:
+            self.error = error
+
+    def stop(self) -> None:
+        self.stopping.set()
+        if self._thread is not None:
+            self._thread.join()
+
+
 class DedicatedThread:
     """Runs calls in order, on one thread. It ends on `close`, or when this object is dropped.
 

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.estimator.distributed.ports import reserve_port
+from inputfns.from_graph.dask_worker import reserve_port
 
 v1 = tf.compat.v1
 ROWS, BATCH = 240, 5

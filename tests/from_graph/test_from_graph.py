@@ -1,5 +1,6 @@
 """`Estimator.from_graph`, in-process and on a Dask cluster."""
 
+import errno
 import itertools
 import os
 import re
@@ -7,6 +8,7 @@ import runpy
 import sys
 import threading
 import time
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -18,7 +20,7 @@ from hypothesis import given, strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import inputfns as ifn
-from inputfns.from_graph.training import shares
+from inputfns.from_graph.training import batch_shares
 from inputfns.shards import Shards
 from tests.helpers import ROOT, run_python
 
@@ -174,7 +176,36 @@ def test_divergence_keeps_the_last_finite_checkpoint():
     with pytest.raises(ifn.DivergenceError, match="diverged") as caught:
         estimator.fit(frames(40), batch_size=4, **COLUMNS)
     assert caught.value.checkpoint == estimator.latest_checkpoint()
+    assert caught.value.remedy.endswith(estimator.latest_checkpoint())
+    assert "diagnose" not in str(caught.value)
     assert weights(estimator)["w"] == 0
+
+
+def test_weights_that_start_non_finite_are_named():
+    arguments = counter()
+    with arguments["loss"].graph.as_default(), tf.Session() as session:
+        session.run(tf.trainable_variables()[0].assign(np.full(IDS, np.nan)))
+        estimator = ifn.Estimator.from_graph(**arguments, sess=session)
+    with pytest.raises(ifn.DivergenceError, match=r"cannot start.*'seen'") as caught:
+        estimator.fit({"x": np.arange(4)})
+    assert caught.value.remedy == "Start from finite weights."
+
+
+def test_fit_works_once_a_null_is_filled_and_the_disk_has_space(tmp_path, monkeypatch):
+    estimator = ifn.Estimator.from_graph(**model(), model_dir=tmp_path / "model")
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(scratch))
+    data = Shards.from_pandas(frames(2)[0].assign(x=[1, np.nan]), 1)
+    with pytest.raises(ifn.InputError, match=r"takes float32.\nFill .* transform_shard\.$"):
+        estimator.fit(data, **COLUMNS)
+    data = data.transform_shard(lambda frame: frame.fillna(0))
+    with (
+        mock.patch("pyarrow.parquet.write_table", side_effect=OSError(errno.ENOSPC, "No space")),
+        pytest.raises(ifn.InputError, match=r"cannot write the rows to train on.*\nFree some"),
+    ):
+        estimator.fit(data, **COLUMNS)
+    assert estimator.fit(data, **COLUMNS).last_run.rows == 2
+    assert not list(scratch.glob("inputfns-*"))
 
 
 @pytest.mark.parametrize(
@@ -194,7 +225,7 @@ def test_columns_that_do_not_fit_their_placeholder(change, message):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"feature_cols": ["id", "xx"]}, "no column 'xx'. Did you mean 'x'"),
+        ({"feature_cols": ["id", "xx"]}, "no column 'xx'.\nDid you mean 'x'"),
         ({"feature_cols": ["id"]}, "feature_cols names 1 of the columns, but inputs has 2"),
         ({"label_cols": None}, "pass label_cols"),
         ({"data": frames(0)}, "no rows"),
@@ -227,7 +258,7 @@ def test_bad_arguments_of_from_graph():
 
 @given(st.lists(st.integers(1, 200), min_size=1, max_size=5), st.integers(1, 64))
 def test_the_shares_make_full_batches_of_all_rows(rows, batch_size):
-    table = np.array([shares(rows, batch_size, rank) for rank in range(len(rows))])
+    table = np.array([batch_shares(rows, batch_size, rank) for rank in range(len(rows))])
     assert table.min() >= 0
     assert table.sum(axis=1).tolist() == rows
     assert (table.sum(axis=0)[:-1] == batch_size).all()
@@ -285,7 +316,7 @@ def trainers():
     found = []
     for child in psutil.Process().children(recursive=True):
         try:
-            if "inputfns.from_graph.trainer" in child.cmdline():
+            if "inputfns.from_graph.trainer_main" in child.cmdline():
                 found.append(child)
         except psutil.Error:
             continue

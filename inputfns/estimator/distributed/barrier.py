@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import time
-from types import TracebackType
 
 from inputfns.errors import ArgumentTypeError, InputError
-from inputfns.estimator.distributed.membership import DONE, FAILED, WORKING, Membership, pauses
+from inputfns.estimator.distributed.membership import Membership, Phase, backoff
 from inputfns.estimator.run_config import RunConfig
 from inputfns.support.arguments import not_negative
 
@@ -36,37 +36,36 @@ class Barrier:
         if not isinstance(name, str):
             raise ArgumentTypeError(f"name must be a str, not {name!r}.")
         if config.num_worker_replicas > 1 and not config.num_ps_replicas:
-            raise InputError('A Barrier lives on a parameter server. Add a "ps" to TF_CONFIG.')
+            raise InputError("A Barrier lives on a parameter server.", 'Add a "ps" to TF_CONFIG.')
         timeout = config.cluster_timeout_secs if timeout_secs is None else timeout_secs
         self._config, self._name = config, name
         self._timeout = not_negative("timeout_secs", timeout)
-        self._roll: Membership | None = None
-        self._state = "new"
+        self._members: Membership | None = None
+        self._is_open = False
 
     def __enter__(self) -> Barrier:
         if self._config.task_type in ("ps", "evaluator"):
             raise InputError(
                 f"Only the chief and the workers meet at a Barrier, and this process is "
-                f"{self._config.task_type} {self._config.task_id}. A ps calls join()."
+                f"{self._config.task_type} {self._config.task_id}.",
+                "A ps calls join().",
             )
         if self._config.num_ps_replicas:
-            self._roll = self._open()
-            if self._roll.own.beat:  # Its count of waits would be out of step with the others'.
-                self._roll.close()
+            self._members = members = self._open()
+            if members.own.heartbeats:  # Its count of waits would be out of step with the others'.
+                members.close()
                 raise InputError(
-                    f"{self._roll.me} has entered the barrier {self._name!r} before.",
+                    f"{members.name} has entered the barrier {self._name!r} before.",
                     "Keep one `with` block open, use another name, or restart the whole cluster.",
                 )
-            self._roll.say(phase=WORKING)
-        self._state = "open"
+            members.publish(phase=Phase.WORKING)
+        self._is_open = True
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: object, traceback: TracebackType | None
-    ) -> None:
-        self._state = "closed"
-        if self._roll is not None:
-            self._roll.close(phase=DONE if kind is None else FAILED)
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._is_open = False
+        if self._members is not None:
+            self._members.close(Phase.DONE if kind is None else Phase.FAILED)
 
     def wait(self) -> None:
         """Return once every trainer has called this as often as this one.
@@ -75,18 +74,18 @@ class Barrier:
             TimeoutError: Some have not come in time. It names them.
             RuntimeError: Some have left their `with` block, and never will.
         """
-        if self._state != "open":
+        if not self._is_open:
             raise InputError("Call wait() inside `with Barrier() as barrier:`.")
-        if (roll := self._roll) is None:
+        if (members := self._members) is None:
             return
-        turn, deadline = roll.own.turn + 1, time.monotonic() + self._timeout
-        roll.say(turn=turn)
-        place = f"wait {turn} of the barrier {self._name!r}"
-        for _ in pauses():
-            missing = {name: each for name, each in roll.read().items() if each.turn < turn}
+        call, deadline = members.own.call + 1, time.monotonic() + self._timeout
+        members.publish(call=call)
+        place = f"wait {call} of the barrier {self._name!r}"
+        for _ in backoff():
+            missing = {name: each for name, each in members.read().items() if each.call < call}
             if not missing:
                 return
-            if gone := [name for name, each in missing.items() if each.phase >= DONE]:
+            if gone := [name for name, each in missing.items() if each.phase >= Phase.DONE]:
                 raise RuntimeError(
                     f"{', '.join(gone)} failed or finished before {place}. See their output, and "
                     "check that all trainers wait equally often."
@@ -103,18 +102,16 @@ class Barrier:
         It raises if one of them failed, or has shown no life for the time-out.
         """
         if self._config.task_type != "ps":
-            raise InputError("join() is for parameter servers. A trainer calls wait().")
-        roll = self._open()
-        try:
-            for _ in pauses():
-                present = [name for name, each in roll.read().items() if each.phase < DONE]
-                if roll.silent(present) == present:
+            raise InputError("join() is for parameter servers.", "A trainer calls wait().")
+        with contextlib.closing(self._open()) as members:
+            for _ in backoff():
+                statuses = members.read()
+                present = [name for name, each in statuses.items() if each.phase < Phase.DONE]
+                if members.timed_out(present) == present:
                     break
-        finally:
-            roll.close()
         if present:
             raise TimeoutError(f"{', '.join(present)} showed no life for {self._timeout:g} s.")
-        if failed := [name for name, each in roll.statuses.items() if each.phase == FAILED]:
+        if failed := [name for name, each in statuses.items() if each.phase == Phase.FAILED]:
             raise RuntimeError(f"{', '.join(failed)} failed. See their output.")
 
     def _open(self) -> Membership:

@@ -6,44 +6,39 @@ change, "checkpoint": a checkpoint's name, "steps": [each trainer's steps in tha
 
 from __future__ import annotations
 
-import json
 import os
 import threading
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from inputfns.errors import InputError
 from inputfns.estimator.checkpoints import latest_checkpoint
-from inputfns.estimator.distributed.membership import Heartbeat
 from inputfns.estimator.run_config import RunConfig
+from inputfns.support.threads import Heartbeat
+from inputfns.support.versioned_json import JsonObject, damaged, parse_record
 from inputfns.tensors.resume import store_json
 
 _FILE, _FORMAT = "inputfns-cluster.json", 1
-_FIELDS = {"format": int, "state": str, "checkpoint": str, "steps": list}
+_FIELDS = {"state": str, "checkpoint": str, "steps": list}
+_REMEDY = "Put it back, or delete it to resume each trainer at the mean step."
 _WRITES_IN_A_TIMEOUT = 10
 _POLL_SECONDS = 0.5
 
 
-def read_record(model_dir: str) -> dict[str, Any]:
+def read_record(model_dir: str) -> JsonObject:
     """Return the record, which is blank if no cluster has trained here."""
     path = os.path.join(model_dir, _FILE)
     if not tf.io.gfile.exists(path):
         return {"format": _FORMAT, "state": "", "checkpoint": "", "steps": []}
-    try:
-        with tf.io.gfile.GFile(path) as file:
-            record = json.load(file)
-        if record["format"] > _FORMAT:
-            problem = "was written by a newer inputfns. Upgrade"
-        elif all(isinstance(record[name], kind) for name, kind in _FIELDS.items()):
-            return record | {"steps": [int(each) for each in record["steps"]]}
-        else:
-            raise TypeError
-    except (ValueError, KeyError, TypeError):
-        problem = "is damaged. Put it back"
-    raise InputError(f"{path} {problem}, or delete it to resume each trainer at the mean step.")
+    with tf.io.gfile.GFile(path, "rb") as file:
+        record = parse_record(
+            file.read(), path, newest=_FORMAT, remedy=_REMEDY, version_key="format", fields=_FIELDS
+        )
+    if not all(isinstance(each, int) for each in record["steps"]):
+        raise damaged(path, _REMEDY)
+    return record
 
 
 def steps_to_skip(model_dir: str, checkpoint: str | None) -> int | None:
@@ -56,17 +51,18 @@ def steps_to_skip(model_dir: str, checkpoint: str | None) -> int | None:
         return None
     if checkpoint is None:  # Training starts over, and the counts must not outlive their model.
         store_json(os.path.join(model_dir, _FILE), record | {"checkpoint": "", "steps": []})
-    return _steps_in(record, checkpoint, 1)[0]
+    return steps_in(record, checkpoint, 1)[0]
 
 
-def _steps_in(record: dict[str, Any], checkpoint: str | None, trainers: int) -> list[int]:
+def steps_in(record: JsonObject, checkpoint: str | None, trainers: int) -> list[int]:
+    """Return each trainer's steps to skip: as recorded, or else a share of the global step."""
     if checkpoint is None:
         return [0] * trainers
-    steps, noted = record["steps"], record["checkpoint"]
-    if steps and noted == os.path.basename(checkpoint):
+    steps, recorded = record["steps"], record["checkpoint"]
+    if steps and recorded == os.path.basename(checkpoint):
         return steps if len(steps) == trainers else [min(steps)] * trainers
     now = int(tf.train.load_variable(checkpoint, "global_step"))
-    then = noted.rpartition("-")[2]  # A checkpoint's name ends in its global step.
+    then = recorded.rpartition("-")[2]  # A checkpoint's name ends in its global step.
     if steps and then.isdecimal() and int(then) <= now:
         return [min(steps) + (now - int(then)) // trainers] * trainers
     return [now // trainers] * trainers
@@ -77,35 +73,31 @@ class RecordWriter:
 
     def __init__(self, config: RunConfig) -> None:
         self._folder, self._lock = config.model_dir, threading.Lock()
-        self._record = read_record(config.model_dir)
-        self._pulse = Heartbeat(self._write, config.cluster_timeout_secs / _WRITES_IN_A_TIMEOUT)
+        self.record = read_record(config.model_dir)
+        self._heartbeat = Heartbeat(self._write, config.cluster_timeout_secs / _WRITES_IN_A_TIMEOUT)
 
     def __enter__(self) -> RecordWriter:
         self._write(state="running")
-        self._pulse.start()
+        self._heartbeat.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        self._pulse.stop()
+        self._heartbeat.stop()
         self._write(state="ended" if kind is None else "failed")
 
-    def note_steps(self, checkpoint: str, steps: list[int]) -> None:
+    def record_steps(self, checkpoint: str, steps: list[int]) -> None:
         self._write(checkpoint=os.path.basename(checkpoint), steps=steps)
 
-    def steps_in(self, checkpoint: str | None, trainers: int) -> list[int]:
-        """Return how many steps of its data each trainer is to skip."""
-        return _steps_in(self._record, checkpoint, trainers)
-
-    def _write(self, **changes: Any) -> None:
+    def _write(self, **changes: object) -> None:
         with self._lock:
-            self._record |= {**changes, "written": time.time()}
-            store_json(os.path.join(self._folder, _FILE), self._record)
+            self.record |= {**changes, "written": time.time()}
+            store_json(os.path.join(self._folder, _FILE), self.record)
 
 
 def checkpoints_to_evaluate(
     config: RunConfig, max_steps: int | None, delay: float, throttle: float
 ) -> Iterator[tuple[str, bool]]:
-    """Yield new checkpoints at the pace given, and the last without delay, flagged as final.
+    """Yield new checkpoints `throttle` seconds apart, and the last at once, flagged as final.
 
     An end that is on record from the start may be an earlier run's, whose successor is about to
     begin. It counts once `max_steps` is reached, or no chief has shown up for the time-out.
@@ -114,20 +106,21 @@ def checkpoints_to_evaluate(
         raise InputError(f"A cluster has one evaluator, with index 0, not {config.task_id}.")
     folder, timeout = config.model_dir, config.cluster_timeout_secs
     first = known = read_record(folder)
-    heard, due, evaluated = time.monotonic(), time.monotonic() + delay, None
+    changed_at, due, evaluated = time.monotonic(), time.monotonic() + delay, None
     while True:
-        record, checkpoint = read_record(folder), latest_checkpoint(folder)  # In this order.
+        # The record is read first, so that an end on record comes with the last checkpoint.
+        record, checkpoint = read_record(folder), latest_checkpoint(folder)
         if record != known:
-            known, heard = record, time.monotonic()
-        is_silent = time.monotonic() - heard > timeout
-        is_current = is_silent or record != first
+            known, changed_at = record, time.monotonic()
+        has_timed_out = time.monotonic() - changed_at > timeout
+        is_current = has_timed_out or record != first
         if record["state"] == "failed" and is_current:
             raise RuntimeError("The chief failed, so training has ended. See its output.")
         has_ended = record["state"] == "ended"
         if checkpoint and has_ended and (is_current or _has_reached(checkpoint, max_steps)):
             yield checkpoint, True
             return
-        if is_silent:
+        if has_timed_out:
             raise TimeoutError(
                 f"The chief has shown no life in {folder} for {timeout:g} s. Check that it runs "
                 "and shares that folder, or raise the RunConfig's cluster_timeout_secs."

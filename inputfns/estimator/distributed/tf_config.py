@@ -8,9 +8,9 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 from inputfns.errors import InputError, listed, suggest
+from inputfns.support.versioned_json import JsonObject
 
 Jobs = Mapping[str, list[str]]
 
@@ -24,7 +24,7 @@ def task_names(jobs: Jobs, kinds: tuple[str, ...] = _TRAINERS) -> list[str]:
     return [f"{job} {index}" for job in kinds for index in range(len(jobs.get(job, ())))]
 
 
-def read_tf_config() -> dict[str, Any]:
+def read_tf_config() -> dict[str, object]:
     """Return the attributes that TF_CONFIG gives to a `RunConfig`."""
     try:
         given = json.loads(os.environ.get("TF_CONFIG") or "{}")
@@ -39,23 +39,23 @@ def read_tf_config() -> dict[str, Any]:
     }
     if not given.get("cluster"):
         if given.get("task") and _task(given) != ("worker", 0):
-            raise InputError('TF_CONFIG has a "task" but no "cluster". Add one, or unset it.')
+            raise InputError('TF_CONFIG has a "task" but no "cluster".', "Add one, or unset it.")
         return found
     jobs, (job, index) = _jobs(given["cluster"]), _task(given)
     found |= {"task_type": job, "task_id": index, "is_chief": job in _CHIEFS}
     if job == "evaluator":
         if "master" in jobs:
             raise InputError(
-                "TF_CONFIG has an evaluator and a master, which evaluates too. "
-                'Rename "master" to "chief".'
+                "TF_CONFIG has an evaluator and a master, which evaluates too.",
+                'Rename "master" to "chief".',
             )
         return found | {"global_id_in_cluster": None, "num_worker_replicas": 0}
     others = sorted(jobs.keys() - {*_CHIEFS, "ps", "evaluator"})
     everyone = task_names(jobs, (*_CHIEFS, *others, "ps"))
     if f"{job} {index}" not in everyone:
         raise InputError(
-            f"TF_CONFIG's task is {job} {index}, but its cluster has only {listed(everyone)}. "
-            "Indexes start at 0."
+            f"TF_CONFIG's task is {job} {index}, but its cluster has only {listed(everyone)}.",
+            "Indexes start at 0.",
         )
     own_server = f"grpc://{jobs[job][index]}" if len(everyone) > 1 else ""
     return found | {
@@ -67,10 +67,10 @@ def read_tf_config() -> dict[str, Any]:
     }
 
 
-def _jobs(cluster: Any) -> Jobs:
+def _jobs(cluster: object) -> Jobs:
     if not isinstance(cluster, dict):
         raise InputError('TF_CONFIG\'s "cluster" must map jobs to lists of "host:port".')
-    cluster = {job: _listed_tasks(tasks) for job, tasks in cluster.items()}
+    jobs = {}
     for job, addresses in cluster.items():
         if job not in _JOBS and difflib.get_close_matches(job, _JOBS):
             warnings.warn(
@@ -78,35 +78,31 @@ def _jobs(cluster: Any) -> Jobs:
                 + suggest(job, _JOBS),
                 stacklevel=1,
             )
+        # A job may be a dict from each index to its address.
+        if isinstance(addresses, dict) and set(addresses) == set(map(str, range(len(addresses)))):
+            addresses = [addresses[str(index)] for index in range(len(addresses))]
         if not isinstance(addresses, list) or not all(map(_is_address, addresses)):
             raise InputError(
                 f'TF_CONFIG\'s job {job!r} must be a list of "host:port", not {addresses!r}.'
             )
-    if (chiefs := len(task_names(cluster, _CHIEFS))) != 1:
+        jobs[job] = addresses
+    if (chiefs := len(task_names(jobs, _CHIEFS))) != 1:
         raise InputError(
-            f'TF_CONFIG\'s cluster must have one "chief" (or "master"), and has {chiefs}. '
-            'List one trainer under "chief", and the others under "worker".'
+            f'TF_CONFIG\'s cluster must have one "chief" (or "master"), and has {chiefs}.',
+            'List one trainer under "chief", and the others under "worker".',
         )
-    addresses = [address for each in cluster.values() for address in each]
-    addresses = [address for address in addresses if not address.endswith(":0")]
+    addresses = [each for tasks in jobs.values() for each in tasks if not each.endswith(":0")]
     if shared := sorted({address for address in addresses if addresses.count(address) > 1}):
         raise InputError(f"TF_CONFIG gives {listed(shared)} to several tasks.", "Give each a port.")
-    return {job: each for job, each in cluster.items() if each}
+    return {job: each for job, each in jobs.items() if each}
 
 
-def _listed_tasks(tasks: Any) -> Any:
-    """A job may be a dict from each index to its address."""
-    if isinstance(tasks, dict) and set(tasks) == set(map(str, range(len(tasks)))):
-        return [tasks[str(index)] for index in range(len(tasks))]
-    return tasks
-
-
-def _is_address(address: Any) -> bool:
+def _is_address(address: object) -> bool:
     match = isinstance(address, str) and re.fullmatch(r"[^/\s]+:([0-9]+)", address)
     return bool(match and int(match[1]) < 2**16)
 
 
-def _task(given: dict[str, Any]) -> tuple[str, int]:
+def _task(given: JsonObject) -> tuple[str, int]:
     task = given.get("task")
     job, index = (task.get("type"), task.get("index")) if isinstance(task, dict) else (None, None)
     if not isinstance(job, str) or not re.fullmatch("[0-9]+", str(index)):

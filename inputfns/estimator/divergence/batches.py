@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -15,7 +14,7 @@ from inputfns.support.nests import dotted, flatten_with_paths
 Batch = dict[str, np.ndarray]
 
 
-def numbers_read(model: ModelGraph, step: Collection[tf.Operation]) -> dict[str, tf.Tensor]:
+def numeric_inputs(model: ModelGraph, step: Collection[tf.Operation]) -> dict[str, tf.Tensor]:
     """Return the inputs that the step computes with. Integers that stay integers are ids."""
     found = {}
     for role, nest in (("feature", model.input.features), ("label", model.input.labels)):
@@ -31,7 +30,7 @@ def numbers_read(model: ModelGraph, step: Collection[tf.Operation]) -> dict[str,
     return found
 
 
-def values_of(part: Any) -> Any:
+def values_of(part: tf.Tensor | tf.SparseTensor | tf.RaggedTensor) -> tf.Tensor:
     """Return the values of a sparse or ragged tensor, and anything else as it is."""
     if isinstance(part, tf.RaggedTensor):
         return part.flat_values
@@ -46,13 +45,13 @@ def _label_name(model: ModelGraph) -> str:
 class RecentBatches:
     """Holds on to two batches inside the session, since an input cannot always be read again.
 
-    Two, because an input may spoil the weights while that step's loss is still finite. They are
-    held by reference, in the same few ops for any number of columns.
+    Two, because an input may make the weights non-finite while its step's loss is finite. They
+    are held by reference, in the same few ops for any number of columns.
     """
 
     def __init__(self, columns: dict[str, tf.Tensor]) -> None:
         ops, self._names = tf.raw_ops, list(columns)
-        kinds = [tensor.dtype for tensor in columns.values()]
+        dtypes = [tensor.dtype for tensor in columns.values()]
         worker = tf.no_op().device  # A device setter would send the slots to a parameter server.
         with (
             tf.name_scope("recent_batches"),
@@ -64,13 +63,13 @@ class RecentBatches:
                 ops.VarHandleOp(dtype=tf.variant, shape=[], shared_name=f"inputfns/{name}_batch")
                 for name in ("latest", "previous")
             ]
-            blank = ops.OptionalFromValue(components=[tf.zeros([0], kind) for kind in kinds])
+            blank = ops.OptionalFromValue(components=[tf.zeros([0], dtype) for dtype in dtypes])
             self.clear = [ops.AssignVariableOp(resource=slot, value=blank) for slot in slots]
             self._held = [
                 ops.OptionalGetValue(
                     optional=ops.ReadVariableOp(resource=slot, dtype=tf.variant),
-                    output_types=kinds,
-                    output_shapes=[tf.TensorShape(None)] * len(kinds),
+                    output_types=dtypes,
+                    output_shapes=[tf.TensorShape(None)] * len(dtypes),
                 )
                 for slot in slots
             ]
@@ -80,7 +79,7 @@ class RecentBatches:
             with tf.control_dependencies([ops.AssignVariableOp(resource=previous, value=old)]):
                 self.keep = ops.AssignVariableOp(resource=latest, value=batch)
 
-    def read(self, session: Any) -> list[Batch]:
+    def read(self, session: tf.compat.v1.Session) -> list[Batch]:
         """Return the latest batch and the one before. Columns are empty before there is one."""
         return [
             {name: np.asarray(each, float) for name, each in zip(self._names, held, strict=True)}

@@ -1,4 +1,4 @@
-"""`diagnose`: trains a copy of a model under close watch, and saves nothing."""
+"""`diagnose`: trains a copy of a model while it checks every tensor, and saves nothing."""
 
 from __future__ import annotations
 
@@ -6,23 +6,22 @@ import contextlib
 import dataclasses
 import math
 import os
-import tempfile
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
 
 import tensorflow as tf
 
 from inputfns.errors import InputError
-from inputfns.estimator.divergence.batches import numbers_read
-from inputfns.estimator.divergence.curvature import Curvature
-from inputfns.estimator.divergence.tracing import Tracer, forward_op, user_line, writers
+from inputfns.estimator.divergence.batches import numeric_inputs
+from inputfns.estimator.divergence.hessian import Hessian
+from inputfns.estimator.divergence.tracing import Culprit, Tracer, forward_op, user_line, written
 from inputfns.estimator.estimator import ModelFnEstimator, model_builder_of
-from inputfns.estimator.graph_utils import ancestors
+from inputfns.estimator.graph_utils import ancestors, dense_parts
 from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.estimator.loops.session import open_session
 from inputfns.estimator.model import ModelGraph
 from inputfns.estimator.spec import ModeKeys
 from inputfns.support.arguments import whole_number
+from inputfns.support.spill import scratch_folder
 
 _OUTPUTS = ("checkpoint", "model.ckpt", "events.out.", "graph.pbtxt")
 
@@ -53,28 +52,27 @@ class Diagnosis:
 
 
 def diagnose(
-    estimator: ModelFnEstimator, input_fn: Callable[..., Any], steps: int = 1000
+    estimator: ModelFnEstimator, input_fn: Callable[..., object], steps: int = 1000
 ) -> Diagnosis:
     """Find the first op to turn non-finite, and the largest stable rate for gradient descent.
 
     This trains on from the latest checkpoint in memory, without hooks, and writes nothing to
     `model_dir`. It ends at the first non-finite step, after `steps`, or with the data.
     """
-    recipe = model_builder_of(estimator, "diagnose")
+    builder = model_builder_of(estimator, "diagnose")
     steps = whole_number("steps", steps)
     checkpoint = estimator.latest_checkpoint()
-    with _stand_in(estimator.model_dir, checkpoint) as folder:
-        config = estimator.config.replace(model_dir=folder)
-        recipe = dataclasses.replace(recipe, config=config)
-        model = recipe.build(input_fn, ModeKeys.TRAIN, checkpoint)
+    with _scratch_model_dir(estimator.model_dir, checkpoint) as folder:
+        builder = dataclasses.replace(builder, config=estimator.config.replace(model_dir=folder))
+        model = builder.build(input_fn, ModeKeys.TRAIN, checkpoint)
         with model.scope():
-            return _examine(model, steps)
+            return _trace_training(model, steps)
 
 
 @contextlib.contextmanager
-def _stand_in(model_dir: str, checkpoint: str | None) -> Iterator[str]:
+def _scratch_model_dir(model_dir: str, checkpoint: str | None) -> Iterator[str]:
     """Yield a folder in which an input_fn finds what it would in `model_dir`, and may write."""
-    with tempfile.TemporaryDirectory(prefix="inputfns-") as folder:
+    with scratch_folder() as folder:
         for name in tf.io.gfile.listdir(model_dir) if tf.io.gfile.isdir(model_dir) else []:
             path = os.path.join(model_dir, name)
             if not name.startswith(_OUTPUTS) and not tf.io.gfile.isdir(path):
@@ -88,26 +86,22 @@ def _stand_in(model_dir: str, checkpoint: str | None) -> Iterator[str]:
         yield folder
 
 
-def _examine(model: ModelGraph, steps: int) -> Diagnosis:
+def _trace_training(model: ModelGraph, steps: int) -> Diagnosis:
     loss = model.spec.loss
     train_op = with_layer_updates(tf.group(model.spec.train_op), training=True)
     ops = ancestors([train_op, loss.op])
-    columns = {tensor.name: name for name, tensor in numbers_read(model, ops).items()}
-    trained = [
-        variable
-        for variable in tf.compat.v1.trainable_variables()
-        if variable.dtype.base_dtype.is_floating and writers(variable, ops)
-    ]
-    drawn = _drawn(model, ops)
+    columns = {tensor.name: name for name, tensor in numeric_inputs(model, ops).items()}
+    trained = written(tf.compat.v1.trainable_variables(), ops)
+    varying = _varying_tensors(model, ops)
     tracer = Tracer(loss, train_op, ops, trained)
-    curvature = Curvature(loss, trained)
+    hessian = Hessian(loss, trained)
     losses: list[float] = []
     start, top, culprit = 0, math.nan, None
     with open_session(model, []) as session:
-        start, values = session.run([model.global_step, drawn])
-        batch = dict(zip(drawn, values, strict=True))
-        if curvature.variables:
-            top = curvature.top(session, batch)
+        start, values = session.run([model.global_step, varying])
+        batch = dict(zip(varying, values, strict=True))
+        if hessian.variables:
+            top = hessian.top_eigenvalue(session, batch)
         while culprit is None and len(losses) < steps:
             _, value, finite = session.run(
                 [train_op, loss, tracer.finite], None if losses else batch
@@ -124,18 +118,18 @@ def _examine(model: ModelGraph, steps: int) -> Diagnosis:
             f"The loss went from {losses[0]:.4g} to {losses[-1]:.4g}."
         )
     else:
-        found = _blame(culprit, int(start) + len(losses), columns)
+        found = _describe(culprit, int(start) + len(losses), columns)
     return dataclasses.replace(
         found,
-        report=f"{found.report}\n{_advice(curvature, top)}",
+        report=f"{found.report}\n{_learning_rate_advice(hessian, top)}",
         top_eigenvalue=top if math.isfinite(top) else None,
         max_learning_rate=2 / top if top > 0 else None,
     )
 
 
-def _drawn(model: ModelGraph, ops: Collection[tf.Operation]) -> list[tf.Tensor]:
-    """Return what a step draws anew, its batch and its noise. The Hessian needs them held still."""
-    tensors = tf.nest.flatten(model.input.tensors, expand_composites=True)
+def _varying_tensors(model: ModelGraph, ops: Collection[tf.Operation]) -> list[tf.Tensor]:
+    """Return a step's batch and random numbers, which must be fixed to probe the Hessian."""
+    tensors = dense_parts(model.input.tensors)
     tensors += [op.outputs[0] for op in ops if op.type.startswith(("Random", "TruncatedNormal"))]
     graph = model.graph
     return [
@@ -146,7 +140,7 @@ def _drawn(model: ModelGraph, ops: Collection[tf.Operation]) -> list[tf.Tensor]:
     ]
 
 
-def _blame(culprit: Any, step: int, columns: dict[str, str]) -> Diagnosis:
+def _describe(culprit: Culprit, step: int, columns: dict[str, str]) -> Diagnosis:
     op = culprit if isinstance(culprit, tf.Operation) else culprit.op
     if culprit.name in columns:
         text = f"At step {step:,}, the input itself is non-finite: {columns[culprit.name]}."
@@ -154,23 +148,22 @@ def _blame(culprit: Any, step: int, columns: dict[str, str]) -> Diagnosis:
     text = f"At step {step:,}, the first op to turn non-finite is {op.name!r} ({op.type})"
     if (forward := forward_op(op)) is not None:
         text += f", in the gradient of {forward.name!r}"
-    place = user_line(forward or op)
-    if place is None:
+    if (place := user_line(forward or op)) is None:
         return Diagnosis(f"{text}.", step=step, op=op.name)
     file, line, code = place
     text += f':\n  File "{file}", line {line}\n    {code}'
     return Diagnosis(text, step=step, op=op.name, file=file, line=line)
 
 
-def _advice(curvature: Curvature, top: float) -> str:
+def _learning_rate_advice(hessian: Hessian, top: float) -> str:
     none = "There is no estimate of the largest stable learning rate"
-    if not curvature.variables:
+    if not hessian.variables:
         return f"{none}: the loss has no gradient in any variable that train_op changes."
     if math.isnan(top):
         return f"{none}: the loss's derivatives are not finite on the first batch."
     if not top:
         return f"{none}: the loss does not curve upwards at the starting weights."
-    how = "" if curvature.is_exact else " (by differences: an op has no second derivative)"
+    how = "" if hessian.is_exact else " (by differences: an op has no second derivative)"
     return (
         f"Plain gradient descent is stable below a learning rate of about {2 / top:.3g}.\n"
         f"That is 2 / {top:.4g}, the Hessian's top eigenvalue on the first batch{how}."

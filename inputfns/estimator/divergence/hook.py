@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import tensorflow as tf
 
 from inputfns.errors import listed
-from inputfns.estimator.divergence.batches import RecentBatches, numbers_read
-from inputfns.estimator.divergence.causes import Losses, find_cause
+from inputfns.estimator.divergence.batches import RecentBatches, numeric_inputs
+from inputfns.estimator.divergence.causes import LossHistory, find_cause
 from inputfns.estimator.graph_utils import ancestors
 from inputfns.estimator.hooks.checkpoints import training_savers
 from inputfns.estimator.hooks.steps import StepTracker
@@ -21,6 +20,8 @@ class DivergenceError(tf.compat.v1.train.NanLossDuringTrainingError):
     """The loss or a variable became NaN or infinite in training.
 
     Attributes:
+        problem: What happened, and its cause.
+        remedy: How to go on. It follows the problem in the message.
         step: The global step at which that was found.
         cause: "input" (non-finite, or an outlier), "step" (too large), or "unknown".
         checkpoint: The prefix of the last finite checkpoint, or None if there is none.
@@ -29,9 +30,25 @@ class DivergenceError(tf.compat.v1.train.NanLossDuringTrainingError):
     step = 0
     cause = "unknown"
     checkpoint: str | None = None
+    is_at_start = False  # Whether the weights were non-finite before the first step.
+
+    def __init__(self, problem: str = "", remedy: str = "") -> None:
+        self.problem, self.remedy = problem, remedy
+        super().__init__("\n".join(filter(None, [problem, remedy])))
 
     def __str__(self) -> str:
         return RuntimeError.__str__(self)  # The base class has one fixed message.
+
+
+def diverged(
+    problem: str, step: int, cause: str, checkpoint: str | None, advice: str = ""
+) -> DivergenceError:
+    """Return the error for a run that turned non-finite. Its remedy names the checkpoint."""
+    kept = f"The last finite checkpoint is kept: {checkpoint}"
+    kept = kept if checkpoint else "No checkpoint was saved."
+    error = DivergenceError(problem, f"{kept}\n{advice}".strip())
+    error.step, error.cause, error.checkpoint = step, cause, checkpoint
+    return error
 
 
 class DivergenceHook(tf.compat.v1.train.SessionRunHook):
@@ -45,10 +62,10 @@ class DivergenceHook(tf.compat.v1.train.SessionRunHook):
         self._is_finite: dict[str, tf.Tensor] = {}
         self._trainable: set[str] = set()
         self._exempt: set[str] = set()
-        self._losses = Losses()
+        self._losses = LossHistory()
         self._checkpoint = model.checkpoint
-        self._spoiled_at_start: set[str] = set()
-        columns = numbers_read(model, ancestors([steps.train_op, model.spec.loss.op]))
+        self._non_finite_at_start: set[str] = set()
+        columns = numeric_inputs(model, ancestors([steps.train_op, model.spec.loss.op]))
         self._batches = RecentBatches(columns) if columns else None
         if self._batches is not None:
             steps.also_run(self._batches.keep)
@@ -57,28 +74,30 @@ class DivergenceHook(tf.compat.v1.train.SessionRunHook):
 
     def begin(self) -> None:
         self._trainable = {variable.op.name for variable in tf.compat.v1.trainable_variables()}
-        with tf.name_scope("guard"):
+        with tf.name_scope("check_finite"):
             for variable in tf.compat.v1.global_variables():
                 if variable.dtype.base_dtype.is_floating:
                     with tf.device(variable.device):
                         finite = tf.reduce_all(tf.math.is_finite(variable))
                     self._is_finite[variable.op.name] = finite
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
         names = self._non_finite(session)
         # State such as a best loss so far may rightly start at infinity.
-        self._exempt, self._spoiled_at_start = names - self._trainable, names & self._trainable
+        self._exempt, self._non_finite_at_start = names - self._trainable, names & self._trainable
         if self._batches is not None:
             session.run(self._batches.clear)
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(
+        self, run_context: tf.compat.v1.train.SessionRunContext, run_values: object
+    ) -> None:
         loss = self._steps.loss
         if not math.isfinite(loss):
             raise self._error(run_context.session, f"the loss is {loss}")
         self._losses.add(self._steps.step, loss)
 
-    def _checked(self, save: Callable[..., Any]) -> Callable[..., Any]:
-        def checked_save(sess: Any, *args: Any, **kwargs: Any) -> Any:
+    def _checked(self, save: Callable[..., str]) -> Callable[..., str]:
+        def checked_save(sess: tf.compat.v1.Session, *args: object, **kwargs: object) -> str:
             if names := self._non_finite(sess) - self._exempt:
                 raise self._error(sess, f"there are non-finite values in {listed(sorted(names))}")
             self._checkpoint = save(sess, *args, **kwargs)
@@ -86,29 +105,25 @@ class DivergenceHook(tf.compat.v1.train.SessionRunHook):
 
         return checked_save
 
-    def _non_finite(self, session: Any) -> set[str]:
+    def _non_finite(self, session: tf.compat.v1.Session) -> set[str]:
         return {name for name, finite in session.run(self._is_finite).items() if not finite}
 
-    def _error(self, session: Any, finding: str) -> DivergenceError:
+    def _error(self, session: tf.compat.v1.Session, finding: str) -> DivergenceError:
         step = self._steps.step
-        if self._spoiled_at_start:
+        if self._non_finite_at_start:
             error = DivergenceError(
                 f"Training cannot start at step {step:,}: there are already non-finite values in "
-                f"{listed(sorted(self._spoiled_at_start))}, from "
-                f"{self._checkpoint or 'the initializers or the warm start'}. "
-                "Start from finite weights."
+                f"{listed(sorted(self._non_finite_at_start))}, from "
+                f"{self._checkpoint or 'the initializers or the warm start'}.",
+                "Start from finite weights.",
             )
-        else:
-            batches = self._batches.read(session) if self._batches else [{}, {}]
-            cause = find_cause(self._losses, self._steps.loss, step, batches)
-            kept = "No checkpoint was saved."
-            if self._checkpoint:
-                kept = f"The last finite checkpoint is kept: {self._checkpoint}"
-            error = DivergenceError(
-                f"Training diverged at step {step:,}: {finding}.\n{self._losses}\n{cause.text}\n"
-                f"{kept}\ninputfns.diagnose(estimator, input_fn) finds the op that fails first, "
-                "and the largest stable learning rate."
-            )
-            error.cause, error.checkpoint = cause.kind, self._checkpoint
-        error.step = step
-        return error
+            error.step, error.is_at_start = step, True
+            return error
+        batches = self._batches.read(session) if self._batches else [{}, {}]
+        cause, explanation = find_cause(self._losses, self._steps.loss, step, batches)
+        problem = f"Training diverged at step {step:,}: {finding}.\n{self._losses}\n{explanation}"
+        advice = (
+            "inputfns.diagnose(estimator, input_fn) finds the op that fails first, and the largest "
+            "stable learning rate."
+        )
+        return diverged(problem, step, cause, self._checkpoint, advice)

@@ -7,10 +7,12 @@ import os
 import re
 import sys
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
+
+Culprit: TypeAlias = "tf.Tensor | tf.Operation"
 
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "inputfns")
 _WRITES = re.compile("Apply|Assign|Scatter")
@@ -18,11 +20,16 @@ _BRANCHES = re.compile("(Ref)?(Switch|Enter|Merge|NextIteration)")
 _GRADIENT = re.compile(r"gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 
 
-def writers(variable: Any, step: Collection[tf.Operation]) -> list[tf.Operation]:
+def _writers(variable: tf.Variable, step: Collection[tf.Operation]) -> list[tf.Operation]:
     """Return the ops of the step that change the variable."""
     return [
         op for op in variable.op.outputs[0].consumers() if op in step and _WRITES.search(op.type)
     ]
+
+
+def written(variables: Sequence[tf.Variable], step: Collection[tf.Operation]) -> list[tf.Variable]:
+    """Return the floating-point variables that the step changes."""
+    return [v for v in variables if v.dtype.base_dtype.is_floating and _writers(v, step)]
 
 
 class Tracer:
@@ -33,11 +40,11 @@ class Tracer:
         loss: tf.Tensor,
         train_op: tf.Operation,
         step: Collection[tf.Operation],
-        variables: Sequence[Any],
+        variables: Sequence[tf.Variable],
     ) -> None:
         graph = loss.graph
         self._loss = loss
-        self._writers = [writers(variable, step) for variable in variables]
+        self._writers = [_writers(variable, step) for variable in variables]
         self._tensors = [
             tensor
             for op in graph.get_operations()  # Oldest first, so inputs come before their users.
@@ -48,10 +55,10 @@ class Tracer:
         with tf.control_dependencies([train_op]):
             after = [tf.identity(variable.read_value()) for variable in variables]
             self.finite = [_all_finite(self._tensors), _all_finite(after)]
-        self._usual: set[str] = set()
+        self._harmless: set[str] = set()  # What was non-finite in the last good step too.
 
-    def culprit(self, finite: list[np.ndarray], inputs: Collection[str]) -> Any:
-        """Return the first tensor or update to spoil this step, or None if the step was sound.
+    def culprit(self, finite: list[np.ndarray], inputs: Collection[str]) -> Culprit | None:
+        """Return the first tensor or update to turn non-finite, or None if the step was good.
 
         Only what reaches the loss or a weight counts: a mask of -inf harms nothing. The search
         ends at the tensors that `inputs` names.
@@ -63,15 +70,15 @@ class Tracer:
         elif updates:
             waiting = [tensor for op in updates for tensor in op.inputs if tensor.name in bad]
         else:
-            self._usual = set(bad)
+            self._harmless = set(bad)
             return None
         seen, origins = set(), []
         while waiting:
             if (tensor := waiting.pop()).name not in seen:
                 seen.add(tensor.name)
                 causes = [each for each in tensor.op.inputs if each.name in bad]
-                is_new = tensor.name not in self._usual
-                if is_new and all(each.name in self._usual for each in causes):
+                is_new = tensor.name not in self._harmless
+                if is_new and all(each.name in self._harmless for each in causes):
                     causes = [each for each in causes if each.name in inputs]
                 if causes and tensor.name not in inputs:
                     waiting += causes

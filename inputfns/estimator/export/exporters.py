@@ -6,23 +6,22 @@ import abc
 import json
 import math
 import os
-import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from inputfns.errors import InputError
+from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.calling import named_arguments
+from inputfns.estimator.estimator import ModelFnEstimator
 from inputfns.estimator.event_files import read_history
-from inputfns.estimator.export.saved_model import (
-    EXTRA_ASSETS,
-    check_receiver_fn,
-    checked_assets,
-    exports_in,
-)
+from inputfns.estimator.export.receivers import Receiver
+from inputfns.estimator.export.saved_model import EXTRA_ASSETS, checked_assets, exports_in
+from inputfns.estimator.run_config import StrPath
 from inputfns.support.arguments import whole_number
+from inputfns.support.spill import scratch_folder
+from inputfns.support.versioned_json import parse_record
 
 Metrics = Mapping[str, Any]
 
@@ -42,7 +41,7 @@ class Exporter(abc.ABC):
     @abc.abstractmethod
     def export(
         self,
-        estimator: Any,
+        estimator: ModelFnEstimator,
         export_path: str,
         checkpoint_path: str,
         eval_result: Metrics,
@@ -55,12 +54,12 @@ class _SavedModelExporter(Exporter):
     def __init__(
         self,
         name: str,
-        serving_input_receiver_fn: Any,
-        assets_extra: Mapping[str, Any] | None = None,
+        serving_input_receiver_fn: Callable[[], Receiver],
+        assets_extra: Mapping[str, StrPath] | None = None,
         as_text: bool = False,
         exports_to_keep: int | None = 5,
     ) -> None:
-        check_receiver_fn(serving_input_receiver_fn)
+        named_arguments(serving_input_receiver_fn, "serving_input_receiver_fn", ())
         if exports_to_keep is not None:
             exports_to_keep = whole_number("exports_to_keep", exports_to_keep)
         self._name = name
@@ -73,11 +72,13 @@ class _SavedModelExporter(Exporter):
     def name(self) -> str:
         return self._name
 
-    def _save(self, estimator: Any, base: str, checkpoint: str, more: Mapping[str, str]) -> bytes:
-        folder: bytes = estimator.export_saved_model(
+    def _save(
+        self, estimator: ModelFnEstimator, base: str, checkpoint: str, **assets: str
+    ) -> bytes:
+        folder = estimator.export_saved_model(
             base,
             self._receiver_fn,
-            assets_extra={**checked_assets(self._assets_extra), **more},
+            assets_extra={**checked_assets(self._assets_extra), **assets},
             as_text=self._as_text,
             checkpoint_path=checkpoint,
         )
@@ -92,13 +93,13 @@ class LatestExporter(_SavedModelExporter):
 
     def export(
         self,
-        estimator: Any,
+        estimator: ModelFnEstimator,
         export_path: str,
         checkpoint_path: str,
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> bytes:
-        return self._save(estimator, export_path, checkpoint_path, {})
+        return self._save(estimator, export_path, checkpoint_path)
 
 
 class FinalExporter(_SavedModelExporter):
@@ -107,15 +108,15 @@ class FinalExporter(_SavedModelExporter):
     def __init__(
         self,
         name: str,
-        serving_input_receiver_fn: Callable[[], Any],
-        assets_extra: Mapping[str, Any] | None = None,
+        serving_input_receiver_fn: Callable[[], Receiver],
+        assets_extra: Mapping[str, StrPath] | None = None,
         as_text: bool = False,
     ) -> None:
         super().__init__(name, serving_input_receiver_fn, assets_extra, as_text, None)
 
     def export(
         self,
-        estimator: Any,
+        estimator: ModelFnEstimator,
         export_path: str,
         checkpoint_path: str,
         eval_result: Metrics,
@@ -123,7 +124,7 @@ class FinalExporter(_SavedModelExporter):
     ) -> bytes | None:
         if not is_the_final_export:
             return None
-        return self._save(estimator, export_path, checkpoint_path, {})
+        return self._save(estimator, export_path, checkpoint_path)
 
 
 def _has_lower_loss(best_eval_result: Metrics, current_eval_result: Metrics) -> bool:
@@ -145,13 +146,15 @@ class BestExporter(_SavedModelExporter):
     def __init__(
         self,
         name: str = "best_exporter",
-        serving_input_receiver_fn: Callable[[], Any] | None = None,
+        serving_input_receiver_fn: Callable[[], Receiver] | None = None,
         event_file_pattern: str | None = "eval/*.tfevents.*",
         compare_fn: Callable[..., bool] = _has_lower_loss,
-        assets_extra: Mapping[str, Any] | None = None,
+        assets_extra: Mapping[str, StrPath] | None = None,
         as_text: bool = False,
         exports_to_keep: int | None = 5,
     ) -> None:
+        if serving_input_receiver_fn is None:
+            raise ArgumentTypeError("BestExporter needs a serving_input_receiver_fn.")
         super().__init__(name, serving_input_receiver_fn, assets_extra, as_text, exports_to_keep)
         if set(named_arguments(compare_fn, "compare_fn", _COMPARED)) != set(_COMPARED):
             raise InputError("compare_fn must name best_eval_result and current_eval_result.")
@@ -161,7 +164,7 @@ class BestExporter(_SavedModelExporter):
 
     def export(
         self,
-        estimator: Any,
+        estimator: ModelFnEstimator,
         export_path: str,
         checkpoint_path: str,
         eval_result: Metrics,
@@ -169,21 +172,23 @@ class BestExporter(_SavedModelExporter):
     ) -> bytes | None:
         base = os.fsdecode(export_path)
         if exports := exports_in(base):
-            best = self._best.get(base) or self._recall(estimator, exports[-1], eval_result)
+            best = self._best.get(base) or self._stored_best(estimator, exports[-1], eval_result)
             if best is not None and not self._beats(best, eval_result):
                 self._best[base] = best
                 return None
-        with tempfile.TemporaryDirectory() as scratch:
+        with scratch_folder() as scratch:
             record = os.path.join(scratch, _RECORD)
             _write_record(record, eval_result)
-            folder = self._save(estimator, base, checkpoint_path, {_RECORD: record})
+            folder = self._save(estimator, base, checkpoint_path, **{_RECORD: record})
         self._best[base] = eval_result
         return folder
 
     def _beats(self, best: Metrics, current: Metrics) -> bool:
         return self._compare_fn(best_eval_result=best, current_eval_result=current)
 
-    def _recall(self, estimator: Any, newest: str, current: Metrics) -> Metrics | None:
+    def _stored_best(
+        self, estimator: ModelFnEstimator, newest: str, current: Metrics
+    ) -> Metrics | None:
         if not self._pattern:
             return None
         record = os.path.join(newest, EXTRA_ASSETS, _RECORD)
@@ -207,13 +212,9 @@ def _write_record(path: str, metrics: Metrics) -> None:
 
 
 def _read_record(path: str) -> Metrics:
-    try:
-        with tf.io.gfile.GFile(path) as file:
-            record = json.load(file)
-        if record["version"] == _RECORD_VERSION:
-            return {name: np.asarray(value)[()] for name, value in record["metrics"].items()}
-    except (ValueError, KeyError, TypeError) as error:
-        raise InputError(f"{path} is damaged.", "Delete it to go by the event files.") from error
-    raise InputError(
-        f"{path} has format version {record['version']}.", "Upgrade inputfns to read it."
-    )
+    remedy = "Delete it to go by the event files."
+    with tf.io.gfile.GFile(path, "rb") as file:
+        record = parse_record(
+            file.read(), path, newest=_RECORD_VERSION, remedy=remedy, fields={"metrics": dict}
+        )
+    return {name: np.asarray(value)[()] for name, value in record["metrics"].items()}

@@ -5,12 +5,12 @@ from __future__ import annotations
 import abc
 import warnings
 from collections.abc import Mapping
-from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
-from inputfns.estimator.export.receivers import named_tensors
+from inputfns.estimator.export.receivers import Receiver, Tensors, named_tensors
 
 _DEFAULT = tf.saved_model.DEFAULT_SERVING_SIGNATURE_DEF_KEY
 
@@ -19,14 +19,17 @@ class ExportOutput(abc.ABC):
     """A value in an `EstimatorSpec`'s `export_outputs`. It becomes a signature."""
 
     @abc.abstractmethod
-    def as_signature_def(self, receiver_tensors: Mapping[str, Any]) -> Any:
+    def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
         """Return the `SignatureDef` from these inputs, or raise ValueError if they do not suit."""
+
+
+Outputs = Mapping[str, ExportOutput]
 
 
 class PredictOutput(ExportOutput):
     """Any tensors, by name. A lone tensor gets the name "output"."""
 
-    def __init__(self, outputs: Any) -> None:
+    def __init__(self, outputs: Tensors) -> None:
         self.outputs = {
             "/".join(key) if isinstance(key, tuple) else key: _value_of(tensor)
             for key, tensor in named_tensors(outputs, "outputs", "output").items()
@@ -35,14 +38,14 @@ class PredictOutput(ExportOutput):
             if not isinstance(key, str):
                 raise ArgumentTypeError(f"An exported output needs a str as its name, not {key!r}.")
 
-    def as_signature_def(self, receiver_tensors: Mapping[str, Any]) -> Any:
+    def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
         return tf.compat.v1.saved_model.predict_signature_def(receiver_tensors, self.outputs)
 
 
 class ClassificationOutput(ExportOutput):
     """Float `scores`, string `classes` or both, for TensorFlow Serving's Classify call."""
 
-    def __init__(self, scores: Any = None, classes: Any = None) -> None:
+    def __init__(self, scores: tf.Tensor | None = None, classes: tf.Tensor | None = None) -> None:
         if scores is None and classes is None:
             raise InputError("ClassificationOutput needs scores, classes or both.")
         if classes is not None and not (tf.is_tensor(classes) and classes.dtype == tf.string):
@@ -53,7 +56,7 @@ class ClassificationOutput(ExportOutput):
         self.scores = None if scores is None else _floats(scores, "scores")
         self.classes = _value_of(classes)
 
-    def as_signature_def(self, receiver_tensors: Mapping[str, Any]) -> Any:
+    def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
         return tf.compat.v1.saved_model.classification_signature_def(
             _examples(receiver_tensors), self.classes, self.scores
         )
@@ -62,19 +65,19 @@ class ClassificationOutput(ExportOutput):
 class RegressionOutput(ExportOutput):
     """A float `value` for each example, for TensorFlow Serving's Regress call."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: tf.Tensor) -> None:
         self.value = _floats(value, "value")
 
-    def as_signature_def(self, receiver_tensors: Mapping[str, Any]) -> Any:
+    def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
         examples = _examples(receiver_tensors)
         return tf.compat.v1.saved_model.regression_signature_def(examples, self.value)
 
 
 class _DefaultOutputs(dict[str, ExportOutput]):
-    """Those that a spec was given for its predictions, and which follow if these are replaced."""
+    """Outputs made from a spec's predictions. They are made anew if those are replaced."""
 
 
-def with_default_outputs(outputs: Any, predictions: Any) -> Any:
+def with_default_outputs(outputs: Outputs | None, predictions: Tensors) -> Outputs | None:
     """Return a spec's `export_outputs`. Predictions that cannot be exported have none."""
     if outputs is not None and not (isinstance(outputs, _DefaultOutputs) and len(outputs) == 1):
         return outputs
@@ -84,34 +87,37 @@ def with_default_outputs(outputs: Any, predictions: Any) -> Any:
         return None
 
 
-def signatures(receiver: Any, export_outputs: Any, predictions: Any) -> dict[str, Any]:
+def signatures(
+    receiver: Receiver, outputs: Outputs | None, predictions: Tensors
+) -> dict[str, SignatureDef]:
     """Return a `SignatureDef` for each output with each group of inputs that suits it."""
-    outputs = _with_default(export_outputs, predictions)
+    outputs = {_DEFAULT: PredictOutput(predictions)} if outputs is None else _checked(outputs)
     groups = {"": receiver.receiver_tensors}
     for name, group in (receiver.receiver_tensors_alternatives or {}).items():
         groups[f"{name}:"] = group
-    made, refused = {}, []
+    made, problems, remedy = {}, [], ""
     for prefix, group in groups.items():
         inputs = {str(key): tensor for key, tensor in group.items()}
         for name, output in outputs.items():
             try:
                 made[f"{prefix}{name}"] = output.as_signature_def(inputs)
             except ValueError as error:
-                refused.append(f"The signature '{prefix}{name}' cannot be exported. {error}")
+                cause, remedy = getattr(error, "problem", error), getattr(error, "remedy", remedy)
+                problems.append(f"The signature '{prefix}{name}' cannot be exported. {cause}")
+    refusal = InputError("\n".join(problems), remedy)
     if not made:
-        raise InputError("\n".join(refused))
-    if refused:
-        warnings.warn("\n".join(refused), stacklevel=1)
+        raise refusal
+    if problems:
+        warnings.warn(str(refusal), stacklevel=1)
     return made
 
 
-def _with_default(outputs: Any, predictions: Any) -> dict[str, Any]:
-    if outputs is None:
-        return {_DEFAULT: PredictOutput(predictions)}
+def _checked(outputs: Outputs) -> Outputs:
+    """Return the outputs with a default among them. A lone one is the default too."""
     if not isinstance(outputs, Mapping) or not outputs:
         raise ArgumentTypeError("export_outputs must be None, or a dict of ExportOutputs by name.")
     for name, output in outputs.items():
-        # Going by the method admits tf.estimator's own classes, where those exist.
+        # Checking for the method admits tf.estimator's own classes, where those exist.
         if not hasattr(output, "as_signature_def"):
             raise ArgumentTypeError(
                 f"export_outputs[{name!r}] must be an ExportOutput, not {type(output).__name__}.",
@@ -124,7 +130,7 @@ def _with_default(outputs: Any, predictions: Any) -> dict[str, Any]:
     return {_DEFAULT: next(iter(outputs.values())), **outputs}
 
 
-def _examples(inputs: Mapping[str, Any]) -> Any:
+def _examples(inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
     if [tensor.dtype for tensor in inputs.values()] != [tf.string]:
         raise InputError(
             f"It takes one input of serialized examples, but the receiver has {listed(inputs)}.",
@@ -133,15 +139,14 @@ def _examples(inputs: Mapping[str, Any]) -> Any:
     return next(iter(inputs.values()))
 
 
-def _floats(tensor: Any, role: str) -> Any:
+def _floats(tensor: tf.Tensor, argument: str) -> tf.Tensor:
     if not (tf.is_tensor(tensor) and tensor.dtype.is_floating):
         raise ArgumentTypeError(
-            f"{role} must be a tensor of floats, not {tensor!r}.", "Use tf.cast."
+            f"{argument} must be a tensor of floats, not {tensor!r}.", "Use tf.cast."
         )
     return _value_of(tensor)
 
 
-def _value_of(tensor: Any) -> Any:
+def _value_of(tensor: tf.Tensor | tf.Variable) -> tf.Tensor:
     """A signature would name a variable's handle, which no caller can read."""
-    is_variable = isinstance(tensor, tf.Variable)
-    return tf.convert_to_tensor(tensor) if is_variable else tensor
+    return tf.convert_to_tensor(tensor) if isinstance(tensor, tf.Variable) else tensor

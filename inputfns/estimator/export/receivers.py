@@ -5,17 +5,48 @@ from __future__ import annotations
 import re
 from collections import namedtuple
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import TypeAlias
 
 import tensorflow as tf
+from typing_extensions import Self
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.support.arguments import whole_number
 
+Tensors: TypeAlias = tf.Tensor | Mapping[str, tf.Tensor]
+"""One tensor, or several by name. They may also be sparse or ragged."""
+
 _Fields = namedtuple("_Fields", "features receiver_tensors receiver_tensors_alternatives")
 
 
-class ServingInputReceiver(_Fields):
+class Receiver(_Fields):
+    """The fields and checks that the two public receivers share."""
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        features: Tensors,
+        receiver_tensors: Tensors,
+        receiver_tensors_alternatives: Mapping[str, Tensors] | None = None,
+    ) -> Self:
+        features, groups = cls._checked(features), receiver_tensors_alternatives
+        if isinstance(groups, Mapping):
+            groups = {
+                name: named_tensors(group, f"receiver_tensors_alternatives[{name!r}]", "input")
+                for name, group in groups.items()
+            }
+        elif groups is not None:
+            raise ArgumentTypeError("receiver_tensors_alternatives must be a dict of named groups.")
+        inputs = named_tensors(receiver_tensors, "receiver_tensors", "input")
+        return super().__new__(cls, features, inputs, groups)
+
+    @staticmethod
+    def _checked(features: Tensors) -> Tensors:
+        return named_tensors(features, "features", "feature")
+
+
+class ServingInputReceiver(Receiver):
     """What a `serving_input_receiver_fn` returns.
 
     Args:
@@ -28,35 +59,24 @@ class ServingInputReceiver(_Fields):
 
     __slots__ = ()
 
-    def __new__(
-        cls, features: Any, receiver_tensors: Any, receiver_tensors_alternatives: Any = None
-    ) -> ServingInputReceiver:
-        return super().__new__(
-            cls,
-            named_tensors(features, "features", "feature"),
-            *_checked_inputs(receiver_tensors, receiver_tensors_alternatives),
-        )
 
-
-class TensorServingInputReceiver(_Fields):
+class TensorServingInputReceiver(Receiver):
     """A `ServingInputReceiver` for a `model_fn` whose `features` is one tensor, not a dict."""
 
     __slots__ = ()
 
-    def __new__(
-        cls, features: Any, receiver_tensors: Any, receiver_tensors_alternatives: Any = None
-    ) -> TensorServingInputReceiver:
+    @staticmethod
+    def _checked(features: Tensors) -> Tensors:
         if not tf.is_tensor(features):
             raise ArgumentTypeError(
                 f"features must be one tensor, not {type(features).__name__}.",
                 "For a dict, use ServingInputReceiver.",
             )
-        inputs = _checked_inputs(receiver_tensors, receiver_tensors_alternatives)
-        return super().__new__(cls, features, *inputs)
+        return features
 
 
 def build_raw_serving_input_receiver_fn(
-    features: Mapping[str, Any], default_batch_size: int | None = None
+    features: Mapping[str, tf.Tensor | tf.TensorSpec], default_batch_size: int | None = None
 ) -> Callable[[], ServingInputReceiver]:
     """Return a `serving_input_receiver_fn` whose caller sends each feature as a tensor.
 
@@ -73,7 +93,8 @@ def build_raw_serving_input_receiver_fn(
                 "For other kinds, write a serving_input_receiver_fn.",
             )
         shape = None if like.shape.rank is None else [default_batch_size, *like.shape[1:]]
-        name = like.op.name if tf.is_symbolic_tensor(like) else _op_name(key)
+        op_name = re.sub(r"^[^A-Za-z0-9]+|[^\w.-]", "", str(key), flags=re.ASCII) or "input"
+        name = like.op.name if tf.is_symbolic_tensor(like) else op_name
         placeholders[key] = like.dtype, shape, name
 
     def serving_input_receiver_fn() -> ServingInputReceiver:
@@ -84,7 +105,7 @@ def build_raw_serving_input_receiver_fn(
 
 
 def build_parsing_serving_input_receiver_fn(
-    feature_spec: Mapping[str, Any], default_batch_size: int | None = None
+    feature_spec: Mapping[str, object], default_batch_size: int | None = None
 ) -> Callable[[], ServingInputReceiver]:
     """Return a `serving_input_receiver_fn` whose caller sends serialized `tf.train.Example`s.
 
@@ -100,37 +121,22 @@ def build_parsing_serving_input_receiver_fn(
     return serving_input_receiver_fn
 
 
-def named_tensors(tensors: Any, role: str, default_key: str) -> dict[Any, Any]:
+def named_tensors(tensors: Tensors, argument: str, default_key: str) -> dict[str, tf.Tensor]:
     """Return a new dict of the tensors, with `default_key` for a lone one."""
     named = dict(tensors) if isinstance(tensors, Mapping) else {default_key: tensors}
     if not named:
-        raise InputError(f"{role} is empty.", "Give at least one tensor.")
+        raise InputError(f"{argument} is empty.", "Give at least one tensor.")
     for key, tensor in named.items():
         if not tf.is_tensor(tensor):
             raise ArgumentTypeError(
-                f"{role} must be a tensor or a dict of tensors, but {key!r} is "
+                f"{argument} must be a tensor or a dict of tensors, but {key!r} is "
                 f"{type(tensor).__name__}."
             )
     return named
 
 
-def _checked_inputs(tensors: Any, alternatives: Any) -> tuple[Any, Any]:
-    if not isinstance(alternatives, Mapping | None):
-        raise ArgumentTypeError("receiver_tensors_alternatives must be a dict of groups by name.")
-    if alternatives is not None:
-        alternatives = {
-            name: named_tensors(group, f"receiver_tensors_alternatives[{name!r}]", "input")
-            for name, group in alternatives.items()
-        }
-    return named_tensors(tensors, "receiver_tensors", "input"), alternatives
-
-
-def _check_builder(features: Any, role: str, batch_size: int | None) -> None:
+def _check_builder(features: object, argument: str, batch_size: int | None) -> None:
     if not isinstance(features, Mapping) or not features:
-        raise ArgumentTypeError(f"{role} must be a dict with an entry for each feature.")
+        raise ArgumentTypeError(f"{argument} must be a dict with an entry for each feature.")
     if batch_size is not None:
         whole_number("default_batch_size", batch_size)
-
-
-def _op_name(key: Any) -> str:
-    return re.sub(r"^[^A-Za-z0-9]+|[^\w.-]", "", str(key), flags=re.ASCII) or "input"

@@ -7,18 +7,19 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import tensorflow as tf
+from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
 from inputfns.errors import ArgumentTypeError, InputError, MissingFileError
 from inputfns.estimator.calling import named_arguments
 from inputfns.estimator.export.outputs import signatures
-from inputfns.estimator.export.receivers import ServingInputReceiver
+from inputfns.estimator.export.receivers import Receiver
 from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
 from inputfns.estimator.keras_support import old_layer_names_explained
 from inputfns.estimator.model import ModelBuilder, ModelGraph
+from inputfns.estimator.run_config import StrPath
 from inputfns.estimator.spec import ModeKeys
 from inputfns.support.locks import Busy, locked
 
@@ -26,11 +27,11 @@ EXTRA_ASSETS = "assets.extra"
 
 
 def export_saved_model(
-    recipe: ModelBuilder,
-    export_dir_base: str | bytes | os.PathLike[str],
-    serving_input_receiver_fn: Callable[[], Any],
+    builder: ModelBuilder,
+    export_dir_base: StrPath | bytes,
+    serving_input_receiver_fn: Callable[[], Receiver],
     checkpoint: str | None,
-    assets_extra: Mapping[str, Any] | None,
+    assets_extra: Mapping[str, StrPath] | None,
     as_text: bool,
     mode: str,
     strip_default_attrs: bool = True,
@@ -44,18 +45,29 @@ def export_saved_model(
             f"Only the prediction graph can be exported, not mode {mode!r}.",
             "Leave experimental_mode out.",
         )
-    if checkpoint is None and recipe.warm_start is None:
+    if checkpoint is None and builder.warm_start is None:
         raise MissingFileError(
-            f"{recipe.config.model_dir} has no checkpoint to export.",
+            f"{builder.config.model_dir} has no checkpoint to export.",
             "Train first, or check model_dir.",
         )
-    check_receiver_fn(serving_input_receiver_fn)
+    named_arguments(serving_input_receiver_fn, "serving_input_receiver_fn", ())
     extras = checked_assets(assets_extra)
-    model, receiver = _build(recipe, serving_input_receiver_fn, checkpoint)
+    receivers = []
+
+    def input_fn() -> object:
+        receivers.append(receiver := serving_input_receiver_fn())
+        if getattr(receiver, "_fields", None) != Receiver._fields:
+            raise ArgumentTypeError(
+                "serving_input_receiver_fn must return a ServingInputReceiver or a "
+                f"TensorServingInputReceiver, not {type(receiver).__name__}."
+            )
+        return receiver.features
+
+    model = builder.build(input_fn, ModeKeys.PREDICT, checkpoint)
 
     def write(draft: str) -> None:
         with model.scope():
-            _write(model, receiver, draft, as_text, strip_default_attrs)
+            _write(model, receivers[0], draft, as_text, strip_default_attrs)
         for name, source in extras.items():
             target = os.path.join(draft, EXTRA_ASSETS, name)
             tf.io.gfile.makedirs(os.path.dirname(target))
@@ -94,12 +106,7 @@ def exports_in(base: str) -> list[str]:
     return [os.path.join(base, name) for name in sorted(stamps) if len(name) == 10]
 
 
-def check_receiver_fn(function: Any) -> None:
-    """Raise unless this can be called as a `serving_input_receiver_fn`."""
-    named_arguments(function, "serving_input_receiver_fn", ())
-
-
-def checked_assets(assets_extra: Mapping[str, Any] | None) -> dict[str, str]:
+def checked_assets(assets_extra: Mapping[str, StrPath] | None) -> dict[str, str]:
     """Return the path of each extra file by its name in the export."""
     if not isinstance(assets_extra, Mapping | None):
         raise ArgumentTypeError("assets_extra must be a dict from names in the export to files.")
@@ -115,57 +122,39 @@ def checked_assets(assets_extra: Mapping[str, Any] | None) -> dict[str, str]:
     return extras
 
 
-def _build(
-    recipe: ModelBuilder, receiver_fn: Callable[[], Any], checkpoint: str | None
-) -> tuple[ModelGraph, Any]:
-    receivers = []
-
-    def input_fn() -> Any:
-        receiver = receiver_fn()
-        if getattr(receiver, "_fields", None) != ServingInputReceiver._fields:
-            raise ArgumentTypeError(
-                "serving_input_receiver_fn must return a ServingInputReceiver or a "
-                f"TensorServingInputReceiver, not {type(receiver).__name__}."
-            )
-        receivers.append(receiver)
-        return receiver.features
-
-    return recipe.build(input_fn, ModeKeys.PREDICT, checkpoint), receivers[0]
-
-
-def _write(model: ModelGraph, receiver: Any, folder: str, as_text: bool, strip: bool) -> None:
+def _write(model: ModelGraph, receiver: Receiver, folder: str, as_text: bool, strip: bool) -> None:
     v1, spec = tf.compat.v1, model.spec
     signature_defs = signatures(receiver, spec.export_outputs, spec.predictions)
     for name, signature in signature_defs.items():
-        _check_stands_alone(name, signature, model.graph)
+        _check_self_contained(name, signature, model.graph)
     saver = spec.scaffold.saver or v1.train.Saver(sharded=True)
-    on_load = spec.scaffold.local_init_op
-    if on_load is None:
-        on_load = v1.train.Scaffold.default_local_init_op()
+    main_op = spec.scaffold.local_init_op
+    if main_op is None:
+        main_op = v1.train.Scaffold.default_local_init_op()
     with v1.Session(config=model.config.session_config) as session:
         if model.checkpoint is None:
             session.run(v1.global_variables_initializer())  # These hold the warm start.
         else:
             with old_layer_names_explained():
                 saver.restore(session, model.checkpoint)
-        builder = v1.saved_model.Builder(folder)
-        builder.add_meta_graph_and_variables(
+        writer = v1.saved_model.Builder(folder)
+        writer.add_meta_graph_and_variables(
             session,
             [tf.saved_model.SERVING],
             signature_defs,
             assets_collection=v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS),
             clear_devices=True,
-            main_op=tf.group(on_load),
+            main_op=tf.group(main_op),
             strip_default_attrs=strip,
             saver=saver,
         )
-        builder.save(as_text)
+        writer.save(as_text)
 
 
-def _check_stands_alone(name: str, signature: Any, graph: tf.Graph) -> None:
+def _check_self_contained(name: str, signature: SignatureDef, graph: tf.Graph) -> None:
     """Raise if the outputs need more than the signature's inputs, which would fail at serving."""
-    fed = _tensor_names(signature.inputs)
-    outputs = [graph.get_tensor_by_name(each).op for each in _tensor_names(signature.outputs) - fed]
+    fed, fetched = (_tensor_names(each.values()) for each in (signature.inputs, signature.outputs))
+    outputs = [graph.get_tensor_by_name(each).op for each in fetched - fed]
     for op in sorted(ancestors(outputs, fed), key=lambda op: op.name):
         if op.type in PYTHON_OPS:
             raise InputError(
@@ -181,13 +170,13 @@ def _check_stands_alone(name: str, signature: Any, graph: tf.Graph) -> None:
             )
 
 
-def _tensor_names(infos: Mapping[str, Any]) -> set[str]:
-    def names(info: Any) -> list[str]:
-        sparse = [name for _, name in info.coo_sparse.ListFields()]
-        parts = [name for part in info.composite_tensor.components for name in names(part)]
-        return [info.name] if info.name else sparse + parts
-
-    return {name for info in infos.values() for name in names(info)}
+def _tensor_names(infos: Iterable[TensorInfo]) -> set[str]:
+    """Return the names of the dense tensors, including the parts of sparse and ragged ones."""
+    names = set()
+    for info in infos:
+        names |= {info.name, *(name for _, name in info.coo_sparse.ListFields())} - {""}
+        names |= _tensor_names(info.composite_tensor.components)
+    return names
 
 
 def _publish(draft: str, base: str) -> str:

@@ -135,18 +135,18 @@ def test_a_failed_chief_ends_endless_training_for_all(tmp_path):
     assert all("failed, so training has ended" in str(each.exception()) for each in ended.values())
 
 
-def test_a_process_that_stood_still_takes_nobody_for_silent_until_it_has_looked():
+def test_a_process_that_was_paused_sees_no_time_out_until_it_has_read_again():
     cluster = free_cluster(chief=1, ps=1)
     server = tf.distribute.Server(cluster, "ps", 0)
-    roll = Membership(config_of(cluster, "ps"), "table", timeout=60)
-    roll.timeout = 0
-    roll.board.write({"chief 0/beat": 1})
-    roll.read()
+    members = Membership(config_of(cluster, "ps"), "table", timeout=60)
+    members.timeout = 0
+    members.table.write({"chief 0/heartbeats": 1})
+    members.read()
     time.sleep(0.02)
-    assert roll.silent(["chief 0"]) == []
-    roll.read()
-    assert roll.silent(["chief 0"]) == ["chief 0"]
-    roll.board.close()
+    assert members.timed_out(["chief 0"]) == []
+    members.read()
+    assert members.timed_out(["chief 0"]) == ["chief 0"]
+    members.table.close()
     del server
 
 

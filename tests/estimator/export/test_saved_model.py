@@ -93,6 +93,15 @@ def test_signatures_that_need_examples_are_left_out_with_a_warning(trained, tmp_
     assert list(tf.saved_model.load(folder).signatures) == ["serving_default"]
 
 
+def test_a_signature_that_needs_examples_says_which_receiver_to_use(trained, tmp_path):
+    regress = serving(trained, lambda y: {"export_outputs": {"y": ifn.export.RegressionOutput(y)}})
+    with pytest.raises(ifn.InputError, match="'y' cannot be exported") as caught:
+        regress.export_saved_model(tmp_path, RAW)
+    assert caught.value.remedy.startswith("Use build_parsing_serving_input_receiver_fn")
+    folder = regress.export_saved_model(tmp_path, PARSING)
+    assert call(folder, inputs=[example(1)]) == {"outputs": [weight_after(3)]}
+
+
 def test_a_lone_tensor_and_alternative_inputs(trained, tmp_path):
     def receiver_fn():
         text = v1.placeholder(tf.string, [None])

@@ -1,31 +1,29 @@
-"""The program of one trainer. It reports to its Dask worker through a pipe."""
+"""The program of a trainer's process. It pipes (kind, value) messages to its Dask worker."""
 
 from __future__ import annotations
 
 import contextlib
-import glob
 import os
 import pickle
 import shutil
 import sys
-import threading
 import time
 import traceback
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 
 from inputfns.estimator.run_config import RunConfig, default_session_config, with_attributes
 from inputfns.from_graph.serialization import weights_in
 from inputfns.from_graph.training import Job, fit
+from inputfns.support.threads import start_thread
 
 _REPORT_SECONDS = 0.5
-_ABANDONED_SECONDS = 3600  # The driver is silent while it validates.
+_DRIVER_TIMEOUT = 3600  # The driver is silent while it validates.
 
 
-class _Report(tf.compat.v1.train.SessionRunHook):
+class _ProgressHook(tf.compat.v1.train.SessionRunHook):
     """Tells the driver how many steps are done."""
 
     def __init__(self, pipe: Connection) -> None:
@@ -33,12 +31,12 @@ class _Report(tf.compat.v1.train.SessionRunHook):
         self._steps, self._due = 0, 0.0
         self._has_session = False
 
-    def after_create_session(self, session: Any, coord: Any) -> None:
+    def after_create_session(self, session: object, coord: object) -> None:
         if self._has_session:  # TensorFlow would quietly start this trainer over.
             raise ConnectionError("The trainer lost its connection to another.")
         self._has_session = True
 
-    def after_run(self, run_context: Any, run_values: Any) -> None:
+    def after_run(self, run_context: object, run_values: object) -> None:
         self._steps += 1
         if time.monotonic() >= self._due:
             self._pipe.send(("steps", self._steps))
@@ -62,23 +60,23 @@ def _train(pipe: Connection, folder: str, job: Job, addresses: list[str], rank: 
     config = with_attributes(config, evaluation_master=server.target)
 
     def send_events() -> None:
-        paths = map(Path, glob.glob(os.path.join(glob.escape(config.model_dir), "events.*")))
+        paths = Path(config.model_dir).glob("events.*")
         pipe.send(("events", {path.name: path.read_bytes() for path in paths}))
 
-    def after_epoch(session: Any, step: int) -> None:
+    def after_epoch(session: tf.compat.v1.Session, step: int) -> None:
         pipe.send(("epoch", (step, weights_in(session))))
         send_events()
 
     rows = os.path.join(folder, "rows")
-    summary = fit(job, rank, rows, config, [_Report(pipe)], None if rank else after_epoch)
+    summary = fit(job, rank, rows, config, [_ProgressHook(pipe)], None if rank else after_epoch)
     if not rank:
         send_events()
     pipe.send(("done", summary))
 
 
-def _leave_when_abandoned(pipe: Connection, folder: str) -> None:
+def _exit_when_abandoned(pipe: Connection, folder: str) -> None:
     with contextlib.suppress(EOFError, OSError):
-        while pipe.poll(_ABANDONED_SECONDS):
+        while pipe.poll(_DRIVER_TIMEOUT):
             pipe.recv()
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
@@ -87,14 +85,13 @@ def _leave_when_abandoned(pipe: Connection, folder: str) -> None:
 def main(descriptor: str, folder: str) -> None:
     pipe = Connection(int(descriptor))
     job, addresses, rank = pipe.recv()
-    watch = threading.Thread(target=_leave_when_abandoned, args=(pipe, folder))
-    watch.start()
+    watchdog = start_thread("watchdog", _exit_when_abandoned, pipe, folder)
     try:
         _train(pipe, folder, pickle.loads(job), addresses, rank)
     except Exception as error:
         ours = type(error).__module__.startswith("inputfns")
         pipe.send(("failed", error if ours else traceback.format_exc()))
-    watch.join()  # The others may still be reading from this server.
+    watchdog.join()  # The others may still be reading from this server.
 
 
 if __name__ == "__main__":
