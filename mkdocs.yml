@@ -38,25 +38,19 @@ plugins:
             filters: ["!^_", "^__(call|len|getitem)__$"]
 
 nav:
-  - Home: index.md
+  - Tutorial: index.md
   - Input:
       - Factories and options: input.md
       - Guarantees: guarantees.md
       - Files: files.md
       - CSV and JSON: text-files.md
-      - Readers, generators and arrays: python-data.md
+      - Readers, generators and sources: python-data.md
       - Types, nulls and transforms: types.md
       - Resuming and tf.distribute: resuming.md
-  - Estimator:
+  - Models:
       - Estimator: estimator.md
       - Moving from tf.estimator: migration.md
-      - Exporting and stopping early: exporting.md
-      - Accounting: accounting.md
-      - Divergence: divergence.md
-  - WALS:
-      - Training: wals.md
-      - Input: wals-input.md
-      - Recommending: recommending.md
+      - WALS: wals.md
       - WALSModel: wals-model.md
   - Scale:
       - Shards: shards.md
@@ -69,6 +63,6 @@ nav:
       - Exporting and stopping early: api/exporting.md
       - WALS: api/wals.md
       - Shards: api/shards.md
-  - Internals:
-      - Architecture: architecture.md
-      - Add a source: new-source.md
+  - Project:
+      - Stored formats: formats.md
+      - Contributing: contributing.md

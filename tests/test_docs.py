@@ -1,5 +1,7 @@
 """The manual is whole, and its code runs: each page's Python blocks in order, and each example."""
 
+import dataclasses
+import importlib.util
 import re
 import runpy
 import sys
@@ -12,17 +14,31 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import inputfns as ifn
+from inputfns.pipeline.options import Options
 from tests.helpers import ROOT, run_python
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 DOCS = ROOT / "docs"
 PAGES = [ROOT / "README.md", *sorted(DOCS.glob("*.md"))]
-CLUSTERS = DOCS / "clusters.md"
+README, TUTORIAL, CLUSTERS = PAGES[0], DOCS / "index.md", DOCS / "clusters.md"
+
+
+def code_of(page):
+    return "\n".join(BLOCK.findall(page.read_text()))
+
+
+def code_before(page):
+    """Return the whole tutorial for a page that continues it, and otherwise only its imports."""
+    if page in (README, TUTORIAL):
+        return ""
+    if re.search(r"continues\s+the\s+\[tutorial\]", page.read_text()):
+        return code_of(TUTORIAL)
+    return "".join(re.findall(r"^import .*\n", code_of(TUTORIAL), re.MULTILINE))
 
 
 def script_of(page, folder):
     script = folder / "page.py"
-    script.write_text("\n".join(BLOCK.findall(page.read_text())))
+    script.write_text(code_before(page) + code_of(page))
     return script
 
 
@@ -44,7 +60,7 @@ def test_clusters_page(tmp_path, monkeypatch):
 
 
 def test_the_only_block_that_is_not_run_needs_a_bucket():
-    # tests/sources/test_remote.py reads from a local S3 server instead.
+    # tests/storage/test_remote.py reads from a local S3 server instead.
     fence = re.compile(r"^```py\n(.*?)^```", re.MULTILINE | re.DOTALL)
     (block,) = [block for page in PAGES for block in fence.findall(page.read_text())]
     assert all("bucket/" in line for line in block.splitlines())
@@ -60,7 +76,39 @@ def test_every_example_is_named_by_a_test_and_linked_from_a_page():
 
 def test_the_readme_links_every_page():
     linked = set(re.findall(r"\(docs/([\w-]+\.md)", (ROOT / "README.md").read_text()))
-    assert linked == {page.name for page in DOCS.glob("*.md")} - {"index.md"}
+    assert linked == {page.name for page in DOCS.glob("*.md")}
+
+
+def test_every_path_that_the_manual_names_exists():
+    text = "".join(page.read_text() for page in PAGES)
+    paths = re.findall(r"(?<![\w/])(?:inputfns|tests|benchmarks|docs|\.ci)/[\w./-]*[\w/]", text)
+    paths += re.findall(r"`(\.importlinter|inputfns/|tests/)`", text)
+    assert "inputfns/pipeline/options.py" in paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
+
+
+def test_every_page_that_the_code_names_exists():
+    files = [
+        path for top in ("inputfns", "benchmarks", "tests") for path in (ROOT / top).rglob("*.py")
+    ]
+    named = {name for path in files for name in re.findall(r"docs/[\w/-]+\.md", path.read_text())}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_the_contributors_page_names_every_folder_and_only_real_names():
+    page = (DOCS / "contributing.md").read_text()
+    for package in (ROOT / "inputfns").glob("*/__init__.py"):
+        assert f"`inputfns/{package.parent.name}/`" in page
+    code = "".join(path.read_text() for path in (ROOT / "inputfns").rglob("*.py"))
+    classes = set(re.findall(r"`((?:[A-Z][a-z]+)+)`", page))
+    assert "BaseSource" in classes
+    assert classes <= set(re.findall(r"^class (\w+)", code, re.MULTILINE))
+
+
+def test_the_manual_names_every_shared_option():
+    page = (DOCS / "input.md").read_text()
+    assert [each.name for each in dataclasses.fields(Options) if f"`{each.name}" not in page] == []
 
 
 def public_names(module):
@@ -141,3 +189,12 @@ def test_divergence_story(example):
     assert "loss = tf.reduce_sum(" in output
     assert "about 0.00687" in output
     assert "Loss on seven standardized points: 0.000000" in output
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("jax"), reason="needs the test-jax extra")
+def test_keras_on_jax_trains_where_tensorflow_cannot_be_imported(tmp_path):
+    script = DOCS / "examples" / "keras_on_jax.py"
+    result = run_python(script, PYTHONPATH=str(ROOT), KERAS_HOME=str(tmp_path), JAX_PLATFORMS="cpu")
+    assert result.returncode == 0, result.stderr
+    assert float(result.stdout.removeprefix("Loss on jax:")) < 1e-4
