@@ -165,6 +165,7 @@ class WALSMatrixFactorization(Recommender):
             seed = (self._config.tf_random_seed or 0) % 2**64
         self._seed = whole_number("seed", seed, 0)
         self._state: ModelState | None = None
+        self._clear_caches()
 
     @property
     def model_dir(self) -> str | None:

@@ -9,35 +9,28 @@ import contextlib
 import operator
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 from dask.delayed import Delayed, delayed
 from dask.sizeof import sizeof
 from distributed import Client, Future, as_completed
 
 from inputfns.errors import InputError
 from inputfns.shards.source import ShardsSource
-from inputfns.sources.base import RowLocation
 from inputfns.sources.parquet.source import ParquetSource
+from inputfns.wals.matrices import canonical
 from inputfns.wals.matrices.buckets import balanced_cuts
 from inputfns.wals.matrices.building import MAX_CHUNK_ROWS
-from inputfns.wals.matrices.canonical import (
-    Duplicates,
-    canonical_block,
-    duplicates_error,
-    sort_by_key,
-)
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.matrices.entries import Entries, EntryTable, Names, batch_entries
+from inputfns.wals.matrices.entries import Chunk, Entries, EntryTable, Names
 from inputfns.wals.matrices.ids import COLS, ROWS, Ids, IdTable
 from inputfns.wals.matrices.matrix import Matrix
 from inputfns.wals.parallelism import spans
 
-BuiltBlock = tuple[CSRBlock, Duplicates | None]
+BuiltBlock = tuple[CSRBlock, canonical.Duplicates | None]
 
 
 class RemoteSide(NamedTuple):
@@ -84,10 +77,11 @@ def sending_arrays() -> Iterator[None]:
         yield
 
 
-def submit_to(client: Client, worker: str, *call: object) -> Future:
-    """Run a task on this worker, or on another if it is lost."""
+def submit_to(client: Client, worker: str | None, *call: object) -> Future:
+    """Run a task on this worker, or on any if that is None or is lost."""
+    placement = {"workers": [worker], "allow_other_workers": True} if worker else {}
     with sending_arrays():
-        return client.submit(*call, workers=[worker], allow_other_workers=True, pure=False)
+        return client.submit(*call, pure=False, **placement)
 
 
 def _build(matrix: Matrix, table: EntryTable | None, client: Client) -> list[RemoteSide]:
@@ -115,7 +109,7 @@ def _build(matrix: Matrix, table: EntryTable | None, client: Client) -> list[Rem
         summaries = client.gather(client.map(_block_summary, futures, pure=False))
         duplicates = [found for _, found in summaries if found]
         if duplicates and rule == "error":
-            raise duplicates_error(matrix.ids, side, duplicates)
+            raise canonical.duplicates_error(matrix.ids, side, duplicates)
         sides[side] = RemoteSide(blocks, np.concatenate([counts for counts, _ in summaries]))
     return [sides[ROWS], sides[COLS]]
 
@@ -131,8 +125,10 @@ def _packed_partitions(matrix: Matrix, table: EntryTable | None, size: int) -> l
     if isinstance(source, ShardsSource):
         chunks = source.batches(table.names.read)
         return [delayed(_packed)([chunk], table.names, ids) for chunk in chunks]
-    files, runs = delayed(source, traverse=False), _piece_runs(source.piece_rows, size)
-    return [delayed(_read)(files, run, table.names, ids) for run in runs]
+    files, pieces = delayed(source, traverse=False), np.flatnonzero(source.piece_rows)
+    first_rows = np.r_[0, np.cumsum(source.piece_rows)][pieces]
+    runs = np.split(pieces, 1 + np.flatnonzero(np.diff(first_rows // size)))
+    return [delayed(_read)(files, run.tolist(), table.names, ids) for run in runs]
 
 
 def _local_entries(matrix: Matrix, size: int) -> Iterator[np.ndarray]:
@@ -143,27 +139,13 @@ def _local_entries(matrix: Matrix, size: int) -> Iterator[np.ndarray]:
             yield entries.take(part).packed()
 
 
-def _piece_runs(piece_rows: Sequence[int], size: int) -> Iterator[list[int]]:
-    """Group the pieces that have rows into runs of about `size` rows."""
-    run, rows = [], 0
-    for piece in np.flatnonzero(piece_rows).tolist():
-        run.append(piece)
-        if (rows := rows + piece_rows[piece]) >= size:
-            yield run
-            run, rows = [], 0
-    if run:
-        yield run
-
-
 def _read(source: ParquetSource, pieces: list[int], names: Names, ids: Ids) -> np.ndarray:
     chunks = (each for at in pieces for each in source.read(at, names.read, 0, MAX_CHUNK_ROWS))
     return _packed(chunks, names, ids)
 
 
-def _packed(
-    chunks: Iterable[tuple[RowLocation, pa.RecordBatch]], names: Names, ids: Ids
-) -> np.ndarray:
-    parts = [batch_entries(batch, at, names, ids).packed() for at, batch in chunks if len(batch)]
+def _packed(chunks: Iterable[Chunk], names: Names, ids: Ids) -> np.ndarray:
+    parts = [names.entries(chunk, ids).packed() for chunk in chunks if chunk[1].num_rows]
     return np.concatenate([np.empty((0, 3 + (names.weight is not None)), np.int32), *parts])
 
 
@@ -176,15 +158,15 @@ def _row_counts(items: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
 def _split(items: np.ndarray, side: int, edges: np.ndarray) -> list[np.ndarray]:
     block_of = np.repeat(np.arange(len(edges) - 1, dtype=np.int32), np.diff(edges))
     ordered = np.empty_like(items)
-    ends = sort_by_key(items, block_of[items[:, side]], len(edges) - 1, ordered)
+    ends = canonical.sort_by_key(items, block_of[items[:, side]], len(edges) - 1, ordered)
     return np.split(ordered, ends[1:-1])
 
 
 def _block(
     bucket: list[np.ndarray], side: int, span: slice, num_cols: int, rule: str
 ) -> BuiltBlock:
-    return canonical_block(np.concatenate(bucket), side, span, num_cols, rule)
+    return canonical.canonical_block(np.concatenate(bucket), side, span, num_cols, rule)
 
 
-def _block_summary(built: BuiltBlock) -> tuple[np.ndarray, Duplicates | None]:
+def _block_summary(built: BuiltBlock) -> tuple[np.ndarray, canonical.Duplicates | None]:
     return built[0].counts(), built[1]

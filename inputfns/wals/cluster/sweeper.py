@@ -5,35 +5,18 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from distributed import Client, Future, as_completed, get_worker
 
-from inputfns.wals.cluster.blocks import (
-    BuiltBlock,
-    RemoteSide,
-    sending_arrays,
-    submit_to,
-    workers_of,
-)
+from inputfns.wals.cluster.blocks import BuiltBlock, RemoteSide, submit_to, workers_of
 from inputfns.wals.inputs.matrix_adapter import unsolved_spans
 from inputfns.wals.parallelism import limit_threads
-from inputfns.wals.solving.objective import Weights, take_weights
+from inputfns.wals.solving.objective import Weights
 from inputfns.wals.solving.solver import Solver, SolveTotals, is_exact
-from inputfns.wals.training.sweeper import (
-    SolvedRows,
-    Sweep,
-    Sweeper,
-    finite_gramian,
-    require_finite,
-)
+from inputfns.wals.training.sweeper import SolvedRows, Sweep, Sweeper, require_finite
 
-
-class _SolveTask(NamedTuple):
-    rows: slice
-    block: Future
-    first: int  # The block's first row.
+_Task = tuple[slice, Future, int]  # The rows to solve, their block, and the block's first row.
 
 
 @dataclass(eq=False)
@@ -50,30 +33,19 @@ class ClusterSweeper(Sweeper):
         return self.sides[side].counts
 
     def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
-        objective = self.objective
-        factors, fixed = self.factors[side], self.factors[1 - side]
-        warm = not (from_zero or is_exact(self.method, fixed.shape[1]))
+        client, factors = self.client, self.factors[side]
+        warm = not (from_zero or is_exact(self.method, factors.shape[1]))
         queues = self._queues(side, done)
-        shared = (fixed, finite_gramian(fixed, 1 - side), objective.unobserved_weight)
-        arguments = [*shared, objective.weights[1 - side], self.method]
-        with sending_arrays():
-            sent = self.client.submit(tuple, arguments, pure=False)
-        solvers = {worker: submit_to(self.client, worker, _make_solver, sent) for worker in queues}
+        sent = submit_to(client, None, tuple, list(self._solver_arguments(side)))
+        solvers = {worker: submit_to(client, worker, _make_solver, sent) for worker in queues}
         running: dict[Future, tuple[str, slice]] = {}
 
         def start(worker: str) -> Future:
             rows, block, first = queues[worker].popleft()
-            future = submit_to(
-                self.client,
-                worker,
-                _solve,
-                solvers[worker],
-                block,
-                slice(rows.start - first, rows.stop - first),
-                factors[rows] if warm else fixed.shape[1],
-                take_weights(objective.weights[side], rows),
-                objective.row_regularization(self.counts(side)[rows], len(fixed)),
-            )
+            part = slice(rows.start - first, rows.stop - first)
+            init = factors[rows] if warm else factors.shape[1]
+            weights = self._row_weights(side, rows, self.counts(side)[rows])
+            future = submit_to(client, worker, _solve, solvers[worker], block, part, init, *weights)
             running[future] = worker, rows
             return future
 
@@ -87,7 +59,7 @@ class ClusterSweeper(Sweeper):
             factors[rows] = solved
             yield SolvedRows(rows, totals, not running)
 
-    def _queues(self, side: int, done: np.ndarray) -> dict[str, deque[_SolveTask]]:
+    def _queues(self, side: int, done: np.ndarray) -> dict[str, deque[_Task]]:
         """Leave each block with a worker that holds it, up to that worker's fair share."""
         blocks, workers = self.sides[side].blocks, workers_of(self.client)
         holders = self.client.who_has([future for _, future in blocks])
@@ -101,15 +73,12 @@ class ClusterSweeper(Sweeper):
             (share if len(share) < fair else unplaced).append((span, future))
         for block in unplaced:
             min(shares.values(), key=len).append(block)
-        queues = {
-            worker: deque(
-                _SolveTask(rows, block, span.start)
-                for span, block in share
-                for rows in unsolved_spans(done, span)
-            )
-            for worker, share in shares.items()
-        }
-        return {worker: queue for worker, queue in queues.items() if queue}
+        queues: dict[str, deque[_Task]] = {}
+        for worker, share in shares.items():
+            for span, future in share:
+                for rows in unsolved_spans(done, span):
+                    queues.setdefault(worker, deque()).append((rows, future, span.start))
+        return queues
 
 
 def _make_solver(arguments: tuple) -> Solver:
@@ -118,10 +87,10 @@ def _make_solver(arguments: tuple) -> Solver:
 
 
 def _solve(
-    solver: Solver, built: BuiltBlock, rows: slice, start: np.ndarray | int, *weights: Weights
+    solver: Solver, built: BuiltBlock, rows: slice, init: np.ndarray | int, *weights: Weights
 ) -> tuple[np.ndarray, SolveTotals]:
-    """`start` is the rows' factors, or the dimension to start from zero."""
+    """`init` is the rows' factors, or the dimension to start from zero."""
     block = built[0].slice(rows.start, rows.stop)
-    factors = np.zeros((block.shape[0], start), "f4") if isinstance(start, int) else start.copy()
+    factors = np.zeros((block.shape[0], init), np.float32) if isinstance(init, int) else init.copy()
     with limit_threads(get_worker().state.nthreads):
         return factors, solver.solve(block, factors, *weights)

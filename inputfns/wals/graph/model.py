@@ -92,13 +92,9 @@ class WALSModel:
             )
         require_both_weights(row_weights, col_weights)
 
-        scoped = use_scoped_vars
-        rows = SideVariables(
-            "row", shape[ROWS], dimension, num_row_shards, row_init, row_weights, scoped
-        )
-        cols = SideVariables(
-            "col", shape[COLS], dimension, num_col_shards, col_init, col_weights, scoped
-        )
+        variables = partial(SideVariables, dimension=dimension, scoped=use_scoped_vars)
+        rows = variables("row", shape[ROWS], num_row_shards, row_init, row_weights)
+        cols = variables("col", shape[COLS], num_col_shards, col_init, col_weights)
         # Nothing is allocated until a session runs. Other machines' memory is not known here.
         if use_factors_weights_cache or _job(rows.factors[0]) == _job(tf.no_op()):
             require_memory_for_factors(shape, dimension)

@@ -28,23 +28,22 @@ class SideVariables:
         self,
         name: str,
         size: int,
-        dimension: int,
         num_shards: int,
         init: object,
         weights: object,
+        dimension: int,
         scoped: bool,
     ) -> None:
         self.name, self.size, self.dimension = name, size, dimension
         each, longer = divmod(size, num_shards)
         self._starts = [shard * each + min(shard, longer) for shard in range(num_shards + 1)]
         start = _initial_factors(f"{name}_init", init, size, dimension)
-        given = None if weights is None else _weights(f"{name}_weights", weights, size)
+        given = 0.0 if weights is None else _weights(f"{name}_weights", weights, size)
 
         def factors_of(low: int, high: int) -> tf.Tensor:
             return tf.random.normal([high - low, dimension]) if start is None else start[low:high]
 
         def weights_of(low: int, high: int) -> tf.Tensor:
-            assert given is not None
             return tf.fill([high - low], given) if isinstance(given, float) else given[low:high]
 
         self.factors = self._shards("factors", factors_of, scoped)

@@ -126,7 +126,7 @@ def wals_input_fn(
     sparse = sys.modules.get("scipy.sparse")  # SciPy is optional.
     if sparse is None or not sparse.issparse(data):
         table = table_of(data, row, col, value, weight, budget)
-        return WALSInputFn(table_matrix(*table, (row_ids, col_ids), options), table, batch_size)
+        return WALSInputFn(table_matrix(table, (row_ids, col_ids), options), table, batch_size)
     columns = {"row": row, "col": col, "value": value, "weight": weight}
     for_tables = columns | {"row_ids": row_ids, "col_ids": col_ids}
     if given := [name for name, argument in for_tables.items() if argument is not None]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
 
 import numpy as np
@@ -61,22 +62,18 @@ class ReindexedMatrix:
                 local = wanted[done : min(done + max_rows, stop)] - span.start
                 ends = np.cumsum(block.indptr[local + 1] - block.indptr[local])
                 count = max(1, int(np.searchsorted(ends, _SELECTION_ENTRIES, "right")))
-                part = self._copy(block, local[:count], np.r_[0, ends[:count]])
-                yield order[done : done + count], part
+                yield order[done : done + count], self._at_model_cols(block.take(local[:count]))
                 done += count
             if done == len(rows):
                 return
 
-    def _copy(self, block: CSRBlock, rows: np.ndarray, indptr: np.ndarray) -> CSRBlock:
-        entries = np.repeat(block.indptr[rows] - indptr[:-1], np.diff(indptr))
-        entries += np.arange(len(entries))
-        cols = block.indices[entries]
-        if self._model_cols is not None:
-            cols = self._model_cols[cols]
-            kept = np.flatnonzero(cols >= 0)
-            indptr, entries, cols = np.searchsorted(kept, indptr), entries[kept], cols[kept]
-        weights = None if block.weights is None else block.weights[entries]
-        return CSRBlock(indptr, cols, block.values[entries], weights, len(self._ids[COLS]))
+    def _at_model_cols(self, block: CSRBlock) -> CSRBlock:
+        if self._model_cols is None:
+            return block
+        cols = self._model_cols[block.indices]
+        kept = np.flatnonzero(cols >= 0)
+        block = dataclasses.replace(block, indices=cols, num_cols=len(self._ids[COLS]))
+        return block.with_entries(np.searchsorted(kept, block.indptr), kept)
 
     def _checked_ids(self, side: int) -> IdTable:
         theirs = self.matrix.ids[side]

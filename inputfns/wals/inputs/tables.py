@@ -44,7 +44,7 @@ def table_of(
     """Return a source that can be read many times, and the columns of it that make an entry."""
     pipeline = pipeline_of(data)
     source = None if pipeline else _source_of(data)
-    if row is None or col is None or row == col:
+    if row is None or col is None or str(row) == str(col):
         among = "" if source is None else f", from {listed(source.schema.names)}"
         raise InputError(f"pass row= and col= to name two columns of ids{among}.")
     value, weight = (None if name is None else str(name) for name in (value, weight))

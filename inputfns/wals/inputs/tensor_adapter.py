@@ -106,7 +106,9 @@ class TensorSweepReader:
             self._count_entries(side, batch)
             new = ~done[batch.rows]
             if new.any():
-                batch = batch if new.all() else _select_rows(batch, new)
+                if not new.all():
+                    kept = np.flatnonzero(new)
+                    batch = RowBatch(side, np.asarray(batch.rows)[kept], batch.block.take(kept))
                 left -= int(expected[batch.rows].sum())
                 solved, repeats, empties = solved + batch.block.shape[0], 0, 0
                 yield batch
@@ -153,10 +155,3 @@ class TensorSweepReader:
                     "numbers. No last batch may be dropped: a queue needs "
                     "allow_smaller_final_batch=True. wals_input_fn sees to all three.",
                 )
-
-
-def _select_rows(batch: RowBatch, kept: np.ndarray) -> RowBatch:
-    block, entries = batch.block, np.repeat(kept, batch.block.counts())
-    indptr = np.r_[0, np.cumsum(block.counts()[kept])]
-    part = CSRBlock(indptr, block.indices[entries], block.values[entries], None, block.num_cols)
-    return RowBatch(batch.side, np.asarray(batch.rows)[kept], part)

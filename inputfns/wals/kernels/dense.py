@@ -5,18 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from inputfns.wals.kernels.jit import inlined, kernel
-from inputfns.wals.kernels.simd import (
-    LANES,
-    LINE,
-    ONE,
-    Pointer,
-    Vector,
-    at,
-    load,
-    pointer,
-    store,
-    zeros,
-)
+from inputfns.wals.kernels.simd import LANES, LINE, ONE, Pointer, at, load, pointer, store, zeros
 
 TILE = 8  # Rows of a product that are summed at once.
 
@@ -54,9 +43,7 @@ def padded(matrix: np.ndarray) -> np.ndarray:
 
 
 @inlined
-def tile(
-    a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, count: int
-) -> tuple[Vector, ...]:
+def tile(a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, count: int) -> tuple:
     """Return TILE registers. The i-th sums `a[i * a_row + k * a_step] * b[k * b_step:]` over k."""
     s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros(ONE)
     for _ in range(count):
@@ -106,8 +93,6 @@ def add_gramian(a: np.ndarray, out: np.ndarray) -> None:
     """Add `a.T @ a` to the upper triangle of `out`. Both are `aligned`."""
     count, width = a.shape
     for start in range(0, count, 64):
-        rows = at(pointer(a), start * width)
+        rows, num_rows = at(pointer(a), start * width), min(64, count - start)
         for top in range(0, width, TILE):
-            add_outer_products(
-                pointer(out), rows, rows, width, min(64, count - start), top, width, 1
-            )
+            add_outer_products(pointer(out), rows, rows, width, num_rows, top, width, 1)

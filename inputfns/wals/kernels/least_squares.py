@@ -57,22 +57,16 @@ class RowSystems(NamedTuple):
 
 @inlined
 def _weigh(
-    c: Pointer,
-    indices: Pointer,
-    count: int,
-    scale: float,
-    cols: Pointer,
-    entries: Pointer,
-    has: tuple,
+    c: Pointer, indices: Pointer, n: int, scale: float, cols: Pointer, entries: Pointer, has: tuple
 ) -> None:
-    """Fill in c for one row. `has` tells whether column weights and entry weights exist."""
-    for e in range(count):
+    """Fill in c for a row's n entries. `has` tells whether column and entry weights exist."""
+    for e in range(n):
         c[e] = scale
     if has[0]:
-        for e in range(count):
+        for e in range(n):
             c[e] *= cols[indices[e]]
     if has[1]:
-        for e in range(count):
+        for e in range(n):
             c[e] *= entries[e]
 
 
@@ -211,9 +205,8 @@ def _solve_system(
         bottom = min(top + TILE, dimension)
         for k in range(top, bottom):
             row = at(a, k * stride)
-            scale = (
-                np.float32(0) if row[k] <= floor[k] < np.inf else np.float32(1) / np.sqrt(row[k])
-            )
+            is_noise = row[k] <= floor[k] < np.inf
+            scale = np.float32(0) if is_noise else np.float32(1) / np.sqrt(row[k])
             for col in range(k // LANES * LANES, width + 1, LANES):
                 store(at(row, col), scale * load(at(row, col), ONE))
             floor[k] = scale

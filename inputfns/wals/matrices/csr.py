@@ -75,11 +75,20 @@ class CSRBlock:
         entries = self.indices, self.entry_rows(), self.values, self.weights
         return CSRBlock.from_entries(self.shape[::-1], *entries)
 
+    def take(self, rows: np.ndarray) -> CSRBlock:
+        """Return a copy of these rows."""
+        counts = self.indptr[rows + 1] - self.indptr[rows]
+        indptr = np.r_[0, np.cumsum(counts)]
+        entries = np.repeat(self.indptr[rows] - indptr[:-1], counts)
+        entries += np.arange(len(entries))
+        return self.with_entries(indptr, entries)
+
+    def with_entries(self, indptr: np.ndarray, kept: np.ndarray | slice) -> CSRBlock:
+        """Return the block of the `kept` entries, in the rows that `indptr` marks off."""
+        weights = None if self.weights is None else self.weights[kept]
+        return CSRBlock(indptr, self.indices[kept], self.values[kept], weights, self.num_cols)
+
     def slice(self, start: int, stop: int) -> CSRBlock:
         """Return a view of the rows from `start` up to `stop`."""
         indptr = self.indptr[start : stop + 1]
-        kept = slice(indptr[0], indptr[-1])
-        weights = None if self.weights is None else self.weights[kept]
-        return CSRBlock(
-            indptr - indptr[0], self.indices[kept], self.values[kept], weights, self.num_cols
-        )
+        return self.with_entries(indptr - indptr[0], slice(indptr[0], indptr[-1]))

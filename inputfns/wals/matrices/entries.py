@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -21,6 +21,8 @@ from inputfns.wals.parallelism import parallel_map
 if TYPE_CHECKING:
     from scipy.sparse import spmatrix
 
+Chunk: TypeAlias = tuple[RowLocation, pa.RecordBatch]
+
 _POSITION_BYTES = 96  # An id, offsets while sorting, and the narrowest factors.
 _NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
 
@@ -34,9 +36,30 @@ class Names(NamedTuple):
     weight: str | None
 
     @property
+    def ids(self) -> tuple[str, str]:
+        return self.row, self.col
+
+    @property
     def read(self) -> list[str]:
         """The columns to read, each once."""
         return list(dict.fromkeys(name for name in self if name is not None))
+
+    def entries(self, chunk: Chunk, ids: Ids) -> Entries:
+        """Return the entries of a chunk, at their positions in the id tables of the whole."""
+        location, batch = chunk
+        values, weights = checked_numbers(batch, location, self)
+        remedy = f"{location.name} has changed since its ids were read. Make the input again."
+        columns = batch.column(self.row), batch.column(self.col)
+        rows, cols = parallel_map(
+            lambda side: ids[side].require_column(columns[side], SIDES[side], remedy), (ROWS, COLS)
+        )
+        return Entries(rows, cols, values, weights)
+
+    def id_columns(self, chunk: Chunk) -> dict[str, pa.Array]:
+        """Check a chunk's rows, and return its two columns of ids."""
+        location, batch = chunk
+        checked_numbers(batch, location, self)
+        return {name: batch.column(name) for name in self.ids}
 
 
 class EntryTable(NamedTuple):
@@ -77,35 +100,22 @@ def checked_numbers(
     return np.ones(batch.num_rows, np.float32) if values is None else values, weights
 
 
-def batch_entries(batch: pa.RecordBatch, location: RowLocation, names: Names, ids: Ids) -> Entries:
-    """Return the entries of a record batch, at their positions in the id tables of the whole."""
-    values, weights = checked_numbers(batch, location, names)
-    remedy = f"{location.name} has changed since its ids were read. Make the input again."
-    columns = batch.column(names.row), batch.column(names.col)
-    rows, cols = parallel_map(
-        lambda side: ids[side].require_column(columns[side], SIDES[side], remedy), (ROWS, COLS)
-    )
-    return Entries(rows, cols, values, weights)
-
-
-def table_entries(source: BaseSource, names: Names, max_bytes: int) -> tuple[Ids, Entries] | None:
-    """Read a whole source at once, or return None if its id columns are over `max_bytes`."""
-    row_parts, col_parts, values, weights = [], [], [], []
+def table_entries(table: EntryTable, max_bytes: int) -> tuple[Ids, Entries] | None:
+    """Read a whole table at once, or return None if its id columns are over `max_bytes`."""
+    (source, names), numbers = table, []
+    id_parts: dict[str, list[pa.Array]] = {names.row: [], names.col: []}
     for location, batch in scan(source, names.read):
-        batch_values, batch_weights = checked_numbers(batch, location, names)
-        row_parts.append(batch.column(names.row))
-        col_parts.append(batch.column(names.col))
-        max_bytes -= size_of(row_parts[-1]) + size_of(col_parts[-1])
+        numbers.append(checked_numbers(batch, location, names))
+        for name, parts in id_parts.items():
+            parts.append(batch.column(name))
+            max_bytes -= size_of(parts[-1])
         if max_bytes < 0:
             return None
-        values.append(batch_values)
-        if batch_weights is not None:
-            weights.append(batch_weights)
     (row_ids, rows), (col_ids, cols) = parallel_map(
-        lambda side: encode(pa.chunked_array(side[0]), f"column {side[1]!r}"),
-        [(row_parts, names.row), (col_parts, names.col)],
+        lambda name: encode(pa.chunked_array(id_parts[name]), f"column {name!r}"), names.ids
     )
-    joined = np.concatenate(values), np.concatenate(weights) if weights else None
+    values, weights = zip(*numbers, strict=True)
+    joined = np.concatenate(values), None if names.weight is None else np.concatenate(weights)
     return (row_ids, col_ids), Entries(rows, cols, *joined)
 
 

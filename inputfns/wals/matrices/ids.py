@@ -126,6 +126,12 @@ class IdCollector:
             self._pending.append(part)
         self._free_bytes -= part.nbytes
 
+    @staticmethod
+    def distinct(part: pa.Array, name: str) -> pa.Array:
+        """Return a part's ids, each once, in its own type. A table's type depends on its values."""
+        part = decoded(part)
+        return encode(pa.chunked_array([part]), name)[0].array.cast(part.type)
+
     def table(self) -> IdTable:
         """Return the table of all that was added."""
         if self._pending:
@@ -185,12 +191,6 @@ def encode(column: pa.ChunkedArray, name: str) -> tuple[IdTable, np.ndarray]:
     rank[order.to_numpy()] = np.arange(len(order))
     codes = np.concatenate([rank.take(part.indices.to_numpy()) for part in parts])
     return IdTable(dictionary.take(order)), codes
-
-
-def distinct(column: pa.Array, name: str) -> pa.Array:
-    """Return a column's ids, each once, in its own type. A table's type depends on its values."""
-    column = decoded(column)
-    return encode(pa.chunked_array([column]), name)[0].array.cast(column.type)
 
 
 def _encode_range(column: pa.ChunkedArray, low: int, high: int) -> tuple[IdTable, np.ndarray]:

@@ -26,10 +26,6 @@ class Recommender(abc.ABC):
     """The methods of `WALSMatrixFactorization` that read its factors."""
 
     _objective: Objective
-    # Made on first use.
-    _ranker: Ranker | None = None
-    _projector: Projector | None = None
-    _cosine_rankers: tuple[Ranker | None, Ranker | None] = (None, None)
 
     @abc.abstractmethod
     def _fitted(self) -> ModelState:
@@ -37,7 +33,8 @@ class Recommender(abc.ABC):
 
     def _clear_caches(self) -> None:
         """Drop what was derived from the factors, which have changed."""
-        self._ranker, self._projector, self._cosine_rankers = None, None, (None, None)
+        self._rankers: dict[tuple[int, bool], Ranker] = {}
+        self._projector: Projector | None = None
 
     def score(self, row_ids: IdList, col_ids: IdList) -> np.ndarray:
         """Return the model's value for each pair `(row_ids[i], col_ids[i])`."""
@@ -94,7 +91,7 @@ class Recommender(abc.ABC):
         for which, block in matched.select(np.arange(len(cols))):
             factors = self._projector.project(block, take_weights(weights, which))
             queries = np.arange(len(which))
-            cols[which], scores[which] = self._col_ranker().top(factors, queries, k, block)
+            cols[which], scores[which] = self._ranker(COLS).top(factors, queries, k, block)
             cols[which[block.counts() == 0]] = -1
         return _table("row_id", ids[ROWS].index, "col_id", state.ids[COLS].index, cols, scores)
 
@@ -154,9 +151,11 @@ class Recommender(abc.ABC):
     def _excluded(self, exclude: WALSInputFn | None) -> ReindexedMatrix | None:
         return None if exclude is None else self._reindexed(exclude, "exclude")
 
-    def _col_ranker(self) -> Ranker:
-        self._ranker = self._ranker or Ranker(self._fitted().factors[COLS])
-        return self._ranker
+    def _ranker(self, side: int, cosine: bool = False) -> Ranker:
+        if (side, cosine) not in self._rankers:
+            factors = self._fitted().factors[side]
+            self._rankers[side, cosine] = Ranker(unit_rows(factors) if cosine else factors)
+        return self._rankers[side, cosine]
 
     def _empty_ranking(self, count: int, k: int) -> tuple[np.ndarray, np.ndarray]:
         shape = (count, min(k, len(self._fitted().ids[COLS])))
@@ -165,7 +164,7 @@ class Recommender(abc.ABC):
     def _top(
         self, rows: np.ndarray, k: int, seen: ReindexedMatrix | None
     ) -> tuple[np.ndarray, np.ndarray]:
-        ranker, factors = self._col_ranker(), self._fitted().factors[ROWS]
+        ranker, factors = self._ranker(COLS), self._fitted().factors[ROWS]
         if seen is None:
             return ranker.top(factors, rows, k)
         cols, scores = self._empty_ranking(len(rows), k)
@@ -187,9 +186,7 @@ class Recommender(abc.ABC):
     def _similar(self, side: int, ids: IdList, k: int) -> pd.DataFrame:
         state, k, name = self._fitted(), whole_number("k", k), f"{SIDES[side]}_id"
         asked = state.positions(side, as_index(ids, f"{name}s"))
-        rankers, factors = self._cosine_rankers, state.factors[side]
-        ranker = rankers[side] or Ranker(unit_rows(factors))
-        self._cosine_rankers = (ranker, rankers[COLS]) if side == ROWS else (rankers[ROWS], ranker)
+        ranker, factors = self._ranker(side, cosine=True), state.factors[side]
         queries = np.arange(len(asked))
         itself = CSRBlock.from_entries((len(asked), len(factors)), queries, asked, queries)
         others, cosines = ranker.top(unit_rows(factors[asked]), queries, k, itself)

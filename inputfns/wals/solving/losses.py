@@ -43,9 +43,8 @@ def squared_errors(
         cols, values = block.indices[span], block.values[span].astype(np.float64)
         rows = np.searchsorted(block.indptr, np.arange(span.start, span.stop), "right") - 1
         scores = np.einsum("ij,ij->i", factors[rows], fixed[cols], dtype=np.float64)
-        extra = (
-            np.ones(len(cols)) * take_weights(row_weights, rows) * take_weights(col_weights, cols)
-        )
+        extra = np.full(len(cols), take_weights(row_weights, rows), np.float64)
+        extra *= take_weights(col_weights, cols)
         if block.weights is not None:
             extra *= block.weights[span]
         squares = (values - scores) ** 2

@@ -109,15 +109,12 @@ class Solver:
         self._eigenvalues, self._gramian64 = padded(eigenvalues[None])[0], np.diag(eigenvalues)
         self._basis = padded(basis)[: self._dimension]
         self._inverse_basis = padded(basis.T)[: self._dimension]
-        if storage is not None:
-            self._fixed = storage
+        self._fixed = aligned(*fixed.shape) if storage is None else storage
+        if storage is None:
+            tasks = spans(len(fixed), _DENSE_ROWS)
+            parallel_map(lambda span: self._rotate(fixed[span], self._fixed[span.start :]), tasks)
+        else:
             _multiply_in_place(storage, self._basis)
-            return
-        self._fixed = aligned(*fixed.shape)
-        parallel_map(
-            lambda span: self._rotate(fixed[span], self._fixed[span.start :]),
-            spans(len(fixed), _DENSE_ROWS),
-        )
 
     def close(self) -> None:
         """Rotate a borrowed `storage` back from the eigenbasis."""
@@ -203,9 +200,8 @@ class Solver:
 
     def _rotate(self, factors: np.ndarray, out: np.ndarray) -> None:
         """Write the factors, turned into the eigenbasis, to the first rows of `out`."""
-        rows = (
-            padded(factors) if len(factors) % TILE else np.require(factors, np.float32, ["C", "W"])
-        )
+        is_whole = len(factors) % TILE == 0
+        rows = np.require(factors, np.float32, ["C", "W"]) if is_whole else padded(factors)
         multiply(rows, self._basis, out[: round_up(len(factors), TILE)])
 
 

@@ -56,24 +56,6 @@ def last_step(global_step: int, steps: int | None, max_steps: int | None) -> int
     return global_step + whole_number("steps", steps)
 
 
-class _CheckpointTimer:
-    """Says when a checkpoint is due."""
-
-    def __init__(self, config: RunConfig, progress: TrainingProgress) -> None:
-        self._config, self._progress = config, progress
-        self.restart()
-
-    def restart(self) -> None:
-        self._time, self._step = time.monotonic(), self._progress.global_step
-
-    def due(self) -> bool:
-        steps, seconds = self._config.save_checkpoints_steps, self._config.save_checkpoints_secs
-        return self._config.model_dir is not None and bool(
-            (steps and self._progress.global_step - self._step >= steps)
-            or (seconds and time.monotonic() - self._time >= seconds)
-        )
-
-
 def train(
     sweeper: Sweeper,
     progress: TrainingProgress,
@@ -82,7 +64,15 @@ def train(
     save: Callable[[], None],
 ) -> None:
     """Sweep until `stop` says so. `save` is called whenever the config asks for a checkpoint."""
-    timer = _CheckpointTimer(config, progress)
+    saved_time, saved_step = time.monotonic(), progress.global_step
+
+    def save_is_due() -> bool:
+        steps, seconds = config.save_checkpoints_steps, config.save_checkpoints_secs
+        return config.model_dir is not None and bool(
+            (steps and progress.global_step - saved_step >= steps)
+            or (seconds and time.monotonic() - saved_time >= seconds)
+        )
+
     total = None if stop.sweeps is None else stop.sweeps - progress.completed_sweeps
     with (
         summary_writer(config) as write,
@@ -90,7 +80,7 @@ def train(
         contextlib.suppress(EndOfInput),
     ):
         while True:
-            if _advance(sweeper, progress, lambda: stop.reached(progress) or timer.due()):
+            if _advance(sweeper, progress, lambda: stop.reached(progress) or save_is_due()):
                 _record_sweep(sweeper, progress)
                 loss, rwse = progress.history[-1]
                 values = {"loss": loss, "root_weighted_squared_error": rwse}
@@ -99,9 +89,9 @@ def train(
                 bar.update()
             if stop.reached(progress) or stop.converged(progress):
                 break
-            if timer.due():
+            if save_is_due():
                 save()
-                timer.restart()
+                saved_time, saved_step = time.monotonic(), progress.global_step
 
 
 def _advance(sweeper: Sweeper, progress: TrainingProgress, pause: Callable[[], bool]) -> bool:

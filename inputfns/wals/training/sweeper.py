@@ -14,7 +14,7 @@ from inputfns.errors import InputError
 from inputfns.wals.inputs.adapter import Positions, SweepReader
 from inputfns.wals.kernels.dense import storage_of
 from inputfns.wals.matrices.ids import SIDES
-from inputfns.wals.solving.objective import Objective, take_weights
+from inputfns.wals.solving.objective import Objective, Weights, take_weights
 from inputfns.wals.solving.solver import Solver, SolveTotals, gramian
 
 _MAX_COPIED_BYTES = 32 << 20  # Larger factors are lent to the solver, which saves a copy.
@@ -49,6 +49,16 @@ class Sweeper(abc.ABC):
     def counts(self, side: int) -> np.ndarray:
         """Return the number of entries in each row of a side."""
 
+    def _solver_arguments(self, side: int) -> tuple[np.ndarray, np.ndarray, float, Weights, str]:
+        fixed, weights = self.factors[1 - side], self.objective.weights[1 - side]
+        require_finite(products := gramian(fixed), 1 - side)
+        return fixed, products, self.objective.unobserved_weight, weights, self.method
+
+    def _row_weights(self, side: int, rows: Positions, counts: np.ndarray) -> list[Weights]:
+        """Return the weights and the regularization of some rows."""
+        regularization = self.objective.row_regularization(counts, len(self.factors[1 - side]))
+        return [take_weights(self.objective.weights[side], rows), regularization]
+
 
 @dataclass(eq=False)
 class LocalSweeper(Sweeper):
@@ -58,34 +68,18 @@ class LocalSweeper(Sweeper):
         return self.reader.counts(side)
 
     def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
-        factors, fixed, objective = self.factors[side], self.factors[1 - side], self.objective
-        solver = Solver(
-            fixed,
-            finite_gramian(fixed, 1 - side),
-            objective.unobserved_weight,
-            objective.weights[1 - side],
-            self.method,
-            storage=storage_of(fixed) if fixed.nbytes > _MAX_COPIED_BYTES else None,
-        )
-        with contextlib.closing(solver):
+        factors, fixed = self.factors[side], self.factors[1 - side]
+        storage = storage_of(fixed) if fixed.nbytes > _MAX_COPIED_BYTES else None
+        with contextlib.closing(Solver(*self._solver_arguments(side), storage=storage)) as solver:
             for _, rows, block, ends_step, _ in self.reader.sweep(side, done):
                 part = factors[rows]
                 if from_zero:
                     part[:] = 0
-                weights = take_weights(objective.weights[side], rows)
-                regularization = objective.row_regularization(block.counts(), len(fixed))
-                totals = solver.solve(block, part, weights, regularization)
+                totals = solver.solve(block, part, *self._row_weights(side, rows, block.counts()))
                 require_finite(totals, side)
                 if not isinstance(rows, slice):
                     factors[rows] = part
                 yield SolvedRows(rows, totals, ends_step)
-
-
-def finite_gramian(factors: np.ndarray, side: int) -> np.ndarray:
-    """Return the Gramian of a side, or raise if it overflows."""
-    products = gramian(factors)
-    require_finite(products, side)
-    return products
 
 
 def require_finite(sums: np.ndarray | SolveTotals, side: int) -> None:
