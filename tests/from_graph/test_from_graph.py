@@ -256,6 +256,20 @@ def test_bad_arguments_of_from_graph():
             ifn.Estimator.from_graph(**good | change)
 
 
+def test_a_call_names_what_from_graph_lacked():
+    arguments, data = model(), frames(2)
+    with pytest.raises(ifn.InputError, match="Pass loss as well"):
+        ifn.Estimator.from_graph(**arguments | {"loss": None})
+    bare = ifn.Estimator.from_graph(inputs=arguments["inputs"])
+    for call, lacking in [
+        (bare.fit, "optimizer"),
+        (bare.evaluate, "loss"),
+        (bare.predict, "outputs"),
+    ]:
+        with pytest.raises(ifn.InputError, match=f"needs .*{lacking}.*\nPass them to from_graph"):
+            call(data)
+
+
 @given(st.lists(st.integers(1, 200), min_size=1, max_size=5), st.integers(1, 64))
 def test_the_shares_make_full_batches_of_all_rows(rows, batch_size):
     table = np.array([batch_shares(rows, batch_size, rank) for rank in range(len(rows))])
