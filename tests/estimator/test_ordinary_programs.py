@@ -139,14 +139,14 @@ def test_a_checkpoint_path_may_be_bytes(trained):
 def test_a_metrics_value_may_be_nested(trained):
     def model_fn(features, labels, mode):
         value, update = v1.metrics.mean(2.0)
-        nested = {"one": value, "two": [value, tf.stack([value, value])]}
-        return ifn.EstimatorSpec(
-            mode,
-            loss=line_model()(features, labels, mode).loss,
-            eval_metric_ops={"nested": (nested, update)},
-        )
+        uneven = [value, tf.stack([value, value])]
+        metrics = {"list": (uneven, update), "dict": ({"one": value}, update)}
+        loss = line_model()(features, labels, mode).loss
+        return ifn.EstimatorSpec(mode, loss=loss, eval_metric_ops=metrics)
 
-    assert ifn.Estimator(model_fn, trained.model_dir).evaluate(line_data(1))["nested"]["one"] == 2
+    results = ifn.Estimator(model_fn, trained.model_dir).evaluate(line_data(1))
+    assert results["dict"] == {"one": 2}
+    assert [each.tolist() for each in results["list"]] == [2, [2, 2]]
 
 
 def test_a_predict_spec_has_default_export_outputs():

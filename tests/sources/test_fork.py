@@ -5,7 +5,7 @@ import pytest
 from tests.helpers import run_python
 
 PROGRAM = """
-import multiprocessing, sys, threading
+import contextlib, multiprocessing, os, sys, threading
 import numpy as np, pandas as pd, pyarrow as pa
 import inputfns as ifn
 from inputfns.pipeline.base import Run
@@ -34,8 +34,18 @@ def read(shard):
     return np.concatenate([block.columns[0] for block in blocks])
 
 
+# Forks share a file's offset. A race for it seldom spoils a row, but any use of it moves it.
+scratch = []
+for descriptor in os.listdir("/proc/self/fd"):
+    with contextlib.suppress(OSError):
+        if os.readlink(f"/proc/self/fd/{descriptor}").endswith("(deleted)"):
+            scratch.append(int(descriptor))
+assert scratch or KIND == "generator"
+for descriptor in scratch:
+    os.lseek(descriptor, 1, os.SEEK_SET)
 with multiprocessing.get_context("fork").Pool(SHARDS) as pool:
     results = pool.map_async(read, range(SHARDS), 1).get(60)
+assert all(os.lseek(each, 0, os.SEEK_CUR) == 1 for each in scratch), "a shared offset has moved"
 if KIND == "wals":
     assert all(np.array_equal(columns, cells["col"]) for columns in results)
 else:
