@@ -55,7 +55,7 @@ class BaseSource(abc.ABC):
     name: str
     schema: pa.Schema
     piece_rows: Sequence[int]
-    problems: Mapping[str, InputError | str] = {}
+    problems: Mapping[str, InputError] = {}
     """The error of each column that cannot be read. It is raised if the column is selected."""
     column_warnings: Mapping[str, str] = {}
     """The warning of each column that may be misread. It is given if the column is selected."""
@@ -121,9 +121,7 @@ def require_columns(source: BaseSource, columns: Iterable[str]) -> None:
     known, messages = set(source.schema.names), []
     for column in columns:
         if column in source.problems:
-            if isinstance(problem := source.problems[column], str):
-                raise InputError(problem)
-            raise copy.copy(problem)  # A stored error must not gather tracebacks.
+            raise copy.copy(source.problems[column])  # A stored error must not gather tracebacks.
         if column not in known:
             raise InputError(
                 f"{source.name} has no column {column!r}.", suggest(column, source.schema.names)

@@ -2,12 +2,14 @@
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from pyarrow import fs as pafs
 
 import inputfns as ifn
 from inputfns.shards import Shards, read_parquet
-from tests.helpers import rows, run_python
+from inputfns.sources.parquet.saved_shards import KEY
+from tests.helpers import rows, run_python, write
 
 READERS = {
     "input": ifn.parquet_input_fn,
@@ -88,3 +90,12 @@ def test_a_full_disk_names_the_folder_and_keeps_the_earlier_save(tmp_path):
     assert "Check that it has free space" in done.stdout
     assert rows(ifn.parquet_input_fn(tmp_path / "full"))["a"] == [0, 1, 2]
     assert ifn.parquet_input_fn(tmp_path / "free").num_rows == 9999
+
+
+@pytest.mark.parametrize("stamp", [b"{", b"[]", b'{"version": 1, "save": "s", "part": "0"}'])
+def test_a_damaged_stamp_names_its_file(tmp_path, stamp):
+    write(tmp_path / "part-000000.parquet", pa.table({"a": [1]}, metadata={KEY: stamp}))
+    with pytest.raises(ifn.InputError, match=r"0\.parquet is damaged\.\nSave the shards again"):
+        ifn.parquet_input_fn(tmp_path)
+    shards(0).to_parquet(tmp_path)
+    assert ifn.parquet_input_fn(tmp_path).num_rows == 3
