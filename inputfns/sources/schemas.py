@@ -70,17 +70,15 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str
 def _merge(left: pa.Field, right: pa.Field) -> pa.Field:
     if left.type == right.type:
         return left
-    both = [
-        pa.schema([each.with_type(_map_type(each.type, _comparable))]) for each in (left, right)
-    ]
+    both = [pa.schema([each.with_type(map_type(each.type, _comparable))]) for each in (left, right)]
     return pa.unify_schemas(both, promote_options="permissive").field(0)
 
 
-def _map_type(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
+def map_type(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
     """Return the type with `change` applied to each type inside its lists, maps and structs."""
 
     def inner(field: pa.Field) -> pa.Field:
-        return field.with_type(_map_type(field.type, change))
+        return field.with_type(map_type(field.type, change))
 
     if pa.types.is_struct(kind):
         return pa.struct(map(inner, kind))
@@ -120,18 +118,18 @@ def varies_in_size(kind: pa.DataType) -> bool:
 
 
 def holds_dictionary(kind: pa.DataType) -> bool:
-    return kind != _map_type(kind, lambda each: pa.null() if pa.types.is_dictionary(each) else each)
+    return kind != map_type(kind, lambda each: pa.null() if pa.types.is_dictionary(each) else each)
 
 
 def in_nanoseconds(kind: pa.DataType) -> pa.DataType:
     def finer(each: pa.DataType) -> pa.DataType:
         return pa.timestamp("ns", each.tz) if pa.types.is_timestamp(each) else each
 
-    return _map_type(kind, finer)
+    return map_type(kind, finer)
 
 
 def takeable_type(kind: pa.DataType) -> pa.DataType:
-    return _map_type(kind.value_type if pa.types.is_run_end_encoded(kind) else kind, _without_view)
+    return map_type(kind.value_type if pa.types.is_run_end_encoded(kind) else kind, _without_view)
 
 
 def takeable(array: pa.Array) -> pa.Array:
@@ -141,11 +139,11 @@ def takeable(array: pa.Array) -> pa.Array:
     if pa.types.is_dictionary(array.type) and array.type != _without_view(array.type):
         values, ordered = takeable(array.dictionary), array.type.ordered
         return pa.DictionaryArray.from_arrays(array.indices, values, ordered=ordered, safe=False)
-    kind = _map_type(array.type, _without_view)
+    kind = map_type(array.type, _without_view)
     try:
         return array if kind == array.type else array.cast(kind)
     except pa.ArrowNotImplementedError:  # before pyarrow 18
-        return pa.array(array.to_pylist(), _map_type(kind, _comparable)).cast(kind)
+        return pa.array(array.to_pylist(), map_type(kind, _comparable)).cast(kind)
 
 
 def _comparable(kind: pa.DataType) -> pa.DataType:

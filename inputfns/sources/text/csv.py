@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import itertools
 import re
 from collections import Counter
@@ -135,7 +134,7 @@ class CsvFormat(TextFormat[CsvProfile]):
         text = records.whole_lines(text, profile.name, [])
         text = records.without_lines(text, skipped, self._skipfooter)
         quoting = profile.dialect.quoting._replace(is_given=True)  # Any warning has been given.
-        dialect = dataclasses.replace(profile.dialect, quoting=quoting, data_line=first - before)
+        dialect = profile.dialect._replace(quoting=quoting, data_line=first - before)
         for columns, lines in records.cell_blocks(text, dialect, profile.name):
             yield pa.record_batch(columns, profile.names), np.asarray(lines, np.int64) + before
 

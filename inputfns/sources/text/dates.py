@@ -57,9 +57,7 @@ def end_numbers(cells: pa.Array) -> list[set[str]] | None:
 
 def cast_iso(cells: pa.Array) -> pa.Array | None:
     """Return timestamps if all cells are ISO 8601, either all with a zone or all without."""
-    values = try_cast(cells, TIMESTAMP)
-    if values is None:
-        values = try_cast(cells, pa.timestamp("us", "UTC"))
+    values = try_cast(cells, TIMESTAMP, pa.timestamp("us", "UTC"))
     return None if values is None else values.cast(TIMESTAMP)
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
 import re
 from collections.abc import Sequence
@@ -56,8 +55,7 @@ def plausible(ways: Sequence[Quoting], sep: str) -> list[Quoting]:
     return [way for way in ways if way.quote or way.is_given or sep not in ",;"]
 
 
-@dataclasses.dataclass(frozen=True)
-class Dialect:
+class Dialect(NamedTuple):
     sep: str
     quoting: Quoting
     width: int = 0
@@ -119,7 +117,7 @@ def sniff(
         )
     if isinstance(header, str):
         records, header, may_be_row = headers.infer_header(records, names, na_values, name)
-        dialect = dataclasses.replace(dialect, header_may_be_row=may_be_row)
+        dialect = dialect._replace(header_may_be_row=may_be_row)
     elif not isinstance(header, bool) and header is not None:
         if header >= len(records):
             raise InputError(f"header={header} is past the top rows of {name}.", "Use skiprows=.")
@@ -141,13 +139,13 @@ def sniff(
             "the separator.",
         )
     if not header:
-        return dataclasses.replace(dialect, width=width, data_line=first.line)
+        return dialect._replace(width=width, data_line=first.line)
     if below and all(row.cells[width:] == [""] for row in below):  # rows end with a separator
         width += 1
     elif below and not first.cells[-1] and all(len(row.cells) == width - 1 for row in below):
         width -= 1
     found = (*first.cells, "")[:width]
-    return dataclasses.replace(dialect, width=width, header=found, data_line=first.end)
+    return dialect._replace(width=width, header=found, data_line=first.end)
 
 
 def _sample(head: str, sep: str, ways: Sequence[Quoting]) -> tuple[Dialect, list[HeadRecord]]:
@@ -189,8 +187,8 @@ def _split(head: str, dialect: Dialect) -> tuple[list[HeadRecord], bool]:
         at = rest.end()
         end = line + len(head[start:at].encode().splitlines())
         if "".join(cells).strip():
-            check = cells if len(cells) > MAX_COLUMNS else [cell.strip() for cell in cells]
-            records.append(HeadRecord(check, line, end))
+            stripped = cells if len(cells) > MAX_COLUMNS else [cell.strip() for cell in cells]
+            records.append(HeadRecord(stripped, line, end))
             seen += len(cells)
         line = end
     return records, is_clean
@@ -217,6 +215,7 @@ def _choose(head: str, name: str, ways: Sequence[Quoting]) -> tuple[Dialect, lis
             best, best_score = (dialect, records), score
     if best and (best_score[1] or (best[0].sep != "\t" and ' "' not in best[1][0].cells[0])):
         return best
+    # No usual separator is convincing, so it may be one column, or columns between spaces.
     spaced, single = _sample(head, SPACES, ways), _sample(head, UNIT, ways)
     rows = list(itertools.dropwhile(lambda row: row[0] == "#", (each.cells for each in spaced[1])))
     is_grid = len(rows) > 1 and len(set(map(len, rows))) == 1

@@ -34,8 +34,8 @@ class JsonProfile(FileProfile):
         self.schema = pa.schema([])
         self.conflicts: dict[str, InputError] = {}  # between the types of two blocks
         self.mixed: dict[str, tuple[str, int]] = {}  # a value that fits no type, and its line
-        self.nested: set[str] = set()
-        self.unsigned: set[str] = set()
+        self.nested: set[str] = set()  # the columns with a list or an object
+        self.unsigned: set[str] = set()  # the columns with a number that only uint64 holds
         self.is_array = False
         self.may_be_table = False  # It is one object, with lists that could be rows or columns.
 
@@ -124,10 +124,12 @@ class JsonFormat(TextFormat[JsonProfile]):
     def infer(self, files: Sequence[JsonProfile], asked: Mapping[str, np.dtype]) -> InferredColumns:
         schema, conflicts = schemas.unify((file.name, file.schema) for file in files)
         nested = set().union(*(file.nested for file in files))
-        mixed = {name: self._conflict(error) for name, error in conflicts.items()}
+        mixed: dict[str, InputError] = {}
         for file in reversed(files):
-            mixed |= {name: self._conflict(error) for name, error in file.conflicts.items()}
+            conflicts |= file.conflicts
             mixed |= {name: self._mixed(name, file) for name in file.mixed}
+        remedy = f"Write both with one type, {self._leave_out}"
+        mixed = {name: InputError(each.problem, remedy) for name, each in conflicts.items()} | mixed
         types = dict(zip(schema.names, schema.types, strict=True))
         unsigned = set().union(*(file.unsigned for file in files))
         types |= {name: pa.uint64() for name in unsigned if types[name] == pa.int64()}
@@ -143,9 +145,6 @@ class JsonFormat(TextFormat[JsonProfile]):
             )
             columns.warnings = dict.fromkeys(types, warning)
         return columns
-
-    def _conflict(self, error: InputError) -> InputError:
-        return InputError(error.problem, f"Write both with one type, {self._leave_out}")
 
     def _mixed(self, name: str, file: JsonProfile) -> InputError:
         value, line = file.mixed[name]
@@ -171,12 +170,9 @@ def _to_store(batch: pa.RecordBatch, text: bytes) -> list[pa.RecordBatch]:
 
 
 def _parsed(records: JsonRecords, profile: JsonProfile) -> pa.RecordBatch:
-    batch = _read_fast(records)
-    return _read_exactly(records, profile) if batch is None else batch
-
-
-def _read_exactly(records: JsonRecords, profile: JsonProfile) -> pa.RecordBatch:
-    """Parse row by row, to name a fault or to keep what Arrow would refuse or round."""
+    """Use Arrow, or else go row by row: to name a fault, or keep what it would refuse or round."""
+    if (batch := _read_fast(records)) is not None:
+        return batch
     rows, file = [], profile.name
     spans = itertools.pairwise([*records.starts.tolist(), len(records.text)])
     for (start, end), line in zip(spans, records.lines.tolist(), strict=True):
@@ -232,7 +228,7 @@ def _read_fast(records: JsonRecords) -> pa.RecordBatch | None:
 
     try:
         table = read(records.text, None)
-        schema = pa.schema(_as_written(pa.struct(table.schema)))
+        schema = pa.schema(schemas.map_type(pa.struct(table.schema), _as_written))
         # Arrow miscounts the nulls that open a list, unless it knows the type beforehand.
         if schema != table.schema or re.search(rb"\[\s*null", records.text):
             table = read(records.text, schema)
@@ -248,10 +244,6 @@ def _read_fast(records: JsonRecords) -> pa.RecordBatch | None:
 
 def _as_written(kind: pa.DataType) -> pa.DataType:
     """Undo Arrow's guess that some text is a date: one block cannot tell."""
-    if pa.types.is_struct(kind):
-        return pa.struct([field.with_type(_as_written(field.type)) for field in kind])
-    if pa.types.is_list(kind):
-        return pa.list_(_as_written(kind.value_type))
     return pa.string() if pa.types.is_timestamp(kind) else kind
 
 

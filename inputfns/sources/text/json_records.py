@@ -164,15 +164,11 @@ class _BracketScan:
 
     def _distinct_keys(self) -> int:
         """Count keys by their first and last eight bytes, before Arrow makes a column of each."""
-        data, closing = self._data, self._quotes[1::2]
-        closing = closing[closing < self.end]
-        after = data[closing + 1]
-        is_key = (after == ord(":")) | (after == ord(" "))
-        first, last = self._quotes[::2][: len(closing)][is_key] + 1, closing[is_key]
+        data, quotes = self._data, self._quotes[self._quotes < self.end]
         padded = np.concatenate([data, np.zeros(8, np.uint8)])
-        spaced = padded[last + 1] == ord(" ")
-        keep = ~spaced | (padded[last + 2] == ord(":"))
-        first, last = first[keep], last[keep]
+        first, last = quotes[::2] + 1, quotes[1::2]
+        is_key = padded[last + 1 + (padded[last + 1] == ord(" "))] == ord(":")
+        first, last = first[is_key], last[is_key]
         words = np.ndarray(len(data), "<u8", padded.data, strides=(1,))
         unused = (8 * (8 - np.clip(last - first, 1, 8))).astype(np.uint64)
         hashes = (words[first] << unused) * np.uint64(0x9E3779B97F4A7C16)

@@ -68,20 +68,18 @@ def without(values: pa.Array, missing: Iterable[str]) -> pa.Array:
     return pc.if_else(pc.is_in(values, pa.array(unwanted, values.type)), None, values)
 
 
-def try_cast(cells: pa.Array, kind: pa.DataType) -> pa.Array | None:
-    """Cast, or return None. Arrow is slow to fail, so a few cells go first."""
-    try:
-        cells[:_PROBE_CELLS].cast(kind)
-        return cells.cast(kind)
-    except pa.ArrowInvalid:
-        return None
+def try_cast(cells: pa.Array, *kinds: pa.DataType) -> pa.Array | None:
+    """Cast to the first type that fits, if any. Arrow is slow to fail, so a few cells go first."""
+    for kind in kinds:
+        with contextlib.suppress(pa.ArrowInvalid):
+            cells[:_PROBE_CELLS].cast(kind)
+            return cells.cast(kind)
+    return None
 
 
 def cast_simple(cells: pa.Array) -> pa.Array | None:
     """Return int64 or float64 values if all cells are simple and small numbers, else None."""
-    values = try_cast(cells, pa.int64())
-    if values is None:
-        values = try_cast(cells, pa.float64())
+    values = try_cast(cells, pa.int64(), pa.float64())
     if values is None or _has_leading_zero(cells):
         return None
     low, high = (each.as_py() for each in pc.min_max(values).values())

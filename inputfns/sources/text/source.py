@@ -92,12 +92,6 @@ class TextFormat(abc.ABC, Generic[P]):
         """Give each column a type: the one that is `asked` for, or else the one its cells show."""
 
 
-class _StoredPiece(NamedTuple):
-    file: int
-    first_row: int
-    batches: list[int]
-
-
 class TextSource(BaseSource):
     """A piece is a block. Scratch space keeps it as written, so other `dtypes` need no parse."""
 
@@ -116,14 +110,15 @@ class TextSource(BaseSource):
         self.name, self._scratch = name_of(self._files), Scratch()
         self._partitions, self._constants = schemas.partition_values(self._files)
         self._digests: dict[str, str] = {}
-        self._profiles, self._pieces, self.piece_rows = [], [], list[int]()
+        self._pieces: list[tuple[int, int, list[int]]] = []  # file, first row, stored batches
+        self._profiles, self.piece_rows = [], list[int]()
         for number, file in enumerate(self._files):
             read = functools.partial(self._text, file)
             profile, blocks = self._format.parse(read, file.name, self._put)
             self._profiles.append(profile)
             first_row = 0
             for rows, batches in blocks:
-                self._pieces.append(_StoredPiece(number, first_row, batches))
+                self._pieces.append((number, first_row, batches))
                 self.piece_rows.append(rows)
                 first_row += rows
         self._infer()

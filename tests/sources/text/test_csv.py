@@ -164,6 +164,44 @@ def test_a_last_row_that_sums_the_others_warns(read, label):
     assert len(read(text.replace("4.3", "4.4"))["b"]) == 4
 
 
+AS_TEXT = ("dtypes={'b': 'string'}", {"dtypes": {"b": "string"}})
+HUGE = "a,b\n1,9007199254740993\n2,0.5\n"
+
+
+@pytest.mark.parametrize(
+    ("content", "remedy", "options", "last"),
+    [
+        ("a,b\n1,5%\n", *AS_TEXT, "5%"),
+        ("a,b\n1,$5\n2,€6\n", *AS_TEXT, "€6"),
+        ("a,b\n1,24-01-31\n2,24-02-15\n", *AS_TEXT, "24-02-15"),
+        (HUGE, *AS_TEXT, "0.5"),
+        (HUGE, "dtypes={'b': 'float64'}", {"dtypes": {"b": "float64"}}, 0.5),
+        ("a,b\n1,01/02/2024\n", "dayfirst=True", {"dayfirst": True}, datetime(2024, 2, 1)),
+        ("a;b\n1;1.234\n", "decimal=','", {"decimal": ","}, 1234),
+        ("a,b\n1,2\n3,4\n5,x\n", "na_values=['x']", {"na_values": ["x"]}, None),
+        ("a,b\n1,2\n3,4\n5,6,7\n", "skiprows=[3]", {"skiprows": [3]}, 4),
+        ('a,b\n1,x\n2,"cut', "quotechar=''", {"quotechar": ""}, '"cut'),
+        ('a,b\n1,"x" y\n', "quotechar=''", {"quotechar": ""}, '"x" y'),
+        ("a,a\n1,2\n", "names=[", {"names": ["a", "b"]}, 2),
+        ('{"a": 1}|b\nx|2\n', "sep=", {"sep": "|"}, 2),
+        ("a,b\n1,Привет\n".encode("cp1251"), "'cp1251'", {"encoding": "cp1251"}, "Привет"),
+        ("a,b\n1,2\n".encode("utf-32-le"), "encoding=", {"encoding": "utf-32-le"}, 2),
+    ],
+)
+def test_each_remedy_gives_the_value(read, content, remedy, options, last):
+    with pytest.raises(InputError) as caught:
+        read(content)
+    assert remedy in caught.value.remedy
+    assert read(content, **options)["b"][-1] == last
+
+
+def test_files_with_and_without_a_header_read_with_names(tmp_path):
+    paths = [saved(tmp_path, "a,b\n1,2\n", "one"), saved(tmp_path, "3,4\n", "two")]
+    with pytest.raises(InputError, match=r"two none.\nPass names="):
+        csv_source(paths)
+    assert values(csv_source(paths, names=["a", "b"])) == {"a": [1, 3], "b": [2, 4]}
+
+
 def test_the_remedies_work(read):
     text = "a,b\n,kg\nx,1\nTotal,1\n\n"
     assert read(text, skiprows=[1], skipfooter=1) == {"a": ["x"], "b": [1]}

@@ -119,5 +119,13 @@ def test_one_object_whose_lists_could_be_a_table_warns(tmp_path, text):
 
 
 def test_half_an_emoji_is_named(tmp_path):
+    path = saved(tmp_path, r'{"a":"hi \ud83d"}')
     with pytest.raises(InputError, match=r"half of a character.\n.*read that as \?"):
-        values(json_source(saved(tmp_path, r'{"a":"hi \ud83d"}')))
+        values(json_source(path))
+    assert values(json_source(path, dtypes={"a": "string"})) == {"a": ["hi ?"]}
+
+
+def test_sparse_columns_are_parsed_again(tmp_path):
+    source = json_source(saved(tmp_path, "".join(f'{{"n":{n},"k{n}":1}}\n' for n in range(200))))
+    expected = {"k7": [1 if n == 7 else None for n in range(200)], "n": list(range(200))}
+    assert values(source, list(expected)) == expected
