@@ -25,7 +25,7 @@ from inputfns.wals.matrices import canonical
 from inputfns.wals.matrices.buckets import balanced_cuts
 from inputfns.wals.matrices.building import MAX_CHUNK_ROWS
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.matrices.entries import Chunk, Entries, EntryTable, Names
+from inputfns.wals.matrices.entries import Chunk, ColumnNames, Entries, EntryTable
 from inputfns.wals.matrices.ids import COLS, ROWS, Ids, IdTable
 from inputfns.wals.matrices.matrix import Matrix
 from inputfns.wals.parallelism import spans
@@ -123,7 +123,7 @@ def _packed_partitions(matrix: Matrix, table: EntryTable | None, size: int) -> l
         return [delayed(items, traverse=False) for items in _local_entries(matrix, size)]
     ids = delayed(tuple(IdTable(each.array) for each in matrix.ids), traverse=False)
     if isinstance(source, ShardsSource):
-        chunks = source.batches(table.names.read)
+        chunks = source.batches(table.names.used)
         return [delayed(_packed)([chunk], table.names, ids) for chunk in chunks]
     files, pieces = delayed(source, traverse=False), np.flatnonzero(source.piece_rows)
     first_rows = np.r_[0, np.cumsum(source.piece_rows)][pieces]
@@ -139,12 +139,12 @@ def _local_entries(matrix: Matrix, size: int) -> Iterator[np.ndarray]:
             yield entries.take(part).packed()
 
 
-def _read(source: ParquetSource, pieces: list[int], names: Names, ids: Ids) -> np.ndarray:
-    chunks = (each for at in pieces for each in source.read(at, names.read, 0, MAX_CHUNK_ROWS))
+def _read(source: ParquetSource, pieces: list[int], names: ColumnNames, ids: Ids) -> np.ndarray:
+    chunks = (each for at in pieces for each in source.read(at, names.used, 0, MAX_CHUNK_ROWS))
     return _packed(chunks, names, ids)
 
 
-def _packed(chunks: Iterable[Chunk], names: Names, ids: Ids) -> np.ndarray:
+def _packed(chunks: Iterable[Chunk], names: ColumnNames, ids: Ids) -> np.ndarray:
     parts = [names.entries(chunk, ids).packed() for chunk in chunks if chunk[1].num_rows]
     return np.concatenate([np.empty((0, 3 + (names.weight is not None)), np.int32), *parts])
 

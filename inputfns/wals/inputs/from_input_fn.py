@@ -23,12 +23,14 @@ from inputfns.sources.arrow import BatchesSource
 from inputfns.sources.base import BaseSource, Chunks, RowLocation
 from inputfns.support.nests import dotted, flatten_with_paths
 from inputfns.support.threads import NOT_READY
-from inputfns.wals.matrices.entries import Names, checked_numbers
+from inputfns.wals.matrices.entries import ColumnNames, checked_numbers
 
 _PIECE_ROWS = 1 << 15
 
 
-def delivered_source(pipeline: Pipeline | ReaderPipeline, names: Names, budget: int) -> BaseSource:
+def delivered_source(
+    pipeline: Pipeline | ReaderPipeline, names: ColumnNames, budget: int
+) -> BaseSource:
     """Return the input's own source if that has the rows as they are, and otherwise a copy.
 
     A copy reads the input once, so a stream or a random transform gives one set of rows.
@@ -37,7 +39,7 @@ def delivered_source(pipeline: Pipeline | ReaderPipeline, names: Names, budget: 
         return _copy(pipeline.name, _reader_chunks(pipeline, names), names, budget)
     fields = {field.name: field for field in pipeline.layout.fields}
     _require(pipeline.name, names, fields)
-    wanted = [field for field in fields.values() if field.name in names.read]
+    wanted = [field for field in fields.values() if field.name in names.used]
     if not isinstance(pipeline, CountedPipeline):
         return _copy(pipeline.name, _chunks(pipeline, wanted), names, budget)
     if all(_is_as_stored(pipeline, field) for field in wanted):
@@ -45,8 +47,8 @@ def delivered_source(pipeline: Pipeline | ReaderPipeline, names: Names, budget: 
     return _copy(pipeline.name, _chunks(pipeline, wanted), names, None)
 
 
-def _require(name: str, names: Names, known: Collection[str]) -> None:
-    for column in names.read:
+def _require(name: str, names: ColumnNames, known: Collection[str]) -> None:
+    for column in names.used:
         if column not in known:
             raise InputError(
                 f"the input of {name} gives no column {column!r}.", suggest(column, known)
@@ -82,7 +84,7 @@ def _as_arrow(column: Column, field: FieldSpec) -> pa.Array:
     return column.view(pa.large_utf8()) if field.dtype == TEXT else column
 
 
-def _reader_chunks(pipeline: ReaderPipeline, names: Names) -> Chunks:
+def _reader_chunks(pipeline: ReaderPipeline, names: ColumnNames) -> Chunks:
     name, first = pipeline.name, 0
     with contextlib.closing(pipeline.unchecked_batches()) as batches:
         for batch in batches:
@@ -94,7 +96,7 @@ def _reader_chunks(pipeline: ReaderPipeline, names: Names) -> Chunks:
                 for path, array in flatten_with_paths(batch)
             }
             _require(name, names, found)
-            shapes = {column: found[column].shape for column in names.read}
+            shapes = {column: found[column].shape for column in names.used}
             if len(set(shapes.values())) > 1 or len(shapes[names.row]) != 1:
                 raise InputError(
                     f"{name} gave the shapes {shapes}.", "Give flat arrays of one length."
@@ -110,7 +112,7 @@ def _reader_chunks(pipeline: ReaderPipeline, names: Names) -> Chunks:
                 first += rows
 
 
-def _copy(name: str, chunks: Chunks, names: Names, most_rows: int | None) -> BaseSource:
+def _copy(name: str, chunks: Chunks, names: ColumnNames, most_rows: int | None) -> BaseSource:
     with contextlib.closing(chunks):
         pieces = _pieces(name, chunks, names, most_rows)
         first = next(pieces, None)
@@ -120,7 +122,7 @@ def _copy(name: str, chunks: Chunks, names: Names, most_rows: int | None) -> Bas
 
 
 def _pieces(
-    name: str, chunks: Chunks, names: Names, most_rows: int | None
+    name: str, chunks: Chunks, names: ColumnNames, most_rows: int | None
 ) -> Iterator[pa.RecordBatch]:
     """Check the chunks while their location is known, and join small ones."""
     waiting: list[pa.RecordBatch] = []

@@ -123,11 +123,11 @@ def wals_input_fn(
     part = check_shard(shard)
     budget = whole_number("memory_budget (in bytes)", memory_budget)
     options = MatrixOptions(duplicates, part if isinstance(part, tuple) else (0, 1), budget)
+    columns = {"row": row, "col": col, "value": value, "weight": weight}
     sparse = sys.modules.get("scipy.sparse")  # SciPy is optional.
     if sparse is None or not sparse.issparse(data):
-        table = table_of(data, row, col, value, weight, budget)
+        table = table_of(data, columns, budget)
         return WALSInputFn(table_matrix(table, (row_ids, col_ids), options), table, batch_size)
-    columns = {"row": row, "col": col, "value": value, "weight": weight}
     for_tables = columns | {"row_ids": row_ids, "col_ids": col_ids}
     if given := [name for name, argument in for_tables.items() if argument is not None]:
         raise InputError("a sparse matrix keeps its own positions.", f"Leave out {listed(given)}.")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping
 
 import pandas as pd
 
@@ -19,7 +20,7 @@ from inputfns.storage.decompression import COMPRESSED
 from inputfns.storage.file import File
 from inputfns.storage.listing import Paths, find_files
 from inputfns.wals.inputs.from_input_fn import delivered_source
-from inputfns.wals.matrices.entries import EntryTable, Names
+from inputfns.wals.matrices.entries import ColumnNames, EntryTable
 
 # The first kind that any file has is read. Its source leaves out a folder's documents.
 _KINDS = [
@@ -33,22 +34,15 @@ _KINDS = [
 ]
 
 
-def table_of(
-    data: object,
-    row: str | None,
-    col: str | None,
-    value: str | None,
-    weight: str | None,
-    budget: int,
-) -> EntryTable:
-    """Return a source that can be read many times, and the columns of it that make an entry."""
+def table_of(data: object, given: Mapping[str, str | None], budget: int) -> EntryTable:
+    """Return the table in `data`. `given` has the arguments `row`, `col`, `value` and `weight`."""
     pipeline = pipeline_of(data)
     source = None if pipeline else _source_of(data)
-    if row is None or col is None or str(row) == str(col):
+    row, col, value, weight = (None if name is None else str(name) for name in given.values())
+    if row is None or col is None or row == col:
         among = "" if source is None else f", from {listed(source.schema.names)}"
         raise InputError(f"pass row= and col= to name two columns of ids{among}.")
-    value, weight = (None if name is None else str(name) for name in (value, weight))
-    names = Names(str(row), str(col), value, weight)
+    names = ColumnNames(row, col, value, weight)
     if pipeline:
         source = delivered_source(pipeline, names, budget)
     assert source is not None

@@ -1,1 +1,1 @@
-"""A sparse matrix with ids: its blocks, and how they are built from loose entries."""
+"""A sparse matrix with ids: its blocks, and how they are built from unsorted entries."""

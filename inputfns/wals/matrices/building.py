@@ -14,7 +14,7 @@ from inputfns.sources.base import Chunks, require_columns, scan
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.wals.matrices.buckets import bucket_sort
 from inputfns.wals.matrices.canonical import both_sides
-from inputfns.wals.matrices.entries import Chunk, Entries, EntryTable, Names, table_entries
+from inputfns.wals.matrices.entries import Chunk, ColumnNames, Entries, EntryTable, table_entries
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdCollector, IdList, Ids, IdTable
 from inputfns.wals.matrices.matrix import Matrix, MatrixOptions, SideBlocks
 from inputfns.wals.parallelism import read_ahead, spans
@@ -36,7 +36,7 @@ def table_matrix(
     table: EntryTable, given: Sequence[IdList | None], options: MatrixOptions
 ) -> Matrix:
     """Return the matrix of a table. `given` has the arguments `row_ids` and `col_ids`."""
-    require_columns(source := table.source, table.names.read)
+    require_columns(source := table.source, table.names.used)
     count, is_whole = int(sum(source.piece_rows)), options.shard[1] == 1
     if not count:
         raise InputError(f"{source.name} has no rows.", "Give at least one entry of the matrix.")
@@ -71,7 +71,7 @@ def _sort_on_disk(table: EntryTable, ids: Ids, options: MatrixOptions) -> list[S
 
 def _scan(table: EntryTable, options: MatrixOptions) -> Chunks:
     chunk_rows = min(options.block_entries, MAX_CHUNK_ROWS)
-    return read_ahead(scan(table.source, table.names.read, chunk_rows))
+    return read_ahead(scan(table.source, table.names.used, chunk_rows))
 
 
 def _scan_ids(table: EntryTable, options: MatrixOptions) -> Ids:
@@ -96,16 +96,18 @@ def _ids_for_cluster(table: EntryTable, options: MatrixOptions) -> Ids | None:
         return None
     if isinstance(source, ParquetSource):
         return _scan_ids(table, options)
-    tasks = [dask.delayed(_distinct_ids)(chunk, names) for chunk in source.batches(names.read)]
+    tasks = [dask.delayed(_distinct_ids)(chunk, names) for chunk in source.batches(names.used)]
     return _collect_ids((f.result() for f in as_completed(client.compute(tasks))), names, options)
 
 
-def _distinct_ids(chunk: Chunk, names: Names) -> dict[str, pa.Array]:
+def _distinct_ids(chunk: Chunk, names: ColumnNames) -> dict[str, pa.Array]:
     columns = names.id_columns(chunk) if chunk[1].num_rows else {}
     return {name: IdCollector.distinct(ids, f"column {name!r}") for name, ids in columns.items()}
 
 
-def _collect_ids(parts: Iterable[dict[str, pa.Array]], names: Names, options: MatrixOptions) -> Ids:
+def _collect_ids(
+    parts: Iterable[dict[str, pa.Array]], names: ColumnNames, options: MatrixOptions
+) -> Ids:
     max_bytes = options.memory_budget // 16
     collectors = {name: IdCollector(f"column {name!r}", max_bytes) for name in names.ids}
     for columns in parts:

@@ -27,7 +27,7 @@ _POSITION_BYTES = 96  # An id, offsets while sorting, and the narrowest factors.
 _NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
 
 
-class Names(NamedTuple):
+class ColumnNames(NamedTuple):
     """The columns of a table that make an entry."""
 
     row: str
@@ -40,8 +40,8 @@ class Names(NamedTuple):
         return self.row, self.col
 
     @property
-    def read(self) -> list[str]:
-        """The columns to read, each once."""
+    def used(self) -> list[str]:
+        """The names that are given, each once."""
         return list(dict.fromkeys(name for name in self if name is not None))
 
     def entries(self, chunk: Chunk, ids: Ids) -> Entries:
@@ -66,7 +66,7 @@ class EntryTable(NamedTuple):
     """A table with one entry a row. Its source can be read many times."""
 
     source: BaseSource
-    names: Names
+    names: ColumnNames
 
 
 class Entries(NamedTuple):
@@ -88,10 +88,10 @@ class Entries(NamedTuple):
 
 
 def checked_numbers(
-    batch: pa.RecordBatch, location: RowLocation, names: Names
+    batch: pa.RecordBatch, location: RowLocation, names: ColumnNames
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Return a batch's values and weights, or raise if a row has a null or a bad number."""
-    for name in names.read:
+    for name in names.used:
         _refuse_nulls(batch.column(name), name, location)
     values, weights = (
         None if name is None else _numbers(batch.column(name), name, location, signed)
@@ -104,7 +104,7 @@ def table_entries(table: EntryTable, max_bytes: int) -> tuple[Ids, Entries] | No
     """Read a whole table at once, or return None if its id columns are over `max_bytes`."""
     (source, names), numbers = table, []
     id_parts: dict[str, list[pa.Array]] = {names.row: [], names.col: []}
-    for location, batch in scan(source, names.read):
+    for location, batch in scan(source, names.used):
         numbers.append(checked_numbers(batch, location, names))
         for name, parts in id_parts.items():
             parts.append(batch.column(name))

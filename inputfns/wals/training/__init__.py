@@ -1,1 +1,1 @@
-"""The loop of sweeps, what it has learnt, and the files that it writes."""
+"""The loop of sweeps, the model's state, and its checkpoint and summaries."""
