@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import tensorflow as tf
 
 import inputfns as ifn
 from tests.wals.plain import fit, ratings, read
@@ -30,7 +31,48 @@ def exclude_pairs(row_and_col):
     return model.recommend([1], exclude=ifn.wals_input_fn(square, row=row, col=col))
 
 
+def in_graph(values=((1.0, 2.0), (3.0, 4.0)), **options):
+    with tf.Graph().as_default():
+        arguments = {name: tf.constant(value) for name, value in options.items()}
+        ifn.WALSModel(2, 2, 1, **arguments).update_row_factors(tf.sparse.from_dense(values))
+
+
+def scatter(sharding_func):
+    with tf.Graph().as_default():
+        shards = ifn.WALSModel(2, 2, 1, num_row_shards=2).row_factors
+        ifn.WALSModel.scatter_update(shards, [1], [[1.0]], sharding_func)
+
+
+def from_reader(batches):
+    return ifn.wals_input_fn(ifn.reader_input_fn(iter(batches).__next__), row="a", col="b")
+
+
+def unweighted_history(row_weights):
+    model = train(row_weights=None, col_weights=None)
+    return model.recommend_new(read(TABLE), row_weights=row_weights)
+
+
+IDS = {"a": np.arange(2), "b": np.arange(2)}
+
 CASES = {
+    "Give a scalar": (lambda value: in_graph(regularization=value), [0.1], 0.1),
+    "Give a matrix": (in_graph, [1.0, 2.0], np.eye(2)),
+    "Give real numbers": (in_graph, np.eye(2, dtype=complex), np.eye(2)),
+    "Pass a sharding_func": (scatter, None, lambda rows: (rows, rows * 0)),
+    "Give flat arrays": (from_reader, [IDS | {"b": np.arange(3)}], [IDS]),
+    "Keep to one type": (
+        from_reader,
+        [IDS, IDS | {"b": np.ones(2)}],
+        [IDS, IDS | {"b": IDS["b"] + 2}],
+    ),
+    "one of real numbers": (ifn.wals_input_fn, SPARSE.astype(complex), SPARSE),
+    "an id for each position": (lambda x: read(TABLE, col_ids=[*{*TABLE["item"]}, x]), None, 5),
+    "Did you mean 'global_step'": (
+        lambda x: train().get_variable_value(x),
+        "globalstep",
+        "global_step",
+    ),
+    "Leave out row_weights": (unweighted_history, 1, None),
     "Raise it": (
         lambda weight: train(row_weights=None, col_weights=None, unobserved_weight=weight),
         0,
@@ -80,3 +122,11 @@ def test_the_remedy_works(remedy):
         call(mistake)
     assert remedy in caught.value.remedy
     call(correction)
+
+
+def test_a_model_dir_that_cannot_be_made_is_replaced(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(ifn.InputError, match="Choose another folder"):
+        train(model_dir=tmp_path / "file" / "model")
+    train(model_dir=tmp_path / "model")
+    assert (tmp_path / "model" / "wals.npz").exists()
