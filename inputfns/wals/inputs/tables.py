@@ -22,11 +22,12 @@ from inputfns.storage.listing import Paths, find_files
 from inputfns.wals.inputs.from_input_fn import delivered_source
 from inputfns.wals.matrices.entries import ColumnNames, EntryTable
 
-# The first kind that any file has is read. Its source leaves out a folder's documents.
-_KINDS = [
+# Each text format, or None for Parquet, with its suffixes. The first that any file has is read.
+# Its source leaves out a folder's documents.
+_KINDS: list[tuple[type[TextFormat] | None, tuple[str, ...]]] = [
     (kind, tuple(suffix + packed for suffix in suffixes for packed in COMPRESSED))
     for kind, suffixes in (
-        (ParquetSource, (".parquet", ".parq", ".pq")),
+        (None, (".parquet", ".parq", ".pq")),
         (CsvFormat, CsvFormat.suffixes),
         (JsonFormat, JsonFormat.suffixes),
         (CsvFormat, (".txt",)),
@@ -81,7 +82,7 @@ def _files_source(paths: Paths) -> BaseSource:
                     f"{found[0].name} and {mixed[0].name} are files of different kinds.",
                     "Choose one kind with a glob, such as 'folder/*.csv'.",
                 )
-            return TextSource(kind(), paths) if issubclass(kind, TextFormat) else kind(paths)
+            return ParquetSource(paths) if kind is None else TextSource(kind(), paths)
     return ParquetSource(paths)
 
 
