@@ -15,7 +15,7 @@ from inputfns.sources.base import BaseSource
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.sources.text.csv import CsvFormat
 from inputfns.sources.text.json import JsonFormat
-from inputfns.sources.text.source import TextFormat, TextSource
+from inputfns.sources.text.source import TextSource
 from inputfns.storage.decompression import COMPRESSED
 from inputfns.storage.file import File
 from inputfns.storage.listing import Paths, find_files
@@ -24,7 +24,7 @@ from inputfns.wals.matrices.entries import ColumnNames, EntryTable
 
 # Each text format, or None for Parquet, with its suffixes. The first that any file has is read.
 # Its source leaves out a folder's documents.
-_KINDS: list[tuple[type[TextFormat] | None, tuple[str, ...]]] = [
+_KINDS: list[tuple[type[CsvFormat | JsonFormat] | None, tuple[str, ...]]] = [
     (kind, tuple(suffix + packed for suffix in suffixes for packed in COMPRESSED))
     for kind, suffixes in (
         (None, (".parquet", ".parq", ".pq")),
