@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.errors import InputError, suggest
+from inputfns.shards.dtypes import Dtype
 from inputfns.shards.frames import column_mismatch
-from inputfns.shards.text import Dtype, FileScan, Key, TextReader
+from inputfns.shards.text import FileScan, Key, TextReader
 from inputfns.sources.arrays import TEXT
 from inputfns.sources.text.cells import MISSING, null_if_in
 from inputfns.sources.text.csv import CsvFormat, CsvProfile

@@ -21,6 +21,7 @@ import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
 from inputfns.shards import dtypes
+from inputfns.shards.dtypes import Dtype
 from inputfns.shards.persisting import ShardPlan, constant
 from inputfns.shards.repartitioning import grouped
 from inputfns.shards.scheduling import active_client, compute, task
@@ -37,7 +38,6 @@ from inputfns.storage.listing import Paths
 
 P = TypeVar("P", bound=FileProfile)
 S = TypeVar("S")
-Dtype: TypeAlias = np.dtype | pd.api.extensions.ExtensionDtype
 Key: TypeAlias = str | int
 """A column's label or position."""
 

@@ -44,7 +44,7 @@ def is_compressed(file: File) -> bool:
         return stream is not raw
 
 
-def _decompressed(raw: io.BufferedReader, name: str) -> IO[bytes]:
+def _decompressed(raw: io.BufferedReader[_RetryingReader], name: str) -> IO[bytes]:
     start = raw.peek(10)[:10]
     if start.startswith(b"BZh") and start[4:] != b"1AY&SY":  # text that xopen takes for bzip2
         return raw

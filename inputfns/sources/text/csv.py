@@ -194,10 +194,10 @@ def _without_margins(files: Sequence[CsvProfile]) -> list[str]:
 def _header_warning(files: Sequence[CsvProfile]) -> str | None:
     """Warn of a header that could be a row. A line that opens two files is a header."""
     counts = Counter(file.dialect.header for file in files if file.dialect)
-    for name, dialect in ((file.name, file.dialect) for file in files if file.dialect):
-        if dialect.header_may_be_row and counts[dialect.header] == 1:
+    for file in files:
+        if (dialect := file.dialect) and dialect.header_may_be_row and counts[dialect.header] == 1:
             return (
-                f"the first row of {name} is taken for its header, though it could be data: "
+                f"the first row of {file.name} is taken for its header, though it could be data: "
                 f"{listed(dialect.header or (), 5)}. {headers.header_remedy(dialect.width)}"
             )
     return None

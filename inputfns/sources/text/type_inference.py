@@ -20,7 +20,7 @@ _OTHER_DIGITS = re.compile(r"(?=.*[^\W0-9])\W?\d+(?:\W\d+)*")  # full-width or A
 
 
 class InferredColumns:
-    """What all the files together show about their columns. A format adds its own findings."""
+    """What all the files together show about their columns. A format may add to it."""
 
     def __init__(
         self,
