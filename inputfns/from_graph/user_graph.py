@@ -12,7 +12,7 @@ from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
 from inputfns.from_graph.columns import Placeholder
 from inputfns.from_graph.serialization import Weights
-from inputfns.support import nests
+from inputfns.support.nests import Nest
 
 TensorList: TypeAlias = "tf.Tensor | Sequence[tf.Tensor]"
 FeedDict: TypeAlias = Mapping["tf.Tensor | str", object]
@@ -28,7 +28,7 @@ class UserGraph:
         labels: TensorList | None,
         loss: tf.Tensor | None,
         metrics: Mapping[str, tf.Tensor] | None,
-        updates: nests.Nest,
+        updates: Nest,
     ) -> None:
         given = {"x": _tensors("inputs", inputs), "y": _tensors("labels", labels)}
         if not given["x"]:
@@ -39,7 +39,7 @@ class UserGraph:
             raise InputError("A tensor is in inputs and labels more than once.", "Give each once.")
         self.outputs = _tensors("outputs", outputs)
         self.loss, self.scores = loss, _scores(loss, metrics)
-        self.updates = nests.flatten([] if updates is None else updates)
+        self.updates = tf.nest.flatten([] if updates is None else updates)  # Also dict.values().
         named = [*given["x"], *given["y"], *self.outputs, *self.scores.values(), *self.updates]
         for each in named:
             if getattr(each, "graph", None) is not self.graph:

@@ -171,6 +171,16 @@ def test_keras_batch_normalization_moves_its_averages():
     assert [value.item() for name, value in found.items() if "moving_mean" in name] == [3]
 
 
+@pytest.mark.parametrize("form", [dict.values, dict, lambda ops: [ops.values()]])
+def test_updates_may_be_a_dict_or_a_view_of_one(form):
+    arguments = counter()
+    with arguments["loss"].graph.as_default():
+        runs = tf.get_variable("runs", initializer=0, trainable=False)
+        updates = form({"runs": runs.assign_add(1)})
+    estimator = ifn.Estimator.from_graph(**arguments, updates=updates)
+    assert weights(estimator.fit({"x": np.arange(4)}, batch_size=2))["runs"] == 2
+
+
 def test_divergence_keeps_the_last_finite_checkpoint():
     estimator = ifn.Estimator.from_graph(**model(rate=1e12))
     with pytest.raises(ifn.DivergenceError, match="diverged") as caught:
