@@ -228,7 +228,6 @@ class ModelFnEstimator(ModelDirMixin):
             assets_extra,
             as_text,
             experimental_mode,
-            strip_default_attrs=True,
         )
 
     def export_savedmodel(

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -16,12 +16,10 @@ from google.protobuf.message import DecodeError
 FileWriter: TypeAlias = tf.compat.v1.summary.FileWriter
 
 
-@contextlib.contextmanager
-def event_writer(folder: str) -> Iterator[FileWriter]:
-    """Yield a writer on a new event file, and close it. Enter it with a default graph."""
+def event_writer(folder: str) -> FileWriter:
+    """Return a writer on a new event file, for a `with` block. Call it with a default graph."""
     # TensorFlow names the file by the second, and would overwrite that of a short earlier call.
-    with contextlib.closing(FileWriter(folder, filename_suffix=f".{time.time_ns()}")) as writer:
-        yield writer
+    return FileWriter(folder, filename_suffix=f".{time.time_ns()}")
 
 
 def write_values(writer: FileWriter, values: Mapping[str, object], step: int) -> None:

@@ -30,13 +30,6 @@ _POSITIVE = (
     "session_creation_timeout_secs",
     "cluster_timeout_secs",
 )
-_UNSUPPORTED = (
-    "train_distribute",
-    "eval_distribute",
-    "experimental_distribute",
-    "experimental_max_worker_delay_secs",
-    "protocol",
-)
 
 
 class RunSettings(TypedDict, total=False):
@@ -134,9 +127,9 @@ class RunConfig:
             raise ArgumentTypeError("device_fn must be a function from an op to a device name.")
         if self.session_config is not None and type(self.session_config).__name__ != "ConfigProto":
             raise ArgumentTypeError("session_config must be a tf.compat.v1.ConfigProto.")
-        for name in _UNSUPPORTED:
-            if getattr(self, name) is not None:
-                raise InputError(f"RunConfig does not support {name}.", "Leave it out.")
+        for field in dataclasses.fields(self):  # Those of the type None only keep their position.
+            if field.type == "None" and getattr(self, field.name) is not None:
+                raise InputError(f"RunConfig does not support {field.name}.", "Leave it out.")
         not_negative("cluster_timeout_secs", self.cluster_timeout_secs)
 
     @property

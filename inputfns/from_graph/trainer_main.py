@@ -29,12 +29,6 @@ class _ProgressHook(tf.compat.v1.train.SessionRunHook):
     def __init__(self, pipe: Connection) -> None:
         self._pipe = pipe
         self._steps, self._due = 0, 0.0
-        self._has_session = False
-
-    def after_create_session(self, session: object, coord: object) -> None:
-        if self._has_session:  # TensorFlow would quietly start this trainer over.
-            raise ConnectionError("The trainer lost its connection to another.")
-        self._has_session = True
 
     def after_run(self, run_context: object, run_values: object) -> None:
         self._steps += 1

@@ -34,10 +34,10 @@ class Shards:
     `Shards(parts)` takes a list of `dask.delayed` values, each of which computes to one DataFrame.
     """
 
-    def __init__(self, parts: Sequence[Delayed] | Callable[[], ShardPlan]) -> None:
+    def __init__(self, parts: Sequence[Delayed] | ShardPlan | Callable[[], ShardPlan]) -> None:
         self._lock = threading.Lock()
         self._plan: ShardPlan | Callable[[], ShardPlan]
-        if callable(parts) and not isinstance(parts, Delayed):
+        if isinstance(parts, ShardPlan) or (callable(parts) and not isinstance(parts, Delayed)):
             self._plan = parts
         elif isinstance(parts, (list, tuple)) and {isinstance(p, Delayed) for p in parts} == {True}:
             self._plan = ShardPlan(list(parts), shard_names(len(parts)))
@@ -61,7 +61,7 @@ class Shards:
             count = whole_number("num_partitions", num_partitions)
             given = [data.iloc[a:b] for a, b in repartitioning.even_bounds(len(data), count)]
         parts = [constant(frames.own_copy(frame)) for frame in given]
-        shards = _planned(ShardPlan(parts, shard_names(len(parts)), list(map(len, given))))
+        shards = Shards(ShardPlan(parts, shard_names(len(parts)), list(map(len, given))))
         if num_partitions is None or num_partitions == len(parts):
             return shards
         return shards.repartition(num_partitions)
@@ -107,7 +107,7 @@ class Shards:
 
     def split(self) -> list[Shards]:
         """Take apart shards that are lists or tuples. They are run now, once, and stored."""
-        return [_planned(each) for each in persist(plan_of(self), several=True)]
+        return [Shards(each) for each in persist(plan_of(self), several=True)]
 
     def random_split(self, weights: Iterable[float], seed: int = 0) -> list[Shards]:
         """Put each row in one part, with these odds. Only the seed and its position decide."""
@@ -236,12 +236,6 @@ def _merged(*columns: pd.Series) -> pd.Series:
 
 def _no_rows(frame: pd.DataFrame) -> pd.DataFrame:
     return frame.iloc[:0].copy()
-
-
-def _planned(plan: ShardPlan) -> Shards:
-    shards = Shards(lambda: plan)
-    plan_of(shards)
-    return shards
 
 
 def plan_of(shards: Shards) -> ShardPlan:

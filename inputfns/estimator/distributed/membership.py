@@ -43,7 +43,7 @@ class Status(NamedTuple):
 
 
 def backoff() -> Iterator[None]:
-    """Yield at once, then for ever after backoff that grow."""
+    """Yield at once, then for ever after pauses that grow."""
     pause = _FIRST_PAUSE
     while True:
         yield

@@ -12,6 +12,7 @@ from inputfns.estimator.divergence.batches import RecentBatches, numeric_inputs
 from inputfns.estimator.divergence.causes import LossHistory, find_cause
 from inputfns.estimator.graph_utils import ancestors
 from inputfns.estimator.hooks.checkpoints import training_savers
+from inputfns.estimator.hooks.standard import SessionRunContext, SessionRunHook
 from inputfns.estimator.hooks.steps import StepTracker
 from inputfns.estimator.model import ModelGraph
 
@@ -51,7 +52,7 @@ def diverged(
     return error
 
 
-class DivergenceHook(tf.compat.v1.train.SessionRunHook):
+class DivergenceHook(SessionRunHook):
     """Checks the loss after each step, and the variables before each save.
 
     A step's loss comes from the weights before the step, so it cannot vouch for those after it.
@@ -60,7 +61,6 @@ class DivergenceHook(tf.compat.v1.train.SessionRunHook):
     def __init__(self, model: ModelGraph, steps: StepTracker) -> None:
         self._steps = steps
         self._is_finite: dict[str, tf.Tensor] = {}
-        self._trainable: set[str] = set()
         self._exempt: set[str] = set()
         self._losses = LossHistory()
         self._checkpoint = model.checkpoint
@@ -88,9 +88,7 @@ class DivergenceHook(tf.compat.v1.train.SessionRunHook):
         if self._batches is not None:
             session.run(self._batches.clear)
 
-    def after_run(
-        self, run_context: tf.compat.v1.train.SessionRunContext, run_values: object
-    ) -> None:
+    def after_run(self, run_context: SessionRunContext, run_values: object) -> None:
         loss = self._steps.loss
         if not math.isfinite(loss):
             raise self._error(run_context.session, f"the loss is {loss}")

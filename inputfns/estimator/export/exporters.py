@@ -7,6 +7,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -122,9 +123,7 @@ class FinalExporter(_SavedModelExporter):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> bytes | None:
-        if not is_the_final_export:
-            return None
-        return self._save(estimator, export_path, checkpoint_path)
+        return self._save(estimator, export_path, checkpoint_path) if is_the_final_export else None
 
 
 def _has_lower_loss(best_eval_result: Metrics, current_eval_result: Metrics) -> bool:
@@ -207,8 +206,7 @@ class BestExporter(_SavedModelExporter):
 def _write_record(path: str, metrics: Metrics) -> None:
     arrays = {name: np.asarray(value) for name, value in metrics.items()}
     numbers = {name: each.tolist() for name, each in arrays.items() if each.dtype.kind in "biuf"}
-    with open(path, "w") as file:
-        json.dump({"version": _RECORD_VERSION, "metrics": numbers}, file)
+    Path(path).write_text(json.dumps({"version": _RECORD_VERSION, "metrics": numbers}))
 
 
 def _read_record(path: str) -> Metrics:

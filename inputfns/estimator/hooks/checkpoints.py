@@ -28,8 +28,7 @@ _PARTIAL_SAVE = re.compile(
 def training_savers(model: ModelGraph) -> list[tf.compat.v1.train.Saver]:
     """Return the graph's savers, after adding one that obeys the config if there is none."""
     savers = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVERS)
-    own = model.spec.scaffold.saver
-    if own is not None:
+    if (own := model.spec.scaffold.saver) is not None:
         return savers if own in savers else [own, *savers]
     if not savers:
         saver = tf.compat.v1.train.Saver(

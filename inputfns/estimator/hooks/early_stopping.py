@@ -36,18 +36,7 @@ def make_early_stopping_hook(
     """
     _check_estimator(estimator)
     named_arguments(should_stop_fn, "should_stop_fn", ())
-    if (run_every_secs is None) == (run_every_steps is None):
-        raise InputError(
-            "Give one of run_every_secs and run_every_steps.",
-            "To go by steps, also pass run_every_secs=None.",
-        )
-    if run_every_steps is None:
-        return _EarlyStoppingHook(
-            should_stop_fn, every_secs=not_negative("run_every_secs", run_every_secs)
-        )
-    return _EarlyStoppingHook(
-        should_stop_fn, every_steps=whole_number("run_every_steps", run_every_steps)
-    )
+    return _EarlyStoppingHook(should_stop_fn, run_every_secs, run_every_steps)
 
 
 def stop_if_no_decrease_hook(
@@ -142,9 +131,17 @@ def warn_of_other_folders(hooks: Iterable[SessionRunHook], eval_dir: str, name: 
 class _EarlyStoppingHook(SessionRunHook):
     eval_dir: str | None = None
 
-    def __init__(self, should_stop: Callable[[], bool], **period: float) -> None:
-        self._should_stop = should_stop
-        self._timer = tf.compat.v1.train.SecondOrStepTimer(**period)
+    def __init__(self, rule: Callable[[], bool], secs: float | None, steps: int | None) -> None:
+        if (secs is None) == (steps is None):
+            raise InputError(
+                "Give one of run_every_secs and run_every_steps.",
+                "To go by steps, also pass run_every_secs=None.",
+            )
+        self._should_stop = rule
+        self._timer = tf.compat.v1.train.SecondOrStepTimer(
+            every_secs=None if secs is None else not_negative("run_every_secs", secs),
+            every_steps=None if steps is None else whole_number("run_every_steps", steps),
+        )
 
     def begin(self) -> None:
         self._timer.reset()
@@ -172,14 +169,14 @@ class _WatchedMetric:
         self, estimator: ModelDirMixin, name: str, eval_dir: StrPath | None, min_steps: int
     ) -> None:
         _check_estimator(estimator)
-        self._estimator, self._name = estimator, name
+        self._name = name
         self._first_step = whole_number("min_steps", min_steps, 0)
         self._folder = estimator.eval_dir() if eval_dir is None else os.fspath(eval_dir)
 
     def hook(
         self, rule: Callable[[], bool], secs: float | None, steps: int | None
     ) -> SessionRunHook:
-        hook = make_early_stopping_hook(self._estimator, rule, secs, steps)
+        hook = _EarlyStoppingHook(rule, secs, steps)
         hook.eval_dir = self._folder
         return hook
 

@@ -146,9 +146,8 @@ class ProgressBarHook(SessionRunHook):
         self._due = 0.0
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
-        if self._bar is None:
-            self._shown_step = self._tracker.step
-            self._bar = progress_bar(self._tracker.expected_steps(), "step", "Training")
+        self._shown_step = self._tracker.step
+        self._bar = progress_bar(self._tracker.expected_steps(), "step", "Training")
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         if time.monotonic() >= self._due:

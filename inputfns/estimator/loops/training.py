@@ -40,8 +40,8 @@ def train(
     else:
         user_hooks = [hook for hook in user_hooks if not isinstance(hook, _WRITING_HOOKS)]
     saves = config.is_chief and _should_save(model, user_hooks, listeners)
-    events = event_writer(config.model_dir) if config.is_chief else contextlib.nullcontext()
-    with model.scope(), events as writer:
+    with model.scope(), contextlib.ExitStack() as stack:
+        writer = stack.enter_context(event_writer(config.model_dir)) if config.is_chief else None
         tracker = StepTracker(model, steps, max_steps)
         progress = ProgressBarHook(tracker)
         saver = SaveCheckpointsHook(model, tracker, listeners, writer) if saves else None

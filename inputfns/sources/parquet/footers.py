@@ -18,6 +18,7 @@ from inputfns.storage.file import File, short_digest
 
 LOCAL_BUFFER = 1 << 16
 _TAIL_BYTES = 1 << 16
+_SIGNATURE_BYTES = 28  # follow a plain footer, if any column is encrypted
 _REWRITE = "Write or copy the file again."
 _USUAL_DICTIONARY = 5 << 18  # writers give up on a dictionary soon after 1 MiB
 _WIDTHS = {"BOOLEAN": 0, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
@@ -106,7 +107,7 @@ def summarise(file: File) -> FileSummary:
     schemas.check_width(footer.num_columns, file.name)
     problems = logical_types.unreadable(parquet, file.name)
     vectors: dict[str, int | None] = dict.fromkeys(logical_types.spark_vectors(parquet))
-    may_be_encrypted = logical_types.may_be_encrypted(parquet, length)
+    may_be_encrypted = length - footer.serialized_size >= _SIGNATURE_BYTES
     if vectors or may_be_encrypted:
         with file.open() as handle:
             whole = parquet_file(

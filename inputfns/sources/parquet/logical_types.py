@@ -14,7 +14,6 @@ from inputfns.errors import InputError
 from inputfns.sources.base import RowLocation
 
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
-_SIGNATURE_BYTES = 28  # follow a plain footer, if any column is encrypted
 
 
 def unreadable(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
@@ -29,10 +28,6 @@ def unreadable(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
         for index, path in enumerate(paths)
         if schema.column(index).converted_type == "INTERVAL"
     }
-
-
-def may_be_encrypted(parquet: pq.ParquetFile, footer_bytes: int) -> bool:
-    return footer_bytes - parquet.metadata.serialized_size >= _SIGNATURE_BYTES
 
 
 def encrypted(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
