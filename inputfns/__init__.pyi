@@ -2,6 +2,7 @@
 
 from . import experimental as experimental, export as export, inputs as inputs, shards as shards
 from .errors import InputError as InputError
+from .estimator.checkpoints import WarmStartSettings as WarmStartSettings
 from .estimator.contrib.model_fn_ops import MetricSpec as MetricSpec, ModelFnOps as ModelFnOps
 from .estimator.contrib.sk_compat import SKCompat as SKCompat
 from .estimator.distributed.barrier import Barrier as Barrier
@@ -40,7 +41,6 @@ from .estimator.loops.train_and_evaluate import (
 )
 from .estimator.run_config import RunConfig as RunConfig
 from .estimator.spec import EstimatorSpec as EstimatorSpec, ModeKeys as ModeKeys
-from .estimator.warm_start import WarmStartSettings as WarmStartSettings
 from .factories import (
     arrow_input_fn as arrow_input_fn,
     csv_input_fn as csv_input_fn,

@@ -1,12 +1,10 @@
 """The inputs and outputs of a SavedModel, under the names of `tf.estimator.export`."""
 
-from inputfns.estimator.export.outputs import (
+from inputfns.estimator.export.signatures import (
     ClassificationOutput,
     ExportOutput,
     PredictOutput,
     RegressionOutput,
-)
-from inputfns.estimator.export.receivers import (
     ServingInputReceiver,
     TensorServingInputReceiver,
     build_parsing_serving_input_receiver_fn,

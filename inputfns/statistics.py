@@ -46,7 +46,7 @@ def _dataset_stats(input_fn: Callable[..., object], steps: int | None) -> Column
     import tensorflow as tf
 
     from inputfns.estimator.calling import call_input_fn
-    from inputfns.estimator.divergence.batches import values_of
+    from inputfns.estimator.graph_utils import values_of
     from inputfns.tensors.failures import original_errors
 
     def array_spec(_: object, spec: tf.TypeSpec | None) -> ArraySpec | None:

@@ -12,21 +12,25 @@ from typing_extensions import Self
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.calling import call_model_fn, check_model_fn
-from inputfns.estimator.checkpoints import ModelDirMixin, find_checkpoint, warn_of_no_checkpoint
+from inputfns.estimator.checkpoints import (
+    ModelDirMixin,
+    WarmStartSettings,
+    find_checkpoint,
+    warm_start_settings,
+    warn_of_no_checkpoint,
+)
 from inputfns.estimator.contrib.arrays import Data, concatenated, resolve_input_fn
 from inputfns.estimator.contrib.model_fn_ops import MetricSpecs
 from inputfns.estimator.distributed import roles
-from inputfns.estimator.distributed.cluster_hook import ClusterHook
 from inputfns.estimator.distributed.record import RecordWriter, steps_to_skip
-from inputfns.estimator.export.receivers import Receiver
 from inputfns.estimator.export.saved_model import export_saved_model
-from inputfns.estimator.loops import evaluation, prediction, training
-from inputfns.estimator.loops.evaluation import EvalResult
+from inputfns.estimator.export.signatures import Receiver
+from inputfns.estimator.loops import modes
+from inputfns.estimator.loops.modes import EvalResult
 from inputfns.estimator.model import ModelBuilder, ModelGraph
 from inputfns.estimator.run_config import RunConfig, StrPath, complete_config, with_attributes
 from inputfns.estimator.run_stats import RunSummary
 from inputfns.estimator.spec import Hooks, Listeners, ModeKeys, checked_hooks, checked_listeners
-from inputfns.estimator.warm_start import WarmStartSettings, warm_start_settings
 from inputfns.support.arguments import step_count
 from inputfns.support.nests import Nest
 
@@ -131,8 +135,8 @@ class ModelFnEstimator(ModelDirMixin):
         hooks, listeners = checked_hooks(hooks), checked_listeners(saving_listeners)
         roles.check_role(self.config)
 
-        def loop(model: ModelGraph, cluster: ClusterHook | None = None) -> RunSummary:
-            return training.train(model, hooks, listeners, steps, max_steps, cluster)
+        def loop(model: ModelGraph, cluster: roles.ClusterHook | None = None) -> RunSummary:
+            return modes.train(model, hooks, listeners, steps, max_steps, cluster)
 
         if self.config.num_ps_replicas:
             self.last_run = roles.train(self._builder, input_fn, loop)
@@ -174,7 +178,7 @@ class ModelFnEstimator(ModelDirMixin):
         model = self._builder.build(input_fn, ModeKeys.EVAL, self._checkpoint(checkpoint_path))
         if metrics is not None:
             model = model.with_metrics(metrics)
-        return evaluation.evaluate(model, hooks, steps, self.eval_dir(name))
+        return modes.evaluate(model, hooks, steps, self.eval_dir(name))
 
     def predict(
         self,
@@ -207,7 +211,7 @@ class ModelFnEstimator(ModelDirMixin):
         hooks = checked_hooks(hooks)
         builder = dataclasses.replace(self._builder, predicts_with_labels=y is not None)
         model = builder.build(input_fn, ModeKeys.PREDICT, self._checkpoint(checkpoint_path))
-        results = prediction.predict(model, hooks, keys, as_iterable and yield_single_examples)
+        results = modes.predict(model, hooks, keys, as_iterable and yield_single_examples)
         return results if as_iterable else concatenated(results)
 
     def export_saved_model(

@@ -36,3 +36,10 @@ def varies(tensors: Iterable[GraphTensor]) -> bool:
 def dense_parts(tensor: GraphTensor) -> list[tf.Tensor]:
     """Return a tensor itself, or the dense tensors that a sparse or ragged one consists of."""
     return tf.nest.flatten(tensor, expand_composites=True)
+
+
+def values_of(part: GraphTensor) -> tf.Tensor:
+    """Return the values of a sparse or ragged tensor, and anything else as it is."""
+    if isinstance(part, tf.RaggedTensor):
+        return part.flat_values
+    return part.values if isinstance(part, tf.SparseTensor) else part

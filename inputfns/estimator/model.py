@@ -13,13 +13,13 @@ import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.calling import call_input_fn, call_model_fn
+from inputfns.estimator.checkpoints import WarmStartSettings, warm_start
 from inputfns.estimator.contrib.model_fn_ops import MetricSpecs, ModelFnOps, metric_ops
 from inputfns.estimator.graph_utils import GraphTensor
 from inputfns.estimator.hooks.standard import SessionRunHook
 from inputfns.estimator.keras_support import fresh_keras_state, metric_pair
 from inputfns.estimator.run_config import RunConfig
 from inputfns.estimator.spec import EstimatorSpec, ModeKeys
-from inputfns.estimator.warm_start import WarmStartSettings, warm_start
 from inputfns.input_fn import RowsInputFn
 from inputfns.pipeline.options import WEIGHT
 from inputfns.support.nests import Nest

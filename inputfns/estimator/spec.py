@@ -9,7 +9,7 @@ from typing import TypeAlias, TypeVar
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
-from inputfns.estimator.export.outputs import ExportOutput, with_default_outputs
+from inputfns.estimator.export.signatures import ExportOutput, with_default_outputs
 from inputfns.estimator.graph_utils import GraphTensor
 from inputfns.estimator.hooks.standard import CheckpointSaverListener, SessionRunHook
 

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from tensorflow.core.framework.variable_pb2 import VariableDef
 
-from inputfns.estimator.loops.session import without_saver_notices
+from inputfns.estimator.loops.modes import without_saver_notices
 from inputfns.estimator.run_config import RunConfig, default_session_config
 
 _KEYS = tf.compat.v1.GraphKeys

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
-from inputfns.estimator.loops.training import train
+from inputfns.estimator.loops.modes import train
 from inputfns.estimator.model import ModelGraph, ModelInput
 from inputfns.estimator.run_config import RunConfig
 from inputfns.estimator.run_stats import RunSummary

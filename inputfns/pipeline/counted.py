@@ -30,14 +30,8 @@ from inputfns.pipeline.shuffle.dictionaries import dictionaries_for
 from inputfns.pipeline.shuffle.readers import PassContext, WholeReader, WindowReader
 from inputfns.pipeline.shuffle.row_queue import RowQueue
 from inputfns.pipeline.shuffle.row_size import RowSize
-from inputfns.sources.base import (
-    BaseSource,
-    Chunks,
-    RandomAccessSource,
-    SizeEstimate,
-    require_columns,
-    scan,
-)
+from inputfns.sources.base import BaseSource, Chunks, SizeEstimate, require_columns, scan
+from inputfns.sources.memory import ColumnsSource
 from inputfns.sources.schemas import select
 from inputfns.support.versioned_json import JsonObject
 
@@ -171,7 +165,7 @@ class CountedPipeline(Pipeline):
     @functools.cached_property
     def shuffle(self) -> shuffle_choice.Shuffle:
         """How a run that begins now is shuffled, if it is."""
-        if isinstance(self.source, RandomAccessSource):
+        if isinstance(self.source, ColumnsSource):
             return shuffle_choice.FULL
         data, options = self._data, self.options
         rough = dataclasses.replace(data, row_bytes=self._row_size.rough(self._estimate.row_bytes))
@@ -180,7 +174,7 @@ class CountedPipeline(Pipeline):
         )
 
     def _windowing(self, run: Run) -> Windowing | None:
-        if isinstance(self.source, RandomAccessSource):
+        if isinstance(self.source, ColumnsSource):
             return None
         if not self.options.shuffle:
             return sizing.unshuffled_windowing(self._data, self.options.memory_budget)

@@ -10,7 +10,7 @@ import pyarrow as pa
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.sources import schemas
 from inputfns.sources.base import BaseSource, Chunks, evenly_spaced, with_locations
-from inputfns.sources.memory import ColumnsSource, digest_of, frame_columns, frame_source
+from inputfns.sources.memory import ColumnsSource, digest_of, frame_columns
 from inputfns.sources.scratch import Scratch, compacted, in_pieces, size_of
 from inputfns.storage.file import short_digest
 
@@ -64,7 +64,7 @@ class BatchesSource(BaseSource):
 def arrow_source(data: object) -> BaseSource:
     name = "the Arrow data"
     if isinstance(data, pd.DataFrame):
-        return frame_source(data)
+        return ColumnsSource(frame_columns(data), "the DataFrame", nan="null")
     if isinstance(data, pa.RecordBatch):
         data = pa.Table.from_batches([data])
     if isinstance(data, pa.Table):

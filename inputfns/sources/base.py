@@ -108,14 +108,6 @@ class BaseSource(abc.ABC):
         return self
 
 
-class RandomAccessSource(BaseSource):
-    """A source that is already in memory, so that it can be shuffled whole at no cost."""
-
-    @abc.abstractmethod
-    def take(self, rows: np.ndarray | range, columns: Sequence[str]) -> pa.RecordBatch:
-        """Return these rows, in this order."""
-
-
 def require_columns(source: BaseSource, columns: Iterable[str]) -> None:
     """Raise unless each of the columns exists and can be read. Warn of any that may be misread."""
     known, messages = set(source.schema.names), []

@@ -13,21 +13,16 @@ import pyarrow as pa
 from inputfns.errors import InputError, listed
 from inputfns.sources import schemas
 from inputfns.sources.arrays import aligned_empty, is_numeric, to_arrow
-from inputfns.sources.base import (
-    Chunks,
-    RandomAccessSource,
-    RowLocation,
-    SizeEstimate,
-    evenly_spaced,
-)
+from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate, evenly_spaced
 from inputfns.storage.file import short_digest
 
 _PIECE_ROWS = 1 << 16
 
 
-class ColumnsSource(RandomAccessSource):
-    """Numeric arrays stay where they are, memory-mapped or not. Others are converted once.
+class ColumnsSource(BaseSource):
+    """Columns in memory, from which any rows can be taken, so a full shuffle costs nothing.
 
+    Numeric arrays stay where they are, memory-mapped or not. Others are converted once.
     `nan` says what NaN is: a "value", a "null", or a "null if asked" for with `nulls=`.
     """
 
@@ -72,6 +67,7 @@ class ColumnsSource(RandomAccessSource):
         return ColumnsSource, (self._given, self.name, self._nan)
 
     def take(self, rows: np.ndarray | range, columns: Sequence[str]) -> pa.RecordBatch:
+        """Return these rows, in this order."""
         arrays = []
         for column in columns:
             values = self._columns[column]
@@ -126,7 +122,3 @@ def frame_columns(frame: pd.DataFrame, name: str = "the DataFrame") -> dict[str,
         repeated = listed(names[names.duplicated()].unique())
         raise InputError(f"{name} has more than one column named {repeated}.", "Rename them.")
     return {text: series for text, (_, series) in zip(names, frame.items(), strict=True)}
-
-
-def frame_source(frame: pd.DataFrame) -> ColumnsSource:
-    return ColumnsSource(frame_columns(frame), "the DataFrame", nan="null")

@@ -8,7 +8,7 @@ from inputfns.errors import ArgumentTypeError
 from inputfns.estimator.contrib.arrays import Data
 from inputfns.estimator.contrib.model_fn_ops import MetricSpecs
 from inputfns.estimator.estimator import ModelFnEstimator
-from inputfns.estimator.loops.evaluation import EvalResult
+from inputfns.estimator.loops.modes import EvalResult
 from inputfns.estimator.spec import Hooks
 from inputfns.support.nests import Nest
 

@@ -1,4 +1,4 @@
-"""Runs this process's role in the training of a TF_CONFIG cluster."""
+"""Runs this process's role in a TF_CONFIG cluster: it serves variables, or trains in step."""
 
 from __future__ import annotations
 
@@ -13,15 +13,26 @@ import tensorflow as tf
 
 from inputfns.errors import InputError
 from inputfns.estimator.checkpoints import latest_checkpoint
-from inputfns.estimator.distributed.cluster_hook import TABLE, ClusterHook
-from inputfns.estimator.distributed.membership import Membership, Phase, backoff
-from inputfns.estimator.distributed.record import RecordWriter
+from inputfns.estimator.distributed.membership import (
+    RESTART,
+    Membership,
+    Phase,
+    SharedTable,
+    backoff,
+)
+from inputfns.estimator.distributed.record import RecordWriter, steps_in
+from inputfns.estimator.hooks.checkpoints import SaveCheckpointsHook, training_savers
+from inputfns.estimator.hooks.steps import StepTracker
 from inputfns.estimator.model import ModelBuilder, ModelGraph
 from inputfns.estimator.run_config import RunConfig, with_attributes
 from inputfns.estimator.run_stats import RunSummary
 from inputfns.estimator.spec import ModeKeys
+from inputfns.support.threads import start_thread
 
-TrainingLoop = Callable[[ModelGraph, ClusterHook], RunSummary]
+TrainingLoop = Callable[[ModelGraph, "ClusterHook"], RunSummary]
+
+_TABLE = "training"
+_CLOSE_TIMEOUT = 5
 
 # By address. TensorFlow cannot stop a server, so one serves all the calls of a process.
 _servers: dict[str, tf.distribute.Server] = {}
@@ -52,7 +63,7 @@ def train(builder: ModelBuilder, input_fn: Callable[..., object], loop: Training
     """Serve variables until training ends, or run the loop on this trainer's model."""
     config = builder.config
     call = _start_server(config)
-    members = Membership(config, TABLE, config.cluster_timeout_secs)
+    members = Membership(config, _TABLE, config.cluster_timeout_secs)
     final_phase = None
     try:
         if config.task_type == "ps":
@@ -130,3 +141,134 @@ def _start_server(config: RunConfig) -> int:
             ) from error
     _calls[address] += 1
     return _calls[address]
+
+
+class ClusterHook(tf.compat.v1.train.SessionRunHook):
+    """Keeps this trainer in step with the others. As a hook, it comes right after `StepTracker`.
+
+    Attributes:
+        initializes: Whether this process sets the variables: true of a chief, unless it rejoins.
+    """
+
+    def __init__(self, members: Membership, call: int, recorder: RecordWriter | None) -> None:
+        """Only the chief has a recorder."""
+        self._members, self._call, self._recorder = members, call, recorder
+        self._keys = [f"{name}/steps" for name in members.statuses]
+        self._own_key = f"{members.name}/steps"
+        self._created = False
+        self.initializes = recorder is not None and not members.own.has_reached(call, Phase.WORKING)
+
+    def first_step(self, checkpoint: str | None) -> int:
+        """Return how many steps this trainer has taken before."""
+        if self.initializes and self._recorder is not None:
+            counts = steps_in(self._recorder.record, checkpoint, len(self._keys))
+            self._members.table.write(dict(zip(self._keys, counts, strict=True)))
+        return self._members.table.read([self._own_key])[0]
+
+    def attach(
+        self, model: ModelGraph, steps: StepTracker, saver: SaveCheckpointsHook | None
+    ) -> None:
+        """Count each step on the parameter server, and record the counts with each checkpoint."""
+        self._model, self._steps, self._saver = model, steps, saver
+        with tf.device(None), tf.device("/job:ps/task:0/cpu:0"):
+            table, keys = SharedTable(_TABLE), [self._own_key]
+            with tf.control_dependencies(steps.whole_step):
+                count = table.insert(keys, table.look_up(keys) + 1)
+        steps.also_run(count)
+        if self._recorder is not None:
+            for each in training_savers(model):
+                each.save = self._with_record(each.save, self._recorder)
+
+    def create_session(self) -> tf.compat.v1.Session:
+        """Act as a `SessionCreator` that refuses to recover, as that would restart the input."""
+        if self._created:
+            raise ConnectionError(
+                f"{self._members.name} lost its session with the parameter servers. {RESTART} "
+                "Training then goes on from the last checkpoint."
+            )
+        self._created = True
+        config, v1 = self._model.config, tf.compat.v1
+        settings = v1.ConfigProto()
+        settings.CopyFrom(config.session_config)
+        if not settings.device_filters:  # Otherwise a session needs every worker to be up.
+            own_task = f"/job:{config.task_type}/task:{config.task_id}"
+            settings.device_filters.extend(["/job:ps", own_task])
+        shared = self._model.spec.scaffold, config.master, settings
+        if self.initializes:
+            creator = v1.train.ChiefSessionCreator(*shared, None, self._model.checkpoint)
+        else:
+            creator = v1.train.WorkerSessionCreator(*shared, self._members.timeout)
+        return _with_close_timeout(creator.create_session())
+
+    def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
+        if self.initializes:
+            self._earlier_steps = self._steps.step - sum(self._counts())
+            self._first_step = self._steps.step
+        else:
+            self._steps.last_step = self._members.chief(self._call).last_step or None
+
+    def start(self) -> None:
+        """Let the workers begin, once all the chief's hooks have seen the session."""
+        if self.initializes:
+            self._members.publish(phase=Phase.WORKING, last_step=self._steps.last_step or 0)
+
+    def should_stop(self) -> bool:
+        """Return whether the limit on steps is reached, or the chief has ended training."""
+        self._members.check()
+        stopped = self._members.chief(self._call).has_reached(self._call, Phase.STOPPING)
+        return stopped or self._steps.is_at_limit
+
+    def stop_workers(self) -> None:
+        """Have a chief end training for all. The end of its own data is no reason to."""
+        if self._recorder is not None:
+            self._members.publish(phase=Phase.STOPPING)
+
+    def end(self, session: tf.compat.v1.Session) -> None:
+        """The chief waits for every worker's last step, and saves on schedule meanwhile."""
+        if self._recorder is None:
+            return
+        for _ in backoff():
+            _, *workers = self._members.read().items()
+            busy = [name for name, each in workers if not each.has_reached(self._call, Phase.DONE)]
+            self._steps.refresh(session)
+            if not busy:
+                break
+            all_timed_out = self._members.timed_out(busy) == busy
+            if self._saver is not None and self._saver.save_if_due(session, now=all_timed_out):
+                self.stop_workers()
+            if all_timed_out:
+                raise TimeoutError(
+                    f"Training is unfinished: {', '.join(busy)} showed no life for "
+                    f"{self._members.timeout:g} s. {RESTART} Next time, start a lost worker again "
+                    "sooner, or raise the RunConfig's cluster_timeout_secs."
+                )
+        if self.initializes:
+            # If the global step's increment does not depend on the batch, it also counts each
+            # trainer's last run, which found no data. Take those off.
+            counted = self._earlier_steps + sum(self._counts())
+            surplus = self._steps.step - counted
+            if 0 < surplus <= len(self._keys) and surplus < counted - self._first_step:
+                self._steps.set_step(session, counted)
+
+    def _counts(self) -> list[int]:
+        return self._members.table.read(self._keys)
+
+    def _with_record(self, save: Callable[..., str], recorder: RecordWriter) -> Callable[..., str]:
+        def save_and_record(*args: object, **kwargs: object) -> str:
+            counts = self._counts()  # Read first: a step during the save is repeated, not lost.
+            checkpoint = save(*args, **kwargs)
+            recorder.record_steps(checkpoint, counts)
+            return checkpoint
+
+        return save_and_record
+
+
+def _with_close_timeout(session: tf.compat.v1.Session) -> tf.compat.v1.Session:
+    """Closing a session waits for each parameter server, even a dead one, so limit the wait."""
+
+    def close() -> None:
+        del session.close
+        start_thread("close", session.close).join(_CLOSE_TIMEOUT)
+
+    session.close = close
+    return session

@@ -8,8 +8,12 @@ from collections.abc import Callable
 import tensorflow as tf
 
 from inputfns.errors import listed
-from inputfns.estimator.divergence.batches import RecentBatches, numeric_inputs
-from inputfns.estimator.divergence.causes import LossHistory, find_cause
+from inputfns.estimator.divergence.causes import (
+    LossHistory,
+    RecentBatches,
+    find_cause,
+    numeric_inputs,
+)
 from inputfns.estimator.graph_utils import ancestors
 from inputfns.estimator.hooks.checkpoints import training_savers
 from inputfns.estimator.hooks.standard import SessionRunContext, SessionRunHook

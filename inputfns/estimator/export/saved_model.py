@@ -14,8 +14,7 @@ from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
 from inputfns.errors import ArgumentTypeError, InputError, MissingFileError
 from inputfns.estimator.calling import named_arguments
-from inputfns.estimator.export.outputs import signatures
-from inputfns.estimator.export.receivers import Receiver
+from inputfns.estimator.export.signatures import Receiver, signatures
 from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
 from inputfns.estimator.keras_support import old_layer_names_explained
 from inputfns.estimator.model import ModelBuilder, ModelGraph

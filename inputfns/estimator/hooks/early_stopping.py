@@ -84,8 +84,7 @@ def stop_if_lower_hook(
 ) -> SessionRunHook:
     """Return a hook that ends training once the metric has been below `threshold`."""
     metric = _WatchedMetric(estimator, metric_name, eval_dir, min_steps)
-    threshold = _checked_threshold(threshold)
-    return metric.hook(lambda: metric.has_passed(-1, threshold), run_every_secs, run_every_steps)
+    return metric.hook(metric.threshold_rule(-1, threshold), run_every_secs, run_every_steps)
 
 
 def stop_if_higher_hook(
@@ -99,8 +98,7 @@ def stop_if_higher_hook(
 ) -> SessionRunHook:
     """Return a hook that ends training once the metric has been above `threshold`."""
     metric = _WatchedMetric(estimator, metric_name, eval_dir, min_steps)
-    threshold = _checked_threshold(threshold)
-    return metric.hook(lambda: metric.has_passed(1, threshold), run_every_secs, run_every_steps)
+    return metric.hook(metric.threshold_rule(1, threshold), run_every_secs, run_every_steps)
 
 
 def make_stop_at_checkpoint_step_hook(
@@ -191,8 +189,11 @@ class _WatchedMetric:
                 return True
         return False
 
-    def has_passed(self, direction: int, threshold: float) -> bool:
-        return any(direction * value > direction * threshold for _, value in self._values())
+    def threshold_rule(self, direction: int, threshold: object) -> Callable[[], bool]:
+        if not isinstance(threshold, numbers.Real) or math.isnan(threshold):
+            raise ArgumentTypeError(f"threshold must be a number, not {threshold!r}.")
+        limit = direction * float(threshold)
+        return lambda: any(direction * value > limit for _, value in self._values())
 
     def _values(self) -> Iterator[tuple[int, float]]:
         """Yield the steps and values of the evaluations so far."""
@@ -203,12 +204,6 @@ class _WatchedMetric:
         for step, metrics in history.items():
             if step >= self._first_step and name in metrics:
                 yield step, metrics[name]
-
-
-def _checked_threshold(threshold: object) -> float:
-    if not isinstance(threshold, numbers.Real) or math.isnan(threshold):
-        raise ArgumentTypeError(f"threshold must be a number, not {threshold!r}.")
-    return float(threshold)
 
 
 def _check_estimator(estimator: object) -> None:

@@ -11,7 +11,7 @@ import tensorflow as tf
 from inputfns.errors import InputError, listed
 from inputfns.estimator.estimator import ModelFnEstimator, model_builder_of
 from inputfns.estimator.hooks.standard import SessionRunContext, SessionRunHook, SessionRunValues
-from inputfns.estimator.loops import evaluation
+from inputfns.estimator.loops import modes
 from inputfns.estimator.spec import Hooks, ModeKeys, checked_hooks
 from inputfns.support.arguments import whole_number
 
@@ -70,7 +70,7 @@ class InMemoryEvaluatorHook(SessionRunHook):
             )
         values = session.run({name: trained[name] for name in wanted})
         load = _LoadWeightsHook({wanted[name].initializer: value for name, value in values.items()})
-        evaluation.evaluate(model, [load, *self._hooks], self._steps, self._folder)
+        modes.evaluate(model, [load, *self._hooks], self._steps, self._folder)
 
 
 class _LoadWeightsHook(SessionRunHook):

@@ -23,7 +23,7 @@ from inputfns.estimator.hooks.standard import (
     SessionRunHook,
     SessionRunValues,
 )
-from inputfns.estimator.loops.evaluation import EvalResult
+from inputfns.estimator.loops.modes import EvalResult
 from inputfns.estimator.spec import Hooks, Listeners, checked_hooks, checked_listeners
 from inputfns.support.arguments import not_negative, step_count
 

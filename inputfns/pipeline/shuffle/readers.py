@@ -20,7 +20,8 @@ from inputfns.pipeline.order.windows import EpochWindows, Slices, Windowing
 from inputfns.pipeline.shuffle.loader import DecodeContext, LaterSlices, Loader
 from inputfns.pipeline.shuffle.oversized import sections
 from inputfns.pipeline.shuffle.window import Part, Window, held_bytes
-from inputfns.sources.base import RandomAccessSource, RowLocation
+from inputfns.sources.base import RowLocation
+from inputfns.sources.memory import ColumnsSource
 from inputfns.support.threads import TaskGroup
 
 # A window is planned at up to 0.35 budgets, and all the data at up to 1. Beyond these it is cut up.
@@ -73,7 +74,7 @@ class WholeReader:
 
     def parts(self, lane: int, wanted: LaneRows) -> Iterator[Part]:
         context, source = self._context, self._context.source
-        if isinstance(source, RandomAccessSource):
+        if isinstance(source, ColumnsSource):
             rows = self._rows(lane, wanted)
             batch = source.take(rows, columns_of(context.fields))
             columns = decode(batch, context.fields, RowLocation(source.name, rows), keep_codes=True)

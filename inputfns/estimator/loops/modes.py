@@ -1,0 +1,270 @@
+"""The loop of each mode (training, evaluation and prediction), and the session that it runs in."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import sys
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import tensorflow as tf
+
+from inputfns.errors import InputError, suggest
+from inputfns.estimator.distributed.roles import ClusterHook
+from inputfns.estimator.divergence.hook import DivergenceHook
+from inputfns.estimator.event_files import event_writer, write_values
+from inputfns.estimator.graph_utils import dense_parts
+from inputfns.estimator.hooks.checkpoints import RecoverCheckpointsHook, SaveCheckpointsHook
+from inputfns.estimator.hooks.end_of_data import EndOfDataHook
+from inputfns.estimator.hooks.standard import CheckpointSaverListener, SessionRunHook
+from inputfns.estimator.hooks.steps import (
+    LogStepsHook,
+    ProgressBarHook,
+    SaveSummariesHook,
+    StepTracker,
+)
+from inputfns.estimator.keras_support import old_layer_names_explained, with_layer_updates
+from inputfns.estimator.model import ModelGraph, ModelInput
+from inputfns.estimator.run_stats import RunSummary
+from inputfns.estimator.spec import Predictions
+from inputfns.support.nests import Nest
+from inputfns.tensors.failures import original_errors
+
+MonitoredSession: TypeAlias = tf.compat.v1.train.MonitoredSession
+EvalResult: TypeAlias = dict[str, Any]
+"""Each metric's value as NumPy data, by its name."""
+
+_WRITING_HOOKS = tf.compat.v1.train.CheckpointSaverHook, tf.compat.v1.train.SummarySaverHook
+
+
+def train(
+    model: ModelGraph,
+    hooks: Sequence[SessionRunHook],
+    listeners: Sequence[CheckpointSaverListener],
+    steps: int | None,
+    max_steps: int | None,
+    cluster: ClusterHook | None = None,
+) -> RunSummary:
+    """Run train_op `steps` more steps, up to step `max_steps`, or to the end of the data."""
+    spec, config = model.spec, model.config
+    user_hooks = [*hooks, *spec.training_hooks]
+    if config.is_chief:
+        user_hooks = [*spec.training_chief_hooks, *user_hooks]
+    else:
+        user_hooks = [hook for hook in user_hooks if not isinstance(hook, _WRITING_HOOKS)]
+    saves = config.is_chief and _should_save(model, user_hooks, listeners)
+    with model.scope(), contextlib.ExitStack() as stack:
+        writer = stack.enter_context(event_writer(config.model_dir)) if config.is_chief else None
+        tracker = StepTracker(model, steps, max_steps)
+        progress = ProgressBarHook(tracker)
+        saver = SaveCheckpointsHook(model, tracker, listeners, writer) if saves else None
+        # The check for divergence comes before anything that saves or reports.
+        ordered = [EndOfDataHook(model), tracker, cluster, DivergenceHook(model, tracker), progress]
+        if config.is_chief:
+            ordered += [RecoverCheckpointsHook(model), SaveSummariesHook(model, tracker, writer)]
+        if config.log_step_count_steps:
+            ordered.append(LogStepsHook(tracker, config.log_step_count_steps, writer))
+        ordered = [hook for hook in (*ordered, *user_hooks, saver) if hook is not None]
+        if cluster is not None:
+            cluster.attach(model, tracker, saver)
+        with contextlib.closing(progress), open_session(model, ordered, cluster) as session:
+            if cluster is None:
+                while not session.should_stop():
+                    session.run(tracker.train_op)
+            else:
+                cluster.start()
+                while not session.should_stop() and not cluster.should_stop():
+                    session.run(tracker.train_op)
+                cluster.stop_workers()
+    summary = tracker.summary()
+    if config.log_step_count_steps:
+        print(summary, file=sys.stderr)
+    return summary
+
+
+def _should_save(
+    model: ModelGraph, hooks: Sequence[SessionRunHook], listeners: Sequence[CheckpointSaverListener]
+) -> bool:
+    """Return whether to save as the config says. A user's saver hook takes the place of ours."""
+    if any(isinstance(hook, tf.compat.v1.train.CheckpointSaverHook) for hook in hooks):
+        if listeners:
+            raise InputError(
+                "saving_listeners cannot listen to a CheckpointSaverHook of your own.",
+                "Pass them to that hook as listeners=.",
+            )
+        return False
+    periodic = bool(model.config.save_checkpoints_steps or model.config.save_checkpoints_secs)
+    if listeners and not periodic:
+        raise InputError(
+            "saving_listeners were given, but checkpoints are off.",
+            "Set save_checkpoints_steps or save_checkpoints_secs in the RunConfig.",
+        )
+    return periodic
+
+
+def evaluate(
+    model: ModelGraph, hooks: Sequence[SessionRunHook], steps: int | None, folder: str
+) -> EvalResult:
+    """Return the metrics over `steps` batches or all the data, and write them to `folder`."""
+    metrics = dict(model.spec.eval_metric_ops)
+    for name in ("loss", "global_step"):
+        if name in metrics:
+            raise InputError(f"evaluate reports {name!r} itself.", "Give that metric another name.")
+    with model.scope():
+        metrics["loss"] = tf.compat.v1.metrics.mean(model.spec.loss)
+        updates = tf.group([update for _, update in metrics.values()])
+        update = with_layer_updates(updates, training=False)
+        values = {name: value for name, (value, _) in sorted(metrics.items())}
+        final = tf.compat.v1.train.FinalOpsHook(values | {"global_step": model.global_step})
+        batches = 0
+        with open_session(model, [*hooks, *model.spec.evaluation_hooks, final]) as session:
+            while batches != steps and not session.should_stop():
+                session.run(update)
+                batches += 1
+        if not batches:
+            raise InputError("input_fn gave no batch to evaluate.", "Check its data and filters.")
+        results: EvalResult = final.final_ops_values
+        shown = ", ".join(
+            f"{k} = {v}" for k, v in sorted(results.items()) if not isinstance(v, bytes)
+        )
+        tf.get_logger().info("Evaluated global step %d: %s", results["global_step"], shown)
+        reported = {name: results[name] for name in values}
+        if model.checkpoint is not None:
+            reported["checkpoint_path"] = model.checkpoint
+        with event_writer(folder) as writer:
+            write_values(writer, reported, int(results["global_step"]))
+    return results
+
+
+def predict(
+    model: ModelGraph,
+    hooks: Sequence[SessionRunHook],
+    keys: Iterable[str] | None,
+    single_examples: bool,
+) -> Iterator[Nest]:
+    """Yield predictions. The caller's code between two of them runs outside the graph."""
+    batches = _batches(model, hooks, _selected(model.spec.predictions, keys))
+    try:
+        while True:
+            with model.scope():
+                batch = next(batches, None)
+            if batch is None:
+                return
+            yield from _examples(batch) if single_examples else [batch]
+    finally:
+        with model.scope():
+            batches.close()
+
+
+def _batches(
+    model: ModelGraph, hooks: Sequence[SessionRunHook], predictions: Predictions
+) -> Generator[Nest, None, None]:
+    step = with_layer_updates(tf.group(dense_parts(predictions)), training=False)
+    weights = [] if model.input.weights is None else model.input.weights
+    with open_session(model, [*hooks, *model.spec.prediction_hooks]) as session:
+        while not session.should_stop():
+            batch, weight, _ = session.run((predictions, weights, step))
+            yield batch if np.all(weight) else _without_filler(batch, weight != 0)
+
+
+def _without_filler(batch: Nest, is_row: np.ndarray) -> Nest:
+    if isinstance(batch, dict):
+        return {key: _without_filler(column, is_row) for key, column in batch.items()}
+    return batch[is_row] if getattr(batch, "shape", ())[:1] == is_row.shape else batch
+
+
+def _selected(predictions: Predictions, keys: Iterable[str] | None) -> Predictions:
+    if keys is None:
+        return predictions
+    if not isinstance(predictions, dict):
+        raise InputError("predict_keys needs predictions that are a dict, but they are a tensor.")
+    keys = [keys] if isinstance(keys, str) else list(keys)
+    if not keys:
+        raise InputError("predict_keys is empty.", "Name a prediction, or pass None for all.")
+    for key in keys:
+        if key not in predictions:
+            raise InputError(f"There is no prediction {key!r}.", suggest(key, predictions))
+    return {key: predictions[key] for key in keys}
+
+
+def _examples(batch: Nest) -> Iterable[Nest]:
+    columns = batch if isinstance(batch, dict) else {"predictions": batch}
+    lengths = {
+        len(column) if isinstance(column, np.ndarray) and column.ndim else None
+        for column in columns.values()
+    }
+    if len(lengths) != 1 or None in lengths:
+        shapes = {key: getattr(column, "shape", "not dense") for key, column in columns.items()}
+        raise InputError(
+            "Predictions must be dense and share their first dimension to be split into examples, "
+            f"but their shapes are {shapes}.",
+            "Pass yield_single_examples=False.",
+        )
+    if columns is not batch:
+        return batch
+    return (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
+
+
+@contextlib.contextmanager
+def open_session(
+    model: ModelGraph,
+    hooks: Sequence[SessionRunHook],
+    creator: tf.compat.v1.train.SessionCreator | None = None,
+) -> Iterator[MonitoredSession]:
+    """Yield a `MonitoredSession` with the variables restored. Enter and leave in `model.scope()`.
+
+    The end of the data leaves the block quietly. Any other exception skips the hooks' `end`, so
+    that nothing is saved after a failure. Only training on a cluster needs a `creator`.
+    """
+    hooks = [model.input, *hooks, _CloseInputHook(model.input)]
+    with (
+        without_saver_notices(),
+        contextlib.closing(model.input),
+        original_errors(),  # Not inside, or a source's own OutOfRangeError would end the data.
+        MonitoredSession(creator, hooks) if creator else _local_session(model, hooks) as session,
+    ):
+        try:
+            yield session
+        except tf.errors.OutOfRangeError:
+            pass
+        except BaseException:
+            model.input.close()  # While the session is still open.
+            raise
+
+
+def _local_session(model: ModelGraph, hooks: Sequence[SessionRunHook]) -> MonitoredSession:
+    """Return a session that is not made again if it is lost, as that would restart the input."""
+    with old_layer_names_explained():
+        return tf.compat.v1.train.SingularMonitoredSession(
+            hooks,
+            model.spec.scaffold,
+            model.config.evaluation_master,
+            model.config.session_config,
+            checkpoint_filename_with_path=model.checkpoint,
+        )
+
+
+@contextlib.contextmanager
+def without_saver_notices() -> Iterator[None]:
+    """Hide the Saver's notices of its own deprecated calls, which no user can act on."""
+
+    def is_useful(record: logging.LogRecord) -> bool:
+        return "(from tensorflow.python.checkpoint." not in record.getMessage()
+
+    tf.get_logger().addFilter(is_useful)
+    try:
+        yield
+    finally:
+        tf.get_logger().removeFilter(is_useful)
+
+
+class _CloseInputHook(SessionRunHook):
+    """Closes the input. It goes last, since other hooks may read the input as they end."""
+
+    def __init__(self, model_input: ModelInput) -> None:
+        self._input = model_input
+
+    def end(self, session: tf.compat.v1.Session) -> None:
+        self._input.close()
