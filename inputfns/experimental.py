@@ -1,6 +1,7 @@
 """Hooks that stop or evaluate training, under the names of `tf.estimator.experimental`."""
 
-from inputfns.estimator.hooks.early_stopping import (
+from inputfns.estimator.hooks.evaluation import (
+    InMemoryEvaluatorHook,
     make_early_stopping_hook,
     make_stop_at_checkpoint_step_hook,
     stop_if_higher_hook,
@@ -8,7 +9,6 @@ from inputfns.estimator.hooks.early_stopping import (
     stop_if_no_decrease_hook,
     stop_if_no_increase_hook,
 )
-from inputfns.estimator.hooks.in_memory_evaluation import InMemoryEvaluatorHook
 
 __all__ = [
     "InMemoryEvaluatorHook",

@@ -12,7 +12,7 @@ import tensorflow as tf
 from dask.delayed import Delayed
 
 from inputfns.errors import ArgumentTypeError, InputError
-from inputfns.estimator.checkpoints import ModelDirMixin, latest_checkpoint, warn_of_no_checkpoint
+from inputfns.estimator.checkpoints import ModelDirMixin, warn_of_no_checkpoint
 from inputfns.estimator.divergence.hook import DivergenceError, diverged
 from inputfns.estimator.event_files import event_writer, write_values
 from inputfns.estimator.run_config import RunConfig, StrPath, complete_config
@@ -183,7 +183,7 @@ class GraphEstimator(ModelDirMixin):
         return [task(function, part, shared, name=name) for part, name in named]
 
     def _weights(self, warn: bool) -> Weights:
-        if checkpoint := latest_checkpoint(self.model_dir):
+        if checkpoint := self.latest_checkpoint():
             weights = read_weights(checkpoint)
             self._user_graph.check_weights(weights, checkpoint)
             return weights

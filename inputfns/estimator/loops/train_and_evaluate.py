@@ -16,7 +16,7 @@ from inputfns.estimator.calling import INPUT_FN_ARGUMENTS, named_arguments
 from inputfns.estimator.distributed.record import checkpoints_to_evaluate
 from inputfns.estimator.estimator import ModelFnEstimator
 from inputfns.estimator.export.exporters import BestExporter, Exporter, LatestExporter
-from inputfns.estimator.hooks.early_stopping import warn_of_other_folders
+from inputfns.estimator.hooks.evaluation import warn_of_other_folders
 from inputfns.estimator.hooks.standard import (
     CheckpointSaverListener,
     SessionRunContext,
