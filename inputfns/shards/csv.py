@@ -29,6 +29,7 @@ _NULL_IN_TEXT = MISSING - {"Null", "NaT", "\\N"} | {"NaN", "nan", "-NaN", "-nan"
 class PandasCsvFormat(CsvFormat):
     """Names each column by the text of pandas' label for it."""
 
+    dtypes_name, na_is_text = "dtype", False
     usecols: Usecols = None
     given_labels: list[Key] | None = None
 

@@ -58,11 +58,13 @@ def series(
     except FAILURES as error:
         row = first_failure(lambda part: _series(part, dtype), array, FAILURES)
         value = array[row].as_py()
+        wider = "Int64" if value is None else "float64"
+        if isinstance(value, int):
+            wider = "UInt64" if value >= 2**63 else "Int64"
         raise InputError(
             f"column {column!r} is {'missing' if value is None else repr(value)} at {where(row)}, "
             f"which {dtype} cannot hold.",
-            "Mend it, or read the column as a type that can, such as "
-            f"{'Int64' if value is None or isinstance(value, int) else 'float64'!r}.",
+            f"Mend it, or read the column as a type that can, such as {wider!r}.",
         ) from error
 
 

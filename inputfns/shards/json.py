@@ -20,6 +20,10 @@ _Extremes = dict[str, list[float]]
 """The least and greatest numbers of the columns that may be dates."""
 
 
+class PandasJsonFormat(JsonFormat):
+    dtypes_name, columns_name = "dtype", "usecols"
+
+
 class JsonReader(TextReader[JsonProfile, _Extremes]):
     def __init__(
         self,

@@ -15,12 +15,11 @@ from inputfns.errors import ArgumentTypeError, InputError, suggest
 from inputfns.pipeline.columns.filters import RowFilter
 from inputfns.shards import dtypes
 from inputfns.shards.csv import CsvReader, PandasCsvFormat
-from inputfns.shards.json import NANOSECONDS, JsonReader
+from inputfns.shards.json import NANOSECONDS, JsonReader, PandasJsonFormat
 from inputfns.shards.parquet import ShardedParquet
 from inputfns.shards.shards import SHARD_BYTES, Shards
 from inputfns.shards.text import Key, TextReader
 from inputfns.sources.text.dialect import SPACES
-from inputfns.sources.text.json import JsonFormat
 from inputfns.storage.file_systems import FileSystem, StorageOptions, filesystem_for
 from inputfns.storage.listing import Paths
 from inputfns.support.arguments import one_of, whole_number
@@ -107,7 +106,6 @@ def read_csv(
         na_values=na_values if na_filter else None,
         quotechar="" if quoting == csv.QUOTE_NONE else quotechar,
         escapechar=escapechar,
-        dtypes_argument="dtype",
     )
     format.given_labels, format.usecols = labels, usecols
     filesystem = filesystem_for(paths, filesystem, storage_options)
@@ -138,7 +136,7 @@ def read_json(
     """
     _check_pandas_arguments(pd.read_json, others)
     reader = JsonReader(
-        JsonFormat(encoding, dayfirst, dtypes_argument="dtype", columns_argument="usecols"),
+        PandasJsonFormat(encoding, dayfirst),
         paths,
         filesystem_for(paths, filesystem, storage_options),
         None if usecols is None else list(map(str, _keys("usecols", usecols))),

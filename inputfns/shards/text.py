@@ -180,7 +180,8 @@ class TextReader(abc.ABC, Generic[P, S]):
         self._schema = schemas.select(schema, list(self._labels))
         for error in filter(None, map(self._columns.problems.get, self._labels)):
             raise error
-        for message in dict.fromkeys(filter(None, map(self._columns.warnings.get, self._labels))):
+        messages = (each for name in self._labels for each in self._columns.warnings.get(name, ()))
+        for message in dict.fromkeys(messages):
             warnings.warn(message, stacklevel=1)
         self._dtypes = {
             field.name: self._usual_dtype(field) if given[field.name] is None else given[field.name]

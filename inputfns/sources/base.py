@@ -57,8 +57,8 @@ class BaseSource(abc.ABC):
     piece_rows: Sequence[int]
     problems: Mapping[str, InputError] = {}
     """The error of each column that cannot be read. It is raised if the column is selected."""
-    column_warnings: Mapping[str, str] = {}
-    """The warning of each column that may be misread. It is given if the column is selected."""
+    column_warnings: Mapping[str, Sequence[str]] = {}
+    """The warnings of each column that may be misread, given if the column is selected."""
     header_warning: str | None = None
     """A warning that the header may be a row of data, given if the caller names no column."""
 
@@ -110,7 +110,7 @@ class BaseSource(abc.ABC):
 
 def require_columns(source: BaseSource, columns: Iterable[str]) -> None:
     """Raise unless each of the columns exists and can be read. Warn of any that may be misread."""
-    known, messages = set(source.schema.names), []
+    known, messages = set(source.schema.names), list[str]()
     for column in columns:
         if column in source.problems:
             raise copy.copy(source.problems[column])  # A stored error must not gather tracebacks.
@@ -118,8 +118,7 @@ def require_columns(source: BaseSource, columns: Iterable[str]) -> None:
             raise InputError(
                 f"{source.name} has no column {column!r}.", suggest(column, source.schema.names)
             )
-        if column in source.column_warnings:
-            messages.append(source.column_warnings[column])
+        messages += source.column_warnings.get(column, ())
     for message in dict.fromkeys(messages):
         warnings.warn(message, stacklevel=1)
 

@@ -82,6 +82,14 @@ def test_a_csv_file_splits_between_records(tmp_path, small_blocks, encoding, lin
     check(read_csv(path, shard_bytes=2000), pd.read_csv(plain, sep=";"), least=4)
 
 
+@pytest.mark.parametrize(("value", "wider"), [(2**63 - 1, "Int64"), (2**63, "UInt64")])
+def test_an_overflow_names_a_type_that_holds_the_value(tmp_path, value, wider):
+    (path := tmp_path / "t.csv").write_text(f"n\n1\n{value}\n")
+    with pytest.raises(InputError, match=f"such as '{wider}'"):
+        read_csv(path, dtype="int32").collect()
+    assert read_csv(path, dtype=wider).collect()[0].n.tolist() == [1, value]
+
+
 @pytest.mark.parametrize("on_cluster", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("read", [read_csv, read_json])
 def test_a_compressed_file_splits(tmp_path, request, read, on_cluster):

@@ -42,8 +42,7 @@ class Cell(NamedTuple):
 class ValueOptions(NamedTuple):
     """What the caller said about how values are written."""
 
-    dtypes_argument: str
-    """The caller's name for the argument that gives types, for remedies."""
+    dtypes_name: str
     dayfirst: bool | None
     decimal: str | None = None
     thousands: str | None = None
@@ -59,7 +58,7 @@ class ValueOptions(NamedTuple):
 
     def declaring(self, column: str, dtype: str = "string") -> str:
         """Return the argument that gives the column this type, as the caller would write it."""
-        return f"{self.dtypes_argument}={{{column!r}: {dtype!r}}}"
+        return f"{self.dtypes_name}={{{column!r}: {dtype!r}}}"
 
 
 class ColumnProfile:
@@ -96,6 +95,7 @@ class ColumnProfile:
 class FileProfile:
     name: str
     columns: dict[str, ColumnProfile] = dataclasses.field(default_factory=dict)
+    warnings: list[str] = dataclasses.field(default_factory=list)  # about all its columns
     usual_mark: str | None = POINT
     """The decimal mark to assume for 1.234, where nothing in the data decides it."""
 
@@ -233,8 +233,8 @@ class TypeInferrer:
                 self._note(f"over {bits}", is_over)
 
 
-def null_if_in(cells: pa.Array, missing: Iterable[str]) -> pa.Array:
-    found = pc.is_in(cells, pa.array(list(missing), pa.string()))
+def null_if_in(cells: pa.Array, missing: Iterable[object]) -> pa.Array:
+    found = pc.is_in(cells, pa.array(list(missing), cells.type))
     return pc.if_else(found, None, cells) if found.true_count else cells
 
 

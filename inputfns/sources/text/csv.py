@@ -15,7 +15,7 @@ import pyarrow.compute as pc
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.scratch import Scratch
 from inputfns.sources.text import headers, numbers, records
-from inputfns.sources.text.cells import ColumnProfile, FileProfile, TypeInferrer, ValueOptions
+from inputfns.sources.text.cells import Cell, ColumnProfile, FileProfile, TypeInferrer, ValueOptions
 from inputfns.sources.text.dialect import Dialect, Quoting, plausible, quotings, sniff
 from inputfns.sources.text.source import BlockPosition, ParsedBlock, T, TextFormat
 from inputfns.sources.text.type_inference import InferredColumns
@@ -33,6 +33,7 @@ class CsvProfile(FileProfile):
 
 class CsvFormat(TextFormat[CsvProfile]):
     suffixes = (".csv", ".tsv", ".tab", ".psv", ".dat", ".data")
+    na_is_text = True  # in a column of text, unless na_values lists it
 
     def __init__(
         self,
@@ -49,7 +50,6 @@ class CsvFormat(TextFormat[CsvProfile]):
         na_values: object = None,
         quotechar: str | None = None,
         escapechar: str | None = None,
-        dtypes_argument: str = "dtypes",
     ) -> None:
         for name, value, form, wanted in (
             ("sep", sep, '[^\r\n"]+', "some characters such as ',' or '::'"),
@@ -69,8 +69,8 @@ class CsvFormat(TextFormat[CsvProfile]):
         self._quotings = quotings(quotechar, escapechar)
         self._skiprows = _skipped_lines(skiprows)
         self._skipfooter = whole_number("skipfooter", skipfooter, 0)
-        options = ValueOptions(dtypes_argument, dayfirst, decimal, thousands, _na_texts(na_values))
-        super().__init__(encoding, options)
+        values = ValueOptions(self.dtypes_name, dayfirst, decimal, thousands, _na_texts(na_values))
+        super().__init__(encoding, values)
 
     def parse(
         self, read: Callable[[], Iterator[bytes]], file: str, keep: Callable[[ParsedBlock], T]
@@ -100,18 +100,35 @@ class CsvFormat(TextFormat[CsvProfile]):
         profile.dialect, profile.usual_mark = dialect, None if dialect.sep == ";" else "."
         profile.names, profile.unnamed = self.column_names(dialect, file)
         profile.columns = {name: ColumnProfile() for name in profile.names}
-        batch = None
-        for columns, lines in records.cell_blocks(blocks, dialect, file):
+        batch, empty = None, list[int]()
+        for columns, lines, data in records.cell_blocks(blocks, dialect, file, empty):
             cells = dict(zip(profile.names, columns, strict=True))
             inferrer, batch = TypeInferrer(profile, self.options, lines), pa.record_batch(cells)
             values = {name: inferrer.examine(name, each) for name, each in cells.items()}
             cast = pa.record_batch({k: each for k, each in values.items() if each is not None})
+            if not profile.warnings and (joined := records.joined_rows(data, len(lines), dialect)):
+                profile.warnings.append(
+                    f"a quote at line {lines[joined[0]]:,} of {file} joins lines that each look "
+                    "like a whole row. Pass quotechar='' if quotes are ordinary characters, or "
+                    "quotechar='\"' if the cell does hold line breaks."
+                )
+            texts = (cells[name] for name, each in values.items() if each is None)
+            if self.na_is_text and any(pc.equal(each, "NA").true_count for each in texts):
+                for column, row in records.bare_na_rows(data, dialect):
+                    traits = profile.columns[profile.names[column]].traits
+                    traits.setdefault("bare NA", Cell("NA", int(lines[row]), file))
             first, rows = int(lines[0]), len(lines)
             line, offset = starts[bisect.bisect_right(starts, first, key=lambda s: s[0]) - 1]
             size = sum(rows + (pc.sum(pc.binary_length(each)).as_py() or 0) for each in columns)
             yield ParsedBlock(BlockPosition(offset, line, first, rows, size), batch, [cast, batch])
         if batch is not None:
             profile.total = headers.totals_row(batch, lines, profile, self._skipfooter)
+            if count := bisect.bisect(empty, lines[-1]):  # Spreadsheets leave some at the end.
+                profile.warnings.append(
+                    f"skipped {count:,} row{'s' * (count > 1)} of only empty cells in {file}, from "
+                    f"line {empty[0]:,} on. To keep such a row, write NA in its cells. If it is no "
+                    f"data, remove it or list it in skiprows=[{empty[0] - 1}]."
+                )
 
     def column_names(self, dialect: Dialect, file: str) -> tuple[list[str], set[str]]:
         """Return a name for each column, and those of the names that are made up."""
@@ -133,9 +150,8 @@ class CsvFormat(TextFormat[CsvProfile]):
         skipped = {line - before for line in self._skiprows if line >= first}
         text = records.whole_lines(text, profile.name, [])
         text = records.without_lines(text, skipped, self._skipfooter)
-        quoting = profile.dialect.quoting._replace(is_given=True)  # Any warning has been given.
-        dialect = profile.dialect._replace(quoting=quoting, data_line=first - before)
-        for columns, lines in records.cell_blocks(text, dialect, profile.name):
+        dialect = profile.dialect._replace(data_line=first - before)
+        for columns, lines, _ in records.cell_blocks(text, dialect, profile.name, []):
             yield pa.record_batch(columns, profile.names), np.asarray(lines, np.int64) + before
 
     def load(
@@ -169,7 +185,7 @@ class CsvFormat(TextFormat[CsvProfile]):
             if total.is_certain:
                 columns.problems |= dict.fromkeys(columns.types, InputError(total.problem, remedy))
             else:
-                columns.warnings |= dict.fromkeys(columns.types, f"{total.problem} {remedy}")
+                columns.warn(f"{total.problem} {remedy}")
         for file in files:
             for name, count in Counter(file.names).items():
                 if count > 1:

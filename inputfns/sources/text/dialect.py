@@ -202,7 +202,7 @@ def _choose(head: str, name: str, ways: Sequence[Quoting]) -> tuple[Dialect, lis
         split = [record for record in records if len(record.cells) > 1]
         if not split:
             continue
-        width, count = headers.usual_width(split)
+        width = headers.usual_width(split)
         if width > MAX_COLUMNS:
             return dialect, records
         table = records[headers.title_rows(records) :]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections import Counter
+import statistics
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,6 +19,7 @@ from inputfns.sources.text.cells import MISSING, NUMBERS, FileProfile, Lines
 JUDGED_COLUMNS = 64
 NUMBER = re.compile("|".join(f"(?:{numbers.pattern(mark)})" for mark in ".,"))
 _VALUE = re.compile(f"{NUMBER.pattern}|{dates.PATTERN}|(?i:true|false)$")
+_ACCOUNTING = re.compile(rf"[{numbers.CURRENCIES}](\s*(\(|-$)|\s\s)|^-\s*[{numbers.CURRENCIES}]$")
 _PLACEHOLDERS = ("?", "-", "--", ".")  # mark a missing value, and name no column
 _YEAR = re.compile("(?:1[89]|20)[0-9]{2}|2100")
 _TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totale|totaal)\b\s*:?")
@@ -38,14 +39,13 @@ class HeadRecord(NamedTuple):
         return len(self.cells) - self.cells.count("")
 
 
-def usual_width(records: Sequence[HeadRecord]) -> tuple[int, int]:
-    """Return the commonest number of cells, and how many records have it."""
-    counts = Counter(len(record.cells) for record in records)
-    return max(counts.items(), key=lambda item: item[::-1])
+def usual_width(records: Sequence[HeadRecord]) -> int:
+    return max(statistics.multimode(len(record.cells) for record in records))
 
 
 def is_value(cell: str) -> bool:
-    return len(cell) < 64 and bool(_VALUE.match(cell))
+    """Amounts such as $(5) must not count: they would shift the rows that saved steps rely on."""
+    return len(cell) < 64 and bool(_VALUE.match(cell)) and not _ACCOUNTING.search(cell)
 
 
 def _above_values(records: Sequence[HeadRecord]) -> Iterator[tuple[int, str]]:
@@ -68,10 +68,8 @@ def _heads_years(records: Sequence[HeadRecord]) -> bool:
     """Return whether the first record's only values are years that look like column names."""
     first, *below = records[:20]
     years = {index: cell for index, cell in enumerate(first.cells) if is_value(cell)}
-    if not below or not years or not all(map(_YEAR.fullmatch, years.values())):
-        return False
     under = [cell for row in below for index, cell in enumerate(row.cells) if index in years]
-    if not any(map(is_value, under)):
+    if not all(map(_YEAR.fullmatch, years.values())) or not any(map(is_value, under)):
         return False
     steps = {int(b) - int(a) for a, b in itertools.pairwise(years.values())}
     others = [cell for cell in under if cell not in MISSING and not _YEAR.fullmatch(cell)]
@@ -80,7 +78,7 @@ def _heads_years(records: Sequence[HeadRecord]) -> bool:
 
 def _table_size(records: Sequence[HeadRecord]) -> tuple[int, int]:
     """Return the usual number of cells, and the most that such a record fills."""
-    width, _ = usual_width([each for each in records if len(each.cells) > 1] or records)
+    width = usual_width([each for each in records if len(each.cells) > 1] or records)
     return width, max(record.filled for record in records if len(record.cells) == width)
 
 
@@ -155,12 +153,12 @@ def infer_header(
         )
     gaps = dict.fromkeys([*_PLACEHOLDERS, *na_values], "NA")
     top = [row._replace(cells=[gaps.get(cell, cell) for cell in row.cells]) for row in table[:20]]
-    if _heads_values(top):
+    if names is not None and set(map(str.casefold, top[0].cells)) == set(map(str.casefold, names)):
         return table, True, False
-    if names is not None:
-        return table, set(map(str.casefold, top[0].cells)) == set(map(str.casefold, names)), False
-    is_header = _has_header(top, name)
-    return table, is_header, is_header
+    is_header = _heads_values(top) or (names is None and _has_header(top, name))
+    # With every number written as 0, accounting amounts too tell whether the header is a guess.
+    plain = [row._replace(cells=[NUMBER.sub("0", cell) for cell in row.cells]) for row in top]
+    return table, is_header, is_header and not _heads_values(plain)
 
 
 def _has_header(records: Sequence[HeadRecord], name: str) -> bool:
@@ -176,11 +174,9 @@ def _has_header(records: Sequence[HeadRecord], name: str) -> bool:
         counted = [int(label) - int(labels[0]) for label in labels] == list(range(len(labels)))
         if counted and (labels[0] == "0" or 1900 <= int(labels[0]) <= 2100):
             raise ambiguous(f"counts up from {labels[0]}")
-    values = sum(map(is_value, cells))
-    if not values and any(gap != (0, "") for gap in _above_values(records)):  # but pandas' index
+    gaps = set(_above_values(records)) - {(0, "")}  # pandas leaves its index unnamed.
+    if gaps and not any(map(is_value, cells)):
         raise ambiguous("has nothing above the values below it")
-    if values and len(records) == 1:
-        return False
     # A name such as 2020 is no sign of data if words stand below it.
     below = [row.cells for row in records[1:20] if len(row.cells) == len(cells)]
     if any(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import itertools
 import json
 import re
@@ -41,19 +42,11 @@ class JsonProfile(FileProfile):
 
 
 class JsonFormat(TextFormat[JsonProfile]):
-    """The last two arguments are the caller's names for its own, for remedies."""
-
     suffixes = (".json", ".jsonl", ".ndjson")
 
-    def __init__(
-        self,
-        encoding: str | None = None,
-        dayfirst: bool | None = None,
-        dtypes_argument: str = "dtypes",
-        columns_argument: str = "columns",
-    ) -> None:
-        super().__init__(encoding, ValueOptions(dtypes_argument, dayfirst, only_dates=True))
-        self._leave_out = f"or leave it out with {columns_argument}=[...]."
+    def __init__(self, encoding: str | None = None, dayfirst: bool | None = None) -> None:
+        super().__init__(encoding, ValueOptions(self.dtypes_name, dayfirst, only_dates=True))
+        self._leave_out = f"or leave it out with {self.columns_name}=[...]."
 
     def parse(
         self, read: Callable[[], Iterator[bytes]], file: str, keep: Callable[[ParsedBlock], T]
@@ -139,11 +132,10 @@ class JsonFormat(TextFormat[JsonProfile]):
         columns.types = types | declared | columns.types  # The pipeline casts a declared column.
         columns.problems |= {name: error for name, error in mixed.items() if name not in declared}
         if files and all(file.may_be_table for file in files):
-            warning = (
+            columns.warn(
                 f"{files[0].name} is one object, so it is read as one row, though its lists could "
                 "be a table. Write one object for each row, or put it in [ ] if one row is right."
             )
-            columns.warnings = dict.fromkeys(types, warning)
         return columns
 
     def _mixed(self, name: str, file: JsonProfile) -> InputError:
@@ -203,9 +195,8 @@ def _is_frame(schema: pa.Schema) -> bool:
     if not schema.names or not all(map(pa.types.is_struct, schema.types)):
         return False
     first, *others = ({field.name for field in kind} for kind in schema.types)
-    if others:
-        return bool(first) and all(keys == first for keys in others)
-    return bool(first) and all(key.isdigit() for key in first)
+    are_labels = all(keys == first for keys in others) if others else all(map(str.isdigit, first))
+    return bool(first) and are_labels
 
 
 def _may_be_table(row: pa.RecordBatch) -> bool:
@@ -260,8 +251,7 @@ def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
     if len(found) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
         raise ValueError(f"the key {key!r} is there twice")
-    for key in found:
-        key.encode()  # half a surrogate pair raises
+    "".join(found).encode()  # half a surrogate pair raises
     return found
 
 
@@ -286,10 +276,8 @@ def _exact(values: list[object]) -> pa.Array | None:
         return None
     is_whole = all(value is None or type(value) is int for value in values)
     for kind in (None, pa.uint64()) if is_whole else (None,):
-        try:
+        with contextlib.suppress(pa.ArrowException, OverflowError, UnicodeError):
             return pa.array(values, kind)
-        except (pa.ArrowException, OverflowError, UnicodeError):
-            continue
     return None
 
 

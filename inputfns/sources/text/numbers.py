@@ -27,8 +27,9 @@ def pattern(decimal: str, thousands: str | None = None) -> str:
         whole += "|[1-9][0-9]?(?:,[0-9]{2})+,[0-9]{3}"  # lakhs and crores
     digits = f"(?:(?:{whole})(?:{point}[0-9]*)?|{point}[0-9]+)(?:[eE][-+]?[0-9]+)?"
     sign, money = f"[-+{_MINUS}]?", f"[{CURRENCIES}]"
-    amount = f"(?:{money}[{_SPACES}]?{sign}{digits}|{digits}(?:[{_SPACES}]?[{CURRENCIES}%])?)"
-    return rf"^(?:{sign}(?:{amount}|(?i:inf|infinity|nan))|\({amount}\)|{digits}-)$"
+    amount = f"(?:{money}[{_SPACES}]*{sign}{digits}|{digits}(?:[{_SPACES}]?[{CURRENCIES}%])?)"
+    accounting = rf"{money}[{_SPACES}]*(?:\({digits}\)|-)|-[{_SPACES}]*{money}"  # A dash is zero.
+    return rf"^(?:{sign}(?:{amount}|(?i:inf|infinity|nan))|\({amount}\)|{digits}-|{accounting})$"
 
 
 def plain(cells: pa.Array, decimal: str) -> pa.Array:
@@ -37,6 +38,7 @@ def plain(cells: pa.Array, decimal: str) -> pa.Array:
     if pc.ends_with(cells, "-").true_count:
         cells = pc.replace_substring_regex(cells, "^(.*)-$", r"-\1")
     cells = pc.replace_substring_regex(cells, f"^--|[^-0-9a-zA-Z{decimal}]", "")
+    cells = pc.if_else(pc.equal(cells, "-"), "0", cells)
     return cells if decimal == "." else pc.replace_substring(cells, decimal, ".")
 
 
@@ -44,28 +46,19 @@ def named(texts: Iterable[str]) -> list[int | float]:
     """Return the numbers among texts that are written as Python prints them, so not 007."""
     found: list[int | float] = []
     for text in texts:
-        if re.fullmatch("0|-?[1-9][0-9]{0,19}", text):
-            found.append(int(text))
-            continue
         with contextlib.suppress(ValueError):
-            if str(number := float(text)) == text:
-                found.append(int(number) if number.is_integer() else number)
+            number = int(text) if re.fullmatch("-?[0-9]{1,20}", text) else float(text)
+            if str(number) == text:
+                found.append(int(number) if number % 1 == 0 else number)
     return found
 
 
-def without(values: pa.Array, missing: Iterable[str]) -> pa.Array:
-    """Turn the numbers that `missing` names into nulls, however the file wrote them."""
-    unwanted = named(missing)
-    if pa.types.is_integer(values.type):
-        span = np.iinfo(str(values.type))
-        unwanted = [n for n in unwanted if isinstance(n, int) and span.min <= n <= span.max]
-    elif pa.types.is_floating(values.type):
-        unwanted = [float(number) for number in unwanted]
-    else:
-        return values
-    if not unwanted:
-        return values
-    return pc.if_else(pc.is_in(values, pa.array(unwanted, values.type)), None, values)
+def representable(found: list[int | float], kind: pa.DataType) -> list[int | float]:
+    """Return those of the numbers that a column of this type can hold."""
+    if pa.types.is_integer(kind):
+        span = np.iinfo(str(kind))
+        return [n for n in found if isinstance(n, int) and span.min <= n <= span.max]
+    return [float(number) for number in found] if pa.types.is_floating(kind) else []
 
 
 def try_cast(cells: pa.Array, *kinds: pa.DataType) -> pa.Array | None:

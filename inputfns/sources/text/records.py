@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-import warnings
 from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
@@ -52,7 +52,7 @@ def without_lines(
     for block in blocks:
         if line < last:
             lines = block.splitlines(keepends=True)
-            block = b"".join(b" \n" if n in skipped else text for n, text in enumerate(lines, line))
+            block = b"".join(b"\r\n" if n in skipped else s for n, s in enumerate(lines, line))
             line += len(lines)
         text = held + block
         end = len(text)
@@ -65,10 +65,13 @@ def without_lines(
 
 
 def cell_blocks(
-    blocks: Iterable[bytes], dialect: Dialect, name: str
-) -> Iterator[tuple[list[pa.Array], Lines]]:
-    """Yield the columns of the rows below the header, as text. An unquoted empty cell is null."""
-    rest, line, is_sure = b"", 1 + dialect.data_line, dialect.quoting.is_given
+    blocks: Iterable[bytes], dialect: Dialect, name: str, empty: list[int]
+) -> Iterator[tuple[list[pa.Array], Lines, bytes]]:
+    """Yield the columns of the rows below the header, as text, with their lines and their bytes.
+
+    An unquoted empty cell is null. A row of only those is skipped, and its line added to `empty`.
+    """
+    rest, line = b"", 1 + dialect.data_line
     for block in _from_line(blocks, dialect.data_line):
         text = dialect.normalized(rest + block)
         quotes, end = _quotes(text, dialect, name, line), len(text)
@@ -76,10 +79,8 @@ def cell_blocks(
             ends = _outside(_line_ends(text), quotes)
             end = int(ends[-1]) + 1 if len(ends) else 0
         text, rest, quotes = text[:end], text[end:], quotes[quotes < end]
-        if len(quotes) and dialect.width > 1 and not is_sure:
-            is_sure = _warn_of_joined_rows(text, quotes, dialect, name, line)
         lines = range(line, line + _count_lines(text))
-        if text and (rows := _cells(text, quotes, dialect, name, lines)):
+        if text and (rows := _cells(text, quotes, dialect, name, lines, empty)):
             yield rows
         line = lines.stop
         if len(rest) > MAX_RECORD_BYTES:
@@ -117,7 +118,7 @@ def _outside(positions: np.ndarray, quotes: np.ndarray) -> np.ndarray:
     return positions[np.searchsorted(quotes, positions) % 2 == 0] if len(quotes) else positions
 
 
-def _quotes(text: bytes, dialect: Dialect, name: str, line: int) -> np.ndarray:
+def _quotes(text: bytes, dialect: Dialect, name: str = "", line: int = 0) -> np.ndarray:
     """Return the places of the quotes that open and close cells. One inside a bare cell is not."""
     quote, escape = (each.encode() for each in dialect.quoting[:2])
     if not quote or quote not in text:
@@ -146,29 +147,19 @@ def _quotes(text: bytes, dialect: Dialect, name: str, line: int) -> np.ndarray:
     return np.array(found, np.intp)
 
 
-def _warn_of_joined_rows(
-    text: bytes, quotes: np.ndarray, dialect: Dialect, name: str, line: int
-) -> bool:
-    """Warn of a record of several lines, each of which would do as a row. Returns if it did."""
+def joined_rows(text: bytes, rows: int, dialect: Dialect) -> list[int]:
+    """Return the records of several lines, each of which would do as a row."""
+    if dialect.quoting.is_given or dialect.width == 1 or _count_lines(text) == rows:
+        return []
     ends = _line_ends(text)
-    is_joined = np.searchsorted(quotes, ends) % 2 == 1
-    if not is_joined.any():
-        return False
+    is_joined = np.searchsorted(_quotes(text, dialect), ends) % 2 == 1
     separators = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(dialect.delimiter))
     widths = np.diff(np.searchsorted(separators, ends), prepend=0) + 1
     is_blank = (widths == 1) & np.array([not each.strip() for each in text.splitlines()])
     firsts = np.flatnonzero(np.concatenate([[True], ~is_joined[:-1]]))
     is_row = (widths == dialect.width) | is_blank
     is_row[firsts] = widths[firsts] >= dialect.width  # An earlier cell may quote a separator.
-    for first in firsts[is_joined[firsts] & np.logical_and.reduceat(is_row, firsts)][:1]:
-        warnings.warn(
-            f"a quote at line {line + first:,} of {name} joins lines that each look like a whole "
-            "row. Pass quotechar='' if quotes are ordinary characters, or quotechar='\"' if the "
-            "cell does hold line breaks.",
-            stacklevel=1,
-        )
-        return True
-    return False
+    return np.flatnonzero(is_joined[firsts] & np.logical_and.reduceat(is_row, firsts)).tolist()
 
 
 def _parse(text: bytes, dialect: Dialect) -> list[pa.Array]:
@@ -176,7 +167,7 @@ def _parse(text: bytes, dialect: Dialect) -> list[pa.Array]:
     quote, escape = (each.encode() for each in dialect.quoting[:2])
     if escape and escape in text and not dialect.quoting.escapes_bare_cells:  # as Arrow would
         data = np.frombuffer(text, np.uint8)
-        bare = _outside(np.flatnonzero(data == escape[0]), _quotes(text, dialect, "", 0))
+        bare = _outside(np.flatnonzero(data == escape[0]), _quotes(text, dialect))
         text = np.insert(data, bare, escape[0]).tobytes()
     is_padded = quote and quote in text and (b" " + quote in text or quote + b" " in text)
     if is_padded and dialect.sep != " ":  # Arrow would take the spaces for part of a bare cell.
@@ -202,16 +193,25 @@ def _parse(text: bytes, dialect: Dialect) -> list[pa.Array]:
     return [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table]
 
 
+def bare_na_rows(text: bytes, dialect: Dialect) -> Iterator[tuple[int, int]]:
+    """Yield the column and first row of a bare NA among quoted cells, which is R's missing text."""
+    if len(opened := _quotes(text, dialect)[::2] + 1):
+        marked = np.insert(np.frombuffer(text, np.uint8), opened, 0)  # Arrow drops the quotes.
+        for column, cells in enumerate(_parse(marked.tobytes(), dialect)):
+            is_na, quoted = pc.equal(cells, "NA"), pc.starts_with(cells, "\0").true_count
+            if quoted and 0 < is_na.true_count == len(cells) - cells.null_count - quoted:
+                yield column, pc.index(is_na, True).as_py()
+
+
 def _cells(
-    text: bytes, quotes: np.ndarray, dialect: Dialect, name: str, lines: range
-) -> tuple[list[pa.Array], Lines] | None:
+    text: bytes, quotes: np.ndarray, dialect: Dialect, name: str, lines: range, empty: list[int]
+) -> tuple[list[pa.Array], Lines, bytes] | None:
     """Parse whole records. Where they are not one to a line, drop blank ones and check widths."""
-    try:
-        columns = _parse(text, dialect)
-        if len(columns[0]) == len(lines) and not _may_hold_blank_row(columns):
-            return columns, lines
-    except pa.ArrowInvalid:
-        pass
+    with contextlib.suppress(pa.ArrowInvalid):
+        first, *others = _parse(text, dialect)
+        # A blank row's first cell is null, or starts with white space and so sorts before "!".
+        if len(first) == len(lines) == pc.greater_equal(first, "!").true_count:
+            return [first, *others], lines, text
     data, breaks = np.frombuffer(text, np.uint8), _line_ends(text)
     ends = _outside(breaks, quotes) + 1
     starts = np.concatenate([[0], ends[:-1]])
@@ -231,12 +231,6 @@ def _cells(
             f"skiprows=[{numbers[row] - 1}] or skipfooter=, or pass sep= if that is not the "
             f"separator.{hint}",
         )
+    empty += numbers[~filled & (widths >= max(dialect.width, 2))].tolist()
     text = data[np.repeat(filled, ends - starts)].tobytes()
-    return (_parse(text, dialect), numbers[filled]) if text else None
-
-
-def _may_hold_blank_row(columns: list[pa.Array]) -> bool:
-    """A first cell that is null or starts with a space is cheap to find, and rare."""
-    first = columns[0]
-    spaced = pc.or_(pc.starts_with(first, " "), pc.starts_with(first, "\t"))
-    return bool(first.null_count or pc.any(spaced).as_py())
+    return (_parse(text, dialect), numbers[filled], text) if text else None

@@ -54,6 +54,7 @@ class TextFormat(abc.ABC, Generic[P]):
     """
 
     suffixes: Sequence[str]
+    dtypes_name, columns_name = "dtypes", "columns"  # the caller's arguments, for remedies
 
     def __init__(self, encoding: str | None, options: ValueOptions) -> None:
         try:

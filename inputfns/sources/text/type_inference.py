@@ -39,7 +39,12 @@ class InferredColumns:
                 self.types[name] = self.inferred[name].type
             except InputError as error:
                 self.problems[name] = error.with_traceback(None)
-        self.warnings = {name: each.warning for name, each in self.inferred.items() if each.warning}
+        self.warnings = {name: [t.warning] for name, t in self.inferred.items() if t.warning}
+        self.warn(*(message for file in files for message in file.warnings))
+
+    def warn(self, *messages: str) -> None:
+        """Add warnings that are given whichever column is read."""
+        self.warnings = {name: [*self.warnings.get(name, ()), *messages] for name in self.types}
 
     def schema(self, name: str, partitions: pa.Schema) -> pa.Schema:
         if not self.types:
@@ -75,6 +80,12 @@ class InferredType:
         else:
             is_text = bool(filled) if asked is None else asked.kind in "SU"
             self.type = pa.string() if is_text or options.only_dates else pa.null()
+            if "bare NA" in self._traits and asked is None and not options.na_values:
+                self.warning = self.warning or (
+                    f"{self._describe(self._traits['bare NA'])}, without the quotes of its other "
+                    "cells, as R writes a missing value. It is read as text. Pass na_values=['NA'] "
+                    f"if it is missing, or {options.declaring(name)} if text is right."
+                )
 
     def accepts(self, cast: pa.DataType) -> bool:
         """Return whether values that were cast while parsing can stand for the converted cells."""
@@ -90,7 +101,8 @@ class InferredType:
         elif array.type == pa.string():
             array = trimmed(array) if self._asked is None and not options.only_dates else array
             return cells.null_if_in(array, options.na_values) if options.na_values else array
-        return numbers.without(array, options.na_values)
+        missing = numbers.representable(numbers.named(options.na_values), array.type)
+        return cells.null_if_in(array, missing) if missing else array
 
     def _parse(self, texts: pa.Array, notation: str | None) -> pa.Array:
         if notation is None:  # The file has no value in this column.

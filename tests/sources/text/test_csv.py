@@ -42,7 +42,7 @@ FORMS = {
     **{f"sep {sep!r}": CLEAN.replace(",", sep) for sep in ("\t", "|", "::", ";", " , ")},
     **{f"end {end!r}": CLEAN.replace("\n", end) for end in ("\r\n", "\r", "\n\n", ",\n")},
     "zip": zipped(CLEAN),
-    "blank rows": "\n" + CLEAN.replace("\n", "\n,,,\n  \n"),
+    "blank rows": "\n" + CLEAN.replace("\n", "\n\n  \n") + ",,,\n,,,\n",
     "decimal commas": CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
     "title": "Sales report\nMade on Monday, by hand\n\n" + CLEAN,
     "padded title": "Sales,,,\n" + CLEAN,
@@ -50,6 +50,7 @@ FORMS = {
     "hint": "sep=;\n" + CLEAN.replace(",", ";"),
     "thousands": CLEAN.replace("1234.5", ' "1,234.5" '),
     "accounting": CLEAN.replace("1234.5", "$1234.50").replace("-2.25", "($2.25)"),
+    "Excel's accounting": CLEAN.replace("1234.5", '" $1,234.50 "').replace("-2.25", " $(2.25)"),
     "capitals": CLEAN.replace("true", "TRUE").rstrip(),
 }
 
@@ -78,6 +79,9 @@ def test_text_as_people_save_it(read, form):
         (["1,234", "1,234,567"], {}, [1234, 1234567]),
         (["1.234", "2.5"], {}, [1.234, 2.5]),
         (["1.5-", "2"], {}, [-1.5, 2]),
+        (["$1,200.00", " $-   ", "$(5.00)", "$ (3.00)", "$   2.00"], {}, [1200, 0, -5, -3, 2]),
+        (["1.200,00 €", " -   € ", "-5,00 €"], {}, [1200, 0, -5]),
+        (["$7", "$-"], {"na_values": "$-"}, [7, None]),
         ([" a ", " ", '""'], {}, ["a", None, ""]),
         (["1 234", "\u22125"], {}, [1234, -5]),
         (["1.2.10", "1.3.11"], {}, ["1.2.10", "1.3.11"]),

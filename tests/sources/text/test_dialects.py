@@ -12,6 +12,7 @@ from hypothesis import given, settings, strategies as st
 
 import inputfns as ifn
 from inputfns.shards import read_csv, read_json
+from inputfns.storage import decompression
 from tests.sources.text.reading import saved, values
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:inputfns")
@@ -47,6 +48,7 @@ CARS = '21.5  4\t"blue van"\n18.0  6\t"red ""car"""\n'
         ('i,t\n1,"a 7\\" screen, new"\n2,C:\\x\n', {}, [[1, 'a 7" screen, new'], [2, "C:\\x"]]),
         ('i,t\n1,"a 7\\", new"\n', {}, [[1, 'a 7", new']]),
         ("i,t\n1,a\\,b\n", {"escapechar": "\\"}, [[1, "a,b"]]),
+        ("t,x\na,$-\nb,$(5.00)\n", {}, [["a", 0], ["b", -5]]),
         ('i,t\n1,"C:\\"\n', {}, [[1, "C:\\"]]),
         ('"x","y"\n"a",1,2\n"b",3,4\n', {}, [["a", 1, 2], ["b", 3, 4]]),
         ("i,id\n1,40112e31\n2,07300152\n", {}, [[1, "40112e31"], [2, "07300152"]]),
@@ -76,6 +78,9 @@ def test_what_reads(read, text, options, expected):
         ),
         ("id,name,n\n1,Lee\\, A,5\n2,Xi\\, B,6\n", "escapechar=", {"escapechar": "\\"}, 2),
         ("  x   y\n1 100 200\n2 300 400\n", r"sep=r'\s+'", {"sep": r"\s+"}, 2),
+        ("ann,$(5.00)\nbo,$3.00\n", "header=False", {"header": False}, 2),
+        ("x,y\n1,2\n,\n3,4\n", "skiprows=[2]", {"skiprows": [2]}, 2),
+        ("x\ty\n1\t2\n\t\n3\t4\n", "skiprows=[2]", {"skiprows": [2]}, 2),
         ("|note\n1,a\n2,b\n3,c\n", "skiprows=[0]", {"skiprows": [0]}, 3),
         ('i,t\n0,"one\ntwo, ""0"""\n1,b\n', "quotechar='\"'", {"quotechar": '"'}, 2),
     ],
@@ -89,6 +94,31 @@ def test_what_gets_a_message_whose_advice_works(read, text, advice, options, cou
 def test_a_valid_file_reads_though_its_lines_look_like_rows(read):
     with pytest.warns(UserWarning, match="joins lines"):
         assert read('i,t\n0,"one\ntwo, ""0"""\n1,b\n') == [[0, 'one\ntwo, "0"'], [1, "b"]]
+
+
+def test_skipped_rows_of_empty_cells_are_counted_and_na_keeps_them(read, monkeypatch):
+    monkeypatch.setattr(decompression, "BLOCK_BYTES", 8)
+    text = "x,y\n,\n1.5,1.0\n\n,\n , \n3.0,2.0\n"
+    with pytest.warns(UserWarning, match="skipped 3 rows .*data, from line 2 .*write NA"):
+        assert read(text + ",\n,\n") == [[1.5, 1], [3, 2]]
+    assert read("x,y\n1.5,1.0\nNA,NA\n3.0,2.0\n") == [[1.5, 1], [None, None], [3, 2]]
+    assert read("x y\n1 2\n7 7\n3 4\n", sep=" ", skiprows=[2]) == [[1, 2], [3, 4]]
+
+
+def test_the_missing_text_of_r_warns_unless_it_is_read_as_missing(tmp_path):
+    path = saved(tmp_path, '"x","code","s"\n1,"US","a"\n\nNA,"NA",NA\n3,"FR","b"\n')
+    with pytest.warns(UserWarning, match=r"'s' is 'NA' at line 4 .*na_values=\['NA'\]") as caught:
+        assert as_input(path)[1] == [None, "NA", "NA"]
+    assert not any("column 'code'" in str(each.message) for each in caught)
+    assert as_input(path, dtypes={"s": "string"})[1] == [None, "NA", "NA"]
+    assert as_input(path, na_values=["NA"])[1] == as_shards(path)[1] == [None, None, None]
+
+
+@pytest.mark.parametrize(
+    "text", ['n,c,t\n1,KR,"Korea, Rep."\n2,NA,Namibia\n', '"n","c"\n1,KR\n2,NA\n']
+)
+def test_the_code_of_namibia_is_text(tmp_path, text):
+    assert as_input(saved(tmp_path, text))[1][1] == "NA"
 
 
 def test_naming_a_column_confirms_the_header(tmp_path):
