@@ -18,8 +18,8 @@ from distributed import Client, LocalCluster
 from wals_scale import write_ratings
 
 import inputfns as ifn
-from inputfns.wals.cluster.blocks import sending_arrays
-from inputfns.wals.parallelism import limit_threads
+from inputfns.wals.cluster import sending_arrays
+from inputfns.wals.resources import limit_threads
 
 DIMENSION, ITERATIONS = 64, 3
 

@@ -26,7 +26,7 @@ from inputfns.wals.inputs import features
 from inputfns.wals.inputs.adapter import InputAdapter
 from inputfns.wals.inputs.input_fn import adapter_for
 from inputfns.wals.matrices.ids import COLS, ROWS
-from inputfns.wals.memory_limits import require_memory_for_factors
+from inputfns.wals.resources import require_memory_for_factors
 from inputfns.wals.serving.evaluation import WALSEvaluator
 from inputfns.wals.serving.recommender import Recommender
 from inputfns.wals.solving.objective import Objective, ShardedArray, initial_factors, side_weights
@@ -34,7 +34,6 @@ from inputfns.wals.solving.solver import METHODS
 from inputfns.wals.training import checkpoint, loop, state
 from inputfns.wals.training.checkpoint import WALSCheckpoint
 from inputfns.wals.training.state import ModelState
-from inputfns.wals.training.summaries import summary_writer
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -257,7 +256,7 @@ class WALSMatrixFactorization(Recommender):
         fitted, skip = self._fitted(), one_of("unknown", unknown, ("error", "skip")) == "skip"
         batches = adapter.eval_batches(fitted.ids, one_pass=steps is None, skip_unknown=skip)
         results = WALSEvaluator(fitted, self._objective).evaluate(batches, steps)
-        with summary_writer(self._config, f"eval_{name}" if name else "eval") as write:
+        with loop.summary_writer(self._config, f"eval_{name}" if name else "eval") as write:
             write(results, fitted.progress.global_step)
         return results | {"global_step": fitted.progress.global_step}
 

@@ -12,7 +12,7 @@ import numpy as np
 from inputfns.wals.inputs.adapter import InputAdapter
 from inputfns.wals.kernels.dense import aligned, aligned_copy
 from inputfns.wals.matrices.ids import COLS, ROWS, Ids
-from inputfns.wals.parallelism import spans
+from inputfns.wals.resources import spans
 from inputfns.wals.solving.objective import Objective, take_weights
 from inputfns.wals.training.loop import StopCriteria
 from inputfns.wals.training.state import ModelState, TrainingProgress
@@ -83,8 +83,7 @@ class Submodel:
     ) -> Iterator[Sweeper]:
         """Yield the sweeper, once it is clear that training can end."""
         if client is not None:
-            from inputfns.wals.cluster.blocks import remote_sides
-            from inputfns.wals.cluster.sweeper import ClusterSweeper
+            from inputfns.wals.cluster import ClusterSweeper, remote_sides
 
             stop.require_any()
             sides = remote_sides(*self._adapter.for_cluster(), client)

@@ -9,7 +9,7 @@ import pandas as pd
 import scipy.sparse
 
 import inputfns as ifn
-from inputfns.wals.parallelism import limit_threads
+from inputfns.wals.resources import limit_threads
 
 # Figures recorded from tf.contrib.factorization on TensorFlow 1.15.5.
 CONTRIB = json.loads(Path(__file__).with_name("contrib.json").read_text())

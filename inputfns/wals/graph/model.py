@@ -14,7 +14,7 @@ from inputfns.wals.graph import numpy_ops
 from inputfns.wals.graph.variables import Sharding, SideVariables, WorkerView, scatter
 from inputfns.wals.matrices.csr import MAX_POSITIONS
 from inputfns.wals.matrices.ids import COLS, ROWS
-from inputfns.wals.memory_limits import require_memory_for_factors
+from inputfns.wals.resources import require_memory_for_factors
 from inputfns.wals.solving.objective import ShardedArray, require_both_weights
 
 Update: TypeAlias = tuple[tf.Tensor, tf.Operation, tf.Tensor, tf.Tensor, tf.Tensor]

@@ -14,9 +14,8 @@ from inputfns.errors import InputError
 from inputfns.support.arguments import not_negative
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.entries import tensor_rows
-from inputfns.wals.solving.losses import squared_errors
-from inputfns.wals.solving.objective import projection_weights
-from inputfns.wals.solving.solver import Solver, penalty
+from inputfns.wals.solving.objective import penalty, projection_weights, squared_errors
+from inputfns.wals.solving.solver import Solver
 
 
 class BatchSystem(NamedTuple):

@@ -16,10 +16,10 @@ from inputfns.wals.inputs.adapter import InputAdapter
 from inputfns.wals.inputs.matrix_adapter import MatrixAdapter
 from inputfns.wals.inputs.tables import table_of
 from inputfns.wals.matrices.building import entries_matrix, table_matrix
-from inputfns.wals.matrices.canonical import DUPLICATES
 from inputfns.wals.matrices.entries import EntryTable, scipy_entries
 from inputfns.wals.matrices.ids import COLS, ROWS, IdList
 from inputfns.wals.matrices.matrix import Matrix, MatrixOptions
+from inputfns.wals.matrices.sorting import DUPLICATES
 
 if TYPE_CHECKING:
     import tensorflow as tf

@@ -12,12 +12,11 @@ import pyarrow as pa
 from inputfns.errors import InputError
 from inputfns.sources.base import Chunks, require_columns, scan
 from inputfns.sources.parquet.source import ParquetSource
-from inputfns.wals.matrices.buckets import bucket_sort
-from inputfns.wals.matrices.canonical import both_sides
 from inputfns.wals.matrices.entries import Chunk, ColumnNames, Entries, EntryTable, table_entries
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdCollector, IdList, Ids, IdTable
 from inputfns.wals.matrices.matrix import Matrix, MatrixOptions, SideBlocks
-from inputfns.wals.parallelism import read_ahead, spans
+from inputfns.wals.matrices.sorting import both_sides, bucket_sort
+from inputfns.wals.resources import read_ahead, spans
 
 MAX_CHUNK_ROWS = 1 << 18
 

@@ -15,8 +15,7 @@ from inputfns.sources.base import BaseSource, RowLocation, scan
 from inputfns.sources.scratch import size_of
 from inputfns.wals.matrices.csr import MAX_POSITIONS, CSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, Ids, IdTable, decoded, encode
-from inputfns.wals.memory_limits import require_memory
-from inputfns.wals.parallelism import parallel_map
+from inputfns.wals.resources import parallel_map, require_memory
 
 if TYPE_CHECKING:
     from scipy.sparse import spmatrix

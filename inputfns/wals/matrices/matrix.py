@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.matrices.disk import SpilledCSRBlock
+from inputfns.wals.matrices.csr import CSRBlock, SpilledCSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS, Ids
 
 _HELD_BYTES = 24  # An entry on both sides, with its weight.

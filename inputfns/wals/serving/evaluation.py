@@ -1,20 +1,32 @@
-"""`evaluate` and `predict`: batches of any input, against the fitted factors."""
+"""A fitted model on any input: its losses and projections, and the metrics of its ranking."""
 
 from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from inputfns.errors import InputError
 from inputfns.wals.inputs.adapter import RowBatch, RowBatches
+from inputfns.wals.inputs.matrix_adapter import SELECTION_ROWS, ReindexedMatrix
+from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS
-from inputfns.wals.solving.losses import squared_errors
-from inputfns.wals.solving.objective import Objective, Weights, projection_weights, take_weights
-from inputfns.wals.solving.solver import Projector, gramian, penalty
+from inputfns.wals.solving.objective import (
+    Objective,
+    Weights,
+    gramian,
+    penalty,
+    projection_weights,
+    squared_errors,
+    take_weights,
+)
+from inputfns.wals.solving.solver import Projector
 from inputfns.wals.training.state import RWSE, ModelState
+
+_METRICS = ("recall", "precision", "ndcg", "map", "hit_rate")
+_MAX_RANKED = 1 << 18  # Ranked columns that are compared at once.
 
 
 class WALSEvaluator:
@@ -81,3 +93,53 @@ class WALSEvaluator:
         if (side := batch.side) not in self._projectors:
             self._projectors[side] = Projector(self._state.factors[1 - side], self._objective, side)
         return self._projectors[side].project(batch.block, weights)
+
+
+def mean_metrics(
+    test: ReindexedMatrix, top: Callable[[np.ndarray], np.ndarray], k: int, skip_unknown: bool
+) -> dict[str, float]:
+    """Return means over the test's rows. `top` gives the best columns of the model's rows."""
+    positions, counts = test.model_rows(), test.matrix.counts(ROWS)
+    rows = np.flatnonzero((positions >= 0) & (counts > 0))
+    sums, counted, known_entries = np.zeros(len(_METRICS)), 0, 0
+    for which, held_out in test.select(rows, min(SELECTION_ROWS, max(1, _MAX_RANKED // k))):
+        sizes = held_out.counts() if skip_unknown else counts[rows[which]]
+        hits = _hits(top(positions[rows[which]]), held_out)
+        sums += _metric_sums(hits[sizes > 0], sizes[sizes > 0], k)
+        counted += int(np.count_nonzero(sizes))
+        known_entries += len(held_out.indices)
+    if not known_entries:
+        raise InputError(
+            "test has no entry whose row and column the model both knows.",
+            "Hold out entries of the training rows, and check its row= and col=.",
+        )
+    unknown_rows = int(np.count_nonzero(counts)) - len(rows)
+    counted += 0 if skip_unknown else unknown_rows
+    return dict(zip(_METRICS, (sums / counted).tolist(), strict=True)) | {
+        "rows": counted,
+        "unknown_rows": unknown_rows,
+        "unknown_entries": int(counts.sum()) - known_entries,
+    }
+
+
+def _hits(cols: np.ndarray, held_out: CSRBlock) -> np.ndarray:
+    """Return whether each of `cols`, [rows, ranks], is an entry of its row. -1 is not."""
+    starts = np.arange(len(cols), dtype=np.int64) * held_out.num_cols
+    cells = np.r_[starts[held_out.entry_rows()] + held_out.indices, len(cols) * held_out.num_cols]
+    ranked = starts[:, None] + cols
+    return (cells[np.searchsorted(cells, ranked)] == ranked) & (cols >= 0)
+
+
+def _metric_sums(hits: np.ndarray, sizes: np.ndarray, k: int) -> list[float]:
+    """Return each metric's sum over rows that hold out `sizes` entries."""
+    depth, found, possible = hits.shape[1], hits.sum(1), np.minimum(sizes, k)
+    ranks = np.arange(1, max(depth, possible.max(initial=0)) + 1)
+    gains = 1 / np.log2(ranks + 1)
+    precisions = hits.cumsum(1) / ranks[:depth]
+    return [
+        np.sum(found / sizes),
+        np.sum(found) / k,
+        np.sum((hits * gains[:depth]).sum(1) / gains.cumsum()[possible - 1]),
+        np.sum((hits * precisions).sum(1) / possible),
+        float(np.count_nonzero(found)),
+    ]

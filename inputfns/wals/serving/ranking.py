@@ -9,7 +9,7 @@ from inputfns.wals.kernels.simd import LANES
 from inputfns.wals.kernels.top_k import keep_best
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS
-from inputfns.wals.parallelism import parallel_map, spans
+from inputfns.wals.resources import parallel_map, spans
 
 _QUERIES = 512  # Rows that one task ranks.
 _PAIRS = 1 << 13  # Pairs that one task scores.

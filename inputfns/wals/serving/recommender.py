@@ -12,10 +12,10 @@ from numpy.typing import ArrayLike
 from inputfns.errors import InputError
 from inputfns.support.arguments import one_of, whole_number
 from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of
-from inputfns.wals.inputs.reindexing import ReindexedMatrix
+from inputfns.wals.inputs.matrix_adapter import ReindexedMatrix
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdList, as_index
-from inputfns.wals.serving.metrics import mean_metrics
+from inputfns.wals.serving.evaluation import mean_metrics
 from inputfns.wals.serving.ranking import Ranker, pair_scores, unit_rows
 from inputfns.wals.solving.objective import Objective, Weights, checked_weights, take_weights
 from inputfns.wals.solving.solver import Projector

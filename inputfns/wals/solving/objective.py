@@ -1,10 +1,10 @@
-"""A model's objective, and the checks of its weights and initial factors."""
+"""A model's objective: the checks of its weights and initial factors, and its value in float64."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -12,9 +12,15 @@ from numpy.typing import ArrayLike
 
 from inputfns.errors import InputError
 from inputfns.support.arguments import not_negative
+from inputfns.wals.kernels.dense import add_gramian, aligned, padded
+from inputfns.wals.matrices.csr import CSRBlock
+from inputfns.wals.resources import parallel_map, spans
 
 Weights: TypeAlias = float | np.ndarray  # One number for all rows, or one for each.
 ShardedArray: TypeAlias = ArrayLike | Sequence[ArrayLike]  # An array, or a list of its shards.
+
+DENSE_ROWS = 4096  # Rows of factors in one task.
+_ENTRIES = 1 << 13  # Entries in one task.
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,3 +125,76 @@ def _joined(name: str, given: object, shape: tuple[int, ...]) -> np.ndarray:
     if not np.isfinite(array).all():
         raise InputError(f"{name} holds NaN or infinity.", "Give finite numbers.")
     return np.ascontiguousarray(array)
+
+
+def gramian(factors: np.ndarray) -> np.ndarray:
+    """Return `factors.T @ factors` in float64."""
+    dimension = factors.shape[1]
+
+    def add_up(span: slice) -> np.ndarray:
+        total = np.zeros((dimension, dimension))
+        for part in spans(span.stop - span.start, DENSE_ROWS):
+            rows = padded(factors[span][part])
+            out = aligned(rows.shape[1], rows.shape[1])
+            add_gramian(rows, out)
+            total += out[:dimension, :dimension]
+        return total
+
+    step = max(DENSE_ROWS, len(factors) // 256)
+    upper = np.triu(np.sum(parallel_map(add_up, spans(len(factors), step)), axis=0))
+    return upper + np.triu(upper, 1).T
+
+
+def penalty(factors: np.ndarray, regularization: Weights) -> float:
+    """Return the sum of each row's squares times its regularization."""
+    squares = np.einsum("ij,ij->i", factors, factors)
+    return float(np.sum(squares * regularization, dtype=np.float64))
+
+
+class SquaredErrors(NamedTuple):
+    """Sums over the cells of some rows."""
+
+    weighted: float  # Weight times squared error, over all cells: the unregularized loss.
+    weights: float  # The weights of all cells.
+    stored: float  # Squared error, over the stored entries alone.
+    entries: int
+
+
+def squared_errors(
+    block: CSRBlock,
+    factors: np.ndarray,
+    fixed: np.ndarray,
+    fixed_gramian: np.ndarray,
+    num_cols: int,
+    unobserved_weight: float,
+    row_weights: Weights,
+    col_weights: Weights,
+) -> SquaredErrors:
+    """Compare a block with `factors @ fixed.T`.
+
+    `fixed` and `col_weights` may be the part of a side that the block's columns index;
+    `fixed_gramian` and `num_cols` are those of the whole side.
+    """
+
+    def add_up(span: slice) -> tuple[float, float, float]:
+        cols, values = block.indices[span], block.values[span].astype(np.float64)
+        rows = np.searchsorted(block.indptr, np.arange(span.start, span.stop), "right") - 1
+        scores = np.einsum("ij,ij->i", factors[rows], fixed[cols], dtype=np.float64)
+        extra = np.full(len(cols), take_weights(row_weights, rows), np.float64)
+        extra *= take_weights(col_weights, cols)
+        if block.weights is not None:
+            extra *= block.weights[span]
+        squares = (values - scores) ** 2
+        # The Gramians count every cell as an unobserved zero; this corrects the stored ones.
+        correction = (unobserved_weight + extra) * squares - unobserved_weight * scores**2
+        return correction.sum(), extra.sum(), squares.sum()
+
+    parts = parallel_map(add_up, spans(len(block.indices), _ENTRIES))
+    correction, extra, stored = np.sum([(0.0, 0.0, 0.0), *parts], axis=0)
+    everywhere = np.sum(gramian(factors) * fixed_gramian) if len(factors) else 0.0
+    return SquaredErrors(
+        max(0.0, float(correction + unobserved_weight * everywhere)),
+        float(extra + unobserved_weight * len(factors) * num_cols),
+        float(stored),
+        len(block.indices),
+    )

@@ -1,4 +1,8 @@
-"""The solver of both sides: the best factors for a block of rows, given the other side's."""
+"""The solver of both sides: the best factors for a block of rows, given the other side's.
+
+The kernels work in float32. A row that is too long for their sums, or has a very large weight, is
+solved in float64 instead.
+"""
 
 from __future__ import annotations
 
@@ -8,23 +12,25 @@ from typing import NamedTuple
 import numpy as np
 
 from inputfns.wals.kernels import least_squares
-from inputfns.wals.kernels.dense import TILE, add_gramian, aligned, multiply, padded, round_up
+from inputfns.wals.kernels.dense import TILE, aligned, multiply, padded, round_up
 from inputfns.wals.kernels.least_squares import AHEAD, GATHERED, RowSystems
 from inputfns.wals.kernels.simd import LANES
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.parallelism import parallel_map, spans
-from inputfns.wals.solving import precise
-from inputfns.wals.solving.objective import Objective, Weights
+from inputfns.wals.resources import parallel_map, spans
+from inputfns.wals.solving.objective import DENSE_ROWS, Objective, Weights, gramian, penalty
 
 METHODS = ("auto", "exact", "cg")
 TOLERANCE = 1e-3
 _MAX_EXACT_DIMENSION = 16
-_DENSE_ROWS = 4096  # Rows of factors in one task.
 _TASK_COST = 1 << 17  # The work in one task of solving, counted in entries.
 _ROW_COST = 32  # The work for a row apart from its entries.
 _ONES = np.empty(0, np.float32)  # The kernels read an empty array of weights as ones.
 
 _Solved = tuple[np.ndarray, tuple[float, float]]  # Padded factors, and the kernel's two sums.
+
+_LONG_ROW = 1 << 14  # Beyond so many entries, a kernel's sums lose the fourth digit of a loss.
+_HEAVY = 1e4  # Beside an entry of so many times the usual weight, the others are lost in rounding.
+_SAMPLE, _CHUNK = 1024, 4096
 
 
 class SolveTotals(NamedTuple):
@@ -35,32 +41,8 @@ class SolveTotals(NamedTuple):
     extra_weight: float  # What their stored entries weigh beyond the unobserved weight.
 
 
-def gramian(factors: np.ndarray) -> np.ndarray:
-    """Return `factors.T @ factors` in float64."""
-    dimension = factors.shape[1]
-
-    def add_up(span: slice) -> np.ndarray:
-        total = np.zeros((dimension, dimension))
-        for part in spans(span.stop - span.start, _DENSE_ROWS):
-            rows = padded(factors[span][part])
-            out = aligned(rows.shape[1], rows.shape[1])
-            add_gramian(rows, out)
-            total += out[:dimension, :dimension]
-        return total
-
-    step = max(_DENSE_ROWS, len(factors) // 256)
-    upper = np.triu(np.sum(parallel_map(add_up, spans(len(factors), step)), axis=0))
-    return upper + np.triu(upper, 1).T
-
-
 def is_exact(method: str, dimension: int) -> bool:
     return method == "exact" or (method == "auto" and dimension <= _MAX_EXACT_DIMENSION)
-
-
-def penalty(factors: np.ndarray, regularization: Weights) -> float:
-    """Return the sum of each row's squares times its regularization."""
-    squares = np.einsum("ij,ij->i", factors, factors)
-    return float(np.sum(squares * regularization, dtype=np.float64))
 
 
 class Solver:
@@ -111,7 +93,7 @@ class Solver:
         self._inverse_basis = padded(basis.T)[: self._dimension]
         self._fixed = aligned(*fixed.shape) if storage is None else storage
         if storage is None:
-            tasks = spans(len(fixed), _DENSE_ROWS)
+            tasks = spans(len(fixed), DENSE_ROWS)
             parallel_map(lambda span: self._rotate(fixed[span], self._fixed[span.start :]), tasks)
         else:
             _multiply_in_place(storage, self._basis)
@@ -143,8 +125,8 @@ class Solver:
         entry_weights = _ONES if block.weights is None else block.weights
         entries = block.indices, block.values, entry_weights, self._col_weights
         whole = RowSystems(block.indptr, *entries, weights, penalties, self._unobserved_weight)
-        heavy = set(precise.heavy_rows(whole).tolist())
-        long = set(np.flatnonzero(np.diff(block.indptr) > precise.LONG_ROW).tolist())
+        heavy = set(_heavy_rows(whole).tolist())
+        long = set(np.flatnonzero(np.diff(block.indptr) > _LONG_ROW).tolist())
 
         def work(span: slice) -> SolveTotals:
             rows = whole._replace(
@@ -166,8 +148,8 @@ class Solver:
 
     def _solve_precisely(self, rows: RowSystems) -> _Solved:
         """Solve one row, in the basis that the fixed factors are in."""
-        found = padded(precise.solve_row(rows, self._fixed, self._gramian64)[None])
-        sums = precise.row_sums(rows, self._fixed, self._gramian64, found[0])
+        found = padded(_precise_factors(rows, self._fixed, self._gramian64)[None])
+        sums = _precise_sums(rows, self._fixed, self._gramian64, found[0])
         if self._exact:
             return found, sums
         multiply(found, self._inverse_basis, solved := aligned(1, self._dimension))
@@ -194,7 +176,7 @@ class Solver:
             (0,) * (rotated.shape[1] // LANES),
         )
         if is_long:
-            sums = precise.row_sums(rows, self._fixed, self._gramian64, rotated[0])
+            sums = _precise_sums(rows, self._fixed, self._gramian64, rotated[0])
         multiply(rotated, self._inverse_basis, solved)
         return solved, sums
 
@@ -223,7 +205,7 @@ class Projector:
 
 
 def _multiply_in_place(storage: np.ndarray, matrix: np.ndarray) -> None:
-    tasks = spans(len(storage), _DENSE_ROWS)
+    tasks = spans(len(storage), DENSE_ROWS)
     parallel_map(lambda span: multiply(storage[span].copy(), matrix, storage[span]), tasks)
 
 
@@ -241,3 +223,59 @@ def _balanced_spans(indptr: np.ndarray, alone: set[int]) -> list[slice]:
     edges = {*cuts.tolist(), len(indptr) - 1, *alone, *(row + 1 for row in alone)}
     runs = [slice(*pair) for pair in pairwise(sorted(edges))]
     return sorted(runs, key=lambda run: cost[run.start] - cost[run.stop])
+
+
+def _heavy_rows(rows: RowSystems) -> np.ndarray:
+    """Return the numbers of the rows that hold an entry of far more than the usual weight."""
+    weights = list(filter(len, (rows.row_weights, rows.col_weights, rows.entry_weights)))
+    usual = np.prod([np.median(each[:: len(each) // _SAMPLE + 1]) for each in weights], dtype=float)
+    limit = _HEAVY * max(usual, rows.unobserved_weight)
+    if not limit or np.prod([each.max() for each in weights], dtype=float) <= limit:
+        return np.empty(0, np.int64)
+    found = [np.empty(0, np.int64)]
+    for span in spans(int(rows.indptr[-1]), 1 << 18):
+        owners = np.searchsorted(rows.indptr, np.arange(span.start, span.stop), "right") - 1
+        is_heavy = _extra_weights(rows, span, rows.row_weights[owners]) > limit
+        found.append(np.unique(owners[is_heavy]))
+    return np.unique(np.concatenate(found))
+
+
+def _precise_factors(rows: RowSystems, fixed: np.ndarray, gramian: np.ndarray) -> np.ndarray:
+    """Return the factors of the one row, from its system in float64."""
+    dimension, w0 = len(gramian), float(rows.unobserved_weight)
+    system = w0 * gramian + float(rows.regularization[0]) * np.eye(dimension)
+    right = np.zeros(dimension)
+    for span in _entry_spans(rows):
+        vectors = fixed[rows.indices[span], :dimension].astype(np.float64)
+        extra = _extra_weights(rows, span, rows.row_weights[0])
+        system += vectors.T @ (vectors * extra[:, None])
+        right += ((w0 + extra) * rows.values[span]) @ vectors
+    if not np.isfinite(system).all():
+        return np.full(dimension, np.nan)
+    return np.linalg.lstsq(system, right, rcond=1e-15)[0]
+
+
+def _precise_sums(
+    rows: RowSystems, fixed: np.ndarray, gramian: np.ndarray, factors: np.ndarray
+) -> tuple[float, float]:
+    """Return what a kernel does for the one row: its loss, and the sum of its extra weights."""
+    x, w0 = factors[: len(gramian)].astype(np.float64), float(rows.unobserved_weight)
+    loss, weight = w0 * x @ gramian @ x + float(rows.regularization[0]) * x @ x, 0.0
+    for span in _entry_spans(rows):
+        scores = np.einsum("ij,j->i", fixed.take(rows.indices[span], 0), factors).astype(np.float64)
+        extra = _extra_weights(rows, span, rows.row_weights[0])
+        loss += np.sum((w0 + extra) * (rows.values[span] - scores) ** 2 - w0 * scores**2)
+        weight += extra.sum()
+    return float(loss), float(weight)
+
+
+def _entry_spans(rows: RowSystems) -> list[slice]:
+    start, stop = rows.indptr.tolist()
+    return [slice(at, min(at + _CHUNK, stop)) for at in range(start, stop, _CHUNK)]
+
+
+def _extra_weights(rows: RowSystems, span: slice, row_weights: np.ndarray) -> np.ndarray:
+    weights = np.ones(span.stop - span.start) * row_weights
+    if len(rows.col_weights):
+        weights *= rows.col_weights[rows.indices[span]]
+    return weights * rows.entry_weights[span] if len(rows.entry_weights) else weights

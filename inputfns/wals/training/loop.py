@@ -1,11 +1,12 @@
-"""The training loop: sweeps, steps, checkpoints and when to stop."""
+"""The training loop: sweeps, steps, checkpoints, TensorBoard's summaries and when to stop."""
 
 from __future__ import annotations
 
 import contextlib
 import math
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,11 +16,12 @@ from inputfns.estimator.run_config import RunConfig
 from inputfns.support.arguments import whole_number
 from inputfns.support.progress import progress_bar
 from inputfns.wals.inputs.adapter import EndOfInput
-from inputfns.wals.solving.objective import Weights
-from inputfns.wals.solving.solver import SolveTotals, penalty
+from inputfns.wals.solving.objective import Weights, penalty
+from inputfns.wals.solving.solver import SolveTotals
 from inputfns.wals.training.state import COMPLETED_SWEEPS, TrainingProgress
-from inputfns.wals.training.summaries import summary_writer
 from inputfns.wals.training.sweeper import Sweeper
+
+Write = Callable[[Mapping[str, float], int], None]
 
 
 @dataclass(frozen=True)
@@ -125,3 +127,42 @@ def _record_sweep(sweeper: Sweeper, progress: TrainingProgress) -> None:
     progress.history.append((float(loss), math.sqrt(error / weights) if weights else 0.0))
     progress.completed_sweeps += 1
     progress.begin_sweep()
+
+
+@contextlib.contextmanager
+def summary_writer(config: RunConfig, folder: str = "") -> Iterator[Write]:
+    """Yield a function that writes numbers at a global step to a folder of model_dir."""
+    if config.model_dir is None or not config.save_summary_steps:
+        yield lambda values, step: None
+        return
+
+    import tensorflow as tf  # It is loaded only if there is something to write.
+
+    from inputfns.estimator.event_files import event_writer, write_values
+
+    def attempt(work: Callable[[], object]) -> None:
+        """A full disk only ends the summaries, so that no sweep is lost."""
+        try:
+            work()
+        except tf.errors.OpError as error:
+            message = f"cannot write summaries in {config.model_dir}: {error.message}"
+            warnings.warn(message, stacklevel=1)
+            writers.clear()
+
+    def start() -> None:
+        with tf.Graph().as_default():
+            path = tf.io.gfile.join(config.model_dir, folder)
+            writers.append(stack.enter_context(event_writer(path)))
+
+    def write(values: Mapping[str, float], step: int) -> None:
+        for writer in writers:
+            write_values(writer, values, step)
+            attempt(writer.flush)
+
+    stack = contextlib.ExitStack()
+    writers: list[tf.compat.v1.summary.FileWriter] = []
+    attempt(start)
+    try:
+        yield write
+    finally:
+        attempt(stack.close)

@@ -14,8 +14,8 @@ from inputfns.errors import InputError
 from inputfns.wals.inputs.adapter import Positions, SweepReader
 from inputfns.wals.kernels.dense import storage_of
 from inputfns.wals.matrices.ids import SIDES
-from inputfns.wals.solving.objective import Objective, Weights, take_weights
-from inputfns.wals.solving.solver import Solver, SolveTotals, gramian
+from inputfns.wals.solving.objective import Objective, Weights, gramian, take_weights
+from inputfns.wals.solving.solver import Solver, SolveTotals
 
 _MAX_COPIED_BYTES = 32 << 20  # Larger factors are lent to the solver, which saves a copy.
 

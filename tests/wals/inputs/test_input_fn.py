@@ -9,7 +9,7 @@ import pytest
 import scipy.sparse
 
 import inputfns as ifn
-from inputfns.wals import memory_limits
+from inputfns.wals import resources
 from tests.wals.plain import factors, fit, ratings, read
 
 ROWS, COLS = ifn.WALSMatrixFactorization.INPUT_ROWS, ifn.WALSMatrixFactorization.INPUT_COLS
@@ -153,7 +153,7 @@ def test_nan_in_a_sparse_matrix_is_named():
 
 
 def test_raw_ids_as_a_shape_are_refused_at_once(monkeypatch):
-    monkeypatch.setattr(memory_limits, "memory_bytes", lambda: 64 << 30)
+    monkeypatch.setattr(resources, "memory_bytes", lambda: 64 << 30)
     sparse = scipy.sparse.coo_matrix(([1, 1, 1], ([0, 5, 2**30], [1, 2, 3])), (2 * 10**9,) * 2)
     with pytest.raises(ifn.InputError, match=r"357\.6 GiB.*\n.* pass the table"):
         ifn.wals_input_fn(sparse)

@@ -9,7 +9,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.solving.solver import Solver, gramian
+from inputfns.wals.solving.objective import gramian
+from inputfns.wals.solving.solver import Solver
 from tests.wals import plain
 
 both = pytest.mark.parametrize("method", ["exact", "cg"])

@@ -2,7 +2,7 @@ import inspect
 
 import pytest
 
-from inputfns.wals.parallelism import limit_threads, read_ahead
+from inputfns.wals.resources import limit_threads, read_ahead
 
 
 @pytest.mark.parametrize("threads", [1, 2])

@@ -1,6 +1,7 @@
-"""Builds a matrix's blocks on Dask workers, where they stay.
+"""Sweeps on a Dask cluster: the fixed side goes to the blocks, and their new factors come back.
 
-Each block is the result of tasks that lead back to the data, so Dask builds a lost one again.
+The blocks are built on the workers, where they stay. Each is the result of tasks that lead back to
+the data, so Dask builds a lost one again.
 """
 
 from __future__ import annotations
@@ -9,28 +10,35 @@ import contextlib
 import operator
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from dask.delayed import Delayed, delayed
 from dask.sizeof import sizeof
-from distributed import Client, Future, as_completed
+from distributed import Client, Future, as_completed, get_worker
 
 from inputfns.errors import InputError
 from inputfns.shards.source import ShardsSource
 from inputfns.sources.parquet.source import ParquetSource
-from inputfns.wals.matrices import canonical
-from inputfns.wals.matrices.buckets import balanced_cuts
+from inputfns.wals.inputs.matrix_adapter import unsolved_spans
+from inputfns.wals.matrices import sorting
 from inputfns.wals.matrices.building import MAX_CHUNK_ROWS
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.entries import Chunk, ColumnNames, Entries, EntryTable
 from inputfns.wals.matrices.ids import COLS, ROWS, Ids, IdTable
 from inputfns.wals.matrices.matrix import Matrix
-from inputfns.wals.parallelism import spans
+from inputfns.wals.matrices.sorting import balanced_cuts
+from inputfns.wals.resources import limit_threads, spans
+from inputfns.wals.solving.objective import Weights
+from inputfns.wals.solving.solver import Solver, SolveTotals, is_exact
+from inputfns.wals.training.sweeper import SolvedRows, Sweep, Sweeper, require_finite
 
-BuiltBlock = tuple[CSRBlock, canonical.Duplicates | None]
+BuiltBlock = tuple[CSRBlock, sorting.Duplicates | None]
+_Task = tuple[slice, Future, int]  # The rows to solve, their block, and the block's first row.
 
 
 class RemoteSide(NamedTuple):
@@ -59,7 +67,7 @@ def remote_sides(matrix: Matrix, table: EntryTable | None, client: Client) -> li
     return sides
 
 
-def workers_of(client: Client) -> list[str]:
+def _workers_of(client: Client) -> list[str]:
     """Return the workers' addresses, after waiting a while if there is none."""
     try:
         if not client.nthreads():
@@ -77,7 +85,7 @@ def sending_arrays() -> Iterator[None]:
         yield
 
 
-def submit_to(client: Client, worker: str | None, *call: object) -> Future:
+def _submit(client: Client, worker: str | None, *call: object) -> Future:
     """Run a task on this worker, or on any if that is None or is lost."""
     placement = {"workers": [worker], "allow_other_workers": True} if worker else {}
     with sending_arrays():
@@ -86,7 +94,7 @@ def submit_to(client: Client, worker: str | None, *call: object) -> Future:
 
 def _build(matrix: Matrix, table: EntryTable | None, client: Client) -> list[RemoteSide]:
     rule, size = matrix.options.duplicates, 2 * matrix.options.block_entries
-    workers = workers_of(client)
+    workers = _workers_of(client)
     parts = client.compute(_packed_partitions(matrix, table, size))
     sides = {}
     for side in (COLS, ROWS):  # As in `both_sides`, so that an error names the same duplicate.
@@ -103,13 +111,13 @@ def _build(matrix: Matrix, table: EntryTable | None, client: Client) -> list[Rem
             bucket = client.map(operator.getitem, splits, [number] * len(splits), pure=False)
             span, worker = slice(*bounds), workers[number % len(workers)]
             call = (_block, bucket, side, span, matrix.shape[1 - side], rule)
-            blocks.append((span, submit_to(client, worker, *call)))
+            blocks.append((span, _submit(client, worker, *call)))
         del splits, bucket, call
         futures = [future for _, future in blocks]
         summaries = client.gather(client.map(_block_summary, futures, pure=False))
         duplicates = [found for _, found in summaries if found]
         if duplicates and rule == "error":
-            raise canonical.duplicates_error(matrix.ids, side, duplicates)
+            raise sorting.duplicates_error(matrix.ids, side, duplicates)
         sides[side] = RemoteSide(blocks, np.concatenate([counts for counts, _ in summaries]))
     return [sides[ROWS], sides[COLS]]
 
@@ -158,15 +166,92 @@ def _row_counts(items: np.ndarray, side: int) -> tuple[np.ndarray, np.ndarray]:
 def _split(items: np.ndarray, side: int, edges: np.ndarray) -> list[np.ndarray]:
     block_of = np.repeat(np.arange(len(edges) - 1, dtype=np.int32), np.diff(edges))
     ordered = np.empty_like(items)
-    ends = canonical.sort_by_key(items, block_of[items[:, side]], len(edges) - 1, ordered)
+    ends = sorting.sort_by_key(items, block_of[items[:, side]], len(edges) - 1, ordered)
     return np.split(ordered, ends[1:-1])
 
 
 def _block(
     bucket: list[np.ndarray], side: int, span: slice, num_cols: int, rule: str
 ) -> BuiltBlock:
-    return canonical.canonical_block(np.concatenate(bucket), side, span, num_cols, rule)
+    return sorting.canonical_block(np.concatenate(bucket), side, span, num_cols, rule)
 
 
-def _block_summary(built: BuiltBlock) -> tuple[np.ndarray, canonical.Duplicates | None]:
+def _block_summary(built: BuiltBlock) -> tuple[np.ndarray, sorting.Duplicates | None]:
     return built[0].counts(), built[1]
+
+
+@dataclass(eq=False)
+class ClusterSweeper(Sweeper):
+    """A `Sweeper` whose blocks are on the workers. A sweep is one step.
+
+    Each worker has one task at a time, since Dask would move the blocks of waiting tasks elsewhere.
+    """
+
+    client: Client
+    sides: Sequence[RemoteSide]
+
+    def counts(self, side: int) -> np.ndarray:
+        return self.sides[side].counts
+
+    def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
+        client, factors = self.client, self.factors[side]
+        warm = not (from_zero or is_exact(self.method, factors.shape[1]))
+        queues = self._queues(side, done)
+        sent = _submit(client, None, tuple, list(self._solver_arguments(side)))
+        solvers = {worker: _submit(client, worker, _make_solver, sent) for worker in queues}
+        running: dict[Future, tuple[str, slice]] = {}
+
+        def start(worker: str) -> Future:
+            rows, block, first = queues[worker].popleft()
+            part = slice(rows.start - first, rows.stop - first)
+            init = factors[rows] if warm else factors.shape[1]
+            weights = self._row_weights(side, rows, self.counts(side)[rows])
+            future = _submit(client, worker, _solve, solvers[worker], block, part, init, *weights)
+            running[future] = worker, rows
+            return future
+
+        finished = as_completed([start(worker) for worker in queues])
+        for future in finished:
+            worker, rows = running.pop(future)
+            if queues[worker]:
+                finished.add(start(worker))
+            solved, totals = future.result()
+            require_finite(totals, side)
+            factors[rows] = solved
+            yield SolvedRows(rows, totals, not running)
+
+    def _queues(self, side: int, done: np.ndarray) -> dict[str, deque[_Task]]:
+        """Leave each block with a worker that holds it, up to that worker's fair share."""
+        blocks, workers = self.sides[side].blocks, _workers_of(self.client)
+        holders = self.client.who_has([future for _, future in blocks])
+        shares: dict[str, list[tuple[slice, Future]]] = {worker: [] for worker in workers}
+        unplaced: list[tuple[slice, Future]] = []
+        fair = -(-len(blocks) // len(workers))
+        # Blocks with several copies choose last, so that they displace none from its only worker.
+        for span, future in sorted(blocks, key=lambda each: len(holders.get(each[1].key, ()))):
+            holding = [shares[each] for each in holders.get(future.key, ()) if each in shares]
+            share = min(holding, key=len, default=unplaced)
+            (share if len(share) < fair else unplaced).append((span, future))
+        for block in unplaced:
+            min(shares.values(), key=len).append(block)
+        queues: dict[str, deque[_Task]] = {}
+        for worker, share in shares.items():
+            for span, future in share:
+                for rows in unsolved_spans(done, span):
+                    queues.setdefault(worker, deque()).append((rows, future, span.start))
+        return queues
+
+
+def _make_solver(arguments: tuple) -> Solver:
+    with limit_threads(get_worker().state.nthreads):
+        return Solver(*arguments)
+
+
+def _solve(
+    solver: Solver, built: BuiltBlock, rows: slice, init: np.ndarray | int, *weights: Weights
+) -> tuple[np.ndarray, SolveTotals]:
+    """`init` is the rows' factors, or the dimension to start from zero."""
+    block = built[0].slice(rows.start, rows.stop)
+    factors = np.zeros((block.shape[0], init), np.float32) if isinstance(init, int) else init.copy()
+    with limit_threads(get_worker().state.nthreads):
+        return factors, solver.solve(block, factors, *weights)

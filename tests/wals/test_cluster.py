@@ -11,7 +11,7 @@ from distributed import Client, LocalCluster, WorkerPlugin
 
 import inputfns as ifn
 from inputfns.shards import Shards
-from inputfns.wals.cluster.blocks import remote_sides
+from inputfns.wals.cluster import remote_sides
 from inputfns.wals.inputs.input_fn import matrix_of
 from inputfns.wals.matrices import building
 from tests.wals.plain import factors, fit, ratings, read

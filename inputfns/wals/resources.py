@@ -1,7 +1,8 @@
-"""How many threads run the kernels, which release the GIL, and how work is cut into tasks.
+"""The threads and the memory that WALS may use, and how its work is cut into tasks.
 
-Work is cut by the data alone, never by the thread count, so results do not depend on it. Each
-`parallel_map` has threads of its own, so it is safe from several threads at once and after a fork.
+Work is cut by the data alone, never by the thread count, so results do not depend on it. The
+kernels release the GIL. Each `parallel_map` has threads of its own, so it is safe from several
+threads at once and after a fork. What cannot fit in memory is refused before it is allocated.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numba
 
-from inputfns.support.machine import cpu_quota
+from inputfns.errors import InputError
+from inputfns.support.machine import cpu_quota, memory_bytes
 from inputfns.support.threads import T, U, one_ahead, thread_map
 
 _LIMIT = contextvars.ContextVar("thread_limit", default=1 << 30)
@@ -47,3 +49,21 @@ def read_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
 def spans(count: int, step: int) -> list[slice]:
     """Cut `range(count)` into slices of `step`."""
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+
+
+def require_memory(size: int, what: str) -> None:
+    """Raise if `size` bytes, which `what` would take, are more than all the memory there is."""
+    memory = memory_bytes()
+    if memory is not None and size > memory:
+        raise InputError(
+            f"{what} would take {size / 2**30:,.1f} GiB, and this machine has "
+            f"{memory / 2**30:,.1f} GiB.",
+            "If raw ids serve as positions, pass the table to wals_input_fn, which numbers them, "
+            "and use its shape. Otherwise lower the dimension.",
+        )
+
+
+def require_memory_for_factors(shape: tuple[int, int], dimension: int) -> None:
+    """Raise if the float32 factors of a matrix cannot fit."""
+    what = f"the factors of {shape[0]:,} rows and {shape[1]:,} columns at dimension {dimension}"
+    require_memory(sum(shape) * dimension * 4, what)

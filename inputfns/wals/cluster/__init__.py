@@ -1,1 +1,0 @@
-"""Sweeps on a Dask cluster, whose workers keep the blocks."""

@@ -1,0 +1,176 @@
+"""Sorts entries into canonical blocks: rows in order, columns in order, each pair once.
+
+Entries end in one order whatever order they came in, so that results do not depend on it. Every
+sort is stable, so the entries of one pair are merged in the order of the data.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from inputfns.errors import InputError
+from inputfns.wals.kernels import sparse
+from inputfns.wals.matrices.csr import CSRBlock, DiskArray, SpilledCSRBlock
+from inputfns.wals.matrices.entries import Entries
+from inputfns.wals.matrices.ids import COLS, ROWS, Ids
+from inputfns.wals.matrices.matrix import MatrixOptions, SideBlocks
+from inputfns.wals.resources import parallel_map, spans
+
+DUPLICATES = ("error", "sum", "mean", "last")
+_DIGIT_BITS = 11
+
+
+class Duplicates(NamedTuple):
+    """How many entries of a block repeat an earlier pair, and where the first such pair is."""
+
+    total: int
+    row: int
+    col: int
+
+
+def both_sides(ids: Ids, entries: Entries, rule: str) -> tuple[CSRBlock, CSRBlock]:
+    """Return the canonical block of a whole matrix, and that of its transpose."""
+    by_row = CSRBlock.from_entries((len(ids[ROWS]), len(ids[COLS])), *entries)
+    by_col, duplicates = _merged(by_row.transpose(), 0, rule)
+    if duplicates and rule == "error":
+        raise duplicates_error(ids, COLS, [duplicates])
+    if by_row.is_canonical():
+        return by_row, by_col
+    del by_row
+    return by_col.transpose(), by_col
+
+
+def canonical_block(
+    items: np.ndarray, side: int, span: slice, num_cols: int, rule: str
+) -> tuple[CSRBlock, Duplicates | None]:
+    """Return the block of a side's rows in `span`, from their packed entries, which it reorders.
+
+    Under the rule "error", the caller passes the duplicates of all blocks to `duplicates_error`.
+    It is a radix sort, so time and memory grow with the digits of `num_cols`, not with its size.
+    """
+    spare, bits = np.empty_like(items), (num_cols - 1).bit_length()
+    step = -(-bits // -(-bits // _DIGIT_BITS)) if bits else 1
+    for shift in range(0, bits, step):
+        digits = items[:, 1 - side] >> shift
+        digits &= (1 << step) - 1
+        sort_by_key(items, digits, 1 << step, spare)
+        items, spare = spare, items
+    indptr = sort_by_key(items, items[:, side] - span.start, span.stop - span.start, spare)
+    values, *rest = (each.copy().view(np.float32) for each in spare.T[2:])
+    block = CSRBlock(indptr, spare[:, 1 - side].copy(), values, rest[0] if rest else None, num_cols)
+    return _merged(block, span.start, rule)
+
+
+def sort_by_key(items: np.ndarray, keys: np.ndarray, size: int, out: np.ndarray) -> np.ndarray:
+    """Put packed entries in the stable order of their int32 keys, and return each key's offset."""
+    offsets = np.zeros(size + 1, np.int64)
+    sparse.count_entries(keys, offsets)
+    sparse.scatter_items(keys, offsets.copy(), items, out)
+    return offsets
+
+
+def duplicates_error(ids: Ids, side: int, duplicates: Sequence[Duplicates]) -> InputError:
+    """Return the error for the duplicates in the blocks of a side, given in order."""
+    _, own, other = duplicates[0]
+    row, col = (own, other) if side == ROWS else (other, own)
+    return InputError(
+        f"the pair {(ids[ROWS].at(row), ids[COLS].at(col))} is duplicated (repeats in all: "
+        f"{sum(each.total for each in duplicates):,}).",
+        "Pass duplicates='sum', 'mean' or 'last' to merge the entries of a pair.",
+    )
+
+
+def _merged(block: CSRBlock, first_row: int, rule: str) -> tuple[CSRBlock, Duplicates | None]:
+    """Merge the entries of each pair, which lie side by side, in the block's own memory."""
+    if block.is_canonical():
+        return block, None
+    for numbers in (block.values, block.weights):
+        if numbers is not None:
+            sparse.merge_runs(block.indptr, block.indices, numbers, rule == "last", rule == "mean")
+    row, col = sparse.drop_duplicates(block.indptr, block.indices)
+    merged = block.slice(0, block.shape[0])
+    return merged, Duplicates(len(block.indices) - len(merged.indices), first_row + row, col)
+
+
+def bucket_sort(ids: Ids, chunks: Iterable[Entries], options: MatrixOptions) -> list[SideBlocks]:
+    """Return both sides of one shard of the matrix whose entries come in these chunks.
+
+    This external sort takes bounded memory. The entries go to disk once, and are counted. The
+    counts cut each side into shards, and this shard into buckets of whole rows. Each entry is
+    copied to its bucket, and each bucket becomes a block.
+    """
+    unsorted, offsets = _write_and_count(ids, chunks)
+    rule, (index, count), size = options.duplicates, options.shard, options.block_entries
+    cuts = [balanced_cuts(each, 0, len(each) - 1, count) for each in offsets]
+    shard_entries = [
+        int(each[at[index + 1]] - each[at[index]]) for each, at in zip(offsets, cuts, strict=True)
+    ]
+    in_memory = options.fits(sum(shard_entries) // 2)
+
+    def build(side: int) -> SideBlocks:
+        start, stop = cuts[side][index : index + 2]
+        parts = (shard_entries[side] + stop - start) // size + 1
+        edges = np.unique(balanced_cuts(offsets[side], start, stop, parts))
+        starts = offsets[side][edges] - offsets[side][start]
+        buckets, disk = _distribute(unsorted, side, edges, starts, size), DiskArray(1)
+        blocks, found, num_cols = [], [], len(ids[1 - side])
+        for rows, entries in zip(pairwise(edges.tolist()), pairwise(starts.tolist()), strict=True):
+            span = slice(*rows)
+            block, duplicates = canonical_block(buckets.read(*entries), side, span, num_cols, rule)
+            blocks.append((span, block if in_memory else SpilledCSRBlock(block, disk)))
+            found += [duplicates] if duplicates else []
+            del block
+        if found and rule == "error":
+            raise duplicates_error(ids, side, found)
+        return SideBlocks(blocks, cuts[side])
+
+    # Columns come first, as in `both_sides`, so that an error names the same duplicate.
+    return parallel_map(build, (COLS, ROWS))[::-1]
+
+
+def balanced_cuts(offsets: np.ndarray, start: int, stop: int, parts: int) -> list[int]:
+    """Cut rows into runs, some perhaps empty, of about equal entries. A row counts as one more.
+
+    `offsets` has the number of entries before each row.
+    """
+    cost = offsets[start : stop + 1] - offsets[start] + np.arange(stop - start + 1)
+    goals = [int(cost[-1]) * part // parts for part in range(parts + 1)]
+    return (start + np.searchsorted(cost, goals)).tolist()
+
+
+def _write_and_count(ids: Ids, chunks: Iterable[Entries]) -> tuple[DiskArray, list[np.ndarray]]:
+    """Return the entries on disk, and for each side the number of entries before each row."""
+    counts = [np.zeros(len(table) + 1, np.int64) for table in ids]
+    unsorted = None
+    for chunk in chunks:
+        for side in (ROWS, COLS):
+            sparse.add_counts(np.require(chunk[side], np.int32, ["C", "W"]), counts[side][1:])
+        items = chunk.packed()
+        unsorted = unsorted or DiskArray(items.shape[1])
+        unsorted.write(unsorted.length, items)
+    return unsorted or DiskArray(3), [np.cumsum(each, out=each) for each in counts]
+
+
+def _distribute(
+    unsorted: DiskArray, side: int, edges: np.ndarray, starts: np.ndarray, size: int
+) -> DiskArray:
+    """Copy each entry to its bucket. Bucket i has the rows from `edges[i]`, at `starts[i]`."""
+    buckets, cursors, count = DiskArray(unsorted.width), starts.tolist(), len(edges) - 1
+    if not count:
+        return buckets
+    bucket_of = np.full(edges[-1] + 1, count, np.int32)  # `count` gathers other shards' rows.
+    bucket_of[edges[0] : -1] = np.repeat(np.arange(count, dtype=np.int32), np.diff(edges))
+    for span in spans(unsorted.length, size):
+        items = unsorted.read(span.start, span.stop)
+        keys = bucket_of.take(items[:, side], mode="clip")
+        ordered = np.empty_like(items)
+        ends = sort_by_key(items, keys, count + 1, ordered)
+        for bucket in np.flatnonzero(np.diff(ends[:-1])).tolist():
+            part = ordered[ends[bucket] : ends[bucket + 1]]
+            buckets.write(cursors[bucket], part)
+            cursors[bucket] += len(part)
+    return buckets
