@@ -1,6 +1,7 @@
 """Each case makes a mistake, and then does what the error's remedy says."""
 
 import functools
+import re
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
+from tests.estimator.loops.evaluated_runs import evaluated
 from tests.estimator.models import line_data, line_model, v1, weight_after
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*has no checkpoint")]
@@ -305,3 +307,114 @@ def test_the_remedies_of_settings():
         lambda: ifn.EstimatorSpec("infer", tf.ones(1), export_outputs=outputs),
     )
     assert made.export_outputs == outputs
+
+
+def test_the_name_that_is_offered_is_known(tmp_path):
+    def evaluate(key):
+        metrics = {("error", key): v1.metrics.mean_absolute_error}
+        return ifn.Estimator(predicting, tmp_path).evaluate(line_data(1), metrics=metrics)["error"]
+
+    def predicting(features, labels, mode):
+        return ifn.EstimatorSpec(mode, dict(features), LINE(features, labels, mode).loss)
+
+    def predict(key):
+        return next(estimator.predict(line_data(1), predict_keys=[key]))
+
+    def stop_at(name):
+        each_step = {"run_every_secs": None, "run_every_steps": 1}
+        watched = ifn.Estimator(LINE, tmp_path / name, EVERY_STEP)
+        hook = ifn.experimental.stop_if_lower_hook(watched, name, 99, **each_step)
+        specs = ifn.TrainSpec(line_data(9), hooks=[hook]), ifn.EvalSpec(line_data(1))
+        return ifn.train_and_evaluate(watched, *specs)[0]["global_step"] < 9
+
+    estimator = train(tmp_path)
+    for call, wrong, right, expected in [
+        (estimator.get_variable_value, "globalstep", "global_step", 1),
+        (evaluate, "X", "x", 1.5),
+        (predict, "Y", "y", {"y": 0.5}),
+        (
+            lambda name: ifn.RunConfig().replace(**{name: 7}).tf_random_seed,
+            "random_seed",
+            "tf_random_seed",
+            7,
+        ),
+        (stop_at, "los", "loss", True),
+    ]:
+        calls = (functools.partial(call, name) for name in (wrong, right))
+        assert follow(f"Did you mean {right!r}", *calls) == expected
+
+
+@pytest.mark.filterwarnings("error::UserWarning:inputfns")
+def test_training_ends_the_warning_of_an_untrained_model(tmp_path):
+    estimator = ifn.Estimator(LINE, tmp_path)
+    with pytest.warns(UserWarning, match="Train it first"):
+        assert next(estimator.predict(line_data(1)))["y"] == 0
+    assert next(estimator.train(line_data(1)).predict(line_data(1)))["y"] == weight_after(1)
+
+
+def test_a_model_fn_predicts_once_it_builds_the_loss_only_for_other_modes(tmp_path):
+    def always_a_loss(features, labels, mode):
+        return ifn.EstimatorSpec(mode, features, tf.subtract(features["x"], labels)[0])
+
+    def predict(model_fn):
+        return lambda: next(ifn.Estimator(model_fn, tmp_path).predict(line_data(1)))["x"]
+
+    assert follow("build the loss only when", predict(always_a_loss), predict(LINE)) == 1
+
+
+@pytest.mark.filterwarnings("error:input_fn returns constants")
+@pytest.mark.parametrize(
+    ("remedy", "input_fn"),
+    [
+        ("inputfns.reader_input_fn(reader)", ifn.reader_input_fn(lambda: ({"x": X}, Y))),
+        (
+            "tf.data.Dataset.from_tensors(batch).repeat()",
+            lambda: tf.data.Dataset.from_tensors(({"x": X}, Y)).repeat(),
+        ),
+    ],
+)
+def test_each_way_past_the_warning_of_constants(tmp_path, remedy, input_fn):
+    with pytest.warns(UserWarning, match=re.escape(remedy)):
+        ifn.Estimator(LINE, tmp_path / "wrong").train(lambda: ({"x": X}, Y), steps=50)
+    estimator = ifn.Estimator(LINE, tmp_path / "right").train(input_fn, steps=50)
+    assert estimator.get_variable_value("w") == pytest.approx(weight_after(50))
+
+
+@pytest.mark.filterwarnings("error:start_delay_secs")
+def test_throttle_secs_and_the_config_set_the_pace_of_evaluations(tmp_path):
+    def evaluations(folder, **pace):
+        estimator = ifn.Estimator(LINE, tmp_path / folder, ifn.RunConfig(save_checkpoints_steps=2))
+        ifn.train_and_evaluate(
+            estimator, ifn.TrainSpec(line_data(6)), ifn.EvalSpec(line_data(1), **pace)
+        )
+        return evaluated(estimator)
+
+    with pytest.warns(UserWarning, match="Set the pace with throttle_secs and the RunConfig"):
+        evaluations("wrong", start_delay_secs=5)
+    assert evaluations("often", throttle_secs=0) == [2, 4, 6]
+    assert evaluations("seldom", throttle_secs=600) == [2, 6]
+
+
+@pytest.mark.skipif(tf.__version__.startswith("2.15."), reason="needs Keras 3")
+def test_a_keras_layer_gets_its_starting_weights_from_an_initializer(tmp_path):
+    def fitted(folder, initializer, weights=None):
+        def model_fn(features, labels, mode):
+            layer = tf.keras.layers.Dense(
+                1, use_bias=False, kernel_initializer=initializer, name="line"
+            )
+            loss = tf.reduce_mean((layer(features["x"][:, None])[:, 0] - labels) ** 2)
+            if weights:
+                layer.set_weights(weights)
+            optimizer = v1.train.GradientDescentOptimizer(0.05)
+            return ifn.EstimatorSpec(
+                mode, None, loss, optimizer.minimize(loss, v1.train.get_global_step())
+            )
+
+        return train(tmp_path / folder, model_fn).get_variable_value("line/kernel").item()
+
+    kernel = follow(
+        "through an initializer",
+        lambda: fitted("wrong", "zeros", [np.ones((1, 1))]),
+        lambda: fitted("right", "ones"),
+    )
+    assert kernel == pytest.approx(1.25)

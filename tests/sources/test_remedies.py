@@ -115,3 +115,90 @@ def test_a_file_with_an_encrypted_footer_is_refused(tmp_path):
     (tmp_path / "t.parquet").write_bytes(b"PARE" + bytes(20) + b"PARE")
     with pytest.raises(ifn.InputError, match=r"t\.parquet is encrypted.*\nWrite a decrypted copy"):
         ifn.parquet_input_fn(tmp_path)
+
+
+def reader(*batches):
+    return ifn.reader_input_fn(iter(batches).__next__)
+
+
+def arrays(x):
+    return ifn.numpy_input_fn(x, shuffle=False)
+
+
+BATCH, EXAMPLES = {"a": np.array([1, 2])}, TABLE.to_pylist()
+
+# A part of the remedy, and a wrong and a right way to read the column 'a'.
+SLOW_CASES = [
+    (
+        "leave it out with columns=",
+        lambda: frame(MIXED.assign(b=MIXED["a"], a=[1, 2])),
+        lambda: ifn.pandas_input_fn(
+            MIXED.assign(b=MIXED["a"], a=[1, 2]), shuffle=False, columns=["a"]
+        ),
+    ),
+    (
+        "Rename one",
+        lambda: arrays({**BATCH, 1: [0, 0], "1": [0, 0]}),
+        lambda: arrays({**BATCH, 1: [0, 0], "one": [0, 0]}),
+    ),
+    (
+        "for files, use parquet_input_fn",
+        lambda: ifn.arrow_input_fn(write(Path("t.parquet"), TABLE)),
+        lambda: ifn.parquet_input_fn("t.parquet"),
+    ),
+    (
+        "Pass a whole table",
+        lambda: ifn.arrow_input_fn(pl.Series("a", [1, 2])),
+        lambda: ifn.arrow_input_fn(pl.Series("a", [1, 2]).to_frame()),
+    ),
+    (
+        "pd.to_numeric",
+        lambda: ifn.shards_input_fn([MIXED]),
+        lambda: ifn.shards_input_fn([MIXED.apply(pd.to_numeric)]),
+    ),
+    (
+        "Did you mean 'a'",
+        lambda: ifn.arrow_input_fn(TABLE, columns=["A"]),
+        lambda: ifn.arrow_input_fn(TABLE, columns=["a"]),
+    ),
+    ("use reader_input_fn", lambda: generated(lambda: BATCH), lambda: reader(BATCH)),
+    ("Yield {name: value}", lambda: generated(lambda: [1, 2]), lambda: generated(lambda: EXAMPLES)),
+    ("at least one dict", lambda: generated(list), lambda: generated(lambda: EXAMPLES)),
+    (
+        "a new generator at each call",
+        lambda: generated(iter(EXAMPLES).__iter__, num_epochs=2),
+        lambda: generated(lambda: iter(EXAMPLES)),
+    ),
+    ("lambda: next(iterator)", lambda: ifn.reader_input_fn(iter([BATCH])), lambda: reader(BATCH)),
+    ("Pass the reader itself", lambda: ifn.reader_input_fn(BATCH), lambda: reader(BATCH)),
+    ("Pass lambda: next(batches)", lambda: reader(iter([BATCH])), lambda: reader(BATCH)),
+    (
+        "generator_input_fn for single examples",
+        lambda: ifn.reader_input_fn(EXAMPLES.__iter__),
+        lambda: generated(EXAMPLES.__iter__),
+    ),
+    (
+        "Pad them to one",
+        lambda: reader({**BATCH, "b": [[0], [0, 0]]}),
+        lambda: reader({**BATCH, "b": [[0, 0], [0, 0]]}),
+    ),
+    ("Fill or drop it", lambda: reader({"a": [1, None]}), lambda: reader({"a": [1, 2]})),
+    ("by raising StopIteration", lambda: reader(BATCH, None), lambda: reader(BATCH)),
+    (
+        "Return numbers or text",
+        lambda: reader({**BATCH, "b": [Path()] * 2}),
+        lambda: reader({**BATCH, "b": ["."] * 2}),
+    ),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("remedy", "mistaken", "mended"), SLOW_CASES, ids=[c[0] for c in SLOW_CASES]
+)
+def test_the_remedy_gives_the_rows(tmp_path, monkeypatch, remedy, mistaken, mended):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ifn.InputError) as caught:
+        values(mistaken())
+    assert remedy in caught.value.remedy
+    assert values(mended()) == [1, 2]

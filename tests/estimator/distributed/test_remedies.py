@@ -1,0 +1,199 @@
+"""Each case makes a mistake in a cluster, and then does what the message says."""
+
+import contextlib
+import json
+import socket
+import threading
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import tensorflow as tf
+
+import inputfns as ifn
+from tests.estimator.cluster_support import (
+    ROWS,
+    After,
+    await_server,
+    config_of,
+    free_cluster,
+    model_fn,
+    rows,
+    tf_config,
+)
+from tests.estimator.loops.evaluated_runs import evaluated
+
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
+
+# No server starts at these addresses: they are only parsed.
+A, B, C = ([f"127.0.0.1:{port}"] for port in (1, 2, 3))
+FULL = {"chief": A, "worker": B, "ps": C}
+
+# A part of the remedy, a wrong and a right TF_CONFIG, and the role that the right one gives.
+CONFIGS = [
+    ("Correct it", tf_config(FULL, "ps").replace('"', "'"), tf_config(FULL, "ps"), "ps"),
+    ("or unset it", "[", None, "worker"),
+    ("Add one", tf_config({}, "chief"), tf_config(FULL, "chief"), "chief"),
+    ("or unset it", tf_config({}, "chief"), None, "worker"),
+    (
+        'Rename "master" to "chief"',
+        tf_config({"master": A}, "evaluator"),
+        tf_config({"chief": A}, "evaluator"),
+        "evaluator",
+    ),
+    ("Indexes start at 0", tf_config(FULL, "ps", 1), tf_config(FULL, "ps", 0), "ps"),
+    (
+        'one trainer under "chief"',
+        tf_config({"worker": A + B, "ps": C}, "worker"),
+        tf_config(FULL, "chief"),
+        "chief",
+    ),
+    ("Give each a port", tf_config(FULL | {"ps": A}, "ps"), tf_config(FULL, "ps"), "ps"),
+    ("Did you mean 'chief'", tf_config(FULL, "cheif"), tf_config(FULL, "chief"), "chief"),
+]
+
+
+@contextlib.contextmanager
+def refused(remedy):
+    with pytest.raises(ifn.InputError) as caught:
+        yield
+    assert remedy in caught.value.remedy
+
+
+@pytest.mark.parametrize(("remedy", "wrong", "right", "role"), CONFIGS, ids=[c[0] for c in CONFIGS])
+def test_the_mended_tf_config_gives_a_role(monkeypatch, remedy, wrong, right, role):
+    monkeypatch.setenv("TF_CONFIG", wrong)
+    with refused(remedy):
+        ifn.RunConfig()
+    if right is None:
+        monkeypatch.delenv("TF_CONFIG")
+    else:
+        monkeypatch.setenv("TF_CONFIG", right)
+    assert ifn.RunConfig().task_type == role
+
+
+def test_a_job_that_is_spelled_right_takes_part():
+    with pytest.warns(UserWarning, match="Did you mean 'worker'"):
+        config_of({"chief": A, "workers": B, "ps": C}, "chief")
+    assert config_of(FULL, "chief").num_worker_replicas == 2
+
+
+def test_model_dir_is_given_once(monkeypatch):
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"model_dir": "shared"}))
+    with refused("Give one"):
+        ifn.RunConfig("own")
+    assert ifn.RunConfig().model_dir == "shared"
+
+
+def train(estimator):
+    return estimator.train(rows())
+
+
+def play(folder, cluster, role=train, jobs=("ps", "chief", "worker"), **settings):
+    """Run `role(estimator)` for each job at once, and return the results by job."""
+    configs = {job: config_of(cluster, job, cluster_timeout_secs=60, **settings) for job in jobs}
+    futures = {}
+    with ThreadPoolExecutor(len(jobs)) as pool:
+        for job in jobs:
+            futures[job] = pool.submit(role, ifn.Estimator(model_fn, folder, configs[job]))
+            if job == "ps":
+                await_server(cluster["ps"][0])
+    return {job: future.result() for job, future in futures.items()}
+
+
+def assert_each_row_was_seen_once(folder):
+    assert tf.train.load_variable(str(folder), "seen").tolist() == [1] * ROWS
+
+
+def test_a_cluster_trains_once_each_task_has_its_job(tmp_path):
+    cluster = free_cluster(chief=1, worker=1, ps=1)
+    with refused('Add a "ps" job'):
+        play(tmp_path, cluster | {"ps": []}, jobs=["chief"])
+    with refused('List it under "worker"'):
+        play(tmp_path, cluster | {"worker": [], "gpu": cluster["worker"]}, jobs=["gpu"])
+    play(tmp_path, cluster)
+    assert_each_row_was_seen_once(tmp_path)
+
+
+def test_train_and_evaluate_gives_the_evaluator_its_role(tmp_path):
+    def role(estimator):
+        specs = ifn.TrainSpec(rows()), ifn.EvalSpec(rows(), start_delay_secs=0)
+        return ifn.train_and_evaluate(estimator, *specs)
+
+    cluster = free_cluster(chief=1, ps=1)
+    with refused("Call train_and_evaluate"):
+        play(tmp_path, cluster, jobs=["evaluator"])
+    metrics, _ = play(tmp_path, cluster, role, ["evaluator", "ps", "chief"])["evaluator"]
+    assert metrics["loss"] == 1
+
+
+def test_a_task_starts_once_its_port_is_free(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        cluster = {"chief": [f"127.0.0.1:{holder.getsockname()[1]}"], **free_cluster(ps=1)}
+        with refused("Free that port"):
+            play(tmp_path, cluster, jobs=["chief"])
+    play(tmp_path, cluster, jobs=["ps", "chief"])
+    assert_each_row_was_seen_once(tmp_path)
+
+
+def test_restarted_parameter_servers_train_anew(tmp_path, monkeypatch):
+    cluster = free_cluster(chief=1, ps=1)
+    play(tmp_path / "first", cluster, jobs=["ps", "chief"])
+    # A chief that is started again has no count of its earlier calls.
+    monkeypatch.setattr("inputfns.estimator.distributed.roles._calls", Counter())
+    with pytest.warns(UserWarning, match="To train anew, restart them too"):
+        play(tmp_path / "second", cluster, jobs=["chief"])
+    play(tmp_path / "second", free_cluster(chief=1, ps=1), jobs=["ps", "chief"])
+    assert_each_row_was_seen_once(tmp_path / "second")
+
+
+def test_more_checkpoints_are_kept_for_a_slow_evaluator(tmp_path):
+    def evaluated_steps(folder, **settings):
+        is_evaluating, is_trained = threading.Event(), threading.Event()
+
+        def late_rows():
+            is_evaluating.set()
+            is_trained.wait(60)
+            return rows(resume=False, shard=False)()
+
+        def role(estimator):
+            training = ifn.TrainSpec(rows(), 4, [After(1, lambda _: is_evaluating.wait(60))])
+            ifn.train_and_evaluate(estimator, training, ifn.EvalSpec(late_rows, start_delay_secs=0))
+            if estimator.config.is_chief:
+                is_trained.set()
+            return estimator
+
+        cluster, jobs = free_cluster(chief=1, ps=1), ["evaluator", "ps", "chief"]
+        ended = play(tmp_path / folder, cluster, role, jobs, save_checkpoints_steps=1, **settings)
+        return evaluated(ended["evaluator"])
+
+    with pytest.warns(UserWarning, match="Raise keep_checkpoint_max"):
+        assert evaluated_steps("few", keep_checkpoint_max=1) == [4]
+    early, last = evaluated_steps("many", keep_checkpoint_max=5)
+    assert early < last == 4
+
+
+def test_the_remedies_of_a_barrier():
+    def meet(config, name):
+        with ifn.Barrier(config, name, timeout_secs=60) as barrier:
+            with refused("A trainer calls wait()"):
+                barrier.join()
+            barrier.wait()
+            barrier.wait()
+        return config.task_type
+
+    cluster = free_cluster(chief=1, worker=1, ps=1)
+    with refused('Add a "ps"'):
+        ifn.Barrier(config_of(cluster | {"ps": []}, "chief"))
+    server = tf.distribute.Server(cluster, "ps", 0)
+    ps, *trainers = (config_of(cluster, job) for job in ("ps", "chief", "worker"))
+    with refused("A ps calls join()"):
+        meet(ps, "first")
+    with ThreadPoolExecutor(3) as pool:
+        served = pool.submit(ifn.Barrier(ps, "first", timeout_secs=60).join)
+        assert list(pool.map(meet, trainers, ["first"] * 2)) == ["chief", "worker"]
+        served.result()
+        with refused("use another name"):
+            meet(trainers[0], "first")
+        assert list(pool.map(meet, trainers, ["second"] * 2)) == ["chief", "worker"]
+    del server
