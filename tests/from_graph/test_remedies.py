@@ -223,3 +223,10 @@ def test_each_way_to_do_without_python_ops_on_a_cluster(client):
         loss(negative, lambda x: tf.numpy_function(np.abs, [x], tf.float32))
     assert loss(negative, tf.abs) == 0
     assert loss(negative.transform_shard(pd.DataFrame.abs), tf.identity) == 0
+
+
+@pytest.mark.filterwarnings("error:The Dask workers listen on loopback")
+def test_one_worker_trains_without_the_warning_of_open_ports(client):
+    with pytest.raises(UserWarning, match="or train on one worker"):
+        fit(Shards.from_pandas(FRAME, 2))
+    assert fit(Shards.from_pandas(FRAME, 1)) == ONE_STEP

@@ -4,6 +4,7 @@ import contextlib
 import json
 import socket
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
@@ -196,4 +197,22 @@ def test_the_remedies_of_a_barrier():
         with refused("use another name"):
             meet(trainers[0], "first")
         assert list(pool.map(meet, trainers, ["second"] * 2)) == ["chief", "worker"]
+    del server
+
+
+def test_a_longer_timeout_waits_for_a_late_trainer():
+    def meet(job, name, timeout_secs, delay=0):
+        time.sleep(delay)
+        with ifn.Barrier(configs[job], name, timeout_secs) as barrier:
+            barrier.wait()
+        return job
+
+    cluster = free_cluster(chief=1, worker=1, ps=1)
+    configs = {job: config_of(cluster, job) for job in ("chief", "worker")}
+    server = tf.distribute.Server(cluster, "ps", 0)
+    with ThreadPoolExecutor(1) as pool:
+        with pytest.raises(TimeoutError, match="raise timeout_secs"):
+            meet("chief", "hasty", 1)
+        late = pool.submit(meet, "worker", "patient", 60, delay=1.5)
+        assert [meet("chief", "patient", 60), late.result()] == ["chief", "worker"]
     del server
