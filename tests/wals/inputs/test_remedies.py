@@ -10,7 +10,7 @@ import scipy.sparse
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.wals import memory_limits
+from inputfns.wals import resources
 from tests.wals.plain import read
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
@@ -114,7 +114,7 @@ def test_wals_input_fn_numbers_raw_ids(model):
 
 
 def test_a_lower_dimension_fits_in_memory(monkeypatch):
-    monkeypatch.setattr(memory_limits, "memory_bytes", lambda: 1 << 20)
+    monkeypatch.setattr(resources, "memory_bytes", lambda: 1 << 20)
     with refused("lower the dimension"):
         WALS(2, 3, 1 << 20)
     assert WALS(2, 3, 2).fit(read(TABLE), steps=2).get_row_factors()[0].shape == (2, 2)
