@@ -6,7 +6,7 @@ import dataclasses
 import hashlib
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -15,9 +15,7 @@ from pyarrow import fs as pafs
 from inputfns.errors import InputError
 from inputfns.storage.file_systems import version_of
 from inputfns.storage.retries import with_retries
-from inputfns.support.threads import thread_map
-
-T = TypeVar("T")
+from inputfns.support.threads import T, thread_map
 
 # The resume record holds a digest of these samples, so they may not change.
 _WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 17, 8, 1 << 12

@@ -150,11 +150,7 @@ def resolve(text: str, filesystem: FileSystem | None) -> tuple[pafs.FileSystem, 
         return filesystem, text.removeprefix(prefix).rstrip("/"), prefix
     path = filesystem._strip_protocol(text)
     filesystem.invalidate_cache()  # A cached listing may lack the newest files.
-    return (
-        pafs.PyFileSystem(_Uncached(filesystem)),
-        path,
-        "" if _SCHEME.match(path) else prefix,
-    )
+    return pafs.PyFileSystem(_Uncached(filesystem)), path, "" if _SCHEME.match(path) else prefix
 
 
 def _from_uri(uri: str, prefix: str) -> tuple[pafs.FileSystem, str, str]:

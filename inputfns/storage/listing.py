@@ -1,4 +1,7 @@
-"""Finds the files that a user's paths name, on any file system."""
+"""Finds the files that a user's paths name, on any file system.
+
+The folder of a table format is refused, since its log says which files and rows still count.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +16,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pyarrow import fs as pafs
 
 from inputfns.errors import ArgumentTypeError, InputError, MissingFileError
-from inputfns.storage import table_formats
 from inputfns.storage.file import File, for_each_file
 from inputfns.storage.file_systems import FileSystem, redacted, resolve, spellings_of
 from inputfns.storage.retries import with_retries
@@ -22,6 +24,23 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _WILDCARD = re.compile(r"[*?\[]")
 _FILE_TYPES = (pafs.FileType.File, pafs.FileType.NotFound)  # NotFound is a dangling link.
+
+_HUDI = ("a Hudi table", "pyarrow.Table.from_batches(hudi.HudiTable(path).read())")
+_TABLE_FORMATS = {
+    "_delta_log": (
+        "a Delta Lake table",
+        "deltalake.QueryBuilder().register('t', deltalake.DeltaTable(path))"
+        ".execute('select * from t')",
+    ),
+    "metadata": ("an Iceberg table", "catalog.load_table(name).scan().to_arrow_batch_reader()"),
+    ".hoodie": _HUDI,
+    ".hoodie_partition_metadata": _HUDI,
+    "_spark_metadata": ("the output of a Spark stream", "spark.read.load(path).toArrow()"),
+}
+"""For the name that marks a format's folder: what it is, and how its own library reads it."""
+
+_DATA_FILE = re.compile(r"part-.*|.*\.(parquet|orc|avro)")
+_INSIDE_A_TABLE = re.compile(r"(/data)?(/[^/]+=[^/]*)*/?$")
 
 
 def find_files(
@@ -106,9 +125,28 @@ class _Search:
         folders = [match.path for match in matches if match.type == pafs.FileType.Directory]
         walked = {info.path: info for folder in folders for info in self._walk(folder)}
         infos = {match.path: match for match in matches if match.type in _FILE_TYPES} | walked
-        table_formats.refuse_tables(self._system, root, self._markers, list(infos.values()))
+        self._refuse_tables(root, infos.values())
         paths = sorted(infos, key=_natural_order)
         return root, [self._file(infos[each], in_folder=each in walked) for each in paths]
+
+    def _refuse_tables(self, root: str, found: Iterable[pafs.FileInfo]) -> None:
+        """Raise if a file found from `root` is a table's, by the markers in and above it."""
+        paths = [info.path for info in found if _DATA_FILE.fullmatch(info.base_name)]
+        system, markers = self._system, list(self._markers)
+        if paths and (above := _INSIDE_A_TABLE.sub("", root, count=1)) not in ("", root):
+            data = f"{above}/data"
+            for folder in (above, data) if root.startswith(f"{data}/") else [above]:
+                with contextlib.suppress(OSError):  # One may be allowed to list only a prefix.
+                    markers += system.get_file_info([f"{folder}/{name}" for name in _TABLE_FORMATS])
+        for marker in markers:
+            table = posixpath.dirname(marker.path)
+            holds_found = any(path.startswith(f"{table}/") for path in paths)
+            if holds_found and _marks_a_table(system, marker):
+                what, expression = _TABLE_FORMATS[marker.base_name]
+                raise InputError(
+                    f"{redacted(table)} holds {what}, whose files include deleted rows.",
+                    f"Read it with its own library: arrow_input_fn({expression}).",
+                )
 
     def _file(self, info: pafs.FileInfo, in_folder: bool) -> File:
         name = redacted(self._prefix + info.path)
@@ -124,7 +162,7 @@ class _Search:
 
     def _children(self, folder: str, recursive: bool) -> list[pafs.FileInfo]:
         children = self._system.get_file_info(pafs.FileSelector(folder, True, recursive))
-        self._markers += [info for info in children if info.base_name in table_formats.FORMATS]
+        self._markers += [info for info in children if info.base_name in _TABLE_FORMATS]
         if isinstance(self._system, pafs.LocalFileSystem):
             inner = [info.path for info in children if info.type == pafs.FileType.Directory]
             children += _dangling_links([folder, *inner] if recursive else [folder])
@@ -185,3 +223,13 @@ def _natural_order(path: str) -> tuple[list[int | str], str]:
     """Sort part-2 before part-10."""
     parts = re.split(r"([0-9]+)", path)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], path
+
+
+def _marks_a_table(system: pafs.FileSystem, marker: pafs.FileInfo) -> bool:
+    """Any folder may be called metadata, so Iceberg's is told by the files in it."""
+    if marker.type == pafs.FileType.NotFound:
+        return False
+    if marker.base_name != "metadata":
+        return True
+    inside = [] if marker.is_file else system.get_file_info(pafs.FileSelector(marker.path))
+    return any(".metadata.json" in info.base_name for info in inside)

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Generator
-from typing import TypeVar
 
 import pyarrow as pa
 import tenacity
 
 from inputfns.errors import InputError, MissingFileError
 from inputfns.storage.file_systems import reason_of, redacted
-
-T = TypeVar("T")
+from inputfns.support.threads import T
 
 RETRY_WAITS = (0.1, 0.4, 1.6)
 """The seconds to wait before each further attempt."""

@@ -24,18 +24,17 @@ from distributed import Client, Future, as_completed, get_worker
 from inputfns.errors import InputError
 from inputfns.shards.source import ShardsSource
 from inputfns.sources.parquet.source import ParquetSource
-from inputfns.wals.inputs.matrix_adapter import unsolved_spans
+from inputfns.wals.inputs.adapter import unsolved_spans
 from inputfns.wals.matrices import sorting
-from inputfns.wals.matrices.building import MAX_CHUNK_ROWS
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.entries import Chunk, ColumnNames, Entries, EntryTable
 from inputfns.wals.matrices.ids import COLS, ROWS, Ids, IdTable
-from inputfns.wals.matrices.matrix import Matrix
+from inputfns.wals.matrices.matrix import MAX_CHUNK_ROWS, Matrix
 from inputfns.wals.matrices.sorting import balanced_cuts
 from inputfns.wals.resources import limit_threads, spans
 from inputfns.wals.solving.objective import Weights
 from inputfns.wals.solving.solver import Solver, SolveTotals, is_exact
-from inputfns.wals.training.sweeper import SolvedRows, Sweep, Sweeper, require_finite
+from inputfns.wals.training.loop import SolvedRows, Sweep, Sweeper, require_finite
 
 BuiltBlock = tuple[CSRBlock, sorting.Duplicates | None]
 _Task = tuple[slice, Future, int]  # The rows to solve, their block, and the block's first row.

@@ -21,7 +21,7 @@ from inputfns.errors import (
 )
 from inputfns.estimator.run_config import RunConfig, with_model_dir
 from inputfns.support.arguments import not_negative, one_of, whole_number
-from inputfns.wals.fitting import Submodel, initial_state, working_copy
+from inputfns.wals.fitting import Submodel, initial_state
 from inputfns.wals.inputs import features
 from inputfns.wals.inputs.adapter import InputAdapter
 from inputfns.wals.inputs.input_fn import adapter_for
@@ -317,7 +317,7 @@ class WALSMatrixFactorization(Recommender):
             )
             return start
         else:
-            start = working_copy(start)
+            start = start.copy()
         part = Submodel(adapter, start, self._objective)
         with part.open_sweeper(self._method, self._client, stop) as sweeper:
             loop.train(

@@ -14,9 +14,8 @@ from inputfns.wals.kernels.dense import aligned, aligned_copy
 from inputfns.wals.matrices.ids import COLS, ROWS, Ids
 from inputfns.wals.resources import spans
 from inputfns.wals.solving.objective import Objective, take_weights
-from inputfns.wals.training.loop import StopCriteria
+from inputfns.wals.training.loop import LocalSweeper, StopCriteria, Sweeper
 from inputfns.wals.training.state import ModelState, TrainingProgress
-from inputfns.wals.training.sweeper import LocalSweeper, Sweeper
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -36,12 +35,6 @@ def initial_state(
         for span in spans(len(cols), 1 << 14):
             cols[span] = random.standard_normal(cols[span].shape, np.float32)
     return ModelState(ids, (rows, cols), TrainingProgress(random_cols=init[COLS] is None))
-
-
-def working_copy(state: ModelState) -> ModelState:
-    """Return a state that training may change."""
-    rows, cols = map(aligned_copy, state.factors)
-    return ModelState(state.ids, (rows, cols), state.progress.copy())
 
 
 class Submodel:

@@ -46,9 +46,9 @@ def read_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
     return one_ahead(items) if thread_count() > 1 else items
 
 
-def spans(count: int, step: int) -> list[slice]:
-    """Cut `range(count)` into slices of `step`."""
-    return [slice(start, min(start + step, count)) for start in range(0, count, step)]
+def spans(stop: int, step: int, start: int = 0) -> list[slice]:
+    """Cut `range(start, stop)` into slices of `step`."""
+    return [slice(at, min(at + step, stop)) for at in range(start, stop, step)]
 
 
 def require_memory(size: int, what: str) -> None:

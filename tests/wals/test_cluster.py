@@ -13,7 +13,6 @@ import inputfns as ifn
 from inputfns.shards import Shards
 from inputfns.wals.cluster import remote_sides
 from inputfns.wals.inputs.input_fn import matrix_of
-from inputfns.wals.matrices import building
 from tests.wals.plain import factors, fit, ratings, read
 
 TINY = 64 * 128  # Blocks of about 128 entries.
@@ -36,8 +35,9 @@ def test_workers_build_the_blocks_and_match_one_process(client, tmp_path, monkey
     expected = fit(read(messy(), **options), 20, **settings)
     messy().to_parquet(tmp_path / "a.parquet", row_group_size=50)
     with monkeypatch.context() as patch:
-        patch.delattr(building, "bucket_sort")  # This process must build nothing.
-        patch.delattr(building, "both_sides")
+        # This process must build nothing.
+        patch.delattr("inputfns.wals.matrices.matrix.bucket_sort")
+        patch.delattr("inputfns.wals.matrices.matrix.both_sides")
         data = read(tmp_path if kind == "parquet" else Shards.from_pandas(messy(), 3), **options)
         model = fit(data, 20, client=client, **settings)
     assert_same(model, expected)

@@ -121,9 +121,7 @@ class WorkerView:
         # A device setter sends variables to the parameter servers, but a plain op to the worker.
         worker = tf.no_op()
         with worker.graph.colocate_with(worker):
-            self._caches = {
-                kind: self._cache(kind, shards[0].shape[1:]) for kind, shards in sources.items()
-            }
+            self._caches = {kind: self._cache(kind, shards) for kind, shards in sources.items()}
             if sources:
                 self._caches["stamp"] = _local(
                     f"{own.name}_update_cache_stamp", lambda: tf.fill([fixed.dimension], _STALE)
@@ -143,8 +141,8 @@ class WorkerView:
                 loads = [self._caches["stamp"].assign(diagonal, read_value=False)]
         self.load = tf.group(diagonal, *loads, name=f"initialize_{own.name}_update")
 
-    def _cache(self, kind: str, row_shape: tf.TensorShape) -> tf.Variable:
-        name = f"{self.own.name}_update_cache_{kind}"
+    def _cache(self, kind: str, shards: list[tf.Variable]) -> tf.Variable:
+        name, row_shape = f"{self.own.name}_update_cache_{kind}", shards[0].shape[1:]
         return _local(name, lambda: tf.zeros([0, *row_shape]), shape=[None, *row_shape])
 
     def _prepared_diagonal(self) -> tf.Tensor:
@@ -175,19 +173,17 @@ class WorkerView:
 
     def factors(self, positions: tf.Tensor) -> tf.Tensor:
         """Return some of the fixed side's factors."""
-        return self._read("factors", self.fixed, self.fixed.factors, positions)
+        return self.fixed.gather(self._cached("factors") or self.fixed.factors, positions)
 
     def weights(self, side: SideVariables, positions: tf.Tensor) -> tf.Tensor:
         """Return some of either side's weights, which are 0 in a model that has none."""
         if side.weights is None:
             return tf.zeros_like(positions, tf.float32)
         kind = "own_weights" if side is self.own else "fixed_weights"
-        return self._read(kind, side, side.weights, positions)
+        return side.gather(self._cached(kind) or side.weights, positions)
 
-    def _read(
-        self, kind: str, side: SideVariables, shards: list[tf.Variable], positions: tf.Tensor
-    ) -> tf.Tensor:
-        return side.gather([self._caches[kind]] if kind in self._caches else shards, positions)
+    def _cached(self, kind: str) -> list[tf.Variable]:
+        return [self._caches[kind]] if kind in self._caches else []
 
 
 def scatter(

@@ -109,7 +109,7 @@ class TensorSweepReader:
             if batch is None:
                 if not self._repeat:
                     raise EndOfInput
-                self._session.restart()
+                self._session.start()
                 ends += 1
                 continue
             self._count_entries(side, batch)
@@ -175,9 +175,12 @@ class InputSession:
         self._input_fn, self._mode, self._config, self.shape = input_fn, mode, config, shape
         self._constants: dict[int, RowBatch] = {}
         self._peeked: RowBatch | None = None
-        self._open()
+        self._stack = contextlib.ExitStack()
+        self.start()
 
-    def _open(self) -> None:
+    def start(self) -> None:
+        """Begin the input, or begin it again."""
+        self.close()
         with tf.Graph().as_default(), contextlib.ExitStack() as stack:
             tf.compat.v1.set_random_seed(self._config.tf_random_seed)
             inputs = ModelInput(call_input_fn(self._input_fn, self._mode, {}, self._config))
@@ -193,11 +196,6 @@ class InputSession:
 
     def close(self) -> None:
         self._stack.close()
-
-    def restart(self) -> None:
-        """Begin the input again."""
-        self.close()
-        self._open()
 
     def batch(self, side: int) -> RowBatch | None:
         """Return the next batch of a side, or None at the end of the input."""

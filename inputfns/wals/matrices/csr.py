@@ -5,8 +5,8 @@ A block may wait in a scratch file. That is read, not mapped, so none of it stay
 
 from __future__ import annotations
 
-import contextlib
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +15,8 @@ from inputfns.wals.kernels.sparse import ascends, count_entries, scatter
 from inputfns.wals.resources import parallel_map
 
 MAX_POSITIONS = 2**31 - 1
+
+_required_space = partial(required_space, "the matrix's blocks", ", or raise memory_budget")
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,10 +99,6 @@ class CSRBlock:
         """Return a view of the rows from `start` up to `stop`."""
         indptr = self.indptr[start : stop + 1]
         return self.with_entries(indptr - indptr[0], slice(indptr[0], indptr[-1]))
-
-
-def _required_space() -> contextlib.AbstractContextManager[None]:
-    return required_space("the matrix's blocks", ", or raise memory_budget")
 
 
 class DiskArray:

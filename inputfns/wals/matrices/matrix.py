@@ -1,43 +1,27 @@
-"""A sparse matrix with ids, grouped both by row and by column."""
+"""A sparse matrix with ids, grouped both by row and by column.
+
+It is built at once where it fits the budget, and otherwise by an external sort.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+import functools
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
+import pyarrow as pa
 
+from inputfns.errors import InputError
+from inputfns.sources.base import Chunks, require_columns, scan
+from inputfns.sources.parquet.source import ParquetSource
 from inputfns.wals.matrices.csr import CSRBlock, SpilledCSRBlock
-from inputfns.wals.matrices.ids import COLS, ROWS, Ids
+from inputfns.wals.matrices.entries import Chunk, ColumnNames, Entries, EntryTable, table_entries
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdCollector, IdList, Ids, IdTable
+from inputfns.wals.matrices.sorting import MatrixOptions, SideBlocks, both_sides, bucket_sort
+from inputfns.wals.resources import read_ahead, spans
 
-_HELD_BYTES = 24  # An entry on both sides, with its weight.
-_SORTING_BYTES = 128  # An entry while its bucket is sorted, and what the allocator keeps of that.
-_MIN_BLOCK_ENTRIES, _MAX_BLOCK_ENTRIES = 16, 1 << 26
-
-
-class MatrixOptions(NamedTuple):
-    """The checked arguments that say how entries become blocks."""
-
-    duplicates: str
-    shard: tuple[int, int]
-    memory_budget: int
-
-    @property
-    def block_entries(self) -> int:
-        """About how many entries are sorted at a time."""
-        entries = self.memory_budget // _SORTING_BYTES
-        return min(max(entries, _MIN_BLOCK_ENTRIES), _MAX_BLOCK_ENTRIES)
-
-    def fits(self, entries: int) -> bool:
-        """Return whether the blocks of so many entries stay in memory."""
-        return entries * _HELD_BYTES <= self.memory_budget
-
-
-class SideBlocks(NamedTuple):
-    """One shard's part of one side."""
-
-    blocks: Sequence[tuple[slice, CSRBlock | SpilledCSRBlock]]  # Each with its rows, in order.
-    cuts: Sequence[int]  # Where each shard begins, and the last one ends.
+MAX_CHUNK_ROWS = 1 << 18
 
 
 class Matrix:
@@ -79,3 +63,109 @@ class Matrix:
             return np.r_[np.arange(start, stop, batch_size or stop), stop]
         batches = -(-int(np.diff(cuts).max()) // batch_size) if batch_size else 1
         return start + np.arange(batches + 1, dtype=np.int64) * (stop - start) // batches
+
+
+def entries_matrix(ids: Ids, entries: Entries, options: MatrixOptions) -> Matrix:
+    """Return the matrix of entries that are in memory."""
+    if options.shard[1] == 1 and options.fits(len(entries.rows)):
+        blocks = both_sides(ids, entries, options.duplicates)
+        sides = [SideBlocks([(slice(0, b.shape[0]), b)], (0, b.shape[0])) for b in blocks]
+        return Matrix(ids, sides, options)
+    chunks = map(entries.take, spans(len(entries.rows), options.block_entries))
+    return Matrix(ids, bucket_sort(ids, chunks, options), options)
+
+
+def table_matrix(
+    table: EntryTable, given: Sequence[IdList | None], options: MatrixOptions
+) -> Matrix:
+    """Return the matrix of a table. `given` has the arguments `row_ids` and `col_ids`."""
+    require_columns(source := table.source, table.names.used)
+    count, is_whole = int(sum(source.piece_rows)), options.shard[1] == 1
+    if not count:
+        raise InputError(f"{source.name} has no rows.", "Give at least one entry of the matrix.")
+    if is_whole and (found := _ids_for_cluster(table, options)):
+        # The workers will most likely build the blocks, so this process does so only on demand.
+        ids, _ = _given_ids(found, given)
+        return Matrix(ids, functools.partial(_sort_on_disk, table, ids, options), options)
+    if is_whole and options.fits(count) and (whole := table_entries(table, options.memory_budget)):
+        found, entries = whole
+        pa.default_memory_pool().release_unused()
+        ids, positions = _given_ids(found, given)
+        rows, cols = (
+            codes if at is None else at[codes]
+            for codes, at in zip((entries.rows, entries.cols), positions, strict=True)
+        )
+        return entries_matrix(ids, entries._replace(rows=rows, cols=cols), options)
+    ids, _ = _given_ids(_scan_ids(table, options), given)
+    return Matrix(ids, _sort_on_disk(table, ids, options), options)
+
+
+def _sort_on_disk(table: EntryTable, ids: Ids, options: MatrixOptions) -> list[SideBlocks]:
+    def chunks() -> Iterator[Entries]:
+        # These copies keep their hash indexes only until the last chunk is read.
+        copies = IdTable(ids[ROWS].array), IdTable(ids[COLS].array)
+        pa.default_memory_pool().release_unused()
+        for chunk in _scan(table, options):
+            yield table.names.entries(chunk, copies)
+        pa.default_memory_pool().release_unused()
+
+    return bucket_sort(ids, chunks(), options)
+
+
+def _scan(table: EntryTable, options: MatrixOptions) -> Chunks:
+    chunk_rows = min(options.block_entries, MAX_CHUNK_ROWS)
+    return read_ahead(scan(table.source, table.names.used, chunk_rows))
+
+
+def _scan_ids(table: EntryTable, options: MatrixOptions) -> Ids:
+    return _collect_ids(map(table.names.id_columns, _scan(table, options)), table.names, options)
+
+
+def _ids_for_cluster(table: EntryTable, options: MatrixOptions) -> Ids | None:
+    """Return the id tables, or None unless a client is active whose workers can read the table.
+
+    Shards are checked on the workers, which send back only the distinct ids of each.
+    """
+    if "distributed" not in sys.modules:  # There is no client, and Dask need not be loaded.
+        return None
+    import dask
+    from distributed import as_completed
+
+    from inputfns.shards.scheduling import active_client
+    from inputfns.shards.source import ShardsSource
+
+    client, (source, names) = active_client(), table
+    if not client or not isinstance(source, ShardsSource | ParquetSource):
+        return None
+    if isinstance(source, ParquetSource):
+        return _scan_ids(table, options)
+    tasks = [dask.delayed(_distinct_ids)(chunk, names) for chunk in source.batches(names.used)]
+    return _collect_ids((f.result() for f in as_completed(client.compute(tasks))), names, options)
+
+
+def _distinct_ids(chunk: Chunk, names: ColumnNames) -> dict[str, pa.Array]:
+    columns = names.id_columns(chunk) if chunk[1].num_rows else {}
+    return {name: IdCollector.distinct(ids, f"column {name!r}") for name, ids in columns.items()}
+
+
+def _collect_ids(
+    parts: Iterable[dict[str, pa.Array]], names: ColumnNames, options: MatrixOptions
+) -> Ids:
+    max_bytes = options.memory_budget // 16
+    collectors = {name: IdCollector(f"column {name!r}", max_bytes) for name in names.ids}
+    for columns in parts:
+        for name, ids in columns.items():
+            collectors[name].add(ids)
+    return collectors[names.row].table(), collectors[names.col].table()
+
+
+def _given_ids(found: Ids, given: Sequence[IdList | None]) -> tuple[Ids, list[np.ndarray | None]]:
+    """Return the tables to use and, where one was given, the position in it of each id found."""
+    tables = list(found)
+    positions: list[np.ndarray | None] = [None, None]
+    for side, (name, ids) in enumerate(zip(SIDES, given, strict=True)):
+        if ids is not None:
+            table = tables[side] = IdTable.of(ids, f"{name}_ids")
+            remedy = f"Add it to {name}_ids, or drop its entries."
+            positions[side] = table.require(found[side].index, name, remedy).astype(np.int32)
+    return (tables[ROWS], tables[COLS]), positions

@@ -17,11 +17,38 @@ from inputfns.wals.kernels import sparse
 from inputfns.wals.matrices.csr import CSRBlock, DiskArray, SpilledCSRBlock
 from inputfns.wals.matrices.entries import Entries
 from inputfns.wals.matrices.ids import COLS, ROWS, Ids
-from inputfns.wals.matrices.matrix import MatrixOptions, SideBlocks
 from inputfns.wals.resources import parallel_map, spans
 
 DUPLICATES = ("error", "sum", "mean", "last")
 _DIGIT_BITS = 11
+_HELD_BYTES = 24  # An entry on both sides, with its weight.
+_SORTING_BYTES = 128  # An entry while its bucket is sorted, and what the allocator keeps of that.
+_MIN_BLOCK_ENTRIES, _MAX_BLOCK_ENTRIES = 16, 1 << 26
+
+
+class MatrixOptions(NamedTuple):
+    """The checked arguments that say how entries become blocks."""
+
+    duplicates: str
+    shard: tuple[int, int]
+    memory_budget: int
+
+    @property
+    def block_entries(self) -> int:
+        """About how many entries are sorted at a time."""
+        entries = self.memory_budget // _SORTING_BYTES
+        return min(max(entries, _MIN_BLOCK_ENTRIES), _MAX_BLOCK_ENTRIES)
+
+    def fits(self, entries: int) -> bool:
+        """Return whether the blocks of so many entries stay in memory."""
+        return entries * _HELD_BYTES <= self.memory_budget
+
+
+class SideBlocks(NamedTuple):
+    """One shard's part of one side."""
+
+    blocks: Sequence[tuple[slice, CSRBlock | SpilledCSRBlock]]  # Each with its rows, in order.
+    cuts: Sequence[int]  # Where each shard begins, and the last one ends.
 
 
 class Duplicates(NamedTuple):

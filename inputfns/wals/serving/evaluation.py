@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Callable, Iterator
+from functools import cache
 
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.wals.inputs.adapter import RowBatch, RowBatches
-from inputfns.wals.inputs.matrix_adapter import SELECTION_ROWS, ReindexedMatrix
+from inputfns.wals.inputs.adapter import SELECTION_ROWS, ReindexedMatrix, RowBatch, RowBatches
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.solving.objective import (
@@ -32,7 +32,7 @@ _MAX_RANKED = 1 << 18  # Ranked columns that are compared at once.
 class WALSEvaluator:
     def __init__(self, state: ModelState, objective: Objective) -> None:
         self._state, self._objective = state, objective
-        self._projectors: dict[int, Projector] = {}
+        self._projector = cache(lambda side: Projector(state.factors[1 - side], objective, side))
 
     def projections(self, batches: RowBatches) -> Iterator[np.ndarray]:
         """Yield the best factors for each row of the batches."""
@@ -40,7 +40,7 @@ class WALSEvaluator:
             weights: Weights = 1.0 if self._objective.weighs_entries else 0.0
             if batch.projection_weights is not None and weights:
                 weights = projection_weights(batch.projection_weights, batch.block.shape[0])
-            yield from self._project(batch, weights)
+            yield from self._projector(batch.side).project(batch.block, weights)
 
     def evaluate(self, batches: RowBatches, steps: int | None) -> dict[str, float]:
         """Return the means over `steps` steps or, for None, the figures of all rows as one step."""
@@ -74,7 +74,7 @@ class WALSEvaluator:
         side, block, objective = batch.side, batch.block, self._objective
         fixed = self._state.factors[1 - side]
         weights = take_weights(objective.weights[side], batch.rows)
-        solved = self._project(batch, weights)
+        solved = self._projector(side).project(block, weights)
         against = (fixed, fixed_gramian, len(fixed), objective.unobserved_weight)
         new, old = (
             squared_errors(block, each, *against, weights, objective.weights[1 - side])
@@ -88,11 +88,6 @@ class WALSEvaluator:
         if self._objective.regularization_exponent:  # It depends on the training data's counts.
             return float(self._state.progress.penalties[side])
         return penalty(self._state.factors[side], self._objective.regularization)
-
-    def _project(self, batch: RowBatch, weights: Weights) -> np.ndarray:
-        if (side := batch.side) not in self._projectors:
-            self._projectors[side] = Projector(self._state.factors[1 - side], self._objective, side)
-        return self._projectors[side].project(batch.block, weights)
 
 
 def mean_metrics(

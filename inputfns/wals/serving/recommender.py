@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from inputfns.errors import InputError
 from inputfns.support.arguments import one_of, whole_number
+from inputfns.wals.inputs.adapter import ReindexedMatrix
 from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of
-from inputfns.wals.inputs.matrix_adapter import ReindexedMatrix
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdList, as_index
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, UNKNOWN_ID_REMEDY, IdList, as_index
 from inputfns.wals.serving.evaluation import mean_metrics
 from inputfns.wals.serving.ranking import Ranker, pair_scores, unit_rows
 from inputfns.wals.solving.objective import Objective, Weights, checked_weights, take_weights
@@ -38,15 +38,13 @@ class Recommender(abc.ABC):
 
     def score(self, row_ids: IdList, col_ids: IdList) -> np.ndarray:
         """Return the model's value for each pair `(row_ids[i], col_ids[i])`."""
-        state = self._fitted()
-        rows = state.positions(ROWS, as_index(row_ids, "row_ids"))
-        cols = state.positions(COLS, as_index(col_ids, "col_ids"))
+        rows, cols = self._positions(ROWS, row_ids), self._positions(COLS, col_ids)
         if len(rows) != len(cols):
             raise InputError(
                 f"score got {len(rows):,} row ids and {len(cols):,} col ids.",
                 "Give one of each for every pair.",
             )
-        return pair_scores(state.factors, rows, cols)
+        return pair_scores(self._fitted().factors, rows, cols)
 
     def recommend(
         self, row_ids: IdList, k: int = 10, exclude: WALSInputFn | None = None
@@ -57,7 +55,7 @@ class Recommender(abc.ABC):
         than `k` columns left gets those.
         """
         state, k = self._fitted(), whole_number("k", k)
-        rows = state.positions(ROWS, as_index(row_ids, "row_ids"))
+        rows = self._positions(ROWS, row_ids)
         best = self._top(rows, k, self._excluded(exclude))
         return _table("row_id", state.ids[ROWS].index[rows], "col_id", state.ids[COLS].index, *best)
 
@@ -145,6 +143,10 @@ class Recommender(abc.ABC):
         state, k = self._fitted(), whole_number("k", k)
         return export_top(state, os.fsdecode(export_dir_base), k, self._excluded(exclude))
 
+    def _positions(self, side: int, ids: IdList) -> np.ndarray:
+        known, name = self._fitted().ids[side], SIDES[side]
+        return known.require(as_index(ids, f"{name}_ids"), name, UNKNOWN_ID_REMEDY)
+
     def _reindexed(self, input_fn: WALSInputFn, name: str) -> ReindexedMatrix:
         return ReindexedMatrix(matrix_of(input_fn, name), name, self._fitted().ids)
 
@@ -185,7 +187,7 @@ class Recommender(abc.ABC):
 
     def _similar(self, side: int, ids: IdList, k: int) -> pd.DataFrame:
         state, k, name = self._fitted(), whole_number("k", k), f"{SIDES[side]}_id"
-        asked = state.positions(side, as_index(ids, f"{name}s"))
+        asked = self._positions(side, ids)
         ranker, factors = self._ranker(side, cosine=True), state.factors[side]
         queries = np.arange(len(asked))
         itself = CSRBlock.from_entries((len(asked), len(factors)), queries, asked, queries)

@@ -7,7 +7,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from inputfns.estimator.export.saved_model import new_export
-from inputfns.wals.inputs.matrix_adapter import ReindexedMatrix
+from inputfns.wals.inputs.adapter import ReindexedMatrix
 from inputfns.wals.matrices.ids import COLS, ROWS, IdTable
 from inputfns.wals.training.state import ModelState
 

@@ -133,8 +133,8 @@ def gramian(factors: np.ndarray) -> np.ndarray:
 
     def add_up(span: slice) -> np.ndarray:
         total = np.zeros((dimension, dimension))
-        for part in spans(span.stop - span.start, DENSE_ROWS):
-            rows = padded(factors[span][part])
+        for part in spans(span.stop, DENSE_ROWS, start=span.start):
+            rows = padded(factors[part])
             out = aligned(rows.shape[1], rows.shape[1])
             add_gramian(rows, out)
             total += out[:dimension, :dimension]

@@ -77,7 +77,7 @@ class Solver:
         self._tolerance = float(tolerance)
         per_column = np.ndim(col_weights) > 0
         self._scale = 1.0 if per_column else col_weights
-        self._col_weights = _broadcast(col_weights, len(fixed)) if per_column else _ONES
+        self._col_weights = np.full(len(fixed), col_weights, np.float32) if per_column else _ONES
         self._exact = is_exact(method, self._dimension)
         self._borrowed = storage is not None and not self._exact
         if self._exact:
@@ -120,8 +120,8 @@ class Solver:
                 f"a block of shape {block.shape} and factors of shape {factors.shape} do not fit "
                 f"fixed factors of shape {(self._num_cols, self._dimension)}"
             )
-        weights = _broadcast(row_weights * self._scale, len(factors))
-        penalties = _broadcast(regularization, len(factors))
+        weights = np.full(len(factors), row_weights * self._scale, np.float32)
+        penalties = np.full(len(factors), regularization, np.float32)
         entry_weights = _ONES if block.weights is None else block.weights
         entries = block.indices, block.values, entry_weights, self._col_weights
         whole = RowSystems(block.indptr, *entries, weights, penalties, self._unobserved_weight)
@@ -209,10 +209,6 @@ def _multiply_in_place(storage: np.ndarray, matrix: np.ndarray) -> None:
     parallel_map(lambda span: multiply(storage[span].copy(), matrix, storage[span]), tasks)
 
 
-def _broadcast(weights: Weights, count: int) -> np.ndarray:
-    return np.full(count, weights, np.float32)
-
-
 def _balanced_spans(indptr: np.ndarray, alone: set[int]) -> list[slice]:
     """Cut rows into runs of about equal work, the largest first so that threads end together.
 
@@ -245,7 +241,7 @@ def _precise_factors(rows: RowSystems, fixed: np.ndarray, gramian: np.ndarray) -
     dimension, w0 = len(gramian), float(rows.unobserved_weight)
     system = w0 * gramian + float(rows.regularization[0]) * np.eye(dimension)
     right = np.zeros(dimension)
-    for span in _entry_spans(rows):
+    for span in spans(rows.indptr[1], _CHUNK, start=rows.indptr[0]):
         vectors = fixed[rows.indices[span], :dimension].astype(np.float64)
         extra = _extra_weights(rows, span, rows.row_weights[0])
         system += vectors.T @ (vectors * extra[:, None])
@@ -261,17 +257,12 @@ def _precise_sums(
     """Return what a kernel does for the one row: its loss, and the sum of its extra weights."""
     x, w0 = factors[: len(gramian)].astype(np.float64), float(rows.unobserved_weight)
     loss, weight = w0 * x @ gramian @ x + float(rows.regularization[0]) * x @ x, 0.0
-    for span in _entry_spans(rows):
+    for span in spans(rows.indptr[1], _CHUNK, start=rows.indptr[0]):
         scores = np.einsum("ij,j->i", fixed.take(rows.indices[span], 0), factors).astype(np.float64)
         extra = _extra_weights(rows, span, rows.row_weights[0])
         loss += np.sum((w0 + extra) * (rows.values[span] - scores) ** 2 - w0 * scores**2)
         weight += extra.sum()
     return float(loss), float(weight)
-
-
-def _entry_spans(rows: RowSystems) -> list[slice]:
-    start, stop = rows.indptr.tolist()
-    return [slice(at, min(at + _CHUNK, stop)) for at in range(start, stop, _CHUNK)]
 
 
 def _extra_weights(rows: RowSystems, span: slice, row_weights: np.ndarray) -> np.ndarray:

@@ -6,9 +6,9 @@ import copy
 from dataclasses import dataclass, field
 
 import numpy as np
-import pandas as pd
 
-from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, UNKNOWN_ID_REMEDY, Ids
+from inputfns.wals.kernels.dense import aligned_copy
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, Ids
 
 COMPLETED_SWEEPS = "completed_sweeps"
 LOSS = "WALS_loss"
@@ -54,9 +54,10 @@ class ModelState:
     factors: tuple[np.ndarray, np.ndarray]
     progress: TrainingProgress
 
-    def positions(self, side: int, ids: pd.Index) -> np.ndarray:
-        """Return the position of each id on one side, or raise an error that names the unknown."""
-        return self.ids[side].require(ids, SIDES[side], UNKNOWN_ID_REMEDY)
+    def copy(self) -> ModelState:
+        """Return a state that training may change."""
+        rows, cols = map(aligned_copy, self.factors)
+        return ModelState(self.ids, (rows, cols), self.progress.copy())
 
     def variables(self, shards: tuple[int, int]) -> dict[str, np.ndarray]:
         """Return views of the variables, under contrib's names."""

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import inputfns as ifn
-from inputfns.wals.inputs import matrix_adapter
+from inputfns.wals.inputs import adapter
 from inputfns.wals.inputs.input_fn import matrix_of
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.serving.ranking import Ranker
@@ -185,7 +185,7 @@ def test_metrics_match_a_plain_version(k, unknown, blocks, monkeypatch):
     test = test[(test["user"] != "u0003") | (test["item"] >= 400)]
     model, seen, held = fit(read(train)), read(train), read(test, row_ids=[*{*test["user"]}, "x"])
     if blocks:
-        monkeypatch.setattr(matrix_adapter, "_SELECTION_ENTRIES", 14)
+        monkeypatch.setattr(adapter, "_SELECTION_ENTRIES", 14)
         seen, held = in_passing_blocks(seen, 4), in_passing_blocks(held, 7)
     got = model.ranking_metrics(held, k, seen, unknown=unknown)
     assert got["unknown_rows"] and got["recall"]
@@ -200,7 +200,7 @@ def test_blocks_give_the_same_recommendations():
 
 
 def test_memory_follows_neither_the_scores_nor_the_exclusions(monkeypatch):
-    monkeypatch.setattr(matrix_adapter, "_SELECTION_ENTRIES", 5000)
+    monkeypatch.setattr(adapter, "_SELECTION_ENTRIES", 5000)
     table = ratings(1000, 1000, 0.5)
     model, test = fit(data := read(table), max_sweeps=2), read(table[::2])
     expected = model.ranking_metrics(test, 3, data)

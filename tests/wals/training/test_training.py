@@ -8,7 +8,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import inputfns as ifn
-from inputfns.wals.training import checkpoint, sweeper
+from inputfns.wals.training import checkpoint, loop
 from tests.helpers import ROOT
 from tests.wals.plain import factors, fit, ratings, read
 
@@ -78,7 +78,7 @@ def test_checkpoints_go_by_the_config(tmp_path, monkeypatch, settings, saved):
 @both
 def test_factors_lent_to_the_solver_come_back(solver, monkeypatch, tmp_path):
     expected = factors(fit(read(ratings()), 20, solver=solver))
-    monkeypatch.setattr(sweeper, "_MAX_COPIED_BYTES", 0)
+    monkeypatch.setattr(loop, "_MAX_COPIED_BYTES", 0)
     config = quiet(tmp_path, save_checkpoints_steps=2)
     model = WALS(30, 40, 20, 0.1, 0.5, max_sweeps=4, solver=solver, config=config)
     model.fit(input_fn=read(ratings(), batch_size=7), steps=8)
