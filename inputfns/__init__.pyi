@@ -46,6 +46,7 @@ from .factories import (
     csv_input_fn as csv_input_fn,
     generator_input_fn as generator_input_fn,
     json_input_fn as json_input_fn,
+    mix as mix,
     numpy_input_fn as numpy_input_fn,
     pandas_input_fn as pandas_input_fn,
     parquet_input_fn as parquet_input_fn,
@@ -54,10 +55,11 @@ from .factories import (
     source_input_fn as source_input_fn,
 )
 from .input_fn import InputFn as InputFn
-from .pipeline.options import WEIGHT as WEIGHT
+from .pipeline.options import DROP as DROP, WEIGHT as WEIGHT, Padded as Padded
 from .public_estimator import Estimator as Estimator
 from .sources.custom import Source as Source
 from .statistics import column_stats as column_stats, standardize as standardize
+from .vocabulary import Vocabulary as Vocabulary, vocabularies as vocabularies
 from .wals.estimator import WALSMatrixFactorization as WALSMatrixFactorization
 from .wals.graph.model import WALSModel as WALSModel
 from .wals.inputs.input_fn import wals_input_fn as wals_input_fn

@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pandas as pd
 
-from inputfns.errors import ArgumentTypeError
-from inputfns.input_fn import InputFn, ReaderInputFn, RowsInputFn
+from inputfns.errors import ArgumentTypeError, InputError
+from inputfns.input_fn import InputFn, ReaderInputFn, RowsInputFn, rows_pipeline
 from inputfns.pipeline import tf1_compat
 from inputfns.pipeline.counted import CountedPipeline
+from inputfns.pipeline.mixed import MixedPipeline, inputs_of
 from inputfns.pipeline.options import (
-    ArrayOptions,
+    AllOptions,
+    CommonOptions,
     Filters,
-    GeneratorOptions,
     Names,
     Options,
-    ParquetOptions,
-    SharedOptions,
+    OptionsWithoutBatching,
+    OptionsWithoutFilters,
     Transform,
 )
 from inputfns.pipeline.reader import ReaderPipeline
@@ -30,6 +31,7 @@ from inputfns.sources.text.csv import CsvFormat
 from inputfns.sources.text.json import JsonFormat
 from inputfns.sources.text.source import TextSource
 from inputfns.storage.listing import Paths
+from inputfns.support.arguments import positive_numbers
 from inputfns.support.nests import Nest
 
 if TYPE_CHECKING:
@@ -45,7 +47,7 @@ def parquet_input_fn(
     *,
     filters: Filters | None = None,
     filesystem: FileSystem | AbstractFileSystem | None = None,
-    **options: Unpack[ParquetOptions],
+    **options: Unpack[OptionsWithoutFilters],
 ) -> InputFn:
     """Read Parquet files.
 
@@ -76,7 +78,7 @@ def csv_input_fn(
     quotechar: str | None = None,
     escapechar: str | None = None,
     filesystem: FileSystem | AbstractFileSystem | None = None,
-    **options: Unpack[SharedOptions],
+    **options: Unpack[AllOptions],
 ) -> InputFn:
     """Read delimited text, plain or compressed. What is not given is worked out from each file.
 
@@ -122,7 +124,7 @@ def json_input_fn(
     encoding: str | None = None,
     dayfirst: bool | None = None,
     filesystem: FileSystem | AbstractFileSystem | None = None,
-    **options: Unpack[SharedOptions],
+    **options: Unpack[AllOptions],
 ) -> InputFn:
     """Read JSON Lines, or an array of records, plain or compressed.
 
@@ -138,7 +140,7 @@ def json_input_fn(
     return RowsInputFn(CountedPipeline(source, checked))
 
 
-def arrow_input_fn(data: object, **options: Unpack[SharedOptions]) -> InputFn:
+def arrow_input_fn(data: object, **options: Unpack[AllOptions]) -> InputFn:
     """Read anything with `__arrow_c_stream__`: an Arrow table, a Polars frame, a DuckDB result.
 
     Args:
@@ -150,7 +152,7 @@ def arrow_input_fn(data: object, **options: Unpack[SharedOptions]) -> InputFn:
 
 
 def shards_input_fn(
-    shards: Shards | Sequence[pd.DataFrame], **options: Unpack[SharedOptions]
+    shards: Shards | Sequence[pd.DataFrame], **options: Unpack[AllOptions]
 ) -> InputFn:
     """Read pandas shards.
 
@@ -171,7 +173,7 @@ def shards_input_fn(
     return RowsInputFn(CountedPipeline(source.ShardsSource(shards), checked))
 
 
-def source_input_fn(source: Source, **options: Unpack[SharedOptions]) -> InputFn:
+def source_input_fn(source: Source, **options: Unpack[AllOptions]) -> InputFn:
     """Read a source of your own, with all the guarantees of the built-in ones.
 
     Args:
@@ -190,7 +192,7 @@ def numpy_input_fn(
     shuffle: bool | None = None,
     queue_capacity: int = 1000,
     num_threads: int = 1,
-    **options: Unpack[ArrayOptions],
+    **options: Unpack[OptionsWithoutBatching],
 ) -> InputFn:
     """Read arrays where they lie, memory-mapped ones too, as TensorFlow 1's `numpy_input_fn` did.
 
@@ -219,7 +221,7 @@ def pandas_input_fn(
     queue_capacity: int | None = 1000,
     num_threads: int = 1,
     target_column: str | tuple[str, ...] = "target",
-    **options: Unpack[ArrayOptions],
+    **options: Unpack[OptionsWithoutBatching],
 ) -> InputFn:
     """Read a DataFrame, as TensorFlow 1's `pandas_input_fn` did.
 
@@ -251,7 +253,7 @@ def generator_input_fn(
     queue_capacity: int = 1000,
     num_threads: int = 1,
     pad_value: object = None,
-    **options: Unpack[GeneratorOptions],
+    **options: Unpack[CommonOptions],
 ) -> InputFn:
     """Batch a generator's examples, as TensorFlow 1's `generator_input_fn` did.
 
@@ -296,3 +298,34 @@ def reader_input_fn(
         transform: A function from one batch of arrays to another.
     """
     return ReaderInputFn(ReaderPipeline(Reader(reader), label, spec, prefetch, transform))
+
+
+def mix(inputs: Sequence[InputFn], weights: Sequence[float]) -> InputFn:
+    """Blend inputs of the same columns, so that each batch holds each one's share to within a row.
+
+    An epoch is one pass over the first input. The others go on where they were, and start over as
+    needed. Each keeps its own shuffle, filters and transforms; all else is as the first input has
+    it. `replace`, `filter`, `map` and `split` on the result act on every input.
+
+    Args:
+        inputs: Inputs whose rows can be counted: any but generators and readers.
+        weights: A positive number for each. Only their ratios matter.
+    """
+    if not isinstance(inputs, (list, tuple)):
+        raise ArgumentTypeError(f"inputs must be a list of InputFns, not {type(inputs).__name__}.")
+    given = positive_numbers("weights", weights)
+    if len(given) != len(inputs):
+        raise InputError(
+            f"mix got {len(inputs)} inputs and {len(given)} weights.", "Give one weight for each."
+        )
+    remedy = "Put its rows in a DataFrame or a file, and mix that."
+    pipelines, shares = [], []
+    for fn, weight in zip(inputs, given, strict=True):
+        pipeline = rows_pipeline(fn, "mix", remedy)
+        inner = pipeline.shares if isinstance(pipeline, MixedPipeline) else [1.0]
+        shares += [share * weight / sum(given) for share in inner]
+        for each in inputs_of(pipeline):
+            if not isinstance(each, CountedPipeline):
+                raise InputError(f"mix cannot count the rows of {each.name}.", remedy)
+            pipelines.append(each)
+    return RowsInputFn(MixedPipeline(pipelines, shares))

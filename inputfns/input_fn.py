@@ -5,25 +5,29 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
+import itertools
 import weakref
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
-from inputfns.errors import InputError
+from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline import callers, numpy_batches
 from inputfns.pipeline.base import Pipeline, Run
 from inputfns.pipeline.callers import Config
-from inputfns.pipeline.options import ReplaceOptions
+from inputfns.pipeline.mixed import inputs_of
+from inputfns.pipeline.options import Filters, Options, ReplaceOptions, SplitPart, one_name
 from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.pipeline.report.coverage import describe_pipeline, describe_reader
 from inputfns.pipeline.report.description import Description
 from inputfns.pipeline.report.head import first_rows
-from inputfns.support.arguments import whole_number
+from inputfns.support.arguments import fractions_of, whole_number
 from inputfns.support.nests import Nest
 
 if TYPE_CHECKING:
+    import keras
     import tensorflow as tf
     from tensorflow.distribute import InputContext
     from typing_extensions import Unpack
@@ -82,9 +86,23 @@ class InputFn(abc.ABC):
         built.append((self, run))
         return self._dataset(run, for_keras=False)
 
-    def for_keras(self, input_context: InputContext | None = None) -> tf.data.Dataset:
-        """Build a Dataset for Keras: with `remainder="pad"`, of (features, labels, weights)."""
-        return self._dataset(self._run(input_context, None, None, 0), for_keras=True)
+    def for_keras(
+        self, input_context: InputContext | None = None, *, resume_from: keras.Model | None = None
+    ) -> tf.data.Dataset:
+        """Build a Dataset for Keras. With `weight` or `remainder="pad"`, the weights come third.
+
+        Args:
+            input_context: A `tf.distribute.InputContext`, which names the shard.
+            resume_from: The model that it trains. Every iterator then begins at the step that the
+                model's optimizer has reached, so a restored model goes on with the right rows.
+        """
+        run = self._run(input_context, None, None, 0)
+        if resume_from is None:
+            return self._dataset(run, for_keras=True)
+        from inputfns.tensors.datasets import resuming_dataset
+
+        remedy = "Have the reader itself go on from model.optimizer.iterations."
+        return resuming_dataset(rows_pipeline(self, "resume_from", remedy), run, resume_from)
 
     @abc.abstractmethod
     def as_numpy_iterator(self) -> Generator[Nest, None, None]:
@@ -112,7 +130,61 @@ class InputFn(abc.ABC):
 
     @abc.abstractmethod
     def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
-        """Return an input_fn of the same data with these options changed."""
+        """Return an input_fn of the same data with these options changed.
+
+        A new `filters` or `transform` takes the old one's place. What `filter`, `map` and `split`
+        have added stays.
+        """
+
+    def filter(self, filters: Filters) -> InputFn:
+        """Return an input with these filters as well as its own. They test the stored columns."""
+        rows_pipeline(self, "filter", "Leave the rows out in the reader.")
+        return self._changed(lambda options: options.with_filter(filters))
+
+    def map(self, function: Callable[..., Nest]) -> InputFn:
+        """Return an input with one more transform, after its own.
+
+        Args:
+            function: From a dict of NumPy columns to another, of the same rows. If it has an
+                argument `rng`, it is called for each step and lane, with a `numpy.random.Generator`
+                that follows from the seed, epoch, step and lane.
+        """
+        if not callable(function):
+            raise ArgumentTypeError(f"map needs a function, not {type(function).__name__}.")
+        if isinstance(pipeline := pipeline_of(self), ReaderPipeline):
+            return ReaderInputFn(pipeline.mapped(function))
+        return self._changed(lambda options: options.with_map(function))
+
+    def split(
+        self, fractions: Sequence[float], *, by: Hashable | None = None, seed: int = 0
+    ) -> list[InputFn]:
+        """Return disjoint inputs that together hold every row.
+
+        Args:
+            fractions: Each part's share. They sum to 1.
+            by: A stored column. A row's part then follows from its value alone, and so stays as
+                data is added. Without it, rows are drawn at random.
+            seed: Another gives another split.
+        """
+        rows_pipeline(self, "split", "Write a reader for each part.")
+        borders = np.cumsum([0, *fractions_of("fractions", fractions)]).clip(max=1).tolist()
+        column, seed = one_name("by", by), whole_number("seed", seed, 0)
+        parts = []
+        for number, (low, high) in enumerate(itertools.pairwise([*borders[:-1], 1.0])):
+            part = SplitPart(column, seed, low, high)
+            parts.append(self._changed(functools.partial(Options.with_split, part=part), number))
+        return parts
+
+    def _changed(self, change: Callable[[Options], Options], part: int | None = None) -> InputFn:
+        """`part` numbers a part of a split, which must not be empty."""
+        pipeline = rows_pipeline(self, "this", "").changed(change)
+        if part is not None and not inputs_of(pipeline)[0].num_rows:
+            raise InputError(
+                f"part {part} of the split of {pipeline.name} has no rows.",
+                "Give it a larger fraction, split by a column with more distinct values, or try "
+                "another seed.",
+            )
+        return RowsInputFn(pipeline, self._tensors_in_graph)
 
     @property
     def num_rows(self) -> int | None:
@@ -162,19 +234,19 @@ class RowsInputFn(InputFn):
     def head(self, n: int = 5) -> pd.DataFrame:
         pipeline, rows = self._pipeline, whole_number("n", n, 0)
         batches = numpy_batches.batches(pipeline, self._own_run, read_ahead=False)
-        is_padded = pipeline.layout.weight is not None
-        return first_rows(batches, pipeline.specs, rows, pipeline.lone_label, is_padded)
+        label, filler = pipeline.lone_label, pipeline.options.filler_weight
+        return first_rows(batches, pipeline.specs, rows, label, filler)
 
     def describe(self, steps: int | None = None) -> Description:
         return describe_pipeline(self._pipeline, self._own_run, _step_count(steps))
 
     def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
-        pipeline = self._pipeline.with_options(self._pipeline.options.replace(**options))
-        return RowsInputFn(pipeline, self._tensors_in_graph)
+        return self._changed(lambda old: old.replace(**options))
 
     @property
     def num_rows(self) -> int | None:
-        return self._pipeline.num_rows
+        plan = self._pipeline.plan(self._own_run)
+        return None if plan is None else plan.rows
 
     @property
     def steps_per_epoch(self) -> int | None:
@@ -195,7 +267,7 @@ class RowsInputFn(InputFn):
                 "resume=True needs the Estimator's mode and config, to find its checkpoint.",
                 f"{callers.HAND_ON} Without an Estimator, use start_step.",
             )
-        self._pipeline.check(run)
+        self._pipeline.check_data(run)
         return run
 
     def _dataset(self, run: Run | None, for_keras: bool) -> tf.data.Dataset:
@@ -239,6 +311,22 @@ class ReaderInputFn(InputFn):
 def pipeline_of(input_fn: object) -> Pipeline | ReaderPipeline | None:
     """Return the pipeline behind an input_fn. A user's own function has none."""
     return input_fn._pipeline if isinstance(input_fn, (RowsInputFn, ReaderInputFn)) else None
+
+
+def rows_pipeline(input_fn: object, what: str, remedy: str) -> Pipeline:
+    """Return the pipeline of an input that we batch ourselves. `remedy` is for a reader."""
+    pipeline = pipeline_of(input_fn)
+    if pipeline is None:
+        raise ArgumentTypeError(
+            f"{what} needs an InputFn, not {type(input_fn).__name__}.",
+            "Pass what a factory such as parquet_input_fn returns, without calling it.",
+        )
+    if isinstance(pipeline, ReaderPipeline):
+        raise InputError(
+            f"{what} does not work on a reader, which makes its own batches and is read only once.",
+            remedy,
+        )
+    return pipeline
 
 
 def _step_count(steps: int | None) -> int | None:

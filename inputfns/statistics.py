@@ -12,6 +12,7 @@ from inputfns.errors import InputError
 from inputfns.input_fn import InputFn, pipeline_of
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.columns.layout import ArraySpec
+from inputfns.pipeline.mixed import inputs_of
 from inputfns.pipeline.report.standardize import Standardize
 from inputfns.pipeline.report.statistics import ColumnStats, batch_stats, pipeline_stats
 from inputfns.support.arguments import whole_number
@@ -29,16 +30,17 @@ def column_stats(input_fn: Callable[..., object], steps: int | None = None) -> C
         steps: Read only so many batches, as training would get them: for an endless input.
     """
     steps = None if steps is None else whole_number("steps", steps)
-    pipeline, label = pipeline_of(input_fn), ""
+    pipeline, label, ids = pipeline_of(input_fn), "", set()
     if pipeline is None or not isinstance(input_fn, InputFn):
         return _dataset_stats(input_fn, steps)
     if isinstance(pipeline, Pipeline):
         if steps is None:
             return pipeline_stats(pipeline)
         input_fn, label = input_fn.replace(resume=False, lanes=None), pipeline.lone_label
+        ids = set(inputs_of(pipeline)[0].vocabularies)
     specs = pipeline.specs
     with contextlib.closing(input_fn.as_numpy_iterator()) as batches:
-        return batch_stats(itertools.islice(batches, steps), specs, label)
+        return batch_stats(itertools.islice(batches, steps), specs, label, ids)
 
 
 def _dataset_stats(input_fn: Callable[..., object], steps: int | None) -> ColumnStats:
@@ -76,14 +78,15 @@ def standardize(
     columns: Iterable[Hashable] | None = None,
     exclude: Iterable[Hashable] = (),
 ) -> Callable[[Nest], Nest]:
-    """Return a `transform` that subtracts each column's mean and divides by its std.
+    """Return a function for `fn.map` that subtracts each column's mean and divides by its std.
 
-    Floats keep their type, and integers become float32. A constant column is only centred.
+    Floats keep their type, and integers become float32. A constant column is only centred. Called
+    on a dict of tensors, it gives the same values from plain TensorFlow ops, for serving.
 
     Args:
         stats: From `column_stats` of the training data. Use the same ones to evaluate and predict.
-        columns: Which to scale. By default all float and integer features. A label is scaled
-            only if named here, so that predictions keep their units.
+        columns: Which to scale. By default all float and integer features, but not the ids of
+            `encode`. A label is scaled only if named here, so that predictions keep their units.
         exclude: Columns to leave as they are, such as ids and row weights.
     """
     return Standardize(stats, columns, exclude)

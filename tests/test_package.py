@@ -15,6 +15,7 @@ from tests.helpers import ROOT
 TOP_LEVEL = """
     arrow_input_fn csv_input_fn generator_input_fn json_input_fn numpy_input_fn pandas_input_fn
     parquet_input_fn reader_input_fn shards_input_fn source_input_fn wals_input_fn
+    mix vocabularies Vocabulary Padded DROP
     InputError InputFn Source WEIGHT column_stats standardize diagnose DivergenceError
     Estimator EstimatorSpec ModeKeys RunConfig WarmStartSettings MetricSpec ModelFnOps SKCompat
     Barrier EvalSpec TrainSpec train_and_evaluate BestExporter Exporter FinalExporter LatestExporter
@@ -39,10 +40,11 @@ MODULES = {
 }
 CLASSES = {
     ifn.InputFn: """
-        as_numpy_iterator dataset describe element_spec for_keras head num_rows replace
-        steps_per_epoch
+        as_numpy_iterator dataset describe element_spec filter for_keras head map num_rows replace
+        split steps_per_epoch
     """,
     ifn.Source: "read",
+    ifn.Vocabulary: "counts load lookup save values",
     ifn.Barrier: "join wait",
     ifn.SKCompat: "fit predict score",
     ifn.Estimator: """

@@ -55,7 +55,7 @@ class InputMeter:
         self._counts_rows = bool(batches or self._arrays)
         rows = _rows(batches[0]) if batches else len(self._arrays[0]) if self._arrays else 0
         if batches and model.input.weights is not None:
-            rows = tf.math.count_nonzero(model.input.weights)
+            rows = tf.math.count_nonzero(model.input.is_row())
         self.rows = tf.cast(rows, tf.float64)
         asked = tf.timestamp()
         with tf.control_dependencies([asked, *(dense_parts(each)[0] for each in self._inputs)]):

@@ -41,7 +41,14 @@ def run_for(options: Options, input_context: Any, mode: str | None, config: Conf
         worker, workers = _place_in_cluster(config)
     if options.shard is not True:
         worker, workers = options.shard or (0, 1)
-    return Run(worker, workers, replicas, options.start_step, in_lanes=is_training(mode))
+    return Run(
+        worker,
+        workers,
+        replicas,
+        options.start_step,
+        in_lanes=is_training(mode),
+        in_buckets=mode != "infer",
+    )
 
 
 def steps_at_a_time(config: Config | None) -> int:

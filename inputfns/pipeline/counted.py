@@ -9,44 +9,80 @@ import itertools
 import math
 import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Callable, Generator, Mapping
 
 import numpy as np
 
-from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Blocks, Pipeline, Run
-from inputfns.pipeline.columns import ops
+from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Run
 from inputfns.pipeline.columns.decode import decode, decode_head
-from inputfns.pipeline.columns.fields import FieldSpec, check_names, columns_of, fields_of
+from inputfns.pipeline.columns.fields import FieldSpec, check_names, columns_of, encoded, fields_of
 from inputfns.pipeline.columns.layout import Naming, choose_columns
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.columns.selection import Selection
 from inputfns.pipeline.columns.transform import SAMPLE_ROWS
-from inputfns.pipeline.options import Options
+from inputfns.pipeline.one_source import SourcePipeline
+from inputfns.pipeline.options import DROP, Options
 from inputfns.pipeline.order import shuffle_choice
 from inputfns.pipeline.order.plan import Plan, StepRange
 from inputfns.pipeline.order.windows import Windowing
 from inputfns.pipeline.shuffle import sizing
 from inputfns.pipeline.shuffle.dictionaries import dictionaries_for
 from inputfns.pipeline.shuffle.readers import PassContext, WholeReader, WindowReader
-from inputfns.pipeline.shuffle.row_queue import RowQueue
+from inputfns.pipeline.shuffle.row_queue import RowQueue, take_steps
 from inputfns.pipeline.shuffle.row_size import RowSize
+from inputfns.pipeline.step_rows import StepRows, joined_by_step
 from inputfns.sources.base import BaseSource, Chunks, SizeEstimate, require_columns, scan
 from inputfns.sources.memory import ColumnsSource
 from inputfns.sources.schemas import select
 from inputfns.support.versioned_json import JsonObject
 
 _MOST_BLOCK_EPOCHS = 64
+_MOST_CODED_ROWS = 1 << 17  # each chunk comes with a copy of its dictionaries
 
 
-class CountedPipeline(Pipeline):
+def counted_plan(options: Options, run: Run, rows: int) -> Plan:
+    return Plan(
+        rows=rows,
+        batch_size=options.batch_size,
+        remainder=options.remainder,
+        epochs=options.num_epochs,
+        workers=run.workers,
+        replicas=run.replicas,
+        lanes=run.lanes(options),
+    )
+
+
+class LaneReaders:
+    """The open readers of one worker's lanes."""
+
+    def __init__(self, context: PassContext, lanes: range) -> None:
+        self._context = context
+        self._readers: Mapping[int, WholeReader | WindowReader]
+        if context.sizes.windowing is None:
+            self._readers = dict.fromkeys(lanes, WholeReader(context))
+        else:
+            self._readers = {lane: WindowReader(context, lane) for lane in lanes}
+
+    def queue(self, lane: int, steps: StepRange) -> RowQueue:
+        """Return a lane's rows at these positions. Ranges must be asked for in order."""
+        wanted = self._context.plan.lane_rows(lane, steps)
+        parts = itertools.chain(*(self._readers[lane].parts(lane, rows) for rows in wanted))
+        return RowQueue(parts, self._context.part_bytes // 2)
+
+    def close(self) -> None:
+        for reader in self._readers.values():
+            reader.close()
+
+
+class CountedPipeline(SourcePipeline):
     def __init__(
         self,
         source: BaseSource,
         options: Options,
         naming: Naming | None = None,
-        counted: BaseSource | None = None,
+        previous_source: BaseSource | None = None,
     ) -> None:
-        """`counted` is an earlier pipeline's source, which may spare this one its counting pass."""
+        """`previous_source` is an earlier pipeline's. It may spare this one its counting pass."""
         self.options, self.name = options, source.name
         self._naming = naming or Naming()
         self._given = source
@@ -58,51 +94,57 @@ class CountedPipeline(Pipeline):
         self.fields = fields_of(select(source.schema, self._names), options.dtypes, options.fills)
         check_names("dtypes", options.dtypes, source.schema, self.fields)
         check_names("nulls", options.fills, source.schema, self.fields)
-        strict = self.fields if options.nulls == "drop" else []
-        if isinstance(counted, Selection) and counted.is_of(source, options.filters, strict):
-            source = counted
-        elif strict or options.filters is not None:
-            source = Selection(source, options.filters, strict)
+        dropping = [
+            name
+            for name in source.schema.names
+            if any(
+                fill is DROP and name in (key, key.partition(".")[0])
+                for key, fill in options.fills.items()
+            )
+        ]
+        require_columns(source, set(dropping) - set(self._names))
+        strict = fields_of(select(source.schema, dropping), options.dtypes, options.fills)
+        strict = self.fields if options.nulls == "drop" else [f for f in strict if f.drops_nulls]
+        if isinstance(previous_source, Selection) and previous_source.is_of(
+            source, options, strict
+        ):
+            source = previous_source
+        elif strict or options.all_filters or options.added_splits:
+            source = Selection(source, options, strict)
         self.source = source
         coded = source.dictionary_columns(self._names)
+        self.fields = [encoded(field, options.encode.get(field.name)) for field in self.fields]
         self.fields = [
             dataclasses.replace(field, is_coded=field.is_string and field.column in coded)
             for field in self.fields
         ]
         self.num_rows: int = int(sum(source.piece_rows))
-        self._lay_out(features, self._naming, lambda: self._first_rows(SAMPLE_ROWS))
+        sample = functools.partial(self.first_rows, SAMPLE_ROWS)
+        self._lay_out(features, self._naming, sample, source.schema.names)
 
-    def with_options(self, options: Options) -> CountedPipeline:
-        return CountedPipeline(self._given, options, self._naming, self.source)
+    def changed(self, change: Callable[[Options], Options]) -> CountedPipeline:
+        return CountedPipeline(self._given, change(self.options), self._naming, self.source)
 
     def plan(self, run: Run) -> Plan:
-        options = self.options
-        return Plan(
-            rows=self.num_rows,
-            batch_size=options.batch_size,
-            remainder=options.remainder,
-            epochs=options.num_epochs,
-            workers=run.workers,
-            replicas=run.replicas,
-            lanes=(options.lanes if run.in_lanes else None) or run.workers,
-        )
+        return counted_plan(self.options, run, self.num_rows)
 
     def order_record(self, run: Run) -> JsonObject:
-        record, plan = super().order_record(run), self.plan(run)
-        record["data"] = self.source.fingerprint()
-        record["content"] = self.source.content_digests()
+        record = super().order_record(run) | self.data_record(run)
         record["settings"]["the number of rows"] = self.num_rows
-        if isinstance(self.source, Selection):
-            record["pieces"] = self.source.digest
-        if self.options.shuffle:
-            record["mixing"] = [each for each in self._windowing(run) or () if each is not None]
-        if plan.remainder == "carry" and plan.epochs is not None:
-            record["full_steps"] = plan.rows * plan.epochs // plan.global_batch
-        return record
+        return record | {"full_steps": self.plan(run).full_steps}
 
-    def check(self, run: Run) -> None:
+    def data_record(self, run: Run) -> JsonObject:
+        """Return the part of a resume record that tells the data and its shuffle."""
+        windowing = self._windowing(run) if self.options.shuffle else None
+        return {
+            "data": self.source.fingerprint(),
+            "content": self.source.content_digests(),
+            "pieces": self.source.digest if isinstance(self.source, Selection) else "",
+            "mixing": [each for each in windowing or () if each is not None],
+        }
+
+    def check_data(self, run: Run) -> None:
         """A null that the footers show is raised before the first step, not hours into a run."""
-        super().check(run)
         strict = [field for field in self.fields if field.fill is None]
         names = columns_of(strict)
         estimate = self._estimate if names == self._names else self.source.estimate_size(names)
@@ -129,14 +171,21 @@ class CountedPipeline(Pipeline):
             "or write smaller row groups."
         )
 
-    def _stored_chunks(self, fields: list[FieldSpec]) -> Chunks:
-        return scan(self.source, columns_of(fields), max(int(self.block_rows(self.row_bytes)), 1))
+    def _stored_chunks(self, fields: list[FieldSpec], keep_codes: bool) -> Chunks:
+        columns, rows = columns_of(fields), max(int(self.block_rows(self.row_bytes)), 1)
+        if not keep_codes:
+            yield from scan(self.source, columns, rows)
+            return
+        most_bytes = max(self.options.memory_budget // 16, sizing.LEAST_LIMIT)
+        rows = max(rows, min(most_bytes // (8 * len(fields)), _MOST_CODED_ROWS))
+        for piece in np.flatnonzero(self.source.piece_rows).tolist():
+            yield from self.source.read_compact(piece, columns, 0, rows, most_bytes)
 
     @functools.cached_property
     def _estimate(self) -> SizeEstimate:
         return self.source.estimate_size(self._names)
 
-    def _first_rows(self, rows: int) -> Columns:
+    def first_rows(self, rows: int) -> Columns:
         columns = [field.empty() for field in self.fields]
         if self.num_rows:
             piece = int(np.flatnonzero(self.source.piece_rows)[0])
@@ -187,9 +236,10 @@ class CountedPipeline(Pipeline):
         windows = self._windowing(run)
         return sizing.choose_sizes(self.fields, self._data, self._estimate, windows, *budgets)
 
-    def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
-        options, plan, sizes = self.options, self.plan(run), self.sizes(run)
-        lanes = plan.lanes_of(run.worker)
+    def lane_readers(
+        self, run: Run, plan: Plan, first_epoch: int, stop: threading.Event
+    ) -> LaneReaders:
+        sizes, lanes = self.sizes(run), plan.lanes_of(run.worker)
         context = PassContext(
             self.source,
             self.fields,
@@ -197,58 +247,33 @@ class CountedPipeline(Pipeline):
             dictionaries_for(self.fields, sizes.share(1 / 8)),
             stop,
             plan,
-            seed=(options.seed, run.salt) if options.shuffle else None,
-            first_epoch=pass_number * (options.num_epochs or 1),
+            seed=(self.options.seed, run.salt) if self.options.shuffle else None,
+            first_epoch=first_epoch,
             part_bytes=max(2 * self.block_bytes, sizing.LEAST_LIMIT) // len(lanes),
         )
-        readers: Mapping[int, WholeReader | WindowReader]
-        if sizes.windowing is None:
-            readers = dict.fromkeys(lanes, WholeReader(context))
-        else:
-            readers = {lane: WindowReader(context, lane) for lane in lanes}
-        try:
-            for step_range in plan.step_ranges(run.start_step, self._block_steps(plan)):
-                yield from self._blocks_of(step_range, context, readers)
-        finally:
-            for reader in readers.values():
-                reader.close()
+        return LaneReaders(context, lanes)
 
-    def _block_steps(self, plan: Plan) -> int:
+    def step_rows(
+        self, run: Run, pass_number: int, stop: threading.Event
+    ) -> Generator[StepRows, None, None]:
+        """A range of steps comes at once, unless its rows turn out larger than planned."""
+        plan, first_epoch = self.plan(run), pass_number * (self.options.num_epochs or 1)
+        lanes = plan.lanes_of(run.worker)
+        with contextlib.closing(self.lane_readers(run, plan, first_epoch, stop)) as readers:
+            for steps in plan.step_ranges(run.start_step, self.block_steps(plan)):
+                key, first = (self.options.seed, run.salt, first_epoch + steps.cycle), steps.first
+                queues = [readers.queue(lane, steps) for lane in lanes]
+                all_sizes = np.tile(plan.lane_sizes(run.worker, steps), (steps.steps, 1))
+                for sizes, parts in take_steps(queues, all_sizes):
+                    columns = joined_by_step(parts, sizes) if sizes.any() else self.first_rows(1)
+                    del parts
+                    yield self.transformed(StepRows(key, first, lanes, sizes, columns))
+                    first += len(sizes)
+
+    def block_steps(self, plan: Plan) -> int:
         most = min(
             self.block_rows(self.row_bytes) / (plan.batch_size * plan.replicas),
             MOST_BLOCK_BATCHES / plan.replicas,
-            _MOST_BLOCK_EPOCHS * plan.rows / plan.global_batch,
+            _MOST_BLOCK_EPOCHS * self.num_rows / plan.global_batch,
         )
         return max(int(most), 1)
-
-    def _blocks_of(
-        self,
-        step_range: StepRange,
-        context: PassContext,
-        readers: Mapping[int, WholeReader | WindowReader],
-    ) -> Blocks:
-        """A range of steps is one block, unless its rows turn out larger than planned."""
-        plan = context.plan
-        lanes = [
-            itertools.chain(
-                *(reader.parts(lane, rows) for rows in plan.lane_rows(lane, step_range))
-            )
-            for lane, reader in readers.items()
-        ]
-        if step_range.stop - step_range.start < step_range.steps * plan.global_batch:
-            parts = [part.columns for lane in lanes for part in lane]
-            rows = sum(len(part[0]) for part in parts)
-            # A worker that has no row left to pad with borrows one.
-            columns = ops.join(parts) if parts else self._first_rows(1)
-            yield from self._deliver(columns, rows, None, plan.replicas)
-            return
-        queues = [RowQueue(lane, context.part_bytes // 2) for lane in lanes]
-        step_rows, left = plan.global_batch // plan.lanes, step_range.steps
-        while left:
-            steps = min(queue.fill(step_rows) for queue in queues) // step_rows
-            columns = ops.join([part for each in queues for part in each.take(steps * step_rows)])
-            rows, left = len(columns[0]), left - steps
-            if len(queues) > 1 and steps > 1:  # from [lane, step, row] to [step, lane, row]
-                by_lane = np.arange(rows).reshape(len(queues), steps, -1)
-                columns = ops.gather(columns, by_lane.swapaxes(0, 1).ravel())
-            yield from self._deliver(columns, rows, steps, plan.replicas)

@@ -11,8 +11,8 @@ import numpy as np
 from inputfns.pipeline.base import BLOCKS_AHEAD, Pipeline, Run
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
+from inputfns.pipeline.columns.padding import pad_to_longest
 from inputfns.pipeline.columns.transform import to_numpy
-from inputfns.sources.arrays import TEXT
 from inputfns.support.nests import Nest, flatten, pack_like
 from inputfns.support.threads import NOT_READY, Prefetcher
 
@@ -20,7 +20,7 @@ from inputfns.support.threads import NOT_READY, Prefetcher
 def batches(pipeline: Pipeline, run: Run, read_ahead: bool = True) -> Generator[Nest, None, None]:
     """Yield the first pass. Each array is a copy, which its user may change or keep."""
     fields, element = pipeline.layout.fields, pipeline.layout.element(for_keras=False)
-    delivered, pads = flatten(element), pipeline.pad_values()
+    delivered, pads = flatten(element), pipeline.layout.pads
     stop = threading.Event()
     blocks = Prefetcher(pipeline.blocks(run, 0, stop), BLOCKS_AHEAD if read_ahead else 0, stop)
     atexit.register(blocks.close)  # A thread that is in Arrow during shutdown aborts the process.
@@ -41,20 +41,6 @@ def batches(pipeline: Pipeline, run: Run, read_ahead: bool = True) -> Generator[
 
 
 def _to_array(column: ops.Column, field: FieldSpec, pad: object) -> np.ndarray:
-    """With a `pad`, each list is filled up with it to the longest in the batch."""
-    if pad is None:
+    if pad is None or None not in field.dims:
         return to_numpy(column, field)
-    values, levels = ops.unwrap(column)
-    shape, index = [len(column)], [np.arange(len(column))]  # index: [axis][value]
-    for level in levels:
-        if isinstance(level, tuple):
-            lengths, longest = np.full(*level), level[1]
-        else:
-            lengths, longest = np.diff(level), np.diff(level).max(initial=0)
-        within = np.arange(lengths.sum()) - np.repeat(np.cumsum(lengths) - lengths, lengths)
-        index = [*(np.repeat(each, lengths) for each in index), within]
-        shape.append(longest)
-    padded = np.empty(shape, object if field.is_string else field.dtype)
-    padded.fill(pad.decode() if isinstance(pad, bytes) and field.dtype == TEXT else pad)
-    padded[tuple(index)] = to_numpy(values, field)
-    return padded
+    return pad_to_longest(column, field, pad)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, TypeAlias, TypedDict
@@ -11,14 +12,28 @@ import numpy as np
 import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
+from inputfns.pipeline.columns.encoding import IdTable
 from inputfns.support.arguments import one_of, whole_number
 from inputfns.support.nests import Nest
 
 WEIGHT = "_weight"
-"""The feature that `remainder="pad"` adds: 1.0 for a row and 0.0 for filler."""
+"""The feature that `weight` and `remainder="pad"` add: a row's weight or 1, and 0 for filler."""
+
+
+class _Drop(enum.Enum):
+    DROP = enum.auto()
+
+    def __repr__(self) -> str:
+        return "inputfns.DROP"
+
+
+DROP = _Drop.DROP
+"""As a column's entry in `nulls`, it skips the rows in which that column is null."""
 
 DEFAULT_BUDGET = 256 << 20
 DEFAULT_DISK_BUDGET = 16 << 30
+
+_LIST_FORMS = ("ragged", "padded", "sparse")
 
 _ELSEWHERE = {
     "delimiter": "csv_input_fn calls it sep.",
@@ -30,14 +45,46 @@ Names: TypeAlias = Hashable | Iterable[Hashable]
 """One column's name, or several."""
 Condition: TypeAlias = tuple[str, str, object]
 Filters: TypeAlias = "pc.Expression | Sequence[Condition] | Sequence[Sequence[Condition]]"
-Transform: TypeAlias = Callable[[Nest], Nest]
+Transform: TypeAlias = Callable[..., Nest]
 
 
-class GeneratorOptions(TypedDict, total=False):
-    """The `**options` of every factory, for editors and type checkers. `Options` has the defaults.
+@dataclasses.dataclass(frozen=True)
+class Padded:
+    """A form for the option `ragged`: each list is cut, or padded at its end, to one length.
 
-    A type checker lets no key stand here that a factory also names as an argument. So those are
-    added below, for the factories that do not.
+    Args:
+        length: The static length.
+        value: The padding. By default `pad_value`, or else 0 or empty text.
+        keep: Which end of a longer list stays: "first" or "last".
+    """
+
+    length: int
+    value: object = None
+    keep: Literal["first", "last"] = "first"
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "length", whole_number("length", self.length))
+        one_of("keep", self.keep, ("first", "last"))
+
+
+ListForm: TypeAlias = Literal["ragged", "padded", "sparse"] | Padded
+
+
+@dataclasses.dataclass(frozen=True)
+class SplitPart:
+    """Each row has a point in [0, 1), by its value in `by` or at random. These are in the part."""
+
+    by: str | None
+    seed: int
+    low: float = 0.0
+    high: float = 1.0
+
+
+class CommonOptions(TypedDict, total=False):
+    """The options that every factory takes as `**options`, for editors and type checkers.
+
+    The classes below add the rest. They differ because a type checker forbids a key that is also
+    a named argument, and some factories name `batch_size`, `pad_value` or `filters` themselves.
     """
 
     columns: Names | None
@@ -50,31 +97,34 @@ class GeneratorOptions(TypedDict, total=False):
     resume: bool
     nulls: Literal["error", "drop"] | Mapping[Any, object] | None
     dtypes: Mapping[Any, object] | None
-    ragged: Literal["ragged", "padded", "sparse"] | None
+    ragged: ListForm | Mapping[Any, ListForm] | None
+    weight: Hashable | None
+    encode: Mapping[Any, IdTable] | None
+    bucket_by: Hashable | None
     transform: Transform | None
     memory_budget: float
     disk_budget: float
 
 
-class _PadOptions(GeneratorOptions, total=False):
+class _CommonAndPad(CommonOptions, total=False):
     pad_value: object
 
 
-class ArrayOptions(_PadOptions, total=False):
+class OptionsWithoutBatching(_CommonAndPad, total=False):
     filters: Filters | None
 
 
-class ParquetOptions(_PadOptions, total=False):
+class OptionsWithoutFilters(_CommonAndPad, total=False):
     batch_size: int
     num_epochs: int | None
     shuffle: bool
 
 
-class SharedOptions(ArrayOptions, ParquetOptions, total=False):
+class AllOptions(OptionsWithoutBatching, OptionsWithoutFilters, total=False):
     pass
 
 
-class ReplaceOptions(SharedOptions, total=False):
+class ReplaceOptions(AllOptions, total=False):
     """Also those that only a reader has."""
 
     spec: Nest
@@ -83,7 +133,7 @@ class ReplaceOptions(SharedOptions, total=False):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """The options' values, checked. A new one also needs its key in `GeneratorOptions`."""
+    """The options' values, checked. A new one also needs its key in `CommonOptions`."""
 
     columns: tuple[Hashable, ...] | None = None
     label: Names | None = None
@@ -98,18 +148,25 @@ class Options:
     resume: bool = False
     nulls: str | Mapping[str, object] | None = None
     dtypes: Mapping[str, object] = dataclasses.field(default_factory=dict)
-    ragged: str | None = None
+    ragged: ListForm | Mapping[str, ListForm] | None = None
+    weight: str | None = None
+    encode: Mapping[str, IdTable] = dataclasses.field(default_factory=dict)
+    bucket_by: str | None = None
     pad_value: object = None
     filters: Filters | None = None
     transform: Transform | None = None
     memory_budget: int = DEFAULT_BUDGET
     disk_budget: int = DEFAULT_DISK_BUDGET
+    # What the methods `filter`, `split` and `map` have added. `replace` cannot change these.
+    added_filters: tuple[Filters, ...] = ()
+    added_splits: tuple[SplitPart, ...] = ()
+    added_maps: tuple[Transform, ...] = ()
 
     def __post_init__(self) -> None:
         many_labels = isinstance(self.label, Iterable) and not isinstance(self.label, str)
         checked = {
-            "columns": None if self.columns is None else _names("columns", self.columns),
-            "label": _names("label", self.label) if many_labels else self.label,
+            "columns": None if self.columns is None else column_names("columns", self.columns),
+            "label": column_names("label", self.label) if many_labels else self.label,
             "batch_size": whole_number("batch_size", self.batch_size, 1),
             "num_epochs": _or_none("num_epochs", self.num_epochs, 1),
             "shuffle": _flag("shuffle", self.shuffle),
@@ -121,7 +178,10 @@ class Options:
             "resume": _flag("resume", self.resume),
             "nulls": _nulls(self.nulls),
             "dtypes": _by_column("dtypes", {} if self.dtypes is None else self.dtypes),
-            "ragged": self.ragged and one_of("ragged", self.ragged, ("ragged", "padded", "sparse")),
+            "ragged": _list_forms(self.ragged),
+            "weight": one_name("weight", self.weight),
+            "encode": _vocabularies(self.encode),
+            "bucket_by": one_name("bucket_by", self.bucket_by),
             "memory_budget": whole_number("memory_budget (in bytes)", self.memory_budget, 1),
             "disk_budget": whole_number("disk_budget (in bytes)", self.disk_budget, 0),
         }
@@ -136,18 +196,34 @@ class Options:
             raise InputError(
                 "resume=True and start_step both say where to begin.", "Pass only one."
             )
-        if self.pad_value is not None and self.ragged not in (None, "padded"):
+        if self.pad_value is not None and self.ragged in ("ragged", "sparse"):
             raise InputError(f"pad_value pads, so it cannot go with ragged={self.ragged!r}.")
         if self.label == ():
             raise InputError("label is an empty list.", "Name a column, or pass label=None.")
 
     def replace(self, **changes: Any) -> Options:
-        known = [field.name for field in dataclasses.fields(self)]
+        names = (field.name for field in dataclasses.fields(self))
+        known = [name for name in names if not name.startswith("added_")]
         for name in changes:
             if name not in known:
                 hint = _ELSEWHERE.get(name) or suggest(name, known)
                 raise ArgumentTypeError(f"there is no option {name!r}.", hint)
         return dataclasses.replace(self, **changes)
+
+    def with_filter(self, filters: Filters) -> Options:
+        return dataclasses.replace(self, added_filters=(*self.added_filters, filters))
+
+    def with_map(self, function: Transform) -> Options:
+        return dataclasses.replace(self, added_maps=(*self.added_maps, function))
+
+    def with_split(self, part: SplitPart) -> Options:
+        """A part that is split again by the same points is subdivided."""
+        parts = {(each.by, each.seed): each for each in self.added_splits}
+        if old := parts.get((part.by, part.seed)):
+            low, high = (old.low * (1 - at) + old.high * at for at in (part.low, part.high))
+            part = dataclasses.replace(part, low=low, high=high)
+        parts[part.by, part.seed] = part
+        return dataclasses.replace(self, added_splits=tuple(parts.values()))
 
     @property
     def labels(self) -> tuple[Hashable, ...]:
@@ -163,9 +239,17 @@ class Options:
         )
 
     @property
-    def list_form(self) -> str:
-        """The kind of tensor that lists of varying length become."""
-        return self.ragged or ("ragged" if self.pad_value is None else "padded")
+    def all_filters(self) -> tuple[Filters, ...]:
+        return self.added_filters if self.filters is None else (self.filters, *self.added_filters)
+
+    @property
+    def filler_weight(self) -> float | None:
+        """Where a row may weigh 0 too, filler is told by its sign. None if there is no weight."""
+        return -0.0 if self.weight is not None else 0.0 if self.remainder == "pad" else None
+
+    @property
+    def has_transforms(self) -> bool:
+        return self.transform is not None or bool(self.added_maps)
 
     @property
     def fills(self) -> Mapping[str, object]:
@@ -194,7 +278,7 @@ def _flag(name: str, value: object) -> bool:
     return bool(value)
 
 
-def _names(option: str, value: object) -> tuple[Hashable, ...]:
+def column_names(option: str, value: object) -> tuple[Hashable, ...]:
     if isinstance(value, (set, frozenset)):
         value = sorted(value, key=str)
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
@@ -209,17 +293,46 @@ def _by_column(option: str, value: object) -> dict[str, object]:
     return {str(column): each for column, each in value.items()}
 
 
+def one_name(option: str, value: object) -> str | None:
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        raise ArgumentTypeError(f"{option} must name one column, not {value!r:.80}.")
+    return None if value is None else str(value)
+
+
+def _list_forms(value: object) -> object:
+    if isinstance(value, Mapping):
+        return {name: _list_form(form) for name, form in _by_column("ragged", value).items()}
+    return _list_form(value) if value else None
+
+
+def _list_form(form: object) -> object:
+    return form if isinstance(form, Padded) else one_of("ragged", form, _LIST_FORMS)
+
+
+def _vocabularies(value: object) -> dict[str, object]:
+    by_column = _by_column("encode", {} if value is None else value)
+    for column, each in by_column.items():
+        if not isinstance(each, IdTable):
+            raise ArgumentTypeError(
+                f"encode gives a {type(each).__name__} for column {column!r}.",
+                "Give inputfns.Vocabulary(values), or what inputfns.vocabularies returns.",
+            )
+    return by_column
+
+
 def _nulls(value: object) -> str | dict[str, object] | None:
     if isinstance(value, Mapping):
         for column, fill in value.items():
             if isinstance(fill, str) and fill in ("drop", "error"):
                 warnings.warn(
                     f"nulls fills the nulls of {column!r} with the word {fill!r}. To skip such "
-                    f"rows, pass nulls='drop', or filters=pc.field({column!r}).is_valid() for this "
+                    f"rows, pass nulls='drop', or nulls={{{column!r}: inputfns.DROP}} for this "
                     f"column alone. If the word is meant, give it as {fill.encode()!r}.",
                     stacklevel=1,
                 )
         return _by_column("nulls", value)
+    if value is DROP:
+        return "drop"
     if value is None or (isinstance(value, str) and value in ("error", "drop")):
         return value
     raise InputError(f"nulls must be 'error', 'drop' or {{column: fill value}}, not {value!r}.")

@@ -16,8 +16,8 @@ import pyarrow as pa
 from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
 from inputfns.pipeline.columns.casts import convert, dtype_name
 from inputfns.pipeline.columns.layout import ArraySpec
-from inputfns.pipeline.columns.transform import run_transform
-from inputfns.pipeline.options import Names
+from inputfns.pipeline.columns.transform import names_rng, run_transform
+from inputfns.pipeline.options import Names, Transform
 from inputfns.sources.reader import END, Reader, as_arrays, field_name
 from inputfns.support.arguments import whole_number
 from inputfns.support.casts import BadValue
@@ -42,7 +42,8 @@ class ReaderPipeline:
     spec: Nest
     """The user's `tf.TensorSpec`s, or None."""
     prefetch: int
-    transform: Callable[[Nest], Nest] | None
+    transform: Transform | None
+    maps: tuple[Transform, ...] = ()
 
     def __post_init__(self) -> None:
         if self.transform is not None and not callable(self.transform):
@@ -59,6 +60,14 @@ class ReaderPipeline:
                 f"{listed(_OPTIONS)}."
             )
         return dataclasses.replace(self, **options)
+
+    def mapped(self, function: Transform) -> ReaderPipeline:
+        if names_rng(function):
+            raise InputError(
+                "a reader has no seed, epoch or step from which an rng could follow.",
+                "Make a numpy.random.Generator of your own, outside the function.",
+            )
+        return dataclasses.replace(self, maps=(*self.maps, function))
 
     @functools.cached_property
     def read_specs(self) -> Nest:
@@ -91,7 +100,9 @@ class ReaderPipeline:
         return lambda arrays: _split_labels(pack_like(specs, arrays), label)
 
     def _transformed(self, batch: Nest) -> Nest:
-        return batch if self.transform is None else as_arrays(run_transform(self.transform, batch))
+        for function in filter(None, (self.transform, *self.maps)):
+            batch = as_arrays(run_transform(function, batch))
+        return batch
 
     def unchecked_batches(self, peek: bool = False) -> Generator[Nest, None, None]:
         """Yield the transformed batches, and NOT_READY while the reader takes long.

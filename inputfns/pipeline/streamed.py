@@ -10,22 +10,24 @@ import contextlib
 import itertools
 import threading
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 
 import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError, MissingKeyError, suggest
-from inputfns.pipeline.base import Blocks, Pipeline, Run
+from inputfns.pipeline.base import Run
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode, rows_with_null
-from inputfns.pipeline.columns.fields import FieldSpec, check_names, fields_of
+from inputfns.pipeline.columns.fields import FieldSpec, check_names, encoded, fields_of
 from inputfns.pipeline.columns.layout import Naming, choose_columns
 from inputfns.pipeline.columns.ops import Columns
-from inputfns.pipeline.options import Options
+from inputfns.pipeline.one_source import SourcePipeline
+from inputfns.pipeline.options import DROP, Options
 from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT
 from inputfns.pipeline.shuffle.stream import shuffled
+from inputfns.pipeline.step_rows import StepRows
 from inputfns.sources.base import Chunks, RowLocation
 from inputfns.sources.generator import ChunkLimit, Example, GeneratorSource
 from inputfns.support.threads import Stopped
@@ -36,10 +38,15 @@ ColumnChunks = Generator[Columns, None, None]
 _CHUNK_ROWS = 4096
 
 
-class StreamedPipeline(Pipeline):
+class StreamedPipeline(SourcePipeline):
     def __init__(self, source: GeneratorSource, options: Options, capacity: int) -> None:
         """`capacity` is how many rows a shuffle holds back."""
-        if options.filters is not None:
+        if options.added_splits:
+            raise InputError(
+                "a generator's rows are not counted, so it cannot be split.",
+                "Write a generator for each part, or put the rows in a DataFrame or a file.",
+            )
+        if options.all_filters:
             raise InputError(
                 "a generator takes no filters.", "Leave the rows out in the generator."
             )
@@ -56,16 +63,28 @@ class StreamedPipeline(Pipeline):
         all_keys = pa.schema([(name, pa.null()) for name in source.keys])
         check_names("dtypes", options.dtypes, all_keys, self.fields)
         check_names("nulls", options.fills, all_keys, self.fields)
+        self._dropping = [f for f in self.fields if f.drops_nulls or options.nulls == "drop"]
+        if unread := [
+            key
+            for key, fill in options.fills.items()
+            if fill is DROP and not any(key in f.names for f in self.fields)
+        ]:
+            raise InputError(
+                f"nulls drops by {unread[0]!r}, but a generator's other keys are not read.",
+                "Add it to columns, or leave those rows out in the generator.",
+            )
+        self._stored = self.fields
+        self.fields = [encoded(field, options.encode.get(field.name)) for field in self.fields]
         sample = self._decode(source.sample, 0)
         self._row_bytes = max(sum(map(ops.size_of, sample)) / max(len(sample[0]), 1), 1)
         sizes = np.sort(ops.total_row_sizes(sample))
         outlier = float(sizes[-1] - sizes[:-1].mean()) / len(sizes) if len(sizes) > 1 else 0.0
         self._usual_row_bytes = max(self._row_bytes - outlier, 1)
         """The mean size of the sample's rows without the largest."""
-        self._lay_out(features, Naming(source.keys), lambda: sample)
+        self._lay_out(features, Naming(source.keys), lambda: sample, source.keys)
 
-    def with_options(self, options: Options) -> StreamedPipeline:
-        return StreamedPipeline(self._source, options, self._capacity)
+    def changed(self, change: Callable[[Options], Options]) -> StreamedPipeline:
+        return StreamedPipeline(self._source, change(self.options), self._capacity)
 
     def held_back(self, run: Run) -> int:
         """Return how many rows a shuffle holds back. It decides the order, so it may not change.
@@ -91,9 +110,10 @@ class StreamedPipeline(Pipeline):
     def _batch(self, examples: list[Example], first: int) -> tuple[RowLocation, pa.RecordBatch]:
         location = RowLocation(self.name, range(first, first + len(examples)))
         varying = self.options.ragged is not None or self.options.pad_value is not None
+        varying |= self.options.bucket_by is not None
         return location, self._source.to_batch(examples, self._names, location, varying)
 
-    def _stored_chunks(self, fields: list[FieldSpec]) -> Chunks:
+    def _stored_chunks(self, fields: list[FieldSpec], keep_codes: bool) -> Chunks:
         return self._read(threading.Event())
 
     def _decode(self, examples: list[Example], first: int) -> Columns:
@@ -103,13 +123,13 @@ class StreamedPipeline(Pipeline):
     def _kept(self, examples: list[Example], first: int) -> tuple[RowLocation, pa.RecordBatch]:
         location, batch = self._batch(examples, first)
         self._require_shapes(batch.schema, location)
-        if self.options.nulls == "drop":
-            kept = np.flatnonzero(~rows_with_null(batch, self.fields))
+        if self._dropping:
+            kept = np.flatnonzero(~rows_with_null(batch, self._dropping))
             location, batch = location[kept], batch.take(kept)
         return location, batch
 
     def _require_shapes(self, schema: pa.Schema, location: RowLocation) -> None:
-        dtypes = {field.name: field.dtype for field in self.fields}
+        dtypes = {field.name: field.dtype for field in self._stored}
         found = {field.name: field.dims for field in fields_of(schema, dtypes, {})}
         expected = {field.name: field.dims for field in self.fields}
         if found != expected:
@@ -141,16 +161,22 @@ class StreamedPipeline(Pipeline):
         if stop.is_set():
             raise Stopped
 
-    def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
-        skip, delivered = run.start_step, False
+    def step_rows(
+        self, run: Run, pass_number: int, stop: threading.Event
+    ) -> Generator[StepRows, None, None]:
+        skip, delivered, cycle, step = run.start_step, False, 0, 0
+        first_epoch = pass_number * (self.options.num_epochs or 1)
         with contextlib.closing(self._step_ranges(run, pass_number, stop)) as step_ranges:
-            for steps, columns in step_ranges:
+            for epoch, steps, columns in step_ranges:
+                if self.options.remainder != "carry" and epoch != cycle:
+                    cycle, step = epoch, 0
                 size, skipped = len(columns[0]) // steps, min(skip, steps)
-                skip -= skipped
-                if skipped < steps:
-                    columns = ops.between(columns, skipped * size, steps * size)
-                    delivered = True
-                    yield from self._own_share(columns, steps - skipped, run)
+                skip, step = skip - skipped, step + steps
+                if left := steps - skipped:
+                    columns, delivered = ops.between(columns, skipped * size, steps * size), True
+                    key = self.options.seed, run.salt, first_epoch + cycle
+                    rows = StepRows(key, step - left, *self._own_share(columns, left, run))
+                    yield self.transformed(rows)
         if run.start_step and not delivered:
             warnings.warn(
                 f"{self.name} ended before step {run.start_step:,}, where this run begins, so it "
@@ -158,21 +184,35 @@ class StreamedPipeline(Pipeline):
                 stacklevel=1,
             )
 
-    def _own_share(self, columns: Columns, steps: int, run: Run) -> Blocks:
-        count = len(columns[0])
-        rows = np.arange(run.worker, count, run.workers)
-        if run.workers > 1:  # a worker with no row left to pad with borrows one
-            columns = ops.gather(columns, rows if len(rows) else np.zeros(1, np.int64))
-        is_full = count == steps * self.options.batch_size * run.workers * run.replicas
-        yield from self._deliver(columns, len(rows), steps if is_full else None, run.replicas)
+    def _lanes(self, run: Run) -> int:
+        """Lanes matter only to random draws and buckets. Without those, each worker has one."""
+        has_lanes = self.random_transforms or self.options.bucket_by is not None
+        return run.lanes(self.options) if has_lanes else run.workers
+
+    def check_data(self, run: Run) -> None:
+        self._plan(0, 1, run)  # raises if the lanes do not fit
+
+    def _own_share(
+        self, columns: Columns, steps: int, run: Run
+    ) -> tuple[range, np.ndarray, Columns]:
+        """Return a worker's lanes, sizes and columns, from the rows of all workers."""
+        count = self._lanes(run)
+        lanes, rows = range(run.worker, count, run.workers), np.arange(len(columns[0]))
+        if count == 1:
+            return lanes, np.full((steps, 1), len(rows) // steps), columns
+        by_lane = [rows.reshape(steps, -1)[:, lane::count] for lane in lanes]
+        own = np.hstack(by_lane).ravel()
+        sizes = np.tile([each.shape[1] for each in by_lane], (steps, 1))
+        return lanes, sizes, ops.gather(columns, own if len(own) else rows[:1])
 
     def _step_ranges(
         self, run: Run, pass_number: int, stop: threading.Event
-    ) -> Generator[tuple[int, Columns], None, None]:
-        """Yield the number of steps and the rows of all workers for them."""
+    ) -> Generator[tuple[int, int, Columns], None, None]:
+        """Yield the epoch, a number of steps, and the rows of all workers for them."""
         options, batches = self.options, run.workers * run.replicas
         size = options.batch_size * batches
-        held_back = size if batches > 1 else 0  # the last step may need to borrow from this one
+        # The last step may need to borrow from the one before it.
+        held_back = size if batches > 1 or self._lanes(run) > 1 else 0
         epochs = itertools.count() if options.num_epochs is None else range(options.num_epochs)
         waiting: list[Columns] = []
         for epoch in epochs:
@@ -188,7 +228,7 @@ class StreamedPipeline(Pipeline):
                     if (steps := ((count := _rows(waiting)) - held_back) // size) > 0:
                         rows = ops.join(waiting)
                         waiting = [ops.between(rows, steps * size, count)]
-                        yield steps, ops.between(rows, 0, steps * size)
+                        yield epoch, steps, ops.between(rows, 0, steps * size)
             if total < (size if options.remainder == "drop" else 1):
                 self._plan(total, options.num_epochs, run)  # raises if no batch can ever come
             if options.remainder != "carry" or epoch + 1 == options.num_epochs:
@@ -196,10 +236,10 @@ class StreamedPipeline(Pipeline):
                 if count >= (size if options.remainder == "drop" else 1):
                     rows = ops.join(rest)
                     for step_range in self._plan(count, 1, run).step_ranges(0, 1):
-                        yield 1, ops.between(rows, step_range.start, step_range.stop)
+                        yield epoch, 1, ops.between(rows, step_range.start, step_range.stop)
 
     def _plan(self, rows: int, epochs: int | None, run: Run) -> Plan:
-        sizes = run.workers, run.replicas, run.workers
+        sizes = run.workers, run.replicas, self._lanes(run)
         return Plan(rows, self.options.batch_size, self.options.remainder, epochs, *sizes)
 
 

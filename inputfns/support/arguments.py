@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from inputfns.errors import ArgumentTypeError, InputError, suggest
@@ -40,3 +40,24 @@ def step_count(name: str, value: Any) -> int | None:
     if isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value) % 1 > 0:
         value = math.ceil(value)
     return None if value is None else whole_number(name, value)
+
+
+def positive_numbers(name: str, values: object) -> list[float]:
+    found = list(values) if isinstance(values, Iterable) and not isinstance(values, Mapping) else []
+    if not found or not all(isinstance(each, numbers.Real) for each in found):
+        raise ArgumentTypeError(f"{name} must be a list of numbers, not {values!r}.")
+    if not all(0 < each < math.inf for each in found):
+        raise InputError(
+            f"{name} must be finite and above 0, not {found}.", "Leave out what should get no rows."
+        )
+    return [float(each) for each in found]
+
+
+def fractions_of(name: str, values: object) -> list[float]:
+    found = positive_numbers(name, values)
+    if not math.isclose(sum(found), 1, abs_tol=1e-6):
+        raise InputError(
+            f"{name} must sum to 1, but {found} sum to {sum(found):g}.",
+            "Give each part's share of the whole, such as [0.9, 0.1].",
+        )
+    return found

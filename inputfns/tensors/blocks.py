@@ -11,62 +11,45 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from inputfns.pipeline.base import BLOCKS_AHEAD, Block, Pipeline, Run
+from inputfns.pipeline.base import BLOCKS_AHEAD, Block, Blocks, Pipeline, Run
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
-from inputfns.pipeline.order.plan import FIRST_RANGE_STEPS
 from inputfns.sources.arrays import aligned_empty
 from inputfns.support.nests import Nest, flatten, map_with_paths, pack_like
 from inputfns.tensors import bridge
 from inputfns.tensors.bridge import shaped
+from inputfns.tensors.starts import Start
 
 _LEAST_STACKED = 4
 
 
-def batches_of(pipeline: Pipeline, run: Run, element: Nest) -> tf.data.Dataset:
+def batches_of(pipeline: Pipeline, run: Run, element: Nest, start: Start) -> tf.data.Dataset:
     """Return the pipeline's batches. `element` is a nest of indices into the layout's fields."""
-    fields, options = pipeline.layout.fields, pipeline.options
+    layout, options = pipeline.layout, pipeline.options
+    fields, packing = layout.fields, _Packing(layout.fields)
     batch_size = options.batch_size if options.full_batches else None
 
-    packing, start = _Packing(fields), _StartStep(run.replicas)
+    def flattened(blocks: Blocks) -> Generator[bridge.Arrays, None, None]:
+        with contextlib.closing(blocks):
+            yield from map(packing.flatten, blocks)
 
-    def make_pass(number: int, stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
-        own = run if start.applies() else dataclasses.replace(run, start_step=0)
-        with contextlib.closing(pipeline.blocks(own, number, stop)) as blocks:
-            for block in blocks:
-                yield packing.flatten(block)
+    def make_pass(stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
+        number, step = start.open()
+        return flattened(pipeline.blocks(dataclasses.replace(run, start_step=step), number, stop))
+
+    def on_taken(item: bridge.Arrays | None) -> None:
+        start.on_taken(None if item is None else int(item[0][0]))
 
     def build(tensors: Iterator[tf.Tensor]) -> Nest:
         built = packing.build(tensors, batch_size)
         return map_with_paths(lambda _, at: None if at is None else built[at], element)
 
     blank = packing.flatten(Block(0, [field.empty() for field in fields]), options.batch_size)
-    dataset = bridge.stream(
-        make_pass, blank, BLOCKS_AHEAD, build, unbatch=True, on_taken=start.on_taken
-    )
-    if options.list_form != "ragged" and any(None in field.dims for field in fields):
-        pads = pipeline.pad_values()
-        dataset = dataset.map(
-            _without_ragged(batch_size, [pads.get(at) for at in flatten(element)])
-        )
+    dataset = bridge.stream(make_pass, blank, BLOCKS_AHEAD, build, unbatch=True, on_taken=on_taken)
+    forms = [(layout.forms.get(at), layout.pads.get(at)) for at in flatten(element)]
+    if any(form in ("padded", "sparse") for form, _ in forms):
+        dataset = dataset.map(_without_ragged(batch_size, forms))
     return dataset
-
-
-class _StartStep:
-    """`start_step` holds until a pass has been more than a peek, such as Keras takes for shapes."""
-
-    def __init__(self, replicas: int) -> None:
-        self._batches_left, self._latest = FIRST_RANGE_STEPS * replicas, 0
-
-    def applies(self) -> bool:
-        """Call it as a pass begins."""
-        self._latest = 0
-        return self._batches_left > 0
-
-    def on_taken(self, item: bridge.Arrays | None) -> None:
-        """TensorFlow takes a block, so it has used up the one before. None ends a pass."""
-        self._batches_left = 0 if item is None else self._batches_left - self._latest
-        self._latest = 0 if item is None else int(item[0][0])
 
 
 class _Packing:
@@ -180,15 +163,17 @@ def _build(
     return tf.RaggedTensor.from_uniform_row_length(values, rows, shape[0], validate=False)
 
 
-def _without_ragged(batch_size: int | None, pads: Sequence[object]) -> Callable[..., Nest]:
-    """Return a function that pads each ragged tensor, or makes it sparse where its pad is None."""
+def _without_ragged(
+    batch_size: int | None, forms: Sequence[tuple[object, object]]
+) -> Callable[..., Nest]:
+    """Return a function that gives each tensor its form and pad: padded, sparse or as it is."""
 
-    def convert(tensor: tf.Tensor, pad: object) -> tf.Tensor | tf.SparseTensor:
-        if not isinstance(tensor, tf.RaggedTensor):
+    def convert(tensor: tf.Tensor, form: object, pad: object) -> tf.Tensor | tf.SparseTensor:
+        if form not in ("padded", "sparse"):
             return tensor
         # A fixed dimension under empty lists holds no value, and TensorFlow would make it 0.
         shape = [batch_size, *tensor.shape[1:]]
-        if pad is not None:
+        if form == "padded":
             return shaped(tensor.to_tensor(pad, shape=shape), shape)
         sparse = tensor.to_sparse()
         sizes = [size or sparse.dense_shape[axis] for axis, size in enumerate(shape)]
@@ -198,6 +183,8 @@ def _without_ragged(batch_size: int | None, pads: Sequence[object]) -> Callable[
     @bridge.no_autograph
     def convert_all(*element: Nest) -> Nest:
         batch = element if len(element) > 1 else element[0]
-        return pack_like(batch, map(convert, flatten(batch), pads))
+        return pack_like(
+            batch, (convert(t, *f) for t, f in zip(flatten(batch), forms, strict=True))
+        )
 
     return convert_all

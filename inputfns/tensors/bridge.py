@@ -29,7 +29,7 @@ from inputfns.support.threads import NOT_READY, Prefetcher
 from inputfns.tensors import failures, interrupts
 
 Arrays = Sequence[np.ndarray]
-MakePass = Callable[[int, threading.Event], Generator[Arrays, None, None]]
+MakePass = Callable[[threading.Event], Generator[Arrays, None, None]]
 
 OnTaken = Callable[[Arrays | None], None]
 
@@ -47,7 +47,6 @@ class _Producer:
 
     def __init__(self, make_pass: MakePass, blank: Arrays, depth: int, on_taken: OnTaken) -> None:
         self.make_pass, self.blank, self.depth, self.on_taken = make_pass, blank, depth, on_taken
-        self.pass_numbers = itertools.count()
         interrupts.listen_for(self)
 
 
@@ -58,7 +57,7 @@ class _Pass:
         stop = threading.Event()
         if _exiting.is_set():
             stop.set()
-        items = producer.make_pass(next(producer.pass_numbers), stop)
+        items = producer.make_pass(stop)
         self._items = Prefetcher(items, 0 if stop.is_set() else producer.depth, stop)
         self._producer = producer
         self._watch: interrupts.InterruptWatch | None = None
@@ -94,7 +93,7 @@ def stream(
     unbatch: bool = False,
     on_taken: OnTaken = lambda _: None,
 ) -> tf.data.Dataset:
-    """Return a Dataset that runs `make_pass(pass_number, stop)` each time it is iterated.
+    """Return a Dataset that runs `make_pass(stop)` each time it is iterated.
 
     `blank` has the items' dtypes. `build(tensors)` makes an element of an item, or with `unbatch`
     a stack of elements. `on_taken` is told each item that TensorFlow takes, and None for the end.

@@ -96,7 +96,7 @@ def _check_or_record(
     before = records[position]
     if step and before and (changes := _changes(before, now, own_step)):
         raise InputError(
-            f"cannot resume at step {step:,}, since rows would be lost or repeated: "
+            f"cannot resume at step {step:,}, since rows would be lost, repeated or changed: "
             f"{'; '.join(changes)}.",
             "Undo the change, or pass resume=False to go on training from the start of the data. "
             f"To resume regardless, delete {path}.",
@@ -185,12 +185,12 @@ def _changes(before: JsonObject, now: JsonObject, step: int) -> list[str]:
         if names := [name for name, old, new in contents if old != new]:
             changes.append(f"the content has changed in {listed(names, 5)}")
     changes += [
-        f"{name} was {value} and is now {now['settings'].get(name)}"
-        for name, value in before["settings"].items()
-        if value != now["settings"].get(name)
+        f"{name} was {old} and is now {new}"
+        for name in before["settings"] | now["settings"]
+        if (old := before["settings"].get(name)) != (new := now["settings"].get(name))
     ]
     if not changes and before["pieces"] != now["pieces"]:
-        changes.append("the filters or nulls='drop' keep other rows")
+        changes.append("a split, the filters or nulls='drop' keep other rows")
     full_steps = before["full_steps"]
     if not changes and full_steps not in (None, now["full_steps"]) and step > full_steps:
         changes.append("num_epochs is different, and the run has had its short last batch")

@@ -9,6 +9,7 @@ import inputfns as ifn
 from inputfns.pipeline import options
 
 SHARED = {field.name for field in dataclasses.fields(options.Options)}
+SHARED -= {"added_filters", "added_splits", "added_maps"}
 FACTORIES = ["parquet", "csv", "json", "arrow", "shards", "source", "numpy", "pandas", "generator"]
 
 

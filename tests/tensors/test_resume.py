@@ -319,5 +319,5 @@ def test_the_run_that_finds_no_batch_is_not_counted_as_a_step(data, tmp_path):
 def test_only_the_added_file_is_named(resumed, data, tmp_path):
     resumed(0, read(data))
     added = write(tmp_path / "c.parquet", {"id": [100]})
-    with pytest.raises(ifn.InputError, match=r"repeated: data new: 'c.parquet'; the number"):
+    with pytest.raises(ifn.InputError, match=r"changed: data new: 'c.parquet'; the number"):
         resumed(3, read([data, added]))

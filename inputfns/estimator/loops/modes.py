@@ -162,11 +162,11 @@ def _batches(
     model: ModelGraph, hooks: Sequence[SessionRunHook], predictions: Predictions
 ) -> Generator[Nest, None, None]:
     step = with_layer_updates(tf.group(dense_parts(predictions)), training=False)
-    weights = [] if model.input.weights is None else model.input.weights
+    rows = [] if model.input.weights is None else model.input.is_row()
     with open_session(model, [*hooks, *model.spec.prediction_hooks]) as session:
         while not session.should_stop():
-            batch, weight, _ = session.run((predictions, weights, step))
-            yield batch if np.all(weight) else _without_filler(batch, weight != 0)
+            batch, is_row, _ = session.run((predictions, rows, step))
+            yield batch if np.all(is_row) else _without_filler(batch, is_row)
 
 
 def _without_filler(batch: Nest, is_row: np.ndarray) -> Nest:

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from inputfns.errors import InputError
 from inputfns.pipeline.columns import casts
+from inputfns.pipeline.columns.encoding import ids_of
 from inputfns.pipeline.columns.fields import (
     FieldSpec,
     columns_of,
@@ -20,13 +21,27 @@ from inputfns.pipeline.columns.fields import (
     is_list,
     tensor_shape,
 )
-from inputfns.pipeline.columns.ops import Column, Columns, Level, wrap
+from inputfns.pipeline.columns.ops import (
+    Column,
+    Columns,
+    Level,
+    coded,
+    codes_of,
+    is_coded,
+    take_codes,
+    unwrap,
+    wrap,
+)
 from inputfns.sources.arrays import to_arrow
 from inputfns.sources.base import BaseSource, RowLocation
 from inputfns.sources.schemas import is_text_dictionary, takeable
 from inputfns.support.casts import BadValue
 
 _MOST_TEXTS_A_ROW = 8
+_INT64 = np.dtype(np.int64)
+
+DictionaryIds = dict[str, tuple[pa.Array, np.ndarray]]
+"""For each encoded field: the latest dictionary, and the id of each of its texts."""
 
 
 def decode(
@@ -34,16 +49,81 @@ def decode(
     fields: Sequence[FieldSpec],
     location: RowLocation,
     keep_codes: bool = False,
+    known_ids: DictionaryIds | None = None,
 ) -> Columns:
     """Return one column for each field. They may share memory with the batch.
 
-    With `keep_codes`, a dictionary of text may give a coded column.
+    With `keep_codes`, a dictionary of text may give a coded column. `known_ids` is kept from one
+    chunk of a piece to the next, so that a dictionary is looked up only once.
     """
     arrays, columns = dict(zip(batch.schema.names, batch.columns, strict=True)), []
     for field in fields:
-        column = _as_coded(arrays[field.column], field) if keep_codes and field.is_string else None
-        columns.append(_decode(arrays[field.column], field, location) if column is None else column)
+        array, column = arrays[field.column], None
+        if field.unencoded is not None:
+            column = _ids(array, field, location, known_ids)
+        elif keep_codes and field.is_string:
+            column = _as_coded(array, field)
+        columns.append(_decode(array, field, location) if column is None else column)
+        if field.is_weight:
+            _check_weights(columns[-1], field, location)
     return columns
+
+
+def present_values(batch: pa.RecordBatch, field: FieldSpec, location: RowLocation) -> pa.Array:
+    """Return a field's flat values without unfilled nulls: int64, or text that may be coded."""
+    values, _, is_null = _keys(batch.column(field.column), field, location)
+    if is_null is None:
+        return values
+    if is_coded(values):
+        codes, texts = codes_of(values)
+        return coded(codes[~is_null], texts)
+    return values.filter(~is_null)
+
+
+def _keys(
+    array: pa.Array, field: FieldSpec, location: RowLocation
+) -> tuple[pa.Array, list[Level], np.ndarray | None]:
+    """Return flat values as a vocabulary holds them, their nesting, and a mask of any blanks."""
+    filled = field.with_blank_fill()
+    if not field.is_string:
+        filled = dataclasses.replace(filled, dtype=_INT64)
+    elif not field.dims and (values := _as_coded(array, filled, any_size=True)) is not None:
+        return values, [], _null_mask(array) if array.null_count and field.fill is None else None
+    column, is_null = _decode(array, filled, location), None
+    if field.fill is None and (flat := _Flat.of(array, field).values).null_count:
+        is_null = _null_mask(flat)
+    if isinstance(column, np.ndarray):
+        return pa.array(column.reshape(-1)), [], is_null
+    return (*unwrap(column), is_null)
+
+
+def _ids(
+    array: pa.Array, field: FieldSpec, location: RowLocation, known: DictionaryIds | None
+) -> Column:
+    assert field.unencoded is not None and field.vocabulary is not None
+    values, levels, is_null = _keys(array, field.unencoded, location)
+    if is_coded(values) and (known is not None or len(values.dictionary) <= len(values)):
+        known, (codes, texts) = {} if known is None else known, codes_of(values)
+        if field.name not in known or not known[field.name][0].equals(texts):
+            known[field.name] = texts, ids_of(field.vocabulary, texts)
+        ids = take_codes(known[field.name][1], codes)
+    else:
+        ids = ids_of(field.vocabulary, values.dictionary_decode() if is_coded(values) else values)
+    if is_null is not None:
+        ids[is_null] = 0
+    return ids.reshape(len(array), *field.shape) if field.is_array else wrap(pa.array(ids), levels)
+
+
+def _check_weights(weights: np.ndarray, field: FieldSpec, location: RowLocation) -> None:
+    is_good = (weights >= 0) & (weights <= np.finfo(np.float32).max)
+    if not is_good.all():
+        row = int(np.argmin(is_good))
+        raise InputError(
+            f"the weight in column {field.name!r} is {weights[row]} at {location.at(row)}. "
+            "A weight must be a finite float32, and not negative.",
+            f"Skip such rows with .filter([({field.name!r}, '>=', 0), ({field.name!r}, '<', 1e38)])"
+            ", or mend them with .map.",
+        )
 
 
 def decode_head(source: BaseSource, piece: int, fields: Sequence[FieldSpec], rows: int) -> Columns:
@@ -53,12 +133,13 @@ def decode_head(source: BaseSource, piece: int, fields: Sequence[FieldSpec], row
         return decode(batch.slice(0, rows), fields, location)
 
 
-def _as_coded(array: pa.Array, field: FieldSpec) -> pa.Array | None:
+def _as_coded(array: pa.Array, field: FieldSpec, any_size: bool = False) -> pa.Array | None:
     """Return None unless it is a dictionary of text that is not much longer than the array."""
     if not is_text_dictionary(array.type):
         return None
     texts, codes = array.dictionary, array.indices
-    if len(texts) > _MOST_TEXTS_A_ROW * max(len(array), 1024) or texts.null_count:
+    is_long = len(texts) > _MOST_TEXTS_A_ROW * max(len(array), 1024)
+    if (is_long and not any_size) or texts.null_count:
         return None
     texts = takeable(texts).cast(pa.large_binary())
     codes = codes if codes.type == pa.int32() else codes.cast(pa.int32())
@@ -192,11 +273,12 @@ def _decode(array: pa.Array, field: FieldSpec, location: RowLocation) -> Column:
     flat = _Flat.of(array, field)
     if flat.null_rows and field.fill is None:
         example = "" if field.is_string else field.dtype.type(0).item()
+        lists = " (a null list becomes empty)" * (None in field.dims)
         raise InputError(
             f"column {field.name!r} is null at "
             f"{location.at(min(rows[0] for rows in flat.null_rows))}.",
-            f"Pass nulls={{{field.name!r}: {example!r}}} to fill it, or nulls='drop' to skip such "
-            "rows.",
+            f"Pass nulls={{{field.name!r}: {example!r}}} to fill it{lists}, beside the fills of "
+            "any other columns, or nulls='drop' to skip such rows.",
         )
     values, present = takeable(flat.values), None
     if values.null_count:

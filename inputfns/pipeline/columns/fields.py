@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 import pandas as pd
@@ -12,9 +13,13 @@ import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
 from inputfns.pipeline.columns import casts
+from inputfns.pipeline.columns.encoding import IdTable, holds_text
 from inputfns.pipeline.columns.ops import Column, Level, binary, wrap
+from inputfns.pipeline.options import DROP
 from inputfns.sources.arrays import NUMPY_DTYPE
 from inputfns.sources.schemas import MAX_NESTING
+
+T = TypeVar("T")
 
 _LOGICAL_TYPES = {"arrow.bool8": pa.bool_(), "pandas.period": pa.timestamp("us")}
 pa.array(pd.array([], "period[D]"))  # This has pandas register its types, so that files show them.
@@ -34,10 +39,24 @@ class FieldSpec:
     fill: object = None
     is_coded: bool = False
     """Whether it is dictionary-encoded text, which is carried as codes until the last moment."""
+    is_as_stored: bool = False
+    """Whether it is a whole column, whose values no option changes."""
+    drops_nulls: bool = False
+    """Whether its entry in `nulls` is DROP."""
+    is_weight: bool = False
+    """Whether its values must be finite and not negative."""
+    vocabulary: IdTable | None = None
+    unencoded: FieldSpec | None = None
+    """With a vocabulary: the values whose ids this field holds."""
 
     @property
     def name(self) -> str:
         return ".".join((self.column, *self.path))
+
+    @property
+    def names(self) -> list[str]:
+        """The names under which an option may mean it: from its column's down to its own."""
+        return _names(self.column, self.path)
 
     @property
     def is_string(self) -> bool:
@@ -58,9 +77,10 @@ class FieldSpec:
         return self.dtype.itemsize * math.prod(self.shape)
 
     def with_blank_fill(self) -> FieldSpec:
-        """Return the field with zero or empty text as its fill, unless it has one."""
+        """Return a field that refuses nothing. Unless it has a fill, it gets 0 or empty text."""
         blank = b"" if self.is_string else 0
-        return dataclasses.replace(self, fill=blank) if self.fill is None else self
+        fill = blank if self.fill is None else self.fill
+        return dataclasses.replace(self, fill=fill, is_weight=False)
 
     def empty(self, rows: int = 0) -> Column:
         """Return so many rows of zeros, empty text or empty lists."""
@@ -109,16 +129,54 @@ def fields_of(
     ]
 
 
+def encoded(field: FieldSpec, vocabulary: IdTable | None) -> FieldSpec:
+    """Return the field of its ids, if there is a vocabulary. A null then needs no fill."""
+    if vocabulary is None:
+        return field
+    require_encodable(field)
+    if holds_text(vocabulary) not in (None, field.is_string):
+        what, dtype = ("integers", "int64") if field.is_string else ("text", "string")
+        raise InputError(
+            f"column {field.name!r} is {casts.dtype_name(field.dtype)}, but its vocabulary holds "
+            f"{what}.",
+            f"Read the column as {what}, with dtypes={{{field.name!r}: {dtype!r}}}.",
+        )
+    ids = np.dtype(np.int64)
+    return dataclasses.replace(
+        field, dtype=ids, fill=0, is_as_stored=False, vocabulary=vocabulary, unencoded=field
+    )
+
+
+def require_encodable(field: FieldSpec) -> None:
+    if field.dtype.kind not in "iuSU":
+        raise InputError(
+            f"column {field.name!r} is {field.dtype}, but a vocabulary is for text or integers.",
+            f"Cast it with dtypes={{{field.name!r}: 'int64'}} or 'string'.",
+        )
+
+
 def check_names(
     option: str, names: Mapping[str, object], schema: pa.Schema, read: list[FieldSpec]
 ) -> None:
     """Raise for a key of `dtypes` or `nulls` that names nothing, as it would do nothing."""
-    known = dict.fromkeys(schema.names)
-    known.update({name: None for field in read for name in _names(field.column, field.path)})
-    unread = set(schema.names) - {field.column for field in read}
+    known = {name for field in read for name in field.names}
+    require_named(option, names, known, set(schema.names) - known, read)
+
+
+def require_named(
+    option: str,
+    names: Iterable[str],
+    known: Container[str],
+    unread: Collection[str],
+    fields: Sequence[FieldSpec],
+) -> None:
+    """Raise unless each name is known, or lies in a column that is not read."""
     for name in names:
-        if name not in known and name.partition(".")[0] not in unread:
-            raise InputError(f"{option} names {name!r}, which is no column.", suggest(name, known))
+        if name not in known and name not in unread and name.partition(".")[0] not in unread:
+            choices = dict.fromkeys([*(field.name for field in fields), *sorted(unread)])
+            raise InputError(
+                f"{option} names {name!r}, which is no column.", suggest(name, choices)
+            )
 
 
 def is_list(kind: pa.DataType) -> bool:
@@ -203,9 +261,8 @@ def _field(
 ) -> FieldSpec:
     names = _names(column, path)
     name = names[-1]
-    asked, fill = (
-        [None, *(by[each] for each in names if each in by)][-1] for by in (dtypes, fills)
-    )
+    asked, fill = most_specific(dtypes, names), most_specific(fills, names)
+    drops_nulls, fill = fill is DROP, None if fill is DROP else fill
     own = foreign_dtype(kind) or casts.natural_dtype(kind)
     if own is None and not pa.types.is_null(kind):
         raise _refusal(name, f"TensorFlow has nothing like its type, {kind}")
@@ -222,9 +279,23 @@ def _field(
         )
     if None in dims and (dtype.kind in "cV" or 0 in dims):
         raise _refusal(name, f"a ragged tensor cannot be {casts.dtype_name(dtype)} of shape {dims}")
+    if None in dims and isinstance(fill, (list, tuple)):
+        raise InputError(
+            f"nulls gives a list for column {name!r}, but a fill is one value.",
+            f"Pass nulls={{{name!r}: {'' if dtype.kind in 'SU' else 0!r}}}. It fills the nulls in "
+            "a list, and a null list becomes empty.",
+        )
     if fill is not None:
         fill = casts.fill_value(name, fill, dtype, unit, kind)
-    return FieldSpec(column, path, dims, dtype, unit, fill)
+    as_stored = asked is None and fill is None and not path
+    return FieldSpec(
+        column, path, dims, dtype, unit, fill, is_as_stored=as_stored, drops_nulls=drops_nulls
+    )
+
+
+def most_specific(by_name: Mapping[str, T], names: Sequence[str]) -> T | None:
+    """Return an option's entry for a field. That of "a.b" goes before that of "a"."""
+    return next((by_name[name] for name in reversed(names) if name in by_name), None)
 
 
 def _names(column: str, path: Sequence[str]) -> list[str]:

@@ -6,11 +6,19 @@ import dataclasses
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
-from inputfns.pipeline.columns.fields import FieldSpec
-from inputfns.pipeline.options import WEIGHT, Options
-from inputfns.support.nests import Nest, dotted, features_and_labels, flatten_with_paths
+from inputfns.pipeline.columns import casts
+from inputfns.pipeline.columns.fields import FieldSpec, most_specific
+from inputfns.pipeline.options import WEIGHT, ListForm, Options, Padded
+from inputfns.support.nests import (
+    Nest,
+    dotted,
+    features_and_labels,
+    flatten_with_paths,
+    map_with_paths,
+)
 
 LONE_FEATURE, LONE_LABEL = "x", "y"
 """The names of a feature and a label that are in no dict."""
@@ -43,36 +51,66 @@ class Naming:
         return self.key(column) if str(self.key(column)) == column else column
 
 
-@dataclasses.dataclass(frozen=True)
 class Layout:
-    """Where each field lands in a batch: nests of indices into `fields`."""
+    """What becomes of the fields that the source and the transforms give.
 
-    fields: Sequence[FieldSpec]
-    features: Nest
-    labels: Nest
-    weight: int | None
+    Attributes:
+        given: Those fields.
+        fields: The same as they are delivered, and then the weight if there is one.
+        forms: For each field of lists, by its index: the form of its tensor.
+        pads: For each padded field, by its index: what it is padded with.
+        features, labels: Nests of indices into `fields`.
+        weight, weight_source, bucket: The index of the weight, of the column that it is taken
+            from, and of the column of `bucket_by`. Each may be None.
+    """
 
-    @classmethod
-    def of(
-        cls, fields: Sequence[FieldSpec], features: Sequence[str], options: Options, naming: Naming
-    ) -> Layout:
-        indices = by_column(fields, range(len(fields)))
+    def __init__(
+        self, given: Sequence[FieldSpec], features: Sequence[str], options: Options, naming: Naming
+    ) -> None:
+        self.given, self.fields = given, list(given)
+        self._batch_size = options.batch_size if options.full_batches else None
+        indices = by_column(given, range(len(given)))
         for label in options.labels:
             if str(label) not in indices:
                 raise InputError(f"the label {label!r} is no column.", suggest(label, indices))
-        labels: Nest = {naming.key(str(label)): indices[str(label)] for label in options.labels}
+        self.labels: Nest = {naming.key(str(each)): indices[str(each)] for each in options.labels}
         if not isinstance(options.label, tuple):
-            labels = next(iter(labels.values()), None)
+            self.labels = next(iter(self.labels.values()), None)
         chosen = {naming.key(column): indices[column] for column in features}
-        weight = None
-        if options.remainder == "pad":
+        is_bare = naming.bare and len(chosen) == 1
+        self.features: Nest = next(iter(chosen.values())) if is_bare else chosen
+        self.forms = _list_forms(given, options)
+        self.pads = {
+            index: _pad_value(given[index], form, options.pad_value)
+            for index, form in self.forms.items()
+            if form not in ("ragged", "sparse")
+        }
+        for index, form in self.forms.items():
+            if isinstance(form, Padded):
+                dims = form.length, *given[index].dims[1:]
+                self.fields[index] = dataclasses.replace(given[index], dims=dims)
+        self.bucket = _bucket_index(given, options.bucket_by)
+        self.weight_source = next((at for at, each in enumerate(given) if each.is_weight), None)
+        self.weight = None
+        if options.remainder == "pad" or options.weight is not None:
             if WEIGHT in chosen:
-                raise InputError(
-                    f"remainder='pad' adds the feature {WEIGHT!r}.", "Rename that column."
-                )
-            weight, fields = len(fields), [*fields, FieldSpec(WEIGHT, (), (), np.dtype(np.float32))]
-        bare = naming.bare and len(chosen) == 1
-        return cls(fields, next(iter(chosen.values())) if bare else chosen, labels, weight)
+                option = "remainder='pad'" if options.weight is None else "weight"
+                raise InputError(f"{option} adds the feature {WEIGHT!r}.", "Rename that column.")
+            self.weight = len(given)
+            self.fields.append(FieldSpec(WEIGHT, (), (), np.dtype(np.float32)))
+
+    @property
+    def specs(self) -> Nest:
+        """The `ArraySpec`s of a batch."""
+
+        def spec(_: object, index: int) -> ArraySpec:
+            field, form = (
+                self.fields[index],
+                "" if index in self.pads else self.forms.get(index, ""),
+            )
+            return ArraySpec(field.dtype, (self._batch_size, *field.dims), str(form))
+
+        return map_with_paths(spec, self.element(for_keras=False))
 
     def element(self, for_keras: bool) -> Nest:
         features = self.features
@@ -82,6 +120,67 @@ class Layout:
             features = {**(features if isinstance(features, dict) else {LONE_FEATURE: features})}
             features[WEIGHT] = self.weight
         return features if self.labels is None else (features, self.labels)
+
+
+def with_weight(fields: Sequence[FieldSpec], name: str | None) -> list[FieldSpec]:
+    """Mark the field that the option `weight` names."""
+    if name is not None:
+        field = fields[_index_of("weight", name, fields)]
+        if field.dims or field.dtype.kind not in "biuf" or field.vocabulary is not None:
+            raise InputError(
+                f"weight={name!r} names a column that does not hold one number in each row.",
+                "Name another, or make one with .map.",
+            )
+    return [dataclasses.replace(f, is_weight=True) if f.name == name else f for f in fields]
+
+
+def _index_of(option: str, name: str, fields: Sequence[FieldSpec]) -> int:
+    names = [field.name for field in fields]
+    if name not in names:
+        raise InputError(f"{option} names {name!r}, which is no column.", suggest(name, names))
+    return names.index(name)
+
+
+def _bucket_index(fields: Sequence[FieldSpec], name: str | None) -> int | None:
+    index = None if name is None else _index_of("bucket_by", name, fields)
+    if index is not None and fields[index].dims[:1] != (None,):
+        raise InputError(
+            f"bucket_by names {name!r}, which holds no lists of varying length.",
+            "Name a column that does, or leave bucket_by out.",
+        )
+    return index
+
+
+def _list_forms(fields: Sequence[FieldSpec], options: Options) -> dict[int, ListForm]:
+    by_name = options.ragged if isinstance(options.ragged, Mapping) else {}
+    default = None if isinstance(options.ragged, Mapping) else options.ragged
+    default = default or ("ragged" if options.pad_value is None else "padded")
+    forms: dict[int, ListForm] = {}
+    for index, field in enumerate(fields):
+        named = most_specific(by_name, field.names)
+        form = named or default
+        if None in field.dims or (field.dims and named and isinstance(form, Padded)):
+            forms[index] = form
+            if isinstance(form, Padded) and None in field.dims[1:]:
+                raise InputError(
+                    f"column {field.name!r} holds lists within lists, and Padded gives one length.",
+                    f"Pass ragged={{{field.name!r}: 'padded'}}, which pads each batch.",
+                )
+    for name in by_name:
+        if (own := [each for each in fields if name in each.names]) and not any(
+            f.dims for f in own
+        ):
+            raise InputError(f"ragged names {name!r}, which holds no lists.", "Leave it out.")
+    return forms
+
+
+def _pad_value(field: FieldSpec, form: ListForm, pad: object) -> object:
+    """`pad_value` pads text only if it is text, and numbers only if it is a number."""
+    if isinstance(form, Padded) and form.value is not None:
+        pad = form.value
+    elif pad is None or isinstance(pad, (str, bytes)) != field.is_string:
+        pad = "" if field.is_string else 0
+    return casts.fill_value(field.name, pad, field.dtype, field.unit, pa.null())
 
 
 def by_column(fields: Sequence[FieldSpec], values: Sequence[object]) -> dict[str, Nest]:
@@ -110,16 +209,21 @@ def named_columns(batch: Nest, label: str) -> Iterator[tuple[str, str, Nest]]:
                 names.add(name)
 
 
+def feature_names(available: Sequence[str], options: Options) -> list[str]:
+    """Return those columns that are not there only as a label or as the weight."""
+    others = {*map(str, options.labels), options.weight} - set(map(str, options.columns or ()))
+    return [column for column in available if column not in others]
+
+
 def choose_columns(available: Sequence[str], options: Options) -> tuple[list[str], list[str]]:
-    """Return the features, and all the columns to read. A transform may make the label itself."""
-    labels = [str(label) for label in options.labels]
-    if options.columns is None:
-        features = [column for column in available if column not in labels]
-    else:
+    """Return the features, and all columns to read. A transform may make the label or weight."""
+    others = [*map(str, options.labels), *([] if options.weight is None else [options.weight])]
+    features = feature_names(available, options)
+    if options.columns is not None:
         features = [str(column) for column in options.columns]
-    if options.transform is not None:
-        labels = [label for label in labels if label in available]
-    columns = list(dict.fromkeys([*features, *labels]))
+    if options.has_transforms:
+        others = [column for column in others if column in available]
+    columns = list(dict.fromkeys([*features, *others]))
     if not columns:
         raise InputError("there are no columns to read.", "Check the data, and columns=[...].")
     return features, columns

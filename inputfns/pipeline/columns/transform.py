@@ -1,10 +1,12 @@
-"""Runs the user's `transform` on NumPy columns, and holds its results to one schema."""
+"""Runs a user's transform on NumPy columns, and holds its results to one schema."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import inspect
 import itertools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
@@ -12,8 +14,9 @@ import pyarrow as pa
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline.columns.decode import decode
-from inputfns.pipeline.columns.fields import FieldSpec, fields_of, is_list
-from inputfns.pipeline.columns.layout import Layout, Naming, by_column
+from inputfns.pipeline.columns.encoding import IdTable
+from inputfns.pipeline.columns.fields import FieldSpec, encoded, fields_of, is_list
+from inputfns.pipeline.columns.layout import Naming, by_column
 from inputfns.pipeline.columns.ops import (
     Column,
     Columns,
@@ -23,23 +26,50 @@ from inputfns.pipeline.columns.ops import (
     size_of,
     unwrap,
 )
-from inputfns.pipeline.options import Options
+from inputfns.pipeline.options import Transform
+from inputfns.pipeline.order.permutations import Key, random_generator
 from inputfns.sources.arrays import TEXT, to_arrow
 from inputfns.sources.base import RowLocation
-from inputfns.support.nests import Nest
+from inputfns.support.nests import Nest, flatten, map_with_paths, pack_like
 
 SAMPLE_ROWS = 16
 
 
+Draws = Iterable[tuple[int, Key]]
+"""Runs of rows, as the number of rows and the key of their random generator."""
+
+
+def names_rng(function: Transform) -> bool:
+    """Tell whether a function has an argument `rng` that still needs a value."""
+    try:
+        parameter = inspect.signature(function).parameters.get("rng")
+    except (TypeError, ValueError):  # a built-in function may have no signature
+        return False
+    return parameter is not None and parameter.default in (None, parameter.empty)
+
+
 class Transformer:
-    """It learns the result's types, and so the layout, from one call on a sample."""
+    """One transform. It learns the result's types from one call on a sample.
+
+    Attributes:
+        fields: Those of the result.
+        naming: The keys of the result's columns, all of them and in order.
+        sample: The result for the sample.
+    """
 
     def __init__(
-        self, fields: Sequence[FieldSpec], sample: Columns, options: Options, naming: Naming
+        self,
+        function: Transform,
+        given: Sequence[FieldSpec],
+        naming: Naming,
+        sample: Columns,
+        encode: Mapping[str, IdTable],
+        rng_number: int | None,
     ) -> None:
-        assert options.transform is not None
-        self._function, self._given, self._naming = options.transform, fields, naming
-        batch, keys = self._run(sample, fields)
+        """`rng_number` tells apart the transforms that get a random generator."""
+        self._function, self._given, self._given_naming = function, given, naming
+        self.rng_number = rng_number
+        batch, keys = self._call(sample, [], given)
         for field in batch.schema:
             if _holds_no_type(field.type) and batch.num_rows:
                 raise InputError(
@@ -48,18 +78,17 @@ class Transformer:
                     "Return NumPy arrays of a dtype, such as np.array([], 'int64') for an empty "
                     "list, and no nulls.",
                 )
-        self._fields = fields_of(batch.schema, {}, {})
-        self._schema = batch.schema
-        self.row_bytes = sum(map(size_of, self._decode(batch))) / max(batch.num_rows, 1)
-        only_labels = set(map(str, options.labels)) - set(map(str, options.columns or ()))
-        features = [name for name in keys if name not in only_labels]
-        keys = {name: naming.keys.get(name, key) for name, key in keys.items()}
-        self.layout = Layout.of(self._fields, features, options, Naming(keys, naming.bare))
+        self._schema, self._returned = batch.schema, fields_of(batch.schema, {}, {})
+        self.fields = [encoded(field, encode.get(field.name)) for field in self._returned]
+        self.naming = Naming({k: naming.keys.get(k, key) for k, key in keys.items()}, naming.bare)
+        self.sample = self.decode(batch)
+        self.row_bytes = sum(map(size_of, self.sample)) / max(batch.num_rows, 1)
 
-    def __call__(self, columns: Columns) -> Columns:
-        batch, _ = self._run(columns, self._fields)
+    def run(self, columns: Columns, draws: Draws) -> pa.RecordBatch:
+        """Return the function's result, not yet decoded."""
+        batch, _ = self._call(columns, draws, self._returned)
         if not batch.schema.equals(self._schema):
-            found, expected = _forms(fields_of(batch.schema, {}, {})), _forms(self._fields)
+            found, expected = _forms(fields_of(batch.schema, {}, {})), _forms(self._returned)
             for name in expected | found:
                 if found.get(name) != expected.get(name):
                     raise InputError(
@@ -68,39 +97,80 @@ class Transformer:
                         "Return the same columns each time; for rows of varying length, return an "
                         "object array of arrays.",
                     )
-        return self._decode(batch)
+        return batch
 
-    def _decode(self, batch: pa.RecordBatch) -> Columns:
+    def decode(self, batch: pa.RecordBatch) -> Columns:
         try:
-            return decode(batch, self._fields, RowLocation("its result", range(batch.num_rows)))
-        except InputError as error:  # its remedies, nulls= and dtypes=, act before a transform
+            return decode(batch, self.fields, RowLocation("its result", range(batch.num_rows)))
+        except InputError as error:  # its remedies, such as nulls=, act before a transform
+            weights = ", no negative weights" * any(field.is_weight for field in self.fields)
             raise InputError(
                 f"after transform, {error.problem}",
-                "Return no nulls, and the same type each time, for example with astype.",
+                f"Return no nulls{weights}, and the same type each time, for example with astype.",
             ) from None
 
-    def _run(
-        self, columns: Columns, known: Sequence[FieldSpec]
+    def _call(
+        self, columns: Columns, draws: Draws, known: Sequence[FieldSpec]
     ) -> tuple[pa.RecordBatch, dict[str, Hashable]]:
         rows = len(columns[0])
-        given = by_column(self._given, list(map(to_numpy, columns, self._given)))
-        result = run_transform(
-            self._function, {self._naming.given_as(k): v for k, v in given.items()}
-        )
-        if hasattr(result, "columns") and hasattr(result, "items"):
-            result = dict(result.items())
-        if not isinstance(result, Mapping) or not result:
-            raise ArgumentTypeError(f"transform must return a dict of columns, not {result!r:.80}.")
+        arrays = by_column(self._given, list(map(to_numpy, columns, self._given)))
+        given = {self._given_naming.given_as(name): each for name, each in arrays.items()}
+        if self.rng_number is None:
+            result = _result_of(self._function, given, rows)
+        else:
+            results, start = [], 0
+            for size, key in list(draws) or [(rows, ())]:
+                rng = random_generator((*key, self.rng_number))
+                part = pack_like(given, (each[start : start + size] for each in flatten(given)))
+                results.append(_result_of(functools.partial(self._function, rng=rng), part, size))
+                start += size
+            result = _joined(results)
         by_name = {field.name: field for field in known}
-        arrays = {str(key): _to_arrow(str(key), each, by_name) for key, each in result.items()}
-        if any(len(array) != rows for array in arrays.values()):
-            lengths = {name: len(array) for name, array in arrays.items()}
+        made = {str(key): _to_arrow(str(key), each, by_name) for key, each in result.items()}
+        _require_rows(made, rows)
+        return pa.RecordBatch.from_pydict(made), {str(key): key for key in result}
+
+
+def _result_of(function: Transform, given: Nest, rows: int) -> dict[Hashable, Nest]:
+    """Arrays are copied, since the function may fill them again while this block is in use."""
+    result = run_transform(function, given)
+    if hasattr(result, "columns") and hasattr(result, "items"):
+        result = dict(result.items())
+    if not isinstance(result, Mapping) or not result:
+        raise ArgumentTypeError(f"transform must return a dict of columns, not {result!r:.80}.")
+    _require_rows({k: v for k, v in result.items() if getattr(v, "ndim", 0)}, rows)
+
+    def copy(_: object, values: Nest) -> Nest:
+        return values.copy() if isinstance(values, (np.ndarray, pd.Series)) else values
+
+    return map_with_paths(copy, result, sequences=())
+
+
+def _require_rows(columns: Mapping[str, Nest], rows: int) -> None:
+    if any(len(column) != rows for column in columns.values()):
+        lengths = {str(name): len(column) for name, column in columns.items()}
+        raise InputError(
+            f"transform was given {rows:,} rows and returned {lengths}. It must keep every row.",
+            "Leave rows out with filters= or nulls='drop'.",
+        )
+
+
+def _joined(parts: Sequence[Nest]) -> Nest:
+    """Join the results of several calls, or one column of each."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, Mapping):
+        if any(not isinstance(part, Mapping) or part.keys() != first.keys() for part in parts):
             raise InputError(
-                f"transform was given {rows:,} rows and returned {lengths}. It must keep every "
-                "row.",
-                "Leave rows out with filters= or nulls='drop'.",
+                "transform returned other columns for some steps than for others.",
+                "Return the same columns each time.",
             )
-        return pa.RecordBatch.from_pydict(arrays), {str(key): key for key in result}
+        return {key: _joined([part[key] for part in parts]) for key in first}
+    arrays = [part.to_numpy() if isinstance(part, pd.Series) else part for part in parts]
+    if all(type(each) is np.ndarray and each.shape[1:] == arrays[0].shape[1:] for each in arrays):
+        return np.concatenate(arrays)
+    return [row for part in parts for row in (part.tolist() if hasattr(part, "type") else part)]
 
 
 def _forms(fields: Sequence[FieldSpec]) -> dict[str, str]:
@@ -114,8 +184,6 @@ def _to_arrow(name: str, values: Nest, known: Mapping[str, FieldSpec]) -> pa.Arr
     """Convert a result. One that shows no type, as its lists are all empty, takes the known one."""
     if isinstance(values, Mapping):
         values = {key: _to_arrow(f"{name}.{key}", each, known) for key, each in values.items()}
-    elif isinstance(values, (np.ndarray, pd.Series)):
-        values = values.copy()  # the function may fill it again while this block is still in use
     array = to_arrow(name, values, False, False)
     if name in known and _holds_no_type(array.type):
         with contextlib.suppress(pa.ArrowException):  # another shape, which the caller reports

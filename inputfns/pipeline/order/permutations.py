@@ -16,9 +16,13 @@ _CACHED_NUMBERS = 1 << 15  # so many stay in the processor's cache through all t
 _RUN_ROWS, _POOL_ROWS, _LEAST_POOLS = 8, 1 << 17, 4
 
 
+def random_generator(key: Key) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(np.random.SeedSequence([len(key), *key])))
+
+
 def random_integers(key: Key, count: int) -> np.ndarray:
     """Return `count` int64 numbers of 63 random bits."""
-    raw = np.random.PCG64(np.random.SeedSequence([len(key), *key])).random_raw(count)
+    raw = random_generator(key).bit_generator.random_raw(count)
     return (raw >> np.uint64(1)).view(np.int64)
 
 

@@ -23,6 +23,8 @@ class StepRange(NamedTuple):
     """Consecutive steps of one size: the positions from `start` up to `stop` of a cycle."""
 
     cycle: int
+    first: int
+    """The first step's number within the cycle."""
     steps: int
     start: int
     stop: int
@@ -51,6 +53,8 @@ class Plan:
     replicas: int
     """Replicas that each worker feeds. A step is one batch for each."""
     lanes: int
+    carried_rows: int | None = None
+    """The rows of all epochs when tails are carried, if that is not `rows` times `epochs`."""
 
     def __post_init__(self) -> None:
         if self.lanes % self.workers or self.global_batch % self.lanes:
@@ -95,7 +99,7 @@ class Plan:
     @functools.cached_property
     def _cycle_rows(self) -> int | None:
         if self.remainder == "carry":
-            return None if self.epochs is None else self.rows * self.epochs
+            return None if self.epochs is None else self.carried_rows or self.rows * self.epochs
         return self.steps_per_epoch * self.global_batch if self.remainder == "drop" else self.rows
 
     @functools.cached_property
@@ -107,6 +111,13 @@ class Plan:
         if self.epochs is None:
             return None
         return self.cycle_steps if self.remainder == "carry" else self.steps_per_epoch * self.epochs
+
+    @property
+    def full_steps(self) -> int | None:
+        """When tails are carried up to an end: the steps before the short last one."""
+        if self.remainder != "carry" or self._cycle_rows is None:
+            return None
+        return self._cycle_rows // self.global_batch
 
     @functools.cached_property
     def _last_step_rows(self) -> int:
@@ -142,12 +153,20 @@ class Plan:
             start = self._position(first)
             while steps > 1 and self._position(first + steps) - start < steps * self.global_batch:
                 steps -= 1
-            yield StepRange(cycle, steps, start, self._position(first + steps))
+            yield StepRange(cycle, first, steps, start, self._position(first + steps))
             step += steps
             limit = min(limit * 4, most_steps)
 
     def lanes_of(self, worker: int) -> range:
         return range(worker, self.lanes, self.workers)
+
+    def lane_sizes(self, worker: int, steps: StepRange) -> list[int]:
+        """Return how many rows each of a worker's lanes has in one of these steps."""
+        return [len(self.lane_range(lane, steps)) // steps.steps for lane in self.lanes_of(worker)]
+
+    def lane_range(self, lane: int, steps: StepRange) -> range:
+        """Return which of a lane's rows of the cycle these steps take."""
+        return range(*(round_robin_count(at, lane, self.lanes) for at in (steps.start, steps.stop)))
 
     def share(self, lane: int, epoch: int) -> range:
         """Return the part of an epoch's order that a lane owns."""

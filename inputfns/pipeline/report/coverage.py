@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
 
 from inputfns.pipeline.base import Pipeline, Run
 from inputfns.pipeline.columns.casts import dtype_name
+from inputfns.pipeline.columns.encoding import summary_of
 from inputfns.pipeline.columns.selection import Selection
 from inputfns.pipeline.counted import CountedPipeline
-from inputfns.pipeline.order.plan import round_robin_count
+from inputfns.pipeline.mixed import MixedPipeline, inputs_of
+from inputfns.pipeline.options import DROP, WEIGHT
+from inputfns.pipeline.order.plan import Plan, round_robin_count
 from inputfns.pipeline.order.shuffle_choice import PLACES
 from inputfns.pipeline.report.description import Description, TensorInfo
+from inputfns.pipeline.step_rows import BUCKET_STEPS
 from inputfns.pipeline.streamed import StreamedPipeline
 from inputfns.support.nests import Nest, dotted, features_and_labels, flatten_with_paths
 
@@ -47,9 +52,62 @@ def describe_pipeline(pipeline: Pipeline, run: Run, steps: int | None) -> Descri
     """Describe `steps` steps from the run's start, or for None the whole run."""
     columns = _tensors(pipeline.specs, pipeline.lone_label)
     if isinstance(pipeline, CountedPipeline):
-        return _Coverage(pipeline, run, steps).description(columns)
-    assert isinstance(pipeline, StreamedPipeline)
-    return _describe_stream(pipeline, run, columns, steps)
+        found = _Coverage(pipeline, run, steps).description(columns)
+    elif isinstance(pipeline, MixedPipeline):
+        found = _describe_mix(pipeline, run, columns, steps)
+    else:
+        assert isinstance(pipeline, StreamedPipeline)
+        found = _describe_stream(pipeline, run, columns, steps)
+    return dataclasses.replace(found, details={**found.details, **_preparation(pipeline)})
+
+
+def _preparation(pipeline: Pipeline) -> dict[str, str]:
+    """Tell what is done to the columns. In a mix, the first input speaks for all."""
+    first, options, details = inputs_of(pipeline)[0], pipeline.options, {}
+    if first.vocabularies:
+        sizes = (f"{name!r} by {summary_of(each)}" for name, each in first.vocabularies.items())
+        details["Encoded"] = f"{', '.join(sizes)}; the unknown and the null get id 0"
+    if options.added_maps:
+        details["Transforms"] = f"{len(first.transformers)}, in the order in which they were added"
+        if first.random_transforms:
+            details["Transforms"] += (
+                f"; {first.random_transforms} with an rng from seed {options.seed}"
+            )
+    if options.weight is not None:
+        details["Weight"] = f"column {options.weight!r}, as the feature {WEIGHT!r}"
+    if options.bucket_by is not None:
+        details["Buckets"] = f"by the length of {options.bucket_by!r}, within {BUCKET_STEPS} steps"
+    return details
+
+
+def _steps_within(plan: Plan, run: Run, asked: int | None) -> int | None:
+    left = None if plan.total_steps is None else max(plan.total_steps - run.start_step, 0)
+    return min((each for each in (asked, left) if each is not None), default=None)
+
+
+def _describe_mix(
+    pipeline: MixedPipeline, run: Run, columns: Sequence[TensorInfo], asked: int | None
+) -> Description:
+    plan = pipeline.plan(run)
+    steps, sizes = _steps_within(plan, run, asked), [each.num_rows for each in pipeline.inputs]
+    taken = _ENDLESS if steps is None else f"{steps:,}"
+    details = {"Steps": f"{taken}. An epoch, one pass over input 0, takes {plan.steps_per_epoch:,}"}
+    seen = missed = None
+    if steps is not None:
+        first, last = (pipeline.rows_before(run, run.start_step + at) for at in (0, steps))
+        seen = (last - first).tolist()
+        missed = sum(max(size - rows, 0) for size, rows in zip(sizes, seen, strict=True))
+    for number, each in enumerate(pipeline.inputs):
+        share = f"{pipeline.shares[number]:.1%} of each batch"
+        text = f"{share}, from the {sizes[number]:,} rows of {each.name}"
+        if seen is not None:
+            text += f": {seen[number]:,} rows, or {seen[number] / sizes[number]:,.2f} passes"
+        details[f"Input {number}"] = text
+    summary = f"Training takes at least one pass over each input, {sum(sizes):,} rows in all."
+    if missed:
+        summary = f"Training never reaches at least {missed:,} of the inputs' {sum(sizes):,} rows."
+    rows, epochs = (None, None) if seen is None else (sum(seen), seen[0] / sizes[0])
+    return Description(summary, details, columns, steps=steps, rows_seen=rows, epochs=epochs)
 
 
 def _describe_stream(
@@ -65,6 +123,8 @@ def _describe_stream(
     drops, pads = options.remainder == "drop", options.remainder == "pad"
     if options.nulls == "drop":
         details["Excluded"] = "every row with a null, by nulls='drop'"
+    elif any(fill is DROP for fill in options.fills.values()):
+        details["Excluded"] = "every row with a null in a column that has DROP in nulls"
     if drops:
         details["Dropped"] = f"up to {_counted(size - 1, 'row')} an epoch, by remainder='drop'"
     if pads:
@@ -86,7 +146,7 @@ def _describe_stream(
         columns,
         steps=None if epochs else steps,
         rows_dropped=None if drops else 0,
-        rows_excluded=None if options.nulls == "drop" else 0,
+        rows_excluded=None if "Excluded" in details else 0,
         filler=None if pads else 0,
     )
 
@@ -97,8 +157,7 @@ class _Coverage:
     def __init__(self, pipeline: CountedPipeline, run: Run, asked: int | None) -> None:
         self.pipeline, self.run, self.asked = pipeline, run, asked
         self.plan = plan = pipeline.plan(run)
-        left = None if plan.total_steps is None else max(plan.total_steps - run.start_step, 0)
-        self.steps = min((each for each in (asked, left) if each is not None), default=None)
+        self.steps = _steps_within(plan, run, asked)
         self.spare = plan.rows % plan.global_batch if plan.remainder == "drop" else 0
         self.short = -plan.rows % plan.global_batch if plan.remainder == "pad" else 0
         self.epoch_rows = plan.rows - self.spare

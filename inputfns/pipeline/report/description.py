@@ -36,7 +36,7 @@ class Description:
         epochs: `rows_seen` in units of the whole data.
         rows_never_reached: Rows that are in none of the steps.
         rows_dropped: Rows that `remainder="drop"` skips, summed over the epochs that end.
-        rows_excluded: Rows that the filters or `nulls="drop"` keep out of every epoch.
+        rows_excluded: Rows that a split, the filters or dropped nulls keep out of every epoch.
         filler: Rows of weight 0 that `remainder="pad"` adds.
     """
 

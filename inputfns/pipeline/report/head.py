@@ -19,14 +19,17 @@ def first_rows(
     specs: Nest,
     rows: int,
     label: str,
-    is_padded: bool = False,
+    filler_weight: float | None = None,
 ) -> pd.DataFrame:
     """Return so many rows, without filler. `label` names a label that is in no dict."""
     frames = []
     with contextlib.closing(batches):
         while rows and (batch := next(batches, None)) is not None:
             frame = _frame({name: array for _, name, array in named_columns(batch, label)})
-            frames.append((frame[frame[WEIGHT] > 0] if is_padded else frame)[:rows])
+            if filler_weight is not None:
+                bits = frame[WEIGHT].to_numpy().view(np.int32)
+                frame = frame[bits != np.float32(filler_weight).view(np.int32)]
+            frames.append(frame[:rows])
             rows -= len(frames[-1])
     if not frames:
         return pd.DataFrame(columns=[name for _, name, _ in named_columns(specs, label)])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable
 
 import numpy as np
@@ -20,7 +21,7 @@ class Standardize:
         if not isinstance(stats, ColumnStats):
             raise ArgumentTypeError(
                 f"standardize needs what column_stats returns, not {type(stats).__name__}.",
-                "Pass transform=standardize(column_stats(input_fn)).",
+                "Call fn.map(standardize(column_stats(fn))).",
             )
         if columns is None:
             columns = [
@@ -53,7 +54,7 @@ class Standardize:
         def scaled(part: Nest, lone_name: str) -> Nest:
             def scale(path: KeyPath, values: Nest) -> Nest:
                 seen.add(name := dotted(path) or lone_name)
-                return self._scale(name, np.asarray(values)) if name in self._scales else values
+                return self._scale(name, values) if name in self._scales else values
 
             return map_with_paths(scale, part, sequences=(tuple,))
 
@@ -69,8 +70,15 @@ class Standardize:
             )
         return result
 
-    def _scale(self, name: str, values: np.ndarray) -> np.ndarray:
+    def _scale(self, name: str, values: Nest) -> Nest:
         mean, std = self._scales[name]
+        tf = sys.modules.get("tensorflow")  # Whoever has a tensor has imported it.
+        if tf and isinstance(values, (tf.RaggedTensor, tf.SparseTensor)):
+            return values.with_values(self._scale(name, values.values))
+        if tf and tf.is_tensor(values):
+            scaled = (tf.cast(values, tf.float64) - np.float64(mean)) / std
+            return tf.cast(scaled, values.dtype if values.dtype.is_floating else tf.float32)
+        values = np.asarray(values)
         if std.ndim and values.shape[1:] != std.shape:
             raise InputError(
                 f"column {name!r} has rows of shape {values.shape[1:]}, but its figures are for "

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,9 @@ from inputfns.pipeline.columns.casts import dtype_name
 from inputfns.pipeline.columns.decode import find_nulls
 from inputfns.pipeline.columns.layout import named_columns
 from inputfns.pipeline.columns.ops import Column, unwrap
+from inputfns.pipeline.mixed import inputs_of
 from inputfns.support.nests import Nest
+from inputfns.support.progress import pass_progress
 
 _FIGURES = ("min", "max", "mean", "std")
 
@@ -24,6 +26,8 @@ _FIGURES = ("min", "max", "mean", "std")
 @dataclasses.dataclass(frozen=True)
 class Stats:
     """One column. `count` is of its values, finite or not; an unfilled null is no value.
+
+    `role` is "feature" or "label", or "id" and "weight" for the columns of `encode` and `weight`.
 
     `min`, `max`, `mean` and `std` (divided by n) cover the finite values. They are NaN if there is
     none, None for text, and arrays with a figure for each position if rows have one fixed shape.
@@ -122,41 +126,51 @@ class RunningStats:
 
 def pipeline_stats(pipeline: Pipeline) -> ColumnStats:
     """Sum up all the rows as they would be delivered. A transform gets those without a null."""
-    labels = set(map(str, pipeline.options.labels))
+    options, inputs = pipeline.options, inputs_of(pipeline)
+    roles = dict.fromkeys(inputs[0].vocabularies, "id") | {options.weight: "weight"}
+    labels = set(map(str, options.labels))
     running = {
         field.name: RunningStats(
-            "label" if field.column in labels else "feature",
+            "label" if field.column in labels else roles.get(field.name, "feature"),
             field.dtype,
             field.shape if field.is_array else (),
         )
-        for field in pipeline.layout.fields[: pipeline.layout.weight]
+        for field in pipeline.layout.given
     }
-    with contextlib.closing(pipeline.scan(allow_nulls=True)) as chunks:
-        for _, stored, columns in chunks:
-            blanks = {}
-            for field in pipeline.fields:
-                if field.name in running:
+    for each in inputs:
+        with contextlib.closing(each.scan("Taking statistics", allow_nulls=True)) as chunks:
+            for _, stored, columns in chunks:
+                blanks = {}
+                for field in (field for field in each.fields if field.name in running):
                     count, mask = find_nulls(stored, field)
                     running[field.name].nulls += count
-                    if count and field.fill is None and pipeline.transformer is None:
+                    if count and field.fill is None and not each.transformers:
                         blanks[field.name] = mask
-            for name, column in columns.items():
-                running[name].add(_flat_values(column, running[name].is_real), blanks.get(name))
+                for name, column in columns.items():
+                    running[name].add(_flat_values(column, running[name].is_real), blanks.get(name))
     return ColumnStats({name: each.stats() for name, each in running.items()})
 
 
-def batch_stats(batches: Iterable[Nest], specs: Nest, label: str) -> ColumnStats:
+def batch_stats(
+    batches: Iterable[Nest], specs: Nest, label: str, ids: Container[str] = ()
+) -> ColumnStats:
     """Sum up NumPy batches with these `ArraySpec`s. `label` names a label that is in no dict."""
     running = {
-        name: RunningStats(role, spec.dtype, () if None in spec.shape[1:] else spec.shape[1:])
+        name: RunningStats(
+            "id" if name in ids and role == "feature" else role,
+            spec.dtype,
+            () if None in spec.shape[1:] else spec.shape[1:],
+        )
         for role, name, spec in named_columns(specs, label)
     }
     batch = None
-    for batch in batches:
-        for _, name, values in named_columns(batch, label):
-            while values.dtype == object and values.size and np.ndim(values.flat[0]):  # lists
-                values = np.concatenate([cell.ravel() for cell in values.flat])
-            running[name].add(values)
+    with pass_progress(None, "batch", "Taking statistics") as bar:
+        for batch in batches:
+            for _, name, values in named_columns(batch, label):
+                while values.dtype == object and values.size and np.ndim(values.flat[0]):  # lists
+                    values = np.concatenate([cell.ravel() for cell in values.flat])
+                running[name].add(values)
+            bar.update()
     if batch is None:
         raise InputError("input_fn gave no batch to take figures from.", "Check its data.")
     return ColumnStats({name: each.stats() for name, each in running.items()})

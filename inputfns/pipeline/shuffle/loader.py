@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from inputfns.errors import InputError
 from inputfns.pipeline.columns import ops
-from inputfns.pipeline.columns.decode import decode
+from inputfns.pipeline.columns.decode import DictionaryIds, decode
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.ops import Column, Columns
 from inputfns.pipeline.order.windows import Slice, Slices
@@ -52,6 +52,7 @@ class _Cursor:
         )
         self._rest: tuple[RowLocation, pa.RecordBatch] | None = None
         self._tables: dict[int, tuple[pa.Array, np.ndarray | None]] = {}
+        self._known_ids: DictionaryIds = {}
         self.close = self._chunks.close
 
     def read(self, start: int, stop: int) -> Iterator[tuple[int, Columns]]:
@@ -68,7 +69,8 @@ class _Cursor:
         first, self.row = self.row + skip, self.row + end
         if skip >= end:
             return
-        decoded = decode(batch[skip:end], self._group.fields, location[skip:end], keep_codes=True)
+        rows, fields = slice(skip, end), self._group.fields
+        decoded = decode(batch[rows], fields, location[rows], True, self._known_ids)
         columns = list(map(self._shared_codes, self._group.indices, decoded))
         if not any(map(ops.is_coded, columns)):
             yield first, columns

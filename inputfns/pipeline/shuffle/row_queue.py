@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+
+import numpy as np
 
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.ops import Columns
@@ -40,3 +42,19 @@ class RowQueue:
             self._bytes -= size
             rows -= min(held, rows)
             yield columns
+
+
+def take_steps(
+    queues: Sequence[RowQueue], sizes: np.ndarray
+) -> Iterator[tuple[np.ndarray, list[list[Columns]]]]:
+    """Take `sizes[step, queue]` rows, as many steps at a time as all the queues hold.
+
+    Yields the sizes of those steps, and each queue's parts.
+    """
+    while len(sizes):
+        ends = np.cumsum(sizes, axis=0)
+        held = [queue.fill(rows) for queue, rows in zip(queues, sizes[0].tolist(), strict=True)]
+        steps = max(int((ends <= held).all(axis=1).sum()), 1)
+        totals = zip(queues, ends[steps - 1].tolist(), strict=True)
+        yield sizes[:steps], [list(queue.take(rows)) for queue, rows in totals]
+        sizes = sizes[steps:]

@@ -21,7 +21,7 @@ _EMPTY = (np.empty((0, 2), np.int64), np.empty(0, np.float32))
 def sparse_batches(matrix: Matrix, batch_size: int | None) -> tf.data.Dataset:
     """Return batches of both sides for ever, under their true row numbers."""
 
-    def make_pass(number: int, stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
+    def make_pass(stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
         sides = (_batches(matrix, side, batch_size) for side in (ROWS, COLS))
         for rows, cols in zip(*sides, strict=True):
             yield [*rows, *cols]

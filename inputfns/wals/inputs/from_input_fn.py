@@ -17,7 +17,10 @@ from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Column
 from inputfns.pipeline.counted import CountedPipeline
+from inputfns.pipeline.mixed import inputs_of
+from inputfns.pipeline.one_source import SourcePipeline
 from inputfns.pipeline.reader import ReaderPipeline
+from inputfns.pipeline.streamed import StreamedPipeline
 from inputfns.sources.arrays import TEXT, to_arrow
 from inputfns.sources.arrow import BatchesSource
 from inputfns.sources.base import BaseSource, Chunks, RowLocation
@@ -37,14 +40,13 @@ def delivered_source(
     """
     if isinstance(pipeline, ReaderPipeline):
         return _copy(pipeline.name, _reader_chunks(pipeline, names), names, budget)
-    fields = {field.name: field for field in pipeline.layout.fields}
+    fields = {field.name: field for field in pipeline.layout.given}
     _require(pipeline.name, names, fields)
     wanted = [field for field in fields.values() if field.name in names.used]
-    if not isinstance(pipeline, CountedPipeline):
-        return _copy(pipeline.name, _chunks(pipeline, wanted), names, budget)
-    if all(_is_as_stored(pipeline, field) for field in wanted):
+    if isinstance(pipeline, CountedPipeline) and all(_is_as_stored(pipeline, f) for f in wanted):
         return pipeline.source
-    return _copy(pipeline.name, _chunks(pipeline, wanted), names, None)
+    most_rows = budget if isinstance(pipeline, StreamedPipeline) else None
+    return _copy(pipeline.name, _chunks(pipeline, wanted), names, most_rows)
 
 
 def _require(name: str, names: ColumnNames, known: Collection[str]) -> None:
@@ -55,19 +57,23 @@ def _require(name: str, names: ColumnNames, known: Collection[str]) -> None:
             )
 
 
-def _is_as_stored(pipeline: Pipeline, field: FieldSpec) -> bool:
-    is_changed = pipeline.transformer or field.fill is not None or field.path
-    return not is_changed and field.name not in pipeline.options.dtypes
+def _is_as_stored(pipeline: SourcePipeline, field: FieldSpec) -> bool:
+    return not pipeline.transformers and any(
+        each.name == field.name and each.is_as_stored for each in pipeline.fields
+    )
 
 
 def _chunks(pipeline: Pipeline, wanted: list[FieldSpec]) -> Chunks:
     """A column that no option changes keeps its stored type, so a date stays a date."""
-    with contextlib.closing(pipeline.scan([field.name for field in wanted])) as chunks:
-        for location, stored, columns in chunks:
-            if columns:
+    inputs = inputs_of(pipeline)
+    as_stored = [field for field in wanted if all(_is_as_stored(each, field) for each in inputs)]
+    for each in inputs:
+        scanned = each.scan("Reading entries", [field.name for field in wanted])
+        with contextlib.closing(scanned):
+            for location, stored, columns in (rows for rows in scanned if rows.columns):
                 arrays = {
                     field.name: stored.column(field.column)
-                    if _is_as_stored(pipeline, field)
+                    if field in as_stored
                     else _as_arrow(columns[field.name], field)
                     for field in wanted
                 }

@@ -1,0 +1,170 @@
+"""What the pipelines of one source share: the transforms, the layout, and a scan of all rows."""
+
+from __future__ import annotations
+
+import abc
+import contextlib
+from collections.abc import Callable, Collection, Generator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from inputfns.pipeline.base import Pipeline, Run
+from inputfns.pipeline.columns.decode import decode, rows_with_null
+from inputfns.pipeline.columns.encoding import IdTable, summary_of
+from inputfns.pipeline.columns.fields import FieldSpec, require_named
+from inputfns.pipeline.columns.layout import Layout, Naming, feature_names, with_weight
+from inputfns.pipeline.columns.ops import Column, Columns
+from inputfns.pipeline.columns.transform import Transformer, names_rng
+from inputfns.pipeline.shuffle.sizing import block_bytes
+from inputfns.pipeline.step_rows import StepRows
+from inputfns.sources.base import Chunks, RowLocation
+from inputfns.support.progress import pass_progress
+from inputfns.support.versioned_json import JsonObject
+
+
+class ScannedRows(NamedTuple):
+    location: RowLocation
+    stored: pa.RecordBatch
+    """The rows as the source holds them."""
+    columns: dict[str, Column]
+    """The rows as they are delivered, by field name."""
+
+
+class SourcePipeline(Pipeline):
+    fields: list[FieldSpec]
+    """What is read, before any transform."""
+    transformers: list[Transformer]
+    num_rows: int | None = None
+
+    @abc.abstractmethod
+    def _stored_chunks(self, fields: list[FieldSpec], keep_codes: bool) -> Chunks:
+        """Yield every row once and in order, with at least these fields' columns."""
+
+    def _lay_out(
+        self,
+        features: list[str],
+        naming: Naming,
+        sample: Callable[[], Columns],
+        stored_names: Collection[str],
+    ) -> None:
+        """Settle the transforms and the layout. Only a transform needs a sample."""
+        options, self.transformers = self.options, []
+        maps = [(each, names_rng(each)) for each in options.added_maps]
+        functions = maps if options.transform is None else [(options.transform, False), *maps]
+        fields, known = self.fields, {name for field in self.fields for name in field.names}
+        columns = sample() if functions else []
+        for function, takes_rng in functions:
+            encode = {name: each for name, each in options.encode.items() if name not in known}
+            number = self.random_transforms if takes_rng else None
+            last = Transformer(function, fields, naming, columns, encode, number)
+            self.transformers.append(last)
+            fields, naming, columns = last.fields, last.naming, last.sample
+            features = feature_names(list(naming.keys), options)
+            known.update(name for field in fields for name in field.names)
+        fields[:] = with_weight(fields, options.weight)
+        self.layout = Layout(fields, features, options, naming)
+        unread, made = set(stored_names) - known, [*self.fields, *fields]
+        require_named("encode", options.encode, self.vocabularies, unread, made)
+        if isinstance(options.ragged, Mapping):
+            require_named("ragged", options.ragged, known, unread, made)
+
+    @property
+    def random_transforms(self) -> int:
+        return sum(each.rng_number is not None for each in self.transformers)
+
+    @property
+    def vocabularies(self) -> dict[str, IdTable]:
+        """Those that are in use, by field name."""
+        fields = [*self.fields, *(field for each in self.transformers for field in each.fields)]
+        return {field.name: field.vocabulary for field in fields if field.vocabulary is not None}
+
+    def own_settings(self) -> JsonObject:
+        """Return the settings of a resume record that each input of a mix has for itself."""
+        options, is_random = self.options, self.options.shuffle or self.random_transforms
+        settings: JsonObject = {
+            "seed": options.seed if is_random else None,
+            "shuffle": options.shuffle,
+        }
+        if self.random_transforms:
+            settings["the number of maps with rng"] = self.random_transforms
+        for name, table in self.vocabularies.items():
+            settings[f"the vocabulary of {name!r}"] = summary_of(table)
+        return settings
+
+    def order_record(self, run: Run) -> JsonObject:
+        record = super().order_record(run)
+        return record | {"settings": self.own_settings() | record["settings"]}
+
+    def transformed(self, rows: StepRows) -> StepRows:
+        for each in self.transformers:
+            rows = rows._replace(columns=each.decode(each.run(rows.columns, rows.draws())))
+        return rows
+
+    def block_rows(self, row_bytes: float) -> float:
+        """Return how many rows fit in a block, at every stage."""
+        padded = sum(self.layout.fields[at].row_bytes for at in self.layout.pads)
+        sizes = [row_bytes, *(each.row_bytes for each in self.transformers)]
+        return self.block_bytes / (max(sizes) + 2 * padded)
+
+    @property
+    def block_bytes(self) -> int:
+        return block_bytes(self.options.memory_budget, [*self.fields, *self.layout.fields])
+
+    def _counted_chunks(self, fields: list[FieldSpec], keep_codes: bool, task: str) -> Chunks:
+        chunks = self._stored_chunks(fields, keep_codes)
+        with contextlib.closing(chunks), pass_progress(self.num_rows, "row", task) as bar:
+            for location, batch in chunks:
+                yield location, batch
+                bar.update(len(batch))
+
+    def _results(self, columns: Columns, chunk: int, stages: int) -> list[pa.RecordBatch]:
+        """Return what each of the first so many transforms makes of a chunk of a scan."""
+        results: list[pa.RecordBatch] = []
+        for number, each in enumerate(self.transformers[:stages]):
+            columns = self.transformers[number - 1].decode(results[-1]) if number else columns
+            results.append(each.run(columns, [(len(columns[0]), (self.options.seed, chunk))]))
+        return results
+
+    def scan(
+        self, task: str, names: Collection[str] | None = None, allow_nulls: bool = False
+    ) -> Generator[ScannedRows, None, None]:
+        """Yield every row once and in order, decoded and transformed as `blocks` would.
+
+        Without a transform, only the fields that `names` lists are read. With `allow_nulls`, a null
+        that has no fill becomes a blank, or under a transform its row is left out of `columns`.
+        """
+        fields, strict = self.fields, [each for each in self.fields if each.fill is None]
+        made, transformers = self.layout.given, self.transformers
+        if not transformers:
+            made = [each for each in fields if names is None or each.name in names]
+            fields = [each.with_blank_fill() if allow_nulls else each for each in made]
+        with contextlib.closing(self._counted_chunks(fields, False, task)) as chunks:
+            for number, (location, stored) in enumerate(chunks):
+                batch, found = stored, {}
+                if transformers and allow_nulls:
+                    kept = np.flatnonzero(~rows_with_null(stored, strict))
+                    if len(kept) < len(stored):
+                        location, batch = location[kept], stored.take(kept)
+                if len(batch):
+                    columns = decode(batch, fields, location)
+                    if results := self._results(columns, number, len(transformers)):
+                        columns = transformers[-1].decode(results[-1])
+                    found = dict(zip((each.name for each in made), columns, strict=True))
+                yield ScannedRows(location, stored, found)
+
+    def scan_stages(
+        self, stages: Mapping[FieldSpec, int], task: str
+    ) -> Generator[tuple[RowLocation, list[pa.RecordBatch]], None, None]:
+        """Yield every row once, undecoded: as stored, and after each transform that is needed.
+
+        `stages` has each wanted field, and how many transforms lie before it.
+        """
+        last = max(stages.values())
+        fields = self.fields if last else list(stages)
+        with contextlib.closing(self._counted_chunks(fields, True, task)) as chunks:
+            for number, (location, batch) in enumerate(chunks):
+                if len(batch):
+                    columns = decode(batch, fields, location) if last else []
+                    yield location, [batch, *self._results(columns, number, last)]

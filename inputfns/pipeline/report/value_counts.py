@@ -1,0 +1,159 @@
+"""Counts each distinct value of some columns: exactly, in one pass, and in bounded memory."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from inputfns.errors import InputError, suggest
+from inputfns.pipeline.base import Pipeline
+from inputfns.pipeline.columns import ops
+from inputfns.pipeline.columns.decode import present_values
+from inputfns.pipeline.columns.fields import FieldSpec, require_encodable
+from inputfns.pipeline.columns.hashing import hash_values
+from inputfns.pipeline.mixed import inputs_of
+from inputfns.pipeline.one_source import SourcePipeline
+from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT
+from inputfns.support.spill import SpillFile, required_space
+from inputfns.support.threads import one_ahead
+
+_PARTITION_BITS = 8
+_COMMONEST_FIRST = [("count", "descending"), ("value", "ascending")]
+
+
+def count_values(
+    pipeline: Pipeline, names: Sequence[str], min_count: int, max_size: int | None
+) -> dict[str, tuple[FieldSpec, pa.Table]]:
+    """Return each column's field, and its `value`s and their `count`s, commonest first."""
+    # Merging takes several times the memory of what is merged.
+    most_bytes = max(pipeline.options.memory_budget // 8 // len(names), LEAST_LIMIT)
+    with contextlib.ExitStack() as stack:
+        counters = {name: stack.enter_context(_Counter(most_bytes)) for name in names}
+        for each in inputs_of(pipeline):
+            stages = _first_stages(each, names)
+            chunks = each.scan_stages(stages, "Counting values")
+            for location, batches in stack.enter_context(contextlib.closing(one_ahead(chunks))):
+                for field, stage in stages.items():
+                    counters[field.name].add(present_values(batches[stage], field, location))
+        return {
+            field.name: (field, counters[field.name].top(field, min_count, max_size))
+            for field in stages
+        }
+
+
+def _first_stages(pipeline: SourcePipeline, names: Sequence[str]) -> dict[FieldSpec, int]:
+    """Find each column where `encode` would: in the source (0), or after the n-th transform."""
+    found: dict[str, tuple[FieldSpec, int]] = {}
+    for stage, fields in enumerate([pipeline.fields, *(t.fields for t in pipeline.transformers)]):
+        for field in fields:
+            found.setdefault(field.name, (field.unencoded or field, stage))
+    for name in names:
+        if name not in found:
+            raise InputError(
+                f"the input of {pipeline.name} gives no column {name!r}.", suggest(name, found)
+            )
+        require_encodable(found[name][0])
+    return dict(found[name] for name in names)
+
+
+class _Counter(contextlib.AbstractContextManager):
+    """Counts in memory while the distinct values fit.
+
+    Beyond that, partial counts go to scratch space in partitions by hash. All the counts of one
+    value are then in one partition, and each partition is summed alone.
+    """
+
+    def __init__(self, most_bytes: int) -> None:
+        self._most_bytes = most_bytes
+        self._tables: list[pa.Table] = []
+        self._bytes = 0
+        self._texts: pa.Array | None = None
+        self._text_counts = np.zeros(0, np.int64)
+        """The counts for the latest dictionary, which the chunks of a row group share."""
+        self._file: SpillFile | None = None
+        self._partitions: list[list[tuple[int, int]]] = [[] for _ in range(1 << _PARTITION_BITS)]
+
+    def __exit__(self, *error: object) -> None:
+        if self._file is not None:
+            self._file.close()
+
+    def add(self, values: pa.Array) -> None:
+        if not ops.is_coded(values):
+            distinct, counts = pc.value_counts(values).flatten()
+            self._keep(pa.table({"value": distinct, "count": counts}))
+            return
+        codes, texts = ops.codes_of(values)
+        if self._texts is None or not texts.equals(self._texts):
+            self._end_dictionary()
+            self._texts, self._text_counts = texts, np.zeros(len(texts), np.int64)
+        self._text_counts += np.bincount(codes, minlength=len(texts))
+
+    def _end_dictionary(self) -> None:
+        if self._texts is not None:
+            table = pa.table({"value": self._texts, "count": self._text_counts})
+            self._keep(table.filter(self._text_counts > 0))
+            self._texts = None
+
+    def _keep(self, table: pa.Table) -> None:
+        self._tables.append(table)
+        self._bytes += table.nbytes
+        if self._bytes > self._most_bytes:
+            self._tables = [_summed(self._tables)]
+            self._bytes = self._tables[0].nbytes
+            if self._bytes > self._most_bytes // 2:
+                self._spill()
+
+    def _spill(self) -> None:
+        table = pa.concat_tables(self._tables).combine_chunks()
+        self._tables, self._bytes = [], 0
+        hashes = hash_values(table["value"].chunk(0)) >> np.uint64(64 - _PARTITION_BITS)
+        numbers = hashes.astype(np.uint8)
+        [batch] = table.take(np.argsort(numbers, kind="stable")).to_batches()
+        self._schema, start = batch.schema, 0
+        with required_space("the counts of a vocabulary", ", or raise memory_budget"):
+            self._file = self._file or SpillFile()
+            for extents, rows in zip(self._partitions, np.bincount(numbers).tolist(), strict=False):
+                data = memoryview(batch.slice(start, rows).serialize()).cast("B")
+                extents.append((self._file.append([data]), len(data)))
+                start += rows
+
+    def _sums(self) -> Iterator[pa.Table]:
+        """Yield tables of final counts, which have no value in common."""
+        self._end_dictionary()
+        if self._file is None:
+            yield from [_summed(self._tables)] if self._tables else []
+            return
+        if any(map(len, self._tables)):
+            self._spill()
+        for extents in filter(None, self._partitions):
+            buffers = [np.empty(size, np.uint8) for _, size in extents]
+            for (position, _), buffer in zip(extents, buffers, strict=True):
+                self._file.read(position, [buffer.data])
+            batches = [pa.ipc.read_record_batch(pa.py_buffer(b), self._schema) for b in buffers]
+            yield _summed([pa.Table.from_batches(batches)])
+
+    def top(self, field: FieldSpec, min_count: int, max_size: int | None) -> pa.Table:
+        kind = pa.large_binary() if field.is_string else pa.int64()
+        kept = [pa.schema({"value": kind, "count": pa.int64()}).empty_table()]
+        for table in self._sums():
+            kept.append(table.filter(pc.greater_equal(table["count"], min_count)))
+            if max_size is not None and sum(map(len, kept)) > 2 * max_size:
+                kept = [_commonest(kept, max_size)]
+        return _commonest(kept, max_size)
+
+
+def _summed(tables: Sequence[pa.Table]) -> pa.Table:
+    grouped = pa.concat_tables(tables).group_by("value", use_threads=False)
+    sums = grouped.aggregate([("count", "sum")])
+    return pa.table({"value": sums["value"], "count": sums["count_sum"]})
+
+
+def _commonest(tables: list[pa.Table], most: int | None) -> pa.Table:
+    """Empty the list, so that the rows are not held three times."""
+    table = pa.concat_tables(tables).combine_chunks()
+    tables.clear()
+    return table.take(pc.sort_indices(table, _COMMONEST_FIRST)[:most])

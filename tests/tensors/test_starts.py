@@ -1,0 +1,89 @@
+"""`for_keras(resume_from=model)`: each iterator begins at the optimizer's step."""
+
+import signal
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import inputfns as ifn
+from tests.helpers import batches, run_python
+
+PROGRAM = Path(__file__).parent / "programs" / "keras_resume.py"
+keras_3 = pytest.mark.skipif(not hasattr(tf.keras, "ops"), reason="It needs Keras 3.")
+
+
+@pytest.fixture
+def model():
+    model = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1)])
+    model.compile("sgd", "mse")
+    return model
+
+
+@pytest.fixture
+def fn():
+    x = np.arange(10, dtype=np.float32)[:, None] / 10
+    return ifn.numpy_input_fn(x, x, batch_size=3, shuffle=True, remainder="keep")
+
+
+def test_an_iterator_gives_the_rest_of_the_epoch_that_the_step_lies_in(fn, model):
+    expected, dataset = batches(fn.replace(num_epochs=3)()), fn.for_keras(resume_from=model)
+    assert dataset.cardinality() == 4
+    for step in 0, 0, 3, 4, 9:
+        model.optimizer.iterations.assign(step)
+        assert batches(dataset) == expected[step : step // 4 * 4 + 4]
+    endless = fn.replace(num_epochs=None).for_keras(resume_from=model)
+    assert endless.cardinality() == tf.data.INFINITE_CARDINALITY
+    assert batches(endless.take(3)) == expected[9:]
+
+
+@keras_3
+def test_a_loaded_model_goes_on_as_one_that_was_left_alone(fn, model, tmp_path):
+    model.fit(fn.for_keras(resume_from=model).take(3), verbose=0)
+    model.save(tmp_path / "model.keras")
+    loaded = tf.keras.models.load_model(tmp_path / "model.keras")
+    loaded.fit(fn.for_keras(resume_from=loaded), epochs=2, verbose=0)
+    model.fit(fn.replace(num_epochs=2, start_step=3)(), verbose=0)
+    assert loaded.optimizer.iterations.numpy() == 8
+    assert list(map(np.ndarray.tolist, loaded.get_weights())) == [
+        w.tolist() for w in model.get_weights()
+    ]
+
+
+def test_a_generator_resumes_only_without_an_end(model):
+    def examples():
+        yield from ({"x": number} for number in range(5))
+
+    fn = ifn.generator_input_fn(examples, batch_size=2, shuffle=False)
+    with pytest.raises(ifn.InputError, match="num_epochs=None"):
+        fn.for_keras(resume_from=model)
+    model.optimizer.iterations.assign(2)
+    dataset = fn.replace(num_epochs=None).for_keras(resume_from=model)
+    assert batches(dataset.take(1)) == [{"x": [4, 0]}]
+
+
+def test_what_cannot_tell_a_step_is_refused(fn, model):
+    with pytest.raises(ifn.InputError, match="must be a Keras model"):
+        fn.for_keras(resume_from="model.keras")
+    with pytest.raises(ifn.InputError, match="both say where to begin"):
+        fn.replace(start_step=1).for_keras(resume_from=model)
+    dataset = fn.for_keras(resume_from=(bare := tf.keras.Sequential()))
+    with pytest.raises(ifn.InputError, match="Compile it first"):
+        batches(dataset)
+    bare.compile("sgd", "mse")
+    assert len(batches(dataset)) == 4
+
+
+@keras_3
+@pytest.mark.slow
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_a_killed_fit_ends_with_the_weights_of_one_left_alone(tmp_path, replicas):
+    """An epoch has 10 steps. Backups are made within one, after its last batch, or at its end."""
+    expected = run_python(PROGRAM, tmp_path / "alone", replicas, 0, 0)
+    assert expected.stdout.startswith("30 "), expected.stderr
+    for save_freq, kills in (4, [13, 18]), (5, [22]), (0, [14]):
+        arguments = tmp_path / str(save_freq), replicas, save_freq
+        for step in kills:
+            assert run_python(PROGRAM, *arguments, step).returncode == -signal.SIGKILL
+        assert run_python(PROGRAM, *arguments, 0).stdout == expected.stdout
