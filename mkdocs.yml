@@ -46,6 +46,7 @@ nav:
       - CSV and JSON: text-files.md
       - Readers, generators and sources: python-data.md
       - Types, nulls and transforms: types.md
+      - From a table to a training set: training-sets.md
       - Resuming and tf.distribute: resuming.md
   - Models:
       - Estimator: estimator.md

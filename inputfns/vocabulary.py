@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from inputfns.errors import ArgumentTypeError, InputError, StorageError, listed
 from inputfns.input_fn import InputFn, rows_pipeline
 from inputfns.pipeline.columns import casts
-from inputfns.pipeline.columns.encoding import IdTable
+from inputfns.pipeline.columns.encoding import Encoder
 from inputfns.pipeline.options import column_names
 from inputfns.pipeline.report.value_counts import count_values
 from inputfns.sources.arrays import BYTES, TEXT, to_arrow
@@ -24,6 +24,7 @@ from inputfns.storage.file_systems import reason_of, redacted, resolve
 from inputfns.storage.listing import find_files
 from inputfns.support.arguments import whole_number
 from inputfns.support.casts import BadValue
+from inputfns.support.keras_symbols import apply_as_layer, is_symbolic
 from inputfns.support.versioned_json import damaged, parse_record
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ _METADATA_KEY, _VERSION = b"inputfns.vocabulary", 1
 _INT64 = np.dtype(np.int64)
 
 
-class Vocabulary(IdTable):
+class Vocabulary(Encoder):
     """Ids for `encode`: 0 for the unknown and the null, and `i + 1` for `values[i]`.
 
     `len()` counts id 0 too, so it is the size of an embedding.
@@ -86,8 +87,10 @@ class Vocabulary(IdTable):
         """Return the int64 ids that `encode` gives, for a dense, ragged or sparse tensor.
 
         It is made of constants and stateless ops, so an export needs no table, asset or inputfns.
-        In a functional Keras model, use `keras.layers.Lambda(vocabulary.lookup)`.
+        In a functional Keras model, call it on the `Input` itself.
         """
+        if is_symbolic(tensor):
+            return apply_as_layer(self._tensor_lookup, tensor, "int64")
         return self._tensor_lookup(tensor)
 
     @functools.cached_property

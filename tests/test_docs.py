@@ -1,6 +1,5 @@
 """The manual is whole, and its code runs: each page's Python blocks in order, and each example."""
 
-import dataclasses
 import importlib.util
 import re
 import runpy
@@ -14,7 +13,7 @@ import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import inputfns as ifn
-from inputfns.pipeline.options import Options
+from inputfns.pipeline.options import AllOptions
 from tests.helpers import ROOT, run_python
 
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -108,7 +107,7 @@ def test_the_contributors_page_names_every_folder_and_only_real_names():
 
 def test_the_manual_names_every_shared_option():
     page = (DOCS / "input.md").read_text()
-    assert [each.name for each in dataclasses.fields(Options) if f"`{each.name}" not in page] == []
+    assert [name for name in AllOptions.__optional_keys__ if f"`{name}" not in page] == []
 
 
 def public_names(module):
@@ -170,6 +169,14 @@ def test_python_reader_sees_a_new_value_at_every_step(example, tmp_path):
     events = EventAccumulator(str(tmp_path / "run"), {"scalars": 0}).Reload()
     expected = np.random.default_rng(0).standard_normal((300, 9), np.float32)[:, 0]
     assert [event.value for event in events.Scalars("first_pixel")] == expected.tolist()
+
+
+@pytest.mark.slow
+def test_clicks_serves_a_model_that_has_learned_tastes(example):
+    auc, liked, other = map(float, re.findall(r"\d\.\d{3}\b", example("clicks.py"))[-3:])
+    assert auc > 0.85
+    assert liked > 5 * other
+    assert len((DOCS / "examples" / "clicks.py").read_text().splitlines()) < 100
 
 
 def test_accounting_story(example):

@@ -204,12 +204,11 @@ def test_exports_give_the_inputs_values_in_a_process_without_inputfns(tmp_path):
 
     estimator = ifn.Estimator(model_fn, tmp_path / "run").train(fn)
     folders = [estimator.export_saved_model(tmp_path / "estimator", receiver).decode()]
-    if hasattr(tf.keras, "ops"):  # Keras 3
-        kinds = {"city": "string", "x": "float32"}
-        raw = {name: tf.keras.Input((), dtype=kind, name=name) for name, kind in kinds.items()}
-        model = tf.keras.Model(raw, tf.keras.layers.Lambda(prepared)(raw))
-        model.export(tmp_path / "keras")
-        folders.append(tmp_path / "keras")
+    kinds = {"city": "string", "x": "float32"}
+    raw = {name: tf.keras.Input((), dtype=kind, name=name) for name, kind in kinds.items()}
+    model = tf.keras.Model(raw, prepared(raw))
+    model.export(f"{tmp_path}/keras")
+    folders.append(tmp_path / "keras")
     done = run_python(SERVE, *folders)
     answers = [line[7:] for line in done.stdout.splitlines() if line.startswith("ANSWER")]
     assert list(map(json.loads, answers)) == [expected] * len(folders), done.stderr

@@ -41,7 +41,7 @@ def main():
 
     stats = ifn.column_stats(seven)
     print(stats, end="\n\n")
-    scaled = seven.replace(transform=ifn.standardize(stats))
+    scaled = seven.map(ifn.standardize(stats))
     print(f"Loss on seven standardized points: {final_loss(scaled):.6f}")
 
 

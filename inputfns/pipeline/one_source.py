@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from inputfns.pipeline.base import Pipeline, Run
 from inputfns.pipeline.columns.decode import decode, rows_with_null
-from inputfns.pipeline.columns.encoding import IdTable, summary_of
+from inputfns.pipeline.columns.encoding import Encoder, summary_of
 from inputfns.pipeline.columns.fields import FieldSpec, require_named
 from inputfns.pipeline.columns.layout import Layout, Naming, feature_names, with_weight
 from inputfns.pipeline.columns.ops import Column, Columns
@@ -75,7 +75,7 @@ class SourcePipeline(Pipeline):
         return sum(each.rng_number is not None for each in self.transformers)
 
     @property
-    def vocabularies(self) -> dict[str, IdTable]:
+    def vocabularies(self) -> dict[str, Encoder]:
         """Those that are in use, by field name."""
         fields = [*self.fields, *(field for each in self.transformers for field in each.fields)]
         return {field.name: field.vocabulary for field in fields if field.vocabulary is not None}

@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
-from inputfns.pipeline.columns.encoding import IdTable
+from inputfns.pipeline.columns.encoding import Encoder
 from inputfns.support.arguments import one_of, whole_number
 from inputfns.support.nests import Nest
 
@@ -99,7 +99,7 @@ class CommonOptions(TypedDict, total=False):
     dtypes: Mapping[Any, object] | None
     ragged: ListForm | Mapping[Any, ListForm] | None
     weight: Hashable | None
-    encode: Mapping[Any, IdTable] | None
+    encode: Mapping[Any, Encoder] | None
     bucket_by: Hashable | None
     transform: Transform | None
     memory_budget: float
@@ -150,7 +150,7 @@ class Options:
     dtypes: Mapping[str, object] = dataclasses.field(default_factory=dict)
     ragged: ListForm | Mapping[str, ListForm] | None = None
     weight: str | None = None
-    encode: Mapping[str, IdTable] = dataclasses.field(default_factory=dict)
+    encode: Mapping[str, Encoder] = dataclasses.field(default_factory=dict)
     bucket_by: str | None = None
     pad_value: object = None
     filters: Filters | None = None
@@ -312,7 +312,7 @@ def _list_form(form: object) -> object:
 def _vocabularies(value: object) -> dict[str, object]:
     by_column = _by_column("encode", {} if value is None else value)
     for column, each in by_column.items():
-        if not isinstance(each, IdTable):
+        if not isinstance(each, Encoder):
             raise ArgumentTypeError(
                 f"encode gives a {type(each).__name__} for column {column!r}.",
                 "Give inputfns.Vocabulary(values), or what inputfns.vocabularies returns.",

@@ -24,7 +24,7 @@ _WELL_SCALED = 5.0  # Standardized inputs seldom go beyond this.
 
 _SMALLER_STEP = (
     "Lower the learning rate, or scale the inputs with "
-    "transform=inputfns.standardize(inputfns.column_stats(input_fn))."
+    "input_fn.map(inputfns.standardize(inputfns.column_stats(input_fn)))."
 )
 _FIX_DATA = "Fill or drop such rows; inputfns.column_stats(input_fn) shows each column's extremes."
 

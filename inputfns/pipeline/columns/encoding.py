@@ -15,7 +15,7 @@ from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.hashing import hash_values
 
 
-class IdTable:
+class Encoder:
     """Distinct values, as int64 or large binary. The n-th has the id n + 1, and any other 0.
 
     Arrow would build a hash table anew for each call, and pandas keeps one only for numbers or
@@ -26,7 +26,7 @@ class IdTable:
         self._keys = keys
 
     def __getstate__(self) -> dict[str, object]:
-        cached = vars(IdTable) | vars(type(self))
+        cached = vars(Encoder) | vars(type(self))
         return {name: value for name, value in vars(self).items() if name not in cached}
 
     @functools.cached_property
@@ -41,17 +41,17 @@ class IdTable:
         return hashlib.sha256(hashes.tobytes()).hexdigest()[:16]
 
 
-def holds_text(table: IdTable) -> bool | None:
+def holds_text(table: Encoder) -> bool | None:
     """Return None for an empty table, which fits any column."""
     return pa.types.is_large_binary(table._keys.type) if len(table._keys) else None
 
 
-def summary_of(table: IdTable) -> str:
+def summary_of(table: Encoder) -> str:
     """Return words that differ for any two tables that give other ids."""
     return f"{len(table._keys):,} values (digest {table._digest})"
 
 
-def ids_of(table: IdTable, values: pa.Array) -> np.ndarray:
+def ids_of(table: Encoder, values: pa.Array) -> np.ndarray:
     """Return the int64 ids of values that have the keys' type, and no nulls."""
     if not len(table._keys) or not len(values):
         return np.zeros(len(values), np.int64)

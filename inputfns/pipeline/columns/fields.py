@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
 from inputfns.pipeline.columns import casts
-from inputfns.pipeline.columns.encoding import IdTable, holds_text
+from inputfns.pipeline.columns.encoding import Encoder, holds_text
 from inputfns.pipeline.columns.ops import Column, Level, binary, wrap
 from inputfns.pipeline.options import DROP
 from inputfns.sources.arrays import NUMPY_DTYPE
@@ -45,7 +45,7 @@ class FieldSpec:
     """Whether its entry in `nulls` is DROP."""
     is_weight: bool = False
     """Whether its values must be finite and not negative."""
-    vocabulary: IdTable | None = None
+    vocabulary: Encoder | None = None
     unencoded: FieldSpec | None = None
     """With a vocabulary: the values whose ids this field holds."""
 
@@ -129,7 +129,7 @@ def fields_of(
     ]
 
 
-def encoded(field: FieldSpec, vocabulary: IdTable | None) -> FieldSpec:
+def encoded(field: FieldSpec, vocabulary: Encoder | None) -> FieldSpec:
     """Return the field of its ids, if there is a vocabulary. A null then needs no fill."""
     if vocabulary is None:
         return field

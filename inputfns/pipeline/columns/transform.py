@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline.columns.decode import decode
-from inputfns.pipeline.columns.encoding import IdTable
+from inputfns.pipeline.columns.encoding import Encoder
 from inputfns.pipeline.columns.fields import FieldSpec, encoded, fields_of, is_list
 from inputfns.pipeline.columns.layout import Naming, by_column
 from inputfns.pipeline.columns.ops import (
@@ -63,7 +63,7 @@ class Transformer:
         given: Sequence[FieldSpec],
         naming: Naming,
         sample: Columns,
-        encode: Mapping[str, IdTable],
+        encode: Mapping[str, Encoder],
         rng_number: int | None,
     ) -> None:
         """`rng_number` tells apart the transforms that get a random generator."""

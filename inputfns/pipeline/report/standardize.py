@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Iterable
 
@@ -11,6 +12,7 @@ from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.pipeline.columns.layout import LONE_FEATURE, LONE_LABEL
 from inputfns.pipeline.options import WEIGHT, Names
 from inputfns.pipeline.report.statistics import ColumnStats
+from inputfns.support.keras_symbols import apply_as_layer, is_symbolic
 from inputfns.support.nests import KeyPath, Nest, dotted, features_and_labels, map_with_paths
 
 
@@ -72,6 +74,10 @@ class Standardize:
 
     def _scale(self, name: str, values: Nest) -> Nest:
         mean, std = self._scales[name]
+        if is_symbolic(values):
+            dtype = getattr(values.dtype, "name", values.dtype)
+            scale = functools.partial(self._scale, name)
+            return apply_as_layer(scale, values, dtype if "float" in dtype else "float32")
         tf = sys.modules.get("tensorflow")  # Whoever has a tensor has imported it.
         if tf and isinstance(values, (tf.RaggedTensor, tf.SparseTensor)):
             return values.with_values(self._scale(name, values.values))

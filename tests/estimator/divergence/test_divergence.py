@@ -198,7 +198,7 @@ def test_diagnose_names_the_first_op_not_the_last(tmp_path):
 
 def test_standardized_points_converge_at_the_same_rate(tmp_path):
     data = points(7)
-    scaled = data.replace(transform=ifn.standardize(ifn.column_stats(data)))
+    scaled = data.map(ifn.standardize(ifn.column_stats(data)))
     estimator = line(tmp_path).fit(input_fn=scaled, steps=200)
     assert weights(estimator) == pytest.approx([-2, -3], abs=1e-4)  # x = 4 + 2z
 

@@ -1,0 +1,29 @@
+"""Lets a function of tensors be called on the symbolic tensors of a functional Keras model.
+
+A `Lambda` layer would not do: Keras 3 infers its result from float32 inputs, whatever they are.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+
+def is_symbolic(value: object) -> bool:
+    return any(kind.__name__ == "KerasTensor" for kind in type(value).__mro__)
+
+
+def apply_as_layer(function: Callable[[Any], Any], tensor: Any, dtype: str) -> Any:
+    """Return the symbolic result of a function that keeps the shape, and gives this dtype."""
+    keras: Any = sys.modules[type(tensor).__module__.partition(".")[0]]  # keras or tf_keras
+
+    class Prepare(keras.layers.Layer):
+        def call(self, inputs: object) -> object:
+            return function(inputs)
+
+        def compute_output_spec(self, inputs: Any) -> object:
+            forms = {name: True for name in ("sparse", "ragged") if getattr(inputs, name, False)}
+            return keras.KerasTensor(inputs.shape, dtype, **forms)
+
+    return Prepare(autocast=False)(tensor)
