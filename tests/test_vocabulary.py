@@ -202,7 +202,7 @@ def test_exports_give_the_inputs_values_in_a_process_without_inputfns(tmp_path):
         raw = {name: tf.compat.v1.placeholder(kind, [None]) for name, kind in kinds.items()}
         return ifn.export.ServingInputReceiver(prepared(raw), raw)
 
-    estimator = ifn.Estimator(model_fn, tmp_path / "run").train(fn)
+    estimator = ifn.Estimator(model_fn, tmp_path / "run").train(fn, steps=1)
     folders = [estimator.export_saved_model(tmp_path / "estimator", receiver).decode()]
     kinds = {"city": "string", "x": "float32"}
     raw = {name: tf.keras.Input((), dtype=kind, name=name) for name, kind in kinds.items()}
