@@ -19,8 +19,7 @@ from inputfns.pipeline.columns.ops import Column, Columns
 from inputfns.pipeline.columns.transform import Transformer, names_rng
 from inputfns.pipeline.shuffle.sizing import block_bytes
 from inputfns.pipeline.step_rows import StepRows
-from inputfns.sources.base import Chunks, RowLocation
-from inputfns.support.progress import pass_progress
+from inputfns.sources.base import Chunks, RowLocation, with_progress
 from inputfns.support.versioned_json import JsonObject
 
 
@@ -112,13 +111,6 @@ class SourcePipeline(Pipeline):
     def block_bytes(self) -> int:
         return block_bytes(self.options.memory_budget, [*self.fields, *self.layout.fields])
 
-    def _counted_chunks(self, fields: list[FieldSpec], keep_codes: bool, task: str) -> Chunks:
-        chunks = self._stored_chunks(fields, keep_codes)
-        with contextlib.closing(chunks), pass_progress(self.num_rows, "row", task) as bar:
-            for location, batch in chunks:
-                yield location, batch
-                bar.update(len(batch))
-
     def _results(self, columns: Columns, chunk: int, stages: int) -> list[pa.RecordBatch]:
         """Return what each of the first so many transforms makes of a chunk of a scan."""
         results: list[pa.RecordBatch] = []
@@ -140,7 +132,8 @@ class SourcePipeline(Pipeline):
         if not transformers:
             made = [each for each in fields if names is None or each.name in names]
             fields = [each.with_blank_fill() if allow_nulls else each for each in made]
-        with contextlib.closing(self._counted_chunks(fields, False, task)) as chunks:
+        chunks = with_progress(self._stored_chunks(fields, False), self.num_rows, task)
+        with contextlib.closing(chunks):
             for number, (location, stored) in enumerate(chunks):
                 batch, found = stored, {}
                 if transformers and allow_nulls:
@@ -163,7 +156,8 @@ class SourcePipeline(Pipeline):
         """
         last = max(stages.values())
         fields = self.fields if last else list(stages)
-        with contextlib.closing(self._counted_chunks(fields, True, task)) as chunks:
+        chunks = with_progress(self._stored_chunks(fields, True), self.num_rows, task)
+        with contextlib.closing(chunks):
             for number, (location, batch) in enumerate(chunks):
                 if len(batch):
                     columns = decode(batch, fields, location) if last else []

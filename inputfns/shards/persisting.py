@@ -61,8 +61,8 @@ class ShardPlan:
         assert self.rows is not None
         return [0, *itertools.accumulate(self.rows)]
 
-    def compute(self, tasks: Sequence[Delayed]) -> list[Any]:
-        return compute(tasks, client_for(self.client))
+    def compute(self, tasks: Sequence[Delayed], description: str = "Running shards") -> list[Any]:
+        return compute(tasks, client_for(self.client), description)
 
 
 def shard_names(count: int) -> list[str]:

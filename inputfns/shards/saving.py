@@ -165,7 +165,8 @@ def save(plan: ShardPlan, path: object, filesystem: FileSystem | None, compressi
     try:
         parts = enumerate(plan.frames())
         written = plan.compute(
-            [task(_write, part, file=files[at], stamp=stamp | {"part": at}) for at, part in parts]
+            [task(_write, part, file=files[at], stamp=stamp | {"part": at}) for at, part in parts],
+            "Saving shards",
         )
         if not all(info.is_file for info in system.get_file_info(staged)):
             raise InputError(

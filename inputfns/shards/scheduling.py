@@ -12,6 +12,7 @@ import dask
 from dask.delayed import Delayed
 
 from inputfns.errors import InputError
+from inputfns.support.progress import pass_progress
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -57,8 +58,22 @@ def task(function: Callable[..., object], /, *inputs: Delayed, **settings: objec
     return call(*inputs, dask_key_name=f"{name}-{uuid.uuid4().hex}")
 
 
-def compute(tasks: Sequence[Delayed], client: Client | None) -> list[Any]:
+def compute(
+    tasks: Sequence[Delayed], client: Client | None, description: str = "Running shards"
+) -> list[Any]:
     """Run the tasks as one graph, so that what they share is run once."""
-    if client is None:
-        return list(dask.compute(*tasks, scheduler="threads"))
-    return client.gather(client.compute(list(tasks)))
+    with pass_progress(len(tasks), "task", description) as bar:
+        if client is None:
+            counted = [task(_counted, each, count=bar.update) for each in tasks]
+            return list(dask.compute(*counted, scheduler="threads"))
+        futures = client.compute(list(tasks))
+        for future in sys.modules["distributed"].as_completed(futures, raise_errors=False):
+            if future.status != "finished":
+                break
+            bar.update()
+        return client.gather(futures)
+
+
+def _counted(result: object, count: Callable[[], object]) -> object:
+    count()
+    return result

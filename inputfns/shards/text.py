@@ -126,7 +126,9 @@ class TextReader(abc.ABC, Generic[P, S]):
     ) -> ShardPlan:
         """Run the first pass, and return tasks for shards of about `size` bytes."""
         client, unplanned = active_client(), constant(self)
-        scans = compute([task(TextReader._scan, unplanned, file=f) for f in self._files], client)
+        scans = compute(
+            [task(TextReader._scan, unplanned, file=f) for f in self._files], client, "Parsing text"
+        )
         reader = copy.copy(self)
         reader._infer(scans, dtype)
         spans, shared = list(_spans(scans, nrows, size)), constant(reader)

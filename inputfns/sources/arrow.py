@@ -13,6 +13,7 @@ from inputfns.sources.base import BaseSource, Chunks, evenly_spaced, with_locati
 from inputfns.sources.memory import ColumnsSource, digest_of, frame_columns
 from inputfns.sources.scratch import Scratch, compacted, in_pieces, size_of
 from inputfns.storage.file import short_digest
+from inputfns.support.progress import pass_progress
 
 _MOST_HELD_BYTES = 16 << 20  # of a stream; the rest goes to scratch
 
@@ -31,17 +32,19 @@ class BatchesSource(BaseSource):
         self._pieces: list[tuple[str, int, pa.RecordBatch | int]] = []
         self._scratch: Scratch | None = None
         found, size = [], 0
-        for part, schema, batches in parts:
-            found.append((part, schema))
-            first_row = 0
-            for piece in (piece for batch in batches for piece in in_pieces(batch)):
-                size += size_of(piece)
-                self.piece_rows.append(piece.num_rows)
-                if not in_memory and size > _MOST_HELD_BYTES:
-                    self._scratch = self._scratch or Scratch()
-                    piece = self._scratch.add(compacted(piece))
-                self._pieces.append((part, first_row, piece))
-                first_row += self.piece_rows[-1]
+        with pass_progress(None, "row", f"Reading {name}") as bar:
+            for part, schema, batches in parts:
+                found.append((part, schema))
+                first_row = 0
+                for piece in (piece for batch in batches for piece in in_pieces(batch)):
+                    size += size_of(piece)
+                    self.piece_rows.append(piece.num_rows)
+                    if not in_memory and size > _MOST_HELD_BYTES:
+                        self._scratch = self._scratch or Scratch()
+                        piece = self._scratch.add(compacted(piece))
+                    self._pieces.append((part, first_row, piece))
+                    first_row += self.piece_rows[-1]
+                    bar.update(self.piece_rows[-1])
         self.schema, self.problems = schemas.unify(found)
 
     def _batch(self, piece: int) -> pa.RecordBatch:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
 import dataclasses
 import warnings
@@ -13,6 +14,7 @@ import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
 from inputfns.sources.schemas import is_text_dictionary
+from inputfns.support.progress import pass_progress
 
 Chunks = Generator[tuple["RowLocation", pa.RecordBatch], None, None]
 """Record batches, each with the place that its rows came from."""
@@ -128,6 +130,14 @@ def scan(source: BaseSource, columns: Sequence[str], chunk_rows: int = 1 << 18) 
     for piece, rows in enumerate(source.piece_rows):
         if rows:
             yield from source.read(piece, columns, 0, chunk_rows)
+
+
+def with_progress(chunks: Chunks, rows: int | None, task: str) -> Chunks:
+    """Pass the chunks on, under a progress bar of so many rows."""
+    with contextlib.closing(chunks), pass_progress(rows, "row", task) as bar:
+        for location, batch in chunks:
+            yield location, batch
+            bar.update(len(batch))
 
 
 def with_locations(batches: Iterable[pa.RecordBatch], name: str, first: int, start: int) -> Chunks:

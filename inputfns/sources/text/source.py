@@ -23,6 +23,7 @@ from inputfns.storage.decompression import COMPRESSED, read_blocks
 from inputfns.storage.file import File, name_of
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
+from inputfns.support.progress import pass_progress
 
 P = TypeVar("P", bound=FileProfile)
 T = TypeVar("T")
@@ -113,15 +114,19 @@ class TextSource(BaseSource):
         self._digests: dict[str, str] = {}
         self._pieces: list[tuple[int, int, list[int]]] = []  # file, first row, stored batches
         self._profiles, self.piece_rows = [], list[int]()
-        for number, file in enumerate(self._files):
-            read = functools.partial(self._text, file)
-            profile, blocks = self._format.parse(read, file.name, self._put)
-            self._profiles.append(profile)
-            first_row = 0
-            for rows, batches in blocks:
-                self._pieces.append((number, first_row, batches))
-                self.piece_rows.append(rows)
-                first_row += rows
+        with pass_progress(None, "row", f"Parsing {self.name}") as bar:
+            for number, file in enumerate(self._files):
+                read, put = (
+                    functools.partial(self._text, file),
+                    functools.partial(self._put, bar.update),
+                )
+                profile, blocks = self._format.parse(read, file.name, put)
+                self._profiles.append(profile)
+                first_row = 0
+                for rows, batches in blocks:
+                    self._pieces.append((number, first_row, batches))
+                    self.piece_rows.append(rows)
+                    first_row += rows
         self._infer()
 
     def _text(self, file: File) -> Iterator[bytes]:
@@ -131,7 +136,8 @@ class TextSource(BaseSource):
             yield block
         self._digests[file.key] = digest.hexdigest()[:16]
 
-    def _put(self, block: ParsedBlock) -> tuple[int, list[int]]:
+    def _put(self, count: Callable[[int], object], block: ParsedBlock) -> tuple[int, list[int]]:
+        count(block.position.rows)
         return block.position.rows, [self._scratch.add(batch) for batch in block.to_store]
 
     def _infer(self) -> None:

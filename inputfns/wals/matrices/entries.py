@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.errors import InputError
-from inputfns.sources.base import BaseSource, RowLocation, scan
+from inputfns.sources.base import BaseSource, Chunks, RowLocation, scan, with_progress
 from inputfns.sources.scratch import size_of
 from inputfns.wals.matrices.csr import MAX_POSITIONS, CSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, Ids, IdTable, decoded, encode
@@ -67,6 +67,10 @@ class EntryTable(NamedTuple):
     source: BaseSource
     names: ColumnNames
 
+    def scan(self, chunk_rows: int = 1 << 18) -> Chunks:
+        chunks = scan(self.source, self.names.used, chunk_rows)
+        return with_progress(chunks, int(sum(self.source.piece_rows)), "Reading entries")
+
 
 class Entries(NamedTuple):
     """Entries in the order of the data. `rows` and `cols` are positions in id tables."""
@@ -101,9 +105,9 @@ def checked_numbers(
 
 def table_entries(table: EntryTable, max_bytes: int) -> tuple[Ids, Entries] | None:
     """Read a whole table at once, or return None if its id columns are over `max_bytes`."""
-    (source, names), numbers = table, []
+    names, numbers = table.names, []
     id_parts: dict[str, list[pa.Array]] = {names.row: [], names.col: []}
-    for location, batch in scan(source, names.used):
+    for location, batch in table.scan():
         numbers.append(checked_numbers(batch, location, names))
         for name, parts in id_parts.items():
             parts.append(batch.column(name))

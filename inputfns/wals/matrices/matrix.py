@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError
-from inputfns.sources.base import Chunks, require_columns, scan
+from inputfns.sources.base import Chunks, require_columns
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.wals.matrices.csr import CSRBlock, SpilledCSRBlock
 from inputfns.wals.matrices.entries import Chunk, ColumnNames, Entries, EntryTable, table_entries
@@ -114,7 +114,7 @@ def _sort_on_disk(table: EntryTable, ids: Ids, options: MatrixOptions) -> list[S
 
 def _scan(table: EntryTable, options: MatrixOptions) -> Chunks:
     chunk_rows = min(options.block_entries, MAX_CHUNK_ROWS)
-    return read_ahead(scan(table.source, table.names.used, chunk_rows))
+    return read_ahead(table.scan(chunk_rows))
 
 
 def _scan_ids(table: EntryTable, options: MatrixOptions) -> Ids:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inputfns.errors import InputError
+from inputfns.support.progress import pass_progress
 from inputfns.wals.kernels import sparse
 from inputfns.wals.matrices.csr import CSRBlock, DiskArray, SpilledCSRBlock
 from inputfns.wals.matrices.entries import Entries
@@ -151,12 +152,14 @@ def bucket_sort(ids: Ids, chunks: Iterable[Entries], options: MatrixOptions) -> 
             blocks.append((span, block if in_memory else SpilledCSRBlock(block, disk)))
             found += [duplicates] if duplicates else []
             del block
+            bar.update(entries[1] - entries[0])
         if found and rule == "error":
             raise duplicates_error(ids, side, found)
         return SideBlocks(blocks, cuts[side])
 
     # Columns come first, as in `both_sides`, so that an error names the same duplicate.
-    return parallel_map(build, (COLS, ROWS))[::-1]
+    with pass_progress(sum(shard_entries), "entry", "Building blocks") as bar:
+        return parallel_map(build, (COLS, ROWS))[::-1]
 
 
 def balanced_cuts(offsets: np.ndarray, start: int, stop: int, parts: int) -> list[int]:
