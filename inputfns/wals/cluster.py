@@ -24,6 +24,7 @@ from distributed import Client, Future, as_completed, get_worker
 from inputfns.errors import InputError
 from inputfns.shards.source import ShardsSource
 from inputfns.sources.parquet.source import ParquetSource
+from inputfns.support.progress import pass_progress
 from inputfns.wals.inputs.adapter import unsolved_spans
 from inputfns.wals.matrices import sorting
 from inputfns.wals.matrices.csr import CSRBlock
@@ -98,9 +99,11 @@ def _build(matrix: Matrix, table: EntryTable | None, client: Client) -> list[Rem
     sides = {}
     for side in (COLS, ROWS):  # As in `both_sides`, so that an error names the same duplicate.
         offsets = np.zeros(matrix.shape[side] + 1, np.int64)
-        for future in as_completed(client.map(_row_counts, parts, side=side, pure=False)):
-            rows, counts = future.result()
-            offsets[rows + 1] += counts
+        with pass_progress(len(parts), "part", "Building blocks") as bar:
+            for future in as_completed(client.map(_row_counts, parts, side=side, pure=False)):
+                rows, counts = future.result()
+                offsets[rows + 1] += counts
+                bar.update()
         np.cumsum(offsets, out=offsets)
         each = int(offsets[-1] + len(offsets)) // (size * len(workers)) + 1
         edges = np.unique(balanced_cuts(offsets, 0, matrix.shape[side], each * len(workers)))
