@@ -44,7 +44,8 @@ class OptimizerStart(Start):
             )
         super().__init__(0, 1)
         self._model, self._steps = model, steps
-        self._history = getattr(model, "history", None)
+        self._histories = [getattr(model, "history", None)]
+        """Each call of `fit` gives the model a new one."""
         self._first_step = self._step() if getattr(model, "optimizer", None) else 0
         self._repeats: int | None = None
 
@@ -70,11 +71,15 @@ class OptimizerStart(Start):
     def _repeated_epochs(self, step: int, steps: int) -> int | None:
         """Return how many finished epochs Keras is about to run again. They get no batch.
 
-        `BackupAndRestore` notes too early an epoch when it saves after an epoch's last batch, or
-        during the epoch that it restored. None means that nothing has been restored so far.
+        `BackupAndRestore` notes the old epoch when it saves after an epoch's last batch, and epoch
+        0 during one that it restored. None means that nothing has been restored so far.
         """
+        if (history := getattr(self._model, "history", None)) is not self._histories[-1]:
+            self._histories.append(history)
         restored = getattr(self._model, "_initial_epoch", None)
         if restored is None:
             return None
-        is_first_fit = getattr(self._model, "history", None) is self._history
-        return max((step - self._first_step) // steps - restored, 0) if is_first_fit else 0
+        finished, rest = divmod(step - self._first_step, steps)
+        is_such_a_case = restored == 0 or (finished == restored + 1 and not rest)
+        is_first_fit = len(self._histories) <= 2  # or else `_first_step` is not where it began
+        return max(finished - restored, 0) if is_such_a_case and is_first_fit else 0
