@@ -9,12 +9,14 @@ import argparse
 import contextlib
 import functools
 import io
+import itertools
 import os
 import subprocess
 import sys
 import tarfile
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import harness
@@ -23,6 +25,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import tables
+import tensorflow as tf
 
 import inputfns as ifn
 
@@ -127,6 +130,37 @@ def arrow_speed(path: Path, rows: int, by_row_group: bool) -> float:
     return rows / harness.timed(read) / 1e6
 
 
+def unshuffled_bound(path: Path, rows: int) -> float:
+    """Time the least that a shuffle through scratch space must do, with no row reordered.
+
+    Two threads decode the numbers, write each once and read it back. Beside them, the session loop
+    runs over one constant batch.
+    """
+    names = pq.read_schema(path).names
+
+    def through_scratch(columns: list[str]) -> None:
+        file, spare = pq.ParquetFile(path), bytearray(1 << 20)
+        with tempfile.TemporaryFile(buffering=0) as scratch:
+            for group, name in itertools.product(range(file.num_row_groups), columns):
+                for chunk in file.read_row_group(group, [name], use_threads=False)[0].chunks:
+                    scratch.write(chunk.buffers()[1])
+            scratch.seek(0)
+            while scratch.readinto(spare):
+                pass
+
+    def constant() -> tf.data.Dataset:
+        batch = {name: np.zeros(BATCH, np.float32) for name in names}
+        return tf.data.Dataset.from_tensors(batch).repeat(-(-rows // BATCH))
+
+    def work() -> None:
+        with ThreadPoolExecutor(2) as pool:
+            done = pool.map(through_scratch, [names[::2], names[1::2]])
+            for _ in itertools.chain(loops.in_graph(constant)(), done):
+                pass
+
+    return rows / harness.timed(work) / 1e6
+
+
 def compare_tables(report: harness.Report, scratch: Path, shrink: int) -> None:
     has_release = unpack_release(scratch / "release")
     for name, (make, rows, group_rows) in tables.LARGE.items():
@@ -139,6 +173,9 @@ def compare_tables(report: harness.Report, scratch: Path, shrink: int) -> None:
             "ceiling: Arrow's iter_batches": functools.partial(arrow_speed, path, rows, False),
             "ceiling: Arrow's read_row_group": functools.partial(arrow_speed, path, rows, True),
         }
+        if group_rows is None and make is not tables.clicks:
+            bound = functools.partial(unshuffled_bound, path, rows)
+            contenders["ceiling: scratch space, no shuffle"] = bound
         if has_release and make is tables.clicks:
             released = functools.partial(released_speed, scratch / "release", path)
             contenders[f"inputfns {RELEASE}"] = released
