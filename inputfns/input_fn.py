@@ -265,7 +265,7 @@ class RowsInputFn(InputFn):
         elif callers.is_training(mode) and self._pipeline.options.resume:
             raise InputError(
                 "resume=True needs the Estimator's mode and config, to find its checkpoint.",
-                f"{callers.HAND_ON} Without an Estimator, use start_step.",
+                f"{callers.HAND_ON} Without an Estimator, use start_step in its place.",
             )
         self._pipeline.check_data(run)
         return run

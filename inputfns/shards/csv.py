@@ -41,7 +41,9 @@ class PandasCsvFormat(CsvFormat):
                 raise InputError(
                     f"usecols has {key!r}, but {file} has no such column when split at "
                     f"{dialect.sep!r}.",
-                    suggest(key, keys),
+                    f"Give a position from 0 to {len(keys) - 1}."
+                    if isinstance(key, int)
+                    else suggest(key, keys),
                 )
         names, header = list(map(str, labels)), () if self.given_labels else dialect.header or ()
         return names, {name for name, text in zip(names, header, strict=False) if not text}

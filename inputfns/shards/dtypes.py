@@ -58,7 +58,7 @@ def series(
     except FAILURES as error:
         row = first_failure(lambda part: _series(part, dtype), array, FAILURES)
         value = array[row].as_py()
-        wider = "Int64" if value is None else "float64"
+        wider = "Int64" if value is None else "string" if isinstance(value, str) else "float64"
         if isinstance(value, int):
             wider = "UInt64" if value >= 2**63 else "Int64"
         raise InputError(

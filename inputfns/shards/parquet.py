@@ -115,7 +115,9 @@ class ShardedParquet(ParquetSource):
         columns = list(dict.fromkeys([*wanted, *index]))
         schema = schemas.select(self.schema, columns).with_metadata(metadata)
         with_nulls, found = set().union(*(each.with_nulls for each in profiles)), {}
-        for name, dtype in zip(columns, schema.empty_table().to_pandas().dtypes, strict=True):
+        for name, dtype in zip(
+            columns, _to_pandas(schema.empty_table(), self.name).dtypes, strict=True
+        ):
             kind = schema.field(name).type
             if seen := [each.categories[name] for each in profiles if name in each.categories]:
                 values = list(dict.fromkeys(value for each in seen for value in each))

@@ -81,7 +81,10 @@ def read_csv(
     if sep is not None and delimiter is not None:
         raise InputError("sep and delimiter are the same argument.", "Pass only one of them.")
     if quoting not in (csv.QUOTE_MINIMAL, csv.QUOTE_ALL, csv.QUOTE_NONE):
-        raise InputError(f"quoting={quoting!r} is not supported.", "Give the types with dtype=.")
+        raise InputError(
+            f"quoting={quoting!r} is not supported.",
+            "Leave it out, and give the types with dtype=.",
+        )
     labels = None if names is None else _keys("names", names)
     if labels and len(set(map(str, labels))) < len(labels):
         raise InputError(f"names has a name twice: {labels}.", "Give each column its own.")

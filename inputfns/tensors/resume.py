@@ -72,7 +72,10 @@ def _checkpoint_step(model_dir: str, required: bool) -> int:
     if reader.has_tensor("global_step"):
         return int(reader.get_tensor("global_step"))
     if required:
-        raise InputError(f"{checkpoint} has no global_step to resume from.", "Pass start_step.")
+        raise InputError(
+            f"{checkpoint} has no global_step to resume from.",
+            "Pass start_step in place of resume=True.",
+        )
     return 0
 
 

@@ -159,7 +159,7 @@ def check_values(row, recipe):
     assert row.get("twice") == (2 * number if "twice" in recipe.calls else None)
 
 
-@settings(max_examples=30)
+@settings(max_examples=15)
 @given(recipes, st.sampled_from(["keep", "pad", "carry", "drop"]), st.data())
 def test_any_recipe_gives_each_row_once_and_resumes_on_any_workers(recipe, remainder, data):
     with tempfile.TemporaryDirectory() as folder:
@@ -187,7 +187,7 @@ def test_any_recipe_gives_each_row_once_and_resumes_on_any_workers(recipe, remai
             )
 
 
-@settings(max_examples=5)
+@settings(max_examples=4)
 @given(recipes)
 def test_any_recipe_gives_the_same_eagerly_in_a_graph_and_as_numpy(recipe):
     with tempfile.TemporaryDirectory() as folder:

@@ -134,7 +134,7 @@ NO_HEADER = csv("1,x\n2,y\n")
 # A part of the remedy, a call that gives shards, and its wrong and its right arguments.
 ARGUMENTS = [
     ("Did you mean 'a'", csv(), {"usecols": ["A"]}, {"usecols": ["a"]}),
-    ("Choose from '0', '1'", csv(), {"usecols": [2]}, {"usecols": [0]}),
+    ("Give a position from 0 to 1", csv(), {"usecols": [2]}, {"usecols": [0]}),
     ("Pick at least one", csv(), {"usecols": str.isupper}, {"usecols": str.islower}),
     ("Name each column", NO_HEADER, {"names": ["a"]}, {"names": ["a", "key"]}),
     ("each one in usecols", NO_HEADER, {"names": ["a"]}, {"names": ["a"], "usecols": [0]}),

@@ -130,3 +130,11 @@ def test_a_model_dir_that_cannot_be_made_is_replaced(tmp_path):
         train(model_dir=tmp_path / "file" / "model")
     train(model_dir=tmp_path / "model")
     assert (tmp_path / "model" / "wals.npz").exists()
+
+
+def test_options_for_reading_go_through_a_factory(tmp_path):
+    (path := tmp_path / "t.csv").write_text('user,item,n\n1,1,"1,234"\n2,1,"5,678"\n')
+    with pytest.raises(ifn.InputError, match=r"(?s)decimal=.*csv_input_fn\(paths, \.\.\.\)"):
+        ifn.wals_input_fn(path, row="user", col="item", value="n")
+    data = ifn.csv_input_fn(path, decimal=".", thousands=",")
+    assert ifn.wals_input_fn(data, row="user", col="item", value="n").shape == (2, 1)

@@ -80,7 +80,7 @@ def fill_value(name: str, fill: Any, dtype: np.dtype, unit: str, kind: pa.DataTy
     except (BadValue, ValueError, TypeError, OverflowError):
         pass
     remedy = "Give a fill of that type"
-    if dtype.kind in "iub":
+    if dtype.kind in "iub" and isinstance(fill, numbers.Number):
         remedy += f", or change the type with dtypes={{{name!r}: 'float64'}}"
     raise InputError(
         f"column {name!r} is {dtype_name(dtype)}, and cannot hold {fill!r}.", f"{remedy}."

@@ -275,7 +275,8 @@ def _field(
     else:
         raise InputError(
             f"column {name!r} holds no value, so it has no type.",
-            f"Give it one with dtypes={{{name!r}: 'float32'}}, or leave it out with columns=[...].",
+            f"Give it one with dtypes={{{name!r}: 'float32'}} and fill any nulls with "
+            f"nulls={{{name!r}: 0.0}}, or leave it out with columns=[...].",
         )
     if None in dims and (dtype.kind in "cV" or 0 in dims):
         raise _refusal(name, f"a ragged tensor cannot be {casts.dtype_name(dtype)} of shape {dims}")

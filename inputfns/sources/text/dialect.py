@@ -120,7 +120,7 @@ def sniff(
         dialect = dialect._replace(header_may_be_row=may_be_row)
     elif not isinstance(header, bool) and header is not None:
         if header >= len(records):
-            raise InputError(f"header={header} is past the top rows of {name}.", "Use skiprows=.")
+            raise InputError(f"header={header} is too far down {name}.", "Use skiprows= instead.")
         records, header = records[header:], True
     first, *below = records
     width, widths = len(first.cells), {len(row.cells) for row in below}

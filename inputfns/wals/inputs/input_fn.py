@@ -215,7 +215,9 @@ def _source_of(data: object) -> BaseSource:
     if isinstance(data, list | tuple) and any(isinstance(each, pd.DataFrame) for each in data):
         return frames_source(data)
     if isinstance(data, str | os.PathLike | list | tuple):
-        return _files_source(data)
+        source = _files_source(data)
+        source.problems = {name: _via_factory(error) for name, error in source.problems.items()}
+        return source
     if isinstance(data, pd.DataFrame) or hasattr(data, "__arrow_c_stream__"):
         return arrow_source(data)
     raise ArgumentTypeError(
@@ -236,8 +238,17 @@ def _files_source(paths: Paths) -> BaseSource:
                     f"{found[0].name} and {mixed[0].name} are files of different kinds.",
                     "Choose one kind with a glob, such as 'folder/*.csv'.",
                 )
-            return ParquetSource(paths) if kind is None else TextSource(kind(), paths)
+            try:
+                return ParquetSource(paths) if kind is None else TextSource(kind(), paths)
+            except InputError as error:
+                raise _via_factory(error) from error.__cause__
     return ParquetSource(paths)
+
+
+def _via_factory(error: InputError) -> InputError:
+    """A source's remedy may name options that only the factories have."""
+    way = "To give options for reading, pass an input such as csv_input_fn(paths, ...) as the data."
+    return type(error)(error.problem, f"{error.remedy} {way}")
 
 
 def _ending_in(files: list[File], endings: tuple[str, ...]) -> list[File]:

@@ -99,7 +99,7 @@ def require_finite(sums: np.ndarray | SolveTotals, side: int) -> None:
     if not np.isfinite(sums).all():
         raise InputError(
             f"the {SIDES[side]} factors overflowed float32.",
-            "Scale down the values and weights, or raise regularization_coeff.",
+            "Scale down the values and weights.",
         )
 
 
