@@ -82,7 +82,7 @@ ids = {name: words[name].lookup(raw[name]) for name in words}
 keras.Model(raw, model(scale(raw | ids))).export(served)
 answer = tf.saved_model.load(served).signatures["serving_default"](
     ad=tf.constant(["ad3", "ad4"]),
-    history=tf.constant([["ad11", "ad19", "", ""]] * 2),
+    history=tf.constant([["ad11", "ad19", "?", "?"]] * 2),  # Padding is an unknown value.
     country=tf.constant(["fr", "nowhere"]),
     price=tf.constant([80.0, 80.0]),
 )

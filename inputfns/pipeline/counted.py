@@ -15,7 +15,14 @@ import numpy as np
 
 from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Run
 from inputfns.pipeline.columns.decode import decode, decode_head
-from inputfns.pipeline.columns.fields import FieldSpec, check_names, columns_of, encoded, fields_of
+from inputfns.pipeline.columns.fields import (
+    FieldSpec,
+    check_names,
+    column_of,
+    columns_of,
+    encoded,
+    fields_of,
+)
 from inputfns.pipeline.columns.layout import Naming, choose_columns
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.columns.selection import Selection
@@ -23,6 +30,7 @@ from inputfns.pipeline.columns.transform import SAMPLE_ROWS
 from inputfns.pipeline.one_source import SourcePipeline
 from inputfns.pipeline.options import DROP, Options
 from inputfns.pipeline.order import shuffle_choice
+from inputfns.pipeline.order.permutations import Key
 from inputfns.pipeline.order.plan import Plan, StepRange
 from inputfns.pipeline.order.windows import Windowing
 from inputfns.pipeline.shuffle import sizing
@@ -94,14 +102,8 @@ class CountedPipeline(SourcePipeline):
         self.fields = fields_of(select(source.schema, self._names), options.dtypes, options.fills)
         check_names("dtypes", options.dtypes, source.schema, self.fields)
         check_names("nulls", options.fills, source.schema, self.fields)
-        dropping = [
-            name
-            for name in source.schema.names
-            if any(
-                fill is DROP and name in (key, key.partition(".")[0])
-                for key, fill in options.fills.items()
-            )
-        ]
+        keys = (key for key, fill in options.fills.items() if fill is DROP)
+        dropping = list(dict.fromkeys(column_of(key, source.schema) for key in keys))
         require_columns(source, set(dropping) - set(self._names))
         strict = fields_of(select(source.schema, dropping), options.dtypes, options.fills)
         strict = self.fields if options.nulls == "drop" else [f for f in strict if f.drops_nulls]
@@ -237,8 +239,9 @@ class CountedPipeline(SourcePipeline):
         return sizing.choose_sizes(self.fields, self._data, self._estimate, windows, *budgets)
 
     def lane_readers(
-        self, run: Run, plan: Plan, first_epoch: int, stop: threading.Event
+        self, run: Run, plan: Plan, first_epoch: int, stop: threading.Event, key: Key = ()
     ) -> LaneReaders:
+        """`key` gives the inputs of a mix orders of their own, even of the same data."""
         sizes, lanes = self.sizes(run), plan.lanes_of(run.worker)
         context = PassContext(
             self.source,
@@ -247,7 +250,7 @@ class CountedPipeline(SourcePipeline):
             dictionaries_for(self.fields, sizes.share(1 / 8)),
             stop,
             plan,
-            seed=(self.options.seed, run.salt) if self.options.shuffle else None,
+            seed=(self.options.seed, run.salt, *key) if self.options.shuffle else None,
             first_epoch=first_epoch,
             part_bytes=max(2 * self.block_bytes, sizing.LEAST_LIMIT) // len(lanes),
         )

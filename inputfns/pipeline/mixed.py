@@ -110,7 +110,9 @@ class MixedPipeline(Pipeline):
                 own = dataclasses.replace(
                     plan, rows=each.num_rows, epochs=None, remainder=remainder
                 )
-                readers.append(each.lane_readers(run, own, 0 if number else first_epoch, stop))
+                readers.append(
+                    each.lane_readers(run, own, 0 if number else first_epoch, stop, (number,))
+                )
                 stack.callback(readers[-1].close)
             for steps in plan.step_ranges(run.start_step, most_steps):
                 epoch = first_epoch + steps.cycle
@@ -157,7 +159,7 @@ class MixedPipeline(Pipeline):
             order[np.argsort(of_row, kind="stable")] = np.arange(len(of_row))
             done += len(own_sizes)
             if made:
-                yield rows._replace(columns=ops.gather(ops.join(made), order))
+                yield rows._replace(columns=ops.gather(ops.join(made), order), inputs=of_row)
             else:
                 first_input = self.inputs[0]
                 yield first_input.transformed(rows._replace(columns=first_input.first_rows(1)))

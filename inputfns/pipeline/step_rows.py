@@ -30,6 +30,8 @@ class StepRows(NamedTuple):
     """[step, lane]: how many rows each has."""
     columns: Columns
     """In that order. Without any row of its own, it holds a spare one for filler to repeat."""
+    inputs: np.ndarray | None = None
+    """In a mix, the input that each row comes from."""
 
     @property
     def rows(self) -> int:
@@ -41,8 +43,9 @@ class StepRows(NamedTuple):
             return self
         low, high = (int(self.sizes[:end].sum()) for end in (start, stop))
         columns = ops.between(self.columns, low, high)
+        inputs = None if self.inputs is None else self.inputs[low:high]
         return self._replace(
-            first=self.first + start, sizes=self.sizes[start:stop], columns=columns
+            first=self.first + start, sizes=self.sizes[start:stop], columns=columns, inputs=inputs
         )
 
     def draws(self) -> Iterator[tuple[int, Key]]:
@@ -79,7 +82,8 @@ def bucketed(
     """Within each run of 64 steps, give each step of a lane rows of like length in one column.
 
     `worker_rows` is the size of a full step. All lanes take their short, middling and long rows in
-    the same steps. Short steps take the longest rows, where they cause the least padding.
+    the same steps. Short steps take the longest rows, where they cause the least padding. In a mix,
+    rows trade places only within their input, so each batch keeps its shares.
     """
     for (key, number), run in itertools.groupby(_cut_at_runs(stream), _run_of):
         parts = list(run)
@@ -92,10 +96,12 @@ def bucketed(
             turns = turns[: len(sizes), None] + BUCKET_STEPS * (
                 sizes < worker_rows // sizes.shape[1]
             )
-            lanes = np.repeat(np.indices(sizes.shape)[1], sizes.ravel())
-            by_length = np.lexsort([np.diff(ops.offsets_of(columns[index])), lanes])
+            groups = np.repeat(np.indices(sizes.shape)[1], sizes.ravel())
+            if inputs := [part.inputs for part in parts if part.inputs is not None]:
+                groups += sizes.shape[1] * np.concatenate(inputs)
+            by_length = np.lexsort([np.diff(ops.offsets_of(columns[index])), groups])
             order = np.empty_like(by_length)
-            order[np.lexsort([np.repeat(turns, sizes.ravel()), lanes])] = by_length
+            order[np.lexsort([np.repeat(turns, sizes.ravel()), groups])] = by_length
         start = 0
         for part in parts:
             own, start = slice(start, start + part.rows), start + part.rows

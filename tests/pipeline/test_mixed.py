@@ -110,3 +110,14 @@ def test_wals_reads_each_row_of_a_mix_once():
 def test_a_bad_mix_is_refused(change, weights, message):
     with pytest.raises(ifn.InputError, match=message):
         ifn.mix([numbered(0, 5), numbered(1, 5).replace(**change)], weights)
+
+
+def test_buckets_keep_the_shares_and_one_source_is_shuffled_twice_over():
+    table = pa.table({"id": range(600), "x": [[1] * (i % 9) for i in range(600)]})
+    short = ifn.arrow_input_fn(table, shuffle=True, batch_size=20)
+    long = short.map(lambda c: {"id": c["id"] + 1000, "x": [[*x, *[1] * 9] for x in c["x"]]})
+    fn = ifn.mix([short, long], [3, 1])
+    assert len(set(batches_of(fn)[0] % 1000)) > 17
+    for batch in fn.replace(bucket_by="x").as_numpy_iterator():
+        assert (batch["id"] >= 1000).sum() == 5
+        assert np.ptp([len(x) for x in batch["x"][batch["id"] < 1000]]) <= 1

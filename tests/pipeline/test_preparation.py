@@ -367,3 +367,30 @@ def test_a_resume_is_refused_after_a_change_to_a_step(tmp_path, change, message)
     assert batches(fn(mode="train", config=config))[0]["id"] == [8, 9, 10, 11]
     with pytest.raises(ifn.InputError, match=message):
         change(fn)(mode="train", config=config)
+
+
+def test_filters_take_dotted_names_and_dates_as_text_and_buckets_a_list_of_structs():
+    days = pd.date_range("2024-01-01", periods=3)
+    data = {"id": [0, 1, 2], "ts": days, "day": days.date, "in": [{"age": n} for n in (5, 6, 7)]}
+    fn = ifn.arrow_input_fn(pa.table(data | {"ev": [[{"a": 1}] * n for n in (3, 1, 2)]}))
+    for condition in ("in.age", ">", 5), ("ts", ">", "2024-01-01"), ("day", "!=", "2024-01-01"):
+        assert ids_of(fn.filter([condition])) == [1, 2]
+    assert ids_of(fn.replace(bucket_by="ev")) == [1, 2, 0]
+
+
+def test_a_function_of_other_arguments_is_refused():
+    fn = ifn.arrow_input_fn(table(3), columns=["id"])
+    for call in lambda: fn.map(lambda x, y: x), lambda: fn.replace(transform=with_draw):
+        with pytest.raises(ifn.InputError, match=r"Only fn\.map"):
+            call()
+
+
+def test_ids_are_not_encoded_again_in_silence():
+    fn = ifn.arrow_input_fn(table(3), columns=["id", "word"])
+    fn, numbers = fn.map(lambda c: c | {"a": c["id"], "b": c["word"]}), ifn.Vocabulary([2, 0])
+    with pytest.warns(UserWarning, match="leave 'a' out of encode"):
+        fn.replace(encode={"id": numbers, "a": numbers})
+    with pytest.raises(ifn.InputError, match="leave 'b' out of encode"):
+        fn.replace(encode={"word": WORDS, "b": WORDS})
+    head = fn.replace(encode={"id": numbers, "word": WORDS}).head()
+    assert (head["a"].tolist(), head["b"].tolist()) == ([2, 0, 1], [2, 1, 0])

@@ -262,11 +262,11 @@ def test_padding_gives_each_shard_a_batch():
     assert sorted(np.concatenate(shards)) == [1, 2]
 
 
-def test_a_filter_skips_the_nulls_of_one_column():
+def test_drop_skips_the_nulls_of_one_column():
     data, fill = {"a": [1, 2, 3], "s": ["x", "y", None], "t": [None, 1, 1]}, {"t": 0}
-    with pytest.warns(UserWarning, match=r"filters=pc.field\('s'\).is_valid\(\)"):
+    with pytest.warns(UserWarning, match="'s': inputfns.DROP"):
         table(data, nulls={"s": "drop", **fill})
-    assert values(table(data, nulls=fill, filters=pc.field("s").is_valid())) == [1, 2]
+    assert values(table(data, nulls={"s": ifn.DROP, **fill})) == [1, 2]
 
 
 def test_a_transform_gives_rows_of_varying_length_as_an_object_array():

@@ -112,6 +112,13 @@ class FieldSpec:
         return wrap(values, levels)
 
 
+def column_of(name: str, schema: pa.Schema) -> str:
+    """Return the struct column that a dotted name lies in, and otherwise the name."""
+    first = name.partition(".")[0]
+    is_dotted = name not in schema.names and first in schema.names
+    return first if is_dotted and pa.types.is_nested(schema.field(first).type) else name
+
+
 def columns_of(fields: Sequence[FieldSpec]) -> list[str]:
     return list(dict.fromkeys(field.column for field in fields))
 

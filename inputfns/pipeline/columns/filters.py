@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.pipeline.columns.fields import column_of
 from inputfns.pipeline.options import Filters
 from inputfns.sources.base import BaseSource, require_columns
 from inputfns.sources.schemas import is_padded_number, takeable
@@ -100,13 +101,20 @@ def _compares_with_number(name: str, text: str) -> bool:
 def _from_tuples(filters: Any, schema: pa.Schema) -> tuple[pc.Expression, list[str]]:
     try:
         groups = [filters] if isinstance(filters[0][0], str) else filters
-        columns = list(dict.fromkeys(column for group in groups for column, _, _ in group))
+        columns = list(dict.fromkeys(column_of(a, schema) for group in groups for a, _, _ in group))
         tests = [
             functools.reduce(operator.and_, (_term(a, b, c, schema) for a, b, c in group))
             for group in groups
         ]
         return functools.reduce(operator.or_, tests), columns
-    except (pa.ArrowException, TypeError, ValueError, LookupError, OverflowError) as error:
+    except (
+        pa.ArrowException,
+        TypeError,
+        ValueError,
+        LookupError,
+        OverflowError,
+        AttributeError,
+    ) as error:
         raise ArgumentTypeError(
             "filters must be a pyarrow.compute expression, or a list of tuples such as "
             f"[('year', '>=', 2020)], not {filters!r} ({error})."
@@ -123,10 +131,16 @@ def _term(column: str, relation: str, value: Any, schema: pa.Schema) -> pc.Expre
     if relation not in _RELATIONS:
         raise ValueError(f"{relation!r} is none of {listed(_RELATIONS)}")
     values, field = list(value) if is_list else [value], pc.field(column)
+    if column_of(column, schema) != column:
+        field = pc.field(*column.split("."))
     if column in schema.names:
         stored = schema.field(column)
         if stored.type == pa.float32():  # it holds 0.1 rounded, so compare it with 0.1 rounded
             values = [float(np.float32(v)) if isinstance(v, float) else v for v in values]
+        if pa.types.is_timestamp(stored.type) or pa.types.is_date(stored.type):
+            values = [
+                pa.scalar(v).cast(stored.type).as_py() if isinstance(v, str) else v for v in values
+            ]
         if is_padded_number(stored) and any(isinstance(v, numbers.Real) for v in values):
             field = field.cast(pa.int64())
     return _RELATIONS[relation](field, values if is_list else values[0])

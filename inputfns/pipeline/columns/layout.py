@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
 from inputfns.pipeline.columns import casts
-from inputfns.pipeline.columns.fields import FieldSpec, most_specific
+from inputfns.pipeline.columns.fields import FieldSpec, most_specific, require_named
 from inputfns.pipeline.options import WEIGHT, ListForm, Options, Padded
 from inputfns.support.nests import (
     Nest,
@@ -125,8 +125,14 @@ class Layout:
 def with_weight(fields: Sequence[FieldSpec], name: str | None) -> list[FieldSpec]:
     """Mark the field that the option `weight` names."""
     if name is not None:
-        field = fields[_index_of("weight", name, fields)]
-        if field.dims or field.dtype.kind not in "biuf" or field.vocabulary is not None:
+        _require_column("weight", name, fields)
+        field = next(field for field in fields if name in field.names)
+        if (
+            field.name != name
+            or field.dims
+            or field.dtype.kind not in "biuf"
+            or field.vocabulary is not None
+        ):
             raise InputError(
                 f"weight={name!r} names a column that does not hold one number in each row.",
                 "Name another, or make one with .map.",
@@ -134,21 +140,21 @@ def with_weight(fields: Sequence[FieldSpec], name: str | None) -> list[FieldSpec
     return [dataclasses.replace(f, is_weight=True) if f.name == name else f for f in fields]
 
 
-def _index_of(option: str, name: str, fields: Sequence[FieldSpec]) -> int:
-    names = [field.name for field in fields]
-    if name not in names:
-        raise InputError(f"{option} names {name!r}, which is no column.", suggest(name, names))
-    return names.index(name)
+def _require_column(option: str, name: str, fields: Sequence[FieldSpec]) -> None:
+    require_named(option, [name], {each for field in fields for each in field.names}, (), fields)
 
 
 def _bucket_index(fields: Sequence[FieldSpec], name: str | None) -> int | None:
-    index = None if name is None else _index_of("bucket_by", name, fields)
-    if index is not None and fields[index].dims[:1] != (None,):
-        raise InputError(
-            f"bucket_by names {name!r}, which holds no lists of varying length.",
-            "Name a column that does, or leave bucket_by out.",
-        )
-    return index
+    if name is None:
+        return None
+    for index, field in enumerate(fields):
+        if name in field.names and field.dims[:1] == (None,):
+            return index
+    _require_column("bucket_by", name, fields)
+    raise InputError(
+        f"bucket_by names {name!r}, which holds no lists of varying length.",
+        "Name a column that does, or leave bucket_by out.",
+    )
 
 
 def _list_forms(fields: Sequence[FieldSpec], options: Options) -> dict[int, ListForm]:
@@ -180,7 +186,14 @@ def _pad_value(field: FieldSpec, form: ListForm, pad: object) -> object:
         pad = form.value
     elif pad is None or isinstance(pad, (str, bytes)) != field.is_string:
         pad = "" if field.is_string else 0
-    return casts.fill_value(field.name, pad, field.dtype, field.unit, pa.null())
+    try:
+        return casts.fill_value(field.name, pad, field.dtype, field.unit, pa.null())
+    except InputError as error:
+        raise InputError(
+            error.problem,
+            "Lists are padded last, after dtypes, encode and transforms. Give a value of that "
+            "type, or none.",
+        ) from None
 
 
 def by_column(fields: Sequence[FieldSpec], values: Sequence[object]) -> dict[str, Nest]:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
-from inputfns.errors import InputError
-from inputfns.pipeline.columns import casts, ops
+from inputfns.errors import InputError, suggest
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode
-from inputfns.pipeline.columns.fields import fields_of
+from inputfns.pipeline.columns.fields import column_of, fields_of
 from inputfns.pipeline.columns.hashing import hash_values
 from inputfns.pipeline.options import SplitPart
 from inputfns.pipeline.order.permutations import Permutation
-from inputfns.sources.arrays import TEXT
 from inputfns.sources.base import BaseSource, RowLocation, require_columns
 from inputfns.sources.schemas import select
 
@@ -40,14 +40,19 @@ class ColumnSplit:
 
     def __init__(self, part: SplitPart, source: BaseSource) -> None:
         assert part.by is not None
-        require_columns(source, [part.by])
-        field, *others = fields_of(select(source.schema, [part.by]), {}, {})
-        if others or field.dims:
+        self.column, self._part = column_of(part.by, source.schema), part
+        require_columns(source, [self.column])
+        schema = select(source.schema, [self.column])
+        is_whole_decimal = getattr(schema.types[0], "scale", None) == 0  # float64 would round it
+        fields = fields_of(schema, {part.by: "string"} if is_whole_decimal else {}, {})
+        found = [field for field in fields if field.name == part.by and not field.dims]
+        if not found:
+            choices = [field.name for field in fields if not field.dims]
             raise InputError(
-                f"by={part.by!r} names a column with several values in a row.",
-                "Name a column of ids, text or dates.",
+                f"by={part.by!r} names no column with one value in each row.",
+                suggest(part.by, choices) if choices else "Name a column of ids, text or dates.",
             )
-        self.column, self._field, self._part = part.by, field.with_blank_fill(), part
+        self._field = found[0].with_blank_fill()
 
     def holds(self, batch: pa.RecordBatch, location: RowLocation) -> np.ndarray:
         [column] = decode(batch, [self._field], location, keep_codes=True)
@@ -55,10 +60,20 @@ class ColumnSplit:
             codes, texts = ops.codes_of(column)
             return self._holds_texts(texts)[codes]
         if isinstance(column, np.ndarray):
-            column = casts.convert(pa.array(column), TEXT, self._field.unit)
+            column = _as_text(column)
         return self._holds_texts(ops.plain(column))
 
     def _holds_texts(self, texts: pa.Array) -> np.ndarray:
         hashes = hash_values(texts, self._part.seed) >> np.uint64(64 - _HASH_BITS)
         points = hashes / (1 << _HASH_BITS)
         return (self._part.low <= points) & (points < self._part.high)
+
+
+def _as_text(numbers: np.ndarray) -> pa.Array:
+    """A whole float is written as the integer is: Arrow would give a large one an exponent."""
+    if numbers.dtype.kind != "f":
+        return pa.array(numbers).cast(pa.large_utf8()).view(pa.large_binary())
+    floats = numbers.astype(np.float64)
+    is_whole = (np.trunc(floats) == floats) & (np.abs(floats) < 2.0**63)
+    others = pa.array(floats, mask=is_whole).cast(pa.large_utf8()).view(pa.large_binary())
+    return pc.coalesce(others, _as_text(np.where(is_whole, floats, 0).astype(np.int64)))

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -14,7 +15,7 @@ import pyarrow as pa
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline.columns.decode import decode
-from inputfns.pipeline.columns.encoding import Encoder
+from inputfns.pipeline.columns.encoding import Encoder, holds_text
 from inputfns.pipeline.columns.fields import FieldSpec, encoded, fields_of, is_list
 from inputfns.pipeline.columns.layout import Naming, by_column
 from inputfns.pipeline.columns.ops import (
@@ -48,6 +49,20 @@ def names_rng(function: Transform) -> bool:
     return parameter is not None and parameter.default in (None, parameter.empty)
 
 
+def _require_one_argument(function: Transform, has_rng: bool) -> None:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(
+            {}, **{"rng": None} if has_rng else {}
+        )
+    except TypeError as error:
+        raise ArgumentTypeError(
+            f"a transform cannot be called with one dict of columns: {error}.",
+            "Take one argument, which holds the labels too. Only fn.map(...) also gives an rng.",
+        ) from None
+    except ValueError:  # a built-in function may have no signature
+        pass
+
+
 class Transformer:
     """One transform. It learns the result's types from one call on a sample.
 
@@ -69,6 +84,7 @@ class Transformer:
         """`rng_number` tells apart the transforms that get a random generator."""
         self._function, self._given, self._given_naming = function, given, naming
         self.rng_number = rng_number
+        _require_one_argument(function, rng_number is not None)
         batch, keys = self._call(sample, [], given)
         for field in batch.schema:
             if _holds_no_type(field.type) and batch.num_rows:
@@ -79,6 +95,8 @@ class Transformer:
                     "list, and no nulls.",
                 )
         self._schema, self._returned = batch.schema, fields_of(batch.schema, {}, {})
+        for field in self._returned:
+            _check_not_encoded(field, encode.get(field.name), given)
         self.fields = [encoded(field, encode.get(field.name)) for field in self._returned]
         self.naming = Naming({k: naming.keys.get(k, key) for k, key in keys.items()}, naming.bare)
         self.sample = self.decode(batch)
@@ -129,6 +147,20 @@ class Transformer:
         made = {str(key): _to_arrow(str(key), each, by_name) for key, each in result.items()}
         _require_rows(made, rows)
         return pa.RecordBatch.from_pydict(made), {str(key): key for key in result}
+
+
+def _check_not_encoded(new: FieldSpec, table: Encoder | None, given: Sequence[FieldSpec]) -> None:
+    """New integers that are made from an encoded column are ids already."""
+    same = [field.name for field in given if table is not None and field.vocabulary == table]
+    if same and new.dtype.kind in "iu" and table is not None:
+        problem = (
+            f"encode maps {new.name!r}, which a transform adds, by the vocabulary of {same[0]!r}. "
+            f"But {same[0]!r} is encoded before the transform, so what is taken from it is ids."
+        )
+        remedy = f"If {new.name!r} is taken from it, leave {new.name!r} out of encode."
+        if holds_text(table):
+            raise InputError(problem, remedy)
+        warnings.warn(f"{problem} {remedy}", stacklevel=1)
 
 
 def _result_of(function: Transform, given: Nest, rows: int) -> dict[Hashable, Nest]:

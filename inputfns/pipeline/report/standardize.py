@@ -23,7 +23,7 @@ class Standardize:
         if not isinstance(stats, ColumnStats):
             raise ArgumentTypeError(
                 f"standardize needs what column_stats returns, not {type(stats).__name__}.",
-                "Call fn.map(standardize(column_stats(fn))).",
+                "Call input_fn.map(standardize(column_stats(input_fn))).",
             )
         if columns is None:
             columns = [

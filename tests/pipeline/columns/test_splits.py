@@ -62,10 +62,21 @@ def test_dates_and_nulls_have_their_parts_too():
         ([0.999, 0.001], None, "part 1 of the split .* has no rows"),
         ([0.5, 0.5], "same", "has no rows"),
         ([0.5, 0.5], "sane", "Did you mean 'same'"),
-        ([0.5, 0.5], "list", "several values"),
+        ([0.5, 0.5], "list", "one value in each row"),
     ],
 )
 def test_a_bad_split_is_refused(fractions, by, message):
     fn = ifn.arrow_input_fn(pa.table({"same": [1] * 20, "list": [[1]] * 20}))
     with pytest.raises(ifn.InputError, match=message):
         fn.split(fractions, by=by)
+
+
+def test_large_ids_keep_their_part_as_floats_decimals_and_struct_fields():
+    ids = pa.array(10**12 + np.arange(100))
+    forms = {"float": ids.cast(pa.float64()), "decimal": ids.cast(pa.decimal128(38))}
+    fn = ifn.arrow_input_fn(
+        pa.table({"id": ids, "in": pa.StructArray.from_arrays([ids], ["a"])} | forms)
+    )
+    expected = column(fn.split([0.5, 0.5], by="id")[0])
+    for by in "float", "decimal", "in.a":
+        assert column(fn.split([0.5, 0.5], by=by)[0]) == expected
