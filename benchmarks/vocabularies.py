@@ -86,6 +86,7 @@ def compare_counting(report: harness.Report, scratch: Path, rows: int) -> None:
     pq.write_table(tables.clicks(rows), path := scratch / "count.parquet")
 
     def adapt() -> None:
+        tf.keras.utils.disable_interactive_logging()
         for name in COLUMNS:
             fn = ifn.parquet_input_fn(path, columns=[name], batch_size=shuffle.BATCH)
             tf.keras.layers.StringLookup().adapt(fn().map(lambda batch, name=name: batch[name]))

@@ -147,9 +147,12 @@ class _Counter(contextlib.AbstractContextManager):
 
 
 def _summed(tables: Sequence[pa.Table]) -> pa.Table:
-    grouped = pa.concat_tables(tables).group_by("value", use_threads=False)
-    sums = grouped.aggregate([("count", "sum")])
-    return pa.table({"value": sums["value"], "count": sums["count_sum"]})
+    """Arrow's group_by is several times slower on large text."""
+    table = pa.concat_tables(tables).combine_chunks()
+    values = table["value"].combine_chunks().dictionary_encode()
+    sums = np.zeros(len(values.dictionary), np.int64)
+    np.add.at(sums, values.indices.to_numpy(), table["count"].to_numpy())
+    return pa.table({"value": values.dictionary, "count": sums})
 
 
 def _commonest(tables: list[pa.Table], most: int | None) -> pa.Table:
