@@ -24,7 +24,7 @@ TABLE = pa.table(
         "points": pa.array(
             [[[i, 1]] * (i % 2) for i in range(7)], pa.list_(pa.list_(pa.int8(), 2))
         ),
-        "place": [{"zip": i, "town": "x"} for i in range(7)],
+        "place": [{"town": "x", "zip": i} for i in range(7)],
     }
 )
 
@@ -118,7 +118,7 @@ def test_head_holds_the_delivered_rows_without_filler():
     delivered = np.concatenate([labels for _, labels in fn.as_numpy_iterator()])
     head = fn.head()
     assert head["id"].tolist() == delivered[:5].tolist()
-    assert list(head) == [*TABLE.column_names[1:-1], "place.zip", "place.town", ifn.WEIGHT, "id"]
+    assert list(head) == [*TABLE.column_names[1:-1], "place.town", "place.zip", ifn.WEIGHT, "id"]
     assert [list(each) for each in head["pair"]] == [[i, -i] for i in head["id"]]
     assert [len(each) for each in head["clicks"]] == [i % 4 for i in head["id"]]
     assert sorted(fn.head(100)["id"]) == list(range(7))

@@ -2,7 +2,7 @@ import pytest
 
 import inputfns as ifn
 from inputfns.support import machine
-from inputfns.wals import parallelism
+from inputfns.wals import resources
 
 VERSION_2 = {
     "cgroup": "0::/pod/box\n",
@@ -31,6 +31,6 @@ def test_the_limits_of_a_nested_container_count(tmp_path, monkeypatch, request, 
     monkeypatch.delenv("NUMBA_NUM_THREADS", raising=False)
     machine.cpu_quota.cache_clear()
     request.addfinalizer(machine.cpu_quota.cache_clear)
-    assert machine.cores() == parallelism.thread_count() == 1
+    assert machine.cores() == resources.thread_count() == 1
     with pytest.raises(ifn.InputError, match=r"this machine has 0\.0 GiB"):
         ifn.WALSMatrixFactorization(10_000, 10_000, 64)

@@ -77,7 +77,7 @@ def present_values(batch: pa.RecordBatch, field: FieldSpec, location: RowLocatio
     if is_coded(values):
         codes, texts = codes_of(values)
         return coded(codes[~is_null], texts)
-    return values.filter(~is_null)
+    return values.filter(pa.array(~is_null))
 
 
 def _keys(

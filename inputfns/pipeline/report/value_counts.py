@@ -95,7 +95,7 @@ class _Counter(contextlib.AbstractContextManager):
     def _end_dictionary(self) -> None:
         if self._texts is not None:
             table = pa.table({"value": self._texts, "count": self._text_counts})
-            self._keep(table.filter(self._text_counts > 0))
+            self._keep(table.filter(pa.array(self._text_counts > 0)))
             self._texts = None
 
     def _keep(self, table: pa.Table) -> None:

@@ -15,7 +15,8 @@ pytestmark = pytest.mark.slow
 
 RAW = export.build_raw_serving_input_receiver_fn({"x": tf.TensorSpec([None])})
 PARSING = export.build_parsing_serving_input_receiver_fn({"x": tf.io.FixedLenFeature([], "float")})
-EXAMPLE = tf.train.Example(features={"feature": {"x": {"float_list": {"value": [4]}}}})
+EXAMPLE = tf.train.Example()
+EXAMPLE.features.feature["x"].float_list.value.append(4)
 
 
 @pytest.fixture(scope="module")
