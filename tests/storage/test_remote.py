@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import s3fs
+from moto.backends import get_backend
 from moto.server import create_backend_app
 from pyarrow import fs as pafs
 from werkzeug.serving import WSGIRequestHandler, make_server
@@ -72,6 +73,7 @@ def server():
         put(state, "data/big.parquet", np.arange(BIG))
         yield state
     finally:
+        get_backend("s3").reset()  # moto's buckets belong to the process, not to this server.
         http.shutdown()
         thread.join()
         http.server_close()
