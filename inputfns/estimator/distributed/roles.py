@@ -62,9 +62,10 @@ def check_role(config: RunConfig) -> None:
 def train(builder: ModelBuilder, input_fn: Callable[..., object], loop: TrainingLoop) -> RunSummary:
     """Serve variables until training ends, or run the loop on this trainer's model."""
     config = builder.config
-    call = _start_server(config)
+    address = _start_server(config)
     members = Membership(config, _TABLE, config.cluster_timeout_secs)
-    final_phase = None
+    _calls[address] += 1  # A call that reached no parameter server is unknown to the others.
+    call, final_phase = _calls[address], None
     try:
         if config.task_type == "ps":
             for _ in backoff():
@@ -125,8 +126,8 @@ def _await_chief(members: Membership, call: int, config: RunConfig) -> bool:
     return not chief.has_reached(call, Phase.STOPPING)
 
 
-def _start_server(config: RunConfig) -> int:
-    """Start this task's server unless it runs, and return which call this is, from 1."""
+def _start_server(config: RunConfig) -> str:
+    """Start this task's server unless it runs, and return its address."""
     cluster, job, index = config.cluster_spec, config.task_type, config.task_id
     address = cluster.task_address(job, index)
     if address not in _servers:
@@ -139,8 +140,7 @@ def _start_server(config: RunConfig) -> int:
                 f"{job} {index} cannot start its server at {address}: {error.message}.",
                 "Free that port, and start no tf.distribute.Server yourself.",
             ) from error
-    _calls[address] += 1
-    return _calls[address]
+    return address
 
 
 class ClusterHook(tf.compat.v1.train.SessionRunHook):

@@ -63,7 +63,7 @@ def test_nobody_waits_for_ever_for_a_killed_chief(start):
     assert "TimeoutError: chief 0 has shown no life for 10 s" in output(ps, code=1)
 
 
-def test_a_lost_parameter_server_ends_training(start, tmp_path):
+def test_a_lost_parameter_server_ends_training_until_the_cluster_is_restarted(start, tmp_path):
     cluster = free_cluster(chief=1, ps=1)
     ps = start(cluster, "ps")
     config = cluster_support.config_of(cluster, "chief", cluster_timeout_secs=90)
@@ -71,3 +71,9 @@ def test_a_lost_parameter_server_ends_training(start, tmp_path):
     kill = cluster_support.After(3, lambda _: (ps.kill(), ps.wait()))
     with pytest.raises(ConnectionError, match="lost its session with the parameter servers"):
         estimator.train(cluster_support.rows(), [kill])
+    cluster = free_cluster(chief=1, ps=1)
+    server = tf.distribute.Server(cluster, "ps", 0)
+    config = cluster_support.config_of(cluster, "chief")
+    ifn.Estimator(cluster_support.model_fn, tmp_path, config).train(cluster_support.rows())
+    assert tf.train.load_variable(str(tmp_path), "seen").tolist() == [1] * ROWS
+    del server

@@ -13,6 +13,7 @@ import tensorflow as tf
 
 import inputfns as ifn
 from tests.estimator.cluster_support import (
+    BATCH,
     ROWS,
     After,
     await_server,
@@ -90,16 +91,26 @@ def train(estimator):
     return estimator.train(rows())
 
 
-def play(folder, cluster, role=train, jobs=("ps", "chief", "worker"), **settings):
-    """Run `role(estimator)` for each job at once, and return the results by job."""
-    configs = {job: config_of(cluster, job, cluster_timeout_secs=60, **settings) for job in jobs}
+def train_and_evaluate(estimator, hooks=()):
+    specs = ifn.TrainSpec(rows(), hooks=hooks), ifn.EvalSpec(rows(), start_delay_secs=0)
+    return ifn.train_and_evaluate(estimator, *specs)
+
+
+def ends_of(folder, cluster, role=train, jobs=("ps", "chief", "worker"), **settings):
+    """Run `role(estimator)` for each job at once, and return the finished futures by job."""
+    settings = {"cluster_timeout_secs": 60} | settings
+    configs = {job: config_of(cluster, job, **settings) for job in jobs}
     futures = {}
     with ThreadPoolExecutor(len(jobs)) as pool:
         for job in jobs:
             futures[job] = pool.submit(role, ifn.Estimator(model_fn, folder, configs[job]))
             if job == "ps":
                 await_server(cluster["ps"][0])
-    return {job: future.result() for job, future in futures.items()}
+    return futures
+
+
+def play(*arguments, **settings):
+    return {job: future.result() for job, future in ends_of(*arguments, **settings).items()}
 
 
 def assert_each_row_was_seen_once(folder):
@@ -117,11 +128,7 @@ def test_a_cluster_trains_once_each_task_has_its_job(tmp_path):
 
 
 def test_train_and_evaluate_gives_the_evaluator_its_role(tmp_path):
-    def role(estimator):
-        specs = ifn.TrainSpec(rows()), ifn.EvalSpec(rows(), start_delay_secs=0)
-        return ifn.train_and_evaluate(estimator, *specs)
-
-    cluster = free_cluster(chief=1, ps=1)
+    cluster, role = free_cluster(chief=1, ps=1), train_and_evaluate
     with refused("Call train_and_evaluate"):
         play(tmp_path, cluster, jobs=["evaluator"])
     metrics, _ = play(tmp_path, cluster, role, ["evaluator", "ps", "chief"])["evaluator"]
@@ -215,4 +222,86 @@ def test_a_longer_timeout_waits_for_a_late_trainer():
             meet("chief", "hasty", 1)
         late = pool.submit(meet, "worker", "patient", 60, delay=1.5)
         assert [meet("chief", "patient", 60), late.result()] == ["chief", "worker"]
+    del server
+
+
+def test_trainers_meet_once_they_wait_equally_often():
+    def meet(job, name, waits):
+        with ifn.Barrier(configs[job], name, timeout_secs=60) as barrier:
+            for _ in range(waits):
+                barrier.wait()
+        return job
+
+    cluster = free_cluster(chief=1, worker=1, ps=1)
+    configs = {job: config_of(cluster, job) for job in cluster}
+    server, trainers = tf.distribute.Server(cluster, "ps", 0), ["chief", "worker"]
+    with ThreadPoolExecutor(2) as pool:
+        with pytest.raises(RuntimeError, match="check that all trainers wait equally often"):
+            list(pool.map(meet, trainers, ["uneven"] * 2, [2, 1]))
+        with pytest.raises(RuntimeError, match=r"^chief 0 failed\. See their output"):
+            ifn.Barrier(configs["ps"], "uneven").join()
+        assert list(pool.map(meet, trainers, ["even"] * 2, [2, 2])) == trainers
+    del server
+
+
+def test_a_restarted_cluster_finishes_what_a_failed_chief_began(tmp_path):
+    def fail_as_chief(estimator):
+        hooks = [After(5, lambda _: 1 / 0)] * estimator.config.is_chief
+        return train_and_evaluate(estimator, hooks)
+
+    jobs, sizes = ["evaluator", "ps", "chief", "worker"], {"chief": 1, "worker": 1, "ps": 1}
+    ended = ends_of(tmp_path, free_cluster(**sizes), fail_as_chief, jobs)
+    assert isinstance(ended["chief"].exception(), ZeroDivisionError)
+    assert "The chief failed, so training has ended. See its" in str(ended["evaluator"].exception())
+    assert "See its output. Restart every process" in str(ended["ps"].exception())
+    metrics, _ = play(tmp_path, free_cluster(**sizes), train_and_evaluate, jobs)["evaluator"]
+    assert metrics["loss"] == 1
+    assert_each_row_was_seen_once(tmp_path)
+
+
+def test_a_chief_trains_again_once_its_parameter_server_runs(tmp_path):
+    cluster = free_cluster(chief=1, worker=1, ps=1)
+    with pytest.raises(TimeoutError, match="Check that it runs, with the same TF_CONFIG cluster"):
+        play(tmp_path, cluster, jobs=["chief"], cluster_timeout_secs=0.1)
+    play(tmp_path, cluster)
+    assert_each_row_was_seen_once(tmp_path)
+
+
+def test_longer_timeouts_wait_for_a_late_chief(tmp_path):
+    def late_as_chief(estimator):
+        time.sleep(0.6 * estimator.config.is_chief)
+        return train_and_evaluate(estimator)
+
+    for job, check, setting in [
+        ("evaluator", "Check that it runs and shares that folder", "cluster_timeout_secs"),
+        ("worker", "Check that it runs", "cluster_timeout_secs"),
+        ("worker", "See its output", "session_creation_timeout_secs"),
+    ]:
+        cluster = free_cluster(chief=1, worker=1, ps=1)
+        server = tf.distribute.Server(cluster, "ps", 0)
+        with pytest.raises(TimeoutError, match=f"{check}, or raise the RunConfig's {setting}"):
+            play(tmp_path, cluster, train_and_evaluate, [job], **{setting: 0.3})
+        del server
+    cluster, jobs = free_cluster(chief=1, worker=1, ps=1), ["evaluator", "ps", "chief", "worker"]
+    patient = {"cluster_timeout_secs": 60, "session_creation_timeout_secs": 60}
+    metrics, _ = play(tmp_path, cluster, late_as_chief, jobs, **patient)["evaluator"]
+    assert metrics["loss"] == 1
+    assert_each_row_was_seen_once(tmp_path)
+
+
+def test_a_longer_timeout_waits_for_a_late_worker(tmp_path):
+    def after_the_chief_s_rows(estimator):
+        if estimator.config.is_chief:
+            return estimator.train(rows(), [After(ROWS // BATCH // 2, lambda _: is_through.set())])
+        if estimator.config.task_type == "worker":
+            is_through.wait(60)
+            time.sleep(1)
+        return train(estimator)
+
+    cluster, is_through = free_cluster(chief=1, worker=1, ps=1), threading.Event()
+    server = tf.distribute.Server(cluster, "ps", 0)
+    with pytest.raises(TimeoutError, match=r"unfinished.* raise the RunConfig's cluster_timeout"):
+        play(tmp_path / "hasty", cluster, jobs=["chief"], cluster_timeout_secs=1)
+    play(tmp_path / "patient", free_cluster(chief=1, worker=1, ps=1), after_the_chief_s_rows)
+    assert_each_row_was_seen_once(tmp_path / "patient")
     del server
