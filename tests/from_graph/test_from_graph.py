@@ -408,7 +408,7 @@ def test_divergence_on_a_cluster_names_the_input_of_any_worker(client):
 
 
 @pytest.mark.slow
-def test_a_killed_worker_ends_fit_and_keeps_the_checkpoint(tmp_path):
+def test_a_killed_worker_ends_fit_and_the_next_goes_on_from_the_checkpoint(tmp_path):
     def kill_after_an_epoch():
         while not any(tmp_path.glob("model.ckpt-[1-9]*.index")):
             time.sleep(0.05)
@@ -418,9 +418,12 @@ def test_a_killed_worker_ends_fit_and_keeps_the_checkpoint(tmp_path):
     settings = {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(**settings) as cluster, Client(cluster):
         threading.Thread(target=kill_after_an_epoch, daemon=True).start()
-        with pytest.raises(RuntimeError, match="died or left"):
+        with pytest.raises(RuntimeError, match=r"died or left .* Call fit again"):
             estimator.fit(frames(20, 20), 10_000, 2, ["id"])
         assert not trainers()
-    epochs, rest = divmod(weights(estimator)["global_step"], 20)
-    assert epochs and not rest
-    np.testing.assert_allclose(weights(estimator)["seen"], -epochs / 2)
+        epochs, rest = divmod(weights(estimator)["global_step"], 20)
+        assert epochs and not rest
+        np.testing.assert_allclose(weights(estimator)["seen"], -epochs / 2)
+        estimator.fit(frames(40), 1, 2, ["id"])
+    assert weights(estimator)["global_step"] == 20 * (epochs + 1)
+    np.testing.assert_allclose(weights(estimator)["seen"], -(epochs + 1) / 2)

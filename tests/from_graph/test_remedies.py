@@ -1,6 +1,9 @@
 """Each case makes a mistake, finds the remedy in the error, and then follows it."""
 
 import contextlib
+import select
+import socket
+import threading
 import types
 
 import numpy as np
@@ -9,6 +12,7 @@ import pytest
 import tensorflow.compat.v1 as tf
 
 import inputfns as ifn
+from inputfns.from_graph.dask_worker import TrainerProcess
 from inputfns.shards import Shards
 from tests.estimator.models import line_data, line_model, weight_after
 
@@ -16,6 +20,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*has no chec
 
 FRAME = pd.DataFrame({"x": [1.0, 2.0], "y": [2.0, 4.0]})
 COLUMNS = {"feature_cols": ["x"], "label_cols": ["y"]}
+NESTED = FRAME.assign(x=[{"value": 1.0}, {"value": 2.0}])
 ONE_STEP = pytest.approx(weight_after(1))
 
 
@@ -118,6 +123,10 @@ FITS = {
             FRAME.assign(x=[[1.0], [2.0, 0.0]]), build(shape=(None, 2), feature=first_of_two)
         ),
         lambda: fit(PAIRS, build(shape=(None, 2), feature=first_of_two)),
+    ),
+    "give each key of the dicts its own column": (
+        lambda: fit(NESTED),
+        lambda: fit(NESTED.assign(x=NESTED["x"].str["value"])),
     ),
     "Change one of them": (
         lambda: fit(PAIRS, build(shape=(None, 3), feature=first_of_two)),
@@ -230,3 +239,27 @@ def test_one_worker_trains_without_the_warning_of_open_ports(client):
     with pytest.raises(UserWarning, match="or train on one worker"):
         fit(Shards.from_pandas(FRAME, 2))
     assert fit(Shards.from_pandas(FRAME, 1)) == ONE_STEP
+
+
+@pytest.mark.filterwarnings("ignore:The Dask workers listen on loopback")
+def test_a_stalled_fit_trains_once_the_workers_reach_each_other(client, monkeypatch):
+    """A socket that never answers stands in for a firewall between the trainers."""
+
+    def train_behind_the_wall(process, job, addresses, rank):
+        seen = [each if at == rank else blocked for at, each in enumerate(addresses)]
+        TrainerProcess.train(process, job, seen, rank)
+
+    def lose_patience_at_the_first_call():
+        select.select([wall], [], [], 120)
+        monkeypatch.setattr("inputfns.from_graph.dask_driver._STALL_TIMEOUT", 1)
+
+    estimator, shards = build(), Shards.from_pandas(FRAME, 2)
+    with socket.create_server(("127.0.0.1", 0)) as wall:
+        blocked = f"127.0.0.1:{wall.getsockname()[1]}"
+        monkeypatch.setattr(TrainerProcess, "train", train_behind_the_wall)
+        (watcher := threading.Thread(target=lose_patience_at_the_first_call)).start()
+        with pytest.raises(TimeoutError, match="the workers can reach each other on any port"):
+            fit(shards, estimator)
+        watcher.join()
+    monkeypatch.undo()
+    assert fit(shards, estimator) == ONE_STEP
