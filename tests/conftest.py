@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import threading
 from pathlib import Path
@@ -57,3 +58,18 @@ def client(cluster):
 
     with Client(cluster) as connected:
         yield connected
+
+
+@pytest.fixture
+def spark(monkeypatch):
+    sql = pytest.importorskip("pyspark.sql")
+    if not shutil.which("java"):
+        pytest.skip("Spark needs Java 17 or newer")
+    monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
+    settings = {
+        "spark.driver.host": "127.0.0.1",
+        "spark.driver.bindAddress": "127.0.0.1",
+        "spark.ui.enabled": False,
+    }
+    with sql.SparkSession.builder.master("local[1]").config(map=settings).getOrCreate() as session:
+        yield session

@@ -1,7 +1,6 @@
 """The files of a table format are refused, and the remedy in the error reads the table."""
 
 import json
-import shutil
 
 import pyarrow as pa
 import pytest
@@ -107,21 +106,6 @@ def test_the_remedy_for_hudi_leaves_deleted_rows_out(tmp_path):
     )
     table = pa.Table.from_batches(hudi.HudiTable(str(tmp_path)).read())
     assert rows(ifn.arrow_input_fn(table))["id"] == [1, 3, 4]
-
-
-@pytest.fixture
-def spark(monkeypatch):
-    sql = pytest.importorskip("pyspark.sql")
-    if not shutil.which("java"):
-        pytest.skip("Spark needs Java 17 or newer")
-    monkeypatch.setenv("SPARK_LOCAL_IP", "127.0.0.1")
-    settings = {
-        "spark.driver.host": "127.0.0.1",
-        "spark.driver.bindAddress": "127.0.0.1",
-        "spark.ui.enabled": False,
-    }
-    with sql.SparkSession.builder.master("local[1]").config(map=settings).getOrCreate() as session:
-        yield session
 
 
 @pytest.mark.slow

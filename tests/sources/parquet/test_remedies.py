@@ -114,6 +114,19 @@ def test_vectors_of_several_sizes_are_written_as_lists(tmp_path):
     assert batch["v"].to_list() == lists
 
 
+def test_spark_writes_its_vectors_as_lists_with_vector_to_array(tmp_path, spark):
+    from pyspark.ml.functions import vector_to_array
+    from pyspark.ml.linalg import Vectors
+
+    frame = spark.createDataFrame([[Vectors.dense(1)], [Vectors.sparse(3, {1: 2})]], ["v"])
+    frame.write.parquet(f"{tmp_path}/vectors")
+    with refused("Write it as lists, with Spark's vector_to_array"):
+        ifn.parquet_input_fn(tmp_path / "vectors").head()
+    frame.withColumn("v", vector_to_array("v")).write.parquet(f"{tmp_path}/lists")
+    [batch] = ifn.parquet_input_fn(tmp_path / "lists")()
+    assert batch["v"].to_list() == [[1], [0, 2, 0]]
+
+
 @pytest.mark.parametrize(
     ("remedy", "first", "second"),
     [("Write both with one type", 1, "2"), ("one type throughout", 2**53 + 1, 2.0)],
