@@ -1,5 +1,6 @@
 """Each case resumes in a way that is refused or warned of, and then follows the remedy."""
 
+import itertools
 import re
 import types
 from pathlib import Path
@@ -9,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from tests.helpers import ids
+from tests.helpers import batches, ids
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
 
@@ -100,3 +101,59 @@ def test_keras_takes_whole_epochs_from_an_endless_input():
     endless = fn.replace(num_epochs=None).for_keras()
     model.fit(endless, epochs=2, steps_per_epoch=4, shuffle=False, verbose=0)
     assert model.optimizer.iterations.numpy() == 8
+
+
+def test_start_step_stands_in_for_resume_without_an_estimator():
+    with pytest.raises(ifn.InputError, match="Without an Estimator, use start_step in its place"):
+        ROWS()
+    assert ids(ROWS.replace(resume=False, start_step=2)()) == [[2], [3]]
+
+
+LABELS = np.float32([[1], [2], [3], [4]])
+LABELLED = ifn.numpy_input_fn(0 * LABELS, LABELS, batch_size=1, shuffle=False)
+
+
+@pytest.fixture
+def model():
+    """A Keras model that has taken three steps. Its loss is the label."""
+    model = tf.keras.Sequential([tf.keras.Input((1,)), tf.keras.layers.Dense(1, use_bias=False)])
+    model.compile("sgd", "mae")
+    model.optimizer.iterations.assign(3)
+    return model
+
+
+def losses(model, dataset, **arguments):
+    """Return the mean label of each of two epochs."""
+    return model.fit(dataset, epochs=2, shuffle=False, verbose=0, **arguments).history["loss"]
+
+
+@pytest.mark.filterwarnings("ignore:Your input ran out of data")
+def test_keras_takes_whole_epochs_after_the_first_with_resume_from(model):
+    with pytest.warns(UserWarning, match=r"use for_keras\(resume_from=model\) in its place"):
+        LABELLED.replace(start_step=3).for_keras()
+    with pytest.raises(ifn.InputError, match="Pass only one"):
+        LABELLED.replace(start_step=3).for_keras(resume_from=model)
+    with pytest.raises(ifn.InputError, match=r"the model that will be fitted\. .* use start_step"):
+        LABELLED.for_keras(resume_from=3)
+    assert losses(model, LABELLED.for_keras(resume_from=model)) == [4, 2.5]
+    assert [labels for _, labels in batches(LABELLED.replace(start_step=3)())] == [[[4]]]
+
+
+def test_keras_resumes_an_endless_generator(model):
+    examples = [{"x": 0 * label, "y": label} for label in LABELS]
+    fn = ifn.generator_input_fn(lambda: examples, label="y", batch_size=1, shuffle=False)
+    with pytest.raises(ifn.InputError, match=r"num_epochs=None, and fit\(steps_per_epoch="):
+        fn.for_keras(resume_from=model)
+    endless = fn.replace(num_epochs=None).for_keras(resume_from=model)
+    assert losses(model, endless.map(lambda x, y: (x["x"], y)), steps_per_epoch=2) == [2.5, 2.5]
+
+
+def test_a_reader_goes_on_from_the_optimizer_s_step(model):
+    def reader(first_step):
+        steps = itertools.count(first_step)
+        return ifn.reader_input_fn(lambda: (0 * LABELS[:1], np.float32([[next(steps)]])))
+
+    with pytest.raises(ifn.InputError, match=r"itself go on from model\.optimizer\.iterations"):
+        reader(0).for_keras(resume_from=model)
+    dataset = reader(int(model.optimizer.iterations.numpy())).for_keras()
+    assert losses(model, dataset, steps_per_epoch=2) == [3.5, 5.5]
