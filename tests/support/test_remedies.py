@@ -66,6 +66,20 @@ def test_a_larger_memory_budget_spares_wals_the_disk(tmp_path, monkeypatch):
     assert read(ratings(), memory_budget=1 << 20).shape == (30, 40)
 
 
+def test_values_are_counted_with_more_memory_or_another_tmpdir(tmp_path, monkeypatch, start_with):
+    def counted(memory_budget):
+        fn = ifn.numpy_input_fn({"id": ids}, shuffle=False, memory_budget=memory_budget)
+        return ifn.vocabularies(fn, ["id"])["id"].values
+
+    ids = np.arange(200_000)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+    with pytest.raises(ifn.InputError, match=r"(?s)vocabulary .* disk, or raise memory_budget"):
+        counted(1 << 20)
+    np.testing.assert_array_equal(counted(1 << 28), ids)
+    start_with(tmp_path)
+    np.testing.assert_array_equal(counted(1 << 20), ids)
+
+
 def vocabulary(folder):
     ifn.Vocabulary(["a"]).save(folder / "words")
     return lambda: ifn.Vocabulary.load(folder / "words").values.tolist(), ["a"]

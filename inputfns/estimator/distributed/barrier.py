@@ -110,7 +110,10 @@ class Barrier:
                 if members.timed_out(present) == present:
                     break
         if present:
-            raise TimeoutError(f"{', '.join(present)} showed no life for {self._timeout:g} s.")
+            raise TimeoutError(
+                f"{', '.join(present)} showed no life for {self._timeout:g} s. "
+                "Check that they run, or raise timeout_secs."
+            )
         if failed := [name for name, each in statuses.items() if each.phase == Phase.FAILED]:
             raise RuntimeError(f"{', '.join(failed)} failed. See their output.")
 

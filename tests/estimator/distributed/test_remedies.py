@@ -1,6 +1,7 @@
 """Each case makes a mistake in a cluster, and then does what the message says."""
 
 import contextlib
+import functools
 import json
 import socket
 import threading
@@ -12,6 +13,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
+from inputfns.estimator.distributed import roles
 from tests.estimator.cluster_support import (
     BATCH,
     ROWS,
@@ -141,6 +143,30 @@ def test_a_task_starts_once_its_port_is_free(tmp_path):
         with refused("Free that port"):
             play(tmp_path, cluster, jobs=["chief"])
     play(tmp_path, cluster, jobs=["ps", "chief"])
+    assert_each_row_was_seen_once(tmp_path)
+
+
+def test_a_task_starts_without_a_server_of_the_user_s_own(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        cluster = {"chief": [f"127.0.0.1:{probe.getsockname()[1]}"], **free_cluster(ps=1)}
+    own = tf.distribute.Server(cluster, "chief", 0)
+    with refused("start no tf.distribute.Server yourself"):
+        play(tmp_path, cluster, jobs=["chief"], cluster_timeout_secs=1)
+    play(tmp_path, free_cluster(chief=1, ps=1), jobs=["ps", "chief"])
+    assert_each_row_was_seen_once(tmp_path)
+    del own
+
+
+def test_a_task_of_another_job_does_work_of_its_own(tmp_path):
+    def role(estimator):
+        if estimator.config.task_type == "reporter":
+            return sum(len(batch["id"]) for batch in rows(resume=False).as_numpy_iterator())
+        return train(estimator)
+
+    cluster = free_cluster(chief=1, ps=1, reporter=1)
+    with refused("or give it work of its own"):
+        play(tmp_path, cluster, jobs=["reporter"])
+    assert play(tmp_path, cluster, role, ["ps", "chief", "reporter"])["reporter"] == ROWS
     assert_each_row_was_seen_once(tmp_path)
 
 
@@ -304,4 +330,76 @@ def test_a_longer_timeout_waits_for_a_late_worker(tmp_path):
         play(tmp_path / "hasty", cluster, jobs=["chief"], cluster_timeout_secs=1)
     play(tmp_path / "patient", free_cluster(chief=1, worker=1, ps=1), after_the_chief_s_rows)
     assert_each_row_was_seen_once(tmp_path / "patient")
+    del server
+
+
+def test_a_failed_worker_that_is_started_again_in_time_finishes_training(tmp_path):
+    def with_a_failure(estimator, restarts=False):
+        if estimator.config.task_type == "worker":
+            with pytest.raises(ZeroDivisionError):
+                estimator.train(rows(), [After(3, lambda _: 1 / 0)])
+            if not restarts:
+                return None
+            # A worker that is started again has no count of its earlier calls.
+            del roles._calls[estimator.config.cluster_spec.task_address("worker", 0)]
+        return train(estimator)
+
+    cluster = free_cluster(chief=1, worker=1, ps=1)
+    server, trainers = tf.distribute.Server(cluster, "ps", 0), ["chief", "worker"]
+    with pytest.raises(TimeoutError, match="Next time, start a lost worker again sooner"):
+        play(tmp_path / "lost", cluster, with_a_failure, trainers, cluster_timeout_secs=3)
+    restarting = functools.partial(with_a_failure, restarts=True)
+    play(tmp_path / "restarted", free_cluster(chief=1, worker=1, ps=1), restarting)
+    assert_each_row_was_seen_once(tmp_path / "restarted")
+    del server
+
+
+def test_an_evaluator_finds_the_chief_in_a_shared_folder(tmp_path):
+    cluster, role = free_cluster(chief=1, ps=1), train_and_evaluate
+    play(tmp_path / "shared", cluster, role, ["ps", "chief"])
+    with pytest.raises(TimeoutError, match="Check that it runs and shares that folder"):
+        play(tmp_path / "own", cluster, role, ["evaluator"], cluster_timeout_secs=0.3)
+    jobs = ["evaluator", "ps", "chief"]
+    metrics, _ = play(tmp_path / "shared", free_cluster(chief=1, ps=1), role, jobs)["evaluator"]
+    assert metrics["loss"] == 1
+
+
+def test_a_barrier_is_used_twice_in_one_block_or_in_a_restarted_cluster():
+    def meet(config, waits):
+        with ifn.Barrier(config, timeout_secs=60) as barrier:
+            for _ in range(waits):
+                barrier.wait()
+        return config.task_type
+
+    for waits in 1, 2:
+        cluster, jobs = free_cluster(chief=1, worker=1, ps=1), ["chief", "worker"]
+        server = tf.distribute.Server(cluster, "ps", 0)
+        trainers = [config_of(cluster, job) for job in jobs]
+        with pytest.raises(ifn.InputError, match=r"Call wait\(\) inside `with Barrier"):
+            ifn.Barrier(trainers[0]).wait()
+        with ThreadPoolExecutor(2) as pool:
+            assert list(pool.map(meet, trainers, [waits] * 2)) == jobs
+        with refused("Keep one `with` block open, use another name, or restart the whole cluster"):
+            meet(trainers[0], 1)
+        del server
+
+
+def test_a_parameter_server_joins_trainers_that_run_or_that_come_late():
+    def meet(name, delay):
+        time.sleep(delay)
+        with ifn.Barrier(chief, name, timeout_secs=60) as barrier:
+            barrier.wait()
+            met.append(name)
+
+    cluster, met = free_cluster(chief=1, ps=1), []
+    chief, ps = (config_of(cluster, job) for job in ("chief", "ps"))
+    server = tf.distribute.Server(cluster, "ps", 0)
+    with pytest.raises(
+        TimeoutError, match=r"no life .* Check that they run, or raise timeout_secs"
+    ):
+        ifn.Barrier(ps, "hasty", timeout_secs=0.5).join()
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(meet, "patient", delay=1)
+        ifn.Barrier(ps, "patient", timeout_secs=60).join()
+        assert met == ["patient"]
     del server

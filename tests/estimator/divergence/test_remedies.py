@@ -21,6 +21,25 @@ def test_the_kept_checkpoint_trains_on_and_diagnose_gives_a_rate_that_converges(
     assert mended.get_variable_value("w") == pytest.approx(2)
 
 
+def test_a_lower_rate_or_scaled_inputs_converge(tmp_path):
+    def trained(folder, rate, input_fn):
+        estimator = ifn.Estimator(line_model(rate), tmp_path / folder)
+        return estimator.train(input_fn, steps=100).get_variable_value("w")
+
+    x = np.float32([-10, 10])
+    fn = ifn.numpy_input_fn({"x": x}, 2 * x, num_epochs=None, shuffle=False)
+    with pytest.raises(ifn.DivergenceError) as caught:
+        trained("wrong", 0.1, fn)
+    assert (
+        "Lower the learning rate, or scale the inputs with "
+        "input_fn.map(inputfns.standardize(inputfns.column_stats(input_fn)))"
+    ) in caught.value.remedy
+    assert trained("lower", 0.001, fn) == pytest.approx(2)
+    assert trained("scaled", 0.1, fn.map(ifn.standardize(ifn.column_stats(fn)))) == pytest.approx(
+        20
+    )
+
+
 def test_a_warm_start_gives_finite_weights_to_start_from(tmp_path):
     def model_fn(features, labels, mode):
         with v1.variable_scope("", custom_getter=start_at_nan):

@@ -448,3 +448,51 @@ def test_lookup_takes_a_tensor_of_the_dtype_that_it_names():
     with refused("dtype 'string'"):
         texts.lookup(given)
     assert texts.lookup(tf.strings.as_string(given)).numpy().tolist() == [2]
+
+
+BAD_WEIGHTS = [[1.0, bad, 3.0] for bad in (-1, np.nan, np.inf, 1e39)] + [[1, -1, 3]]
+
+
+@pytest.mark.parametrize("weights", [*BAD_WEIGHTS, np.float32([1, np.inf, 3])], ids=str)
+def test_a_bad_weight_is_skipped_by_the_filter_that_is_offered(weights):
+    fn = table({"id": [1, 2, 3], "w": weights}, weight="w")
+    with refused("Skip such rows with .filter([('w', '>=', 0), ('w', '<', 1e38)])"):
+        rows(fn)
+    assert rows(fn.filter([("w", ">=", 0), ("w", "<", 1e38)])) == {"id": [1, 3], ifn.WEIGHT: [1, 3]}
+
+
+@pytest.mark.parametrize("weights", BAD_WEIGHTS, ids=str)
+def test_a_bad_weight_is_mended_by_a_map(weights):
+    def mended(columns):
+        is_good = (columns["w"] >= 0) & (columns["w"] < 1e38)
+        return columns | {"w": np.where(is_good, columns["w"], 0)}
+
+    fn = table({"id": [1, 2, 3], "w": weights}, weight="w")
+    with refused("or mend them with .map"):
+        rows(fn)
+    assert rows(fn.map(mended)) == {"id": [1, 2, 3], ifn.WEIGHT: [1, 0, 3]}
+
+
+def test_a_renamed_column_makes_way_for_the_weight():
+    with refused("Rename that column"):
+        table({ifn.WEIGHT: [7], "w": [2]}, weight="w")
+    assert rows(table({"own": [7], "w": [2]}, weight="w")) == {"own": [7], ifn.WEIGHT: [2]}
+
+
+@pytest.mark.parametrize("ragged", [ifn.Padded(2), {"x": ifn.Padded(2)}], ids=["all", "named"])
+def test_lists_within_lists_are_padded_in_each_batch(ragged):
+    columns = {"x": [[[1, 2], [3]], [[4]]]}
+    with refused("Pass ragged={'x': 'padded'}"):
+        table(columns, ragged=ragged)
+    padded = table(columns, ragged={"x": "padded"})
+    assert rows(padded) == {"x": [[[1, 2], [3, 0]], [[4, 0], [0, 0]]]}
+
+
+def test_a_damaged_vocabulary_is_made_again(tmp_path):
+    WORDS.save(path := tmp_path / "words.parquet")
+    whole = path.read_bytes()
+    path.write_bytes(whole[:4] + bytes(20) + whole[24:])
+    with refused("the file that Vocabulary.save wrote, or make one with Vocabulary(values)"):
+        ifn.Vocabulary.load(path)
+    ifn.Vocabulary(["b", "a"]).save(path)
+    assert ifn.Vocabulary.load(path) == WORDS
