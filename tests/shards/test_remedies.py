@@ -149,7 +149,7 @@ ARGUMENTS = [
     ("such as 'Int64'", csv("a,b\n1,0\n2,\n"), {"dtype": {"b": int}}, {"dtype": {"b": "Int64"}}),
     ("such as 'Int64'", csv("a,b\n1,0\n2,300\n"), {"dtype": "int8"}, {"dtype": "Int64"}),
     ("such as 'float64'", csv("a,b\n1,0\n2,0.5\n"), {"dtype": int}, {"dtype": "float64"}),
-    ("such as 'string'", csv(), {"dtype": {"key": "M8[s]"}}, {"dtype": {"key": "string"}}),
+    ("such as 'string'", csv(), {"dtype": {"key": "period[D]"}}, {"dtype": {"key": "string"}}),
     ("Did you mean 'a'", records, {"usecols": ["A"]}, {"usecols": ["a"]}),
     ("Name at least one", parquet, {"columns": []}, {"columns": ["a"]}),
     ("None for all", parquet, {"columns": []}, {"columns": None}),

@@ -356,7 +356,6 @@ def test_a_failed_worker_that_is_started_again_in_time_finishes_training(tmp_pat
 
 def test_an_evaluator_finds_the_chief_in_a_shared_folder(tmp_path):
     cluster, role = free_cluster(chief=1, ps=1), train_and_evaluate
-    play(tmp_path / "shared", cluster, role, ["ps", "chief"])
     with pytest.raises(TimeoutError, match="Check that it runs and shares that folder"):
         play(tmp_path / "own", cluster, role, ["evaluator"], cluster_timeout_secs=0.3)
     jobs = ["evaluator", "ps", "chief"]

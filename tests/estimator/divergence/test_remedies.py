@@ -33,7 +33,7 @@ def test_a_lower_rate_or_scaled_inputs_converge(tmp_path):
     assert (
         "Lower the learning rate, or scale the inputs with "
         "input_fn.map(inputfns.standardize(inputfns.column_stats(input_fn)))"
-    ) in caught.value.remedy
+    ) in str(caught.value)
     assert trained("lower", 0.001, fn) == pytest.approx(2)
     assert trained("scaled", 0.1, fn.map(ifn.standardize(ifn.column_stats(fn)))) == pytest.approx(
         20
