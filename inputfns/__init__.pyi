@@ -45,6 +45,7 @@ from .factories import (
     arrow_input_fn as arrow_input_fn,
     csv_input_fn as csv_input_fn,
     generator_input_fn as generator_input_fn,
+    indexed_input_fn as indexed_input_fn,
     json_input_fn as json_input_fn,
     mix as mix,
     numpy_input_fn as numpy_input_fn,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import sys
 from collections.abc import Iterable
 
 
@@ -35,6 +36,19 @@ class MissingKeyError(InputError, KeyError):
     """A key that an example lacks."""
 
     __str__ = InputError.__str__  # KeyError would put the message in quotes
+
+
+class _Note(Exception):
+    """Python 3.10 shows no notes, but it shows an exception's cause."""
+
+
+def add_note(error: BaseException, note: str) -> None:
+    """Add a line to an exception's traceback, and leave its type and message as they are."""
+    if sys.version_info >= (3, 11):
+        error.add_note(note)
+    else:
+        cause = _Note(note)
+        cause.__cause__, error.__cause__ = error.__cause__ or error.__context__, cause
 
 
 def suggest(name: object, known: Iterable[object]) -> str:

@@ -11,6 +11,7 @@ from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.input_fn import InputFn, ReaderInputFn, RowsInputFn, rows_pipeline
 from inputfns.pipeline import tf1_compat
 from inputfns.pipeline.counted import CountedPipeline
+from inputfns.pipeline.indexed import indexed_pipeline
 from inputfns.pipeline.mixed import MixedPipeline, inputs_of
 from inputfns.pipeline.options import (
     AllOptions,
@@ -25,6 +26,7 @@ from inputfns.pipeline.options import (
 from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.sources.arrow import arrow_source, frames_source
 from inputfns.sources.custom import CustomSource, Source
+from inputfns.sources.examples import Indexable
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.sources.reader import Reader
 from inputfns.sources.text.csv import CsvFormat
@@ -182,6 +184,20 @@ def source_input_fn(source: Source, **options: Unpack[AllOptions]) -> InputFn:
     """
     checked = Options().replace(**options)
     return RowsInputFn(CountedPipeline(CustomSource(source), checked))
+
+
+def indexed_input_fn(
+    examples: Indexable, *, workers: int = 0, **options: Unpack[AllOptions]
+) -> InputFn:
+    """Read anything with `len()` and `[i]`, such as a PyTorch dataset. A shuffle is a full one.
+
+    Args:
+        examples: Its `[i]` gives one example: a dict, or `(features, label)`, each a dict or one
+            value. Options know lone features as "x", and a lone label as "y".
+        workers: How many processes read examples. With 0, a thread of this process does.
+        **options: The options that all factories share.
+    """
+    return RowsInputFn(indexed_pipeline(examples, Options().replace(workers=workers, **options)))
 
 
 def numpy_input_fn(

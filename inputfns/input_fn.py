@@ -18,7 +18,15 @@ from inputfns.pipeline import callers, numpy_batches
 from inputfns.pipeline.base import Pipeline, Run
 from inputfns.pipeline.callers import Config
 from inputfns.pipeline.mixed import inputs_of
-from inputfns.pipeline.options import Filters, Options, ReplaceOptions, SplitPart, one_name
+from inputfns.pipeline.options import (
+    AddedMap,
+    Filters,
+    Options,
+    ReplaceOptions,
+    SplitPart,
+    one_name,
+    worker_count,
+)
 from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.pipeline.report.coverage import describe_pipeline, describe_reader
 from inputfns.pipeline.report.description import Description
@@ -110,7 +118,7 @@ class InputFn(abc.ABC):
 
         Text comes as an object array of `str`, and lists as an object array of arrays unless they
         are padded. Each call begins at the first epoch, or at `start_step`. Closing or dropping
-        the generator ends its threads.
+        the generator ends its threads and workers.
         """
 
     @abc.abstractmethod
@@ -141,19 +149,24 @@ class InputFn(abc.ABC):
         rows_pipeline(self, "filter", "Leave the rows out in the reader.")
         return self._changed(lambda options: options.with_filter(filters))
 
-    def map(self, function: Callable[..., Nest]) -> InputFn:
+    def map(self, function: Callable[..., Nest], *, workers: int = 0) -> InputFn:
         """Return an input with one more transform, after its own.
 
         Args:
             function: From a dict of NumPy columns to another, of the same rows. If it has an
                 argument `rng`, it is called for each step and lane, with a `numpy.random.Generator`
                 that follows from the seed, epoch, step and lane.
+            workers: How many processes run it. With 0, a thread of this process does.
         """
         if not callable(function):
             raise ArgumentTypeError(f"map needs a function, not {type(function).__name__}.")
+        added = AddedMap(function, worker_count(workers))
+        if added.workers:
+            remedy = "Pass workers=0, or read single examples with indexed_input_fn."
+            rows_pipeline(self, "map with workers", remedy)
         if isinstance(pipeline := pipeline_of(self), ReaderPipeline):
             return ReaderInputFn(pipeline.mapped(function))
-        return self._changed(lambda options: options.with_map(function))
+        return self._changed(lambda options: options.with_map(added))
 
     def split(
         self, fractions: Sequence[float], *, by: Hashable | None = None, seed: int = 0

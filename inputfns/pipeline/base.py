@@ -19,6 +19,7 @@ from inputfns.pipeline.options import Options, Padded
 from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.step_rows import BUCKET_STEPS, StepRows, bucketed, skipped
 from inputfns.support.nests import Nest
+from inputfns.support.processes import IdlePools
 from inputfns.support.versioned_json import JsonObject
 
 MOST_BLOCK_BATCHES = 1024
@@ -51,6 +52,8 @@ class Run:
     """Whether the option `bucket_by` applies, likewise."""
     recorded_shuffle: tuple[int, ...] | None = None
     """The shuffle that a resume record names, if the run goes on from one."""
+    idle_pools: IdlePools | None = dataclasses.field(default=None, compare=False)
+    """Where worker processes wait for the caller's next pass, if it may make one."""
 
     def lanes(self, options: Options) -> int:
         return (options.lanes if self.in_lanes else None) or self.workers

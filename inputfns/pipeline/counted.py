@@ -9,7 +9,8 @@ import itertools
 import math
 import threading
 import warnings
-from collections.abc import Callable, Generator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from typing import Protocol
 
 import numpy as np
 
@@ -31,13 +32,14 @@ from inputfns.pipeline.one_source import SourcePipeline
 from inputfns.pipeline.options import DROP, Options
 from inputfns.pipeline.order import shuffle_choice
 from inputfns.pipeline.order.permutations import Key
-from inputfns.pipeline.order.plan import Plan, StepRange
+from inputfns.pipeline.order.plan import LaneRows, Plan, StepRange
 from inputfns.pipeline.order.windows import Windowing
 from inputfns.pipeline.shuffle import sizing
 from inputfns.pipeline.shuffle.dictionaries import dictionaries_for
 from inputfns.pipeline.shuffle.readers import PassContext, WholeReader, WindowReader
 from inputfns.pipeline.shuffle.row_queue import RowQueue, take_steps
 from inputfns.pipeline.shuffle.row_size import RowSize
+from inputfns.pipeline.shuffle.window import Part
 from inputfns.pipeline.step_rows import StepRows, joined_by_step
 from inputfns.sources.base import BaseSource, Chunks, SizeEstimate, require_columns, scan
 from inputfns.sources.memory import ColumnsSource
@@ -60,22 +62,26 @@ def counted_plan(options: Options, run: Run, rows: int) -> Plan:
     )
 
 
+class LaneReader(Protocol):
+    def parts(self, lane: int, wanted: LaneRows) -> Iterator[Part]: ...
+
+    def close(self) -> None: ...
+
+
 class LaneReaders:
     """The open readers of one worker's lanes."""
 
-    def __init__(self, context: PassContext, lanes: range) -> None:
-        self._context = context
-        self._readers: Mapping[int, WholeReader | WindowReader]
-        if context.sizes.windowing is None:
-            self._readers = dict.fromkeys(lanes, WholeReader(context))
-        else:
-            self._readers = {lane: WindowReader(context, lane) for lane in lanes}
+    def __init__(
+        self, context: PassContext, readers: Mapping[int, LaneReader], seconds: float = math.inf
+    ) -> None:
+        """After so many `seconds`, the steps that are complete go on without waiting for more."""
+        self._context, self._readers, self._seconds = context, readers, seconds
 
     def queue(self, lane: int, steps: StepRange) -> RowQueue:
         """Return a lane's rows at these positions. Ranges must be asked for in order."""
         wanted = self._context.plan.lane_rows(lane, steps)
         parts = itertools.chain(*(self._readers[lane].parts(lane, rows) for rows in wanted))
-        return RowQueue(parts, self._context.part_bytes // 2)
+        return RowQueue(parts, self._context.part_bytes // 2, self._seconds)
 
     def close(self) -> None:
         for reader in self._readers.values():
@@ -213,10 +219,14 @@ class CountedPipeline(SourcePipeline):
     def row_bytes(self) -> float:
         return self._data.row_bytes
 
+    @property
+    def _is_random_access(self) -> bool:
+        return isinstance(self.source, ColumnsSource)
+
     @functools.cached_property
     def shuffle(self) -> shuffle_choice.Shuffle:
         """How a run that begins now is shuffled, if it is."""
-        if isinstance(self.source, ColumnsSource):
+        if self._is_random_access:
             return shuffle_choice.FULL
         data, options = self._data, self.options
         rough = dataclasses.replace(data, row_bytes=self._row_size.rough(self._estimate.row_bytes))
@@ -225,7 +235,7 @@ class CountedPipeline(SourcePipeline):
         )
 
     def _windowing(self, run: Run) -> Windowing | None:
-        if isinstance(self.source, ColumnsSource):
+        if self._is_random_access:
             return None
         if not self.options.shuffle:
             return sizing.unshuffled_windowing(self._data, self.options.memory_budget)
@@ -238,12 +248,25 @@ class CountedPipeline(SourcePipeline):
         windows = self._windowing(run)
         return sizing.choose_sizes(self.fields, self._data, self._estimate, windows, *budgets)
 
+    @contextlib.contextmanager
     def lane_readers(
         self, run: Run, plan: Plan, first_epoch: int, stop: threading.Event, key: Key = ()
-    ) -> LaneReaders:
+    ) -> Iterator[LaneReaders]:
         """`key` gives the inputs of a mix orders of their own, even of the same data."""
+        context = self._pass_context(run, plan, first_epoch, stop, key)
+        lanes, readers = plan.lanes_of(run.worker), dict[int, LaneReader]()
+        if context.sizes.windowing is None:
+            readers = dict.fromkeys(lanes, WholeReader(context))
+        else:
+            readers = {lane: WindowReader(context, lane) for lane in lanes}
+        with contextlib.closing(LaneReaders(context, readers)) as opened:
+            yield opened
+
+    def _pass_context(
+        self, run: Run, plan: Plan, first_epoch: int, stop: threading.Event, key: Key
+    ) -> PassContext:
         sizes, lanes = self.sizes(run), plan.lanes_of(run.worker)
-        context = PassContext(
+        return PassContext(
             self.source,
             self.fields,
             sizes,
@@ -254,15 +277,14 @@ class CountedPipeline(SourcePipeline):
             first_epoch=first_epoch,
             part_bytes=max(2 * self.block_bytes, sizing.LEAST_LIMIT) // len(lanes),
         )
-        return LaneReaders(context, lanes)
 
-    def step_rows(
+    def _given_rows(
         self, run: Run, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
         """A range of steps comes at once, unless its rows turn out larger than planned."""
         plan, first_epoch = self.plan(run), pass_number * (self.options.num_epochs or 1)
         lanes = plan.lanes_of(run.worker)
-        with contextlib.closing(self.lane_readers(run, plan, first_epoch, stop)) as readers:
+        with self.lane_readers(run, plan, first_epoch, stop) as readers:
             for steps in plan.step_ranges(run.start_step, self.block_steps(plan)):
                 key, first = (self.options.seed, run.salt, first_epoch + steps.cycle), steps.first
                 queues = [readers.queue(lane, steps) for lane in lanes]
@@ -270,7 +292,7 @@ class CountedPipeline(SourcePipeline):
                 for sizes, parts in take_steps(queues, all_sizes):
                     columns = joined_by_step(parts, sizes) if sizes.any() else self.first_rows(1)
                     del parts
-                    yield self.transformed(StepRows(key, first, lanes, sizes, columns))
+                    yield StepRows(key, first, lanes, sizes, columns)
                     first += len(sizes)
 
     def block_steps(self, plan: Plan) -> int:

@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 
@@ -110,15 +110,20 @@ class MixedPipeline(Pipeline):
                 own = dataclasses.replace(
                     plan, rows=each.num_rows, epochs=None, remainder=remainder
                 )
-                readers.append(
-                    each.lane_readers(run, own, 0 if number else first_epoch, stop, (number,))
-                )
-                stack.callback(readers[-1].close)
-            for steps in plan.step_ranges(run.start_step, most_steps):
-                epoch = first_epoch + steps.cycle
-                taken = per_cycle * (pass_number if is_carried else epoch)
-                taken[0] = 0
-                yield from self._rows_of(steps, plan, run, readers, taken, epoch)
+                opening = each.lane_readers(run, own, 0 if number else first_epoch, stop, (number,))
+                readers.append(stack.enter_context(opening))
+
+            def given() -> Iterator[list[StepRows]]:
+                for steps in plan.step_ranges(run.start_step, most_steps):
+                    epoch = first_epoch + steps.cycle
+                    taken = per_cycle * (pass_number if is_carried else epoch)
+                    taken[0] = 0
+                    yield from self._rows_of(steps, plan, run, readers, taken, epoch)
+
+            stream = given()
+            for number, each in enumerate(self.inputs):
+                stream = each.transformed(stream, number, run, stop, stack)
+            yield from map(self._blended, stream)
 
     def _rows_of(
         self,
@@ -128,13 +133,16 @@ class MixedPipeline(Pipeline):
         readers: Sequence[LaneReaders],
         taken: np.ndarray,
         epoch: int,
-    ) -> Generator[StepRows, None, None]:
-        """`taken` is how many rows a lane has had from each input in earlier cycles."""
+    ) -> Iterator[list[StepRows]]:
+        """Yield each input's rows for some steps, and after them the mix's, as yet without columns.
+
+        `taken` is how many rows a lane has had from each input in earlier cycles.
+        """
         pattern, lanes, count = self.pattern(plan), plan.lanes_of(run.worker), len(readers)
         queues, inputs = [], []
         for lane in lanes:
-            own_rows = plan.lane_range(lane, steps)
-            start, stop = own_rows.start, own_rows.stop
+            in_lane = plan.lane_range(lane, steps)
+            start, stop = in_lane.start, in_lane.stop
             inputs.append(pattern.inputs_between(start, stop).reshape(steps.steps, -1))
             ends = zip(*(taken + pattern.counts_before(at) for at in (start, stop)), strict=True)
             for number, (low, high) in enumerate(ends):
@@ -148,29 +156,39 @@ class MixedPipeline(Pipeline):
         for own_sizes, parts in take_steps(queues, sizes):
             by_input = own_sizes.reshape(len(own_sizes), len(lanes), count)
             key = self.options.seed, run.salt, epoch
-            rows = StepRows(key, steps.first + done, lanes, by_input.sum(axis=2), [])
-            made = [
-                self._made(n, rows._replace(sizes=by_input[:, :, n]), parts[n::count])
-                for n in range(count)
-                if by_input[:, :, n].any()
-            ]
             of_row = np.hstack([each[done : done + len(own_sizes)] for each in inputs]).ravel()
-            order = np.empty(len(of_row), np.int64)
-            order[np.argsort(of_row, kind="stable")] = np.arange(len(of_row))
+            rows = StepRows(key, steps.first + done, lanes, by_input.sum(axis=2), [], of_row)
             done += len(own_sizes)
-            if made:
-                yield rows._replace(columns=ops.gather(ops.join(made), order), inputs=of_row)
-            else:
-                first_input = self.inputs[0]
-                yield first_input.transformed(rows._replace(columns=first_input.first_rows(1)))
+            own_rows = [
+                self._own_rows(n, rows._replace(sizes=by_input[:, :, n]), parts[n::count])
+                for n in range(count)
+            ]
+            if not rows.rows:
+                own_rows[0] = rows._replace(columns=self.inputs[0].first_rows(1))
+            yield [*own_rows, rows]
 
-    def _made(self, number: int, rows: StepRows, lanes: Sequence[Sequence[Columns]]) -> Columns:
-        """Return one input's rows after its transforms, with its columns in the first's order."""
-        own = self.inputs[number]
-        key = own.options.seed, *rows.key[1:], number
-        rows = own.transformed(rows._replace(key=key, columns=joined_by_step(lanes, rows.sizes)))
-        by_name = dict(zip((field.name for field in own.layout.given), rows.columns, strict=True))
-        return [by_name[field.name] for field in self.layout.given]
+    def _own_rows(
+        self, number: int, rows: StepRows, lanes: Sequence[Sequence[Columns]]
+    ) -> StepRows:
+        key = self.inputs[number].options.seed, *rows.key[1:], number
+        return rows._replace(
+            key=key, columns=joined_by_step(lanes, rows.sizes) if rows.rows else []
+        )
+
+    def _blended(self, block: list[StepRows]) -> StepRows:
+        """Join the inputs' transformed rows, with their columns in the first's order."""
+        *own_rows, rows = block
+        made = []
+        for own, each in zip(self.inputs, own_rows, strict=True):
+            if each.columns:
+                names = (field.name for field in own.layout.given)
+                by_name = dict(zip(names, each.columns, strict=True))
+                made.append([by_name[field.name] for field in self.layout.given])
+        if rows.inputs is None or not rows.rows:
+            return rows._replace(columns=made[0], inputs=None)
+        order = np.empty(rows.rows, np.int64)
+        order[np.argsort(rows.inputs, kind="stable")] = np.arange(rows.rows)
+        return rows._replace(columns=ops.gather(ops.join(made), order))
 
 
 def inputs_of(pipeline: Pipeline) -> Sequence[SourcePipeline]:

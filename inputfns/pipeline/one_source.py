@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import abc
+import collections
 import contextlib
-from collections.abc import Callable, Collection, Generator, Mapping
+import threading
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from inputfns.errors import InputError
 from inputfns.pipeline.base import Pipeline, Run
 from inputfns.pipeline.columns.decode import decode, rows_with_null
 from inputfns.pipeline.columns.encoding import Encoder, summary_of
@@ -17,10 +20,16 @@ from inputfns.pipeline.columns.fields import FieldSpec, require_named
 from inputfns.pipeline.columns.layout import Layout, Naming, feature_names, with_weight
 from inputfns.pipeline.columns.ops import Column, Columns
 from inputfns.pipeline.columns.transform import Transformer, names_rng
-from inputfns.pipeline.shuffle.sizing import block_bytes
+from inputfns.pipeline.map_workers import Call, MapWorkers
+from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT, block_bytes
 from inputfns.pipeline.step_rows import StepRows
 from inputfns.sources.base import Chunks, RowLocation, with_progress
+from inputfns.support.processes import IdlePools
 from inputfns.support.versioned_json import JsonObject
+
+Stage = tuple[Transformer, MapWorkers | None]
+
+_MOST_SLOW_ROWS = 4096  # of a block, if a function is slow enough to need workers
 
 
 class ScannedRows(NamedTuple):
@@ -36,6 +45,14 @@ class SourcePipeline(Pipeline):
     """What is read, before any transform."""
     transformers: list[Transformer]
     num_rows: int | None = None
+    has_workers = False
+    """Whether the option `workers` applies."""
+
+    @abc.abstractmethod
+    def _given_rows(
+        self, run: Run, pass_number: int, stop: threading.Event
+    ) -> Generator[StepRows, None, None]:
+        """Yield one pass, before the transforms."""
 
     @abc.abstractmethod
     def _stored_chunks(self, fields: list[FieldSpec], keep_codes: bool) -> Chunks:
@@ -50,14 +67,19 @@ class SourcePipeline(Pipeline):
     ) -> None:
         """Settle the transforms and the layout. Only a transform needs a sample."""
         options, self.transformers = self.options, []
-        maps = [(each, names_rng(each)) for each in options.added_maps]
-        functions = maps if options.transform is None else [(options.transform, False), *maps]
+        if options.workers and not self.has_workers:
+            raise InputError(
+                f"workers is for indexed_input_fn; {self.name} is read by threads.",
+                f"To run a function in processes, call .map(function, workers={options.workers}).",
+            )
+        maps = [(*each, names_rng(each.function)) for each in options.added_maps]
+        functions = maps if options.transform is None else [(options.transform, 0, False), *maps]
         fields, known = self.fields, {name for field in self.fields for name in field.names}
         columns = sample() if functions else []
-        for function, takes_rng in functions:
+        for function, workers, takes_rng in functions:
             encode = {name: each for name, each in options.encode.items() if name not in known}
             number = self.random_transforms if takes_rng else None
-            last = Transformer(function, fields, naming, columns, encode, number)
+            last = Transformer(function, fields, naming, columns, encode, number, workers)
             self.transformers.append(last)
             fields, naming, columns = last.fields, last.naming, last.sample
             features = feature_names(list(naming.keys), options)
@@ -96,27 +118,63 @@ class SourcePipeline(Pipeline):
         record = super().order_record(run)
         return record | {"settings": self.own_settings() | record["settings"]}
 
-    def transformed(self, rows: StepRows) -> StepRows:
-        for each in self.transformers:
-            rows = rows._replace(columns=each.decode(each.run(rows.columns, rows.draws())))
-        return rows
+    def step_rows(
+        self, run: Run, pass_number: int, stop: threading.Event
+    ) -> Generator[StepRows, None, None]:
+        with contextlib.ExitStack() as stack:
+            given = stack.enter_context(
+                contextlib.closing(self._given_rows(run, pass_number, stop))
+            )
+            stream = self.transformed(([rows] for rows in given), 0, run, stop, stack)
+            yield from (rows for (rows,) in stream)
+
+    def transformed(
+        self,
+        stream: Iterator[list[StepRows]],
+        own: int,
+        run: Run,
+        stop: threading.Event,
+        stack: contextlib.ExitStack,
+    ) -> Iterator[list[StepRows]]:
+        """Transform one entry of each list, if it has columns. The stack ends the workers."""
+        for each, workers in self._started(stack, stop, run.idle_pools):
+            most_blocks = workers.most_bytes // max(self.block_bytes, 1) if workers else 0
+            stream = _transformed(stream, own, each, workers, most_blocks)
+        return stream
+
+    def _started(
+        self,
+        stack: contextlib.ExitStack,
+        stop: threading.Event,
+        idle: IdlePools | None = None,
+        stages: int | None = None,
+    ) -> list[Stage]:
+        pools = max(sum(bool(each.workers) for each in self.transformers), 1)
+        most_bytes = max(self.options.memory_budget // 4 // pools, LEAST_LIMIT)
+        return [
+            (each, stack.enter_context(each.started(each.workers, most_bytes, stop, idle)))
+            for each in self.transformers[:stages]
+        ]
 
     def block_rows(self, row_bytes: float) -> float:
         """Return how many rows fit in a block, at every stage."""
         padded = sum(self.layout.fields[at].row_bytes for at in self.layout.pads)
         sizes = [row_bytes, *(each.row_bytes for each in self.transformers)]
-        return self.block_bytes / (max(sizes) + 2 * padded)
+        rows = self.block_bytes / (max(sizes) + 2 * padded)
+        is_slow = any(each.workers for each in self.transformers)
+        return min(rows, _MOST_SLOW_ROWS) if is_slow else rows
 
     @property
     def block_bytes(self) -> int:
         return block_bytes(self.options.memory_budget, [*self.fields, *self.layout.fields])
 
-    def _results(self, columns: Columns, chunk: int, stages: int) -> list[pa.RecordBatch]:
-        """Return what each of the first so many transforms makes of a chunk of a scan."""
+    def _results(self, columns: Columns, chunk: int, stages: list[Stage]) -> list[pa.RecordBatch]:
+        """Return what each of the first transforms makes of a chunk of a scan."""
         results: list[pa.RecordBatch] = []
-        for number, each in enumerate(self.transformers[:stages]):
+        for number, (each, workers) in enumerate(stages):
             columns = self.transformers[number - 1].decode(results[-1]) if number else columns
-            results.append(each.run(columns, [(len(columns[0]), (self.options.seed, chunk))]))
+            calls = each.submit(columns, [(len(columns[0]), (self.options.seed, chunk))], workers)
+            results.append(each.collect(calls, workers))
         return results
 
     def scan(
@@ -133,7 +191,8 @@ class SourcePipeline(Pipeline):
             made = [each for each in fields if names is None or each.name in names]
             fields = [each.with_blank_fill() if allow_nulls else each for each in made]
         chunks = with_progress(self._stored_chunks(fields, False), self.num_rows, task)
-        with contextlib.closing(chunks):
+        with contextlib.closing(chunks), contextlib.ExitStack() as stack:
+            started = self._started(stack, threading.Event())
             for number, (location, stored) in enumerate(chunks):
                 batch, found = stored, {}
                 if transformers and allow_nulls:
@@ -142,7 +201,7 @@ class SourcePipeline(Pipeline):
                         location, batch = location[kept], stored.take(kept)
                 if len(batch):
                     columns = decode(batch, fields, location)
-                    if results := self._results(columns, number, len(transformers)):
+                    if results := self._results(columns, number, started):
                         columns = transformers[-1].decode(results[-1])
                     found = dict(zip((each.name for each in made), columns, strict=True))
                 yield ScannedRows(location, stored, found)
@@ -157,8 +216,50 @@ class SourcePipeline(Pipeline):
         last = max(stages.values())
         fields = self.fields if last else list(stages)
         chunks = with_progress(self._stored_chunks(fields, True), self.num_rows, task)
-        with contextlib.closing(chunks):
+        with contextlib.closing(chunks), contextlib.ExitStack() as stack:
+            started = self._started(stack, threading.Event(), stages=last)
             for number, (location, batch) in enumerate(chunks):
                 if len(batch):
                     columns = decode(batch, fields, location) if last else []
-                    yield location, [batch, *self._results(columns, number, last)]
+                    yield location, [batch, *self._results(columns, number, started)]
+
+
+def _transformed(
+    stream: Iterator[list[StepRows]],
+    own: int,
+    transformer: Transformer,
+    workers: MapWorkers | None,
+    most_blocks: int,
+) -> Iterator[list[StepRows]]:
+    """Workers get the next blocks while the first is collected. An error keeps its place in line."""
+    waiting: collections.deque[tuple[list[StepRows], list[Call]]] = collections.deque()
+
+    def finished() -> list[StepRows]:
+        block, calls = waiting.popleft()
+        if calls:
+            columns = transformer.decode(transformer.collect(calls, workers))
+            block[own] = block[own]._replace(columns=columns)
+        return block
+
+    def is_first_due() -> bool:
+        if workers is None or not waiting:
+            return bool(waiting)
+        return len(waiting) > 1 and (len(waiting) >= most_blocks or not workers.has_room)
+
+    while True:
+        try:
+            block = next(stream, None)
+        except Exception:
+            while waiting:
+                yield finished()
+            raise
+        if block is None:
+            break
+        rows, block[own] = block[own], block[own]._replace(columns=[])
+        calls = transformer.submit(rows.columns, rows.draws(), workers) if rows.columns else []
+        waiting.append((block, calls))
+        del block, rows, calls
+        while is_first_due():
+            yield finished()
+    while waiting:
+        yield finished()

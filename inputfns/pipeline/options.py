@@ -6,7 +6,7 @@ import dataclasses
 import enum
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
 
 import numpy as np
 import pyarrow.compute as pc
@@ -33,12 +33,14 @@ DROP = _Drop.DROP
 DEFAULT_BUDGET = 256 << 20
 DEFAULT_DISK_BUDGET = 16 << 30
 
+_MOST_WORKERS = 256
 _LIST_FORMS = ("ragged", "padded", "sparse")
 
 _ELSEWHERE = {
     "delimiter": "csv_input_fn calls it sep.",
     "usecols": "Use columns.",
     "label_name": "Use label.",
+    "num_workers": "indexed_input_fn and map call it workers.",
 }
 
 Names: TypeAlias = Hashable | Iterable[Hashable]
@@ -78,6 +80,11 @@ class SplitPart:
     seed: int
     low: float = 0.0
     high: float = 1.0
+
+
+class AddedMap(NamedTuple):
+    function: Transform
+    workers: int
 
 
 class CommonOptions(TypedDict, total=False):
@@ -125,8 +132,9 @@ class AllOptions(OptionsWithoutBatching, OptionsWithoutFilters, total=False):
 
 
 class ReplaceOptions(AllOptions, total=False):
-    """Also those that only a reader has."""
+    """Also those that only a reader or indexed examples have."""
 
+    workers: int
     spec: Nest
     prefetch: int
 
@@ -157,10 +165,12 @@ class Options:
     transform: Transform | None = None
     memory_budget: int = DEFAULT_BUDGET
     disk_budget: int = DEFAULT_DISK_BUDGET
+    workers: int = 0
+    """Only indexed examples have any."""
     # What the methods `filter`, `split` and `map` have added. `replace` cannot change these.
     added_filters: tuple[Filters, ...] = ()
     added_splits: tuple[SplitPart, ...] = ()
-    added_maps: tuple[Transform, ...] = ()
+    added_maps: tuple[AddedMap, ...] = ()
 
     def __post_init__(self) -> None:
         many_labels = isinstance(self.label, Iterable) and not isinstance(self.label, str)
@@ -184,6 +194,7 @@ class Options:
             "bucket_by": one_name("bucket_by", self.bucket_by),
             "memory_budget": whole_number("memory_budget (in bytes)", self.memory_budget, 1),
             "disk_budget": whole_number("disk_budget (in bytes)", self.disk_budget, 0),
+            "workers": worker_count(self.workers),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
@@ -213,8 +224,8 @@ class Options:
     def with_filter(self, filters: Filters) -> Options:
         return dataclasses.replace(self, added_filters=(*self.added_filters, filters))
 
-    def with_map(self, function: Transform) -> Options:
-        return dataclasses.replace(self, added_maps=(*self.added_maps, function))
+    def with_map(self, added: AddedMap) -> Options:
+        return dataclasses.replace(self, added_maps=(*self.added_maps, added))
 
     def with_split(self, part: SplitPart) -> Options:
         """A part that is split again by the same points is subdivided."""
@@ -266,6 +277,15 @@ def check_shard(shard: object) -> tuple[int, int] | bool:
     if index >= count:
         raise InputError(f"shard is (index, count), with index from 0 to count - 1; got {shard!r}.")
     return index, count
+
+
+def worker_count(value: object) -> int:
+    if (count := whole_number("workers", value, 0)) > _MOST_WORKERS:
+        raise InputError(
+            f"workers is a number of processes, at most {_MOST_WORKERS}, not {count:,}.",
+            "Pass one for each core, or a few for each if they mostly wait.",
+        )
+    return count
 
 
 def _or_none(name: str, value: object, least: int) -> int | None:

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import threading
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -23,19 +23,30 @@ from inputfns.pipeline.columns.fields import FieldSpec, check_names, encoded, fi
 from inputfns.pipeline.columns.layout import Naming, choose_columns
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.one_source import SourcePipeline
-from inputfns.pipeline.options import DROP, Options
+from inputfns.pipeline.options import DROP, Options, Padded
 from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT
 from inputfns.pipeline.shuffle.stream import shuffled
 from inputfns.pipeline.step_rows import StepRows
+from inputfns.sources.arrays import differ_in_shape
 from inputfns.sources.base import Chunks, RowLocation
-from inputfns.sources.generator import ChunkLimit, Example, GeneratorSource
+from inputfns.sources.examples import Example
+from inputfns.sources.generator import ChunkLimit, GeneratorSource
 from inputfns.support.threads import Stopped
 from inputfns.support.versioned_json import JsonObject
 
 ColumnChunks = Generator[Columns, None, None]
 
 _CHUNK_ROWS = 4096
+
+
+def varying_columns(options: Options, sample: Mapping[str, Sequence[object]]) -> set[str]:
+    """Return the keys under which examples may have arrays of any shape."""
+    if options.pad_value is not None or isinstance(options.ragged, (str, Padded)):
+        return set(sample)
+    if not (named := {*(options.ragged or ()), options.bucket_by} - {None}):
+        return set()
+    return {name for name, cells in sample.items() if name in named or differ_in_shape(cells)}
 
 
 class StreamedPipeline(SourcePipeline):
@@ -58,6 +69,7 @@ class StreamedPipeline(SourcePipeline):
                 raise MissingKeyError(
                     f"{name!r} is not in the yielded dict.", suggest(name, source.keys)
                 )
+        self._varying = varying_columns(options, source.cells(source.sample))
         schema = self._batch(source.sample, 0)[1].schema
         self.fields = fields_of(schema, options.dtypes, options.fills)
         all_keys = pa.schema([(name, pa.null()) for name in source.keys])
@@ -109,9 +121,7 @@ class StreamedPipeline(SourcePipeline):
 
     def _batch(self, examples: list[Example], first: int) -> tuple[RowLocation, pa.RecordBatch]:
         location = RowLocation(self.name, range(first, first + len(examples)))
-        varying = self.options.ragged is not None or self.options.pad_value is not None
-        varying |= self.options.bucket_by is not None
-        return location, self._source.to_batch(examples, self._names, location, varying)
+        return location, self._source.to_batch(examples, self._names, location, self._varying)
 
     def _stored_chunks(self, fields: list[FieldSpec], keep_codes: bool) -> Chunks:
         return self._read(threading.Event())
@@ -161,7 +171,7 @@ class StreamedPipeline(SourcePipeline):
         if stop.is_set():
             raise Stopped
 
-    def step_rows(
+    def _given_rows(
         self, run: Run, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
         skip, delivered, cycle, step = run.start_step, False, 0, 0
@@ -175,8 +185,7 @@ class StreamedPipeline(SourcePipeline):
                 if left := steps - skipped:
                     columns, delivered = ops.between(columns, skipped * size, steps * size), True
                     key = self.options.seed, run.salt, first_epoch + cycle
-                    rows = StepRows(key, step - left, *self._own_share(columns, left, run))
-                    yield self.transformed(rows)
+                    yield StepRows(key, step - left, *self._own_share(columns, left, run))
         if run.start_step and not delivered:
             warnings.warn(
                 f"{self.name} ended before step {run.start_step:,}, where this run begins, so it "

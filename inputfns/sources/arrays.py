@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import DTypeLike
 
 from inputfns.errors import InputError
+from inputfns.sources.base import RowLocation
 from inputfns.sources.schemas import MAX_NESTING, takeable
 
 NUMPY_DTYPE = b"inputfns.dtype"
@@ -170,6 +171,57 @@ def _from_array_cells(cells: _Cells, first: np.ndarray, nan_is_null: bool, stack
     if missing.any():
         return present.take(pa.array(np.cumsum(~missing) - 1, mask=missing))
     return present
+
+
+def from_cells(
+    name: str, cells: _Cells, sample: _Cells, location: RowLocation, varying: bool
+) -> pa.Array:
+    """Convert examples' values. Arrays and lists keep the sample's first shape, unless `varying`."""
+    first = next((cell for cell in sample if cell is not None), None)
+    if isinstance(first, (np.ndarray, list, tuple)):
+        return _from_arrays(name, cells, None if varying else _shape(first), location)
+    return to_arrow(name, cells, False)
+
+
+def differ_in_shape(cells: _Cells) -> bool:
+    return len({_shape(cell) for cell in cells if cell is not None}) > 1
+
+
+def _shape(cell: object) -> tuple[int, ...]:
+    return cell.shape if isinstance(cell, np.ndarray) else np.array(cell, object).shape
+
+
+def _from_arrays(
+    name: str, cells: _Cells, shape: tuple[int, ...] | None, location: RowLocation
+) -> pa.Array:
+    """Convert cells that must all have this shape, or with None may have any."""
+    if shape is None:
+        return to_arrow(name, [_nested(cell) for cell in cells], False, stack=False)
+    try:
+        stacked = np.array(cells)
+    except ValueError:  # the shapes differ
+        stacked = np.empty(0, object)
+    if stacked.dtype.kind not in "OSU" and stacked.shape[1:] == shape:
+        return to_arrow(name, stacked, False)
+    for index, cell in enumerate(cells):
+        if cell is not None and _shape(cell) != shape:
+            raise InputError(
+                f"{name!r} has the shape {_shape(cell)} at {location.at(index)}, but the first had "
+                f"{shape}.",
+                f"Pass ragged={{{name!r}: 'padded'}} to pad each batch, or 'ragged' in its place. "
+                "pad_value=0 pads every array.",
+            )
+    arrays = [None if cell is None else np.array(cell, object) for cell in cells]
+    if all(box is None for box in arrays):
+        return to_arrow(name, np.full((len(cells), *shape), None, object), False)
+    return to_arrow(name, arrays, False)
+
+
+def _nested(cell: object) -> object:
+    """Any dimension may vary, so an array of several becomes a list of lists of vectors."""
+    if isinstance(cell, np.ndarray) and cell.ndim != 1:
+        return [_nested(row) for row in cell] if cell.ndim else cell[()]
+    return cell
 
 
 def dtype_of(column: str, asked: Any) -> np.dtype:

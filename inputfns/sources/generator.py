@@ -2,28 +2,37 @@
 
 from __future__ import annotations
 
-import copy
 import operator
 import os
 import threading
 import time
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import (
+    Callable,
+    Collection,
+    Generator,
+    Hashable,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import ArgumentTypeError, InputError, MissingKeyError, listed
-from inputfns.sources.arrays import named_keys, to_arrow
+from inputfns.sources.arrays import from_cells, named_keys
 from inputfns.sources.base import RowLocation
+from inputfns.sources.examples import (
+    IMMUTABLE,
+    MOST_SECONDS,
+    SAMPLE_EXAMPLES,
+    Example,
+    copy_of,
+    size_of,
+)
 from inputfns.support.threads import DedicatedThread
-
-Example = tuple[object, ...]
-"""The values of a yielded dict, in the order of `GeneratorSource.keys`."""
-
-_SAMPLE_EXAMPLES = 16
-_MOST_SECONDS = 0.1  # a slow generator's examples are passed on without waiting for a full chunk
-_IMMUTABLE = (str, bytes, int, float, np.generic)
 
 
 class ChunkLimit(NamedTuple):
@@ -81,12 +90,12 @@ class _GeneratorRun:
                 copies = list(values)
                 for index in self._mutable:
                     value = copies[index]
-                    copies[index] = value.copy() if type(value) is np.ndarray else _copy(value)
+                    copies[index] = value.copy() if type(value) is np.ndarray else copy_of(value)
                 values = tuple(copies)
             taken.append(values)
             for index in measured:
                 value = values[index]
-                bytes_left -= len(value) if type(value) is str else _size(value)
+                bytes_left -= len(value) if type(value) is str else size_of(value)
             if len(taken) == most or bytes_left <= 0 or time.monotonic() > deadline:
                 break
         self.count += len(taken)
@@ -99,7 +108,7 @@ class _GeneratorRun:
         getter = operator.itemgetter(*keys)
         self._values_of = getter if len(keys) > 1 else lambda each: (getter(each),)
         self._mutable = [
-            index for index, key in enumerate(keys) if not isinstance(example.get(key), _IMMUTABLE)
+            index for index, key in enumerate(keys) if not isinstance(example.get(key), IMMUTABLE)
         ]
 
     def _bad_example(self, example: object, number: int) -> InputError:
@@ -113,30 +122,6 @@ class _GeneratorRun:
             f"{listed(self.keys)}.",
             "Yield the same keys each time; None marks a missing value.",
         )
-
-
-def _size(value: object) -> int:
-    """Return about how many bytes of text and numbers a value holds."""
-    if isinstance(value, (str, bytes)):
-        return len(value)
-    if isinstance(value, np.ndarray) and value.dtype != object:
-        return value.nbytes
-    if isinstance(value, dict):
-        return sum(map(_size, value.values()))
-    if isinstance(value, (list, tuple)) or (isinstance(value, np.ndarray) and value.ndim):
-        is_flat = not len(value) or isinstance(value[0], (int, float, np.number))
-        return 8 * len(value) if is_flat else sum(map(_size, value))
-    return 8
-
-
-def _copy(value: Any) -> object:
-    if np.ma.is_masked(value):
-        return np.array(value.tolist(), object) if value.ndim else None
-    if hasattr(value, "__array__"):
-        return np.array(value)
-    if type(value) is list and (not value or isinstance(value[0], _IMMUTABLE)):
-        return value.copy()
-    return copy.deepcopy(value)
 
 
 class GeneratorSource:
@@ -154,7 +139,7 @@ class GeneratorSource:
         self._function = function
         run = _GeneratorRun(function, None)
         try:
-            self.sample = run.take(ChunkLimit(_SAMPLE_EXAMPLES), float("inf"))
+            self.sample = run.take(ChunkLimit(SAMPLE_EXAMPLES), float("inf"))
             if not run.keys:
                 raise InputError(
                     "the generator yields nothing.", "It must yield at least one dict."
@@ -176,7 +161,7 @@ class GeneratorSource:
         if run is None:
             run, taken = _GeneratorRun(self._function, list(self.keys.values())), []
         try:
-            while not stop.is_set() and (taken := taken or run.take(limit, _MOST_SECONDS)):
+            while not stop.is_set() and (taken := taken or run.take(limit, MOST_SECONDS)):
                 yield taken
                 taken = []
         finally:
@@ -187,54 +172,16 @@ class GeneratorSource:
                 "x must make a new generator at each call, not return one that already exists.",
             )
 
+    def cells(self, examples: list[Example]) -> dict[str, Sequence[object]]:
+        return dict(zip(self.keys, zip(*examples, strict=True), strict=True))
+
     def to_batch(
-        self, examples: list[Example], columns: Sequence[str], location: RowLocation, varying: bool
+        self,
+        examples: list[Example],
+        columns: Sequence[str],
+        location: RowLocation,
+        varying: Collection[str],
     ) -> pa.RecordBatch:
-        """Arrays and lists keep the first example's shape, unless they are `varying`."""
-        cells = dict(zip(self.keys, zip(*examples, strict=True), strict=True))
-        firsts = dict(zip(self.keys, zip(*self.sample, strict=True), strict=True))
-        arrays = []
-        for column in columns:
-            first = next((cell for cell in firsts[column] if cell is not None), None)
-            if isinstance(first, (np.ndarray, list, tuple)):
-                shape = None if varying else _shape(first)
-                arrays.append(_from_arrays(column, cells[column], shape, location))
-            else:
-                arrays.append(to_arrow(column, cells[column], False))
+        cells, sample = self.cells(examples), self.cells(self.sample)
+        arrays = [from_cells(c, cells[c], sample[c], location, c in varying) for c in columns]
         return pa.RecordBatch.from_arrays(arrays, list(columns))
-
-
-def _shape(cell: object) -> tuple[int, ...]:
-    return cell.shape if isinstance(cell, np.ndarray) else np.array(cell, object).shape
-
-
-def _from_arrays(
-    name: str, cells: Sequence[object], shape: tuple[int, ...] | None, location: RowLocation
-) -> pa.Array:
-    """Convert cells that must all have this shape, or with None may have any."""
-    if shape is None:
-        return to_arrow(name, [_nested(cell) for cell in cells], False, stack=False)
-    try:
-        stacked = np.array(cells)
-    except ValueError:  # the shapes differ
-        stacked = np.empty(0, object)
-    if stacked.dtype.kind not in "OSU" and stacked.shape[1:] == shape:
-        return to_arrow(name, stacked, False)
-    for index, cell in enumerate(cells):
-        if cell is not None and _shape(cell) != shape:
-            raise InputError(
-                f"{name!r} has the shape {_shape(cell)} at {location.at(index)}, but the first had "
-                f"{shape}.",
-                "Pass pad_value=0 to pad each batch, or ragged='ragged'.",
-            )
-    arrays = [None if cell is None else np.array(cell, object) for cell in cells]
-    if all(box is None for box in arrays):
-        return to_arrow(name, np.full((len(cells), *shape), None, object), False)
-    return to_arrow(name, arrays, False)
-
-
-def _nested(cell: object) -> object:
-    """Any dimension may vary, so an array of several becomes a list of lists of vectors."""
-    if isinstance(cell, np.ndarray) and cell.ndim != 1:
-        return [_nested(row) for row in cell] if cell.ndim else cell[()]
-    return cell

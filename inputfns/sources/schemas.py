@@ -117,6 +117,20 @@ def varies_in_size(kind: pa.DataType) -> bool:
     return is_text(kind) or pa.types.is_nested(kind)
 
 
+def are_alike(one: pa.DataType, other: pa.DataType) -> bool:
+    """Tell types that nest alike, and have text in the same places. A null is like anything."""
+    if one == other or pa.null() in (one, other):
+        return True
+    if pa.types.is_struct(one) and pa.types.is_struct(other):
+        types = {field.name: field.type for field in other}
+        return {field.name for field in one} == types.keys() and all(
+            are_alike(field.type, types[field.name]) for field in one
+        )
+    if one.num_fields == other.num_fields == 1 and not any(map(pa.types.is_struct, (one, other))):
+        return are_alike(one.value_type, other.value_type)
+    return not one.num_fields and not other.num_fields and is_text(one) == is_text(other)
+
+
 def holds_dictionary(kind: pa.DataType) -> bool:
     return kind != map_type(kind, lambda each: pa.null() if pa.types.is_dictionary(each) else each)
 

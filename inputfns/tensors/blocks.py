@@ -29,6 +29,9 @@ def batches_of(pipeline: Pipeline, run: Run, element: Nest, start: Start) -> tf.
     fields, packing = layout.fields, _Packing(layout.fields)
     batch_size = options.batch_size if options.full_batches else None
 
+    if tf.executing_eagerly():  # A graph makes one pass, and is freed only by the collector.
+        run = dataclasses.replace(run, idle_pools={})
+
     def flattened(blocks: Blocks) -> Generator[bridge.Arrays, None, None]:
         with contextlib.closing(blocks):
             yield from map(packing.flatten, blocks)

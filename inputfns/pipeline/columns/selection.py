@@ -20,6 +20,7 @@ from inputfns.pipeline.columns.splits import ColumnSplit, RandomSplit
 from inputfns.pipeline.options import DEFAULT_BUDGET, Options
 from inputfns.pipeline.shuffle.sizing import ColumnGroup, column_groups, group_count
 from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate
+from inputfns.sources.indexed import IndexedSource
 from inputfns.sources.schemas import takeable
 from inputfns.support.machine import cores
 from inputfns.support.progress import pass_progress
@@ -31,6 +32,9 @@ _CHECKSUM_ROWS = 1 << 18
 
 class Selection(BaseSource):
     """The rows that are in the split's part, pass the filters, and have no `strict` null."""
+
+    kept: np.ndarray
+    """Of indexed examples, the indices that are left, so that they need not be tested again."""
 
     def __init__(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> None:
         self.name, self.schema, self.problems = source.name, source.schema, source.problems
@@ -103,6 +107,8 @@ class Selection(BaseSource):
                     if (is_null := rows_with_null(batch, [field])).any():
                         is_kept[first : first + len(batch)] &= ~is_null
                         self._nullable.add(field.column)
+        if isinstance(self._source, IndexedSource):
+            self.kept = np.flatnonzero(is_kept)
         checksum = 0
         for first in range(0, len(is_kept), _CHECKSUM_ROWS):
             rows = first + np.flatnonzero(is_kept[first : first + _CHECKSUM_ROWS])

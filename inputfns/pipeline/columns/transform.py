@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import itertools
+import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
@@ -27,13 +28,16 @@ from inputfns.pipeline.columns.ops import (
     size_of,
     unwrap,
 )
-from inputfns.pipeline.options import Transform
+from inputfns.pipeline.map_workers import Call, MapWorkers, map_workers
+from inputfns.pipeline.options import DEFAULT_BUDGET, Transform
 from inputfns.pipeline.order.permutations import Key, random_generator
 from inputfns.sources.arrays import TEXT, to_arrow
 from inputfns.sources.base import RowLocation
-from inputfns.support.nests import Nest, flatten, map_with_paths, pack_like
+from inputfns.support.nests import Nest, map_with_paths
+from inputfns.support.processes import IdlePools
 
 SAMPLE_ROWS = 16
+_CALLS_A_WORKER = 4
 
 
 Draws = Iterable[tuple[int, Key]]
@@ -80,12 +84,17 @@ class Transformer:
         sample: Columns,
         encode: Mapping[str, Encoder],
         rng_number: int | None,
+        workers: int = 0,
     ) -> None:
         """`rng_number` tells apart the transforms that get a random generator."""
         self._function, self._given, self._given_naming = function, given, naming
-        self.rng_number = rng_number
+        self.rng_number, self.workers = rng_number, workers
         _require_one_argument(function, rng_number is not None)
-        batch, keys = self._call(sample, [], given)
+        calls = self.calls(sample, [])
+        with self.started(min(workers, 1), DEFAULT_BUDGET, threading.Event()) as started:
+            if started is not None:
+                started.submit(calls)
+            batch, keys = self._results(calls, started, given)
         for field in batch.schema:
             if _holds_no_type(field.type) and batch.num_rows:
                 raise InputError(
@@ -102,9 +111,44 @@ class Transformer:
         self.sample = self.decode(batch)
         self.row_bytes = sum(map(size_of, self.sample)) / max(batch.num_rows, 1)
 
-    def run(self, columns: Columns, draws: Draws) -> pa.RecordBatch:
-        """Return the function's result, not yet decoded."""
-        batch, _ = self._call(columns, draws, self._returned)
+    def started(
+        self, count: int, most_bytes: int, stop: threading.Event, idle: IdlePools | None = None
+    ) -> contextlib.AbstractContextManager[MapWorkers | None]:
+        """Lend so many worker processes, or None."""
+        if not count:
+            return contextlib.nullcontext()
+        return map_workers(self._function, count, most_bytes, stop, idle, id(self))
+
+    def calls(self, columns: Columns, draws: Draws) -> list[Call]:
+        """Return one call for all the rows or, if it takes an rng, one for each draw."""
+        arrays = by_column(self._given, list(map(to_numpy, columns, self._given)))
+        given = {self._given_naming.given_as(name): each for name, each in arrays.items()}
+        whole = Call(given, len(columns[0]))
+        if self.rng_number is None:
+            return [whole]
+        calls, start = [], 0
+        for size, key in list(draws) or [(whole.rows, ())]:
+            rng = random_generator((*key, self.rng_number))
+            calls.append(whole.between(start, start := start + size)._replace(rng=rng))
+        return calls
+
+    def submit(self, columns: Columns, draws: Draws, workers: MapWorkers | None) -> list[Call]:
+        """Return the calls for these rows. Workers, if there are any, begin on them."""
+        calls = self.calls(columns, draws)
+        if workers is None:
+            return calls
+        if self.rng_number is None:
+            rows = len(columns[0])
+            row_bytes = self.row_bytes + sum(map(size_of, columns)) / rows
+            fitting = workers.most_bytes / _CALLS_A_WORKER / workers.count / row_bytes
+            size = max(int(min(rows / _CALLS_A_WORKER / workers.count, fitting)), 1)
+            calls = [calls[0].between(start, start + size) for start in range(0, rows, size)]
+        workers.submit(calls)
+        return calls
+
+    def collect(self, calls: Sequence[Call], workers: MapWorkers | None) -> pa.RecordBatch:
+        """Return the function's result for what was submitted, not yet decoded."""
+        batch, _ = self._results(calls, workers, self._returned)
         if not batch.schema.equals(self._schema):
             found, expected = _forms(fields_of(batch.schema, {}, {})), _forms(self._returned)
             for name in expected | found:
@@ -127,26 +171,26 @@ class Transformer:
                 f"Return no nulls{weights}, and the same type each time, for example with astype.",
             ) from None
 
-    def _call(
-        self, columns: Columns, draws: Draws, known: Sequence[FieldSpec]
+    def _results(
+        self, calls: Sequence[Call], workers: MapWorkers | None, known: Sequence[FieldSpec]
     ) -> tuple[pa.RecordBatch, dict[str, Hashable]]:
-        rows = len(columns[0])
-        arrays = by_column(self._given, list(map(to_numpy, columns, self._given)))
-        given = {self._given_naming.given_as(name): each for name, each in arrays.items()}
-        if self.rng_number is None:
-            result = _result_of(self._function, given, rows)
+        if workers is None:
+            result = _joined(list(map(self._call_here, calls)))
         else:
-            results, start = [], 0
-            for size, key in list(draws) or [(rows, ())]:
-                rng = random_generator((*key, self.rng_number))
-                part = pack_like(given, (each[start : start + size] for each in flatten(given)))
-                results.append(_result_of(functools.partial(self._function, rng=rng), part, size))
-                start += size
-            result = _joined(results)
+            result = _joined(list(map(_as_columns, workers.collect(calls), calls)))
         by_name = {field.name: field for field in known}
         made = {str(key): _to_arrow(str(key), each, by_name) for key, each in result.items()}
-        _require_rows(made, rows)
+        _require_rows(made, sum(call.rows for call in calls))
         return pa.RecordBatch.from_pydict(made), {str(key): key for key in result}
+
+    def _call_here(self, call: Call) -> Nest:
+        """Arrays are copied, since the function may fill them again while this block is in use."""
+
+        def copy(_: object, values: Nest) -> Nest:
+            return values.copy() if isinstance(values, (np.ndarray, pd.Series)) else values
+
+        result = run_transform(functools.partial(self._function, **call.keywords), call.columns)
+        return map_with_paths(copy, _as_columns(result, call), sequences=())
 
 
 def _check_not_encoded(new: FieldSpec, table: Encoder | None, given: Sequence[FieldSpec]) -> None:
@@ -163,19 +207,13 @@ def _check_not_encoded(new: FieldSpec, table: Encoder | None, given: Sequence[Fi
         warnings.warn(f"{problem} {remedy}", stacklevel=1)
 
 
-def _result_of(function: Transform, given: Nest, rows: int) -> dict[Hashable, Nest]:
-    """Arrays are copied, since the function may fill them again while this block is in use."""
-    result = run_transform(function, given)
+def _as_columns(result: Nest, call: Call) -> Mapping[Hashable, Nest]:
     if hasattr(result, "columns") and hasattr(result, "items"):
         result = dict(result.items())
     if not isinstance(result, Mapping) or not result:
         raise ArgumentTypeError(f"transform must return a dict of columns, not {result!r:.80}.")
-    _require_rows({k: v for k, v in result.items() if getattr(v, "ndim", 0)}, rows)
-
-    def copy(_: object, values: Nest) -> Nest:
-        return values.copy() if isinstance(values, (np.ndarray, pd.Series)) else values
-
-    return map_with_paths(copy, result, sequences=())
+    _require_rows({k: v for k, v in result.items() if getattr(v, "ndim", 0)}, call.rows)
+    return result
 
 
 def _require_rows(columns: Mapping[str, Nest], rows: int) -> None:

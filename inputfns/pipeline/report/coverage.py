@@ -73,6 +73,10 @@ def _preparation(pipeline: Pipeline) -> dict[str, str]:
             details["Transforms"] += (
                 f"; {first.random_transforms} with an rng from seed {options.seed}"
             )
+    counts = {"the examples": options.workers}
+    counts |= {f"map {at}": each.workers for at, each in enumerate(options.added_maps, 1)}
+    if any(counts.values()):
+        details["Processes"] = ", ".join(f"{n} for {what}" for what, n in counts.items() if n)
     if options.weight is not None:
         details["Weight"] = f"column {options.weight!r}, as the feature {WEIGHT!r}"
     if options.bucket_by is not None:

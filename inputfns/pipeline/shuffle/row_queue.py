@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import time
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,16 +14,19 @@ from inputfns.pipeline.shuffle.window import Part
 
 
 class RowQueue:
-    """One lane's next rows. Where they are larger than planned, fewer are held."""
+    """One lane's next rows. Where they are larger than planned or slow, fewer are held."""
 
-    def __init__(self, parts: Iterator[Part], most_bytes: int) -> None:
-        self._coming, self._most_bytes = parts, most_bytes
+    def __init__(self, parts: Iterator[Part], most_bytes: int, most_seconds: float) -> None:
+        self._coming, self._most_bytes, self._most_seconds = parts, most_bytes, most_seconds
         self._parts: collections.deque[Part] = collections.deque()
         self._rows = self._bytes = 0
 
     def fill(self, least_rows: int) -> int:
         """Fetch at least so many rows, and more while they are small. Returns the rows held."""
-        while self._rows < least_rows or self._bytes < self._most_bytes:
+        deadline = time.monotonic() + self._most_seconds
+        while self._rows < least_rows or (
+            self._bytes < self._most_bytes and time.monotonic() < deadline
+        ):
             if (part := next(self._coming, None)) is None:
                 break
             self._parts.append(part)

@@ -43,7 +43,7 @@ def delivered_source(
     fields = {field.name: field for field in pipeline.layout.given}
     _require(pipeline.name, names, fields)
     wanted = [field for field in fields.values() if field.name in names.used]
-    if isinstance(pipeline, CountedPipeline) and all(_is_as_stored(pipeline, f) for f in wanted):
+    if type(pipeline) is CountedPipeline and all(_is_as_stored(pipeline, f) for f in wanted):
         return pipeline.source
     most_rows = budget if isinstance(pipeline, StreamedPipeline) else None
     return _copy(pipeline.name, _chunks(pipeline, wanted), names, most_rows)

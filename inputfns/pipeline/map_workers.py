@@ -1,0 +1,111 @@
+"""Runs the calls of one `map` in worker processes, and finds the row on which one fails."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from inputfns.errors import InputError, add_note
+from inputfns.support.nests import Nest, dotted, flatten, flatten_with_paths, pack_like
+from inputfns.support.processes import (
+    MOST_DEATHS,
+    IdlePools,
+    OrderedCalls,
+    WorkerDied,
+    WorkerPool,
+    worker_pool,
+)
+
+
+class Call(NamedTuple):
+    """The arguments of one call of a transform."""
+
+    columns: Nest
+    rows: int
+    rng: np.random.Generator | None = None
+
+    @property
+    def keywords(self) -> dict[str, np.random.Generator]:
+        return {} if self.rng is None else {"rng": self.rng}
+
+    def between(self, start: int, stop: int) -> Call:
+        columns = pack_like(self.columns, (each[start:stop] for each in flatten(self.columns)))
+        return Call(columns, min(stop, self.rows) - start, self.rng)
+
+
+class MapWorkers:
+    """Calls are submitted ahead, and collected in the same order."""
+
+    def __init__(self, pool: WorkerPool, most_bytes: int, stop: threading.Event) -> None:
+        self._pool, self.most_bytes, self._stop = pool, most_bytes, stop
+        self._calls = OrderedCalls(pool, most_bytes, stop)
+        self.count, self.close = pool.count, self._calls.close
+
+    @property
+    def has_room(self) -> bool:
+        return self._calls.has_room
+
+    def submit(self, calls: Sequence[Call]) -> None:
+        self._calls.extend((call.columns, call.keywords) for call in calls)
+
+    def collect(self, calls: Sequence[Call]) -> Iterator[Nest]:
+        for call in calls:
+            try:
+                result = self._calls.take()
+            except WorkerDied as death:
+                raise InputError(
+                    f"a worker process died {MOST_DEATHS} times in the function of map "
+                    f"({death.problem}), on {self._at_fault(call)}.",
+                    "Mend the function, or leave such rows out with filter.",
+                ) from None
+            except Exception as error:
+                add_note(error, f"It was raised in the function of map, on {self._at_fault(call)}.")
+                raise
+            yield result
+
+    def _at_fault(self, call: Call) -> str:
+        """Give the function each row alone, and describe the first on which it fails."""
+        self.close()
+        rows = [call.between(row, row + 1) for row in range(call.rows)]
+        with contextlib.closing(OrderedCalls(self._pool, self.most_bytes, self._stop)) as alone:
+            alone.extend((row.columns, row.keywords) for row in rows)
+            for row in rows:
+                try:
+                    alone.take()
+                except Exception:
+                    return f"the row {_shown(row)}"
+        return f"{call.rows:,} rows together" + (f", from {_shown(rows[0])} on" if rows else "")
+
+
+def _shown(row: Call) -> str:
+    def short(cell: object) -> str:
+        if isinstance(cell, np.ndarray) and cell.size > 8:
+            return f"an array of shape {cell.shape}"
+        return f"{cell.tolist() if isinstance(cell, (np.ndarray, np.generic)) else cell!r:.200}"
+
+    cells = flatten_with_paths(row.columns)
+    return "{" + ", ".join(f"{dotted(at)!r}: {short(each[0])}" for at, each in cells)[:2000] + "}"
+
+
+@contextlib.contextmanager
+def map_workers(
+    function: Callable[..., Nest],
+    count: int,
+    most_bytes: int,
+    stop: threading.Event,
+    idle: IdlePools | None = None,
+    key: Hashable = None,
+) -> Iterator[MapWorkers]:
+    def call(arguments: tuple[Nest, dict[str, object]]) -> Nest:
+        """A nested function is pickled by value, so a worker need not import this module."""
+        return function(arguments[0], **arguments[1])
+
+    with (
+        worker_pool(call, count, "the function of map", idle, key) as pool,
+        contextlib.closing(MapWorkers(pool, most_bytes, stop)) as workers,
+    ):
+        yield workers

@@ -1,0 +1,239 @@
+"""Anything with `len()` and `[i]`. Examples are read on demand, here or in worker processes."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import threading
+import time
+from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from inputfns.errors import ArgumentTypeError, InputError
+from inputfns.sources import schemas
+from inputfns.sources.arrays import from_cells, named_keys
+from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate
+from inputfns.sources.examples import (
+    MOST_SECONDS,
+    SAMPLE_EXAMPLES,
+    Example,
+    ExampleReader,
+    Indexable,
+    Place,
+    size_of,
+)
+from inputfns.storage.file import short_digest
+from inputfns.support.processes import (
+    MOST_DEATHS,
+    IdlePools,
+    OrderedCalls,
+    WorkerDied,
+    worker_pool,
+)
+from inputfns.support.threads import Stopped, T
+
+Fetch = Callable[[Iterable[int], int], Generator[tuple[int, T], None, None]]
+"""From indices, and the bytes that may be read ahead, to each index with its example."""
+
+_MOST_SAMPLE_BYTES = _MOST_CHUNK_BYTES = 8 << 20
+_WHAT = "the examples"
+_in_this_process = threading.RLock()  # The user's object need not be safe for threads.
+
+
+class IndexedSource(BaseSource):
+    """It is one piece. Its chunks have the types of their own values, which `decode` casts.
+
+    Attributes:
+        keys: For each column, its key in an example's dict.
+        labels: The column of the label in a pair, a list of them if that is a dict, or None.
+        is_bare: Whether the features are in no dict.
+    """
+
+    name = "the examples"
+
+    def __init__(self, examples: Indexable, workers: int, most_bytes: int) -> None:
+        _require_indexable(examples)
+        self.piece_rows, self.workers, self.most_bytes = [len(examples)], workers, most_bytes
+        if not self.piece_rows[0]:
+            raise InputError("there are no examples: their len() is 0.", "Check their data.")
+        sample, size = [], 0
+        reader, stop = ExampleReader(examples), threading.Event()
+        with _fetcher(reader.by_place, min(workers, 1), stop) as fetch:
+            for _, values in fetch(range(min(len(examples), SAMPLE_EXAMPLES)), most_bytes):
+                sample.append(values)
+                if (size := size + size_of(values)) > _MOST_SAMPLE_BYTES:
+                    break
+        self._name_columns(list(sample[0]))
+        self._reader = reader = ExampleReader(examples, list(self._places.values()))
+        self.sample = list(itertools.starmap(reader.in_order, enumerate(sample)))
+        self._set_schema(())
+
+    def _name_columns(self, places: Sequence[Place]) -> None:
+        self._places: dict[str, Place] = {}
+        self.keys: dict[str, Hashable] = {}
+        for is_label, lone in ((False, "x"), (True, "y")):
+            keys = [key for among_labels, key in places if among_labels == is_label]
+            for name, key in ({lone: None} if keys == [None] else named_keys(keys)).items():
+                while name in self._places:
+                    name += "_label"
+                self._places[name], self.keys[name] = (is_label, key), lone if key is None else key
+        labels = [name for name, (is_label, _) in self._places.items() if is_label]
+        self.labels = labels[0] if (True, None) in places else labels or None
+        self.is_bare = (False, None) in places
+
+    def _set_schema(self, varying: Collection[str]) -> None:
+        self.varying, fields = frozenset(varying), []
+        problems, location = (
+            dict[str, InputError](),
+            RowLocation(self.name, range(len(self.sample))),
+        )
+        for column, cells in self.sample_cells.items():
+            try:
+                array = from_cells(column, cells, cells, location, column in varying)
+                fields.append((column, array.type))
+            except InputError as error:
+                problems[column] = copy.copy(error)  # without the traceback and its frames
+                fields.append((column, pa.null()))
+        self.schema, self.problems = pa.schema(fields), problems
+
+    @property
+    def sample_cells(self) -> dict[str, Sequence[object]]:
+        return dict(zip(self._places, zip(*self.sample, strict=True), strict=True))
+
+    def configured(self, varying: Collection[str], workers: int, most_bytes: int) -> IndexedSource:
+        """Return the source with arrays of any shape in the `varying` columns."""
+        if (frozenset(varying), workers, most_bytes) == (
+            self.varying,
+            self.workers,
+            self.most_bytes,
+        ):
+            return self
+        other = copy.copy(self)
+        other.workers, other.most_bytes = workers, most_bytes
+        other._set_schema(varying)
+        return other
+
+    def fetcher(
+        self, stop: threading.Event, idle: IdlePools | None = None
+    ) -> contextlib.AbstractContextManager[Fetch[Example]]:
+        return _fetcher(self._reader, self.workers, stop, idle, id(self))
+
+    def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
+        return self.read_at(range(start, self.piece_rows[0]), columns, chunk_rows)
+
+    def read_at(self, indices: Iterable[int], columns: Sequence[str], chunk_rows: int) -> Chunks:
+        most_bytes = min(self.most_bytes // 4, _MOST_CHUNK_BYTES)
+        with self.fetcher(threading.Event()) as fetch:
+            examples = fetch(indices, self.most_bytes)
+            yield from self.chunks(examples, columns, chunk_rows, most_bytes)
+
+    def chunks(
+        self,
+        examples: Iterator[tuple[int, Example]],
+        columns: Sequence[str],
+        most_rows: int,
+        most_bytes: int,
+    ) -> Chunks:
+        """Convert examples, so many at a time. Slow ones are passed on sooner."""
+        types = self.schema.types
+        measured = [at for at, kind in enumerate(types) if not pa.types.is_primitive(kind)]
+        while True:
+            taken, size, deadline = [], 0, time.monotonic() + MOST_SECONDS
+            for index, example in itertools.islice(examples, most_rows):
+                taken.append((index, example))
+                for at in measured:
+                    size += size_of(example[at])
+                if size >= most_bytes or time.monotonic() > deadline:
+                    break
+            if not taken:
+                return
+            yield self._converted(taken, columns)
+
+    def _converted(
+        self, taken: Sequence[tuple[int, Example]], columns: Sequence[str]
+    ) -> tuple[RowLocation, pa.RecordBatch]:
+        indices, examples = zip(*taken, strict=True)
+        location = RowLocation(self.name, np.array(indices))
+        cells = dict(zip(self._places, zip(*examples, strict=True), strict=True))
+        arrays = [self._column(column, cells[column], location) for column in columns]
+        return location, pa.RecordBatch.from_arrays(arrays, list(columns))
+
+    def _column(self, name: str, cells: Sequence[object], location: RowLocation) -> pa.Array:
+        expected, sample = self.schema.field(name).type, self.sample_cells[name]
+        try:
+            array = from_cells(name, cells, sample, location, name in self.varying)
+            if schemas.are_alike(array.type, expected):
+                return array
+            raise InputError(
+                f"{name!r} is {cells[0]!r:.60} at {location.at(0)}, unlike the first examples, "
+                f"which give {expected}.",
+                "Return values of one kind under each key; None marks a missing value.",
+            )
+        except InputError:
+            for at in range(len(cells)) if len(cells) > 1 else ():  # to name the one at fault
+                self._column(name, cells[at : at + 1], location[at : at + 1])
+            raise
+
+    def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
+        return SizeEstimate(sum(map(size_of, self.sample)) / len(self.sample))
+
+    def fingerprint(self) -> dict[str, str]:
+        """The values are left out, since an example may be drawn anew each time it is read."""
+        return {self.name: short_digest(repr([self.piece_rows, list(self._places)]))}
+
+
+def _require_indexable(examples: object) -> None:
+    kind = type(examples).__name__
+    if isinstance(examples, pd.DataFrame):
+        raise ArgumentTypeError("a DataFrame's [i] is a column.", "Use pandas_input_fn.")
+    if isinstance(examples, (str, bytes)) or not all(
+        hasattr(type(examples), name) for name in ("__len__", "__getitem__")
+    ):
+        raise ArgumentTypeError(
+            f"examples must have len() and [i], as a list has, and cannot be {kind}.",
+            "Pass an instance of a class with __len__ and __getitem__. For what can only be "
+            "iterated, use generator_input_fn.",
+        )
+
+
+@contextlib.contextmanager
+def _fetcher(
+    read: Callable[[int], T],
+    workers: int,
+    stop: threading.Event,
+    idle: IdlePools | None = None,
+    key: Hashable = None,
+) -> Iterator[Fetch[T]]:
+    def here(indices: Iterable[int], _: int) -> Generator[tuple[int, T], None, None]:
+        for index in indices:
+            if stop.is_set():
+                raise Stopped
+            with _in_this_process:
+                example = read(index)
+            yield index, example
+
+    def in_workers(indices: Iterable[int], most_bytes: int) -> Generator[tuple[int, T], None, None]:
+        sent, coming = itertools.tee(indices)
+        with contextlib.closing(OrderedCalls(pool, most_bytes, stop)) as calls:
+            calls.extend(sent)
+            for index in coming:
+                try:
+                    example = calls.take()
+                except WorkerDied as death:
+                    raise InputError(
+                        f"a worker process died {MOST_DEATHS} times on example {index} "
+                        f"({death.problem}).",
+                        f"Mend that example or leave it out: examples[{index}] crashes, or runs "
+                        "out of memory.",
+                    ) from None
+                yield index, example
+
+    if not workers:
+        yield here
+        return
+    with worker_pool(read, workers, _WHAT, idle, key) as pool:
+        yield in_workers
