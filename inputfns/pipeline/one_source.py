@@ -231,7 +231,7 @@ def _transformed(
     workers: MapWorkers | None,
     most_blocks: int,
 ) -> Iterator[list[StepRows]]:
-    """Workers get the next blocks while the first is collected. An error keeps its place in line."""
+    """Workers get the next blocks while the first is collected. An error keeps its place."""
     waiting: collections.deque[tuple[list[StepRows], list[Call]]] = collections.deque()
 
     def finished() -> list[StepRows]:

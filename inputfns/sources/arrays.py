@@ -176,7 +176,7 @@ def _from_array_cells(cells: _Cells, first: np.ndarray, nan_is_null: bool, stack
 def from_cells(
     name: str, cells: _Cells, sample: _Cells, location: RowLocation, varying: bool
 ) -> pa.Array:
-    """Convert examples' values. Arrays and lists keep the sample's first shape, unless `varying`."""
+    """Convert examples' values. Arrays and lists keep the sample's shape, unless `varying`."""
     first = next((cell for cell in sample if cell is not None), None)
     if isinstance(first, (np.ndarray, list, tuple)):
         return _from_arrays(name, cells, None if varying else _shape(first), location)

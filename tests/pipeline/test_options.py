@@ -9,11 +9,11 @@ import inputfns as ifn
 from inputfns.pipeline import options
 
 SHARED = {field.name for field in dataclasses.fields(options.Options)}
-SHARED -= {"added_filters", "added_splits", "added_maps"}
-FACTORIES = ["parquet", "csv", "json", "arrow", "shards", "source", "numpy", "pandas", "generator"]
+SHARED -= {"added_filters", "added_splits", "added_maps", "workers"}
+FACTORIES = "parquet csv json arrow shards source indexed numpy pandas generator"
 
 
-@pytest.mark.parametrize("name", FACTORIES)
+@pytest.mark.parametrize("name", FACTORIES.split())
 def test_each_option_is_an_argument_or_a_typed_key_and_not_both(name):
     parameters = inspect.signature(getattr(ifn, f"{name}_input_fn")).parameters
     typed = getattr(options, parameters["options"].annotation.removeprefix("Unpack[")[:-1])
@@ -23,4 +23,4 @@ def test_each_option_is_an_argument_or_a_typed_key_and_not_both(name):
 
 def test_replace_offers_those_of_a_reader_too():
     of_a_reader = set(inspect.signature(ifn.reader_input_fn).parameters) - {"reader"}
-    assert options.ReplaceOptions.__optional_keys__ == SHARED | of_a_reader
+    assert options.ReplaceOptions.__optional_keys__ == SHARED | of_a_reader | {"workers"}

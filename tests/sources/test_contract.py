@@ -53,6 +53,7 @@ SOURCES = {
     "frames": lambda _: ifn.shards_input_fn(PARTS),
     "shards": lambda _: ifn.shards_input_fn(ifn.shards.Shards.from_pandas(PARTS)),
     "source": lambda _: ifn.source_input_fn(PartsSource()),
+    "indexed": lambda _: ifn.indexed_input_fn(FRAME.to_dict("records")),
     "numpy": lambda _: ifn.numpy_input_fn(ARRAYS, shuffle=False),
     "pandas": lambda _: ifn.pandas_input_fn(FRAME, shuffle=False),
     "generator": lambda _: ifn.generator_input_fn(examples, shuffle=False),

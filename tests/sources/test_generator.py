@@ -59,7 +59,7 @@ def test_pad_value_pads_every_dimension_to_the_largest_in_the_batch():
     assert first["w"] == [[b"a", b""], [b"a", b"a"]]
     assert second["v"] == [[7]]
     assert rows(of(*examples, ragged="ragged"))["v"] == [[7], [7, 7], [7]]
-    message = r"'m' has the shape \(2, 1\) at row 1 .*\nPass pad_value"
+    message = r"'m' has the shape \(2, 1\) at row 1 .*\nPass ragged=\{'m': 'padded'\}.* pad_value=0"
     with pytest.raises(ifn.InputError, match=message):
         of(*examples)
 
