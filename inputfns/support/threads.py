@@ -151,6 +151,8 @@ class Prefetcher(Generic[T]):
             with self._entered:
                 if not self._ended and not self._stop.is_set():
                     self._advance()
+                with contextlib.suppress(IndexError):
+                    return self._ready.popleft()
         with self._changed:
             if not self._changed.wait_for(
                 lambda: self._ready or self._ended or self._stop.is_set(), POLL_SECONDS

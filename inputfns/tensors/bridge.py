@@ -92,11 +92,13 @@ def stream(
     build: Callable[[Iterator[tf.Tensor]], Nest],
     unbatch: bool = False,
     on_taken: OnTaken = lambda _: None,
+    inline: bool = False,
 ) -> tf.data.Dataset:
     """Return a Dataset that runs `make_pass(stop)` each time it is iterated.
 
     `blank` has the items' dtypes. `build(tensors)` makes an element of an item, or with `unbatch`
     a stack of elements. `on_taken` is told each item that TensorFlow takes, and None for the end.
+    `inline` is for items so small that a change of threads would take longer than they do.
     """
     producer, number = _Producer(make_pass, blank, depth, on_taken), next(_numbers)
     _producers[number] = producer
@@ -128,13 +130,11 @@ def stream(
 
     @no_autograph
     def run_pass(pass_handle: tf.Tensor) -> tf.data.Dataset:
-        items = (
-            tf.data.Dataset.from_tensors(pass_handle)
-            .repeat()
-            .map(fetch)
-            .filter(no_autograph(lambda ready, *_: ready))
-            .take_while(no_autograph(lambda _, not_ended, *item: not_ended))
-        )
+        handles = tf.data.Dataset.from_tensors(pass_handle).repeat()
+        is_inline = inline and not interrupts.has_other_handlers()
+        items = _map_inline(handles, fetch) if is_inline else handles.map(fetch)
+        items = items.filter(no_autograph(lambda ready, *_: ready))
+        items = items.take_while(no_autograph(lambda _, not_ended, *item: not_ended))
         if unbatch:
             return items.flat_map(slices)
         return items.map(no_autograph(lambda _, not_ended, *item: build(iter(item))))
@@ -150,6 +150,28 @@ def stream(
     # tf.distribute copies a Dataset, and a copied handle owns nothing.
     _keep_alive(dataset, producer)
     return dataset
+
+
+def _map_inline(
+    dataset: tf.data.Dataset, function: Callable[[tf.Tensor], tuple[tf.Tensor, ...]]
+) -> tf.data.Dataset:
+    """As `map`, but on the thread that asks for an element.
+
+    That may be the main thread, where signal handlers run. One that raises would end the pass.
+    """
+    traced = tf.function(function, autograph=False).get_concrete_function(dataset.element_spec)
+    traced.add_to_graph()
+    specs = tuple(map(tf.TensorSpec.from_tensor, traced.outputs))
+    variant = tf.raw_ops.MapDataset(
+        input_dataset=tf.data.experimental.to_variant(dataset),
+        other_arguments=[],
+        f=traced,
+        output_types=[spec.dtype for spec in specs],
+        output_shapes=[spec.shape for spec in specs],
+        use_inter_op_parallelism=False,
+        preserve_cardinality=True,
+    )
+    return tf.data.experimental.from_variant(variant, specs)
 
 
 def shaped(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:
@@ -192,6 +214,7 @@ def _open_pass(producer_handle: tf.Tensor) -> tf.Tensor:
 @no_autograph
 def _fetch(pass_handle: np.ndarray) -> Arrays:
     with _called_by_tensorflow():
+        interrupts.stand_in()  # A notebook puts the default handler back for each cell.
         return _passes[int(pass_handle)].fetch()
 
 

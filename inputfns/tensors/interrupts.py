@@ -26,7 +26,7 @@ class _Wakeup:
 
     def __init__(self) -> None:
         self._ends: tuple[socket.socket, socket.socket] | None = None
-        self._count = 0
+        self.count = 0
         self._lock = threading.RLock()
 
     def open(self) -> None:
@@ -60,8 +60,8 @@ class _Wakeup:
         """Return how many have come so far."""
         with self._lock, contextlib.suppress(BlockingIOError):
             while self._ends is not None:
-                self._count += self._ends[0].recv(4096).count(signal.SIGINT)
-        return self._count
+                self.count += self._ends[0].recv(4096).count(signal.SIGINT)
+        return self.count
 
 
 _wakeup = _Wakeup()
@@ -76,8 +76,19 @@ def listen_for(owner: object) -> None:
         _owners.add(id(owner))
         weakref.finalize(owner, _release, id(owner))
         _wakeup.open()
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            signal.signal(signal.SIGINT, _raise_interrupt)
+        stand_in()
+
+
+def stand_in() -> None:
+    is_main = threading.get_ident() == threading.main_thread().ident
+    if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _raise_interrupt)
+
+
+def has_other_handlers() -> bool:
+    """Return whether the program has a handler of its own, for any signal."""
+    handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
+    return any(each not in (_raise_interrupt, signal.default_int_handler) for each in handlers)
 
 
 def _release(owner: int) -> None:
@@ -93,12 +104,16 @@ class _InterruptWhenDropped:
 
 
 def _raise_interrupt(number: int, frame: FrameType | None) -> None:
-    """Raise KeyboardInterrupt, but not while TensorFlow's C++ is making an exception.
+    """Raise KeyboardInterrupt, but not into TensorFlow's C++: then wait for the frame to end.
 
-    Up to Python 3.11 it would become a RuntimeError there, so it waits for that frame to end.
+    It would turn into another error in a Dataset's py_func, and, up to Python 3.11, while an
+    exception is being made.
     """
     constructing = frame and _is_tensorflow(frame) and frame.f_code.co_name == "__init__"
-    if frame and constructing and isinstance(frame.f_locals.get("self"), Exception):
+    if callback := _dataset_callback(frame):
+        _wakeup.count += 1
+        callback.f_locals.setdefault("interrupts", []).append(_InterruptWhenDropped())
+    elif frame and constructing and isinstance(frame.f_locals.get("self"), Exception):
         frame.f_locals["interrupt"] = _InterruptWhenDropped()
     elif INTERRUPTED in str(getattr(sys.exc_info()[1], "message", "")):
         raise KeyboardInterrupt from None
@@ -127,8 +142,23 @@ class InterruptWatch:
 def _place_in_tensorflow() -> tuple[int, int] | None:
     """Return where the main thread is. No frame is kept, as its locals hold the iterator."""
     frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    if callback := _dataset_callback(frame):
+        frame = callback.f_back
     return (id(frame), frame.f_lasti) if frame and _is_tensorflow(frame) else None
 
 
+def _dataset_callback(frame: FrameType | None) -> FrameType | None:
+    """Return the frame of the stack in which a Dataset's op has called back into Python."""
+    while frame and (caller := frame.f_back):
+        if _module(frame).endswith(".script_ops") and _module(caller).endswith("dataset_ops"):
+            return frame
+        frame = caller
+    return None
+
+
 def _is_tensorflow(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").startswith("tensorflow.")
+    return _module(frame).startswith("tensorflow.")
+
+
+def _module(frame: FrameType) -> str:
+    return frame.f_globals.get("__name__", "")

@@ -8,6 +8,7 @@ import signal
 import sys
 import tempfile
 import threading
+import traceback
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,13 @@ import tensorflow as tf
 import inputfns as ifn
 from tests.helpers import open_names, open_scratch, our_threads
 from tests.tensors.troubled import CONSUMERS, KINDS, ROWS, Pieces, rows_of, troubled
+
+
+def _place(frame):
+    """Return the frame that waits for a batch. A reader's py_func runs on top of it."""
+    stack = [each for each, _ in traceback.walk_stack(frame)]
+    waiting = [each for each in stack if each.f_code.co_name == "iterator_get_next"]
+    return id(waiting[-1] if waiting else frame)
 
 
 class Stall:
@@ -36,7 +44,7 @@ class Stall:
     def _interrupt(self):
         """The consumer may still be busy with the batches before the stall."""
         main, before = threading.main_thread().ident, None
-        while before != (before := id(sys._current_frames()[main])):
+        while before != (before := _place(sys._current_frames()[main])):
             self.over.wait(0.2)
         os.kill(os.getpid(), signal.SIGINT)
 
@@ -90,6 +98,32 @@ def a_handler_of_the_users_own_lets_the_step_finish(folder):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def ctrl_c_in_a_quick_reader_leaves_the_iterator_whole():
+    """Only a batch that TensorFlow has already returned can go unseen, as with any Dataset."""
+    numbers = itertools.count()
+    iterator, last = iter(ifn.reader_input_fn(lambda: np.array([next(numbers)]))()), -1
+    for attempt in range(40):
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook does
+        first = int(next(iterator)[0])
+        assert 1 <= first - last <= 2
+        last = first
+        with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.02 + attempt / 9000, os.kill, [os.getpid(), signal.SIGINT]).start()
+            for _ in range(20_000):
+                last = next(iterator).numpy()[0]
+
+
+def a_handler_that_raises_is_not_caught_in_a_reader(folder):
+    stall = Stall(interrupt=False)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+    dataset = troubled("reader", stall, folder)()
+    threading.Timer(1, os.kill, [os.getpid(), signal.SIGTERM]).start()
+    threading.Timer(1.2, stall.over.set).start()
+    with pytest.raises(SystemExit):
+        list(dataset)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+
 def ctrl_c_ends_a_counting_pass():
     reads = itertools.count()
 
@@ -125,6 +159,8 @@ def eager(folder):
             a_stalled_iterator_can_be_dropped(kind, folder)
     with nothing_left("handler"):
         a_handler_of_the_users_own_lets_the_step_finish(folder)
+        a_handler_that_raises_is_not_caught_in_a_reader(folder)
+        ctrl_c_in_a_quick_reader_leaves_the_iterator_whole()
     with nothing_left("factories"):
         ctrl_c_ends_a_counting_pass()
         ctrl_c_ends_a_parsing_pass(folder)
