@@ -54,6 +54,7 @@ from .factories import (
     reader_input_fn as reader_input_fn,
     shards_input_fn as shards_input_fn,
     source_input_fn as source_input_fn,
+    tfrecord_input_fn as tfrecord_input_fn,
 )
 from .input_fn import InputFn as InputFn
 from .pipeline.options import DROP as DROP, WEIGHT as WEIGHT, Padded as Padded

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -10,6 +11,7 @@ import pandas as pd
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.input_fn import InputFn, ReaderInputFn, RowsInputFn, rows_pipeline
 from inputfns.pipeline import tf1_compat
+from inputfns.pipeline.columns.layout import Naming
 from inputfns.pipeline.counted import CountedPipeline
 from inputfns.pipeline.indexed import indexed_pipeline
 from inputfns.pipeline.mixed import MixedPipeline, inputs_of
@@ -24,7 +26,8 @@ from inputfns.pipeline.options import (
     Transform,
 )
 from inputfns.pipeline.reader import ReaderPipeline
-from inputfns.sources.arrow import arrow_source, frames_source
+from inputfns.sources.arrow.batches import frames_source
+from inputfns.sources.arrow.choice import arrow_source
 from inputfns.sources.custom import CustomSource, Source
 from inputfns.sources.examples import Indexable
 from inputfns.sources.parquet.source import ParquetSource
@@ -32,6 +35,7 @@ from inputfns.sources.reader import Reader
 from inputfns.sources.text.csv import CsvFormat
 from inputfns.sources.text.json import JsonFormat
 from inputfns.sources.text.source import TextSource
+from inputfns.sources.tfrecord.source import TFRecordSource
 from inputfns.storage.listing import Paths
 from inputfns.support.arguments import positive_numbers
 from inputfns.support.nests import Nest
@@ -142,15 +146,47 @@ def json_input_fn(
     return RowsInputFn(CountedPipeline(source, checked))
 
 
-def arrow_input_fn(data: object, **options: Unpack[AllOptions]) -> InputFn:
-    """Read anything with `__arrow_c_stream__`: an Arrow table, a Polars frame, a DuckDB result.
+def tfrecord_input_fn(
+    paths: Paths,
+    features: Mapping[str, object] | None = None,
+    *,
+    filesystem: FileSystem | AbstractFileSystem | None = None,
+    **options: Unpack[AllOptions],
+) -> InputFn:
+    """Read TFRecord files of `tf.train.Example`s, plain or gzip. Checksums are verified.
 
     Args:
-        data: An Arrow table is used where it lies. A stream is read once, into scratch space.
+        paths: A file, folder, glob or URI, or a list of them. `key=value` folders become columns.
+        features: As for `tf.io.parse_example`. By default they follow from a sample of records.
+        filesystem: A pyarrow or fsspec file system. By default it follows from the path.
+        **options: The options that all factories share.
+    """
+    from inputfns.tensors import example_parser, example_types  # They load TensorFlow.
+
+    checked = Options().replace(**options)
+    given = None if features is None else example_types.checked(features)
+    parser = functools.partial(example_parser.ExampleParser, given)
+    naming = Naming(lists=example_parser.list_defaults(given))
+    return RowsInputFn(CountedPipeline(TFRecordSource(paths, filesystem, parser), checked, naming))
+
+
+def arrow_input_fn(
+    data: object,
+    *,
+    filesystem: FileSystem | AbstractFileSystem | None = None,
+    **options: Unpack[AllOptions],
+) -> InputFn:
+    """Read Arrow data: in memory, as a stream, in files, or in another library's data set.
+
+    Args:
+        data: Anything with `__arrow_c_stream__`, such as an Arrow table, a Polars frame or a DuckDB
+            result. Or a `pyarrow.dataset.Dataset`, or a Hugging Face `Dataset`. Or Arrow IPC,
+            Feather or ORC files: a file, folder, glob or URI, or a list of them.
+        filesystem: For paths, a pyarrow or fsspec file system. By default it follows from them.
         **options: The options that all factories share.
     """
     checked = Options().replace(**options)
-    return RowsInputFn(CountedPipeline(arrow_source(data), checked))
+    return RowsInputFn(CountedPipeline(arrow_source(data, filesystem), checked))
 
 
 def shards_input_fn(

@@ -27,6 +27,27 @@ def write(path, columns, row_group_size=None, **options):
     return path
 
 
+def serialized(example):
+    """Return a dict of values, or of lists of them, as the bytes of a `tf.train.Example`."""
+    message = tf.train.Example()
+    for key, value in example.items():
+        values = value if isinstance(value, list) else [value]
+        values = [each.encode() if isinstance(each, str) else each for each in values]
+        kind = {bytes: "bytes_list", float: "float_list"}.get(type(next(iter(values), 0)))
+        feature = message.features.feature[key]
+        getattr(feature, kind or "int64_list").value.extend(values)
+    return message.SerializeToString()
+
+
+def write_examples(path, examples, compression=""):
+    """Write one TFRecord file of dicts, or of records as they are, and return its path."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for example in examples:
+            writer.write(example if isinstance(example, bytes) else serialized(example))
+    return path
+
+
 def plain(tensor):
     return tensor.to_list() if isinstance(tensor, tf.RaggedTensor) else tensor.numpy().tolist()
 

@@ -14,7 +14,7 @@ from tests.helpers import ROOT
 
 TOP_LEVEL = """
     arrow_input_fn csv_input_fn generator_input_fn json_input_fn numpy_input_fn pandas_input_fn
-    indexed_input_fn
+    indexed_input_fn tfrecord_input_fn
     parquet_input_fn reader_input_fn shards_input_fn source_input_fn wals_input_fn
     mix vocabularies Vocabulary Padded DROP
     InputError InputFn Source WEIGHT column_stats standardize diagnose DivergenceError

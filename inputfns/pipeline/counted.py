@@ -238,10 +238,14 @@ class CountedPipeline(SourcePipeline):
         if self._is_random_access:
             return None
         if not self.options.shuffle:
-            return sizing.unshuffled_windowing(self._data, self.options.memory_budget)
-        if run.recorded_shuffle is None:
-            return self.shuffle.windowing
-        return Windowing(*run.recorded_shuffle) if run.recorded_shuffle else None
+            windowing = sizing.unshuffled_windowing(self._data, self.options.memory_budget)
+        elif run.recorded_shuffle is None:
+            windowing = self.shuffle.windowing
+        else:
+            windowing = Windowing(*run.recorded_shuffle) if run.recorded_shuffle else None
+        if windowing is None and self._given.is_costly and run.lanes(self.options) > 1:
+            return Windowing(max(self.num_rows, 1), 1)
+        return windowing
 
     def sizes(self, run: Run) -> sizing.Sizes:
         budgets = self.options.memory_budget, self.options.disk_budget

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import collections
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from typing import NamedTuple
@@ -66,7 +67,7 @@ class SourcePipeline(Pipeline):
         stored_names: Collection[str],
     ) -> None:
         """Settle the transforms and the layout. Only a transform needs a sample."""
-        options, self.transformers = self.options, []
+        options, lists, self.transformers = self.options, naming.lists, []
         if options.workers and not self.has_workers:
             raise InputError(
                 f"workers is for indexed_input_fn; {self.name} is read by threads.",
@@ -85,7 +86,7 @@ class SourcePipeline(Pipeline):
             features = feature_names(list(naming.keys), options)
             known.update(name for field in fields for name in field.names)
         fields[:] = with_weight(fields, options.weight)
-        self.layout = Layout(fields, features, options, naming)
+        self.layout = Layout(fields, features, options, dataclasses.replace(naming, lists=lists))
         unread, made = set(stored_names) - known, [*self.fields, *fields]
         require_named("encode", options.encode, self.vocabularies, unread, made)
         if isinstance(options.ragged, Mapping):

@@ -15,7 +15,8 @@ from inputfns.shards import frames
 from inputfns.shards.persisting import load, run_once
 from inputfns.shards.scheduling import client_for, compute
 from inputfns.shards.shards import Shards, plan_of
-from inputfns.sources import arrow, base, schemas
+from inputfns.sources import base, schemas
+from inputfns.sources.arrow.batches import frame_batch, require_some_columns
 from inputfns.sources.base import BaseSource, Chunks, RowLocation
 from inputfns.sources.memory import digest_of
 from inputfns.sources.scratch import compacted, in_pieces
@@ -40,7 +41,7 @@ class ShardsSource(BaseSource):
         self._client = client_for(plan.client)
         self._shards = run_once(plan, _to_pieces, self._client)
         self.schema, problems = schemas.unify((s.name, s.summary.schema) for s in self._shards)
-        arrow.require_some_columns(self.schema)
+        require_some_columns(self.schema)
         self.piece_rows: list[int] = []
         self._pieces: list[tuple[int, int, int]] = []
         """The shard, the number within it, and the first row of each piece."""
@@ -87,7 +88,7 @@ class ShardsSource(BaseSource):
 
 def _to_pieces(shard: object, name: str) -> tuple[list[pa.RecordBatch], _ShardSummary]:
     frame = frames.as_frame(shard, name)
-    schema, batch, problems = arrow.frame_batch(frame, name)
+    schema, batch, problems = frame_batch(frame, name)
     # A slice would take all of the shard's memory with it when it is pickled.
     pieces = [compacted(piece) for piece in in_pieces(batch)]
     sample = batch.take(pa.array(base.evenly_spaced(len(batch), 16), pa.int64()))

@@ -26,13 +26,14 @@ class RowLocation:
 
     name: str
     rows: range | np.ndarray
+    unit: str = "row"
 
     def __getitem__(self, which: slice | np.ndarray) -> RowLocation:
         rows = self.rows[which] if isinstance(which, slice) else np.asarray(self.rows)[which]
-        return RowLocation(self.name, rows)
+        return RowLocation(self.name, rows, self.unit)
 
     def at(self, index: int) -> str:
-        return f"row {int(self.rows[index]):,} of {self.name}"
+        return f"{self.unit} {int(self.rows[index]):,} of {self.name}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +64,8 @@ class BaseSource(abc.ABC):
     """The warnings of each column that may be misread, given if the column is selected."""
     header_warning: str | None = None
     """A warning that the header may be a row of data, given if the caller names no column."""
+    is_costly = False
+    """Whether a shard reads only its own rows even of data that would all fit in memory."""
 
     @abc.abstractmethod
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:

@@ -18,6 +18,7 @@ MAX_NESTING = 32
 
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError)
 _PADDED = {b"inputfns.padded_number": b""}
+_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 
@@ -146,6 +147,15 @@ def takeable_type(kind: pa.DataType) -> pa.DataType:
     return map_type(kind.value_type if pa.types.is_run_end_encoded(kind) else kind, _without_view)
 
 
+def takeable_schema(schema: pa.Schema) -> pa.Schema:
+    return pa.schema(field.with_type(takeable_type(field.type)) for field in schema)
+
+
+def takeable_batch(batch: pa.RecordBatch) -> pa.RecordBatch:
+    arrays = list(map(takeable, batch.columns))
+    return pa.record_batch(arrays, batch.schema.names) if arrays else batch
+
+
 def takeable(array: pa.Array) -> pa.Array:
     """Convert view types and run-end encoding, from which Arrow cannot `take` rows."""
     if pa.types.is_run_end_encoded(array.type):
@@ -244,6 +254,11 @@ def with_partitions(schema: pa.Schema, partitions: pa.Schema) -> pa.Schema:
     """Add the partition columns that the files do not hold themselves."""
     stored = set(schema.names)
     return pa.schema([*schema, *(field for field in partitions if field.name not in stored)])
+
+
+def without_index(schema: pa.Schema) -> pa.Schema:
+    """Leave out the unnamed index that pandas and Dask store as a column."""
+    return pa.schema([field for field in schema if not _INDEX.fullmatch(field.name)])
 
 
 def only_rows(count: int) -> pa.RecordBatch:

@@ -15,7 +15,6 @@ from xopen import xopen
 
 from inputfns.errors import InputError, listed
 from inputfns.storage.file import File
-from inputfns.storage.retries import with_retries
 
 BLOCK_BYTES = 1 << 20
 COMPRESSED = ("", ".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
@@ -78,14 +77,6 @@ class _RetryingReader(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         if size := max(min(len(buffer), self._file.size - self._position), 0):
-            buffer[:size] = with_retries(self._file.name, lambda: self._fetch(size))
+            buffer[:size] = self._file.read_at(size, self._position)
             self._position += size
         return size
-
-    def _fetch(self, size: int) -> bytes:
-        with self._file.open() as handle:
-            data = handle.read_at(size, self._position)
-        self._file.check()
-        if len(data) != size:
-            raise OSError(f"got {len(data):,} of {size:,} bytes")
-        return data

@@ -75,6 +75,20 @@ class File:
         if self._current_version() != self._version:
             raise self.changed()
 
+    def read_at(self, size: int, position: int) -> bytes:
+        """Return so many bytes, or those up to the end. A failed read is tried on a new handle."""
+        size = min(size, self.size - position)
+
+        def fetch() -> bytes:
+            with self.open() as handle:
+                data = handle.read_at(size, position)
+            self.check()
+            if len(data) != size:
+                raise OSError(f"got {len(data):,} of {size:,} bytes")
+            return data
+
+        return with_retries(self.name, fetch)
+
     def content_digest(self) -> str:
         """Return a digest of a small file's bytes, or of samples from all over a large one."""
         if self._digest is None:

@@ -10,7 +10,7 @@ from inputfns.pipeline import options
 
 SHARED = {field.name for field in dataclasses.fields(options.Options)}
 SHARED -= {"added_filters", "added_splits", "added_maps", "workers"}
-FACTORIES = "parquet csv json arrow shards source indexed numpy pandas generator"
+FACTORIES = "parquet csv json tfrecord arrow shards source indexed numpy pandas generator"
 
 
 @pytest.mark.parametrize("name", FACTORIES.split())

@@ -6,11 +6,13 @@ import pickle
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pytest
 import tensorflow as tf
+from pyarrow import feather, orc
 
 import inputfns as ifn
-from tests.helpers import batches, ids, our_threads, write
+from tests.helpers import batches, ids, our_threads, write, write_examples
 
 ROWS = 11
 FRAME = pd.DataFrame(
@@ -41,6 +43,18 @@ def to_parquet(part, path):
     write(path, pa.Table.from_pandas(part, PartsSource.schema, preserve_index=False), 3)
 
 
+def to_feather(part, path):
+    feather.write_feather(pa.Table.from_pandas(part, PartsSource.schema), path)
+
+
+def to_orc(part, path):
+    orc.write_table(pa.Table.from_pandas(part, PartsSource.schema), path)
+
+
+def to_tfrecord(part, path):
+    write_examples(path, part.to_dict("records"))
+
+
 to_csv = functools.partial(pd.DataFrame.to_csv, index=False)
 to_json = functools.partial(pd.DataFrame.to_json, orient="records", lines=True)
 ARRAYS = {name: column.to_numpy() for name, column in FRAME.items()}
@@ -50,6 +64,12 @@ SOURCES = {
     "csv": lambda folder: ifn.csv_input_fn(saved(folder, to_csv, "csv")),
     "json": lambda folder: ifn.json_input_fn(saved(folder, to_json, "jsonl")),
     "arrow": lambda _: ifn.arrow_input_fn(pa.table(ARRAYS).to_reader(4)),
+    "feather": lambda folder: ifn.arrow_input_fn(saved(folder, to_feather, "feather")),
+    "orc": lambda folder: ifn.arrow_input_fn(saved(folder, to_orc, "orc")),
+    "dataset": lambda folder: ifn.arrow_input_fn(ds.dataset(saved(folder, to_parquet, "parquet"))),
+    "tfrecord": lambda folder: ifn.tfrecord_input_fn(
+        saved(folder, to_tfrecord, "tfrecord"), dtypes={"half": "float64"}
+    ),
     "frames": lambda _: ifn.shards_input_fn(PARTS),
     "shards": lambda _: ifn.shards_input_fn(ifn.shards.Shards.from_pandas(PARTS)),
     "source": lambda _: ifn.source_input_fn(PartsSource()),

@@ -142,7 +142,7 @@ SLOW_CASES = [
         lambda: arrays({**BATCH, 1: [0, 0], "one": [0, 0]}),
     ),
     (
-        "for files, use parquet_input_fn",
+        "Use parquet_input_fn",
         lambda: ifn.arrow_input_fn(write(Path("t.parquet"), TABLE)),
         lambda: ifn.parquet_input_fn("t.parquet"),
     ),

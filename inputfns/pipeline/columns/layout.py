@@ -35,6 +35,14 @@ class ArraySpec:
 
 
 @dataclasses.dataclass(frozen=True)
+class ListDefault:
+    """The form and the padding of a column of lists, where no option gives them."""
+
+    form: ListForm = "ragged"
+    pad: object = None
+
+
+@dataclasses.dataclass(frozen=True)
 class Naming:
     """How columns, whose names are text, are shown to the user."""
 
@@ -42,6 +50,11 @@ class Naming:
     """The key for each column whose key is not its name, such as a DataFrame's 0 and 1."""
     bare: bool = False
     """A single feature stands alone, not in a dict."""
+    lists: Mapping[str, ListDefault] = dataclasses.field(default_factory=dict)
+
+    def list_default(self, field: FieldSpec, pad_value: object) -> ListDefault:
+        own = self.lists.get(field.name, ListDefault())
+        return own if pad_value is None else ListDefault("padded", pad_value)
 
     def key(self, column: str) -> Hashable:
         return self.keys.get(column, column)
@@ -79,9 +92,10 @@ class Layout:
         chosen = {naming.key(column): indices[column] for column in features}
         is_bare = naming.bare and len(chosen) == 1
         self.features: Nest = next(iter(chosen.values())) if is_bare else chosen
-        self.forms = _list_forms(given, options)
+        defaults = [naming.list_default(field, options.pad_value) for field in given]
+        self.forms = _list_forms(given, options, defaults)
         self.pads = {
-            index: _pad_value(given[index], form, options.pad_value)
+            index: _pad_value(given[index], form, defaults[index].pad)
             for index, form in self.forms.items()
             if form not in ("ragged", "sparse")
         }
@@ -157,14 +171,15 @@ def _bucket_index(fields: Sequence[FieldSpec], name: str | None) -> int | None:
     )
 
 
-def _list_forms(fields: Sequence[FieldSpec], options: Options) -> dict[int, ListForm]:
+def _list_forms(
+    fields: Sequence[FieldSpec], options: Options, defaults: Sequence[ListDefault]
+) -> dict[int, ListForm]:
     by_name = options.ragged if isinstance(options.ragged, Mapping) else {}
-    default = None if isinstance(options.ragged, Mapping) else options.ragged
-    default = default or ("ragged" if options.pad_value is None else "padded")
+    for_all = None if isinstance(options.ragged, Mapping) else options.ragged
     forms: dict[int, ListForm] = {}
     for index, field in enumerate(fields):
         named = most_specific(by_name, field.names)
-        form = named or default
+        form = named or for_all or defaults[index].form
         if None in field.dims or (field.dims and named and isinstance(form, Padded)):
             forms[index] = form
             if isinstance(form, Padded) and None in field.dims[1:]:

@@ -238,6 +238,8 @@ class _Coverage:
         if not self.pipeline.options.shuffle:
             return "not shuffled"
         windowing = self.pipeline.shuffle.windowing
+        if windowing is None and self.pipeline.sizes(self.run).windowing:
+            return "each shard permutes its share, which is drawn anew each epoch"
         if windowing is None:
             return "a full permutation, new each epoch"
         pieces = sum(map(bool, self.pipeline.source.piece_rows))

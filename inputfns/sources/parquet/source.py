@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import re
 import sys
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -24,7 +23,6 @@ from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
 from inputfns.storage.retries import resumed_on_failure, with_retries
 
-_INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")  # of pandas, and of Dask
 _REMOTE_BUFFER = 1 << 20
 _PAGE_BYTES = 1 << 20  # the usual limit of a data page, and of a dictionary page
 _FOOTERS_KEPT = 16
@@ -53,7 +51,7 @@ class ParquetSource(BaseSource):
         self.problems = problems | self._unreadable
         saved_shards.check_whole(self.files, self.stamps)
         partitions, self._partition_values = schemas.partition_values(self.files)
-        stored = pa.schema([field for field in stored if not _INDEX.fullmatch(field.name)])
+        stored = schemas.without_index(stored)
         self.schema = schemas.with_partitions(stored, partitions)
         self._path_columns = set(partitions.names) - set(stored.names)
         self._texts = {field.name for field in stored if schemas.is_text(field.type)}

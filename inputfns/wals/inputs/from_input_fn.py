@@ -22,7 +22,7 @@ from inputfns.pipeline.one_source import SourcePipeline
 from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.pipeline.streamed import StreamedPipeline
 from inputfns.sources.arrays import TEXT, to_arrow
-from inputfns.sources.arrow import BatchesSource
+from inputfns.sources.arrow.batches import BatchesSource
 from inputfns.sources.base import BaseSource, Chunks, RowLocation
 from inputfns.support.nests import dotted, flatten_with_paths
 from inputfns.support.threads import NOT_READY

@@ -14,7 +14,8 @@ from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.estimator.run_config import RunConfig
 from inputfns.input_fn import pipeline_of
 from inputfns.pipeline.options import DEFAULT_BUDGET, check_shard
-from inputfns.sources.arrow import arrow_source, frames_source
+from inputfns.sources.arrow.batches import frames_source
+from inputfns.sources.arrow.choice import arrow_source
 from inputfns.sources.base import BaseSource
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.sources.text.csv import CsvFormat

@@ -1,8 +1,8 @@
-"""Arrow data, and lists of DataFrames: record batches that are held in memory or in scratch."""
+"""Tables, streams and lists of DataFrames: record batches that are held in memory or in scratch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pandas as pd
 import pyarrow as pa
@@ -57,48 +57,22 @@ class BatchesSource(BaseSource):
         yield from with_locations([batch], part, first_row, start)
 
     def fingerprint(self) -> dict[str, str]:
-        digests = [
-            digest_of(self._batch(piece).slice(0, 4), self.piece_rows[piece])
-            for piece in evenly_spaced(len(self._pieces), 16)
-        ]
-        return {self.name: short_digest("".join(digests))}
+        return {self.name: sampled_digest(self.piece_rows, self._batch)}
 
 
-def arrow_source(data: object) -> BaseSource:
-    name = "the Arrow data"
-    if isinstance(data, pd.DataFrame):
-        return ColumnsSource(frame_columns(data), "the DataFrame", nan="null")
-    if isinstance(data, pa.RecordBatch):
-        data = pa.Table.from_batches([data])
-    if isinstance(data, pa.Table):
-        return BatchesSource(name, [(name, data.schema, data.to_batches())], in_memory=True)
-    if not hasattr(data, "__arrow_c_stream__"):
-        raise ArgumentTypeError(
-            "data must have __arrow_c_stream__, as Arrow, Polars and DuckDB tables do, and "
-            f"{type(data).__name__} has not.",
-            "Collect a lazy query; for files, use parquet_input_fn.",
-        )
-    try:
-        stream = pa.RecordBatchReader.from_stream(data)
-    except pa.ArrowInvalid as error:
-        raise InputError(
-            f"Arrow cannot read this {type(data).__name__} as a table: {error}.",
-            "Pass a whole table, with any column of a type that Arrow lacks cast or dropped.",
-        ) from error
+def sampled_digest(piece_rows: Sequence[int], head: Callable[[int], pa.RecordBatch]) -> str:
+    """Return a digest of the sizes and first rows of some pieces."""
+    pieces = evenly_spaced(len(piece_rows), 16)
+    digests = [digest_of(head(piece).slice(0, 4), piece_rows[piece]) for piece in pieces]
+    return short_digest("".join(digests))
+
+
+def stream_source(stream: pa.RecordBatchReader, name: str) -> BatchesSource:
     with stream:
-        schema = pa.schema(
-            field.with_type(schemas.takeable_type(field.type)) for field in stream.schema
-        )
         # Each slice of a view would carry all of the text into the spill file.
-        arrays = (list(map(schemas.takeable, batch.columns)) for batch in stream)
-        batches = (pa.record_batch(each, schema.names) for each in arrays)
-        source = BatchesSource(name, [(name, schema, batches)], in_memory=False)
-    if isinstance(data, pa.RecordBatchReader) and not source.piece_rows:
-        raise InputError(
-            "the stream has no rows left. It can be read only once.",
-            "Make a new one, or use replace() on the input_fn that read it.",
-        )
-    return source
+        batches = map(schemas.takeable_batch, stream)
+        part = name, schemas.takeable_schema(stream.schema), batches
+        return BatchesSource(name, [part], in_memory=False)
 
 
 def frame_batch(

@@ -1,0 +1,1 @@
+"""Data that comes as Arrow: tables, streams, files and the data sets of other libraries."""

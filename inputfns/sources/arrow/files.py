@@ -1,0 +1,140 @@
+"""Arrow IPC, Feather and ORC files, read where they lie."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from inputfns.errors import InputError
+from inputfns.sources import schemas
+from inputfns.sources.arrow.formats import Unit, format_of, opened
+from inputfns.sources.base import BaseSource, Chunks, SizeEstimate, with_locations
+from inputfns.sources.scratch import PIECE_BYTES, Scratch, compacted, size_of
+from inputfns.storage.file import File, for_each_file, name_of, short_digest
+from inputfns.storage.retries import with_retries
+
+SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".orc")
+
+_CACHE = re.compile(r"(.*/)?cache-[0-9a-f]{16}[^/]*\.arrow")
+
+
+class _Piece(NamedTuple):
+    """Several small units, one unit, or some rows of a mapped one."""
+
+    file: int
+    units: Sequence[Unit]
+    first_row: int
+    """Counted in its file."""
+    rows: range
+    """Counted in its units."""
+
+
+class ArrowFilesSource(BaseSource):
+    def __init__(
+        self,
+        files: Sequence[File],
+        schema: pa.Schema | None = None,
+        constants: Sequence[Mapping[str, object]] = (),
+    ) -> None:
+        """A data set gives its own `schema`, and for each file the values of its partition."""
+        for file in files:
+            if _CACHE.fullmatch(file.path) and len(files) > 1 and schema is None:
+                raise InputError(
+                    f"{file.name} is a cache of Hugging Face's datasets, so rows would repeat.",
+                    "Pass datasets.load_from_disk(path), or the Dataset itself.",
+                )
+        self.files, self.name = files, name_of(files)
+        scratch = functools.cache(Scratch)
+        self._formats = list(for_each_file(lambda file: format_of(file, scratch), files))
+        self._pieces = [
+            piece
+            for number, found in enumerate(self._formats)
+            for piece in _pieces_of(number, found.units)
+        ]
+        self.piece_rows = [len(piece.rows) for piece in self._pieces]
+        stored, self.problems = schemas.unify(
+            (file.name, schemas.takeable_schema(found.schema))
+            for file, found in zip(files, self._formats, strict=True)
+        )
+        if schema is None:
+            partitions, constants = schemas.partition_values(files)
+            schema = schemas.with_partitions(schemas.without_index(stored), partitions)
+        self.schema, self._constants = schemas.takeable_schema(schema), constants
+        self._row_bytes: dict[str, float] = {}
+
+    def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
+        number, _, first_row, _ = self._pieces[piece]
+        file, wanted = self.files[number], schemas.select(self.schema, columns)
+        stored = with_retries(file.name, lambda: self._stored(self._pieces[piece], columns))
+        chunks = (
+            schemas.conform(batch.slice(at, chunk_rows), wanted, file.name, self._constants[number])
+            for batch in stored
+            for at in range(0, len(batch), chunk_rows)
+        )
+        yield from with_locations(chunks, file.name, first_row, start)
+
+    def _stored(self, piece: _Piece, columns: Sequence[str]) -> list[pa.RecordBatch]:
+        """Return those of the columns that the file has."""
+        file, found = self.files[piece.file], self._formats[piece.file]
+        if not (present := [name for name in columns if name in found.schema.names]):
+            return [schemas.only_rows(len(piece.rows))]
+        batches = []
+        try:
+            with opened(file) as handle:
+                read = found.read(handle, piece.units, present)
+                for unit, batch in zip(piece.units, read, strict=True):
+                    batch.validate()
+                    batch = batch.select(present)[piece.rows.start : piece.rows.stop]
+                    batch.validate(full=True)  # These formats have no checksums.
+                    batch = schemas.takeable_batch(batch)
+                    batches.append(compacted(batch) if unit.is_mapped else batch)
+        finally:
+            file.check()  # A change would explain any error.
+        if len(batches) == 1:
+            return batches
+        return pa.Table.from_batches(batches).combine_chunks().to_batches()
+
+    def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
+        """A large unit is measured a column at a time, so that it can be read in groups."""
+        largest = max(self._pieces, key=lambda piece: len(piece.rows), default=None)
+        if largest is None or sum(unit.size for unit in largest.units) < 2 * PIECE_BYTES:
+            return SizeEstimate()
+        for column in set(columns) - self._row_bytes.keys():
+            read = functools.partial(self._stored, largest, [column])
+            batches = with_retries(self.files[largest.file].name, read)
+            self._row_bytes[column] = sum(map(size_of, batches)) / len(largest.rows)
+        size = len(largest.rows) * sum(self._row_bytes[column] for column in columns)
+        return SizeEstimate(reader_bytes=size, is_columnar=True)
+
+    def fingerprint(self) -> dict[str, str]:
+        rows = [list[int]() for _ in self.files]
+        for piece in self._pieces:
+            rows[piece.file].append(len(piece.rows))
+        digests = for_each_file(File.content_digest, self.files)
+        return {
+            file.key: short_digest(repr([counts, digest]))
+            for file, counts, digest in zip(self.files, rows, digests, strict=True)
+        }
+
+
+def _pieces_of(file: int, units: Sequence[Unit]) -> Iterator[_Piece]:
+    """Join small units, and cut those that are mapped. This decides the order of a shuffle."""
+    units = [unit for unit in units if unit.rows]
+    ends = itertools.accumulate(unit.size for unit in units)
+    keys = (
+        (end // PIECE_BYTES, unit.size > PIECE_BYTES) for unit, end in zip(units, ends, strict=True)
+    )
+    first_row = 0
+    for _, pairs in itertools.groupby(zip(keys, units, strict=True), key=lambda pair: pair[0]):
+        group = [unit for _, unit in pairs]
+        rows = range(sum(unit.rows for unit in group))
+        count = group[0].size // PIECE_BYTES if group[0].is_mapped else 1
+        step = -(-len(rows) // max(count, 1))
+        for start in rows[::step]:
+            yield _Piece(file, group, first_row + start, rows[start : start + step])
+        first_row += len(rows)

@@ -1,0 +1,202 @@
+"""Arrow's file and stream formats, and ORC. Each stores rows in units that can be read alone."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from inputfns.errors import InputError
+from inputfns.sources import schemas
+from inputfns.sources.scratch import Scratch, compacted, in_pieces, size_of
+from inputfns.storage.file import File
+
+_MESSAGE = b"\xff" * 4  # Its length follows, which is 0 at the end of a stream.
+
+
+class Unit(NamedTuple):
+    """A record batch, or a stripe."""
+
+    address: int
+    """Its number, or where it begins."""
+    rows: int
+    size: int
+    """About how many bytes it holds."""
+    is_mapped: bool = False
+    """Whether any of its rows can be had for free, since they lie in memory as on the disk."""
+
+
+class Format(abc.ABC):
+    schema: pa.Schema
+    units: list[Unit]
+
+    @abc.abstractmethod
+    def read(
+        self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
+    ) -> Iterator[pa.RecordBatch]:
+        """Yield each unit, with these columns at least. There is one or more, and all exist."""
+
+    def _narrowest(self) -> int:
+        """Return the column that is the cheapest to count rows by."""
+        widths = [
+            kind.bit_width if pa.types.is_primitive(kind) and kind != pa.null() else 1 << 10
+            for kind in self.schema.types
+        ]
+        return widths.index(min(widths)) if widths else 0
+
+
+class IpcFile(Format):
+    """Arrow's file format, which is also Feather. Its footer has no row counts."""
+
+    def __init__(self, handle: pa.NativeFile) -> None:
+        reader = _open_ipc(handle, [])
+        self.schema, count = reader.schema, reader.num_record_batches
+        is_local = isinstance(handle, pa.MemoryMappedFile)
+        is_plain = not count or (is_local and _is_mapped(reader.get_batch(0), handle))
+        if not is_plain:
+            reader = _open_ipc(handle, [self._narrowest()])
+        batches = map(reader.get_batch, range(count))
+        found = [(len(batch), _is_mapped(batch, handle)) for batch in batches]
+        row_bytes = handle.size() / max(sum(rows for rows, _ in found), 1)
+        self.units = [
+            Unit(number, rows, int(rows * row_bytes), is_mapped and is_plain)
+            for number, (rows, is_mapped) in enumerate(found)
+        ]
+
+    def read(
+        self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
+    ) -> Iterator[pa.RecordBatch]:
+        fields = sorted(map(self.schema.get_field_index, columns))
+        reader = _open_ipc(handle, [] if units[0].is_mapped else fields)  # A choice would copy.
+        return (reader.get_batch(unit.address) for unit in units)
+
+
+def _open_ipc(handle: pa.NativeFile, fields: list[int]) -> pa.RecordBatchFileReader:
+    """No fields means all."""
+    options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
+    return pa.ipc.open_file(handle, options=options)
+
+
+def _is_mapped(batch: pa.RecordBatch, handle: pa.NativeFile) -> bool:
+    if not isinstance(handle, pa.MemoryMappedFile):
+        return False
+    position = handle.tell()
+    handle.seek(0)
+    start = handle.read_buffer(1).address
+    handle.seek(position)
+    buffers = (each for column in batch.columns for each in column.buffers() if each and each.size)
+    return all(0 <= each.address - start < handle.size() for each in buffers)
+
+
+class IpcStream(Format):
+    """Arrow's stream format. A batch is found by where it begins."""
+
+    def __init__(self, handle: pa.NativeFile) -> None:
+        reader = pa.ipc.open_stream(handle)
+        self.schema, self.units, start = reader.schema, [], handle.tell()
+        for batch in reader:
+            self.units.append(Unit(start, len(batch), size_of(batch), _is_mapped(batch, handle)))
+            start = handle.tell()
+
+    def read(
+        self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
+    ) -> Iterator[pa.RecordBatch]:
+        for unit in units:
+            handle.seek(unit.address)
+            yield pa.ipc.read_record_batch(pa.ipc.read_message(handle), self.schema)
+
+
+class CopiedStream(Format):
+    """A stream with dictionaries. A batch depends on those before it, so all go to scratch."""
+
+    def __init__(self, handle: pa.NativeFile, scratch: Scratch) -> None:
+        reader, self._scratch = pa.ipc.open_stream(handle), scratch
+        self.schema, self.units = reader.schema, []
+        for batch in reader:
+            batch.validate(full=True)
+            for piece in in_pieces(schemas.takeable_batch(batch)):
+                self.units.append(Unit(scratch.add(compacted(piece)), len(piece), size_of(piece)))
+
+    def read(
+        self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
+    ) -> Iterator[pa.RecordBatch]:
+        return (self._scratch.get(unit.address) for unit in units)
+
+
+class Orc(Format):
+    def __init__(self, handle: pa.NativeFile) -> None:
+        from pyarrow.orc import ORCFile  # Not every build of Arrow has it.
+
+        file = ORCFile(handle)
+        self.schema, counts = file.schema, [file.nrows] * bool(file.nrows)
+        if file.nstripes > 1:
+            column = [self.schema.names[self._narrowest()]]
+            counts = [len(file.read_stripe(number, column)) for number in range(file.nstripes)]
+        row_bytes = handle.size() / max(file.nrows, 1)
+        self.units = [Unit(at, rows, int(rows * row_bytes)) for at, rows in enumerate(counts)]
+
+    def read(
+        self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
+    ) -> Iterator[pa.RecordBatch]:
+        from pyarrow.orc import ORCFile
+
+        file = ORCFile(handle)
+        return (file.read_stripe(unit.address, columns) for unit in units)
+
+
+def opened(file: File) -> pa.NativeFile:
+    """Map a local file, so that only the rows that are used are fetched."""
+    handle = file.open()
+    if not file.is_local or not file.size:
+        return handle
+    handle.close()
+    return pa.memory_map(file.path)
+
+
+def format_of(file: File, scratch: Callable[[], Scratch]) -> Format:
+    """Tell the format by the file's first bytes, and find its units."""
+    with opened(file) as handle:
+        start = handle.read_at(min(8, file.size), 0)
+        handle.seek(0)
+        try:
+            if start.startswith(b"ARROW1"):
+                return IpcFile(handle)
+            if start.startswith(b"ORC"):
+                return Orc(handle)
+            if start.startswith(_MESSAGE):
+                return _stream(handle, file, scratch)
+        except pa.ArrowInvalid as error:
+            raise InputError(
+                f"cannot read {file.name}: {error}.",
+                "It may be cut short or damaged: write or copy it again.",
+            ) from error
+    if start.startswith(b"PAR1"):
+        raise InputError(f"{file.name} is a Parquet file.", "Use parquet_input_fn.")
+    if start.startswith(b"FEA1"):
+        raise InputError(
+            f"{file.name} is in version 1 of Feather, which Arrow is dropping.",
+            "Pass pyarrow.feather.read_table(path).",
+        )
+    raise InputError(
+        f"{file.name} is no Arrow, Feather or ORC file.",
+        "Name only such files, with a glob if need be.",
+    )
+
+
+def _stream(handle: pa.NativeFile, file: File, scratch: Callable[[], Scratch]) -> Format:
+    has_dictionaries = any(map(schemas.holds_dictionary, pa.ipc.open_stream(handle).schema.types))
+    handle.seek(0)
+    found = CopiedStream(handle, scratch()) if has_dictionaries else IpcStream(handle)
+    if handle.read_at(8, handle.tell() - 8) != _MESSAGE + bytes(4):
+        raise InputError(
+            f"{file.name} has no end mark, so it may be cut short or still being written.",
+            "Close its writer. To read it as it stands, pass pyarrow.ipc.open_stream(path).",
+        )
+    if handle.tell() < file.size:
+        raise InputError(
+            f"{file.name} goes on after its end mark, as when streams are appended.",
+            "Write each stream to a file of its own.",
+        )
+    return found

@@ -1,0 +1,150 @@
+"""The framing of a TFRecord file. Records count from 0.
+
+A record is two frames: its length in eight bytes, and then its data. Each frame ends in four bytes
+of checksum, a CRC-32C that is rotated and offset ("masked").
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import struct
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import google_crc32c
+import numpy as np
+
+from inputfns.errors import InputError
+
+ReadAt = Callable[[int, int], bytes]
+"""From a size and a position to those bytes, or to fewer at the end."""
+
+HEADER_BYTES, _CRC_BYTES = 12, 4
+_MASK_OFFSET = np.uint32(0xA282EAD8)
+_ZERO_CRC = np.uint32(0x9BE09BAB)  # These four bytes have the CRC 0, as no bytes have.
+_BLOCK_BYTES, _SKIPPED_BYTES = 4 << 20, 16 << 10
+_length_at = struct.Struct("<Q").unpack_from
+
+
+class Span(NamedTuple):
+    """Records that follow one another, and the bytes that they take."""
+
+    first: int
+    rows: int
+    position: int
+    size: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Records:
+    """Records whose data lie in one string of bytes."""
+
+    data: bytes
+    starts: np.ndarray
+    sizes: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.starts)
+
+    def __getitem__(self, which: slice) -> Records:
+        return Records(self.data, self.starts[which], self.sizes[which])
+
+    def __iter__(self) -> Iterator[bytes]:
+        places = zip(self.starts.tolist(), self.sizes.tolist(), strict=True)
+        return (self.data[start : start + size] for start, size in places)
+
+
+def is_header(data: bytes) -> bool:
+    return len(data) == HEADER_BYTES and _bad_header(data, np.zeros(1, np.int64)) is None
+
+
+def find_spans(read: ReadAt, size: int, span_bytes: int, name: str, seeks: bool) -> list[Span]:
+    """Go from header to header. A span is the records that begin in one stretch of `span_bytes`.
+
+    With `seeks`, the data of large records is not read.
+    """
+    firsts, positions = list[int](), list[int]()
+    position, count, stretch, last_size = 0, 0, -1, _SKIPPED_BYTES
+    while position < size:
+        block = read(
+            HEADER_BYTES if seeks and last_size >= _SKIPPED_BYTES else _BLOCK_BYTES, position
+        )
+        starts, end = _headers(block)
+        if (bad := _bad_header(block, starts)) is not None:
+            raise _damaged(name, count + bad, "length")
+        if not end or position + end > size:
+            raise InputError(
+                f"{name} ends in the middle of record {count + max(len(starts) - 1, 0):,}.",
+                "It is cut short, or still being written: write or copy it again.",
+            )
+        stretches = (position + starts) // span_bytes
+        new = np.flatnonzero(np.diff(stretches, prepend=stretch))
+        firsts += (count + new).tolist()
+        positions += (position + starts[new]).tolist()
+        position, count, stretch = position + end, count + len(starts), stretches[-1]
+        last_size = end // len(starts)
+    counts, sizes = np.diff([*firsts, count]).tolist(), np.diff([*positions, size]).tolist()
+    return list(map(Span, firsts, counts, positions, sizes))
+
+
+def count_whole(read: ReadAt, size: int) -> int:
+    """Return how many records lie whole in the first bytes of a file."""
+    position = count = 0
+    while len(starts := (headers := _headers(read(_BLOCK_BYTES, position)))[0]):
+        position += headers[1]
+        count += len(starts) - (position > size)
+    return count
+
+
+def checked_records(data: bytes, span: Span, name: str) -> Records:
+    """Return the records in a span's bytes, once all their checksums hold."""
+    starts, end = _headers(data)
+    if (bad := _bad_header(data, starts)) is not None or end != len(data):
+        raise _damaged(name, span.first + (bad or 0), "length")
+    bodies, ends = starts + HEADER_BYTES, np.append(starts[1:], end)
+    frame_ends = np.stack([bodies, ends], axis=1).reshape(-1)
+    if (bad := _bad_frame(np.frombuffer(data, np.uint8).copy(), frame_ends)) is not None:
+        raise _damaged(name, span.first + bad // 2, "data")
+    return Records(data, bodies, ends - _CRC_BYTES - bodies)
+
+
+def _headers(block: bytes) -> tuple[np.ndarray, int]:
+    """Return where each whole header begins, and where the last one's record ends."""
+    starts, at, last = [], 0, len(block) - HEADER_BYTES
+    while at <= last:
+        starts.append(at)
+        at += _length_at(block, at)[0] + HEADER_BYTES + _CRC_BYTES
+    return np.array(starts, np.int64), at
+
+
+def _bad_header(block: bytes, starts: np.ndarray) -> int | None:
+    if not len(starts):
+        return None
+    headers = _from_each_byte(block, f"V{HEADER_BYTES}")[starts].view(np.uint8)
+    return _bad_frame(headers, HEADER_BYTES * np.arange(1, len(starts) + 1))
+
+
+def _bad_frame(frames: np.ndarray, ends: np.ndarray) -> int | None:
+    """Return the first frame whose checksum is wrong. The frames are overwritten.
+
+    Bytes that are followed by their own CRC, XOR `_ZERO_CRC`, have the CRC 0, and so leave the
+    computation where it began. Thus one call checks all frames, and not one call each.
+    """
+    words = _from_each_byte(frames, "<u4")
+    rotated = words[ends - _CRC_BYTES] - _MASK_OFFSET
+    words[ends - _CRC_BYTES] = (rotated << np.uint32(15) | rotated >> np.uint32(17)) ^ _ZERO_CRC
+    if not google_crc32c.value(frames):
+        return None
+    return next(at for at, each in enumerate(np.split(frames, ends)) if google_crc32c.value(each))
+
+
+def _from_each_byte(data: bytes | np.ndarray, dtype: str) -> np.ndarray:
+    """Return a view whose item `i` begins at byte `i`."""
+    return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data, strides=(1,))
+
+
+def _damaged(name: str, record: int, part: str) -> InputError:
+    return InputError(
+        f"record {record:,} of {name} is damaged: its {part} does not match its checksum.",
+        "Write or copy the file again.",
+    )

@@ -1,0 +1,177 @@
+"""TFRecord files. A piece is a span of records, which a parser turns into columns."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
+
+import pyarrow as pa
+
+from inputfns.errors import InputError
+from inputfns.sources import schemas
+from inputfns.sources.base import BaseSource, Chunks, RowLocation, evenly_spaced
+from inputfns.sources.tfrecord import records
+from inputfns.sources.tfrecord.records import HEADER_BYTES, Records, Span
+from inputfns.storage.decompression import COMPRESSED, is_compressed, read_blocks
+from inputfns.storage.file import File, for_each_file, name_of, short_digest
+from inputfns.storage.file_systems import FileSystem
+from inputfns.storage.listing import Paths, find_files
+from inputfns.support.progress import pass_progress
+from inputfns.support.spill import SpillFile, required_space
+
+# These decide the pieces, and so the order of a shuffle. They may not change.
+_PIECES, _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 256, 16 << 10, 1 << 20
+_SAMPLED_PIECES, _SAMPLED_RECORDS = 64, 32
+_SUFFIXES = [name + end for name in (".tfrecord", ".tfrecords", ".tfrec") for end in COMPRESSED]
+
+Sample = Iterator[tuple[str, bytes]]
+"""Records from all over the data, each with its place in words."""
+
+
+class Parser(Protocol):
+    schema: pa.Schema
+    problems: dict[str, InputError]
+    warnings: dict[str, list[str]]
+
+    def parse(
+        self, found: Records, columns: Sequence[str], location: RowLocation
+    ) -> pa.RecordBatch: ...
+
+
+class TFRecordSource(BaseSource):
+    is_costly = True
+
+    def __init__(
+        self, paths: Paths, filesystem: FileSystem | None, make_parser: Callable[[Sample], Parser]
+    ) -> None:
+        self.files = find_files(paths, filesystem, _SUFFIXES)
+        self.name = name_of(self.files)
+        self._unpacked, self._is_packed = _Unpacked(), set[File]()
+        total = sum(file.size for file in self.files)
+        self._piece_bytes = min(max(total // _PIECES, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
+        self._pieces: list[tuple[int, Span]] = []
+        with pass_progress(total, "B", f"Counting {self.name}") as bar:
+            for number, spans in enumerate(for_each_file(self._spans, self.files)):
+                self._pieces += [(number, span) for span in spans]
+                bar.update(self.files[number].size)
+        self.piece_rows = [span.rows for _, span in self._pieces]
+        self._parser = parser = make_parser(self._sample())
+        self.problems, self.column_warnings = parser.problems, parser.warnings
+        partitions, self._partition_values = schemas.partition_values(self.files)
+        self.schema = schemas.with_partitions(parser.schema, partitions)
+
+    def _spans(self, file: File) -> list[Span]:
+        """A length may look like the start of a compressed file, so the checksum decides."""
+        if file.size and not records.is_header(file.read_at(HEADER_BYTES, 0)):
+            if not is_compressed(file):
+                raise _not_tfrecord(file)
+            self._is_packed.add(file)
+            return self._unpacked.spans(file, self._piece_bytes)
+        with file.open() as handle:
+
+            def read(size: int, position: int) -> bytes:
+                return handle.read_at(min(size, file.size - position), position)
+
+            spans = records.find_spans(read, file.size, self._piece_bytes, file.name, file.is_local)
+        file.check()
+        return spans
+
+    def _records(self, piece: int) -> Records:
+        number, span = self._pieces[piece]
+        file = self.files[number]
+        if file in self._is_packed:
+            data = self._unpacked.reader(file)(span.size, span.position)
+        else:
+            data = file.read_at(span.size, span.position)
+        return records.checked_records(data, span, file.name)
+
+    def _sample(self) -> Sample:
+        for piece in evenly_spaced(len(self._pieces), _SAMPLED_PIECES):
+            (number, span), found = self._pieces[piece], self._records(piece)
+            for at in evenly_spaced(len(found), _SAMPLED_RECORDS):
+                where = f"record {span.first + at:,} of {self.files[number].name}"
+                yield where, next(iter(found[at : at + 1]))
+
+    def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
+        (number, span), wanted = self._pieces[piece], schemas.select(self.schema, columns)
+        name, constants = self.files[number].name, self._partition_values[number]
+        stored = [column for column in columns if column in self._parser.schema.names]
+        found = self._records(piece)
+        whole = RowLocation(name, range(span.first, span.first + span.rows), "record")
+        for at in range(start, span.rows, chunk_rows):
+            some, location = found[at : at + chunk_rows], whole[at : at + chunk_rows]
+            batch = (
+                self._parser.parse(some, stored, location)
+                if stored
+                else schemas.only_rows(len(some))
+            )
+            yield location, schemas.conform(batch, wanted, name, constants)
+
+    def fingerprint(self) -> dict[str, str]:
+        rows = [0] * len(self.files)
+        for number, span in self._pieces:
+            rows[number] += span.rows
+        digests = for_each_file(File.content_digest, self.files)
+        return {
+            file.key: short_digest(repr([file.size, count, digest]))
+            for file, count, digest in zip(self.files, rows, digests, strict=True)
+        }
+
+
+class _Unpacked:
+    """Compressed files, which cannot seek, in scratch space. A pickled copy unpacks them anew."""
+
+    def __init__(self) -> None:
+        self._spill: SpillFile | None = None
+        self._extents: dict[File, range] = {}
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return _Unpacked, ()
+
+    def reader(self, file: File) -> records.ReadAt:
+        with self._lock:
+            if file not in self._extents:
+                self._extents[file] = self._unpack(file)
+        return self._reader_of(self._extents[file])
+
+    def spans(self, file: File, span_bytes: int) -> list[Span]:
+        read = self.reader(file)
+        if (size := len(self._extents[file])) and not records.is_header(read(HEADER_BYTES, 0)):
+            raise _not_tfrecord(file)
+        return records.find_spans(read, size, span_bytes, file.name, seeks=True)
+
+    def _unpack(self, file: File) -> range:
+        with required_space(f"the records of {file.name}"):
+            spill = self._spill = self._spill or SpillFile()
+        start = spill.size
+        try:
+            for block in read_blocks(file):
+                with required_space(f"the records of {file.name}"):
+                    spill.append([memoryview(block)])
+        except InputError as error:
+            size = spill.size - start
+            whole = records.count_whole(self._reader_of(range(start, start + size)), size)
+            raise InputError(
+                f"{error.problem} The fault is in record {whole:,}, or soon after.",
+                error.remedy,
+            ) from error
+        return range(start, spill.size)
+
+    def _reader_of(self, extent: range) -> records.ReadAt:
+        def read(size: int, position: int) -> bytes:
+            assert self._spill is not None
+            data = bytearray(len(part := extent[position : position + size]))
+            self._spill.read(part.start, [memoryview(data)])
+            return bytes(data)
+
+        return read
+
+
+def _not_tfrecord(file: File) -> InputError:
+    return InputError(
+        f"{file.name} is no TFRecord file, or its record 0 is damaged.",
+        "Name only TFRecord files, with a glob if need be. Write them plain or with GZIP, not "
+        "with ZLIB.",
+    )

@@ -1,0 +1,193 @@
+"""Turns many `tf.train.Example`s into Arrow columns, with one call of TensorFlow's parser.
+
+It runs in a Session of its own. That works on any thread, in eager and in graph mode, and leaves
+the program free to set up its devices and strategies later.
+"""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from inputfns.errors import InputError, suggest
+from inputfns.pipeline.columns.layout import ListDefault
+from inputfns.sources.base import RowLocation
+from inputfns.sources.tfrecord.records import Records
+from inputfns.sources.tfrecord.source import Sample
+from inputfns.support.casts import first_failure
+from inputfns.tensors import example_types
+from inputfns.tensors.example_types import Feature, dims_of
+
+_Run = Callable[[bytes, np.ndarray, np.ndarray], list[np.ndarray]]
+_FAILURES = (tf.errors.InvalidArgumentError, UnicodeDecodeError)  # Its text may quote the record.
+
+
+def list_defaults(features: Mapping[str, Feature] | None) -> dict[str, ListDefault]:
+    """Return the forms in which `tf.io.parse_example` gives lists."""
+    defaults = {}
+    for key, feature in (features or {}).items():
+        if isinstance(feature, tf.io.VarLenFeature):
+            defaults[key] = ListDefault("sparse")
+        elif isinstance(feature, tf.io.FixedLenSequenceFeature):
+            defaults[key] = ListDefault("padded", feature.default_value)
+    return defaults
+
+
+class ExampleParser:
+    """Every feature is parsed as ragged and shaped here, so that a misfit names its record."""
+
+    def __init__(self, features: Mapping[str, Feature] | None, sample: Sample) -> None:
+        seen = example_types.survey(sample, allow_sequences=features is not None)
+        self._is_inferred, self.problems = features is None, dict[str, InputError]()
+        if features is None:
+            features, self.problems = example_types.inferred(seen)
+        self._features = features
+        self.schema = pa.schema({key: example_types.arrow_type(f) for key, f in features.items()})
+        self._defaults = {key: _default(key, each) for key, each in features.items()}
+        self.warnings = {
+            key: [f"no sampled record has the feature {stored!r}. {suggest(stored, seen)}"]
+            for key in features
+            if seen and (stored := self._stored_key(key)) not in seen and not self._defaults[key]
+        }
+        self._runs: dict[tuple[str, ...], _Run] = {}
+        self._lock = threading.Lock()
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**self.__dict__, "_runs": {}, "_lock": None}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        self.__dict__.update(state, _lock=threading.Lock())
+
+    def _stored_key(self, column: str) -> str:
+        return getattr(self._features[column], "value_key", None) or column
+
+    def parse(
+        self, found: Records, columns: Sequence[str], location: RowLocation
+    ) -> pa.RecordBatch:
+        with self._lock:
+            if (key := tuple(columns)) not in self._runs:
+                self._runs[key] = _session_run({each: self._features[each] for each in key})
+
+        def run(some: Records) -> list[np.ndarray]:
+            return self._runs[key](some.data, some.starts, some.sizes)
+
+        try:
+            results = iter(run(found))
+        except _FAILURES as error:
+            at = first_failure(run, found, _FAILURES)
+            record = next(iter(found[at : at + 1]))
+            raise self._misfit(record, columns, location.at(at)) from error
+        arrays = [self._column(column, results, location) for column in columns]
+        return pa.RecordBatch.from_arrays(arrays, list(columns))
+
+    def _column(self, name: str, results: Iterator[np.ndarray], location: RowLocation) -> pa.Array:
+        feature = self._features[name]
+        dims = dims_of(feature)
+        splits = [next(results) for _ in range(_split_count(feature))]
+        if feature.dtype == tf.string:
+            buffers = [None, pa.py_buffer(ends := next(results)), pa.py_buffer(next(results))]
+            values = pa.Array.from_buffers(pa.binary(), len(ends) - 1, buffers)
+        else:
+            values = pa.array(next(results))
+        if isinstance(feature, tf.io.RaggedFeature):
+            return _nested(values, dims, splits)
+        size, counts = math.prod(filter(None, dims)), np.diff(splits[0])
+        is_fixed = None not in dims
+        for at in np.flatnonzero((counts != size) * counts if is_fixed else counts % size)[:1]:
+            wanted = f"{size:,}" if is_fixed else f"a multiple of {size:,}"
+            reason = "as in the sampled records" if self._is_inferred else "as features= says"
+            raise InputError(
+                f"feature {name!r} has {counts[at]:,} values in {location.at(at)}, not {wanted} "
+                f"{reason}.",
+                f"For any number of values, pass features= with {name!r}: "
+                f"tf.io.RaggedFeature(tf.{feature.dtype.name}).",
+            )
+        column = _nested(values, dims, [splits[0] // size])
+        if not is_fixed or len(column) == len(counts):
+            return column
+        default = self._defaults[name] or pa.nulls(1, column.type)
+        rows = np.where(counts, splits[0][:-1] // size, len(column))
+        return pa.concat_arrays([column, default]).take(rows)
+
+    def _misfit(self, record: bytes, columns: Sequence[str], where: str) -> InputError:
+        wanted = {self._stored_key(column): self._features[column].dtype for column in columns}
+        for key, dtype, _ in example_types.stored_features(record, where):
+            if wanted.get(key, dtype) != dtype:
+                return InputError(
+                    f"feature {key!r} is {dtype.name} in {where}, not {wanted[key].name}.",
+                    "Give the stored type in features=, write all records with one type, or leave "
+                    "it out with columns=[...].",
+                )
+        return InputError(
+            f"{where} does not fit the partitions that features= gives.",
+            "Mend the record, or give a tf.io.RaggedFeature without partitions.",
+        )
+
+
+def _default(key: str, feature: Feature) -> pa.Array | None:
+    """Return the one row that stands for an absent feature."""
+    if not isinstance(feature, tf.io.FixedLenFeature) or feature.default_value is None:
+        return None
+    dims = dims_of(feature)
+    try:
+        with tf.Graph().as_default():
+            given = tf.convert_to_tensor(tf.get_static_value(feature.default_value), feature.dtype)
+            cells = np.asarray(tf.get_static_value(given)).reshape(math.prod(filter(None, dims)))
+    except (TypeError, ValueError) as error:
+        raise InputError(
+            f"the default_value of feature {key!r} is no {feature.dtype.name} of shape {dims}.",
+            "Give one that is.",
+        ) from error
+    return _nested(pa.array(cells), dims, [])
+
+
+def _nested(values: pa.Array, dims: Sequence[int | None], splits: list[np.ndarray]) -> pa.Array:
+    """Give flat values their shape. `splits` has the offsets of each dimension that varies."""
+    offsets = reversed(splits)
+    for size in reversed(dims):
+        if size is None:
+            values = pa.ListArray.from_arrays(next(offsets), values)
+        else:
+            values = pa.FixedSizeListArray.from_arrays(values, size)
+    return values
+
+
+def _split_count(feature: Feature) -> int:
+    return max(dims_of(feature).count(None), 1)
+
+
+def _session_run(features: Mapping[str, Feature]) -> _Run:
+    """Return a function to each feature's row splits and values. Text comes as ends and bytes."""
+    specs = {
+        key: each._replace(row_splits_dtype=tf.int32)
+        if isinstance(each, tf.io.RaggedFeature)
+        else tf.io.RaggedFeature(each.dtype)
+        for key, each in features.items()
+    }
+    with tf.Graph().as_default() as graph:
+        data = tf.compat.v1.placeholder(tf.string, [])
+        starts, sizes = (tf.compat.v1.placeholder(tf.int64, [None]) for _ in range(2))
+        parsed = tf.io.parse_example(tf.strings.substr(data, starts, sizes), specs)
+        fetches = []
+        for key, spec in specs.items():
+            levels = zip(parsed[key].nested_row_splits, dims_of(spec), strict=False)
+            fetches += [splits for splits, size in levels if size is None]
+            values = tf.reshape(parsed[key].flat_values, [-1])
+            if spec.dtype == tf.string:
+                fetches.append(tf.pad(tf.cumsum(tf.strings.length(values)), [[1, 0]]))
+                values = tf.strings.reduce_join(values)
+            fetches.append(values)
+    config = tf.compat.v1.ConfigProto(
+        device_count={"GPU": 0},
+        inter_op_parallelism_threads=-1,  # on the caller's thread
+        intra_op_parallelism_threads=tf.config.threading.get_intra_op_parallelism_threads(),
+    )
+    config.graph_options.rewrite_options.disable_meta_optimizer = True
+    return tf.compat.v1.Session(graph=graph, config=config).make_callable(
+        fetches, [data, starts, sizes]
+    )
