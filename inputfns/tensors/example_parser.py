@@ -164,9 +164,9 @@ def _split_count(feature: Feature) -> int:
 def _session_run(features: Mapping[str, Feature]) -> _Run:
     """Return a function to each feature's row splits and values. Text comes as ends and bytes."""
     specs = {
-        key: each._replace(row_splits_dtype=tf.int32)
+        key: each._replace(row_splits_dtype=tf.int32, validate=True)
         if isinstance(each, tf.io.RaggedFeature)
-        else tf.io.RaggedFeature(each.dtype)
+        else tf.io.RaggedFeature(each.dtype, row_splits_dtype=tf.int32)
         for key, each in features.items()
     }
     with tf.Graph().as_default() as graph:

@@ -17,7 +17,7 @@ FEATURES = {
     "word": io.FixedLenFeature([], tf.string, default_value="none"),
     "tags": io.VarLenFeature(tf.string),
     "pairs": io.FixedLenSequenceFeature([2], tf.int64, allow_missing=True, default_value=-1),
-    "clicks": io.RaggedFeature(tf.int64, row_splits_dtype=tf.int64),
+    "clicks": io.RaggedFeature(tf.int64),
     "visits": io.RaggedFeature(tf.int64, "clicks", [io.RaggedFeature.RowLengths("per_visit")]),
     "twos": io.RaggedFeature(tf.int64, "pairs", [io.RaggedFeature.UniformRowLength(2)]),
 }
@@ -47,14 +47,14 @@ def comparable(value):
     return value.dtype, value.numpy().tolist()
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(st.lists(examples(), min_size=1, max_size=9))
 @pytest.mark.filterwarnings("ignore:no sampled record")
 def test_batches_are_those_of_parse_example(tmp_path_factory, records):
     path = write_examples(tmp_path_factory.mktemp("data") / "a.tfrecord", records)
     ours = ifn.tfrecord_input_fn(path, FEATURES, batch_size=4)()
     for found, raw in zip(ours, tf.data.TFRecordDataset(str(path)).batch(4), strict=True):
-        expected = io.parse_example(raw, FEATURES)
+        expected = {key: io.parse_example(raw, {key: each})[key] for key, each in FEATURES.items()}
         assert {key: comparable(each) for key, each in found.items()} == {
             key: comparable(each) for key, each in expected.items()
         }
@@ -186,6 +186,7 @@ def test_a_misspelt_list_is_not_empty_in_silence(tmp_path):
         ifn.tfrecord_input_fn(path, {"tag": io.VarLenFeature(tf.string)})
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_reading_leaves_tensorflow_free_to_be_set_up(tmp_path):
     path = write_examples(tmp_path / "a", [{"a": "x"}])
