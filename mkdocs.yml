@@ -44,7 +44,7 @@ nav:
       - Guarantees: guarantees.md
       - Files: files.md
       - CSV and JSON: text-files.md
-      - Readers, generators and sources: python-data.md
+      - Data from Python: python-data.md
       - Types, nulls and transforms: types.md
       - From a table to a training set: training-sets.md
       - Resuming and tf.distribute: resuming.md

@@ -123,10 +123,10 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
         known = {key for keys in self._keys().values() for key in keys}
         for argument, keys in (("usecols", self._usecols), ("parse_dates", self._dates)):
             for key in (key for key in keys if key not in known):
-                problem = f"{argument} has {key!r}, which {self._name} lacks."
+                problem = f"{argument} has {key!r}, which {self.name} lacks."
                 raise InputError(problem, suggest(key, self._stored))
         if not self._labels:
-            raise InputError(f"usecols picks no column of {self._name}.", "Pick at least one.")
+            raise InputError(f"usecols picks no column of {self.name}.", "Pick at least one.")
         if mismatch := column_mismatch(
             (file.name, [name for name in self._labels if name in file.columns or name in folders])
             for file, folders, rows in zip(self._profiles, self._constants, self._rows, strict=True)

@@ -60,7 +60,7 @@ class JsonReader(TextReader[JsonProfile, _Extremes]):
         names = dict.fromkeys([*stored, *self._partitions.names])
         for argument, keys in (("convert_dates", self._dates), ("usecols", self._usecols or ())):
             for key in (key for key in keys if key not in names):
-                problem = f"{argument} has {key!r}, which {self._name} lacks."
+                problem = f"{argument} has {key!r}, which {self.name} lacks."
                 raise InputError(problem, suggest(key, names))
         self._labels = {n: n for n in names if self._usecols is None or n in self._usecols}
 

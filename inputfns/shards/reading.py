@@ -17,7 +17,7 @@ from inputfns.shards import dtypes
 from inputfns.shards.csv import CsvReader, PandasCsvFormat
 from inputfns.shards.json import NANOSECONDS, JsonReader, PandasJsonFormat
 from inputfns.shards.parquet import ShardedParquet
-from inputfns.shards.shards import SHARD_BYTES, Shards
+from inputfns.shards.shards import SHARD_BYTES, Shards, described
 from inputfns.shards.text import Key, TextReader
 from inputfns.sources.text.dialect import SPACES
 from inputfns.storage.file_systems import FileSystem, StorageOptions, filesystem_for
@@ -172,7 +172,8 @@ def read_parquet(
     size = None if shard_bytes is None else whole_number("shard_bytes", shard_bytes)
     source = ShardedParquet(paths, filesystem_for(paths, filesystem, storage_options))
     row_filter = None if filters is None else RowFilter(filters, source)
-    return Shards(lambda: source.plan(wanted, row_filter, size))
+    shards = Shards(lambda: source.plan(wanted, row_filter, size))
+    return described(shards, f"read_parquet({source.name})")
 
 
 def _check_pandas_arguments(reader: Callable[..., object], others: Mapping[str, object]) -> None:
@@ -221,4 +222,6 @@ def _text_shards(
 ) -> Shards:
     nrows = None if nrows is None else whole_number("nrows", nrows, 0)
     given, size = dtypes.checked(dtype), whole_number("shard_bytes", shard_bytes)
-    return Shards(lambda: reader.plan(given, nrows, size, index))
+    kind = "csv" if isinstance(reader, CsvReader) else "json"
+    shards = Shards(lambda: reader.plan(given, nrows, size, index))
+    return described(shards, f"read_{kind}({reader.name})")

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 from dask.delayed import Delayed
 
-from inputfns.errors import ArgumentTypeError, InputError
+from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.shards import frames, repartitioning, saving
 from inputfns.shards.persisting import ShardPlan, constant, persist, shard_names, with_row_counts
 from inputfns.shards.scheduling import task
@@ -36,6 +36,7 @@ class Shards:
 
     def __init__(self, parts: Sequence[Delayed] | ShardPlan | Callable[[], ShardPlan]) -> None:
         self._lock = threading.Lock()
+        self._steps, self._columns = "Shards(...)", list[Hashable]()
         self._plan: ShardPlan | Callable[[], ShardPlan]
         if isinstance(parts, ShardPlan) or (callable(parts) and not isinstance(parts, Delayed)):
             self._plan = parts
@@ -61,7 +62,8 @@ class Shards:
             count = whole_number("num_partitions", num_partitions)
             given = [data.iloc[a:b] for a, b in repartitioning.even_bounds(len(data), count)]
         parts = [constant(frames.own_copy(frame)) for frame in given]
-        shards = Shards(ShardPlan(parts, shard_names(len(parts)), list(map(len, given))))
+        plan = ShardPlan(parts, shard_names(len(parts)), list(map(len, given)))
+        shards = described(Shards(plan), "from_pandas(...)", given[0].columns)
         if num_partitions is None or num_partitions == len(parts):
             return shards
         return shards.repartition(num_partitions)
@@ -74,7 +76,7 @@ class Shards:
                 f"from_dask takes a Dask DataFrame, not {type(frame).__name__}."
             )
         with dask.config.set({"dataframe.convert-string": False}):  # as older Dask would here
-            return cls(frame.to_delayed())
+            return described(cls(frame.to_delayed()), "from_dask(...)", frame.columns)
 
     def to_dask(self, meta: object = None) -> dd.DataFrame:
         """Return a Dask DataFrame. Without `meta`, the first shard is run to learn its dtypes."""
@@ -83,7 +85,7 @@ class Shards:
         plan = plan_of(self)
         parts = plan.frames()
         if meta is None:
-            [meta] = plan.compute([task(_no_rows, parts[0])])
+            [meta] = plan.compute([task(_first_rows, parts[0], count=0)])
         with dask.config.set({"dataframe.convert-string": False}):  # it would turn lists into text
             return from_delayed([task(frames.own_copy, p) for p in parts], meta)
 
@@ -103,11 +105,12 @@ class Shards:
             parts = plan.each(frames.transformed, plan.parts, call=call, title=title)
             return plan.with_parts(parts)
 
-        return Shards(make_plan)
+        return described(Shards(make_plan), f"{self._steps}.transform_shard({title})")
 
     def split(self) -> list[Shards]:
         """Take apart shards that are lists or tuples. They are run now, once, and stored."""
-        return [Shards(each) for each in persist(plan_of(self), several=True)]
+        plans = enumerate(persist(plan_of(self), several=True))
+        return [described(Shards(each), f"{self._steps}.split()[{at}]") for at, each in plans]
 
     def random_split(self, weights: Iterable[float], seed: int = 0) -> list[Shards]:
         """Put each row in one part, with these odds. Only the seed and its position decide."""
@@ -122,12 +125,17 @@ class Shards:
         def make_plan(low: float, high: float) -> ShardPlan:
             return repartitioning.at_random(plan_of(whole), seed, low / sums[-1], high / sums[-1])
 
-        return [Shards(functools.partial(make_plan, *ends)) for ends in itertools.pairwise(sums)]
+        return [
+            self._rearranged(functools.partial(make_plan, *ends), f"random_split(...)[{at}]")
+            for at, ends in enumerate(itertools.pairwise(sums))
+        ]
 
     def repartition(self, num_partitions: int) -> Shards:
         """Cut the same rows, in the same order, into this many shards of equal length."""
         count = whole_number("num_partitions", num_partitions)
-        return Shards(lambda: repartitioning.evenly(plan_of(self), count))
+        return self._rearranged(
+            lambda: repartitioning.evenly(plan_of(self), count), f"repartition({count})"
+        )
 
     def partition_by(
         self, cols: Hashable | list[Hashable], num_partitions: int | None = None
@@ -137,9 +145,24 @@ class Shards:
         if not keys:
             raise InputError("cols is empty.", "Name at least one column.")
         count = None if num_partitions is None else whole_number("num_partitions", num_partitions)
-        return Shards(
-            lambda: repartitioning.by_keys(plan_of(self), keys, count or self.num_partitions())
+        return self._rearranged(
+            lambda: repartitioning.by_keys(plan_of(self), keys, count or self.num_partitions()),
+            f"partition_by({cols!r})",
         )
+
+    def _rearranged(self, make_plan: Callable[[], ShardPlan], step: str) -> Shards:
+        return described(Shards(make_plan), f"{self._steps}.{step}", self._columns)
+
+    def head(self, n: int = 5) -> pd.DataFrame:
+        """Return the first `n` rows. Shards are run in order, until they have given so many."""
+        n, plan = whole_number("n", n, 0), plan_of(self)
+        parts, found = plan.frames(), list[pd.DataFrame]()
+        while len(found) < len(parts) and (not found or sum(map(len, found)) < n):
+            more = parts[len(found) : 2 * len(found) + 1]
+            found += plan.compute([task(_first_rows, part, count=n) for part in more])
+        first = frames.stacked(*found, names=plan.names[: len(found)]).iloc[:n]
+        self._columns = list(first.columns)
+        return first
 
     def num_partitions(self) -> int:
         """Return the number of shards."""
@@ -196,8 +219,13 @@ class Shards:
         )
 
     def __repr__(self) -> str:
-        known = isinstance(self._plan, ShardPlan)
-        return f"<Shards: {self.num_partitions() if known else 'uncounted'} partitions>"
+        """Say how the shards are made, and what is known of them without running anything."""
+        facts = [self._steps]
+        if isinstance(plan := self._plan, ShardPlan):
+            facts.append(f"{len(plan.parts):,} partition{'s' * (len(plan.parts) > 1)}")
+            facts += [f"{sum(plan.rows):,} rows"] if plan.rows else []
+        facts.append(f"columns {listed(self._columns)}" if self._columns else "head() shows rows")
+        return f"<Shards: {'; '.join(facts)}>"
 
 
 class ShardsColumn:
@@ -234,8 +262,14 @@ def _merged(*columns: pd.Series) -> pd.Series:
     return frames.joined(*columns).drop_duplicates()
 
 
-def _no_rows(frame: pd.DataFrame) -> pd.DataFrame:
-    return frame.iloc[:0].copy()
+def _first_rows(frame: pd.DataFrame, count: int) -> pd.DataFrame:
+    return frames.own_copy(frame.iloc[:count])
+
+
+def described(shards: Shards, steps: str, columns: Iterable[Hashable] = ()) -> Shards:
+    """Tell new shards how they are made, and their columns if known, for their repr."""
+    shards._steps, shards._columns = steps, list(columns)
+    return shards
 
 
 def plan_of(shards: Shards) -> ShardPlan:

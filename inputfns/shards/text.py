@@ -89,7 +89,7 @@ class TextReader(abc.ABC, Generic[P, S]):
 
     def __init__(self, format: TextFormat[P], paths: Paths, filesystem: FileSystem | None) -> None:
         self._format, self._files = format, format.find(paths, filesystem)
-        self._name = name_of(self._files)
+        self.name = name_of(self._files)
         self._partitions, self._constants = schemas.partition_values(self._files)
 
     @abc.abstractmethod
@@ -176,7 +176,7 @@ class TextReader(abc.ABC, Generic[P, S]):
         }
         self._asked = {name: each for name, each in parse_as.items() if each is not None}
         self._columns = self._format.infer(self._profiles, self._asked)
-        schema = self._columns.schema(self._name, self._partitions)
+        schema = self._columns.schema(self.name, self._partitions)
         known = set(schema.names)
         self._labels = {name: label for name, label in self._labels.items() if name in known}
         self._schema = schemas.select(schema, list(self._labels))
@@ -194,7 +194,7 @@ class TextReader(abc.ABC, Generic[P, S]):
         """Return the caller's type, or None, for each column to deliver."""
         keys = {name: [*each, name] for name, each in self._keys().items()}
         for key in dtype.keys() - {None, *(key for each in keys.values() for key in each)}:
-            raise InputError(f"dtype names {key!r}, which {self._name} lacks.", suggest(key, keys))
+            raise InputError(f"dtype names {key!r}, which {self.name} lacks.", suggest(key, keys))
         return {
             name: next((dtype[key] for key in [*keys[name], None] if key in dtype), None)
             for name in self._labels

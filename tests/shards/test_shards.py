@@ -243,3 +243,31 @@ def test_lost_workers_give_the_same_rows_or_an_error():
                 read()
     with pytest.raises(ifn.InputError, match="now closed"):
         steady.collect()
+
+
+def test_head_runs_only_the_shards_that_it_needs(tmp_path):
+    def late_rows(frame):
+        (tmp_path / str(frame["id"].iloc[0])).touch()
+        return frame[frame["id"] >= 7]
+
+    shards = Shards.from_pandas(FRAME, 12).transform_shard(late_rows)
+    pd.testing.assert_frame_equal(shards.head(), FRAME[7:12])
+    assert sorted(int(path.name) for path in tmp_path.iterdir()) == [0, 5, 10]
+    pd.testing.assert_frame_equal(shards.head(0), FRAME[:0])
+    pd.testing.assert_frame_equal(shards.head(1000), FRAME[7:])
+
+
+def test_the_repr_says_what_is_known_and_runs_nothing(tmp_path):
+    def fails(frame):
+        raise AssertionError
+
+    assert repr(Shards.from_pandas(FRAME, 3)) == (
+        "<Shards: from_pandas(...); 3 partitions; 60 rows; columns 'id', 'key'>"
+    )
+    FRAME.to_csv(path := tmp_path / "a.csv", index=False)
+    shards = ifn.shards.read_csv(path)
+    assert repr(shards.transform_shard(fails).partition_by("id")) == (
+        f"<Shards: read_csv({path}).transform_shard(fails).partition_by('id'); head() shows rows>"
+    )
+    shards.head()
+    assert repr(shards).endswith("a.csv); 1 partition; 60 rows; columns 'id', 'key'>")
