@@ -88,7 +88,7 @@ def test_a_cut_gzip_file_and_a_cut_file_in_gzip(tmp_path):
     ):
         ifn.tfrecord_input_fn(path)
     path.write_bytes(gzip.compress(plain[:-1], 1))
-    with pytest.raises(ifn.InputError, match="a.gz ends in the middle of record 39,999"):
+    with pytest.raises(ifn.InputError, match=r"a.gz ends in the middle of record 39,999"):
         ifn.tfrecord_input_fn(path)
 
 
