@@ -38,6 +38,8 @@ MOST_DEATHS = 3
 
 _TASK_SECONDS, _MOST_TASK_ITEMS, _TASKS_A_WORKER = 0.04, 256, 4
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
+# In a small heap, glibc would hand each image's pages back, and then fault them in again.
+_KEPT_PAGES = {"MALLOC_MMAP_THRESHOLD_": str(16 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 
 _children = threading.Lock()  # Starting one child polls the others, which would race with a join.
 
@@ -184,8 +186,8 @@ class WorkerPool(Generic[T, U]):
                 "Open files, connections and models on first use, so that each worker has its "
                 "own, or pass workers=0.",
             ) from error
-        threads = str(max(cores() // count, 1))
-        environment = {name: os.environ.get(name, threads) for name in _THREAD_LIMITS}
+        defaults = dict.fromkeys(_THREAD_LIMITS, str(max(cores() // count, 1))) | _KEPT_PAGES
+        environment = {name: os.environ.get(name, value) for name, value in defaults.items()}
         self.count, self.what = count, what
         self.tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         workers = [_Worker(pickled, environment) for _ in range(count)]
