@@ -63,7 +63,7 @@ class Shards:
             given = [data.iloc[a:b] for a, b in repartitioning.even_bounds(len(data), count)]
         parts = [constant(frames.own_copy(frame)) for frame in given]
         plan = ShardPlan(parts, shard_names(len(parts)), list(map(len, given)))
-        shards = described(Shards(plan), "from_pandas(...)", given[0].columns)
+        shards = described(Shards(plan), "from_pandas(...)", list(given[0]))
         if num_partitions is None or num_partitions == len(parts):
             return shards
         return shards.repartition(num_partitions)

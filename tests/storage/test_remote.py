@@ -21,7 +21,7 @@ import inputfns as ifn
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.storage import file_systems, retries
-from tests.helpers import rows
+from tests.helpers import rows, write_examples
 from tests.tables import pipeline_of, read, values_of
 
 KEY, SECRET, REGION = "testkey", "hush/hush+1", "eu-west-1"
@@ -249,3 +249,14 @@ def test_an_object_that_is_overwritten_while_it_is_read_gives_no_foreign_row(ser
 def test_a_key_may_hold_a_percent_sign(server, folder):
     put(server, f"data/t/{folder}/0.parquet", [7])
     assert read(uri(server, f"data/t/{folder}/")) == {"id": [7]}
+
+
+def test_tfrecord_and_feather_files(server, store, tmp_path):
+    write_examples(tmp_path / "a.tfrecord", [{"id": i} for i in range(3000)])
+    write_examples(tmp_path / "b.tfrecord.gz", [{"id": 3000}], "GZIP")
+    pd.DataFrame({"id": range(3001)}).to_feather(tmp_path / "c.feather", chunksize=1000)
+    for path in tmp_path.iterdir():
+        server.s3fs.pipe(f"data/formats/{path.name}", path.read_bytes())
+    for factory, glob in [(ifn.tfrecord_input_fn, "*.tfrecord*"), (ifn.arrow_input_fn, "c.*")]:
+        fn = factory(f"data/formats/{glob}", filesystem=store)
+        assert rows(pickle.loads(pickle.dumps(fn))) == {"id": list(range(3001))}
