@@ -1,0 +1,88 @@
+"""Joins Google's last `tensorflow-estimator` wheel to a TensorFlow that has dropped it."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import importlib.util
+import sys
+import types
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+import tensorflow as tf
+
+from inputfns.compat.absent import module_of
+from inputfns.errors import InputError
+
+_ON_A_CPU = "Pass use_tpu=False to TPUEstimator, or use TensorFlow 2.15 for TPUs."
+_ONE_MACHINE = (
+    "Give a strategy of one machine, such as MirroredStrategy, as train_distribute, without "
+    "TF_CONFIG. For a cluster, leave the strategy out and use parameter servers."
+)
+_OPTIMIZERS = "Adagrad Adam Ftrl Momentum ProximalAdagrad RMSProp StochasticGradientDescent"
+
+
+@functools.cache
+def attach() -> None:
+    try:
+        _fill_gaps()
+        for name, version in [("", 2), (".compat.v2", 2), (".compat.v1", 1)]:
+            api = f"tensorflow_estimator.python.estimator.api._v{version}.estimator"
+            _register(f"tensorflow{name}.estimator", importlib.import_module(api))
+    except (ImportError, AttributeError) as error:
+        raise InputError(
+            f"tf.estimator cannot be restored on TensorFlow {tf.__version__}: {error}.",
+            "Run pip install 'inputfns[tf-estimator]' 'tensorflow<2.23', or move on to "
+            "inputfns.Estimator.",
+        ) from error
+
+
+def _register(name: str, module: types.ModuleType) -> None:
+    """TensorFlow may have two modules of the parent's name: one to import, and an attribute."""
+    parent, _, last = name.rpartition(".")
+    sys.modules[name] = module
+    setattr(importlib.import_module(parent), last, module)
+    if parent.startswith("tensorflow.compat"):
+        setattr(getattr(tf.compat, parent[-2:]), last, module)
+
+
+def _fill_gaps() -> None:
+    """Supply what the wheel imports, where TensorFlow no longer has it."""
+    tf_export = importlib.import_module("tensorflow.python.util.tf_export")
+    vars(tf_export).setdefault("ESTIMATOR_API_NAME", tf_export.TENSORFLOW_API_NAME)
+    coordinator = {
+        "init_run_config": _init_run_config,
+        "should_run_distribute_coordinator": lambda config: False,  # Such a config was refused.
+    }
+    parameters = {
+        name: type(name, (), {"__init__": _refuse_tpu})
+        for name in (f"{each}Parameters" for each in _OPTIMIZERS.split())
+    }
+    gaps: list[tuple[str, Mapping[str, object], str]] = [
+        ("distribute.estimator_training", coordinator, _ONE_MACHINE),
+        ("tpu.tpu_embedding", parameters, _ON_A_CPU),
+        ("tpu.session_support", {}, _ON_A_CPU),
+        ("tpu.tpu_embedding_gradient", {}, _ON_A_CPU),
+    ]
+    for path, members, remedy in gaps:
+        if importlib.util.find_spec(name := f"tensorflow.python.{path}") is None:
+            _register(name, module_of(name, members, remedy))
+
+
+def _init_run_config(config: Any, tf_config: Mapping[str, Any]) -> None:
+    """Finish a `RunConfig` that has a strategy. Only one that spans machines needed more."""
+    spans_machines = config.train_distribute and tf_config.get("cluster")
+    if spans_machines or config._experimental_distribute:
+        raise InputError(
+            "inputfns.compat cannot restore tf.estimator's strategies over several machines.",
+            _ONE_MACHINE,
+        )
+    config._init_distributed_setting_from_environment_var(tf_config)
+    config._maybe_overwrite_session_config_for_distributed_training()
+
+
+def _refuse_tpu(self: object, *args: object, **kwargs: object) -> NoReturn:
+    raise InputError(
+        f"inputfns.compat cannot restore {type(self).__name__}, which is for TPUs.", _ON_A_CPU
+    )
