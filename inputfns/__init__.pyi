@@ -1,6 +1,12 @@
 # The public names. lazy_loader reads this file, and so do editors and type checkers.
 
-from . import compat as compat, experimental as experimental, export as export, inputs as inputs, shards as shards
+from . import (
+    compat as compat,
+    experimental as experimental,
+    export as export,
+    inputs as inputs,
+    shards as shards,
+)
 from .errors import InputError as InputError
 from .estimator.checkpoints import WarmStartSettings as WarmStartSettings
 from .estimator.contrib.model_fn_ops import MetricSpec as MetricSpec, ModelFnOps as ModelFnOps

@@ -41,7 +41,7 @@ def install(v1: bool = False) -> None:
 def _has_own_estimator() -> bool:
     """Tell without importing TensorFlow. Its last release with an Estimator still has this file."""
     spec = importlib.util.find_spec("tensorflow")
-    folders = spec and spec.submodule_search_locations or []
+    folders = (spec and spec.submodule_search_locations) or []
     return any(os.path.exists(f"{each}/python/estimator/estimator.py") for each in folders)
 
 

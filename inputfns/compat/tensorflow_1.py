@@ -49,7 +49,11 @@ def enable() -> None:
         top, _, rest = name.partition(".")
         if top != "tensorflow" or level or not globals or not _is_users(globals):
             return usual(name, globals, locals, fromlist or (), level)
-        if rest and rest.partition(".")[0] in dir(tf.compat.v1) and not rest.startswith(_OWN_MODULES):
+        if (
+            rest
+            and rest.partition(".")[0] in dir(tf.compat.v1)
+            and not rest.startswith(_OWN_MODULES)
+        ):
             name = f"tensorflow.compat.v1.{rest}"
         module = usual(name, globals, locals, fromlist or (), level)
         return module if rest and fromlist else old_names

@@ -38,6 +38,7 @@ _LIST_FORMS = ("ragged", "padded", "sparse")
 
 _ELSEWHERE = {
     "delimiter": "csv_input_fn calls it sep.",
+    "compression_type": "Leave it out: compression is detected.",
     "usecols": "Use columns.",
     "label_name": "Use label.",
     "num_workers": "indexed_input_fn and map call it workers.",

@@ -234,6 +234,9 @@ class ShardsColumn:
     def __init__(self, shards: Shards, column: Hashable) -> None:
         self._shards, self._column = shards, column
 
+    def __repr__(self) -> str:
+        return f"<column {self._column!r} of {self._shards!r}; unique() gives its values>"
+
     def _refuse(self, other: object) -> NoReturn:
         raise ArgumentTypeError(
             f"shards[{self._column!r}] offers only unique().",

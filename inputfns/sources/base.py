@@ -64,6 +64,8 @@ class BaseSource(abc.ABC):
     """The warnings of each column that may be misread, given if the column is selected."""
     header_warning: str | None = None
     """A warning that the header may be a row of data, given if the caller names no column."""
+    hint_for_columns = ""
+    """What to add to the error for an unknown column."""
     is_costly = False
     """Whether a shard reads only its own rows even of data that would all fit in memory."""
 
@@ -121,7 +123,8 @@ def require_columns(source: BaseSource, columns: Iterable[str]) -> None:
             raise copy.copy(source.problems[column])  # A stored error must not gather tracebacks.
         if column not in known:
             raise InputError(
-                f"{source.name} has no column {column!r}.", suggest(column, source.schema.names)
+                f"{source.name} has no column {column!r}.",
+                f"{suggest(column, source.schema.names)} {source.hint_for_columns}",
             )
         messages += source.column_warnings.get(column, ())
     for message in dict.fromkeys(messages):

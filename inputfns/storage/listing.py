@@ -44,12 +44,13 @@ _INSIDE_A_TABLE = re.compile(r"(/data)?(/[^/]+=[^/]*)*/?$")
 
 
 def find_files(
-    paths: Paths, filesystem: FileSystem | None = None, suffixes: Sequence[str] = ()
+    paths: Paths, filesystem: FileSystem | None = None, suffixes: Sequence[str] | None = ()
 ) -> list[File]:
     """List the files that a path, folder, glob, URI or a list of them names.
 
     Folders and globs are sorted, and leave out names that start with `.` or `_`. In a folder that
-    holds files with one of the `suffixes`, documents such as a README are left out too.
+    holds files with one of the `suffixes`, documents such as a README are left out too. None is
+    for a format whose files may have any name, and always leaves them out.
     """
     given: Iterable[object] = [paths] if isinstance(paths, (str, os.PathLike)) else paths
     if isinstance(given, (bytes, dict)) or not isinstance(given, Iterable):
@@ -108,7 +109,7 @@ class _Search:
     """Lists the files of one path."""
 
     def __init__(
-        self, system: pafs.FileSystem, path: str, prefix: str, suffixes: Sequence[str]
+        self, system: pafs.FileSystem, path: str, prefix: str, suffixes: Sequence[str] | None
     ) -> None:
         self._system, self._path, self._prefix, self._suffixes = system, path, prefix, suffixes
         self._markers: list[pafs.FileInfo] = []
@@ -176,9 +177,10 @@ class _Search:
             and not info.base_name.startswith(".")
             and not any(map(_is_hidden, info.path[len(folder) :].split("/")))
         ]
-        if not any(info.base_name.lower().endswith(tuple(self._suffixes)) for info in files):
+        suffixes, names = tuple(self._suffixes or ()), [info.base_name.lower() for info in files]
+        if self._suffixes is not None and not any(name.endswith(suffixes) for name in names):
             return files
-        return [info for info in files if not _is_document(info.base_name.lower(), self._suffixes)]
+        return [info for info in files if not _is_document(info.base_name.lower(), suffixes)]
 
     def _glob(self, folder: str, parts: list[str]) -> Iterator[pafs.FileInfo]:
         part, *rest = parts

@@ -190,3 +190,12 @@ def test_the_steps_to_a_training_set_work_on_examples():
     assert fn.head(20)["id"].tolist() == list(range(20))
     encoded = fn.replace(encode=ifn.vocabularies(fn, ["word"]))
     assert len(set(rows(encoded)["word"])) == 2
+
+
+def test_a_grey_image_among_coloured_ones_is_not_told_to_pad():
+    images = [Image.new("L" if index == 30 else "RGB", (4, 4)) for index in range(40)]
+    with pytest.raises(ifn.InputError, match=r"row 30 .*\n.*convert\('RGB'\) and resize do.$"):
+        rows(ifn.indexed_input_fn(images))
+    assert (
+        len(rows(ifn.indexed_input_fn([{"x": each.convert("RGB")} for each in images]))["x"]) == 40
+    )

@@ -7,12 +7,14 @@ import dataclasses
 import functools
 import hashlib
 import sys
+import warnings
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
+from inputfns.errors import listed
 from inputfns.pipeline.columns.decode import rows_with_null
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.filters import RowFilter
@@ -75,6 +77,12 @@ class Selection(BaseSource):
             cause: left[at] - left[at + 1] for at, cause in enumerate(causes) if causes[cause]
         }
         """How many rows each cause leaves out. A row that fails several counts under the first."""
+        if left[2] and not left[3]:
+            warnings.warn(
+                f"{nulls} leaves none of the {left[2]:,} rows of {self.name}. These columns have "
+                f"nulls: {listed(sorted(self._nullable))}. Fill them, or leave them out.",
+                stacklevel=1,
+            )
 
     def is_of(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> bool:
         filters, parts = self._given

@@ -38,6 +38,8 @@ def arrow_source(data: object, filesystem: FileSystem | None = None) -> BaseSour
         return dataset_source(data)
     if _is(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
         return HuggingFaceSource(data)
+    if not is_stream and hasattr(data, "to_pyarrow_dataset"):  # a DeltaTable
+        return dataset_source(data.to_pyarrow_dataset())
     if not is_stream:
         raise ArgumentTypeError(
             "data must be paths, a data set, or have __arrow_c_stream__, as Arrow, Polars and "

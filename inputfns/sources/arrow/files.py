@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import functools
 import itertools
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 
-from inputfns.errors import InputError
 from inputfns.sources import schemas
 from inputfns.sources.arrow.formats import Unit, format_of, opened
+from inputfns.sources.arrow.hugging_face import refuse_mixed_files
 from inputfns.sources.base import BaseSource, Chunks, SizeEstimate, with_locations
 from inputfns.sources.scratch import PIECE_BYTES, Scratch, compacted, size_of
 from inputfns.storage.file import File, for_each_file, name_of, short_digest
 from inputfns.storage.retries import with_retries
 
 SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".orc")
-
-_CACHE = re.compile(r"(.*/)?cache-[0-9a-f]{16}[^/]*\.arrow")
 
 
 class _Piece(NamedTuple):
@@ -42,12 +39,8 @@ class ArrowFilesSource(BaseSource):
         constants: Sequence[Mapping[str, object]] = (),
     ) -> None:
         """A data set gives its own `schema`, and for each file the values of its partition."""
-        for file in files:
-            if _CACHE.fullmatch(file.path) and len(files) > 1 and schema is None:
-                raise InputError(
-                    f"{file.name} is a cache of Hugging Face's datasets, so rows would repeat.",
-                    "Pass datasets.load_from_disk(path), or the Dataset itself.",
-                )
+        if schema is None and len(files) > 1:
+            refuse_mixed_files(files)
         self.files, self.name = files, name_of(files)
         scratch = functools.cache(Scratch)
         self._formats = list(for_each_file(lambda file: format_of(file, scratch), files))

@@ -167,7 +167,9 @@ def format_of(file: File, scratch: Callable[[], Scratch]) -> Format:
                 return Orc(handle)
             if start.startswith(_MESSAGE):
                 return _stream(handle, file, scratch)
-        except pa.ArrowInvalid as error:
+        except (pa.ArrowInvalid, OSError) as error:
+            if isinstance(error, OSError) and not file.is_local:  # It may pass, and is tried again.
+                raise
             raise InputError(
                 f"cannot read {file.name}: {error}.",
                 "It may be cut short or damaged: write or copy it again.",

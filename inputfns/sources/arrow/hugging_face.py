@@ -2,19 +2,45 @@
 
 from __future__ import annotations
 
+import itertools
+import posixpath
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources import schemas
 from inputfns.sources.arrow.batches import sampled_digest
 from inputfns.sources.base import BaseSource, Chunks, with_locations
 from inputfns.sources.scratch import PIECE_BYTES
+from inputfns.storage.file import File
 
 if TYPE_CHECKING:
     from datasets import Dataset
+
+_CACHE = re.compile(r"(.*/)?cache-[0-9a-f]{16}[^/]*\.arrow")
+_MEDIA = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+
+
+def refuse_mixed_files(files: Sequence[File]) -> None:
+    """Raise for a saved data set's folder, if it holds more than the rows of one split."""
+    for file in files:
+        if _CACHE.fullmatch(file.path):
+            raise InputError(
+                f"{file.name} is a cache of Hugging Face's datasets, so rows would repeat.",
+                "Pass datasets.load_from_disk(path), or the Dataset itself.",
+            )
+    folders = {posixpath.dirname(file.path): file for file in files if file.in_folder}
+    for folder, file in itertools.islice(folders.items(), 1, 2):
+        marker = f"{posixpath.dirname(folder)}/dataset_dict.json"
+        if file.filesystem.get_file_info(marker).is_file:
+            raise InputError(
+                f"{file.name} is of a saved DatasetDict, whose splits would be mixed.",
+                "Pass the folder of one split.",
+            )
 
 
 class HuggingFaceSource(BaseSource):
@@ -39,7 +65,21 @@ class HuggingFaceSource(BaseSource):
             )
         shown = None if form["output_all_columns"] else form["columns"]
         self._dataset = dataset.with_format("arrow", columns=shown)
-        sample, rows = self._dataset[:1], len(dataset)
+        self._shapes = {
+            name: feature.shape
+            for name, feature in dataset.features.items()
+            if None not in getattr(feature, "shape", [None])
+        }
+        sample, rows = self._completed(self._dataset[:1]), len(dataset)
+        self.problems = {
+            name: InputError(
+                f"column {name!r} holds the paths of files, and not their bytes.",
+                "Pass the Dataset to indexed_input_fn, which decodes them, or leave the column out "
+                "with columns=[...].",
+            )
+            for name, column in zip(sample.column_names, sample.columns, strict=True)
+            if column.type == _MEDIA and pc.struct_field(column, "bytes").null_count
+        }
         self.schema = schemas.without_index(schemas.takeable_schema(sample.schema))
         stored = dataset.data
         self._step = max(int(PIECE_BYTES * stored.num_rows / max(stored.nbytes, 1)), 1)
@@ -49,9 +89,26 @@ class HuggingFaceSource(BaseSource):
         first = piece * self._step
         return self._dataset[first + start : first + min(start + rows, self.piece_rows[piece])]
 
+    def _completed(self, table: pa.Table) -> pa.Table:
+        """Give arrays their fixed shapes, and an image that has no path an empty one."""
+        for at, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
+            if name in self._shapes:
+                kind = column.type.storage_type
+                column = pa.chunked_array([each.storage for each in column.chunks], kind)
+                while pa.types.is_list(kind):
+                    kind = kind.value_type
+                for size in reversed(self._shapes[name]):
+                    kind = pa.list_(kind, size)
+                table = table.set_column(at, name, column.cast(kind))
+            elif column.type == _MEDIA:
+                content, path = column.combine_chunks().flatten()
+                filled = pa.StructArray.from_arrays([content, path.fill_null("")], fields=_MEDIA)
+                table = table.set_column(at, name, filled)
+        return table.combine_chunks()
+
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         for at in range(start, self.piece_rows[piece], chunk_rows):
-            table = self._table(piece, at, chunk_rows).select(columns).combine_chunks()
+            table = self._completed(self._table(piece, at, chunk_rows).select(columns))
             batches = map(schemas.takeable_batch, table.to_batches())
             yield from with_locations(batches, self.name, piece * self._step + at, 0)
 

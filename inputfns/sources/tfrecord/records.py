@@ -87,12 +87,15 @@ def find_spans(read: ReadAt, size: int, span_bytes: int, name: str, seeks: bool)
     return list(map(Span, firsts, counts, positions, sizes))
 
 
-def count_whole(read: ReadAt, size: int) -> int:
-    """Return how many records lie whole in the first bytes of a file."""
+def count_sound(read: ReadAt) -> int:
+    """Return how many records come before the first that is cut or damaged."""
     position = count = 0
-    while len(starts := (headers := _headers(read(_BLOCK_BYTES, position)))[0]):
-        position += headers[1]
-        count += len(starts) - (position > size)
+    while is_header(header := read(HEADER_BYTES, position)):
+        size = _length_at(header)[0] + _CRC_BYTES
+        frame = np.frombuffer(read(size, position + HEADER_BYTES), np.uint8).copy()
+        if len(frame) < size or _bad_frame(frame, np.array([size])) is not None:
+            break
+        position, count = position + HEADER_BYTES + size, count + 1
     return count
 
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import collections
+import os
+import re
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
@@ -13,7 +17,7 @@ from inputfns.sources import schemas
 from inputfns.sources.base import BaseSource, Chunks, RowLocation, evenly_spaced
 from inputfns.sources.tfrecord import records
 from inputfns.sources.tfrecord.records import HEADER_BYTES, Records, Span
-from inputfns.storage.decompression import COMPRESSED, is_compressed, read_blocks
+from inputfns.storage.decompression import is_compressed, read_blocks
 from inputfns.storage.file import File, for_each_file, name_of, short_digest
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
@@ -23,7 +27,7 @@ from inputfns.support.spill import SpillFile, required_space
 # These decide the pieces, and so the order of a shuffle. They may not change.
 _PIECES, _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 256, 16 << 10, 1 << 20
 _SAMPLED_PIECES, _SAMPLED_RECORDS = 64, 32
-_SUFFIXES = [name + end for name in (".tfrecord", ".tfrecords", ".tfrec") for end in COMPRESSED]
+_NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\D*)")
 
 Sample = Iterator[tuple[str, bytes]]
 """Records from all over the data, each with its place in words."""
@@ -41,11 +45,14 @@ class Parser(Protocol):
 
 class TFRecordSource(BaseSource):
     is_costly = True
+    hint_for_columns = "A feature that is rare, or that features= leaves out, must be named there."
 
     def __init__(
         self, paths: Paths, filesystem: FileSystem | None, make_parser: Callable[[Sample], Parser]
     ) -> None:
-        self.files = find_files(paths, filesystem, _SUFFIXES)
+        self.files = find_files(paths, filesystem, None)
+        if isinstance(paths, (str, os.PathLike)) and not re.search(r"[?\[]", os.fspath(paths)):
+            _warn_of_gaps(self.files)
         self.name = name_of(self.files)
         self._unpacked, self._is_packed = _Unpacked(), set[File]()
         total = sum(file.size for file in self.files)
@@ -151,10 +158,9 @@ class _Unpacked:
                 with required_space(f"the records of {file.name}"):
                     spill.append([memoryview(block)])
         except InputError as error:
-            size = spill.size - start
-            whole = records.count_whole(self._reader_of(range(start, start + size)), size)
+            sound = records.count_sound(self._reader_of(range(start, spill.size)))
             raise InputError(
-                f"{error.problem} The fault is in record {whole:,}, or soon after.",
+                f"{error.problem} From record {sound:,} on, it could not be verified.",
                 error.remedy,
             ) from error
         return range(start, spill.size)
@@ -167,6 +173,23 @@ class _Unpacked:
             return bytes(data)
 
         return read
+
+
+def _warn_of_gaps(files: Sequence[File]) -> None:
+    """Names such as train-00002-of-00004 tell how many files there should be."""
+    sets = collections.defaultdict[tuple[str, int, str], set[int]](set)
+    for file in files if len(files) > 1 else ():
+        if file.size and (name := _NUMBERED.fullmatch(file.name)):
+            sets[name[1], int(name[3]), name[4]].add(int(name[2]))
+    for (stem, count, _), found in sets.items():
+        if len(found) < count:
+            first = int(count in found)
+            absent = (n for n in range(first, first + count) if n not in found)
+            warnings.warn(
+                f"only {len(found):,} of the {count:,} files {stem}-* have any records: number "
+                f"{next(absent)} is missing or empty. If that is meant, pass a list of the files.",
+                stacklevel=1,
+            )
 
 
 def _not_tfrecord(file: File) -> InputError:

@@ -12,7 +12,9 @@ def model_fn(features, targets, mode):
     total = tf.Variable(0.0, name="total")
     added = tf.assign_add(total, tf.reduce_sum(features), name="added")
     step = tf.assign_add(tf.contrib.framework.get_global_step(), 1)
-    return ModelFnOps(mode, predictions=total, loss=tf.constant(0.0), train_op=tf.group(added, step))
+    return ModelFnOps(
+        mode, predictions=total, loss=tf.constant(0.0), train_op=tf.group(added, step)
+    )
 
 
 ones = np.ones(1000, np.float32)

@@ -12,7 +12,9 @@ seen = []
 
 
 def model_fn(features, labels, mode):
-    noted = tf.numpy_function(lambda ids: seen.extend(ids.tolist()) or 0, [features["id"]], tf.int64)
+    noted = tf.numpy_function(
+        lambda ids: seen.extend(ids.tolist()) or 0, [features["id"]], tf.int64
+    )
     with tf.control_dependencies([noted]):
         loss = tf.reduce_mean((features["x"] * v1.get_variable("slope", []) - labels) ** 2)
     step = v1.train.GradientDescentOptimizer(0.1).minimize(loss, v1.train.get_global_step())

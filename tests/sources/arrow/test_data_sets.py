@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.dataset as ds
 import pytest
+from PIL import Image
 
 import inputfns as ifn
 from tests.helpers import rows, write
@@ -74,6 +75,7 @@ def test_a_delta_table_without_its_deleted_rows(tmp_path):
         dataset = deltalake.DeltaTable(tmp_path, version).to_pyarrow_dataset()
         assert dataset.count_rows() == count
         assert_reads_as(dataset, dataset.to_table())
+    assert ifn.arrow_input_fn(deltalake.DeltaTable(tmp_path)).num_rows == count
 
 
 @pytest.fixture
@@ -109,3 +111,32 @@ def test_hugging_face_transforms_and_streams_have_factories_of_their_own(dataset
     with pytest.raises(TypeError, match=r"lambda: iter\(data\) to generator_input_fn"):
         ifn.arrow_input_fn(stream)
     assert rows(ifn.generator_input_fn(lambda: iter(stream), shuffle=False)) == {"id": [1, 2]}
+
+
+@pytest.mark.slow
+def test_saved_splits_are_not_mixed(datasets, tmp_path):
+    datasets.Dataset(TABLE).train_test_split(1000).save_to_disk(tmp_path)
+    with pytest.raises(ifn.InputError, match=r"splits would be mixed.\nPass the folder of one"):
+        ifn.arrow_input_fn(tmp_path)
+    assert ifn.arrow_input_fn(tmp_path / "test").num_rows == 1000
+
+
+@pytest.mark.slow
+def test_hugging_face_images_and_arrays(datasets, tmp_path):
+    Image.new("RGB", (2, 2)).save(path := tmp_path / "a.png")
+    grids = np.arange(12, dtype=np.int32).reshape(2, 2, 3).tolist()
+    kinds = {
+        "in": datasets.Image(),
+        "by": datasets.Image(),
+        "grid": datasets.Array2D((2, 3), "int32"),
+    }
+    columns = {"in": [Image.new("RGB", (2, 2))] * 2, "by": [str(path)] * 2, "grid": grids}
+    data = datasets.Dataset.from_dict(columns, datasets.Features(kinds))
+    with pytest.raises(ifn.InputError, match=r"'by' holds the paths.*\n.*indexed_input_fn"):
+        ifn.arrow_input_fn(data)
+    assert next(ifn.indexed_input_fn(data).as_numpy_iterator())["by"].shape == (2, 2, 2, 3)
+    fn = ifn.arrow_input_fn(data.select([1, 0]), columns=["in", "grid"])
+    assert fn.element_spec["grid"].shape == [None, 2, 3]
+    [batch] = fn()
+    assert batch["grid"].numpy().tolist() == grids[::-1]
+    assert batch["in"]["bytes"].numpy().tolist() == [path.read_bytes()] * 2

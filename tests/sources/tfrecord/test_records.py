@@ -6,12 +6,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import tensorflow as tf
 from hypothesis import given, settings, strategies as st
 
 import inputfns as ifn
 from inputfns.sources.tfrecord import records
 from inputfns.tensors.example_parser import ExampleParser
-from tests.helpers import serialized, write_examples
+from tests.helpers import rows, serialized, write_examples
 
 
 def ids(fn):
@@ -84,7 +85,7 @@ def test_a_cut_gzip_file_and_a_cut_file_in_gzip(tmp_path):
     plain = write_examples(tmp_path / "a", numbered(40_000)).read_bytes()
     (path := tmp_path / "a.gz").write_bytes(gzip.compress(plain, 1)[:-100])
     with pytest.raises(
-        ifn.InputError, match=r"a.gz.* in record [1-3]\d,\d\d\d, or .*\n.*cut short"
+        ifn.InputError, match=r"a.gz.* From record [1-3]\d,\d\d\d on.*\n.*cut short"
     ):
         ifn.tfrecord_input_fn(path)
     path.write_bytes(gzip.compress(plain[:-1], 1))
@@ -122,3 +123,40 @@ def test_a_shard_parses_its_own_records(tmp_path, shuffle, budget):
             assert 5000 <= sum(counts) < 6500
             assert np.median(counts) > 100
     assert sorted(found) == list(range(20_000))
+
+
+def test_a_flipped_bit_in_gzip_names_its_record(tmp_path):
+    plain = write_examples(tmp_path / "a", numbered(40_000)).read_bytes()
+    packed = bytearray(gzip.compress(plain, 0))
+    packed[packed.index(serialized(numbered(501)[500])) + 3] ^= 1
+    (path := tmp_path / "a.gz").write_bytes(packed)
+    with pytest.raises(ifn.InputError, match="From record 500 on"):
+        ifn.tfrecord_input_fn(path)
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_missing_or_empty_file_of_a_numbered_set_is_noticed(tmp_path, first):
+    names = [f"x.tfrecord-{first + i:05}-of-00003" for i in range(3)]
+    paths = [write_examples(tmp_path / name, [{"id": i}]) for i, name in enumerate(names)]
+    (tmp_path / "features.json").write_text("{}")
+    assert ids(ifn.tfrecord_input_fn(tmp_path)) == [0, 1, 2]
+    for spoil in (lambda path: path.write_bytes(b""), lambda path: path.unlink()):
+        spoil(paths[1])
+        with pytest.warns(UserWarning, match=f"2 of the 3 .* number {first + 1} is missing"):
+            ifn.tfrecord_input_fn(tmp_path / "x.*")
+    assert ids(ifn.tfrecord_input_fn(paths[::2])) == [0, 2]
+
+
+def test_a_rare_feature_is_read_once_it_is_named(tmp_path):
+    path = write_examples(tmp_path / "a", [{"id": 0}, {"id": 1, "rare": 5}, *numbered(9000)])
+    with pytest.raises(ifn.InputError, match=r"no column 'rare'.\n.*that features= leaves out"):
+        ifn.tfrecord_input_fn(path, columns=["rare"])
+    features = {"rare": tf.io.FixedLenFeature([], tf.int64, 0)}
+    assert sum(rows(ifn.tfrecord_input_fn(path, features))["rare"]) == 5
+
+
+def test_dropping_every_row_for_nulls_is_a_warning(tmp_path):
+    path = write_examples(tmp_path / "a", [{"id": 0, "a": 1}, {"id": 1, "b": 1}])
+    with pytest.warns(UserWarning, match="leaves none of the 2 rows .* nulls: 'a', 'b'"):
+        ifn.tfrecord_input_fn(path, nulls="drop")
+    assert ids(ifn.tfrecord_input_fn(path, nulls="drop", columns=["id", "a"])) == [0]
