@@ -205,14 +205,16 @@ def _from_arrays(
         return to_arrow(name, stacked, False)
     for index, cell in enumerate(cells):
         if cell is not None and _shape(cell) != shape:
-            padding = (len(_shape(cell)) == len(shape) or _shape(cell) == (0,)) * (
-                f" Or pass ragged={{{name!r}: 'padded'}} to pad each batch, or 'ragged' in its "
-                "place. pad_value=0 pads every array."
-            )
+            remedy = "Give all one shape, as image.convert('RGB') and resize do."
+            if len(_shape(cell)) == len(shape) or (0,) in (shape, _shape(cell)):
+                remedy = (
+                    f"Pass ragged={{{name!r}: 'padded'}} to pad each batch, or 'ragged' in its "
+                    "place. pad_value=0 pads every array."
+                )
             raise InputError(
                 f"{name!r} has the shape {_shape(cell)} at {location.at(index)}, but the first had "
                 f"{shape}.",
-                f"Give all one shape, as image.convert('RGB') and resize do.{padding}",
+                remedy,
             )
     arrays = [None if cell is None else np.array(cell, object) for cell in cells]
     if all(box is None for box in arrays):
