@@ -64,7 +64,7 @@ from .factories import (
 )
 from .input_fn import InputFn as InputFn
 from .pipeline.options import DROP as DROP, WEIGHT as WEIGHT, Padded as Padded
-from .public_estimator import Estimator as Estimator
+from .public_estimator import Estimator as Estimator, add_metrics as add_metrics
 from .sources.custom import Source as Source
 from .statistics import column_stats as column_stats, standardize as standardize
 from .vocabulary import Vocabulary as Vocabulary, vocabularies as vocabularies

@@ -1,5 +1,6 @@
-"""Hooks that stop or evaluate training, under the names of `tf.estimator.experimental`."""
+"""Hooks and a receiver, under the names of `tf.estimator.experimental`."""
 
+from inputfns.estimator.export.supervised import build_raw_supervised_input_receiver_fn
 from inputfns.estimator.hooks.evaluation import (
     InMemoryEvaluatorHook,
     make_early_stopping_hook,
@@ -12,6 +13,7 @@ from inputfns.estimator.hooks.evaluation import (
 
 __all__ = [
     "InMemoryEvaluatorHook",
+    "build_raw_supervised_input_receiver_fn",
     "make_early_stopping_hook",
     "make_stop_at_checkpoint_step_hook",
     "stop_if_higher_hook",

@@ -65,12 +65,14 @@ class InputFn(abc.ABC):
         """Build a fresh Dataset, as `dataset` does.
 
         In a TensorFlow 1 graph, the input_fns of `numpy_input_fn`, `pandas_input_fn` and
-        `generator_input_fn` return the next batch's tensors instead, as the originals did.
+        `generator_input_fn` return the next batch's tensors instead, as the originals did, unless
+        a strategy gives an `input_context`.
         """
         import tensorflow as tf
 
         dataset = self.dataset(input_context, mode, config)
-        if self._tensors_in_graph and not tf.executing_eagerly() and not tf.inside_function():
+        in_graph = not tf.executing_eagerly() and not tf.inside_function()
+        if self._tensors_in_graph and in_graph and input_context is None:
             return tf.compat.v1.data.make_one_shot_iterator(dataset).get_next()
         return dataset
 

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 import tensorflow as tf
 
-from inputfns.estimator.estimator import ModelFnEstimator
-from inputfns.estimator.run_config import StrPath
+from inputfns.errors import ArgumentTypeError
+from inputfns.estimator.calling import call, call_model_fn, named_arguments
+from inputfns.estimator.estimator import ModelFnEstimator, model_builder_of
+from inputfns.estimator.model import checked_spec
+from inputfns.estimator.run_config import RunConfig, StrPath
+from inputfns.estimator.spec import ModeKeys
+from inputfns.support.nests import Nest
 
 if TYPE_CHECKING:
     from inputfns.from_graph.estimator import GraphEstimator
@@ -66,3 +72,28 @@ class Estimator(ModelFnEstimator):
 
         graph = UserGraph(inputs, outputs, labels, loss, metrics, updates)
         return GraphEstimator(graph, optimizer, clip_norm, clip_value, sess, model_dir)
+
+
+def add_metrics(estimator: Estimator, metric_fn: Callable[..., Mapping[str, object]]) -> Estimator:
+    """Return an estimator of the same model and model_dir, whose `evaluate` has more metrics.
+
+    `metric_fn` gets whichever it names of `predictions`, `features`, `labels` and `config`. It
+    returns a dict as `eval_metric_ops` is, which goes before the model's own.
+    """
+    builder = model_builder_of(estimator, "add_metrics")
+    named = named_arguments(metric_fn, "metric_fn", ("predictions", "features", "labels", "config"))
+
+    def model_fn(
+        features: Nest, labels: Nest, mode: str, params: object, config: RunConfig
+    ) -> object:
+        given = {"features": copy.copy(features) if isinstance(features, dict) else features}
+        result = call_model_fn(builder.model_fn, features, labels, mode, params, config)
+        if mode != ModeKeys.EVAL:
+            return result
+        spec = checked_spec(mode, result)
+        given |= {"predictions": spec.predictions, "labels": labels, "config": config}
+        if not isinstance(added := call(metric_fn, named, given), Mapping):
+            raise ArgumentTypeError(f"metric_fn must return a dict, not {type(added).__name__}.")
+        return spec._replace(eval_metric_ops={**spec.eval_metric_ops, **added})
+
+    return Estimator(model_fn, None, builder.config, builder.params, builder.warm_start)

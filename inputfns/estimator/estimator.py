@@ -23,8 +23,7 @@ from inputfns.estimator.contrib.arrays import Data, concatenated, resolve_input_
 from inputfns.estimator.contrib.model_fn_ops import MetricSpecs
 from inputfns.estimator.distributed import roles
 from inputfns.estimator.distributed.record import RecordWriter, steps_to_skip
-from inputfns.estimator.export.saved_model import export_saved_model
-from inputfns.estimator.export.signatures import Receiver
+from inputfns.estimator.export.saved_model import AnyReceiver, ReceiverFns, export_saved_model
 from inputfns.estimator.loops import modes
 from inputfns.estimator.loops.modes import EvalResult
 from inputfns.estimator.model import ModelBuilder, ModelGraph
@@ -35,8 +34,29 @@ from inputfns.support.arguments import step_count
 from inputfns.support.nests import Nest
 
 
+def _part_of_builder(name: str, kind: type = object) -> Any:
+    """A value of another kind, or one set before `__init__`, is the subclass's own."""
+
+    def get(self: ModelFnEstimator) -> object:
+        own = vars(self)
+        return own[f"_{name}"] if f"_{name}" in own else getattr(self._builder, name)
+
+    def put(self: ModelFnEstimator, value: Any) -> None:
+        if hasattr(self, "_builder") and isinstance(value, kind) and f"_{name}" not in vars(self):
+            self._builder = dataclasses.replace(self._builder, **{name: value})
+        else:
+            vars(self)[f"_{name}"] = value
+
+    return property(get, put)
+
+
 class ModelFnEstimator(ModelDirMixin):
     """All of `inputfns.Estimator` except `from_graph`. That class documents the arguments."""
+
+    # Subclasses that were written for tf.estimator read and set these.
+    _config = _part_of_builder("config", RunConfig)
+    _model_fn = _part_of_builder("model_fn")
+    _params = _part_of_builder("params")
 
     def __init__(
         self,
@@ -217,7 +237,7 @@ class ModelFnEstimator(ModelDirMixin):
     def export_saved_model(
         self,
         export_dir_base: StrPath,
-        serving_input_receiver_fn: Callable[[], Receiver],
+        serving_input_receiver_fn: Callable[[], AnyReceiver],
         assets_extra: Mapping[str, StrPath] | None = None,
         as_text: bool = False,
         checkpoint_path: StrPath | None = None,
@@ -227,17 +247,16 @@ class ModelFnEstimator(ModelDirMixin):
         return export_saved_model(
             self._builder,
             export_dir_base,
-            serving_input_receiver_fn,
+            {experimental_mode: serving_input_receiver_fn},
             self._checkpoint(checkpoint_path, warn=False),
             assets_extra,
             as_text,
-            experimental_mode,
         )
 
     def export_savedmodel(
         self,
         export_dir_base: StrPath,
-        serving_input_receiver_fn: Callable[[], Receiver],
+        serving_input_receiver_fn: Callable[[], AnyReceiver],
         assets_extra: Mapping[str, StrPath] | None = None,
         as_text: bool = False,
         checkpoint_path: StrPath | None = None,
@@ -251,12 +270,28 @@ class ModelFnEstimator(ModelDirMixin):
         return export_saved_model(
             self._builder,
             export_dir_base,
-            serving_input_receiver_fn,
+            {experimental_mode: serving_input_receiver_fn},
             self._checkpoint(checkpoint_path, warn=False),
             assets_extra,
             as_text,
-            experimental_mode,
             strip_default_attrs,
+        )
+
+    def experimental_export_all_saved_models(
+        self,
+        export_dir_base: StrPath,
+        input_receiver_fn_map: ReceiverFns,
+        assets_extra: Mapping[str, StrPath] | None = None,
+        as_text: bool = False,
+        checkpoint_path: StrPath | None = None,
+    ) -> bytes:
+        """Write one SavedModel with a graph for each mode, tagged "train", "eval" or "serve".
+
+        `input_receiver_fn_map` has a receiver function for each of the `ModeKeys` to export.
+        """
+        checkpoint = self._checkpoint(checkpoint_path, warn=False)
+        return export_saved_model(
+            self._builder, export_dir_base, input_receiver_fn_map, checkpoint, assets_extra, as_text
         )
 
     def _checkpoint(self, path: StrPath | None, warn: bool = True) -> str | None:

@@ -119,7 +119,7 @@ class ModelGraph:
                 metrics, self.input.features, self.input.labels, self.spec.predictions
             )
             spec = self.spec._replace(eval_metric_ops=self.spec.eval_metric_ops | added)
-            return dataclasses.replace(self, spec=_checked_spec(spec.mode, spec))
+            return dataclasses.replace(self, spec=checked_spec(spec.mode, spec))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -157,11 +157,9 @@ class ModelBuilder:
                 result = call_model_fn(
                     self.model_fn, inputs.features, labels, mode, params, self.config
                 )
-            if isinstance(result, tuple | list) and len(result) == 3:
-                result = ModelFnOps(mode, *result)
-            if isinstance(result, ModelFnOps) and labels is not None:
+            if (isinstance(result, ModelFnOps) or _is_triple(result)) and labels is not None:
                 self._contrib_labels[:] = [tf.nest.map_structure(tf.type_spec_from_value, labels)]
-            spec = _checked_spec(mode, result)
+            spec = checked_spec(mode, result)
             if checkpoint is None and self.warm_start is not None:
                 warm_start(self.warm_start, training=mode == ModeKeys.TRAIN)
         return ModelGraph(graph, inputs, spec, global_step, self.config, checkpoint)
@@ -184,7 +182,14 @@ def _scope(graph: tf.Graph, config: RunConfig) -> Iterator[None]:
         yield
 
 
-def _checked_spec(mode: str, result: Any) -> EstimatorSpec:
+def _is_triple(result: object) -> bool:
+    return isinstance(result, tuple | list) and len(result) == 3
+
+
+def checked_spec(mode: str, result: Any) -> EstimatorSpec:
+    """Return what a model_fn returned as a spec."""
+    if _is_triple(result):
+        result = ModelFnOps(mode, *result)
     # Comparing the fields also admits tf.estimator's own EstimatorSpec, where that exists.
     if getattr(result, "_fields", None) != EstimatorSpec._fields:
         raise ArgumentTypeError(

@@ -109,7 +109,7 @@ def stream(
 
     @no_autograph
     def open_pass(producer_handle: tf.Tensor) -> tf.Tensor:
-        return tf.reshape(tf.py_function(_open_pass, [producer_handle], tf.int64), [])
+        return tf.reshape(tf.py_function(_open_pass, [producer_handle], tf.int64, "inputfns"), [])
 
     @no_autograph
     def fetch(pass_handle: tf.Tensor) -> tuple[tf.Tensor, ...]:

@@ -150,7 +150,8 @@ def _place_in_tensorflow() -> tuple[int, int] | None:
 def _dataset_callback(frame: FrameType | None) -> FrameType | None:
     """Return the frame of the stack in which a Dataset's op has called back into Python."""
     while frame and (caller := frame.f_back):
-        if _module(frame).endswith(".script_ops") and _module(caller).endswith("dataset_ops"):
+        is_run = _module(caller).endswith(("dataset_ops", ".client.session"))
+        if is_run and _module(frame).endswith(".script_ops"):
             return frame
         frame = caller
     return None

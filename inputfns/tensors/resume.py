@@ -29,6 +29,8 @@ _FIELDS: dict[str, type | UnionType] = {
     "mixing": list,
     "full_steps": int | None,
 }
+# The second is model_to_estimator's.
+_STEP_KEYS = "global_step", "estimator_global_step/.ATTRIBUTES/VARIABLE_VALUE"
 _LEFT_AT = "left_at"  # the step at which training last began without resume=True
 
 
@@ -69,8 +71,9 @@ def _checkpoint_step(model_dir: str, required: bool) -> int:
     if not checkpoint:
         return 0
     reader = tf.train.load_checkpoint(checkpoint)
-    if reader.has_tensor("global_step"):
-        return int(reader.get_tensor("global_step"))
+    for key in _STEP_KEYS:
+        if reader.has_tensor(key):
+            return int(reader.get_tensor(key))
     if required:
         raise InputError(
             f"{checkpoint} has no global_step to resume from.",

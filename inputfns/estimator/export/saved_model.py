@@ -1,22 +1,25 @@
-"""Writes a model's prediction graph and weights as a SavedModel."""
+"""Writes a model's graphs and weights as a SavedModel."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef, TensorInfo
 
-from inputfns.errors import ArgumentTypeError, InputError, MissingFileError
+from inputfns.errors import ArgumentTypeError, InputError, MissingFileError, listed
 from inputfns.estimator.calling import named_arguments
 from inputfns.estimator.export.signatures import Receiver, signatures
+from inputfns.estimator.export.supervised import EvalOutput, SupervisedInputReceiver, TrainOutput
 from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
-from inputfns.estimator.keras_support import old_layer_names_explained
+from inputfns.estimator.keras_support import old_layer_names_explained, with_layer_updates
 from inputfns.estimator.model import ModelBuilder, ModelGraph
 from inputfns.estimator.run_config import StrPath
 from inputfns.estimator.spec import ModeKeys
@@ -24,55 +27,85 @@ from inputfns.support.locks import Busy, locked
 
 EXTRA_ASSETS = "assets.extra"
 
+AnyReceiver: TypeAlias = Receiver | SupervisedInputReceiver
+ReceiverFns: TypeAlias = Mapping[str, Callable[[], AnyReceiver] | None]
+"""The receiver function of each mode to export."""
+
+# In this order, since the first graph saves the variables, and training has the most.
+_TAGS = {ModeKeys.TRAIN: "train", ModeKeys.EVAL: "eval", ModeKeys.PREDICT: "serve"}
+
 
 def export_saved_model(
     builder: ModelBuilder,
     export_dir_base: StrPath | bytes,
-    serving_input_receiver_fn: Callable[[], Receiver],
+    receiver_fns: ReceiverFns,
     checkpoint: str | None,
     assets_extra: Mapping[str, StrPath] | None,
     as_text: bool,
-    mode: str,
     strip_default_attrs: bool = True,
 ) -> bytes:
     """Write a SavedModel to a new folder in `export_dir_base`, and return that folder.
 
     The folder is named by the time in seconds, and appears only when it is whole.
     """
-    if mode != ModeKeys.PREDICT:
+    if not isinstance(receiver_fns, Mapping):
+        raise ArgumentTypeError("input_receiver_fn_map must be a dict from modes to functions.")
+    if not receiver_fns or not receiver_fns.keys() <= _TAGS.keys():
         raise InputError(
-            f"Only the prediction graph can be exported, not mode {mode!r}.",
-            "Leave experimental_mode out.",
+            f"The modes to export must be among {listed(_TAGS)}, not {list(receiver_fns)}.",
+            "Take them from ModeKeys.",
         )
     if checkpoint is None and builder.warm_start is None:
         raise MissingFileError(
             f"{builder.config.model_dir} has no checkpoint to export.",
             "Train first, or check model_dir.",
         )
-    named_arguments(serving_input_receiver_fn, "serving_input_receiver_fn", ())
     extras = checked_assets(assets_extra)
-    receivers = []
-
-    def input_fn() -> object:
-        receivers.append(receiver := serving_input_receiver_fn())
-        if getattr(receiver, "_fields", None) != Receiver._fields:
-            raise ArgumentTypeError(
-                "serving_input_receiver_fn must return a ServingInputReceiver or a "
-                f"TensorServingInputReceiver, not {type(receiver).__name__}."
-            )
-        return receiver.features
-
-    model = builder.build(input_fn, ModeKeys.PREDICT, checkpoint)
+    modes = [mode for mode in _TAGS if receiver_fns.get(mode) is not None] or receiver_fns
+    graphs = [_build(builder, receiver_fns[mode], mode, checkpoint) for mode in modes]
 
     def write(draft: str) -> None:
-        with model.scope():
-            _write(model, receivers[0], draft, as_text, strip_default_attrs)
+        writer = tf.compat.v1.saved_model.Builder(draft)
+        _check_variables([model for model, _ in graphs])
+        for model, receiver in graphs:
+            with model.scope():
+                _add(writer, model, receiver, model is graphs[0][0], strip_default_attrs)
+        writer.save(as_text)
         for name, source in extras.items():
             target = os.path.join(draft, EXTRA_ASSETS, name)
             tf.io.gfile.makedirs(os.path.dirname(target))
             tf.io.gfile.copy(source, target)
 
     return new_export(os.fsdecode(export_dir_base), write)
+
+
+def _build(
+    builder: ModelBuilder, receiver_fn: Any, mode: str, checkpoint: str | None
+) -> tuple[ModelGraph, AnyReceiver]:
+    named_arguments(receiver_fn, "serving_input_receiver_fn", ())
+    receivers = []
+
+    def input_fn() -> object:
+        receivers.append(receiver := receiver_fn())
+        if getattr(receiver, "_fields", None) == SupervisedInputReceiver._fields:
+            return receiver.features, receiver.labels
+        if getattr(receiver, "_fields", None) != Receiver._fields:
+            raise ArgumentTypeError(
+                "serving_input_receiver_fn must return a ServingInputReceiver, a "
+                "TensorServingInputReceiver or a SupervisedInputReceiver, not "
+                f"{type(receiver).__name__}."
+            )
+        return receiver.features
+
+    try:
+        return builder.build(input_fn, mode, checkpoint), receivers[0]
+    except InputError as error:
+        if mode == ModeKeys.PREDICT or "labels=None" not in error.problem:
+            raise
+        raise InputError(
+            f"model_fn needs labels in the mode {mode!r}, and the receiver has none.",
+            "Use inputfns.experimental.build_raw_supervised_input_receiver_fn.",
+        ) from error
 
 
 def new_export(base: str, write: Callable[[str], None]) -> bytes:
@@ -121,9 +154,39 @@ def checked_assets(assets_extra: Mapping[str, StrPath] | None) -> dict[str, str]
     return extras
 
 
-def _write(model: ModelGraph, receiver: Receiver, folder: str, as_text: bool, strip: bool) -> None:
+def _check_variables(models: Sequence[ModelGraph]) -> None:
+    key = tf.compat.v1.GraphKeys.GLOBAL_VARIABLES
+    names = [{each.op.name for each in model.graph.get_collection(key)} for model in models]
+    for model, own in zip(models, names, strict=True):
+        if unsaved := sorted(own - names[0]):
+            raise InputError(
+                f"The mode {model.spec.mode!r} has variables that {models[0].spec.mode!r} lacks, "
+                f"so the export could not be loaded: {listed(unsaved)}.",
+                "Export each mode alone, with experimental_mode.",
+            )
+
+
+def _signatures(model: ModelGraph, receiver: AnyReceiver) -> dict[str, SignatureDef]:
+    spec = model.spec
+    if spec.mode == ModeKeys.PREDICT:
+        return signatures(receiver, spec.export_outputs, spec.predictions)
+    kind = TrainOutput if spec.mode == ModeKeys.TRAIN else EvalOutput
+    output = kind(spec.loss, spec.predictions, spec.eval_metric_ops)
+    return {spec.mode: output.as_signature_def(receiver.receiver_tensors)}
+
+
+def _add(
+    writer: tf.compat.v1.saved_model.Builder,
+    model: ModelGraph,
+    receiver: AnyReceiver,
+    with_variables: bool,
+    strip: bool,
+) -> None:
     v1, spec = tf.compat.v1, model.spec
-    signature_defs = signatures(receiver, spec.export_outputs, spec.predictions)
+    signature_defs = _signatures(model, receiver)
+    if spec.mode == ModeKeys.TRAIN:
+        train_op = with_layer_updates(tf.group(spec.train_op), training=True)
+        v1.add_to_collection("saved_model_train_op", train_op)
     for name, signature in signature_defs.items():
         _check_self_contained(name, signature, model.graph)
     saver = spec.scaffold.saver or v1.train.Saver(sharded=True)
@@ -136,10 +199,11 @@ def _write(model: ModelGraph, receiver: Receiver, folder: str, as_text: bool, st
         else:
             with old_layer_names_explained():
                 saver.restore(session, model.checkpoint)
-        writer = v1.saved_model.Builder(folder)
-        writer.add_meta_graph_and_variables(
-            session,
-            [tf.saved_model.SERVING],
+        add = writer.add_meta_graph
+        if with_variables:
+            add = functools.partial(writer.add_meta_graph_and_variables, session)
+        add(
+            [_TAGS[spec.mode]],
             signature_defs,
             assets_collection=v1.get_collection(v1.GraphKeys.ASSET_FILEPATHS),
             clear_devices=True,
@@ -147,7 +211,6 @@ def _write(model: ModelGraph, receiver: Receiver, folder: str, as_text: bool, st
             strip_default_attrs=strip,
             saver=saver,
         )
-        writer.save(as_text)
 
 
 def _check_self_contained(name: str, signature: SignatureDef, graph: tf.Graph) -> None:

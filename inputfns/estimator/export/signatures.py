@@ -37,17 +37,17 @@ class Receiver(_Fields):
         features, groups = cls._checked(features), receiver_tensors_alternatives
         if isinstance(groups, Mapping):
             groups = {
-                name: _named_tensors(group, f"receiver_tensors_alternatives[{name!r}]", "input")
+                name: named_tensors(group, f"receiver_tensors_alternatives[{name!r}]", "input")
                 for name, group in groups.items()
             }
         elif groups is not None:
             raise ArgumentTypeError("receiver_tensors_alternatives must be a dict of named groups.")
-        inputs = _named_tensors(receiver_tensors, "receiver_tensors", "input")
+        inputs = named_tensors(receiver_tensors, "receiver_tensors", "input")
         return super().__new__(cls, features, inputs, groups)
 
     @staticmethod
     def _checked(features: Tensors) -> Tensors:
-        return _named_tensors(features, "features", "feature")
+        return named_tensors(features, "features", "feature")
 
 
 class ServingInputReceiver(Receiver):
@@ -125,7 +125,7 @@ def build_parsing_serving_input_receiver_fn(
     return serving_input_receiver_fn
 
 
-def _named_tensors(tensors: Tensors, argument: str, default_key: str) -> dict[str, tf.Tensor]:
+def named_tensors(tensors: Tensors, argument: str, default_key: str) -> dict[str, tf.Tensor]:
     """Return a new dict of the tensors, with `default_key` for a lone one."""
     named = dict(tensors) if isinstance(tensors, Mapping) else {default_key: tensors}
     if not named:
@@ -163,7 +163,7 @@ class PredictOutput(ExportOutput):
     def __init__(self, outputs: Tensors) -> None:
         self.outputs = {
             "/".join(key) if isinstance(key, tuple) else key: _value_of(tensor)
-            for key, tensor in _named_tensors(outputs, "outputs", "output").items()
+            for key, tensor in named_tensors(outputs, "outputs", "output").items()
         }
         for key in self.outputs:
             if not isinstance(key, str):
@@ -224,7 +224,7 @@ def signatures(
     """Return a `SignatureDef` for each output with each group of inputs that suits it."""
     outputs = {_DEFAULT: PredictOutput(predictions)} if outputs is None else _checked(outputs)
     groups = {"": receiver.receiver_tensors}
-    for name, group in (receiver.receiver_tensors_alternatives or {}).items():
+    for name, group in (getattr(receiver, "receiver_tensors_alternatives", None) or {}).items():
         groups[f"{name}:"] = group
     made, problems, remedy = {}, [], ""
     for prefix, group in groups.items():

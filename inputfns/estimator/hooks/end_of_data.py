@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import tensorflow as tf
 
@@ -20,7 +20,7 @@ class EndOfDataHook(SessionRunHook):
 
     A run that finds no batch still runs the ops that need none, such as Adam's decay. So that run
     is cut down to the bare read, which ends the data. Hooks may take batches in runs of their own,
-    so the count is kept in the session's `run`.
+    so the count is kept in the session's `run` and `make_callable`.
     """
 
     def __init__(self, model: ModelGraph) -> None:
@@ -41,20 +41,34 @@ class EndOfDataHook(SessionRunHook):
             ops = ancestors((getattr(each, "op", each) for each in found), fed)
             return read in ops, not restarts.isdisjoint(ops)
 
-        def counted_run(
-            fetches: Nest, feed_dict: Nest = None, *args: object, **kwargs: object
-        ) -> Nest:
-            fed = frozenset(_names(list(feed_dict or ())))
-            takes_batch, starts_over = effects(frozenset(_names(fetches)), fed)
+        def count(takes_batch: bool, starts_over: bool) -> None:
             if starts_over:
                 self._left = math.inf
             elif takes_batch:
                 if self._left <= 0:
                     run(read)  # Raises OutOfRangeError.
                 self._left -= 1
+
+        def counted_run(
+            fetches: Nest, feed_dict: Nest = None, *args: object, **kwargs: object
+        ) -> Nest:
+            count(*effects(frozenset(_names(fetches)), frozenset(_names(list(feed_dict or ())))))
             return run(fetches, feed_dict, *args, **kwargs)
 
-        session.run = counted_run
+        def counted_callable(
+            fetches: Nest, feed_list: Nest = None, accept_options: bool = False
+        ) -> Callable[..., Nest]:
+            call = make_callable(fetches, feed_list, accept_options)
+            known = effects(frozenset(_names(fetches)), frozenset())
+
+            def counted(*args: object, **kwargs: object) -> Nest:
+                count(*known)
+                return call(*args, **kwargs)
+
+            return counted if feed_list is None else call  # With feeds, it calls `run`.
+
+        make_callable = session.make_callable
+        session.run, session.make_callable = counted_run, counted_callable
 
 
 def _names(fetches: Nest) -> Iterator[str]:

@@ -26,6 +26,7 @@ from inputfns.estimator.hooks.steps import (
     StepTracker,
 )
 from inputfns.estimator.keras_support import old_layer_names_explained, with_layer_updates
+from inputfns.estimator.loops.quick_session import QuickSession
 from inputfns.estimator.model import ModelGraph, ModelInput
 from inputfns.estimator.run_stats import RunSummary
 from inputfns.estimator.spec import Predictions
@@ -147,12 +148,12 @@ def predict(
     """Yield predictions. The caller's code between two of them runs outside the graph."""
     batches = _batches(model, hooks, _selected(model.spec.predictions, keys))
     try:
-        while True:
-            with model.scope():
-                batch = next(batches, None)
-            if batch is None:
-                return
+        with model.scope():
+            batch = next(batches, None)
+        while batch is not None:
             yield from _examples(batch) if single_examples else [batch]
+            with model.graph.as_default():  # The graph is final, so devices no longer matter.
+                batch = next(batches, None)
     finally:
         with model.scope():
             batches.close()
@@ -162,11 +163,11 @@ def _batches(
     model: ModelGraph, hooks: Sequence[SessionRunHook], predictions: Predictions
 ) -> Generator[Nest, None, None]:
     step = with_layer_updates(tf.group(dense_parts(predictions)), training=False)
-    rows = [] if model.input.weights is None else model.input.is_row()
+    fetches = [predictions, step, *([] if model.input.weights is None else [model.input.is_row()])]
     with open_session(model, [*hooks, *model.spec.prediction_hooks]) as session:
         while not session.should_stop():
-            batch, is_row, _ = session.run((predictions, rows, step))
-            yield batch if np.all(is_row) else _without_filler(batch, is_row)
+            batch, _, *is_row = session.run(fetches)
+            yield _without_filler(batch, is_row[0]) if is_row and not is_row[0].all() else batch
 
 
 def _without_filler(batch: Nest, is_row: np.ndarray) -> Nest:
@@ -235,14 +236,14 @@ def open_session(
 
 
 def _local_session(model: ModelGraph, hooks: Sequence[SessionRunHook]) -> MonitoredSession:
-    """Return a session that is not made again if it is lost, as that would restart the input."""
+    config = model.config
     with old_layer_names_explained():
-        return tf.compat.v1.train.SingularMonitoredSession(
+        return QuickSession(
             hooks,
             model.spec.scaffold,
-            model.config.evaluation_master,
-            model.config.session_config,
-            checkpoint_filename_with_path=model.checkpoint,
+            config.evaluation_master,
+            config.session_config,
+            model.checkpoint,
         )
 
 

@@ -1,0 +1,140 @@
+"""A `MonitoredSession` that takes less time over a step like an earlier one.
+
+On a small model, working out a step's fetches and calling idle hooks takes longer than the step.
+So we ask the hooks ourselves. If they want no feeds and no options, and an earlier step had the
+same fetches, that step is repeated. Any other step is left to TensorFlow, with their answers.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+
+import tensorflow as tf
+
+from inputfns.estimator.hooks.standard import (
+    SessionRunArgs,
+    SessionRunContext,
+    SessionRunHook,
+    SessionRunValues,
+)
+from inputfns.estimator.hooks.steps import StepTracker
+from inputfns.estimator.loops.repeated_step import RepeatedStep
+from inputfns.support.nests import Nest
+
+_GRAPH_ELEMENTS = tf.Tensor, tf.Operation, tf.Variable, tf.SparseTensor, tf.RaggedTensor
+_MOST_KINDS_OF_STEP = 64
+_RunOptions, _RunMetadata = tf.compat.v1.RunOptions, tf.compat.v1.RunMetadata
+
+
+class QuickSession(tf.compat.v1.train.SingularMonitoredSession):
+    """It is not made again if it is lost, as that would restart the input."""
+
+    def __init__(
+        self,
+        hooks: Sequence[SessionRunHook],
+        scaffold: tf.compat.v1.train.Scaffold,
+        master: str,
+        config: tf.compat.v1.ConfigProto,
+        checkpoint: str | None,
+    ) -> None:
+        self._relays = [_Relay(hook) for hook in hooks]
+        self._asked = [each for each in self._relays if _defines(each.hook, "before_run")]
+        self._told = [each for each in self._relays if _defines(each.hook, "after_run")]
+        self._steps: dict[Hashable, RepeatedStep] = {}
+        self._needs_metadata = bool(config.graph_options.build_cost_model)
+        self._is_told_to_stop = False
+        super().__init__(
+            self._relays, scaffold, master, config, checkpoint_filename_with_path=checkpoint
+        )
+
+    def should_stop(self) -> bool:
+        return self._is_told_to_stop or super().should_stop()
+
+    def run(self, fetches: Nest, feed_dict: Nest = None) -> Nest:
+        context = SessionRunContext(SessionRunArgs(fetches, feed_dict), self.raw_session())
+        wanted, fetching, is_plain = [fetches], [], not (feed_dict or self._needs_metadata)
+        for relay in self._asked:
+            relay.answer = None
+            relay.request = request = relay.hook.before_run(context)
+            if request is not None:
+                is_plain = is_plain and not request.feed_dict and not request.options
+                if request.fetches is not None:
+                    wanted.append(request.fetches)
+                    fetching.append(relay)
+        key = _key(wanted) if is_plain else None
+        if step := self._steps.get(key):
+            result = self._repeat(step, context, fetching)
+        else:
+            kept = None if key is None else _copied(wanted)  # A hook may change its own.
+            result = super().run(fetches, feed_dict)
+            if kept and len(self._steps) < _MOST_KINDS_OF_STEP:
+                # What a user's hook fetches may race with the update, so it keeps its threads.
+                may_move = all(isinstance(each.hook, StepTracker) for each in fetching)
+                self._steps[key] = RepeatedStep(context.session, kept, may_move)
+        self._is_told_to_stop |= context.stop_requested
+        return result
+
+    def _repeat(
+        self, step: RepeatedStep, context: SessionRunContext, fetching: Sequence[_Relay]
+    ) -> Nest:
+        try:
+            result, *answers = step()
+        except tf.errors.OpError:
+            self._relays[0].coordinator.raise_requested_exception()  # a queue runner's
+            raise
+        for relay, answer in zip(fetching, answers, strict=True):
+            relay.answer = answer
+        options, metadata = _RunOptions(), _RunMetadata()
+        for relay in self._told:
+            relay.hook.after_run(context, SessionRunValues(relay.answer, options, metadata))
+        return result
+
+
+class _Relay(SessionRunHook):
+    """Stands for a hook that has already been asked about the step."""
+
+    def __init__(self, hook: SessionRunHook) -> None:
+        self.hook = hook
+        self.request: SessionRunArgs | None = None
+        self.answer: Nest = None
+
+    def begin(self) -> None:
+        self.hook.begin()
+
+    def after_create_session(
+        self, session: tf.compat.v1.Session, coord: tf.train.Coordinator
+    ) -> None:
+        self.coordinator = coord
+        self.hook.after_create_session(session, coord)
+
+    def before_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
+        return self.request
+
+    def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        self.hook.after_run(run_context, run_values)
+
+    def end(self, session: tf.compat.v1.Session) -> None:
+        self.hook.end(session)
+
+
+def _defines(hook: SessionRunHook, method: str) -> bool:
+    return getattr(getattr(hook, method), "__func__", None) is not getattr(SessionRunHook, method)
+
+
+def _key(fetches: Nest) -> Hashable | None:
+    """Return what equal fetches share, or None if they hold a container of another kind."""
+    kind = type(fetches)
+    if kind is list or kind is tuple or kind is dict:
+        if not fetches:
+            return kind
+        keys = tuple(map(_key, fetches.values() if kind is dict else fetches))
+        return None if None in keys else (kind, keys, kind is dict and tuple(fetches))
+    if isinstance(fetches, _GRAPH_ELEMENTS):
+        return id(fetches)
+    return fetches if kind is str else None
+
+
+def _copied(fetches: Nest) -> Nest:
+    if type(fetches) is dict:
+        return {name: _copied(each) for name, each in fetches.items()}
+    return type(fetches)(map(_copied, fetches)) if type(fetches) in (list, tuple) else fetches
