@@ -61,15 +61,18 @@ class InputFn(abc.ABC):
         input_context: InputContext | None = None,
         mode: str | None = None,
         config: Config | None = None,
+        params: object = None,
     ) -> Any:
         """Build a fresh Dataset, as `dataset` does.
 
         In a TensorFlow 1 graph, the input_fns of `numpy_input_fn`, `pandas_input_fn` and
         `generator_input_fn` return the next batch's tensors instead, as the originals did, unless
-        a strategy gives an `input_context`.
+        a strategy gives an `input_context`. `params` changes nothing: `TPUEstimator` requires it.
         """
         import tensorflow as tf
 
+        if isinstance(pipeline := pipeline_of(self), Pipeline):
+            check_batch_size(pipeline.options, config, params)
         dataset = self.dataset(input_context, mode, config)
         in_graph = not tf.executing_eagerly() and not tf.inside_function()
         if self._tensors_in_graph and in_graph and input_context is None:

@@ -24,19 +24,22 @@ TOP_LEVEL = """
     LoggingTensorHook NanLossDuringTrainingError NanTensorHook ProfilerHook SecondOrStepTimer
     SessionRunArgs SessionRunContext SessionRunHook SessionRunValues StepCounterHook StopAtStepHook
     SummarySaverHook VocabInfo WALSMatrixFactorization WALSModel experimental export inputs shards
+    add_metrics compat
 """
 MODULES = {
     ifn: TOP_LEVEL,
     ifn.shards: "Shards read_csv read_json read_parquet",
+    ifn.compat: "install",
     ifn.inputs: "generator_input_fn numpy_input_fn pandas_input_fn",
     ifn.export: """
         ClassificationOutput ExportOutput PredictOutput RegressionOutput ServingInputReceiver
         TensorServingInputReceiver build_parsing_serving_input_receiver_fn
-        build_raw_serving_input_receiver_fn
+        build_raw_serving_input_receiver_fn EvalOutput SupervisedInputReceiver
     """,
     ifn.experimental: """
         InMemoryEvaluatorHook make_early_stopping_hook make_stop_at_checkpoint_step_hook
         stop_if_higher_hook stop_if_lower_hook stop_if_no_decrease_hook stop_if_no_increase_hook
+        build_raw_supervised_input_receiver_fn
     """,
 }
 CLASSES = {
@@ -51,7 +54,7 @@ CLASSES = {
     ifn.Estimator: """
         config eval_dir evaluate export_saved_model export_savedmodel fit from_graph
         get_variable_names get_variable_value latest_checkpoint model_dir model_fn params
-        partial_fit predict train
+        partial_fit predict train experimental_export_all_saved_models
     """,
     GraphEstimator: """
         eval_dir evaluate fit get_variable_names get_variable_value latest_checkpoint predict
@@ -67,7 +70,7 @@ CLASSES = {
     """,
     WALSInputFn: "col_ids dataset num_batches row_ids shape",
     ifn.shards.Shards: """
-        cache collect from_dask from_pandas num_partitions partition_by random_split repartition
+        cache collect head from_dask from_pandas num_partitions partition_by random_split repartition
         split to_dask to_parquet transform_shard
     """,
 }

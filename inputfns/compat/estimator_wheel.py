@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 import types
 from collections.abc import Mapping
@@ -30,6 +31,9 @@ def attach() -> None:
         for name, version in [("", 2), (".compat.v2", 2), (".compat.v1", 1)]:
             api = f"tensorflow_estimator.python.estimator.api._v{version}.estimator"
             _register(f"tensorflow{name}.estimator", importlib.import_module(api))
+        _refuse_real_tpus()
+        # The wheel says this of each class that it uses, even TensorFlow's hooks.
+        tf.get_logger().addFilter(lambda record: "Use tf.keras instead" not in record.getMessage())
     except (ImportError, AttributeError) as error:
         raise InputError(
             f"tf.estimator cannot be restored on TensorFlow {tf.__version__}: {error}.",
@@ -80,6 +84,20 @@ def _init_run_config(config: Any, tf_config: Mapping[str, Any]) -> None:
         )
     config._init_distributed_setting_from_environment_var(tf_config)
     config._maybe_overwrite_session_config_for_distributed_training()
+
+
+def _refuse_real_tpus() -> None:
+    """Fail at once, where the wheel would search for TPUs and then miss a part of TensorFlow."""
+    kind = tf.compat.v1.estimator.tpu.TPUEstimator
+    make = kind.__init__
+
+    @functools.wraps(make)
+    def make_for_a_cpu(self: Any, *args: object, **kwargs: object) -> None:
+        if inspect.signature(make).bind(self, *args, **kwargs).arguments.get("use_tpu", True):
+            raise InputError("inputfns.compat cannot restore training on TPUs.", _ON_A_CPU)
+        make(self, *args, **kwargs)
+
+    kind.__init__ = make_for_a_cpu
 
 
 def _refuse_tpu(self: object, *args: object, **kwargs: object) -> NoReturn:

@@ -16,6 +16,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from inputfns.compat import slim_gaps
 from inputfns.compat.contrib import ContribFinder
 
 _OWN_MODULES = ("compat", "contrib", "core", "python")  # These are not taken from compat.v1.
@@ -36,6 +37,7 @@ class _TensorFlow1(types.ModuleType):
 @functools.cache
 def enable() -> None:
     tf.compat.v1.disable_v2_behavior()
+    slim_gaps.fill()
     sys.meta_path.insert(0, ContribFinder())
     old_names, usual = _TensorFlow1("tensorflow"), builtins.__import__
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Sized
 from typing import Any, Protocol
 
@@ -49,6 +50,18 @@ def run_for(options: Options, input_context: Any, mode: str | None, config: Conf
         in_lanes=is_training(mode),
         in_buckets=mode != "infer",
     )
+
+
+def check_batch_size(options: Options, config: Config | None, params: object) -> None:
+    """A `TPUEstimator` tells its model_fn a batch size, and expects the input to have it."""
+    if hasattr(config, "tpu_config") and isinstance(params, dict):
+        size = params.get("batch_size", options.batch_size)
+        if size != options.batch_size:
+            warnings.warn(
+                f"TPUEstimator expects batches of {size} rows, but the input has "
+                f"{options.batch_size}. Pass fn.replace(batch_size={size}).",
+                stacklevel=1,
+            )
 
 
 def steps_at_a_time(config: Config | None) -> int:

@@ -98,7 +98,10 @@ CASES = {
         receiving(lambda inputs: export.ServingInputReceiver(inputs, {})),
         receiving(lambda inputs: export.ServingInputReceiver(inputs, inputs)),
     ),
-    "Leave experimental_mode out": ({"experimental_mode": "train"}, {}),
+    "Take them from ModeKeys": (
+        {"experimental_mode": "predict"},
+        {"experimental_mode": ifn.ModeKeys.PREDICT},
+    ),
 }
 
 

@@ -147,7 +147,7 @@ def test_a_model_that_cannot_be_served_is_refused(trained, tmp_path, fields, mes
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"experimental_mode": "train"}, "prediction graph"),
+        ({"experimental_mode": "train"}, "needs labels in the mode 'train'"),
         ({"assets_extra": {"a": "no-such-file"}}, "must be a file"),
         ({"assets_extra": {"../a": __file__}}, "not inside"),
         ({"serving_input_receiver_fn": lambda: {}}, "must return a ServingInputReceiver"),

@@ -1,0 +1,25 @@
+"""Puts back the private names of TensorFlow that `tf_slim` uses, and that have moved."""
+
+import importlib
+
+import tensorflow as tf
+
+_MOVED = {
+    "framework.ops": "IndexedSlices Tensor",
+    "ops.array_ops": "stack unstack",
+    "ops.control_flow_ops": "Assert case cond while_loop",
+}
+
+
+def fill() -> None:
+    v1 = tf.compat.v1
+    for module, names in _MOVED.items():
+        for name in names.split():
+            _names_of(module).setdefault(name, getattr(v1, name))
+    _names_of("ops.variable_scope").setdefault("variable", v1.Variable)
+    # This module looks for Keras's layer under a path that no longer exists.
+    _names_of("layers.normalization")["BatchNormalization"] = v1.layers.BatchNormalization
+
+
+def _names_of(module: str) -> dict[str, object]:
+    return vars(importlib.import_module(f"tensorflow.python.{module}"))
