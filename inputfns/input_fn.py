@@ -16,7 +16,7 @@ import pandas as pd
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline import callers, numpy_batches
 from inputfns.pipeline.base import Pipeline, Run
-from inputfns.pipeline.callers import Config
+from inputfns.pipeline.callers import Config, check_batch_size
 from inputfns.pipeline.mixed import inputs_of
 from inputfns.pipeline.options import (
     AddedMap,
