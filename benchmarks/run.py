@@ -36,7 +36,7 @@ def chosen(args: argparse.Namespace) -> list[str]:
     if args.only in SCRIPTS:
         return [args.only]
     skipped = set(args.skip)
-    if not importlib.util.find_spec("tensorflow_estimator"):  # The package behind tf.estimator.
+    if not importlib.util.find_spec("tensorflow_estimator"):  # The extra tf-estimator.
         skipped.add("estimator")
     return [each for each in (SCRIPTS if args.all else THROUGHPUT) if each not in skipped]
 

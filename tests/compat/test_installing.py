@@ -71,8 +71,8 @@ def test_a_tensorflow_that_lacks_more_is_an_error():
     passes("""
         import os, sys, pytest, inputfns as ifn
         os.environ["TF_USE_LEGACY_KERAS"] = "1"
-        import tf_keras, tensorflow.python.training as training
-        del training.evaluation
+        import tf_keras
+        vars(sys.modules["tensorflow.python.training"]).pop("evaluation", None)
         sys.modules["tensorflow.python.training.evaluation"] = None
         with pytest.raises(ifn.InputError, match=r"cannot be restored on .*evaluation.*\\nRun pip"):
             ifn.compat.install()

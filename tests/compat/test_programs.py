@@ -80,4 +80,4 @@ def test_contribs_estimator_with_optimize_loss_and_a_py_func(run, tmp_path):
 
 
 def test_contribs_factorization(run):
-    assert run("--v1", "factorization.py").stdout
+    assert run("--v1", "factorization.py").stdout == "factorized\n"

@@ -184,7 +184,7 @@ def _add(
 ) -> None:
     v1, spec = tf.compat.v1, model.spec
     signature_defs = _signatures(model, receiver)
-    if spec.mode == ModeKeys.TRAIN:
+    if spec.mode != ModeKeys.PREDICT and spec.train_op is not None:
         train_op = with_layer_updates(tf.group(spec.train_op), training=True)
         v1.add_to_collection("saved_model_train_op", train_op)
     for name, signature in signature_defs.items():
