@@ -50,7 +50,7 @@ nav:
       - Resuming and tf.distribute: resuming.md
   - Models:
       - Estimator: estimator.md
-      - Moving from tf.estimator: migration.md
+      - Old programs: migration.md
       - WALS: wals.md
       - WALSModel: wals-model.md
   - Scale:

@@ -70,8 +70,8 @@ CLASSES = {
     """,
     WALSInputFn: "col_ids dataset num_batches row_ids shape",
     ifn.shards.Shards: """
-        cache collect head from_dask from_pandas num_partitions partition_by random_split repartition
-        split to_dask to_parquet transform_shard
+        cache collect head from_dask from_pandas num_partitions partition_by random_split
+        repartition split to_dask to_parquet transform_shard
     """,
 }
 

@@ -70,8 +70,17 @@ class Estimator(ModelFnEstimator):
         log_progress: bool = True,
     ) -> EvalResult:
         hooks = [*(hooks or ()), *([tf.compat.v1.train.FeedFnHook(feed_fn)] if feed_fn else ())]
-        data = {"x": x, "y": y, "batch_size": batch_size, "metrics": metrics}
-        return super().evaluate(input_fn, steps, hooks, checkpoint_path, name, **data)
+        return super().evaluate(
+            input_fn,
+            steps,
+            hooks,
+            checkpoint_path,
+            name,
+            x=x,
+            y=y,
+            batch_size=batch_size,
+            metrics=metrics,
+        )
 
     def predict(  # type: ignore[override]
         self,
@@ -84,5 +93,12 @@ class Estimator(ModelFnEstimator):
         *,
         y: Data | None = None,
     ) -> Any:
-        data = {"x": x, "y": y, "batch_size": batch_size, "as_iterable": as_iterable}
-        return super().predict(input_fn, outputs, None, None, not iterate_batches, **data)
+        return super().predict(
+            input_fn,
+            outputs,
+            yield_single_examples=not iterate_batches,
+            x=x,
+            y=y,
+            batch_size=batch_size,
+            as_iterable=as_iterable,
+        )

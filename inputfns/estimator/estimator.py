@@ -41,9 +41,10 @@ def _part_of_builder(name: str, kind: type = object) -> Any:
         own = vars(self)
         return own[f"_{name}"] if f"_{name}" in own else getattr(self._builder, name)
 
-    def put(self: ModelFnEstimator, value: Any) -> None:
+    def put(self: ModelFnEstimator, value: object) -> None:
         if hasattr(self, "_builder") and isinstance(value, kind) and f"_{name}" not in vars(self):
-            self._builder = dataclasses.replace(self._builder, **{name: value})
+            changes: dict[str, Any] = {name: value}
+            self._builder = dataclasses.replace(self._builder, **changes)
         else:
             vars(self)[f"_{name}"] = value
 

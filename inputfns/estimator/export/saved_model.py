@@ -169,7 +169,8 @@ def _check_variables(models: Sequence[ModelGraph]) -> None:
 def _signatures(model: ModelGraph, receiver: AnyReceiver) -> dict[str, SignatureDef]:
     spec = model.spec
     if spec.mode == ModeKeys.PREDICT:
-        return signatures(receiver, spec.export_outputs, spec.predictions)
+        groups = getattr(receiver, "receiver_tensors_alternatives", None)
+        return signatures(receiver.receiver_tensors, groups, spec.export_outputs, spec.predictions)
     kind = TrainOutput if spec.mode == ModeKeys.TRAIN else EvalOutput
     output = kind(spec.loss, spec.predictions, spec.eval_metric_ops)
     return {spec.mode: output.as_signature_def(receiver.receiver_tensors)}

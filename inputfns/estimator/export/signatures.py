@@ -219,12 +219,15 @@ def with_default_outputs(outputs: Outputs | None, predictions: Tensors) -> Outpu
 
 
 def signatures(
-    receiver: Receiver, outputs: Outputs | None, predictions: Tensors
+    tensors: Tensors,
+    alternatives: Mapping[str, Tensors] | None,
+    outputs: Outputs | None,
+    predictions: Tensors,
 ) -> dict[str, SignatureDef]:
     """Return a `SignatureDef` for each output with each group of inputs that suits it."""
     outputs = {_DEFAULT: PredictOutput(predictions)} if outputs is None else _checked(outputs)
-    groups = {"": receiver.receiver_tensors}
-    for name, group in (getattr(receiver, "receiver_tensors_alternatives", None) or {}).items():
+    groups = {"": tensors}
+    for name, group in (alternatives or {}).items():
         groups[f"{name}:"] = group
     made, problems, remedy = {}, [], ""
     for prefix, group in groups.items():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import namedtuple
 from collections.abc import Callable, Mapping
+from typing import TypeAlias
 
 import tensorflow as tf
 from tensorflow.core.protobuf.meta_graph_pb2 import SignatureDef
@@ -18,7 +19,7 @@ from inputfns.estimator.export.signatures import (
     named_tensors,
 )
 
-Examples = tf.Tensor | tf.TensorSpec | Mapping[str, tf.Tensor | tf.TensorSpec]
+Examples: TypeAlias = tf.Tensor | tf.TensorSpec | Mapping[str, tf.Tensor | tf.TensorSpec]
 
 
 class SupervisedInputReceiver(namedtuple("_Fields", "features labels receiver_tensors")):
@@ -81,7 +82,7 @@ class EvalOutput(ExportOutput):
     ) -> None:
         self.loss = _under("loss", loss)
         self.predictions = _under("predictions", predictions)
-        parts = {}
+        parts: dict[object, tf.Tensor] = {}
         for name, (value, update) in (metrics or {}).items():
             if isinstance(update, tf.Operation):  # A signature holds only tensors.
                 with tf.control_dependencies([update]):

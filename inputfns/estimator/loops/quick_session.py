@@ -7,7 +7,7 @@ same fetches, that step is repeated. Any other step is left to TensorFlow, with 
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 
 import tensorflow as tf
 
@@ -40,7 +40,7 @@ class QuickSession(tf.compat.v1.train.SingularMonitoredSession):
         self._relays = [_Relay(hook) for hook in hooks]
         self._asked = [each for each in self._relays if _defines(each.hook, "before_run")]
         self._told = [each for each in self._relays if _defines(each.hook, "after_run")]
-        self._steps: dict[Hashable, RepeatedStep] = {}
+        self._steps: dict[object, RepeatedStep] = {}
         self._needs_metadata = bool(config.graph_options.build_cost_model)
         self._is_told_to_stop = False
         super().__init__(
@@ -121,7 +121,7 @@ def _defines(hook: SessionRunHook, method: str) -> bool:
     return getattr(getattr(hook, method), "__func__", None) is not getattr(SessionRunHook, method)
 
 
-def _key(fetches: Nest) -> Hashable | None:
+def _key(fetches: Nest) -> object:
     """Return what equal fetches share, or None if they hold a container of another kind."""
     kind = type(fetches)
     if kind is list or kind is tuple or kind is dict:
