@@ -119,7 +119,7 @@ def _build(matrix: Matrix, table: EntryTable | None, client: Client) -> list[Rem
         summaries = client.gather(client.map(_block_summary, futures, pure=False))
         duplicates = [found for _, found in summaries if found]
         if duplicates and rule == "error":
-            raise sorting.duplicates_error(matrix.ids, side, duplicates)
+            raise sorting.duplicates_error(matrix.ids, side, duplicates, matrix.options)
         sides[side] = RemoteSide(blocks, np.concatenate([counts for counts, _ in summaries]))
     return [sides[ROWS], sides[COLS]]
 

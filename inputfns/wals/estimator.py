@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -14,26 +15,27 @@ import pandas as pd
 from inputfns.errors import (
     ArgumentTypeError,
     InputError,
-    MissingFileError,
     StorageError,
     listed,
     suggest,
 )
 from inputfns.estimator.run_config import RunConfig, with_model_dir
 from inputfns.support.arguments import not_negative, one_of, whole_number
-from inputfns.wals.fitting import Submodel, initial_state
+from inputfns.wals.fitting import Submodel
 from inputfns.wals.inputs import features
 from inputfns.wals.inputs.adapter import InputAdapter
-from inputfns.wals.inputs.input_fn import adapter_for
+from inputfns.wals.inputs.input_fn import WALSInputFn, adapter_for
 from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.resources import require_memory_for_factors
 from inputfns.wals.serving.evaluation import WALSEvaluator
 from inputfns.wals.serving.recommender import Recommender
 from inputfns.wals.solving.objective import Objective, ShardedArray, initial_factors, side_weights
 from inputfns.wals.solving.solver import METHODS
-from inputfns.wals.training import checkpoint, loop, state
+from inputfns.wals.training import checkpoint, loop, starts, state
 from inputfns.wals.training.checkpoint import WALSCheckpoint
+from inputfns.wals.training.factors import in_memory
 from inputfns.wals.training.state import ModelState
+from inputfns.wals.validation import Callback, Watching
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -89,6 +91,8 @@ class WALSMatrixFactorization(Recommender):
         regularization_exponent: Multiplies a row's regularization by
             `(its entries + unobserved_weight * size of the other side) ** exponent`.
         tolerance: Training ends once a sweep of each side changes the loss by at most this share.
+        warm_start_from: Another model, or its folder, which is only read. The first fit starts each
+            id from its factors there, and solves new ids from their entries.
     """
 
     INPUT_ROWS = features.INPUT_ROWS
@@ -124,6 +128,7 @@ class WALSMatrixFactorization(Recommender):
         client: Client | None = None,
         regularization_exponent: float = 0,
         tolerance: float | None = None,
+        warm_start_from: WALSMatrixFactorization | str | os.PathLike[str] | None = None,
     ) -> None:
         self._shape = (whole_number("num_rows", num_rows), whole_number("num_cols", num_cols))
         self._dimension = whole_number("embedding_dimension", embedding_dimension)
@@ -158,11 +163,11 @@ class WALSMatrixFactorization(Recommender):
         self._client = client
         self._config = with_model_dir(config, model_dir)
         self._is_unsaved = False
-        if "://" in (self.model_dir or ""):
-            raise InputError(f"model_dir is the URI {self.model_dir}.", "Give a local folder.")
+        _local_folder(self.model_dir or "")
         if seed is None:
             seed = (self._config.tf_random_seed or 0) % 2**64
         self._seed = whole_number("seed", seed, 0)
+        self._warm_start = self._checked_warm_start(warm_start_from)
         self._state: ModelState | None = None
         self._clear_caches()
 
@@ -178,26 +183,32 @@ class WALSMatrixFactorization(Recommender):
 
     @property
     def history(self) -> pd.DataFrame:
-        """The `loss` and `rwse` (root weighted squared error) after each `sweep`, from 1."""
+        """The `loss` and `rwse` (root weighted squared error) after each `sweep`, from 1.
+
+        With `validation`, every second sweep also has the five figures of `ranking_metrics`.
+        """
         progress = self._fitted().progress
         last = progress.completed_sweeps
         sweeps = pd.RangeIndex(last - len(progress.history) + 1, last + 1, name="sweep")
-        return pd.DataFrame(progress.history, sweeps, ["loss", "rwse"])
+        losses = pd.DataFrame(progress.history, sweeps, ["loss", "rwse"])
+        return losses.assign(**pd.DataFrame.from_dict(progress.metrics, "index"))
 
     @classmethod
     def load(
         cls, model_dir: str | os.PathLike[str], **changes: Unpack[LoadChanges]
     ) -> WALSMatrixFactorization:
         """Open a saved model. `changes` replace its arguments, such as `max_sweeps`."""
-        saved = checkpoint.restore(os.fspath(model_dir))
-        if saved is None:
-            raise MissingFileError(
-                f"{model_dir} holds no WALS model.", "Give the model_dir of a fit."
-            )
+        saved = checkpoint.require(os.fspath(model_dir), lazily=changes.get("client") is not None)
         arguments: dict[str, Any] = {**saved.arguments(), **changes}
         model = cls(**arguments, model_dir=model_dir)
         model._state = model._checked_state(saved)
         return model
+
+    def save(self, model_dir: str | os.PathLike[str]) -> None:
+        """Write the model to a folder that `load` opens, in place of any model there."""
+        saved, folder = self._checkpoint_of(self._fitted()), _local_folder(os.fspath(model_dir))
+        with checkpoint.lock_model_dir(folder):
+            checkpoint.save(folder, saved)
 
     def fit(
         self,
@@ -206,6 +217,9 @@ class WALSMatrixFactorization(Recommender):
         max_steps: int | None = None,
         *,
         monitors: Sequence[object] | None = None,
+        validation: WALSInputFn | None = None,
+        patience: int | None = None,
+        callback: Callback | None = None,
     ) -> WALSMatrixFactorization:
         """Train on from the checkpoint, save, and return the estimator.
 
@@ -213,7 +227,18 @@ class WALSMatrixFactorization(Recommender):
         `max_steps` in all. The first fit stores the ids of a `wals_input_fn`. A later one is
         matched to them by id, and ids that it lacks keep their factors. Any other input_fn gives
         INPUT_ROWS and INPUT_COLS by position. A fit that fails leaves the last checkpoint.
-        `monitors` must be empty, since training runs in no TensorFlow session.
+
+        Args:
+            input_fn: All the entries, also those that the model has been trained on.
+            steps: So many more batches.
+            max_steps: So many batches in all.
+            monitors: Must be empty, since training runs in no TensorFlow session.
+            validation: Held-out entries. After each iteration, which is a sweep of each side,
+                `history` gets `ranking_metrics(validation, 10, exclude=input_fn)`.
+            patience: Training also ends after so many iterations without a better `ndcg`. However
+                it ends, the model keeps the factors that had the best.
+            callback: Gets a dict of `sweep` and its row of `history` after each iteration. It may
+                return True to end training.
         """
         adapter = adapter_for(input_fn, self._shape, config := self._config)
         if monitors:
@@ -223,9 +248,12 @@ class WALSMatrixFactorization(Recommender):
                 "TF_CONFIG describes a cluster, each of whose processes would train a copy.",
                 "Unset it and pass a Dask client=, or use WALSModel on parameter servers.",
             )
-        folder = self.model_dir
+        folder, watching = (
+            self.model_dir,
+            Watching.checked(input_fn, validation, patience, callback),
+        )
         with contextlib.nullcontext() if folder is None else checkpoint.lock_model_dir(folder):
-            self._state = self._fit(adapter, steps, max_steps)
+            self._state = self._fit(adapter, steps, max_steps, watching)
         self._clear_caches()
         return self
 
@@ -255,7 +283,7 @@ class WALSMatrixFactorization(Recommender):
         steps = None if steps is None else whole_number("steps", steps)
         fitted, skip = self._fitted(), one_of("unknown", unknown, ("error", "skip")) == "skip"
         batches = adapter.eval_batches(fitted.ids, one_pass=steps is None, skip_unknown=skip)
-        results = WALSEvaluator(fitted, self._objective).evaluate(batches, steps)
+        results = WALSEvaluator(self._loaded(), self._objective).evaluate(batches, steps)
         with loop.summary_writer(self._config, f"eval_{name}" if name else "eval") as write:
             write(results, fitted.progress.global_step)
         return results | {"global_step": fitted.progress.global_step}
@@ -267,7 +295,7 @@ class WALSMatrixFactorization(Recommender):
         """
         adapter, fitted = adapter_for(input_fn, self._shape, self._config), self._fitted()
         batches = adapter.projection_batches(fitted.ids)
-        return WALSEvaluator(fitted, self._objective).projections(batches)
+        return WALSEvaluator(self._loaded(), self._objective).projections(batches)
 
     def predict(
         self, input_fn: Callable[..., object], *, outputs: Sequence[str] | None = None
@@ -297,52 +325,97 @@ class WALSMatrixFactorization(Recommender):
         variables, name = self._fitted().variables(self._shards), name.removesuffix(":0")
         if name not in variables:
             raise InputError(f"the model has no variable {name!r}.", suggest(name, variables))
-        return variables[name].copy()
+        return in_memory(variables[name]).copy()
 
-    def _fit(self, adapter: InputAdapter, steps: int | None, max_steps: int | None) -> ModelState:
+    def _checked_warm_start(self, given: object) -> WALSMatrixFactorization | str | None:
+        if given is None:
+            return None
+        if not isinstance(given, WALSMatrixFactorization | str | os.PathLike):
+            raise ArgumentTypeError(
+                f"warm_start_from must be a WALS model or its folder, not {type(given).__name__}."
+            )
+        if any(each is not None for each in self._init):
+            raise InputError("warm_start_from and an init both give the start.", "Pass only one.")
+        source = given if isinstance(given, WALSMatrixFactorization) else os.fspath(given)
+        folder = source if isinstance(source, str) else source.model_dir
+        if (
+            folder
+            and self.model_dir
+            and os.path.realpath(folder) == os.path.realpath(self.model_dir)
+        ):
+            raise InputError(
+                f"{folder} is both warm_start_from and model_dir, so its model would be replaced.",
+                "Choose a new model_dir.",
+            )
+        return source
+
+    def _first_start(self, adapter: InputAdapter) -> starts.Start:
+        ids, source = adapter.initial_ids(), self._warm_start
+        if source is None:
+            return starts.fresh(ids, self._dimension, self._init, self._seed)
+        if isinstance(source, str):
+            old = checkpoint.require(source, lazily=True)
+        else:
+            old = source._checkpoint_of(source._fitted())
+        if changed := self._objective.differences(old.objective, numbers_only=True):
+            warnings.warn(
+                f"warm_start_from was trained with other {listed(changed)}. This model uses its own.",
+                stacklevel=4,
+            )
+        return starts.refreshed(ids, self._dimension, old.state)
+
+    def _fit(
+        self, adapter: InputAdapter, steps: int | None, max_steps: int | None, watching: Watching
+    ) -> ModelState:
         if self._is_unsaved:
             self._save(self._fitted())
-        start = self._restore(to_train=True) or self._state
-        last_step = loop.last_step(start.progress.global_step if start else 0, steps, max_steps)
-        stop = loop.StopCriteria(self._max_sweeps, last_step, self._tolerance)
-        if start is None:
-            start = initial_state(adapter.initial_ids(), self._dimension, self._init, self._seed)
-        elif stop.reached(start.progress):
-            for side in (ROWS, COLS):
-                adapter.positions(start.ids, side)  # A wrong input is an error all the same.
-            warnings.warn(
-                f"fit did nothing: {start.progress.completed_sweeps} sweeps are complete already. "
-                "Raise max_sweeps or max_steps, or choose another model_dir to start again.",
-                stacklevel=3,
-            )
-            return start
-        else:
-            start = start.copy()
+        own = self._restore(to_train=True) or self._state
+        last_step = loop.last_step(own.progress.global_step if own else 0, steps, max_steps)
+        is_watched = bool(watching.patience or watching.callback)
+        stop = loop.StopCriteria(self._max_sweeps, last_step, self._tolerance, is_watched)
+        if own is not None and stop.reached(own.progress):
+            return self._without_training(adapter, own)
+        start = self._first_start(adapter) if own is None else starts.resumed(own)
         part = Submodel(adapter, start, self._objective)
-        with part.open_sweeper(self._method, self._client, stop) as sweeper:
-            loop.train(
-                sweeper, part.progress, stop, self._config, lambda: self._save(part.whole_state())
-            )
-            self._save(trained := part.whole_state())
-        return trained
+        trained = part.train(self._method, self._client, stop, watching, self._config, self._save)
+        self._warm_start = None  # Or each day's model would keep all earlier ones alive.
+        return trained if self._client and self.model_dir else trained.loaded()
 
-    def _save(self, working: ModelState) -> None:
-        """If the disk fails, the model keeps this state, and the next fit saves it first."""
-        if self.model_dir is None:
-            return
+    def _without_training(self, adapter: InputAdapter, own: ModelState) -> ModelState:
+        """A wrong input is an error all the same, and the right one gives an old model its counts."""
+        _, cols = (adapter.positions(own.ids, side) for side in (ROWS, COLS))
+        if own.col_counts is None and adapter.matrix is not None:
+            counts = np.zeros(len(own.ids[COLS]), np.int64)
+            counts[cols] = adapter.matrix.counts(COLS)
+            return self._save(dataclasses.replace(own, col_counts=counts))
+        warnings.warn(
+            f"fit did nothing: {own.progress.completed_sweeps} sweeps are complete already. "
+            "Raise max_sweeps or max_steps, or choose another model_dir to start again.",
+            stacklevel=4,
+        )
+        return own
+
+    def _checkpoint_of(self, saved: ModelState) -> WALSCheckpoint:
         limits = {"max_sweeps": self._max_sweeps, "tolerance": self._tolerance}
         options = limits | {"solver": self._method, "seed": self._seed}
-        saved = WALSCheckpoint(working, self._shards, self._objective, options)
+        return WALSCheckpoint(saved, self._shards, self._objective, options)
+
+    def _save(self, working: ModelState) -> ModelState:
+        """If the disk fails, the model keeps this state, and the next fit saves it first."""
+        if self.model_dir is None:
+            return working
         try:
-            checkpoint.save(self.model_dir, saved)
+            checkpoint.save(self.model_dir, self._checkpoint_of(working))
         except StorageError:
-            self._state, self._is_unsaved = working, True
+            self._state, self._is_unsaved = working.loaded(), True
             self._clear_caches()
             raise
         self._is_unsaved = False
+        return working if self._client is None else checkpoint.require(self.model_dir, True).state
 
     def _restore(self, to_train: bool = False) -> ModelState | None:
-        saved = None if self.model_dir is None else checkpoint.restore(self.model_dir)
+        lazily = self._client is not None
+        saved = None if self.model_dir is None else checkpoint.restore(self.model_dir, lazily)
         if saved is None:
             return None
         restored = self._checked_state(saved)
@@ -370,6 +443,23 @@ class WALSMatrixFactorization(Recommender):
             raise InputError("the model has no factors yet.", "Call fit first.")
         return self._state
 
+    def _factors(self, side: int) -> np.ndarray:
+        fitted = self._fitted()
+        rows, cols = fitted.factors
+        wanted = in_memory(fitted.factors[side])
+        factors = (wanted, cols) if side == ROWS else (rows, wanted)
+        self._state = dataclasses.replace(fitted, factors=factors)
+        return wanted
+
+    def _loaded(self) -> ModelState:
+        self._state = self._fitted().loaded()
+        return self._state
+
     def _factor_shards(self, side: int) -> list[np.ndarray]:
-        shards = np.array_split(self._fitted().factors[side], self._shards[side])
-        return [shard.copy() for shard in shards]
+        return [shard.copy() for shard in np.array_split(self._factors(side), self._shards[side])]
+
+
+def _local_folder(model_dir: str) -> str:
+    if "://" in model_dir:
+        raise InputError(f"model_dir is the URI {model_dir}.", "Give a local folder.")
+    return model_dir

@@ -1,89 +1,166 @@
-"""One call of `fit`: the factors to start from, the part that the input covers, and the sweeper."""
+"""One call of `fit`: the part of the model that the input covers, and its training."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+import functools
+import warnings
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
+from inputfns.estimator.run_config import RunConfig
 from inputfns.wals.inputs.adapter import InputAdapter
-from inputfns.wals.kernels.dense import aligned, aligned_copy
-from inputfns.wals.matrices.ids import COLS, ROWS, Ids
-from inputfns.wals.resources import spans
+from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.solving.objective import Objective, take_weights
+from inputfns.wals.training import loop
+from inputfns.wals.training.factors import BothFactors, Factors, MatchedFactors, read
 from inputfns.wals.training.loop import LocalSweeper, StopCriteria, Sweeper
-from inputfns.wals.training.state import ModelState, TrainingProgress
+from inputfns.wals.training.starts import Start
+from inputfns.wals.training.state import ModelState
+from inputfns.wals.validation import Top, Watcher, Watching, top_in_this_process
 
 if TYPE_CHECKING:
     from distributed import Client
 
+_SMALL_PART = 0.5
 
-def initial_state(
-    ids: Ids, dimension: int, init: Sequence[np.ndarray | None], seed: int
-) -> ModelState:
-    """Return the state before any sweep. An `init` of None is a random start."""
-    rows, cols = (
-        aligned(count, dimension)[:count, :dimension] if given is None else aligned_copy(given)
-        for given, count in zip(init, map(len, ids), strict=True)
-    )
-    # Random rows stay zero: the first sweep replaces them unread, and zero is its nearest start.
-    if init[COLS] is None:
-        random = np.random.default_rng(seed)
-        for span in spans(len(cols), 1 << 14):
-            cols[span] = random.standard_normal(cols[span].shape, np.float32)
-    return ModelState(ids, (rows, cols), TrainingProgress(random_cols=init[COLS] is None))
+Save = Callable[[ModelState], ModelState]
+"""Writes a checkpoint if there is a model_dir, and returns the state to go on with."""
 
 
 class Submodel:
     """The part of a model that an input covers: a table may lack some of the model's ids.
 
-    Its `factors`, `objective` and `progress` are in the input's positions.
+    Training works in the input's positions.
     """
 
-    def __init__(self, adapter: InputAdapter, state: ModelState, objective: Objective) -> None:
-        self._adapter, self._whole = adapter, state
-        self._positions = [adapter.positions(state.ids, side) for side in (ROWS, COLS)]
-        rows, cols = (
-            each if isinstance(at, slice) else aligned_copy(each[at])
-            for each, at in zip(state.factors, self._positions, strict=True)
-        )
-        self.factors = (rows, cols)
+    def __init__(self, adapter: InputAdapter, start: Start, objective: Objective) -> None:
+        self._adapter, self._start, self._whole = adapter, start, start.state
+        self._positions = [adapter.positions(start.state.ids, side) for side in (ROWS, COLS)]
         row_weights, col_weights = map(take_weights, objective.weights, self._positions)
-        self.objective = dataclasses.replace(objective, weights=(row_weights, col_weights))
-        self.progress = state.progress.copy()
-        if (done := self.progress.done) is not None:
-            self.progress.done = covered = done[self._positions[self.progress.side]]
+        self._objective = dataclasses.replace(objective, weights=(row_weights, col_weights))
+        self._progress = progress = start.state.progress.copy()
+        if (done := progress.done) is not None:
+            progress.done = covered = done[self._positions[progress.side]]
             if covered.all() or covered.sum() < done.sum():
-                self.progress.begin_sweep()  # It was begun on other ids.
+                progress.begin_sweep()  # It was begun on other ids.
 
-    def whole_state(self) -> ModelState:
-        """Bring the model's factors up to date, and return its state."""
-        factors, progress = self._whole.factors, self.progress.copy()
-        for whole, at, part in zip(factors, self._positions, self.factors, strict=True):
-            if part is not whole:
-                whole[at] = part
+    def train(
+        self,
+        method: str,
+        client: Client | None,
+        stop: StopCriteria,
+        watching: Watching,
+        config: RunConfig,
+        save: Save,
+    ) -> ModelState:
+        """Return the whole model's state, once it is saved."""
+        with self._open_sweeper(method, client, stop) as (sweeper, top):
+            self._warn_if_small(sweeper)
+            if self._start.is_new_col is not None:
+                loop.solve_some(sweeper, COLS, self._start.is_new_col)
+            best = self._whole.best and self._part(self._whole.best)
+            watcher = Watcher(watching, sweeper, top, self._progress, best)
+
+            def checkpoint() -> None:
+                is_best = self._progress.is_at_best
+                saved = save(
+                    self._state(sweeper, sweeper.factors, None if is_best else watcher.best)
+                )
+                if sweeper.go_on_from(self._part(saved.factors)) and watcher.best:
+                    watcher.best = sweeper.snapshot(saved.best and self._part(saved.best))
+
+            if watcher.should_stop:
+                warnings.warn(
+                    "fit did nothing: the validation had stopped improving already. Raise "
+                    "patience, or choose another model_dir to start again.",
+                    stacklevel=4,
+                )
+            else:
+                loop.train(sweeper, self._progress, stop, watcher, config, checkpoint)
+            if watcher.best:
+                self._progress.begin_sweep()
+            return save(self._state(sweeper, watcher.best or sweeper.factors, None))
+
+    def _part(self, factors: BothFactors) -> BothFactors:
+        rows, cols = (
+            each if isinstance(at, slice) else MatchedFactors(each, at)
+            for each, at in zip(factors, self._positions, strict=True)
+        )
+        return rows, cols
+
+    def _merged(self, factors: BothFactors) -> BothFactors:
+        def merged(side: int) -> Factors:
+            whole, at = self._whole.factors[side], self._positions[side]
+            if isinstance(at, slice):
+                return factors[side]
+            positions = np.full(len(whole), -1)
+            positions[at] = np.arange(len(at))
+            return MatchedFactors(factors[side], positions, whole)
+
+        return merged(ROWS), merged(COLS)
+
+    def _state(
+        self, sweeper: Sweeper, factors: BothFactors, best: BothFactors | None
+    ) -> ModelState:
+        """Return the whole model, with these factors for the input's part."""
+        whole, progress = self._whole, self._progress.copy()
         if (covered := progress.done) is not None:
-            progress.done = np.zeros(len(factors[progress.side]), bool)
+            progress.done = np.zeros(len(whole.ids[progress.side]), bool)
             progress.done[self._positions[progress.side]] = covered
-        return ModelState(self._whole.ids, factors, progress)
+        counts = whole.col_counts
+        if not self._is_small(sweeper):
+            counts = np.zeros(len(whole.ids[COLS]), np.int64)
+            counts[self._positions[COLS]] = sweeper.counts(COLS)
+        return dataclasses.replace(
+            whole,
+            factors=self._merged(factors),
+            progress=progress,
+            col_counts=counts,
+            best=best and self._merged(best),
+            id_names=self._adapter.id_names or whole.id_names,
+        )
+
+    def _is_small(self, sweeper: Sweeper) -> bool:
+        """Tell whether the input is a small part of what the model has been trained on."""
+        if (counts := self._whole.col_counts) is None:
+            return len(sweeper.factors[ROWS]) < _SMALL_PART * len(self._whole.ids[ROWS])
+        return bool(sweeper.counts(COLS).sum() < _SMALL_PART * counts.sum())
+
+    def _warn_if_small(self, sweeper: Sweeper) -> None:
+        if self._adapter.matrix is None:  # A hand-written input is not counted until it is read.
+            return
+        has, had, unit = int(sweeper.counts(COLS).sum()), self._start.entries, "entries"
+        if had is None:
+            has, had, unit = len(sweeper.factors[ROWS]), self._start.rows, "rows"
+        if has < _SMALL_PART * had:
+            warnings.warn(
+                f"the input has {has:,} {unit}, and the model was trained on {had:,}. Each row and "
+                "column is solved from this input alone, and forgets its other entries. To add new "
+                "entries, refresh: fit a new model on all of them, with warm_start_from= this one.",
+                stacklevel=5,
+            )
 
     @contextlib.contextmanager
-    def open_sweeper(
+    def _open_sweeper(
         self, method: str, client: Client | None, stop: StopCriteria
-    ) -> Iterator[Sweeper]:
+    ) -> Iterator[tuple[Sweeper, Top]]:
         """Yield the sweeper, once it is clear that training can end."""
+        rows, cols = self._part(self._whole.factors)
+        factors = read(rows), read(cols)
+        top = functools.partial(top_in_this_process, self._adapter.matrix)
         if client is not None:
             from inputfns.wals.cluster import ClusterSweeper, remote_sides
 
             stop.require_any()
             sides = remote_sides(*self._adapter.for_cluster(), client)
-            yield ClusterSweeper(self.factors, self.objective, method, client, sides)
+            yield ClusterSweeper(factors, self._objective, method, client, sides), top
             return
         repeat = stop.sweeps is not None or stop.tolerance is not None
         with self._adapter.open_sweeps(repeat) as reader:
             if reader.is_endless:
                 stop.require_any()
-            yield LocalSweeper(self.factors, self.objective, method, reader)
+            yield LocalSweeper(factors, self._objective, method, reader), top

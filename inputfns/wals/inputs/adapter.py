@@ -15,6 +15,7 @@ from itertools import pairwise
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
+import pandas as pd
 
 from inputfns.errors import InputError
 from inputfns.wals.matrices.csr import CSRBlock
@@ -27,6 +28,7 @@ Positions: TypeAlias = np.ndarray | slice
 
 SELECTION_ROWS = 1 << 14
 _SELECTION_ENTRIES = 1 << 20
+_FEW_RUNS = 8  # Rows that lie in more runs are copied together.
 
 
 class RowBatch(NamedTuple):
@@ -58,6 +60,14 @@ class SweepReader(Protocol):
 
 class InputAdapter(abc.ABC):
     """An input_fn, as one model reads it."""
+
+    matrix: Matrix | None = None
+    """All its entries, unless it is written by hand."""
+
+    @property
+    def id_names(self) -> tuple[str, str] | None:
+        """The columns of its table that hold the ids."""
+        return None
 
     @abc.abstractmethod
     def initial_ids(self) -> Ids:
@@ -91,7 +101,7 @@ class InputAdapter(abc.ABC):
 class MatrixAdapter(InputAdapter):
     """Cuts a matrix into steps of `batch_size` rows, for a model of `shape`."""
 
-    matrix: Matrix
+    matrix: Matrix = dataclasses.field()
     table: EntryTable | None
     batch_size: int | None
     shape: tuple[int, int]
@@ -99,6 +109,10 @@ class MatrixAdapter(InputAdapter):
 
     def __post_init__(self) -> None:
         self.counts = functools.cache(self.matrix.counts)
+
+    @property
+    def id_names(self) -> tuple[str, str] | None:
+        return None if self.table is None else self.table.names.ids
 
     def initial_ids(self) -> Ids:
         if (shape := self.matrix.shape) != self.shape:
@@ -126,7 +140,13 @@ class MatrixAdapter(InputAdapter):
     def sweep(self, side: int, done: np.ndarray) -> RowBatches:
         step = self.batch_size or len(done)
         for span, block in self.matrix.blocks(side, int(np.argmin(done))):
-            for run in unsolved_spans(done, span):
+            runs = unsolved_spans(done, span)
+            if len(runs) > _FEW_RUNS and not self.batch_size:
+                rows = np.flatnonzero(~done[span])
+                is_last = bool(done[span.stop :].all())
+                yield RowBatch(side, span.start + rows, block.take(rows), is_last)
+                continue
+            for run in runs:
                 start = run.start
                 while start < run.stop:
                     step_end = min(start - start % step + step, len(done))
@@ -169,7 +189,7 @@ class ReindexedMatrix:
     """
 
     def __init__(self, matrix: Matrix, name: str, ids: Ids) -> None:
-        self.matrix, self._name, self._ids = matrix, name, ids
+        self.matrix, self.name, self._ids = matrix, name, ids
         theirs = self._checked_ids(COLS)
         self._model_cols = None
         if not theirs.array.equals(ids[COLS].array):
@@ -184,9 +204,9 @@ class ReindexedMatrix:
         """Return the model's position of each of the matrix's rows, or -1."""
         return self._ids[ROWS].find(self._checked_ids(ROWS).index)
 
-    def own_rows(self, model_rows: np.ndarray) -> np.ndarray:
-        """Return the matrix's position of each of these rows of the model, or -1."""
-        return self._checked_ids(ROWS).find(self._ids[ROWS].index[model_rows])
+    def own_rows(self, row_ids: pd.Index) -> np.ndarray:
+        """Return the matrix's position of each of these ids, or -1."""
+        return self._checked_ids(ROWS).find(row_ids)
 
     def select(
         self, rows: np.ndarray, max_rows: int = SELECTION_ROWS
@@ -213,12 +233,9 @@ class ReindexedMatrix:
     def _at_model_cols(self, block: CSRBlock) -> CSRBlock:
         if self._model_cols is None:
             return block
-        cols = self._model_cols[block.indices]
-        kept = np.flatnonzero(cols >= 0)
-        block = dataclasses.replace(block, indices=cols, num_cols=len(self._ids[COLS]))
-        return block.with_entries(np.searchsorted(kept, block.indptr), kept)
+        return block.renumbered(self._model_cols, len(self._ids[COLS]))
 
     def _checked_ids(self, side: int) -> IdTable:
         theirs = self.matrix.ids[side]
-        self._ids[side].require_same_kind(theirs, f"the {SIDES[side]} ids of {self._name}")
+        self._ids[side].require_same_kind(theirs, f"the {SIDES[side]} ids of {self.name}")
         return theirs

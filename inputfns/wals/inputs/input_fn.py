@@ -86,6 +86,11 @@ class WALSInputFn:
                 f"sparse tensors cannot hold the entry weights of column {weight!r}.",
                 "Pass this input itself to WALSMatrixFactorization, or leave out weight=.",
             )
+        if self._matrix.options.duplicates == "count":
+            raise InputError(
+                "sparse tensors cannot hold the entry weights of duplicates='count'.",
+                "Pass this input itself to WALSMatrixFactorization, or use duplicates='last'.",
+            )
         from inputfns.wals.inputs.dataset import sparse_batches
 
         return sparse_batches(self._matrix, self._batch_size)
@@ -134,7 +139,8 @@ def wals_input_fn(
         col_ids: The same for columns.
         batch_size: The most rows in a sparse tensor, or in a step. By default, all.
         duplicates: What to do with the values and weights of a pair that occurs more than once:
-            "error", "sum", "mean" or "last".
+            "error", "sum", "mean" or "last". For a raw click log, without `value`, "count" gives the
+            pair the value 1 and the sum of its weights, which for a SciPy matrix are its numbers.
         shard: `(index, count)` keeps one worker's run of whole rows, and of whole columns.
         memory_budget: Bytes. A larger matrix is sorted and kept in scratch files.
     """
@@ -145,16 +151,32 @@ def wals_input_fn(
         raise ArgumentTypeError(f"shard must be (index, count) or None, not {shard!r}.")
     part = check_shard(shard)
     budget = whole_number("memory_budget (in bytes)", memory_budget)
-    options = MatrixOptions(duplicates, part if isinstance(part, tuple) else (0, 1), budget)
     columns = {"row": row, "col": col, "value": value, "weight": weight}
     sparse = sys.modules.get("scipy.sparse")  # SciPy is optional.
-    if sparse is None or not sparse.issparse(data):
+    is_table = sparse is None or not sparse.issparse(data)
+    has_values = value is not None or not is_table
+    options = MatrixOptions(
+        duplicates, part if isinstance(part, tuple) else (0, 1), budget, has_values
+    )
+    if is_table:
+        if duplicates == "count" and has_values:
+            raise InputError(
+                f"duplicates='count' gives every pair the value 1, so value={value!r} is not used.",
+                f"Pass weight={value!r} in its place.",
+            )
         table = _table_of(data, columns, budget)
         return WALSInputFn(table_matrix(table, (row_ids, col_ids), options), table, batch_size)
     for_tables = columns | {"row_ids": row_ids, "col_ids": col_ids}
     if given := [name for name, argument in for_tables.items() if argument is not None]:
         raise InputError("a sparse matrix keeps its own positions.", f"Leave out {listed(given)}.")
-    return WALSInputFn(entries_matrix(*scipy_entries(data), options), None, batch_size)
+    ids, entries = scipy_entries(data)
+    if duplicates == "count":  # Its numbers are counts.
+        if (entries.values < 0).any():
+            raise InputError(
+                "duplicates='count' takes the values for weights, but some are negative."
+            )
+        entries = entries._replace(values=np.ones_like(entries.values), weights=entries.values)
+    return WALSInputFn(entries_matrix(ids, entries, options), None, batch_size)
 
 
 def adapter_for(

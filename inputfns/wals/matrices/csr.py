@@ -95,6 +95,13 @@ class CSRBlock:
         weights = None if self.weights is None else self.weights[kept]
         return CSRBlock(indptr, self.indices[kept], self.values[kept], weights, self.num_cols)
 
+    def renumbered(self, places: np.ndarray, num_cols: int) -> CSRBlock:
+        """Move each column to its int32 place among `num_cols`, and drop those at -1."""
+        cols = places[self.indices]
+        kept = np.flatnonzero(cols >= 0)
+        moved = CSRBlock(self.indptr, cols, self.values, self.weights, num_cols)
+        return moved.with_entries(np.searchsorted(kept, self.indptr), kept)
+
     def slice(self, start: int, stop: int) -> CSRBlock:
         """Return a view of the rows from `start` up to `stop`."""
         indptr = self.indptr[start : stop + 1]

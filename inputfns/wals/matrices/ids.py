@@ -17,7 +17,10 @@ from inputfns.wals.kernels.lookup import positions_in, slots_of
 
 ROWS, COLS = 0, 1  # The two sides of a matrix, as indices of every pair.
 SIDES = ("row", "col")
-UNKNOWN_ID_REMEDY = "The model knows only the ids of its first fit: leave out the others."
+UNKNOWN_ID_REMEDY = (
+    "The model knows only the ids of its first fit: leave out the others, or refresh it by fitting "
+    "a new model with warm_start_from=."
+)
 
 IdList: TypeAlias = Iterable[Hashable]  # A list, an array, a Series or an Arrow array of ids.
 
@@ -74,6 +77,7 @@ class IdTable:
             known = listed(self.index[:3].tolist())
             if ids.inferred_type != self.index[:1].inferred_type:
                 remedy = f"They are of type {self.index[:1].inferred_type}: convert yours. {remedy}"
+                remedy = remedy.strip()
             raise InputError(f"unknown {side} id {unknown}; the known ids begin {known}.", remedy)
         return positions
 
@@ -95,10 +99,16 @@ class IdTable:
     def _slots(self) -> np.ndarray:
         return slots_of(self.array.to_numpy())
 
+    def may_hold(self, ids: pd.Index) -> bool:
+        """Return whether ids are of a kind that could match these. Nulls are of any kind."""
+        kinds = {self.index[:1].inferred_type, ids.dropna()[:1000].inferred_type}
+        numbers = {"integer", "floating", "mixed-integer-float"}
+        return len(kinds) == 1 or kinds <= numbers or not ids.notna().any()
+
     def require_same_kind(self, other: IdTable, name: str) -> None:
         """Raise if the other table's ids are of a kind that could match none of these."""
-        kinds = [table.index[:1].inferred_type for table in (self, other)]
-        if len(set(kinds)) > 1 and set(kinds) != {"integer", "floating"}:
+        if not self.may_hold(other.index[:1]):
+            kinds = [table.index[:1].inferred_type for table in (self, other)]
             raise InputError(
                 f"{name} are {kinds[1]}, but the model's are {kinds[0]}.", "Convert them."
             )

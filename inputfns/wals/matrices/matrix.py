@@ -68,7 +68,7 @@ class Matrix:
 def entries_matrix(ids: Ids, entries: Entries, options: MatrixOptions) -> Matrix:
     """Return the matrix of entries that are in memory."""
     if options.shard[1] == 1 and options.fits(len(entries.rows)):
-        blocks = both_sides(ids, entries, options.duplicates)
+        blocks = both_sides(ids, entries, options)
         sides = [SideBlocks([(slice(0, b.shape[0]), b)], (0, b.shape[0])) for b in blocks]
         return Matrix(ids, sides, options)
     chunks = map(entries.take, spans(len(entries.rows), options.block_entries))

@@ -6,6 +6,7 @@ sort is stable, so the entries of one pair are merged in the order of the data.
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -20,7 +21,7 @@ from inputfns.wals.matrices.entries import Entries
 from inputfns.wals.matrices.ids import COLS, ROWS, Ids
 from inputfns.wals.resources import parallel_map, spans
 
-DUPLICATES = ("error", "sum", "mean", "last")
+DUPLICATES = ("error", "sum", "mean", "last", "count")
 _DIGIT_BITS = 11
 _HELD_BYTES = 24  # An entry on both sides, with its weight.
 _SORTING_BYTES = 128  # An entry while its bucket is sorted, and what the allocator keeps of that.
@@ -33,6 +34,7 @@ class MatrixOptions(NamedTuple):
     duplicates: str
     shard: tuple[int, int]
     memory_budget: int
+    has_values: bool = True
 
     @property
     def block_entries(self) -> int:
@@ -60,12 +62,12 @@ class Duplicates(NamedTuple):
     col: int
 
 
-def both_sides(ids: Ids, entries: Entries, rule: str) -> tuple[CSRBlock, CSRBlock]:
+def both_sides(ids: Ids, entries: Entries, options: MatrixOptions) -> tuple[CSRBlock, CSRBlock]:
     """Return the canonical block of a whole matrix, and that of its transpose."""
     by_row = CSRBlock.from_entries((len(ids[ROWS]), len(ids[COLS])), *entries)
-    by_col, duplicates = _merged(by_row.transpose(), 0, rule)
-    if duplicates and rule == "error":
-        raise duplicates_error(ids, COLS, [duplicates])
+    by_col, duplicates = _merged(by_row.transpose(), 0, options.duplicates)
+    if duplicates and options.duplicates == "error":
+        raise duplicates_error(ids, COLS, [duplicates], options)
     if by_row.is_canonical():
         return by_row, by_col
     del by_row
@@ -101,14 +103,18 @@ def sort_by_key(items: np.ndarray, keys: np.ndarray, size: int, out: np.ndarray)
     return offsets
 
 
-def duplicates_error(ids: Ids, side: int, duplicates: Sequence[Duplicates]) -> InputError:
+def duplicates_error(
+    ids: Ids, side: int, duplicates: Sequence[Duplicates], options: MatrixOptions
+) -> InputError:
     """Return the error for the duplicates in the blocks of a side, given in order."""
     _, own, other = duplicates[0]
     row, col = (own, other) if side == ROWS else (other, own)
     return InputError(
         f"the pair {(ids[ROWS].at(row), ids[COLS].at(col))} is duplicated (repeats in all: "
         f"{sum(each.total for each in duplicates):,}).",
-        "Pass duplicates='sum', 'mean' or 'last' to merge the entries of a pair.",
+        "Pass duplicates='sum', 'mean' or 'last' to merge the entries of a pair."
+        if options.has_values
+        else "Pass duplicates='count' to weigh a pair by its repeats, or 'last' to take it once.",
     )
 
 
@@ -116,9 +122,12 @@ def _merged(block: CSRBlock, first_row: int, rule: str) -> tuple[CSRBlock, Dupli
     """Merge the entries of each pair, which lie side by side, in the block's own memory."""
     if block.is_canonical():
         return block, None
+    if rule == "count" and block.weights is None:
+        block = dataclasses.replace(block, weights=np.ones_like(block.values))
     for numbers in (block.values, block.weights):
         if numbers is not None:
-            sparse.merge_runs(block.indptr, block.indices, numbers, rule == "last", rule == "mean")
+            is_last = rule == "last" or (rule == "count" and numbers is block.values)
+            sparse.merge_runs(block.indptr, block.indices, numbers, is_last, rule == "mean")
     row, col = sparse.drop_duplicates(block.indptr, block.indices)
     merged = block.slice(0, block.shape[0])
     return merged, Duplicates(len(block.indices) - len(merged.indices), first_row + row, col)
@@ -154,7 +163,7 @@ def bucket_sort(ids: Ids, chunks: Iterable[Entries], options: MatrixOptions) -> 
             del block
             bar.update(entries[1] - entries[0])
         if found and rule == "error":
-            raise duplicates_error(ids, side, found)
+            raise duplicates_error(ids, side, found, options)
         return SideBlocks(blocks, cuts[side])
 
     # Columns come first, as in `both_sides`, so that an error names the same duplicate.

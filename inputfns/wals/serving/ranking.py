@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import numpy as np
 
 from inputfns.wals.kernels.dense import aligned, padded, round_up
@@ -15,10 +17,23 @@ _QUERIES = 512  # Rows that one task ranks.
 _PAIRS = 1 << 13  # Pairs that one task scores.
 
 
-class Ranker:
-    """Finds the columns whose factors have the highest products with a query."""
+Ranking: TypeAlias = tuple[np.ndarray, np.ndarray]
+"""Columns and their scores, [rows, at most k], best first. Where too few are left, the rest are -1."""
 
-    def __init__(self, factors: np.ndarray) -> None:
+
+class Ranker:
+    """Finds the columns whose factors have the highest products with a query, or with `cosine`
+    the least angles. `columns` are the ascending positions of those that may be answered."""
+
+    def __init__(
+        self, factors: np.ndarray, columns: np.ndarray | None = None, cosine: bool = False
+    ) -> None:
+        self._columns, self._places = columns, None
+        if columns is not None:
+            self._places = np.full(len(factors), -1, np.int32)
+            self._places[columns] = np.arange(len(columns))
+            factors = factors[columns]
+        factors = unit_rows(factors) if cosine else factors
         self._count, dimension = factors.shape
         num_panels = round_up(self._count, LANES) // LANES
         memory = aligned(num_panels, dimension * LANES).ravel()[: num_panels * dimension * LANES]
@@ -27,17 +42,21 @@ class Ranker:
             every = factors[offset::LANES]
             self._panels[: len(every), :, offset] = every
 
+    def blank(self, count: int, k: int) -> Ranking:
+        """Return a ranking in which none of so many rows has a column."""
+        shape = (count, min(k, self._count))
+        return np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
+
     def top(
         self, factors: np.ndarray, rows: np.ndarray, k: int, excluded: CSRBlock | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """Return the columns and scores for `factors[rows]`, best first, ties by position.
-
-        Both are [rows, at most k]. Query i skips the columns in row i of `excluded`. Where it has
-        too few columns left, the rest are -1.
-        """
-        shape = (len(rows), min(k, self._count))
-        cols, scores = np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
+    ) -> Ranking:
+        """Rank for `factors[rows]`, ties by position. Query i skips row i of `excluded`."""
+        cols, scores = self.blank(len(rows), k)
+        if not cols.size:
+            return cols, scores
         excluded = excluded or CSRBlock.empty(len(rows), self._count)
+        if self._places is not None:
+            excluded = excluded.renumbered(self._places, self._count)
         bounds, skipped = np.c_[excluded.indptr[:-1], excluded.indptr[1:]], excluded.indices
 
         def work(span: slice) -> None:
@@ -48,6 +67,8 @@ class Ranker:
             scores[span] = np.take_along_axis(best, order, 1)
 
         parallel_map(work, spans(len(rows), _QUERIES))
+        if self._columns is not None:
+            cols = np.where(cols < 0, cols, self._columns[cols])
         return cols, scores
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import os
+from collections.abc import Hashable
 
 import numpy as np
 import pandas as pd
@@ -15,11 +16,22 @@ from inputfns.wals.inputs.adapter import ReindexedMatrix
 from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, UNKNOWN_ID_REMEDY, IdList, as_index
-from inputfns.wals.serving.evaluation import mean_metrics
+from inputfns.wals.serving.answers import (
+    UNKNOWN,
+    PopularRanker,
+    candidate_columns,
+    ranked_table,
+    recommendations,
+    top_columns,
+)
+from inputfns.wals.serving.exclusions import Exclude, Exclusions, excluded_matrices, united
+from inputfns.wals.serving.metrics import mean_metrics
 from inputfns.wals.serving.ranking import Ranker, pair_scores, unit_rows
 from inputfns.wals.solving.objective import Objective, Weights, checked_weights, take_weights
 from inputfns.wals.solving.solver import Projector
-from inputfns.wals.training.state import ModelState
+from inputfns.wals.training.state import METRICS, ModelState
+
+_SKIP_COLS = "Pass unknown='skip' to use the rest of the history."
 
 
 class Recommender(abc.ABC):
@@ -31,33 +43,74 @@ class Recommender(abc.ABC):
     def _fitted(self) -> ModelState:
         """Return the state, or raise an error that says to fit first."""
 
+    @abc.abstractmethod
+    def _factors(self, side: int) -> np.ndarray:
+        """Return one side's factors, which from then on stay in memory."""
+
     def _clear_caches(self) -> None:
         """Drop what was derived from the factors, which have changed."""
         self._rankers: dict[tuple[int, bool], Ranker] = {}
         self._projector: Projector | None = None
 
-    def score(self, row_ids: IdList, col_ids: IdList) -> np.ndarray:
-        """Return the model's value for each pair `(row_ids[i], col_ids[i])`."""
-        rows, cols = self._positions(ROWS, row_ids), self._positions(COLS, col_ids)
+    @property
+    def row_ids(self) -> np.ndarray:
+        """The id of each row of the factors, sorted."""
+        return self._fitted().ids[ROWS].index.to_numpy(copy=True)
+
+    @property
+    def col_ids(self) -> np.ndarray:
+        """The id of each column, sorted."""
+        return self._fitted().ids[COLS].index.to_numpy(copy=True)
+
+    def score(self, row_ids: IdList, col_ids: IdList, *, unknown: str = "error") -> np.ndarray:
+        """Return the model's value for each pair `(row_ids[i], col_ids[i])`.
+
+        An id that the model lacks is an "error", or with `unknown="skip"` gives NaN.
+        """
+        strict = one_of("unknown", unknown, ("error", "skip")) == "error"
+        remedy = "Pass unknown='skip' to get NaN for such pairs."
+        rows = self._positions(ROWS, as_index(row_ids, "row_ids"), strict, remedy)
+        cols = self._positions(COLS, as_index(col_ids, "col_ids"), strict, remedy)
         if len(rows) != len(cols):
             raise InputError(
                 f"score got {len(rows):,} row ids and {len(cols):,} col ids.",
                 "Give one of each for every pair.",
             )
-        return pair_scores(self._fitted().factors, rows, cols)
+        scores = pair_scores((self._factors(ROWS), self._factors(COLS)), rows, cols)
+        scores[(rows < 0) | (cols < 0)] = np.nan
+        return scores
 
     def recommend(
-        self, row_ids: IdList, k: int = 10, exclude: WALSInputFn | None = None
+        self,
+        row_ids: IdList | None = None,
+        k: int = 10,
+        exclude: Exclude = None,
+        *,
+        candidates: IdList | None = None,
+        unknown: str = "error",
     ) -> pd.DataFrame:
         """Return each row's `k` best columns: `row_id`, `col_id`, `score` and `rank`, from 1.
 
-        Pairs stored in `exclude`, such as the training input, are left out. A row with fewer
-        than `k` columns left gets those.
+        Args:
+            row_ids: The rows to answer. By default, all.
+            k: Columns for each row. A row with fewer left gets those.
+            exclude: Pairs to leave out: a `wals_input_fn` such as the training input, a DataFrame
+                of pairs, or a list of those.
+            candidates: The only col ids that may be answered. Those that the model lacks are not.
+            unknown: For a row id that the model lacks: "error", "skip" it, or give it the most
+                "popular" columns, with the score NaN.
         """
         state, k = self._fitted(), whole_number("k", k)
-        rows = self._positions(ROWS, row_ids)
-        best = self._top(rows, k, self._excluded(exclude))
-        return _table("row_id", state.ids[ROWS].index[rows], "col_id", state.ids[COLS].index, *best)
+        one_of("unknown", unknown, UNKNOWN)
+        asked = state.ids[ROWS].index if row_ids is None else as_index(row_ids, "row_ids")
+        remedy = "Pass unknown='popular' or 'skip', or use recommend_new."
+        rows = self._positions(ROWS, asked, unknown == "error", remedy)
+        if (rows >= 0).all():  # They are answered in the model's own type.
+            asked = state.ids[ROWS].index[rows]
+        ranker, popular = self._rankers_of(candidates, unknown)
+        seen = self._exclusions(exclude)
+        best = top_columns(ranker, self._factors(ROWS), asked, rows, k, seen, popular)
+        return recommendations(asked, state.ids, best)
 
     def recommend_new(
         self,
@@ -66,113 +119,179 @@ class Recommender(abc.ABC):
         *,
         row_weights: ArrayLike | None = None,
         unknown: str = "error",
+        candidates: IdList | None = None,
+        exclude: Exclude = None,
     ) -> pd.DataFrame:
         """Recommend for rows that are new or have changed, from their entries alone.
 
         Each row is solved as training would solve it, and its history is left out. The model does
-        not change. A row with no entry in a known column gets no recommendations.
+        not change.
 
         Args:
             history: All the entries of those rows, with values and weights as in training.
             k: Columns for each row.
             row_weights: A number, or one for each of `history.row_ids`. None means the model's.
-            unknown: For columns that the model lacks: "error", or "skip" their entries.
+            unknown: For columns that the model lacks: "error", or "skip" their entries. A row with
+                no entry left gets nothing; "popular" skips too, and gives it the popular columns.
+            candidates: As in `recommend`.
+            exclude: More pairs to leave out, as in `recommend`.
         """
         state, k = self._fitted(), whole_number("k", k)
         matched = self._reindexed(history, "history")
-        ids = matched.matrix.ids
-        if one_of("unknown", unknown, ("error", "skip")) == "error":
-            matched.require_known(COLS, "Pass unknown='skip' to use the rest of the history.")
-        weights = self._history_weights(ids[ROWS].index, row_weights)
-        self._projector = self._projector or Projector(state.factors[COLS], self._objective, ROWS)
-        cols, scores = self._empty_ranking(len(ids[ROWS]), k)
-        for which, block in matched.select(np.arange(len(cols))):
-            factors = self._projector.project(block, take_weights(weights, which))
-            queries = np.arange(len(which))
-            cols[which], scores[which] = self._ranker(COLS).top(factors, queries, k, block)
-            cols[which[block.counts() == 0]] = -1
-        return _table("row_id", ids[ROWS].index, "col_id", state.ids[COLS].index, cols, scores)
+        asked = matched.matrix.ids[ROWS].index
+        if one_of("unknown", unknown, UNKNOWN) == "error":
+            matched.require_known(COLS, _SKIP_COLS)
+        weights = self._history_weights(asked, row_weights)
+        (ranker, popular), more = self._rankers_of(candidates, unknown), self._exclusions(exclude)
+        cols, scores = ranker.blank(len(asked), k)
+        for which, block in matched.select(np.arange(len(asked))):
+            factors = self._row_projector().project(block, take_weights(weights, which))
+            queries, empty = np.arange(len(which)), np.flatnonzero(block.counts() == 0)
+            if more.parts:
+                block = united([(queries, block), *more.select(asked[which])], block.shape)
+            cols[which], scores[which] = ranker.top(factors, queries, k, block)
+            cols[which[empty]] = -1
+            if popular is not None:
+                cols[which[empty]], scores[which[empty]] = popular.top(k, block.take(empty))
+        return recommendations(asked, state.ids, (cols, scores))
+
+    def explain(
+        self,
+        row_id: Hashable,
+        col_id: Hashable,
+        history: WALSInputFn,
+        *,
+        row_weights: float | None = None,
+    ) -> pd.DataFrame:
+        """Return the `col_id` and the `contribution` of each of a row's entries, largest first.
+
+        The contributions sum to the pair's score for the row as solved from `history`, which is
+        `recommend_new`'s. `score` comes closer to that as training converges. `history` may be the
+        whole training input, and columns that the model lacks have no part in the score.
+        """
+        state, matched = self._fitted(), self._reindexed(history, "history")
+        asked = as_index([row_id], "row_id")
+        [col] = self._positions(COLS, as_index([col_id], "col_id"))
+        remedy = "Pass a history that has its entries."
+        [(_, block)] = matched.select(matched.matrix.ids[ROWS].require(asked, "row", remedy))
+        weight = take_weights(self._history_weights(asked, row_weights), np.zeros(1, int))
+        parts = self._row_projector().contributions(block, weight, col)
+        table = pd.DataFrame(
+            {"col_id": state.ids[COLS].index[block.indices], "contribution": parts}
+        )
+        return table.sort_values("contribution", ascending=False, kind="stable", ignore_index=True)
 
     def similar_rows(self, row_ids: IdList, k: int = 10) -> pd.DataFrame:
         """Return each row's `k` nearest others: `row_id`, `similar_id`, `score` and `rank`.
 
         The score is the cosine of their factors, and 0 where either's are all zeros.
         """
-        return self._similar(ROWS, row_ids, k)
+        return self._similar(ROWS, row_ids, k, None)
 
-    def similar_cols(self, col_ids: IdList, k: int = 10) -> pd.DataFrame:
-        """Return `col_id`, `similar_id`, `score` and `rank`, as `similar_rows` does for rows."""
-        return self._similar(COLS, col_ids, k)
+    def similar_cols(
+        self, col_ids: IdList, k: int = 10, *, candidates: IdList | None = None
+    ) -> pd.DataFrame:
+        """As `similar_rows`, with `col_id`. Only `candidates` are answered, if they are given."""
+        return self._similar(COLS, col_ids, k, candidates)
 
     def ranking_metrics(
         self,
         test: WALSInputFn,
         k: int = 10,
-        exclude: WALSInputFn | None = None,
+        exclude: Exclude = None,
         *,
         unknown: str = "miss",
+        candidates: IdList | None = None,
+        baseline: bool = False,
     ) -> dict[str, float]:
         """Compare `recommend(..., k, exclude)` with the pairs in `test`, whatever their values.
 
         Returns `recall`, `precision`, `ndcg`, `map` and `hit_rate`, as means over `rows` rows.
         `unknown_rows` and `unknown_entries` count what in `test` has an id that the model lacks.
-        Each such entry is a "miss", so an unknown row scores 0, unless `unknown` is "skip".
+        Each such entry is a "miss", so an unknown row scores 0, unless `unknown` is "skip", or
+        "popular" to answer those rows too. `baseline` adds `popular_recall` and so on: the metrics
+        of giving the most popular columns to the same rows.
         """
         k = whole_number("k", k)
-        skip = one_of("unknown", unknown, ("miss", "skip")) == "skip"
-        held_out, seen = self._reindexed(test, "test"), self._excluded(exclude)
-        if test is exclude:
+        one_of("unknown", unknown, ("miss", "skip", "popular"))
+        held_out, seen = self._reindexed(test, "test"), self._exclusions(exclude)
+        if any(part.matrix is held_out.matrix for part in seen.parts):
             raise InputError(
                 "exclude is test, so nothing could be found.", "Pass the training input."
             )
-        return mean_metrics(held_out, lambda rows: self._top(rows, k, seen)[0], k, skip)
+        ranker, popular = self._rankers_of(candidates, "popular" if baseline else unknown)
+        ids, factors = held_out.matrix.ids[ROWS].index, self._factors(ROWS)
+
+        def measured(rows: np.ndarray) -> dict[str, float]:
+            def top(own: np.ndarray) -> np.ndarray:
+                return top_columns(ranker, factors, ids[own], rows[own], k, seen, popular)[0]
+
+            return mean_metrics(held_out, top, k, unknown)
+
+        results = measured(held_out.model_rows())
+        if baseline:
+            others = measured(np.full(len(ids), -1))
+            results |= {f"popular_{name}": others[name] for name in METRICS}
+        return results
 
     def export_saved_model(
         self,
         export_dir_base: str | bytes | os.PathLike[str],
         k: int = 10,
-        exclude: WALSInputFn | None = None,
+        exclude: Exclude = None,
+        *,
+        candidates: IdList | None = None,
+        unknown: str = "error",
     ) -> bytes:
         """Write `recommend` as a SavedModel in a new timestamped folder, and return that folder.
 
         It takes `row_ids` and gives `col_ids` and `scores`, [rows, k], of which each row's first
-        `counts` are real. Ids are int64 or float64 where they fit, and else strings.
+        `counts` are real. Ids are int64 or float64 where they fit, and else strings. The manual
+        has its other signatures, which take candidates or a history.
         """
         from inputfns.wals.serving.saved_model import export_top
 
         state, k = self._fitted(), whole_number("k", k)
-        return export_top(state, os.fsdecode(export_dir_base), k, self._excluded(exclude))
+        columns = candidate_columns(state.ids[COLS], candidates)
+        asked = k, self._exclusions(exclude), columns, one_of("unknown", unknown, UNKNOWN)
+        factors = self._factors(ROWS), self._factors(COLS)
+        return export_top(os.fsdecode(export_dir_base), state, factors, self._objective, *asked)
 
-    def _positions(self, side: int, ids: IdList) -> np.ndarray:
-        known, name = self._fitted().ids[side], SIDES[side]
-        return known.require(as_index(ids, f"{name}_ids"), name, UNKNOWN_ID_REMEDY)
+    def _positions(
+        self, side: int, ids: pd.Index, strict: bool = True, remedy: str = UNKNOWN_ID_REMEDY
+    ) -> np.ndarray:
+        """Ids of another type are an error even if unknown ones are allowed."""
+        known = self._fitted().ids[side]
+        positions = known.find(ids)
+        if (positions < 0).any() and (strict or not known.may_hold(ids[positions < 0])):
+            known.require(ids, SIDES[side], remedy if strict else "")
+        return positions
 
     def _reindexed(self, input_fn: WALSInputFn, name: str) -> ReindexedMatrix:
         return ReindexedMatrix(matrix_of(input_fn, name), name, self._fitted().ids)
 
-    def _excluded(self, exclude: WALSInputFn | None) -> ReindexedMatrix | None:
-        return None if exclude is None else self._reindexed(exclude, "exclude")
+    def _exclusions(self, exclude: Exclude) -> Exclusions:
+        state = self._fitted()
+        return Exclusions(excluded_matrices(exclude, state.id_names), state.ids)
 
-    def _ranker(self, side: int, cosine: bool = False) -> Ranker:
+    def _ranker(self, side: int, columns: np.ndarray | None, cosine: bool = False) -> Ranker:
+        if columns is not None:
+            return Ranker(self._factors(side), columns, cosine)
         if (side, cosine) not in self._rankers:
-            factors = self._fitted().factors[side]
-            self._rankers[side, cosine] = Ranker(unit_rows(factors) if cosine else factors)
+            self._rankers[side, cosine] = Ranker(self._factors(side), None, cosine)
         return self._rankers[side, cosine]
 
-    def _empty_ranking(self, count: int, k: int) -> tuple[np.ndarray, np.ndarray]:
-        shape = (count, min(k, len(self._fitted().ids[COLS])))
-        return np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
+    def _rankers_of(
+        self, candidates: IdList | None, unknown: str
+    ) -> tuple[Ranker, PopularRanker | None]:
+        state = self._fitted()
+        columns = candidate_columns(state.ids[COLS], candidates)
+        popular = PopularRanker(state, columns) if unknown == "popular" else None
+        return self._ranker(COLS, columns), popular
 
-    def _top(
-        self, rows: np.ndarray, k: int, seen: ReindexedMatrix | None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        ranker, factors = self._ranker(COLS), self._fitted().factors[ROWS]
-        if seen is None:
-            return ranker.top(factors, rows, k)
-        cols, scores = self._empty_ranking(len(rows), k)
-        for which, block in seen.select(seen.own_rows(rows)):
-            cols[which], scores[which] = ranker.top(factors, rows[which], k, block)
-        return cols, scores
+    def _row_projector(self) -> Projector:
+        self._projector = self._projector or Projector(self._factors(COLS), self._objective, ROWS)
+        return self._projector
 
     def _history_weights(self, ids: pd.Index, given: object) -> Weights:
         if given is not None:
@@ -185,21 +304,12 @@ class Recommender(abc.ABC):
         remedy = "This model has a weight for each row: pass row_weights= for new ones."
         return own[self._fitted().ids[ROWS].require(ids, "row", remedy)]
 
-    def _similar(self, side: int, ids: IdList, k: int) -> pd.DataFrame:
-        state, k, name = self._fitted(), whole_number("k", k), f"{SIDES[side]}_id"
-        asked = self._positions(side, ids)
-        ranker, factors = self._ranker(side, cosine=True), state.factors[side]
+    def _similar(self, side: int, ids: IdList, k: int, candidates: IdList | None) -> pd.DataFrame:
+        known, k, name = self._fitted().ids[side], whole_number("k", k), f"{SIDES[side]}_id"
+        asked, factors = self._positions(side, as_index(ids, f"{name}s")), self._factors(side)
+        ranker = self._ranker(side, candidate_columns(known, candidates), cosine=True)
         queries = np.arange(len(asked))
         itself = CSRBlock.from_entries((len(asked), len(factors)), queries, asked, queries)
         others, cosines = ranker.top(unit_rows(factors[asked]), queries, k, itself)
-        index = state.ids[side].index
-        return _table(name, index[asked], "similar_id", index, others, cosines.clip(-1, 1))
-
-
-def _table(
-    asked_name: str, asked: pd.Index, name: str, ids: pd.Index, best: np.ndarray, scores: np.ndarray
-) -> pd.DataFrame:
-    """Return a row for each position in `best`, [asked, ranks], that is not -1."""
-    query, rank = np.nonzero(best >= 0)
-    pairs = {asked_name: asked[query], name: ids[best[query, rank]]}
-    return pd.DataFrame(pairs | {"score": scores[query, rank], "rank": rank + 1})
+        best = others, cosines.clip(-1, 1)
+        return ranked_table(name, known.index[asked], "similar_id", known.index, best)

@@ -37,10 +37,14 @@ class Objective:
         """False where weights of None leave stored entries at the unobserved weight."""
         return any(np.any(each) for each in self.weights)
 
-    def differences(self, other: Objective) -> list[str]:
-        """Return the names of the arguments in which two objectives of one shape differ."""
-        theirs = other.arguments()
-        return [name for name, mine in self.arguments().items() if np.any(mine != theirs[name])]
+    def differences(self, other: Objective, numbers_only: bool = False) -> list[str]:
+        """Return the arguments in which two objectives differ. Weights by id need the same ids."""
+        pairs = zip(self.arguments().items(), other.arguments().values(), strict=True)
+        return [
+            name
+            for (name, mine), theirs in pairs
+            if not (numbers_only and np.ndim(mine) + np.ndim(theirs)) and np.any(mine != theirs)
+        ]
 
     def arguments(self) -> dict[str, Weights]:
         """Return the arguments of `WALSMatrixFactorization` that give this objective."""

@@ -17,7 +17,14 @@ from inputfns.wals.kernels.least_squares import AHEAD, GATHERED, RowSystems
 from inputfns.wals.kernels.simd import LANES
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.resources import parallel_map, spans
-from inputfns.wals.solving.objective import DENSE_ROWS, Objective, Weights, gramian, penalty
+from inputfns.wals.solving.objective import (
+    DENSE_ROWS,
+    Objective,
+    Weights,
+    gramian,
+    penalty,
+    take_weights,
+)
 
 METHODS = ("auto", "exact", "cg")
 TOLERANCE = 1e-3
@@ -191,17 +198,33 @@ class Projector:
     """Solves rows of one side, which may be new, exactly against the factors of the other."""
 
     def __init__(self, fixed: np.ndarray, objective: Objective, side: int) -> None:
-        self._shape, self._objective = fixed.shape, objective
+        self._fixed, self._objective, self._gramian = fixed, objective, gramian(fixed)
+        self._col_weights = objective.weights[1 - side]
         self._solver = Solver(
-            fixed, gramian(fixed), objective.unobserved_weight, objective.weights[1 - side], "exact"
+            fixed, self._gramian, objective.unobserved_weight, self._col_weights, "exact"
         )
 
     def project(self, block: CSRBlock, weights: Weights) -> np.ndarray:
         """Return the factors of a block's rows, whose columns are the model's positions."""
-        factors = np.zeros((block.shape[0], self._shape[1]), np.float32)
-        regularization = self._objective.row_regularization(block.counts(), self._shape[0])
+        factors = np.zeros((block.shape[0], self._fixed.shape[1]), np.float32)
+        regularization = self._objective.row_regularization(block.counts(), len(self._fixed))
         self._solver.solve(block, factors, weights, regularization)
         return factors
+
+    def contributions(self, row: CSRBlock, weight: Weights, col: int) -> np.ndarray:
+        """Return each entry's term in the score of the one row, once projected, at a column.
+
+        Its factors are `system^-1 sum(t_j v_j)`, so the score is a sum over its entries j.
+        """
+        objective, vectors = self._objective, self._fixed[row.indices].astype(np.float64)
+        extra = np.ones(len(vectors)) * weight * take_weights(self._col_weights, row.indices)
+        extra *= 1 if row.weights is None else row.weights
+        system = objective.unobserved_weight * self._gramian + vectors.T @ (
+            extra[:, None] * vectors
+        )
+        system += np.eye(len(system)) * objective.row_regularization(row.counts(), len(self._fixed))
+        direction = np.linalg.lstsq(system, self._fixed[col], rcond=1e-12)[0]
+        return (objective.unobserved_weight + extra) * row.values * (vectors @ direction)
 
 
 def _multiply_in_place(storage: np.ndarray, matrix: np.ndarray) -> None:

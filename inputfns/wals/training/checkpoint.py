@@ -9,7 +9,9 @@
 - `row_weights` and `col_weights`: each a scalar or a vector;
 - `row_ids` and `col_ids`: the bytes of an Arrow IPC stream with the one column `id`, ascending;
 - optionally `global_step`, `history`, `penalties`, `done`, `sums` and `random_cols`: see
-  `TrainingProgress`. `done` has a flag for each of the model's rows on the side under way.
+  `TrainingProgress`. `done` has a flag for each of the model's rows on the side under way;
+- optionally `col_counts`, `metrics` (rows of a sweep and its METRICS), `best_sweep`,
+  `best_row_factors`, `best_col_factors`, and `id_names` in the header: see `ModelState`.
 
 Readers ignore what they do not know, so additions need no new version.
 """
@@ -20,7 +22,7 @@ import contextlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,13 +31,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.lib.npyio import NpzFile
 
-from inputfns.errors import InputError, StorageError, listed
+from inputfns.errors import InputError, MissingFileError, StorageError, listed
 from inputfns.support.arguments import not_negative, whole_number
 from inputfns.support.locks import Busy, locked
 from inputfns.support.versioned_json import JsonObject, parse_record
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdTable
 from inputfns.wals.solving.objective import Objective, side_weights
-from inputfns.wals.training.state import COMPLETED_SWEEPS, ModelState, TrainingProgress, shard_name
+from inputfns.wals.training.archive import stored_factors, write_archive
+from inputfns.wals.training.factors import Factors
+from inputfns.wals.training.state import (
+    COMPLETED_SWEEPS,
+    METRICS,
+    ModelState,
+    TrainingProgress,
+    shard_name,
+)
 
 _FILE = "wals.npz"
 _FORMAT = "inputfns.wals"
@@ -95,13 +105,21 @@ def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
         "regularization": objective.regularization,
         "regularization_exponent": objective.regularization_exponent,
         "options": options,
+        "id_names": state.id_names,
     }
     arrays, progress = state.variables(shards), state.progress
     arrays["history"] = np.array(progress.history).reshape(-1, 2)
     arrays |= {"penalties": progress.penalties, "random_cols": np.array(progress.random_cols)}
     if progress.done is not None:
         arrays |= {"done": progress.done, "sums": progress.sums}
+    if state.col_counts is not None:
+        arrays["col_counts"] = state.col_counts
+    if progress.metrics:
+        rows = [[sweep, *each.values()] for sweep, each in progress.metrics.items()]
+        arrays |= {"metrics": np.array(rows), "best_sweep": np.array(progress.best_sweep, np.int64)}
     for side, name in enumerate(SIDES):
+        if state.best is not None:
+            arrays[f"best_{name}_factors"] = state.best[side]
         arrays[f"{name}_weights"] = np.asarray(objective.weights[side])
         arrays[f"{name}_ids"] = _id_bytes(state.ids[side])
     header["arrays"] = list(arrays)  # No checksum covers a zip file's own list of its members.
@@ -109,7 +127,7 @@ def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
     temporary = Path(model_dir, f".{_FILE}.{uuid.uuid4().hex}.tmp")
     try:
         with temporary.open("xb") as file:
-            np.savez(file, **arrays)  # type: ignore[arg-type]
+            write_archive(file, arrays)
             file.flush()
             os.fsync(file.fileno())
         temporary.replace(Path(model_dir, _FILE))
@@ -117,14 +135,14 @@ def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
         raise StorageError(
             f"cannot save the model in {model_dir}: {error.strerror or error}. It is kept in "
             "memory, and any earlier checkpoint is whole.",
-            "Free some space, and call fit again.",
+            "Free some space, and call fit or save again.",
         ) from error
     finally:
         temporary.unlink(missing_ok=True)
 
 
-def restore(model_dir: str) -> WALSCheckpoint | None:
-    """Return the checkpoint in model_dir, if there is one."""
+def restore(model_dir: str, lazily: bool = False) -> WALSCheckpoint | None:
+    """Return the checkpoint in model_dir, if there is one. `lazily` leaves its factors on disk."""
     path = Path(model_dir, _FILE)
     if not path.exists():
         _refuse_contrib(model_dir)
@@ -134,8 +152,21 @@ def restore(model_dir: str) -> WALSCheckpoint | None:
             archive = np.load(file, allow_pickle=False)
             text = archive["header"].tobytes()
         header = parse_record(text, str(path), newest=_VERSION, remedy=_REMEDY)
+
+        def factors(names: Sequence[str], shape: _Shape) -> Factors:
+            stored = stored_factors(str(path), file, names) if lazily else None
+            if stored is not None and _fits(stored.shape, shape):
+                return stored
+            return _read_factors(archive, names, shape)
+
         with _as_damage(path):
-            return _read(archive, header)
+            return _read(archive, header, factors)
+
+
+def require(model_dir: str, lazily: bool) -> WALSCheckpoint:
+    if (saved := restore(model_dir, lazily)) is None:
+        raise MissingFileError(f"{model_dir} holds no WALS model.", "Give the model_dir of a fit.")
+    return saved
 
 
 @contextlib.contextmanager
@@ -169,7 +200,9 @@ def _id_bytes(ids: IdTable) -> np.ndarray:
     return np.frombuffer(sink.getvalue(), np.uint8)
 
 
-def _read(archive: NpzFile, header: JsonObject) -> WALSCheckpoint:
+def _read(
+    archive: NpzFile, header: JsonObject, factors: Callable[[Sequence[str], _Shape], Factors]
+) -> WALSCheckpoint:
     if header["format"] != _FORMAT:
         raise ValueError(f"its format is {header['format']!r}")
     if lost := [name for name in header.get("arrays", ()) if name not in archive.files]:
@@ -177,8 +210,14 @@ def _read(archive: NpzFile, header: JsonObject) -> WALSCheckpoint:
     row_shards, col_shards = (whole_number("shards", each) for each in header["shards"])
     ids = (_read_ids(archive, ROWS), _read_ids(archive, COLS))
     shape = (len(ids[ROWS]), len(ids[COLS]))
-    rows = _read_factors(archive, ROWS, row_shards, (shape[ROWS], None))
-    cols = _read_factors(archive, COLS, col_shards, (shape[COLS], rows.shape[1]))
+    rows = factors([shard_name(ROWS, at) for at in range(row_shards)], (shape[ROWS], None))
+    cols = factors([shard_name(COLS, at) for at in range(col_shards)], (shape[COLS], rows.shape[1]))
+    best = counts = None
+    if "best_row_factors" in archive.files:
+        best = factors(["best_row_factors"], rows.shape), factors(["best_col_factors"], cols.shape)
+    if "col_counts" in archive.files:
+        counts = _require("col_counts", archive["col_counts"], np.int64, shape[COLS:])
+    names = header.get("id_names")
     objective = Objective(
         not_negative("unobserved_weight", header["unobserved_weight"]),
         not_negative("regularization", header["regularization"]),
@@ -186,7 +225,9 @@ def _read(archive: NpzFile, header: JsonObject) -> WALSCheckpoint:
         side_weights(archive["row_weights"][()], archive["col_weights"][()], shape),
     )
     options = {name: each for name, each in header.get("options", {}).items() if name in _OPTIONS}
-    state = ModelState(ids, (rows, cols), _read_progress(archive, shape))
+    state = ModelState(
+        ids, (rows, cols), _read_progress(archive, shape), counts, names and tuple(names), best
+    )
     return WALSCheckpoint(state, (row_shards, col_shards), objective, options)
 
 
@@ -201,9 +242,9 @@ def _read_ids(archive: NpzFile, side: int) -> IdTable:
     return IdTable(ids)
 
 
-def _read_factors(archive: NpzFile, side: int, shards: int, shape: _Shape) -> np.ndarray:
-    parts = [archive[shard_name(side, number)] for number in range(shards)]
-    name, factors = f"{SIDES[side]}_factors", parts[0] if shards == 1 else np.concatenate(parts)
+def _read_factors(archive: NpzFile, names: Sequence[str], shape: _Shape) -> np.ndarray:
+    parts, name = [archive[name] for name in names], names[0].removesuffix("_shard_0")
+    factors = parts[0] if len(parts) == 1 else np.concatenate(parts)
     _require(name, factors, np.float32, shape)
     if not np.isfinite([factors.min(), factors.max()]).all():
         raise ValueError(f"{name} are not finite")
@@ -230,12 +271,20 @@ def _read_progress(archive: NpzFile, shape: tuple[int, int]) -> TrainingProgress
         progress.sums = array("sums", np.float64, 3)
     if "random_cols" in present:
         progress.random_cols = bool(array("random_cols", np.bool_))
+    if "metrics" in present:
+        progress.best_sweep = count("best_sweep")
+        for sweep, *values in array("metrics", np.float64, None, 1 + len(METRICS)).tolist():
+            progress.metrics[int(sweep)] = dict(zip(METRICS, values, strict=True))
     return progress
 
 
 def _require(name: str, array: np.ndarray, dtype: type, shape: _Shape) -> np.ndarray:
     """Return the array if it has this dtype and shape, in which None is any size."""
-    sizes_fit = (wanted in (None, size) for wanted, size in zip(shape, array.shape, strict=True))
-    if array.dtype != dtype or array.ndim != len(shape) or not all(sizes_fit):
+    if array.dtype != dtype or not _fits(array.shape, shape):
         raise ValueError(f"{name} is {array.dtype} {array.shape}, not {np.dtype(dtype)} {shape}")
     return array
+
+
+def _fits(sizes: tuple[int, ...], shape: _Shape) -> bool:
+    pairs = zip(shape, sizes, strict=False)
+    return len(sizes) == len(shape) and all(wanted in (None, size) for wanted, size in pairs)

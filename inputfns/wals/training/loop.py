@@ -12,7 +12,7 @@ import time
 import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
@@ -22,9 +22,10 @@ from inputfns.support.arguments import whole_number
 from inputfns.support.progress import progress_bar
 from inputfns.wals.inputs.adapter import EndOfInput, Positions, SweepReader
 from inputfns.wals.kernels.dense import storage_of
-from inputfns.wals.matrices.ids import SIDES
+from inputfns.wals.matrices.ids import ROWS, SIDES
 from inputfns.wals.solving.objective import Objective, Weights, gramian, penalty, take_weights
 from inputfns.wals.solving.solver import Solver, SolveTotals
+from inputfns.wals.training.factors import BothFactors, read
 from inputfns.wals.training.state import COMPLETED_SWEEPS, TrainingProgress
 
 _MAX_COPIED_BYTES = 32 << 20  # Larger factors are lent to the solver, which saves a copy.
@@ -61,6 +62,15 @@ class Sweeper(abc.ABC):
     def counts(self, side: int) -> np.ndarray:
         """Return the number of entries in each row of a side."""
 
+    def snapshot(self, factors: BothFactors | None = None) -> BothFactors:
+        """Return these factors, or else the current ones, in a form that later sweeps leave alone."""
+        rows, cols = map(read, factors or self.factors)
+        return rows, cols
+
+    def go_on_from(self, saved: BothFactors) -> bool:
+        """Return whether it now draws on this saved copy of its factors."""
+        return False
+
     def _solver_arguments(self, side: int) -> tuple[np.ndarray, np.ndarray, float, Weights, str]:
         fixed, weights = self.factors[1 - side], self.objective.weights[1 - side]
         require_finite(products := gramian(fixed), 1 - side)
@@ -94,6 +104,21 @@ class LocalSweeper(Sweeper):
                 yield SolvedRows(rows, totals, ends_step)
 
 
+class IterationWatcher(Protocol):
+    @property
+    def should_stop(self) -> bool: ...
+
+    def after_iteration(self) -> Mapping[str, float]:
+        """Return more values for the summaries."""
+
+
+def solve_some(sweeper: Sweeper, side: int, is_wanted: np.ndarray) -> None:
+    """Solve these rows of a side, outside any sweep."""
+    if not (done := ~is_wanted).all():
+        for solved in sweeper.sweep(side, done, from_zero=True):
+            done[solved.rows] = True
+
+
 def require_finite(sums: np.ndarray | SolveTotals, side: int) -> None:
     """Raise unless these sums over a side's factors are finite."""
     if not np.isfinite(sums).all():
@@ -110,6 +135,7 @@ class StopCriteria:
     sweeps: int | None
     steps: int | None
     tolerance: float | None
+    is_watched: bool = False  # Whether `patience` or a callback may end it.
 
     def require_any(self) -> None:
         if self == StopCriteria(None, None, None):
@@ -141,6 +167,7 @@ def train(
     sweeper: Sweeper,
     progress: TrainingProgress,
     stop: StopCriteria,
+    watcher: IterationWatcher,
     config: RunConfig,
     save: Callable[[], None],
 ) -> None:
@@ -165,10 +192,12 @@ def train(
                 _record_sweep(sweeper, progress)
                 loss, rwse = progress.history[-1]
                 values = {"loss": loss, "root_weighted_squared_error": rwse}
+                if progress.side == ROWS:
+                    values |= watcher.after_iteration()
                 write(values | {COMPLETED_SWEEPS: progress.completed_sweeps}, progress.global_step)
                 bar.set_postfix(loss=f"{loss:.6g}", refresh=False)
                 bar.update()
-            if stop.reached(progress) or stop.converged(progress):
+            if stop.reached(progress) or stop.converged(progress) or watcher.should_stop:
                 break
             if save_is_due():
                 save()

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 
-from inputfns.wals.kernels.dense import aligned_copy
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, Ids
+from inputfns.wals.training.factors import BothFactors, Factors, in_memory
 
 COMPLETED_SWEEPS = "completed_sweeps"
 LOSS = "WALS_loss"
 RWSE = "WALS_RWSE"
+METRICS = ("recall", "precision", "ndcg", "map", "hit_rate")
 
 
 @dataclass(eq=False)
@@ -22,7 +24,8 @@ class TrainingProgress:
     `history` has the loss and the root weighted squared error after each sweep. While a sweep is
     under way, `done` marks the rows that it has solved and `sums` adds up their `SolveTotals`.
     `penalties` has the regularization of each side's factors, as of the last whole sweep.
-    `random_cols` says whether the columns began at random.
+    `random_cols` says whether the columns began at random. `metrics` has the validation's METRICS
+    by sweep, and under `patience`, `best_sweep` is the one that had the best.
     """
 
     completed_sweeps: int = 0
@@ -32,11 +35,17 @@ class TrainingProgress:
     sums: np.ndarray = field(default_factory=lambda: np.zeros(3))
     penalties: np.ndarray = field(default_factory=lambda: np.full(2, np.nan))
     random_cols: bool = True
+    metrics: dict[int, dict[str, float]] = field(default_factory=dict)
+    best_sweep: int = 0
 
     @property
     def side(self) -> int:
         """The side that the current sweep solves."""
         return self.completed_sweeps % 2
+
+    @property
+    def is_at_best(self) -> bool:
+        return self.best_sweep == self.completed_sweeps and self.done is None
 
     def begin_sweep(self) -> None:
         """Forget the rows solved so far."""
@@ -51,23 +60,29 @@ class ModelState:
     """Each pair holds the rows' part and the columns'."""
 
     ids: Ids
-    factors: tuple[np.ndarray, np.ndarray]
+    factors: BothFactors
     progress: TrainingProgress
+    col_counts: np.ndarray | None = None  # Each column's entries in training.
+    id_names: tuple[str, str] | None = None  # The columns of the training table.
+    best: BothFactors | None = None  # Those of `progress.best_sweep`, unless `factors` are.
 
-    def copy(self) -> ModelState:
-        """Return a state that training may change."""
-        rows, cols = map(aligned_copy, self.factors)
-        return ModelState(self.ids, (rows, cols), self.progress.copy())
+    def loaded(self) -> ModelState:
+        """Return this state with all its factors in memory."""
+        rows, cols = map(in_memory, self.factors)
+        best = self.best and (in_memory(self.best[ROWS]), in_memory(self.best[COLS]))
+        return replace(self, factors=(rows, cols), best=best)
 
-    def variables(self, shards: tuple[int, int]) -> dict[str, np.ndarray]:
+    def variables(self, shards: tuple[int, int]) -> dict[str, Factors]:
         """Return views of the variables, under contrib's names."""
         variables = {
-            shard_name(side, number): shard
+            shard_name(side, number): self.factors[side][span]
             for side in (ROWS, COLS)
-            for number, shard in enumerate(np.array_split(self.factors[side], shards[side]))
+            for number, span in enumerate(shard_spans(len(self.ids[side]), shards[side]))
         }
         progress = self.progress
-        loss, rwse = progress.history[-1] if progress.history else (np.nan, np.nan)
+        is_kept = progress.best_sweep and self.best is None
+        since = progress.completed_sweeps - progress.best_sweep if is_kept else 0
+        loss, rwse = progress.history[-1 - since] if progress.history else (np.nan, np.nan)
         return variables | {
             COMPLETED_SWEEPS: np.array(progress.completed_sweeps, np.int64),
             "global_step": np.array(progress.global_step, np.int64),
@@ -79,3 +94,10 @@ class ModelState:
 
 def shard_name(side: int, number: int) -> str:
     return f"{SIDES[side]}_factors_shard_{number}"
+
+
+def shard_spans(count: int, shards: int) -> list[slice]:
+    """The first shards are one row longer than the others."""
+    size, longer = divmod(count, shards)
+    edges = [number * size + min(number, longer) for number in range(shards + 1)]
+    return [slice(*pair) for pair in pairwise(edges)]

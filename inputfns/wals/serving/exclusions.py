@@ -1,0 +1,74 @@
+"""The argument `exclude`: the pairs that are not to be recommended."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from inputfns.errors import InputError, listed
+from inputfns.wals.inputs.adapter import SELECTION_ROWS, ReindexedMatrix
+from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of, wals_input_fn
+from inputfns.wals.matrices.csr import CSRBlock
+from inputfns.wals.matrices.ids import COLS, ROWS, Ids
+from inputfns.wals.matrices.matrix import Matrix
+from inputfns.wals.resources import spans
+
+Pairs: TypeAlias = WALSInputFn | pd.DataFrame
+Exclude: TypeAlias = Pairs | Sequence[Pairs] | None
+
+
+def excluded_matrices(exclude: Exclude, id_names: tuple[str, str] | None) -> list[Matrix]:
+    """`id_names` are the columns that held the ids in training."""
+    parts = exclude if isinstance(exclude, list | tuple) else [] if exclude is None else [exclude]
+    inputs = [
+        _of_frame(each, id_names) if isinstance(each, pd.DataFrame) else each
+        for each in parts
+        if not isinstance(each, pd.DataFrame) or len(each)
+    ]
+    return [matrix_of(each, "exclude") for each in inputs]
+
+
+def _of_frame(frame: pd.DataFrame, id_names: tuple[str, str] | None) -> WALSInputFn:
+    columns = [str(each) for each in frame.columns]
+    for names in (("row_id", "col_id"), id_names or (), columns):
+        if len(names) == 2 and set(names) <= set(columns):
+            pairs = frame.set_axis(columns, axis=1)[list(names)]
+            return wals_input_fn(pairs, row=names[ROWS], col=names[COLS], duplicates="last")
+    raise InputError(
+        f"it is not clear which columns of exclude hold the ids, among {listed(columns)}.",
+        "Pass just those two, the row ids first.",
+    )
+
+
+class Exclusions:
+    """The pairs of several matrices, with their columns at a model's positions."""
+
+    def __init__(self, matrices: Sequence[Matrix], ids: Ids) -> None:
+        self._num_cols = len(ids[COLS])
+        self.parts = [ReindexedMatrix(each, "exclude", ids) for each in matrices]
+        if len(self.parts) > 1:
+            self.parts.sort(key=lambda part: -part.matrix.counts(ROWS).sum())
+
+    def select(self, row_ids: pd.Index) -> Iterator[tuple[np.ndarray, CSRBlock]]:
+        """Yield `(which, the pairs of row_ids[which])`, in bounded memory. Any id may be asked."""
+        if not self.parts:
+            for span in spans(len(row_ids), SELECTION_ROWS):
+                which = np.arange(span.start, span.stop)
+                yield which, CSRBlock.empty(len(which), self._num_cols)
+            return
+        largest, *others = [(part, part.own_rows(row_ids)) for part in self.parts]
+        for which, block in largest[0].select(largest[1]):
+            more = [each for part, rows in others for each in part.select(rows[which])]
+            if more:
+                block = united([(np.arange(len(which)), block), *more], block.shape)
+            yield which, block
+
+
+def united(parts: Sequence[tuple[np.ndarray, CSRBlock]], shape: tuple[int, int]) -> CSRBlock:
+    """Return the cells that any part has. A part is the numbers of some rows, and their block."""
+    cells = [rows[block.entry_rows()] * np.int64(shape[1]) + block.indices for rows, block in parts]
+    rows, cols = np.divmod(np.sort(np.concatenate([np.empty(0, np.int64), *cells])), shape[1])
+    return CSRBlock.from_entries(shape, rows, cols, np.ones(len(rows), np.float32))

@@ -1,0 +1,68 @@
+"""The metrics of a ranking, against held-out entries."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from inputfns.errors import InputError
+from inputfns.wals.inputs.adapter import SELECTION_ROWS, ReindexedMatrix
+from inputfns.wals.matrices.csr import CSRBlock
+from inputfns.wals.matrices.ids import ROWS
+from inputfns.wals.training.state import METRICS
+
+_MAX_RANKED = 1 << 18  # Ranked columns that are compared at once.
+
+
+def mean_metrics(
+    test: ReindexedMatrix, top: Callable[[np.ndarray], np.ndarray], k: int, unknown: str
+) -> dict[str, float]:
+    """Return means over the test's rows. `top` gives the best columns of some of those rows.
+
+    It is asked about rows that the model lacks only if `unknown` is "popular".
+    """
+    counts, skip = test.matrix.counts(ROWS), unknown == "skip"
+    is_known = test.model_rows() >= 0
+    rows = np.flatnonzero((is_known | (unknown == "popular")) & (counts > 0))
+    sums, counted, known_entries = np.zeros(len(METRICS)), 0, 0
+    for which, held_out in test.select(rows, min(SELECTION_ROWS, max(1, _MAX_RANKED // k))):
+        sizes = held_out.counts() if skip else counts[rows[which]]
+        hits = _hits(top(rows[which]), held_out)
+        sums += _metric_sums(hits[sizes > 0], sizes[sizes > 0], k)
+        counted += int(np.count_nonzero(sizes))
+        known_entries += int(held_out.counts()[is_known[rows[which]]].sum())
+    if not known_entries and unknown != "popular":
+        raise InputError(
+            f"{test.name} has no entry whose row and column the model both knows.",
+            "Hold out entries of the training rows, and check its row= and col=.",
+        )
+    counted = counted if skip else int(np.count_nonzero(counts))
+    return dict(zip(METRICS, (sums / counted).tolist(), strict=True)) | {
+        "rows": counted,
+        "unknown_rows": int(np.count_nonzero(counts[~is_known])),
+        "unknown_entries": int(counts.sum()) - known_entries,
+    }
+
+
+def _hits(cols: np.ndarray, held_out: CSRBlock) -> np.ndarray:
+    """Return whether each of `cols`, [rows, ranks], is an entry of its row. -1 is not."""
+    starts = np.arange(len(cols), dtype=np.int64) * held_out.num_cols
+    cells = np.r_[starts[held_out.entry_rows()] + held_out.indices, len(cols) * held_out.num_cols]
+    ranked = starts[:, None] + cols
+    return (cells[np.searchsorted(cells, ranked)] == ranked) & (cols >= 0)
+
+
+def _metric_sums(hits: np.ndarray, sizes: np.ndarray, k: int) -> list[float]:
+    """Return each metric's sum over rows that hold out `sizes` entries."""
+    depth, found, possible = hits.shape[1], hits.sum(1), np.minimum(sizes, k)
+    ranks = np.arange(1, max(depth, possible.max(initial=0)) + 1)
+    gains = 1 / np.log2(ranks + 1)
+    precisions = hits.cumsum(1) / ranks[:depth]
+    return [
+        np.sum(found / sizes),
+        np.sum(found) / k,
+        np.sum((hits * gains[:depth]).sum(1) / gains.cumsum()[possible - 1]),
+        np.sum((hits * precisions).sum(1) / possible),
+        float(np.count_nonzero(found)),
+    ]

@@ -1,0 +1,60 @@
+"""Where a fit starts: from nothing, from the model's own state, or from another model's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from inputfns.errors import InputError
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, Ids
+from inputfns.wals.training.factors import FilledFactors, MatchedFactors, RandomFactors
+from inputfns.wals.training.state import ModelState, TrainingProgress
+
+# New rows start here and not at zero, where those that have only new columns would stay for ever.
+_NEW_ROW = 1e-3
+
+
+class Start(NamedTuple):
+    state: ModelState
+    rows: int = 0  # What the factors have been trained on.
+    entries: int | None = 0  # None if they were saved without their counts.
+    is_new_col: np.ndarray | None = None  # These are solved before the first sweep.
+
+
+def fresh(ids: Ids, dimension: int, init: Sequence[np.ndarray | None], seed: int) -> Start:
+    """An `init` of None is a random start."""
+    # Random rows stay zero: the first sweep replaces them unread, and zero is its nearest start.
+    zeros = FilledFactors((len(ids[ROWS]), dimension))
+    random = RandomFactors((len(ids[COLS]), dimension), np.random.default_rng(seed))
+    rows, cols = init
+    factors = zeros if rows is None else rows, random if cols is None else cols
+    return Start(ModelState(ids, factors, TrainingProgress(random_cols=cols is None)))
+
+
+def resumed(state: ModelState) -> Start:
+    entries = None if state.col_counts is None else int(state.col_counts.sum())
+    return Start(state, len(state.ids[ROWS]), entries)
+
+
+def refreshed(ids: Ids, dimension: int, old: ModelState) -> Start:
+    """Each id begins with the factors that it has in `old`."""
+    if (theirs := old.factors[ROWS].shape[1]) != dimension:
+        raise InputError(
+            f"warm_start_from has the dimension {theirs}, and this model {dimension}.",
+            f"Pass embedding_dimension={theirs}, or leave out warm_start_from.",
+        )
+    found = []
+    for side, name in enumerate(SIDES):
+        old.ids[side].require_same_kind(ids[side], f"the {name} ids of input_fn")
+        found.append(old.ids[side].find(ids[side].index))
+    if (found[COLS] < 0).all():
+        raise InputError(
+            "warm_start_from has none of the input's col ids, so there is nothing to start from.",
+            "Check row= and col=, or leave out warm_start_from.",
+        )
+    rows = MatchedFactors(old.factors[ROWS], found[ROWS], _NEW_ROW)
+    cols = MatchedFactors(old.factors[COLS], found[COLS])
+    state = ModelState(ids, (rows, cols), TrainingProgress(random_cols=False))
+    return resumed(old)._replace(state=state, is_new_col=found[COLS] < 0)
