@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib
 import types
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 from inputfns.errors import InputError
 
@@ -18,14 +18,18 @@ class AbsentModuleError(InputError, ImportError):
 
 
 def module_of(
-    name: str, members: Mapping[str, object], remedy: str, children: Collection[str] = ()
+    name: str,
+    members: Mapping[str, object],
+    remedy_for: Callable[[str], str],
+    children: Collection[str] = (),
 ) -> types.ModuleType:
     """`children` are its submodules, which are imported on first use."""
 
     def look_up(member: str) -> types.ModuleType:
         if member in children:
             return importlib.import_module(f"{name}.{member}")
-        raise AbsentNameError(f"inputfns.compat cannot restore {name}.{member}.", remedy)
+        whole = f"{name}.{member}"
+        raise AbsentNameError(f"inputfns.compat cannot restore {whole}.", remedy_for(whole))
 
     module = types.ModuleType(name)
     vars(module).update(members, __getattr__=look_up)

@@ -8,7 +8,7 @@ import importlib.util
 import inspect
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import tensorflow as tf
@@ -63,11 +63,11 @@ def _fill_gaps() -> None:
         name: type(name, (), {"__init__": _refuse_tpu})
         for name in (f"{each}Parameters" for each in _OPTIMIZERS.split())
     }
-    gaps: list[tuple[str, Mapping[str, object], str]] = [
-        ("distribute.estimator_training", coordinator, _ONE_MACHINE),
-        ("tpu.tpu_embedding", parameters, _ON_A_CPU),
-        ("tpu.session_support", {}, _ON_A_CPU),
-        ("tpu.tpu_embedding_gradient", {}, _ON_A_CPU),
+    gaps: list[tuple[str, Mapping[str, object], Callable[[str], str]]] = [
+        ("distribute.estimator_training", coordinator, lambda _: _ONE_MACHINE),
+        ("tpu.tpu_embedding", parameters, lambda _: _ON_A_CPU),
+        ("tpu.session_support", {}, lambda _: _ON_A_CPU),
+        ("tpu.tpu_embedding_gradient", {}, lambda _: _ON_A_CPU),
     ]
     for path, members, remedy in gaps:
         if importlib.util.find_spec(name := f"tensorflow.python.{path}") is None:

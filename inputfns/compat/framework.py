@@ -9,10 +9,11 @@ __all__ = [
     "list_variables",
     "load_checkpoint",
     "load_variable",
+    "nest",
     "sort",
 ]
 
-argsort, is_tensor, sort = tf.argsort, tf.is_tensor, tf.sort
+argsort, is_tensor, nest, sort = tf.argsort, tf.is_tensor, tf.nest, tf.sort
 init_from_checkpoint = tf.compat.v1.train.init_from_checkpoint
 list_variables = tf.train.list_variables
 load_checkpoint = tf.train.load_checkpoint

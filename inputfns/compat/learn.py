@@ -35,7 +35,9 @@ numpy_input_fn = functools.partial(factories.numpy_input_fn, shuffle=True)
 pandas_input_fn = functools.partial(factories.pandas_input_fn, shuffle=True)
 
 
-class RunConfig(run_config.RunConfig):
+class RunConfig(tf.compat.v1.estimator.RunConfig):
+    """Both kinds of Estimator take it."""
+
     def __init__(
         self,
         *,

@@ -1,4 +1,4 @@
-"""Answers `import tensorflow` with TensorFlow 1's names, in the user's own code alone.
+"""Answers `import tensorflow` and `import keras` with TensorFlow 1's names, in the user's code.
 
 TensorFlow, Keras, this package and other installed ones need today's names under the same module,
 so the answer depends on who imports. Only `__import__` is told that.
@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
-from inputfns.compat import slim_gaps
+from inputfns.compat import moved_names
 from inputfns.compat.contrib import ContribFinder
 
 _OWN_MODULES = ("compat", "contrib", "core", "python")  # These are not taken from compat.v1.
@@ -37,9 +37,10 @@ class _TensorFlow1(types.ModuleType):
 @functools.cache
 def enable() -> None:
     tf.compat.v1.disable_v2_behavior()
-    slim_gaps.fill()
+    moved_names.fill()
     sys.meta_path.insert(0, ContribFinder())
-    old_names, usual = _TensorFlow1("tensorflow"), builtins.__import__
+    old_names = {"tensorflow": _TensorFlow1("tensorflow"), "keras": tf.compat.v1.keras}
+    usual = builtins.__import__
 
     def import_by_caller(
         name: str,
@@ -49,18 +50,24 @@ def enable() -> None:
         level: int = 0,
     ) -> types.ModuleType:
         top, _, rest = name.partition(".")
-        if top != "tensorflow" or level or not globals or not _is_users(globals):
+        if top not in old_names or level or not globals or not _is_users(globals):
             return usual(name, globals, locals, fromlist or (), level)
-        if (
-            rest
-            and rest.partition(".")[0] in dir(tf.compat.v1)
-            and not rest.startswith(_OWN_MODULES)
-        ):
-            name = f"tensorflow.compat.v1.{rest}"
-        module = usual(name, globals, locals, fromlist or (), level)
-        return module if rest and fromlist else old_names
+        module = usual(_todays_name(top, rest), globals, locals, fromlist or (), level)
+        return module if rest and fromlist else old_names[top]
 
     builtins.__import__ = import_by_caller
+
+
+def _todays_name(top: str, rest: str) -> str:
+    """Return the module to import for `top.rest`."""
+    first = rest.partition(".")[0]
+    if top == "keras":
+        top = tf.compat.v1.keras.layers.__name__.removesuffix(".layers")
+    elif rest.startswith("python.estimator"):
+        top = "tensorflow_estimator"
+    elif first in dir(tf.compat.v1) and first not in _OWN_MODULES:
+        top = "tensorflow.compat.v1"
+    return f"{top}.{rest}" if rest else top
 
 
 def _is_users(importer: Mapping[str, object]) -> bool:

@@ -191,7 +191,7 @@ def with_model_dir(config: RunConfig | None, model_dir: StrPath | None) -> RunCo
     """Join an estimator's arguments `config` and `model_dir`, of which either may be None."""
     config = RunConfig() if config is None else config
     if not isinstance(config, RunConfig):
-        raise ArgumentTypeError(f"config must be a RunConfig, not a {type(config).__name__}.")
+        config = _of_tf_estimator(config)
     if model_dir is None or model_dir == "":
         return config
     joined = config.replace(model_dir=model_dir)
@@ -201,6 +201,16 @@ def with_model_dir(config: RunConfig | None, model_dir: StrPath | None) -> RunCo
             "Give one.",
         )
     return joined
+
+
+def _of_tf_estimator(config: object) -> RunConfig:
+    """Copy the settings of a `tf.estimator.RunConfig`, and the attributes that a program added."""
+    if not any(each.__name__ == "RunConfig" for each in type(config).__mro__):
+        raise ArgumentTypeError(f"config must be a RunConfig, not a {type(config).__name__}.")
+    names = [each.name for each in dataclasses.fields(RunConfig) if each.init]
+    ours = RunConfig(**{name: getattr(config, name) for name in names if hasattr(config, name)})
+    vars(ours).update({name: each for name, each in vars(config).items() if name[0] != "_"})
+    return ours
 
 
 def complete_config(config: RunConfig | None, model_dir: StrPath | None) -> RunConfig:

@@ -359,7 +359,8 @@ class WALSMatrixFactorization(Recommender):
             old = source._checkpoint_of(source._fitted())
         if changed := self._objective.differences(old.objective, numbers_only=True):
             warnings.warn(
-                f"warm_start_from was trained with other {listed(changed)}. This model uses its own.",
+                f"warm_start_from was trained with other {listed(changed)}. This model uses its "
+                "own.",
                 stacklevel=4,
             )
         return starts.refreshed(ids, self._dimension, old.state)
@@ -382,7 +383,7 @@ class WALSMatrixFactorization(Recommender):
         return trained if self._client and self.model_dir else trained.loaded()
 
     def _without_training(self, adapter: InputAdapter, own: ModelState) -> ModelState:
-        """A wrong input is an error all the same, and the right one gives an old model its counts."""
+        """A wrong input is an error all the same, and the right one supplies missing counts."""
         _, cols = (adapter.positions(own.ids, side) for side in (ROWS, COLS))
         if own.col_counts is None and adapter.matrix is not None:
             counts = np.zeros(len(own.ids[COLS]), np.int64)

@@ -147,11 +147,12 @@ class Submodel:
     @contextlib.contextmanager
     def _open_sweeper(
         self, method: str, client: Client | None, stop: StopCriteria
-    ) -> Iterator[tuple[Sweeper, Top]]:
+    ) -> Iterator[tuple[Sweeper, Top | None]]:
         """Yield the sweeper, once it is clear that training can end."""
         rows, cols = self._part(self._whole.factors)
         factors = read(rows), read(cols)
-        top = functools.partial(top_in_this_process, self._adapter.matrix)
+        matrix = self._adapter.matrix
+        top = matrix and functools.partial(top_in_this_process, matrix)
         if client is not None:
             from inputfns.wals.cluster import ClusterSweeper, remote_sides
 

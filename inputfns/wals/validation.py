@@ -72,7 +72,7 @@ class Watcher:
         self,
         watching: Watching,
         sweeper: Sweeper,
-        top: Top,
+        top: Top | None,
         progress: TrainingProgress,
         best: BothFactors | None,
     ) -> None:
@@ -113,7 +113,7 @@ class Watcher:
 
     def _measure(self, factors: BothFactors) -> dict[str, float]:
         held_out = self._watching.held_out
-        assert held_out is not None
+        assert held_out is not None and self._top is not None
         rows = held_out.model_rows()
         known = np.flatnonzero(rows >= 0)
         best = self._top(factors, rows[known], _DEPTH)

@@ -85,13 +85,15 @@ def test_absent_names_of_contrib_say_what_to_do():
         import pytest, inputfns as ifn
         ifn.compat.install(v1=True)
         import tensorflow as tf
-        with pytest.raises(AttributeError, match=r"tensorflow.contrib.rnn.\\n.*tf.nn.rnn_cell"):
-            tf.contrib.rnn
+        with pytest.raises(AttributeError, match=r"tensorflow.contrib.lookup.\\n.*tf.lookup"):
+            tf.contrib.lookup
+        with pytest.raises(ImportError, match=r"examples.\\nUse tf.keras.datasets"):
+            from tensorflow.examples.tutorials.mnist import input_data
         with pytest.raises(ImportError, match=r"contrib.seq2seq.\\n"):
             from tensorflow.contrib.seq2seq import BasicDecoder
         with pytest.raises(ImportError, match=r"learn.DNNClassifier.\\n.*are in tf.estimator"):
             from tensorflow.contrib.learn import DNNClassifier
-        assert tf.nn.rnn_cell.LSTMCell(2) and tf.estimator.DNNClassifier and tf.lookup
+        assert tf.keras.datasets.mnist and tf.estimator.DNNClassifier and tf.lookup
         print("passed")
     """)
 

@@ -81,3 +81,13 @@ def test_contribs_estimator_with_optimize_loss_and_a_py_func(run, tmp_path):
 
 def test_contribs_factorization(run):
     assert run("--v1", "factorization.py").stdout == "factorized\n"
+
+
+def test_bare_keras_private_modules_and_either_config(run):
+    assert run("--v1", "mixed_names.py").stdout == "8 0.5\n"
+
+
+@pytest.mark.parametrize("name", ["counter.py", "py_func_input.py"])
+def test_a_program_of_tensorflow_1_is_told_of_the_flag(run, name):
+    with pytest.raises(AssertionError, match="Put --v1 before the program"):
+        run(name)

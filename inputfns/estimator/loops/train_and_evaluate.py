@@ -99,7 +99,8 @@ def train_and_evaluate(
     """
     if not isinstance(train_spec, TrainSpec) or not isinstance(eval_spec, EvalSpec):
         raise ArgumentTypeError(
-            "train_and_evaluate takes an estimator, a TrainSpec and an EvalSpec, in that order."
+            "train_and_evaluate takes an estimator, a TrainSpec and an EvalSpec, in that order.",
+            "Make the two with inputfns.TrainSpec and inputfns.EvalSpec.",
         )
     config = estimator.config
     if not (config.save_checkpoints_steps or config.save_checkpoints_secs):

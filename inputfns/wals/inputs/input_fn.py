@@ -139,8 +139,8 @@ def wals_input_fn(
         col_ids: The same for columns.
         batch_size: The most rows in a sparse tensor, or in a step. By default, all.
         duplicates: What to do with the values and weights of a pair that occurs more than once:
-            "error", "sum", "mean" or "last". For a raw click log, without `value`, "count" gives the
-            pair the value 1 and the sum of its weights, which for a SciPy matrix are its numbers.
+            "error", "sum", "mean" or "last". For a raw click log, without `value`, "count" gives
+            the pair the value 1 and the sum of its weights. A SciPy matrix's are its numbers.
         shard: `(index, count)` keeps one worker's run of whole rows, and of whole columns.
         memory_budget: Bytes. A larger matrix is sorted and kept in scratch files.
     """

@@ -18,7 +18,7 @@ _PAIRS = 1 << 13  # Pairs that one task scores.
 
 
 Ranking: TypeAlias = tuple[np.ndarray, np.ndarray]
-"""Columns and their scores, [rows, at most k], best first. Where too few are left, the rest are -1."""
+"""Columns and their scores, [rows, at most k], best first. -1 fills up a short row."""
 
 
 class Ranker:

@@ -113,4 +113,6 @@ def stored_factors(path: str, file: BinaryIO, names: Sequence[str]) -> StoredFac
             widths.add(shape[1] if info.file_size - before == 4 * shape[0] * shape[1] else 0)
     if len(widths) > 1 or 0 in widths:
         return None
-    return StoredFactors((sum(count for _, count in runs), *widths), _OpenFile(path, file), runs)
+    return StoredFactors(
+        (sum(count for _, count in runs), widths.pop()), _OpenFile(path, file), runs
+    )

@@ -135,7 +135,7 @@ def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
         raise StorageError(
             f"cannot save the model in {model_dir}: {error.strerror or error}. It is kept in "
             "memory, and any earlier checkpoint is whole.",
-            "Free some space, and call fit or save again.",
+            "Free some space, and call fit again, or save.",
         ) from error
     finally:
         temporary.unlink(missing_ok=True)

@@ -63,7 +63,7 @@ class Sweeper(abc.ABC):
         """Return the number of entries in each row of a side."""
 
     def snapshot(self, factors: BothFactors | None = None) -> BothFactors:
-        """Return these factors, or else the current ones, in a form that later sweeps leave alone."""
+        """Return these factors, or else the current ones, in a form that sweeps leave alone."""
         rows, cols = map(read, factors or self.factors)
         return rows, cols
 

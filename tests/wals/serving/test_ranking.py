@@ -67,7 +67,7 @@ def test_bad_questions_are_named():
         (lambda: model.ranking_metrics(same := read(table), exclude=same), "exclude is test"),
         (lambda: model.recommend("a"), r"pass \[id\]"),
         (lambda: model.recommend(["a"], k=0), "k must be at least 1"),
-        (lambda: model.recommend(["a"], exclude=table), "must come from wals_input_fn"),
+        (lambda: model.recommend(["a"], exclude={"a": 7}), "must come from wals_input_fn"),
         (lambda: model.recommend(["a"], exclude=read(table.astype({"item": str}))), "Convert"),
         (lambda: ifn.WALSMatrixFactorization(2, 3, 4).recommend(["a"]), "Call fit first"),
     ]:

@@ -9,7 +9,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.wals.serving import saved_model
+from inputfns.wals.serving import served_graph
 from tests.helpers import run_python
 from tests.wals.plain import fit, ratings, read
 
@@ -26,7 +26,7 @@ def served(folder):
 
 @pytest.mark.parametrize("k", [3, 100])
 def test_the_export_answers_as_recommend(k, tmp_path, monkeypatch):
-    monkeypatch.setattr(saved_model, "_SCORES", 90)
+    monkeypatch.setattr(served_graph, "_SCORES", 90)
     model, seen = fit(read(ratings())), read(ratings(25, 50, seed=1))
     with tf.Graph().as_default():
         folder = model.export_saved_model(tmp_path, k, seen)
@@ -66,7 +66,7 @@ def test_each_kind_of_id(ids, dtype, forms, tmp_path):
 
 def test_exports_are_new_folders_and_hold_their_data_in_variables(tmp_path):
     table = ratings(3000, 40)
-    model = fit(data := read(table), 16)
+    model = fit(data := read(table), 64)
     folders = [os.fsdecode(model.export_saved_model(tmp_path, exclude=data)) for _ in range(2)]
     assert sorted(map(str, tmp_path.iterdir())) == folders
     graph = (tmp_path / folders[0] / "saved_model.pb").read_bytes()

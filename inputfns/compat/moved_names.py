@@ -1,4 +1,4 @@
-"""Puts back the private names of TensorFlow that `tf_slim` uses, and that have moved."""
+"""Puts back the private names of TensorFlow that `tf_slim` and old programs use."""
 
 import importlib
 
@@ -17,6 +17,8 @@ def fill() -> None:
         for name in names.split():
             _names_of(module).setdefault(name, getattr(v1, name))
     _names_of("ops.variable_scope").setdefault("variable", v1.Variable)
+    for name in ("convert_variables_to_constants", "extract_sub_graph", "remove_training_nodes"):
+        _names_of("framework.graph_util").setdefault(name, getattr(v1.graph_util, name))
     # This module looks for Keras's layer under a path that no longer exists.
     _names_of("layers.normalization")["BatchNormalization"] = v1.layers.BatchNormalization
 
