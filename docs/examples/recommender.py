@@ -1,47 +1,47 @@
-"""A recommender from start to end: train, judge, recommend, and plot the loss by sweep.
+"""A recommender's daily job: train, validate on a time split, refresh, filter, explain, export.
 
-    python recommender.py [ratings.csv] [--plot loss.svg]
+    python recommender.py [clicks.csv] [--plot loss.svg]
 
-The first two columns of the CSV or Parquet file are the user and the item, and each line counts
-as a click. Without a file it makes clicks. The plot needs matplotlib.
+Each line of the CSV or Parquet file is a click. Its first two columns are the user and the item,
+and its last is the time. Without a file it makes clicks. The plot needs matplotlib.
 """
 
 import argparse
+import os
+import tempfile
 
 import numpy as np
 import pandas as pd
+import tensorflow as tf
 
 import inputfns as ifn
 
 
 def made_clicks(users=2000, genres=12, films_each=50):
-    """Return clicks that mostly follow each user's two genres, and favour their first films."""
+    """Return clicks that mostly follow each user's two genres. A few users come only at the end."""
     random = np.random.default_rng(0)
     user = np.arange(users).repeat(30)
     liked = random.integers(genres, size=(users, 2))[user, random.integers(2, size=len(user))]
     genre = np.where(random.random(len(user)) < 0.8, liked, random.integers(genres, size=len(user)))
     film = (films_each * random.random(len(user)) ** 2).astype(int)
     names = [f"genre{g}-film{f}" for g, f in zip(genre, film, strict=True)]
-    return pd.DataFrame({"user": user, "item": names})
+    time = np.where(user < users - 20, random.random(len(user)), 1)
+    return pd.DataFrame({"user": user, "item": names, "time": time})
 
 
 def read_clicks(path):
     table = pd.read_parquet(path) if path.endswith(".parquet") else pd.read_csv(path)
-    return table.iloc[:, :2].set_axis(["user", "item"], axis=1)
+    return table.iloc[:, [0, 1, -1]].set_axis(["user", "item", "time"], axis=1)
 
 
 def matrix(table):
-    return ifn.wals_input_fn(table, row="user", col="item")
+    return ifn.wals_input_fn(table, row="user", col="item", duplicates="count")
 
 
-def popular_recall(train, test):
-    """Return the recall of the ten most clicked items that each user has not seen."""
-    popular, seen = train["item"].value_counts().index, train.groupby("user")["item"].agg(list)
-    shares = [
-        held.isin(popular[~popular.isin(seen.get(user, []))][:10]).mean()
-        for user, held in test.groupby("user")["item"]
-    ]
-    return np.mean(shares)
+def model_for(data, **options):
+    return ifn.WALSMatrixFactorization(
+        *data.shape, 16, unobserved_weight=1, row_weights=4, regularization_coeff=10, **options
+    )
 
 
 def plot(history, path):
@@ -61,32 +61,43 @@ def plot(history, path):
 
 def main():
     flags = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    flags.add_argument("ratings", nargs="?", help="a CSV or Parquet file")
+    flags.add_argument("clicks", nargs="?", help="a CSV or Parquet file")
     flags.add_argument("--plot", help="where to save the picture of the loss")
     args = flags.parse_args()
+    clicks = (read_clicks(args.clicks) if args.clicks else made_clicks()).sort_values("time")
+    folder = tempfile.TemporaryDirectory()
 
-    clicks = (read_clicks(args.ratings) if args.ratings else made_clicks()).drop_duplicates()
-    held = np.random.default_rng(1).random(len(clicks)) < 0.2
-    train, test = matrix(clicks[~held]), matrix(clicks[held])
-    model = ifn.WALSMatrixFactorization(
-        *train.shape, 16, unobserved_weight=1, row_weights=4, regularization_coeff=10, max_sweeps=20
+    # Yesterday: train on the past, and validate on the latest 5%.
+    cut = len(clicks) * 95 // 100
+    past, latest = matrix(clicks[:cut]), matrix(clicks[cut:])
+    model = model_for(past, max_sweeps=30, model_dir=f"{folder.name}/yesterday")
+    model.fit(past, validation=latest, patience=3)
+    metrics = model.ranking_metrics(latest, exclude=past, unknown="popular", baseline=True)
+    print(
+        f"Recall@10 is {metrics['recall']:.3f}; popular items get {metrics['popular_recall']:.3f}."
     )
-    model.fit(input_fn=train)
-
-    metrics = model.ranking_metrics(test, k=10, exclude=train)
-    baseline = popular_recall(clicks[~held], clicks[held])
-    print(f"Recall@10 is {metrics['recall']:.3f}; the most popular items reach {baseline:.3f}.")
-    print(f"{metrics['unknown_entries']} held-out clicks have a new id, and count as misses.")
-
-    print("\nFor a known user:")
-    print(model.recommend(train.row_ids[:1], k=3, exclude=train))
-    print("\nLike one item:")
-    print(model.similar_cols(train.col_ids[:1], k=3))
-    print("\nFor a visitor who clicked on that item:")
-    visit = pd.DataFrame({"user": "visitor", "item": train.col_ids[:1]})
-    print(model.recommend_new(matrix(visit), k=3))
+    print(f"{metrics['unknown_rows']} of those {metrics['rows']} users are new.")
     if args.plot:
         plot(model.history, args.plot)
+
+    # Today: two iterations on all the clicks, from yesterday's folder.
+    everything = matrix(clicks)
+    model = model_for(everything, max_sweeps=4, warm_start_from=f"{folder.name}/yesterday")
+    model.fit(everything).save(f"{folder.name}/today")
+
+    print("\nFor the latest user, from what is in stock:")
+    user, in_stock = clicks["user"].iloc[-1], model.col_ids[::2]
+    best = model.recommend([user], k=3, exclude=everything, candidates=in_stock)
+    print(best)
+    print("\nThe first of those, because of:")
+    print(model.explain(user, best["col_id"][0], everything).head(3))
+
+    exported = model.export_saved_model(f"{folder.name}/exports", 3, everything, unknown="popular")
+    served = tf.saved_model.load(os.fsdecode(exported))
+    answer = served.signatures["from_history"](history=tf.constant(model.col_ids[:1]))
+    print(f"\nFrom the export, for a visitor who clicked on {model.col_ids[0]}:")
+    print(answer["col_ids"][0].numpy())
+    folder.cleanup()
 
 
 if __name__ == "__main__":
