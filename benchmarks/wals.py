@@ -1,6 +1,6 @@
-"""WALS beside the ALS of `implicit` and of irspack, on power-law click matrices.
+"""WALS beside the ALS of `implicit`, irspack and rusket, on power-law click matrices.
 
-All minimise one objective from one start: with values of 1, `unobserved_weight=1` and
+All minimise one objective, and all but rusket, which takes none, from one start. With values of 1, `unobserved_weight=1` and
 `row_weights=alpha - 1` equal a confidence `alpha`. A time is a whole fit over its iterations,
 each a sweep of both sides. Losses come from one function here. The peers are slow on the large
 matrix, so there a fit has 3 iterations and the whole job is left out, unless you pass --long.
@@ -19,15 +19,19 @@ import functools
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import harness
 import numpy as np
 import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+import rusket
 import scipy.sparse
 from implicit.cpu.als import AlternatingLeastSquares
 from irspack.recommenders.ials import IALSRecommender
+from irspack.utils.id_mapping import retrieve_recommend_from_score
 
 import inputfns as ifn
 
@@ -140,11 +144,66 @@ def compare_fits(
             factors["irspack"] = model.get_user_embedding(), model.get_item_embedding()
         return seconds / iterations
 
-    contenders = {"inputfns": ours, "implicit": theirs, "irspack": irspack}
+    def in_rust() -> float:
+        def fit(count: int) -> rusket.ALS:
+            options = {"cg_iters": 3, "use_cholesky": solver == "exact"}  # As the other peers.
+            return rusket.ALS(dimension, REGULARIZATION, ALPHA - 1, count, **options).fit(matrix)
+
+        models = []
+        seconds = harness.timed(lambda: models.append(fit(unless_weighing(iterations))))
+        if not harness.weighing.is_set():
+            factors["rusket"] = models[0].user_factors, models[0].item_factors
+        return (seconds - harness.timed(lambda: fit(0))) / iterations
+
+    contenders = {"inputfns": ours, "implicit": theirs, "irspack": irspack, "rusket": in_rust}
     report.compare(case, contenders, "s an iteration", True)
-    for name in ("implicit", "irspack"):
+    for name in list(contenders)[1:]:
         ratio = loss(matrix, *factors["inputfns"]) / loss(matrix, *factors[name])
         report.note(case, f"loss over {name}'s", ratio, "times")
+
+
+def compare_top_10(report: harness.Report, entries: int) -> None:
+    if not report.wants(case := f"wals top 10 for all, dimension 64, {entries:,} entries"):
+        return
+    matrix = clicks(entries)
+    data = ifn.wals_input_fn(matrix)
+    model, users = product(matrix.shape, 64, 3).fit(input_fn=data), np.arange(matrix.shape[0])
+    (u,), (v,) = model.get_row_factors(), model.get_col_factors()
+    first = peer(64, 0)
+    first.user_factors, first.item_factors = u, v
+    second = IALSRecommender(matrix, n_components=64, n_threads=os.cpu_count())
+    second.start_learning()
+    second.trainer.core_trainer.user, second.trainer.core_trainer.item = u, v
+    third = rusket.ALS(64, REGULARIZATION, ALPHA - 1, 3).fit(matrix)
+
+    def irspack() -> None:
+        for start in range(0, len(users), 1024):
+            scores = second.get_score_remove_seen_block(start, min(start + 1024, len(users)))
+            retrieve_recommend_from_score(scores, [], 10, os.cpu_count())
+
+    jobs = {
+        "inputfns": lambda: model.recommend(users, 10, exclude=data),
+        "implicit": lambda: first.recommend(users, matrix, 10),
+        "irspack": irspack,
+        "rusket": lambda: third.batch_recommend(10, format="pandas"),
+    }
+    timers = {name: functools.partial(harness.timed, job) for name, job in jobs.items()}
+    report.compare(case, timers, "s", True)
+
+
+def compare_numbering(report: harness.Report, few: int) -> None:
+    if not report.wants(case := "wals numbering of string ids, each of which comes twice"):
+        return
+
+    def timer(count: int) -> Callable[[], float]:
+        random = np.random.default_rng(0)
+        users = pa.array(random.integers(1 << 60, size=count)).cast(pa.string())
+        users = pc.binary_join_element_wise("user", users, "-")
+        at = random.permutation(2 * count)
+        table = pa.table({"user": users.take(at // 2), "item": at % 1000})
+        return lambda: harness.timed(lambda: ifn.wals_input_fn(table, row="user", col="item"))
+
+    report.compare(case, {f"{count:,} ids": timer(count) for count in (few, 10 * few)}, "s", True)
 
 
 def compare_whole_job(report: harness.Report, entries: int) -> None:
@@ -215,8 +274,12 @@ def main() -> None:
             compare_fits(report, entries, dimension, "cg", 10 if small or args.long else 3)
             if small:
                 compare_fits(report, entries, dimension, "exact", 2 if dimension == 64 else 1)
+        if small and not args.quick:
+            compare_fits(report, entries, 512, "cg", 5)
         if small or args.long:
+            compare_top_10(report, entries)
             compare_whole_job(report, entries)
+    compare_numbering(report, 1000 if args.quick else 500_000)
     measure_start(report)
 
 

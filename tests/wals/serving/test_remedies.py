@@ -29,7 +29,7 @@ def refused(remedy):
 
 # A part of the remedy, and the wrong test and exclude of `ranking_metrics`.
 MISTAKES = {
-    "Pass exclude=wals_input_fn(data, ...)": lambda: (read(TEST), TRAIN),
+    "Pass exclude=wals_input_fn(data, ...)": lambda: (read(TEST), dict(TRAIN)),
     "Pass the training input": lambda: (read(TEST),) * 2,
     "Convert them": lambda: (read(TEST), read(TRAIN.astype({"item": str}))),
     "Hold out entries of the training rows": lambda: (read(TEST.assign(user=["c", "d"])), None),
