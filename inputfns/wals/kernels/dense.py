@@ -5,9 +5,23 @@ from __future__ import annotations
 import numpy as np
 
 from inputfns.wals.kernels.jit import inlined, kernel
-from inputfns.wals.kernels.simd import LANES, LINE, ONE, Pointer, at, load, pointer, store, zeros
+from inputfns.wals.kernels.simd import (
+    LANES,
+    LINE,
+    ONE,
+    Pointer,
+    at,
+    load,
+    pointer,
+    row_pointer,
+    store,
+    zeros,
+)
 
 TILE = 8  # Rows of a product that are summed at once.
+BATCH = 64  # Rows that meet each panel in turn, while it is in the cache.
+GRAMIAN_ROWS = 128
+_LINE = (0,) * (LINE // LANES)
 
 
 def round_up(count: int, step: int) -> int:
@@ -23,16 +37,18 @@ def aligned(rows: int, cols: int) -> np.ndarray:
     return memory[skip : skip + rows * cols].reshape(rows, cols)
 
 
-def aligned_copy(matrix: np.ndarray) -> np.ndarray:
-    """Return a copy of the same shape, which is a view of the corner of an `aligned` array."""
-    return padded(matrix)[: matrix.shape[0], : matrix.shape[1]]
-
-
 def storage_of(corner: np.ndarray) -> np.ndarray:
     """Return the whole of an `aligned` array, given a view of its corner."""
     shape = (round_up(corner.shape[0], TILE), round_up(corner.shape[1], LINE))
     skip = (corner.ctypes.data - corner.base.ctypes.data) // 4  # type: ignore[union-attr]
     return np.asarray(corner.base)[skip : skip + shape[0] * shape[1]].reshape(shape)
+
+
+def strided(rows: np.ndarray) -> np.ndarray:
+    """Return float32 rows, each contiguous, which are the same array if they can be."""
+    if rows.dtype != np.float32 or rows.strides[1] != 4 or not rows.flags.writeable:
+        return np.array(rows, np.float32, order="C")
+    return rows
 
 
 def padded(matrix: np.ndarray) -> np.ndarray:
@@ -75,24 +91,98 @@ def add_outer_products(
             target = at(target, stride)
 
 
-@kernel
-def multiply(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-    """Set `out` to `a[:, :len(b)] @ b`. It must hold whole tiles and whole registers."""
-    inner, width = b.shape
-    for top in range(0, len(out), TILE):
-        rows = at(pointer(a), top * a.shape[1])
-        for col in range(0, width, LANES):
-            target = at(pointer(out), top * width + col)
-            for register in tile(rows, a.shape[1], 1, at(pointer(b), col), width, inner):
-                store(target, register)
-                target = at(target, width)
+@inlined
+def _line_tile(a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, count: int) -> tuple:
+    """As `tile`, for four rows and a whole LINE, which takes fewer loads where that is two registers."""
+    s0 = s1 = s2 = s3 = zeros(_LINE)
+    for _ in range(count):
+        line = load(b, _LINE)
+        s0 = s0 + a[0] * line
+        s1 = s1 + a[a_row] * line
+        s2 = s2 + a[2 * a_row] * line
+        s3 = s3 + a[3 * a_row] * line
+        a, b = at(a, a_step), at(b, b_step)
+    return s0, s1, s2, s3
+
+
+@inlined
+def _store_products(
+    out: Pointer, out_row: int, a: Pointer, a_row: int, a_step: int, b: Pointer, count: int
+) -> None:
+    """Write TILE rows and a LINE of columns of a product. `b` is a panel."""
+    if LANES == LINE:
+        for register in tile(a, a_row, a_step, b, LINE, count):
+            store(out, register)
+            out = at(out, out_row)
+    else:
+        for top in range(0, TILE, 4):
+            for line in _line_tile(at(a, top * a_row), a_row, a_step, b, LINE, count):
+                store(out, line)
+                out = at(out, out_row)
+
+
+def panels_of(matrix: np.ndarray) -> np.ndarray:
+    """Return the matrix as [panels, rows, LINE], which `multiply` reads in order."""
+    count, lines = len(matrix), round_up(matrix.shape[1], LINE) // LINE
+    panels = aligned(lines * count, LINE)[: lines * count].reshape(lines, count, LINE)
+    panels[:] = padded(matrix)[:count].reshape(count, lines, LINE).swapaxes(0, 1)
+    return panels
 
 
 @kernel
-def add_gramian(a: np.ndarray, out: np.ndarray) -> None:
-    """Add `a.T @ a` to the upper triangle of `out`. Both are `aligned`."""
-    count, width = a.shape
-    for start in range(0, count, 64):
-        rows, num_rows = at(pointer(a), start * width), min(64, count - start)
+def multiply(a: np.ndarray, panels: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
+    """Set `out` to `a` times a matrix. They may be one array, and have any strides between rows.
+
+    `scratch` is `aligned`, of `2 * BATCH` rows that are a LINE longer than the product's.
+    """
+    lines, inner, _ = panels.shape
+    stride, copy = scratch.shape[1], pointer(scratch)
+    product = at(copy, BATCH * stride)
+    for first in range(0, len(a), BATCH):
+        count = min(BATCH, len(a) - first)
+        for row in range(count):
+            _copy(at(copy, row * stride), row_pointer(a, first + row), inner)
+        for line in range(lines):
+            panel = at(pointer(panels), line * inner * LINE)
+            for top in range(0, count, TILE):
+                target = at(product, top * stride + line * LINE)
+                _store_products(target, stride, at(copy, top * stride), stride, 1, panel, inner)
+        for row in range(count):
+            _copy(row_pointer(out, first + row), at(product, row * stride), out.shape[1])
+
+
+@inlined
+def _copy(target: Pointer, source: Pointer, count: int) -> None:
+    whole = count // LINE * LINE
+    for col in range(0, whole, LINE):
+        store(at(target, col), load(at(source, col), _LINE))
+    for col in range(whole, count):
+        target[col] = source[col]
+
+
+@kernel
+def add_gramian(a: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
+    """Add `a.T @ a` to the upper triangle of `out`, which is float64, square and of whole LINEs.
+
+    Only the sums over GRAMIAN_ROWS rows are float32. So cutting `a` at multiples of that changes
+    no digit that float32 has. `scratch` is `aligned`: GRAMIAN_ROWS + TILE such rows, of zeros.
+    """
+    width, dimension, panels = len(out), a.shape[1], pointer(scratch)
+    sums = at(panels, GRAMIAN_ROWS * width)
+    for first in range(0, len(a), GRAMIAN_ROWS):
+        count = min(GRAMIAN_ROWS, len(a) - first)
+        for row in range(count):
+            source = row_pointer(a, first + row)
+            for col in range(0, dimension, LINE):
+                target = at(panels, col * GRAMIAN_ROWS + row * LINE)
+                _copy(target, at(source, col), min(LINE, dimension - col))
         for top in range(0, width, TILE):
-            add_outer_products(pointer(out), rows, rows, width, num_rows, top, width, 1)
+            left = top // LINE * LINE
+            own = at(panels, left * GRAMIAN_ROWS + top - left)
+            for col in range(left, width, LINE):
+                other = at(panels, col * GRAMIAN_ROWS)
+                _store_products(at(sums, col), width, own, 1, LINE, other, count)
+            for row in range(TILE):
+                target, source = at(pointer(out), (top + row) * width), at(sums, row * width)
+                for col in range(left, width):
+                    target[col] += source[col]

@@ -18,15 +18,14 @@ from inputfns.wals.kernels.dense import TILE, add_outer_products
 from inputfns.wals.kernels.jit import inlined, kernel
 from inputfns.wals.kernels.simd import (
     LANES,
+    LINE,
     ONE,
     Pointer,
     Size,
     Vector,
     at,
     dot,
-    forget_loads,
     four_dots,
-    lane,
     load,
     load_four,
     pointer,
@@ -36,8 +35,9 @@ from inputfns.wals.kernels.simd import (
 )
 
 GATHERED = 48  # Entries that the exact solver copies together, to stay in the L1 cache.
-AHEAD = 16  # Entries between a prefetch and its use.
-_CACHED_FLOATS = 1 << 16  # A row's fixed factors stay in the L2 cache up to this size.
+_GROUP_FLOATS = 2048  # So many factors stay in the L1 cache between their two uses.
+SPARE = _GROUP_FLOATS // LINE + 2 * LINE
+_LAST_STEP = 10  # A step leaves about a tenth of what there was to gain.
 _NOISE = np.float32(1e-6)  # A share of a float32 sum that rounding can account for.
 _TINY = np.float32(1e-30)
 
@@ -71,40 +71,61 @@ def _weigh(
 
 
 @inlined
-def _add_four(
-    total: Vector, weights: Vector, v0: Pointer, v1: Pointer, v2: Pointer, v3: Pointer, size: Size
-) -> Vector:
-    """Return `total` plus the vectors at four addresses, each times its lane of `weights`."""
-    if len(size) > 4:
-        forget_loads()
-    total = total + lane(weights, 0) * load(v0, size) + lane(weights, 1) * load(v1, size)
-    return total + lane(weights, 2) * load(v2, size) + lane(weights, 3) * load(v3, size)
+def _dots(x: Vector, v: Pointer, offset: Pointer, e: int) -> Vector:
+    return four_dots(
+        x, at(v, offset[e]), at(v, offset[e + 1]), at(v, offset[e + 2]), at(v, offset[e + 3])
+    )
+
+
+@inlined
+def _add_entries(
+    total: Pointer,
+    scales: Pointer,
+    v: Pointer,
+    offset: Pointer,
+    n: int,
+    coming: Pointer,
+    size: Size,
+    part: Size,
+) -> None:
+    """Add n scaled vectors to `total`, a part that fits the registers at a time. Meanwhile fetch
+    as many of the `coming` ones."""
+    for col in range(0, len(size) * LANES, len(part) * LANES):
+        sums, columns = load(at(total, col), part), at(v, col)
+        for e in range(n):
+            prefetch(at(columns, coming[e]), part)
+            sums = sums + scales[e] * load(at(columns, offset[e]), part)
+        store(at(total, col), sums)
 
 
 @kernel
 def conjugate_gradient(
     rows: RowSystems,
     fixed: np.ndarray,
+    num_cols: int,
     eigenvalues: np.ndarray,
     factors: np.ndarray,
     tolerance: float,
     scratch: np.ndarray,
     offsets: np.ndarray,
     size: Size,
+    part: Size,
 ) -> tuple[float, float]:
     """Improve `factors` in place. They and `fixed` are in the eigenbasis of G.
 
     There G is diagonal, and serves as the preconditioner M. The residual r then estimates what a
     row has left to gain, as `r^T M^-1 r`; the row stops when that is `tolerance` of its loss.
-    `scratch` is [2, n] and `offsets` [n], with n the longest row's entries plus 4 + AHEAD.
+    `scratch` is [4, n] and `offsets` [n], where n is SPARE more than a row's entries or factors.
+    `part` divides `size`.
     """
     width = len(size) * LANES
+    group = max(_GROUP_FLOATS // width // 4 * 4, 8)
     v, indices, values = pointer(fixed), pointer(rows.indices), pointer(rows.values)
-    c, t, offset = pointer(scratch), at(pointer(scratch), scratch.shape[1]), pointer(offsets)
+    c, offset, room = pointer(scratch), pointer(offsets), scratch.shape[1]
+    t, scales, total = at(c, room), at(c, 2 * room), at(c, 3 * room)
     col_weights, entry_weights = pointer(rows.col_weights), pointer(rows.entry_weights)
     has = (len(rows.col_weights) > 0, len(rows.entry_weights) > 0)
-    w0, last = rows.unobserved_weight, rows.indptr[-1] - 1
-    fetched = rows.indptr[0]  # Entries before this one have been prefetched.
+    w0, last = rows.unobserved_weight, rows.indptr[-1]
     losses = weights = 0.0
 
     for i in range(len(rows.indptr) - 1):
@@ -112,30 +133,27 @@ def conjugate_gradient(
         count = rows.indptr[i + 1] - start
         cols = at(indices, start)
         _weigh(c, cols, count, rows.row_weights[i], col_weights, at(entry_weights, start), has)
-        for e in range(count):
+        for e in range(min(count + group + 4, last - start)):  # Those beyond are only fetched.
             offset[e] = np.int64(cols[e]) * width
+        for e in range(count):
             t[e] = (w0 + c[e]) * values[start + e]
-        for e in range(
-            count, count + 4
-        ):  # Padding of weight zero, since entries go four at a time.
-            offset[e] = 0
+        for e in range(count, count + 4):  # Entries go four at a time.
             c[e] = t[e] = 0
 
         x = load(out, size)
         diagonal = w0 * load(pointer(eigenvalues), size) + rows.regularization[i]
-        r = zeros(size) - diagonal * x
+        store(total, zeros(size) - diagonal * x)
         fit = weight = energy = zeros(ONE)
-        for e in range(0, count, 4):
-            while fetched <= min(start + e + AHEAD, last):
-                prefetch(at(v, np.int64(indices[fetched]) * width), size)
-                fetched += 1
-            v0, v1, v2 = at(v, offset[e]), at(v, offset[e + 1]), at(v, offset[e + 2])
-            v3 = at(v, offset[e + 3])
-            dots = four_dots(x, load(v0, size), load(v1, size), load(v2, size), load(v3, size))
-            c4, t4 = load_four(at(c, e)), load_four(at(t, e))
-            r = _add_four(r, t4 - c4 * dots, v0, v1, v2, v3, size)
-            fit, weight = fit + t4 * dots, weight + c4
-            energy = energy + t4 * (t4 / (c4 + (w0 + _TINY)))
+        for first in range(0, count, group):
+            n = min(group, count - first)
+            for e in range(first, first + n, 4):
+                dots, c4, t4 = _dots(x, v, offset, e), load_four(at(c, e)), load_four(at(t, e))
+                store(at(scales, e - first), t4 - c4 * dots)
+                fit, weight = fit + t4 * dots, weight + c4
+                energy = energy + t4 * (t4 / (c4 + (w0 + _TINY)))
+            own = at(offset, first)
+            _add_entries(total, scales, v, own, n, at(own, group), size, part)
+        r = load(total, size)
 
         quarter = zeros(ONE) + 4 / LANES
         loss_at_zero = dot(energy, quarter)
@@ -145,34 +163,34 @@ def conjugate_gradient(
             continue
         loss = loss_at_zero - dot(fit, quarter) - dot(x, r)
         # The stored entries add about their share of G to the diagonal.
-        share = dot(weight, quarter) / len(fixed)
+        share = dot(weight, quarter) / num_cols
         inverse = 1 / (diagonal + share * load(pointer(eigenvalues), size) + _TINY)
         p = inverse * r
         gain = dot(r, p)
-        long = count * width > _CACHED_FLOATS
-        horizon = min(start + count + _CACHED_FLOATS // (4 * width), last)
 
         for _ in range(2 * width):
-            q = diagonal * p
-            for e in range(0, count, 4):
-                if long:
-                    for ahead in range(e + AHEAD, e + AHEAD + 4):
-                        prefetch(at(v, offset[ahead]), size)
-                elif fetched < horizon:  # This row is cached, so memory is free for the next.
-                    prefetch(at(v, np.int64(indices[fetched]) * width), size)
-                    prefetch(at(v, np.int64(indices[fetched + 1]) * width), size)
-                    fetched += 2
-                v0, v1, v2 = at(v, offset[e]), at(v, offset[e + 1]), at(v, offset[e + 2])
-                v3 = at(v, offset[e + 3])
-                dots = four_dots(p, load(v0, size), load(v1, size), load(v2, size), load(v3, size))
-                q = _add_four(q, load_four(at(c, e)) * dots, v0, v1, v2, v3, size)
-            curvature = dot(p, q)
+            is_last = gain < _LAST_STEP * tolerance * loss  # Then no residual is needed.
+            store(total, diagonal * p)
+            curvature, squares = dot(p, load(total, size)), zeros(ONE)
+            for first in range(0, count, group):
+                n = min(group, count - first)
+                for e in range(first, first + n, 4):
+                    dots = _dots(p, v, offset, e)
+                    scaled = load_four(at(c, e)) * dots
+                    store(at(scales, e - first), scaled)
+                    squares = squares + scaled * dots
+                if not is_last:
+                    own = at(offset, first)
+                    _add_entries(total, scales, v, own, n, at(own, group), size, part)
+            curvature += dot(squares, quarter)
             if curvature <= 0:
                 break
             step = gain / curvature
             store(out, load(out, size) + step * p)
-            r = r - step * q
             loss -= step * gain
+            if is_last:
+                break
+            r = r - step * load(total, size)
             z = inverse * r
             previous, gain = gain, dot(r, z)
             if not gain > max(tolerance * loss, _NOISE * _NOISE * loss_at_zero):

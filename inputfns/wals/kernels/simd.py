@@ -113,6 +113,18 @@ def pointer(_: Context, array: types.Array) -> Intrinsic | None:
 
 
 @intrinsic
+def row_pointer(_: Context, array: types.Array, row: types.Integer) -> Intrinsic:
+    """Return the address of a row of a matrix, whose items must be contiguous."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
+        matrix = context.make_array(array)(context, builder, args[0])
+        step = builder.mul(builder.extract_value(matrix.strides, 0), args[1])
+        return cgutils.pointer_add(builder, matrix.data, step)
+
+    return types.CPointer(array.dtype)(array, types.int64), emit
+
+
+@intrinsic
 def at(_: Context, base: Pointer, offset: types.Integer) -> Intrinsic:
     """Return the address `offset` items past `base`."""
     return base(base, types.int64), lambda _, builder, __, args: builder.gep(args[0], [args[1]])
@@ -157,16 +169,28 @@ def dot(_: Context, a: Vector, b: Vector) -> Intrinsic:
 
 
 @intrinsic
-def four_dots(_: Context, x: Vector, a: Vector, b: Vector, c: Vector, d: Vector) -> Intrinsic:
-    """Return a register that repeats (x.a, x.b, x.c, x.d). The four sums share their shuffles."""
+def four_dots(_: Context, x: Vector, a: Pointer, b: Pointer, c: Pointer, d: Pointer) -> Intrinsic:
+    """Return a register that repeats the products of x with the vectors at four addresses."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
+        chains = 2 if x.registers > 8 else 1  # For each sum, so that none waits for itself.
+        partial: dict[tuple[int, int], ir.Value] = {}
+        for i, own in enumerate(_split(context, builder, args[0], x, x.registers)):
+            for which, base in enumerate(args[1:]):
+                term = builder.fmul(
+                    own, builder.load(_address(builder, base, i), align=4), flags=_FUSE
+                )
+                before = partial.get(key := (which, i % chains))
+                partial[key] = term if before is None else builder.fadd(term, before, flags=_FUSE)
+        sums = [partial[which, 0] for which in range(4)]
+        if chains == 2:
+            sums = [builder.fadd(each, partial[which, 1]) for which, each in enumerate(sums)]
+
         def merge(p: ir.Value, q: ir.Value, pattern: list[int], step: int) -> ir.Value:
             lanes = [group + lane for group in range(0, LANES, 4) for lane in pattern]
             others = [lane + step for lane in lanes]
             return builder.fadd(_shuffle(builder, p, q, lanes), _shuffle(builder, p, q, others))
 
-        sums = [_products(context, builder, args[0], each, x) for each in args[1:]]
         ab, cd = (merge(sums[i], sums[i + 1], [0, LANES, 1, LANES + 1], 2) for i in (0, 2))
         total = merge(ab, cd, [0, 1, LANES, LANES + 1], 2)
         for step in range(4, LANES // 2 + 1, 4):
@@ -174,7 +198,7 @@ def four_dots(_: Context, x: Vector, a: Vector, b: Vector, c: Vector, d: Vector)
             total = builder.fadd(total, swapped)
         return cgutils.pack_array(builder, [total])
 
-    return Vector(1)(x, x, x, x, x), emit
+    return Vector(1)(x, a, b, c, d), emit
 
 
 @intrinsic
@@ -225,16 +249,6 @@ def prefetch(_: Context, base: Pointer, size: types.UniTuple) -> Intrinsic:
             builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
 
     return types.void(base, size), emit
-
-
-@intrinsic
-def forget_loads(_: Context) -> Intrinsic:
-    """Make the compiler read memory again, where keeping what it read would spill registers."""
-
-    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> None:
-        builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
-
-    return types.void(), emit
 
 
 def _define(operation: Callable[..., object], instruction: str) -> None:

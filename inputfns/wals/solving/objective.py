@@ -12,14 +12,15 @@ from numpy.typing import ArrayLike
 
 from inputfns.errors import InputError
 from inputfns.support.arguments import not_negative
-from inputfns.wals.kernels.dense import add_gramian, aligned, padded
+from inputfns.wals.kernels.dense import GRAMIAN_ROWS, TILE, add_gramian, aligned, round_up, strided
+from inputfns.wals.kernels.simd import LINE
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.resources import parallel_map, spans
 
 Weights: TypeAlias = float | np.ndarray  # One number for all rows, or one for each.
 ShardedArray: TypeAlias = ArrayLike | Sequence[ArrayLike]  # An array, or a list of its shards.
 
-DENSE_ROWS = 4096  # Rows of factors in one task.
+DENSE_ROWS = 2560  # Rows of factors in one task.
 _ENTRIES = 1 << 13  # Entries in one task.
 
 
@@ -135,17 +136,17 @@ def gramian(factors: np.ndarray) -> np.ndarray:
     """Return `factors.T @ factors` in float64."""
     dimension = factors.shape[1]
 
-    def add_up(span: slice) -> np.ndarray:
-        total = np.zeros((dimension, dimension))
-        for part in spans(span.stop, DENSE_ROWS, start=span.start):
-            rows = padded(factors[part])
-            out = aligned(rows.shape[1], rows.shape[1])
-            add_gramian(rows, out)
-            total += out[:dimension, :dimension]
-        return total
+    width = round_up(dimension, LINE)
 
-    step = max(DENSE_ROWS, len(factors) // 256)
-    upper = np.triu(np.sum(parallel_map(add_up, spans(len(factors), step)), axis=0))
+    def add_up(span: slice) -> np.ndarray:
+        total = np.zeros((width, width))
+        add_gramian(strided(factors[span]), total, aligned(GRAMIAN_ROWS + TILE, width))
+        return total[:dimension, :dimension]
+
+    step = max(DENSE_ROWS, round_up(len(factors) // 64, GRAMIAN_ROWS))
+    upper = np.triu(
+        sum(parallel_map(add_up, spans(len(factors), step)), np.zeros((dimension,) * 2))
+    )
     return upper + np.triu(upper, 1).T
 
 

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import numpy as np
 
 from inputfns.wals.kernels import least_squares
-from inputfns.wals.kernels.dense import TILE, aligned, multiply, padded, round_up
-from inputfns.wals.kernels.least_squares import AHEAD, GATHERED, RowSystems
-from inputfns.wals.kernels.simd import LANES
+from inputfns.wals.kernels.dense import aligned, padded, round_up
+from inputfns.wals.kernels.least_squares import GATHERED, SPARE, RowSystems
+from inputfns.wals.kernels.simd import LANES, LINE
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.resources import parallel_map, spans
+from inputfns.wals.solving.eigenbasis import Eigenbasis
 from inputfns.wals.solving.objective import (
-    DENSE_ROWS,
     Objective,
     Weights,
     gramian,
@@ -31,6 +31,7 @@ TOLERANCE = 1e-3
 _MAX_EXACT_DIMENSION = 16
 _TASK_COST = 1 << 17  # The work in one task of solving, counted in entries.
 _ROW_COST = 32  # The work for a row apart from its entries.
+_MOST_REGISTERS = 12  # That a kernel keeps its sums in.
 _ONES = np.empty(0, np.float32)  # The kernels read an empty array of weights as ones.
 
 _Solved = tuple[np.ndarray, tuple[float, float]]  # Padded factors, and the kernel's two sums.
@@ -92,24 +93,17 @@ class Solver:
             self._gramian, self._gramian64 = padded(gramian)[: self._dimension], gramian
             return
 
-        eigenvalues, basis = np.linalg.eigh(gramian)
-        # Below this an eigenvalue is rounding, and dividing by it would magnify noise.
-        eigenvalues = np.maximum(eigenvalues, 1e-7 * eigenvalues[-1])
+        self._basis = Eigenbasis(gramian)
+        eigenvalues = self._basis.eigenvalues
         self._eigenvalues, self._gramian64 = padded(eigenvalues[None])[0], np.diag(eigenvalues)
-        self._basis = padded(basis)[: self._dimension]
-        self._inverse_basis = padded(basis.T)[: self._dimension]
         self._fixed = aligned(*fixed.shape) if storage is None else storage
-        if storage is None:
-            tasks = spans(len(fixed), DENSE_ROWS)
-            parallel_map(lambda span: self._rotate(fixed[span], self._fixed[span.start :]), tasks)
-        else:
-            _multiply_in_place(storage, self._basis)
+        self._basis.turn(fixed, self._fixed[: len(fixed)])
 
     def close(self) -> None:
         """Rotate a borrowed `storage` back from the eigenbasis."""
         if self._borrowed:
             self._borrowed = False
-            _multiply_in_place(self._fixed, self._inverse_basis)
+            self._basis.turn_back(self._fixed, self._fixed)
 
     def solve(
         self,
@@ -159,8 +153,8 @@ class Solver:
         sums = _precise_sums(rows, self._fixed, self._gramian64, found[0])
         if self._exact:
             return found, sums
-        multiply(found, self._inverse_basis, solved := aligned(1, self._dimension))
-        return solved, sums
+        self._basis.turn_back(found, found)
+        return found, sums
 
     def _solve_exactly(self, rows: RowSystems, start: np.ndarray) -> _Solved:
         solved = aligned(*start.shape)
@@ -169,29 +163,27 @@ class Solver:
         return solved, least_squares.cholesky(rows, self._fixed, self._gramian, solved, scratch)
 
     def _solve_by_cg(self, rows: RowSystems, start: np.ndarray, is_long: bool) -> _Solved:
-        rotated, solved = aligned(*start.shape), aligned(*start.shape)
-        self._rotate(start, rotated)
-        longest = int(np.diff(rows.indptr).max()) + 4 + AHEAD
+        solved = aligned(*start.shape)[: len(start)]
+        self._basis.turn(start, solved)
+        room = round_up(max(int(np.diff(rows.indptr).max()), solved.shape[1]) + SPARE, LINE)
+        registers = solved.shape[1] // LANES
+        part = max(n for n in range(1, _MOST_REGISTERS + 1) if registers % n == 0)
         sums = least_squares.conjugate_gradient(
             rows,
-            self._fixed[: self._num_cols],
+            self._fixed,
+            self._num_cols,
             self._eigenvalues,
-            rotated,
+            solved,
             self._tolerance,
-            np.empty((2, longest), np.float32),
-            np.zeros(longest, np.int64),
-            (0,) * (rotated.shape[1] // LANES),
+            aligned(4, room),
+            np.zeros(room, np.int64),
+            (0,) * registers,
+            (0,) * part,
         )
         if is_long:
-            sums = _precise_sums(rows, self._fixed, self._gramian64, rotated[0])
-        multiply(rotated, self._inverse_basis, solved)
+            sums = _precise_sums(rows, self._fixed, self._gramian64, solved[0])
+        self._basis.turn_back(solved, solved)
         return solved, sums
-
-    def _rotate(self, factors: np.ndarray, out: np.ndarray) -> None:
-        """Write the factors, turned into the eigenbasis, to the first rows of `out`."""
-        is_whole = len(factors) % TILE == 0
-        rows = np.require(factors, np.float32, ["C", "W"]) if is_whole else padded(factors)
-        multiply(rows, self._basis, out[: round_up(len(factors), TILE)])
 
 
 class Projector:
@@ -225,11 +217,6 @@ class Projector:
         system += np.eye(len(system)) * objective.row_regularization(row.counts(), len(self._fixed))
         direction = np.linalg.lstsq(system, self._fixed[col], rcond=1e-12)[0]
         return (objective.unobserved_weight + extra) * row.values * (vectors @ direction)
-
-
-def _multiply_in_place(storage: np.ndarray, matrix: np.ndarray) -> None:
-    tasks = spans(len(storage), DENSE_ROWS)
-    parallel_map(lambda span: multiply(storage[span].copy(), matrix, storage[span]), tasks)
 
 
 def _balanced_spans(indptr: np.ndarray, alone: set[int]) -> list[slice]:

@@ -102,7 +102,9 @@ def test_a_history_is_solved_under_the_models_own_weights(tmp_path):
     visit = read(pd.DataFrame({"user": "new", "item": [20, 90]}), value=None)
     got = answer(loaded, "from_history", history=[90, 20], row_weight=3)
     assert_same(got, model.recommend_new(visit, row_weights=3))
-    with pytest.raises(tf.errors.InvalidArgumentError, match=r"unknown col id.*Export with unknown="):
+    with pytest.raises(
+        tf.errors.InvalidArgumentError, match=r"unknown col id.*Export with unknown="
+    ):
         answer(loaded, "from_history", history=[5], row_weight=3)
 
 
