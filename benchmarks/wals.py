@@ -201,7 +201,9 @@ def compare_numbering(report: harness.Report, few: int) -> None:
         users = pc.binary_join_element_wise("user", users, "-")
         at = random.permutation(2 * count)
         table = pa.table({"user": users.take(at // 2), "item": at % 1000})
-        return lambda: harness.timed(lambda: ifn.wals_input_fn(table, row="user", col="item"))
+        number = functools.partial(ifn.wals_input_fn, row="user", col="item")
+        number(table[:50_000])  # Loads the kernels.
+        return lambda: harness.timed(lambda: number(table))
 
     report.compare(case, {f"{count:,} ids": timer(count) for count in (few, 10 * few)}, "s", True)
 

@@ -183,7 +183,7 @@ def unsolved_spans(done: np.ndarray, span: slice) -> list[slice]:
 class ReindexedMatrix:
     """The matrix of the argument called `name`, matched by id to a model's id tables.
 
-    Rows are selected in bounded memory, as copies that outlive the matrix's blocks. Their columns
+    Rows are selected in bounded memory. Their columns
     are the model's positions, and entries in columns that it lacks are dropped. Both tables are
     sorted, so each row's columns still ascend.
     """

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from inputfns.wals.kernels.jit import inlined, kernel
@@ -29,10 +31,10 @@ def round_up(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
-def aligned(rows: int, cols: int) -> np.ndarray:
+def aligned(rows: int, cols: int, make: Callable[..., np.ndarray] = np.zeros) -> np.ndarray:
     """Return float32 zeros, rounded up to whole tiles, with each row on its own cache lines."""
     rows, cols = round_up(rows, TILE), round_up(cols, LINE)
-    memory = np.zeros(rows * cols + LINE, np.float32)
+    memory = make(rows * cols + LINE, np.float32)
     skip = -(memory.ctypes.data // 4) % LINE
     return memory[skip : skip + rows * cols].reshape(rows, cols)
 
@@ -106,7 +108,7 @@ def _line_tile(a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, cou
 
 
 @inlined
-def _store_products(
+def store_products(
     out: Pointer, out_row: int, a: Pointer, a_row: int, a_step: int, b: Pointer, count: int
 ) -> None:
     """Write TILE rows and a LINE of columns of a product. `b` is a panel."""
@@ -146,7 +148,7 @@ def multiply(a: np.ndarray, panels: np.ndarray, out: np.ndarray, scratch: np.nda
             panel = at(pointer(panels), line * inner * LINE)
             for top in range(0, count, TILE):
                 target = at(product, top * stride + line * LINE)
-                _store_products(target, stride, at(copy, top * stride), stride, 1, panel, inner)
+                store_products(target, stride, at(copy, top * stride), stride, 1, panel, inner)
         for row in range(count):
             _copy(row_pointer(out, first + row), at(product, row * stride), out.shape[1])
 
@@ -181,7 +183,7 @@ def add_gramian(a: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
             own = at(panels, left * GRAMIAN_ROWS + top - left)
             for col in range(left, width, LINE):
                 other = at(panels, col * GRAMIAN_ROWS)
-                _store_products(at(sums, col), width, own, 1, LINE, other, count)
+                store_products(at(sums, col), width, own, 1, LINE, other, count)
             for row in range(TILE):
                 target, source = at(pointer(out), (top + row) * width), at(sums, row * width)
                 for col in range(left, width):

@@ -37,7 +37,7 @@ from inputfns.wals.kernels.simd import (
 GATHERED = 48  # Entries that the exact solver copies together, to stay in the L1 cache.
 _GROUP_FLOATS = 2048  # So many factors stay in the L1 cache between their two uses.
 SPARE = _GROUP_FLOATS // LINE + 2 * LINE
-_LAST_STEP = 10  # A step leaves about a tenth of what there was to gain.
+_LAST_STEP = 5  # A step leaves about a fifth of what there was to gain, or less.
 _NOISE = np.float32(1e-6)  # A share of a float32 sum that rounding can account for.
 _TINY = np.float32(1e-30)
 

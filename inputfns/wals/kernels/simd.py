@@ -215,22 +215,12 @@ def load_four(_: Context, base: Pointer) -> Intrinsic:
 
 
 @intrinsic
-def lane(_: Context, register: Vector, index: types.Integer) -> Intrinsic:
-    """Return one float of a register."""
-
-    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
-        return builder.extract_element(builder.extract_value(args[0], 0), args[1])
-
-    return types.float32(register, types.int32), emit
-
-
-@intrinsic
-def any_above(_: Context, register: Vector, bound: types.Float) -> Intrinsic:
-    """Return whether any float of a register exceeds `bound`."""
+def any_from(_: Context, register: Vector, bound: types.Float) -> Intrinsic:
+    """Return whether any float of a register reaches `bound`."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
         bounds = _split(context, builder, args[1], bound, 1)[0]
-        above = builder.fcmp_ordered(">", builder.extract_value(args[0], 0), bounds)
+        above = builder.fcmp_ordered(">=", builder.extract_value(args[0], 0), bounds)
         mask = ir.IntType(LANES)
         return builder.icmp_unsigned("!=", builder.bitcast(above, mask), mask(0))
 

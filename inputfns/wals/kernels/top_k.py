@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from inputfns.wals.kernels.dense import TILE, tile
+from inputfns.wals.kernels.dense import TILE, store_products
 from inputfns.wals.kernels.jit import inlined, kernel
-from inputfns.wals.kernels.simd import LANES, Pointer, any_above, at, lane, pointer
+from inputfns.wals.kernels.simd import LANES, LINE, ONE, Pointer, any_from, at, load, pointer
 
-_PANELS_CACHED = 64  # A panel holds LANES columns. So many stay in the cache while queries go by.
+_PANELS_CACHED = 8  # A panel holds LINE columns. So many stay in the cache while queries go by.
 
 
 @inlined
@@ -48,32 +48,54 @@ def _holds(items: Pointer, low: int, end: int, item: int) -> bool:
 def keep_best(
     queries: np.ndarray,
     panels: np.ndarray,
-    num_cols: int,
+    order: np.ndarray,
+    lengths: tuple[np.ndarray, np.ndarray],
     bounds: np.ndarray,
     excluded: np.ndarray,
     scores: np.ndarray,
     cols: np.ndarray,
 ) -> None:
-    """Fill `scores` and `cols`, [rows, k], with each query's best columns, in no order.
+    """Fill `scores` and `cols`, [rows, k], with each query's best columns, best first.
 
-    `queries` is `aligned`. `panels` is [panels, dimension, LANES]: the columns' factors. Query i
-    skips the sorted columns `excluded[bounds[i, 0]:bounds[i, 1]]`. `scores` starts at -inf.
+    `queries` is `aligned`. `panels` has the factors of the columns `order`, the longest first.
+    `lengths` bounds the norms of the queries, and of each panel's columns, so that columns too
+    short to matter are never scored. Query i skips the sorted columns
+    `excluded[bounds[i, 0]:bounds[i, 1]]`. `scores` starts at -inf, and `cols` at -1.
     """
     count, k = scores.shape
     num_panels, dimension, _ = panels.shape
     width, best, chosen = queries.shape[1], pointer(scores), pointer(cols)
+    span = _PANELS_CACHED * LINE
+    scratch = np.empty(TILE * span, np.float32)
     for first in range(0, num_panels, _PANELS_CACHED):
+        last = min(first + _PANELS_CACHED, num_panels)
+        real = min(span, len(order) - first * LINE)
         for top in range(0, count, TILE):
+            bottom, may_enter = min(top + TILE, count), False
+            for i in range(top, bottom):
+                may_enter |= lengths[0][i] * lengths[1][first] >= best[i * k]
+            if not may_enter:
+                continue
             rows = at(pointer(queries), top * width)
-            for panel in range(first, min(first + _PANELS_CACHED, num_panels)):
-                columns = at(pointer(panels), panel * dimension * LANES)
-                i = top
-                for register in tile(rows, width, 1, columns, LANES, dimension):
-                    if i < count and any_above(register, best[i * k]):
-                        for offset in range(min(LANES, num_cols - panel * LANES)):
-                            score, col = lane(register, offset), panel * LANES + offset
-                            if score > best[i * k] and not _holds(
-                                pointer(excluded), bounds[i, 0], bounds[i, 1], col
-                            ):
-                                _replace_worst(at(best, i * k), at(chosen, i * k), k, score, col)
-                    i += 1
+            for panel in range(first, last):
+                out = at(pointer(scratch), (panel - first) * LINE)
+                columns = at(pointer(panels), panel * dimension * LINE)
+                store_products(out, span, rows, width, 1, columns, dimension)
+            for i in range(top, bottom):
+                found, heap = at(pointer(scratch), (i - top) * span), at(best, i * k)
+                for start in range(0, real, LANES):
+                    if not any_from(load(at(found, start), ONE), heap[0]):
+                        continue
+                    for place in range(start, min(start + LANES, real)):
+                        score, col = found[place], order[first * LINE + place]
+                        if _worse(heap[0], chosen[i * k], score, col) and not _holds(
+                            pointer(excluded), bounds[i, 0], bounds[i, 1], col
+                        ):
+                            _replace_worst(heap, at(chosen, i * k), k, score, col)
+    for i in range(count):
+        heap, its_cols = at(best, i * k), at(chosen, i * k)
+        for end in range(k - 1, 0, -1):
+            score, col = heap[end], its_cols[end]
+            heap[end], its_cols[end] = heap[0], its_cols[0]
+            _replace_worst(heap, its_cols, end, score, col)
+    scratch[0] = 0  # This keeps it alive for its pointers.

@@ -83,7 +83,9 @@ class CSRBlock:
         return CSRBlock.from_entries(self.shape[::-1], *entries)
 
     def take(self, rows: np.ndarray) -> CSRBlock:
-        """Return a copy of these rows."""
+        """Return these rows. Unless they are consecutive, they are a copy."""
+        if len(rows) and (np.diff(rows) == 1).all():
+            return self.slice(rows[0], rows[-1] + 1)
         counts = self.indptr[rows + 1] - self.indptr[rows]
         indptr = np.r_[0, np.cumsum(counts)]
         entries = np.repeat(self.indptr[rows] - indptr[:-1], counts)

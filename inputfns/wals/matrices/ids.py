@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.schemas import takeable
 from inputfns.wals.kernels.lookup import positions_in, slots_of
+from inputfns.wals.kernels.texts import TextIndex, is_text, sort_order
 
 ROWS, COLS = 0, 1  # The two sides of a matrix, as indices of every pair.
 SIDES = ("row", "col")
@@ -21,6 +22,7 @@ UNKNOWN_ID_REMEDY = (
     "The model knows only the ids of its first fit: leave out the others, or refresh it by fitting "
     "a new model with warm_start_from=."
 )
+_FEW_IDS = 1 << 14  # For so few strings, our kernels are not worth loading.
 
 IdList: TypeAlias = Iterable[Hashable]  # A list, an array, a Series or an Arrow array of ids.
 
@@ -67,6 +69,10 @@ class IdTable:
         if {ids.dtype.kind, self.index.dtype.kind} in ({"f", "i"}, {"f", "u"}):
             # As floats, large integers would match their neighbours.
             return self.index.astype(object).get_indexer(ids.astype(object))
+        is_long_text = len(self) > _FEW_IDS and self.index[:1].inferred_type == "string"
+        if is_long_text and len(ids) and ids.inferred_type == "string" and not ids.hasnans:
+            column = pa.table({"id": pa.array(ids, pa.large_string())})["id"].combine_chunks()
+            return self._text_index.positions(column).astype(np.intp)
         return self.index.get_indexer(ids)
 
     def require(self, ids: pd.Index, side: str, remedy: str) -> np.ndarray:
@@ -83,14 +89,16 @@ class IdTable:
 
     def require_column(self, column: pa.Array, side: str, remedy: str) -> np.ndarray:
         """Return the int32 position of each id in a column without nulls, as `require` does."""
-        positions = self.find_integers(column)
+        positions = self.find_quickly(column)
         if positions is not None and positions.min(initial=0) >= 0:
             return positions
         table, codes = encode(pa.chunked_array([column]), f"the {side} ids")
         return self.require(table.index, side, remedy).astype(np.int32)[codes]
 
-    def find_integers(self, column: pa.Array) -> np.ndarray | None:
-        """Return each id's position or -1, fast; or None unless all ids are signed integers."""
+    def find_quickly(self, column: pa.Array) -> np.ndarray | None:
+        """Return each id's position or -1; or None unless both are signed integers or text."""
+        if is_text(column.type) and column.type == self.array.type and len(column) > 0:
+            return self._text_index.positions(column)
         if not all(pa.types.is_signed_integer(each.type) for each in (column, self.array)):
             return None
         return positions_in(self._slots, column.to_numpy())
@@ -98,6 +106,10 @@ class IdTable:
     @functools.cached_property
     def _slots(self) -> np.ndarray:
         return slots_of(self.array.to_numpy())
+
+    @functools.cached_property
+    def _text_index(self) -> TextIndex:
+        return TextIndex(self.array)
 
     def may_hold(self, ids: pd.Index) -> bool:
         """Return whether ids are of a kind that could match these. Nulls are of any kind."""
@@ -129,8 +141,8 @@ class IdCollector:
     def add(self, part: pa.Array) -> None:
         part = decoded(part)
         if self._free_bytes < 0:
-            self.table()
-        if self._known and (positions := self._known.find_integers(part)) is not None:
+            self._merge()
+        if self._known and (positions := self._known.find_quickly(part)) is not None:
             part = part.filter(pa.array(positions < 0))
         if len(part):
             self._pending.append(part)
@@ -144,17 +156,26 @@ class IdCollector:
 
     def table(self) -> IdTable:
         """Return the table of all that was added."""
-        if self._pending:
-            kind = self._pending[0].type
-            known = [self._known.array] if self._known else []
-            known = [each if each.type == kind else each.cast(kind) for each in known]
-            table, _ = encode(pa.chunked_array(known + self._pending), self._name)
-            self._known, self._pending = table, []
-            # Waiting for as much as is known keeps the time of all the merges linear.
-            self._free_bytes = max(self._max_bytes, table.array.nbytes)
-            pa.default_memory_pool().release_unused()
+        self._merge()
         assert self._known is not None, "nothing was added"
-        return IdTable(self._known.array)
+        ids, self._known = self._known.array, None
+        return IdTable(ids.take(_sort_order(ids)) if is_text(ids.type) else ids)
+
+    def _merge(self) -> None:
+        """Text is sorted only at the end. What is pending of it is not among the known."""
+        if not self._pending:
+            return
+        kind = self._pending[0].type
+        known = [self._known.array] if self._known else []
+        known = [each if each.type == kind else each.cast(kind) for each in known]
+        if is_text(kind):
+            ids = pa.concat_arrays([*known, pa.chunked_array(self._pending).unique()])
+        else:
+            ids = encode(pa.chunked_array(known + self._pending), self._name)[0].array
+        self._known, self._pending = IdTable(ids), []
+        # Waiting for as much as is known keeps the time of all the merges linear.
+        self._free_bytes = max(self._max_bytes, ids.nbytes)
+        pa.default_memory_pool().release_unused()
 
 
 def as_index(ids: IdList, name: str) -> pd.Index:
@@ -192,15 +213,21 @@ def encode(column: pa.ChunkedArray, name: str) -> tuple[IdTable, np.ndarray]:
     try:
         parts = column.dictionary_encode().chunks
         dictionary = parts[-1].dictionary
-        order = pc.sort_indices(dictionary)
+        order = _sort_order(dictionary)
     except pa.ArrowNotImplementedError:
         raise InputError(
             f"{name} holds {kind}, which cannot be sorted as ids.", "Convert it to text or numbers."
         ) from None
     rank = np.empty(len(order), np.int32)
-    rank[order.to_numpy()] = np.arange(len(order))
+    rank[order] = np.arange(len(order))
     codes = np.concatenate([rank.take(part.indices.to_numpy()) for part in parts])
     return IdTable(dictionary.take(order)), codes
+
+
+def _sort_order(ids: pa.Array) -> np.ndarray:
+    if is_text(ids.type) and len(ids) > _FEW_IDS:
+        return sort_order(ids)
+    return pc.sort_indices(ids).to_numpy()
 
 
 def _encode_range(column: pa.ChunkedArray, low: int, high: int) -> tuple[IdTable, np.ndarray]:

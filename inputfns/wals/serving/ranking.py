@@ -6,14 +6,15 @@ from typing import TypeAlias
 
 import numpy as np
 
-from inputfns.wals.kernels.dense import aligned, padded, round_up
-from inputfns.wals.kernels.simd import LANES
+from inputfns.wals.kernels.dense import aligned, padded
+from inputfns.wals.kernels.simd import LINE
 from inputfns.wals.kernels.top_k import keep_best
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.resources import parallel_map, spans
 
 _QUERIES = 512  # Rows that one task ranks.
+_ROUNDING = 1.001
 _PAIRS = 1 << 13  # Pairs that one task scores.
 
 
@@ -28,19 +29,18 @@ class Ranker:
     def __init__(
         self, factors: np.ndarray, columns: np.ndarray | None = None, cosine: bool = False
     ) -> None:
-        self._columns, self._places = columns, None
-        if columns is not None:
-            self._places = np.full(len(factors), -1, np.int32)
-            self._places[columns] = np.arange(len(columns))
-            factors = factors[columns]
-        factors = unit_rows(factors) if cosine else factors
-        self._count, dimension = factors.shape
-        num_panels = round_up(self._count, LANES) // LANES
-        memory = aligned(num_panels, dimension * LANES).ravel()[: num_panels * dimension * LANES]
-        self._panels = memory.reshape(num_panels, dimension, LANES)
-        for offset in range(LANES):
-            every = factors[offset::LANES]
-            self._panels[: len(every), :, offset] = every
+        order = np.arange(len(factors), dtype=np.int32) if columns is None else columns
+        lengths = _lengths(factors, order)
+        if cosine:
+            lengths = np.where(lengths, _ROUNDING, 0)
+        longest_first = np.argsort(-lengths, kind="stable")
+        self._order, self._lengths = order[longest_first], lengths[longest_first[::LINE]]
+        (self._count,), dimension, num_panels = order.shape, factors.shape[1], len(self._lengths)
+        memory = aligned(num_panels * dimension, LINE)[: num_panels * dimension]
+        self._panels = memory.reshape(num_panels, dimension, LINE)
+        for offset in range(LINE):
+            every = factors[self._order[offset::LINE]]
+            self._panels[: len(every), :, offset] = unit_rows(every) if cosine else every
 
     def blank(self, count: int, k: int) -> Ranking:
         """Return a ranking in which none of so many rows has a column."""
@@ -55,21 +55,24 @@ class Ranker:
         if not cols.size:
             return cols, scores
         excluded = excluded or CSRBlock.empty(len(rows), self._count)
-        if self._places is not None:
-            excluded = excluded.renumbered(self._places, self._count)
         bounds, skipped = np.c_[excluded.indptr[:-1], excluded.indptr[1:]], excluded.indices
 
         def work(span: slice) -> None:
-            queries, best, chosen = padded(factors[rows[span]]), scores[span], cols[span]
-            keep_best(queries, self._panels, self._count, bounds[span], skipped, best, chosen)
-            order = np.lexsort((chosen, -best))
-            cols[span] = np.take_along_axis(chosen, order, 1)
-            scores[span] = np.take_along_axis(best, order, 1)
+            lengths = _lengths(factors, rows[span]), self._lengths
+            given = padded(factors[rows[span]]), self._panels, self._order, lengths
+            keep_best(*given, bounds[span], skipped, scores[span], cols[span])
 
         parallel_map(work, spans(len(rows), _QUERIES))
-        if self._columns is not None:
-            cols = np.where(cols < 0, cols, self._columns[cols])
         return cols, scores
+
+
+def _lengths(factors: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return the norms of some rows, rounded up by more than a float32 product can be."""
+    squares = np.empty(len(rows))
+    for span in spans(len(rows), _PAIRS):
+        part = factors[rows[span]]
+        squares[span] = np.einsum("ij,ij->i", part, part, dtype=np.float64)
+    return np.sqrt(squares) * _ROUNDING
 
 
 def unit_rows(factors: np.ndarray) -> np.ndarray:

@@ -31,4 +31,4 @@ def _multiply(factors: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
         scratch = aligned(2 * BATCH, (len(panels) + 1) * LINE)
         multiply(strided(factors[span]), panels, out[span], scratch)
 
-    parallel_map(work, spans(len(factors), DENSE_ROWS))
+    parallel_map(work, spans(len(factors), max(DENSE_ROWS, len(factors) // 64)))

@@ -34,7 +34,7 @@ _ROW_COST = 32  # The work for a row apart from its entries.
 _MOST_REGISTERS = 12  # That a kernel keeps its sums in.
 _ONES = np.empty(0, np.float32)  # The kernels read an empty array of weights as ones.
 
-_Solved = tuple[np.ndarray, tuple[float, float]]  # Padded factors, and the kernel's two sums.
+_Sums = tuple[float, float]  # A kernel's: the loss, and the extra weight.
 
 _LONG_ROW = 1 << 14  # Beyond so many entries, a kernel's sums lose the fourth digit of a loss.
 _HEAVY = 1e4  # Beside an entry of so many times the usual weight, the others are lost in rounding.
@@ -96,7 +96,7 @@ class Solver:
         self._basis = Eigenbasis(gramian)
         eigenvalues = self._basis.eigenvalues
         self._eigenvalues, self._gramian64 = padded(eigenvalues[None])[0], np.diag(eigenvalues)
-        self._fixed = aligned(*fixed.shape) if storage is None else storage
+        self._fixed = aligned(*fixed.shape, np.empty) if storage is None else storage
         self._basis.turn(fixed, self._fixed[: len(fixed)])
 
     def close(self) -> None:
@@ -136,35 +136,35 @@ class Solver:
                 regularization=penalties[span],
             )
             if span.start in heavy or (span.start in long and self._exact):
-                solved, sums = self._solve_precisely(rows)
+                sums = self._solve_precisely(rows, factors[span])
             elif self._exact:
-                solved, sums = self._solve_exactly(rows, factors[span])
+                sums = self._solve_exactly(rows, factors[span])
             else:
-                solved, sums = self._solve_by_cg(rows, factors[span], span.start in long)
-            factors[span] = solved[: span.stop - span.start, : self._dimension]
+                sums = self._solve_by_cg(rows, factors[span], span.start in long)
             return SolveTotals(sums[0], penalty(factors[span], penalties[span]), sums[1])
 
         parts = parallel_map(work, _balanced_spans(block.indptr, heavy | long))
         return SolveTotals(*np.sum([(0.0, 0.0, 0.0), *parts], axis=0))
 
-    def _solve_precisely(self, rows: RowSystems) -> _Solved:
+    def _solve_precisely(self, rows: RowSystems, out: np.ndarray) -> _Sums:
         """Solve one row, in the basis that the fixed factors are in."""
-        found = padded(_precise_factors(rows, self._fixed, self._gramian64)[None])
-        sums = _precise_sums(rows, self._fixed, self._gramian64, found[0])
-        if self._exact:
-            return found, sums
-        self._basis.turn_back(found, found)
-        return found, sums
+        found = padded(_precise_factors(rows, self._fixed, self._gramian64)[None])[:1]
+        out[:] = found[:, : self._dimension]
+        if not self._exact:
+            self._basis.turn_back(found, out)
+        return _precise_sums(rows, self._fixed, self._gramian64, found[0])
 
-    def _solve_exactly(self, rows: RowSystems, start: np.ndarray) -> _Solved:
-        solved = aligned(*start.shape)
+    def _solve_exactly(self, rows: RowSystems, out: np.ndarray) -> _Sums:
+        solved = aligned(*out.shape)
         width = solved.shape[1]
         scratch = aligned(width + 2 * GATHERED + 3, max(width + 1, GATHERED))
-        return solved, least_squares.cholesky(rows, self._fixed, self._gramian, solved, scratch)
+        sums = least_squares.cholesky(rows, self._fixed, self._gramian, solved, scratch)
+        out[:] = solved[: len(out), : self._dimension]
+        return sums
 
-    def _solve_by_cg(self, rows: RowSystems, start: np.ndarray, is_long: bool) -> _Solved:
-        solved = aligned(*start.shape)[: len(start)]
-        self._basis.turn(start, solved)
+    def _solve_by_cg(self, rows: RowSystems, factors: np.ndarray, is_long: bool) -> _Sums:
+        solved = aligned(*factors.shape, np.empty)[: len(factors)]
+        self._basis.turn(factors, solved)
         room = round_up(max(int(np.diff(rows.indptr).max()), solved.shape[1]) + SPARE, LINE)
         registers = solved.shape[1] // LANES
         part = max(n for n in range(1, _MOST_REGISTERS + 1) if registers % n == 0)
@@ -182,8 +182,8 @@ class Solver:
         )
         if is_long:
             sums = _precise_sums(rows, self._fixed, self._gramian64, solved[0])
-        self._basis.turn_back(solved, solved)
-        return solved, sums
+        self._basis.turn_back(solved, factors)
+        return sums
 
 
 class Projector:
@@ -226,6 +226,8 @@ def _balanced_spans(indptr: np.ndarray, alone: set[int]) -> list[slice]:
     """
     cost = indptr - indptr[0] + _ROW_COST * np.arange(len(indptr))
     cuts = np.searchsorted(cost, np.arange(0, cost[-1], _TASK_COST))
+    finer = np.searchsorted(cost, np.arange(cost[-1], cost[-1] - _TASK_COST, -_TASK_COST // 4))
+    cuts = np.r_[cuts, finer] if len(cuts) > 1 else cuts
     edges = {*cuts.tolist(), len(indptr) - 1, *alone, *(row + 1 for row in alone)}
     runs = [slice(*pair) for pair in pairwise(sorted(edges))]
     return sorted(runs, key=lambda run: cost[run.start] - cost[run.stop])

@@ -62,6 +62,15 @@ class Sweeper(abc.ABC):
     def counts(self, side: int) -> np.ndarray:
         """Return the number of entries in each row of a side."""
 
+    def penalty(self, side: int) -> float:
+        """Return the regularization of the side that the last sweep held fixed."""
+        objective, factors = self.objective, self.factors[side]
+        if not objective.regularization_exponent:
+            return objective.regularization * self._fixed_squares
+        return penalty(
+            factors, objective.row_regularization(self.counts(side), len(self.factors[1 - side]))
+        )
+
     def snapshot(self, factors: BothFactors | None = None) -> BothFactors:
         """Return these factors, or else the current ones, in a form that sweeps leave alone."""
         rows, cols = map(read, factors or self.factors)
@@ -74,6 +83,7 @@ class Sweeper(abc.ABC):
     def _solver_arguments(self, side: int) -> tuple[np.ndarray, np.ndarray, float, Weights, str]:
         fixed, weights = self.factors[1 - side], self.objective.weights[1 - side]
         require_finite(products := gramian(fixed), 1 - side)
+        self._fixed_squares = float(np.trace(products))
         return fixed, products, self.objective.unobserved_weight, weights, self.method
 
     def _row_weights(self, side: int, rows: Positions, counts: np.ndarray) -> list[Weights]:
@@ -225,12 +235,9 @@ def _record_sweep(sweeper: Sweeper, progress: TrainingProgress) -> None:
     side = progress.side
     objective, totals = sweeper.objective, SolveTotals(*progress.sums)
     solved, fixed = sweeper.factors[side], sweeper.factors[1 - side]
-    regularization: Weights = objective.regularization
-    if objective.regularization_exponent:
-        regularization = objective.row_regularization(sweeper.counts(1 - side), len(solved))
     error = max(totals.loss - totals.penalty, 0.0)
     weights = objective.unobserved_weight * len(solved) * len(fixed) + totals.extra_weight
-    progress.penalties[[side, 1 - side]] = totals.penalty, penalty(fixed, regularization)
+    progress.penalties[[side, 1 - side]] = totals.penalty, sweeper.penalty(1 - side)
     loss = error + progress.penalties.sum()
     progress.history.append((float(loss), math.sqrt(error / weights) if weights else 0.0))
     progress.completed_sweeps += 1
