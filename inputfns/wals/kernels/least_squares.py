@@ -91,11 +91,11 @@ def _add_entries(
     """Add n scaled vectors to `total`, a part that fits the registers at a time. Meanwhile fetch
     as many of the `coming` ones."""
     for col in range(0, len(size) * LANES, len(part) * LANES):
-        sums, columns = load(at(total, col), part), at(v, col)
+        sums, columns = zeros(part), at(v, col)
         for e in range(n):
             prefetch(at(columns, coming[e]), part)
             sums = sums + scales[e] * load(at(columns, offset[e]), part)
-        store(at(total, col), sums)
+        store(at(total, col), load(at(total, col), part) + sums)
 
 
 @kernel
@@ -143,14 +143,16 @@ def conjugate_gradient(
         x = load(out, size)
         diagonal = w0 * load(pointer(eigenvalues), size) + rows.regularization[i]
         store(total, zeros(size) - diagonal * x)
-        fit = weight = energy = zeros(ONE)
+        fit = weight = energy = zeros(ONE)  # Summing by groups keeps a long row's digits.
         for first in range(0, count, group):
             n = min(group, count - first)
+            its_fit = its_energy = zeros(ONE)
             for e in range(first, first + n, 4):
                 dots, c4, t4 = _dots(x, v, offset, e), load_four(at(c, e)), load_four(at(t, e))
                 store(at(scales, e - first), t4 - c4 * dots)
-                fit, weight = fit + t4 * dots, weight + c4
-                energy = energy + t4 * (t4 / (c4 + (w0 + _TINY)))
+                its_fit, weight = its_fit + t4 * dots, weight + c4
+                its_energy = its_energy + t4 * (t4 / (c4 + (w0 + _TINY)))
+            fit, energy = fit + its_fit, energy + its_energy
             own = at(offset, first)
             _add_entries(total, scales, v, own, n, at(own, group), size, part)
         r = load(total, size)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from inputfns.wals.kernels.jit import inlined, kernel
+from inputfns.wals.kernels.simd import ONE, at, pointer, prefetch
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_GROUP_SIZE = 256
+_AHEAD = 32
 
 
 def slots_of(ids: np.ndarray) -> np.ndarray:
-    """Return the table of distinct ids, [a power of two, 2]."""
+    """Return the table of the ids, [a power of two, 2]. A repeated one takes one slot."""
     slots = np.full((2 << (len(ids) * 3 // 4).bit_length(), 2), -1, np.int64)
     _insert(np.require(ids, np.int64, ["C", "W"]), slots)
     return slots
@@ -31,12 +32,19 @@ def _home(key: int, mask: int) -> int:
     return np.int64(mixed >> np.uint64(32)) & mask  # type: ignore[return-value]
 
 
+@inlined
+def _fetch_ahead(slots: np.ndarray, ids: np.ndarray, place: int) -> None:
+    coming = ids[min(place + _AHEAD, len(ids) - 1)]
+    prefetch(at(pointer(slots), 2 * _home(coming, len(slots) - 1)), ONE)
+
+
 @kernel
 def _insert(ids: np.ndarray, slots: np.ndarray) -> None:
     mask = len(slots) - 1
     for position in range(len(ids)):
+        _fetch_ahead(slots, ids, position)
         slot = _home(ids[position], mask)
-        while slots[slot, 1] >= 0:
+        while slots[slot, 1] >= 0 and slots[slot, 0] != ids[position]:
             slot = slot + 1 & mask
         slots[slot, 0], slots[slot, 1] = ids[position], position
 
@@ -44,16 +52,9 @@ def _insert(ids: np.ndarray, slots: np.ndarray) -> None:
 @kernel
 def _find(ids: np.ndarray, slots: np.ndarray, positions: np.ndarray) -> None:
     mask = len(slots) - 1
-    homes, displaced = np.empty(_GROUP_SIZE, np.uint64), np.empty(_GROUP_SIZE, np.int64)
-    for start in range(0, len(ids), _GROUP_SIZE):
-        part, found, count = ids[start : start + _GROUP_SIZE], positions[start:], 0
-        for e in range(len(part)):
-            homes[e] = _home(part[e], mask)
-        for e in range(len(part)):  # No branch waits on these loads, so they overlap.
-            found[e], displaced[count] = slots[homes[e], 1], e
-            count += slots[homes[e], 0] != part[e]
-        for e in displaced[:count]:
-            slot = np.int64(homes[e])
-            while slots[slot, 0] != part[e] and slots[slot, 1] >= 0:
-                slot = slot + 1 & mask
-            found[e] = slots[slot, 1]
+    for e in range(len(ids)):
+        _fetch_ahead(slots, ids, e)
+        slot = _home(ids[e], mask)
+        while slots[slot, 0] != ids[e] and slots[slot, 1] >= 0:
+            slot = slot + 1 & mask
+        positions[e] = slots[slot, 1]

@@ -8,11 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from inputfns.wals.kernels.jit import kernel
+from inputfns.wals.kernels.jit import inlined, kernel
 from inputfns.wals.kernels.lookup import positions_in, slots_of
+from inputfns.wals.kernels.simd import ONE, Pointer, at, pointer, prefetch
 
 _PRIME = np.uint64(0x9E3779B97F4A7C15)
-_KINDS = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+_KINDS = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
 
 
 class _Texts(NamedTuple):
@@ -25,9 +26,11 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def _texts(array: pa.Array) -> _Texts:
-    _, offsets, data = (wide := array.cast(pa.large_binary())).buffers()
-    own = np.frombuffer(offsets, np.int64)[wide.offset : wide.offset + len(wide) + 1]
-    texts = _Texts(own, np.frombuffer(data or b"", np.uint8))
+    (_, offsets, data), is_wide = array.buffers(), array.type in _KINDS[2:]
+    own = np.frombuffer(offsets, np.int64 if is_wide else np.int32, array.offset + len(array) + 1)
+    texts = _Texts(
+        own[array.offset :].astype(np.int64, copy=False), np.frombuffer(data or b"", np.uint8)
+    )
     for each in texts:  # One type, so one compilation.
         each.flags.writeable = False
     return texts
@@ -39,8 +42,8 @@ class TextIndex:
     def __init__(self, array: pa.Array) -> None:
         self._texts, self._seed = _texts(array), 0
         while True:
-            self._slots = slots_of(hashes := _hashes(self._texts, self._seed))
-            if (positions_in(self._slots, hashes) == np.arange(len(hashes))).all():
+            self._slots = slots_of(_hashes(self._texts, self._seed))
+            if np.count_nonzero(self._slots[:, 1] >= 0) == len(array):
                 return
             self._seed += 1  # Two of them have one hash.
 
@@ -50,6 +53,16 @@ class TextIndex:
         found = positions_in(self._slots, _hashes(texts, self._seed))
         _confirm(texts, self._texts, found)
         return found
+
+
+def distinct(array: pa.Array) -> pa.Array:
+    """Return each string once, in any order."""
+    hashes = _hashes(texts := _texts(array), 0)
+    found = positions_in(slots_of(hashes), hashes)
+    is_kept = found == np.arange(len(found))
+    found[is_kept] = -1
+    _confirm(texts, texts, found)
+    return array.unique() if (found[~is_kept] < 0).any() else array.filter(is_kept)
 
 
 def sort_order(array: pa.Array) -> np.ndarray:
@@ -62,16 +75,28 @@ def sort_order(array: pa.Array) -> np.ndarray:
     return order
 
 
+@inlined
+def _word(data: Pointer, start: int, stop: int) -> np.uint64:
+    """Return eight bytes as a number that orders as they do. Those from `stop` on count as 0."""
+    word = np.uint64(0)
+    if start + 8 <= stop:  # The compiler makes this one load.
+        for place in range(8):
+            word |= np.uint64(data[start + place]) << np.uint64(56 - 8 * place)
+    else:
+        for place in range(stop - start):
+            word |= np.uint64(data[start + place]) << np.uint64(56 - 8 * place)
+    return word
+
+
 @kernel
 def _hashes(texts: _Texts, seed: int) -> np.ndarray:
     hashes = np.empty(len(texts.offsets) - 1, np.int64)
+    data = pointer(texts.data)
     for i in range(len(hashes)):
         start, stop = texts.offsets[i], texts.offsets[i + 1]
         mixed = np.uint64(seed << 32 | stop - start) * _PRIME
         for first in range(start, stop, 8):
-            word = np.uint64(0)
-            for byte in texts.data[first : min(first + 8, stop)]:
-                word = word << np.uint64(8) | byte
+            word = _word(data, first, stop)
             mixed = (mixed ^ word) * _PRIME
             mixed ^= mixed >> np.uint64(29)
         hashes[i] = mixed
@@ -81,26 +106,32 @@ def _hashes(texts: _Texts, seed: int) -> np.ndarray:
 @kernel
 def _confirm(asked: _Texts, known: _Texts, found: np.ndarray) -> None:
     """Set to -1 each position at which another string stands."""
-    starts, stops = known.offsets[np.maximum(found, 0)], known.offsets[np.maximum(found, 0) + 1]
-    for i in range(len(found)):
-        own, other = asked.data[asked.offsets[i] : asked.offsets[i + 1]], known.data[starts[i] :]
-        differs = len(own) != stops[i] - starts[i]
-        for at in range(0 if differs or found[i] < 0 else len(own)):
-            differs |= own[at] != other[at]
+    own, theirs, hits = pointer(asked.data), pointer(known.data), np.flatnonzero(found >= 0)
+    for turn, i in enumerate(hits):
+        prefetch(at(pointer(known.offsets), found[hits[min(turn + 32, len(hits) - 1)]]), ONE)
+        coming = known.offsets[found[hits[min(turn + 16, len(hits) - 1)]]]
+        prefetch(at(theirs, coming), ONE)
+        prefetch(at(theirs, coming + 24), ONE)
+        start, other = asked.offsets[i], known.offsets[found[i]]
+        size = asked.offsets[i + 1] - start
+        differs = size != known.offsets[found[i] + 1] - other
+        for skip in range(0, 0 if differs else size, 8):
+            differs |= _word(own, start + skip, start + size) != _word(
+                theirs, other + skip, other + size
+            )
         if differs:
             found[i] = -1
 
 
 @kernel
 def _leading_bytes(texts: _Texts) -> np.ndarray:
-    offsets, data = texts
-    keys, shared = np.zeros(len(offsets) - 1, np.uint64), offsets[1] - offsets[0]
+    offsets, data = texts.offsets, pointer(texts.data)
+    keys, shared = np.empty(len(offsets) - 1, np.uint64), offsets[1] - offsets[0]
     for i in range(len(keys)):
-        at, most = 0, min(shared, offsets[i + 1] - offsets[i])
-        while at < most and data[offsets[i] + at] == data[offsets[0] + at]:
-            at += 1
-        shared = at
+        same, most = 0, min(shared, offsets[i + 1] - offsets[i])
+        while same < most and data[offsets[i] + same] == data[offsets[0] + same]:
+            same += 1
+        shared = same
     for i in range(len(keys)):
-        for at in range(offsets[i] + shared, offsets[i] + shared + 8):
-            keys[i] = keys[i] << np.uint64(8) | np.uint64(data[at] if at < offsets[i + 1] else 0)
+        keys[i] = _word(data, offsets[i] + shared, offsets[i + 1])
     return keys

@@ -14,7 +14,8 @@ import pyarrow.compute as pc
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.schemas import takeable
 from inputfns.wals.kernels.lookup import positions_in, slots_of
-from inputfns.wals.kernels.texts import TextIndex, is_text, sort_order
+from inputfns.wals.kernels.texts import TextIndex, distinct, is_text, sort_order
+from inputfns.wals.resources import parallel_map, spans
 
 ROWS, COLS = 0, 1  # The two sides of a matrix, as indices of every pair.
 SIDES = ("row", "col")
@@ -98,7 +99,8 @@ class IdTable:
     def find_quickly(self, column: pa.Array) -> np.ndarray | None:
         """Return each id's position or -1; or None unless both are signed integers or text."""
         if is_text(column.type) and column.type == self.array.type and len(column) > 0:
-            return self._text_index.positions(column)
+            parts = [column[span] for span in spans(len(column), _FEW_IDS)]
+            return np.concatenate(parallel_map(self._text_index.positions, parts))
         if not all(pa.types.is_signed_integer(each.type) for each in (column, self.array)):
             return None
         return positions_in(self._slots, column.to_numpy())
@@ -169,7 +171,7 @@ class IdCollector:
         known = [self._known.array] if self._known else []
         known = [each if each.type == kind else each.cast(kind) for each in known]
         if is_text(kind):
-            ids = pa.concat_arrays([*known, pa.chunked_array(self._pending).unique()])
+            ids = pa.concat_arrays([*known, distinct(pa.concat_arrays(self._pending))])
         else:
             ids = encode(pa.chunked_array(known + self._pending), self._name)[0].array
         self._known, self._pending = IdTable(ids), []

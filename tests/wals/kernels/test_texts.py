@@ -13,6 +13,7 @@ def test_strings_are_found_and_sorted_as_python_does(known, asked, prefix):
     array = pa.array([b"sliced off", *known])[1:]
     expected = [known.index(each) if each in known else -1 for each in asked]
     assert texts.TextIndex(array).positions(pa.array(asked)).tolist() == expected
+    assert sorted(texts.distinct(pa.array(asked)).to_pylist()) == sorted(set(asked))
     assert array.take(texts.sort_order(array)).to_pylist() == sorted(known)
 
 
@@ -23,3 +24,4 @@ def test_strings_with_one_hash_are_told_apart(monkeypatch):
     monkeypatch.setattr(texts, "_hashes", weak)
     index = texts.TextIndex(pa.array(["a", "bb"]))
     assert index.positions(pa.array(["bb", "cc", "a"])).tolist() == [1, -1, 0]
+    assert len(texts.distinct(pa.array(["a", "bb", "a"]))) == 2
