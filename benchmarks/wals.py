@@ -1,9 +1,11 @@
 """WALS beside the ALS of `implicit`, irspack and rusket, on power-law click matrices.
 
-All minimise one objective, and all but rusket, which takes none, from one start. With values of 1, `unobserved_weight=1` and
-`row_weights=alpha - 1` equal a confidence `alpha`. A time is a whole fit over its iterations,
-each a sweep of both sides. Losses come from one function here. The peers are slow on the large
-matrix, so there a fit has 3 iterations and the whole job is left out, unless you pass --long.
+All minimise one objective from one start, except that rusket takes no start. With values of 1,
+`unobserved_weight=1` and `row_weights=alpha - 1` equal a confidence `alpha`.
+
+A time is a whole fit over its iterations, each a sweep of both sides. Losses come from one function
+here. The peers are slow on the large matrix, so there a fit has 3 iterations and ranking is left
+out, unless you pass --long.
 """
 
 from __future__ import annotations

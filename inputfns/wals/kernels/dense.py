@@ -95,7 +95,7 @@ def add_outer_products(
 
 @inlined
 def _line_tile(a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, count: int) -> tuple:
-    """As `tile`, for four rows and a whole LINE, which takes fewer loads where that is two registers."""
+    """As `tile`, for four rows and a whole LINE, in fewer loads where that is two registers."""
     s0 = s1 = s2 = s3 = zeros(_LINE)
     for _ in range(count):
         line = load(b, _LINE)
