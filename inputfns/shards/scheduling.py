@@ -6,7 +6,7 @@ import functools
 import sys
 import uuid
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import dask
 from dask.delayed import Delayed
@@ -16,6 +16,9 @@ from inputfns.support.progress import pass_progress
 
 if TYPE_CHECKING:
     from distributed import Client
+
+T = TypeVar("T")
+_BRANCHES = 8
 
 
 def active_client() -> Client | None:
@@ -56,6 +59,13 @@ def task(function: Callable[..., object], /, *inputs: Delayed, **settings: objec
     name = function.__name__.strip("_")
     call = dask.delayed(_OpaqueCall(functools.partial(function, **settings)), name=name, pure=False)
     return call(*inputs, dask_key_name=f"{name}-{uuid.uuid4().hex}")
+
+
+def in_tree(items: Sequence[T], combine: Callable[[Sequence[T]], T]) -> T:
+    """Combine tasks a few at a time, in order, until one is left."""
+    while len(items) > 1:
+        items = [combine(items[at : at + _BRANCHES]) for at in range(0, len(items), _BRANCHES)]
+    return items[0]
 
 
 def compute(

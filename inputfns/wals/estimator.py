@@ -26,6 +26,7 @@ from inputfns.wals.inputs import features
 from inputfns.wals.inputs.adapter import InputAdapter
 from inputfns.wals.inputs.input_fn import WALSInputFn, adapter_for
 from inputfns.wals.matrices.ids import COLS, ROWS
+from inputfns.wals.matrices.matrix import Matrix
 from inputfns.wals.resources import require_memory_for_factors
 from inputfns.wals.serving.evaluation import WALSEvaluator
 from inputfns.wals.serving.recommender import Recommender
@@ -40,6 +41,8 @@ from inputfns.wals.validation import Callback, Watching
 if TYPE_CHECKING:
     from distributed import Client
     from typing_extensions import Unpack
+
+    from inputfns.shards import Shards
 
 
 class LoadChanges(TypedDict, total=False):
@@ -87,7 +90,7 @@ class WALSMatrixFactorization(Recommender):
         config: A `RunConfig`, which may supply `model_dir` and the seed.
         solver: "exact", "cg" (conjugate gradient), or "auto": exact at small dimensions.
         seed: For the random start. None means the config's `tf_random_seed`, or else 0.
-        client: A Dask `Client`, whose workers then hold and solve the matrix.
+        client: A Dask `Client`, whose workers then hold the matrix and the factors, and solve.
         regularization_exponent: Multiplies a row's regularization by
             `(its entries + unobserved_weight * size of the other side) ** exponent`.
         tolerance: Training ends once a sweep of each side changes the loss by at most this share.
@@ -132,7 +135,8 @@ class WALSMatrixFactorization(Recommender):
     ) -> None:
         self._shape = (whole_number("num_rows", num_rows), whole_number("num_cols", num_cols))
         self._dimension = whole_number("embedding_dimension", embedding_dimension)
-        require_memory_for_factors(self._shape, self._dimension)
+        if client is None:
+            require_memory_for_factors(self._shape, self._dimension)
         self._shards = (
             whole_number("num_row_shards", num_row_shards),
             whole_number("num_col_shards", num_col_shards),
@@ -451,6 +455,15 @@ class WALSMatrixFactorization(Recommender):
         factors = (wanted, cols) if side == ROWS else (rows, wanted)
         self._state = dataclasses.replace(fitted, factors=factors)
         return wanted
+
+    def _recommend_on_workers(
+        self, k: int, excluded: list[Matrix], columns: np.ndarray | None
+    ) -> Shards | None:
+        if self._client is None or self._client.status != "running":
+            return None
+        from inputfns.wals.cluster.ranking import recommend_all
+
+        return recommend_all(self._client, self._fitted(), k, excluded, columns)
 
     def _loaded(self) -> ModelState:
         self._state = self._fitted().loaded()

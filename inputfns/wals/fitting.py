@@ -16,7 +16,7 @@ from inputfns.wals.inputs.adapter import InputAdapter
 from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.solving.objective import Objective, take_weights
 from inputfns.wals.training import loop
-from inputfns.wals.training.factors import BothFactors, Factors, MatchedFactors, read
+from inputfns.wals.training.factors import BothFactors, Factors, MatchedFactors
 from inputfns.wals.training.loop import LocalSweeper, StopCriteria, Sweeper
 from inputfns.wals.training.starts import Start
 from inputfns.wals.training.state import ModelState
@@ -149,17 +149,17 @@ class Submodel:
         self, method: str, client: Client | None, stop: StopCriteria
     ) -> Iterator[tuple[Sweeper, Top | None]]:
         """Yield the sweeper, once it is clear that training can end."""
-        rows, cols = self._part(self._whole.factors)
-        factors = read(rows), read(cols)
-        matrix = self._adapter.matrix
-        top = matrix and functools.partial(top_in_this_process, matrix)
+        factors, matrix = self._part(self._whole.factors), self._adapter.matrix
         if client is not None:
-            from inputfns.wals.cluster import ClusterSweeper, remote_sides
+            from inputfns.wals.cluster.blocks import remote_sides
+            from inputfns.wals.cluster.sweeper import ClusterSweeper
 
             stop.require_any()
-            sides = remote_sides(*self._adapter.for_cluster(), client)
-            yield ClusterSweeper(factors, self._objective, method, client, sides), top
+            sides = remote_sides(self._adapter.for_cluster(), client, factors[ROWS].shape[1])
+            sweeper = ClusterSweeper(factors, self._objective, method, client, sides)
+            yield sweeper, sweeper.top
             return
+        top = matrix and functools.partial(top_in_this_process, matrix)
         repeat = stop.sweeps is not None or stop.tolerance is not None
         with self._adapter.open_sweeps(repeat) as reader:
             if reader.is_endless:

@@ -11,11 +11,11 @@ from distributed import Client, LocalCluster, WorkerPlugin
 
 import inputfns as ifn
 from inputfns.shards import Shards
-from inputfns.wals.cluster import remote_sides
+from inputfns.wals.cluster.blocks import remote_sides
 from inputfns.wals.inputs.input_fn import matrix_of
 from tests.wals.plain import factors, fit, ratings, read
 
-TINY = 64 * 128  # Blocks of about 128 entries.
+TINY = 1 << 13  # It gives blocks of 128 rows.
 
 
 def assert_same(model, expected):
@@ -24,14 +24,17 @@ def assert_same(model, expected):
 
 
 def messy():
-    table = ratings().assign(w=lambda frame: frame["item"] % 7)
+    table = ratings(500, 300, 0.01).assign(w=lambda frame: frame["item"] % 7)
     return pd.concat([table, table[::9].assign(stars=1.0)]).sample(frac=1, random_state=0)
 
 
 @pytest.mark.parametrize("kind", ["parquet", "shards"])
 def test_workers_build_the_blocks_and_match_one_process(client, tmp_path, monkeypatch, kind):
     options = {"weight": "w", "duplicates": "last", "memory_budget": TINY}
-    settings = {"col_weights": np.arange(40), "regularization_exponent": 0.5}
+    settings = {
+        "col_weights": np.arange(messy()["item"].nunique()) % 5,
+        "regularization_exponent": 0.5,
+    }
     expected = fit(read(messy(), **options), 20, **settings)
     messy().to_parquet(tmp_path / "a.parquet", row_group_size=50)
     with monkeypatch.context() as patch:
@@ -61,10 +64,10 @@ def test_a_checkpoint_in_mid_sweep_moves_to_a_cluster(client, tmp_path):
 
 def test_blocks_stay_on_their_workers(client):
     client.amm.stop()  # It drops spare copies by the clock.
-    data = read(ratings(), memory_budget=TINY)
+    data = read(ratings(500, 500, 0.01), memory_budget=TINY)
     fit(data, client=client, max_sweeps=2)
-    sides = remote_sides(matrix_of(data, "data"), None, client)
-    blocks = [future for side in sides for _, future in side.blocks]
+    sides = remote_sides(matrix_of(data, "data"), client, 4)
+    blocks = [each.block for side in sides for each in side.blocks]
     client.replicate(blocks[:2])  # Such copies must not displace other blocks.
     before = {key: set(workers) for key, workers in client.who_has(blocks).items()}
     fit(data, client=client, max_sweeps=6)
@@ -79,7 +82,7 @@ def test_shards_agree_on_ids_of_which_only_one_has_the_largest(client):
 
 
 def test_errors_name_their_cause(client):
-    with pytest.raises(ifn.InputError, match=r"the pair \('u00.*is duplicated"):
+    with pytest.raises(ifn.InputError, match=r"the pair \('u0.*is duplicated"):
         fit(read(Shards.from_pandas(messy(), 3)), client=client)
     with pytest.raises(ifn.InputError, match="'stars' is null or NaN at row 0 of shard 1"):
         read(Shards.from_pandas([ratings(), ratings().assign(stars=np.nan)]))

@@ -19,7 +19,6 @@ import pandas as pd
 
 from inputfns.errors import InputError
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.matrices.entries import EntryTable
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, UNKNOWN_ID_REMEDY, Ids, IdTable
 from inputfns.wals.matrices.matrix import Matrix
 from inputfns.wals.resources import spans
@@ -89,7 +88,7 @@ class InputAdapter(abc.ABC):
     def projection_batches(self, model_ids: Ids) -> RowBatches:
         """Yield batches whose columns are the model's positions. Their rows may be new."""
 
-    def for_cluster(self) -> tuple[Matrix, EntryTable | None]:
+    def for_cluster(self) -> Matrix:
         """Return what Dask workers build their blocks from."""
         raise InputError(
             "with a client, workers read the input and a step is a whole sweep.",
@@ -102,7 +101,6 @@ class MatrixAdapter(InputAdapter):
     """Cuts a matrix into steps of `batch_size` rows, for a model of `shape`."""
 
     matrix: Matrix = dataclasses.field()
-    table: EntryTable | None
     batch_size: int | None
     shape: tuple[int, int]
     is_endless = True
@@ -112,7 +110,7 @@ class MatrixAdapter(InputAdapter):
 
     @property
     def id_names(self) -> tuple[str, str] | None:
-        return None if self.table is None else self.table.names.ids
+        return self.matrix.table and self.matrix.table.names.ids
 
     def initial_ids(self) -> Ids:
         if (shape := self.matrix.shape) != self.shape:
@@ -131,8 +129,8 @@ class MatrixAdapter(InputAdapter):
         found = known.require(ids.index, SIDES[side], UNKNOWN_ID_REMEDY)
         return slice(None) if np.array_equal(found, np.arange(len(known))) else found
 
-    def for_cluster(self) -> tuple[Matrix, EntryTable | None]:
-        return super().for_cluster() if self.batch_size else (self.matrix, self.table)
+    def for_cluster(self) -> Matrix:
+        return super().for_cluster() if self.batch_size else self.matrix
 
     def open_sweeps(self, repeat: bool) -> contextlib.AbstractContextManager[SweepReader]:
         return contextlib.nullcontext(self)

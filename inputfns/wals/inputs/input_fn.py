@@ -51,8 +51,8 @@ _KINDS: list[tuple[type[CsvFormat | JsonFormat] | None, tuple[str, ...]]] = [
 class WALSInputFn:
     """A sparse matrix and its ids. `wals_input_fn` makes one."""
 
-    def __init__(self, matrix: Matrix, table: EntryTable | None, batch_size: int | None) -> None:
-        self._matrix, self._table, self._batch_size = matrix, table, batch_size
+    def __init__(self, matrix: Matrix, batch_size: int | None) -> None:
+        self._matrix, self._batch_size = matrix, batch_size
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -81,7 +81,7 @@ class WALSInputFn:
         Both are sparse tensors of up to `batch_size` rows, or of all, with true row numbers and
         the whole matrix's shape. INPUT_COLS is the transpose. Each side repeats by itself.
         """
-        if self._table is not None and (weight := self._table.names.weight) is not None:
+        if (table := self._matrix.table) is not None and (weight := table.names.weight) is not None:
             raise InputError(
                 f"sparse tensors cannot hold the entry weights of column {weight!r}.",
                 "Pass this input itself to WALSMatrixFactorization, or leave out weight=.",
@@ -165,7 +165,9 @@ def wals_input_fn(
                 f"Pass weight={value!r} in its place.",
             )
         table = _table_of(data, columns, budget)
-        return WALSInputFn(table_matrix(table, (row_ids, col_ids), options), table, batch_size)
+        matrix = table_matrix(table, (row_ids, col_ids), options)
+        matrix.table = table
+        return WALSInputFn(matrix, batch_size)
     for_tables = columns | {"row_ids": row_ids, "col_ids": col_ids}
     if given := [name for name, argument in for_tables.items() if argument is not None]:
         raise InputError("a sparse matrix keeps its own positions.", f"Leave out {listed(given)}.")
@@ -176,7 +178,7 @@ def wals_input_fn(
                 "duplicates='count' takes the values for weights, but some are negative."
             )
         entries = entries._replace(values=np.ones_like(entries.values), weights=entries.values)
-    return WALSInputFn(entries_matrix(ids, entries, options), None, batch_size)
+    return WALSInputFn(entries_matrix(ids, entries, options), batch_size)
 
 
 def adapter_for(
@@ -185,7 +187,7 @@ def adapter_for(
     """Return the adapter through which a model of this shape reads an input_fn."""
     if isinstance(input_fn, WALSInputFn):
         matrix = matrix_of(input_fn, "input_fn")
-        return MatrixAdapter(matrix, input_fn._table, input_fn._batch_size, shape)
+        return MatrixAdapter(matrix, input_fn._batch_size, shape)
     if not callable(input_fn):
         raise ArgumentTypeError(
             f"input_fn must be a function, but is a {type(input_fn).__name__}.",

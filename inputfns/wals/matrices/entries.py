@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 Chunk: TypeAlias = tuple[RowLocation, pa.RecordBatch]
 
+MAX_CHUNK_ROWS = 1 << 18
 _POSITION_BYTES = 96  # An id, offsets while sorting, and the narrowest factors.
 _NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
 
@@ -67,7 +68,7 @@ class EntryTable(NamedTuple):
     source: BaseSource
     names: ColumnNames
 
-    def scan(self, chunk_rows: int = 1 << 18) -> Chunks:
+    def scan(self, chunk_rows: int = MAX_CHUNK_ROWS) -> Chunks:
         chunks = scan(self.source, self.names.used, chunk_rows)
         return with_progress(chunks, int(sum(self.source.piece_rows)), "Reading entries")
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -36,6 +36,9 @@ class IdTable:
 
     def __len__(self) -> int:
         return len(self.array)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return IdTable, (self.array,)
 
     @classmethod
     def of_positions(cls, count: int) -> IdTable:
@@ -151,10 +154,10 @@ class IdCollector:
         self._free_bytes -= part.nbytes
 
     @staticmethod
-    def distinct(part: pa.Array, name: str) -> pa.Array:
-        """Return a part's ids, each once, in its own type. A table's type depends on its values."""
-        part = decoded(part)
-        return encode(pa.chunked_array([part]), name)[0].array.cast(part.type)
+    def distinct(parts: Sequence[pa.Array], name: str) -> pa.Array:
+        """Return the parts' ids, each once, in their own type. A table's depends on its values."""
+        column = pa.chunked_array([decoded(part) for part in parts])
+        return encode(column, name)[0].array.cast(column.type)
 
     def table(self) -> IdTable:
         """Return the table of all that was added."""

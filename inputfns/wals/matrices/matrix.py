@@ -7,21 +7,23 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError
 from inputfns.sources.base import Chunks, require_columns
-from inputfns.sources.parquet.source import ParquetSource
 from inputfns.wals.matrices.csr import CSRBlock, SpilledCSRBlock
-from inputfns.wals.matrices.entries import Chunk, ColumnNames, Entries, EntryTable, table_entries
+from inputfns.wals.matrices.entries import (
+    MAX_CHUNK_ROWS,
+    Entries,
+    EntryTable,
+    table_entries,
+)
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdCollector, IdList, Ids, IdTable
 from inputfns.wals.matrices.sorting import MatrixOptions, SideBlocks, both_sides, bucket_sort
 from inputfns.wals.resources import read_ahead, spans
-
-MAX_CHUNK_ROWS = 1 << 18
 
 
 class Matrix:
@@ -39,6 +41,7 @@ class Matrix:
     ) -> None:
         self.ids, self._sides, self.options = ids, sides, options
         self.shape, self.shard = (len(ids[ROWS]), len(ids[COLS])), options.shard
+        self.table: EntryTable | None = None  # What it was read from, if that was a table.
 
     def _side(self, side: int) -> SideBlocks:
         if callable(self._sides):
@@ -118,45 +121,20 @@ def _scan(table: EntryTable, options: MatrixOptions) -> Chunks:
 
 
 def _scan_ids(table: EntryTable, options: MatrixOptions) -> Ids:
-    return _collect_ids(map(table.names.id_columns, _scan(table, options)), table.names, options)
+    names, max_bytes = table.names, options.memory_budget // 16
+    collectors = {name: IdCollector(f"column {name!r}", max_bytes) for name in names.ids}
+    for chunk in _scan(table, options):
+        for name, ids in names.id_columns(chunk).items():
+            collectors[name].add(ids)
+    return collectors[names.row].table(), collectors[names.col].table()
 
 
 def _ids_for_cluster(table: EntryTable, options: MatrixOptions) -> Ids | None:
-    """Return the id tables, or None unless a client is active whose workers can read the table.
-
-    Shards are checked on the workers, which send back only the distinct ids of each.
-    """
     if "distributed" not in sys.modules:  # There is no client, and Dask need not be loaded.
         return None
-    import dask
-    from distributed import as_completed
+    from inputfns.wals.matrices.partitions import ids_from_workers
 
-    from inputfns.shards.scheduling import active_client
-    from inputfns.shards.source import ShardsSource
-
-    client, (source, names) = active_client(), table
-    if not client or not isinstance(source, ShardsSource | ParquetSource):
-        return None
-    if isinstance(source, ParquetSource):
-        return _scan_ids(table, options)
-    tasks = [dask.delayed(_distinct_ids)(chunk, names) for chunk in source.batches(names.used)]
-    return _collect_ids((f.result() for f in as_completed(client.compute(tasks))), names, options)
-
-
-def _distinct_ids(chunk: Chunk, names: ColumnNames) -> dict[str, pa.Array]:
-    columns = names.id_columns(chunk) if chunk[1].num_rows else {}
-    return {name: IdCollector.distinct(ids, f"column {name!r}") for name, ids in columns.items()}
-
-
-def _collect_ids(
-    parts: Iterable[dict[str, pa.Array]], names: ColumnNames, options: MatrixOptions
-) -> Ids:
-    max_bytes = options.memory_budget // 16
-    collectors = {name: IdCollector(f"column {name!r}", max_bytes) for name in names.ids}
-    for columns in parts:
-        for name, ids in columns.items():
-            collectors[name].add(ids)
-    return collectors[names.row].table(), collectors[names.col].table()
+    return ids_from_workers(table, 2 * options.block_entries)
 
 
 def _given_ids(found: Ids, given: Sequence[IdList | None]) -> tuple[Ids, list[np.ndarray | None]]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import os
 from collections.abc import Hashable
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from inputfns.wals.inputs.adapter import ReindexedMatrix
 from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, UNKNOWN_ID_REMEDY, IdList, as_index
+from inputfns.wals.matrices.matrix import Matrix
 from inputfns.wals.serving.answers import (
     UNKNOWN,
     PopularRanker,
@@ -30,6 +32,9 @@ from inputfns.wals.serving.ranking import Ranker, pair_scores, unit_rows
 from inputfns.wals.solving.objective import Objective, Weights, checked_weights, take_weights
 from inputfns.wals.solving.solver import Projector
 from inputfns.wals.training.state import METRICS, ModelState
+
+if TYPE_CHECKING:
+    from inputfns.shards import Shards
 
 _SKIP_COLS = "Pass unknown='skip' to use the rest of the history."
 
@@ -46,6 +51,12 @@ class Recommender(abc.ABC):
     @abc.abstractmethod
     def _factors(self, side: int) -> np.ndarray:
         """Return one side's factors, which from then on stay in memory."""
+
+    @abc.abstractmethod
+    def _recommend_on_workers(
+        self, k: int, excluded: list[Matrix], columns: np.ndarray | None
+    ) -> Shards | None:
+        """Answer all rows, if the model has a cluster."""
 
     def _clear_caches(self) -> None:
         """Drop what was derived from the factors, which have changed."""
@@ -88,11 +99,12 @@ class Recommender(abc.ABC):
         *,
         candidates: IdList | None = None,
         unknown: str = "error",
-    ) -> pd.DataFrame:
+    ) -> pd.DataFrame | Shards:
         """Return each row's `k` best columns: `row_id`, `col_id`, `score` and `rank`, from 1.
 
         Args:
-            row_ids: The rows to answer. By default, all.
+            row_ids: The rows to answer. By default, all; a model with an open `client` then ranks
+                on its workers, and returns `Shards`.
             k: Columns for each row. A row with fewer left gets those.
             exclude: Pairs to leave out: a `wals_input_fn` such as the training input, a DataFrame
                 of pairs, or a list of those.
@@ -102,13 +114,18 @@ class Recommender(abc.ABC):
         """
         state, k = self._fitted(), whole_number("k", k)
         one_of("unknown", unknown, UNKNOWN)
+        excluded = excluded_matrices(exclude, state.id_names)
+        if row_ids is None:
+            columns = candidate_columns(state.ids[COLS], candidates)
+            if (shards := self._recommend_on_workers(k, excluded, columns)) is not None:
+                return shards
         asked = state.ids[ROWS].index if row_ids is None else as_index(row_ids, "row_ids")
         remedy = "Pass unknown='popular' or 'skip', or use recommend_new."
         rows = self._positions(ROWS, asked, unknown == "error", remedy)
         if (rows >= 0).all():  # They are answered in the model's own type.
             asked = state.ids[ROWS].index[rows]
         ranker, popular = self._rankers_of(candidates, unknown)
-        seen = self._exclusions(exclude)
+        seen = Exclusions(excluded, state.ids)
         best = top_columns(ranker, self._factors(ROWS), asked, rows, k, seen, popular)
         return recommendations(asked, state.ids, best)
 

@@ -68,6 +68,8 @@ class Solver:
             this share of the row's loss.
         storage: The `aligned` array in whose corner `fixed` lies. The solver then works in it
             and makes no copy: `fixed` is unusable until `close` restores it, to within rounding.
+        turned: The Gramian's eigenbasis, if `storage` is in it already, and is to stay so.
+        whole_side: The number of columns, where `fixed` is a part of them.
     """
 
     def __init__(
@@ -79,6 +81,8 @@ class Solver:
         method: str = "auto",
         tolerance: float = TOLERANCE,
         storage: np.ndarray | None = None,
+        turned: Eigenbasis | None = None,
+        whole_side: int | None = None,
     ) -> None:
         self._num_cols, self._dimension = fixed.shape
         self._unobserved_weight = np.float32(unobserved_weight)
@@ -87,17 +91,19 @@ class Solver:
         self._scale = 1.0 if per_column else col_weights
         self._col_weights = np.full(len(fixed), col_weights, np.float32) if per_column else _ONES
         self._exact = is_exact(method, self._dimension)
-        self._borrowed = storage is not None and not self._exact
+        self._whole_side = whole_side or self._num_cols
+        self._borrowed = storage is not None and not self._exact and turned is None
         if self._exact:
             self._fixed = padded(fixed) if storage is None else storage
             self._gramian, self._gramian64 = padded(gramian)[: self._dimension], gramian
             return
 
-        self._basis = Eigenbasis(gramian)
+        self._basis = turned or Eigenbasis(gramian)
         eigenvalues = self._basis.eigenvalues
         self._eigenvalues, self._gramian64 = padded(eigenvalues[None])[0], np.diag(eigenvalues)
         self._fixed = aligned(*fixed.shape, np.empty) if storage is None else storage
-        self._basis.turn(fixed, self._fixed[: len(fixed)])
+        if turned is None:
+            self._basis.turn(fixed, self._fixed[: len(fixed)])
 
     def close(self) -> None:
         """Rotate a borrowed `storage` back from the eigenbasis."""
@@ -171,7 +177,7 @@ class Solver:
         sums = least_squares.conjugate_gradient(
             rows,
             self._fixed,
-            self._num_cols,
+            self._whole_side,
             self._eigenvalues,
             solved,
             self._tolerance,

@@ -23,12 +23,12 @@ from inputfns.support.progress import progress_bar
 from inputfns.wals.inputs.adapter import EndOfInput, Positions, SweepReader
 from inputfns.wals.kernels.dense import storage_of
 from inputfns.wals.matrices.ids import ROWS, SIDES
-from inputfns.wals.solving.objective import Objective, Weights, gramian, penalty, take_weights
+from inputfns.wals.solving.objective import Objective, gramian, penalty, take_weights
 from inputfns.wals.solving.solver import Solver, SolveTotals
 from inputfns.wals.training.factors import BothFactors, read
 from inputfns.wals.training.state import COMPLETED_SWEEPS, TrainingProgress
 
-_MAX_COPIED_BYTES = 32 << 20  # Larger factors are lent to the solver, which saves a copy.
+_MAX_COPIED_BYTES = 32 << 20
 
 Write = Callable[[Mapping[str, float], int], None]
 
@@ -42,17 +42,15 @@ class SolvedRows(NamedTuple):
 Sweep: TypeAlias = Generator[SolvedRows, None, None]
 
 
-@dataclass(eq=False)
 class Sweeper(abc.ABC):
-    """Solves the sides of one matrix, here or on a cluster. Its factors lie in `aligned` arrays."""
+    """Solves the sides of one matrix, here or on a cluster."""
 
-    factors: tuple[np.ndarray, np.ndarray]
-    objective: Objective
-    method: str
+    def __init__(self, factors: BothFactors, objective: Objective) -> None:
+        self.factors, self.objective = factors, objective
 
     @abc.abstractmethod
     def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
-        """Update in place the rows that `done` does not mark. The caller marks them as they come.
+        """Update the rows that `done` does not mark. The caller marks them as they come.
 
         `from_zero` starts conjugate gradient at zero. The other side's factors may be unusable
         until the generator ends or is closed.
@@ -62,14 +60,9 @@ class Sweeper(abc.ABC):
     def counts(self, side: int) -> np.ndarray:
         """Return the number of entries in each row of a side."""
 
-    def penalty(self, side: int) -> float:
+    @abc.abstractmethod
+    def fixed_penalty(self, side: int) -> float:
         """Return the regularization of the side that the last sweep held fixed."""
-        objective, factors = self.objective, self.factors[side]
-        if not objective.regularization_exponent:
-            return objective.regularization * self._fixed_squares
-        return penalty(
-            factors, objective.row_regularization(self.counts(side), len(self.factors[1 - side]))
-        )
 
     def snapshot(self, factors: BothFactors | None = None) -> BothFactors:
         """Return these factors, or else the current ones, in a form that sweeps leave alone."""
@@ -80,38 +73,50 @@ class Sweeper(abc.ABC):
         """Return whether it now draws on this saved copy of its factors."""
         return False
 
-    def _solver_arguments(self, side: int) -> tuple[np.ndarray, np.ndarray, float, Weights, str]:
-        fixed, weights = self.factors[1 - side], self.objective.weights[1 - side]
-        require_finite(products := gramian(fixed), 1 - side)
-        self._fixed_squares = float(np.trace(products))
-        return fixed, products, self.objective.unobserved_weight, weights, self.method
 
-    def _row_weights(self, side: int, rows: Positions, counts: np.ndarray) -> list[Weights]:
-        """Return the weights and the regularization of some rows."""
-        regularization = self.objective.row_regularization(counts, len(self.factors[1 - side]))
-        return [take_weights(self.objective.weights[side], rows), regularization]
-
-
-@dataclass(eq=False)
 class LocalSweeper(Sweeper):
-    reader: SweepReader
+    factors: tuple[np.ndarray, np.ndarray]  # They lie in `aligned` arrays.
+
+    def __init__(
+        self, factors: BothFactors, objective: Objective, method: str, reader: SweepReader
+    ) -> None:
+        super().__init__(self.snapshot(factors), objective)
+        self._method, self._reader = method, reader
 
     def counts(self, side: int) -> np.ndarray:
-        return self.reader.counts(side)
+        return self._reader.counts(side)
 
     def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
-        factors, fixed = self.factors[side], self.factors[1 - side]
-        storage = storage_of(fixed) if fixed.nbytes > _MAX_COPIED_BYTES else None
-        with contextlib.closing(Solver(*self._solver_arguments(side), storage=storage)) as solver:
-            for _, rows, block, ends_step, _ in self.reader.sweep(side, done):
+        factors, fixed, objective = self.factors[side], self.factors[1 - side], self.objective
+        require_finite(products := gramian(fixed), 1 - side)
+        self._fixed_squares = float(np.trace(products))
+        storage = storage_of(fixed) if is_lent(fixed.shape) else None
+        weights = objective.unobserved_weight, objective.weights[1 - side]
+        solver = Solver(fixed, products, *weights, self._method, storage=storage)
+        with contextlib.closing(solver):
+            for _, rows, block, ends_step, _ in self._reader.sweep(side, done):
                 part = factors[rows]
                 if from_zero:
                     part[:] = 0
-                totals = solver.solve(block, part, *self._row_weights(side, rows, block.counts()))
+                regularization = objective.row_regularization(block.counts(), len(fixed))
+                totals = solver.solve(
+                    block, part, take_weights(objective.weights[side], rows), regularization
+                )
                 require_finite(totals, side)
                 if not isinstance(rows, slice):
                     factors[rows] = part
                 yield SolvedRows(rows, totals, ends_step)
+
+    def fixed_penalty(self, side: int) -> float:
+        if not self.objective.regularization_exponent:
+            return self.objective.regularization * self._fixed_squares
+        each = self.objective.row_regularization(self.counts(side), len(self.factors[1 - side]))
+        return penalty(self.factors[side], each)
+
+
+def is_lent(shape: tuple[int, ...]) -> bool:
+    """Tell whether fixed factors are turned into the eigenbasis in place, which saves a copy."""
+    return 4 * math.prod(shape) > _MAX_COPIED_BYTES
 
 
 class IterationWatcher(Protocol):
@@ -237,7 +242,7 @@ def _record_sweep(sweeper: Sweeper, progress: TrainingProgress) -> None:
     solved, fixed = sweeper.factors[side], sweeper.factors[1 - side]
     error = max(totals.loss - totals.penalty, 0.0)
     weights = objective.unobserved_weight * len(solved) * len(fixed) + totals.extra_weight
-    progress.penalties[[side, 1 - side]] = totals.penalty, sweeper.penalty(1 - side)
+    progress.penalties[[side, 1 - side]] = totals.penalty, sweeper.fixed_penalty(1 - side)
     loss = error + progress.penalties.sum()
     progress.history.append((float(loss), math.sqrt(error / weights) if weights else 0.0))
     progress.completed_sweeps += 1

@@ -1,0 +1,204 @@
+"""Builds both sides' blocks on the workers, with the tables that say which factors each needs."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections.abc import Iterable, Iterator
+from itertools import pairwise
+from typing import NamedTuple
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+from dask.delayed import Delayed, delayed
+from dask.sizeof import sizeof
+from distributed import Client, Future, as_completed
+
+from inputfns.pipeline.options import DEFAULT_BUDGET
+from inputfns.shards.scheduling import task
+from inputfns.support.progress import pass_progress
+from inputfns.wals.cluster.tasks import least_memory, sending_arrays, submit, tree_sum, workers_of
+from inputfns.wals.kernels.dense import GRAMIAN_ROWS
+from inputfns.wals.matrices import sorting
+from inputfns.wals.matrices.csr import CSRBlock
+from inputfns.wals.matrices.entries import Chunk, ColumnNames, Entries
+from inputfns.wals.matrices.ids import COLS, ROWS, Ids, IdTable
+from inputfns.wals.matrices.matrix import Matrix
+from inputfns.wals.matrices.partitions import partition_tasks
+from inputfns.wals.resources import spans
+
+_BUILDING_BYTES = 64  # An entry while its block is shuffled and sorted.
+_TASK_SHARE = 0.25  # Of a worker's memory, for one block and the factors that it needs.
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Block:
+    entries: CSRBlock  # Its columns are places in `touched`.
+    touched: np.ndarray  # The rows of the other side in which it has entries, ascending.
+    routes: list[np.ndarray]  # For each block of the other side, the rows here that it touches.
+    duplicates: sorting.Duplicates | None
+
+
+@sizeof.register(Block)
+def _block_bytes(block: Block) -> int:
+    """Tells Dask what a block costs to move, and when to spill."""
+    return sum(map(sizeof, (*vars(block.entries).values(), block.touched, *block.routes)))
+
+
+class RemoteBlock(NamedTuple):
+    span: slice
+    block: Future
+    routes: Future  # Apart from the block, which may then stay on disk while it is held fixed.
+    route_sizes: list[int]
+
+
+class RemoteSide(NamedTuple):
+    blocks: list[RemoteBlock]
+    counts: np.ndarray  # The entries in each row.
+
+
+_BUILT = weakref.WeakKeyDictionary[Matrix, tuple[Client, tuple[int, int], list[RemoteSide]]]()
+
+
+def remote_sides(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
+    """Return both sides of a matrix on this cluster. They last as long as the matrix does."""
+    wanted = dimension, len(workers_of(client))
+    built_on, built_for, sides = _BUILT.get(matrix, (None, wanted, []))
+    is_lost = any(each.block.cancelled() for side in sides for each in side.blocks)
+    if built_on is not client or is_lost or dimension > built_for[0] or wanted[1] > built_for[1]:
+        with sending_arrays():
+            sides = _build(matrix, client, dimension)
+        _BUILT[matrix] = client, wanted, sides
+    return sides
+
+
+def block_count(
+    entries: int, rows: int, fixed_rows: int, dimension: int, workers: int, room: float
+) -> int:
+    """Return the fewest blocks, as many for each worker, of which one takes at most `room` bytes.
+
+    Each block fetches its own fixed rows, so more blocks mean more traffic.
+    """
+    for count in range(workers, rows // GRAMIAN_ROWS + workers + 1, workers):
+        # Fixed rows are held as they came and joined, and its own before and after.
+        factors = 8 * dimension * (min(fixed_rows, entries / count) + rows / count)
+        if max(_BUILDING_BYTES * entries / count, factors) <= room:
+            break
+    return count
+
+
+def _build(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
+    workers, options, shape = workers_of(client), matrix.options, matrix.shape
+    room = _TASK_SHARE * least_memory(client) * min(options.memory_budget / DEFAULT_BUDGET, 1)
+    parts = client.compute(_packed_partitions(matrix, 2 * options.block_entries))
+    edges = []
+    for side in (ROWS, COLS):
+        counted = [
+            submit(client, None, _counts, part, side=side, rows=shape[side]) for part in parts
+        ]
+        costs = np.r_[0, tree_sum(client, counted).result()].cumsum()
+        entries = int(costs[-1])
+        count = block_count(entries, shape[side], shape[1 - side], dimension, len(workers), room)
+        costs += GRAMIAN_ROWS * np.arange(len(costs))
+        cuts = np.array(sorting.balanced_cuts(costs, 0, len(costs) - 1, count))
+        edges.append(np.unique(np.minimum(cuts * GRAMIAN_ROWS, shape[side])))
+    sides = {}
+    for side in (COLS, ROWS):  # As in `both_sides`, so that an error names the same duplicate.
+        buckets = client.compute(_shuffled(parts, side, edges[side], options.duplicates == "last"))
+        own = [slice(*pair) for pair in pairwise(edges[side].tolist())]
+        settings = {"side": side, "edges": edges[1 - side], "rule": options.duplicates}
+        blocks = [
+            submit(client, workers[at % len(workers)], _block, bucket, span=span, **settings)
+            for at, (span, bucket) in enumerate(zip(own, buckets, strict=True))
+        ]
+        del buckets
+        summaries = [submit(client, None, _summary, each) for each in blocks]
+        with pass_progress(len(blocks), "block", "Building blocks") as bar:
+            for _ in as_completed(summaries):
+                bar.update()
+        counts, sizes, found = zip(*client.gather(summaries), strict=True)
+        if any(found) and options.duplicates == "error":
+            raise sorting.duplicates_error(matrix.ids, side, list(filter(None, found)), options)
+        routes = [submit(client, None, _routes, each) for each in blocks]
+        sides[side] = RemoteSide(
+            list(map(RemoteBlock, own, blocks, routes, sizes)), np.concatenate(counts)
+        )
+    return [sides[ROWS], sides[COLS]]
+
+
+def _packed_partitions(matrix: Matrix, size: int) -> list[Delayed]:
+    """Return arrays of packed entries, in the order of the data, of about `size` each.
+
+    Workers read shards and Parquet files themselves. Other data is here, and has to be sent.
+    """
+    if matrix.table is None or (parts := partition_tasks(matrix.table, size)) is None:
+        return [delayed(items, traverse=False) for items in _local_entries(matrix, size)]
+    ids = delayed(tuple(IdTable(each.array) for each in matrix.ids), traverse=False)
+    return [task(_packed, part, ids, names=matrix.table.names) for part in parts]
+
+
+def _local_entries(matrix: Matrix, size: int) -> Iterator[np.ndarray]:
+    for span, block in matrix.blocks(ROWS):
+        rows, weights = block.entry_rows() + span.start, block.weights
+        if weights is None and matrix.options.duplicates == "count":  # Other blocks may have them.
+            weights = np.ones_like(block.values)
+        entries = Entries(rows, block.indices, block.values, weights)
+        for part in spans(max(len(rows), 1), size):
+            yield entries.take(part).packed()
+
+
+def _packed(chunks: Iterable[Chunk], ids: Ids, names: ColumnNames) -> np.ndarray:
+    parts = [names.entries(chunk, ids).packed() for chunk in chunks if chunk[1].num_rows]
+    return np.concatenate([np.empty((0, 3 + (names.weight is not None)), np.int32), *parts])
+
+
+def _counts(items: np.ndarray, side: int, rows: int) -> np.ndarray:
+    """Blocks begin at multiples of GRAMIAN_ROWS, so that they give one process's Gramian."""
+    return np.bincount(items[:, side] // GRAMIAN_ROWS, minlength=-(-rows // GRAMIAN_ROWS))
+
+
+def _shuffled(parts: list[Future], side: int, edges: np.ndarray, ordered: bool) -> list[Delayed]:
+    """Return each block's entries, through Dask's peer-to-peer shuffle, which keeps no order."""
+    frames = [
+        task(_as_frame, delayed(part), side=side, edges=edges, number=number if ordered else None)
+        for number, part in enumerate(parts)
+    ]
+    blank = submit(parts[0].client, None, _without_entries, parts[0]).result()
+    table = dd.from_delayed(frames, _as_frame(blank, side, edges, 0 if ordered else None))
+    by_block = table.set_index("block", divisions=list(range(len(edges))), shuffle_method="p2p")
+    return by_block.to_delayed()
+
+
+def _without_entries(items: np.ndarray) -> np.ndarray:
+    return items[:0].copy()
+
+
+def _as_frame(items: np.ndarray, side: int, edges: np.ndarray, number: int | None) -> pd.DataFrame:
+    frame = pd.DataFrame({f"item{at}": column for at, column in enumerate(items.T)})
+    if number is not None:
+        frame["order"] = np.arange(len(items), dtype=np.int64) + (number << 36)
+    return frame.assign(block=np.searchsorted(edges[1:], items[:, side], "right").astype(np.int32))
+
+
+def _block(bucket: pd.DataFrame, side: int, span: slice, edges: np.ndarray, rule: str) -> Block:
+    """`edges` are those of the other side's blocks."""
+    items = np.stack([bucket[name].to_numpy() for name in bucket if name != "order"], axis=1)
+    if "order" in bucket:
+        items = items[np.argsort(bucket["order"].to_numpy())]
+    entries, duplicates = sorting.canonical_block(items, side, span, int(edges[-1]), rule)
+    del items
+    places, touched = pd.factorize(entries.indices, sort=True)
+    is_touched = np.zeros((len(edges) - 1, entries.shape[0]), bool)
+    is_touched[np.searchsorted(edges[1:], touched, "right")[places], entries.entry_rows()] = True
+    routes = [np.flatnonzero(each).astype(np.int32) for each in is_touched]
+    entries = dataclasses.replace(entries, indices=places.astype(np.int32), num_cols=len(touched))
+    return Block(entries, touched, routes, duplicates)
+
+
+def _routes(block: Block) -> list[np.ndarray]:
+    return block.routes
+
+
+def _summary(block: Block) -> tuple[np.ndarray, list[int], sorting.Duplicates | None]:
+    return block.entries.counts(), list(map(len, block.routes)), block.duplicates

@@ -1,0 +1,67 @@
+"""Factors that lie on the workers, a block on each."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from distributed import Client, Future, wait
+
+from inputfns.wals.cluster.tasks import submit
+from inputfns.wals.training.archive import UnreachableError
+from inputfns.wals.training.factors import Factors, LazyFactors, chunk_spans, read
+
+
+@dataclasses.dataclass(eq=False)
+class RemoteFactors(LazyFactors):
+    shape: tuple[int, int]
+    parts: list[tuple[Future, slice]]  # Arrays, and the rows of each that belong here.
+
+    @classmethod
+    def of(cls, futures: Sequence[Future], spans: Sequence[slice], dimension: int) -> RemoteFactors:
+        wholes = [slice(0, span.stop - span.start) for span in spans]
+        return cls((spans[-1].stop, dimension), list(zip(futures, wholes, strict=True)))
+
+    @property
+    def futures(self) -> list[Future]:
+        return [future for future, _ in self.parts]
+
+    def __getitem__(self, span: slice) -> Factors:
+        parts, first = [], 0
+        for future, rows in self.parts:
+            start = rows.start + max(span.start - first, 0)
+            stop = min(rows.start + span.stop - first, rows.stop)
+            parts += [(future, slice(start, stop))] * (start < stop)
+            first += rows.stop - rows.start
+        return RemoteFactors(self._shape_of(span), parts)
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        for future, rows in self.parts:
+            for span in chunk_spans((rows.stop - rows.start, self.shape[1])):
+                wanted = slice(rows.start + span.start, rows.start + span.stop)
+                yield submit(future.client, None, _rows, future, span=wanted).result()
+
+
+def _rows(factors: np.ndarray, span: slice) -> np.ndarray:
+    return factors[span].copy()
+
+
+def on_workers(
+    client: Client,
+    factors: Factors,
+    spans: Sequence[slice],
+    homes: Sequence[str],
+    may_send: bool = True,
+) -> RemoteFactors | None:
+    """Have each span's worker draw or read its factors. What they cannot read is sent to them, and
+    the scheduler keeps a copy; or without `may_send`, the result is None."""
+    placed = list(zip(spans, homes, strict=True))
+    futures = [submit(client, home, read, factors=factors[span]) for span, home in placed]
+    wait(futures)
+    for at, (span, home) in enumerate(placed):
+        if futures[at].status == "error" and isinstance(futures[at].exception(), UnreachableError):
+            if not may_send:
+                return None
+            futures[at] = submit(client, home, read, factors=read(factors[span]))
+    return RemoteFactors.of(futures, spans, factors.shape[1])

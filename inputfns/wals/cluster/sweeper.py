@@ -1,0 +1,244 @@
+"""Sweeps on a cluster. A block gets from its peers just the fixed rows that it touches.
+
+This process hands out tasks, and gets back only sums.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from distributed import Client, Future, as_completed
+
+from inputfns.wals.cluster import ranking
+from inputfns.wals.cluster.blocks import Block, RemoteSide
+from inputfns.wals.cluster.factors import RemoteFactors, on_workers
+from inputfns.wals.cluster.tasks import held, submit, tree_sum, workers_of
+from inputfns.wals.kernels.dense import aligned
+from inputfns.wals.matrices.ids import COLS, ROWS
+from inputfns.wals.solving.eigenbasis import Eigenbasis
+from inputfns.wals.solving.objective import Objective, gramian, penalty, take_weights
+from inputfns.wals.solving.solver import Solver, SolveTotals, is_exact
+from inputfns.wals.training.factors import BothFactors, read
+from inputfns.wals.training.loop import SolvedRows, Sweep, Sweeper, is_lent, require_finite
+
+
+class ClusterSweeper(Sweeper):
+    """A sweep is one step. Each worker solves one block at a time, which bounds its memory."""
+
+    factors: tuple[RemoteFactors, RemoteFactors]
+
+    def __init__(
+        self,
+        factors: BothFactors,
+        objective: Objective,
+        method: str,
+        client: Client,
+        sides: Sequence[RemoteSide],
+    ) -> None:
+        self._client, self._sides, self._dimension = client, sides, factors[ROWS].shape[1]
+        self._spans = [[each.span for each in side.blocks] for side in sides]
+        self._is_exact, self._objective = is_exact(method, self._dimension), held(client, objective)
+        super().__init__(self.snapshot(factors), objective)
+
+    def counts(self, side: int) -> np.ndarray:
+        return self._sides[side].counts
+
+    def snapshot(self, factors: BothFactors | None = None) -> tuple[RemoteFactors, RemoteFactors]:
+        placed = self.factors if factors is None else self._placed(factors, may_send=True)
+        assert placed is not None
+        return placed
+
+    def go_on_from(self, saved: BothFactors) -> bool:
+        """After that, a lost worker costs the sweeps since the checkpoint, and not all."""
+        placed = self._placed(saved, may_send=False)
+        self.factors = placed or self.factors
+        return placed is not None
+
+    def top(self, factors: BothFactors, rows: np.ndarray, k: int) -> np.ndarray:
+        """Return the best columns of some rows, without their own entries."""
+        own, cols = factors
+        assert isinstance(own, RemoteFactors) and isinstance(cols, RemoteFactors)
+        order, answers = np.argsort(rows), []
+        for block, queries, home in zip(
+            self._sides[ROWS].blocks, own.futures, self._homes(ROWS), strict=True
+        ):
+            start, stop = np.searchsorted(rows[order], [block.span.start, block.span.stop])
+            asked = rows[order[start:stop]] - block.span.start
+            seen = submit(self._client, home, ranking.own_entries, block.block, rows=asked)
+            answers.append(ranking.top_of_block(home, queries, asked, cols, k, seen))
+        best = np.concatenate([each for each, _ in self._client.gather(answers)])
+        return best[np.argsort(order)]
+
+    def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
+        client, homes = self._client, [self._homes(each) for each in (ROWS, COLS)]
+        fixed = self.factors[1 - side].futures
+        products = tree_sum(client, self._each(gramian, fixed, homes[1 - side]))
+        basis = submit(client, None, _basis, products, side=1 - side, exact=self._is_exact)
+        self._fixed_squares = submit(client, None, np.trace, products)
+        comes_back = not self._is_exact and is_lent(self.factors[1 - side].shape)
+        if not self._is_exact:
+            fixed = self._each(_turned, fixed, homes[1 - side], basis)
+        own = self.factors[side].futures
+        if comes_back:  # One copy is enough, and one process rounds its factors so too.
+            self._replace(1 - side, fixed)
+        self._replace(side, own[:1] * len(own))  # Each block's old factors go once it is solved.
+        queues = {home: deque[int]() for home in homes[side]}
+        for number, span in enumerate(self._spans[side]):
+            queues[homes[side][number]].extend([number] * (not done[span].all()))
+        running: dict[Future, str] = {}
+
+        def start(home: str) -> Future:
+            block = self._sides[side].blocks[number := queues[home].popleft()]
+            pieces = self._pieces(1 - side, fixed, homes[1 - side], number)
+            rows = np.flatnonzero(~done[block.span]) if done[block.span].any() else None
+            inputs = block.block, own[number], self._objective, products, basis, *pieces
+            settings = {"side": side, "span": block.span, "rows": rows, "from_zero": from_zero}
+            both = submit(
+                client, home, _solve, *inputs, num_cols=len(self.counts(1 - side)), **settings
+            )
+            own[number], totals = (submit(client, home, _part, both, which=at) for at in (0, 1))
+            running[totals] = home
+            return totals
+
+        finished, sums = as_completed([start(home) for home in queues if queues[home]]), []
+        for future in finished:
+            if future.status != "finished":
+                future.result()
+            sums.append(future)
+            if queues[home := running.pop(future)]:
+                finished.add(start(home))
+        self._replace(side, own)
+        if comes_back:
+            self._replace(1 - side, self._each(_turned_back, fixed, homes[1 - side], basis))
+        require_finite(totals := SolveTotals(*tree_sum(client, sums).result()), side)
+        yield SolvedRows(slice(None), totals, True)
+
+    def fixed_penalty(self, side: int) -> float:
+        if not self.objective.regularization_exponent:
+            return self.objective.regularization * float(self._fixed_squares.result())
+        size, terms = len(self.counts(1 - side)), []
+        for block, factors in zip(
+            self._sides[side].blocks, self.factors[side].futures, strict=True
+        ):
+            inputs = factors, block.block, self._objective
+            terms.append(submit(self._client, None, _penalty, *inputs, num_cols=size))
+        return float(tree_sum(self._client, terms).result())
+
+    def _pieces(
+        self, side: int, factors: Sequence[Future], homes: Sequence[str], number: int
+    ) -> list[Future]:
+        """Return the rows that one block of the other side touches, from each block of this one."""
+        pieces = []
+        for block, whole, home in zip(self._sides[side].blocks, factors, homes, strict=True):
+            if block.route_sizes[number] == block.span.stop - block.span.start:
+                pieces.append(whole)
+            elif block.route_sizes[number]:
+                pieces.append(submit(self._client, home, _routed, whole, block.routes, to=number))
+        return pieces
+
+    def _each(
+        self,
+        function: Callable[..., object],
+        futures: Sequence[Future],
+        homes: Sequence[str],
+        *more: Future,
+    ) -> list[Future]:
+        pairs = zip(homes, futures, strict=True)
+        return [submit(self._client, home, function, each, *more) for home, each in pairs]
+
+    def _replace(self, side: int, futures: Sequence[Future]) -> None:
+        new = RemoteFactors.of(futures, self._spans[side], self._dimension)
+        self.factors = (new, self.factors[COLS]) if side == ROWS else (self.factors[ROWS], new)
+
+    def _placed(
+        self, factors: BothFactors, may_send: bool
+    ) -> tuple[RemoteFactors, RemoteFactors] | None:
+        rows, cols = (
+            on_workers(self._client, factors[side], self._spans[side], self._homes(side), may_send)
+            for side in (ROWS, COLS)
+        )
+        return None if rows is None or cols is None else (rows, cols)
+
+    def _homes(self, side: int) -> list[str]:
+        """Leave each block with a worker that holds it, up to that worker's fair share."""
+        blocks = [each.block for each in self._sides[side].blocks]
+        holders, loads = self._client.who_has(blocks), dict.fromkeys(workers_of(self._client), 0)
+        homes, fair = [""] * len(blocks), -(-len(blocks) // len(loads))
+        choices = [holders.get(each.key, ()) for each in blocks]
+        # Blocks with several copies choose last, so that they displace none from its only worker.
+        for is_moved in (False, True):
+            for at in sorted(range(len(blocks)), key=lambda at: len(choices[at])):
+                free = [
+                    each
+                    for each in loads
+                    if loads[each] < fair and (is_moved or each in choices[at])
+                ]
+                if free and not homes[at]:
+                    homes[at] = min(free, key=loads.__getitem__)
+                    loads[homes[at]] += 1
+        return homes
+
+
+def _basis(products: np.ndarray, side: int, exact: bool) -> Eigenbasis | None:
+    require_finite(products, side)
+    return None if exact else Eigenbasis(products)
+
+
+def _turned(factors: np.ndarray, basis: Eigenbasis) -> np.ndarray:
+    basis.turn(factors, out := np.empty(factors.shape, np.float32))
+    return out
+
+
+def _turned_back(factors: np.ndarray, basis: Eigenbasis) -> np.ndarray:
+    basis.turn_back(factors, out := np.empty(factors.shape, np.float32))
+    return out
+
+
+def _routed(factors: np.ndarray, routes: list[np.ndarray], to: int) -> np.ndarray:
+    return factors.take(routes[to], axis=0)
+
+
+def _part(both: tuple[np.ndarray, np.ndarray], which: int) -> np.ndarray:
+    return both[which]
+
+
+def _penalty(factors: np.ndarray, block: Block, objective: Objective, num_cols: int) -> float:
+    return penalty(factors, objective.row_regularization(block.entries.counts(), num_cols))
+
+
+def _solve(
+    block: Block,
+    before: np.ndarray,
+    objective: Objective,
+    products: np.ndarray,
+    basis: Eigenbasis | None,
+    *pieces: np.ndarray,
+    side: int,
+    span: slice,
+    rows: np.ndarray | None,
+    from_zero: bool,
+    num_cols: int,
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return a block's new factors and its `SolveTotals`. `rows` are those to solve, if not all."""
+    count, dimension = len(block.touched), before.shape[1]
+    storage = aligned(max(count, 1), dimension)
+    if pieces:
+        np.concatenate(pieces, out=storage[:count, :dimension])
+    col_weights = take_weights(objective.weights[1 - side], block.touched)
+    fixed = storage[:count, :dimension], products, objective.unobserved_weight, col_weights
+    method = "exact" if basis is None else "cg"
+    solver = Solver(*fixed, method, storage=storage, turned=basis, whole_side=num_cols)
+    which = slice(None) if rows is None else rows
+    entries, factors = block.entries if rows is None else block.entries.take(rows), read(before)
+    solved = factors[which]
+    if from_zero:
+        solved[:] = 0
+    weights = take_weights(take_weights(objective.weights[side], span), which)
+    totals = solver.solve(
+        entries, solved, weights, objective.row_regularization(entries.counts(), num_cols)
+    )
+    if rows is not None:
+        factors[rows] = solved
+    return factors, np.array(totals)

@@ -1,0 +1,87 @@
+"""Hands tasks to a cluster's workers.
+
+Nothing is scattered: all that a worker holds is the result of tasks that lead back to the data or
+to a checkpoint, so Dask makes it again if the worker is lost.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import uuid
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+
+from distributed import Client, Future, get_worker
+
+from inputfns.errors import InputError
+from inputfns.shards.scheduling import in_tree
+from inputfns.support.machine import memory_bytes
+from inputfns.wals.resources import limit_threads
+
+
+def workers_of(client: Client) -> list[str]:
+    """Return the workers' addresses, after waiting a while if there is none."""
+    try:
+        if not client.nthreads():
+            client.wait_for_workers(1, timeout=60)
+    except TimeoutError:
+        raise InputError("the Dask cluster has had no worker for a minute.", "Start one.") from None
+    return sorted(client.nthreads())
+
+
+def least_memory(client: Client) -> int:
+    """Return the lowest `memory_limit` among the workers."""
+    return min(client.run(_own_memory, on_error="ignore").values(), default=4 << 30)
+
+
+def _own_memory(dask_worker: object) -> int:
+    return dask_worker.memory_manager.memory_limit or memory_bytes() or 4 << 30  # type: ignore[attr-defined]
+
+
+@contextlib.contextmanager
+def sending_arrays() -> Iterator[None]:
+    """Arrays go inside their tasks, of which Dask warns."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sending large graph")
+        yield
+
+
+def submit(
+    client: Client,
+    worker: str | None,
+    function: Callable[..., object],
+    /,
+    *inputs: Future,
+    **settings: object,
+) -> Future:
+    """Run a task on this worker, or on any if that is None or is lost."""
+    placement = {"workers": [worker], "allow_other_workers": True} if worker else {}
+    call = functools.partial(_on_own_threads, function, **settings)
+    key = f"wals_{function.__name__.strip('_')}-{uuid.uuid4().hex}"
+    with sending_arrays():
+        return client.submit(call, *inputs, key=key, **placement)
+
+
+def _on_own_threads(
+    function: Callable[..., object], /, *inputs: object, **settings: object
+) -> object:
+    with limit_threads(get_worker().state.nthreads):
+        return function(*inputs, **settings)
+
+
+def held(client: Client, value: object) -> Future:
+    """Send a value once, for many tasks."""
+    return submit(client, None, _itself, value=value)
+
+
+def _itself(value: object) -> object:
+    return value
+
+
+def tree_sum(client: Client, terms: Sequence[Future]) -> Future:
+    return in_tree(terms, lambda some: submit(client, None, _total, *some))
+
+
+def _total(*terms: float) -> float:
+    return sum(terms)
