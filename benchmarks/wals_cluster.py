@@ -1,86 +1,161 @@
-"""WALS on a local Dask cluster, beside the cost model of docs/clusters.md.
+"""WALS on local Dask clusters of 1 to 8 workers of one thread, beside `wals_cost_model.py`.
 
-Each worker has one thread. The model's two constants are measured apart from it: the time of an
-iteration on one thread in this process, and the speed at which Dask carries an array to a worker
-and back. An iteration is a sweep of each side. Traffic is what the loopback interface counts.
+An iteration is a sweep of each side, timed within one fit. Traffic is what the loopback interface
+counts, and the driver's share is the part of it that did not go from worker to worker: all that
+the driver and the scheduler sent or got. Times mean something only up to one worker for each core.
+The last case trains factors that are larger than a worker's memory.
 """
 
 from __future__ import annotations
 
+import contextlib
+import resource
 import statistics
 import tempfile
+import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import harness
 import numpy as np
+import pandas as pd
 import psutil
+import wals_cost_model
 from distributed import Client, LocalCluster
-from wals_scale import write_ratings
 
 import inputfns as ifn
-from inputfns.wals.cluster import sending_arrays
 from inputfns.wals.resources import limit_threads
 
-DIMENSION, ITERATIONS = 64, 3
+DIMENSION, MEMORY = 64, 8 << 30
 
 
-def loopback_bytes() -> int:
-    counters = psutil.net_io_counters(pernic=True)
-    return (counters.get("lo") or counters["lo0"]).bytes_sent
+def write_clicks(path: Path, entries: int, shape: tuple[int, int]) -> None:
+    """Every id has an entry, and the others follow power laws."""
+    random = np.random.default_rng(0)
+
+    def draw(size: int, power: float) -> np.ndarray:
+        odds = random.permutation((np.arange(size) + 10.0) ** -power)
+        counts = 1 + random.multinomial(entries - size, odds / odds.sum())
+        return random.permutation(np.arange(size, dtype=np.int32).repeat(counts))
+
+    pd.DataFrame({"user": draw(shape[0], 0.5), "item": draw(shape[1], 0.7)}).to_parquet(path)
 
 
-def iteration(path: Path, rounds: int, client: Client | None) -> tuple[float, float, object]:
-    """Return the median seconds and bytes of an iteration, and the input."""
-    data = ifn.wals_input_fn(path, row="user", col="item", value="stars", duplicates="mean")
-    model = ifn.WALSMatrixFactorization(*data.shape, DIMENSION, 0.1, 10.0, client=client)
-    model.fit(data, steps=2)  # Builds the blocks and loads the kernels.
-    before = loopback_bytes()
-    times = [harness.timed(lambda: model.fit(data, steps=2 * ITERATIONS)) for _ in range(rounds)]
-    traffic = (loopback_bytes() - before) / rounds
-    return statistics.median(times) / ITERATIONS, traffic / ITERATIONS, data
+@contextlib.contextmanager
+def cluster_of(workers: int, memory: int) -> Iterator[Client]:
+    local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with (
+        LocalCluster(n_workers=workers, memory_limit=memory, silence_logs=40, **local) as cluster,
+        Client(cluster) as client,
+    ):
+        yield client
 
 
-def bytes_a_second(client: Client, rows: int) -> float:
-    array = np.random.default_rng(0).random((rows, DIMENSION), np.float32)
+def counters(client: Client | None) -> np.ndarray:
+    """Return the bytes so far: over the loopback, and those that each worker got from others."""
+    interfaces = psutil.net_io_counters(pernic=True)
+    sent = (interfaces.get("lo") or interfaces["lo0"]).bytes_sent
+    got = client.run(lambda dask_worker: dask_worker.transfer_outgoing_log) if client else {}
+    logs = [each for log in got.values() for each in log]
+    return np.array(
+        [sent, *(sum(x["total"] for x in logs if x["who"] == at) for at in sorted(got))]
+    )
 
-    def there_and_back() -> None:
-        with sending_arrays():
-            client.submit(np.asarray, array, pure=False).result()
 
-    return 4 * array.nbytes / statistics.median(harness.timed(there_and_back) for _ in range(5))
+def fitted(path: Path, iterations: int, client: Client | None, **options) -> tuple:
+    """Return the model, and an iteration's median seconds and mean `counters`, after the second."""
+    data = ifn.wals_input_fn(path, row="user", col="item", duplicates="count")
+    options |= {"row_weights": 9, "max_sweeps": 2 * (iterations + 2), "client": client}
+    model = ifn.WALSMatrixFactorization(*data.shape, DIMENSION, 1.0, 10.0, **options)
+    ends, starts, marks = [], [], []
+
+    def note(figures: dict[str, float]) -> None:
+        ends.append(time.perf_counter())
+        if len(ends) in (2, iterations + 2):
+            marks.append(counters(client))
+        starts.append(time.perf_counter())
+
+    model.fit(data, callback=note)
+    seconds = statistics.median(np.subtract(ends[2:], starts[1:-1]))
+    return model, seconds, (marks[1] - marks[0]) / iterations
+
+
+def speeds(client: Client) -> tuple[float, float]:
+    """Return the bytes a second of a transfer between two workers, and of a copy within one."""
+    here, there = list(client.nthreads())[:2]
+
+    def carried() -> float:
+        made = client.submit(np.random.random, 10_000_000, workers=[here], pure=False)
+        client.submit(len, made, workers=[here]).result()
+        return harness.timed(lambda: client.submit(len, made, workers=[there], pure=False).result())
+
+    array = np.ones(10_000_000)
+    copied = statistics.median(harness.timed(array.copy) for _ in range(5))
+    return array.nbytes / statistics.median(carried() for _ in range(5)), array.nbytes / copied
+
+
+def measure_scaling(report: harness.Report, folder: Path, quick: bool) -> None:
+    entries, shape = (100_000, (4000, 1000)) if quick else (16_000_000, (600_000, 20_000))
+    if not report.wants(name := f"wals scaling on Dask, {entries:,} entries"):
+        return
+    write_clicks(path := folder / "clicks.parquet", entries, shape)
+    iterations, factors, times = 1 if quick else 6, 4 * DIMENSION * sum(shape), {}
+    with limit_threads(1):
+        expected, alone, _ = fitted(path, iterations, None)
+    report.note(name, "one thread, no cluster", alone, "s an iteration")
+    for workers in [2] if quick else [2, 1, 4, 8]:
+        with cluster_of(workers, MEMORY) as client:
+            model, times[workers], (traffic, *received) = fitted(path, iterations, client)
+            if workers == 2:
+                bandwidth, joining = speeds(client)
+        on = wals_cost_model.Machines(workers, 1, MEMORY, bandwidth, alone / entries, joining)
+        cost, case = wals_cost_model.iteration(entries, shape, DIMENSION, on), f"{name}: {workers}"
+        error = np.abs(model.get_row_factors()[0] - expected.get_row_factors()[0]).max()
+        report.note(case, "largest difference from one process", error, "")
+        report.note(case, "time", times[workers], "s an iteration")
+        report.note(case, "time, model", cost.seconds, "s an iteration")
+        report.note(case, "traffic", traffic / factors, "times the factors")
+        report.note(case, "traffic, model", cost.traffic / factors, "times the factors")
+        report.note(
+            case, "the most that a worker got", max(received) / factors, "times the factors"
+        )
+        report.note(
+            case, "driver and scheduler", (traffic - sum(received)) / factors, "times the factors"
+        )
+    report.note(name, "between workers", bandwidth / 1e9, "GB/s")
+    report.note(name, "a copy", joining / 1e9, "GB/s")
+    if 1 in times:
+        report.note(name, "two workers over one", times[1] / times[2], "times as fast")
+
+
+def measure_memory(report: harness.Report, folder: Path) -> None:
+    entries, shape, limit = 8_000_000, (4_000_000, 20_000), 900 * 10**6
+    if not report.wants(case := f"wals memory on Dask, 4 workers of {limit // 10**6} MB"):
+        return
+    write_clicks(path := folder / "wide.parquet", entries, shape)
+    config = ifn.RunConfig(folder / "model", save_summary_steps=0, save_checkpoints_steps=4)
+    with cluster_of(4, limit) as client:
+        before = client.run(lambda: psutil.Process().pid)
+        with harness.PeakMemory() as driver:
+            _, seconds, _ = fitted(path, 1, client, config=config)
+        peaks = client.run(lambda: resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+        restarted = len(
+            set(before.values()) - set(client.run(lambda: psutil.Process().pid).values())
+        )
+    report.note(case, "factors", 4 * DIMENSION * sum(shape) / 1e6, "MB")
+    report.note(case, "the highest peak of a worker", max(peaks.values()) / 1e6, "MB")
+    report.note(case, "growth of the driver with its scheduler", driver.PEAK, "MB")
+    report.note(case, "workers that Dask restarted", restarted, "")
+    report.note(case, "time", seconds, "s an iteration")
 
 
 def main() -> None:
-    flags = harness.parser(__doc__)
-    flags.add_argument("--millions", type=float, default=20, help="of entries")
-    args = flags.parse_args()
+    args = harness.parser(__doc__).parse_args()
     report = harness.Report(args)
-    entries = 100_000 if args.quick else int(args.millions * 1e6)
-    counts = [2] if args.quick else [1, 2]
-    cases = {each: f"wals on {each} of Dask's workers, {entries:,} entries" for each in counts}
-    if not (cases := {workers: case for workers, case in cases.items() if report.wants(case)}):
-        return
     with tempfile.TemporaryDirectory() as folder:
-        write_ratings(path := Path(folder, "ratings.parquet"), entries)
-        with limit_threads(1):
-            alone, _, data = iteration(path, report.rounds, None)
-        shape = data.shape
-        for workers, name in cases.items():
-            case = f"{name}, shape {shape}"
-            local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-            with LocalCluster(n_workers=workers, **local) as cluster, Client(cluster) as client:
-                seconds, traffic, data = iteration(path, report.rounds, client)
-                held = client.run(lambda dask_worker: dask_worker.state.nbytes)
-                speed = bytes_a_second(client, shape[0])
-            expected = 4 * DIMENSION * sum(shape) * (workers + 5)
-            report.note(case, "one thread, no cluster", alone, "s an iteration")
-            report.note(case, "Dask's speed", speed / 1e6, "MB/s")
-            report.note(case, "time", seconds, "s an iteration")
-            report.note(case, "time, model", alone / workers + expected / speed, "s an iteration")
-            report.note(case, "traffic", traffic / 1e6, "MB an iteration")
-            report.note(case, "traffic, model", expected / 1e6, "MB an iteration")
-            report.note(case, "blocks", max(held.values()) / 1e6, "MB a worker")
-            report.note(case, "blocks, model", 16 * entries / workers / 1e6, "MB a worker")
+        if not args.quick:
+            measure_memory(report, Path(folder))
+        measure_scaling(report, Path(folder), args.quick)
 
 
 if __name__ == "__main__":

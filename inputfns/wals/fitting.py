@@ -159,7 +159,7 @@ class Submodel:
             sweeper = ClusterSweeper(factors, self._objective, method, client, sides)
             yield sweeper, sweeper.top
             return
-        top = matrix and functools.partial(top_in_this_process, matrix)
+        top = None if matrix is None else functools.partial(top_in_this_process, matrix)
         repeat = stop.sweeps is not None or stop.tolerance is not None
         with self._adapter.open_sweeps(repeat) as reader:
             if reader.is_endless:

@@ -29,7 +29,7 @@ from inputfns.wals.matrices.partitions import partition_tasks
 from inputfns.wals.resources import spans
 
 _BUILDING_BYTES = 64  # An entry while its block is shuffled and sorted.
-_TASK_SHARE = 0.25  # Of a worker's memory, for one block and the factors that it needs.
+TASK_SHARE = 0.25  # Of a worker's memory, for one block and the factors that it needs.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -90,7 +90,7 @@ def block_count(
 
 def _build(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
     workers, options, shape = workers_of(client), matrix.options, matrix.shape
-    room = _TASK_SHARE * least_memory(client) * min(options.memory_budget / DEFAULT_BUDGET, 1)
+    room = TASK_SHARE * least_memory(client) * min(options.memory_budget / DEFAULT_BUDGET, 1)
     parts = client.compute(_packed_partitions(matrix, 2 * options.block_entries))
     edges = []
     for side in (ROWS, COLS):

@@ -27,8 +27,6 @@ from inputfns.wals.training.loop import SolvedRows, Sweep, Sweeper, is_lent, req
 class ClusterSweeper(Sweeper):
     """A sweep is one step. Each worker solves one block at a time, which bounds its memory."""
 
-    factors: tuple[RemoteFactors, RemoteFactors]
-
     def __init__(
         self,
         factors: BothFactors,
@@ -40,7 +38,13 @@ class ClusterSweeper(Sweeper):
         self._client, self._sides, self._dimension = client, sides, factors[ROWS].shape[1]
         self._spans = [[each.span for each in side.blocks] for side in sides]
         self._is_exact, self._objective = is_exact(method, self._dimension), held(client, objective)
-        super().__init__(self.snapshot(factors), objective)
+        self.objective = objective
+        self._futures = [each.futures for each in self.snapshot(factors)]
+
+    @property
+    def factors(self) -> tuple[RemoteFactors, RemoteFactors]:
+        rows, cols = map(RemoteFactors.of, self._futures, self._spans, [self._dimension] * 2)
+        return rows, cols
 
     def counts(self, side: int) -> np.ndarray:
         return self._sides[side].counts
@@ -53,7 +57,7 @@ class ClusterSweeper(Sweeper):
     def go_on_from(self, saved: BothFactors) -> bool:
         """After that, a lost worker costs the sweeps since the checkpoint, and not all."""
         placed = self._placed(saved, may_send=False)
-        self.factors = placed or self.factors
+        self._futures = [each.futures for each in placed or self.factors]
         return placed is not None
 
     def top(self, factors: BothFactors, rows: np.ndarray, k: int) -> np.ndarray:
@@ -73,17 +77,15 @@ class ClusterSweeper(Sweeper):
 
     def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
         client, homes = self._client, [self._homes(each) for each in (ROWS, COLS)]
-        fixed = self.factors[1 - side].futures
+        own, fixed = self._futures[side], self._futures[1 - side]
         products = tree_sum(client, self._each(gramian, fixed, homes[1 - side]))
         basis = submit(client, None, _basis, products, side=1 - side, exact=self._is_exact)
         self._fixed_squares = submit(client, None, np.trace, products)
         comes_back = not self._is_exact and is_lent(self.factors[1 - side].shape)
         if not self._is_exact:
             fixed = self._each(_turned, fixed, homes[1 - side], basis)
-        own = self.factors[side].futures
         if comes_back:  # One copy is enough, and one process rounds its factors so too.
-            self._replace(1 - side, fixed)
-        self._replace(side, own[:1] * len(own))  # Each block's old factors go once it is solved.
+            self._futures[1 - side] = fixed
         queues = {home: deque[int]() for home in homes[side]}
         for number, span in enumerate(self._spans[side]):
             queues[homes[side][number]].extend([number] * (not done[span].all()))
@@ -109,9 +111,8 @@ class ClusterSweeper(Sweeper):
             sums.append(future)
             if queues[home := running.pop(future)]:
                 finished.add(start(home))
-        self._replace(side, own)
         if comes_back:
-            self._replace(1 - side, self._each(_turned_back, fixed, homes[1 - side], basis))
+            self._futures[1 - side] = self._each(_turned_back, fixed, homes[1 - side], basis)
         require_finite(totals := SolveTotals(*tree_sum(client, sums).result()), side)
         yield SolvedRows(slice(None), totals, True)
 
@@ -119,9 +120,7 @@ class ClusterSweeper(Sweeper):
         if not self.objective.regularization_exponent:
             return self.objective.regularization * float(self._fixed_squares.result())
         size, terms = len(self.counts(1 - side)), []
-        for block, factors in zip(
-            self._sides[side].blocks, self.factors[side].futures, strict=True
-        ):
+        for block, factors in zip(self._sides[side].blocks, self._futures[side], strict=True):
             inputs = factors, block.block, self._objective
             terms.append(submit(self._client, None, _penalty, *inputs, num_cols=size))
         return float(tree_sum(self._client, terms).result())
@@ -147,10 +146,6 @@ class ClusterSweeper(Sweeper):
     ) -> list[Future]:
         pairs = zip(homes, futures, strict=True)
         return [submit(self._client, home, function, each, *more) for home, each in pairs]
-
-    def _replace(self, side: int, futures: Sequence[Future]) -> None:
-        new = RemoteFactors.of(futures, self._spans[side], self._dimension)
-        self.factors = (new, self.factors[COLS]) if side == ROWS else (self.factors[ROWS], new)
 
     def _placed(
         self, factors: BothFactors, may_send: bool

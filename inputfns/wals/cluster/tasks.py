@@ -12,7 +12,7 @@ import uuid
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 
-from distributed import Client, Future, get_worker
+from distributed import Client, Future, Worker, get_worker
 
 from inputfns.errors import InputError
 from inputfns.shards.scheduling import in_tree
@@ -35,8 +35,8 @@ def least_memory(client: Client) -> int:
     return min(client.run(_own_memory, on_error="ignore").values(), default=4 << 30)
 
 
-def _own_memory(dask_worker: object) -> int:
-    return dask_worker.memory_manager.memory_limit or memory_bytes() or 4 << 30  # type: ignore[attr-defined]
+def _own_memory(dask_worker: Worker) -> int:
+    return dask_worker.memory_manager.memory_limit or memory_bytes() or 4 << 30
 
 
 @contextlib.contextmanager

@@ -31,7 +31,7 @@ def round_up(count: int, step: int) -> int:
     return -(-count // step) * step
 
 
-def aligned(rows: int, cols: int, make: Callable[..., np.ndarray] = np.zeros) -> np.ndarray:
+def aligned(rows: int, cols: int, *, make: Callable[..., np.ndarray] = np.zeros) -> np.ndarray:
     """Return float32 zeros, rounded up to whole tiles, with each row on its own cache lines."""
     rows, cols = round_up(rows, TILE), round_up(cols, LINE)
     memory = make(rows * cols + LINE, np.float32)

@@ -101,7 +101,7 @@ class Solver:
         self._basis = turned or Eigenbasis(gramian)
         eigenvalues = self._basis.eigenvalues
         self._eigenvalues, self._gramian64 = padded(eigenvalues[None])[0], np.diag(eigenvalues)
-        self._fixed = aligned(*fixed.shape, np.empty) if storage is None else storage
+        self._fixed = aligned(*fixed.shape, make=np.empty) if storage is None else storage
         if turned is None:
             self._basis.turn(fixed, self._fixed[: len(fixed)])
 
@@ -169,7 +169,7 @@ class Solver:
         return sums
 
     def _solve_by_cg(self, rows: RowSystems, factors: np.ndarray, is_long: bool) -> _Sums:
-        solved = aligned(*factors.shape, np.empty)[: len(factors)]
+        solved = aligned(*factors.shape, make=np.empty)[: len(factors)]
         self._basis.turn(factors, solved)
         room = round_up(max(int(np.diff(rows.indptr).max()), solved.shape[1]) + SPARE, LINE)
         registers = solved.shape[1] // LANES

@@ -45,8 +45,12 @@ Sweep: TypeAlias = Generator[SolvedRows, None, None]
 class Sweeper(abc.ABC):
     """Solves the sides of one matrix, here or on a cluster."""
 
-    def __init__(self, factors: BothFactors, objective: Objective) -> None:
-        self.factors, self.objective = factors, objective
+    objective: Objective
+
+    @property
+    @abc.abstractmethod
+    def factors(self) -> BothFactors:
+        """The factors as they now are."""
 
     @abc.abstractmethod
     def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
@@ -64,10 +68,9 @@ class Sweeper(abc.ABC):
     def fixed_penalty(self, side: int) -> float:
         """Return the regularization of the side that the last sweep held fixed."""
 
+    @abc.abstractmethod
     def snapshot(self, factors: BothFactors | None = None) -> BothFactors:
         """Return these factors, or else the current ones, in a form that sweeps leave alone."""
-        rows, cols = map(read, factors or self.factors)
-        return rows, cols
 
     def go_on_from(self, saved: BothFactors) -> bool:
         """Return whether it now draws on this saved copy of its factors."""
@@ -75,13 +78,19 @@ class Sweeper(abc.ABC):
 
 
 class LocalSweeper(Sweeper):
-    factors: tuple[np.ndarray, np.ndarray]  # They lie in `aligned` arrays.
-
     def __init__(
         self, factors: BothFactors, objective: Objective, method: str, reader: SweepReader
     ) -> None:
-        super().__init__(self.snapshot(factors), objective)
-        self._method, self._reader = method, reader
+        self.objective, self._method, self._reader = objective, method, reader
+        self._factors = self.snapshot(factors)
+
+    @property
+    def factors(self) -> tuple[np.ndarray, np.ndarray]:
+        return self._factors
+
+    def snapshot(self, factors: BothFactors | None = None) -> tuple[np.ndarray, np.ndarray]:
+        rows, cols = map(read, factors or self._factors)
+        return rows, cols
 
     def counts(self, side: int) -> np.ndarray:
         return self._reader.counts(side)

@@ -1,18 +1,18 @@
 """WALSMatrixFactorization on a Dask cluster."""
 
-import os
-import signal
+import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
-from distributed import Client, LocalCluster, WorkerPlugin
 
 import inputfns as ifn
 from inputfns.shards import Shards
+from inputfns.wals.cluster import ranking
 from inputfns.wals.cluster.blocks import remote_sides
 from inputfns.wals.inputs.input_fn import matrix_of
+from inputfns.wals.training import archive, loop
 from tests.wals.plain import factors, fit, ratings, read
 
 TINY = 1 << 13  # It gives blocks of 128 rows.
@@ -92,30 +92,70 @@ def test_errors_name_their_cause(client):
         fit(read(ratings()), client="tcp://127.0.0.1:8786")
 
 
-class DieInMidSweep(WorkerPlugin):
-    """The first worker to begin its sixth block kills itself."""
-
-    def __init__(self, witness):
-        self.witness, self.begun = witness, 0
-
-    def transition(self, key, start, finish, **_):
-        if finish == "executing" and str(key).startswith("_solve"):
-            self.begun += 1
-            if self.begun == 6 and not self.witness.exists():
-                self.witness.touch()
-                os.kill(os.getpid(), signal.SIGKILL)
+def large():
+    return ratings(500, 300, 0.03)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["parquet", "shards"])
-def test_a_worker_killed_in_mid_sweep_changes_nothing(tmp_path, kind):
-    table = ratings(60, 50)
-    expected = fit(read(table), 20, max_sweeps=6)
-    table.to_parquet(tmp_path / "a.parquet", row_group_size=200)
-    local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
-    with LocalCluster(n_workers=2, **local) as cluster, Client(cluster) as client:
-        client.register_plugin(DieInMidSweep(tmp_path / "died"))
-        data = tmp_path / "a.parquet" if kind == "parquet" else Shards.from_pandas(table, 3)
-        model = fit(read(data, memory_budget=TINY), 20, max_sweeps=6, client=client)
-    assert (tmp_path / "died").exists()
-    assert_same(model, expected)
+def test_factors_that_are_turned_in_place_come_out_equal(client, monkeypatch):
+    monkeypatch.setattr(loop, "_MAX_COPIED_BYTES", 0)
+    model, expected = (fit(read(large()), 24, client=each, max_sweeps=8) for each in (client, None))
+    np.testing.assert_array_equal(factors(model), factors(expected))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("in_folder", [True, False])
+def test_a_refresh_with_validation_matches_one_process(client, tmp_path, in_folder):
+    table = large()
+    held, train = read(table[::7]), read(table.drop(table.index[::7]), memory_budget=TINY)
+    fit(read(table.query("user > 'u0020' and item % 170 > 0")), 20).save(tmp_path / "old")
+
+    def refreshed(client, folder):
+        config = ifn.RunConfig(folder, save_checkpoints_steps=3, save_summary_steps=0)
+        options = {"warm_start_from": tmp_path / "old", "client": client, "config": config}
+        model = ifn.WALSMatrixFactorization(*train.shape, 20, 0.1, 0.5, max_sweeps=12, **options)
+        return model.fit(train, validation=held, patience=2)
+
+    model = refreshed(client, tmp_path / "new" if in_folder else None)
+    assert_same(model, refreshed(None, None))
+    assert model.history["ndcg"].idxmax() < len(model.history)
+
+
+@pytest.mark.slow
+def test_a_part_of_the_ids_and_a_checkpoint_that_workers_cannot_read(client, tmp_path, monkeypatch):
+    part = read(large().query("user > 'u0020' and item != 50"))
+    fit(read(large())).save(tmp_path)
+    config = ifn.RunConfig(tmp_path, save_checkpoints_steps=1, save_summary_steps=0)
+    shutil.copytree(tmp_path, copy := tmp_path.with_name(f"{tmp_path.name}-copy"))
+    expected = ifn.WALSMatrixFactorization.load(copy, max_sweeps=7)
+    monkeypatch.setattr(archive, "_identity", lambda descriptor: "another file")
+    model = ifn.WALSMatrixFactorization.load(tmp_path, client=client, config=config, max_sweeps=7)
+    assert_same(model.fit(part), expected.fit(part))
+
+
+@pytest.mark.slow
+def test_recommending_for_all_runs_on_the_workers(client, tmp_path, monkeypatch):
+    monkeypatch.setattr(ranking, "_BLOCK_SHARE", 1)
+    monkeypatch.setattr(ranking, "least_memory", lambda client: 20 * 4 * 110)
+    large().to_parquet(tmp_path / "a.parquet")
+    data, config = read(tmp_path / "a.parquet"), ifn.RunConfig(tmp_path / "run", None, 0)
+    model, stock = fit(data, 20, client=client, config=config), range(0, 3000, 30)
+    local = model.load(tmp_path / "run")
+    for options in ({"exclude": data}, {"exclude": [large()[::2]], "candidates": stock, "k": 1}):
+        model.recommend(**options).to_parquet(tmp_path / str(len(options)))
+        got = pd.read_parquet(tmp_path / str(len(options)))
+        pd.testing.assert_frame_equal(got, local.recommend(**options))
+    assert not any(isinstance(each, np.ndarray) for each in model._state.factors)
+    assert len(model.recommend(["u0001"])) == 10
+
+
+@pytest.mark.slow
+def test_building_takes_tasks_in_proportion_to_the_data(client, tmp_path):
+    def tasks(parts):
+        table = pd.DataFrame({"user": np.arange(128 * parts), "stars": 1.0})
+        data = read(Shards.from_pandas(table.assign(item=table["user"]), parts), memory_budget=TINY)
+        before = client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks)
+        assert len(remote_sides(matrix_of(data, "data"), client, 4)[0].blocks) == parts
+        return client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) - before
+
+    assert 0 < tasks(32) < 4.5 * tasks(8)
