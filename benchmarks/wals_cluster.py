@@ -144,7 +144,7 @@ def measure_memory(report: harness.Report, folder: Path) -> None:
         )
     report.note(case, "factors", 4 * DIMENSION * sum(shape) / 1e6, "MB")
     report.note(case, "the highest peak of a worker", max(peaks.values()) / 1e6, "MB")
-    report.note(case, "growth of the driver with its scheduler", driver.PEAK, "MB")
+    report.note(case, "growth of the driver with its scheduler", driver.mib * 2**20 / 1e6, "MB")
     report.note(case, "workers that Dask restarted", restarted, "")
     report.note(case, "time", seconds, "s an iteration")
 

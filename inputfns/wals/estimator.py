@@ -438,7 +438,8 @@ class WALSMatrixFactorization(Recommender):
         if shapes != wanted:
             raise InputError(
                 f"{self.model_dir} holds factors of shapes {shapes}, but this model has {wanted}.",
-                "Give it the stored sizes, or choose another model_dir.",
+                "Give it the stored sizes, or choose another model_dir. To take in new ids, also "
+                "pass this one as warm_start_from.",
             )
         return saved.state
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -99,6 +100,12 @@ class Watcher:
         progress, metrics = self._progress, {}
         if self._watching.held_out is not None:
             metrics = self._measure(self._sweeper.factors)
+            if not metrics["hit_rate"] and not progress.metrics:
+                warnings.warn(
+                    "no entry of validation was recommended. One that is also in the training "
+                    "input never is: when you fit on all the entries, leave out validation.",
+                    stacklevel=1,
+                )
             progress.metrics[progress.completed_sweeps] = metrics
             if self._watching.patience and metrics[_DECIDING] > self._best_score:
                 self.best = None  # Its memory is needed.

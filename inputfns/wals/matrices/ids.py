@@ -91,6 +91,13 @@ class IdTable:
             raise InputError(f"unknown {side} id {unknown}; the known ids begin {known}.", remedy)
         return positions
 
+    def find_of_same_kind(self, ids: pd.Index, side: str) -> np.ndarray:
+        """As `find`, but an id of another type is an error, and not just unknown."""
+        positions = self.find(ids)
+        if (positions < 0).any() and not self.may_hold(unknown := ids[positions < 0]):
+            self.require(unknown, side, "")
+        return positions
+
     def require_column(self, column: pa.Array, side: str, remedy: str) -> np.ndarray:
         """Return the int32 position of each id in a column without nulls, as `require` does."""
         positions = self.find_quickly(column)
@@ -118,7 +125,7 @@ class IdTable:
 
     def may_hold(self, ids: pd.Index) -> bool:
         """Return whether ids are of a kind that could match these. Nulls are of any kind."""
-        kinds = {self.index[:1].inferred_type, ids.dropna()[:1000].inferred_type}
+        kinds = {self.index[:1].inferred_type, ids.dropna().inferred_type}
         numbers = {"integer", "floating", "mixed-integer-float"}
         return len(kinds) == 1 or kinds <= numbers or not ids.notna().any()
 
@@ -127,7 +134,8 @@ class IdTable:
         if not self.may_hold(other.index[:1]):
             kinds = [table.index[:1].inferred_type for table in (self, other)]
             raise InputError(
-                f"{name} are {kinds[1]}, but the model's are {kinds[0]}.", "Convert them."
+                f"{name} are {kinds[1]}, but the model's are {kinds[0]}.",
+                "Convert them, unless rows and columns have been swapped.",
             )
 
 
@@ -188,7 +196,10 @@ def as_index(ids: IdList, name: str) -> pd.Index:
     if isinstance(ids, pa.Array | pa.ChunkedArray):
         ids = ids.to_pandas()
     if not pd.api.types.is_list_like(ids) or getattr(ids, "ndim", 1) != 1:
-        raise ArgumentTypeError(f"{name} must be a flat list of ids.", "For one id, pass [id].")
+        raise ArgumentTypeError(
+            f"{name} must be a flat list of ids.",
+            "For one id, pass [id]. Of a table, pass one column.",
+        )
     index = pd.Index(ids, tupleize_cols=False)
     return pd.Index(np.asarray(index)) if isinstance(index, pd.CategoricalIndex) else index
 

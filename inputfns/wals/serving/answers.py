@@ -20,9 +20,7 @@ def candidate_columns(ids: IdTable, candidates: IdList | None) -> np.ndarray | N
     if candidates is None:
         return None
     given = as_index(list(candidates) if isinstance(candidates, set) else candidates, "candidates")
-    found = ids.find(given)
-    if len(given) and (found < 0).all():
-        ids.require(given, "col", "Give at least one candidate that the model knows.")
+    found = ids.find_of_same_kind(given, "col")
     return np.unique(found[found >= 0]).astype(np.int32)
 
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 import pandas as pd
 
-from inputfns.errors import InputError, listed
+from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.wals.inputs.adapter import SELECTION_ROWS, ReindexedMatrix
 from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of, wals_input_fn
 from inputfns.wals.matrices.csr import CSRBlock
@@ -23,12 +23,19 @@ Exclude: TypeAlias = Pairs | Sequence[Pairs] | None
 def excluded_matrices(exclude: Exclude, id_names: tuple[str, str] | None) -> list[Matrix]:
     """`id_names` are the columns that held the ids in training."""
     parts = exclude if isinstance(exclude, list | tuple) else [] if exclude is None else [exclude]
-    inputs = [
-        _of_frame(each, id_names) if isinstance(each, pd.DataFrame) else each
-        for each in parts
-        if not isinstance(each, pd.DataFrame) or len(each)
-    ]
-    return [matrix_of(each, "exclude") for each in inputs]
+    matrices = []
+    for part in parts:
+        if not isinstance(part, Pairs):
+            raise ArgumentTypeError(
+                f"exclude must come from wals_input_fn or be a DataFrame, not {type(part).__name__}.",
+                "Pass exclude=wals_input_fn(data, ...), or a DataFrame of pairs. To rule columns out "
+                "for every row, pass the others as candidates.",
+            )
+        if isinstance(part, WALSInputFn):
+            matrices.append(matrix_of(part, "exclude"))
+        elif len(part):
+            matrices.append(matrix_of(_of_frame(part, id_names), "exclude"))
+    return matrices
 
 
 def _of_frame(frame: pd.DataFrame, id_names: tuple[str, str] | None) -> WALSInputFn:
@@ -36,7 +43,11 @@ def _of_frame(frame: pd.DataFrame, id_names: tuple[str, str] | None) -> WALSInpu
     for names in (("row_id", "col_id"), id_names or (), columns):
         if len(names) == 2 and set(names) <= set(columns):
             pairs = frame.set_axis(columns, axis=1)[list(names)]
-            return wals_input_fn(pairs, row=names[ROWS], col=names[COLS], duplicates="last")
+            try:
+                return wals_input_fn(pairs, row=names[ROWS], col=names[COLS], duplicates="last")
+            except InputError as error:
+                remedy = "Give each of its two columns ids of one type, and no nulls."
+                raise InputError(f"exclude cannot be read: {error.problem}", remedy) from error
     raise InputError(
         f"it is not clear which columns of exclude hold the ids, among {listed(columns)}.",
         "Pass just those two, the row ids first.",
@@ -65,6 +76,19 @@ class Exclusions:
             if more:
                 block = united([(np.arange(len(which)), block), *more], block.shape)
             yield which, block
+
+    def cover(self, pairs: ReindexedMatrix) -> bool:
+        """Return whether all of these pairs are excluded."""
+        ids = pairs.matrix.ids[ROWS].index
+        for rows, own in pairs.select(np.arange(len(ids))):
+            excluded = united(list(self.select(ids[rows])), own.shape)
+            cells = [
+                each.entry_rows() * np.int64(self._num_cols) + each.indices
+                for each in (own, excluded)
+            ]
+            if not np.isin(*cells).all():
+                return False
+        return True
 
 
 def united(parts: Sequence[tuple[np.ndarray, CSRBlock]], shape: tuple[int, int]) -> CSRBlock:

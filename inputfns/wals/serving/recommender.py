@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import os
+import warnings
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
@@ -108,7 +109,7 @@ class Recommender(abc.ABC):
             k: Columns for each row. A row with fewer left gets those.
             exclude: Pairs to leave out: a `wals_input_fn` such as the training input, a DataFrame
                 of pairs, or a list of those.
-            candidates: The only col ids that may be answered. Those that the model lacks are not.
+            candidates: The only col ids that may be answered. Unknown ones are ignored.
             unknown: For a row id that the model lacks: "error", "skip" it, or give it the most
                 "popular" columns, with the score NaN.
         """
@@ -246,6 +247,12 @@ class Recommender(abc.ABC):
             return mean_metrics(held_out, top, k, unknown)
 
         results = measured(held_out.model_rows())
+        if not results["hit_rate"] and seen.cover(held_out):
+            warnings.warn(
+                "every pair of test is also in exclude, so none could be found. Exclude only the "
+                "entries that came before it.",
+                stacklevel=2,
+            )
         if baseline:
             others = measured(np.full(len(ids), -1))
             results |= {f"popular_{name}": others[name] for name in METRICS}
@@ -277,12 +284,8 @@ class Recommender(abc.ABC):
     def _positions(
         self, side: int, ids: pd.Index, strict: bool = True, remedy: str = UNKNOWN_ID_REMEDY
     ) -> np.ndarray:
-        """Ids of another type are an error even if unknown ones are allowed."""
-        known = self._fitted().ids[side]
-        positions = known.find(ids)
-        if (positions < 0).any() and (strict or not known.may_hold(ids[positions < 0])):
-            known.require(ids, SIDES[side], remedy if strict else "")
-        return positions
+        known, name = self._fitted().ids[side], SIDES[side]
+        return known.require(ids, name, remedy) if strict else known.find_of_same_kind(ids, name)
 
     def _reindexed(self, input_fn: WALSInputFn, name: str) -> ReindexedMatrix:
         return ReindexedMatrix(matrix_of(input_fn, name), name, self._fitted().ids)

@@ -94,6 +94,7 @@ def _write(
             name: v1.saved_model.predict_signature_def(*each)
             for name, each in graph.signatures().items()
         }
+        main_op = tf.group(v1.tables_initializer())  # No op may change once the session has run.
         for name, feed in feeds.items():
             session.run(stored[name].initializer, feed)
         builder = v1.saved_model.Builder(folder)
@@ -101,7 +102,7 @@ def _write(
             session,
             [tf.saved_model.SERVING],
             signatures,
-            main_op=v1.tables_initializer(),
+            main_op=main_op,
             strip_default_attrs=True,
         )
         builder.save()

@@ -165,7 +165,10 @@ def restore(model_dir: str, lazily: bool = False) -> WALSCheckpoint | None:
 
 def require(model_dir: str, lazily: bool) -> WALSCheckpoint:
     if (saved := restore(model_dir, lazily)) is None:
-        raise MissingFileError(f"{model_dir} holds no WALS model.", "Give the model_dir of a fit.")
+        raise MissingFileError(
+            f"{model_dir} holds no WALS model.",
+            f"Give the model_dir of a fit, which is the folder with {_FILE}.",
+        )
     return saved
 
 

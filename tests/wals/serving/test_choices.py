@@ -17,7 +17,7 @@ USERS, ITEMS = [f"u{n:04}" for n in range(15)], list(range(0, 170, 10))
 pairs = st.lists(st.tuples(st.sampled_from(USERS), st.sampled_from(ITEMS)), max_size=60).map(
     lambda each: pd.DataFrame(each, columns=["user", "item"])
 )
-some_items = st.lists(st.sampled_from(ITEMS), max_size=12).map(lambda each: each and [0, *each])
+some_items = st.lists(st.sampled_from(ITEMS), max_size=12)
 
 
 @functools.cache
@@ -126,7 +126,7 @@ def test_ids_of_another_type_are_not_taken_for_unknown_ones():
     model = trained()
     for ask in (
         lambda: model.recommend([1], unknown="popular"),
-        lambda: model.recommend(USERS[:1], candidates=["10"]),
+        lambda: model.recommend(USERS[:1], candidates=[0, "10"]),
         lambda: model.score(USERS[:1], ["10"], unknown="skip"),
     ):
         with pytest.raises(ifn.InputError, match="convert yours"):
@@ -203,3 +203,14 @@ def test_counting_duplicates_gives_the_value_one_and_the_summed_weight(budget):
     with pytest.raises(ifn.InputError, match="or use duplicates='last'"):
         read(log, value=None, duplicates="count").dataset()
     assert read(log, value=None, duplicates="last").dataset() is not None
+
+
+def test_entries_that_are_all_excluded_get_a_warning():
+    data, some = read(TABLE), read(TABLE[::3])
+    with pytest.warns(UserWarning, match="every pair of test is also in exclude"):
+        trained().ranking_metrics(some, exclude=data)
+    with pytest.warns(UserWarning, match="leave out validation"):
+        ifn.WALSMatrixFactorization(12, 15, 2, max_sweeps=2).fit(data, validation=some)
+    assert trained().ranking_metrics(some, exclude=TABLE.drop(TABLE.index[::3]))["recall"] > 0
+    with pytest.raises(ifn.InputError, match=r"exclude cannot be read.*\n.*one type"):
+        trained().recommend(exclude=pd.DataFrame({"user": "u0001", "item": [0, "10"]}))
