@@ -9,6 +9,7 @@ The last case trains factors that are larger than a worker's memory.
 from __future__ import annotations
 
 import contextlib
+import functools
 import resource
 import statistics
 import tempfile
@@ -62,9 +63,15 @@ def counters(client: Client | None) -> np.ndarray:
     )
 
 
+@functools.lru_cache(2)
+def input_of(path: Path, client: Client | None) -> object:
+    """A cluster keeps an input's blocks."""
+    return ifn.wals_input_fn(path, row="user", col="item", duplicates="count")
+
+
 def fitted(path: Path, iterations: int, client: Client | None, **options) -> tuple:
     """Return the model, and an iteration's median seconds and mean `counters`, after the second."""
-    data = ifn.wals_input_fn(path, row="user", col="item", duplicates="count")
+    data = input_of(path, client)
     options |= {"row_weights": 9, "max_sweeps": 2 * (iterations + 2), "client": client}
     model = ifn.WALSMatrixFactorization(*data.shape, DIMENSION, 1.0, 10.0, **options)
     ends, starts, marks = [], [], []
@@ -99,20 +106,20 @@ def measure_scaling(report: harness.Report, folder: Path, quick: bool) -> None:
     if not report.wants(name := f"wals scaling on Dask, {entries:,} entries"):
         return
     write_clicks(path := folder / "clicks.parquet", entries, shape)
-    iterations, factors, times = 1 if quick else 6, 4 * DIMENSION * sum(shape), {}
+    iterations, factors = 1 if quick else 3, 4 * DIMENSION * sum(shape)
     with limit_threads(1):
         expected, alone, _ = fitted(path, iterations, None)
     report.note(name, "one thread, no cluster", alone, "s an iteration")
     for workers in [2] if quick else [2, 1, 4, 8]:
         with cluster_of(workers, MEMORY) as client:
-            model, times[workers], (traffic, *received) = fitted(path, iterations, client)
+            model, seconds, (traffic, *received) = fitted(path, iterations, client)
             if workers == 2:
                 bandwidth, joining = speeds(client)
         on = wals_cost_model.Machines(workers, 1, MEMORY, bandwidth, alone / entries, joining)
         cost, case = wals_cost_model.iteration(entries, shape, DIMENSION, on), f"{name}: {workers}"
         error = np.abs(model.get_row_factors()[0] - expected.get_row_factors()[0]).max()
         report.note(case, "largest difference from one process", error, "")
-        report.note(case, "time", times[workers], "s an iteration")
+        report.note(case, "time", seconds, "s an iteration")
         report.note(case, "time, model", cost.seconds, "s an iteration")
         report.note(case, "traffic", traffic / factors, "times the factors")
         report.note(case, "traffic, model", cost.traffic / factors, "times the factors")
@@ -124,8 +131,11 @@ def measure_scaling(report: harness.Report, folder: Path, quick: bool) -> None:
         )
     report.note(name, "between workers", bandwidth / 1e9, "GB/s")
     report.note(name, "a copy", joining / 1e9, "GB/s")
-    if 1 in times:
-        report.note(name, "two workers over one", times[1] / times[2], "times as fast")
+    if not quick:
+        with cluster_of(1, MEMORY) as one, cluster_of(2, MEMORY) as two:
+            clients = {"two workers": two, "one worker": one}
+            timers = {who: lambda at=at: fitted(path, 3, at)[1] for who, at in clients.items()}
+            report.compare(f"{name}, in turns", timers, "s an iteration", True)
 
 
 def measure_memory(report: harness.Report, folder: Path) -> None:

@@ -39,7 +39,7 @@ class ClusterSweeper(Sweeper):
         self._spans = [[each.span for each in side.blocks] for side in sides]
         self._is_exact, self._objective = is_exact(method, self._dimension), held(client, objective)
         self.objective = objective
-        self._futures = [each.futures for each in self.snapshot(factors)]
+        self._start_from(self.snapshot(factors))
 
     @property
     def factors(self) -> tuple[RemoteFactors, RemoteFactors]:
@@ -57,7 +57,8 @@ class ClusterSweeper(Sweeper):
     def go_on_from(self, saved: BothFactors) -> bool:
         """After that, a lost worker costs the sweeps since the checkpoint, and not all."""
         placed = self._placed(saved, may_send=False)
-        self._futures = [each.futures for each in placed or self.factors]
+        if placed is not None:
+            self._start_from(placed)
         return placed is not None
 
     def top(self, factors: BothFactors, rows: np.ndarray, k: int) -> np.ndarray:
@@ -78,7 +79,7 @@ class ClusterSweeper(Sweeper):
     def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
         client, homes = self._client, [self._homes(each) for each in (ROWS, COLS)]
         own, fixed = self._futures[side], self._futures[1 - side]
-        products = tree_sum(client, self._each(gramian, fixed, homes[1 - side]))
+        products = tree_sum(client, self._gramians[1 - side])
         basis = submit(client, None, _basis, products, side=1 - side, exact=self._is_exact)
         self._fixed_squares = submit(client, None, np.trace, products)
         comes_back = not self._is_exact and is_lent(self.factors[1 - side].shape)
@@ -101,6 +102,7 @@ class ClusterSweeper(Sweeper):
                 client, home, _solve, *inputs, num_cols=len(self.counts(1 - side)), **settings
             )
             own[number], totals = (submit(client, home, _part, both, which=at) for at in (0, 1))
+            self._gramians[side][number] = submit(client, home, gramian, own[number])
             running[totals] = home
             return totals
 
@@ -124,6 +126,12 @@ class ClusterSweeper(Sweeper):
             inputs = factors, block.block, self._objective
             terms.append(submit(self._client, None, _penalty, *inputs, num_cols=size))
         return float(tree_sum(self._client, terms).result())
+
+    def _start_from(self, factors: tuple[RemoteFactors, RemoteFactors]) -> None:
+        self._futures = [each.futures for each in factors]
+        self._gramians = [
+            self._each(gramian, self._futures[side], self._homes(side)) for side in (ROWS, COLS)
+        ]
 
     def _pieces(
         self, side: int, factors: Sequence[Future], homes: Sequence[str], number: int

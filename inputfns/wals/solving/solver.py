@@ -132,8 +132,10 @@ class Solver:
         entry_weights = _ONES if block.weights is None else block.weights
         entries = block.indices, block.values, entry_weights, self._col_weights
         whole = RowSystems(block.indptr, *entries, weights, penalties, self._unobserved_weight)
+        # Conjugate gradient sums in groups, which are larger at small dimensions.
+        longest = _LONG_ROW * (1 if self._exact or self._dimension > 128 else 4)
         heavy = set(_heavy_rows(whole).tolist())
-        long = set(np.flatnonzero(np.diff(block.indptr) > _LONG_ROW).tolist())
+        long = set(np.flatnonzero(np.diff(block.indptr) > longest).tolist())
 
         def work(span: slice) -> SolveTotals:
             rows = whole._replace(
