@@ -63,7 +63,7 @@ def counters(client: Client | None) -> np.ndarray:
     )
 
 
-@functools.lru_cache(2)
+@functools.lru_cache(3)
 def input_of(path: Path, client: Client | None) -> object:
     """A cluster keeps an input's blocks."""
     return ifn.wals_input_fn(path, row="user", col="item", duplicates="count")
@@ -129,12 +129,19 @@ def measure_scaling(report: harness.Report, folder: Path, quick: bool) -> None:
         report.note(
             case, "driver and scheduler", (traffic - sum(received)) / factors, "times the factors"
         )
+
+    def on_threads(count: int) -> float:
+        with limit_threads(count):
+            return fitted(path, 2, None)[1]
+
     report.note(name, "between workers", bandwidth / 1e9, "GB/s")
     report.note(name, "a copy", joining / 1e9, "GB/s")
     if not quick:
         with cluster_of(1, MEMORY) as one, cluster_of(2, MEMORY) as two:
             clients = {"two workers": two, "one worker": one}
-            timers = {who: lambda at=at: fitted(path, 3, at)[1] for who, at in clients.items()}
+            timers = {who: lambda at=at: fitted(path, 2, at)[1] for who, at in clients.items()}
+            # What a second core gives on this machine when nothing has to be sent.
+            timers |= {f"{count} threads": functools.partial(on_threads, count) for count in (2, 1)}
             report.compare(f"{name}, in turns", timers, "s an iteration", True)
 
 

@@ -90,8 +90,10 @@ def block_count(
 
 def _build(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
     workers, options, shape = workers_of(client), matrix.options, matrix.shape
-    room = TASK_SHARE * least_memory(client) * min(options.memory_budget / DEFAULT_BUDGET, 1)
-    parts = client.compute(_packed_partitions(matrix, 2 * options.block_entries))
+    room = TASK_SHARE * least_memory(client)
+    part_entries = int(room) // (4 * _BUILDING_BYTES) + 1
+    room *= min(options.memory_budget / DEFAULT_BUDGET, 1)
+    parts = client.compute(_packed_partitions(matrix, min(2 * options.block_entries, part_entries)))
     edges = []
     for side in (ROWS, COLS):
         counted = [
