@@ -6,6 +6,8 @@ import pytest
 
 from tests.helpers import ROOT
 
+pytestmark = pytest.mark.slow
+
 
 def run(monkeypatch, capsys, *arguments):
     monkeypatch.setattr(sys, "argv", ["recommender.py", *map(str, arguments)])
@@ -23,7 +25,6 @@ def test_the_example_finds_the_genres_and_plots_each_sweep(monkeypatch, capsys, 
     assert len(re.findall(r"<use [^>]*fill: #1f77b4", picture)) >= 8
 
 
-@pytest.mark.slow
 def test_the_example_on_movielens(monkeypatch, capsys, public_data):
     output, *recalls = run(monkeypatch, capsys, public_data / "movielens-small" / "ratings.csv")
     assert min(recalls) > 0 and "contribution" in output

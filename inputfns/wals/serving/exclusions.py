@@ -27,9 +27,10 @@ def excluded_matrices(exclude: Exclude, id_names: tuple[str, str] | None) -> lis
     for part in parts:
         if not isinstance(part, Pairs):
             raise ArgumentTypeError(
-                f"exclude must come from wals_input_fn or be a DataFrame, not {type(part).__name__}.",
-                "Pass exclude=wals_input_fn(data, ...), or a DataFrame of pairs. To rule columns out "
-                "for every row, pass the others as candidates.",
+                "exclude must come from wals_input_fn or be a DataFrame, not "
+                f"{type(part).__name__}.",
+                "Pass exclude=wals_input_fn(data, ...), or a DataFrame of pairs. To rule columns "
+                "out for every row, pass the others as candidates.",
             )
         if isinstance(part, WALSInputFn):
             matrices.append(matrix_of(part, "exclude"))

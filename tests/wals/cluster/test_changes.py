@@ -109,9 +109,7 @@ def hosts():
                 stack.callback(ip, f"netns delete {name}")
             ip(f"-n {switch} link add name hub up type bridge")
             for number, name in enumerate(names, 1):
-                ip(
-                    f"-n {switch} link add port{number} up master hub type veth peer wire netns {name}"
-                )
+                ip(f"-n {switch} link add p{number} up master hub type veth peer wire netns {name}")
                 ip(f"-n {name} address add 10.9.0.{number}/24 dev wire")
                 ip(f"-n {name} link set wire up")
                 ip(f"-n {name} link set lo up")

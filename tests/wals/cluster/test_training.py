@@ -28,7 +28,7 @@ def messy():
     return pd.concat([table, table[::9].assign(stars=1.0)]).sample(frac=1, random_state=0)
 
 
-@pytest.mark.parametrize("kind", ["parquet", "shards"])
+@pytest.mark.parametrize("kind", ["parquet", pytest.param("shards", marks=pytest.mark.slow)])
 def test_workers_build_the_blocks_and_match_one_process(client, tmp_path, monkeypatch, kind):
     options = {"weight": "w", "duplicates": "last", "memory_budget": TINY}
     settings = {
@@ -62,6 +62,7 @@ def test_a_checkpoint_in_mid_sweep_moves_to_a_cluster(client, tmp_path):
     assert_same(model, fit(read(ratings())))
 
 
+@pytest.mark.slow
 def test_blocks_stay_on_their_workers(client):
     client.amm.stop()  # It drops spare copies by the clock.
     data = read(ratings(500, 500, 0.01), memory_budget=TINY)

@@ -77,7 +77,10 @@ def assert_same(served, expected):
     np.testing.assert_allclose(served[1], expected["score"], atol=1e-4)
 
 
-@pytest.mark.parametrize(("unknown", "stocked"), [("skip", None), ("popular", ITEMS[2:])])
+@pytest.mark.parametrize(
+    ("unknown", "stocked"),
+    [pytest.param("skip", None, marks=pytest.mark.slow), ("popular", ITEMS[2:])],
+)
 def test_the_export_gives_the_same_answers(tmp_path, unknown, stocked):
     model, exclude = trained(), [read(TABLE), ratings(14, 17, seed=1)]
     folder = model.export_saved_model(tmp_path, 4, exclude, candidates=stocked, unknown=unknown)
