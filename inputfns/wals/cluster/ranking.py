@@ -10,6 +10,7 @@ import pandas as pd
 from dask.delayed import delayed
 from distributed import Client, Future
 
+from inputfns.shards.persisting import ShardPlan, shard_names
 from inputfns.shards.shards import Shards
 from inputfns.wals.cluster.blocks import Block, remote_sides
 from inputfns.wals.cluster.factors import RemoteFactors, on_workers
@@ -63,7 +64,7 @@ def recommend_all(
         best = top_of_block(home, queries, None, cols, k, its_seen, columns)
         row_ids = IdTable(ids[ROWS].array.take(np.arange(span.start, span.stop)))
         frames.append(submit(client, home, _as_frame, best, col_ids, row_ids=row_ids))
-    return Shards([delayed(each) for each in frames])
+    return Shards(ShardPlan(list(map(delayed, frames)), shard_names(len(frames)), client=client))
 
 
 def own_entries(block: Block, rows: np.ndarray | None) -> CSRBlock:

@@ -22,6 +22,8 @@ from inputfns.wals.resources import limit_threads
 
 def workers_of(client: Client) -> list[str]:
     """Return the workers' addresses, after waiting a while if there is none."""
+    if client.status != "running":
+        raise InputError("the model's client is closed.", "Pass an open one, or leave it out.")
     try:
         if not client.nthreads():
             client.wait_for_workers(1, timeout=60)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import warnings
+
 import numpy as np
 import pandas as pd
 
@@ -21,6 +23,10 @@ def candidate_columns(ids: IdTable, candidates: IdList | None) -> np.ndarray | N
         return None
     given = as_index(list(candidates) if isinstance(candidates, set) else candidates, "candidates")
     found = ids.find_of_same_kind(given, "col")
+    if len(found) and found.max() < 0:
+        warnings.warn(
+            "the model knows none of the candidates, so nothing is answered.", stacklevel=1
+        )
     return np.unique(found[found >= 0]).astype(np.int32)
 
 

@@ -124,7 +124,7 @@ def test_cells(read, cells, options, expected):
         ('{"a": 1, "b": 2}\n', "json_input_fn"),
         ("a,b\n1,Привет\n".encode("cp1251"), "line 2 .*\n.*encoding="),
         ("a,b\n1,é\n2,".encode() + b"\xe9\n", "line 3 .*\n.*encoding="),
-        (gzip.compress(CLEAN.encode())[:-12], "cut short"),
+        (gzip.compress(CLEAN.encode(), mtime=0)[:-12], "cut short"),
     ],
 )
 def test_refusals(read, content, message):

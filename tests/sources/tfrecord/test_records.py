@@ -93,7 +93,9 @@ def test_a_cut_gzip_file_and_a_cut_file_in_gzip(tmp_path):
         ifn.tfrecord_input_fn(path)
 
 
-@pytest.mark.parametrize("other", [b"id,text\n1,a\n2,b\n", b"x", gzip.compress(b"id,text\n1,a\n2")])
+@pytest.mark.parametrize(
+    "other", [b"id,text\n1,a\n2,b\n", b"x", gzip.compress(b"id,text\n1,a\n2", mtime=0)]
+)
 def test_other_files_are_refused_and_a_glob_leaves_them_out(tmp_path, other):
     write_examples(tmp_path / "train-00000-of-00001", numbered(3))
     (tmp_path / "labels").write_bytes(other)

@@ -162,3 +162,15 @@ def test_building_takes_tasks_in_proportion_to_the_data(client, monkeypatch):
         return client.run_on_scheduler(lambda dask_scheduler: dask_scheduler.n_tasks) - before
 
     assert 0 < tasks(32) < 4.5 * tasks(8)
+
+
+@pytest.mark.slow
+def test_what_is_left_once_the_client_is_closed(cluster, tmp_path):
+    with Client(cluster) as client:
+        model = fit(data := read(ratings()), client=client, model_dir=tmp_path)
+        best = model.recommend()
+    with pytest.raises(ifn.InputError, match="Client is now closed"):
+        best.collect()
+    with pytest.raises(ifn.InputError, match=r"client is closed.\nPass an open one, or leave it"):
+        fit(data, client=client)
+    pd.testing.assert_frame_equal(model.recommend(), fit(data).recommend())

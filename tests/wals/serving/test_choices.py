@@ -41,6 +41,7 @@ def by_hand(users, k, frames, candidates, unknown):
     return rows
 
 
+@pytest.mark.filterwarnings("ignore:the model knows none of the candidates")
 @settings(max_examples=40)
 @given(
     st.lists(st.sampled_from(USERS), max_size=5),
@@ -149,6 +150,8 @@ def test_similar_columns_and_new_rows_take_candidates():
     visit = pd.DataFrame({"user": "new", "item": [0, 30], "stars": 1})
     got = model.recommend_new(read(visit[:1]), candidates=chosen, exclude=visit[1:])
     assert list(got["col_id"]) == [60]
+    with pytest.warns(UserWarning, match="knows none of the candidates"):
+        assert model.recommend(candidates=[999]).empty
 
 
 @pytest.mark.parametrize("unknown", ["miss", "skip", "popular"])
