@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+from distributed import Client
 
 import inputfns as ifn
 from inputfns.shards import Shards
