@@ -55,7 +55,8 @@ def nothing_left(name):
     yield
     for thread in our_threads():
         thread.join(0.5)
-    gc.collect()
+    for _ in range(2):  # A graph's functions become garbage only once the graph is gone.
+        gc.collect()
     assert not our_threads()
     assert not [name for name in open_names() if "rows." in name]
     assert not open_scratch(tempfile.gettempdir())
