@@ -66,6 +66,8 @@ class QuickSession(tf.compat.v1.train.SingularMonitoredSession):
             result = self._repeat(step, context, fetching)
         else:
             kept = None if key is None else _copied(wanted)  # A hook may change its own.
+            for relay in self._relays:
+                relay.context = context
             result = super().run(fetches, feed_dict)
             if kept and len(self._steps) < _MOST_KINDS_OF_STEP:
                 # What a user's hook fetches may race with the update, so it keeps its threads.
@@ -97,6 +99,7 @@ class _Relay(SessionRunHook):
         self.hook = hook
         self.request: SessionRunArgs | None = None
         self.answer: Nest = None
+        self.context: SessionRunContext | None = None  # The one in which it was asked.
 
     def begin(self) -> None:
         self.hook.begin()
@@ -111,7 +114,7 @@ class _Relay(SessionRunHook):
         return self.request
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
-        self.hook.after_run(run_context, run_values)
+        self.hook.after_run(self.context, run_values)
 
     def end(self, session: tf.compat.v1.Session) -> None:
         self.hook.end(session)

@@ -62,7 +62,7 @@ def distinct(array: pa.Array) -> pa.Array:
     is_kept = found == np.arange(len(found))
     found[is_kept] = -1
     _confirm(texts, texts, found)
-    return array.unique() if (found[~is_kept] < 0).any() else array.filter(is_kept)
+    return array.unique() if (found[~is_kept] < 0).any() else array.filter(pa.array(is_kept))
 
 
 def sort_order(array: pa.Array) -> np.ndarray:

@@ -63,7 +63,10 @@ def _servable(ids: IdTable) -> np.ndarray:
 
 def _other_rows(exclusions: Exclusions, known: IdTable) -> IdTable | None:
     """Return the ids that have exclusions and no factors."""
-    found = [part.matrix.ids[ROWS].array.filter(part.model_rows() < 0) for part in exclusions.parts]
+    found = [
+        part.matrix.ids[ROWS].array.filter(pa.array(part.model_rows() < 0))
+        for part in exclusions.parts
+    ]
     others = pa.chunked_array([each.cast(known.array.type) for each in found])
     return encode(others, "the row ids of exclude")[0] if len(others) else None
 
