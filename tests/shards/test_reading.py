@@ -109,11 +109,11 @@ def test_no_shard_reads_its_file_from_the_start(tmp_path, small_blocks, monkeypa
     frame = pd.DataFrame({"n": np.random.default_rng(0).integers(10**12, size=3000)})
     text = frame.to_csv(index=False) if read is read_csv else frame.to_json(orient="records")
     (path := tmp_path / "t").write_bytes(pack(text.encode()))
-    sizes, fetch = [], decompression._RetryingReader._fetch
+    sizes, fetch = [], decompression._RetryingReader.readinto
     monkeypatch.setattr(
         decompression._RetryingReader,
-        "_fetch",
-        lambda f, size: sizes.append(size) or fetch(f, size),
+        "readinto",
+        lambda f, buffer: sizes.append(size := fetch(f, buffer)) or size,
     )
     check(read(path, shard_bytes=2000), frame, least=15)
     assert 2 <= sum(sizes) / path.stat().st_size < 3.5
