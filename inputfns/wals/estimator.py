@@ -252,10 +252,8 @@ class WALSMatrixFactorization(Recommender):
                 "TF_CONFIG describes a cluster, each of whose processes would train a copy.",
                 "Unset it and pass a Dask client=, or use WALSModel on parameter servers.",
             )
-        folder, watching = (
-            self.model_dir,
-            Watching.checked(input_fn, validation, patience, callback),
-        )
+        watching = Watching.checked(input_fn, validation, patience, callback)
+        folder = self.model_dir
         with contextlib.nullcontext() if folder is None else checkpoint.lock_model_dir(folder):
             self._state = self._fit(adapter, steps, max_steps, watching)
         self._clear_caches()

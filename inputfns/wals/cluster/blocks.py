@@ -23,7 +23,7 @@ from inputfns.wals.kernels.dense import GRAMIAN_ROWS
 from inputfns.wals.matrices import sorting
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.entries import Chunk, ColumnNames, Entries
-from inputfns.wals.matrices.ids import COLS, ROWS, Ids, IdTable
+from inputfns.wals.matrices.ids import COLS, ROWS, Ids
 from inputfns.wals.matrices.matrix import Matrix
 from inputfns.wals.matrices.partitions import partition_tasks
 from inputfns.wals.resources import spans
@@ -136,7 +136,7 @@ def _packed_partitions(matrix: Matrix, size: int) -> list[Delayed]:
     """
     if matrix.table is None or (parts := partition_tasks(matrix.table, size)) is None:
         return [delayed(items, traverse=False) for items in _local_entries(matrix, size)]
-    ids = delayed(tuple(IdTable(each.array) for each in matrix.ids), traverse=False)
+    ids = delayed(matrix.ids, traverse=False)
     return [task(_packed, part, ids, names=matrix.table.names) for part in parts]
 
 

@@ -59,7 +59,7 @@ def recommend_all(
             seen.append(held(client, united(list(exclusions.select(ids[ROWS].index[span])), shape)))
     rows, homes = placed(ROWS, parts)
     cols, _ = placed(COLS, spans(len(ids[COLS]), room // (4 * dimension) + 1))
-    col_ids, frames = held(client, IdTable(ids[COLS].array)), []
+    col_ids, frames = held(client, ids[COLS]), []
     for span, home, queries, its_seen in zip(parts, homes, rows.futures, seen, strict=True):
         best = top_of_block(home, queries, None, cols, k, its_seen, columns)
         row_ids = IdTable(ids[ROWS].array.take(np.arange(span.start, span.stop)))

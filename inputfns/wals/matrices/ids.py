@@ -38,6 +38,7 @@ class IdTable:
         return len(self.array)
 
     def __reduce__(self) -> tuple[object, ...]:
+        """Its hash indexes are not sent to workers."""
         return IdTable, (self.array,)
 
     @classmethod
