@@ -112,7 +112,8 @@ class _GrowingArray:
         if needed > len(self._array):
             # Untouched pages cost nothing, and growing a large array would hold it twice.
             size, most = int(2 * needed * growth), most_bytes // self._array.itemsize
-            larger = np.empty(max(most if 3 * size > most else size, needed), self._array.dtype)
+            size = max(most if 3 * size > most else size, needed)
+            larger = aligned_empty([size], self._array.dtype)  # malloc would keep it once freed
             larger[: self.length] = self.filled()
             self._array = larger
         self.length = needed
