@@ -3,22 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypedDict
 
 import numpy as np
 import pandas as pd
 
-from inputfns.errors import (
-    ArgumentTypeError,
-    InputError,
-    StorageError,
-    listed,
-    suggest,
-)
+from inputfns.errors import ArgumentTypeError, InputError, suggest
 from inputfns.estimator.run_config import RunConfig, with_model_dir
 from inputfns.support.arguments import not_negative, one_of, whole_number
 from inputfns.wals.fitting import Submodel
@@ -33,9 +25,9 @@ from inputfns.wals.serving.recommender import Recommender
 from inputfns.wals.solving.objective import Objective, ShardedArray, initial_factors, side_weights
 from inputfns.wals.solving.solver import METHODS
 from inputfns.wals.training import checkpoint, loop, starts, state
-from inputfns.wals.training.checkpoint import WALSCheckpoint
 from inputfns.wals.training.factors import in_memory
 from inputfns.wals.training.state import ModelState
+from inputfns.wals.training.store import ModelStore
 from inputfns.wals.validation import Callback, Watching
 
 if TYPE_CHECKING:
@@ -166,13 +158,17 @@ class WALSMatrixFactorization(Recommender):
             )
         self._client = client
         self._config = with_model_dir(config, model_dir)
-        self._is_unsaved = False
         _local_folder(self.model_dir or "")
         if seed is None:
             seed = (self._config.tf_random_seed or 0) % 2**64
         self._seed = whole_number("seed", seed, 0)
         self._warm_start = self._checked_warm_start(warm_start_from)
-        self._state: ModelState | None = None
+        limits = {"max_sweeps": self._max_sweeps, "tolerance": self._tolerance}
+        options = limits | {"solver": self._method, "seed": self._seed}
+        shapes = [(count, self._dimension) for count in self._shape]
+        self._store = ModelStore(
+            self.model_dir, shapes, self._shards, self._objective, options, client is not None
+        )
         self._clear_caches()
 
     @property
@@ -205,12 +201,13 @@ class WALSMatrixFactorization(Recommender):
         saved = checkpoint.require(os.fspath(model_dir), lazily=changes.get("client") is not None)
         arguments: dict[str, Any] = {**saved.arguments(), **changes}
         model = cls(**arguments, model_dir=model_dir)
-        model._state = model._checked_state(saved)
+        model._store.state = model._store.checked(saved)
         return model
 
     def save(self, model_dir: str | os.PathLike[str]) -> None:
         """Write the model to a folder that `load` opens, in place of any model there."""
-        saved, folder = self._checkpoint_of(self._fitted()), _local_folder(os.fspath(model_dir))
+        saved = self._store.checkpoint_of(self._fitted())
+        folder = _local_folder(os.fspath(model_dir))
         with checkpoint.lock_model_dir(folder):
             checkpoint.save(folder, saved)
 
@@ -255,8 +252,10 @@ class WALSMatrixFactorization(Recommender):
         watching = Watching.checked(input_fn, validation, patience, callback)
         folder = self.model_dir
         with contextlib.nullcontext() if folder is None else checkpoint.lock_model_dir(folder):
-            self._state = self._fit(adapter, steps, max_steps, watching)
-        self._clear_caches()
+            try:
+                self._store.state = self._fit(adapter, steps, max_steps, watching)
+            finally:
+                self._clear_caches()
         return self
 
     train = fit
@@ -285,7 +284,7 @@ class WALSMatrixFactorization(Recommender):
         steps = None if steps is None else whole_number("steps", steps)
         fitted, skip = self._fitted(), one_of("unknown", unknown, ("error", "skip")) == "skip"
         batches = adapter.eval_batches(fitted.ids, one_pass=steps is None, skip_unknown=skip)
-        results = WALSEvaluator(self._loaded(), self._objective).evaluate(batches, steps)
+        results = WALSEvaluator(self._store.loaded(), self._objective).evaluate(batches, steps)
         with loop.summary_writer(self._config, f"eval_{name}" if name else "eval") as write:
             write(results, fitted.progress.global_step)
         return results | {"global_step": fitted.progress.global_step}
@@ -297,7 +296,7 @@ class WALSMatrixFactorization(Recommender):
         """
         adapter, fitted = adapter_for(input_fn, self._shape, self._config), self._fitted()
         batches = adapter.projection_batches(fitted.ids)
-        return WALSEvaluator(self._loaded(), self._objective).projections(batches)
+        return WALSEvaluator(self._store.loaded(), self._objective).projections(batches)
 
     def predict(
         self, input_fn: Callable[..., object], *, outputs: Sequence[str] | None = None
@@ -329,7 +328,7 @@ class WALSMatrixFactorization(Recommender):
             raise InputError(f"the model has no variable {name!r}.", suggest(name, variables))
         return in_memory(variables[name]).copy()
 
-    def _checked_warm_start(self, given: object) -> WALSMatrixFactorization | str | None:
+    def _checked_warm_start(self, given: object) -> ModelStore | str | None:
         if given is None:
             return None
         if not isinstance(given, WALSMatrixFactorization | str | os.PathLike):
@@ -338,122 +337,29 @@ class WALSMatrixFactorization(Recommender):
             )
         if any(each is not None for each in self._init):
             raise InputError("warm_start_from and an init both give the start.", "Pass only one.")
-        source = given if isinstance(given, WALSMatrixFactorization) else os.fspath(given)
-        folder = source if isinstance(source, str) else source.model_dir
-        if (
-            folder
-            and self.model_dir
-            and os.path.realpath(folder) == os.path.realpath(self.model_dir)
-        ):
-            raise InputError(
-                f"{folder} is both warm_start_from and model_dir, so its model would be replaced.",
-                "Choose a new model_dir.",
-            )
+        source = given._store if isinstance(given, WALSMatrixFactorization) else os.fspath(given)
+        starts.require_apart(source, self.model_dir)
         return source
-
-    def _first_start(self, adapter: InputAdapter) -> starts.Start:
-        ids, source = adapter.initial_ids(), self._warm_start
-        if source is None:
-            return starts.fresh(ids, self._dimension, self._init, self._seed)
-        if isinstance(source, str):
-            old = checkpoint.require(source, lazily=True)
-        else:
-            old = source._checkpoint_of(source._fitted())
-        if changed := self._objective.differences(old.objective, numbers_only=True):
-            warnings.warn(
-                f"warm_start_from was trained with other {listed(changed)}. This model uses its "
-                "own.",
-                stacklevel=4,
-            )
-        return starts.refreshed(ids, self._dimension, old.state)
 
     def _fit(
         self, adapter: InputAdapter, steps: int | None, max_steps: int | None, watching: Watching
     ) -> ModelState:
-        if self._is_unsaved:
-            self._save(self._fitted())
-        own = self._restore(to_train=True) or self._state
+        own, save = self._store.to_train(), self._store.save
         last_step = loop.last_step(own.progress.global_step if own else 0, steps, max_steps)
         is_watched = bool(watching.patience or watching.callback)
         stop = loop.StopCriteria(self._max_sweeps, last_step, self._tolerance, is_watched)
-        if own is not None and stop.reached(own.progress):
-            return self._without_training(adapter, own)
-        start = self._first_start(adapter) if own is None else starts.resumed(own)
+        if own is not None:
+            start = starts.resumed(own)
+        elif self._warm_start is not None:
+            start = starts.refreshed(adapter.initial_ids(), self._store, self._warm_start)
+        else:
+            start = starts.fresh(adapter.initial_ids(), self._dimension, self._init, self._seed)
         part = Submodel(adapter, start, self._objective)
-        trained = part.train(self._method, self._client, stop, watching, self._config, self._save)
+        if own is not None and stop.reached(own.progress):
+            return part.without_training(save)
+        trained = part.train(self._method, self._client, stop, watching, self._config, save)
         self._warm_start = None  # Or each day's model would keep all earlier ones alive.
         return trained if self._client and self.model_dir else trained.loaded()
-
-    def _without_training(self, adapter: InputAdapter, own: ModelState) -> ModelState:
-        """A wrong input is an error all the same, and the right one supplies missing counts."""
-        _, cols = (adapter.positions(own.ids, side) for side in (ROWS, COLS))
-        if own.col_counts is None and adapter.matrix is not None:
-            counts = np.zeros(len(own.ids[COLS]), np.int64)
-            counts[cols] = adapter.matrix.counts(COLS)
-            return self._save(dataclasses.replace(own, col_counts=counts))
-        warnings.warn(
-            f"fit did nothing: {own.progress.completed_sweeps} sweeps are complete already. "
-            "Raise max_sweeps or max_steps, or choose another model_dir to start again.",
-            stacklevel=4,
-        )
-        return own
-
-    def _checkpoint_of(self, saved: ModelState) -> WALSCheckpoint:
-        limits = {"max_sweeps": self._max_sweeps, "tolerance": self._tolerance}
-        options = limits | {"solver": self._method, "seed": self._seed}
-        return WALSCheckpoint(saved, self._shards, self._objective, options)
-
-    def _save(self, working: ModelState) -> ModelState:
-        """If the disk fails, the model keeps this state, and the next fit saves it first."""
-        if self.model_dir is None:
-            return working
-        try:
-            checkpoint.save(self.model_dir, self._checkpoint_of(working))
-        except StorageError:
-            self._state, self._is_unsaved = working.loaded(), True
-            self._clear_caches()
-            raise
-        self._is_unsaved = False
-        return working if self._client is None else checkpoint.require(self.model_dir, True).state
-
-    def _restore(self, to_train: bool = False) -> ModelState | None:
-        lazily = self._client is not None
-        saved = None if self.model_dir is None else checkpoint.restore(self.model_dir, lazily)
-        if saved is None:
-            return None
-        restored = self._checked_state(saved)
-        if to_train and (changed := self._objective.differences(saved.objective)):
-            warnings.warn(
-                f"{self.model_dir} was trained with other {listed(changed)}. This model uses its "
-                "own. To keep the stored ones, open it with WALSMatrixFactorization.load.",
-                stacklevel=4,
-            )
-        return restored
-
-    def _checked_state(self, saved: WALSCheckpoint) -> ModelState:
-        shapes = [factors.shape for factors in saved.state.factors]
-        wanted = [(count, self._dimension) for count in self._shape]
-        if shapes != wanted:
-            raise InputError(
-                f"{self.model_dir} holds factors of shapes {shapes}, but this model has {wanted}.",
-                "Give it the stored sizes, or choose another model_dir. To take in new ids, also "
-                "pass this one as warm_start_from.",
-            )
-        return saved.state
-
-    def _fitted(self) -> ModelState:
-        self._state = self._state or self._restore()
-        if self._state is None:
-            raise InputError("the model has no factors yet.", "Call fit first.")
-        return self._state
-
-    def _factors(self, side: int) -> np.ndarray:
-        fitted = self._fitted()
-        rows, cols = fitted.factors
-        wanted = in_memory(fitted.factors[side])
-        factors = (wanted, cols) if side == ROWS else (rows, wanted)
-        self._state = dataclasses.replace(fitted, factors=factors)
-        return wanted
 
     def _recommend_on_workers(
         self, k: int, excluded: list[Matrix], columns: np.ndarray | None
@@ -463,10 +369,6 @@ class WALSMatrixFactorization(Recommender):
         from inputfns.wals.cluster.ranking import recommend_all
 
         return recommend_all(self._client, self._fitted(), k, excluded, columns)
-
-    def _loaded(self) -> ModelState:
-        self._state = self._fitted().loaded()
-        return self._state
 
     def _factor_shards(self, side: int) -> list[np.ndarray]:
         return [shard.copy() for shard in np.array_split(self._factors(side), self._shards[side])]

@@ -18,7 +18,7 @@ from inputfns.wals.solving.objective import Objective, take_weights
 from inputfns.wals.training import loop
 from inputfns.wals.training.factors import BothFactors, Factors, MatchedFactors
 from inputfns.wals.training.loop import LocalSweeper, StopCriteria, Sweeper
-from inputfns.wals.training.starts import Start
+from inputfns.wals.training.starts import Start, resumed
 from inputfns.wals.training.state import ModelState
 from inputfns.wals.validation import Top, Watcher, Watching, top_in_this_process
 
@@ -85,6 +85,23 @@ class Submodel:
                 self._progress.begin_sweep()
             return save(self._state(sweeper, watcher.best or sweeper.factors, None))
 
+    def without_training(self, save: Save) -> ModelState:
+        """Return the state of a model whose training is over. The input supplies missing counts."""
+        whole, matrix = self._whole, self._adapter.matrix
+        if whole.col_counts is None and matrix is not None:
+            return save(dataclasses.replace(whole, col_counts=self._placed(matrix.counts(COLS))))
+        warnings.warn(
+            f"fit did nothing: {whole.progress.completed_sweeps} sweeps are complete already. "
+            "Raise max_sweeps or max_steps, or choose another model_dir to start again.",
+            stacklevel=4,
+        )
+        return whole
+
+    def _placed(self, col_counts: np.ndarray) -> np.ndarray:
+        counts = np.zeros(len(self._whole.ids[COLS]), np.int64)
+        counts[self._positions[COLS]] = col_counts
+        return counts
+
     def _part(self, factors: BothFactors) -> BothFactors:
         rows, cols = (
             each if isinstance(at, slice) else MatchedFactors(each, at)
@@ -111,10 +128,9 @@ class Submodel:
         if (covered := progress.done) is not None:
             progress.done = np.zeros(len(whole.ids[progress.side]), bool)
             progress.done[self._positions[progress.side]] = covered
-        counts = whole.col_counts
-        if not self._is_small(sweeper):
-            counts = np.zeros(len(whole.ids[COLS]), np.int64)
-            counts[self._positions[COLS]] = sweeper.counts(COLS)
+        # A day's entries alone must not change what counts as popular.
+        is_partial = _shortfall(sweeper, resumed(whole))
+        counts = whole.col_counts if is_partial else self._placed(sweeper.counts(COLS))
         return dataclasses.replace(
             whole,
             factors=self._merged(factors),
@@ -124,23 +140,13 @@ class Submodel:
             id_names=self._adapter.id_names or whole.id_names,
         )
 
-    def _is_small(self, sweeper: Sweeper) -> bool:
-        """Tell whether the input is a small part of what the model has been trained on."""
-        if (counts := self._whole.col_counts) is None:
-            return len(sweeper.factors[ROWS]) < _SMALL_PART * len(self._whole.ids[ROWS])
-        return bool(sweeper.counts(COLS).sum() < _SMALL_PART * counts.sum())
-
     def _warn_if_small(self, sweeper: Sweeper) -> None:
-        if self._adapter.matrix is None:  # A hand-written input is not counted until it is read.
-            return
-        has, had, unit = int(sweeper.counts(COLS).sum()), self._start.entries, "entries"
-        if had is None:
-            has, had, unit = len(sweeper.factors[ROWS]), self._start.rows, "rows"
-        if has < _SMALL_PART * had:
+        # A hand-written input is not counted until it is read.
+        if self._adapter.matrix is not None and (shortfall := _shortfall(sweeper, self._start)):
             warnings.warn(
-                f"the input has {has:,} {unit}, and the model was trained on {had:,}. Each row and "
-                "column is solved from this input alone, and forgets its other entries. To add new "
-                "entries, refresh: fit a new model on all of them, with warm_start_from= this one.",
+                f"{shortfall}. Each row and column is solved from this input alone, and forgets "
+                "its other entries. To add new entries, refresh: fit a new model on all of them, "
+                "with warm_start_from= this one.",
                 stacklevel=5,
             )
 
@@ -165,3 +171,13 @@ class Submodel:
             if reader.is_endless:
                 stop.require_any()
             yield LocalSweeper(factors, self._objective, method, reader), top
+
+
+def _shortfall(sweeper: Sweeper, start: Start) -> str | None:
+    """Describe the input, if it is a small part of what the start has been trained on."""
+    has, had, unit = int(sweeper.counts(COLS).sum()), start.entries, "entries"
+    if had is None:
+        has, had, unit = len(sweeper.factors[ROWS]), start.rows, "rows"
+    if has >= _SMALL_PART * had:
+        return None
+    return f"the input has {has:,} {unit}, and the model was trained on {had:,}"

@@ -33,6 +33,7 @@ from inputfns.wals.serving.ranking import Ranker, pair_scores, unit_rows
 from inputfns.wals.solving.objective import Objective, Weights, checked_weights, take_weights
 from inputfns.wals.solving.solver import Projector
 from inputfns.wals.training.state import METRICS, ModelState
+from inputfns.wals.training.store import ModelStore
 
 if TYPE_CHECKING:
     from inputfns.shards import Shards
@@ -44,14 +45,13 @@ class Recommender(abc.ABC):
     """The methods of `WALSMatrixFactorization` that read its factors."""
 
     _objective: Objective
+    _store: ModelStore
 
-    @abc.abstractmethod
     def _fitted(self) -> ModelState:
-        """Return the state, or raise an error that says to fit first."""
+        return self._store.fitted()
 
-    @abc.abstractmethod
     def _factors(self, side: int) -> np.ndarray:
-        """Return one side's factors, which from then on stay in memory."""
+        return self._store.factors(side)
 
     @abc.abstractmethod
     def _recommend_on_workers(

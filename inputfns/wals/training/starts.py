@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.errors import InputError
+from inputfns.errors import InputError, listed
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, Ids
+from inputfns.wals.training import checkpoint
 from inputfns.wals.training.factors import FilledFactors, MatchedFactors, RandomFactors
 from inputfns.wals.training.state import ModelState, TrainingProgress
+from inputfns.wals.training.store import ModelStore
 
 # New rows start here and not at zero, where those that have only new columns would stay for ever.
 _NEW_ROW = 1e-3
@@ -38,9 +42,27 @@ def resumed(state: ModelState) -> Start:
     return Start(state, len(state.ids[ROWS]), entries)
 
 
-def refreshed(ids: Ids, dimension: int, old: ModelState) -> Start:
-    """Each id begins with the factors that it has in `old`."""
-    if (theirs := old.factors[ROWS].shape[1]) != dimension:
+def require_apart(source: ModelStore | str, model_dir: str | None) -> None:
+    folder = source if isinstance(source, str) else source.model_dir
+    if folder and model_dir and os.path.realpath(folder) == os.path.realpath(model_dir):
+        raise InputError(
+            f"{folder} is both warm_start_from and model_dir, so its model would be replaced.",
+            "Choose a new model_dir.",
+        )
+
+
+def refreshed(ids: Ids, own: ModelStore, source: ModelStore | str) -> Start:
+    """Each id begins with the factors that it has in another model, or in its folder."""
+    if isinstance(source, str):
+        old, _, objective, _ = checkpoint.require(source, lazily=True)
+    else:
+        old, objective = source.fitted(), source.objective
+    if changed := own.objective.differences(objective, numbers_only=True):
+        warnings.warn(
+            f"warm_start_from was trained with other {listed(changed)}. This model uses its own.",
+            stacklevel=4,
+        )
+    if (theirs := old.factors[ROWS].shape[1]) != (dimension := own.shapes[ROWS][1]):
         raise InputError(
             f"warm_start_from has the dimension {theirs}, and this model {dimension}.",
             f"Pass embedding_dimension={theirs}, or leave out warm_start_from.",

@@ -147,7 +147,7 @@ def test_recommending_for_all_runs_on_the_workers(client, tmp_path, monkeypatch)
         model.recommend(**options).to_parquet(tmp_path / str(len(options)))
         got = pd.read_parquet(tmp_path / str(len(options)))
         pd.testing.assert_frame_equal(got, local.recommend(**options))
-    assert not any(isinstance(each, np.ndarray) for each in model._state.factors)
+    assert not any(isinstance(each, np.ndarray) for each in model._store.state.factors)
     assert len(model.recommend(["u0001"])) == 10
 
 

@@ -1,0 +1,92 @@
+"""Keeps a model's state in memory and, if it has a model_dir, in step with the checkpoint there."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+
+import numpy as np
+
+from inputfns.errors import InputError, StorageError, listed
+from inputfns.support.versioned_json import JsonObject
+from inputfns.wals.matrices.ids import ROWS
+from inputfns.wals.solving.objective import Objective
+from inputfns.wals.training import checkpoint
+from inputfns.wals.training.checkpoint import WALSCheckpoint
+from inputfns.wals.training.factors import in_memory
+from inputfns.wals.training.state import ModelState
+
+
+@dataclasses.dataclass(eq=False)
+class ModelStore:
+    model_dir: str | None
+    shapes: list[tuple[int, int]]  # Of each side's factors.
+    shards: tuple[int, int]
+    objective: Objective
+    options: JsonObject  # The model's other arguments that a checkpoint keeps.
+    lazily: bool  # Whether saved factors stay on disk until they are asked for.
+    state: ModelState | None = None
+    is_unsaved: bool = False
+
+    def fitted(self) -> ModelState:
+        if self.state is None and (saved := self._saved()) is not None:
+            self.state = self.checked(saved)
+        if self.state is None:
+            raise InputError("the model has no factors yet.", "Call fit first.")
+        return self.state
+
+    def loaded(self) -> ModelState:
+        """Return the state, all of whose factors from then on stay in memory."""
+        self.state = self.fitted().loaded()
+        return self.state
+
+    def factors(self, side: int) -> np.ndarray:
+        """Return one side's factors, which from then on stay in memory."""
+        fitted = self.fitted()
+        (rows, cols), wanted = fitted.factors, in_memory(fitted.factors[side])
+        factors = (wanted, cols) if side == ROWS else (rows, wanted)
+        self.state = dataclasses.replace(fitted, factors=factors)
+        return wanted
+
+    def to_train(self) -> ModelState | None:
+        """Return the state from which a fit goes on. Another process may have saved a later one."""
+        if self.is_unsaved:
+            self.save(self.fitted())
+        if (saved := self._saved()) is None:
+            return self.state
+        state = self.checked(saved)
+        if changed := self.objective.differences(saved.objective):
+            warnings.warn(
+                f"{self.model_dir} was trained with other {listed(changed)}. This model uses its "
+                "own. To keep the stored ones, open it with WALSMatrixFactorization.load.",
+                stacklevel=4,
+            )
+        return state
+
+    def save(self, state: ModelState) -> ModelState:
+        """Return the state to go on with. If the disk fails, the next fit saves it first."""
+        if self.model_dir is None:
+            return state
+        try:
+            checkpoint.save(self.model_dir, self.checkpoint_of(state))
+        except StorageError:
+            self.state, self.is_unsaved = state.loaded(), True
+            raise
+        self.is_unsaved = False
+        return checkpoint.require(self.model_dir, lazily=True).state if self.lazily else state
+
+    def checkpoint_of(self, state: ModelState) -> WALSCheckpoint:
+        return WALSCheckpoint(state, self.shards, self.objective, self.options)
+
+    def checked(self, saved: WALSCheckpoint) -> ModelState:
+        if (shapes := [factors.shape for factors in saved.state.factors]) != self.shapes:
+            raise InputError(
+                f"{self.model_dir} holds factors of shapes {shapes}, but this model has "
+                f"{self.shapes}.",
+                "Give it the stored sizes, or choose another model_dir. To take in new ids, also "
+                "pass this one as warm_start_from.",
+            )
+        return saved.state
+
+    def _saved(self) -> WALSCheckpoint | None:
+        return None if self.model_dir is None else checkpoint.restore(self.model_dir, self.lazily)
