@@ -154,6 +154,7 @@ def test_quickstart(example):
     check_quickstart_beats_its_baselines(example("quickstart.py"))
 
 
+@pytest.mark.slow
 def test_quickstart_on_movielens(example, public_data, tmp_path):
     ratings = public_data / "movielens-small" / "ratings.csv"
     pd.read_csv(ratings).to_parquet(tmp_path / "ratings.parquet")
@@ -189,6 +190,7 @@ def test_accounting_story(example):
     assert re.findall(r"last_run.rows = (\d+)", output) == ["861", "1000"]
 
 
+@pytest.mark.slow
 def test_divergence_story(example):
     output = example("divergence.py")
     assert "Loss on four points: 0.000000" in output

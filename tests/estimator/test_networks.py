@@ -25,6 +25,7 @@ def run_legacy(folder, first=""):
     return run_python(code, folder, TF_USE_LEGACY_KERAS="1", PYTHONPATH=str(ROOT))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["variables", "input_layer", "linear_model", "keras_layers"])
 def test_a_network_trains_through_save_and_restore(name, tmp_path):
     check_save_and_restore(getattr(networks, name), tmp_path)

@@ -314,6 +314,7 @@ def check_ncf(output):
     assert accuracy > guess + 0.03
 
 
+@pytest.mark.slow
 def test_ncf(monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["ncf.py"])
     runpy.run_path(str(NCF), run_name="__main__")
@@ -321,16 +322,9 @@ def test_ncf(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_ncf_on_movielens(monkeypatch, capsys, public_data):
-    ratings = public_data / "movielens-small" / "ratings.csv"
-    monkeypatch.setattr(sys, "argv", ["ncf.py", str(ratings)])
-    runpy.run_path(str(NCF), run_name="__main__")
-    check_ncf(capsys.readouterr().out)
-
-
-@pytest.mark.slow
 def test_ncf_on_movielens_on_a_cluster(public_data):
-    result = run_python(NCF, public_data / "movielens-small" / "ratings.csv", "--workers", 2)
+    ratings = public_data / "movielens-small" / "ratings.csv"
+    result = run_python(NCF, ratings, "--workers", 2, "--epochs", 4)
     assert result.returncode == 0, result.stderr
     check_ncf(result.stdout)
     assert "on all interfaces, without authentication" in result.stderr

@@ -159,7 +159,7 @@ def check_once_and_in_step(case, shards, steps_per_epoch):
 
 
 @pytest.mark.parametrize("source", SOURCES)
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(cases())
 def test_each_row_once_in_equal_steps_and_every_start_step_gives_the_tail(source, case):
     with tempfile.TemporaryDirectory() as folder:

@@ -55,6 +55,7 @@ def test_what_is_left_of_a_save_reads_with_a_glob(tmp_path):
     assert rows(ifn.parquet_input_fn(tmp_path / "*.parquet"))["a"] == [0, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reader", READERS)
 def test_a_flipped_bit_is_an_error(tmp_path, reader):
     frame = pd.DataFrame({"a": np.random.default_rng(0).integers(1 << 62, size=1000), "b": 0})

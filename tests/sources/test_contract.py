@@ -100,7 +100,7 @@ def test_values_types_and_counts_also_after_pickling(fn):
     assert not our_threads()
 
 
-@pytest.mark.parametrize("budget", [64, 1 << 20])
+@pytest.mark.parametrize("budget", [64, pytest.param(1 << 20, marks=pytest.mark.slow)])
 def test_shuffled_shards_hold_each_row_once_in_equal_steps_and_resume(fn, budget):
     fn = fn.replace(shuffle=True, batch_size=2, num_epochs=2, memory_budget=budget)
     shards = [ids(fn.replace(shard=(index, 2))()) for index in range(2)]

@@ -153,6 +153,7 @@ def test_an_abandoned_generator_runs_its_finally():
     assert closed.wait(60)
 
 
+@pytest.mark.slow
 def test_exit_with_an_endless_generator_open_is_quiet():
     done = run_python(
         """

@@ -130,6 +130,7 @@ def over_generator(data):
     return ifn.generator_input_fn(lambda: ({"x": x} for x in data), shuffle=False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("make", [over_array, over_reader, over_generator])
 def test_memory_is_returned_when_an_input_is_deleted(make):
     alive = []

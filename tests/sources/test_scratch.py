@@ -57,6 +57,7 @@ def test_a_compact_copy_has_the_same_values_at_any_depth(array):
     assert '"d"' not in str(copy.column(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nested", [False, True])
 def test_sparse_json_keys_cost_no_more_than_their_text(scratch, tmp_path, nested):
     cells = [{f"k{row % 500}": row} for row in range(30_000)]

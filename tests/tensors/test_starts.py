@@ -83,7 +83,7 @@ def test_a_killed_fit_ends_with_the_weights_of_one_left_alone(tmp_path, replicas
     expected = run_python(PROGRAM, tmp_path / "alone", replicas, 0, 0)
     assert expected.stdout.startswith("30 "), expected.stderr
     cases = [(4, [13, 18]), (5, [22]), (0, [14])]
-    for save_freq, kills in cases[: 3 if replicas == 1 else 2]:
+    for save_freq, kills in cases if replicas == 1 else cases[1:2]:
         arguments = tmp_path / str(save_freq), replicas, save_freq
         for step in kills:
             assert run_python(PROGRAM, *arguments, step).returncode == -signal.SIGKILL

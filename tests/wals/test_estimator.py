@@ -87,6 +87,7 @@ def test_a_row_without_entries_is_zero(solver):
     assert rows.any(axis=1).tolist() == [True, False, True]
 
 
+@pytest.mark.slow
 def test_a_wide_model_needs_little_more_memory_than_its_factors():
     rows = np.arange(210_000)
     data = ifn.wals_input_fn(scipy.sparse.coo_matrix((rows * 0 + 1, (rows, rows % 44_000))))

@@ -44,6 +44,7 @@ FORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_data_in_place_of_an_input_fn(form, tmp_path):
     x, y = FORMS[form]

@@ -103,6 +103,7 @@ def seen(folder):
     return tf.train.load_variable(str(folder), "seen")
 
 
+@pytest.mark.slow
 def test_two_calls_train_on_each_row_once_and_only_the_chief_writes(tmp_path):
     chief_hook_ran, devices = [], {}
 

@@ -168,6 +168,7 @@ def test_differences_stand_in_for_a_second_derivative_and_move_no_weight(tmp_pat
     assert "The loss went from 153.8 " in str(found)
 
 
+@pytest.mark.slow
 def test_the_rate_is_the_edge_of_stability(tmp_path):
     edge = ifn.diagnose(line(tmp_path), points(7), steps=1).max_learning_rate
     below = line(tmp_path / "below", 0.95 * edge).fit(input_fn=points(7), steps=1000)

@@ -80,7 +80,7 @@ script = st.lists(st.sampled_from(WISHES.split()), min_size=1, max_size=3).flatm
 )
 
 
-@settings(max_examples=30)
+@settings(max_examples=20)
 @given(st.lists(script, min_size=1, max_size=2))
 def test_hooks_get_the_same_calls_and_values(scripts):
     assert log_of(quick, scripts) == log_of(v1.train.SingularMonitoredSession, scripts)

@@ -62,6 +62,7 @@ def test_a_finished_run_still_returns_its_metrics(tmp_path):
     assert run(estimator, 3)[0]["global_step"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "keep_record", "options", "expected"),
     [

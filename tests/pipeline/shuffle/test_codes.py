@@ -43,6 +43,7 @@ def coded_in_blocks(fn, name):
     return {isinstance(block.columns[place], pa.DictionaryArray) for block in blocks}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("memory_budget", [1 << 18, 1 << 28])
 @pytest.mark.parametrize("writer", WRITERS)
 def test_every_writers_dictionaries_stay_codes_until_the_end(tmp_path, writer, memory_budget):

@@ -21,7 +21,7 @@ def mib(name):
 def examples():
     for row in range({SHORT + LONG}):
         repeats = 1 if row < {SHORT} else {LONG_BYTES // 10}
-        yield {{"id": row, "text": f"{{row:010}}" * repeats}}
+        yield {{"id": row, "text": f"{{row:09}}x" * repeats}}
 
 list(ifn.numpy_input_fn(np.zeros(1), shuffle=False)())
 kind, path, shuffle = sys.argv[1:]
@@ -55,7 +55,7 @@ def test_a_small_file_of_many_repeats_of_a_long_text(tmp_path):
 def skewed(tmp_path_factory):
     """Short rows, and then 400 MB of long ones."""
     folder = tmp_path_factory.mktemp("skewed")
-    long = (f"{row:010}" * (LONG_BYTES // 10) for row in range(LONG))
+    long = (f"{row:09}x" * (LONG_BYTES // 10) for row in range(LONG))
     table = pa.table({"id": np.arange(SHORT + LONG), "text": [*map(str, range(SHORT)), *long]})
     write(folder / "t.parquet", table)
     pyarrow.csv.write_csv(table, folder / "t.csv")

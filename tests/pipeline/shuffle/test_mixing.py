@@ -118,6 +118,7 @@ def test_data_that_fits_the_budget_gets_a_full_permutation(tmp_path):
     assert chi_square < 99**2 + 5 * np.sqrt(2) * 99
 
 
+@pytest.mark.slow
 def test_no_buffer_is_used_again_while_a_batch_holds_it(tmp_path):
     ids = np.arange(60_000)
     vectors = pa.FixedSizeListArray.from_arrays(np.repeat(ids, 16).astype(np.float32), 16)

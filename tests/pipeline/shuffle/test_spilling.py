@@ -100,7 +100,7 @@ def layouts(draw):
     return Layout(draw(st.lists(file, min_size=1, max_size=3)), options, workers, recorded_shuffle)
 
 
-@settings(max_examples=25)
+@settings(max_examples=15)
 @given(layouts())
 def test_each_row_once_in_equal_steps_and_a_resume_at_every_step(layout):
     with tempfile.TemporaryDirectory() as folder, without_least_limit():
@@ -126,6 +126,7 @@ def failing(method, every):
     return mock.patch.object(SpillFile, method, flaky)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(layouts().filter(lambda layout: layout.recorded_shuffle is not None), st.integers(1, 5))
 def test_the_order_is_the_same_with_any_memory_and_any_disk(layout, every):

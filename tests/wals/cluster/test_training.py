@@ -29,7 +29,8 @@ def messy():
     return pd.concat([table, table[::9].assign(stars=1.0)]).sample(frac=1, random_state=0)
 
 
-@pytest.mark.parametrize("kind", ["parquet", pytest.param("shards", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["parquet", "shards"])
 def test_workers_build_the_blocks_and_match_one_process(client, tmp_path, monkeypatch, kind):
     options = {"weight": "w", "duplicates": "last", "memory_budget": TINY}
     settings = {

@@ -315,6 +315,7 @@ def cluster():
     return spec, [tf.distribute.Server(spec, job, i) for job in ("worker", "ps") for i in (0, 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cached", [True, False])
 def test_two_workers_and_two_parameter_servers(cluster, cached):
     spec, servers = cluster

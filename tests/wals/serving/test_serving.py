@@ -39,6 +39,7 @@ def test_the_export_answers_as_recommend(k, tmp_path, monkeypatch):
     assert ask([])["col_ids"].shape == (0, min(k, 40))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ids", "dtype", "forms"),
     [

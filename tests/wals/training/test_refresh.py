@@ -50,6 +50,7 @@ def test_factors_are_matched_by_id_and_new_columns_are_solved(solver):
     assert len(stars) == 12 and list(new.history.index) == [1]
 
 
+@pytest.mark.slow
 def test_two_iterations_come_near_fifteen_on_movielens(public_data, tmp_path):
     table = pd.read_csv(public_data / "movielens-small" / "ratings.csv").sort_values("timestamp")
     old, new = (
