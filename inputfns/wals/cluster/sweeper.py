@@ -17,9 +17,9 @@ from inputfns.wals.cluster.factors import RemoteFactors, on_workers
 from inputfns.wals.cluster.tasks import held, submit, tree_sum, workers_of
 from inputfns.wals.kernels.dense import aligned
 from inputfns.wals.matrices.ids import COLS, ROWS
-from inputfns.wals.solving.eigenbasis import Eigenbasis
+from inputfns.wals.solving.basis import Basis
 from inputfns.wals.solving.objective import Objective, gramian, penalty, take_weights
-from inputfns.wals.solving.solver import Solver, SolveTotals, is_exact
+from inputfns.wals.solving.solver import Solver, SolveTotals, basis_for, is_exact
 from inputfns.wals.training.factors import BothFactors, read
 from inputfns.wals.training.loop import SolvedRows, Sweep, Sweeper, is_lent, require_finite
 
@@ -38,7 +38,7 @@ class ClusterSweeper(Sweeper):
         self._client, self._sides, self._dimension = client, sides, factors[ROWS].shape[1]
         self._spans = [[each.span for each in side.blocks] for side in sides]
         self._is_exact, self._objective = is_exact(method, self._dimension), held(client, objective)
-        self.objective = objective
+        self.objective, self._method = objective, method
         self._start_from(self.snapshot(factors))
 
     @property
@@ -80,7 +80,9 @@ class ClusterSweeper(Sweeper):
         client, homes = self._client, [self._homes(each) for each in (ROWS, COLS)]
         own, fixed = self._futures[side], self._futures[1 - side]
         products = tree_sum(client, self._gramians[1 - side])
-        basis = submit(client, None, _basis, products, side=1 - side, exact=self._is_exact)
+        basis = submit(
+            client, None, _basis, products, self._objective, side=1 - side, method=self._method
+        )
         self._fixed_squares = submit(client, None, np.trace, products)
         comes_back = not self._is_exact and is_lent(self.factors[1 - side].shape)
         if not self._is_exact:
@@ -184,18 +186,18 @@ class ClusterSweeper(Sweeper):
         return homes
 
 
-def _basis(products: np.ndarray, side: int, exact: bool) -> Eigenbasis | None:
+def _basis(products: np.ndarray, objective: Objective, side: int, method: str) -> Basis | None:
     require_finite(products, side)
-    return None if exact else Eigenbasis(products)
+    return basis_for(products, objective, method)
 
 
-def _turned(factors: np.ndarray, basis: Eigenbasis) -> np.ndarray:
-    basis.turn(factors, out := np.empty(factors.shape, np.float32))
+def _turned(factors: np.ndarray, basis: Basis) -> np.ndarray:
+    basis.turn_fixed(factors, out := np.empty(factors.shape, np.float32))
     return out
 
 
-def _turned_back(factors: np.ndarray, basis: Eigenbasis) -> np.ndarray:
-    basis.turn_back(factors, out := np.empty(factors.shape, np.float32))
+def _turned_back(factors: np.ndarray, basis: Basis) -> np.ndarray:
+    basis.turn_fixed_back(factors, out := np.empty(factors.shape, np.float32))
     return out
 
 
@@ -216,7 +218,7 @@ def _solve(
     before: np.ndarray,
     objective: Objective,
     products: np.ndarray,
-    basis: Eigenbasis | None,
+    basis: Basis | None,
     *pieces: np.ndarray,
     side: int,
     span: slice,
@@ -232,7 +234,9 @@ def _solve(
     col_weights = take_weights(objective.weights[1 - side], block.touched)
     fixed = storage[:count, :dimension], products, objective.unobserved_weight, col_weights
     method = "exact" if basis is None else "cg"
-    solver = Solver(*fixed, method, storage=storage, turned=basis, whole_side=num_cols)
+    solver = Solver(
+        *fixed, method, storage=storage, basis=basis, is_turned=True, whole_side=num_cols
+    )
     which = slice(None) if rows is None else rows
     entries, factors = block.entries if rows is None else block.entries.take(rows), read(before)
     solved = factors[which]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
@@ -123,21 +124,28 @@ def store_products(
                 out = at(out, out_row)
 
 
-def panels_of(matrix: np.ndarray) -> np.ndarray:
-    """Return the matrix as [panels, rows, LINE], which `multiply` reads in order."""
+class Panels(NamedTuple):
+    """A matrix, cut into columns that are a LINE wide, which `multiply` reads in order."""
+
+    values: np.ndarray  # [panels, rows, LINE]
+    bounds: np.ndarray  # [panels, 2]: the rows outside them are zero, as in a triangle.
+
+
+def panels_of(matrix: np.ndarray) -> Panels:
     count, lines = len(matrix), round_up(matrix.shape[1], LINE) // LINE
-    panels = aligned(lines * count, LINE)[: lines * count].reshape(lines, count, LINE)
-    panels[:] = padded(matrix)[:count].reshape(count, lines, LINE).swapaxes(0, 1)
-    return panels
+    values = aligned(lines * count, LINE)[: lines * count].reshape(lines, count, LINE)
+    values[:] = padded(matrix)[:count].reshape(count, lines, LINE).swapaxes(0, 1)
+    is_used = values.any(axis=2)
+    return Panels(values, np.stack([is_used.argmax(1), count - is_used[:, ::-1].argmax(1)], 1))
 
 
 @kernel
-def multiply(a: np.ndarray, panels: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
+def multiply(a: np.ndarray, panels: Panels, out: np.ndarray, scratch: np.ndarray) -> None:
     """Set `out` to `a` times a matrix. They may be one array, and have any strides between rows.
 
     `scratch` is `aligned`, of `2 * BATCH` rows that are a LINE longer than the product's.
     """
-    lines, inner, _ = panels.shape
+    lines, inner, _ = panels.values.shape
     stride, copy = scratch.shape[1], pointer(scratch)
     product = at(copy, BATCH * stride)
     for first in range(0, len(a), BATCH):
@@ -145,10 +153,12 @@ def multiply(a: np.ndarray, panels: np.ndarray, out: np.ndarray, scratch: np.nda
         for row in range(count):
             _copy(at(copy, row * stride), row_pointer(a, first + row), inner)
         for line in range(lines):
-            panel = at(pointer(panels), line * inner * LINE)
+            start, stop = panels.bounds[line, 0], panels.bounds[line, 1]
+            panel = at(pointer(panels.values), (line * inner + start) * LINE)
             for top in range(0, count, TILE):
                 target = at(product, top * stride + line * LINE)
-                store_products(target, stride, at(copy, top * stride), stride, 1, panel, inner)
+                own = at(copy, top * stride + start)
+                store_products(target, stride, own, stride, 1, panel, stop - start)
         for row in range(count):
             _copy(row_pointer(out, first + row), at(product, row * stride), out.shape[1])
 

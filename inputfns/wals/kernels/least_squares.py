@@ -111,15 +111,15 @@ def conjugate_gradient(
     size: Size,
     part: Size,
 ) -> tuple[float, float]:
-    """Improve `factors` in place. They and `fixed` are in the eigenbasis of G.
+    """Improve `factors` in place. They and `fixed` are in a `Basis`, where G is diagonal.
 
-    There G is diagonal, and serves as the preconditioner M. The residual r then estimates what a
-    row has left to gain, as `r^T M^-1 r`; the row stops when that is `tolerance` of its loss.
+    That diagonal serves as the preconditioner M. The residual r then estimates what a row has
+    left to gain, as `r^T M^-1 r`; the row stops when that is `tolerance` of its loss.
     `scratch` is [4, n] and `offsets` [n], where n is SPARE more than a row's entries or factors.
     `part` divides `size`.
     """
     width = len(size) * LANES
-    group = max(_GROUP_FLOATS // width // 4 * 4, 8)
+    group = max(_GROUP_FLOATS // width // 4 * 4, 4)
     v, indices, values = pointer(fixed), pointer(rows.indices), pointer(rows.values)
     c, offset, room = pointer(scratch), pointer(offsets), scratch.shape[1]
     t, scales, total = at(c, room), at(c, 2 * room), at(c, 3 * room)

@@ -17,7 +17,7 @@ from inputfns.wals.kernels.least_squares import GATHERED, SPARE, RowSystems
 from inputfns.wals.kernels.simd import LANES, LINE
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.resources import parallel_map, spans
-from inputfns.wals.solving.eigenbasis import Eigenbasis
+from inputfns.wals.solving.basis import Basis
 from inputfns.wals.solving.objective import (
     Objective,
     Weights,
@@ -53,6 +53,14 @@ def is_exact(method: str, dimension: int) -> bool:
     return method == "exact" or (method == "auto" and dimension <= _MAX_EXACT_DIMENSION)
 
 
+def basis_for(gramian: np.ndarray, objective: Objective, method: str) -> Basis | None:
+    """Return the basis for a sweep, or None if it is solved exactly."""
+    if is_exact(method, len(gramian)):
+        return None
+    shared = None if objective.regularization_exponent else objective.regularization
+    return Basis(gramian, objective.unobserved_weight, shared)
+
+
 class Solver:
     """Solves blocks against one state of the fixed side. Several threads may share it.
 
@@ -68,7 +76,8 @@ class Solver:
             this share of the row's loss.
         storage: The `aligned` array in whose corner `fixed` lies. The solver then works in it
             and makes no copy: `fixed` is unusable until `close` restores it, to within rounding.
-        turned: The Gramian's eigenbasis, if `storage` is in it already, and is to stay so.
+        basis: For conjugate gradient. By default, one that suits any regularization.
+        is_turned: Whether `storage` is in that basis already, and is to stay so.
         whole_side: The number of columns, where `fixed` is a part of them.
     """
 
@@ -81,7 +90,8 @@ class Solver:
         method: str = "auto",
         tolerance: float = TOLERANCE,
         storage: np.ndarray | None = None,
-        turned: Eigenbasis | None = None,
+        basis: Basis | None = None,
+        is_turned: bool = False,
         whole_side: int | None = None,
     ) -> None:
         self._num_cols, self._dimension = fixed.shape
@@ -92,24 +102,24 @@ class Solver:
         self._col_weights = np.full(len(fixed), col_weights, np.float32) if per_column else _ONES
         self._exact = is_exact(method, self._dimension)
         self._whole_side = whole_side or self._num_cols
-        self._borrowed = storage is not None and not self._exact and turned is None
+        self._borrowed = storage is not None and not self._exact and not is_turned
         if self._exact:
             self._fixed = padded(fixed) if storage is None else storage
             self._gramian, self._gramian64 = padded(gramian)[: self._dimension], gramian
             return
 
-        self._basis = turned or Eigenbasis(gramian)
-        eigenvalues = self._basis.eigenvalues
-        self._eigenvalues, self._gramian64 = padded(eigenvalues[None])[0], np.diag(eigenvalues)
+        self._basis = basis or Basis(gramian, unobserved_weight, None)
+        diagonal = self._basis.diagonal
+        self._eigenvalues, self._gramian64 = padded(diagonal[None])[0], np.diag(diagonal)
         self._fixed = aligned(*fixed.shape, make=np.empty) if storage is None else storage
-        if turned is None:
-            self._basis.turn(fixed, self._fixed[: len(fixed)])
+        if not is_turned:
+            self._basis.turn_fixed(fixed, self._fixed[: len(fixed)])
 
     def close(self) -> None:
-        """Rotate a borrowed `storage` back from the eigenbasis."""
+        """Turn a borrowed `storage` back."""
         if self._borrowed:
             self._borrowed = False
-            self._basis.turn_back(self._fixed, self._fixed)
+            self._basis.turn_fixed_back(self._fixed, self._fixed)
 
     def solve(
         self,
@@ -131,7 +141,8 @@ class Solver:
         penalties = np.full(len(factors), regularization, np.float32)
         entry_weights = _ONES if block.weights is None else block.weights
         entries = block.indices, block.values, entry_weights, self._col_weights
-        whole = RowSystems(block.indptr, *entries, weights, penalties, self._unobserved_weight)
+        own = penalties if self._exact else penalties - np.float32(self._basis.regularization)
+        whole = RowSystems(block.indptr, *entries, weights, own, self._unobserved_weight)
         # Conjugate gradient sums in groups, which are larger at small dimensions.
         longest = _LONG_ROW * (1 if self._exact or self._dimension > 128 else 4)
         heavy = set(_heavy_rows(whole).tolist())
@@ -141,7 +152,7 @@ class Solver:
             rows = whole._replace(
                 indptr=block.indptr[span.start : span.stop + 1],
                 row_weights=weights[span],
-                regularization=penalties[span],
+                regularization=own[span],
             )
             if span.start in heavy or (span.start in long and self._exact):
                 sums = self._solve_precisely(rows, factors[span])

@@ -24,7 +24,7 @@ from inputfns.wals.inputs.adapter import EndOfInput, Positions, SweepReader
 from inputfns.wals.kernels.dense import storage_of
 from inputfns.wals.matrices.ids import ROWS, SIDES
 from inputfns.wals.solving.objective import Objective, gramian, penalty, take_weights
-from inputfns.wals.solving.solver import Solver, SolveTotals
+from inputfns.wals.solving.solver import Solver, SolveTotals, basis_for
 from inputfns.wals.training.factors import BothFactors, read
 from inputfns.wals.training.state import COMPLETED_SWEEPS, TrainingProgress
 
@@ -101,7 +101,8 @@ class LocalSweeper(Sweeper):
         self._fixed_squares = float(np.trace(products))
         storage = storage_of(fixed) if is_lent(fixed.shape) else None
         weights = objective.unobserved_weight, objective.weights[1 - side]
-        solver = Solver(fixed, products, *weights, self._method, storage=storage)
+        basis = basis_for(products, objective, self._method)
+        solver = Solver(fixed, products, *weights, self._method, storage=storage, basis=basis)
         with contextlib.closing(solver):
             for _, rows, block, ends_step, _ in self._reader.sweep(side, done):
                 part = factors[rows]
@@ -124,7 +125,7 @@ class LocalSweeper(Sweeper):
 
 
 def is_lent(shape: tuple[int, ...]) -> bool:
-    """Tell whether fixed factors are turned into the eigenbasis in place, which saves a copy."""
+    """Tell whether fixed factors are turned into their `Basis` in place, which saves a copy."""
     return 4 * math.prod(shape) > _MAX_COPIED_BYTES
 
 

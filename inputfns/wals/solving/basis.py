@@ -1,0 +1,94 @@
+"""The coordinates that conjugate gradient works in, where the Gramian G is diagonal.
+
+G's eigenvectors always serve. If all rows have one regularization, `G + shift I` is shared by them
+too, and its Cholesky factor L turns it into the identity. That is found sooner, and a product with
+a triangle is half the work.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from inputfns.wals.kernels.dense import BATCH, Panels, aligned, multiply, panels_of, strided
+from inputfns.wals.kernels.simd import LINE
+from inputfns.wals.resources import parallel_map, spans
+from inputfns.wals.solving.objective import DENSE_ROWS
+
+_MOST_SKEW = 64  # The mean eigenvalue times the mean of their inverses. Rounding grows with it.
+_MOST_SHIFT = 0.25  # Its mean share of an eigenvalue. Beyond, L is a poor preconditioner.
+
+
+class Basis:
+    """Each method writes to `out`, which may be `factors`. No row's result depends on another.
+
+    Solved and fixed factors turn differently, so that their products stay the same.
+
+    Args:
+        gramian: That of the fixed factors.
+        unobserved_weight: The weight that every cell has.
+        regularization: That of every row, or None if they differ.
+    """
+
+    def __init__(
+        self, gramian: np.ndarray, unobserved_weight: float, regularization: float | None
+    ) -> None:
+        self.diagonal: np.ndarray = np.ones(len(gramian))
+        self.regularization = 0.0  # The part of each row's that `diagonal` includes.
+        if (
+            regularization is not None
+            and unobserved_weight
+            and (found := _cholesky(gramian, regularization / unobserved_weight))
+        ):
+            (into, back), self.regularization = found, regularization
+        else:
+            values, into = np.linalg.eigh(gramian)
+            # Below this an eigenvalue is rounding, and dividing by it would magnify noise.
+            self.diagonal, back = np.maximum(values, 1e-7 * values[-1]), into.T
+        into, back = into.astype(np.float32), back.astype(np.float32)
+        self._into, self._back, self._fixed_into = map(panels_of, (into, back, back.T))
+        self._fixed_back = into.T  # It is used once at most.
+
+    def turn(self, factors: np.ndarray, out: np.ndarray) -> None:
+        _multiply(factors, self._into, out)
+
+    def turn_back(self, factors: np.ndarray, out: np.ndarray) -> None:
+        _multiply(factors, self._back, out)
+
+    def turn_fixed(self, factors: np.ndarray, out: np.ndarray) -> None:
+        _multiply(factors, self._fixed_into, out)
+
+    def turn_fixed_back(self, factors: np.ndarray, out: np.ndarray) -> None:
+        _multiply(factors, panels_of(self._fixed_back), out)
+
+
+def _cholesky(gramian: np.ndarray, shift: float) -> tuple[np.ndarray, np.ndarray] | None:
+    """Return L and its inverse, unless they would serve poorly."""
+    size = len(gramian)
+    try:
+        lower = np.linalg.cholesky(gramian + shift * np.eye(size))
+    except np.linalg.LinAlgError:
+        return None
+    with np.errstate(over="ignore", invalid="ignore"):
+        inverse = _inverse(lower)
+        mean, mean_inverse = (np.einsum("ij,ij", each, each) / size for each in (lower, inverse))
+        serves = mean * mean_inverse <= _MOST_SKEW and shift * mean_inverse <= _MOST_SHIFT
+    return (lower, inverse) if serves else None
+
+
+def _inverse(lower: np.ndarray) -> np.ndarray:
+    """Invert a triangle by halves. NumPy would treat it as a full matrix."""
+    if (half := len(lower) // 2) < LINE:
+        return np.tril(np.linalg.inv(lower))
+    result = np.zeros_like(lower)
+    top = result[:half, :half] = _inverse(lower[:half, :half])
+    bottom = result[half:, half:] = _inverse(lower[half:, half:])
+    result[half:, :half] = -bottom @ lower[half:, :half] @ top
+    return result
+
+
+def _multiply(factors: np.ndarray, panels: Panels, out: np.ndarray) -> None:
+    def work(span: slice) -> None:
+        scratch = aligned(2 * BATCH, (len(panels.values) + 1) * LINE)
+        multiply(strided(factors[span]), panels, out[span], scratch)
+
+    parallel_map(work, spans(len(factors), max(DENSE_ROWS, len(factors) // 64)))
