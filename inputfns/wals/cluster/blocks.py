@@ -29,14 +29,15 @@ from inputfns.wals.matrices.partitions import partition_tasks
 from inputfns.wals.resources import spans
 
 _BUILDING_BYTES = 64  # An entry while its block is shuffled and sorted.
+_NEARLY_ALL = 0.97  # For so many of its rows, a block's factors are sent whole, which saves a copy.
 TASK_SHARE = 0.25  # Of a worker's memory, for one block and the factors that it needs.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Block:
     entries: CSRBlock  # Its columns are places in `touched`.
-    touched: np.ndarray  # The rows of the other side in which it has entries, ascending.
-    routes: list[np.ndarray]  # For each block of the other side, the rows here that it touches.
+    touched: np.ndarray  # The rows of the other side that it gets, ascending.
+    routes: list[np.ndarray]  # For each block of the other side, the rows here that it gets.
     duplicates: sorting.Duplicates | None
 
 
@@ -190,12 +191,21 @@ def _block(bucket: pd.DataFrame, side: int, span: slice, edges: np.ndarray, rule
         items = items[np.argsort(bucket["order"].to_numpy())]
     entries, duplicates = sorting.canonical_block(items, side, span, int(edges[-1]), rule)
     del items
-    places, touched = pd.factorize(entries.indices, sort=True)
     is_touched = np.zeros((len(edges) - 1, entries.shape[0]), bool)
-    is_touched[np.searchsorted(edges[1:], touched, "right")[places], entries.entry_rows()] = True
-    routes = [np.flatnonzero(each).astype(np.int32) for each in is_touched]
-    entries = dataclasses.replace(entries, indices=places.astype(np.int32), num_cols=len(touched))
+    places, used = pd.factorize(entries.indices, sort=True)
+    is_touched[np.searchsorted(edges[1:], used, "right")[places], entries.entry_rows()] = True
+    routes = [_to_send(np.flatnonzero(each), 0, len(each)) for each in is_touched]
+    parts = np.split(used, np.searchsorted(used, edges[1:-1]))
+    touched = np.concatenate(list(map(_to_send, parts, edges[:-1], edges[1:])))
+    indices = np.searchsorted(touched, used).astype(np.int32)[places]
+    entries = dataclasses.replace(entries, indices=indices, num_cols=len(touched))
     return Block(entries, touched, routes, duplicates)
+
+
+def _to_send(rows: np.ndarray, start: int, stop: int) -> np.ndarray:
+    """Return which of a block's rows are sent where these are needed. Both ends work it out."""
+    is_whole = len(rows) >= _NEARLY_ALL * (stop - start)
+    return np.arange(start, stop, dtype=np.int32) if is_whole else rows.astype(np.int32)
 
 
 def _routes(block: Block) -> list[np.ndarray]:
