@@ -206,7 +206,7 @@ class CountedPipeline(SourcePipeline):
 
     @functools.cached_property
     def _row_size(self) -> RowSize:
-        return RowSize(self.source, self.fields)
+        return RowSize(self.source, self.fields, self._estimate)
 
     @functools.cached_property
     def _data(self) -> shuffle_choice.DataSize:
@@ -229,7 +229,7 @@ class CountedPipeline(SourcePipeline):
         if self._is_random_access:
             return shuffle_choice.FULL
         data, options = self._data, self.options
-        rough = dataclasses.replace(data, row_bytes=self._row_size.rough(self._estimate.row_bytes))
+        rough = dataclasses.replace(data, row_bytes=self._row_size.rough())
         return shuffle_choice.choose_shuffle(
             data, rough, options.memory_budget, options.disk_budget
         )

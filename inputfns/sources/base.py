@@ -50,6 +50,8 @@ class SizeEstimate:
     """Further memory that a half-read piece holds, in read buffers for a remote store."""
     is_columnar: bool = False
     """Reading some of the columns costs only their share of the time and of `reader_bytes`."""
+    is_final: bool = False
+    """Rows are planned at `row_bytes`, so none need be decoded to measure them."""
 
 
 class BaseSource(abc.ABC):

@@ -17,7 +17,8 @@ from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.sources.arrays import aligned_empty
 from inputfns.support.nests import Nest, flatten, map_with_paths, pack_like
 from inputfns.tensors import bridge
-from inputfns.tensors.bridge import shaped
+from inputfns.tensors.bridge import in_batches, shaped
+from inputfns.tensors.late_parsing import LateParsing
 from inputfns.tensors.starts import Start
 
 _LEAST_STACKED = 4
@@ -25,8 +26,8 @@ _LEAST_STACKED = 4
 
 def batches_of(pipeline: Pipeline, run: Run, element: Nest, start: Start) -> tf.data.Dataset:
     """Return the pipeline's batches. `element` is a nest of indices into the layout's fields."""
-    layout, options = pipeline.layout, pipeline.options
-    fields, packing = layout.fields, _Packing(layout.fields)
+    layout, options, late = pipeline.layout, pipeline.options, LateParsing.of(pipeline)
+    feed, packing = late or pipeline, late or _Packing(layout.fields, options.batch_size)
     batch_size = options.batch_size if options.full_batches else None
 
     if tf.executing_eagerly():  # A graph makes one pass, and is freed only by the collector.
@@ -38,7 +39,7 @@ def batches_of(pipeline: Pipeline, run: Run, element: Nest, start: Start) -> tf.
 
     def make_pass(stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
         number, step = start.open()
-        return flattened(pipeline.blocks(dataclasses.replace(run, start_step=step), number, stop))
+        return flattened(feed.blocks(dataclasses.replace(run, start_step=step), number, stop))
 
     def on_taken(item: bridge.Arrays | None) -> None:
         start.on_taken(None if item is None else int(item[0][0]))
@@ -47,8 +48,15 @@ def batches_of(pipeline: Pipeline, run: Run, element: Nest, start: Start) -> tf.
         built = packing.build(tensors, batch_size)
         return map_with_paths(lambda _, at: None if at is None else built[at], element)
 
-    blank = packing.flatten(Block(0, [field.empty() for field in fields]), options.batch_size)
-    dataset = bridge.stream(make_pass, blank, BLOCKS_AHEAD, build, unbatch=True, on_taken=on_taken)
+    dataset = bridge.stream(
+        make_pass,
+        packing.blank(),
+        BLOCKS_AHEAD,
+        build,
+        unbatch=True,
+        on_taken=on_taken,
+        has_tensors=late is not None,
+    )
     forms = [(layout.forms.get(at), layout.pads.get(at)) for at in flatten(element)]
     if any(form in ("padded", "sparse") for form, _ in forms):
         dataset = dataset.map(_without_ragged(batch_size, forms))
@@ -62,16 +70,19 @@ class _Packing:
     all coded text; and then those of each other field.
     """
 
-    def __init__(self, fields: Sequence[FieldSpec]) -> None:
-        self._fields = fields
+    def __init__(self, fields: Sequence[FieldSpec], batch_size: int) -> None:
+        self._fields, self._batch_size = fields, batch_size
         scalars = [field.dtype if field.is_array and not field.dims else None for field in fields]
         self._stacks = ops.group_indices(scalars, _LEAST_STACKED)
         self._coded = [index for index, field in enumerate(fields) if field.is_coded]
         self._others = sorted(set(range(len(fields))).difference(self._coded, *self._stacks))
 
-    def flatten(self, block: Block, batch_size: int = 0) -> list[np.ndarray]:
-        columns = block.columns
-        shape = block.batches, batch_size or len(columns[0]) // block.batches
+    def blank(self) -> list[np.ndarray]:
+        return self.flatten(Block(0, [field.empty() for field in self._fields]))
+
+    def flatten(self, block: Block) -> list[np.ndarray]:
+        batches, columns = block
+        shape = batches, len(columns[0]) // batches if batches else self._batch_size
         arrays = [np.array(shape, np.int64)]
         for indices in self._stacks:
             arrays.append(
@@ -152,8 +163,7 @@ def _build(
     values = _build_strings(tensors) if field.is_string else shaped(next(tensors), [None])
     dims = list(field.dims)
     if None not in dims:
-        values = tf.reshape(values, [shape[0], shape[1], *dims])
-        return shaped(values, [None, batch_size, *dims])
+        return in_batches(values, shape, batch_size, dims)
     dense = dims[len(dims) - dims[::-1].index(None) :]
     values = tf.reshape(values, [-1, *dense])
     for size in reversed(dims[: len(dims) - len(dense)]):
@@ -162,8 +172,7 @@ def _build(
             values = tf.RaggedTensor.from_row_splits(values, splits, validate=False)
         else:
             values = tf.RaggedTensor.from_uniform_row_length(values, size, validate=False)
-    rows = batch_size or shape[1]
-    return tf.RaggedTensor.from_uniform_row_length(values, rows, shape[0], validate=False)
+    return in_batches(values, shape, batch_size)
 
 
 def _without_ragged(

@@ -93,12 +93,14 @@ def stream(
     unbatch: bool = False,
     on_taken: OnTaken = lambda _: None,
     inline: bool = False,
+    has_tensors: bool = False,
 ) -> tf.data.Dataset:
     """Return a Dataset that runs `make_pass(stop)` each time it is iterated.
 
     `blank` has the items' dtypes. `build(tensors)` makes an element of an item, or with `unbatch`
     a stack of elements. `on_taken` is told each item that TensorFlow takes, and None for the end.
     `inline` is for items so small that a change of threads would take longer than they do.
+    With `has_tensors`, an item may hold eager tensors in place of arrays.
     """
     producer, number = _Producer(make_pass, blank, depth, on_taken), next(_numbers)
     _producers[number] = producer
@@ -113,9 +115,8 @@ def stream(
 
     @no_autograph
     def fetch(pass_handle: tf.Tensor) -> tuple[tf.Tensor, ...]:
-        status, *item = tf.numpy_function(
-            _fetch, [pass_handle], dtypes, stateful=True, name="inputfns"
-        )
+        call = tf.py_function if has_tensors else tf.numpy_function
+        status, *item = call(_fetch, [pass_handle], dtypes, name="inputfns")
         status.set_shape([3])
         not_interrupted, ready, not_ended = tf.unstack(status)
         # Unlike an exception in Python, a failed Assert is not logged with a traceback.
@@ -178,6 +179,20 @@ def shaped(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:
     """Give a py_func's result its static shape."""
     tensor.set_shape(shape)
     return tensor
+
+
+def in_batches(
+    rows: tf.Tensor | tf.RaggedTensor,
+    shape: tf.Tensor,
+    batch_size: int | None,
+    dims: Sequence[int | None] = (),
+) -> tf.Tensor | tf.RaggedTensor:
+    """Return a block's ragged rows, or its dense values, as [batches, batch_size, *dims]."""
+    if isinstance(rows, tf.RaggedTensor):
+        length = batch_size or shape[1]
+        return tf.RaggedTensor.from_uniform_row_length(rows, length, shape[0], validate=False)
+    whole = tf.concat([shape, tf.constant(dims, shape.dtype)], 0) if dims else shape
+    return shaped(tf.reshape(rows, whole), [None, batch_size, *dims])
 
 
 def _keep_alive(owner: object, producer: _Producer) -> None:

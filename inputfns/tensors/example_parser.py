@@ -6,6 +6,7 @@ the program free to set up its devices and strategies later.
 
 from __future__ import annotations
 
+import functools
 import math
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -15,6 +16,7 @@ import pyarrow as pa
 import tensorflow as tf
 
 from inputfns.errors import InputError, suggest
+from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.layout import ListDefault
 from inputfns.sources.base import RowLocation
 from inputfns.sources.tfrecord.records import Records
@@ -23,8 +25,8 @@ from inputfns.support.casts import first_failure
 from inputfns.tensors import example_types
 from inputfns.tensors.example_types import Feature, dims_of
 
-_Run = Callable[[bytes, np.ndarray, np.ndarray], list[np.ndarray]]
-_FAILURES = (tf.errors.InvalidArgumentError, UnicodeDecodeError)  # Its text may quote the record.
+_Run = Callable[[Records], list[np.ndarray]]
+FAILURES = (tf.errors.InvalidArgumentError, UnicodeDecodeError)  # Its text may quote the record.
 
 
 def list_defaults(features: Mapping[str, Feature] | None) -> dict[str, ListDefault]:
@@ -42,7 +44,8 @@ class ExampleParser:
     """Every feature is parsed as ragged and shaped here, so that a misfit names its record."""
 
     def __init__(self, features: Mapping[str, Feature] | None, sample: Sample) -> None:
-        seen = example_types.survey(sample, allow_sequences=features is not None)
+        wanted = None if features is None else set(map(_stored_key, features, features.values()))
+        seen = example_types.survey(sample, wanted)
         self._is_inferred, self.problems = features is None, dict[str, InputError]()
         if features is None:
             features, self.problems = example_types.inferred(seen)
@@ -51,8 +54,8 @@ class ExampleParser:
         self._defaults = {key: _default(key, each) for key, each in features.items()}
         self.warnings = {
             key: [f"no sampled record has the feature {stored!r}. {suggest(stored, seen)}"]
-            for key in features
-            if seen and (stored := self._stored_key(key)) not in seen and not self._defaults[key]
+            for key, each in features.items()
+            if seen and (stored := _stored_key(key, each)) not in seen and not self._defaults[key]
         }
         self._runs: dict[tuple[str, ...], _Run] = {}
         self._lock = threading.Lock()
@@ -63,8 +66,12 @@ class ExampleParser:
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state, _lock=threading.Lock())
 
-    def _stored_key(self, column: str) -> str:
-        return getattr(self._features[column], "value_key", None) or column
+    def plain_feature(self, column: str) -> Feature:
+        """Return the feature of a fixed shape or one list, in the form that `parse` gives it."""
+        feature = self._features[column]
+        if isinstance(feature, tf.io.FixedLenFeature):
+            return feature
+        return tf.io.RaggedFeature(feature.dtype, _stored_key(column, feature), (), tf.int64)
 
     def parse(
         self, found: Records, columns: Sequence[str], location: RowLocation
@@ -72,14 +79,11 @@ class ExampleParser:
         with self._lock:
             if (key := tuple(columns)) not in self._runs:
                 self._runs[key] = _session_run({each: self._features[each] for each in key})
-
-        def run(some: Records) -> list[np.ndarray]:
-            return self._runs[key](some.data, some.starts, some.sizes)
-
+            run = self._runs[key]
         try:
             results = iter(run(found))
-        except _FAILURES as error:
-            at = first_failure(run, found, _FAILURES)
+        except FAILURES as error:
+            at = first_failure(run, found, FAILURES)
             record = next(iter(found[at : at + 1]))
             raise self._misfit(record, columns, location.at(at)) from error
         arrays = [self._column(column, results, location) for column in columns]
@@ -90,14 +94,17 @@ class ExampleParser:
         dims = dims_of(feature)
         splits = [next(results) for _ in range(_split_count(feature))]
         if feature.dtype == tf.string:
-            buffers = [None, pa.py_buffer(ends := next(results)), pa.py_buffer(next(results))]
+            buffers = [None, pa.py_buffer(ends := next(results)), pa.py_buffer(next(results)[0])]
             values = pa.Array.from_buffers(pa.binary(), len(ends) - 1, buffers)
         else:
-            values = pa.array(next(results))
+            kind, numbers = pa.from_numpy_dtype(feature.dtype.name), next(results)
+            values = pa.Array.from_buffers(kind, len(numbers), [None, pa.py_buffer(numbers)])
         if isinstance(feature, tf.io.RaggedFeature):
             return _nested(values, dims, splits)
-        size, counts = math.prod(filter(None, dims)), np.diff(splits[0])
-        is_fixed = None not in dims
+        size, is_fixed = math.prod(filter(None, dims)), None not in dims
+        if is_fixed and splits[0].tobytes() == _even_splits(len(splits[0]), size):
+            return _nested(values, dims, [])
+        counts = np.diff(splits[0])
         for at in np.flatnonzero((counts != size) * counts if is_fixed else counts % size)[:1]:
             wanted = f"{size:,}" if is_fixed else f"a multiple of {size:,}"
             reason = "as in the sampled records" if self._is_inferred else "as features= says"
@@ -108,14 +115,16 @@ class ExampleParser:
                 f"tf.io.RaggedFeature(tf.{feature.dtype.name}).",
             )
         column = _nested(values, dims, [splits[0] // size])
-        if not is_fixed or len(column) == len(counts):
+        if not is_fixed:
             return column
         default = self._defaults[name] or pa.nulls(1, column.type)
         rows = np.where(counts, splits[0][:-1] // size, len(column))
         return pa.concat_arrays([column, default]).take(rows)
 
     def _misfit(self, record: bytes, columns: Sequence[str], where: str) -> InputError:
-        wanted = {self._stored_key(column): self._features[column].dtype for column in columns}
+        wanted = {
+            _stored_key(key, self._features[key]): self._features[key].dtype for key in columns
+        }
         for key, dtype, _ in example_types.stored_features(record, where):
             if wanted.get(key, dtype) != dtype:
                 return InputError(
@@ -127,6 +136,10 @@ class ExampleParser:
             f"{where} does not fit the partitions that features= gives.",
             "Mend the record, or give a tf.io.RaggedFeature without partitions.",
         )
+
+
+def _stored_key(column: str, feature: Feature) -> str:
+    return getattr(feature, "value_key", None) or column
 
 
 def _default(key: str, feature: Feature) -> pa.Array | None:
@@ -157,6 +170,12 @@ def _nested(values: pa.Array, dims: Sequence[int | None], splits: list[np.ndarra
     return values
 
 
+@functools.lru_cache(16)
+def _even_splits(count: int, size: int) -> bytes:
+    """As bytes they compare without releasing the GIL, which another thread would then take."""
+    return (np.arange(count, dtype=np.int32) * size).tobytes()
+
+
 def _split_count(feature: Feature) -> int:
     return max(dims_of(feature).count(None), 1)
 
@@ -180,14 +199,27 @@ def _session_run(features: Mapping[str, Feature]) -> _Run:
             values = tf.reshape(parsed[key].flat_values, [-1])
             if spec.dtype == tf.string:
                 fetches.append(tf.pad(tf.cumsum(tf.strings.length(values)), [[1, 0]]))
-                values = tf.strings.reduce_join(values)
+                values = tf.strings.reduce_join(values, keepdims=True)
             fetches.append(values)
+        # A fetch costs more than a small array does, so those of one dtype are joined.
+        groups = ops.group_indices([each.dtype for each in fetches], 1)
+        joined = [tf.concat([fetches[at] for at in group], 0) for group in groups]
+        lengths = tf.stack([tf.size(each) for each in fetches])
     config = tf.compat.v1.ConfigProto(
         device_count={"GPU": 0},
         inter_op_parallelism_threads=-1,  # on the caller's thread
         intra_op_parallelism_threads=tf.config.threading.get_intra_op_parallelism_threads(),
     )
     config.graph_options.rewrite_options.disable_meta_optimizer = True
-    return tf.compat.v1.Session(graph=graph, config=config).make_callable(
-        fetches, [data, starts, sizes]
-    )
+    session = tf.compat.v1.Session(graph=graph, config=config)
+
+    def run(found: Records) -> list[np.ndarray]:
+        feeds = {data: found.data, starts: found.starts, sizes: found.sizes}
+        counts, *arrays = session.run([lengths, *joined], feeds)
+        counts, results = counts.tolist(), {}
+        for group, array in zip(groups, arrays, strict=True):
+            for at in group:
+                results[at], array = array[: counts[at]], array[counts[at] :]
+        return [results[at] for at in range(len(counts))]
+
+    return run

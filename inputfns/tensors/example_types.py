@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 from typing import NamedTuple, TypeAlias
 
 import pyarrow as pa
@@ -47,15 +47,18 @@ def stored_features(record: bytes, where: str) -> Iterator[tuple[str, tf.DType, 
             yield key, DTYPES[kind], len(getattr(feature, kind).value)
 
 
-def survey(sample: Sample, allow_sequences: bool) -> dict[str, Seen]:
+def survey(sample: Sample, wanted: Set[str] | None) -> dict[str, Seen]:
+    """With `wanted` keys, it ends once it has seen them all, and accepts a SequenceExample."""
     seen: dict[str, Seen] = collections.defaultdict(lambda: Seen({}, set()))
     for where, record in sample:
         for key, dtype, length in stored_features(record, where):
             seen[key].dtypes.setdefault(dtype, where)
             seen[key].lengths.add(length)
         check_width(len(seen), where)
+        if wanted is not None and seen.keys() >= wanted:
+            break
         if (
-            not allow_sequences
+            wanted is None
             and tf.train.SequenceExample.FromString(record).feature_lists.feature_list
         ):
             raise InputError(

@@ -11,7 +11,7 @@ from inputfns.errors import InputError
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode_head
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
-from inputfns.sources.base import BaseSource, evenly_spaced
+from inputfns.sources.base import BaseSource, SizeEstimate, evenly_spaced
 
 _SAMPLED_PIECES, _SAMPLED_ROWS = 8, 256
 
@@ -19,14 +19,19 @@ _SAMPLED_PIECES, _SAMPLED_ROWS = 8, 256
 class RowSize:
     """It is exact for arrays. Text and lists are sampled, from the first rows of some pieces."""
 
-    def __init__(self, source: BaseSource, fields: Sequence[FieldSpec]) -> None:
+    def __init__(
+        self, source: BaseSource, fields: Sequence[FieldSpec], estimate: SizeEstimate
+    ) -> None:
         self._source, self._names = source, columns_of(fields)
         self._varying = [field for field in fields if not field.is_array]
         self._fixed_bytes = sum(field.row_bytes for field in fields if field.is_array)
+        self._footer_bytes = estimate.row_bytes
+        if estimate.is_final:
+            self._varying, self._fixed_bytes = [], int(estimate.row_bytes)
         self._rows = np.asarray(source.piece_rows, np.int64)
         self._samples: dict[int, float | None] = {}
 
-    def rough(self, footer_bytes: float) -> float:
+    def rough(self) -> float:
         """Return the estimate of version 1 of the order, which weighs all pieces alike."""
         if not self._varying:
             return max(self._fixed_bytes, 1)
@@ -35,7 +40,7 @@ class RowSize:
             self._sample(int(filled[at])) for at in evenly_spaced(len(filled), _SAMPLED_PIECES)
         ]
         sizes = [size for size in samples if size is not None]
-        return max(float(np.mean(sizes or [1])), footer_bytes, 1)
+        return max(float(np.mean(sizes or [1])), self._footer_bytes, 1)
 
     def mean(self) -> float:
         """Return the mean over rows. Pieces of about the same row count are sampled together."""

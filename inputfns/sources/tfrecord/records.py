@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
+import pyarrow as pa
 
 from inputfns.errors import InputError
 
@@ -46,12 +47,25 @@ class Records:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def __getitem__(self, which: slice) -> Records:
+    def __getitem__(self, which: slice | np.ndarray) -> Records:
         return Records(self.data, self.starts[which], self.sizes[which])
 
     def __iter__(self) -> Iterator[bytes]:
         places = zip(self.starts.tolist(), self.sizes.tolist(), strict=True)
         return (self.data[start : start + size] for start, size in places)
+
+    def framed(self) -> pa.Array:
+        """Return records that follow one another as a column, with their framing and no copy."""
+        ends = np.r_[self.starts[:1] - HEADER_BYTES, self.starts + self.sizes + _CRC_BYTES]
+        buffers = [None, pa.py_buffer(ends), pa.py_buffer(self.data)]
+        return pa.Array.from_buffers(pa.large_binary(), len(self), buffers)
+
+    @classmethod
+    def of_framed(cls, column: pa.Array) -> Records:
+        _, offsets, data = column.buffers()
+        ends = np.frombuffer(offsets, np.int64, len(column) + 1, 8 * column.offset)
+        starts, sizes = ends[:-1] + HEADER_BYTES, np.diff(ends) - HEADER_BYTES - _CRC_BYTES
+        return cls(data[ends[0] : ends[-1]].to_pybytes(), starts - ends[0], sizes)
 
 
 def is_header(data: bytes) -> bool:

@@ -14,7 +14,7 @@ import pyarrow as pa
 
 from inputfns.errors import InputError
 from inputfns.sources import schemas
-from inputfns.sources.base import BaseSource, Chunks, RowLocation, evenly_spaced
+from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate, evenly_spaced
 from inputfns.sources.tfrecord import records
 from inputfns.sources.tfrecord.records import HEADER_BYTES, Records, Span
 from inputfns.storage.decompression import is_compressed, read_blocks
@@ -24,7 +24,8 @@ from inputfns.storage.listing import Paths, find_files
 from inputfns.support.progress import pass_progress
 from inputfns.support.spill import SpillFile, required_space
 
-# These decide the pieces, and so the order of a shuffle. They may not change.
+# These decide the pieces and the windows, and so the order of a shuffle. They may not change.
+_MANY_TEXTS, _SMALL_FEATURE_BYTES = 4, 128
 _PIECES, _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 256, 16 << 10, 1 << 20
 _SAMPLED_PIECES, _SAMPLED_RECORDS = 64, 32
 _NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\D*)")
@@ -63,7 +64,10 @@ class TFRecordSource(BaseSource):
                 self._pieces += [(number, span) for span in spans]
                 bar.update(self.files[number].size)
         self.piece_rows = [span.rows for _, span in self._pieces]
-        self._parser = parser = make_parser(self._sample())
+        self.record_bytes = sum(span.size for _, span in self._pieces) / max(
+            sum(self.piece_rows), 1
+        )
+        self.parser = parser = make_parser(self._sample())
         self.problems, self.column_warnings = parser.problems, parser.warnings
         partitions, self._partition_values = schemas.partition_values(self.files)
         self.schema = schemas.with_partitions(parser.schema, partitions)
@@ -84,36 +88,51 @@ class TFRecordSource(BaseSource):
         file.check()
         return spans
 
-    def _records(self, piece: int) -> Records:
+    def piece(self, piece: int) -> tuple[int, RowLocation, Records]:
+        """Return the number of a piece's file, and its records."""
         number, span = self._pieces[piece]
         file = self.files[number]
         if file in self._is_packed:
             data = self._unpacked.reader(file)(span.size, span.position)
         else:
             data = file.read_at(span.size, span.position)
-        return records.checked_records(data, span, file.name)
+        location = RowLocation(file.name, range(span.first, span.first + span.rows), "record")
+        return number, location, records.checked_records(data, span, file.name)
 
     def _sample(self) -> Sample:
         for piece in evenly_spaced(len(self._pieces), _SAMPLED_PIECES):
-            (number, span), found = self._pieces[piece], self._records(piece)
+            _, location, found = self.piece(piece)
             for at in evenly_spaced(len(found), _SAMPLED_RECORDS):
-                where = f"record {span.first + at:,} of {self.files[number].name}"
-                yield where, next(iter(found[at : at + 1]))
+                yield location.at(at), next(iter(found[at : at + 1]))
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
-        (number, span), wanted = self._pieces[piece], schemas.select(self.schema, columns)
-        name, constants = self.files[number].name, self._partition_values[number]
-        stored = [column for column in columns if column in self._parser.schema.names]
-        found = self._records(piece)
-        whole = RowLocation(name, range(span.first, span.first + span.rows), "record")
-        for at in range(start, span.rows, chunk_rows):
+        (number, whole, found), wanted = self.piece(piece), schemas.select(self.schema, columns)
+        stored = [column for column in columns if column in self.parser.schema.names]
+        for at in range(start, len(found), chunk_rows):
             some, location = found[at : at + chunk_rows], whole[at : at + chunk_rows]
             batch = (
-                self._parser.parse(some, stored, location)
+                self.parser.parse(some, stored, location)
                 if stored
                 else schemas.only_rows(len(some))
             )
-            yield location, schemas.conform(batch, wanted, name, constants)
+            yield (
+                location,
+                schemas.conform(batch, wanted, whole.name, self._partition_values[number]),
+            )
+
+    def may_parse_late(self, columns: Sequence[str]) -> bool:
+        """Tell whether many of the columns are text, and the records hold little else."""
+        stored = self.parser.schema
+        return (
+            set(columns) <= set(stored.names)
+            and sum(stored.field(name).type == pa.binary() for name in columns) >= _MANY_TEXTS
+            and self.record_bytes <= _SMALL_FEATURE_BYTES * len(columns)
+        )
+
+    def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
+        """Windows are planned for whole records wherever they may come to hold those."""
+        is_late = self.may_parse_late(columns)
+        return SizeEstimate(self.record_bytes, is_final=True) if is_late else SizeEstimate()
 
     def fingerprint(self) -> dict[str, str]:
         rows = [0] * len(self.files)

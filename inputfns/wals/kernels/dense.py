@@ -135,7 +135,7 @@ def panels_of(matrix: np.ndarray) -> Panels:
     count, lines = len(matrix), round_up(matrix.shape[1], LINE) // LINE
     values = aligned(lines * count, LINE)[: lines * count].reshape(lines, count, LINE)
     values[:] = padded(matrix)[:count].reshape(count, lines, LINE).swapaxes(0, 1)
-    is_used = values.any(axis=2)
+    is_used = np.asarray(values.any(axis=2))
     return Panels(values, np.stack([is_used.argmax(1), count - is_used[:, ::-1].argmax(1)], 1))
 
 

@@ -187,7 +187,6 @@ def test_a_misspelt_list_is_not_empty_in_silence(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_reading_leaves_tensorflow_free_to_be_set_up(tmp_path):
     path = write_examples(tmp_path / "a", [{"a": "x"}])
     code = """

@@ -1,0 +1,36 @@
+"""The records of TFRecord files as they are stored, so that they can be shuffled before parsing."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from inputfns.sources.base import BaseSource, Chunks, SizeEstimate
+from inputfns.sources.tfrecord.source import TFRecordSource
+
+
+class UnparsedRecords(BaseSource):
+    """Has the pieces of its `parsed` source. A row is a record with its framing, and its place."""
+
+    is_costly = True
+    schema = pa.schema({"framed": pa.large_binary(), "file": pa.int32(), "number": pa.int64()})
+
+    def __init__(self, parsed: TFRecordSource) -> None:
+        self._parsed, self.name, self.piece_rows = parsed, parsed.name, parsed.piece_rows
+
+    def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
+        file, location, found = self._parsed.piece(piece)
+        arrays = [
+            found.framed(),
+            np.full(len(found), file, np.int32),
+            np.arange(len(found)) + location.rows[0],
+        ]
+        yield location[start:], pa.record_batch(arrays, self.schema).select(columns)[start:]
+
+    def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
+        return SizeEstimate(self._parsed.record_bytes, is_final=True)
+
+    def fingerprint(self) -> dict[str, str]:
+        return self._parsed.fingerprint()
