@@ -66,12 +66,9 @@ class ExampleParser:
     def __setstate__(self, state: dict[str, object]) -> None:
         self.__dict__.update(state, _lock=threading.Lock())
 
-    def plain_feature(self, column: str) -> Feature:
-        """Return the feature of a fixed shape or one list, in the form that `parse` gives it."""
-        feature = self._features[column]
-        if isinstance(feature, tf.io.FixedLenFeature):
-            return feature
-        return tf.io.RaggedFeature(feature.dtype, _stored_key(column, feature), (), tf.int64)
+    def stored_as(self, column: str) -> tuple[str, pa.Array | None]:
+        """Return a column's key in the records, and the one row that is its default, if any."""
+        return _stored_key(column, self._features[column]), self._defaults[column]
 
     def parse(
         self, found: Records, columns: Sequence[str], location: RowLocation

@@ -8,8 +8,9 @@ the usual parser, which has the last word and names the record.
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +19,7 @@ import tensorflow as tf
 from inputfns.pipeline.base import Block, Blocks, Pipeline, Run
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode
-from inputfns.pipeline.columns.fields import columns_of
+from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.counted import CountedPipeline
 from inputfns.sources.base import RowLocation
@@ -36,9 +37,7 @@ class LateParsing:
         assert isinstance(source.parser, ExampleParser)
         self._pipeline, self._source = pipeline, source
         self._fields = pipeline.fields
-        self._features = {
-            each.name: source.parser.plain_feature(each.name) for each in self._fields
-        }
+        self._parse = _TensorParser(source.parser, self._fields)
         options = dataclasses.replace(
             pipeline.options,
             columns=None,
@@ -82,18 +81,10 @@ class LateParsing:
         framed, files, numbers, *weights = block.columns
         found = Records.of_framed(framed)
         try:
-            values = self._tensors(found)
+            values = self._parse(found)
         except FAILURES:
             values = _arrays(self._columns(found, files, numbers))
         return [np.array([block.batches, len(found) // block.batches]), *values, *weights]
-
-    def _tensors(self, found: Records) -> list[tf.Tensor]:
-        with tf.__internal__.eager_context.eager_mode():
-            # Bytes that are not in a list take TensorFlow 30 times as long to convert.
-            parts = map(tf.constant, ([found.data], found.starts, found.sizes))
-            serialized = tf.strings.substr(*parts)
-            parsed = tf.io.parse_example(serialized, self._features)
-        return tf.nest.flatten([parsed[each.name] for each in self._fields], expand_composites=True)
 
     def _columns(self, found: Records, files: np.ndarray, numbers: np.ndarray) -> Columns:
         parts, names = [], columns_of(self._fields)
@@ -115,6 +106,49 @@ class LateParsing:
             else:
                 built.append(in_batches(next(tensors), shape, batch_size, field.dims))
         return dict(enumerate(built))
+
+
+class _TensorParser:
+    """Calls the op itself, since `tf.io.parse_example` would make its arguments anew each time."""
+
+    def __init__(self, parser: ExampleParser, fields: Sequence[FieldSpec]) -> None:
+        self._parser, self._fields = parser, fields
+
+    @functools.cached_property
+    def _arguments(self) -> dict[str, object]:
+        dense, lists, defaults = [], [], []
+        for field in self._fields:
+            key, default = self._parser.stored_as(field.name)
+            dtype = tf.string if field.is_string else tf.as_dtype(field.dtype)
+            if None in field.dims:
+                lists.append((key, dtype))
+                continue
+            dense.append((key, field.dims))
+            values = np.empty(0) if default is None else _arrays([default])[0].reshape(field.shape)
+            defaults.append(tf.constant(values.tolist(), dtype))
+        return {
+            "names": tf.constant([], tf.string),
+            "sparse_keys": tf.constant([], tf.string),
+            "num_sparse": 0,
+            "sparse_types": [],
+            "dense_keys": tf.constant([key for key, _ in dense], tf.string),
+            "dense_shapes": [list(dims) for _, dims in dense],
+            "dense_defaults": defaults,
+            "ragged_keys": tf.constant([key for key, _ in lists], tf.string),
+            "ragged_value_types": [dtype for _, dtype in lists],
+            "ragged_split_types": [tf.int64] * len(lists),
+        }
+
+    def __call__(self, found: Records) -> list[tf.Tensor]:
+        with tf.__internal__.eager_context.eager_mode():
+            # Bytes that are not in a list take TensorFlow 30 times as long to convert.
+            records = tf.strings.substr(
+                *map(tf.constant, ([found.data], found.starts, found.sizes))
+            )
+            parsed = tf.raw_ops.ParseExampleV2(serialized=records, **self._arguments)
+        dense = zip(parsed.dense_values)
+        lists = zip(parsed.ragged_values, parsed.ragged_row_splits, strict=True)
+        return [each for f in self._fields for each in next(lists if None in f.dims else dense)]
 
 
 def _arrays(columns: Columns) -> list[np.ndarray]:

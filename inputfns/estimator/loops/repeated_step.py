@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
+import operator
 import re
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
+from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
-from inputfns.support.nests import Nest
+from inputfns.support.nests import Nest, flatten
 from inputfns.tensors.interrupts import has_other_handlers
 
 _TRIAL_STEPS = 24
@@ -24,7 +26,7 @@ class RepeatedStep:
     """A short step spends much of its time waking threads, so it is also tried without them."""
 
     def __init__(self, session: tf.compat.v1.Session, fetches: Nest, may_move: bool) -> None:
-        self._graph = session.graph
+        self._session, self._graph = session, session.graph
         self._fetches = fetches  # While they are kept, their ids stay theirs.
         self._in_pool = session.make_callable(fetches, accept_options=True)
         self._seconds: list[float] = []
@@ -47,11 +49,40 @@ class RepeatedStep:
                 is_faster = statistics.median(on_this_thread) < in_pool
                 self._run = self._tried if is_faster else self._in_pool
             elif in_pool < _SHORT_SECONDS and not _needs_threads(self._graph):
-                options = tf.compat.v1.RunOptions(inter_op_thread_pool=-1)
-                self._tried = functools.partial(self._in_pool, options=options)
+                self._tried = self._on_this_thread()
             else:
                 self._run = self._in_pool
         return results
+
+    def _on_this_thread(self) -> Callable[[], Nest]:
+        """Where it can, it uses a private call that spares TensorFlow looking up the fetches."""
+        options, leaves = tf.compat.v1.RunOptions(inter_op_thread_pool=-1), flatten(self._fetches)
+        prepare = getattr(self._session, "_make_callable_from_options", None)
+        if prepare is None or not all(map(_is_plain, leaves)):
+            return functools.partial(self._in_pool, options=options)
+        tensors = list(dict.fromkeys(each.name for each in leaves if isinstance(each, tf.Tensor)))
+        targets = [each.name for each in leaves if isinstance(each, tf.Operation)]
+        run = prepare(CallableOptions(fetch=tensors, target=targets, run_options=options))
+        pack = _packer(self._fetches, tensors)
+        return lambda: pack(run())
+
+
+def _is_plain(fetch: object) -> bool:
+    is_tensor = isinstance(fetch, tf.Tensor) and not fetch.op.type.startswith("GetSessionHandle")
+    return is_tensor or isinstance(fetch, tf.Operation)
+
+
+def _packer(fetches: Nest, names: Sequence[str]) -> Callable[[Sequence[object]], Nest]:
+    """Return a function from the values of the named tensors to what `Session.run` gives."""
+    if isinstance(fetches, dict):
+        entries = [(key, _packer(each, names)) for key, each in fetches.items()]
+        return lambda values: {key: pack(values) for key, pack in entries}
+    if isinstance(fetches, list | tuple):
+        kind, parts = type(fetches), [_packer(each, names) for each in fetches]
+        return lambda values: kind([pack(values) for pack in parts])
+    if isinstance(fetches, tf.Tensor):
+        return operator.itemgetter(names.index(fetches.name))
+    return lambda _: None
 
 
 def _needs_threads(graph: tf.Graph) -> bool:

@@ -116,12 +116,12 @@ def count_sound(read: ReadAt) -> int:
 def checked_records(data: bytes, span: Span, name: str) -> Records:
     """Return the records in a span's bytes, once all their checksums hold."""
     starts, end = _headers(data)
-    if (bad := _bad_header(data, starts)) is not None or end != len(data):
-        raise _damaged(name, span.first + (bad or 0), "length")
+    if end != len(data):
+        raise _damaged(name, span.first + (_bad_header(data, starts) or 0), "length")
     bodies, ends = starts + HEADER_BYTES, np.append(starts[1:], end)
     frame_ends = np.stack([bodies, ends], axis=1).reshape(-1)
     if (bad := _bad_frame(np.frombuffer(data, np.uint8).copy(), frame_ends)) is not None:
-        raise _damaged(name, span.first + bad // 2, "data")
+        raise _damaged(name, span.first + bad // 2, "data" if bad % 2 else "length")
     return Records(data, bodies, ends - _CRC_BYTES - bodies)
 
 

@@ -161,3 +161,12 @@ def test_ctrl_c_ends_a_wait_for_input_on_the_main_thread(tmp_path):
             assert process.communicate(timeout=30)[0] == "interrupted\n"
         finally:
             process.kill()
+
+
+def test_a_step_on_this_thread_gives_what_run_gives():
+    with tf.Graph().as_default(), v1.Session() as session:
+        number, text = tf.constant(3), tf.constant("a")
+        plain = [{"b": number, "a": (text, [number.op, number])}, tf.ones([2, 1]), [], {}]
+        for fetches in plain, [number.name], [tf.sparse.from_dense([1])]:
+            step = repeated_step.RepeatedStep(session, fetches, may_move=True)
+            assert repr(step._on_this_thread()()) == repr(session.run(fetches))
