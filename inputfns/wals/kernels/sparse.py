@@ -5,6 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from inputfns.wals.kernels.jit import kernel
+from inputfns.wals.kernels.simd import ONE, at, pointer, prefetch
+
+_AHEAD = 32
+_CACHED_ROWS = 1 << 14  # So many rows' next places stay in the cache.
 
 
 @kernel
@@ -19,7 +23,11 @@ def count_entries(rows: np.ndarray, indptr: np.ndarray) -> None:
 @kernel
 def scatter(rows: np.ndarray, cursors: np.ndarray, items: np.ndarray, out: np.ndarray) -> None:
     """Copy each item to the next free place of its row, which `cursors` holds."""
+    fetched = len(rows) - _AHEAD if len(cursors) > _CACHED_ROWS else 0
     for e in range(len(rows)):
+        if e < fetched:
+            prefetch(at(pointer(cursors), rows[e + _AHEAD]), ONE)
+            prefetch(at(pointer(out), cursors[np.uint32(rows[e + _AHEAD // 2])]), ONE)
         row = np.uint32(rows[e])
         out[np.uint64(cursors[row])] = items[e]
         cursors[row] += 1

@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.wals.kernels.jit import inlined, kernel
-from inputfns.wals.kernels.lookup import positions_in, slots_of
 from inputfns.wals.kernels.simd import ONE, Pointer, at, pointer, prefetch
 
 _PRIME = np.uint64(0x9E3779B97F4A7C15)
+_AHEAD = 32
+_LEAST_LOAD, _MOST_LOAD = 0.4, 0.7  # The share of slots in use: of a new table, and of a full one.
 _KINDS = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
 
 
@@ -26,6 +27,7 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def _texts(array: pa.Array) -> _Texts:
+    array = array if len(array) else pa.array([], array.type)  # Its buffers may be missing.
     (_, offsets, data), is_wide = array.buffers(), array.type in _KINDS[2:]
     own = np.frombuffer(offsets, np.int64 if is_wide else np.int32, array.offset + len(array) + 1)
     texts = _Texts(
@@ -37,32 +39,60 @@ def _texts(array: pa.Array) -> _Texts:
 
 
 class TextIndex:
-    """A hash table of distinct strings."""
+    """A hash table of distinct strings. A slot holds a hash and a position, or -1."""
 
     def __init__(self, array: pa.Array) -> None:
-        self._texts, self._seed = _texts(array), 0
-        while True:
-            self._slots = slots_of(_hashes(self._texts, self._seed))
-            if np.count_nonzero(self._slots[:, 1] >= 0) == len(array):
-                return
-            self._seed += 1  # Two of them have one hash.
+        self._kind, self._count, self._texts = array.type, len(array), _texts(array)
+        positions = np.arange(len(array), dtype=np.int32)
+        self._slots = _slots_of(np.stack([_hashes(self._texts), positions], 1), len(array))
 
     def positions(self, array: pa.Array) -> np.ndarray:
         """Return the int32 position of each string, or -1. There are no nulls."""
-        texts = _texts(array)
-        found = positions_in(self._slots, _hashes(texts, self._seed))
-        _confirm(texts, self._texts, found)
+        return self._find(array)[1]
+
+    def add(self, array: pa.Array) -> np.ndarray:
+        """As `positions`, but a new string takes the next position."""
+        hashes, found = self._find(array)
+        if len(new := np.flatnonzero(found < 0)):
+            texts = _texts(array)
+            self._make_room(len(new), int(np.diff(texts.offsets)[new].sum()))
+            self._count = _append(texts, hashes, new, self._texts, self._slots, self._count, found)
         return found
 
+    def array(self) -> pa.Array:
+        """Return the strings, in the order of their positions."""
+        wide = _KINDS[2 + _KINDS.index(self._kind) % 2]
+        array = pa.Array.from_buffers(wide, self._count, [None, *map(pa.py_buffer, self._texts)])
+        return array.cast(self._kind) if self._texts.offsets[self._count] < 2**31 else array
 
-def distinct(array: pa.Array) -> pa.Array:
-    """Return each string once, in any order."""
-    hashes = _hashes(texts := _texts(array), 0)
-    found = positions_in(slots_of(hashes), hashes)
-    is_kept = found == np.arange(len(found))
-    found[is_kept] = -1
-    _confirm(texts, texts, found)
-    return array.unique() if (found[~is_kept] < 0).any() else array.filter(pa.array(is_kept))
+    def _find(self, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+        hashes = _hashes(texts := _texts(array))
+        return hashes, _find(texts, hashes, self._texts, self._slots)
+
+    def _make_room(self, count: int, size: int) -> None:
+        offsets, data = self._texts
+        self._texts = _Texts(
+            _grown(offsets, self._count + 1, count), _grown(data, offsets[self._count], size)
+        )
+        if self._count + count > _MOST_LOAD * len(self._slots):
+            self._slots = _slots_of(self._slots, self._count + count)
+
+
+def _grown(array: np.ndarray, used: int, more: int) -> np.ndarray:
+    """Return an array of our own with room for more. Its unused part takes no memory."""
+    if array.flags.owndata and used + more <= len(array):
+        return array
+    grown = np.empty(2 * (used + more), array.dtype)
+    grown[:used] = array[:used]
+    grown.flags.writeable = False  # As in `_texts`. Only `_append` writes, through a pointer.
+    return grown
+
+
+def _slots_of(items: np.ndarray, count: int) -> np.ndarray:
+    """Return a table with room for `count` strings, which holds these slots of distinct ones."""
+    slots = np.full((int(count / _LEAST_LOAD) + 1, 2), -1, np.int32)
+    _place(items, slots)
+    return slots
 
 
 def sort_order(array: pa.Array) -> np.ndarray:
@@ -89,38 +119,116 @@ def _word(data: Pointer, start: int, stop: int) -> np.uint64:
 
 
 @kernel
-def _hashes(texts: _Texts, seed: int) -> np.ndarray:
-    hashes = np.empty(len(texts.offsets) - 1, np.int64)
+def _hashes(texts: _Texts) -> np.ndarray:
+    hashes = np.empty(len(texts.offsets) - 1, np.int32)
     data = pointer(texts.data)
     for i in range(len(hashes)):
         start, stop = texts.offsets[i], texts.offsets[i + 1]
-        mixed = np.uint64(seed << 32 | stop - start) * _PRIME
+        mixed = np.uint64(stop - start) * _PRIME
         for first in range(start, stop, 8):
-            word = _word(data, first, stop)
-            mixed = (mixed ^ word) * _PRIME
+            mixed = (mixed ^ _word(data, first, stop)) * _PRIME
             mixed ^= mixed >> np.uint64(29)
-        hashes[i] = mixed
+        hashes[i] = mixed * _PRIME >> np.uint64(33)
     return hashes
 
 
+@inlined
+def _home(hashed: int, size: int) -> int:
+    """Return the first slot to try. Homes keep their order in a larger table."""
+    return hashed * size >> 31
+
+
+@inlined
+def _fetch(slots: np.ndarray, hashed: int) -> None:
+    prefetch(at(pointer(slots), 2 * _home(hashed, len(slots))), ONE)
+
+
+@inlined
+def _next(slot: int, size: int) -> int:
+    return slot + 1 if slot + 1 < size else 0
+
+
+@inlined
+def _equals(text: Pointer, size: int, offsets: Pointer, data: Pointer, position: int) -> bool:
+    other = at(data, offsets[position])
+    differs = size != offsets[position + 1] - offsets[position]
+    for skip in range(0, 0 if differs else size, 8):
+        differs |= _word(text, skip, size) != _word(other, skip, size)
+    return not differs
+
+
 @kernel
-def _confirm(asked: _Texts, known: _Texts, found: np.ndarray) -> None:
-    """Set to -1 each position at which another string stands."""
-    own, theirs, hits = pointer(asked.data), pointer(known.data), np.flatnonzero(found >= 0)
+def _place(items: np.ndarray, slots: np.ndarray) -> None:
+    for i in range(len(items)):
+        _fetch(slots, max(items[min(i + _AHEAD, len(items) - 1), 0], 0))
+        if items[i, 1] >= 0:
+            slot = _home(items[i, 0], len(slots))
+            while slots[slot, 1] >= 0:
+                slot = _next(slot, len(slots))
+            slots[slot, 0], slots[slot, 1] = items[i, 0], items[i, 1]
+
+
+@inlined
+def _slot_of(asked: _Texts, i: int, hashed: int, known: _Texts, slots: np.ndarray) -> int:
+    """Return the slot of the i-th string, or the free one that it would take."""
+    text, size = at(pointer(asked.data), asked.offsets[i]), asked.offsets[i + 1] - asked.offsets[i]
+    offsets, data, slot = pointer(known.offsets), pointer(known.data), _home(hashed, len(slots))
+    while slots[slot, 1] >= 0:
+        if slots[slot, 0] == hashed and _equals(text, size, offsets, data, slots[slot, 1]):
+            break
+        slot = _next(slot, len(slots))
+    return slot
+
+
+@kernel
+def _find(asked: _Texts, hashes: np.ndarray, known: _Texts, slots: np.ndarray) -> np.ndarray:
+    """Go by the hashes first, so that the strings can be fetched before they are compared."""
+    found = np.empty(len(hashes), np.int32)
+    for i in range(len(hashes)):
+        _fetch(slots, hashes[min(i + _AHEAD, len(hashes) - 1)])
+        slot = _home(hashes[i], len(slots))
+        while slots[slot, 1] >= 0 and slots[slot, 0] != hashes[i]:
+            slot = _next(slot, len(slots))
+        found[i] = slots[slot, 1]
+    offsets, data, hits = pointer(known.offsets), pointer(known.data), np.flatnonzero(found >= 0)
     for turn, i in enumerate(hits):
-        prefetch(at(pointer(known.offsets), found[hits[min(turn + 32, len(hits) - 1)]]), ONE)
-        coming = known.offsets[found[hits[min(turn + 16, len(hits) - 1)]]]
-        prefetch(at(theirs, coming), ONE)
-        prefetch(at(theirs, coming + 24), ONE)
-        start, other = asked.offsets[i], known.offsets[found[i]]
-        size = asked.offsets[i + 1] - start
-        differs = size != known.offsets[found[i] + 1] - other
-        for skip in range(0, 0 if differs else size, 8):
-            differs |= _word(own, start + skip, start + size) != _word(
-                theirs, other + skip, other + size
+        prefetch(at(offsets, found[hits[min(turn + _AHEAD, len(hits) - 1)]]), ONE)
+        coming = offsets[found[hits[min(turn + _AHEAD // 2, len(hits) - 1)]]]
+        prefetch(at(data, coming), ONE)
+        prefetch(at(data, coming + 24), ONE)
+        start, stop = asked.offsets[i], asked.offsets[i + 1]
+        if not _equals(at(pointer(asked.data), start), stop - start, offsets, data, found[i]):
+            found[i] = slots[_slot_of(asked, i, hashes[i], known, slots), 1]
+    return found
+
+
+@kernel
+def _append(
+    asked: _Texts,
+    hashes: np.ndarray,
+    new: np.ndarray,
+    known: _Texts,
+    slots: np.ndarray,
+    count: int,
+    found: np.ndarray,
+) -> int:
+    """Add the strings at `new`, which may repeat, to the `count` known. Return the new count."""
+    offsets, data, source = pointer(known.offsets), pointer(known.data), pointer(asked.data)
+    for turn, i in enumerate(new):
+        _fetch(slots, hashes[new[min(turn + _AHEAD, len(new) - 1)]])
+        slot = _slot_of(asked, i, hashes[i], known, slots)
+        if slots[slot, 1] < 0:
+            start, stop, end = asked.offsets[i], asked.offsets[i + 1], offsets[count]
+            for place in range(stop - start):
+                data[end + place] = source[start + place]
+            slots[slot, 0], slots[slot, 1], offsets[count + 1] = (
+                hashes[i],
+                count,
+                end + stop - start,
             )
-        if differs:
-            found[i] = -1
+            count += 1
+        found[i] = slots[slot, 1]
+    return count
 
 
 @kernel

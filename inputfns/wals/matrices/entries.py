@@ -12,10 +12,9 @@ import pyarrow.compute as pc
 
 from inputfns.errors import InputError
 from inputfns.sources.base import BaseSource, Chunks, RowLocation, scan, with_progress
-from inputfns.sources.scratch import size_of
 from inputfns.wals.matrices.csr import MAX_POSITIONS, CSRBlock
-from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, Ids, IdTable, decoded, encode
-from inputfns.wals.resources import parallel_map, require_memory
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdEncoder, Ids, IdTable, decoded
+from inputfns.wals.resources import parallel_map, read_ahead, require_memory
 
 if TYPE_CHECKING:
     from scipy.sparse import spmatrix
@@ -105,19 +104,17 @@ def checked_numbers(
 
 
 def table_entries(table: EntryTable, max_bytes: int) -> tuple[Ids, Entries] | None:
-    """Read a whole table at once, or return None if its id columns are over `max_bytes`."""
-    names, numbers = table.names, []
-    id_parts: dict[str, list[pa.Array]] = {names.row: [], names.col: []}
-    for location, batch in table.scan():
+    """Read a whole table at once, or return None if its id columns would take over `max_bytes`."""
+    names, count, numbers = table.names, int(sum(table.source.piece_rows)), []
+    encoders = [IdEncoder(f"column {name!r}", count) for name in names.ids]
+    for location, batch in read_ahead(table.scan()):
         numbers.append(checked_numbers(batch, location, names))
-        for name, parts in id_parts.items():
-            parts.append(batch.column(name))
-            max_bytes -= size_of(parts[-1])
-        if max_bytes < 0:
+        for name, encoder in zip(names.ids, encoders, strict=True):
+            encoder.add(batch.column(name))
+        if sum(encoder.held_bytes for encoder in encoders) > max_bytes:
             return None
-    (row_ids, rows), (col_ids, cols) = parallel_map(
-        lambda name: encode(pa.chunked_array(id_parts[name]), f"column {name!r}"), names.ids
-    )
+    (row_ids, rows), (col_ids, cols) = parallel_map(IdEncoder.result, encoders)
+    del encoders
     values, weights = zip(*numbers, strict=True)
     joined = np.concatenate(values), None if names.weight is None else np.concatenate(weights)
     return (row_ids, col_ids), Entries(rows, cols, *joined)

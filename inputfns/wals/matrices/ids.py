@@ -13,8 +13,9 @@ import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.schemas import takeable
+from inputfns.sources.scratch import size_of
 from inputfns.wals.kernels.lookup import positions_in, slots_of
-from inputfns.wals.kernels.texts import TextIndex, distinct, is_text, sort_order
+from inputfns.wals.kernels.texts import TextIndex, is_text, sort_order
 from inputfns.wals.resources import parallel_map, spans
 
 ROWS, COLS = 0, 1  # The two sides of a matrix, as indices of every pair.
@@ -148,12 +149,16 @@ class IdCollector:
 
     def __init__(self, name: str, max_bytes: int) -> None:
         self._name, self._max_bytes = name, max_bytes
+        self._texts: TextIndex | None = None
         self._known: IdTable | None = None
         self._pending: list[pa.Array] = []
         self._free_bytes = max_bytes
 
     def add(self, part: pa.Array) -> None:
-        part = decoded(part)
+        if is_text((part := decoded(part)).type):
+            self._texts = self._texts or TextIndex(part[:0])
+            self._texts.add(part)
+            return
         if self._free_bytes < 0:
             self._merge()
         if self._known and (positions := self._known.find_quickly(part)) is not None:
@@ -162,34 +167,48 @@ class IdCollector:
             self._pending.append(part)
         self._free_bytes -= part.nbytes
 
-    @staticmethod
-    def distinct(parts: Sequence[pa.Array], name: str) -> pa.Array:
-        """Return the parts' ids, each once, in their own type. A table's depends on its values."""
-        column = pa.chunked_array([decoded(part) for part in parts])
-        return encode(column, name)[0].array.cast(column.type)
-
     def table(self) -> IdTable:
         """Return the table of all that was added."""
+        if self._texts:
+            ids, self._texts = self._texts.array(), None
+            return IdTable(ids.take(_sort_order(ids)))
         self._merge()
         assert self._known is not None, "nothing was added"
-        ids, self._known = self._known.array, None
-        return IdTable(ids.take(_sort_order(ids)) if is_text(ids.type) else ids)
+        return self._known
 
     def _merge(self) -> None:
-        """Text is sorted only at the end. What is pending of it is not among the known."""
         if not self._pending:
             return
-        kind = self._pending[0].type
-        known = [self._known.array] if self._known else []
-        known = [each if each.type == kind else each.cast(kind) for each in known]
-        if is_text(kind):
-            ids = pa.concat_arrays([*known, distinct(pa.concat_arrays(self._pending))])
-        else:
-            ids = encode(pa.chunked_array(known + self._pending), self._name)[0].array
-        self._known, self._pending = IdTable(ids), []
+        known = [self._known.array.cast(self._pending[0].type)] if self._known else []
+        self._known, _ = encode(pa.chunked_array(known + self._pending), self._name)
         # Waiting for as much as is known keeps the time of all the merges linear.
-        self._free_bytes = max(self._max_bytes, ids.nbytes)
+        self._pending, self._free_bytes = [], max(self._max_bytes, self._known.array.nbytes)
         pa.default_memory_pool().release_unused()
+
+
+class IdEncoder:
+    """As `encode`, for a column of `count` ids that comes in parts. Of text, it holds codes."""
+
+    def __init__(self, name: str, count: int) -> None:
+        self._name, self._count = name, count
+        self._texts: TextIndex | None = None
+        self._parts: list[pa.Array] = []
+        self._codes: list[np.ndarray] = []
+        self.held_bytes = 0  # Of the parts that are held as they came.
+
+    def add(self, part: pa.Array) -> None:
+        if self._count > _FEW_IDS and is_text(decoded(part[:0]).type):
+            self._texts = self._texts or TextIndex(decoded(part[:0]))
+            self._codes.append(self._texts.add(decoded(part)))
+        else:
+            self._parts.append(part)
+            self.held_bytes += size_of(part)
+
+    def result(self) -> tuple[IdTable, np.ndarray]:
+        if not self._texts:
+            return encode(pa.chunked_array(self._parts), self._name)
+        ids, self._texts = self._texts.array(), None
+        return _in_order(ids, self._codes)
 
 
 def as_index(ids: IdList, name: str) -> pd.Index:
@@ -229,16 +248,30 @@ def encode(column: pa.ChunkedArray, name: str) -> tuple[IdTable, np.ndarray]:
         column = pc.add(column.cast(pa.float64()), 0.0)  # -0.0 and 0.0 are one id.
     try:
         parts = column.dictionary_encode().chunks
-        dictionary = parts[-1].dictionary
-        order = _sort_order(dictionary)
+        return _in_order(parts[-1].dictionary, [part.indices.to_numpy() for part in parts])
     except pa.ArrowNotImplementedError:
         raise InputError(
             f"{name} holds {kind}, which cannot be sorted as ids.", "Convert it to text or numbers."
         ) from None
-    rank = np.empty(len(order), np.int32)
-    rank[order] = np.arange(len(order))
-    codes = np.concatenate([rank.take(part.indices.to_numpy()) for part in parts])
-    return IdTable(dictionary.take(order)), codes
+
+
+def distinct_ids(parts: Sequence[pa.Array], name: str) -> pa.Array:
+    """Return the parts' ids, each once, in their own type. A table's depends on its values."""
+    column = pa.chunked_array([decoded(part) for part in parts])
+    return encode(column, name)[0].array.cast(column.type)
+
+
+def _in_order(ids: pa.Array, codes: Sequence[np.ndarray]) -> tuple[IdTable, np.ndarray]:
+    """Sort distinct ids, and give their positions in place of `codes`, which index them."""
+    order = _sort_order(ids)
+
+    def positions() -> np.ndarray:
+        rank = np.empty(len(order), np.int32)
+        rank[order] = np.arange(len(order), dtype=np.int32)
+        return np.concatenate([rank.take(part) for part in codes])
+
+    found, taken = parallel_map(lambda job: job(), [positions, lambda: ids.take(order)])
+    return IdTable(taken), found
 
 
 def _sort_order(ids: pa.Array) -> np.ndarray:

@@ -14,7 +14,7 @@ from inputfns.shards.scheduling import active_client, compute, in_tree, task
 from inputfns.shards.source import ShardsSource
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.wals.matrices.entries import MAX_CHUNK_ROWS, Chunk, ColumnNames, EntryTable
-from inputfns.wals.matrices.ids import IdCollector, Ids, IdTable, encode
+from inputfns.wals.matrices.ids import Ids, IdTable, distinct_ids, encode
 
 
 @dataclasses.dataclass
@@ -61,7 +61,7 @@ def ids_from_workers(table: EntryTable, size: int) -> Ids | None:
     is_files = isinstance(table.source, ParquetSource)
     if is_files and not client.nthreads():
         return None
-    found = [task(_distinct_ids, part, names=table.names) for part in parts]
+    found = [task(_ids_of_part, part, names=table.names) for part in parts]
     merged = in_tree(found, lambda some: task(_merged, *some))
     try:
         [(rows, cols)] = compute(
@@ -74,14 +74,14 @@ def ids_from_workers(table: EntryTable, size: int) -> Ids | None:
     return rows, cols
 
 
-def _distinct_ids(chunks: Iterable[Chunk], names: ColumnNames) -> dict[str, pa.Array]:
+def _ids_of_part(chunks: Iterable[Chunk], names: ColumnNames) -> dict[str, pa.Array]:
     return _merged(*(names.id_columns(chunk) for chunk in chunks if chunk[1].num_rows))
 
 
 def _merged(*parts: dict[str, pa.Array]) -> dict[str, pa.Array]:
     columns = list(filter(None, parts))
     return {
-        name: IdCollector.distinct([each[name] for each in columns], f"column {name!r}")
+        name: distinct_ids([each[name] for each in columns], f"column {name!r}")
         for name in (columns[0] if columns else ())
     }
 

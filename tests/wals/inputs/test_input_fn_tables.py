@@ -113,3 +113,18 @@ def test_an_endless_stream_and_a_spent_one_are_refused():
     read(once)
     with pytest.raises(ifn.InputError, match="none left"):
         read(once)
+
+
+@pytest.mark.parametrize("budget", [1 << 18, 1 << 28])
+@pytest.mark.parametrize("kind", [pa.string(), pa.large_binary(), "dictionary"])
+def test_many_text_ids_are_numbered_in_sorted_order(kind, budget):
+    random = np.random.default_rng(0)
+    names = pa.array([f"usér-{each}" for each in random.integers(30_000, size=50_000)])
+    users = names.dictionary_encode() if kind == "dictionary" else names.cast(kind)
+    table = pa.table({"user": users, "item": np.arange(len(users))})
+    table = pa.Table.from_batches(table.to_batches(7000))
+    data = ifn.wals_input_fn(table, row="user", col="item", memory_budget=budget)
+    row_ids, expected = list(data.row_ids), users.to_pylist()
+    assert row_ids == sorted(set(expected))
+    rows = np.concatenate([block.indices for _, block in matrix_of(data, "data").blocks(1)])
+    assert [row_ids[row] for row in rows] == expected

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pyarrow as pa
 from hypothesis import given, strategies as st
@@ -13,15 +15,26 @@ def test_strings_are_found_and_sorted_as_python_does(known, asked, prefix):
     array = pa.array([b"sliced off", *known])[1:]
     expected = [known.index(each) if each in known else -1 for each in asked]
     assert texts.TextIndex(array).positions(pa.array(asked)).tolist() == expected
-    assert sorted(texts.distinct(pa.array(asked)).to_pylist()) == sorted(set(asked))
     assert array.take(texts.sort_order(array)).to_pylist() == sorted(known)
 
 
-def test_strings_with_one_hash_are_told_apart(monkeypatch):
-    def weak(given, seed):
-        return np.diff(given.offsets) * seed
+@given(
+    st.lists(st.lists(words), min_size=1),
+    st.sampled_from([pa.binary(), pa.large_binary()]),
+    st.sampled_from([None, 0, 2**31 - 1]),
+)
+def test_added_strings_are_numbered_as_they_come_even_with_one_hash(parts, kind, only_hash):
+    def constant(given):
+        return np.full(len(given.offsets) - 1, only_hash, np.int32)
 
-    monkeypatch.setattr(texts, "_hashes", weak)
-    index = texts.TextIndex(pa.array(["a", "bb"]))
-    assert index.positions(pa.array(["bb", "cc", "a"])).tolist() == [1, -1, 0]
-    assert len(texts.distinct(pa.array(["a", "bb", "a"]))) == 2
+    with mock.patch.object(texts, "_hashes", texts._hashes if only_hash is None else constant):
+        numbers = {each: at for at, each in enumerate(dict.fromkeys(parts[0]))}
+        first = pa.array([b"before", *numbers, b"after"], kind)
+        index = texts.TextIndex(first[1:-1])
+        for part in parts[1:]:
+            array = pa.array([b"sliced off", *part], kind)[1:]
+            assert index.positions(array).tolist() == [numbers.get(each, -1) for each in part]
+            expected = [numbers.setdefault(each, len(numbers)) for each in part]
+            assert index.add(array).tolist() == expected
+    assert index.array().equals(pa.array(list(numbers), kind))
+    assert first[-1].as_py() == b"after"
