@@ -191,11 +191,12 @@ def _find(asked: _Texts, hashes: np.ndarray, known: _Texts, slots: np.ndarray) -
             slot = _next(slot, len(slots))
         found[i] = slots[slot, 1]
     offsets, data, hits = pointer(known.offsets), pointer(known.data), np.flatnonzero(found >= 0)
-    for turn, i in enumerate(hits):
+    for turn in range(len(hits)):
         prefetch(at(offsets, found[hits[min(turn + _AHEAD, len(hits) - 1)]]), ONE)
         coming = offsets[found[hits[min(turn + _AHEAD // 2, len(hits) - 1)]]]
         prefetch(at(data, coming), ONE)
         prefetch(at(data, coming + 24), ONE)
+        i = hits[turn]
         start, stop = asked.offsets[i], asked.offsets[i + 1]
         if not _equals(at(pointer(asked.data), start), stop - start, offsets, data, found[i]):
             found[i] = slots[_slot_of(asked, i, hashes[i], known, slots), 1]
