@@ -40,7 +40,8 @@ def stored_features(record: bytes, where: str) -> Iterator[tuple[str, tf.DType, 
     except DecodeError:
         raise InputError(
             f"{where} is no tf.train.Example.",
-            "Read records of other kinds with tf.data.TFRecordDataset.",
+            "Read records of other kinds with tf.data.TFRecordDataset. If it alone is wrong, "
+            "write the file again without it.",
         ) from None
     for key, feature in example.features.feature.items():
         if kind := feature.WhichOneof("kind"):

@@ -194,7 +194,8 @@ def _refuse_nulls(array: pa.Array, name: str, location: RowLocation) -> None:
         if first >= 0:
             raise InputError(
                 f"column {name!r} is null or NaN at {location.at(first)}.",
-                "Drop or fill such rows.",
+                "Drop or fill such rows. An input such as csv_input_fn(paths, nulls='drop') does "
+                "so, and can be passed as the data.",
             )
 
 

@@ -119,6 +119,9 @@ def test_a_record_that_is_no_example_is_named(tmp_path, at):
     with pytest.raises(ifn.InputError, match=rf"record {at:,} of .* no tf.train.Example.\nRead"):
         rows(ifn.tfrecord_input_fn(path))
     assert tf.data.TFRecordDataset(str(path)).reduce(0, lambda count, _: count + 1) == 5000
+    records = list(tf.data.TFRecordDataset(str(path)).as_numpy_iterator())
+    again = write_examples(tmp_path / "b", records[:at] + records[at + 1 :])
+    assert ifn.tfrecord_input_fn(again).num_rows == 4999
 
 
 def test_of_a_sequence_example_only_the_context_is_read_and_only_on_request(tmp_path):

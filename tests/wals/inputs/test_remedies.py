@@ -163,3 +163,11 @@ def test_wals_input_fn_gives_each_row_whole_and_under_its_true_number():
     with pytest.raises(UserWarning, match="under its true number, as wals_input_fn does"):
         scores(renumbered)
     np.testing.assert_allclose(scores(read(TABLE, batch_size=1).dataset), MATRIX, atol=0.01)
+
+
+def test_null_ids_are_dropped_by_an_input(tmp_path):
+    (path := tmp_path / "clicks.csv").write_text("user,item\nann,1\n,2\nbo,3\n")
+    with refused("csv_input_fn(paths, nulls='drop')"):
+        ifn.wals_input_fn(path, row="user", col="item")
+    data = ifn.wals_input_fn(ifn.csv_input_fn(path, nulls="drop"), row="user", col="item")
+    assert (list(data.row_ids), list(data.col_ids)) == (["ann", "bo"], [1, 3])
