@@ -1,6 +1,6 @@
 """Training steps a second of the NCF example, from shuffled Parquet and on one constant batch.
 
-The aim is a ratio of 0.9 or more. Ids are few, so that a step is short and the input's cost shows.
+Ids are few, so that a step is short and the input's cost shows.
 """
 
 from __future__ import annotations
@@ -10,8 +10,8 @@ import runpy
 import tempfile
 from pathlib import Path
 
-import estimator
 import harness
+import loops
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -31,7 +31,7 @@ def ratings(rows: int) -> pa.Table:
     return pa.table({name: random.integers(0, top, rows, np.int32) for name, top in tops.items()})
 
 
-def model_fn(features, labels, mode, api):
+def model_fn(features, labels, mode):
     """Copy the example's graph into this one, with the input in place of its placeholders."""
     with tf.Graph().as_default():
         model = EXAMPLE["NCF"](USERS, ITEMS)
@@ -43,7 +43,15 @@ def model_fn(features, labels, mode, api):
     loss = graph.get_tensor_by_name(f"ncf/{model.loss.name}")
     with tf.control_dependencies([graph.get_operation_by_name(f"ncf/{model.optimizer.name}")]):
         train_op = v1.train.get_global_step().assign_add(1)
-    return api.EstimatorSpec(mode, loss=loss, train_op=train_op)
+    return ifn.EstimatorSpec(mode, loss=loss, train_op=train_op)
+
+
+def steps_a_second(input_fn, steps: int) -> float:
+    watch = loops.Stopwatch()
+    steps = 2 * loops.WARM_UP if harness.weighing.is_set() else steps
+    with tempfile.TemporaryDirectory() as folder:
+        ifn.Estimator(model_fn, folder).train(input_fn, hooks=[watch], steps=steps)
+    return watch.steps_a_second()
 
 
 def main() -> None:
@@ -66,7 +74,7 @@ def main() -> None:
         )
         inputs = {"inputfns, shuffled Parquet": ours, "ceiling: one constant batch": constant}
         contenders = {
-            name: functools.partial(estimator.steps_a_second, ifn, model_fn, input_fn, steps)
+            name: functools.partial(steps_a_second, input_fn, steps)
             for name, input_fn in inputs.items()
         }
         report.compare(case, contenders, "steps/s")

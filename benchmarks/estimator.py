@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 import tempfile
-import time
 
 import harness
 import numpy as np
@@ -14,23 +13,10 @@ import inputfns as ifn
 
 ifn.compat.install()
 
+import loops  # noqa: E402
 import tensorflow as tf  # noqa: E402
 
 v1 = tf.compat.v1
-WARM_UP = 50
-
-
-class Stopwatch(v1.train.SessionRunHook):
-    """Leaves out building the graph and saving it."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def after_run(self, run_context, run_values) -> None:
-        self.times.append(time.perf_counter())
-
-    def steps_a_second(self) -> float:
-        return (len(self.times) - 1 - WARM_UP) / (self.times[-1] - self.times[WARM_UP])
 
 
 def small_model(features, labels, mode, api):
@@ -45,10 +31,10 @@ def small_model(features, labels, mode, api):
 
 
 def steps_a_second(api, method: str, steps: int) -> float:
-    steps = 2 * WARM_UP if harness.weighing.is_set() else steps
+    steps = 2 * loops.WARM_UP if harness.weighing.is_set() else steps
     x = np.random.default_rng(0).standard_normal((128 * steps, 10), np.float32)
     input_fn = ifn.numpy_input_fn({"x": x}, x[:, :1], 128, shuffle=method == "train")
-    watch = Stopwatch()
+    watch = loops.Stopwatch()
     with tempfile.TemporaryDirectory() as folder:
         model = api.Estimator(functools.partial(small_model, api=api), folder)
         model.train(input_fn, steps=1)

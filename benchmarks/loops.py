@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Iterator
 
 import tensorflow as tf
+
+WARM_UP = 50
 
 
 def in_graph(build: Callable[[], tf.data.Dataset]) -> Callable[[], Iterator[None]]:
@@ -22,3 +25,16 @@ def in_graph(build: Callable[[], tf.data.Dataset]) -> Callable[[], Iterator[None
                 return
 
     return steps
+
+
+class Stopwatch(tf.compat.v1.train.SessionRunHook):
+    """Times an Estimator's steps. It leaves out building the graph and saving it."""
+
+    def __init__(self) -> None:
+        self.times: list[float] = []
+
+    def after_run(self, run_context, run_values) -> None:
+        self.times.append(time.perf_counter())
+
+    def steps_a_second(self) -> float:
+        return (len(self.times) - 1 - WARM_UP) / (self.times[-1] - self.times[WARM_UP])

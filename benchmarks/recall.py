@@ -94,7 +94,7 @@ def compare(
     contenders = {name: contender(name, fit) for name, fit in fits.items()}
     report.compare(case, contenders, f"recall@{K}", memory=False)
     lead = np.subtract(*recalls.values()).mean()
-    report.note(case, "mean lead on the same splits", lead, f"(the aim is -{MARGIN} or more)")
+    report.note(case, "mean lead on the same splits", lead, f"(level from -{MARGIN} on)")
     report.note(case, "loss over implicit's", np.median(np.divide(*losses.values())), "times")
 
 
