@@ -22,7 +22,6 @@ import scipy.sparse
 import inputfns as ifn
 
 K = 10
-MARGIN = 0.005
 
 Matrix = scipy.sparse.csr_matrix
 Factors = tuple[np.ndarray, np.ndarray]
@@ -94,7 +93,7 @@ def compare(
     contenders = {name: contender(name, fit) for name, fit in fits.items()}
     report.compare(case, contenders, f"recall@{K}", memory=False)
     lead = np.subtract(*recalls.values()).mean()
-    report.note(case, "mean lead on the same splits", lead, f"(level from -{MARGIN} on)")
+    report.note(case, "mean lead on the same splits", lead, "")
     report.note(case, "loss over implicit's", np.median(np.divide(*losses.values())), "times")
 
 
