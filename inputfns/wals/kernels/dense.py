@@ -13,8 +13,10 @@ from inputfns.wals.kernels.simd import (
     LINE,
     ONE,
     Pointer,
+    Size,
     at,
     load,
+    load_apart,
     pointer,
     row_pointer,
     store,
@@ -25,6 +27,8 @@ TILE = 8  # Rows of a product that are summed at once.
 BATCH = 64  # Rows that meet each panel in turn, while it is in the cache.
 GRAMIAN_ROWS = 128
 _LINE = (0,) * (LINE // LANES)
+_TOGETHER = 2 if LANES == LINE else 1  # Panels whose sums fit the registers at once.
+_TWO = (0, 0)
 
 
 def round_up(count: int, step: int) -> int:
@@ -62,11 +66,16 @@ def padded(matrix: np.ndarray) -> np.ndarray:
 
 
 @inlined
-def tile(a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, count: int) -> tuple:
-    """Return TILE registers. The i-th sums `a[i * a_row + k * a_step] * b[k * b_step:]` over k."""
-    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros(ONE)
+def _tile(
+    a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, count: int, gap: int, size: Size
+) -> tuple:
+    """Return TILE vectors. The i-th sums `a[i * a_row + k * a_step] * b[k * b_step:]` over k.
+
+    The registers of `b` lie `gap` apart.
+    """
+    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros(size)
     for _ in range(count):
-        register = load(b, ONE)
+        register = load_apart(b, gap, size)
         s0 = s0 + a[0] * register
         s1 = s1 + a[a_row] * register
         s2 = s2 + a[2 * a_row] * register
@@ -89,14 +98,14 @@ def add_outer_products(
     """
     for col in range(top // LANES * LANES, end, LANES):
         target = at(out, top * stride + col)
-        for register in tile(at(a, top), 1, stride, at(b, col), stride, count):
+        for register in _tile(at(a, top), 1, stride, at(b, col), stride, count, 0, ONE):
             store(target, load(target, ONE) + sign * register)
             target = at(target, stride)
 
 
 @inlined
 def _line_tile(a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, count: int) -> tuple:
-    """As `tile`, for four rows and a whole LINE, in fewer loads where that is two registers."""
+    """As `_tile`, for four rows and a whole LINE, in fewer loads where that is two registers."""
     s0 = s1 = s2 = s3 = zeros(_LINE)
     for _ in range(count):
         line = load(b, _LINE)
@@ -110,18 +119,32 @@ def _line_tile(a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, cou
 
 @inlined
 def store_products(
-    out: Pointer, out_row: int, a: Pointer, a_row: int, a_step: int, b: Pointer, count: int
+    out: Pointer,
+    out_row: int,
+    a: Pointer,
+    a_row: int,
+    a_step: int,
+    b: Pointer,
+    count: int,
+    gap: int,
+    lines: int,
 ) -> None:
-    """Write TILE rows and a LINE of columns of a product. `b` is a panel."""
-    if LANES == LINE:
-        for register in tile(a, a_row, a_step, b, LINE, count):
-            store(out, register)
-            out = at(out, out_row)
-    else:
-        for top in range(0, TILE, 4):
-            for line in _line_tile(at(a, top * a_row), a_row, a_step, b, LINE, count):
-                store(out, line)
-                out = at(out, out_row)
+    """Write TILE rows and so many LINEs of a product. `b` has a panel for each, `gap` apart."""
+    for line in range(0, lines, _TOGETHER):
+        target, panel = at(out, line * LINE), at(b, line * gap)
+        if LANES < LINE:
+            for top in range(0, TILE, 4):
+                for sums in _line_tile(at(a, top * a_row), a_row, a_step, panel, LINE, count):
+                    store(target, sums)
+                    target = at(target, out_row)
+        elif line + 1 < lines:
+            for pair in _tile(a, a_row, a_step, panel, LINE, count, gap, _TWO):
+                store(target, pair)
+                target = at(target, out_row)
+        else:
+            for register in _tile(a, a_row, a_step, panel, LINE, count, gap, ONE):
+                store(target, register)
+                target = at(target, out_row)
 
 
 class Panels(NamedTuple):
@@ -152,13 +175,25 @@ def multiply(a: np.ndarray, panels: Panels, out: np.ndarray, scratch: np.ndarray
         count = min(BATCH, len(a) - first)
         for row in range(count):
             _copy(at(copy, row * stride), row_pointer(a, first + row), inner)
-        for line in range(lines):
-            start, stop = panels.bounds[line, 0], panels.bounds[line, 1]
+        for line in range(0, lines, _TOGETHER):
+            last = min(line + _TOGETHER, lines) - 1
+            start = min(panels.bounds[line, 0], panels.bounds[last, 0])
+            stop = max(panels.bounds[line, 1], panels.bounds[last, 1])
             panel = at(pointer(panels.values), (line * inner + start) * LINE)
             for top in range(0, count, TILE):
                 target = at(product, top * stride + line * LINE)
                 own = at(copy, top * stride + start)
-                store_products(target, stride, own, stride, 1, panel, stop - start)
+                store_products(
+                    target,
+                    stride,
+                    own,
+                    stride,
+                    1,
+                    panel,
+                    stop - start,
+                    inner * LINE,
+                    last + 1 - line,
+                )
         for row in range(count):
             _copy(row_pointer(out, first + row), at(product, row * stride), out.shape[1])
 
@@ -191,9 +226,9 @@ def add_gramian(a: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
         for top in range(0, width, TILE):
             left = top // LINE * LINE
             own = at(panels, left * GRAMIAN_ROWS + top - left)
-            for col in range(left, width, LINE):
-                other = at(panels, col * GRAMIAN_ROWS)
-                store_products(at(sums, col), width, own, 1, LINE, other, count)
+            others, gap = at(panels, left * GRAMIAN_ROWS), LINE * GRAMIAN_ROWS
+            lines = (width - left) // LINE
+            store_products(at(sums, left), width, own, 1, LINE, others, count, gap, lines)
             for row in range(TILE):
                 target, source = at(pointer(out), (top + row) * width), at(sums, row * width)
                 for col in range(left, width):

@@ -44,7 +44,7 @@ LANES = _register_lanes()
 LINE = 16  # Floats in a cache line.
 ONE = (0,)  # The size of a vector of one register.
 
-_INT = ir.IntType(32)
+_INT, _LONG = ir.IntType(32), ir.IntType(64)
 _REGISTER = ir.VectorType(ir.FloatType(), LANES)
 _FUSE = ("contract",)
 
@@ -139,6 +139,18 @@ def load(_: Context, base: Pointer, size: types.UniTuple) -> Intrinsic:
         return cgutils.pack_array(builder, registers)
 
     return Vector(len(size))(base, size), emit
+
+
+@intrinsic
+def load_apart(_: Context, base: Pointer, gap: types.Integer, size: types.UniTuple) -> Intrinsic:
+    """Read a vector whose registers begin `gap` floats apart."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
+        starts = (builder.gep(args[0], [builder.mul(args[1], _LONG(i))]) for i in range(len(size)))
+        registers = [builder.load(_address(builder, each, 0), align=4) for each in starts]
+        return cgutils.pack_array(builder, registers)
+
+    return Vector(len(size))(base, types.int64, size), emit
 
 
 @intrinsic

@@ -65,7 +65,7 @@ def keep_best(
     count, k = scores.shape
     num_panels, dimension, _ = panels.shape
     width, best, chosen = queries.shape[1], pointer(scores), pointer(cols)
-    span = _PANELS_CACHED * LINE
+    span, gap = _PANELS_CACHED * LINE, dimension * LINE
     scratch = np.empty(TILE * span, np.float32)
     for first in range(0, num_panels, _PANELS_CACHED):
         last = min(first + _PANELS_CACHED, num_panels)
@@ -77,10 +77,8 @@ def keep_best(
             if not may_enter:
                 continue
             rows = at(pointer(queries), top * width)
-            for panel in range(first, last):
-                out = at(pointer(scratch), (panel - first) * LINE)
-                columns = at(pointer(panels), panel * dimension * LINE)
-                store_products(out, span, rows, width, 1, columns, dimension)
+            out, columns = pointer(scratch), at(pointer(panels), first * gap)
+            store_products(out, span, rows, width, 1, columns, dimension, gap, last - first)
             for i in range(top, bottom):
                 found, heap = at(pointer(scratch), (i - top) * span), at(best, i * k)
                 for start in range(0, real, LANES):
