@@ -123,7 +123,8 @@ def test_arguments_equal_those_of_tf_estimator():
 
     names = ["TrainSpec", "EvalSpec", "train_and_evaluate", "Exporter.export"]
     names += ["LatestExporter", "BestExporter", "FinalExporter"]
-    names += [f"export.{name}" for name in ifn.export.__all__ if name != "ExportOutput"]
+    others = {"ExportOutput", "SupervisedInputReceiver"}  # Abstract, and not public there.
+    names += [f"export.{name}" for name in ifn.export.__all__ if name not in others]
     names += [f"experimental.{name}" for name in ifn.experimental.__all__]
     for name in names:
         assert arguments(ifn, name) == arguments(tf.estimator, name), name

@@ -102,7 +102,8 @@ def test_any_nested_type_follows_the_table_and_the_null_rule(table, shuffle):
 @settings(max_examples=5, phases=["generate"])
 @given(tables(columns=5), st.booleans())
 def test_any_nested_type_reaches_tensorflow(table, shuffle):
-    frame = table.to_pandas(types_mapper=pd.ArrowDtype)
+    arrays = map(pd.arrays.ArrowExtensionArray, table.columns)
+    frame = pd.DataFrame(dict(zip(table.schema.names, arrays, strict=True)))
     fn = ifn.pandas_input_fn(frame, batch_size=3, shuffle=shuffle, nulls=fills_for(table.schema))
     found = by_leaf(rows(fn))
     assert found == picked(expected(table)[0], found["id"])
