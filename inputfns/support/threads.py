@@ -38,10 +38,13 @@ def start_thread(name: str, target: Callable[..., object], *args: object) -> thr
 
 
 def thread_map(function: Callable[[T], U], items: Sequence[T], threads: int) -> list[U]:
-    """Return `function(item)` for each item, in order. With one thread, it is the caller's."""
+    """Return `function(item)` for each item, in order. The caller's is one of the threads."""
     if min(threads, len(items)) <= 1:
         return [function(item) for item in items]
-    return TaskGroup([functools.partial(function, item) for item in items], threads).results()
+    tasks = [functools.partial(function, item) for item in items]
+    group = TaskGroup(tasks, min(threads, len(items)) - 1)
+    group.take_part()
+    return group.results()
 
 
 def one_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
@@ -70,7 +73,16 @@ class TaskGroup(Generic[T]):
                 done = threading.Event()
                 self._threads.append((start_thread("task", self._work, done), done))
 
+    def take_part(self) -> None:
+        """Run tasks on the calling thread too, until none is waiting."""
+        with self._cancelled_by_interrupt():
+            self._run_tasks(Exception)
+
     def _work(self, done: threading.Event) -> None:
+        self._run_tasks(BaseException)
+        done.set()
+
+    def _run_tasks(self, kept: type[BaseException]) -> None:
         while not self._errors:
             try:
                 index, task = self._waiting.popleft()
@@ -78,9 +90,8 @@ class TaskGroup(Generic[T]):
                 break
             try:
                 self._results[index] = task()
-            except BaseException as error:
+            except kept as error:
                 self._errors[index] = error
-        done.set()
 
     @contextlib.contextmanager
     def _cancelled_by_interrupt(self) -> Generator[None, None, None]:

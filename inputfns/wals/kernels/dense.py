@@ -162,44 +162,41 @@ def panels_of(matrix: np.ndarray) -> Panels:
     return Panels(values, np.stack([is_used.argmax(1), count - is_used[:, ::-1].argmax(1)], 1))
 
 
+@inlined
+def multiply_batch(a: Pointer, panels: Panels, out: Pointer, count: int, stride: int) -> None:
+    """Set `out` to `count` rows of `a` times a matrix. Both have `stride`, and whole tiles."""
+    lines, inner, _ = panels.values.shape
+    for line in range(0, lines, _TOGETHER):
+        last = min(line + _TOGETHER, lines) - 1
+        start = min(panels.bounds[line, 0], panels.bounds[last, 0])
+        depth = max(panels.bounds[line, 1], panels.bounds[last, 1]) - start
+        panel, gap = at(pointer(panels.values), (line * inner + start) * LINE), inner * LINE
+        for top in range(0, count, TILE):
+            target, own = at(out, top * stride + line * LINE), at(a, top * stride + start)
+            store_products(target, stride, own, stride, 1, panel, depth, gap, last + 1 - line)
+
+
+def batch_scratch(dimension: int) -> np.ndarray:
+    """Return room for two batches. A spare LINE keeps their rows out of each other's cache sets."""
+    return aligned(2 * BATCH, dimension + LINE)
+
+
 @kernel
 def multiply(a: np.ndarray, panels: Panels, out: np.ndarray, scratch: np.ndarray) -> None:
-    """Set `out` to `a` times a matrix. They may be one array, and have any strides between rows.
-
-    `scratch` is `aligned`, of `2 * BATCH` rows that are a LINE longer than the product's.
-    """
-    lines, inner, _ = panels.values.shape
-    stride, copy = scratch.shape[1], pointer(scratch)
-    product = at(copy, BATCH * stride)
+    """Set `out` to `a` times a matrix. They may be one array, and have any strides between rows."""
+    stride, batch = scratch.shape[1], pointer(scratch)
+    product = at(batch, BATCH * stride)
     for first in range(0, len(a), BATCH):
         count = min(BATCH, len(a) - first)
         for row in range(count):
-            _copy(at(copy, row * stride), row_pointer(a, first + row), inner)
-        for line in range(0, lines, _TOGETHER):
-            last = min(line + _TOGETHER, lines) - 1
-            start = min(panels.bounds[line, 0], panels.bounds[last, 0])
-            stop = max(panels.bounds[line, 1], panels.bounds[last, 1])
-            panel = at(pointer(panels.values), (line * inner + start) * LINE)
-            for top in range(0, count, TILE):
-                target = at(product, top * stride + line * LINE)
-                own = at(copy, top * stride + start)
-                store_products(
-                    target,
-                    stride,
-                    own,
-                    stride,
-                    1,
-                    panel,
-                    stop - start,
-                    inner * LINE,
-                    last + 1 - line,
-                )
+            copy(at(batch, row * stride), row_pointer(a, first + row), panels.values.shape[1])
+        multiply_batch(batch, panels, product, count, stride)
         for row in range(count):
-            _copy(row_pointer(out, first + row), at(product, row * stride), out.shape[1])
+            copy(row_pointer(out, first + row), at(product, row * stride), out.shape[1])
 
 
 @inlined
-def _copy(target: Pointer, source: Pointer, count: int) -> None:
+def copy(target: Pointer, source: Pointer, count: int) -> None:
     whole = count // LINE * LINE
     for col in range(0, whole, LINE):
         store(at(target, col), load(at(source, col), _LINE))
@@ -222,7 +219,7 @@ def add_gramian(a: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
             source = row_pointer(a, first + row)
             for col in range(0, dimension, LINE):
                 target = at(panels, col * GRAMIAN_ROWS + row * LINE)
-                _copy(target, at(source, col), min(LINE, dimension - col))
+                copy(target, at(source, col), min(LINE, dimension - col))
         for top in range(0, width, TILE):
             left = top // LINE * LINE
             own = at(panels, left * GRAMIAN_ROWS + top - left)

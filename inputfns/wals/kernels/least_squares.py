@@ -4,8 +4,8 @@ Row i's factors x solve `(w0 G + reg_i I + sum_j c_j v_j v_j^T) x = sum_j t_j v_
 over its stored entries; v_j are the fixed factors and G is their Gramian; w0 is the unobserved
 weight; c_j is the entry's extra weight, and `t_j = (w0 + c_j) * value_j`.
 
-Both kernels return the rows' loss at their new factors, their own regularization included, and
-the sum of their c_j.
+Both kernels return three sums: the rows' loss at their new factors, the part of it that is their
+own regularization, and their c_j.
 """
 
 from __future__ import annotations
@@ -14,29 +14,41 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.wals.kernels.dense import TILE, add_outer_products
+from inputfns.wals.kernels.dense import (
+    BATCH,
+    TILE,
+    Panels,
+    add_outer_products,
+    copy,
+    multiply_batch,
+)
 from inputfns.wals.kernels.jit import inlined, kernel
 from inputfns.wals.kernels.simd import (
     LANES,
     LINE,
     ONE,
+    Four,
     Pointer,
     Size,
     Vector,
+    add_four,
     at,
     dot,
     four_dots,
     load,
+    load_first,
     load_four,
     pointer,
     prefetch,
+    row_pointer,
     store,
     zeros,
 )
 
 GATHERED = 48  # Entries that the exact solver copies together, to stay in the L1 cache.
-_GROUP_FLOATS = 2048  # So many factors stay in the L1 cache between their two uses.
-SPARE = _GROUP_FLOATS // LINE + 2 * LINE
+_GROUP = 128  # Summing so many entries by themselves keeps a long row's digits.
+_AHEAD_FLOATS, _MOST_AHEAD = 2048, 16  # How far ahead factors are fetched: in floats and entries.
+SPARE = _MOST_AHEAD + LINE  # Entries past a row's last that may be read.
 _LAST_STEP = 5  # A step leaves about a fifth of what there was to gain, or less.
 _NOISE = np.float32(1e-6)  # A share of a float32 sum that rounding can account for.
 _TINY = np.float32(1e-30)
@@ -55,47 +67,149 @@ class RowSystems(NamedTuple):
     unobserved_weight: np.float32
 
 
-@inlined
-def _weigh(
-    c: Pointer, indices: Pointer, n: int, scale: float, cols: Pointer, entries: Pointer, has: tuple
-) -> None:
-    """Fill in c for a row's n entries. `has` tells whether column and entry weights exist."""
-    for e in range(n):
-        c[e] = scale
-    if has[0]:
-        for e in range(n):
-            c[e] *= cols[indices[e]]
-    if has[1]:
-        for e in range(n):
-            c[e] *= entries[e]
+class Turns(NamedTuple):
+    """A basis, as the kernel takes it."""
+
+    into: Panels
+    back: Panels
+    diagonal: np.ndarray  # Of G in that basis, `padded`.
+    regularization: np.float32  # The part of each row's that the diagonal includes.
+
+
+class _Row(NamedTuple):
+    """One row's entries. They go four at a time, so zeros follow the last of c and of t."""
+
+    length: int
+    cols: Pointer
+    c: Pointer
+    t: Pointer
 
 
 @inlined
-def _dots(x: Vector, v: Pointer, offset: Pointer, e: int) -> Vector:
-    return four_dots(
-        x, at(v, offset[e]), at(v, offset[e + 1]), at(v, offset[e + 2]), at(v, offset[e + 3])
+def _weigh(c: Pointer, rows: RowSystems, i: int, start: int, count: int) -> None:
+    """Fill in c, which has whole registers, for so many of row i's entries from `start` on."""
+    for e in range(0, count, LANES):
+        store(at(c, e), zeros(ONE) + rows.row_weights[i])
+    if len(rows.col_weights):
+        weights, cols = pointer(rows.col_weights), at(pointer(rows.indices), start)
+        for e in range(count):
+            c[e] *= weights[cols[e]]
+    if len(rows.entry_weights):
+        weights = at(pointer(rows.entry_weights), start)
+        for e in range(count):
+            c[e] *= weights[e]
+
+
+@inlined
+def _four(v: Pointer, cols: Pointer, e: int, size: Size) -> Four:
+    """Return the addresses of the fixed factors of four entries."""
+    width = len(size) * LANES
+    return (
+        at(v, cols[e] * width),
+        at(v, cols[e + 1] * width),
+        at(v, cols[e + 2] * width),
+        at(v, cols[e + 3] * width),
     )
 
 
 @inlined
 def _add_entries(
-    total: Pointer,
-    scales: Pointer,
+    total: Pointer, x: Vector, v: Pointer, row: _Row, share: np.float32, size: Size
+) -> float:
+    """Add each entry's `(share t_j - c_j v_j.x) v_j` to `total`. Return the sum of `t_j v_j.x`."""
+    width = len(size) * LANES
+    sums, scales = at(total, width), at(total, 2 * width)
+    fit, ahead = zeros(ONE), min(max(_AHEAD_FLOATS // width, 4), _MOST_AHEAD)
+    for first in range(0, row.length, _GROUP):
+        its_fit = zeros(ONE)
+        store(sums, zeros(size))
+        for e in range(first, min(first + _GROUP, row.length), 4):
+            four = _four(v, row.cols, e, size)
+            dots, t4 = four_dots(x, four), load_four(at(row.t, e))
+            store(scales, share * t4 - load_four(at(row.c, e)) * dots)
+            add_four(sums, scales, four, _four(v, row.cols, e + ahead, size), size)
+            its_fit = its_fit + t4 * dots
+        store(total, load(total, size) + load(sums, size))
+        fit = fit + its_fit
+    return dot(fit, zeros(ONE) + 4 / LANES)
+
+
+@inlined
+def _sum_squares(x: Vector, v: Pointer, row: _Row, size: Size) -> float:
+    """Return the sum of `c_j (v_j.x)^2`."""
+    squares = zeros(ONE)
+    for e in range(0, row.length, 4):
+        dots = four_dots(x, _four(v, row.cols, e, size))
+        squares = squares + load_four(at(row.c, e)) * dots * dots
+    return dot(squares, zeros(ONE) + 4 / LANES)
+
+
+@inlined
+def _improve(
+    out: Pointer,
     v: Pointer,
-    offset: Pointer,
-    n: int,
-    coming: Pointer,
+    row: _Row,
+    diagonal: Vector,
+    preconditioner: Vector,
+    loss_at_zero: float,
+    tolerance: float,
+    total: Pointer,
     size: Size,
-    part: Size,
-) -> None:
-    """Add n scaled vectors to `total`, a part that fits the registers at a time. Meanwhile fetch
-    as many of the `coming` ones."""
-    for col in range(0, len(size) * LANES, len(part) * LANES):
-        sums, columns = zeros(part), at(v, col)
-        for e in range(n):
-            prefetch(at(columns, coming[e]), part)
-            sums = sums + scales[e] * load(at(columns, offset[e]), part)
-        store(at(total, col), load(at(total, col), part) + sums)
+) -> float:
+    """Run conjugate gradient from the factors at `out`, and return the loss that it ends at.
+
+    With the preconditioner M, the residual r estimates what is left to gain, as `r^T M^-1 r`.
+    """
+    x = load(out, size)
+    store(total, zeros(size) - diagonal * x)
+    fit = _add_entries(total, x, v, row, np.float32(1), size)
+    r, inverse = load(total, size), 1 / (preconditioner + _TINY)
+    loss, p = loss_at_zero - fit - dot(x, r), inverse * r
+    gain = dot(r, p)
+    for _ in range(2 * len(size) * LANES):
+        is_last = gain < _LAST_STEP * tolerance * loss  # Then no residual is needed.
+        if is_last:
+            curvature = dot(p, diagonal * p) + _sum_squares(p, v, row, size)
+        else:
+            store(total, zeros(size) - diagonal * p)
+            _add_entries(total, p, v, row, np.float32(0), size)
+            curvature = -dot(p, load(total, size))
+        if curvature <= 0:
+            break
+        step = gain / curvature
+        store(out, load(out, size) + step * p)
+        loss -= step * gain
+        if is_last:
+            break
+        r = r + step * load(total, size)
+        z = inverse * r
+        previous, gain = gain, dot(r, z)
+        if not gain > max(tolerance * loss, _NOISE * _NOISE * loss_at_zero):
+            break
+        p = z + gain / previous * p
+    return loss
+
+
+@inlined
+def _read_row(
+    rows: RowSystems, i: int, c: Pointer, t: Pointer, ending: Pointer
+) -> tuple[_Row, float, float]:
+    """Fill in c and t. Return the row, its loss at factors of zero, and the sum of its c_j."""
+    start, length = rows.indptr[i], rows.indptr[i + 1] - rows.indptr[i]
+    cols, values = at(pointer(rows.indices), start), at(pointer(rows.values), start)
+    if start + length + SPARE > len(rows.indices):  # Too little follows, so a copy is read.
+        for e in range(length):
+            ending[e], t[e] = cols[e], values[e]
+        cols, values = ending, t
+    _weigh(c, rows, i, start, length)
+    weight = loss = zeros(ONE)
+    for e in range(0, length, LANES):
+        extra, value = load_first(at(c, e), length - e), load_first(at(values, e), length - e)
+        target = (extra + rows.unobserved_weight) * value
+        store(at(c, e), extra)
+        store(at(t, e), target)
+        weight, loss = weight + extra, loss + target * value
+    return _Row(length, cols, c, t), dot(loss, zeros(ONE) + 1), dot(weight, zeros(ONE) + 1)
 
 
 @kernel
@@ -103,103 +217,50 @@ def conjugate_gradient(
     rows: RowSystems,
     fixed: np.ndarray,
     num_cols: int,
-    eigenvalues: np.ndarray,
+    turns: Turns,
     factors: np.ndarray,
     tolerance: float,
+    batches: np.ndarray,
     scratch: np.ndarray,
-    offsets: np.ndarray,
+    ending: np.ndarray,
     size: Size,
-    part: Size,
-) -> tuple[float, float]:
-    """Improve `factors` in place. They and `fixed` are in a `Basis`, where G is diagonal.
+) -> tuple[float, float, float]:
+    """Improve `factors` in place, until a row has less than `tolerance` of its loss left to gain.
 
-    That diagonal serves as the preconditioner M. The residual r then estimates what a row has
-    left to gain, as `r^T M^-1 r`; the row stops when that is `tolerance` of its loss.
-    `scratch` is [4, n] and `offsets` [n], where n is SPARE more than a row's entries or factors.
-    `part` divides `size`.
+    `fixed` is in a basis where G is diagonal. A batch of rows is turned into it, solved and turned
+    back while it is in the cache. `batches` is a `batch_scratch`, where the last batch's turned
+    factors remain, from row BATCH on. `scratch` is [5, n] and `ending` holds n zeros, where n is
+    SPARE more than a row's entries or factors.
     """
-    width = len(size) * LANES
-    group = max(_GROUP_FLOATS // width // 4 * 4, 4)
-    v, indices, values = pointer(fixed), pointer(rows.indices), pointer(rows.values)
-    c, offset, room = pointer(scratch), pointer(offsets), scratch.shape[1]
-    t, scales, total = at(c, room), at(c, 2 * room), at(c, 3 * room)
-    col_weights, entry_weights = pointer(rows.col_weights), pointer(rows.entry_weights)
-    has = (len(rows.col_weights) > 0, len(rows.entry_weights) > 0)
-    w0, last = rows.unobserved_weight, rows.indptr[-1]
-    losses = weights = 0.0
+    v, dimension, stride = pointer(fixed), factors.shape[1], batches.shape[1]
+    plain, turned = pointer(batches), at(pointer(batches), BATCH * stride)
+    c, t, total = row_pointer(scratch, 0), row_pointer(scratch, 1), row_pointer(scratch, 2)
+    losses = penalties = weights = 0.0
 
-    for i in range(len(rows.indptr) - 1):
-        start, out = rows.indptr[i], at(pointer(factors), i * width)
-        count = rows.indptr[i + 1] - start
-        cols = at(indices, start)
-        _weigh(c, cols, count, rows.row_weights[i], col_weights, at(entry_weights, start), has)
-        for e in range(min(count + group + 4, last - start)):  # Those beyond are only fetched.
-            offset[e] = np.int64(cols[e]) * width
-        for e in range(count):
-            t[e] = (w0 + c[e]) * values[start + e]
-        for e in range(count, count + 4):  # Entries go four at a time.
-            c[e] = t[e] = 0
-
-        x = load(out, size)
-        diagonal = w0 * load(pointer(eigenvalues), size) + rows.regularization[i]
-        store(total, zeros(size) - diagonal * x)
-        fit = weight = energy = zeros(ONE)  # Summing by groups keeps a long row's digits.
-        for first in range(0, count, group):
-            n = min(group, count - first)
-            its_fit = its_energy = zeros(ONE)
-            for e in range(first, first + n, 4):
-                dots, c4, t4 = _dots(x, v, offset, e), load_four(at(c, e)), load_four(at(t, e))
-                store(at(scales, e - first), t4 - c4 * dots)
-                its_fit, weight = its_fit + t4 * dots, weight + c4
-                its_energy = its_energy + t4 * (t4 / (c4 + (w0 + _TINY)))
-            fit, energy = fit + its_fit, energy + its_energy
-            own = at(offset, first)
-            _add_entries(total, scales, v, own, n, at(own, group), size, part)
-        r = load(total, size)
-
-        quarter = zeros(ONE) + 4 / LANES
-        loss_at_zero = dot(energy, quarter)
-        weights += dot(weight, quarter)
-        if loss_at_zero == 0:
-            store(out, zeros(size))
-            continue
-        loss = loss_at_zero - dot(fit, quarter) - dot(x, r)
-        # The stored entries add about their share of G to the diagonal.
-        share = dot(weight, quarter) / num_cols
-        inverse = 1 / (diagonal + share * load(pointer(eigenvalues), size) + _TINY)
-        p = inverse * r
-        gain = dot(r, p)
-
-        for _ in range(2 * width):
-            is_last = gain < _LAST_STEP * tolerance * loss  # Then no residual is needed.
-            store(total, diagonal * p)
-            curvature, squares = dot(p, load(total, size)), zeros(ONE)
-            for first in range(0, count, group):
-                n = min(group, count - first)
-                for e in range(first, first + n, 4):
-                    dots = _dots(p, v, offset, e)
-                    scaled = load_four(at(c, e)) * dots
-                    store(at(scales, e - first), scaled)
-                    squares = squares + scaled * dots
-                if not is_last:
-                    own = at(offset, first)
-                    _add_entries(total, scales, v, own, n, at(own, group), size, part)
-            curvature += dot(squares, quarter)
-            if curvature <= 0:
-                break
-            step = gain / curvature
-            store(out, load(out, size) + step * p)
-            loss -= step * gain
-            if is_last:
-                break
-            r = r - step * load(total, size)
-            z = inverse * r
-            previous, gain = gain, dot(r, z)
-            if not gain > max(tolerance * loss, _NOISE * _NOISE * loss_at_zero):
-                break
-            p = z + gain / previous * p
-        losses += loss
-    return losses, weights
+    for first in range(0, len(factors), BATCH):
+        count = min(BATCH, len(factors) - first)
+        for k in range(count):
+            copy(at(plain, k * stride), row_pointer(factors, first + k), dimension)
+        multiply_batch(plain, turns.into, turned, count, stride)
+        for k in range(count):
+            prefetch(row_pointer(factors, min(first + k + BATCH, len(factors) - 1)), size)
+            row, loss_at_zero, extra = _read_row(rows, first + k, c, t, pointer(ending))
+            weights, out = weights + extra, at(turned, k * stride)
+            if loss_at_zero == 0:
+                store(out, zeros(size))
+                continue
+            eigenvalues = load(pointer(turns.diagonal), size)
+            own = rows.regularization[first + k] - turns.regularization
+            diagonal = rows.unobserved_weight * eigenvalues + own
+            # The stored entries add about their share of G to the diagonal.
+            guess = diagonal + extra / num_cols * eigenvalues
+            losses += _improve(out, v, row, diagonal, guess, loss_at_zero, tolerance, total, size)
+        multiply_batch(turned, turns.back, plain, count, stride)
+        for k in range(count):
+            x = load(at(plain, k * stride), size)
+            penalties += rows.regularization[first + k] * dot(x, x)
+            copy(row_pointer(factors, first + k), at(plain, k * stride), dimension)
+    return losses, penalties, weights
 
 
 @inlined
@@ -248,7 +309,7 @@ def cholesky(
     gramian: np.ndarray,
     factors: np.ndarray,
     scratch: np.ndarray,
-) -> tuple[float, float]:
+) -> tuple[float, float, float]:
     """Set `factors` to the exact solutions.
 
     `gramian` is [dimension, width]. `scratch` holds zeros, in `width + 2 * GATHERED + 3` rows
@@ -257,8 +318,6 @@ def cholesky(
     dimension, width = gramian.shape
     stride = scratch.shape[1]
     v, indices, values = pointer(fixed), pointer(rows.indices), pointer(rows.values)
-    col_weights, entry_weights = pointer(rows.col_weights), pointer(rows.entry_weights)
-    has = (len(rows.col_weights) > 0, len(rows.entry_weights) > 0)
     w0, last = rows.unobserved_weight, rows.indptr[-1] - 1
     a = pointer(scratch)
     plain = at(a, width * stride)
@@ -266,7 +325,7 @@ def cholesky(
     c = at(weighted, GATHERED * stride)
     right, floor = at(c, stride), at(c, 2 * stride)
     partial = floor  # They are never in use together.
-    losses = weights = 0.0
+    losses = penalties = weights = 0.0
 
     for i in range(len(rows.indptr) - 1):
         for k in range(dimension):
@@ -277,7 +336,7 @@ def cholesky(
             right[k] = 0
         for start in range(rows.indptr[i], rows.indptr[i + 1], GATHERED):
             count, cols = min(GATHERED, rows.indptr[i + 1] - start), at(indices, start)
-            _weigh(c, cols, count, rows.row_weights[i], col_weights, at(entry_weights, start), has)
+            _weigh(c, rows, i, start, count)
             for col in range(0, width, LANES):  # Summing in two stages keeps a long row's digits.
                 store(at(partial, col), zeros(ONE))
             for e in range(count):
@@ -301,4 +360,5 @@ def cholesky(
         _solve_system(a, stride, dimension, width, floor, x)
         for k in range(dimension):
             losses -= np.float64(right[k]) * x[k]
-    return losses, weights
+            penalties += np.float64(rows.regularization[i]) * x[k] * x[k]
+    return losses, penalties, weights

@@ -23,6 +23,7 @@ from numba.core.typing import Context, Signature
 from numba.extending import intrinsic, models, overload, register_model
 
 Pointer: TypeAlias = types.CPointer
+Four: TypeAlias = tuple[Pointer, Pointer, Pointer, Pointer]
 Size: TypeAlias = tuple[int, ...]  # A zero for each register: a tuple's length is part of its type.
 Builder: TypeAlias = ir.IRBuilder
 Values: TypeAlias = Sequence[ir.Value]
@@ -80,6 +81,15 @@ def _split(
 
 def _address(builder: Builder, base: ir.Value, register: int) -> ir.Value:
     return builder.bitcast(builder.gep(base, [_INT(register * LANES)]), _REGISTER.as_pointer())
+
+
+def _fetch(builder: Builder, base: ir.Value, register: int) -> None:
+    """Start to bring a register's cache line into the cache, if it is the first of that line."""
+    if register * LANES % LINE == 0:
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        address = builder.bitcast(_address(builder, base, register), cgutils.voidptr_t)
+        builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
 
 
 def _products(
@@ -142,6 +152,21 @@ def load(_: Context, base: Pointer, size: types.UniTuple) -> Intrinsic:
 
 
 @intrinsic
+def load_first(_: Context, base: Pointer, count: types.Integer) -> Intrinsic:
+    """Read a whole register, and put zeros in place of all but its first `count` floats."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
+        counts = ir.VectorType(_INT, LANES)
+        first = builder.insert_element(counts(ir.Undefined), args[1], _INT(0))
+        limits = _shuffle(builder, first, first, [0] * LANES)
+        is_kept = builder.icmp_signed("<", counts(list(range(LANES))), limits)
+        register = builder.load(_address(builder, args[0], 0), align=4)
+        return cgutils.pack_array(builder, [builder.select(is_kept, register, _REGISTER(None))])
+
+    return Vector(1)(base, types.int32), emit
+
+
+@intrinsic
 def load_apart(_: Context, base: Pointer, gap: types.Integer, size: types.UniTuple) -> Intrinsic:
     """Read a vector whose registers begin `gap` floats apart."""
 
@@ -181,14 +206,15 @@ def dot(_: Context, a: Vector, b: Vector) -> Intrinsic:
 
 
 @intrinsic
-def four_dots(_: Context, x: Vector, a: Pointer, b: Pointer, c: Pointer, d: Pointer) -> Intrinsic:
+def four_dots(_: Context, x: Vector, four: Four) -> Intrinsic:
     """Return a register that repeats the products of x with the vectors at four addresses."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
         chains = 2 if x.registers > 8 else 1  # For each sum, so that none waits for itself.
+        bases = cgutils.unpack_tuple(builder, args[1])
         partial: dict[tuple[int, int], ir.Value] = {}
         for i, own in enumerate(_split(context, builder, args[0], x, x.registers)):
-            for which, base in enumerate(args[1:]):
+            for which, base in enumerate(bases):
                 term = builder.fmul(
                     own, builder.load(_address(builder, base, i), align=4), flags=_FUSE
                 )
@@ -210,7 +236,31 @@ def four_dots(_: Context, x: Vector, a: Pointer, b: Pointer, c: Pointer, d: Poin
             total = builder.fadd(total, swapped)
         return cgutils.pack_array(builder, [total])
 
-    return Vector(1)(x, a, b, c, d), emit
+    return Vector(1)(x, four), emit
+
+
+@intrinsic
+def add_four(
+    _: Context, total: Pointer, scales: Pointer, four: Four, coming: Four, size: types.UniTuple
+) -> Intrinsic:
+    """Add the vectors at four addresses, each times its scale, to `total`.
+
+    Four that are `coming` are fetched in between, since a burst of fetches would stall.
+    """
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> None:
+        numbers = [builder.load(builder.gep(args[1], [_INT(i)])) for i in range(4)]
+        factors = [_split(context, builder, each, types.float32, 1)[0] for each in numbers]
+        bases, later = (cgutils.unpack_tuple(builder, each) for each in args[2:4])
+        for i in range(len(size)):
+            sums = builder.load(target := _address(builder, args[0], i), align=4)
+            for factor, base, ahead in zip(factors, bases, later, strict=True):
+                _fetch(builder, ahead, i)
+                register = builder.load(_address(builder, base, i), align=4)
+                sums = builder.fadd(builder.fmul(factor, register, flags=_FUSE), sums, flags=_FUSE)
+            builder.store(sums, target, align=4)
+
+    return types.void(total, scales, four, coming, size), emit
 
 
 @intrinsic
@@ -244,11 +294,8 @@ def prefetch(_: Context, base: Pointer, size: types.UniTuple) -> Intrinsic:
     """Start to bring a vector into the cache."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> None:
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for register in range(0, len(size), LINE // LANES):
-            address = builder.bitcast(_address(builder, args[0], register), cgutils.voidptr_t)
-            builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
+        for register in range(len(size)):
+            _fetch(builder, args[0], register)
 
     return types.void(base, size), emit
 

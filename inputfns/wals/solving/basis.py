@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from inputfns.wals.kernels.dense import BATCH, Panels, aligned, multiply, panels_of, strided
+from inputfns.wals.kernels.dense import Panels, batch_scratch, multiply, padded, panels_of, strided
+from inputfns.wals.kernels.least_squares import Turns
 from inputfns.wals.kernels.simd import LINE
 from inputfns.wals.resources import parallel_map, spans
 from inputfns.wals.solving.objective import DENSE_ROWS
@@ -45,14 +46,13 @@ class Basis:
             # Below this an eigenvalue is rounding, and dividing by it would magnify noise.
             self.diagonal, back = np.maximum(values, 1e-7 * values[-1]), into.T
         into, back = into.astype(np.float32), back.astype(np.float32)
-        self._into, self._back, self._fixed_into = map(panels_of, (into, back, back.T))
+        diagonal, shared = padded(self.diagonal[None])[0], np.float32(self.regularization)
+        self.turns = Turns(panels_of(into), panels_of(back), diagonal, shared)
+        self._fixed_into = panels_of(back.T)
         self._fixed_back = into.T  # It is used once at most.
 
-    def turn(self, factors: np.ndarray, out: np.ndarray) -> None:
-        _multiply(factors, self._into, out)
-
     def turn_back(self, factors: np.ndarray, out: np.ndarray) -> None:
-        _multiply(factors, self._back, out)
+        _multiply(factors, self.turns.back, out)
 
     def turn_fixed(self, factors: np.ndarray, out: np.ndarray) -> None:
         _multiply(factors, self._fixed_into, out)
@@ -77,7 +77,7 @@ def _cholesky(gramian: np.ndarray, shift: float) -> tuple[np.ndarray, np.ndarray
 
 def _inverse(lower: np.ndarray) -> np.ndarray:
     """Invert a triangle by halves. NumPy would treat it as a full matrix."""
-    if (half := len(lower) // 2) < LINE:
+    if (half := len(lower) // 2) <= LINE:
         return np.tril(np.linalg.inv(lower))
     result = np.zeros_like(lower)
     top = result[:half, :half] = _inverse(lower[:half, :half])
@@ -88,7 +88,7 @@ def _inverse(lower: np.ndarray) -> np.ndarray:
 
 def _multiply(factors: np.ndarray, panels: Panels, out: np.ndarray) -> None:
     def work(span: slice) -> None:
-        scratch = aligned(2 * BATCH, (len(panels.values) + 1) * LINE)
+        scratch = batch_scratch(len(panels.values) * LINE)
         multiply(strided(factors[span]), panels, out[span], scratch)
 
     parallel_map(work, spans(len(factors), max(DENSE_ROWS, len(factors) // 64)))

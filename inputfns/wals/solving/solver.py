@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from inputfns.wals.kernels import least_squares
-from inputfns.wals.kernels.dense import aligned, padded, round_up
+from inputfns.wals.kernels.dense import BATCH, aligned, batch_scratch, padded
 from inputfns.wals.kernels.least_squares import GATHERED, SPARE, RowSystems
-from inputfns.wals.kernels.simd import LANES, LINE
+from inputfns.wals.kernels.simd import LANES
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.resources import parallel_map, spans
 from inputfns.wals.solving.basis import Basis
@@ -29,14 +29,12 @@ from inputfns.wals.solving.objective import (
 METHODS = ("auto", "exact", "cg")
 TOLERANCE = 1e-3
 _MAX_EXACT_DIMENSION = 16
-_TASK_COST = 1 << 17  # The work in one task of solving, counted in entries.
+_TASK_COST = 1 << 18  # The work in one task of solving, counted in entries.
 _ROW_COST = 32  # The work for a row apart from its entries.
-_MOST_REGISTERS = 12  # That a kernel keeps its sums in.
 _ONES = np.empty(0, np.float32)  # The kernels read an empty array of weights as ones.
 
-_Sums = tuple[float, float]  # A kernel's: the loss, and the extra weight.
-
 _LONG_ROW = 1 << 14  # Beyond so many entries, a kernel's sums lose the fourth digit of a loss.
+_LONG_CG_ROW = 1 << 16  # Conjugate gradient sums larger groups.
 _HEAVY = 1e4  # Beside an entry of so many times the usual weight, the others are lost in rounding.
 _SAMPLE, _CHUNK = 1024, 4096
 
@@ -109,8 +107,7 @@ class Solver:
             return
 
         self._basis = basis or Basis(gramian, unobserved_weight, None)
-        diagonal = self._basis.diagonal
-        self._eigenvalues, self._gramian64 = padded(diagonal[None])[0], np.diag(diagonal)
+        self._gramian64 = np.diag(self._basis.diagonal)
         self._fixed = aligned(*fixed.shape, make=np.empty) if storage is None else storage
         if not is_turned:
             self._basis.turn_fixed(fixed, self._fixed[: len(fixed)])
@@ -141,68 +138,71 @@ class Solver:
         penalties = np.full(len(factors), regularization, np.float32)
         entry_weights = _ONES if block.weights is None else block.weights
         entries = block.indices, block.values, entry_weights, self._col_weights
-        own = penalties if self._exact else penalties - np.float32(self._basis.regularization)
-        whole = RowSystems(block.indptr, *entries, weights, own, self._unobserved_weight)
-        # Conjugate gradient sums in groups, which are larger at small dimensions.
-        longest = _LONG_ROW * (1 if self._exact or self._dimension > 128 else 4)
-        heavy = set(_heavy_rows(whole).tolist())
-        long = set(np.flatnonzero(np.diff(block.indptr) > longest).tolist())
+        whole = RowSystems(block.indptr, *entries, weights, penalties, self._unobserved_weight)
+        counts, heavy = block.counts(), set(_heavy_rows(whole).tolist())
+        long = set(np.flatnonzero(counts > (_LONG_ROW if self._exact else _LONG_CG_ROW)).tolist())
 
         def work(span: slice) -> SolveTotals:
             rows = whole._replace(
                 indptr=block.indptr[span.start : span.stop + 1],
                 row_weights=weights[span],
-                regularization=own[span],
+                regularization=penalties[span],
             )
             if span.start in heavy or (span.start in long and self._exact):
-                sums = self._solve_precisely(rows, factors[span])
-            elif self._exact:
-                sums = self._solve_exactly(rows, factors[span])
-            else:
-                sums = self._solve_by_cg(rows, factors[span], span.start in long)
-            return SolveTotals(sums[0], penalty(factors[span], penalties[span]), sums[1])
+                return self._solve_precisely(rows, factors[span])
+            if self._exact:
+                return self._solve_exactly(rows, factors[span])
+            return self._solve_by_cg(rows, factors[span], int(counts[span].max()))
 
         parts = parallel_map(work, _balanced_spans(block.indptr, heavy | long))
         return SolveTotals(*np.sum([(0.0, 0.0, 0.0), *parts], axis=0))
 
-    def _solve_precisely(self, rows: RowSystems, out: np.ndarray) -> _Sums:
+    def _solve_precisely(self, rows: RowSystems, out: np.ndarray) -> SolveTotals:
         """Solve one row, in the basis that the fixed factors are in."""
-        found = padded(_precise_factors(rows, self._fixed, self._gramian64)[None])[:1]
+        found = padded(_precise_factors(self._own(rows), self._fixed, self._gramian64)[None])[:1]
         out[:] = found[:, : self._dimension]
         if not self._exact:
             self._basis.turn_back(found, out)
-        return _precise_sums(rows, self._fixed, self._gramian64, found[0])
+        return self._precise_totals(rows, found[0], out)
 
-    def _solve_exactly(self, rows: RowSystems, out: np.ndarray) -> _Sums:
+    def _own(self, rows: RowSystems) -> RowSystems:
+        """Take out the regularization that the basis has added to the Gramian."""
+        shared = 0 if self._exact else self._basis.turns.regularization
+        return rows._replace(regularization=rows.regularization - shared)
+
+    def _precise_totals(self, rows: RowSystems, turned: np.ndarray, out: np.ndarray) -> SolveTotals:
+        loss, weight = _precise_sums(self._own(rows), self._fixed, self._gramian64, turned)
+        return SolveTotals(loss, penalty(out, rows.regularization), weight)
+
+    def _solve_exactly(self, rows: RowSystems, out: np.ndarray) -> SolveTotals:
         solved = aligned(*out.shape)
         width = solved.shape[1]
         scratch = aligned(width + 2 * GATHERED + 3, max(width + 1, GATHERED))
         sums = least_squares.cholesky(rows, self._fixed, self._gramian, solved, scratch)
         out[:] = solved[: len(out), : self._dimension]
-        return sums
+        return SolveTotals(*sums)
 
-    def _solve_by_cg(self, rows: RowSystems, factors: np.ndarray, is_long: bool) -> _Sums:
-        solved = aligned(*factors.shape, make=np.empty)[: len(factors)]
-        self._basis.turn(factors, solved)
-        room = round_up(max(int(np.diff(rows.indptr).max()), solved.shape[1]) + SPARE, LINE)
-        registers = solved.shape[1] // LANES
-        part = max(n for n in range(1, _MOST_REGISTERS + 1) if registers % n == 0)
+    def _solve_by_cg(self, rows: RowSystems, out: np.ndarray, longest: int) -> SolveTotals:
+        """`longest` is the most entries of any row. A long row comes alone."""
+        width, batches = self._fixed.shape[1], batch_scratch(self._dimension)
+        room, solved = max(longest, width) + SPARE, np.ascontiguousarray(out)
         sums = least_squares.conjugate_gradient(
             rows,
             self._fixed,
             self._whole_side,
-            self._eigenvalues,
+            self._basis.turns,
             solved,
             self._tolerance,
-            aligned(4, room),
-            np.zeros(room, np.int64),
-            (0,) * registers,
-            (0,) * part,
+            batches,
+            aligned(5, room, make=np.empty),
+            np.zeros(room, np.int32),
+            (0,) * (width // LANES),
         )
-        if is_long:
-            sums = _precise_sums(rows, self._fixed, self._gramian64, solved[0])
-        self._basis.turn_back(solved, factors)
-        return sums
+        if solved is not out:
+            out[:] = solved
+        if longest > _LONG_CG_ROW:
+            return self._precise_totals(rows, batches[BATCH, :width], out)
+        return SolveTotals(*sums)
 
 
 class Projector:
@@ -245,7 +245,7 @@ def _balanced_spans(indptr: np.ndarray, alone: set[int]) -> list[slice]:
     """
     cost = indptr - indptr[0] + _ROW_COST * np.arange(len(indptr))
     cuts = np.searchsorted(cost, np.arange(0, cost[-1], _TASK_COST))
-    finer = np.searchsorted(cost, np.arange(cost[-1], cost[-1] - _TASK_COST, -_TASK_COST // 4))
+    finer = np.searchsorted(cost, np.arange(cost[-1], cost[-1] - _TASK_COST, -_TASK_COST // 8))
     cuts = np.r_[cuts, finer] if len(cuts) > 1 else cuts
     edges = {*cuts.tolist(), len(indptr) - 1, *alone, *(row + 1 for row in alone)}
     runs = [slice(*pair) for pair in pairwise(sorted(edges))]

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings, strategies as st
 
+from inputfns.wals.kernels.dense import batch_scratch, multiply
 from inputfns.wals.solving.basis import Basis
 from inputfns.wals.solving.objective import gramian
 from inputfns.wals.solving.solver import Solver
@@ -28,7 +29,11 @@ def test_it_keeps_scores_and_the_shared_part_of_the_loss_and_turns_back(
     mixing = np.linalg.qr(np.random.default_rng(0).normal(size=(dimension, dimension)))[0]
     fixed = (fixed * np.geomspace(1, 1 / skew, dimension) @ mixing).astype(np.float32)
     basis = Basis(gramian(fixed), unobserved, regularization)
-    x, v, scores = turned(basis.turn, own), turned(basis.turn_fixed, fixed), own @ fixed.T
+
+    def turn(factors, out):
+        multiply(factors, basis.turns.into, out, batch_scratch(dimension))
+
+    x, v, scores = turned(turn, own), turned(basis.turn_fixed, fixed), own @ fixed.T
     np.testing.assert_allclose(x @ v.T, scores, atol=1e-4)
     expected = unobserved * (scores**2).sum() + basis.regularization * (own**2).sum()
     assert unobserved * (x**2 @ basis.diagonal).sum() == pytest.approx(expected, rel=1e-4)
