@@ -5,10 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from inputfns.wals.kernels.jit import inlined, kernel
-from inputfns.wals.kernels.simd import ONE, at, pointer, prefetch
+from inputfns.wals.kernels.simd import AHEAD, ONE, at, pointer, prefetch
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_AHEAD = 32
 
 
 def slots_of(ids: np.ndarray) -> np.ndarray:
@@ -34,7 +33,7 @@ def _home(key: int, mask: int) -> int:
 
 @inlined
 def _fetch_ahead(slots: np.ndarray, ids: np.ndarray, place: int) -> None:
-    coming = ids[min(place + _AHEAD, len(ids) - 1)]
+    coming = ids[min(place + AHEAD, len(ids) - 1)]
     prefetch(at(pointer(slots), 2 * _home(coming, len(slots) - 1)), ONE)
 
 

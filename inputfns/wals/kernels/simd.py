@@ -43,6 +43,7 @@ def _register_lanes() -> int:
 
 LANES = _register_lanes()
 LINE = 16  # Floats in a cache line.
+AHEAD = 32  # How many lookups before its use a scattered address is fetched.
 ONE = (0,)  # The size of a vector of one register.
 
 _INT, _LONG = ir.IntType(32), ir.IntType(64)

@@ -5,17 +5,18 @@ from __future__ import annotations
 import numpy as np
 
 from inputfns.wals.kernels.jit import kernel
-from inputfns.wals.kernels.simd import ONE, at, pointer, prefetch
+from inputfns.wals.kernels.simd import AHEAD, ONE, at, pointer, prefetch
 
-_AHEAD = 32
 _CACHED_ROWS = 1 << 14  # So many rows' next places stay in the cache.
 
 
 @kernel
 def count_entries(rows: np.ndarray, indptr: np.ndarray) -> None:
     """Turn `indptr` from zeros into the offsets of the rows."""
-    for row in rows:
-        indptr[row + 1] += 1
+    for e in range(len(rows)):
+        if len(indptr) > _CACHED_ROWS:
+            prefetch(at(pointer(indptr), rows[min(e + AHEAD, len(rows) - 1)] + 1), ONE)
+        indptr[rows[e] + 1] += 1
     for row in range(1, len(indptr)):
         indptr[row] += indptr[row - 1]
 
@@ -23,11 +24,11 @@ def count_entries(rows: np.ndarray, indptr: np.ndarray) -> None:
 @kernel
 def scatter(rows: np.ndarray, cursors: np.ndarray, items: np.ndarray, out: np.ndarray) -> None:
     """Copy each item to the next free place of its row, which `cursors` holds."""
-    fetched = len(rows) - _AHEAD if len(cursors) > _CACHED_ROWS else 0
+    fetched = len(rows) - AHEAD if len(cursors) > _CACHED_ROWS else 0
     for e in range(len(rows)):
         if e < fetched:
-            prefetch(at(pointer(cursors), rows[e + _AHEAD]), ONE)
-            prefetch(at(pointer(out), cursors[np.uint32(rows[e + _AHEAD // 2])]), ONE)
+            prefetch(at(pointer(cursors), rows[e + AHEAD]), ONE)
+            prefetch(at(pointer(out), cursors[np.uint32(rows[e + AHEAD // 2])]), ONE)
         row = np.uint32(rows[e])
         out[np.uint64(cursors[row])] = items[e]
         cursors[row] += 1

@@ -9,10 +9,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.wals.kernels.jit import inlined, kernel
-from inputfns.wals.kernels.simd import ONE, Pointer, at, pointer, prefetch
+from inputfns.wals.kernels.simd import AHEAD, ONE, Pointer, at, pointer, prefetch
 
 _PRIME = np.uint64(0x9E3779B97F4A7C15)
-_AHEAD = 32
+_DIGITS = 16  # The most bytes that a sort key stands for.
 _LEAST_LOAD, _MOST_LOAD = 0.4, 0.7  # The share of slots in use: of a new table, and of a full one.
 _KINDS = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
 
@@ -48,13 +48,13 @@ class TextIndex:
 
     def positions(self, array: pa.Array) -> np.ndarray:
         """Return the int32 position of each string, or -1. There are no nulls."""
-        return self._find(array)[1]
+        return _find(texts := _texts(array), _hashes(texts), self._texts, self._slots)
 
     def add(self, array: pa.Array) -> np.ndarray:
         """As `positions`, but a new string takes the next position."""
-        hashes, found = self._find(array)
+        hashes = _hashes(texts := _texts(array))
+        found = _find(texts, hashes, self._texts, self._slots)
         if len(new := np.flatnonzero(found < 0)):
-            texts = _texts(array)
             self._make_room(len(new), int(np.diff(texts.offsets)[new].sum()))
             self._count = _append(texts, hashes, new, self._texts, self._slots, self._count, found)
         return found
@@ -64,10 +64,6 @@ class TextIndex:
         wide = _KINDS[2 + _KINDS.index(self._kind) % 2]
         array = pa.Array.from_buffers(wide, self._count, [None, *map(pa.py_buffer, self._texts)])
         return array.cast(self._kind) if self._texts.offsets[self._count] < 2**31 else array
-
-    def _find(self, array: pa.Array) -> tuple[np.ndarray, np.ndarray]:
-        hashes = _hashes(texts := _texts(array))
-        return hashes, _find(texts, hashes, self._texts, self._slots)
 
     def _make_room(self, count: int, size: int) -> None:
         offsets, data = self._texts
@@ -96,10 +92,13 @@ def _slots_of(items: np.ndarray, count: int) -> np.ndarray:
 
 
 def sort_order(array: pa.Array) -> np.ndarray:
-    """Sort by the first eight bytes that differ, which are numbers, and only ties by the rest."""
-    keys = _leading_bytes(_texts(array))
-    order = np.argsort(keys)
-    is_repeat = np.diff(keys[order]) == 0
+    """Sort numbers that stand for the strings' beginnings, and only ties by the whole strings."""
+    bits = len(array).bit_length()
+    keys = _sort_keys(_texts(array), bits)
+    keys.sort()
+    order = (keys & np.uint64((1 << bits) - 1)).view(np.int64)
+    keys >>= np.uint64(bits)
+    is_repeat = keys[1:] == keys[:-1]
     ties = np.flatnonzero(np.r_[is_repeat, False] | np.r_[False, is_repeat])
     order[ties] = order[ties][pc.sort_indices(array.take(order[ties])).to_numpy()]
     return order
@@ -107,7 +106,7 @@ def sort_order(array: pa.Array) -> np.ndarray:
 
 @inlined
 def _word(data: Pointer, start: int, stop: int) -> np.uint64:
-    """Return eight bytes as a number that orders as they do. Those from `stop` on count as 0."""
+    """Return eight bytes as a number. Those from `stop` on count as 0."""
     word = np.uint64(0)
     if start + 8 <= stop:  # The compiler makes this one load.
         for place in range(8):
@@ -160,7 +159,7 @@ def _equals(text: Pointer, size: int, offsets: Pointer, data: Pointer, position:
 @kernel
 def _place(items: np.ndarray, slots: np.ndarray) -> None:
     for i in range(len(items)):
-        _fetch(slots, max(items[min(i + _AHEAD, len(items) - 1), 0], 0))
+        _fetch(slots, max(items[min(i + AHEAD, len(items) - 1), 0], 0))
         if items[i, 1] >= 0:
             slot = _home(items[i, 0], len(slots))
             while slots[slot, 1] >= 0:
@@ -185,15 +184,15 @@ def _find(asked: _Texts, hashes: np.ndarray, known: _Texts, slots: np.ndarray) -
     """Go by the hashes first, so that the strings can be fetched before they are compared."""
     found = np.empty(len(hashes), np.int32)
     for i in range(len(hashes)):
-        _fetch(slots, hashes[min(i + _AHEAD, len(hashes) - 1)])
+        _fetch(slots, hashes[min(i + AHEAD, len(hashes) - 1)])
         slot = _home(hashes[i], len(slots))
         while slots[slot, 1] >= 0 and slots[slot, 0] != hashes[i]:
             slot = _next(slot, len(slots))
         found[i] = slots[slot, 1]
     offsets, data, hits = pointer(known.offsets), pointer(known.data), np.flatnonzero(found >= 0)
     for turn in range(len(hits)):
-        prefetch(at(offsets, found[hits[min(turn + _AHEAD, len(hits) - 1)]]), ONE)
-        coming = offsets[found[hits[min(turn + _AHEAD // 2, len(hits) - 1)]]]
+        prefetch(at(offsets, found[hits[min(turn + AHEAD, len(hits) - 1)]]), ONE)
+        coming = offsets[found[hits[min(turn + AHEAD // 2, len(hits) - 1)]]]
         prefetch(at(data, coming), ONE)
         prefetch(at(data, coming + 24), ONE)
         i = hits[turn]
@@ -216,7 +215,7 @@ def _append(
     """Add the strings at `new`, which may repeat, to the `count` known. Return the new count."""
     offsets, data, source = pointer(known.offsets), pointer(known.data), pointer(asked.data)
     for turn, i in enumerate(new):
-        _fetch(slots, hashes[new[min(turn + _AHEAD, len(new) - 1)]])
+        _fetch(slots, hashes[new[min(turn + AHEAD, len(new) - 1)]])
         slot = _slot_of(asked, i, hashes[i], known, slots)
         if slots[slot, 1] < 0:
             start, stop, end = asked.offsets[i], asked.offsets[i + 1], offsets[count]
@@ -233,7 +232,12 @@ def _append(
 
 
 @kernel
-def _leading_bytes(texts: _Texts) -> np.ndarray:
+def _sort_keys(texts: _Texts, bits: int) -> np.ndarray:
+    """Return numbers that order as the strings' beginnings do, with the position in the low `bits`.
+
+    What all strings begin with is left out. The bytes after it are digits in the least base that
+    tells them apart, so that a key holds as many as it can.
+    """
     offsets, data = texts.offsets, pointer(texts.data)
     keys, shared = np.empty(len(offsets) - 1, np.uint64), offsets[1] - offsets[0]
     for i in range(len(keys)):
@@ -241,6 +245,18 @@ def _leading_bytes(texts: _Texts) -> np.ndarray:
         while same < most and data[offsets[i] + same] == data[offsets[0] + same]:
             same += 1
         shared = same
+    digit = np.zeros(256, np.uint64)  # Zero stands for the end of a string.
     for i in range(len(keys)):
-        keys[i] = _word(data, offsets[i] + shared, offsets[i + 1])
+        for place in range(offsets[i] + shared, min(offsets[i] + shared + _DIGITS, offsets[i + 1])):
+            digit[data[place]] = 1
+    for byte in range(1, 256):
+        digit[byte] += digit[byte - 1]
+    base, count = digit[255] + np.uint64(1), _DIGITS
+    while float(base) ** count >= 2.0 ** (64 - bits):
+        count -= 1
+    for i in range(len(keys)):
+        key = np.uint64(0)
+        for place in range(offsets[i] + shared, offsets[i] + shared + count):
+            key = key * base + (digit[data[place]] if place < offsets[i + 1] else np.uint64(0))
+        keys[i] = key << np.uint64(bits) | np.uint64(i)
     return keys

@@ -197,8 +197,9 @@ class IdEncoder:
         self.held_bytes = 0  # Of the parts that are held as they came.
 
     def add(self, part: pa.Array) -> None:
-        if self._count > _FEW_IDS and is_text(decoded(part[:0]).type):
-            self._texts = self._texts or TextIndex(decoded(part[:0]))
+        if not self._texts and self._count > _FEW_IDS and is_text((none := decoded(part[:0])).type):
+            self._texts = TextIndex(none)
+        if self._texts:
             self._codes.append(self._texts.add(decoded(part)))
         else:
             self._parts.append(part)

@@ -18,6 +18,12 @@ def test_strings_are_found_and_sorted_as_python_does(known, asked, prefix):
     assert array.take(texts.sort_order(array)).to_pylist() == sorted(known)
 
 
+@given(st.lists(st.binary(max_size=20), min_size=1), st.sets(words, min_size=1))
+def test_strings_that_agree_beyond_their_sort_keys_are_sorted(beginnings, endings):
+    known = list(dict.fromkeys(a + b for a in beginnings[:8] for b in sorted(endings)[::-1]))
+    assert pa.array(known).take(texts.sort_order(pa.array(known))).to_pylist() == sorted(known)
+
+
 @given(
     st.lists(st.lists(words), min_size=1),
     st.sampled_from([pa.binary(), pa.large_binary()]),
