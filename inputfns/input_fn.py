@@ -146,7 +146,7 @@ class InputFn(abc.ABC):
         """Return an input_fn of the same data with these options changed.
 
         A new `filters` or `transform` takes the old one's place. What `filter`, `map` and `split`
-        have added stays.
+        have added stays. A factory's own arguments, such as `sep`, cannot be changed.
         """
 
     def filter(self, filters: Filters) -> InputFn:

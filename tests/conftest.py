@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -21,6 +22,10 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or every full collection would walk all of TensorFlow's objects.
 
 
 @pytest.fixture(autouse=True)

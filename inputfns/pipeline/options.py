@@ -1,4 +1,4 @@
-"""The options that all factories share. They check themselves."""
+"""The options that the factories of rows share. They check themselves."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ _MOST_WORKERS = 256
 _LIST_FORMS = ("ragged", "padded", "sparse")
 
 _ELSEWHERE = {
+    "filesystem": "Only the factories of files take it, and replace cannot change it.",
     "delimiter": "csv_input_fn calls it sep.",
     "compression_type": "Leave it out: compression is detected.",
     "usecols": "Use columns.",
@@ -89,7 +90,7 @@ class AddedMap(NamedTuple):
 
 
 class CommonOptions(TypedDict, total=False):
-    """The options that every factory takes as `**options`, for editors and type checkers.
+    """The options that those factories take as `**options`, for editors and type checkers.
 
     The classes below add the rest. They differ because a type checker forbids a key that is also
     a named argument, and some factories name `batch_size`, `pad_value` or `filters` themselves.

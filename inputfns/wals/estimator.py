@@ -185,7 +185,8 @@ class WALSMatrixFactorization(Recommender):
     def history(self) -> pd.DataFrame:
         """The `loss` and `rwse` (root weighted squared error) after each `sweep`, from 1.
 
-        With `validation`, every second sweep also has the five figures of `ranking_metrics`.
+        With `validation`, every second sweep also has the five figures of `ranking_metrics`. With
+        `patience`, it includes the sweeps after the one whose factors are kept.
         """
         progress = self._fitted().progress
         last = progress.completed_sweeps

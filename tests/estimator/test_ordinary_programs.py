@@ -194,6 +194,7 @@ def test_the_next_run_removes_what_a_killed_save_left(tmp_path):
     assert sorted(path.parent.name for path in tmp_path.rglob("part")) == ["my_temp", "temp-mine"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["MirroredStrategy", "OneDeviceStrategy"])
 def test_keras_starts_at_start_step_though_it_peeks(strategy):
     devices = "/cpu:0" if strategy == "OneDeviceStrategy" else ["/cpu:0"]

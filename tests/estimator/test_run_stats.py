@@ -47,6 +47,7 @@ def lists(**options):
     return ifn.arrow_input_fn(pa.table({"x": [[1.0, 2.0], [], [3.0]]}), batch_size=2, **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("input_fn", "rows", "said"),
     [
@@ -98,6 +99,7 @@ def test_constants_get_a_warning_for_many_steps_only(estimator, constant):
         estimator.train(lambda: {"x": constant()}, steps=50)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["terminal", "notebook"])
 def test_the_progress_bar_shows_loss_and_speed(estimator, monkeypatch, place):
     screen = io.StringIO()

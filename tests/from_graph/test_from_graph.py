@@ -110,6 +110,7 @@ def test_each_row_is_trained_on_once_an_epoch():
     np.testing.assert_allclose(weights(estimator)["seen"], -2 / 8)
 
 
+@pytest.mark.slow
 def test_a_new_estimator_resumes_with_the_optimizer_and_its_decay(tmp_path):
     def decay():
         return tf.train.exponential_decay(0.1, tf.train.create_global_step(), 1, 0.5)
@@ -124,6 +125,7 @@ def test_a_new_estimator_resumes_with_the_optimizer_and_its_decay(tmp_path):
         ifn.Estimator.from_graph(**counter(), model_dir=tmp_path).fit(data, feature_cols="id")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("clip", "expected"), [({"clip_norm": 0.5}, [0.474, 0.158]), ({"clip_value": 0.5}, [0.5, 0.25])]
 )
@@ -171,6 +173,7 @@ def test_keras_batch_normalization_moves_its_averages():
     assert [value.item() for name, value in found.items() if "moving_mean" in name] == [3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [dict.values, dict, lambda ops: [ops.values()]])
 def test_updates_may_be_a_dict_or_a_view_of_one(form):
     arguments = counter()
@@ -289,6 +292,7 @@ def test_the_shares_make_full_batches_of_all_rows(rows, batch_size):
     assert 0 < table[:, -1].sum() <= batch_size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [tf.train.AdamOptimizer, tf.train.AdagradOptimizer])
 def test_an_optimizer_that_has_minimized_trains_like_a_fresh_one(optimizer):
     fresh, used = model(optimizer=optimizer), model(optimizer=optimizer)

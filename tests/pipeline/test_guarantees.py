@@ -178,6 +178,7 @@ def test_each_row_once_in_equal_steps_and_every_start_step_gives_the_tail(source
             assert real_rows(fns[-1], start_step=step) == shards[-1][step:]
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(cases().filter(lambda case: not case.is_impossible), st.data())
 def test_the_dataset_has_those_batches_and_knows_their_number(case, data):
@@ -192,6 +193,7 @@ def test_the_dataset_has_those_batches_and_knows_their_number(case, data):
         assert batches(fn.replace(start_step=step)()) == found[step:]
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(cases(), st.integers(0, 12))
 def test_with_lanes_a_run_moves_from_two_workers_to_four(case, stop):

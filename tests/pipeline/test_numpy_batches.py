@@ -36,6 +36,7 @@ def as_lists(values):
     return values.encode() if isinstance(values, str) else values
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     st.fixed_dictionaries(

@@ -159,6 +159,7 @@ def check_values(row, recipe):
     assert row.get("twice") == (2 * number if "twice" in recipe.calls else None)
 
 
+@pytest.mark.slow
 @settings(max_examples=10)
 @given(recipes, st.sampled_from(["keep", "pad", "carry", "drop"]), st.data())
 def test_any_recipe_gives_each_row_once_and_resumes_on_any_workers(recipe, remainder, data):

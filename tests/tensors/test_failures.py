@@ -23,6 +23,7 @@ def out_of_range():
     return tf.errors.OutOfRangeError(None, None, MESSAGE)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_estimator_raises_the_error_itself_with_its_traceback(tmp_path, kind):
     error = out_of_range()  # the hardest: to TensorFlow it means the end of the data
@@ -42,6 +43,7 @@ def test_evaluate_and_predict_raise_it_too(tmp_path, error):
         list(trained.predict(troubled("reader", raising(error), tmp_path)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("consumer", ["eager", "keras"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_tf_data_and_keras_give_the_whole_message(tmp_path, kind, consumer):

@@ -117,6 +117,7 @@ def test_a_file_whose_rows_were_reordered_under_the_same_footer(resumed, tmp_pat
     assert resumed(2, read(path, batch_size=count // 5)) == whole[2:]
 
 
+@pytest.mark.slow
 def test_five_short_fits_see_all_rows_and_evaluation_between_sees_all_too(trainer, data):
     fn, seen = read(data), []
     whole = ids(fn.replace(resume=False)())
@@ -182,6 +183,7 @@ def test_arrays_and_generators_resume_too(tmp_path, api_name):
         assert trainer.fit(fn, steps=4) + trainer.fit(fn) == ids(fn.replace(resume=False)())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("first", "change", "message"),
     [

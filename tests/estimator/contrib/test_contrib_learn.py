@@ -53,6 +53,7 @@ def test_data_in_place_of_an_input_fn(form, tmp_path):
     assert list(estimator.predict(x=x, batch_size=1)) == pytest.approx(weight_after(3) * X)
 
 
+@pytest.mark.slow
 def test_frames_of_numbers_become_a_matrix_and_a_vector(tmp_path):
     def model_fn(x, y):
         assert (x.shape[1:], x.dtype, y.shape.rank) == ([2], tf.float32, 1)
@@ -64,6 +65,7 @@ def test_frames_of_numbers_become_a_matrix_and_a_vector(tmp_path):
     assert model.predict(x).tolist() == [[1, 1], [2, 0]]
 
 
+@pytest.mark.slow
 def test_labels_shown_once_let_a_new_estimator_predict_and_export(trained, tmp_path):
     estimator = ifn.Estimator(line, trained.model_dir)
     receiver = ifn.export.build_raw_serving_input_receiver_fn({"v": tf.TensorSpec([None])})
@@ -98,6 +100,7 @@ def test_an_estimator_spec_predicts_with_no_labels(tmp_path):
     assert seen == [False, True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model_fn",
     [

@@ -66,6 +66,7 @@ def contents(folder):
     return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in files}
 
 
+@pytest.mark.slow
 def test_four_points_converge(tmp_path):
     estimator = line(tmp_path).fit(input_fn=points(4), steps=1000)
     assert weights(estimator) == pytest.approx([-1, 1], abs=1e-4)
@@ -110,6 +111,7 @@ def test_weights_spoiled_under_a_finite_loss_are_not_saved(tmp_path):
     assert found.max_learning_rate is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("column", "value", "name"), [("x", np.nan, "feature 'x'"), ("price", np.inf, "label")]
 )
@@ -135,6 +137,7 @@ def test_an_outlier_is_told_from_a_large_step(tmp_path):
     assert "outlier: feature 'x' reaches 1e+30" in str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("count", "rate", "step"), [(7, "0.00687", 66), (4, "0.0299", None)])
 def test_diagnose_finds_the_largest_stable_rate(tmp_path, count, rate, step):
     found = ifn.diagnose(line(tmp_path), points(count), steps=100)
@@ -152,6 +155,7 @@ def squared_by(derivative):
     return lambda error: tf.reduce_sum(square(error))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss_of",
     [
@@ -176,6 +180,7 @@ def test_the_rate_is_the_edge_of_stability(tmp_path):
     assert failure(line(tmp_path / "above", 1.05 * edge), points(7)).cause == "step"
 
 
+@pytest.mark.slow
 def test_diagnose_names_the_op_and_line_and_leaves_model_dir_alone(tmp_path):
     estimator = line(tmp_path, save_checkpoints_steps=20)
     failure(estimator, points(7))

@@ -27,6 +27,7 @@ def state(estimator):
     return {name: estimator.get_variable_value(name).tolist() for name in names}
 
 
+@pytest.mark.slow
 def test_two_parts_equal_one_run_exactly(tmp_path):
     whole = ifn.Estimator(sparse_adam, tmp_path / "whole").train(batches(IDS), steps=6)
     parts = ifn.Estimator(sparse_adam, tmp_path / "parts")
@@ -41,6 +42,7 @@ class Reads(ifn.SessionRunHook):
         run_context.session.run({"ids": ["ids:0"]}, self.feed)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("feed", "steps"), [(None, 2), ({"ids:0": [0]}, 5)])
 def test_a_hook_may_take_batches_of_its_own(tmp_path, feed, steps):
     found = state(ifn.Estimator(sparse_adam, tmp_path).train(batches(IDS[:5]), [Reads(feed)]))

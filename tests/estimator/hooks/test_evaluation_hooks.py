@@ -29,6 +29,7 @@ STOPS = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("oracle", [False, pytest.param(True, marks=needs_oracle)])
 @pytest.mark.parametrize(("hook", "slope", "limit", "options", "last"), STOPS)
 def test_early_stopping(tmp_path, oracle, hook, slope, limit, options, last):

@@ -34,6 +34,7 @@ def checked_input():
     return data.map(lambda f, y: ({"x": tf.debugging.check_numerics(f["x"], "bad")}, y))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("input_fn", "hooks", "error"),
     [

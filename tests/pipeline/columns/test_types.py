@@ -99,6 +99,7 @@ def test_any_nested_type_follows_the_table_and_the_null_rule(table, shuffle):
         assert any(f"row {row} " in str(caught.value) for row in with_null)
 
 
+@pytest.mark.slow
 @settings(max_examples=5, phases=["generate"])
 @given(tables(columns=5), st.booleans())
 def test_any_nested_type_reaches_tensorflow(table, shuffle):
@@ -164,6 +165,7 @@ def test_a_column_with_no_tensor_fails_at_once_and_only_if_asked_for():
     assert rows(ifn.pandas_input_fn(frame, shuffle=False, columns=["x"])) == {"x": [1, 2]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remainder", ["keep", "drop"])
 @pytest.mark.parametrize("form", ["ragged", "padded", "sparse"])
 def test_forms_of_lists(tmp_path, form, remainder):
@@ -269,6 +271,7 @@ def test_the_nesting_limit(tmp_path):
             pipeline_of(data)
 
 
+@pytest.mark.slow
 def test_the_column_limit(tmp_path):
     names, column = list(map(str, range(MAX_COLUMNS + 1))), pa.array([], pa.int8())
     wide = pa.StructArray.from_arrays([column] * len(names), names)

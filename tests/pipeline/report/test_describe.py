@@ -16,6 +16,7 @@ def hundred():
     return ifn.arrow_input_fn(pa.table({"id": np.arange(100)}), batch_size=8)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(
     rows=st.integers(1, 30),

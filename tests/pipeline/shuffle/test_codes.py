@@ -54,6 +54,7 @@ def test_every_writers_dictionaries_stay_codes_until_the_end(tmp_path, writer, m
     check(fn)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_files_may_store_a_column_as_codes_or_as_text(tmp_path, shuffle):
     write(tmp_path / "a.parquet", TABLE[:20_000])

@@ -59,6 +59,7 @@ def write_days(folder, writer="pyarrow", rows=40_000):
     return 10 * rows
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize("writer", ["pyarrow", "duckdb"])
 def test_a_batch_holds_every_day_of_daily_files(tmp_path, writer):
@@ -68,6 +69,7 @@ def test_a_batch_holds_every_day_of_daily_files(tmp_path, writer):
     assert "about 32 places" in fn.describe().details["Order"]
 
 
+@pytest.mark.slow
 def test_poor_mixing_is_a_warning_whose_remedy_works(tmp_path):
     rows, small = write_days(tmp_path), {"memory_budget": 8 << 20}
     fn = ifn.parquet_input_fn(tmp_path, shuffle=True, disk_budget=0, **small)
@@ -137,6 +139,7 @@ def test_no_buffer_is_used_again_while_a_batch_holds_it(tmp_path):
     assert np.array_equal(whole["list"].flat_values, np.repeat(order, order % 3))
 
 
+@pytest.mark.slow
 def test_one_large_example_does_not_shrink_a_generators_pool():
     def examples():
         return ({"id": row, "text": "x" * (10**6 if row == 7 else 9)} for row in range(6000))

@@ -100,6 +100,7 @@ def layouts(draw):
     return Layout(draw(st.lists(file, min_size=1, max_size=3)), options, workers, recorded_shuffle)
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(layouts())
 def test_each_row_once_in_equal_steps_and_a_resume_at_every_step(layout):

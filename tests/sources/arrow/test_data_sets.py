@@ -32,6 +32,7 @@ def assert_reads_as(data, table, in_place=True):
     assert sorted(shards[0] + shards[1]) == sorted(table["id"].to_pylist())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["parquet", "ipc"])
 def test_a_data_set_keeps_its_partitions_schema_and_filter(tmp_path, format):
     ds.write_dataset(TABLE, tmp_path, format=format, partitioning=["day"], max_rows_per_group=300)

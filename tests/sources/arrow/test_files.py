@@ -48,6 +48,7 @@ def ids(fn):
     return np.concatenate([batch["id"] for batch in fn.as_numpy_iterator()]).tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", WRITERS)
 def test_files_are_read_in_place_and_as_the_table_is(tmp_path, writer):
     table = table_of(150_000)
@@ -93,6 +94,7 @@ def test_a_folder_of_mixed_formats_partitions_and_schemas(tmp_path):
     assert ids(ifn.arrow_input_fn(f"{tmp_path}/**/*.feather")) == [0, 1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", ["file", "stream", "feather", "orc"])
 def test_files_on_another_file_system(tmp_path, writer):
     WRITERS[writer](table_of(50), tmp_path / "t", 7)

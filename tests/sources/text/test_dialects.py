@@ -192,6 +192,7 @@ def written_tables(draw):
     return table, text.getvalue(), {"header": header, "sep": sep, "decimal": ".", "quotechar": '"'}
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(written_tables())
 def test_a_table_comes_back_whole_or_a_message_names_the_deciding_argument(written):

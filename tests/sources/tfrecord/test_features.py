@@ -47,6 +47,7 @@ def comparable(value):
     return value.dtype, value.numpy().tolist()
 
 
+@pytest.mark.slow
 @settings(max_examples=8)
 @given(st.lists(examples(), min_size=1, max_size=9))
 @pytest.mark.filterwarnings("ignore:no sampled record")
@@ -113,6 +114,7 @@ def test_a_feature_of_two_types_can_be_left_out(tmp_path, at):
     assert rows(ifn.tfrecord_input_fn(path, columns=["b"])) == {"b": [1] * 5000}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("at", [0, 2077])
 def test_a_record_that_is_no_example_is_named(tmp_path, at):
     path = write_examples(tmp_path / "a", many(b"\xff\xfe not one", at=at))

@@ -49,6 +49,7 @@ def test_workers_build_the_blocks_and_match_one_process(client, tmp_path, monkey
     assert model.evaluate(data) == pytest.approx(expected.evaluate(read(messy(), **options)))
 
 
+@pytest.mark.slow
 def test_data_of_this_process_is_sent(client):
     matrix = scipy.sparse.random(50, 20, density=0.2, random_state=0)
     options = {"regularization_coeff": 0.5, "max_sweeps": 4, "client": client}
@@ -84,6 +85,7 @@ def test_shards_agree_on_ids_of_which_only_one_has_the_largest(client):
     assert read(Shards.from_pandas(table, 2)).row_ids.tolist() == users.tolist()
 
 
+@pytest.mark.slow
 def test_errors_name_their_cause(client):
     with pytest.raises(ifn.InputError, match=r"the pair \('u0.*is duplicated"):
         fit(read(Shards.from_pandas(messy(), 3)), client=client)

@@ -35,6 +35,7 @@ def graph():
         yield graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("caches", "transposed"),
     [((True, True), False), ((False, False), True), ((True, False), True), ((False, True), False)],
@@ -150,6 +151,7 @@ def test_tensor_start_and_scatter_update():
         assert whole(session, model.row_factors).ravel().tolist() == [8, 1, 1, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cached", [True, False])
 def test_several_threads_and_several_ops_at_once(cached):
     model = build(caches=(cached, cached))
@@ -296,6 +298,7 @@ def test_singular_systems_have_finite_answers():
             assert np.isfinite(session.run(getattr(model, f"update_{side}_factors")(eye))[0]).all()
 
 
+@pytest.mark.slow
 def test_monitored_session_resumes_from_its_checkpoint(tmp_path):
     for axis, side in enumerate(["row", "col"]):
         with tf.Graph().as_default():
