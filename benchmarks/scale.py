@@ -83,6 +83,7 @@ def main() -> None:
             table, name = make(group_rows * FILE_GROUPS), make.__name__
             paths = write_files(Path(scratch, name), table, 20 if args.quick else 110, group_rows)
             measure_growth(report, name, paths, table.nbytes)
+        first_batch(paths, 0.0)  # Loads TensorFlow.
         starts = {"at 90% of an epoch": 0.9, "at the start": 0.0}
         report.compare(
             "Time to the first batch",

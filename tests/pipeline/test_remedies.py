@@ -11,9 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 import tensorflow as tf
+from pyarrow import fs
 
 import inputfns as ifn
 from inputfns.support.spill import SpillFile
+from tests.helpers import write
 
 pytestmark = pytest.mark.slow
 
@@ -246,6 +248,14 @@ def test_options_are_changed_with_replace():
     with refused("fn.replace(...)"):
         table()({"batch_size": 1})
     assert len(list(table().replace(batch_size=1)())) == 2
+
+
+def test_a_filesystem_is_given_to_the_factory(tmp_path):
+    path = write(tmp_path / "a.parquet", {"a": A})
+    folder = fs.SubTreeFileSystem(str(tmp_path), fs.LocalFileSystem())
+    with refused("Only the factories of files take it"):
+        ifn.parquet_input_fn(path).replace(filesystem=folder)
+    assert values(ifn.parquet_input_fn(path.name, filesystem=folder)) == [1, 2]
 
 
 def test_an_endless_input_runs_once_its_filter_keeps_a_row():
