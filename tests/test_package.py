@@ -1,6 +1,7 @@
 """What the package makes public. A new name must be added here, on purpose."""
 
 import ast
+import collections
 import graphlib
 import inspect
 
@@ -113,6 +114,16 @@ def test_no_module_imports_a_private_name_of_another():
         if alias.name.startswith("_")
     }
     assert not found
+
+
+def test_no_class_name_is_defined_twice():
+    names = collections.Counter(
+        node.name
+        for path in (ROOT / "inputfns").rglob("*.py")
+        for node in parsed(path)
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_there_is_no_circle_of_imports():

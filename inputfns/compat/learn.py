@@ -35,7 +35,7 @@ numpy_input_fn = functools.partial(factories.numpy_input_fn, shuffle=True)
 pandas_input_fn = functools.partial(factories.pandas_input_fn, shuffle=True)
 
 
-class RunConfig(tf.compat.v1.estimator.RunConfig):
+class ContribRunConfig(tf.compat.v1.estimator.RunConfig):
     """Both kinds of Estimator take it."""
 
     def __init__(
@@ -54,7 +54,7 @@ class RunConfig(tf.compat.v1.estimator.RunConfig):
         super().__init__(**settings)
 
 
-class Estimator(ModelFnEstimator):
+class ContribEstimator(ModelFnEstimator):
     """Data comes first in `evaluate` and `predict`."""
 
     def evaluate(  # type: ignore[override]
@@ -104,3 +104,7 @@ class Estimator(ModelFnEstimator):
             batch_size=batch_size,
             as_iterable=as_iterable,
         )
+
+
+Estimator = ContribEstimator
+RunConfig = ContribRunConfig

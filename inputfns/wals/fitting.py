@@ -18,7 +18,7 @@ from inputfns.wals.solving.objective import Objective, take_weights
 from inputfns.wals.training import loop
 from inputfns.wals.training.factors import BothFactors, Factors, MatchedFactors
 from inputfns.wals.training.loop import LocalSweeper, StopCriteria, Sweeper
-from inputfns.wals.training.starts import Start, resumed
+from inputfns.wals.training.starts import StartingPoint, resumed
 from inputfns.wals.training.state import ModelState
 from inputfns.wals.validation import Top, Watcher, Watching, top_in_this_process
 
@@ -37,7 +37,7 @@ class Submodel:
     Training works in the input's positions.
     """
 
-    def __init__(self, adapter: InputAdapter, start: Start, objective: Objective) -> None:
+    def __init__(self, adapter: InputAdapter, start: StartingPoint, objective: Objective) -> None:
         self._adapter, self._start, self._whole = adapter, start, start.state
         self._positions = [adapter.positions(start.state.ids, side) for side in (ROWS, COLS)]
         row_weights, col_weights = map(take_weights, objective.weights, self._positions)
@@ -173,7 +173,7 @@ class Submodel:
             yield LocalSweeper(factors, self._objective, method, reader), top
 
 
-def _shortfall(sweeper: Sweeper, start: Start) -> str | None:
+def _shortfall(sweeper: Sweeper, start: StartingPoint) -> str | None:
     """Describe the input, if it is a small part of what the start has been trained on."""
     has, had, unit = int(sweeper.counts(COLS).sum()), start.entries, "entries"
     if had is None:

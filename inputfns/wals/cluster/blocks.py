@@ -34,15 +34,15 @@ TASK_SHARE = 0.25  # Of a worker's memory, for one block and the factors that it
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Block:
+class WorkerBlock:
     entries: CSRBlock  # Its columns are places in `touched`.
     touched: np.ndarray  # The rows of the other side that it gets, ascending.
     routes: list[np.ndarray]  # For each block of the other side, the rows here that it gets.
     duplicates: sorting.Duplicates | None
 
 
-@sizeof.register(Block)
-def _block_bytes(block: Block) -> int:
+@sizeof.register(WorkerBlock)
+def _block_bytes(block: WorkerBlock) -> int:
     """Tells Dask what a block costs to move, and when to spill."""
     return sum(map(sizeof, (*vars(block.entries).values(), block.touched, *block.routes)))
 
@@ -184,7 +184,9 @@ def _as_frame(items: np.ndarray, side: int, edges: np.ndarray, number: int | Non
     return frame.assign(block=np.searchsorted(edges[1:], items[:, side], "right").astype(np.int32))
 
 
-def _block(bucket: pd.DataFrame, side: int, span: slice, edges: np.ndarray, rule: str) -> Block:
+def _block(
+    bucket: pd.DataFrame, side: int, span: slice, edges: np.ndarray, rule: str
+) -> WorkerBlock:
     """`edges` are those of the other side's blocks."""
     items = np.stack([bucket[name].to_numpy() for name in bucket if name != "order"], axis=1)
     if "order" in bucket:
@@ -199,7 +201,7 @@ def _block(bucket: pd.DataFrame, side: int, span: slice, edges: np.ndarray, rule
     touched = np.concatenate(list(map(_to_send, parts, edges[:-1], edges[1:])))
     indices = np.searchsorted(touched, used).astype(np.int32)[places]
     entries = dataclasses.replace(entries, indices=indices, num_cols=len(touched))
-    return Block(entries, touched, routes, duplicates)
+    return WorkerBlock(entries, touched, routes, duplicates)
 
 
 def _to_send(rows: np.ndarray, start: int, stop: int) -> np.ndarray:
@@ -208,9 +210,9 @@ def _to_send(rows: np.ndarray, start: int, stop: int) -> np.ndarray:
     return np.arange(start, stop, dtype=np.int32) if is_whole else rows.astype(np.int32)
 
 
-def _routes(block: Block) -> list[np.ndarray]:
+def _routes(block: WorkerBlock) -> list[np.ndarray]:
     return block.routes
 
 
-def _summary(block: Block) -> tuple[np.ndarray, list[int], sorting.Duplicates | None]:
+def _summary(block: WorkerBlock) -> tuple[np.ndarray, list[int], sorting.Duplicates | None]:
     return block.entries.counts(), list(map(len, block.routes)), block.duplicates

@@ -12,7 +12,7 @@ from distributed import Client, Future
 
 from inputfns.shards.persisting import ShardPlan, shard_names
 from inputfns.shards.shards import Shards
-from inputfns.wals.cluster.blocks import Block, remote_sides
+from inputfns.wals.cluster.blocks import WorkerBlock, remote_sides
 from inputfns.wals.cluster.factors import RemoteFactors, on_workers
 from inputfns.wals.cluster.tasks import held, least_memory, submit, workers_of
 from inputfns.wals.matrices.csr import CSRBlock
@@ -67,7 +67,7 @@ def recommend_all(
     return Shards(ShardPlan(list(map(delayed, frames)), shard_names(len(frames)), client=client))
 
 
-def own_entries(block: Block, rows: np.ndarray | None) -> CSRBlock:
+def own_entries(block: WorkerBlock, rows: np.ndarray | None) -> CSRBlock:
     """Return some of a block's rows, with their columns' true positions."""
     entries = block.entries if rows is None else block.entries.take(rows)
     return dataclasses.replace(entries, indices=block.touched[entries.indices])

@@ -12,7 +12,7 @@ import numpy as np
 from distributed import Client, Future, as_completed
 
 from inputfns.wals.cluster import ranking
-from inputfns.wals.cluster.blocks import Block, RemoteSide
+from inputfns.wals.cluster.blocks import RemoteSide, WorkerBlock
 from inputfns.wals.cluster.factors import RemoteFactors, on_workers
 from inputfns.wals.cluster.tasks import held, submit, tree_sum, workers_of
 from inputfns.wals.kernels.dense import aligned
@@ -209,12 +209,12 @@ def _part(both: tuple[np.ndarray, np.ndarray], which: int) -> np.ndarray:
     return both[which]
 
 
-def _penalty(factors: np.ndarray, block: Block, objective: Objective, num_cols: int) -> float:
+def _penalty(factors: np.ndarray, block: WorkerBlock, objective: Objective, num_cols: int) -> float:
     return penalty(factors, objective.row_regularization(block.entries.counts(), num_cols))
 
 
 def _solve(
-    block: Block,
+    block: WorkerBlock,
     before: np.ndarray,
     objective: Objective,
     products: np.ndarray,

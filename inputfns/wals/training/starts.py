@@ -20,26 +20,26 @@ from inputfns.wals.training.store import ModelStore
 _NEW_ROW = 1e-3
 
 
-class Start(NamedTuple):
+class StartingPoint(NamedTuple):
     state: ModelState
     rows: int = 0  # What the factors have been trained on.
     entries: int | None = 0  # None if they were saved without their counts.
     is_new_col: np.ndarray | None = None  # These are solved before the first sweep.
 
 
-def fresh(ids: Ids, dimension: int, init: Sequence[np.ndarray | None], seed: int) -> Start:
+def fresh(ids: Ids, dimension: int, init: Sequence[np.ndarray | None], seed: int) -> StartingPoint:
     """An `init` of None is a random start."""
     # Random rows stay zero: the first sweep replaces them unread, and zero is its nearest start.
     zeros = FilledFactors((len(ids[ROWS]), dimension))
     random = RandomFactors((len(ids[COLS]), dimension), np.random.default_rng(seed))
     rows, cols = init
     factors = zeros if rows is None else rows, random if cols is None else cols
-    return Start(ModelState(ids, factors, TrainingProgress(random_cols=cols is None)))
+    return StartingPoint(ModelState(ids, factors, TrainingProgress(random_cols=cols is None)))
 
 
-def resumed(state: ModelState) -> Start:
+def resumed(state: ModelState) -> StartingPoint:
     entries = None if state.col_counts is None else int(state.col_counts.sum())
-    return Start(state, len(state.ids[ROWS]), entries)
+    return StartingPoint(state, len(state.ids[ROWS]), entries)
 
 
 def require_apart(source: ModelStore | str, model_dir: str | None) -> None:
@@ -51,7 +51,7 @@ def require_apart(source: ModelStore | str, model_dir: str | None) -> None:
         )
 
 
-def refreshed(ids: Ids, own: ModelStore, source: ModelStore | str) -> Start:
+def refreshed(ids: Ids, own: ModelStore, source: ModelStore | str) -> StartingPoint:
     """Each id begins with the factors that it has in another model, or in its folder."""
     if isinstance(source, str):
         old, _, objective, _ = checkpoint.require(source, lazily=True)
