@@ -75,25 +75,25 @@ def remote_sides(matrix: Matrix, client: Client, dimension: int) -> list[RemoteS
 
 
 def block_count(
-    entries: int, rows: int, fixed_rows: int, dimension: int, workers: int, room: float
+    entries: int, rows: int, fixed_rows: int, dimension: int, workers: int, max_bytes: float
 ) -> int:
-    """Return the fewest blocks, as many for each worker, of which one takes at most `room` bytes.
+    """Return the fewest blocks, as many for each worker, of which one takes at most `max_bytes`.
 
     Each block fetches its own fixed rows, so more blocks mean more traffic.
     """
     for count in range(workers, rows // GRAMIAN_ROWS + workers + 1, workers):
         # Fixed rows are held as they came and joined, and its own before and after.
         factors = 8 * dimension * (min(fixed_rows, entries / count) + rows / count)
-        if max(_BUILDING_BYTES * entries / count, factors) <= room:
+        if max(_BUILDING_BYTES * entries / count, factors) <= max_bytes:
             break
     return count
 
 
 def _build(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
     workers, options, shape = workers_of(client), matrix.options, matrix.shape
-    room = TASK_SHARE * least_memory(client)
-    part_entries = int(room) // (4 * _BUILDING_BYTES) + 1
-    room *= min(options.memory_budget / DEFAULT_BUDGET, 1)
+    max_bytes = TASK_SHARE * least_memory(client)
+    part_entries = int(max_bytes) // (4 * _BUILDING_BYTES) + 1
+    max_bytes *= min(options.memory_budget / DEFAULT_BUDGET, 1)
     parts = client.compute(_packed_partitions(matrix, min(2 * options.block_entries, part_entries)))
     edges = []
     for side in (ROWS, COLS):
@@ -102,7 +102,9 @@ def _build(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
         ]
         costs = np.r_[0, tree_sum(client, counted).result()].cumsum()
         entries = int(costs[-1])
-        count = block_count(entries, shape[side], shape[1 - side], dimension, len(workers), room)
+        count = block_count(
+            entries, shape[side], shape[1 - side], dimension, len(workers), max_bytes
+        )
         costs += GRAMIAN_ROWS * np.arange(len(costs))
         cuts = np.array(sorting.balanced_cuts(costs, 0, len(costs) - 1, count))
         edges.append(np.unique(np.minimum(cuts * GRAMIAN_ROWS, shape[side])))

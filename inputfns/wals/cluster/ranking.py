@@ -32,7 +32,7 @@ def recommend_all(
     client: Client, state: ModelState, k: int, excluded: list[Matrix], columns: np.ndarray | None
 ) -> Shards:
     """If the one input to exclude has the model's ids, its blocks are the workers' own."""
-    workers, room = workers_of(client), int(least_memory(client) * _BLOCK_SHARE)
+    workers, max_bytes = workers_of(client), int(least_memory(client) * _BLOCK_SHARE)
     (num_rows, dimension), ids = state.factors[ROWS].shape, state.ids
 
     def placed(side: int, parts: list[slice]) -> tuple[RemoteFactors, list[str]]:
@@ -48,7 +48,7 @@ def recommend_all(
         parts = [each.span for each in blocks]
         seen = [submit(client, None, own_entries, each.block, rows=None) for each in blocks]
     else:
-        most = room // max(4 * dimension, _ANSWER_BYTES * min(k, len(ids[COLS]))) + 1
+        most = max_bytes // max(4 * dimension, _ANSWER_BYTES * min(k, len(ids[COLS]))) + 1
         parts, exclusions = (
             spans(num_rows, min(most, -(-num_rows // len(workers)))),
             Exclusions(excluded, ids),
@@ -58,7 +58,7 @@ def recommend_all(
             shape = span.stop - span.start, len(ids[COLS])
             seen.append(held(client, united(list(exclusions.select(ids[ROWS].index[span])), shape)))
     rows, homes = placed(ROWS, parts)
-    cols, _ = placed(COLS, spans(len(ids[COLS]), room // (4 * dimension) + 1))
+    cols, _ = placed(COLS, spans(len(ids[COLS]), max_bytes // (4 * dimension) + 1))
     col_ids, frames = held(client, ids[COLS]), []
     for span, home, queries, its_seen in zip(parts, homes, rows.futures, seen, strict=True):
         best = top_of_block(home, queries, None, cols, k, its_seen, columns)

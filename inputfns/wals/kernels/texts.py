@@ -55,7 +55,7 @@ class TextIndex:
         hashes = _hashes(texts := _texts(array))
         found = _find(texts, hashes, self._texts, self._slots)
         if len(new := np.flatnonzero(found < 0)):
-            self._make_room(len(new), int(np.diff(texts.offsets)[new].sum()))
+            self._reserve(len(new), int(np.diff(texts.offsets)[new].sum()))
             self._count = _append(texts, hashes, new, self._texts, self._slots, self._count, found)
         return found
 
@@ -65,7 +65,7 @@ class TextIndex:
         array = pa.Array.from_buffers(wide, self._count, [None, *map(pa.py_buffer, self._texts)])
         return array.cast(self._kind) if self._texts.offsets[self._count] < 2**31 else array
 
-    def _make_room(self, count: int, size: int) -> None:
+    def _reserve(self, count: int, size: int) -> None:
         offsets, data = self._texts
         self._texts = _Texts(
             _grown(offsets, self._count + 1, count), _grown(data, offsets[self._count], size)

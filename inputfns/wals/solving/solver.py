@@ -185,7 +185,7 @@ class Solver:
     def _solve_by_cg(self, rows: RowSystems, out: np.ndarray, longest: int) -> SolveTotals:
         """`longest` is the most entries of any row. A long row comes alone."""
         width, batches = self._fixed.shape[1], batch_scratch(self._dimension)
-        room, solved = max(longest, width) + SPARE, np.ascontiguousarray(out)
+        length, solved = max(longest, width) + SPARE, np.ascontiguousarray(out)
         sums = least_squares.conjugate_gradient(
             rows,
             self._fixed,
@@ -194,8 +194,8 @@ class Solver:
             solved,
             self._tolerance,
             batches,
-            aligned(5, room, make=np.empty),
-            np.zeros(room, np.int32),
+            aligned(5, length, make=np.empty),
+            np.zeros(length, np.int32),
             (0,) * (width // LANES),
         )
         if solved is not out:
