@@ -65,7 +65,8 @@ def parquet_input_fn(
         **options: The options that all factories share.
     """
     checked = Options().replace(filters=filters, **options)
-    return RowsInputFn(CountedPipeline(ParquetSource(paths, filesystem), checked))
+    source = ParquetSource(paths, filesystem, checked.new_store())
+    return RowsInputFn(CountedPipeline(source, checked))
 
 
 def csv_input_fn(
@@ -120,7 +121,7 @@ def csv_input_fn(
         quotechar=quotechar,
         escapechar=escapechar,
     )
-    source = TextSource(format, paths, filesystem, checked.dtypes)
+    source = TextSource(format, paths, filesystem, checked.dtypes, checked.new_store())
     return RowsInputFn(CountedPipeline(source, checked))
 
 
@@ -142,7 +143,9 @@ def json_input_fn(
         **options: The options that all factories share.
     """
     checked = Options().replace(**options)
-    source = TextSource(JsonFormat(encoding, dayfirst), paths, filesystem, checked.dtypes)
+    source = TextSource(
+        JsonFormat(encoding, dayfirst), paths, filesystem, checked.dtypes, checked.new_store()
+    )
     return RowsInputFn(CountedPipeline(source, checked))
 
 
@@ -167,7 +170,8 @@ def tfrecord_input_fn(
     given = None if features is None else example_types.checked(features)
     parser = functools.partial(example_parser.ExampleParser, given)
     naming = Naming(lists=example_parser.list_defaults(given))
-    return RowsInputFn(CountedPipeline(TFRecordSource(paths, filesystem, parser), checked, naming))
+    source = TFRecordSource(paths, filesystem, parser, checked.new_store())
+    return RowsInputFn(CountedPipeline(source, checked, naming))
 
 
 def arrow_input_fn(
@@ -186,7 +190,8 @@ def arrow_input_fn(
         **options: The options that all factories share.
     """
     checked = Options().replace(**options)
-    return RowsInputFn(CountedPipeline(arrow_source(data, filesystem), checked))
+    source = arrow_source(data, filesystem, checked.new_store())
+    return RowsInputFn(CountedPipeline(source, checked))
 
 
 def shards_input_fn(

@@ -251,7 +251,8 @@ class RowsInputFn(InputFn):
 
     def head(self, n: int = 5) -> pd.DataFrame:
         pipeline, rows = self._pipeline, whole_number("n", n, 0)
-        batches = numpy_batches.batches(pipeline, self._own_run, read_ahead=False)
+        run = dataclasses.replace(self._own_run, is_peek=True)
+        batches = numpy_batches.batches(pipeline, run, read_ahead=False)
         label, filler = pipeline.lone_label, pipeline.options.filler_weight
         return first_rows(batches, pipeline.specs, rows, label, filler)
 

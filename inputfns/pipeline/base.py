@@ -18,6 +18,7 @@ from inputfns.pipeline.columns.padding import pad_to_length
 from inputfns.pipeline.options import Options, Padded
 from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.step_rows import BUCKET_STEPS, StepRows, bucketed, skipped
+from inputfns.sources.base import BaseSource
 from inputfns.support.nests import Nest
 from inputfns.support.processes import IdlePools
 from inputfns.support.versioned_json import JsonObject
@@ -52,6 +53,10 @@ class Run:
     """Whether the option `bucket_by` applies, likewise."""
     recorded_shuffle: tuple[int, ...] | None = None
     """The shuffle that a resume record names, if the run goes on from one."""
+    is_peek: bool = False
+    """Whether only the first rows are looked at, so that nothing is worth keeping."""
+    unparsed: BaseSource | None = None
+    """The source's records, to be delivered in place of its columns, for the caller to parse."""
     idle_pools: IdlePools | None = dataclasses.field(default=None, compare=False)
     """Where worker processes wait for the caller's next pass, if it may make one."""
 

@@ -5,16 +5,21 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import itertools
 import math
+import sys
 import threading
 import warnings
-from collections.abc import Callable, Generator, Iterator, Mapping
-from typing import Protocol
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 
 from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Run
+from inputfns.pipeline.batching.lanes import ArrayLane, SharedByLanes, WindowedLane
+from inputfns.pipeline.batching.pieces import Outlook, Pieces
+from inputfns.pipeline.batching.row_queue import Gather, OpenLanes, take_steps
+from inputfns.pipeline.batching.row_size import RowSize
+from inputfns.pipeline.batching.tuning import Tuning, tune, unshuffled_windowing
+from inputfns.pipeline.batching.window import WindowMaker
 from inputfns.pipeline.columns.decode import decode, decode_head
 from inputfns.pipeline.columns.fields import (
     FieldSpec,
@@ -24,6 +29,7 @@ from inputfns.pipeline.columns.fields import (
     encoded,
     fields_of,
 )
+from inputfns.pipeline.columns.groups import ColumnGroup, column_groups
 from inputfns.pipeline.columns.layout import Naming, choose_columns
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.columns.selection import Selection
@@ -31,19 +37,26 @@ from inputfns.pipeline.columns.transform import SAMPLE_ROWS
 from inputfns.pipeline.one_source import SourcePipeline
 from inputfns.pipeline.options import DROP, Options
 from inputfns.pipeline.order import shuffle_choice
+from inputfns.pipeline.order.pass_order import PassOrder
 from inputfns.pipeline.order.permutations import Key
-from inputfns.pipeline.order.plan import LaneRows, Plan, StepRange
+from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.order.windows import Windowing
-from inputfns.pipeline.shuffle import sizing
-from inputfns.pipeline.shuffle.dictionaries import dictionaries_for
-from inputfns.pipeline.shuffle.readers import PassContext, WholeReader, WindowReader
-from inputfns.pipeline.shuffle.row_queue import RowQueue, take_steps
-from inputfns.pipeline.shuffle.row_size import RowSize
-from inputfns.pipeline.shuffle.window import Part
 from inputfns.pipeline.step_rows import StepRows, joined_by_step
-from inputfns.sources.base import BaseSource, Chunks, SizeEstimate, require_columns, scan
+from inputfns.sources.base import (
+    BaseSource,
+    Chunks,
+    ReadOptions,
+    SizeEstimate,
+    require_columns,
+)
 from inputfns.sources.memory import ColumnsSource
+from inputfns.sources.remote_reads import read_piece
 from inputfns.sources.schemas import select
+from inputfns.store import budget
+from inputfns.store.budget import divide
+from inputfns.store.store import Store
+from inputfns.support.machine import cores
+from inputfns.support.threads import ThreadPool
 from inputfns.support.versioned_json import JsonObject
 
 _MOST_BLOCK_EPOCHS = 64
@@ -62,30 +75,12 @@ def counted_plan(options: Options, run: Run, rows: int) -> Plan:
     )
 
 
-class LaneReader(Protocol):
-    def parts(self, lane: int, wanted: LaneRows) -> Iterator[Part]: ...
-
-    def close(self) -> None: ...
-
-
-class LaneReaders:
-    """The open readers of one worker's lanes."""
-
-    def __init__(
-        self, context: PassContext, readers: Mapping[int, LaneReader], seconds: float = math.inf
-    ) -> None:
-        """After so many `seconds`, the steps that are complete go on without waiting for more."""
-        self._context, self._readers, self._seconds = context, readers, seconds
-
-    def queue(self, lane: int, steps: StepRange) -> RowQueue:
-        """Return a lane's rows at these positions. Ranges must be asked for in order."""
-        wanted = self._context.plan.lane_rows(lane, steps)
-        parts = itertools.chain(*(self._readers[lane].parts(lane, rows) for rows in wanted))
-        return RowQueue(parts, self._context.part_bytes // 2, self._seconds)
-
-    def close(self) -> None:
-        for reader in self._readers.values():
-            reader.close()
+def pass_threads(
+    options: Options, block_bytes: int, stop: threading.Event
+) -> tuple[ThreadPool, int]:
+    """Return the one pool of a pass, and how many blocks it may gather ahead."""
+    fitting = divide(options.memory_budget).blocks_ahead // max(block_bytes, 1)
+    return ThreadPool(cores(), stop), min(cores(), fitting)
 
 
 class CountedPipeline(SourcePipeline):
@@ -94,13 +89,17 @@ class CountedPipeline(SourcePipeline):
         source: BaseSource,
         options: Options,
         naming: Naming | None = None,
-        previous_source: BaseSource | None = None,
+        earlier: CountedPipeline | None = None,
     ) -> None:
-        """`previous_source` is an earlier pipeline's. It may spare this one its counting pass."""
+        """It shares the store of an `earlier` pipeline, which may also spare it a counting pass."""
         self.options, self.name = options, source.name
         self._naming = naming or Naming()
         self._given = source
-        source = source.with_options(options.dtypes, options.nulls is not None)
+        self._store: Store = source.store if earlier is None else earlier._store
+        if self._store.cache_dir != options.cache_dir:
+            self._store = options.new_store()
+        given = options.nulls is not None, options.columns is not None
+        source = self._all_rows = source.with_options(ReadOptions(options.dtypes, *given))
         features, self._names = choose_columns(source.schema.names, options)
         require_columns(source, self._names)
         if source.header_warning and not (options.columns or options.labels or options.dtypes):
@@ -113,13 +112,12 @@ class CountedPipeline(SourcePipeline):
         require_columns(source, set(dropping) - set(self._names))
         strict = fields_of(select(source.schema, dropping), options.dtypes, options.fills)
         strict = self.fields if options.nulls == "drop" else [f for f in strict if f.drops_nulls]
-        if isinstance(previous_source, Selection) and previous_source.is_of(
-            source, options, strict
-        ):
-            source = previous_source
+        counted = earlier and earlier.source
+        if isinstance(counted, Selection) and counted.is_of(source, options, strict):
+            source = counted
         elif strict or options.all_filters or options.added_splits:
             source = Selection(source, options, strict)
-        self.source = source
+        self.source: BaseSource = source
         coded = source.dictionary_columns(self._names)
         self.fields = [encoded(field, options.encode.get(field.name)) for field in self.fields]
         self.fields = [
@@ -131,7 +129,7 @@ class CountedPipeline(SourcePipeline):
         self._lay_out(features, self._naming, sample, source.schema.names)
 
     def changed(self, change: Callable[[Options], Options]) -> CountedPipeline:
-        return CountedPipeline(self._given, change(self.options), self._naming, self.source)
+        return CountedPipeline(self._given, change(self.options), self._naming, self)
 
     def plan(self, run: Run) -> Plan:
         return counted_plan(self.options, run, self.num_rows)
@@ -143,7 +141,7 @@ class CountedPipeline(SourcePipeline):
 
     def data_record(self, run: Run) -> JsonObject:
         """Return the part of a resume record that tells the data and its shuffle."""
-        windowing = self._windowing(run) if self.options.shuffle else None
+        windowing = self.windowing(run) if self.options.shuffle else None
         return {
             "data": self.source.fingerprint(),
             "content": self.source.content_digests(),
@@ -157,16 +155,18 @@ class CountedPipeline(SourcePipeline):
         names = columns_of(strict)
         estimate = self._estimate if names == self._names else self.source.estimate_size(names)
         if (piece := estimate.piece_with_null) is not None:
-            sizes = self.sizes(run)
-            for group in sizes.groups:
-                if fields := [field for field in group.fields if field.fill is None]:
-                    limits = group.chunk_rows, sizes.share(1 / 16)
+            tuning = self._tuning(run, self._groups)
+            for group in self._groups:
+                if fields := [
+                    self.fields[at] for at in group.indices if self.fields[at].fill is None
+                ]:
+                    limits = tuning.chunk_size(group, stays_open=False)
                     chunks = self.source.read_compact(piece, columns_of(fields), 0, *limits)
                     with contextlib.closing(chunks):
                         for location, batch in chunks:
                             decode(batch, fields, location, keep_codes=True)
         is_poor = self.options.shuffle and self.shuffle.places < shuffle_choice.FEW_PLACES
-        if is_poor and self._windowing(run) == self.shuffle.windowing:
+        if is_poor and self.windowing(run) == self.shuffle.windowing:
             warnings.warn(self._poor_shuffle_warning(), stacklevel=1)
 
     def _poor_shuffle_warning(self) -> str:
@@ -181,13 +181,23 @@ class CountedPipeline(SourcePipeline):
 
     def _stored_chunks(self, fields: list[FieldSpec], keep_codes: bool) -> Chunks:
         columns, rows = columns_of(fields), max(int(self.block_rows(self.row_bytes)), 1)
-        if not keep_codes:
-            yield from scan(self.source, columns, rows)
-            return
-        most_bytes = max(self.options.memory_budget // 16, sizing.LEAST_LIMIT)
-        rows = max(rows, min(most_bytes // (8 * len(fields)), _MOST_CODED_ROWS))
+        most_bytes, plain = sys.maxsize, columns
+        if keep_codes:
+            most_bytes, plain = divide(self.options.memory_budget).largest_chunk, []
+            rows = max(rows, min(most_bytes // (8 * len(fields)), _MOST_CODED_ROWS))
         for piece in np.flatnonzero(self.source.piece_rows).tolist():
-            yield from self.source.read_compact(piece, columns, 0, rows, most_bytes)
+            yield from read_piece(self.source, piece, columns, rows, most_bytes, plain)
+
+    @functools.cached_property
+    def _groups(self) -> list[ColumnGroup]:
+        """They go by the rows as stored, so that all the parts of a split have the same groups."""
+        source, listed = self._all_rows, self.options.columns
+        apart = [] if listed is None else sorted(set(self._names) - set(map(str, listed)))
+        names = [name for name in self._names if name not in apart]
+        is_same = source is self.source and not apart
+        estimate = self._estimate if is_same else source.estimate_size(names or self._names)
+        most_bytes = divide(self.options.memory_budget).column_group
+        return column_groups(self.fields, source.schema, estimate, most_bytes, apart)
 
     @functools.cached_property
     def _estimate(self) -> SizeEstimate:
@@ -197,8 +207,7 @@ class CountedPipeline(SourcePipeline):
         columns = [field.empty() for field in self.fields]
         if self.num_rows:
             piece = int(np.flatnonzero(self.source.piece_rows)[0])
-            count = sizing.group_count(self._estimate, self.options.memory_budget)
-            for group in sizing.column_groups(self.fields, count, False, 0, 0):
+            for group in self._groups:
                 head = decode_head(self.source, piece, group.fields, rows)
                 for index, column in zip(group.indices, head, strict=True):
                     columns[index] = column
@@ -234,11 +243,12 @@ class CountedPipeline(SourcePipeline):
             data, rough, options.memory_budget, options.disk_budget
         )
 
-    def _windowing(self, run: Run) -> Windowing | None:
+    def windowing(self, run: Run) -> Windowing | None:
+        """Return how this run's rows are cut into windows, or None if they all make one."""
         if self._is_random_access:
             return None
         if not self.options.shuffle:
-            windowing = sizing.unshuffled_windowing(self._data, self.options.memory_budget)
+            windowing = unshuffled_windowing(self._data, self.options.memory_budget)
         elif run.recorded_shuffle is None:
             windowing = self.shuffle.windowing
         else:
@@ -247,57 +257,91 @@ class CountedPipeline(SourcePipeline):
             return Windowing(max(self.num_rows, 1), 1)
         return windowing
 
-    def sizes(self, run: Run) -> sizing.Sizes:
-        budgets = self.options.memory_budget, self.options.disk_budget
-        windows = self._windowing(run)
-        return sizing.choose_sizes(self.fields, self._data, self._estimate, windows, *budgets)
+    def _tuning(self, run: Run, groups: Sequence[ColumnGroup]) -> Tuning:
+        windowing = self.windowing(run)
+        return tune(groups, self._data, self._estimate, windowing, self.options.memory_budget)
+
+    def needs_store(self, run: Run) -> bool:
+        """Tell whether even a single epoch writes its decoded pieces to scratch space."""
+        if self.windowing(run) is None or self.source.is_live:
+            return False
+        # Each lane that has a share of a piece would decode it from its start.
+        lanes = run.lanes(self.options)
+        is_shared = lanes > run.workers and self._data.piece_bytes > self._data.total_bytes / lanes
+        return is_shared or self._tuning(run, self._groups).needs_store
+
+    def pass_order(self, run: Run, plan: Plan, first_epoch: int, key: Key) -> PassOrder:
+        seed = (self.options.seed, run.salt, *key) if self.options.shuffle else None
+        return PassOrder(self.source.piece_rows, plan, self.windowing(run), seed, first_epoch)
+
+    def part_bytes(self, lanes: int) -> int:
+        """Return how many bytes of text and lists a lane hands on at a time."""
+        return max(2 * self.block_bytes, budget.LEAST_BYTES) // lanes
 
     @contextlib.contextmanager
-    def lane_readers(
-        self, run: Run, plan: Plan, first_epoch: int, stop: threading.Event, key: Key = ()
-    ) -> Iterator[LaneReaders]:
-        """`key` gives the inputs of a mix orders of their own, even of the same data."""
-        context = self._pass_context(run, plan, first_epoch, stop, key)
-        lanes, readers = plan.lanes_of(run.worker), dict[int, LaneReader]()
-        if context.sizes.windowing is None:
-            readers = dict.fromkeys(lanes, WholeReader(context))
+    def open_lanes(
+        self, run: Run, order: PassOrder, pool: ThreadPool, is_repeated: bool
+    ) -> Iterator[OpenLanes]:
+        """Open this worker's lanes. `is_repeated` says that the pass goes over the rows again."""
+        numbers = order.plan.lanes_of(run.worker)
+        part_bytes, source, fields = self.part_bytes(len(numbers)), self.source, self.fields
+        if isinstance(source, ColumnsSource):
+            arrays = {lane: ArrayLane(source, fields, order, lane, part_bytes) for lane in numbers}
+            yield OpenLanes(order.plan, arrays, part_bytes)
+            return
+        if run.unparsed is None:
+            groups = self._groups
         else:
-            readers = {lane: WindowReader(context, lane) for lane in lanes}
-        with contextlib.closing(LaneReaders(context, readers)) as opened:
-            yield opened
-
-    def _pass_context(
-        self, run: Run, plan: Plan, first_epoch: int, stop: threading.Event, key: Key
-    ) -> PassContext:
-        sizes, lanes = self.sizes(run), plan.lanes_of(run.worker)
-        return PassContext(
-            self.source,
-            self.fields,
-            sizes,
-            dictionaries_for(self.fields, sizes.share(1 / 8)),
-            stop,
-            plan,
-            seed=(self.options.seed, run.salt, *key) if self.options.shuffle else None,
-            first_epoch=first_epoch,
-            part_bytes=max(2 * self.block_bytes, sizing.LEAST_LIMIT) // len(lanes),
+            source, fields = run.unparsed, fields_of(run.unparsed.schema, {}, {})
+            groups = [ColumnGroup(fields, range(len(fields)), source.schema)]
+        # Data that is all one window stays in memory for every epoch of the pass.
+        is_repeated = (is_repeated and self.windowing(run) is not None) or order.follows_a_pass
+        outlook, tuning = Outlook(is_repeated, run.is_peek), self._tuning(run, groups)
+        pieces = Pieces(source, groups, self._store, self.options, tuning, outlook, pool)
+        shared = SharedByLanes(
+            order,
+            pieces,
+            WindowMaker(fields, groups),
+            divide(self.options.memory_budget),
+            len(numbers),
+            part_bytes,
+            self.needs_store(run),
         )
+        lanes = OpenLanes(order.plan, {n: WindowedLane(shared, n) for n in numbers}, part_bytes)
+        # The pool ends first, so that no task is using a decoder when that is closed.
+        with contextlib.closing(pieces), contextlib.closing(lanes), pool:
+            yield lanes
 
     def _given_rows(
         self, run: Run, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
-        """A range of steps comes at once, unless its rows turn out larger than planned."""
         plan, first_epoch = self.plan(run), pass_number * (self.options.num_epochs or 1)
-        lanes = plan.lanes_of(run.worker)
-        with self.lane_readers(run, plan, first_epoch, stop) as readers:
+        order, lanes = self.pass_order(run, plan, first_epoch, ()), plan.lanes_of(run.worker)
+
+        def blocks() -> Iterator[Callable[[], StepRows]]:
+            """A range of steps is one block, unless its rows turn out larger than planned."""
             for steps in plan.step_ranges(run.start_step, self.block_steps(plan)):
                 key, first = (self.options.seed, run.salt, first_epoch + steps.cycle), steps.first
-                queues = [readers.queue(lane, steps) for lane in lanes]
+                queues = [opened.queue(lane, steps) for lane in lanes]
                 all_sizes = np.tile(plan.lane_sizes(run.worker, steps), (steps.steps, 1))
                 for sizes, parts in take_steps(queues, all_sizes):
-                    columns = joined_by_step(parts, sizes) if sizes.any() else self.first_rows(1)
-                    del parts
-                    yield StepRows(key, first, lanes, sizes, columns)
+                    rows = StepRows(key, first, lanes, sizes, [])
+                    yield functools.partial(self._gathered, rows, parts, run)
+                    del parts  # or its window would stay while the next one is loaded
                     first += len(sizes)
+
+        pool, ahead = pass_threads(self.options, self.block_bytes, stop)
+        with pool, self.open_lanes(run, order, pool, plan.epochs != 1) as opened:
+            yield from pool.in_order(blocks(), 0 if self.has_workers else ahead)
+
+    def _gathered(self, rows: StepRows, parts: Sequence[Sequence[Gather]], run: Run) -> StepRows:
+        """A step that has no row for this worker gets a spare one, for its filler to repeat."""
+        if rows.rows:
+            return rows._replace(columns=joined_by_step(parts, rows.sizes))
+        if run.unparsed is None:
+            return rows._replace(columns=self.first_rows(1))
+        fields = fields_of(run.unparsed.schema, {}, {})
+        return rows._replace(columns=decode_head(run.unparsed, 0, fields, 1))
 
     def block_steps(self, plan: Plan) -> int:
         most = min(

@@ -5,31 +5,31 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from inputfns.errors import InputError
 from inputfns.pipeline.base import Run
+from inputfns.pipeline.batching.row_queue import OpenLanes, Part, ready_part
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.layout import Naming
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.columns.selection import Selection
-from inputfns.pipeline.counted import CountedPipeline, LaneReaders
+from inputfns.pipeline.counted import CountedPipeline
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.order import shuffle_choice
-from inputfns.pipeline.order.permutations import Key, Permutation
-from inputfns.pipeline.order.plan import LaneRows, Plan, round_robin_count
-from inputfns.pipeline.shuffle.readers import PassContext
-from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT
-from inputfns.pipeline.shuffle.window import Part
+from inputfns.pipeline.order.pass_order import PassOrder
+from inputfns.pipeline.order.plan import LaneRows, round_robin_count
 from inputfns.pipeline.streamed import varying_columns
-from inputfns.sources.base import BaseSource, Chunks
+from inputfns.sources.base import Chunks
 from inputfns.sources.examples import MOST_SECONDS, Example, Indexable
 from inputfns.sources.indexed import Fetch, IndexedSource
+from inputfns.store.budget import divide
+from inputfns.support.threads import ThreadPool
 
 _INDICES_AT_ONCE = _MOST_CHUNK_ROWS = 4096
 
@@ -47,26 +47,32 @@ def indexed_pipeline(examples: Indexable, options: Options) -> IndexedPipeline:
 
 
 def _read_ahead_bytes(options: Options) -> int:
-    return max(options.memory_budget // 2, LEAST_LIMIT)
+    return divide(options.memory_budget).examples_ahead
 
 
 class IndexedPipeline(CountedPipeline):
     has_workers = True
 
     def __init__(
-        self, source: IndexedSource, options: Options, previous_source: BaseSource | None = None
+        self, source: IndexedSource, options: Options, earlier: IndexedPipeline | None = None
     ) -> None:
         varying = varying_columns(options, source.sample_cells)
         self._examples = source.configured(varying, options.workers, _read_ahead_bytes(options))
         naming = Naming(source.keys, source.is_bare)
-        super().__init__(self._examples, options, naming, previous_source)
+        super().__init__(self._examples, options, naming, earlier)
 
     def changed(self, change: Callable[[Options], Options]) -> IndexedPipeline:
-        return IndexedPipeline(self._examples, change(self.options), self.source)
+        return IndexedPipeline(self._examples, change(self.options), self)
 
     def _indices(self, rows: np.ndarray) -> list[int]:
         """Return the examples that stand at these rows, once others are left out."""
-        return (self.source.kept[rows] if isinstance(self.source, Selection) else rows).tolist()
+        return (self._kept[rows] if isinstance(self.source, Selection) else rows).tolist()
+
+    @functools.cached_property
+    def _kept(self) -> np.ndarray:
+        assert isinstance(self.source, Selection)
+        rows = range(self.num_rows)
+        return np.asarray(self.source.stored_rows(0, rows) if rows else rows, np.int64)
 
     def _stored_chunks(self, fields: list[FieldSpec], keep_codes: bool) -> Chunks:
         indices = _in_stretches(range(self.num_rows), np.arange, self._indices)
@@ -91,62 +97,69 @@ class IndexedPipeline(CountedPipeline):
         return True
 
     @contextlib.contextmanager
-    def lane_readers(
-        self, run: Run, plan: Plan, first_epoch: int, stop: threading.Event, key: Key = ()
-    ) -> Iterator[LaneReaders]:
-        lanes = plan.lanes_of(run.worker)
-        context = self._pass_context(run, plan, first_epoch, stop, key)
-        with self._examples.fetcher(stop, run.idle_pools) as fetch:
-            ahead = self._examples.most_bytes // len(lanes)
-            readers = {
-                lane: _LaneExamples(context, self._examples, self._indices, fetch, ahead)
-                for lane in lanes
-            }
-            with contextlib.closing(LaneReaders(context, readers, MOST_SECONDS)) as opened:
+    def open_lanes(
+        self, run: Run, order: PassOrder, pool: ThreadPool, is_repeated: bool
+    ) -> Iterator[OpenLanes]:
+        """Nothing goes to the store, since an example may be drawn anew at each read."""
+        numbers = order.plan.lanes_of(run.worker)
+        part_bytes = self.part_bytes(len(numbers))
+        with self._examples.fetcher(pool.stop, run.idle_pools) as fetch:
+            ahead = self._examples.most_bytes // len(numbers)
+            shared = _Shared(
+                self._examples, self.fields, order, self._indices, fetch, ahead, part_bytes
+            )
+            lanes = {lane: _ExamplesLane(shared, lane) for lane in numbers}
+            with contextlib.closing(
+                OpenLanes(order.plan, lanes, part_bytes, MOST_SECONDS)
+            ) as opened:
                 yield opened
 
 
-class _LaneExamples:
+class _Shared(NamedTuple):
+    """What all the lanes of one worker's pass have in common."""
+
+    source: IndexedSource
+    fields: Sequence[FieldSpec]
+    order: PassOrder
+    indices: Callable[[np.ndarray], list[int]]
+    fetch: Fetch[Example]
+    ahead_bytes: int
+    part_bytes: int
+
+
+class _ExamplesLane:
     """One lane's examples. Workers read ahead from the last row asked for, across epochs."""
 
-    def __init__(
-        self,
-        context: PassContext,
-        source: IndexedSource,
-        indices: Callable[[np.ndarray], list[int]],
-        fetch: Fetch[Example],
-        ahead_bytes: int,
-    ) -> None:
-        self._context, self._source, self._indices = context, source, indices
-        self._fetch, self._ahead_bytes = fetch, ahead_bytes
+    def __init__(self, shared: _Shared, lane: int) -> None:
+        self._shared, self._lane = shared, lane
         self._coming: Generator[tuple[int, Example], None, None] | None = None
         self._next = -1, -1  # the epoch and the row
 
-    def parts(self, lane: int, wanted: LaneRows) -> Iterator[Part]:
-        context, (epoch, start, stop) = self._context, wanted
+    def parts(self, wanted: LaneRows) -> Iterator[Part]:
+        shared, (epoch, start, stop) = self._shared, wanted
         if self._coming is None or self._next != (epoch, start):
             self.close()
-            self._coming = self._fetch(self._all_from(lane, epoch, start), self._ahead_bytes)
-        self._next = (epoch + 1, 0) if stop == len(self._share(lane, epoch)) else (epoch, stop)
-        examples, names = itertools.islice(self._coming, stop - start), columns_of(context.fields)
-        for at, batch in self._source.chunks(examples, names, _MOST_CHUNK_ROWS, context.part_bytes):
-            columns = decode(batch, context.fields, at)
-            yield Part(columns, int(ops.total_row_sizes(columns).sum()))
+            self._coming = shared.fetch(self._all_from(epoch, start), shared.ahead_bytes)
+        self._next = (epoch + 1, 0) if stop == len(self._share(epoch)) else (epoch, stop)
+        examples, names = itertools.islice(self._coming, stop - start), columns_of(shared.fields)
+        for at, batch in shared.source.chunks(examples, names, _MOST_CHUNK_ROWS, shared.part_bytes):
+            columns = decode(batch, shared.fields, at)
+            yield ready_part(columns, int(ops.total_row_sizes(columns).sum()))
 
-    def _share(self, lane: int, epoch: int) -> range:
+    def _share(self, epoch: int) -> range:
         """Return the lane's part of an epoch's order, without the rows that are dropped."""
-        plan = self._context.plan
+        plan, lane = self._shared.order.plan, self._lane
         share = plan.share(lane, epoch)
         if plan.remainder != "drop":
             return share
         return share[: round_robin_count(plan.rows_before(plan.steps_per_epoch), lane, plan.lanes)]
 
-    def _all_from(self, lane: int, first_epoch: int, row: int) -> Iterator[int]:
-        plan = self._context.plan
-        for epoch in itertools.islice(itertools.count(), first_epoch, plan.epochs):
-            key = self._context.key(epoch)
-            order = np.arange if key is None else Permutation(plan.rows, key).between
-            yield from _in_stretches(self._share(lane, epoch)[row:], order, self._indices)
+    def _all_from(self, first_epoch: int, row: int) -> Iterator[int]:
+        order = self._shared.order
+        for epoch in itertools.islice(itertools.count(), first_epoch, order.plan.epochs):
+            permutation = order.whole(self._lane, epoch, 0).order
+            rows_between = np.arange if permutation is None else permutation.between
+            yield from _in_stretches(self._share(epoch)[row:], rows_between, self._shared.indices)
             row = 0
 
     def close(self) -> None:

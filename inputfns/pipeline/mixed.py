@@ -16,16 +16,15 @@ import numpy as np
 
 from inputfns.errors import InputError
 from inputfns.pipeline.base import Pipeline, Run
+from inputfns.pipeline.batching.row_queue import Gather, OpenLanes, take_steps
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.casts import dtype_name
 from inputfns.pipeline.columns.encoding import summary_of
-from inputfns.pipeline.columns.ops import Columns
-from inputfns.pipeline.counted import CountedPipeline, LaneReaders, counted_plan
+from inputfns.pipeline.counted import CountedPipeline, counted_plan, pass_threads
 from inputfns.pipeline.one_source import SourcePipeline
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.order.mix_pattern import MixPattern
 from inputfns.pipeline.order.plan import Plan, StepRange
-from inputfns.pipeline.shuffle.row_queue import take_steps
 from inputfns.pipeline.step_rows import StepRows, joined_by_step
 from inputfns.support.versioned_json import JsonObject
 
@@ -104,23 +103,28 @@ class MixedPipeline(Pipeline):
         per_cycle = self.pattern(plan).counts_before(cycle_rows // plan.lanes)
         most_steps = min(each.block_steps(plan) for each in self.inputs)
         with contextlib.ExitStack() as stack:
+            block_bytes = max(each.block_bytes for each in self.inputs)
+            pool, ahead = pass_threads(self.options, block_bytes, stop)
+            stack.enter_context(pool)
             readers = []
             for number, each in enumerate(self.inputs):
                 remainder = "carry" if number or is_carried else "pad"
                 own = dataclasses.replace(
                     plan, rows=each.num_rows, epochs=None, remainder=remainder
                 )
-                opening = each.lane_readers(run, own, 0 if number else first_epoch, stop, (number,))
-                readers.append(stack.enter_context(opening))
+                order = each.pass_order(run, own, 0 if number else first_epoch, (number,))
+                is_repeated = plan.epochs != 1 or per_cycle[number] * plan.lanes > each.num_rows
+                readers.append(stack.enter_context(each.open_lanes(run, order, pool, is_repeated)))
 
-            def given() -> Iterator[list[StepRows]]:
+            def blocks() -> Iterator[Callable[[], list[StepRows]]]:
                 for steps in plan.step_ranges(run.start_step, most_steps):
                     epoch = first_epoch + steps.cycle
                     taken = per_cycle * (pass_number if is_carried else epoch)
                     taken[0] = 0
                     yield from self._rows_of(steps, plan, run, readers, taken, epoch)
 
-            stream = given()
+            is_slow = any(each.has_workers for each in self.inputs)
+            stream: Iterator[list[StepRows]] = pool.in_order(blocks(), 0 if is_slow else ahead)
             for number, each in enumerate(self.inputs):
                 stream = each.transformed(stream, number, run, stop, stack)
             yield from map(self._blended, stream)
@@ -130,11 +134,11 @@ class MixedPipeline(Pipeline):
         steps: StepRange,
         plan: Plan,
         run: Run,
-        readers: Sequence[LaneReaders],
+        readers: Sequence[OpenLanes],
         taken: np.ndarray,
         epoch: int,
-    ) -> Iterator[list[StepRows]]:
-        """Yield each input's rows for some steps, and after them the mix's, as yet without columns.
+    ) -> Iterator[Callable[[], list[StepRows]]]:
+        """Yield a task for each block of these steps, which gathers its rows.
 
         `taken` is how many rows a lane has had from each input in earlier cycles.
         """
@@ -159,17 +163,23 @@ class MixedPipeline(Pipeline):
             of_row = np.hstack([each[done : done + len(own_sizes)] for each in inputs]).ravel()
             rows = StepRows(key, steps.first + done, lanes, by_input.sum(axis=2), [], of_row)
             done += len(own_sizes)
-            own_rows = [
-                self._own_rows(n, rows._replace(sizes=by_input[:, :, n]), parts[n::count])
-                for n in range(count)
-            ]
-            if not rows.rows:
-                own_rows[0] = rows._replace(columns=self.inputs[0].first_rows(1))
-            yield [*own_rows, rows]
+            yield functools.partial(self._gathered, rows, by_input, parts)
+            del parts  # or its windows would stay while the next ones are loaded
 
-    def _own_rows(
-        self, number: int, rows: StepRows, lanes: Sequence[Sequence[Columns]]
-    ) -> StepRows:
+    def _gathered(
+        self, rows: StepRows, sizes: np.ndarray, parts: Sequence[Sequence[Gather]]
+    ) -> list[StepRows]:
+        """Return each input's rows, and after them the mix's, as yet without columns."""
+        count = len(self.inputs)
+        own_rows = [
+            self._own_rows(n, rows._replace(sizes=sizes[:, :, n]), parts[n::count])
+            for n in range(count)
+        ]
+        if not rows.rows:
+            own_rows[0] = rows._replace(columns=self.inputs[0].first_rows(1))
+        return [*own_rows, rows]
+
+    def _own_rows(self, number: int, rows: StepRows, lanes: Sequence[Sequence[Gather]]) -> StepRows:
         key = self.inputs[number].options.seed, *rows.key[1:], number
         return rows._replace(
             key=key, columns=joined_by_step(lanes, rows.sizes) if rows.rows else []

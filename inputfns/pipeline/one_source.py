@@ -22,9 +22,9 @@ from inputfns.pipeline.columns.layout import Layout, Naming, feature_names, with
 from inputfns.pipeline.columns.ops import Column, Columns
 from inputfns.pipeline.columns.transform import Transformer, names_rng
 from inputfns.pipeline.map_workers import Call, MapWorkers
-from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT, block_bytes
 from inputfns.pipeline.step_rows import StepRows
 from inputfns.sources.base import Chunks, RowLocation, with_progress
+from inputfns.store import budget
 from inputfns.support.processes import IdlePools
 from inputfns.support.versioned_json import JsonObject
 
@@ -151,7 +151,9 @@ class SourcePipeline(Pipeline):
         stages: int | None = None,
     ) -> list[Stage]:
         pools = max(sum(bool(each.workers) for each in self.transformers), 1)
-        most_bytes = max(self.options.memory_budget // 4 // pools, LEAST_LIMIT)
+        most_bytes = max(
+            budget.divide(self.options.memory_budget).map_calls // pools, budget.LEAST_BYTES
+        )
         return [
             (each, stack.enter_context(each.started(each.workers, most_bytes, stop, idle)))
             for each in self.transformers[:stages]
@@ -167,7 +169,9 @@ class SourcePipeline(Pipeline):
 
     @property
     def block_bytes(self) -> int:
-        return block_bytes(self.options.memory_budget, [*self.fields, *self.layout.fields])
+        fields = [*self.fields, *self.layout.fields]
+        is_copied = not all(field.is_array or field.is_coded for field in fields)
+        return budget.block_bytes(self.options.memory_budget, is_copied)
 
     def _results(self, columns: Columns, chunk: int, stages: list[Stage]) -> list[pa.RecordBatch]:
         """Return what each of the first transforms makes of a chunk of a scan."""

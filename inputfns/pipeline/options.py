@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias, TypedDict
@@ -13,6 +14,7 @@ import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
 from inputfns.pipeline.columns.encoding import Encoder
+from inputfns.store.store import DEFAULT_DISK_BUDGET, Store
 from inputfns.support.arguments import one_of, whole_number
 from inputfns.support.nests import Nest
 
@@ -31,9 +33,8 @@ DROP = _Drop.DROP
 """As a column's entry in `nulls`, it skips the rows in which that column is null."""
 
 DEFAULT_BUDGET = 256 << 20
-DEFAULT_DISK_BUDGET = 16 << 30
 
-_MOST_WORKERS = 256
+_MOST_WORKERS, _MOST_LANES = 256, 1 << 16
 _LIST_FORMS = ("ragged", "padded", "sparse")
 
 _ELSEWHERE = {
@@ -113,6 +114,7 @@ class CommonOptions(TypedDict, total=False):
     transform: Transform | None
     memory_budget: float
     disk_budget: float
+    cache_dir: str | os.PathLike[str] | None
 
 
 class _CommonAndPad(CommonOptions, total=False):
@@ -167,6 +169,7 @@ class Options:
     transform: Transform | None = None
     memory_budget: int = DEFAULT_BUDGET
     disk_budget: int = DEFAULT_DISK_BUDGET
+    cache_dir: str | None = None
     workers: int = 0
     """Only indexed examples have any."""
     # What the methods `filter`, `split` and `map` have added. `replace` cannot change these.
@@ -184,7 +187,7 @@ class Options:
             "shuffle": _flag("shuffle", self.shuffle),
             "seed": whole_number("seed", self.seed, 0),
             "shard": check_shard(self.shard),
-            "lanes": _or_none("lanes", self.lanes, 1),
+            "lanes": _lane_count(self.lanes),
             "remainder": one_of("remainder", self.remainder, ("keep", "drop", "pad", "carry")),
             "start_step": whole_number("start_step", self.start_step, 0),
             "resume": _flag("resume", self.resume),
@@ -196,6 +199,7 @@ class Options:
             "bucket_by": one_name("bucket_by", self.bucket_by),
             "memory_budget": whole_number("memory_budget (in bytes)", self.memory_budget, 1),
             "disk_budget": whole_number("disk_budget (in bytes)", self.disk_budget, 0),
+            "cache_dir": _local_folder("cache_dir", self.cache_dir),
             "workers": worker_count(self.workers),
         }
         for name, value in checked.items():
@@ -222,6 +226,9 @@ class Options:
                 hint = _ELSEWHERE.get(name) or suggest(name, known)
                 raise ArgumentTypeError(f"there is no option {name!r}.", hint)
         return dataclasses.replace(self, **changes)
+
+    def new_store(self) -> Store:
+        return Store(self.cache_dir, self.disk_budget)
 
     def with_filter(self, filters: Filters) -> Options:
         return dataclasses.replace(self, added_filters=(*self.added_filters, filters))
@@ -288,6 +295,27 @@ def worker_count(value: object) -> int:
             "Pass one for each core, or a few for each if they mostly wait.",
         )
     return count
+
+
+def _lane_count(value: object) -> int | None:
+    count = _or_none("lanes", value, 1)
+    if count is not None and count > _MOST_LANES:
+        raise InputError(
+            f"lanes is a number of virtual workers, at most {_MOST_LANES:,}, not {count:,}.",
+            "Pass the most workers that the job will ever have.",
+        )
+    return count
+
+
+def _local_folder(name: str, value: object) -> str | None:
+    """Return an absolute path, which stays right if the program changes its working folder."""
+    if value is None:
+        return None
+    if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
+        raise ArgumentTypeError(f"{name} must be the path of a folder, not {value!r}.")
+    if "://" in os.fspath(value):
+        raise InputError(f"{name} must be a local folder, not a URI.", "Pass one on a fast disk.")
+    return os.path.abspath(os.path.expanduser(value))
 
 
 def _or_none(name: str, value: object, least: int) -> int | None:

@@ -6,7 +6,7 @@ Random draws and buckets go by step and lane, and so do not depend on the number
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -61,9 +61,9 @@ def transposed_order(sizes: np.ndarray) -> np.ndarray:
     return np.repeat(stored_ends - np.cumsum(sizes), sizes.ravel()) + np.arange(sizes.sum())
 
 
-def joined_by_step(lanes: Sequence[Sequence[Columns]], sizes: np.ndarray) -> Columns:
-    """Join each lane's parts, in the order of `StepRows`."""
-    columns = ops.join([part for parts in lanes for part in parts])
+def joined_by_step(lanes: Sequence[Sequence[Callable[[], Columns]]], sizes: np.ndarray) -> Columns:
+    """Gather each lane's parts, and join them in the order of `StepRows`."""
+    columns = ops.join([gather() for parts in lanes for gather in parts])
     return ops.gather(columns, transposed_order(sizes)) if min(sizes.shape) > 1 else columns
 
 

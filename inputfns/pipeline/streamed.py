@@ -17,6 +17,7 @@ import pyarrow as pa
 
 from inputfns.errors import InputError, MissingKeyError, suggest
 from inputfns.pipeline.base import Run
+from inputfns.pipeline.batching.generator_pool import shuffled
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode, rows_with_null
 from inputfns.pipeline.columns.fields import FieldSpec, check_names, encoded, fields_of
@@ -25,13 +26,12 @@ from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.one_source import SourcePipeline
 from inputfns.pipeline.options import DROP, Options, Padded
 from inputfns.pipeline.order.plan import Plan
-from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT
-from inputfns.pipeline.shuffle.stream import shuffled
 from inputfns.pipeline.step_rows import StepRows
 from inputfns.sources.arrays import differ_in_shape
 from inputfns.sources.base import Chunks, RowLocation
 from inputfns.sources.examples import Example
 from inputfns.sources.generator import ChunkLimit, GeneratorSource
+from inputfns.store import budget
 from inputfns.support.threads import Stopped
 from inputfns.support.versioned_json import JsonObject
 
@@ -158,7 +158,7 @@ class StreamedPipeline(SourcePipeline):
             for place, name in enumerate(self._source.keys)
             if name in varying or name not in self._names
         ]
-        limit = ChunkLimit(rows, max(self.block_bytes, LEAST_LIMIT), measured)
+        limit = ChunkLimit(rows, max(self.block_bytes, budget.LEAST_BYTES), measured)
         with contextlib.closing(self._source.epoch(limit, stop)) as chunks:
             for examples in chunks:
                 yield self._kept(examples, first)

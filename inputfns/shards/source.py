@@ -19,7 +19,7 @@ from inputfns.sources import base, schemas
 from inputfns.sources.arrow.batches import frame_batch, require_some_columns
 from inputfns.sources.base import BaseSource, Chunks, RowLocation
 from inputfns.sources.memory import digest_of
-from inputfns.sources.scratch import compacted, in_pieces
+from inputfns.sources.slices import compacted, in_pieces
 from inputfns.storage.file import short_digest
 
 

@@ -27,7 +27,6 @@ from inputfns.shards.repartitioning import grouped
 from inputfns.shards.scheduling import active_client, compute, task
 from inputfns.sources import schemas
 from inputfns.sources.arrays import TEXT
-from inputfns.sources.scratch import Scratch
 from inputfns.sources.text.cells import DATES, NUMBERS, FileProfile
 from inputfns.sources.text.decoding import DecoderState, decode
 from inputfns.sources.text.source import BlockPosition, TextFormat
@@ -35,6 +34,9 @@ from inputfns.storage.decompression import is_compressed, read_blocks
 from inputfns.storage.file import File, name_of
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths
+from inputfns.store.entries import Write
+from inputfns.store.pinned import Pinned
+from inputfns.store.store import Store
 
 P = TypeVar("P", bound=FileProfile)
 S = TypeVar("S")
@@ -70,15 +72,18 @@ class _Spool:
     """
 
     def __init__(self, file: File) -> None:
-        self._scratch, self._numbers = Scratch(), []
-        for block in read_blocks(file):
-            row = {"packed": [pa.compress(block, "zstd", asbytes=True)], "size": [len(block)]}
-            self._numbers.append(self._scratch.add(pa.record_batch(row)))
+        def fill(write: Write) -> list[int]:
+            sizes = []
+            for block in read_blocks(file):
+                write([memoryview(pa.compress(block, "zstd", asbytes=True))])
+                sizes.append(len(block))
+            return sizes
+
+        self._blocks = Pinned(Store(), "scratch data", fill)
 
     def read_blocks(self, first: int) -> Iterator[bytes]:
-        for number in self._numbers[first:]:
-            [row] = self._scratch.get(number).to_pylist()
-            yield pa.decompress(row["packed"], row["size"], "zstd", asbytes=True)
+        for number, size in list(enumerate(self._blocks.contents))[first:]:
+            yield pa.decompress(self._blocks.whole(number), size, "zstd", asbytes=True)
 
 
 class TextReader(abc.ABC, Generic[P, S]):

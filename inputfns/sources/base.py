@@ -6,15 +6,21 @@ import abc
 import contextlib
 import copy
 import dataclasses
+import functools
 import warnings
-from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
 from inputfns.sources.schemas import is_text_dictionary
+from inputfns.storage.file import File, for_each_file
+from inputfns.store.entries import EntryKey
+from inputfns.store.store import Store
 from inputfns.support.progress import pass_progress
+from inputfns.support.threads import T
 
 Chunks = Generator[tuple["RowLocation", pa.RecordBatch], None, None]
 """Record batches, each with the place that its rows came from."""
@@ -54,6 +60,16 @@ class SizeEstimate:
     """Rows are planned at `row_bytes`, so none need be decoded to measure them."""
 
 
+class ReadOptions(NamedTuple):
+    """What a source may need to know of the input's options."""
+
+    dtypes: Mapping[str, object]
+    has_nulls: bool = False
+    """Whether `nulls` is given."""
+    has_columns: bool = False
+    """Whether `columns` is given."""
+
+
 class BaseSource(abc.ABC):
     """Rows in numbered pieces, each of which can be read alone and from any thread."""
 
@@ -70,6 +86,21 @@ class BaseSource(abc.ABC):
     """What to add to the error for an unknown column."""
     is_costly = False
     """Whether a shard reads only its own rows even of data that would all fit in memory."""
+    is_live = False
+    """Whether it reads the user's own arrays, so that a copy would save no work and go stale."""
+
+    @functools.cached_property
+    def store(self) -> Store:
+        """Holds what the source has parsed or unpacked. A source of files is given its input's."""
+        return Store()
+
+    def file_of(self, piece: int) -> File | None:
+        """Return the file that `read` opens for this piece, if it opens any."""
+        return None
+
+    def piece_key(self, piece: int) -> EntryKey:
+        """Return all that the piece's rows depend on, apart from the names and types of columns."""
+        return EntryKey((piece,))
 
     @abc.abstractmethod
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
@@ -112,7 +143,7 @@ class BaseSource(abc.ABC):
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         return SizeEstimate()
 
-    def with_options(self, dtypes: Mapping[str, object], nulls_given: bool) -> BaseSource:
+    def with_options(self, options: ReadOptions) -> BaseSource:
         """Return the source as it reads under these options."""
         return self
 
@@ -162,3 +193,28 @@ def with_locations(batches: Iterable[pa.RecordBatch], name: str, first: int, sta
 def evenly_spaced(count: int, most: int) -> list[int]:
     """Return at most `most` of the numbers below `count`, evenly spaced, both ends included."""
     return sorted(set(np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()))
+
+
+def file_key(file: File) -> EntryKey:
+    """Return the key of a file's content."""
+    identity = file.identity
+    return EntryKey(identity or (file.name,), is_lasting=identity is not None)
+
+
+def fetched_once(file: File, store: Store, what: str, fetch: Callable[[], T]) -> T:
+    """Return `fetch()`, a small fact about a file. For a remote one, `cache_dir` remembers it."""
+    if file.is_local or store.cache_dir is None:
+        return fetch()
+
+    def checked() -> T:
+        found = fetch()
+        file.check()  # or it would be remembered under a version that it is not of
+        return found
+
+    return store.remembered(file_key(file).of(what), checked)
+
+
+def content_digests(files: Sequence[File], store: Store) -> list[str]:
+    return list(
+        for_each_file(lambda file: fetched_once(file, store, "digest", file.content_digest), files)
+    )

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Protocol
 
@@ -16,6 +15,7 @@ from inputfns.sources.arrays import to_arrow
 from inputfns.sources.base import BaseSource, Chunks, with_locations
 from inputfns.storage.file import short_digest
 from inputfns.support.arguments import whole_number
+from inputfns.support.threads import ForkSafeLock
 
 
 class Source(Protocol):
@@ -56,13 +56,6 @@ class CustomSource(BaseSource):
         self._lock = _lock_for(source)
         self.schema, self.problems = schemas.unify([(self.name, source.schema)])
         self.piece_rows = [whole_number("a row count", rows, 0) for rows in source.piece_rows]
-
-    def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_lock": None}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        self.__dict__.update(state)
-        self._lock = _lock_for(self._source)
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         name = f"piece {piece} of {self.name}"
@@ -109,7 +102,7 @@ class CustomSource(BaseSource):
 
 
 def _lock_for(source: Source) -> contextlib.AbstractContextManager[object]:
-    return contextlib.nullcontext() if getattr(source, "thread_safe", False) else threading.RLock()
+    return contextlib.nullcontext() if getattr(source, "thread_safe", False) else ForkSafeLock()
 
 
 def _to_batch(part: object, wanted: pa.Schema, name: str) -> pa.RecordBatch:

@@ -34,14 +34,14 @@ from inputfns.support.processes import (
     WorkerDied,
     worker_pool,
 )
-from inputfns.support.threads import Stopped, T
+from inputfns.support.threads import ForkSafeLock, Stopped, T
 
 Fetch = Callable[[Iterable[int], int], Generator[tuple[int, T], None, None]]
 """From indices, and the bytes that may be read ahead, to each index with its example."""
 
 _MOST_SAMPLE_BYTES = _MOST_CHUNK_BYTES = 8 << 20
 _WHAT = "the examples"
-_in_this_process = threading.RLock()  # The user's object need not be safe for threads.
+_in_this_process = ForkSafeLock()  # The user's object need not be safe for threads.
 
 
 class IndexedSource(BaseSource):

@@ -13,8 +13,16 @@ import pyarrow as pa
 from inputfns.errors import InputError, listed
 from inputfns.sources import schemas
 from inputfns.sources.arrays import aligned_empty, is_numeric, to_arrow
-from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate, evenly_spaced
+from inputfns.sources.base import (
+    BaseSource,
+    Chunks,
+    ReadOptions,
+    RowLocation,
+    SizeEstimate,
+    evenly_spaced,
+)
 from inputfns.storage.file import short_digest
+from inputfns.store.entries import EntryKey
 
 _PIECE_ROWS = 1 << 16
 
@@ -25,6 +33,8 @@ class ColumnsSource(BaseSource):
     Numeric arrays stay where they are, memory-mapped or not. Others are converted once.
     `nan` says what NaN is: a "value", a "null", or a "null if asked" for with `nulls=`.
     """
+
+    is_live = True
 
     def __init__(self, columns: Mapping[str, object], name: str, nan: str = "value") -> None:
         schemas.check_width(len(columns), name)
@@ -56,8 +66,12 @@ class ColumnsSource(BaseSource):
         rows = max(lengths, default=0)
         self.piece_rows = [min(_PIECE_ROWS, rows - at) for at in range(0, rows, _PIECE_ROWS)]
 
-    def with_options(self, dtypes: Mapping[str, object], nulls_given: bool) -> ColumnsSource:
-        return self._with_nan_as_null if nulls_given and self._nan == "null if asked" else self
+    def with_options(self, options: ReadOptions) -> ColumnsSource:
+        is_asked = options.has_nulls and self._nan == "null if asked"
+        return self._with_nan_as_null if is_asked else self
+
+    def piece_key(self, piece: int) -> EntryKey:
+        return EntryKey((piece, self._nan))
 
     @functools.cached_property
     def _with_nan_as_null(self) -> ColumnsSource:

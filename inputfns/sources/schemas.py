@@ -31,6 +31,22 @@ def check_width(count: int, name: str) -> None:
         )
 
 
+def check_depth(schema: pa.Schema, name: str) -> None:
+    """Refuse a column nested so deep that a walk through its type would exhaust the stack."""
+    for field in schema:
+        kinds = [field.type]
+        for _ in range(4 * MAX_NESTING):
+            kinds = [kind.field(at).type for kind in kinds for at in range(kind.num_fields)]
+            if not kinds:
+                break
+        else:
+            raise InputError(
+                f"column {field.name!r} of {name} is nested more than {MAX_NESTING} deep, which is "
+                "the limit.",
+                "Write the file without it.",
+            )
+
+
 def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str, InputError]]:
     """Match the columns of (name, schema) pairs by name, each to a type that holds them all.
 

@@ -28,6 +28,12 @@ class _LocalVersion(NamedTuple):
     inode: tuple[int, int]
 
 
+class _SampledVersion(NamedTuple):
+    """Stands in where a remote store tells neither an ETag nor a time."""
+
+    digest: str
+
+
 @dataclasses.dataclass(eq=False)
 class File:
     """A listed file. A reader calls `check` after reading, and before using what it read."""
@@ -44,6 +50,8 @@ class File:
     _version: Hashable = None
     _digest: str | None = None
     _is_unpickled: bool = False
+    _changed_at: int = 0
+    """Of a local file, when its inode last changed. Unlike its time, no program can set that."""
 
     @property
     def is_local(self) -> bool:
@@ -56,8 +64,20 @@ class File:
         """Record the file's version, the first time that this is called."""
         if self._version is None:
             version = self._current_version()
-            self._digest = self._sample_digest() if self.is_local else None
+            if self.is_local:
+                self._changed_at = os.stat(self.path).st_ctime_ns
+                self._digest = self._sample_digest()
             self._version = version
+
+    @property
+    def identity(self) -> tuple[object, ...] | None:
+        """What tells this content from any other, in every process. None if nothing does."""
+        self.pin()
+        if isinstance(version := self._version, _LocalVersion):
+            return self.path, self.size, version.modified, self._changed_at, self._digest
+        if isinstance(version, _SampledVersion):
+            return None
+        return self.filesystem.type_name, self.name, self.size, version
 
     def open(self) -> pa.NativeFile:
         self.pin()
@@ -74,6 +94,16 @@ class File:
     def check(self) -> None:
         if self._current_version() != self._version:
             raise self.changed()
+
+    def require_unchanged(self) -> None:
+        """Raise unless it is still there as it was listed, or as a worker's own copy of that."""
+
+        def check() -> None:
+            if self.is_local:
+                self.open().close()
+            self.check()
+
+        with_retries(self.name, check)
 
     def read_at(self, size: int, position: int) -> bytes:
         """Return so many bytes, or those up to the end. A failed read is tried on a new handle."""
@@ -100,7 +130,7 @@ class File:
 
     def _current_version(self) -> Hashable:
         if not self.is_local:
-            return version_of(self.filesystem, self.path) or self._sample_digest()
+            return version_of(self.filesystem, self.path) or _SampledVersion(self._sample_digest())
         status = os.stat(self.path)
         return _LocalVersion(status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino))
 

@@ -1,4 +1,4 @@
-"""Locks on a folder. They end with their process, however it ends, and leave no file."""
+"""Locks on a file or a folder. They end with their process, however it ends."""
 
 from __future__ import annotations
 
@@ -13,24 +13,38 @@ class Busy(Exception):
 
 
 @contextlib.contextmanager
-def locked(folder: str, shared: bool = False) -> Iterator[bool]:
-    """Yield whether the lock is held: Windows, remote stores and some file systems have none.
+def holding(handle: int, shared: bool = False, wait: bool = False) -> Iterator[bool]:
+    """Lock an open file, and yield whether it is held: Windows and some file systems have no locks.
 
-    A shared lock waits for an exclusive one. An exclusive one raises Busy, and does not wait.
+    Unless it may `wait`, it raises Busy if another holds the lock.
     """
     with contextlib.ExitStack() as stack:
         is_held = False
         if sys.platform != "win32":
             import fcntl
 
+            kind = fcntl.LOCK_SH if shared else fcntl.LOCK_EX
             try:
-                handle = os.open(folder, os.O_RDONLY)
-                stack.callback(os.close, handle)
-                fcntl.flock(handle, fcntl.LOCK_SH if shared else fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(handle, kind if wait else kind | fcntl.LOCK_NB)
                 stack.callback(fcntl.flock, handle, fcntl.LOCK_UN)  # A fork may share the handle.
                 is_held = True
             except BlockingIOError:
                 raise Busy from None
             except OSError:
                 pass
+        yield is_held
+
+
+@contextlib.contextmanager
+def locked(folder: str, shared: bool = False) -> Iterator[bool]:
+    """Lock a folder, and yield whether it is held. A remote store has no locks.
+
+    A shared lock waits for an exclusive one. An exclusive one raises Busy, and does not wait.
+    """
+    with contextlib.ExitStack() as stack:
+        is_held = False
+        with contextlib.suppress(OSError):
+            handle = os.open(folder, os.O_RDONLY)
+            stack.callback(os.close, handle)
+            is_held = stack.enter_context(holding(handle, shared, wait=shared))
         yield is_held

@@ -1,4 +1,4 @@
-"""The cores and the memory that this process may use, a container's limits included."""
+"""The cores, memory and disks that this process may use, a container's limits included."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 MEMBERSHIP, CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+MOUNTS = Path("/proc/self/mounts")
 
 
 def cores() -> int:
@@ -37,6 +38,17 @@ def memory_bytes() -> int | None:
         words = _words(folder / "memory.max") + _words(folder / "memory.limit_in_bytes")
         limits += [int(word) for word in words if word.isdecimal()]
     return min(limits, default=None)
+
+
+@functools.cache
+def is_in_memory(folder: str) -> bool:
+    """Tell a folder whose files take memory, because it lies on tmpfs or ramfs."""
+    words, path = _words(MOUNTS), Path(folder).resolve()
+    # Each mount has six words, of which the second is its folder and the third its kind. A later
+    # mount on the same folder hides an earlier one.
+    kinds = dict(zip(map(Path, words[1::6]), words[2::6], strict=True))
+    kind = next((kinds[each] for each in (path, *path.parents) if each in kinds), "")
+    return kind in ("tmpfs", "ramfs")
 
 
 def _groups(controller: str) -> Iterator[Path]:

@@ -16,10 +16,12 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 from inputfns.errors import InputError
+from inputfns.support.machine import is_in_memory
 
 _MOST_BUFFERS = 1024  # IOV_MAX
 _MOST_CALL_BYTES = 1 << 30  # macOS refuses to move 2 GiB in one call
 _RESERVE_BYTES = 1 << 30
+_ON_DISK = "/var/tmp"
 
 
 class SpillFile:
@@ -31,7 +33,8 @@ class SpillFile:
 
     def __init__(self) -> None:
         _warn_of_missing_tmpdir()
-        self._file = tempfile.TemporaryFile(prefix="inputfns-", buffering=0)  # noqa: SIM115
+        folder = scratch_root()
+        self._file = tempfile.TemporaryFile(prefix="inputfns-", buffering=0, dir=folder)  # noqa: SIM115
         self._lock = threading.Lock()
         self.size = 0
         self.close = weakref.finalize(self, self._file.close)
@@ -93,16 +96,47 @@ def _transfer(
 def scratch_folder(parent: str | None = None) -> tempfile.TemporaryDirectory[str]:
     """Return a private folder, for scratch files that another library must open by name."""
     _warn_of_missing_tmpdir()
+    parent = parent or scratch_root()
     return tempfile.TemporaryDirectory(prefix="inputfns-", dir=parent, ignore_cleanup_errors=True)
+
+
+def scratch_root() -> str:
+    """Return the folder for scratch files: the temporary one, unless that is held in memory.
+
+    Several Linux systems mount /tmp as tmpfs, and keep /var/tmp on disk for large files.
+    """
+    folder = tempfile.gettempdir()
+    if is_in_memory(folder) and os.access(_ON_DISK, os.W_OK) and not is_in_memory(_ON_DISK):
+        return _ON_DISK
+    return folder
 
 
 def _warn_of_missing_tmpdir() -> None:
     if (wanted := os.environ.get("TMPDIR")) and not os.path.isdir(wanted):
         warnings.warn(
             f"TMPDIR is {wanted}, which is no folder, so scratch data goes to "
-            f"{tempfile.gettempdir()}. Make that folder before the program starts.",
+            f"{scratch_root()}. Make that folder before the program starts.",
             stacklevel=1,
         )
+
+
+def scratch_name() -> str:
+    """Return the scratch folder for a message. There may be none that can be used."""
+    return scratch_root() if tempfile.tempdir else "scratch space"
+
+
+def require_free_space(folder: str, size: int) -> None:
+    """Raise OSError unless a tenth of the disk, or 1 GiB, stays free for checkpoints and logs."""
+    disk = shutil.disk_usage(folder)
+    if disk.free - size < min(disk.total // 10, _RESERVE_BYTES):
+        raise OSError(errno.ENOSPC, "the disk is nearly full")
+
+
+class OverBudget(OSError):
+    """The disk has room, but `disk_budget` has not."""
+
+    def __init__(self, budget: int) -> None:
+        super().__init__(errno.ENOSPC, f"disk_budget={budget:_} is used up")
 
 
 @contextlib.contextmanager
@@ -112,7 +146,7 @@ def required_space(what: str, other_remedy: str = "") -> Iterator[None]:
         yield
     except OSError as error:
         raise InputError(
-            f"cannot write {what} in {tempfile.tempdir or 'scratch space'}: {error}.",
+            f"cannot write {what} in {scratch_name()}: {error}.",
             f"Free some space, or point TMPDIR at a larger disk{other_remedy}.",
         ) from error
 
@@ -127,6 +161,10 @@ class Extent:
     ) -> None:
         self.file, self.position, self.size, self._freed = file, position, size, freed
 
+    def read(self, at: int, target: memoryview) -> None:
+        """Fill the target with the bytes from `at` on, counted from the extent's start."""
+        self.file.read(self.position + at, [target])
+
     def __del__(self) -> None:
         self._freed.append((self.position, self.size))  # It may run anywhere, so it takes no lock.
 
@@ -135,18 +173,19 @@ class SpillCache:
     """Spill space of limited size, which is used again once freed. Any thread may write.
 
     File systems let one thread at a time write to a file, so each writer gets a file of its own.
-    A tenth of the disk, or 1 GiB if that is less, is left free for checkpoints and logs.
     """
 
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
+    def __init__(self) -> None:
         self._arenas: list[_Arena] = []
         self._lock = threading.Lock()
 
-    def put(self, buffers: Sequence[memoryview]) -> Extent:
-        """Write the buffers one after another, or raise OSError if there is no space."""
+    def put(self, buffers: Sequence[memoryview], most_bytes: int) -> Extent:
+        """Write the buffers one after another, or raise OSError if there is no space.
+
+        All the files together do not grow beyond `most_bytes`.
+        """
         with self._lock:
-            arena, extent = self._allocate(sum(map(len, buffers)))
+            arena, extent = self._allocate(sum(map(len, buffers)), most_bytes)
             arena.writers += 1
         try:
             extent.file.write(extent.position, buffers)
@@ -155,23 +194,23 @@ class SpillCache:
                 arena.writers -= 1
         return extent
 
-    def _allocate(self, size: int) -> tuple[_Arena, Extent]:
+    def _allocate(self, size: int, most_bytes: int) -> tuple[_Arena, Extent]:
         """Prefer space that has been written before, since fresh pages are slow."""
         arenas = sorted(self._arenas, key=lambda arena: arena.writers)
         for arena in arenas:
             if extent := arena.allocate(size, 0):
                 return arena, extent
-        disk = shutil.disk_usage(tempfile.gettempdir())
-        if disk.free - size < min(disk.total // 10, _RESERVE_BYTES):
-            raise OSError(errno.ENOSPC, "the disk is nearly full")
-        if not arenas or arenas[0].writers:
+        if is_in_memory(scratch_root()):
+            raise OSError(errno.ENOSPC, "that folder is held in memory")
+        require_free_space(scratch_root(), size)
+        left = most_bytes - sum(arena.length for arena in arenas)
+        if not arenas or (arenas[0].writers and left >= size):
             self._arenas.append(_Arena())
             arenas.insert(0, self._arenas[-1])
-        left = self._most_bytes - sum(arena.length for arena in arenas)
         for arena in arenas:
             if extent := arena.allocate(size, left):
                 return arena, extent
-        raise OSError(errno.ENOSPC, f"disk_budget={self._most_bytes:_} is used up")
+        raise OverBudget(most_bytes)
 
     def close(self) -> None:
         for arena in self._arenas:

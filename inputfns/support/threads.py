@@ -6,13 +6,17 @@ import atexit
 import collections
 import contextlib
 import functools
+import math
+import os
 import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
+
+from inputfns.errors import InputError
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -41,82 +45,170 @@ def thread_map(function: Callable[[T], U], items: Sequence[T], threads: int) -> 
     """Return `function(item)` for each item, in order. The caller's is one of the threads."""
     if min(threads, len(items)) <= 1:
         return [function(item) for item in items]
-    tasks = [functools.partial(function, item) for item in items]
-    group = TaskGroup(tasks, min(threads, len(items)) - 1)
-    group.take_part()
-    return group.results()
+    with ThreadPool(min(threads, len(items)) - 1) as pool:
+        return pool.start([functools.partial(function, item) for item in items]).results()
 
 
 def one_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
     """Yield the items, none of which is None, making each while the one before it is in use."""
     tasks = [functools.partial(next, items, None)]
-    coming = TaskGroup(tasks, 1)
-    try:
+    with contextlib.closing(items), ThreadPool(1, patience=None) as pool:
+        coming = pool.start(tasks)
         while (item := coming.results()[0]) is not None:
-            coming = TaskGroup(tasks, 1)
+            coming = pool.start(tasks)
             yield item
-    finally:
-        coming.join()
-        items.close()
+
+
+class ThreadPool:
+    """Threads that run groups of tasks. They start when there is work, and end on `close`.
+
+    A thread that waits for a group runs that group's tasks too. So work goes on even when all the
+    pool's threads are busy with long tasks, and a pool of no threads is a plain loop.
+
+    One condition guards the pool and all its groups. No task runs while it is held.
+    """
+
+    def __init__(
+        self,
+        threads: int,
+        stop: threading.Event | None = None,
+        patience: float | None = JOIN_TIMEOUT,
+    ) -> None:
+        """`close` waits `patience` seconds for running tasks, or with None until they end."""
+        self.size, self.stop, self._patience = threads, stop or threading.Event(), patience
+        self.changed = threading.Condition()
+        self._groups: collections.deque[TaskGroup] = collections.deque()
+        self._threads: list[threading.Thread] = []
+        self._is_closed = False
+
+    def start(
+        self, tasks: Sequence[Callable[[], T]], most_at_once: float = math.inf, urgent: bool = False
+    ) -> TaskGroup[T]:
+        """Begin on the tasks, in their order. Urgent ones go before those that are not."""
+        group = TaskGroup(self, tasks, most_at_once, urgent)
+        with self.changed:
+            if self.size and tasks:
+                self._groups.append(group)
+            for _ in range(min(len(tasks), self.size - len(self._threads))):
+                self._threads.append(start_thread("task", self._work))
+            self.changed.notify_all()
+        return group
+
+    def in_order(self, tasks: Iterator[Callable[[], T]], ahead: int) -> Generator[T, None, None]:
+        """Yield each task's result, while up to `ahead` later tasks are under way.
+
+        If the iterator itself raises, the results of the tasks before that still come first.
+        """
+        started: collections.deque[TaskGroup[T]] = collections.deque()
+        while True:
+            try:
+                started.append(self.start([next(tasks)], urgent=True))
+            except StopIteration:
+                break
+            except Exception:
+                while started:
+                    yield started.popleft().results()[0]
+                raise
+            while started and (len(started) > ahead or started[0].is_done):
+                yield started.popleft().results()[0]
+        while started:
+            yield started.popleft().results()[0]
+
+    def check_stop(self) -> None:
+        """Raise Stopped if nobody wants the results any more. A long task calls this often."""
+        if self._is_closed or self.stop.is_set():
+            raise Stopped
+
+    def _work(self) -> None:
+        while self._run_one():
+            pass
+
+    def _run_one(self) -> bool:
+        with self.changed:
+            while not self._is_closed:
+                self._groups = collections.deque(each for each in self._groups if each.waiting)
+                ready = [each for each in self._groups if each.may_begin_one]
+                if ready:
+                    group = max(ready, key=lambda each: each.urgent)  # the first, among equals
+                    task = group.claim()
+                    break
+                self.changed.wait()
+            else:
+                return False
+        group.run(*task)
+        return True
+
+    def close(self) -> None:
+        """Start no more tasks, and wait for those that are running."""
+        with self.changed:
+            self._is_closed = True
+            self._groups.clear()
+            self.changed.notify_all()
+        began = time.monotonic()
+        for thread in self._threads:
+            if thread is threading.current_thread():  # The collector may close a pool anywhere.
+                continue
+            waited = time.monotonic() - began
+            thread.join(None if self._patience is None else max(self._patience - waited, 0))
+
+    def __enter__(self) -> ThreadPool:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
 
 class TaskGroup(Generic[T]):
-    """Tasks that run on threads of their own, which end with the last task."""
+    """Tasks of a ThreadPool whose results are wanted together. After an error no more begin."""
 
-    def __init__(self, tasks: Sequence[Callable[[], T]], threads: int) -> None:
-        self._waiting = collections.deque(enumerate(tasks))
+    def __init__(
+        self, pool: ThreadPool, tasks: Sequence[Callable[[], T]], most_at_once: float, urgent: bool
+    ) -> None:
+        self._changed, self._most_at_once, self.urgent = pool.changed, most_at_once, urgent
+        self.waiting = collections.deque(enumerate(tasks))
+        self._running = 0
         self._results: dict[int, T] = {}
         self._errors: dict[int, BaseException] = {}
-        self._threads: list[tuple[threading.Thread, threading.Event]] = []
-        with self._cancelled_by_interrupt():
-            for _ in range(min(threads, len(tasks))):
-                done = threading.Event()
-                self._threads.append((start_thread("task", self._work, done), done))
 
-    def take_part(self) -> None:
-        """Run tasks on the calling thread too, until none is waiting."""
-        with self._cancelled_by_interrupt():
-            self._run_tasks(Exception)
+    @property
+    def may_begin_one(self) -> bool:
+        return bool(self.waiting) and self._running < self._most_at_once
 
-    def _work(self, done: threading.Event) -> None:
-        self._run_tasks(BaseException)
-        done.set()
+    @property
+    def is_done(self) -> bool:
+        return not self.waiting and not self._running
 
-    def _run_tasks(self, kept: type[BaseException]) -> None:
-        while not self._errors:
-            try:
-                index, task = self._waiting.popleft()
-            except IndexError:
-                break
-            try:
-                self._results[index] = task()
-            except kept as error:
-                self._errors[index] = error
+    def claim(self) -> tuple[int, Callable[[], T]]:
+        """Take the next task and its number. The caller holds the pool's condition."""
+        self._running += 1
+        return self.waiting.popleft()
 
-    @contextlib.contextmanager
-    def _cancelled_by_interrupt(self) -> Generator[None, None, None]:
-        """Start no more tasks, and give those that are running a moment to end."""
+    def run(self, number: int, task: Callable[[], T]) -> None:
         try:
-            yield
-        except BaseException:
-            self._waiting.clear()
-            deadline = time.monotonic() + JOIN_TIMEOUT
-            for thread, _ in self._threads:
-                thread.join(max(deadline - time.monotonic(), 0))
-            raise
-
-    def join(self) -> None:
-        with self._cancelled_by_interrupt():
-            for thread, done in self._threads:
-                done.wait()  # An interrupted Thread.join would mark the running thread as ended.
-                thread.join()
+            self._results[number] = task()
+        except BaseException as error:
+            self._errors[number] = error
+        with self._changed:
+            self._running -= 1
+            if self._errors:
+                self.waiting.clear()
+            if self.is_done:
+                self._changed.notify_all()
 
     def results(self) -> list[T]:
         """Wait for the results. Tasks start in order, so the error raised is always the same."""
-        self.join()
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self.may_begin_one or self.is_done)
+                if self.is_done:
+                    break
+                number, task = self.claim()
+            self.run(number, task)
+            if isinstance(self._errors.get(number), KeyboardInterrupt):
+                raise self._errors[number]
         if self._errors:
             raise self._errors[min(self._errors)]
-        return [self._results[index] for index in range(len(self._results))]
+        return [self._results[number] for number in range(len(self._results))]
 
 
 class Prefetcher(Generic[T]):
@@ -133,6 +225,7 @@ class Prefetcher(Generic[T]):
         self._error: BaseException | None = None
         self._changed = threading.Condition()
         self._entered = threading.Lock()
+        self._process = os.getpid()
         self._thread = start_thread("prefetch", self._work) if depth else None
 
     def _advance(self) -> None:
@@ -158,6 +251,12 @@ class Prefetcher(Generic[T]):
 
         With depth 0, it is for the generator to yield NOT_READY.
         """
+        if os.getpid() != self._process:
+            raise InputError(
+                "this iterator was begun before the process forked, and a fork has no copy of its "
+                "threads.",
+                "Begin a new iterator in the child process.",
+            )
         if not self._depth:
             with self._entered:
                 if not self._ended and not self._stop.is_set():
@@ -177,6 +276,8 @@ class Prefetcher(Generic[T]):
         return None
 
     def close(self) -> None:
+        if os.getpid() != self._process:  # Its locks may be held by threads that the fork lacks.
+            return
         self._stop.set()
         with self._changed:
             self._ready.clear()
@@ -267,3 +368,44 @@ def _end(calls: queue.SimpleQueue[Any], thread: threading.Thread) -> None:
     calls.put(None)
     if thread is not threading.current_thread():
         thread.join(JOIN_TIMEOUT)
+
+
+_to_mend_in_fork: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def mend_after_fork(owner: object) -> None:
+    """Have `owner.after_fork()` called in each forked child, for as long as the owner lives.
+
+    A child has only the thread that forked, so a lock that another thread held stays held for ever.
+    """
+    _to_mend_in_fork.add(owner)
+
+
+def _after_fork() -> None:
+    for owner in list(_to_mend_in_fork):
+        owner.after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+class ForkSafeLock:
+    """A reentrant lock that is free in a forked child, and in a pickled copy."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        mend_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock = threading.RLock()
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return ForkSafeLock, ()
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        with contextlib.suppress(RuntimeError):  # This very thread forked while it held the lock.
+            self._lock.release()

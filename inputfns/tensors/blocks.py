@@ -127,15 +127,9 @@ def _one_dictionary(columns: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:
             texts, out[:] = column, np.arange(count, count + len(column))
         else:
             codes, texts = ops.codes_of(column)
-            if 4 * len(texts) <= len(codes) and len(ops.bytes_of(texts)) <= codes.nbytes:
-                np.add(codes, count, out=out)
-            else:
-                is_used = np.zeros(len(texts), bool)
-                is_used[codes] = True
-                used, table = np.flatnonzero(is_used), np.empty(len(texts), ops.CODE)
-                table[used] = np.arange(count, count + len(used))
-                texts = texts.take(used)
-                ops.take_codes(table, codes, out)
+            if 4 * len(texts) > len(codes) or len(ops.bytes_of(texts)) > codes.nbytes:
+                codes, texts = ops.codes_of(ops.without_unused_texts(column))
+            np.add(codes, count, out=out)
         parts.append(texts)
         count += len(texts)
     return pa.concat_arrays(parts), stack

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-import threading
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -21,12 +21,30 @@ from inputfns.pipeline.columns.layout import ListDefault
 from inputfns.sources.base import RowLocation
 from inputfns.sources.tfrecord.records import Records
 from inputfns.sources.tfrecord.source import Sample
+from inputfns.store.entries import digest_of_parts
 from inputfns.support.casts import first_failure
+from inputfns.support.threads import ForkSafeLock
 from inputfns.tensors import example_types
 from inputfns.tensors.example_types import Feature, dims_of
 
 _Run = Callable[[Records], list[np.ndarray]]
 FAILURES = (tf.errors.InvalidArgumentError, UnicodeDecodeError)  # Its text may quote the record.
+
+
+_parsing_process: int | None = None
+
+
+def require_tensorflows_threads() -> None:
+    """Raise in a fork of a process that has parsed, where TensorFlow would wait for ever."""
+    global _parsing_process
+    _parsing_process = _parsing_process or os.getpid()
+    if _parsing_process != os.getpid():
+        raise InputError(
+            "TFRecords cannot be parsed in this process, which was forked after TensorFlow had "
+            "started its threads.",
+            "Start child processes with multiprocessing.get_context('spawn'), or fork before "
+            "anything is read.",
+        )
 
 
 def list_defaults(features: Mapping[str, Feature] | None) -> dict[str, ListDefault]:
@@ -58,13 +76,32 @@ class ExampleParser:
             if seen and (stored := _stored_key(key, each)) not in seen and not self._defaults[key]
         }
         self._runs: dict[tuple[str, ...], _Run] = {}
-        self._lock = threading.Lock()
+        self._lock = ForkSafeLock()
+        self.digest = digest_of_parts(
+            [(field.name, str(field.type)) for field in self.schema],
+            self._is_inferred,
+            [getattr(each, "partitions", None) for each in features.values()],
+            [_stored_key(key, each) for key, each in features.items()],
+            [default and default.to_pylist() for default in self._defaults.values()],
+        )
 
     def __getstate__(self) -> dict[str, object]:
-        return {**self.__dict__, "_runs": {}, "_lock": None}
+        return {**self.__dict__, "_runs": {}}
 
-    def __setstate__(self, state: dict[str, object]) -> None:
-        self.__dict__.update(state, _lock=threading.Lock())
+    def require_no_other_feature(self, found: Records, location: RowLocation) -> None:
+        """Raise for a feature that the sample lacked, if the features follow from the sample."""
+        if not self._is_inferred or example_types.keys_in(found) <= self._features.keys():
+            return
+        for at, record in enumerate(found):
+            for key, dtype, _ in example_types.stored_features(record, location.at(at)):
+                if key not in self._features:
+                    raise InputError(
+                        f"{location.at(at)} has the feature {key!r}, which none of the sampled "
+                        "records has.",
+                        f"To read it, pass features= with {key!r}: "
+                        f"tf.io.RaggedFeature(tf.{dtype.name}). To leave it out, name the others "
+                        "in columns=[...].",
+                    )
 
     def stored_as(self, column: str) -> tuple[str, pa.Array | None]:
         """Return a column's key in the records, and the one row that is its default, if any."""
@@ -73,6 +110,7 @@ class ExampleParser:
     def parse(
         self, found: Records, columns: Sequence[str], location: RowLocation
     ) -> pa.RecordBatch:
+        require_tensorflows_threads()
         with self._lock:
             if (key := tuple(columns)) not in self._runs:
                 self._runs[key] = _session_run({each: self._features[each] for each in key})

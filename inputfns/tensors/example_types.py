@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Iterator, Mapping, Set
-from typing import NamedTuple, TypeAlias
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Set
+from typing import Any, NamedTuple, TypeAlias
 
 import pyarrow as pa
 import tensorflow as tf
+from google.protobuf import descriptor_pb2, message_factory, text_format
 from google.protobuf.message import DecodeError
 
 from inputfns.errors import ArgumentTypeError, InputError
@@ -46,6 +48,40 @@ def stored_features(record: bytes, where: str) -> Iterator[tuple[str, tf.DType, 
     for key, feature in example.features.feature.items():
         if kind := feature.WhichOneof("kind"):
             yield key, DTYPES[kind], len(getattr(feature, kind).value)
+
+
+def keys_in(records: Iterable[bytes]) -> set[str]:
+    """Return the keys of all the features of these records, or none if any is no Example.
+
+    Protocol buffers that are joined parse as one that holds all their entries, so one call does.
+    """
+    try:
+        return set(_keys_message().FromString(b"".join(records)).features.feature)
+    except DecodeError:  # The parser will name the record.
+        return set()
+
+
+@functools.cache
+def _keys_message() -> Any:
+    """Return a message like `tf.train.Example` whose features stay bytes, which parses faster."""
+    description = """
+        name: "keys.proto" syntax: "proto3"
+        message_type {
+            name: "Features"
+            field { name: "feature" number: 1 label: LABEL_REPEATED type_name: "FeatureEntry" }
+            nested_type {
+                name: "FeatureEntry" options { map_entry: true }
+                field { name: "key" number: 1 label: LABEL_OPTIONAL type: TYPE_STRING }
+                field { name: "value" number: 2 label: LABEL_OPTIONAL type: TYPE_BYTES }
+            }
+        }
+        message_type {
+            name: "Example"
+            field { name: "features" number: 1 label: LABEL_OPTIONAL type_name: "Features" }
+        }
+    """
+    file = text_format.Parse(description, descriptor_pb2.FileDescriptorProto())
+    return message_factory.GetMessages([file])["Example"]
 
 
 def survey(sample: Sample, wanted: Set[str] | None) -> dict[str, Seen]:

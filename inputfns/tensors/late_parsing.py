@@ -27,7 +27,7 @@ from inputfns.sources.tfrecord.records import Records
 from inputfns.sources.tfrecord.source import TFRecordSource
 from inputfns.sources.tfrecord.unparsed import UnparsedRecords
 from inputfns.tensors.bridge import in_batches, shaped
-from inputfns.tensors.example_parser import FAILURES, ExampleParser
+from inputfns.tensors.example_parser import FAILURES, ExampleParser, require_tensorflows_threads
 
 
 class LateParsing:
@@ -38,16 +38,6 @@ class LateParsing:
         self._pipeline, self._source = pipeline, source
         self._fields = pipeline.fields
         self._parse = _TensorParser(source.parser, self._fields)
-        options = dataclasses.replace(
-            pipeline.options,
-            columns=None,
-            label=None,
-            dtypes={},
-            nulls=None,
-            ragged=None,
-            encode={},
-        )
-        self._unparsed = CountedPipeline(UnparsedRecords(source), options)
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> LateParsing | None:
@@ -67,11 +57,8 @@ class LateParsing:
         return cls(pipeline, source) if is_plain else None
 
     def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
-        windowing = self._pipeline.sizes(run).windowing or ()
-        run = dataclasses.replace(
-            run, recorded_shuffle=tuple(each for each in windowing if each is not None)
-        )
-        return self._unparsed.blocks(run, pass_number, stop)
+        unparsed = dataclasses.replace(run, unparsed=UnparsedRecords(self._source))
+        return self._pipeline.blocks(unparsed, pass_number, stop)
 
     def blank(self) -> list[np.ndarray]:
         empty = [field.empty() for field in self._pipeline.layout.fields]
@@ -140,6 +127,7 @@ class _TensorParser:
         }
 
     def __call__(self, found: Records) -> list[tf.Tensor]:
+        require_tensorflows_threads()
         with tf.__internal__.eager_context.eager_mode():
             # Bytes that are not in a list take TensorFlow 30 times as long to convert.
             records = tf.strings.substr(

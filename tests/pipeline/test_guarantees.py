@@ -14,9 +14,9 @@ import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 from hypothesis import assume, given, settings, strategies as st
+from inputfns.pipeline.shuffle import sizing
 
 import inputfns as ifn
-from inputfns.pipeline.shuffle import sizing
 from tests.helpers import batches, ids, write
 
 SCHEMA = pa.schema({"id": pa.int64(), "kind": pa.int64(), "x": pa.float64()})

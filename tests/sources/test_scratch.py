@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 
 import inputfns as ifn
-from inputfns.sources.scratch import compacted
+from inputfns.sources.slices import compacted
 from tests.helpers import scratch_bytes
 from tests.tables import values_of
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -34,6 +33,7 @@ from inputfns.pipeline.columns.ops import (
 )
 from inputfns.sources.arrays import to_arrow
 from inputfns.sources.base import BaseSource, RowLocation
+from inputfns.sources.remote_reads import read_head
 from inputfns.sources.schemas import is_text_dictionary, takeable
 from inputfns.support.casts import BadValue
 
@@ -114,8 +114,12 @@ def _ids(
     return ids.reshape(len(array), *field.shape) if field.is_array else wrap(pa.array(ids), levels)
 
 
+def are_weights(numbers: np.ndarray) -> np.ndarray:
+    return (numbers >= 0) & (numbers <= np.finfo(np.float32).max)
+
+
 def _check_weights(weights: np.ndarray, field: FieldSpec, location: RowLocation) -> None:
-    is_good = (weights >= 0) & (weights <= np.finfo(np.float32).max)
+    is_good = are_weights(weights)
     if not is_good.all():
         row = int(np.argmin(is_good))
         raise InputError(
@@ -128,9 +132,8 @@ def _check_weights(weights: np.ndarray, field: FieldSpec, location: RowLocation)
 
 def decode_head(source: BaseSource, piece: int, fields: Sequence[FieldSpec], rows: int) -> Columns:
     """Return the first rows of a piece: at least one, and at most so many."""
-    with contextlib.closing(source.read(piece, columns_of(fields), 0, rows)) as chunks:
-        location, batch = next(chunks)
-        return decode(batch.slice(0, rows), fields, location)
+    location, batch = read_head(source, piece, columns_of(fields), rows)
+    return decode(batch, fields, location)
 
 
 def _as_coded(array: pa.Array, field: FieldSpec, any_size: bool = False) -> pa.Array | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -19,6 +20,8 @@ from inputfns.support.nests import (
     flatten_with_paths,
     map_with_paths,
 )
+
+_MOST_PADDED_VALUES = 1 << 28
 
 LONE_FEATURE, LONE_LABEL = "x", "y"
 """The names of a feature and a label that are in no dict."""
@@ -103,6 +106,7 @@ class Layout:
             if isinstance(form, Padded):
                 dims = form.length, *given[index].dims[1:]
                 self.fields[index] = dataclasses.replace(given[index], dims=dims)
+                _check_padded_size(self.fields[index], options.batch_size)
         self.bucket = _bucket_index(given, options.bucket_by)
         self.weight_source = next((at for at, each in enumerate(given) if each.is_weight), None)
         self.weight = None
@@ -152,6 +156,16 @@ def with_weight(fields: Sequence[FieldSpec], name: str | None) -> list[FieldSpec
                 "Name another, or make one with .map.",
             )
     return [dataclasses.replace(f, is_weight=True) if f.name == name else f for f in fields]
+
+
+def _check_padded_size(field: FieldSpec, batch_size: int) -> None:
+    values = batch_size * math.prod(field.shape)
+    if values > _MOST_PADDED_VALUES:
+        raise InputError(
+            f"Padded gives column {field.name!r} {values:,} values in a batch, and the limit is "
+            f"{_MOST_PADDED_VALUES:,}.",
+            "Pass a shorter length, or ragged='padded', which pads to the longest in each batch.",
+        )
 
 
 def _require_column(option: str, name: str, fields: Sequence[FieldSpec]) -> None:

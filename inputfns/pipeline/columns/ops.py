@@ -118,15 +118,6 @@ def _as_lists(cells: pa.Array, kind: pa.DataType) -> pa.Array:
     return wrap(pa.Array.from_buffers(kind, ends[-1], [None, cells.buffers()[2]]), [ends])
 
 
-def permute(arrays: Sequence[np.ndarray], order: np.ndarray) -> None:
-    """Put the rows in this order, in place. Copying them first brings them into the cache."""
-    memory = aligned_empty([max(array.nbytes for array in arrays)], np.uint8)
-    for array in arrays:
-        copy = memory[: array.nbytes].view(array.dtype).reshape(array.shape)
-        copy_into(copy, array)
-        copy.take(order, 0, array, _UNCHECKED)
-
-
 def between(columns: Columns, start: int, stop: int) -> Columns:
     return [column[start:stop] for column in columns]
 
@@ -146,8 +137,8 @@ def _join_column(parts: Sequence[Any], out: np.ndarray | None) -> Column:
             copy_into(out[start : (start := start + len(part))], part)
         return out
     if all(map(is_coded, parts)):
-        texts = max((part.dictionary for part in parts), key=len)
-        if all(part.dictionary.equals(texts[: len(part.dictionary)]) for part in parts):
+        texts = parts[0].dictionary
+        if all(part.dictionary.equals(texts) for part in parts):
             return coded(np.concatenate([codes_of(part)[0] for part in parts]), texts)
     return pa.concat_arrays(list(map(plain, parts)))
 
@@ -238,6 +229,16 @@ def take_codes(table: np.ndarray, codes: np.ndarray, out: np.ndarray | None = No
     """Return `table[codes]`."""
     out = aligned_empty(codes.shape, table.dtype) if out is None else out
     return table.take(codes, 0, out, _UNCHECKED)
+
+
+def without_unused_texts(column: pa.Array) -> pa.Array:
+    """Return a coded column whose dictionary has only the texts that its rows hold."""
+    codes, texts = codes_of(column)
+    is_used = np.zeros(len(texts), bool)
+    is_used[codes] = True
+    used, new_codes = np.flatnonzero(is_used), np.empty(len(texts), CODE)
+    new_codes[used] = np.arange(len(used))
+    return coded(take_codes(new_codes, codes), texts.take(used))
 
 
 def plain(column: Column) -> Column:

@@ -10,6 +10,7 @@ import sys
 import warnings
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -18,12 +19,16 @@ from inputfns.errors import listed
 from inputfns.pipeline.columns.decode import rows_with_null
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.filters import RowFilter
+from inputfns.pipeline.columns.groups import column_groups
+from inputfns.pipeline.columns.row_mask import RowMask
 from inputfns.pipeline.columns.splits import ColumnSplit, RandomSplit
 from inputfns.pipeline.options import DEFAULT_BUDGET, Options
-from inputfns.pipeline.shuffle.sizing import ColumnGroup, column_groups, group_count
 from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate
-from inputfns.sources.indexed import IndexedSource
+from inputfns.sources.remote_reads import read_piece
 from inputfns.sources.schemas import takeable
+from inputfns.storage.file import File
+from inputfns.store.budget import divide
+from inputfns.store.entries import EntryKey
 from inputfns.support.machine import cores
 from inputfns.support.progress import pass_progress
 from inputfns.support.threads import thread_map
@@ -32,125 +37,17 @@ _COUNTING_BYTES = 2 << 20
 _CHECKSUM_ROWS = 1 << 18
 
 
-class Selection(BaseSource):
-    """The rows that are in the split's part, pass the filters, and have no `strict` null."""
+class KeptRows(BaseSource):
+    """The rows of a source that some masks keep, one mask for each piece."""
 
-    kept: np.ndarray
-    """Of indexed examples, the indices that are left, so that they need not be tested again."""
-
-    def __init__(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> None:
+    def __init__(self, source: BaseSource, masks: Sequence[RowMask]) -> None:
         self.name, self.schema, self.problems = source.name, source.schema, source.problems
-        self._source, self._strict = source, strict
-        self._given = options.all_filters, options.added_splits
-        self._filters = [RowFilter(each, source) for each in options.all_filters]
-        parts = options.added_splits
-        self._random_splits = [RandomSplit(part, source) for part in parts if part.by is None]
-        self._column_splits = [ColumnSplit(part, source) for part in parts if part.by is not None]
-        self._first_rows = np.cumsum([0, *source.piece_rows])
-        self._filtered = [column for each in self._filters for column in each.columns]
-        split_by = [each.column for each in self._column_splits]
-        self._tested = list(dict.fromkeys([*self._filtered, *split_by]))
-        self._needed = list(dict.fromkeys([*self._tested, *(field.column for field in strict)]))
-        estimate = source.estimate_size(self._needed)
-        chunk_rows = int(_COUNTING_BYTES / max(estimate.row_bytes, 8 * len(self._needed), 16)) + 1
-        count = group_count(estimate, DEFAULT_BUDGET)
-        groups = column_groups(strict, count, False, 0, 0) if strict else []
-        self._nullable: set[str] = set()
-        with pass_progress(int(self._first_rows[-1]), "row", "Counting rows") as bar:
-
-            def count_piece(piece: int) -> tuple[int, int, int, int]:
-                counts = self._count(piece, groups, chunk_rows * count)
-                bar.update(source.piece_rows[piece])
-                return counts
-
-            counted = thread_map(count_piece, range(len(source.piece_rows)), min(cores(), 4))
-        self._checked = [field for field in strict if field.column in self._nullable]
-        self._needed_later = list(dict.fromkeys([*self._tested, *columns_of(self._checked)]))
-        """The columns that tell which rows are kept. A strict one without nulls tells nothing."""
-        self.piece_rows = [each[2] for each in counted]
-        self.digest = hashlib.sha256(repr([each[2:] for each in counted]).encode()).hexdigest()[:16]
-        """Tells which rows are kept."""
-        left = [int(self._first_rows[-1]), *(sum(each[at] for each in counted) for at in range(3))]
-        nulls = "nulls='drop'" if options.nulls == "drop" else "DROP in nulls"
-        causes = {"the split": parts, "the filters": self._filters, nulls: strict}
-        self.excluded = {
-            cause: left[at] - left[at + 1] for at, cause in enumerate(causes) if causes[cause]
-        }
-        """How many rows each cause leaves out. A row that fails several counts under the first."""
-        if left[2] and not left[3]:
-            warnings.warn(
-                f"{nulls} leaves none of the {left[2]:,} rows of {self.name}. These columns have "
-                f"nulls: {listed(sorted(self._nullable))}. Fill them, or leave them out.",
-                stacklevel=1,
-            )
-
-    def is_of(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> bool:
-        filters, parts = self._given
-        return (
-            source is self._source
-            and list(map(id, options.all_filters)) == list(map(id, filters))
-            and options.added_splits == parts
-            and [field.name for field in strict] == [field.name for field in self._strict]
-        )
-
-    def _count(
-        self, piece: int, groups: Sequence[ColumnGroup], chunk_rows: int
-    ) -> tuple[int, int, int, int]:
-        """Return the rows that the split, the filters and the nulls leave, and a checksum."""
-        is_kept = self._in_random_splits(piece, 0, self._source.piece_rows[piece])
-        if not len(is_kept):
-            return 0, 0, 0, 0
-        in_split = int(np.count_nonzero(is_kept))
-        if self._filters or self._column_splits:
-            in_split = 0
-            for first, location, batch in self._scan(piece, self._tested, chunk_rows):
-                own = is_kept[first : first + len(batch)]
-                own &= self._in_column_splits(location, batch)
-                in_split += int(np.count_nonzero(own))
-                own &= self._pass_filters(location, batch)
-        passed = int(np.count_nonzero(is_kept))
-        for group in groups:
-            for first, _, batch in self._scan(piece, columns_of(group.fields), chunk_rows):
-                for field in group.fields:
-                    if (is_null := rows_with_null(batch, [field])).any():
-                        is_kept[first : first + len(batch)] &= ~is_null
-                        self._nullable.add(field.column)
-        if isinstance(self._source, IndexedSource):
-            self.kept = np.flatnonzero(is_kept)
-        checksum = 0
-        for first in range(0, len(is_kept), _CHECKSUM_ROWS):
-            rows = first + np.flatnonzero(is_kept[first : first + _CHECKSUM_ROWS])
-            checksum = zlib.crc32(rows.astype("<i8").tobytes(), checksum)
-        return in_split, passed, int(np.count_nonzero(is_kept)), checksum
-
-    def _scan(
-        self, piece: int, columns: Sequence[str], chunk_rows: int
-    ) -> Iterator[tuple[int, RowLocation, pa.RecordBatch]]:
-        chunks = self._source.read_compact(
-            piece, columns, 0, chunk_rows, 4 * _COUNTING_BYTES, self._filtered
-        )
-        first = 0
-        with contextlib.closing(chunks):
-            for location, batch in chunks:
-                yield first, location, batch
-                first += batch.num_rows
-
-    def _in_random_splits(self, piece: int, start: int, count: int) -> np.ndarray:
-        first = int(self._first_rows[piece]) + start
-        return _all_of((each.holds(first, count) for each in self._random_splits), count)
-
-    def _in_column_splits(self, location: RowLocation, batch: pa.RecordBatch) -> np.ndarray:
-        return _all_of((each.holds(batch, location) for each in self._column_splits), len(batch))
-
-    def _pass_filters(self, location: RowLocation, batch: pa.RecordBatch) -> np.ndarray:
-        place, counts = location.at(0) if len(batch) else self.name, np.zeros(len(batch), np.int32)
-        for each in self._filters:
-            counts[each.passing(batch, place)] += 1
-        return counts == len(self._filters)
+        self.store, self.is_live = source.store, source.is_live
+        self.all_rows, self._masks = source, masks
+        self.piece_rows = [mask.count for mask in masks]
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
-        everything = self.schema.names
-        return self.read_compact(piece, columns, start, chunk_rows, sys.maxsize, everything)
+        return self.read_compact(piece, columns, start, chunk_rows, sys.maxsize, columns)
 
     def read_compact(
         self,
@@ -161,44 +58,194 @@ class Selection(BaseSource):
         chunk_bytes: int,
         plain: Collection[str] = (),
     ) -> Chunks:
-        sizes = chunk_rows, chunk_bytes, {*plain, *self._filtered}
-        if self.piece_rows[piece] == self._source.piece_rows[piece]:
-            yield from self._source.read_compact(piece, columns, start, *sizes)
-            return
-        wanted = list(dict.fromkeys([*columns, *self._needed_later]))
-        seen = first = 0
-        with contextlib.closing(self._source.read_compact(piece, wanted, 0, *sizes)) as chunks:
-            for location, batch in chunks:
-                is_kept = self._in_random_splits(piece, first, len(batch))
-                is_kept &= self._in_column_splits(location, batch)
-                is_kept &= self._pass_filters(location, batch)
-                kept = np.flatnonzero(is_kept & ~rows_with_null(batch, self._checked))
-                first += len(batch)
-                rows = kept[max(start - seen, 0) :]
-                seen += len(kept)
-                if len(rows):
-                    arrays = [takeable(batch.column(column)).take(rows) for column in columns]
-                    yield location[rows], pa.RecordBatch.from_arrays(arrays, list(columns))
+        mask, sizes = self._masks[piece], (chunk_rows, chunk_bytes, plain)
+        if mask.keeps_all:
+            yield from self.all_rows.read_compact(piece, columns, start, *sizes)
+        elif start < mask.count:
+            # A piece's first chunk is the sample of its rows' size, on which orders depend. So it
+            # begins at the stored row 0, whether that is kept or not.
+            first = start and int(mask.positions(range(start, start + 1))[0])
+            chunks = self.all_rows.read_compact(piece, columns, first, *sizes)
+            with contextlib.closing(chunks):
+                for location, batch in chunks:
+                    rows = mask.kept_between(first, first + len(batch))
+                    first += len(batch)
+                    if len(rows):
+                        arrays = [takeable(batch.column(column)).take(rows) for column in columns]
+                        yield location[rows], pa.RecordBatch.from_arrays(arrays, list(columns))
+
+    def file_of(self, piece: int) -> File | None:
+        return self.all_rows.file_of(piece)
+
+    def piece_key(self, piece: int) -> EntryKey:
+        """It names the rows that are kept, and not why, so any filter that keeps them shares it."""
+        key, mask = self.all_rows.piece_key(piece), self._masks[piece]
+        return key if mask.keeps_all else key.of("kept", mask.digest)
 
     def dictionary_columns(self, columns: Sequence[str]) -> set[str]:
-        return self._source.dictionary_columns(
-            [each for each in columns if each not in self._filtered]
-        )
-
-    def stored_row_bytes(self, piece: int, columns: Sequence[str]) -> float:
-        return self._source.stored_row_bytes(piece, list(dict.fromkeys([*columns, *self._needed])))
-
-    def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
-        estimate = self._source.estimate_size(list(dict.fromkeys([*columns, *self._needed])))
-        # Each column group would decode the columns that decide once more.
-        is_columnar = estimate.is_columnar and 8 * len(self._needed_later) <= len(columns)
-        return dataclasses.replace(estimate, piece_with_null=None, is_columnar=is_columnar)
+        return self.all_rows.dictionary_columns(columns)
 
     def fingerprint(self) -> dict[str, str]:
-        return self._source.fingerprint()
+        return self.all_rows.fingerprint()
 
     def content_digests(self) -> list[str]:
-        return self._source.content_digests()
+        return self.all_rows.content_digests()
+
+
+class _CountedPiece(NamedTuple):
+    left: tuple[int, int, int]
+    """The rows that are left after the split, then after the filters, and then after the nulls."""
+    checksum: int
+    kept: RowMask
+    unsplit: RowMask | None
+    """Under a split, the rows that the filters and the nulls leave of all its parts."""
+    kept_of_unsplit: RowMask | None
+
+
+class Selection(KeptRows):
+    """The rows that are in the split's part, pass the filters, and have no `strict` null.
+
+    Attributes:
+        unsplit: Under a split, the rows of all its parts together.
+        digest: Tells which rows are kept, for the resume record.
+        excluded: How many rows each cause leaves out. A row that fails several counts under the
+            first.
+    """
+
+    def __init__(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> None:
+        self._strict, self._given = strict, (options.all_filters, options.added_splits)
+        tests = _RowTests(source, options, strict)
+        self._needed = tests.needed
+        rows = int(sum(source.piece_rows))
+        with pass_progress(rows, "row", "Counting rows") as bar:
+
+            def count_piece(piece: int) -> _CountedPiece:
+                counted = tests.count(piece)
+                bar.update(source.piece_rows[piece])
+                return counted
+
+            counted = thread_map(count_piece, range(len(source.piece_rows)), min(cores(), 4))
+        super().__init__(source, [each.kept for each in counted])
+        unsplit = [each.unsplit for each in counted if each.unsplit is not None]
+        self.unsplit = KeptRows(source, unsplit) if unsplit else None
+        self._kept_of_unsplit = [each.kept_of_unsplit or each.kept for each in counted]
+        sums = [(each.left[2], each.checksum) for each in counted]
+        self.digest = hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
+        left = [rows, *(sum(each.left[at] for each in counted) for at in range(3))]
+        nulls = "nulls='drop'" if options.nulls == "drop" else "DROP in nulls"
+        causes = {
+            "the split": options.added_splits,
+            "the filters": options.all_filters,
+            nulls: strict,
+        }
+        self.excluded = {
+            cause: left[at] - left[at + 1] for at, cause in enumerate(causes) if causes[cause]
+        }
+        if left[2] and not left[3]:
+            warnings.warn(
+                f"{nulls} leaves none of the {left[2]:,} rows of {self.name}. These columns have "
+                f"nulls: {listed(sorted(tests.with_nulls))}. Fill them, or leave them out.",
+                stacklevel=1,
+            )
+
+    def is_of(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> bool:
+        filters, parts = self._given
+        return (
+            source is self.all_rows
+            and list(map(id, options.all_filters)) == list(map(id, filters))
+            and options.added_splits == parts
+            and {field.name for field in strict} == {field.name for field in self._strict}
+        )
+
+    def stored_rows(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
+        """Return where these rows, which ascend, lie in the source's piece."""
+        return self._masks[piece].positions(rows)
+
+    def rows_in_unsplit(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
+        """Return where these rows, which ascend, lie in the piece of `unsplit`."""
+        return self._kept_of_unsplit[piece].positions(rows)
+
+    # The columns that are tested count toward a row's size, because orders depend on that size.
+
+    def stored_row_bytes(self, piece: int, columns: Sequence[str]) -> float:
+        return self.all_rows.stored_row_bytes(piece, list(dict.fromkeys([*columns, *self._needed])))
+
+    def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
+        estimate = self.all_rows.estimate_size(list(dict.fromkeys([*columns, *self._needed])))
+        return dataclasses.replace(estimate, piece_with_null=None)
+
+
+class _RowTests:
+    """Tests the rows of one piece after another, on any thread."""
+
+    def __init__(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> None:
+        self._source, parts = source, options.added_splits
+        self._filters = [RowFilter(each, source) for each in options.all_filters]
+        self._random_splits = [RandomSplit(part, source) for part in parts if part.by is None]
+        self._column_splits = [ColumnSplit(part, source) for part in parts if part.by is not None]
+        self._first_rows = np.cumsum([0, *source.piece_rows])
+        self._filtered = [column for each in self._filters for column in each.columns]
+        split_by = [each.column for each in self._column_splits]
+        self._tested = list(dict.fromkeys([*self._filtered, *split_by]))
+        self.needed = list(dict.fromkeys([*self._tested, *columns_of(strict)]))
+        estimate, self._groups = source.estimate_size(self.needed), []
+        if strict:
+            most_bytes = divide(DEFAULT_BUDGET).column_group
+            self._groups = column_groups(strict, source.schema, estimate, most_bytes)
+        row_bytes = max(estimate.row_bytes, 8 * len(self.needed), 16)
+        self._chunk_rows = (int(_COUNTING_BYTES / row_bytes) + 1) * max(len(self._groups), 1)
+        self.with_nulls: set[str] = set()
+
+    def count(self, piece: int) -> _CountedPiece:
+        rows, first_row = self._source.piece_rows[piece], int(self._first_rows[piece])
+        in_part = _all_of((each.holds(first_row, rows) for each in self._random_splits), rows)
+        passes = np.ones(rows, bool)
+        if self._filters or self._column_splits:
+            for own, location, batch in self._scan(piece, self._tested):
+                splits = (each.holds(batch, location) for each in self._column_splits)
+                in_part[own] &= _all_of(splits, len(batch))
+                passes[own] = self._pass_filters(location, batch)
+        left = [np.count_nonzero(in_part), np.count_nonzero(in_part & passes)]
+        for group in self._groups:
+            for own, _, batch in self._scan(piece, group.columns):
+                for field in group.fields:
+                    if (is_null := rows_with_null(batch, [field])).any():
+                        passes[own] &= ~is_null
+                        self.with_nulls.add(field.column)
+        is_kept, checksum = in_part & passes, 0
+        for first in range(0, rows, _CHECKSUM_ROWS):
+            kept = first + np.flatnonzero(is_kept[first : first + _CHECKSUM_ROWS])
+            checksum = zlib.crc32(kept.astype("<i8").tobytes(), checksum)
+        store, is_split = self._source.store, bool(self._random_splits or self._column_splits)
+        mask = RowMask(is_kept, store)
+        return _CountedPiece(
+            left=(int(left[0]), int(left[1]), mask.count),
+            checksum=checksum,
+            kept=mask,
+            unsplit=RowMask(passes, store) if is_split else None,
+            kept_of_unsplit=RowMask(in_part[passes], store)
+            if is_split and not passes.all()
+            else None,
+        )
+
+    def _scan(
+        self, piece: int, columns: Sequence[str]
+    ) -> Iterator[tuple[slice, RowLocation, pa.RecordBatch]]:
+        if not self._source.piece_rows[piece]:
+            return
+        limits, first = (self._chunk_rows, 4 * _COUNTING_BYTES), 0
+        chunks = read_piece(self._source, piece, columns, *limits, self._filtered)
+        with contextlib.closing(chunks):
+            for location, batch in chunks:
+                yield slice(first, first + len(batch)), location, batch
+                first += len(batch)
+
+    def _pass_filters(self, location: RowLocation, batch: pa.RecordBatch) -> np.ndarray:
+        place = location.at(0) if len(batch) else self._source.name
+        counts = np.zeros(len(batch), np.int32)
+        for each in self._filters:
+            counts[each.passing(batch, place)] += 1
+        return counts == len(self._filters)
 
 
 def _all_of(masks: Iterator[np.ndarray], count: int) -> np.ndarray:

@@ -114,11 +114,13 @@ class PooledPermutation:
 
     def _first_rows(self, pool: int, rows: int) -> np.ndarray:
         """Return where each of the pool's runs begins. A short run is the last of all."""
-        if self._last_pool_runs is None or self._last_pool_runs[0] != pool:
+        latest = self._last_pool_runs  # It is read once, since another thread may replace it.
+        if latest is None or latest[0] != pool:
             first = pool * _POOL_ROWS // _RUN_ROWS
             runs = self._runs.between(first, first + rows // _RUN_ROWS)
-            self._last_pool_runs = pool, np.append(runs, self._size // _RUN_ROWS) * _RUN_ROWS
-        return self._last_pool_runs[1]
+            latest = pool, np.append(runs, self._size // _RUN_ROWS) * _RUN_ROWS
+            self._last_pool_runs = latest
+        return latest[1]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import collections
 import dataclasses
-import functools
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -104,29 +102,6 @@ class EpochWindows:
                 for index, track in enumerate(self._tracks)
             ]
         )
-
-    def slices_after(self, number: int, piece: int) -> list[Slice]:
-        """Return the slices of a piece that the windows after this one take."""
-        count, size, found = len(self._tracks), self.window_rows, []
-        for index, shift, start, stop in self._stretches[piece]:
-            # A track's n-th row has the position n * count + index in the lane.
-            window = max(((start + shift) * count + index) // size, number + 1)
-            while (
-                first := max(round_robin_count(window * size, index, count) - shift, start)
-            ) < stop:
-                window = ((first + shift) * count + index) // size + 1
-                last = min(round_robin_count(window * size, index, count) - shift, stop)
-                found.append(Slice(piece, first, last))
-        return found
-
-    @functools.cached_property
-    def _stretches(self) -> dict[int, list[tuple[int, int, int, int]]]:
-        """For each piece: a track, what turns the piece's rows into the track's, and the rows."""
-        found = collections.defaultdict(list)
-        for index, track in enumerate(self._tracks):
-            for (piece, start, stop), end in zip(track, track.ends.tolist(), strict=True):
-                found[piece].append((index, end - stop, start, stop))
-        return found
 
 
 def _tracks(slices: Slices, counts: range, key: Key) -> list[Slices]:

@@ -238,7 +238,7 @@ class _Coverage:
         if not self.pipeline.options.shuffle:
             return "not shuffled"
         windowing = self.pipeline.shuffle.windowing
-        if windowing is None and self.pipeline.sizes(self.run).windowing:
+        if windowing is None and self.pipeline.windowing(self.run):
             return "each shard permutes its share, which is drawn anew each epoch"
         if windowing is None:
             return "a full permutation, new each epoch"
@@ -250,7 +250,7 @@ class _Coverage:
             f"shuffled in windows of up to {windowing.rows:,} rows, each from about "
             f"{_counted(places, 'place')} in {share}the data"
         )
-        if self.pipeline.sizes(self.run).spills:
+        if self.pipeline.options.disk_budget and self.pipeline.needs_store(self.run):
             text += ", whose decoded rows wait in scratch space, within disk_budget"
         is_short_of_disk = self.pipeline.shuffle.places < PLACES // 2
         return f"{text}; a larger {'disk' if is_short_of_disk else 'memory'}_budget mixes more"

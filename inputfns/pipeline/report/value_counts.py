@@ -17,7 +17,7 @@ from inputfns.pipeline.columns.fields import FieldSpec, require_encodable
 from inputfns.pipeline.columns.hashing import hash_values
 from inputfns.pipeline.mixed import inputs_of
 from inputfns.pipeline.one_source import SourcePipeline
-from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT
+from inputfns.store import budget
 from inputfns.support.spill import SpillFile, required_space
 from inputfns.support.threads import one_ahead
 
@@ -29,8 +29,8 @@ def count_values(
     pipeline: Pipeline, names: Sequence[str], min_count: int, max_size: int | None
 ) -> dict[str, tuple[FieldSpec, pa.Table]]:
     """Return each column's field, and its `value`s and their `count`s, commonest first."""
-    # Merging takes several times the memory of what is merged.
-    most_bytes = max(pipeline.options.memory_budget // 8 // len(names), LEAST_LIMIT)
+    share = budget.divide(pipeline.options.memory_budget).value_counts
+    most_bytes = max(share // len(names), budget.LEAST_BYTES)
     with contextlib.ExitStack() as stack:
         counters = {name: stack.enter_context(_Counter(most_bytes)) for name in names}
         for each in inputs_of(pipeline):

@@ -1,4 +1,4 @@
-"""Tables, streams and lists of DataFrames: record batches that are held in memory or in scratch."""
+"""Tables, streams and lists of DataFrames: record batches in memory or in the store."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.sources import schemas
 from inputfns.sources.base import BaseSource, Chunks, evenly_spaced, with_locations
 from inputfns.sources.memory import ColumnsSource, digest_of, frame_columns
-from inputfns.sources.scratch import Scratch, compacted, in_pieces, size_of
+from inputfns.sources.slices import compacted, in_pieces
 from inputfns.storage.file import short_digest
+from inputfns.store.entries import Write
+from inputfns.store.pinned import Pinned, write_batch
 from inputfns.support.progress import pass_progress
-
-_MOST_HELD_BYTES = 16 << 20  # of a stream; the rest goes to scratch
 
 
 class BatchesSource(BaseSource):
-    """Named parts, such as shards, under one schema. Unless `in_memory`, large data is spilled."""
+    """Named parts, such as shards, under one schema. Unless `in_memory`, they go to the store."""
 
     def __init__(
         self,
@@ -30,26 +30,26 @@ class BatchesSource(BaseSource):
         self.name = name
         self.piece_rows: list[int] = []
         self._pieces: list[tuple[str, int, pa.RecordBatch | int]] = []
-        self._scratch: Scratch | None = None
-        found, size = [], 0
-        with pass_progress(None, "row", f"Reading {name}") as bar:
+        found = []
+
+        def fill(write: Write) -> None:
             for part, schema, batches in parts:
                 found.append((part, schema))
                 first_row = 0
                 for piece in (piece for batch in batches for piece in in_pieces(batch)):
-                    size += size_of(piece)
+                    held = piece if in_memory else write_batch(write, compacted(piece))
+                    self._pieces.append((part, first_row, held))
                     self.piece_rows.append(piece.num_rows)
-                    if not in_memory and size > _MOST_HELD_BYTES:
-                        self._scratch = self._scratch or Scratch()
-                        piece = self._scratch.add(compacted(piece))
-                    self._pieces.append((part, first_row, piece))
-                    first_row += self.piece_rows[-1]
-                    bar.update(self.piece_rows[-1])
+                    first_row += piece.num_rows
+                    bar.update(piece.num_rows)
+
+        with pass_progress(None, "row", f"Reading {name}") as bar:
+            self._stored = Pinned(self.store, f"the rows of {name}", fill)
         self.schema, self.problems = schemas.unify(found)
 
     def _batch(self, piece: int) -> pa.RecordBatch:
         held = self._pieces[piece][2]
-        return self._scratch.get(held) if self._scratch and isinstance(held, int) else held
+        return self._stored.batch(held) if isinstance(held, int) else held
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         part, first_row, _ = self._pieces[piece]
@@ -69,7 +69,7 @@ def sampled_digest(piece_rows: Sequence[int], head: Callable[[int], pa.RecordBat
 
 def stream_source(stream: pa.RecordBatchReader, name: str) -> BatchesSource:
     with stream:
-        # Each slice of a view would carry all of the text into the spill file.
+        # Each slice of a view would carry all of the text into the store.
         batches = map(schemas.takeable_batch, stream)
         part = name, schemas.takeable_schema(stream.schema), batches
         return BatchesSource(name, [part], in_memory=False)

@@ -18,14 +18,18 @@ from inputfns.sources.base import BaseSource
 from inputfns.sources.memory import ColumnsSource, frame_columns
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import find_files
+from inputfns.store.store import Store
 
 _NAME = "the Arrow data"
 
 
-def arrow_source(data: object, filesystem: FileSystem | None = None) -> BaseSource:
+def arrow_source(
+    data: object, filesystem: FileSystem | None = None, store: Store | None = None
+) -> BaseSource:
+    store = store or Store()
     is_stream = hasattr(data, "__arrow_c_stream__")
     if isinstance(data, (str, os.PathLike, list, tuple, set, Iterator)) and not is_stream:
-        return ArrowFilesSource(find_files(data, filesystem, SUFFIXES))
+        return ArrowFilesSource(find_files(data, filesystem, SUFFIXES), store)
     if filesystem is not None:
         raise InputError(f"filesystem is for paths, not {type(data).__name__}.", "Leave it out.")
     if isinstance(data, pd.DataFrame):
@@ -35,11 +39,11 @@ def arrow_source(data: object, filesystem: FileSystem | None = None) -> BaseSour
     if isinstance(data, pa.Table):
         return BatchesSource(_NAME, [(_NAME, data.schema, data.to_batches())], in_memory=True)
     if _is(data, "pyarrow.dataset", "Dataset", "Scanner"):
-        return dataset_source(data)
+        return dataset_source(data, store)
     if _is(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
         return HuggingFaceSource(data)
     if not is_stream and hasattr(data, "to_pyarrow_dataset"):  # a DeltaTable
-        return dataset_source(data.to_pyarrow_dataset())
+        return dataset_source(data.to_pyarrow_dataset(), store)
     if not is_stream:
         raise ArgumentTypeError(
             "data must be paths, a data set, or have __arrow_c_stream__, as Arrow, Polars and "

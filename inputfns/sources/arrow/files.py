@@ -12,12 +12,24 @@ import pyarrow as pa
 from inputfns.sources import schemas
 from inputfns.sources.arrow.formats import Unit, format_of, opened
 from inputfns.sources.arrow.hugging_face import refuse_mixed_files
-from inputfns.sources.base import BaseSource, Chunks, SizeEstimate, with_locations
-from inputfns.sources.scratch import PIECE_BYTES, Scratch, compacted, size_of
+from inputfns.sources.base import (
+    BaseSource,
+    Chunks,
+    SizeEstimate,
+    content_digests,
+    fetched_once,
+    file_key,
+    with_locations,
+)
+from inputfns.sources.slices import PIECE_BYTES, compacted, size_of
 from inputfns.storage.file import File, for_each_file, name_of, short_digest
 from inputfns.storage.retries import with_retries
+from inputfns.store.entries import EntryKey, digest_of_parts
+from inputfns.store.store import Store
 
 SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".orc")
+
+_MOST_MEASURED_BYTES = 8 << 20
 
 
 class _Piece(NamedTuple):
@@ -35,15 +47,17 @@ class ArrowFilesSource(BaseSource):
     def __init__(
         self,
         files: Sequence[File],
+        store: Store,
         schema: pa.Schema | None = None,
         constants: Sequence[Mapping[str, object]] = (),
     ) -> None:
         """A data set gives its own `schema`, and for each file the values of its partition."""
         if schema is None and len(files) > 1:
             refuse_mixed_files(files)
-        self.files, self.name = files, name_of(files)
-        scratch = functools.cache(Scratch)
-        self._formats = list(for_each_file(lambda file: format_of(file, scratch), files))
+        self.files, self.name, self.store = files, name_of(files), store
+        self._formats = list(for_each_file(lambda file: format_of(file, store), files))
+        for file, found in zip(files, self._formats, strict=True):
+            schemas.check_depth(found.schema, file.name)
         self._pieces = [
             piece
             for number, found in enumerate(self._formats)
@@ -74,7 +88,8 @@ class ArrowFilesSource(BaseSource):
     def _stored(self, piece: _Piece, columns: Sequence[str]) -> list[pa.RecordBatch]:
         """Return those of the columns that the file has."""
         file, found = self.files[piece.file], self._formats[piece.file]
-        if not (present := [name for name in columns if name in found.schema.names]):
+        stored = set(found.schema.names)
+        if not (present := [name for name in columns if name in stored]):
             return [schemas.only_rows(len(piece.rows))]
         batches = []
         try:
@@ -92,15 +107,40 @@ class ArrowFilesSource(BaseSource):
             return batches
         return pa.Table.from_batches(batches).combine_chunks().to_batches()
 
+    def file_of(self, piece: int) -> File:
+        return self.files[self._pieces[piece].file]
+
+    def piece_key(self, piece: int) -> EntryKey:
+        number, _, first_row, rows = self._pieces[piece]
+        constants = repr(self._constants[number])
+        return file_key(self.files[number]).of(first_row, len(rows), constants)
+
+    def _measured(self, piece: _Piece, columns: Sequence[str]) -> dict[str, float]:
+        """Return the bytes that each column takes in a row of the piece.
+
+        Opening a file costs time for each of its columns, so they are read several at a time: twice
+        as many each time, for as long as they are small.
+        """
+        sizes, done, count = dict.fromkeys(columns, 0), 0, 1
+        while some := columns[done : done + count]:
+            read = functools.partial(self._stored, piece, some)
+            for batch in with_retries(self.files[piece.file].name, read):
+                for name, column in zip(batch.schema.names, batch.columns, strict=True):
+                    sizes[name] = sizes.get(name, 0) + size_of(column)
+            done += count
+            is_small = sum(sizes[name] for name in some) < _MOST_MEASURED_BYTES / 2
+            count = 2 * count if is_small else max(count // 2, 1)
+        return {name: sizes[name] / len(piece.rows) for name in columns}
+
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
-        """A large unit is measured a column at a time, so that it can be read in groups."""
+        """A large unit is measured by column, so that it can be read in groups of columns."""
         largest = max(self._pieces, key=lambda piece: len(piece.rows), default=None)
         if largest is None or sum(unit.size for unit in largest.units) < 2 * PIECE_BYTES:
             return SizeEstimate()
-        for column in set(columns) - self._row_bytes.keys():
-            read = functools.partial(self._stored, largest, [column])
-            batches = with_retries(self.files[largest.file].name, read)
-            self._row_bytes[column] = sum(map(size_of, batches)) / len(largest.rows)
+        if unknown := [column for column in columns if column not in self._row_bytes]:
+            measure = functools.partial(self._measured, largest, unknown)
+            what = f"sizes {digest_of_parts(largest.first_row, unknown)}"
+            self._row_bytes |= fetched_once(self.files[largest.file], self.store, what, measure)
         size = len(largest.rows) * sum(self._row_bytes[column] for column in columns)
         return SizeEstimate(reader_bytes=size, is_columnar=True)
 
@@ -108,7 +148,7 @@ class ArrowFilesSource(BaseSource):
         rows = [list[int]() for _ in self.files]
         for piece in self._pieces:
             rows[piece.file].append(len(piece.rows))
-        digests = for_each_file(File.content_digest, self.files)
+        digests = content_digests(self.files, self.store)
         return {
             file.key: short_digest(repr([counts, digest]))
             for file, counts, digest in zip(self.files, rows, digests, strict=True)

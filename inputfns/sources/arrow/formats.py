@@ -3,19 +3,27 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Iterator, Sequence
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from inputfns.errors import InputError
 from inputfns.sources import schemas
-from inputfns.sources.scratch import Scratch, compacted, in_pieces, size_of
+from inputfns.sources.base import fetched_once, file_key
+from inputfns.sources.slices import compacted, in_pieces, size_of
 from inputfns.storage.file import File
+from inputfns.store.entries import Write
+from inputfns.store.pinned import Pinned, write_batch
+from inputfns.store.plain_data import storable
+from inputfns.store.store import Store
 
 _MESSAGE = b"\xff" * 4  # Its length follows, which is 0 at the end of a stream.
 
 
+@storable
 class Unit(NamedTuple):
     """A record batch, or a stripe."""
 
@@ -47,6 +55,7 @@ class Format(abc.ABC):
         return widths.index(min(widths)) if widths else 0
 
 
+@storable
 class IpcFile(Format):
     """Arrow's file format, which is also Feather. Its footer has no row counts."""
 
@@ -90,6 +99,7 @@ def _is_mapped(batch: pa.RecordBatch, handle: pa.NativeFile) -> bool:
     return all(0 <= each.address - start < handle.size() for each in buffers)
 
 
+@storable
 class IpcStream(Format):
     """Arrow's stream format. A batch is found by where it begins."""
 
@@ -109,22 +119,32 @@ class IpcStream(Format):
 
 
 class CopiedStream(Format):
-    """A stream with dictionaries. A batch depends on those before it, so all go to scratch."""
+    """A stream with dictionaries. A batch depends on those before it, so all go to the store."""
 
-    def __init__(self, handle: pa.NativeFile, scratch: Scratch) -> None:
-        reader, self._scratch = pa.ipc.open_stream(handle), scratch
-        self.schema, self.units = reader.schema, []
-        for batch in reader:
-            batch.validate(full=True)
-            for piece in in_pieces(schemas.takeable_batch(batch)):
-                self.units.append(Unit(scratch.add(compacted(piece)), len(piece), size_of(piece)))
+    def __init__(self, file: File, store: Store) -> None:
+        copy, key = functools.partial(_copy_stream, file), file_key(file).of("stream")
+        self._stored = Pinned(store, f"the rows of {file.name}", copy, key)
+        self.schema, self.units = self._stored.contents
 
     def read(
         self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
     ) -> Iterator[pa.RecordBatch]:
-        return (self._scratch.get(unit.address) for unit in units)
+        return (self._stored.batch(unit.address) for unit in units)
 
 
+def _copy_stream(file: File, write: Write) -> tuple[pa.Schema, list[Unit]]:
+    with opened(file) as handle, _damage_explained(file):
+        reader, units = pa.ipc.open_stream(handle), []
+        for batch in reader:
+            batch.validate(full=True)
+            for piece in in_pieces(schemas.takeable_batch(batch)):
+                units.append(Unit(write_batch(write, compacted(piece)), len(piece), size_of(piece)))
+        _require_end_mark(handle, file)
+    file.check()
+    return reader.schema, units
+
+
+@storable
 class Orc(Format):
     def __init__(self, handle: pa.NativeFile) -> None:
         from pyarrow.orc import ORCFile  # Not every build of Arrow has it.
@@ -155,25 +175,37 @@ def opened(file: File) -> pa.NativeFile:
     return pa.memory_map(file.path)
 
 
-def format_of(file: File, scratch: Callable[[], Scratch]) -> Format:
+def format_of(file: File, store: Store) -> Format:
     """Tell the format by the file's first bytes, and find its units."""
+    found = fetched_once(file, store, "format", lambda: _format_in_place(file))
+    return found or CopiedStream(file, store)
+
+
+@contextlib.contextmanager
+def _damage_explained(file: File) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowInvalid, OSError) as error:
+        if isinstance(error, OSError) and not file.is_local:  # It may pass, and is tried again.
+            raise
+        raise InputError(
+            f"cannot read {file.name}: {error}.",
+            "It may be cut short or damaged: write or copy it again.",
+        ) from error
+
+
+def _format_in_place(file: File) -> Format | None:
+    """Return None for a stream with dictionaries, which cannot be read in place."""
     with opened(file) as handle:
         start = handle.read_at(min(8, file.size), 0)
         handle.seek(0)
-        try:
+        with _damage_explained(file):
             if start.startswith(b"ARROW1"):
                 return IpcFile(handle)
             if start.startswith(b"ORC"):
                 return Orc(handle)
             if start.startswith(_MESSAGE):
-                return _stream(handle, file, scratch)
-        except (pa.ArrowInvalid, OSError) as error:
-            if isinstance(error, OSError) and not file.is_local:  # It may pass, and is tried again.
-                raise
-            raise InputError(
-                f"cannot read {file.name}: {error}.",
-                "It may be cut short or damaged: write or copy it again.",
-            ) from error
+                return _stream_in_place(handle, file)
     if start.startswith(b"PAR1"):
         raise InputError(f"{file.name} is a Parquet file.", "Use parquet_input_fn.")
     if start.startswith(b"FEA1"):
@@ -187,10 +219,16 @@ def format_of(file: File, scratch: Callable[[], Scratch]) -> Format:
     )
 
 
-def _stream(handle: pa.NativeFile, file: File, scratch: Callable[[], Scratch]) -> Format:
-    has_dictionaries = any(map(schemas.holds_dictionary, pa.ipc.open_stream(handle).schema.types))
+def _stream_in_place(handle: pa.NativeFile, file: File) -> IpcStream | None:
+    if any(map(schemas.holds_dictionary, pa.ipc.open_stream(handle).schema.types)):
+        return None
     handle.seek(0)
-    found = CopiedStream(handle, scratch()) if has_dictionaries else IpcStream(handle)
+    found = IpcStream(handle)
+    _require_end_mark(handle, file)
+    return found
+
+
+def _require_end_mark(handle: pa.NativeFile, file: File) -> None:
     if handle.read_at(8, handle.tell() - 8) != _MESSAGE + bytes(4):
         raise InputError(
             f"{file.name} has no end mark, so it may be cut short or still being written.",
@@ -201,4 +239,3 @@ def _stream(handle: pa.NativeFile, file: File, scratch: Callable[[], Scratch]) -
             f"{file.name} goes on after its end mark, as when streams are appended.",
             "Write each stream to a file of its own.",
         )
-    return found

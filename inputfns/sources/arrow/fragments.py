@@ -11,16 +11,18 @@ import pyarrow as pa
 from inputfns.sources import schemas
 from inputfns.sources.arrow.batches import stream_source
 from inputfns.sources.arrow.files import ArrowFilesSource
-from inputfns.sources.base import BaseSource, Chunks, with_locations
-from inputfns.storage.file import File, for_each_file, name_of, short_digest
+from inputfns.sources.base import BaseSource, Chunks, content_digests, file_key, with_locations
+from inputfns.storage.file import File, name_of, short_digest
 from inputfns.storage.listing import find_files
 from inputfns.storage.retries import with_retries
+from inputfns.store.entries import EntryKey
+from inputfns.store.store import Store
 
 if TYPE_CHECKING:
     import pyarrow.dataset as ds
 
 
-def dataset_source(dataset: ds.Dataset | ds.Scanner) -> BaseSource:
+def dataset_source(dataset: ds.Dataset | ds.Scanner, store: Store) -> BaseSource:
     """Files are read in place if their rows can be counted unread. All else is copied."""
     import pyarrow.dataset as ds
 
@@ -36,9 +38,9 @@ def dataset_source(dataset: ds.Dataset | ds.Scanner) -> BaseSource:
         by_path = dict(zip(paths, find_files(paths, dataset.filesystem), strict=True))
         files = [by_path[fragment.path] for fragment in fragments]
         if isinstance(dataset.format, ds.ParquetFileFormat):
-            return _RowGroupsSource(files, fragments, dataset.schema)
+            return _RowGroupsSource(files, fragments, dataset.schema, store)
         constants = [ds.get_partition_keys(each.partition_expression) for each in fragments]
-        return ArrowFilesSource(files, dataset.schema, constants)
+        return ArrowFilesSource(files, store, dataset.schema, constants)
     scanner = dataset if isinstance(dataset, ds.Scanner) else dataset.scanner(fragment_readahead=1)
     return stream_source(scanner.to_reader(), "the Arrow data set")
 
@@ -47,8 +49,13 @@ class _RowGroupsSource(BaseSource):
     """Arrow reads each, since a fragment may have options and a schema that its file has not."""
 
     def __init__(
-        self, files: Sequence[File], fragments: Sequence[ds.Fragment], schema: pa.Schema
+        self,
+        files: Sequence[File],
+        fragments: Sequence[ds.Fragment],
+        schema: pa.Schema,
+        store: Store,
     ) -> None:
+        self.store = store
         self.name, self._files, self._stored_schema = name_of(files), files, schema
         self.schema = schemas.without_index(schemas.takeable_schema(schema))
         self._groups: list[tuple[File, ds.ParquetFileFragment, int]] = []
@@ -82,11 +89,19 @@ class _RowGroupsSource(BaseSource):
             batches = with_retries(file.name, table).to_batches()
         yield from with_locations(map(schemas.takeable_batch, batches), file.name, first_row, start)
 
+    def file_of(self, piece: int) -> File:
+        return self._groups[piece][0]
+
+    def piece_key(self, piece: int) -> EntryKey:
+        file, fragment, first_row = self._groups[piece]
+        options = str(fragment.partition_expression), repr(fragment.format.read_options)
+        return file_key(file).of("data set", first_row, self.piece_rows[piece], *options)
+
     def fingerprint(self) -> dict[str, str]:
         rows: dict[File, list[tuple[int, int]]] = {file: [] for file in self._files}
         for (file, _, first_row), count in zip(self._groups, self.piece_rows, strict=True):
             rows[file].append((first_row, count))
-        digests = for_each_file(File.content_digest, list(rows))
+        digests = content_digests(list(rows), self.store)
         return {
             file.key: short_digest(repr([groups, digest]))
             for (file, groups), digest in zip(rows.items(), digests, strict=True)

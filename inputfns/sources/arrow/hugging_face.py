@@ -15,7 +15,7 @@ from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources import schemas
 from inputfns.sources.arrow.batches import sampled_digest
 from inputfns.sources.base import BaseSource, Chunks, with_locations
-from inputfns.sources.scratch import PIECE_BYTES
+from inputfns.sources.slices import PIECE_BYTES
 from inputfns.storage.file import File
 
 if TYPE_CHECKING:

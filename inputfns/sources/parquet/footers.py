@@ -13,8 +13,10 @@ import pyarrow.parquet as pq
 
 from inputfns.errors import InputError
 from inputfns.sources import schemas
+from inputfns.sources.base import fetched_once
 from inputfns.sources.parquet import logical_types, saved_shards
 from inputfns.storage.file import File, short_digest
+from inputfns.store.store import Store
 
 LOCAL_BUFFER = 1 << 16
 _TAIL_BYTES = 1 << 16
@@ -101,8 +103,8 @@ class FileSummary(NamedTuple):
     """For each column of Spark's vectors, the size of its first vector."""
 
 
-def summarise(file: File) -> FileSummary:
-    parquet, digest, length = read_footer(file)
+def summarise(file: File, store: Store) -> FileSummary:
+    parquet, digest, length = read_footer(file, store)
     footer = parquet.metadata
     schemas.check_width(footer.num_columns, file.name)
     problems = logical_types.unreadable(parquet, file.name)
@@ -124,16 +126,21 @@ def summarise(file: File) -> FileSummary:
     return FileSummary(parquet.schema_arrow, counts, digest, stamp, problems, vectors)
 
 
-def read_footer(file: File) -> tuple[pq.ParquetFile, str, int]:
-    """Return the footer, its digest, which covers sizes and statistics, and its length."""
+def _footer_bytes(file: File) -> bytes:
     with file.open() as handle:
         tail = handle.read_at(min(file.size, _TAIL_BYTES), max(file.size - _TAIL_BYTES, 0))
         length = int.from_bytes(tail[-8:-4], "little") + 8
         if tail[-4:] != b"PAR1" or length > file.size:
             raise _not_parquet(file.name, handle, tail)
         raw = tail[-length:] if length <= len(tail) else handle.read_at(length, file.size - length)
+    return raw
+
+
+def read_footer(file: File, store: Store) -> tuple[pq.ParquetFile, str, int]:
+    """Return the footer, its digest, which covers sizes and statistics, and its length."""
+    raw = fetched_once(file, store, "footer", lambda: _footer_bytes(file))
     try:
-        return parquet_file(pa.BufferReader(b"PAR1" + raw)), short_digest(raw), length - 8
+        return parquet_file(pa.BufferReader(b"PAR1" + raw)), short_digest(raw), len(raw) - 8
     except (OSError, pa.ArrowException) as error:
         raise InputError(f"cannot read the footer of {file.name}: {error}.", _REWRITE) from error
 

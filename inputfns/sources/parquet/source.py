@@ -6,7 +6,7 @@ import contextlib
 import copy
 import functools
 import sys
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,13 +15,24 @@ import pyarrow as pa
 from inputfns.errors import InputError
 from inputfns.sources import schemas
 from inputfns.sources.arrays import dtype_of
-from inputfns.sources.base import BaseSource, Chunks, SizeEstimate, evenly_spaced, with_locations
+from inputfns.sources.base import (
+    BaseSource,
+    Chunks,
+    ReadOptions,
+    SizeEstimate,
+    content_digests,
+    evenly_spaced,
+    file_key,
+    with_locations,
+)
 from inputfns.sources.parquet import footers, logical_types, saved_shards
 from inputfns.sources.parquet.footers import LOCAL_BUFFER, ColumnChunk, Footer
 from inputfns.storage.file import File, for_each_file, name_of
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
 from inputfns.storage.retries import resumed_on_failure, with_retries
+from inputfns.store.entries import EntryKey
+from inputfns.store.store import Store
 
 _REMOTE_BUFFER = 1 << 20
 _PAGE_BYTES = 1 << 20  # the usual limit of a data page, and of a dictionary page
@@ -37,7 +48,10 @@ class RowGroup(NamedTuple):
 
 
 class ParquetSource(BaseSource):
-    def __init__(self, paths: Paths, filesystem: FileSystem | None = None) -> None:
+    def __init__(
+        self, paths: Paths, filesystem: FileSystem | None = None, store: Store | None = None
+    ) -> None:
+        self.store = store or Store()
         self.files = find_files(paths, filesystem, (".parquet", ".parq", ".pq"))
         self.name = name_of(self.files)
         self.piece_rows: list[int] = []
@@ -58,7 +72,8 @@ class ParquetSource(BaseSource):
 
     def _summarise_files(self) -> Iterator[tuple[str, pa.Schema]]:
         """Note each file's row groups and yield its schema. Footers are too big to keep all."""
-        for number, summary in enumerate(for_each_file(footers.summarise, self.files)):
+        summarise = functools.partial(footers.summarise, store=self.store)
+        for number, summary in enumerate(for_each_file(summarise, self.files)):
             first_row, schema = 0, summary.schema
             for index, rows in enumerate(summary.group_rows):
                 self.groups.append(RowGroup(number, index, first_row))
@@ -73,11 +88,11 @@ class ParquetSource(BaseSource):
                 self._vector_sizes[name] = self._vector_sizes.get(name) or size or 0
             yield self.files[number].name, schema
 
-    def with_options(self, dtypes: Mapping[str, object], nulls_given: bool) -> ParquetSource:
+    def with_options(self, options: ReadOptions) -> ParquetSource:
         """INT96 times are read as microseconds, unless nanoseconds are asked for."""
         in_nanoseconds = {
             key.partition(".")[0] if key not in self.schema.names else key
-            for key, asked in dtypes.items()
+            for key, asked in options.dtypes.items()
             if dtype_of(key, asked) in (np.dtype("M8[ns]"), np.dtype("m8[ns]"))
         }
         if not in_nanoseconds or not self.groups:
@@ -99,7 +114,14 @@ class ParquetSource(BaseSource):
         return other
 
     def content_digests(self) -> list[str]:
-        return list(for_each_file(File.content_digest, self.files))
+        return content_digests(self.files, self.store)
+
+    def file_of(self, piece: int) -> File:
+        return self.files[self.groups[piece].file]
+
+    def piece_key(self, piece: int) -> EntryKey:
+        file, number, _ = self.groups[piece]
+        return file_key(self.files[file]).of(number, *self._partition_values[file].items())
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_footers": {}}
@@ -111,7 +133,7 @@ class ParquetSource(BaseSource):
         footer = self._footers.get(number)
         if footer is None:
             file = self.files[number]
-            parquet, digest, _ = footers.read_footer(file)
+            parquet, digest, _ = footers.read_footer(file, self.store)
             if digest != self._digests[number]:
                 raise file.changed()
             footer = Footer(parquet)

@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.sources.text import dates, numbers
+from inputfns.store.plain_data import storable
 
 MISSING = frozenset(
     ["", "NA", "N/A", "n/a", "#N/A", "#NA", "<NA>", "NULL", "null", "Null", "None", "NaT", "\\N"]
@@ -33,6 +34,7 @@ _PROBE_CELLS = 1024
 _search = pc.match_substring_regex
 
 
+@storable
 class Cell(NamedTuple):
     value: str
     line: int
@@ -61,6 +63,7 @@ class ValueOptions(NamedTuple):
         return f"{self.dtypes_name}={{{column!r}: {dtype!r}}}"
 
 
+@storable
 class ColumnProfile:
     """What the cells of one column in one file have shown so far."""
 

@@ -13,17 +13,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
-from inputfns.sources.scratch import Scratch
 from inputfns.sources.text import headers, numbers, records
 from inputfns.sources.text.cells import Cell, ColumnProfile, FileProfile, TypeInferrer, ValueOptions
 from inputfns.sources.text.dialect import Dialect, Quoting, plausible, quotings, sniff
 from inputfns.sources.text.source import BlockPosition, ParsedBlock, T, TextFormat
 from inputfns.sources.text.type_inference import InferredColumns
+from inputfns.store.pinned import Pinned
+from inputfns.store.plain_data import storable
 from inputfns.support.arguments import whole_number
 
 _HEAD_LINES, _HEAD_BYTES = 3, 1 << 16
 
 
+@storable
 class CsvProfile(FileProfile):
     dialect: Dialect | None = None  # None for a blank file
     names: Sequence[str] = ()
@@ -155,14 +157,14 @@ class CsvFormat(TextFormat[CsvProfile]):
             yield pa.record_batch(columns, profile.names), np.asarray(lines, np.int64) + before
 
     def load(
-        self, scratch: Scratch, stored: Sequence[int], names: Sequence[str], types: InferredColumns
+        self, parsed: Pinned, stored: Sequence[int], names: Sequence[str], types: InferredColumns
     ) -> dict[str, pa.Array]:
         """Take the values that were cast while parsing where they fit, and else the cells."""
-        cast = scratch.get(stored[0], [name for name in names if name in types.inferred])
+        cast = parsed.batch(stored[0], [name for name in names if name in types.inferred])
         fitting = (field for field in cast.schema if types.inferred[field.name].accepts(field.type))
         values = {field.name: cast[field.name] for field in fitting}
         if rest := [name for name in names if name in types.inferred and name not in values]:
-            cells = scratch.get(stored[1], rest)
+            cells = parsed.batch(stored[1], rest)
             values.update(zip(cells.schema.names, cells.columns, strict=True))
         return values
 

@@ -14,6 +14,7 @@ from inputfns.errors import InputError
 from inputfns.sources.schemas import MAX_COLUMNS, check_width
 from inputfns.sources.text import headers
 from inputfns.sources.text.headers import JUDGED_COLUMNS, HeadRecord, is_value
+from inputfns.store.plain_data import storable
 
 SPACES = r"\s+"
 """The separator that stands for any run of spaces and tabs."""
@@ -26,6 +27,7 @@ _IN_APOSTROPHES = re.compile("'.*'").fullmatch
 _HINT = re.compile(r'"?sep=(.)"?[ \t]*(?:\r\n?|\n)', re.IGNORECASE)  # Excel's first line
 
 
+@storable
 class Quoting(NamedTuple):
     """No `quote` means that quotes are ordinary characters."""
 
@@ -55,6 +57,7 @@ def plausible(ways: Sequence[Quoting], sep: str) -> list[Quoting]:
     return [way for way in ways if way.quote or way.is_given or sep not in ",;"]
 
 
+@storable
 class Dialect(NamedTuple):
     sep: str
     quoting: Quoting

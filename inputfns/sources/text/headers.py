@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 from inputfns.errors import InputError
 from inputfns.sources.text import dates, numbers
 from inputfns.sources.text.cells import MISSING, NUMBERS, FileProfile, Lines
+from inputfns.store.plain_data import storable
 
 JUDGED_COLUMNS = 64
 NUMBER = re.compile("|".join(f"(?:{numbers.pattern(mark)})" for mark in ".,"))
@@ -189,6 +190,7 @@ def _has_header(records: Sequence[HeadRecord], name: str) -> bool:
     return True
 
 
+@storable
 class TotalsRow(NamedTuple):
     column: str
     """The column of its label. Declaring that as text keeps the row."""

@@ -17,18 +17,20 @@ from pyarrow import json as pajson
 
 from inputfns.errors import InputError
 from inputfns.sources import schemas
-from inputfns.sources.scratch import Scratch
 from inputfns.sources.text.cells import ColumnProfile, FileProfile, TypeInferrer, ValueOptions
 from inputfns.sources.text.decoding import arrow_reader
 from inputfns.sources.text.json_records import JsonRecords, invalid, record_blocks
 from inputfns.sources.text.source import BlockPosition, ParsedBlock, T, TextFormat
 from inputfns.sources.text.type_inference import InferredColumns
+from inputfns.store.pinned import Pinned
+from inputfns.store.plain_data import storable
 
 _MOST_GROWTH = 3  # of the text, in scratch space
 _LONG_WHOLE = re.compile(rb"[:,\[]\s*-?[0-9]{16,}\s*[,\]}]")
 _HALF_PAIR = re.compile(r"[\ud800-\udfff]")
 
 
+@storable
 class JsonProfile(FileProfile):
     def __init__(self, name: str) -> None:
         super().__init__(name)
@@ -104,11 +106,11 @@ class JsonFormat(TextFormat[JsonProfile]):
                 yield _parsed(records, JsonProfile(profile.name)), records.lines + block.line - 1
 
     def load(
-        self, scratch: Scratch, stored: Sequence[int], names: Sequence[str], types: InferredColumns
+        self, parsed: Pinned, stored: Sequence[int], names: Sequence[str], types: InferredColumns
     ) -> dict[str, pa.Array]:
-        batch = scratch.get(stored[0], names)
+        batch = parsed.batch(stored[0], names)
         if stored[1:] and batch.num_columns < len(names):
-            [sparse] = scratch.get(stored[1]).to_pylist()
+            [sparse] = parsed.batch(stored[1]).to_pylist()
             if len(held := set(sparse["names"]).intersection(names)) > batch.num_columns:
                 [records] = record_blocks([sparse["text"]], "")
                 batch = _parsed(records, JsonProfile("")).select(list(held))

@@ -1,12 +1,13 @@
-"""The interface of a text format, and the source that parses files once into scratch space."""
+"""The interface of a text format, and the source that parses files once, into the store."""
 
 from __future__ import annotations
 
 import abc
+import copy
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,8 +15,7 @@ import pyarrow as pa
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.sources import schemas
 from inputfns.sources.arrays import dtype_of
-from inputfns.sources.base import BaseSource, Chunks, with_locations
-from inputfns.sources.scratch import Scratch
+from inputfns.sources.base import BaseSource, Chunks, ReadOptions, file_key, with_locations
 from inputfns.sources.text.cells import FileProfile, ValueOptions
 from inputfns.sources.text.decoding import DecoderState, decode
 from inputfns.sources.text.type_inference import InferredColumns
@@ -23,6 +23,10 @@ from inputfns.storage.decompression import COMPRESSED, read_blocks
 from inputfns.storage.file import File, name_of
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
+from inputfns.store.entries import EntryKey, Write, digest_of_parts
+from inputfns.store.pinned import Pinned, write_batch
+from inputfns.store.plain_data import storable
+from inputfns.store.store import Store
 from inputfns.support.progress import pass_progress
 
 P = TypeVar("P", bound=FileProfile)
@@ -45,7 +49,7 @@ class ParsedBlock(NamedTuple):
     batch: pa.RecordBatch
     """The values as written: types are known only once all files are parsed."""
     to_store: Sequence[pa.RecordBatch]
-    """The form of it that `TextFormat.load` reads from scratch space."""
+    """The form of it that `TextFormat.load` reads from the store."""
 
 
 class TextFormat(abc.ABC, Generic[P]):
@@ -85,7 +89,7 @@ class TextFormat(abc.ABC, Generic[P]):
 
     @abc.abstractmethod
     def load(
-        self, scratch: Scratch, stored: Sequence[int], names: Sequence[str], types: InferredColumns
+        self, parsed: Pinned, stored: Sequence[int], names: Sequence[str], types: InferredColumns
     ) -> dict[str, pa.Array]:
         """Return those of the named columns that a stored block has, for `types` to convert."""
 
@@ -94,8 +98,37 @@ class TextFormat(abc.ABC, Generic[P]):
         """Give each column a type: the one that is `asked` for, or else the one its cells show."""
 
 
+@storable
+class _ParsedFile(NamedTuple):
+    profile: FileProfile
+    blocks: list[tuple[int, list[int]]]
+    """For each block, its number of rows and the segments that hold it."""
+    digest: str
+    """Of the text, for the resume record."""
+
+
+def _parse_file(
+    format: TextFormat, file: File, write: Write, count_rows: Callable[[int], object] = int
+) -> _ParsedFile:
+    digest = hashlib.sha256()
+
+    def text() -> Iterator[bytes]:
+        nonlocal digest
+        digest = hashlib.sha256()  # A format may start again.
+        for _, block in decode(file, read_blocks(file), DecoderState(format.encoding)):
+            digest.update(block)
+            yield block
+
+    def keep(block: ParsedBlock) -> tuple[int, list[int]]:
+        count_rows(block.position.rows)
+        return block.position.rows, [write_batch(write, batch) for batch in block.to_store]
+
+    profile, blocks = format.parse(text, file.name, keep)
+    return _ParsedFile(profile, blocks, digest.hexdigest()[:16])
+
+
 class TextSource(BaseSource):
-    """A piece is a block. Scratch space keeps it as written, so other `dtypes` need no parse."""
+    """A piece is a block. The store keeps it as written, so other `dtypes` need no parse."""
 
     def __init__(
         self,
@@ -103,45 +136,43 @@ class TextSource(BaseSource):
         paths: Paths,
         filesystem: FileSystem | None = None,
         dtypes: Mapping[str, object] | None = None,
+        store: Store | None = None,
     ) -> None:
         self._format, self._files = format, format.find(paths, filesystem)
         self._asked = _resolved(dtypes or {})
-        self._parse()
-
-    def _parse(self) -> None:
-        self.name, self._scratch = name_of(self._files), Scratch()
+        self.name, self.store = name_of(self._files), store or Store()
         self._partitions, self._constants = schemas.partition_values(self._files)
-        self._digests: dict[str, str] = {}
-        self._pieces: list[tuple[int, int, list[int]]] = []  # file, first row, stored batches
-        self._profiles, self.piece_rows = [], list[int]()
+        # The name counts too, since a profile holds it for messages.
+        options = digest_of_parts(type(format).__name__, vars(format))
+        keys = [file_key(file).of(file.name, options) for file in self._files]
         with pass_progress(None, "row", f"Parsing {self.name}") as bar:
-            for number, file in enumerate(self._files):
-                read, put = (
-                    functools.partial(self._text, file),
-                    functools.partial(self._put, bar.update),
-                )
-                profile, blocks = self._format.parse(read, file.name, put)
-                self._profiles.append(profile)
-                first_row = 0
-                for rows, batches in blocks:
-                    self._pieces.append((number, first_row, batches))
-                    self.piece_rows.append(rows)
-                    first_row += rows
+            self._parsed = [
+                self._parsed_file(file, key, bar.update)
+                for file, key in zip(self._files, keys, strict=True)
+            ]
+        # A column's type and notation follow from all the files, so each piece depends on them all.
+        everything = digest_of_parts(keys, self._constants)
+        self._key = EntryKey((everything,), all(key.is_lasting for key in keys))
+        self._pieces: list[tuple[int, int, list[int]]] = []  # file, first row, segments
+        self.piece_rows: list[int] = []
+        for number, parsed in enumerate(self._parsed):
+            first_row = 0
+            for rows, segments in parsed.contents.blocks:
+                self._pieces.append((number, first_row, segments))
+                self.piece_rows.append(rows)
+                first_row += rows
         self._infer()
 
-    def _text(self, file: File) -> Iterator[bytes]:
-        digest = hashlib.sha256()
-        for _, block in decode(file, read_blocks(file), DecoderState(self._format.encoding)):
-            digest.update(block)
-            yield block
-        self._digests[file.key] = digest.hexdigest()[:16]
-
-    def _put(self, count: Callable[[int], object], block: ParsedBlock) -> tuple[int, list[int]]:
-        count(block.position.rows)
-        return block.position.rows, [self._scratch.add(batch) for batch in block.to_store]
+    def _parsed_file(
+        self, file: File, key: EntryKey, count_rows: Callable[[int], object]
+    ) -> Pinned[_ParsedFile]:
+        parse = functools.partial(_parse_file, self._format, file)
+        with_progress = functools.partial(parse, count_rows=count_rows)
+        return Pinned(self.store, f"the rows of {file.name}", with_progress, key, parse)
 
     def _infer(self) -> None:
-        self._columns = columns = self._format.infer(self._profiles, self._asked)
+        profiles = [parsed.contents.profile for parsed in self._parsed]
+        self._columns = columns = self._format.infer(profiles, self._asked)
         self.schema = columns.schema(self.name, self._partitions)
         self.problems, self.column_warnings = columns.problems, columns.warnings
         self.header_warning = columns.header_warning
@@ -153,7 +184,7 @@ class TextSource(BaseSource):
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         (file, first_row, stored), rows = self._pieces[piece], self.piece_rows[piece]
         name = self._files[file].name
-        loaded = self._format.load(self._scratch, stored, columns, self._columns)
+        loaded = self._format.load(self._parsed[file], stored, columns, self._columns)
         values = {key: self._columns.convert(key, cells, name) for key, cells in loaded.items()}
         batch = pa.record_batch(values) if values else schemas.only_rows(rows)
         wanted = schemas.select(self.schema, columns)
@@ -161,27 +192,21 @@ class TextSource(BaseSource):
         chunks = (batch.slice(at, chunk_rows) for at in range(0, rows, chunk_rows))
         yield from with_locations(chunks, name, first_row, start)
 
-    def fingerprint(self) -> dict[str, str]:
-        return self._digests
+    def piece_key(self, piece: int) -> EntryKey:
+        return self._key.of(piece, repr(self._asked))
 
-    def with_options(self, dtypes: Mapping[str, object], nulls_given: bool) -> TextSource:
-        asked = _resolved(dtypes)
+    def fingerprint(self) -> dict[str, str]:
+        pairs = zip(self._files, self._parsed, strict=True)
+        return {file.key: parsed.contents.digest for file, parsed in pairs}
+
+    def with_options(self, options: ReadOptions) -> TextSource:
+        asked = _resolved(options.dtypes)
         if asked == self._asked:
             return self
-        other = object.__new__(TextSource)  # copy.copy would parse again, as unpickling does
-        other.__dict__.update(self.__dict__, _asked=asked)
+        other = copy.copy(self)
+        other._asked = asked
         other._infer()
         return other
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {key: self.__dict__[key] for key in ("_format", "_files", "_asked", "_digests")}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
-        self._parse()
-        for file in self._files:
-            if self._digests[file.key] != state["_digests"][file.key]:
-                raise file.changed()
 
 
 def _resolved(dtypes: Mapping[str, object]) -> dict[str, np.dtype]:

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError
+from inputfns.store.plain_data import storable
 
 ReadAt = Callable[[int, int], bytes]
 """From a size and a position to those bytes, or to fewer at the end."""
@@ -27,6 +28,7 @@ _BLOCK_BYTES, _SKIPPED_BYTES = 4 << 20, 16 << 10
 _length_at = struct.Struct("<Q").unpack_from
 
 
+@storable
 class Span(NamedTuple):
     """Records that follow one another, and the bytes that they take."""
 
@@ -68,25 +70,36 @@ class Records:
         return cls(data[ends[0] : ends[-1]].to_pybytes(), starts - ends[0], sizes)
 
 
+def not_tfrecord(name: str) -> InputError:
+    return InputError(
+        f"{name} is no TFRecord file, or its record 0 is damaged.",
+        "Name only TFRecord files, with a glob if need be. Write them plain or with GZIP, not "
+        "with ZLIB.",
+    )
+
+
 def is_header(data: bytes) -> bool:
     return len(data) == HEADER_BYTES and _bad_header(data, np.zeros(1, np.int64)) is None
 
 
-def find_spans(read: ReadAt, size: int, span_bytes: int, name: str, seeks: bool) -> list[Span]:
+def find_spans(
+    read: ReadAt, has_byte: Callable[[int], bool], span_bytes: int, name: str, seeks: bool
+) -> list[Span]:
     """Go from header to header. A span is the records that begin in one stretch of `span_bytes`.
 
-    With `seeks`, the data of large records is not read.
+    `has_byte` tells whether a position lies before the end. Both functions are asked only for
+    positions that do not go back. With `seeks`, the data of large records is not read.
     """
     firsts, positions = list[int](), list[int]()
     position, count, stretch, last_size = 0, 0, -1, _SKIPPED_BYTES
-    while position < size:
+    while has_byte(position):
         block = read(
             HEADER_BYTES if seeks and last_size >= _SKIPPED_BYTES else _BLOCK_BYTES, position
         )
         starts, end = _headers(block)
         if (bad := _bad_header(block, starts)) is not None:
             raise _damaged(name, count + bad, "length")
-        if not end or position + end > size:
+        if not end or not has_byte(position + end - 1):
             raise InputError(
                 f"{name} ends in the middle of record {count + max(len(starts) - 1, 0):,}.",
                 "It is cut short, or still being written: write or copy it again.",
@@ -97,7 +110,7 @@ def find_spans(read: ReadAt, size: int, span_bytes: int, name: str, seeks: bool)
         positions += (position + starts[new]).tolist()
         position, count, stretch = position + end, count + len(starts), stretches[-1]
         last_size = end // len(starts)
-    counts, sizes = np.diff([*firsts, count]).tolist(), np.diff([*positions, size]).tolist()
+    counts, sizes = np.diff([*firsts, count]).tolist(), np.diff([*positions, position]).tolist()
     return list(map(Span, firsts, counts, positions, sizes))
 
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import collections
+import copy
+import functools
 import os
 import re
-import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
@@ -14,15 +15,27 @@ import pyarrow as pa
 
 from inputfns.errors import InputError
 from inputfns.sources import schemas
-from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate, evenly_spaced
+from inputfns.sources.base import (
+    BaseSource,
+    Chunks,
+    ReadOptions,
+    RowLocation,
+    SizeEstimate,
+    content_digests,
+    evenly_spaced,
+    fetched_once,
+    file_key,
+)
 from inputfns.sources.tfrecord import records
 from inputfns.sources.tfrecord.records import HEADER_BYTES, Records, Span
-from inputfns.storage.decompression import is_compressed, read_blocks
+from inputfns.sources.tfrecord.unpacked import UnpackedFile
+from inputfns.storage.decompression import is_compressed
 from inputfns.storage.file import File, for_each_file, name_of, short_digest
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
+from inputfns.store.entries import EntryKey
+from inputfns.store.store import Store
 from inputfns.support.progress import pass_progress
-from inputfns.support.spill import SpillFile, required_space
 
 # These decide the pieces and the windows, and so the order of a shuffle. They may not change.
 _MANY_TEXTS, _SMALL_FEATURE_BYTES = 4, 128
@@ -38,6 +51,10 @@ class Parser(Protocol):
     schema: pa.Schema
     problems: dict[str, InputError]
     warnings: dict[str, list[str]]
+    digest: str
+    """Tells parsers that make other columns of the same records."""
+
+    def require_no_other_feature(self, found: Records, location: RowLocation) -> None: ...
 
     def parse(
         self, found: Records, columns: Sequence[str], location: RowLocation
@@ -49,13 +66,18 @@ class TFRecordSource(BaseSource):
     hint_for_columns = "A feature that is rare, or that features= leaves out, must be named there."
 
     def __init__(
-        self, paths: Paths, filesystem: FileSystem | None, make_parser: Callable[[Sample], Parser]
+        self,
+        paths: Paths,
+        filesystem: FileSystem | None,
+        make_parser: Callable[[Sample], Parser],
+        store: Store,
     ) -> None:
+        self.store, self._wants_every_feature = store, False
         self.files = find_files(paths, filesystem, None)
         if isinstance(paths, (str, os.PathLike)) and not re.search(r"[?\[]", os.fspath(paths)):
             _warn_of_gaps(self.files)
         self.name = name_of(self.files)
-        self._unpacked, self._is_packed = _Unpacked(), set[File]()
+        self._unpacked: dict[File, UnpackedFile] = {}
         total = sum(file.size for file in self.files)
         self._piece_bytes = min(max(total // _PIECES, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
         self._pieces: list[tuple[int, Span]] = []
@@ -73,35 +95,70 @@ class TFRecordSource(BaseSource):
         self.schema = schemas.with_partitions(parser.schema, partitions)
 
     def _spans(self, file: File) -> list[Span]:
-        """A length may look like the start of a compressed file, so the checksum decides."""
+        key = file_key(file).of("spans", self._piece_bytes)
+        spans = self.store.remembered(key, lambda: self._spans_in_place(file))
+        if spans is None:
+            self._unpacked[file] = UnpackedFile(file, self._piece_bytes, self.store)
+            return self._unpacked[file].spans
+        return spans
+
+    def _spans_in_place(self, file: File) -> list[Span] | None:
+        """Return None if it is compressed. A length may look so too, so the checksum decides."""
         if file.size and not records.is_header(file.read_at(HEADER_BYTES, 0)):
             if not is_compressed(file):
-                raise _not_tfrecord(file)
-            self._is_packed.add(file)
-            return self._unpacked.spans(file, self._piece_bytes)
+                raise records.not_tfrecord(file.name)
+            return None
         with file.open() as handle:
 
             def read(size: int, position: int) -> bytes:
                 return handle.read_at(min(size, file.size - position), position)
 
-            spans = records.find_spans(read, file.size, self._piece_bytes, file.name, file.is_local)
+            spans = records.find_spans(
+                read, lambda at: at < file.size, self._piece_bytes, file.name, file.is_local
+            )
         file.check()
         return spans
 
-    def piece(self, piece: int) -> tuple[int, RowLocation, Records]:
+    def with_options(self, options: ReadOptions) -> TFRecordSource:
+        return self if options.has_columns else self._wanting_every_feature
+
+    @functools.cached_property
+    def _wanting_every_feature(self) -> TFRecordSource:
+        other = copy.copy(self)
+        other._wants_every_feature = True
+        return other
+
+    def file_number(self, piece: int) -> int:
+        return self._pieces[piece][0]
+
+    def file_of(self, piece: int) -> File | None:
+        file = self.files[self._pieces[piece][0]]
+        return None if file in self._unpacked else file
+
+    def piece_key(self, piece: int) -> EntryKey:
+        number, span = self._pieces[piece]
+        parsing = self.parser.digest, self._wants_every_feature
+        constants = self._partition_values[number].items()
+        return file_key(self.files[number]).of(*span, *parsing, *constants)
+
+    def piece(self, piece: int, is_sample: bool = False) -> tuple[int, RowLocation, Records]:
         """Return the number of a piece's file, and its records."""
         number, span = self._pieces[piece]
         file = self.files[number]
-        if file in self._is_packed:
-            data = self._unpacked.reader(file)(span.size, span.position)
+        fetch = functools.partial(self._unpacked.get(file, file).read_at, span.size, span.position)
+        if is_sample and file not in self._unpacked:
+            data = fetched_once(file, self.store, f"bytes {span.position} {span.size}", fetch)
         else:
-            data = file.read_at(span.size, span.position)
+            data = fetch()
         location = RowLocation(file.name, range(span.first, span.first + span.rows), "record")
-        return number, location, records.checked_records(data, span, file.name)
+        found = records.checked_records(data, span, file.name)
+        if self._wants_every_feature:
+            self.parser.require_no_other_feature(found, location)
+        return number, location, found
 
     def _sample(self) -> Sample:
         for piece in evenly_spaced(len(self._pieces), _SAMPLED_PIECES):
-            _, location, found = self.piece(piece)
+            _, location, found = self.piece(piece, is_sample=True)
             for at in evenly_spaced(len(found), _SAMPLED_RECORDS):
                 yield location.at(at), next(iter(found[at : at + 1]))
 
@@ -138,60 +195,11 @@ class TFRecordSource(BaseSource):
         rows = [0] * len(self.files)
         for number, span in self._pieces:
             rows[number] += span.rows
-        digests = for_each_file(File.content_digest, self.files)
+        digests = content_digests(self.files, self.store)
         return {
             file.key: short_digest(repr([file.size, count, digest]))
             for file, count, digest in zip(self.files, rows, digests, strict=True)
         }
-
-
-class _Unpacked:
-    """Compressed files, which cannot seek, in scratch space. A pickled copy unpacks them anew."""
-
-    def __init__(self) -> None:
-        self._spill: SpillFile | None = None
-        self._extents: dict[File, range] = {}
-        self._lock = threading.Lock()
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return _Unpacked, ()
-
-    def reader(self, file: File) -> records.ReadAt:
-        with self._lock:
-            if file not in self._extents:
-                self._extents[file] = self._unpack(file)
-        return self._reader_of(self._extents[file])
-
-    def spans(self, file: File, span_bytes: int) -> list[Span]:
-        read = self.reader(file)
-        if (size := len(self._extents[file])) and not records.is_header(read(HEADER_BYTES, 0)):
-            raise _not_tfrecord(file)
-        return records.find_spans(read, size, span_bytes, file.name, seeks=True)
-
-    def _unpack(self, file: File) -> range:
-        with required_space(f"the records of {file.name}"):
-            spill = self._spill = self._spill or SpillFile()
-        start = spill.size
-        try:
-            for block in read_blocks(file):
-                with required_space(f"the records of {file.name}"):
-                    spill.append([memoryview(block)])
-        except InputError as error:
-            sound = records.count_sound(self._reader_of(range(start, spill.size)))
-            raise InputError(
-                f"{error.problem} From record {sound:,} on, it could not be verified.",
-                error.remedy,
-            ) from error
-        return range(start, spill.size)
-
-    def _reader_of(self, extent: range) -> records.ReadAt:
-        def read(size: int, position: int) -> bytes:
-            assert self._spill is not None
-            data = bytearray(len(part := extent[position : position + size]))
-            self._spill.read(part.start, [memoryview(data)])
-            return bytes(data)
-
-        return read
 
 
 def _warn_of_gaps(files: Sequence[File]) -> None:
@@ -209,11 +217,3 @@ def _warn_of_gaps(files: Sequence[File]) -> None:
                 f"{next(absent)} is missing or empty. If that is meant, pass a list of the files.",
                 stacklevel=1,
             )
-
-
-def _not_tfrecord(file: File) -> InputError:
-    return InputError(
-        f"{file.name} is no TFRecord file, or its record 0 is damaged.",
-        "Name only TFRecord files, with a glob if need be. Write them plain or with GZIP, not "
-        "with ZLIB.",
-    )

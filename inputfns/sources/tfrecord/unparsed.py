@@ -7,14 +7,15 @@ from collections.abc import Sequence
 import numpy as np
 import pyarrow as pa
 
-from inputfns.sources.base import BaseSource, Chunks, SizeEstimate
+from inputfns.sources.base import BaseSource, Chunks
 from inputfns.sources.tfrecord.source import TFRecordSource
+from inputfns.storage.file import File
+from inputfns.store.entries import EntryKey
 
 
 class UnparsedRecords(BaseSource):
     """Has the pieces of its `parsed` source. A row is a record with its framing, and its place."""
 
-    is_costly = True
     schema = pa.schema({"framed": pa.large_binary(), "file": pa.int32(), "number": pa.int64()})
 
     def __init__(self, parsed: TFRecordSource) -> None:
@@ -29,8 +30,12 @@ class UnparsedRecords(BaseSource):
         ]
         yield location[start:], pa.record_batch(arrays, self.schema).select(columns)[start:]
 
-    def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
-        return SizeEstimate(self._parsed.record_bytes, is_final=True)
+    def file_of(self, piece: int) -> File | None:
+        return self._parsed.file_of(piece)
+
+    def piece_key(self, piece: int) -> EntryKey:
+        """A row holds its file's number, which differs once other files are listed before it."""
+        return self._parsed.piece_key(piece).of("unparsed", self._parsed.file_number(piece))
 
     def fingerprint(self) -> dict[str, str]:
         return self._parsed.fingerprint()

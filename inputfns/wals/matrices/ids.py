@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.schemas import takeable
-from inputfns.sources.scratch import size_of
+from inputfns.sources.slices import size_of
 from inputfns.wals.kernels.lookup import positions_in, slots_of
 from inputfns.wals.kernels.texts import TextIndex, is_text, sort_order
 from inputfns.wals.resources import parallel_map, spans

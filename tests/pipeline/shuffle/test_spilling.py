@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings, strategies as st
+from inputfns.pipeline.shuffle import sizing, stream
 
 import inputfns as ifn
 from inputfns.pipeline.base import Run
-from inputfns.pipeline.shuffle import sizing, stream
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.support.spill import SpillFile
 from tests.helpers import batches, open_scratch, pipeline_batches, run_python, scratch_bytes, write

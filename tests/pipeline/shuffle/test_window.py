@@ -1,13 +1,13 @@
 import numpy as np
 import pyarrow as pa
 import pytest
+from inputfns.pipeline.shuffle.sizing import ColumnGroup
+from inputfns.pipeline.shuffle.spilling import RowCache
+from inputfns.pipeline.shuffle.window import Window
 
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import fields_of
 from inputfns.pipeline.order.permutations import Permutation
-from inputfns.pipeline.shuffle.sizing import ColumnGroup
-from inputfns.pipeline.shuffle.spilling import RowCache
-from inputfns.pipeline.shuffle.window import Window
 
 TEXT, PLENTY = pa.large_binary(), 1 << 20
 COLUMNS = [

@@ -1,59 +1,16 @@
-"""Keeps record batches in the spill file, for data that can be read only once or only slowly."""
+"""Measures record batches, and cuts them into pieces that stand alone."""
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 
 from inputfns.sources.schemas import holds_dictionary
-from inputfns.support.spill import SpillFile, required_space
 
 PIECE_BYTES = 1 << 20
 """Small pieces let a shuffle draw on many places within its budget."""
-
-
-class Scratch:
-    """Numbered record batches. Any thread may add and get. A pickled copy carries the data."""
-
-    def __init__(self) -> None:
-        with required_space("scratch data"):
-            self._file = SpillFile()
-        self._extents: list[tuple[int, int]] = []
-        self._lock = threading.Lock()
-
-    def add(self, batch: pa.RecordBatch) -> int:
-        """Store a batch, and return its number."""
-        sink = pa.BufferOutputStream()
-        with pa.ipc.new_stream(sink, batch.schema) as writer:
-            writer.write_batch(batch)
-        data = sink.getvalue()
-        with required_space("scratch data"):
-            start = self._file.append([memoryview(data)])
-        with self._lock:
-            self._extents.append((start, data.size))
-            return len(self._extents) - 1
-
-    def get(self, number: int, columns: Sequence[str] | None = None) -> pa.RecordBatch:
-        """Return a stored batch, or those of `columns` that it has."""
-        start, size = self._extents[number]
-        data = pa.allocate_buffer(size)
-        self._file.read(start, [memoryview(data)])
-        batch = pa.ipc.open_stream(data).read_next_batch()
-        if columns is None:
-            return batch
-        present = set(batch.schema.names)
-        return batch.select([column for column in columns if column in present])
-
-    def __getstate__(self) -> dict[str, list[pa.RecordBatch]]:
-        return {"batches": [self.get(number) for number in range(len(self._extents))]}
-
-    def __setstate__(self, state: dict[str, list[pa.RecordBatch]]) -> None:
-        Scratch.__init__(self)
-        for batch in state["batches"]:
-            self.add(batch)
 
 
 def size_of(batch: pa.RecordBatch | pa.Array) -> int:

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import warnings
 from collections.abc import Generator, Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from inputfns.errors import InputError
+from inputfns.pipeline.batching.chunks import VaryingIndex, read_varying, varying_buffers
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.order.permutations import Key, Permutation
-from inputfns.pipeline.shuffle.sizing import LEAST_LIMIT, block_bytes
-from inputfns.pipeline.shuffle.spilling import RowCache, SpilledRows
+from inputfns.store import budget
+from inputfns.support.spill import Extent, SpillCache, scratch_name
 
 
 def shuffled(
@@ -45,6 +48,12 @@ def shuffled(
             yield from overflow.release(ops.join(pool), order)
 
 
+class _SpilledRow(NamedTuple):
+    extent: Extent
+    indexes: Sequence[VaryingIndex]
+    row: int
+
+
 class _Overflow:
     """Moves text and lists to scratch space while the pool holds too many bytes of them.
 
@@ -54,20 +63,42 @@ class _Overflow:
     def __init__(self, fields: Sequence[FieldSpec], options: Options) -> None:
         self._indices = [index for index, field in enumerate(fields) if not field.is_array]
         self._fields = [fields[index] for index in self._indices]
-        self._bytes_left = max(options.memory_budget // 4, LEAST_LIMIT)
-        self._part_bytes = max(2 * block_bytes(options.memory_budget, fields), LEAST_LIMIT)
-        self._cache = RowCache(options.disk_budget, "large rows wait in memory, beyond the budget")
-        self._spilled: dict[int, SpilledRows] = {}
+        self._bytes_left = budget.divide(options.memory_budget).generator_pool
+        self._part_bytes = max(
+            2 * budget.block_bytes(options.memory_budget, True), budget.LEAST_BYTES
+        )
+        self._scratch, self._disk_budget, self._has_warned = (
+            SpillCache(),
+            options.disk_budget,
+            False,
+        )
+        self._spilled: dict[int, _SpilledRow] = {}
         self._count = 0
-        self.close = self._cache.close
+        self.close = self._scratch.close
+
+    def _spill(self, columns: Columns) -> list[_SpilledRow] | None:
+        """Write the columns to scratch space, which is free again once all these rows are gone."""
+        buffers, indexes = varying_buffers(columns, 0)
+        try:
+            extent = self._scratch.put(buffers, self._disk_budget)
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                warnings.warn(
+                    f"cannot hold decoded rows in {scratch_name()}: {error.strerror or error}. The "
+                    "order stays the same, but large rows wait in memory, beyond the budget. Point "
+                    "TMPDIR at a folder that has room for disk_budget.",
+                    stacklevel=1,
+                )
+            return None
+        return [_SpilledRow(extent, indexes, row) for row in range(len(columns[0]))]
 
     def admit(self, chunk: Columns) -> Columns:
         if not self._indices:
             return chunk
         rows, sizes, stored = len(chunk[0]), ops.total_row_sizes(chunk), None
-        if sizes.sum() > self._bytes_left and rows:
-            varying = [chunk[index] for index in self._indices]
-            stored = self._cache.put(varying, [(row, row + 1) for row in range(rows)])
+        if sizes.sum() > self._bytes_left and rows and self._disk_budget:
+            stored = self._spill([chunk[index] for index in self._indices])
         if stored is None:
             self._bytes_left -= int(sizes.sum())
             return [*chunk, sizes, np.full(rows, -1)]
@@ -97,8 +128,10 @@ class _Overflow:
             yield columns
 
     def _read(self, number: int) -> Columns:
+        extent, indexes, row = self._spilled.pop(number)
         try:
-            return self._spilled.pop(number).read(self._fields)
+            pairs = zip(indexes, self._fields, strict=True)
+            return [read_varying(extent, index, field, row, row + 1) for index, field in pairs]
         except OSError as error:
             raise InputError(
                 f"cannot read rows of the generator back from scratch space: {error}.",

@@ -1,0 +1,189 @@
+"""The decoded pieces of an input, as one pass sees them: which the store holds, and which to keep.
+
+A piece is kept only if it will be read again, since writing it costs about as much as decoding it:
+
+- It is *needed* if this very pass comes back to it, and cannot hold it open until then.
+- It is *repeated* if there are more epochs or a `cache_dir`, if an earlier pass has decoded it, or
+  if the other parts of a split will want it.
+- Data that is small altogether stays in memory in any case.
+
+When scratch space is full, a needed piece pushes out the pieces that this pass has used last, and a
+repeated one pushes out none of this input's. So for data beyond the budget, the pieces that came
+first stay for the later epochs. Evicting the oldest would leave none by the time that it is wanted.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection, Hashable, Sequence
+
+import numpy as np
+
+from inputfns.errors import InputError
+from inputfns.pipeline.batching import chunks
+from inputfns.pipeline.batching.decoder import Decoder, whole_piece
+from inputfns.pipeline.batching.tuning import Tuning
+from inputfns.pipeline.columns.groups import ColumnGroup
+from inputfns.pipeline.columns.selection import Selection
+from inputfns.pipeline.options import Options
+from inputfns.sources.base import BaseSource
+from inputfns.storage.file import File
+from inputfns.store.budget import divide
+from inputfns.store.entries import Entry, EntryKey, Write
+from inputfns.store.store import Placement, Store
+from inputfns.support.threads import ThreadPool
+
+
+@dataclasses.dataclass(frozen=True)
+class Outlook:
+    """What is known of the reading to come."""
+
+    is_repeated: bool
+    """Whether the pieces will be read again after this epoch."""
+    is_peek: bool = False
+    """Whether only the first rows are looked at."""
+
+
+@dataclasses.dataclass(frozen=True)
+class HeldPiece:
+    """A column group of a piece, in the store."""
+
+    key: EntryKey
+    entry: Entry
+    is_unsplit: bool
+    """Whether it also holds the rows of the other parts of a split."""
+
+
+class Pieces:
+    """Any thread of the pass may call it."""
+
+    def __init__(
+        self,
+        source: BaseSource,
+        groups: Sequence[ColumnGroup],
+        store: Store,
+        options: Options,
+        tuning: Tuning,
+        outlook: Outlook,
+        pool: ThreadPool,
+    ) -> None:
+        self.source, self.groups, self.tuning, self.pool = source, groups, tuning, pool
+        self._store, self._disk_budget, self._outlook = store, options.disk_budget, outlook
+        # The parts of a split share the pieces as they are before it, and each picks its rows.
+        self._split = source if isinstance(source, Selection) and source.unsplit else None
+        self._unsplit = source if self._split is None else self._split.unsplit or source
+        size = sum(self._unsplit.piece_rows) * sum(tuning.row_bytes.values())
+        memory_bytes = divide(options.memory_budget).held_pieces
+        self._memory_bytes = memory_bytes if size <= memory_bytes else 0
+        self._digests = {group.digest for group in groups}
+        self._in_use: dict[Hashable, Collection[int]] = {}
+        self._keys: dict[tuple[int, bool], EntryKey] = {}
+        self._not_shared: set[int] = set()
+        self._refused: set[EntryKey] = set()
+        self._decoded: set[EntryKey] = set()
+        self._checked_files: set[File] = set()
+
+    def _origin(self, piece: int) -> tuple[BaseSource, bool]:
+        """Return the source whose piece is stored, and whether that is the unsplit one."""
+        is_unsplit = self._split is not None and piece not in self._not_shared
+        return self._unsplit if is_unsplit else self.source, is_unsplit
+
+    def _piece_key(self, piece: int, is_unsplit: bool) -> EntryKey:
+        if (piece, is_unsplit) not in self._keys:
+            source = self._unsplit if is_unsplit else self.source
+            self._keys[piece, is_unsplit] = source.piece_key(piece)
+        return self._keys[piece, is_unsplit]
+
+    def _key(self, piece: int, group: ColumnGroup) -> tuple[EntryKey, bool]:
+        is_unsplit = self._origin(piece)[1]
+        return self._piece_key(piece, is_unsplit).of(group.digest), is_unsplit
+
+    def set_in_use(self, lane: Hashable, pieces: Collection[int]) -> None:
+        """Name the pieces of a lane's latest windows, which are not to be evicted."""
+        self._in_use[lane] = pieces
+
+    def find(self, piece: int, group: ColumnGroup) -> HeldPiece | None:
+        key, is_unsplit = self._key(piece, group)
+        entry = self._store.find(key)
+        return None if entry is None else HeldPiece(key, entry, is_unsplit)
+
+    def keep(self, piece: int, group: ColumnGroup, is_needed: bool) -> HeldPiece | None:
+        """Decode it into the store, if that is worth while and there is room."""
+        key, is_unsplit = self._key(piece, group)
+        if self.source.is_live or (
+            not is_needed and (self._outlook.is_peek or key in self._refused)
+        ):
+            return None
+        is_repeated = self._outlook.is_repeated or is_unsplit or self._store.was_read(key)
+        if not (is_needed or is_repeated or self._memory_bytes or self._store.outlives(key)):
+            return None
+        source = self._unsplit if is_unsplit else self.source
+        placement = Placement(
+            size=source.piece_rows[piece] * self.tuning.row_bytes[group],
+            memory_bytes=self._memory_bytes,
+            disk_budget=self._disk_budget if is_needed or is_repeated else 0,
+            cache_budget=self._disk_budget,
+            is_needed=is_needed,
+            eviction_order=functools.partial(self._eviction_order, is_needed),
+            check_stop=self.pool.check_stop,
+        )
+
+        def fill(write: Write) -> chunks.PieceIndex:
+            size = self.tuning.chunk_size(group, stays_open=False)
+            decoded = whole_piece(source, piece, group, size, self.pool.check_stop)
+            try:
+                return chunks.write_piece(write, group, decoded)
+            finally:
+                decoded.close()
+
+        try:
+            entry = self._store.keep(key, fill, placement)
+        except InputError:
+            if not is_unsplit:
+                raise
+            # The bad value may be in another part of the split, so try this part's rows alone.
+            self._not_shared.add(piece)
+            return self.keep(piece, group, is_needed)
+        if entry is None:
+            self._refused.add(key)
+        return None if entry is None else HeldPiece(key, entry, is_unsplit)
+
+    def _eviction_order(self, is_needed: bool, keys: Sequence[EntryKey]) -> list[EntryKey]:
+        """Other inputs' columns go first, oldest first. A key ends in its group's digest."""
+        others = [key for key in keys if key.parts[-1] not in self._digests]
+        if not is_needed:
+            return others
+        in_use = {
+            self._piece_key(piece, self._origin(piece)[1]).parts
+            for pieces in list(self._in_use.values())
+            for piece in pieces
+        }
+        own = (key for key in reversed(keys) if key.parts[-1] in self._digests)
+        return [*others, *(key for key in own if key.parts[:-1] not in in_use)]
+
+    def unsplit_rows(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
+        """Return where these rows of a part of a split lie in the unsplit piece."""
+        assert self._split is not None
+        return self._split.rows_in_unsplit(piece, rows)
+
+    def require_unchanged(self, piece: int) -> None:
+        """Raise if the piece's file has changed, so that no pass begins on rows that are stale."""
+        file = self.source.file_of(piece)
+        if file is not None and file not in self._checked_files:
+            file.require_unchanged()
+            self._checked_files.add(file)
+
+    def forget(self, held: HeldPiece) -> None:
+        self._store.forget(held.key)
+
+    def open(self, piece: int, group: ColumnGroup, start: int) -> Decoder:
+        """Return a decoder of rows that are not kept."""
+        self._decoded.add(self._key(piece, group)[0])
+        size = self.tuning.chunk_size(group, stays_open=True)
+        return Decoder(self.source, piece, group, start, size, self.pool.check_stop)
+
+    def close(self) -> None:
+        """Tell the store what was decoded, so that a later pass knows that it repeats this one."""
+        for key in () if self._outlook.is_peek else list(self._decoded):
+            self._store.note_read(key)

@@ -1,0 +1,86 @@
+"""Works out how a pass decodes within its shares of memory. Nothing here changes the order."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from inputfns.pipeline.batching.decoder import ChunkSize
+from inputfns.pipeline.columns.fields import FieldSpec
+from inputfns.pipeline.columns.groups import ColumnGroup
+from inputfns.pipeline.order.shuffle_choice import DataSize, reader_allowance
+from inputfns.pipeline.order.windows import Windowing
+from inputfns.sources.base import SizeEstimate
+from inputfns.store.budget import divide
+
+_LEAST_CHUNK_BYTES = 64 << 10
+_UNSHUFFLED_WINDOW_BYTES = 32 << 20
+
+
+class Tuning(NamedTuple):
+    needs_store: bool
+    """Whether the pass draws on more half-read pieces at a time than memory can hold open."""
+    most_open: float
+    """How many decoders a lane may keep open from one window to the next."""
+    most_decoding: int
+    """How many of a lane's decoders may run at once."""
+    row_bytes: Mapping[ColumnGroup, float]
+    """About how large a decoded row of each group is."""
+    chunk_bytes: float
+    open_chunk_bytes: float
+    """The size of a chunk for a decoder that stays open, and so holds on to its latest one."""
+    largest_chunk: int
+
+    def chunk_size(self, group: ColumnGroup, stays_open: bool) -> ChunkSize:
+        size = max(self.open_chunk_bytes if stays_open else self.chunk_bytes, _LEAST_CHUNK_BYTES)
+        return ChunkSize(max(int(size / self.row_bytes[group]), 1), self.largest_chunk)
+
+
+def unshuffled_windowing(data: DataSize, budget: int) -> Windowing | None:
+    """Without a shuffle the windows do not show in the order, so they are small."""
+    window = min(0.35 * budget, _UNSHUFFLED_WINDOW_BYTES)
+    return None if data.total_bytes <= window else Windowing(data.rows_in(window), 1)
+
+
+def tune(
+    groups: Sequence[ColumnGroup],
+    data: DataSize,
+    estimate: SizeEstimate,
+    windowing: Windowing | None,
+    budget: int,
+) -> Tuning:
+    shares, tracks = divide(budget), windowing.tracks if windowing else 1
+    reader_bytes = data.open_bytes + estimate.buffer_bytes
+    least_chunk = min(budget / 256, data.piece_bytes)
+    readers_fit = tracks * (reader_bytes + least_chunk) <= reader_allowance(budget)
+    if windowing is None:
+        needs_store = False
+    elif tracks == 1:  # A piece that is not columnar is decoded whole anyway.
+        needs_store = estimate.is_columnar and not readers_fit
+    else:
+        needs_store = windowing.least_tracks is not None or not readers_fit
+    open_chunk: float = shares.chunk
+    if windowing is not None and tracks > 1:
+        slice_bytes = max(least_chunk, windowing.rows * data.row_bytes / tracks)
+        open_chunk = min(open_chunk, slice_bytes) / len(groups)
+    else:
+        open_chunk = min(open_chunk, shares.section / len(groups))
+    columns = [len(group.columns) for group in groups]
+    decoder_bytes = reader_bytes * max(columns) / sum(columns) + 2 * shares.chunk
+    return Tuning(
+        needs_store=needs_store,
+        most_open=shares.decoders // decoder_bytes if needs_store and not readers_fit else math.inf,
+        most_decoding=max(int(shares.decoders // decoder_bytes), 1),
+        row_bytes=_row_bytes(groups, data.row_bytes),
+        chunk_bytes=shares.chunk,
+        open_chunk_bytes=open_chunk,
+        largest_chunk=shares.largest_chunk,
+    )
+
+
+def _row_bytes(groups: Sequence[ColumnGroup], total: float) -> dict[ColumnGroup, float]:
+    """Share out what the fields of a fixed size leave of a row's bytes among the other fields."""
+    varying: list[FieldSpec] = [group.fields[at] for group in groups for at in group.varying]
+    each = max(total - sum(group.record_bytes for group in groups), 0) / max(len(varying), 1)
+    return {group: max(group.record_bytes + each * len(group.varying), 1) for group in groups}

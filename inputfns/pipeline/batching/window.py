@@ -1,0 +1,257 @@
+"""Decoded rows that are held together in memory, so that any of them can be gathered.
+
+A window is filled by several threads at once, each of which writes other rows or other columns.
+Once it is `finish`ed it never changes, and any thread may gather from it.
+"""
+
+from __future__ import annotations
+
+import collections
+import threading
+import weakref
+from collections.abc import Hashable, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from inputfns.pipeline.columns import ops
+from inputfns.pipeline.columns.fields import FieldSpec
+from inputfns.pipeline.columns.groups import ColumnGroup, Unpacker
+from inputfns.pipeline.columns.ops import Column, Columns
+from inputfns.sources.arrays import aligned_empty
+
+_LEAST_RECYCLED_BYTES = 1 << 20
+_POSITION = np.dtype(np.int32)
+
+
+class Sink:
+    """Takes the rows of some slices, in any order and on any thread."""
+
+    is_full = False
+    """Set to end the loading early."""
+
+    def wants(self, group: ColumnGroup) -> bool:
+        return True
+
+    def tables(self, group: ColumnGroup, at: int, rows: int) -> Sequence[np.ndarray]:
+        """Return the memory into which these rows of the group's tables go, if they are wanted."""
+        return ()
+
+    def put_varying(self, index: int, at: int, column: pa.Array) -> None:
+        """Take some rows of the field of this index, which holds text or lists."""
+        raise NotImplementedError
+
+
+class RowSizes(Sink):
+    """Measures the bytes that each row would take in a window, with codes counted as their text."""
+
+    def __init__(self, fields: Sequence[FieldSpec], rows: int) -> None:
+        self.sizes = np.full(rows, fixed_bytes(fields), np.int64)
+        self._lock = threading.Lock()
+
+    def wants(self, group: ColumnGroup) -> bool:
+        return bool(group.varying)
+
+    def put_varying(self, index: int, at: int, column: pa.Array) -> None:
+        sizes = ops.row_sizes(column)
+        with self._lock:
+            self.sizes[at : at + len(sizes)] += sizes
+
+
+def fixed_bytes(fields: Sequence[FieldSpec]) -> int:
+    """Return the part of a row's size in a window that is the same for all rows."""
+    return sum(field.row_bytes if field.is_array else _POSITION.itemsize for field in fields)
+
+
+class Recycler:
+    """Lends memory, and takes it back when the last view of it is gone. Fresh pages are slow."""
+
+    def __init__(self) -> None:
+        self._spare = collections.defaultdict[Hashable, list[np.ndarray]](list)
+
+    def lend(self, purpose: Hashable, size: int) -> np.ndarray:
+        """Return at least so many bytes, which have served the same purpose if they are not new."""
+        if size < _LEAST_RECYCLED_BYTES:
+            return aligned_empty([size], np.uint8)
+        spare = self._spare[purpose]
+        try:
+            while len(memory := spare.pop()) < size:
+                pass
+        except IndexError:
+            memory = aligned_empty([size + size // 64], np.uint8)  # The next may be a bit larger.
+        lent = np.frombuffer(memory.data, np.uint8)
+        weakref.finalize(lent, spare.append, memory).atexit = False
+        return lent
+
+
+class WindowMaker:
+    """Makes the windows of one pass, which share a layout and take over each other's memory."""
+
+    def __init__(self, fields: Sequence[FieldSpec], groups: Sequence[ColumnGroup]) -> None:
+        self.fields, self.groups = fields, groups
+        self.unpacker, self.recycler = Unpacker(fields, groups), Recycler()
+
+
+class Window(Sink):
+    """Unless it `is_full`, because its rows exceed `most_bytes`, it holds them all."""
+
+    def __init__(self, maker: WindowMaker, rows: int, most_bytes: int) -> None:
+        self.rows, self._unpacker = rows, maker.unpacker
+        self._bytes_left, self._lock = (
+            most_bytes - rows * fixed_bytes(maker.fields),
+            threading.Lock(),
+        )
+        self.is_full = self._bytes_left < 0
+        if self.is_full:
+            return
+        # Each table begins on a cache line, so that a record spans as few lines as it can.
+        padded_rows = -(-rows // 64) * 64
+        size = padded_rows * sum(group.record_bytes for group in maker.groups)
+        memory = maker.recycler.lend("tables", size)
+        self._tables: dict[ColumnGroup, list[np.ndarray]] = {group: [] for group in maker.groups}
+        for group, tables in self._tables.items():
+            for table in group.tables:
+                tables.append(memory[: rows * table.width].reshape(rows, table.width))
+                memory = memory[padded_rows * table.width :]
+        self._varying = {
+            index: _VaryingColumn(field, rows, most_bytes, maker.recycler)
+            for index, field in enumerate(maker.fields)
+            if not field.is_array
+        }
+
+    def tables(self, group: ColumnGroup, at: int, rows: int) -> Sequence[np.ndarray]:
+        return [table[at : at + rows] for table in self._tables[group]]
+
+    def put_varying(self, index: int, at: int, column: pa.Array) -> None:
+        if ops.is_coded(column) and len(column.dictionary) > len(column):
+            column = ops.without_unused_texts(column)
+        size = ops.size_of(column.dictionary if ops.is_coded(column) else column)
+        with self._lock:
+            self._bytes_left -= size
+            self.is_full = self._bytes_left < 0
+        if not self.is_full:
+            self._varying[index].put(at, column)
+
+    def finish(self) -> None:
+        """All the rows have come, or too many. In that case the memory is given back."""
+        if self.is_full:
+            self._tables, self._varying = {}, {}
+        for column in self._varying.values():
+            column.finish()
+        self._all_tables = [table for tables in self._tables.values() for table in tables]
+        self.largest_row = sum(column.largest_row for column in self._varying.values())
+        """No row has more bytes of text and lists than this."""
+
+    def column(self, index: int, dtype: np.dtype) -> np.ndarray:
+        """Return a view of one field of single numbers."""
+        group = next(group for group in self._tables if index in group.indices)
+        table = group.tables[0]
+        offset = table.offsets[table.members.index(group.indices.index(index))]
+        return self._tables[group][0][:, offset : offset + dtype.itemsize].view(dtype)[:, 0]
+
+    def take(self, rows: range | np.ndarray) -> Columns:
+        """Return these rows. Nothing that they hold is written again while they are in use."""
+        columns = self._unpacker.take(self._all_tables, rows)
+        for index, column in self._varying.items():
+            columns[index] = column.take(rows)
+        return columns
+
+    def varying_sizes(self, rows: range | np.ndarray) -> np.ndarray:
+        """Return the bytes of text and lists in each of these rows."""
+        sizes = np.zeros(len(rows), np.int64)
+        for column in self._varying.values():
+            sizes += ops.row_sizes(column.values, column.positions_of(rows))
+        return sizes
+
+
+class _VaryingColumn:
+    """A column of text or lists. Its values are stored as they come, and each row has a position.
+
+    A coded part stores only its dictionary, and several rows then have the same position. So the
+    parts "b" for row 2, and codes [1, 1] into ["x", "y"] for rows 0 and 1, are held as the values
+    ["b", "x", "y"] with the positions [2, 2, 0].
+    """
+
+    def __init__(self, field: FieldSpec, rows: int, most_bytes: int, recycler: Recycler) -> None:
+        self._field, self._rows, self._most_bytes = field, rows, most_bytes
+        size = rows * _POSITION.itemsize
+        self._positions = recycler.lend((field.name, "positions"), size)[:size].view(_POSITION)
+        self._arrays = [
+            _GrowingArray(dtype, recycler, (field.name, level))
+            for level, dtype in enumerate(field.flat_dtypes)
+        ]
+        for offsets in self._arrays[:-1]:
+            offsets.extend(1, 1, 0)[0] = 0
+        self._dictionaries: dict[int, tuple[pa.Array, int]] = {}
+        """By its length, the latest dictionary and the position of its first text."""
+        self._rows_put = self._value_count = self.largest_row = 0
+        self._lock = threading.Lock()
+
+    def put(self, at: int, part: pa.Array) -> None:
+        positions = self._positions[at : at + len(part)]
+        with self._lock:
+            self._rows_put += len(part)
+            if ops.is_coded(part):
+                codes, texts = ops.codes_of(part)
+                known, first = self._dictionaries.get(len(texts), (None, 0))
+                if known is None or not known.equals(texts):
+                    first = self._append(texts)
+                    self._dictionaries[len(texts)] = texts, first
+            else:
+                codes, first = np.arange(len(part), dtype=_POSITION), self._append(part)
+        np.add(codes, first, out=positions)
+
+    def _append(self, values: pa.Array) -> int:
+        """Store more values, and return the position of the first."""
+        *levels, flat = ops.flat_arrays(values)
+        growth = self._rows / max(self._rows_put, 1)
+        for offsets, level in zip(self._arrays, levels, strict=False):
+            shift = offsets.filled()[-1] - level[0]
+            np.add(level[1:], shift, out=offsets.extend(len(level) - 1, growth, self._most_bytes))
+        ops.copy_into(self._arrays[-1].extend(len(flat), growth, self._most_bytes), flat)
+        self.largest_row = max(self.largest_row, int(ops.row_sizes(values).max(initial=0)))
+        self._value_count += len(values)
+        return self._value_count - len(values)
+
+    def finish(self) -> None:
+        arrays = [array.filled() for array in self._arrays]
+        self.values = self._field.from_flat(self._value_count, arrays)
+        self._gather = ops.gatherer(self.values)
+        self._has_codes = bool(self._dictionaries)
+        self._dictionaries.clear()
+
+    def positions_of(self, rows: range | np.ndarray) -> np.ndarray:
+        if isinstance(rows, range):
+            return self._positions[rows.start : rows.stop].copy()
+        return self._positions.take(rows, mode="wrap")
+
+    def take(self, rows: range | np.ndarray) -> Column:
+        positions = self.positions_of(rows)
+        if self._has_codes and len(self.values) <= 4 * max(len(rows), 1024):
+            return ops.coded(positions, self.values)
+        return self._gather(positions)
+
+
+class _GrowingArray:
+    def __init__(self, dtype: np.dtype, recycler: Recycler, purpose: Hashable) -> None:
+        self._array: np.ndarray = np.empty(0, dtype)
+        self._recycler, self._purpose = recycler, purpose
+        self.length = 0
+
+    def filled(self) -> np.ndarray:
+        return self._array[: self.length]
+
+    def extend(self, count: int, growth: float, most_bytes: int) -> np.ndarray:
+        """Return space for `count` more. In the end there will be about `growth` times as many."""
+        needed, item_bytes = self.length + count, self._array.itemsize
+        if needed > len(self._array):
+            # Untouched pages cost nothing, and growing a large array would hold it twice. So ask
+            # for plenty, and for a round size that the next window will ask for too.
+            size = 1 << int(2 * needed * growth * item_bytes).bit_length()
+            size = max(most_bytes if 3 * size > most_bytes else size, needed * item_bytes)
+            memory = self._recycler.lend(self._purpose, size)
+            larger = memory[: len(memory) // item_bytes * item_bytes].view(self._array.dtype)
+            larger[: self.length] = self.filled()
+            self._array = larger
+        self.length = needed
+        return self._array[needed - count : needed]

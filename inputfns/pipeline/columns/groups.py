@@ -1,0 +1,215 @@
+"""How decoded rows are laid out, in the store and in a window alike.
+
+The columns are split into *groups*, each of which is decoded and stored apart from the others. So
+several cores can work on one piece, and few of a wide table's pages are open at a time.
+
+Within a group, the small fields of a row lie side by side as one *record*. A shuffle fetches rows
+at random, and a record costs one cache miss where its fields, kept as columns, would cost one each.
+A group of `user` (int64), `stars` (float32), `pixels` (784 float32) and `title` (text) has:
+
+    table 0    [rows, 12] bytes: user and stars
+    table 1    [rows, 3136] bytes: pixels, which are large enough to stand alone
+    varying    title, as an Arrow array, since its rows differ in size
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from inputfns.pipeline.columns import ops
+from inputfns.pipeline.columns.encoding import summary_of
+from inputfns.pipeline.columns.fields import FieldSpec, columns_of
+from inputfns.pipeline.columns.ops import Columns
+from inputfns.sources.arrays import aligned_empty
+from inputfns.sources.base import SizeEstimate
+from inputfns.store.entries import digest_of_parts
+
+_LEAST_ALONE_BYTES = 64  # A field that fills a cache line gains nothing from a record.
+_CACHED_BYTES = 512 << 10  # So many bytes of records stay in a core's cache while they are split.
+_LARGE_READER_BYTES = 4 << 20
+
+
+class RecordTable(NamedTuple):
+    """Fields of a fixed size that lie side by side."""
+
+    members: Sequence[int]
+    """The fields' indices in their group."""
+    offsets: Sequence[int]
+    """Where each field begins in a record."""
+    width: int
+
+
+class ColumnGroup:
+    """Columns that are decoded and stored together.
+
+    Attributes:
+        indices: The indices of its fields among all the input's fields.
+        varying: The indices, within the group, of its text and lists.
+        digest: Differs between any two groups whose decoded rows could differ.
+    """
+
+    def __init__(
+        self, fields: Sequence[FieldSpec], indices: Sequence[int], schema: pa.Schema
+    ) -> None:
+        self.indices = indices
+        # A window checks the weights, so that stored rows serve whichever column is the weight.
+        self.fields = [dataclasses.replace(fields[at], is_weight=False) for at in indices]
+        self.columns = columns_of(self.fields)
+        self.varying = [at for at, field in enumerate(self.fields) if not field.is_array]
+        sizes = {at: field.row_bytes for at, field in enumerate(self.fields) if field.is_array}
+        small = [at for at, size in sizes.items() if 0 < size < _LEAST_ALONE_BYTES]
+        small.sort(key=lambda at: (sizes[at], self.fields[at].dtype.name))
+        alone = [[at] for at, size in sizes.items() if size >= _LEAST_ALONE_BYTES]
+        self.tables = []
+        for members in filter(None, [small, *alone]):
+            *offsets, width = itertools.accumulate((sizes[at] for at in members), initial=0)
+            self.tables.append(RecordTable(members, offsets, width))
+        self.record_bytes = sum(table.width for table in self.tables)
+        self.digest = digest_of_parts(
+            [(_meaning(field), str(schema.field(field.column).type)) for field in self.fields]
+        )
+
+    def pack(self, columns: Columns, targets: Sequence[np.ndarray]) -> None:
+        """Write the columns of a fixed size into the tables, each of which is [rows, bytes]."""
+        for table, target in zip(self.tables, targets, strict=False):
+            for member, offset in zip(table.members, table.offsets, strict=True):
+                size = self.fields[member].row_bytes
+                cells = np.ascontiguousarray(columns[member]).reshape(-1).view(np.uint8)
+                _cells(target, offset, size, 1)[:, 0] = cells.view(_cell_type(size))
+
+
+def _meaning(field: FieldSpec) -> tuple[object, ...]:
+    """Return all that a field's decoded values depend on, beside the stored column."""
+    own = field.column, field.path, field.dims, field.dtype.name, field.unit, repr(field.fill)
+    if field.vocabulary is None or field.unencoded is None:
+        return own
+    return *own, summary_of(field.vocabulary), _meaning(field.unencoded)
+
+
+def _cell_type(size: int) -> np.dtype:
+    """Return a type that moves one row of a field as a whole, whatever it holds."""
+    return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
+
+
+def _cells(records: np.ndarray, offset: int, size: int, count: int) -> np.ndarray:
+    """Return a view [rows, count] of so many neighbouring fields of one size."""
+    return records[:, offset : offset + size * count].view(_cell_type(size))
+
+
+def column_groups(
+    fields: Sequence[FieldSpec],
+    schema: pa.Schema,
+    estimate: SizeEstimate,
+    most_bytes: int,
+    apart: Collection[str] = (),
+) -> list[ColumnGroup]:
+    """Split the columns into groups whose open pages take about `most_bytes` at most.
+
+    Stored rows serve only the same group, so the groups should change as seldom as they can. They
+    follow the schema's order, their size is a power of two, and each column that is `apart`, such
+    as a label that `columns` does not list, is a group of its own.
+    """
+    position = {name: at for at, name in enumerate(schema.names)}
+    names = sorted(set(columns_of(fields)) - set(apart), key=position.__getitem__)
+    reader_bytes = (estimate.reader_bytes or 0) + estimate.buffer_bytes
+    size, kinds = max(len(names), 1), [names]
+    if not estimate.is_columnar:
+        kinds, apart = [sorted([*names, *apart], key=position.__getitem__)], ()
+        size = len(kinds[0])
+    elif reader_bytes > _LARGE_READER_BYTES:
+        # Text and lists are read in cautious steps, which would slow the numbers beside them.
+        varying = {field.column for field in fields if not field.is_array and not field.is_coded}
+        kinds = [[name for name in names if (name in varying) == each] for each in (True, False)]
+        if reader_bytes > most_bytes:
+            size = 1 << (max(int(len(names) * most_bytes / reader_bytes), 1).bit_length() - 1)
+    parts = [kind[at : at + size] for kind in kinds for at in range(0, len(kind), size)]
+    indices: dict[str, list[int]] = {}
+    for index, field in enumerate(fields):
+        indices.setdefault(field.column, []).append(index)
+    return [
+        ColumnGroup(fields, [index for name in part for index in indices[name]], schema)
+        for part in [*parts, *([name] for name in apart)]
+    ]
+
+
+class _Move(NamedTuple):
+    """Fields that are neighbours both in a record and in a stack, so that one copy moves them."""
+
+    offset: int
+    size: int
+    stack: int
+    first: int
+    count_of_fields: int
+
+
+class Unpacker:
+    """Gathers records, and splits them into columns.
+
+    The columns of one type and shape come out as the rows of one array, a *stack*, which goes to
+    TensorFlow as it is.
+    """
+
+    def __init__(self, fields: Sequence[FieldSpec], groups: Sequence[ColumnGroup]) -> None:
+        self._fields = fields
+        kinds = [(field.dtype, field.dims) if field.is_array else None for field in fields]
+        self._stacks = ops.group_indices(kinds, 1)
+        places = {
+            index: (stack, row)
+            for stack, indices in enumerate(self._stacks)
+            for row, index in enumerate(indices)
+        }
+        self._moves: list[list[_Move]] = []  # for each table of each group
+        for group in groups:
+            for table in group.tables:
+                moves: list[_Move] = []
+                for member, offset in zip(table.members, table.offsets, strict=True):
+                    stack, row = places[group.indices[member]]
+                    last = moves[-1] if moves else None
+                    if last and (last.stack, last.first + last.count_of_fields) == (stack, row):
+                        moves[-1] = last._replace(count_of_fields=last.count_of_fields + 1)
+                    else:
+                        moves.append(_Move(offset, group.fields[member].row_bytes, stack, row, 1))
+                self._moves.append(moves)
+
+    def take(self, tables: Sequence[np.ndarray], rows: range | np.ndarray) -> Columns:
+        """Return a copy of these rows of the groups' tables. Text and lists are left as None."""
+        columns: Columns = [None] * len(self._fields)
+        stacks = []  # [field, row], of whole cells
+        for indices in self._stacks:
+            field = self._fields[indices[0]]
+            stack = aligned_empty((len(indices), len(rows), *field.shape), field.dtype)
+            for index, column in zip(indices, stack, strict=True):
+                columns[index] = column
+            as_bytes = stack.reshape(len(indices), len(rows) * field.row_bytes // stack.itemsize)
+            stacks.append(as_bytes.view(np.uint8).view(_cell_type(field.row_bytes or 1)))
+        for table, moves in zip(tables, self._moves, strict=True):
+            width, first = table.shape[1], moves[0]
+            if first.size == width:  # A lone field needs no splitting.
+                out = stacks[first.stack][first.first].view(np.uint8).reshape(len(rows), width)
+                _gather(table, rows, out)
+                continue
+            step = max(_CACHED_BYTES // width, 64)
+            scratch = aligned_empty((min(step, len(rows)), width), np.uint8)
+            for start in range(0, len(rows), step):
+                some = rows[start : start + step]
+                if isinstance(some, range):
+                    records = table[some.start : some.stop]
+                else:
+                    records = _gather(table, some, scratch[: len(some)])
+                for offset, size, stack_number, row, count in moves:
+                    target = stacks[stack_number][row : row + count, start : start + step]
+                    target[...] = _cells(records, offset, size, count).T
+        return columns
+
+
+def _gather(table: np.ndarray, rows: range | np.ndarray, out: np.ndarray) -> np.ndarray:
+    if isinstance(rows, range):
+        out[...] = table[rows.start : rows.stop]
+        return out
+    return table.take(rows, 0, out, "wrap")  # The default mode would copy the result once more.

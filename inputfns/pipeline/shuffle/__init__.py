@@ -1,1 +1,0 @@
-"""Fetches rows in their planned order, within the memory budget."""

@@ -1,0 +1,87 @@
+"""Reads that do not make batches, such as samples and counts, with `cache_dir` in between.
+
+A pass keeps its decoded pieces in the store. These other reads want the rows as they are stored.
+They would fetch remote files again in each run, so `cache_dir` keeps what they got.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from inputfns.sources.base import BaseSource, Chunks, RowLocation
+from inputfns.store.entries import Write, whole
+from inputfns.store.pinned import batch_in, write_batch
+
+
+def read_piece(
+    source: BaseSource,
+    piece: int,
+    columns: Sequence[str],
+    chunk_rows: int,
+    chunk_bytes: int = sys.maxsize,
+    plain: Collection[str] = (),
+) -> Chunks:
+    """Yield all of a piece, as `read_compact` does."""
+    arguments = chunk_rows, chunk_bytes, sorted(plain)
+
+    def read(start: int) -> Chunks:
+        return source.read_compact(piece, columns, start, *arguments)
+
+    return _through_cache(source, piece, columns, arguments, read)
+
+
+def read_head(
+    source: BaseSource, piece: int, columns: Sequence[str], rows: int
+) -> tuple[RowLocation, pa.RecordBatch]:
+    """Return the first rows of a piece: at least one, and at most so many."""
+
+    def read(start: int) -> Chunks:
+        with contextlib.closing(source.read(piece, columns, start, rows)) as chunks:
+            location, batch = next(chunks)
+        yield location[:rows], batch.slice(0, rows)
+
+    [head] = _through_cache(source, piece, columns, ("head", rows), read)
+    return head
+
+
+def _through_cache(
+    source: BaseSource,
+    piece: int,
+    columns: Sequence[str],
+    arguments: tuple[object, ...],
+    read: Callable[[int], Chunks],
+) -> Chunks:
+    """`read(start)` yields the chunks from this row on."""
+
+    def fill(write: Write) -> list[tuple[str, str]]:
+        places = []
+        for location, batch in read(0):
+            numbers = pa.array(np.asarray(location.rows, np.int64))
+            write_batch(write, pa.record_batch([*batch.columns, numbers], [*columns, ""]))
+            places.append((location.name, location.unit))
+        return places
+
+    file, done = source.file_of(piece), 0
+    if file is None or file.is_local or source.store.cache_dir is None:
+        yield from read(0)
+        return
+    types = [(column, str(source.schema.field(column).type)) for column in columns]
+    key = source.piece_key(piece).of("as stored", repr((types, arguments)))
+    if entry := source.store.lasting(key, fill):
+        for segment, (name, unit) in zip(entry.segments, entry.contents, strict=True):
+            try:
+                batch = batch_in(whole(segment))
+            except OSError:
+                source.store.forget(key)
+                break
+            numbers = batch.column(len(columns)).to_numpy()
+            yield RowLocation(name, numbers, unit), batch.select(range(len(columns)))
+            done += len(batch)
+        else:
+            return
+    yield from read(done)
