@@ -1,9 +1,10 @@
-"""A user's program, which the released code runs first and today's code second.
+"""A user's program, which each release runs first and today's code second.
 
-    python program.py store FOLDER      makes the data, and stops each job half way
-    python program.py continue FOLDER   goes on from there
+    python program.py store FOLDER         makes the data, and stops each job half way
+    python program.py continue FOLDER...   goes on from there in each folder, the newest last
 
-Each prints one line of JSON. It uses public names only, and only those of the release.
+Each prints one line of JSON. It uses public names only. A name that the oldest release lacks is
+used only where the release that filled the folder has it.
 """
 
 import hashlib
@@ -29,6 +30,7 @@ import inputfns as ifn
 v1 = tf.compat.v1
 ROWS, BATCH, STOP = 120_000, 2000, 23
 SMALL = 1 << 18  # a budget that none of the tables fits
+VOCABULARY = "vocabulary.parquet"
 
 
 def write_data(folder):
@@ -62,8 +64,13 @@ def inputs(folder):
     def examples():
         return ({"id": each, "word": "w" * (each % 9)} for each in range(ROWS))
 
+    def encoded_mix(**options):
+        encode = {"word": ifn.Vocabulary.load(folder / VOCABULARY)}
+        low, high = parquet("text.parquet", encode=encode, **small)(**options).split([0.5, 0.5])
+        return ifn.mix([low, high], [3, 1])
+
     small = {"memory_budget": SMALL}
-    return {
+    makers = {
         "full permutation": parquet("text.parquet"),
         "whole row groups": parquet("small_groups.parquet", **small),
         "tracks": parquet("groups.parquet", **small),
@@ -81,6 +88,9 @@ def inputs(folder):
         "poor, fixed width": parquet("one_group.parquet", **small),
         "poor, uneven rows": parquet("uneven.parquet", memory_budget=32 << 20),
     }
+    if (folder / VOCABULARY).exists():
+        makers["an encoded mix"] = encoded_mix
+    return makers
 
 
 def digests(batches):
@@ -186,7 +196,7 @@ def signatures():
             name == "ifn.Estimator.from_graph"
             and "arguments" in inspect.signature(value).parameters
         ):
-            # The release hands **arguments on, so its calls are those of this constructor.
+            # Release 0.1 hands **arguments on, so its calls are those of this constructor.
             module = importlib.import_module("inputfns.estimator.from_graph.estimator")
             found[name] = parameters_of(module.GraphEstimator)
             return
@@ -218,8 +228,31 @@ def signatures():
     return found
 
 
+def contents_of(vocabulary):
+    return {
+        "values": vocabulary.values.tolist(),
+        "counts": vocabulary.counts.tolist(),
+        "ids": vocabulary.lookup(tf.constant(["w3", "w41", "unknown"])).numpy().tolist(),
+    }
+
+
+def save_vocabulary(folder):
+    """Save a vocabulary and return its contents, or return None if this release has none."""
+    if not hasattr(ifn, "Vocabulary"):
+        return None
+    words = ifn.vocabularies(ifn.parquet_input_fn(folder / "text.parquet"), ["word"])["word"]
+    words.save(folder / VOCABULARY)
+    return contents_of(words)
+
+
+def load_vocabulary(folder):
+    path = folder / VOCABULARY
+    return contents_of(ifn.Vocabulary.load(path)) if path.exists() else None
+
+
 def store(folder):
     write_data(folder)
+    vocabulary = save_vocabulary(folder)
     ifn.shards.Shards.from_pandas(ratings(), 3).to_parquet(folder / "saved")
     wals(folder / "wals", 3)
     on_a_cluster(folder / "cluster")
@@ -229,6 +262,7 @@ def store(folder):
             name: train(make, folder / name, STOP) for name, make in inputs(folder).items()
         },
         "wals": wals(folder / "wals left alone", 8),
+        "vocabulary": vocabulary,
     }
 
 
@@ -238,7 +272,7 @@ def go_on(folder):
         "trained": {
             name: train(make, folder / name, None) for name, make in inputs(folder).items()
         },
-        "without disk": order(inputs(folder)["poor, fixed width"], disk_budget=0),
+        "vocabulary": load_vocabulary(folder),
         "wals": wals(folder / "wals", 8),
         "shards": [len(shards), pd.concat(shards, ignore_index=True).equals(ratings())],
         "seen": counted(folder / "cluster", None, 10, 2).get_variable_value("seen").tolist(),
@@ -246,10 +280,21 @@ def go_on(folder):
     }
 
 
-if __name__ == "__main__":
-    stage, folder = sys.argv[1], Path(sys.argv[2])
+def main(stage, folders):
     warnings.filterwarnings("error", "resume=True skips")
-    result = {"store": store, "continue": go_on}[stage](folder)
-    result["orders"] = {name: order(make) for name, make in inputs(folder).items()}
+    # Every folder holds the same data, and the newest has the most inputs.
+    newest = folders[-1]
+    if stage == "store":
+        result = store(newest)
+    else:
+        result = {
+            "continued": [go_on(folder) for folder in folders],
+            "without disk": order(inputs(newest)["poor, fixed width"], disk_budget=0),
+        }
+    result["orders"] = {name: order(make) for name, make in inputs(newest).items()}
     result |= {"signatures": signatures(), "package": os.path.dirname(ifn.__file__)}
     print(json.dumps(result))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], [Path(name) for name in sys.argv[2:]])
