@@ -11,12 +11,25 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+import pytest
 import tensorflow as tf
 
+from inputfns import InputError
 from inputfns.pipeline.base import Run
 from inputfns.tensors.failures import original_errors
 
 ROOT = Path(__file__).resolve().parents[1]
+
+
+@contextlib.contextmanager
+def refused(remedy):
+    """Expect the block to raise an InputError whose remedy contains this text.
+
+    It yields what `pytest.raises` does, so that a test can check more of the error afterwards.
+    """
+    with pytest.raises(InputError) as caught:
+        yield caught
+    assert remedy in caught.value.remedy, f"the remedy is {caught.value.remedy!r}"
 
 
 def write(path, columns, row_group_size=None, **options):

@@ -11,6 +11,7 @@ import tensorflow as tf
 import inputfns as ifn
 from tests.estimator.loops.evaluated_runs import evaluated
 from tests.estimator.models import line_data, line_model, v1, weight_after
+from tests.helpers import refused
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*has no checkpoint")]
 
@@ -24,9 +25,8 @@ NEVER = ifn.RunConfig(save_checkpoints_secs=None)
 
 def follow(remedy, mistake, corrected):
     """Return the result of the corrected call, once the mistake has given this remedy."""
-    with pytest.raises(ifn.InputError) as caught:
+    with refused(remedy) as caught:
         mistake()
-    assert remedy in caught.value.remedy
     assert remedy not in caught.value.problem
     return corrected()
 

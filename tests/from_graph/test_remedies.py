@@ -1,6 +1,5 @@
 """Each case makes a mistake, finds the remedy in the error, and then follows it."""
 
-import contextlib
 import select
 import socket
 import threading
@@ -15,6 +14,7 @@ import inputfns as ifn
 from inputfns.from_graph.dask_worker import TrainerProcess
 from inputfns.shards import Shards
 from tests.estimator.models import line_data, line_model, weight_after
+from tests.helpers import refused
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*has no checkpoint")]
 
@@ -40,13 +40,6 @@ def build(change=lambda graph: {}, shape=(None,), name="w", start=0.0, feature=l
 def fit(data=FRAME, estimator=None, **arguments):
     """Train for one step, and return the weight."""
     return (estimator or build()).fit(data, **COLUMNS | arguments).get_variable_value("w")
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 def elsewhere():

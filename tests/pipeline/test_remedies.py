@@ -1,6 +1,5 @@
 """Each case makes a mistake, finds the remedy in the message, and then follows it."""
 
-import contextlib
 import errno
 import functools
 from unittest import mock
@@ -15,7 +14,7 @@ from pyarrow import fs
 
 import inputfns as ifn
 from inputfns.support.spill import SpillFile
-from tests.helpers import write
+from tests.helpers import refused, write
 
 pytestmark = pytest.mark.slow
 
@@ -228,13 +227,6 @@ STREAMS = [
     ),
 ]
 CASES = OPTIONS + COLUMNS + IN_MEMORY + STREAMS
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 @pytest.mark.parametrize(("remedy", "make", "wrong", "right"), CASES, ids=[c[0] for c in CASES])

@@ -12,6 +12,7 @@ import pytest
 from inputfns import InputError
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
 from inputfns.storage import decompression
+from tests.helpers import refused
 
 
 @pytest.fixture
@@ -289,9 +290,8 @@ def test_numbers_that_become_text_warn_in_pandas_terms(tmp_path):
 def test_remedies_name_pandas_arguments(tmp_path, monkeypatch, read, text, remedy, arguments):
     monkeypatch.setattr(decompression, "BLOCK_BYTES", 1014)
     (path := tmp_path / "t").write_text(text)
-    with pytest.raises(InputError) as caught:
+    with refused(remedy):
         len(read(path))
-    assert remedy in caught.value.remedy
     assert len(pd.concat(read(path, **arguments).collect())) >= 2
 
 

@@ -1,6 +1,5 @@
 """Each case makes a mistake, finds the remedy in the error, and then follows it."""
 
-import contextlib
 import json
 import os
 import pickle
@@ -15,8 +14,8 @@ import pyarrow.parquet as pq
 import pytest
 from distributed import Client
 
-import inputfns as ifn
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
+from tests.helpers import refused
 
 FRAME = pd.DataFrame({"a": [1, 2], "key": ["x", "y"]})
 RANKED = pd.CategoricalDtype(["x", "y"], True)
@@ -105,9 +104,8 @@ CASES = {
 @pytest.mark.parametrize("remedy", CASES)
 def test_the_remedy_works(remedy):
     mistaken, mended = CASES[remedy]
-    with pytest.raises(ifn.InputError) as caught:
+    with refused(remedy):
         mistaken().collect()
-    assert remedy in caught.value.remedy
     assert pd.concat(mended().collect()).a.tolist() == [1, 2]
 
 
@@ -179,13 +177,6 @@ ARGUMENTS = [
         {"other": 1},
     ),
 ]
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 def column_a(shards):

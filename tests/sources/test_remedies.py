@@ -11,7 +11,7 @@ import pytest
 
 import inputfns as ifn
 from inputfns.sources.schemas import MAX_COLUMNS
-from tests.helpers import write
+from tests.helpers import refused, write
 
 TABLE = pa.table({"a": [1, 2]})
 MIXED = pd.DataFrame({"a": [1, "2"]})
@@ -91,9 +91,8 @@ CASES = {
 def test_the_remedy_works(tmp_path, monkeypatch, remedy):
     monkeypatch.chdir(tmp_path)
     mistaken, mended = CASES[remedy]
-    with pytest.raises(ifn.InputError) as caught:
+    with refused(remedy):
         values(mistaken())
-    assert remedy in caught.value.remedy
     assert values(mended()) == [1, 2]
 
 
@@ -198,7 +197,6 @@ SLOW_CASES = [
 )
 def test_the_remedy_gives_the_rows(tmp_path, monkeypatch, remedy, mistaken, mended):
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ifn.InputError) as caught:
+    with refused(remedy):
         values(mistaken())
-    assert remedy in caught.value.remedy
     assert values(mended()) == [1, 2]

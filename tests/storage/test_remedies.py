@@ -1,6 +1,5 @@
 """Each case names files in a way that is refused, and then follows the error's remedy."""
 
-import contextlib
 import zipfile
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pytest
 
 import inputfns as ifn
 from inputfns.shards import read_csv
+from tests.helpers import refused
 from tests.storage.test_remote import server, uri  # noqa: F401
 
 pytestmark = pytest.mark.slow
@@ -34,13 +34,6 @@ def files(tmp_path, monkeypatch):
 
 def values(fn):
     return [value for batch in fn.as_numpy_iterator() for value in batch["a"].tolist()]
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 def shards(path, **options):

@@ -7,6 +7,7 @@ import scipy.sparse
 import tensorflow as tf
 
 import inputfns as ifn
+from tests.helpers import refused
 from tests.wals.plain import fit, ratings, read
 
 WALS = ifn.WALSMatrixFactorization
@@ -118,9 +119,8 @@ CASES = {
 @pytest.mark.parametrize("remedy", CASES)
 def test_the_remedy_works(remedy):
     call, mistake, correction = CASES[remedy]
-    with pytest.raises(ifn.InputError) as caught:
+    with refused(remedy):
         call(mistake)
-    assert remedy in caught.value.remedy
     call(correction)
 
 

@@ -1,6 +1,5 @@
 """Each case makes a mistake in a cluster, and then does what the message says."""
 
-import contextlib
 import functools
 import json
 import socket
@@ -26,6 +25,7 @@ from tests.estimator.cluster_support import (
     tf_config,
 )
 from tests.estimator.loops.evaluated_runs import evaluated
+from tests.helpers import refused
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
 
@@ -55,13 +55,6 @@ CONFIGS = [
     ("Give each a port", tf_config(FULL | {"ps": A}, "ps"), tf_config(FULL, "ps"), "ps"),
     ("Did you mean 'chief'", tf_config(FULL, "cheif"), tf_config(FULL, "chief"), "chief"),
 ]
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 @pytest.mark.parametrize(("remedy", "wrong", "right", "role"), CONFIGS, ids=[c[0] for c in CONFIGS])

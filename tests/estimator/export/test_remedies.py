@@ -1,6 +1,5 @@
 """Each case makes a mistake, follows the error's remedy, and then calls the exported model."""
 
-import contextlib
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +9,7 @@ import tensorflow as tf
 import inputfns as ifn
 from inputfns import export
 from tests.estimator.models import line_data, line_model, v1, weight_after
+from tests.helpers import refused
 
 pytestmark = pytest.mark.slow
 
@@ -23,13 +23,6 @@ EXAMPLE.features.feature["x"].float_list.value.append(4)
 def trained(tmp_path_factory):
     """Its weight is 0.5."""
     return ifn.Estimator(line_model(), tmp_path_factory.mktemp("run")).train(line_data(1))
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 def served(folder, **inputs):

@@ -1,6 +1,5 @@
 """Each case prepares rows in a way that is refused, and then does what the message says."""
 
-import contextlib
 import functools
 import itertools
 
@@ -11,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from tests.helpers import batches, rows, write
+from tests.helpers import batches, refused, rows, write
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
 
@@ -28,13 +27,6 @@ def generator(examples, **options):
 
 def reader(*ids):
     return ifn.reader_input_fn(iter([{"id": np.array([each])} for each in ids]).__next__)
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 # A part of the remedy, the columns, the wrong options, the change to them, and the rows then.

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import inputfns as ifn
+from tests.helpers import refused
 
 pytestmark = pytest.mark.slow
 
@@ -56,7 +57,6 @@ CASES = {
 @pytest.mark.parametrize("remedy", CASES)
 def test_the_remedy_gives_standard_scores(remedy):
     mistaken, mended = CASES[remedy]
-    with pytest.raises(ifn.InputError) as caught:
+    with refused(remedy):
         data().replace(transform=mistaken()).head()
-    assert remedy in caught.value.remedy
     assert data().replace(transform=mended()).head()["age"].tolist() == [-1, 1]

@@ -1,7 +1,6 @@
 """Each case reads Parquet that is refused, and then follows the error's remedy."""
 
 import base64
-import contextlib
 
 import duckdb
 import pyarrow as pa
@@ -9,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import inputfns as ifn
-from tests.helpers import write
+from tests.helpers import refused, write
 from tests.sources.parquet.test_logical_types import spark_vectors
 
 pytestmark = pytest.mark.slow
@@ -23,13 +22,6 @@ def values(fn):
 
 def read(path, **options):
     return values(ifn.parquet_input_fn(path, **options))
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from hypothesis import given, settings, strategies as st
 
 from inputfns import InputError
 from inputfns.storage import decompression
+from tests.helpers import refused
 from tests.sources.text.reading import csv_source, saved, values
 
 CLEAN = "id,name,price,ok\n1,Zoë,1234.5,true\n2,Al,-2.25,false\n"
@@ -193,9 +194,8 @@ HUGE = "a,b\n1,9007199254740993\n2,0.5\n"
     ],
 )
 def test_each_remedy_gives_the_value(read, content, remedy, options, last):
-    with pytest.raises(InputError) as caught:
+    with refused(remedy):
         read(content)
-    assert remedy in caught.value.remedy
     assert read(content, **options)["b"][-1] == last
 
 

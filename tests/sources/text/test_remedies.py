@@ -1,6 +1,5 @@
 """Each case reads a text file that is refused, and then follows the error's remedy."""
 
-import contextlib
 import gzip
 import json
 
@@ -10,7 +9,7 @@ import pytest
 
 import inputfns as ifn
 from inputfns.sources.text.decoding import MAX_RECORD_BYTES
-from tests.helpers import write
+from tests.helpers import refused, write
 from tests.sources.text.reading import saved
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
@@ -23,13 +22,6 @@ LINES = '{"b":1}\n{"b":2}\n'
 
 def values(fn, column="b"):
     return fn.head(9)[column].tolist()
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 # A part of the remedy, the text, and the wrong and the right arguments of csv_input_fn.

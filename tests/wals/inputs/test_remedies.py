@@ -1,6 +1,5 @@
 """Each case gives WALS an input that is refused, and then follows the error's remedy."""
 
-import contextlib
 import itertools
 
 import numpy as np
@@ -11,6 +10,7 @@ import tensorflow as tf
 
 import inputfns as ifn
 from inputfns.wals import resources
+from tests.helpers import refused
 from tests.wals.plain import read
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
@@ -21,13 +21,6 @@ MATRIX = np.float32([[1, 0, 2], [0, 3, 0]])
 TABLE = pd.DataFrame({"user": [0, 0, 1], "item": [0, 2, 1], "stars": [1.0, 2.0, 3.0]})
 LISTS = TABLE.assign(user=[[0], [0], [1]])
 RAW_IDS = TABLE.assign(user=TABLE["user"] * 2**40)
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 def dense(features):

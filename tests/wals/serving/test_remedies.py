@@ -1,11 +1,9 @@
 """Each case asks a model in a way that is refused, and then follows the error's remedy."""
 
-import contextlib
-
 import pandas as pd
 import pytest
 
-import inputfns as ifn
+from tests.helpers import refused
 from tests.wals.plain import fit, read
 
 pytestmark = pytest.mark.slow
@@ -18,13 +16,6 @@ TEST = pd.DataFrame({"user": list("ab"), "item": [3, 1], "stars": 1.0})
 @pytest.fixture(scope="module")
 def model():
     return fit(read(TRAIN))
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 # A part of the remedy, and the wrong test and exclude of `ranking_metrics`.

@@ -1,6 +1,5 @@
 """Each case trains or opens a model in a way that fails, and then follows the remedy."""
 
-import contextlib
 import shutil
 from pathlib import Path
 from unittest import mock
@@ -13,6 +12,7 @@ from distributed import Client, LocalCluster
 
 import inputfns as ifn
 from tests.estimator.cluster_support import tf_config
+from tests.helpers import refused
 from tests.wals.plain import factors, fit, ratings, read
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
@@ -24,13 +24,6 @@ TABLE = ratings()
 @pytest.fixture(scope="module")
 def data():
     return read(TABLE)
-
-
-@contextlib.contextmanager
-def refused(remedy):
-    with pytest.raises(ifn.InputError) as caught:
-        yield
-    assert remedy in caught.value.remedy
 
 
 def sweeps(model):
