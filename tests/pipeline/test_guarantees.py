@@ -5,76 +5,26 @@ import functools
 import tempfile
 import time
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import tensorflow as tf
 from hypothesis import assume, given, settings, strategies as st
 
 import inputfns as ifn
 from inputfns.pipeline.shuffle import sizing
+from tests.all_sources import SOURCES, Pieces, sources_with, table_of
 from tests.helpers import batches, ids, write
 
 SCHEMA = pa.schema({"id": pa.int64(), "kind": pa.int64(), "x": pa.float64()})
 
-
-@dataclasses.dataclass
-class Pieces:
-    tables: list
-    schema = SCHEMA
-
-    @property
-    def piece_rows(self):
-        return [len(table) for table in self.tables]
-
-    def read(self, piece, columns):
-        return self.tables[piece].select(columns)
-
-
-def from_parquet(files, folder, **options):
-    for number, groups in enumerate(files):
-        with pq.ParquetWriter(folder / f"{number}.parquet", SCHEMA) as writer:
-            for group in groups:
-                writer.write_table(group)
-    return ifn.parquet_input_fn(folder, **options)
-
-
-def frames(files):
-    return [pa.concat_tables(groups).to_pandas() for groups in files]
-
-
-def from_csv(files, folder, **options):
-    for number, frame in enumerate(frames(files)):
-        frame.to_csv(folder / f"{number}.csv", index=False)
-    return ifn.csv_input_fn(folder, dtypes={"x": "float64"}, **options)
-
-
-def from_json(files, folder, **options):
-    for number, frame in enumerate(frames(files)):
-        frame.to_json(folder / f"{number}.jsonl", orient="records", lines=True)
-    return ifn.json_input_fn(folder, dtypes={"x": "float64"}, **options)
-
-
-def groups_of(files):
-    return [group for groups in files for group in groups]
-
-
-SOURCES = {
-    "parquet": from_parquet,
-    "csv": from_csv,
-    "json": from_json,
-    "arrow": lambda files, _, **kw: ifn.arrow_input_fn(pa.concat_tables(groups_of(files)), **kw),
-    "frames": lambda files, _, **kw: ifn.shards_input_fn(frames(files), **kw),
-    "shards": lambda files, _, **kw: ifn.shards_input_fn(
-        ifn.shards.Shards.from_pandas(frames(files)), **kw
-    ),
-    "source": lambda files, _, **kw: ifn.source_input_fn(Pieces(groups_of(files)), **kw),
-    "pandas": lambda files, _, **kw: ifn.pandas_input_fn(pd.concat(frames(files)), **kw),
-}
+# The other sources share most of their code with these, and so are left to the slow tests.
+QUICK_SOURCES = ["parquet", "csv", "json", "arrow_table", "frames", "shards", "custom", "pandas"]
+COUNTED_SOURCES = [
+    name if name in QUICK_SOURCES else pytest.param(name, marks=pytest.mark.slow)
+    for name in sources_with(is_counted=True, holds_nulls=True)
+]
 
 
 @dataclasses.dataclass
@@ -99,7 +49,7 @@ class Case:
 
     def shards(self, source, folder):
         options = {**self.options, "remainder": "pad", "shard": (0, self.workers)}
-        fn = SOURCES[source](self.files, Path(folder), **options)
+        fn = SOURCES[source](self.files, folder, **options)
         changed = functools.partial(fn.replace, remainder=self.options["remainder"])
         return [functools.partial(changed, shard=(i, self.workers)) for i in range(self.workers)]
 
@@ -128,7 +78,7 @@ def cases(draw):
         "filters": draw(st.sampled_from([None, [("kind", "!=", 0)]])),
         "memory_budget": draw(st.sampled_from([100, 400, 1 << 20])),
     }
-    kept = pa.concat_tables(groups_of(files)).to_pandas()
+    kept = table_of(files).to_pandas()
     kept = kept.dropna() if options["nulls"] == "drop" else kept
     kept = kept[kept["kind"] != 0] if options["filters"] else kept
     assume(len(kept))
@@ -158,7 +108,7 @@ def check_once_and_in_step(case, shards, steps_per_epoch):
         assert set(epoch) <= set(case.kept)
 
 
-@pytest.mark.parametrize("source", SOURCES)
+@pytest.mark.parametrize("source", COUNTED_SOURCES)
 @settings(max_examples=8)
 @given(cases())
 def test_each_row_once_in_equal_steps_and_every_start_step_gives_the_tail(source, case):
@@ -209,7 +159,7 @@ def test_with_lanes_a_run_moves_from_two_workers_to_four(case, stop):
 
     assume(len(case.kept) >= 8)
     with tempfile.TemporaryDirectory() as folder:
-        fn = from_parquet(case.files, Path(folder), **{**options, "batch_size": 8})
+        fn = SOURCES["parquet"](case.files, folder, **{**options, "batch_size": 8})
         assert steps(4, stop) == steps(2, 0)[stop:] == steps(1, 0)[stop:]
 
 

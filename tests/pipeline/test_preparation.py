@@ -13,10 +13,12 @@ import tensorflow as tf
 from hypothesis import given, settings, strategies as st
 
 import inputfns as ifn
-from tests.helpers import batches, write
+from tests.all_sources import SOURCES, row_groups, sources_with
+from tests.helpers import batches
 
 LANES, OTHER = 4, 10_000
 WORDS = ifn.Vocabulary(["w1", "w0"])
+RECIPE_SOURCES = sources_with(is_counted=True, holds_lists=True, holds_nulls=True)
 
 
 def table(rows, first=0):
@@ -31,31 +33,6 @@ def table(rows, first=0):
             "clicks": [[int(i)] * (i * 7 % 6) for i in ids],
         }
     )
-
-
-class Pieces:
-    def __init__(self, data):
-        self.schema, self._parts = data.schema, data.to_batches(17)
-        self.piece_rows = [len(part) for part in self._parts]
-
-    def read(self, piece, columns):
-        return self._parts[piece].select(columns)
-
-
-def from_json(data, path):
-    pd.DataFrame(data.to_pydict()).to_json(path, orient="records", lines=True)
-    return ifn.json_input_fn(path, dtypes={"w": "float64", "x": "float64"})
-
-
-SOURCES = {
-    "parquet": lambda data, path: ifn.parquet_input_fn(write(path, data, 13)),
-    "json": from_json,
-    "arrow": lambda data, _: ifn.arrow_input_fn(data),
-    "stream": lambda data, _: ifn.arrow_input_fn(data.to_reader(9)),
-    "frames": lambda data, _: ifn.shards_input_fn([data[:20].to_pandas(), data[20:].to_pandas()]),
-    "pandas": lambda data, _: ifn.pandas_input_fn(data.to_pandas(), shuffle=False),
-    "source": lambda data, _: ifn.source_input_fn(Pieces(data)),
-}
 
 
 def with_draw(columns, rng):
@@ -96,14 +73,15 @@ class Recipe:
                 fn = fn.map(with_draw if call == "draw" else with_twice)
         return fn, kept
 
-    def _prepared(self, data, path):
-        fn = SOURCES[self.source](data, path)
-        return fn.replace(encode={"word": WORDS}, **self.options, remainder="pad", shard=True)
+    def _prepared(self, data, folder):
+        files = [row_groups(data[:20], 13), row_groups(data[20:], 13)]
+        options = self.options | {"encode": {"word": WORDS}, "remainder": "pad", "shard": True}
+        return SOURCES[self.source](files, folder, **options)
 
 
 recipes = st.builds(
     Recipe,
-    source=st.sampled_from(list(SOURCES)),
+    source=st.sampled_from(RECIPE_SOURCES),
     rows=st.sampled_from([90, 101, 700]),
     options=st.fixed_dictionaries(
         {
@@ -159,10 +137,8 @@ def check_values(row, recipe):
     assert row.get("twice") == (2 * number if "twice" in recipe.calls else None)
 
 
-@pytest.mark.slow
-@settings(max_examples=10)
-@given(recipes, st.sampled_from(["keep", "pad", "carry", "drop"]), st.data())
-def test_any_recipe_gives_each_row_once_and_resumes_on_any_workers(recipe, remainder, data):
+def check_each_row_comes_once_and_a_run_resumes(recipe, remainder, choose_step):
+    """`choose_step` gets the number of steps, and returns the one at which to resume."""
     with tempfile.TemporaryDirectory() as folder:
         fn, kept = recipe.build(folder)
         steps = steps_of(shards(fn, 1, remainder=remainder))
@@ -182,10 +158,38 @@ def test_any_recipe_gives_each_row_once_and_resumes_on_any_workers(recipe, remai
         draws = [row["draw"] for row in rows if "draw" in row]
         assert len(set(draws)) == len(draws)
         for workers in 1, 2, 4:
-            step = data.draw(st.integers(0, len(steps)))
+            step = choose_step(len(steps))
             assert (
                 steps_of(shards(fn, workers, remainder=remainder, start_step=step)) == steps[step:]
             )
+
+
+@pytest.mark.slow
+@settings(max_examples=10)
+@given(recipes, st.sampled_from(["keep", "pad", "carry", "drop"]), st.data())
+def test_any_recipe_gives_each_row_once_and_resumes_on_any_workers(recipe, remainder, data):
+    def choose_step(steps):
+        return data.draw(st.integers(0, steps))
+
+    check_each_row_comes_once_and_a_run_resumes(recipe, remainder, choose_step)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", RECIPE_SOURCES)
+def test_every_source_takes_a_recipe_of_all_the_steps(source):
+    """The random recipes are too few to reach every source."""
+    options = {
+        "shuffle": True,
+        "num_epochs": 2,
+        "memory_budget": 2000,
+        "nulls": {"x": ifn.DROP},
+        "weight": "w",
+        "bucket_by": "clicks",
+        "ragged": None,
+    }
+    calls = ["filter", "split by user", "draw", "twice"]
+    recipe = Recipe(source, 90, options, calls, other_rows=40, weights=[7, 3])
+    check_each_row_comes_once_and_a_run_resumes(recipe, "keep", lambda steps: steps // 2)
 
 
 @settings(max_examples=4)

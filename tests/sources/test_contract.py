@@ -1,88 +1,29 @@
-"""What every source must do. A new source needs one line in SOURCES."""
+"""What every source must do. The sources are listed in tests/all_sources.py."""
 
-import functools
 import pickle
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.dataset as ds
 import pytest
 import tensorflow as tf
-from pyarrow import feather, orc
 
 import inputfns as ifn
-from tests.helpers import batches, ids, our_threads, write, write_examples
+from tests.all_sources import SOURCES, row_groups
+from tests.helpers import batches, ids, our_threads
 
 ROWS = 11
 FRAME = pd.DataFrame(
     {"id": range(ROWS), "half": np.arange(ROWS) / 2, "word": [f"é{i}" for i in range(ROWS)]}
 )
 PARTS = [FRAME[:7], FRAME[7:7], FRAME[7:]]
-
-
-class PartsSource:
-    schema = pa.schema({"id": pa.int64(), "half": pa.float64(), "word": pa.string()})
-    piece_rows = tuple(map(len, PARTS))
-
-    def read(self, piece, columns):
-        return PARTS[piece][columns]
-
-
-def examples():
-    yield from FRAME.to_dict("records")
-
-
-def saved(folder, save, suffix):
-    for number, part in enumerate(PARTS):
-        save(part, folder / f"part-{number}.{suffix}")
-    return folder
-
-
-def to_parquet(part, path):
-    write(path, pa.Table.from_pandas(part, PartsSource.schema, preserve_index=False), 3)
-
-
-def to_feather(part, path):
-    feather.write_feather(pa.Table.from_pandas(part, PartsSource.schema), path)
-
-
-def to_orc(part, path):
-    orc.write_table(pa.Table.from_pandas(part, PartsSource.schema), path)
-
-
-def to_tfrecord(part, path):
-    write_examples(path, part.to_dict("records"))
-
-
-to_csv = functools.partial(pd.DataFrame.to_csv, index=False)
-to_json = functools.partial(pd.DataFrame.to_json, orient="records", lines=True)
-ARRAYS = {name: column.to_numpy() for name, column in FRAME.items()}
-
-SOURCES = {
-    "parquet": lambda folder: ifn.parquet_input_fn(saved(folder, to_parquet, "parquet")),
-    "csv": lambda folder: ifn.csv_input_fn(saved(folder, to_csv, "csv")),
-    "json": lambda folder: ifn.json_input_fn(saved(folder, to_json, "jsonl")),
-    "arrow": lambda _: ifn.arrow_input_fn(pa.table(ARRAYS).to_reader(4)),
-    "feather": lambda folder: ifn.arrow_input_fn(saved(folder, to_feather, "feather")),
-    "orc": lambda folder: ifn.arrow_input_fn(saved(folder, to_orc, "orc")),
-    "dataset": lambda folder: ifn.arrow_input_fn(ds.dataset(saved(folder, to_parquet, "parquet"))),
-    "tfrecord": lambda folder: ifn.tfrecord_input_fn(
-        saved(folder, to_tfrecord, "tfrecord"), dtypes={"half": "float64"}
-    ),
-    "frames": lambda _: ifn.shards_input_fn(PARTS),
-    "shards": lambda _: ifn.shards_input_fn(ifn.shards.Shards.from_pandas(PARTS)),
-    "source": lambda _: ifn.source_input_fn(PartsSource()),
-    "indexed": lambda _: ifn.indexed_input_fn(FRAME.to_dict("records")),
-    "numpy": lambda _: ifn.numpy_input_fn(ARRAYS, shuffle=False),
-    "pandas": lambda _: ifn.pandas_input_fn(FRAME, shuffle=False),
-    "generator": lambda _: ifn.generator_input_fn(examples, shuffle=False),
-}
+SCHEMA = pa.schema({"id": pa.int64(), "half": pa.float64(), "word": pa.string()})
+FILES = [row_groups(pa.Table.from_pandas(part, SCHEMA, preserve_index=False), 3) for part in PARTS]
 
 
 @pytest.fixture(params=SOURCES)
 def fn(request, tmp_path):
-    return SOURCES[request.param](tmp_path).replace(batch_size=4, remainder="keep")
+    return SOURCES[request.param](FILES, tmp_path).replace(batch_size=4, remainder="keep")
 
 
 def test_values_types_and_counts_also_after_pickling(fn):
