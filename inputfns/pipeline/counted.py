@@ -14,6 +14,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 import numpy as np
 
 from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Run
+from inputfns.pipeline.batching.dictionaries import SharedDictionaries
 from inputfns.pipeline.batching.lanes import ArrayLane, SharedByLanes, WindowedLane
 from inputfns.pipeline.batching.pieces import Outlook, Pieces
 from inputfns.pipeline.batching.row_queue import Gather, OpenLanes, take_steps
@@ -297,15 +298,11 @@ class CountedPipeline(SourcePipeline):
         # Data that is all one window stays in memory for every epoch of the pass.
         is_repeated = (is_repeated and self.windowing(run) is not None) or order.follows_a_pass
         outlook, tuning = Outlook(is_repeated, run.is_peek), self._tuning(run, groups)
-        pieces = Pieces(source, groups, self._store, self.options, tuning, outlook, pool)
+        shares = divide(self.options.memory_budget)
+        maker = WindowMaker(fields, groups, SharedDictionaries(fields, shares.dictionaries))
+        pieces = Pieces(source, maker, self._store, self.options, tuning, outlook, pool)
         shared = SharedByLanes(
-            order,
-            pieces,
-            WindowMaker(fields, groups),
-            divide(self.options.memory_budget),
-            len(numbers),
-            part_bytes,
-            self.needs_store(run),
+            order, pieces, maker, shares, len(numbers), part_bytes, self.needs_store(run)
         )
         lanes = OpenLanes(order.plan, {n: WindowedLane(shared, n) for n in numbers}, part_bytes)
         # The pool ends first, so that no task is using a decoder when that is closed.

@@ -170,8 +170,8 @@ class SourcePipeline(Pipeline):
     @property
     def block_bytes(self) -> int:
         fields = [*self.fields, *self.layout.fields]
-        is_copied = not all(field.is_array or field.is_coded for field in fields)
-        return budget.block_bytes(self.options.memory_budget, is_copied)
+        has_text = any(field.is_string and not field.is_coded for field in fields)
+        return budget.block_bytes(self.options.memory_budget, has_text)
 
     def _results(self, columns: Columns, chunk: int, stages: list[Stage]) -> list[pa.RecordBatch]:
         """Return what each of the first transforms makes of a chunk of a scan."""

@@ -23,6 +23,8 @@ class MemoryShares(NamedTuple):
     """One part of a window whose rows turned out larger than planned."""
     held_pieces: int
     """Decoded pieces that the store keeps in memory, where that spares it the disk altogether."""
+    dictionaries: int
+    """The distinct texts of the coded columns. The translations into them may take as much."""
     decoders: int
     """The pages and chunks of the pieces that are being decoded."""
     column_group: int
@@ -52,8 +54,9 @@ def divide(budget: int) -> MemoryShares:
         window=share(1 / 2),
         section=share(1 / 4),
         held_pieces=share(1 / 4),
+        dictionaries=share(1 / 6),
         decoders=share(1 / 2),
-        column_group=max(share(1 / 8, most=32 << 20), 4 * LEAST_BYTES),
+        column_group=max(share(1 / 5, most=52 << 20), 4 * LEAST_BYTES),
         chunk=share(1 / 32, most=4 << 20),
         largest_chunk=share(1 / 16),
         blocks_ahead=share(1 / 4),
@@ -64,10 +67,10 @@ def divide(budget: int) -> MemoryShares:
     )
 
 
-def block_bytes(budget: int, is_copied: bool) -> int:
+def block_bytes(budget: int, has_text: bool) -> int:
     """Return the size of a block: the batches that go to TensorFlow in one call.
 
-    A block costs TensorFlow 1 to 2 ms whatever its size, so larger ones are faster. But it copies
-    text and lists, some of them twice, so a block that `is_copied` is smaller.
+    A block costs TensorFlow 1 to 2 ms whatever its size, so larger ones are faster. But TensorFlow
+    holds text in several times the memory that we do, so a block that `has_text` is smaller.
     """
-    return min(budget // 32, 4 << 20 if is_copied else 8 << 20)
+    return min(budget // 32, 8 << 20) if has_text else min(budget // 16, 16 << 20)

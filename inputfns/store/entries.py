@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -43,10 +44,19 @@ class Segment(Protocol):
         """Fill the target with the bytes from `at` on. Raises OSError if they are lost."""
 
 
-class Entry(NamedTuple):
-    segments: Sequence[Segment]
-    contents: Any
-    """The index that its maker returned."""
+_entry_numbers = itertools.count()
+
+
+class Entry:
+    """Segments, and the index that their maker returned.
+
+    Attributes:
+        number: Tells it from one that was made again under the same key, which may be cut
+            otherwise.
+    """
+
+    def __init__(self, segments: Sequence[Segment], contents: Any) -> None:
+        self.segments, self.contents, self.number = segments, contents, next(_entry_numbers)
 
     @property
     def size(self) -> int:

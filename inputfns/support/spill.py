@@ -55,6 +55,8 @@ class SpillFile:
 
     def read(self, position: int, buffers: Sequence[memoryview]) -> None:
         """Fill the buffers, one after another."""
+        if len(buffers) == 1 and self._read_some(buffers, position) == len(buffers[0]):
+            return  # This is by far the commonest case, and a window has thousands of reads.
         _transfer(self._read_some, position, buffers)
 
     def _write_some(self, buffers: Sequence[memoryview], position: int) -> int:

@@ -4,20 +4,21 @@ Each *chunk* of rows that the decoder gave is one segment. It holds the group's 
 flat arrays of each column of text or lists: the offsets of each level, outermost first, and the
 values. So any run of rows can be read alone, with one read for each of those arrays.
 
-Text with a small dictionary stays coded: its arrays are the codes, and then those of the
-dictionary.
+Coded text has only its codes there. Its dictionary is a segment of its own, which the chunks share.
 """
 
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from inputfns.pipeline.batching.dictionaries import PieceDictionary
 from inputfns.pipeline.batching.window import Sink
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
@@ -31,25 +32,47 @@ _MOST_SKIPPED_BYTES = 128 << 10  # Reading through a gap of this size costs as m
 
 
 @storable
-class VaryingIndex(NamedTuple):
-    """Where a column of text or lists lies in its segment."""
-
+class StoredDictionary(NamedTuple):
+    segment: int
+    size: int
+    """The number of its texts."""
     positions: list[int]
-    """Where each of its arrays begins."""
-    dictionary_size: int | None
+
+
+@storable
+class StoredChunk(NamedTuple):
+    segment: int
+    positions: list[list[int]]
+    """For each column of text or lists, where each of its arrays begins."""
+    dictionaries: list[StoredDictionary | None]
+    """For each such column, its dictionary if it is coded."""
 
 
 @storable
 class PieceIndex(NamedTuple):
     first_rows: list[int]
     """The number of each chunk's first row, and then the number of all rows."""
-    varying: list[list[VaryingIndex]]
-    """For each chunk, and each of its columns of text or lists."""
+    chunks: list[StoredChunk]
+
+
+Translate = Callable[[int, StoredDictionary, Callable[[], pa.Array]], np.ndarray | None]
+"""From a field's index, and a dictionary of it with a way to read that, to its shared codes."""
 
 
 def write_piece(write: Write, group: ColumnGroup, chunks: Iterable[Columns]) -> PieceIndex:
     index = PieceIndex([0], [])
     memory = aligned_empty([0], np.uint8)
+    latest: dict[int, tuple[pa.Array, StoredDictionary]] = {}
+
+    def dictionary_of(member: int, column: pa.Array) -> StoredDictionary | None:
+        if not ops.is_coded(column):
+            return None
+        texts = column.dictionary
+        if member not in latest or not latest[member][0].equals(texts):
+            buffers, [positions] = varying_buffers([texts], 0)
+            latest[member] = texts, StoredDictionary(write(buffers), len(texts), positions)
+        return latest[member][1]
+
     for columns in chunks:
         rows = len(columns[0])
         if len(memory) < rows * group.record_bytes:
@@ -57,89 +80,97 @@ def write_piece(write: Write, group: ColumnGroup, chunks: Iterable[Columns]) -> 
         ends = [0, *itertools.accumulate(rows * table.width for table in group.tables)]
         tables = [memory[start:stop].reshape(rows, -1) for start, stop in itertools.pairwise(ends)]
         group.pack(columns, tables)
-        buffers, varying = varying_buffers([columns[at] for at in group.varying], ends[-1])
-        write([memory[: ends[-1]].data, *buffers])
+        dictionaries = [dictionary_of(member, columns[member]) for member in group.varying]
+        buffers, positions = varying_buffers([columns[at] for at in group.varying], ends[-1])
+        segment = write([memory[: ends[-1]].data, *buffers])
         index.first_rows.append(index.first_rows[-1] + rows)
-        index.varying.append(varying)
+        index.chunks.append(StoredChunk(segment, positions, dictionaries))
     return index
 
 
 def varying_buffers(
     columns: Sequence[pa.Array], position: int
-) -> tuple[list[memoryview], list[VaryingIndex]]:
-    """Return the bytes of these columns, and where each lies if they are written at `position`."""
+) -> tuple[list[memoryview], list[list[int]]]:
+    """Return the bytes of these columns, and where their arrays lie if written at `position`."""
     buffers: list[memoryview] = []
-    indexes = []
+    all_positions = []
     for column in columns:
-        arrays, dictionary_size = [], None
         if ops.is_coded(column):
-            codes, column = ops.codes_of(column)
-            arrays, dictionary_size = [codes], len(column)
-        *levels, values = ops.flat_arrays(column)
-        arrays += [*(level - level[0] if level[0] else level for level in levels), values]
+            arrays = [ops.codes_of(column)[0]]
+        else:
+            *levels, values = ops.flat_arrays(column)
+            arrays = [*(level - level[0] if level[0] else level for level in levels), values]
         sizes = (array.nbytes for array in arrays)
         *positions, position = itertools.accumulate(sizes, initial=position)
         buffers += map(ops.byte_view, arrays)
-        indexes.append(VaryingIndex(positions, dictionary_size))
-    return buffers, indexes
+        all_positions.append(positions)
+    return buffers, all_positions
 
 
 def read_varying(
-    segment: Segment, index: VaryingIndex, field: FieldSpec, start: int, stop: int
+    segment: Segment, positions: Sequence[int], field: FieldSpec, start: int, stop: int
 ) -> pa.Array:
-    """Return some rows of a column of text or lists.
+    """Return some rows of a column of text or lists that is not coded.
 
     Take the lists [[a, b], [c], [d, e]], whose offsets are [0, 2, 3, 5]. Rows 1 up to 3 have the
     offsets [2, 3, 5], and those say to read the values 2 up to 5.
     """
-    if index.dictionary_size is not None:
-        codes = _read_array(segment, index.positions[0], ops.CODE, start, stop)
-        dictionary = VaryingIndex(index.positions[1:], None)
-        return ops.coded(codes, read_varying(segment, dictionary, field, 0, index.dictionary_size))
-    rows, arrays = stop - start, list[np.ndarray]()
-    dtypes = field.flat_dtypes
+    rows, arrays, dtypes = stop - start, list[np.ndarray](), field.flat_dtypes
     for size in (*field.dims, None) if field.is_string else field.dims:
         if size is None:
             level = len(arrays)
-            arrays.append(
-                _read_array(segment, index.positions[level], dtypes[level], start, stop + 1)
-            )
+            arrays.append(_read_array(segment, positions[level], dtypes[level], start, stop + 1))
             start, stop = int(arrays[-1][0]), int(arrays[-1][-1])
         else:
             start, stop = start * size, stop * size
-    arrays.append(_read_array(segment, index.positions[-1], dtypes[-1], start, stop))
+    arrays.append(_read_array(segment, positions[-1], dtypes[-1], start, stop))
     return field.from_flat(rows, arrays)
 
 
 def _read_array(
     segment: Segment, position: int, dtype: np.dtype, start: int, stop: int
 ) -> np.ndarray:
-    array = aligned_empty([stop - start], dtype)
-    if len(array):
-        segment.read(position + start * dtype.itemsize, ops.byte_view(array))
-    return array
+    memory = pa.allocate_buffer((stop - start) * dtype.itemsize)
+    if stop > start:
+        segment.read(position + start * dtype.itemsize, memoryview(memory).cast("B"))
+    return np.frombuffer(memory, dtype)
 
 
 def read_rows(
-    entry: Entry, group: ColumnGroup, rows: range | np.ndarray, sink: Sink, at: int
+    entry: Entry,
+    group: ColumnGroup,
+    rows: range | np.ndarray,
+    sink: Sink,
+    at: int,
+    translate: Translate,
 ) -> None:
     """Copy these rows of a piece, which ascend, into the sink from its row `at` on."""
-    index: PieceIndex = entry.contents
-    for chunk, start, stop, chosen in _runs(entry, rows):
+    first_rows, chunks = entry.contents
+    for number, start, stop, chosen in _runs(entry, rows):
         if sink.is_full:
             return
-        segment, count = entry.segments[chunk], stop - start if chosen is None else len(chosen)
-        chunk_rows, position = index.first_rows[chunk + 1] - index.first_rows[chunk], 0
+        chunk: StoredChunk = chunks[number]
+        segment = entry.segments[chunk.segment]
+        count, position = stop - start if chosen is None else len(chosen), 0
         for table, target in zip(group.tables, sink.tables(group, at, count), strict=False):
             records = target if chosen is None else aligned_empty((stop - start, table.width), "u1")
             segment.read(position + start * table.width, records.data.cast("B"))
             if chosen is not None:
                 records.take(chosen, 0, target, "wrap")
-            position += chunk_rows * table.width
-        for member, varying in zip(group.varying, index.varying[chunk], strict=True):
-            column = read_varying(segment, varying, group.fields[member], start, stop)
-            column = column if chosen is None else ops.gatherer(column)(chosen)
-            sink.put_varying(group.indices[member], at, column)
+            position += (first_rows[number + 1] - first_rows[number]) * table.width
+        for member, positions, stored in zip(group.varying, *chunk[1:], strict=True):
+            index, field = group.indices[member], group.fields[member]
+            if stored is None:
+                column = read_varying(segment, positions, field, start, stop)
+                sink.put_varying(
+                    index, at, column if chosen is None else ops.gatherer(column)(chosen)
+                )
+                continue
+            codes = _read_array(segment, positions[0], ops.CODE, start, stop)
+            place = entry.segments[stored.segment], stored.positions
+            texts = functools.partial(read_varying, *place, field, 0, stored.size)
+            dictionary = PieceDictionary(texts, translate(index, stored, texts))
+            sink.put_coded(index, at, codes if chosen is None else codes[chosen], dictionary)
         at += count
 
 
@@ -147,7 +178,7 @@ def _runs(
     entry: Entry, rows: range | np.ndarray
 ) -> Iterator[tuple[int, int, int, np.ndarray | None]]:
     """Yield each read: a chunk, a start and stop in it, and the chosen rows or None for all."""
-    first_rows = entry.contents.first_rows
+    first_rows, chunks = entry.contents
     while len(rows):
         chunk = bisect.bisect_right(first_rows, rows[0]) - 1
         first, end = first_rows[chunk], first_rows[chunk + 1]
@@ -157,7 +188,8 @@ def _runs(
             continue
         count = int(rows.searchsorted(end))
         own, rows = rows[:count] - first, rows[count:]
-        widest_gap = _MOST_SKIPPED_BYTES * (end - first) // max(entry.segments[chunk].size, 1) + 1
+        size = entry.segments[chunks[chunk].segment].size
+        widest_gap = _MOST_SKIPPED_BYTES * (end - first) // max(size, 1) + 1
         for run in np.split(own, np.flatnonzero(np.diff(own) > widest_gap) + 1):
             start, stop = int(run[0]), int(run[-1]) + 1
             yield chunk, start, stop, None if stop - start == len(run) else run - start

@@ -7,17 +7,16 @@ from collections.abc import Callable, Generator, Iterator
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 
 from inputfns.errors import InputError
+from inputfns.pipeline.batching.dictionaries import PieceDictionary, SharedDictionaries
 from inputfns.pipeline.batching.window import Sink
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import DictionaryIds, decode
 from inputfns.pipeline.columns.groups import ColumnGroup
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.sources.base import BaseSource
-
-# Every read of some rows also reads their dictionary, so a larger one is replaced by its texts.
-_MOST_DICTIONARY_BYTES = 64 << 10
 
 
 class ChunkSize(NamedTuple):
@@ -42,9 +41,11 @@ class Decoder:
         size: ChunkSize,
         check_stop: Callable[[], None],
     ) -> None:
-        self._source, self._group, self._size, self._check_stop = source, group, size, check_stop
+        self._source, self._group, self._check_stop = source, group, check_stop
         self._chunks = source.read_compact(piece, group.columns, start, *size)
+        self._piece_rows = source.piece_rows[piece]
         self._known_ids: DictionaryIds = {}
+        self._latest: dict[int, PieceDictionary] = {}
         self._rest: tuple | None = None  # what is left of the latest chunk, and its location
         self.row, self.close = start, self._chunks.close
 
@@ -71,25 +72,11 @@ class Decoder:
             else:
                 own, rows = np.split(rows, [rows.searchsorted(self.row)])
                 columns = ops.gather(columns, own - own[0])
-            yield from self._with_small_dictionaries(columns)
-
-    def _with_small_dictionaries(self, columns: Columns) -> Iterator[Columns]:
-        """Spell out the other coded columns, a few rows at a time if their texts are long."""
-        large = [
-            at
-            for at in self._group.varying
-            if ops.is_coded(columns[at])
-            and ops.size_of(columns[at].dictionary) > _MOST_DICTIONARY_BYTES
-        ]
-        if not large:
             yield columns
-            return
-        sizes = ops.total_row_sizes([columns[at] for at in large])
-        for start, stop, _ in ops.split_by_size(sizes, self._size.most_bytes):
-            part = ops.between(columns, start, stop)
-            yield [ops.plain(column) if at in large else column for at, column in enumerate(part)]
 
-    def copy_rows(self, rows: range | np.ndarray, sink: Sink, at: int) -> None:
+    def copy_rows(
+        self, rows: range | np.ndarray, sink: Sink, at: int, dictionaries: SharedDictionaries
+    ) -> None:
         """Decode these rows into the sink, from its row `at` on."""
         group = self._group
         for columns in self.decoded(rows):
@@ -97,8 +84,23 @@ class Decoder:
                 return
             group.pack(columns, sink.tables(group, at, len(columns[0])))
             for member in group.varying:
-                sink.put_varying(group.indices[member], at, columns[member])
+                index, column = group.indices[member], columns[member]
+                if ops.is_coded(column):
+                    codes, texts = ops.codes_of(column)
+                    sink.put_coded(index, at, codes, self._translated(index, texts, dictionaries))
+                else:
+                    sink.put_varying(index, at, column)
             at += len(columns[0])
+
+    def _translated(
+        self, index: int, texts: pa.Array, dictionaries: SharedDictionaries
+    ) -> PieceDictionary:
+        """The chunks of a piece mostly have equal dictionaries, so the latest one is remembered."""
+        latest = self._latest.get(index)
+        if latest is None or not latest.texts().equals(texts):
+            translation = dictionaries.translation(index, texts, self._piece_rows)
+            latest = self._latest[index] = PieceDictionary(lambda: texts, translation)
+        return latest
 
 
 def whole_piece(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.pipeline.batching.chunks import VaryingIndex, read_varying, varying_buffers
+from inputfns.pipeline.batching.chunks import read_varying, varying_buffers
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Columns
@@ -50,7 +50,7 @@ def shuffled(
 
 class _SpilledRow(NamedTuple):
     extent: Extent
-    indexes: Sequence[VaryingIndex]
+    positions: Sequence[Sequence[int]]
     row: int
 
 
@@ -78,7 +78,7 @@ class _Overflow:
 
     def _spill(self, columns: Columns) -> list[_SpilledRow] | None:
         """Write the columns to scratch space, which is free again once all these rows are gone."""
-        buffers, indexes = varying_buffers(columns, 0)
+        buffers, positions = varying_buffers(columns, 0)
         try:
             extent = self._scratch.put(buffers, self._disk_budget)
         except OSError as error:
@@ -91,7 +91,7 @@ class _Overflow:
                     stacklevel=1,
                 )
             return None
-        return [_SpilledRow(extent, indexes, row) for row in range(len(columns[0]))]
+        return [_SpilledRow(extent, positions, row) for row in range(len(columns[0]))]
 
     def admit(self, chunk: Columns) -> Columns:
         if not self._indices:
@@ -128,10 +128,10 @@ class _Overflow:
             yield columns
 
     def _read(self, number: int) -> Columns:
-        extent, indexes, row = self._spilled.pop(number)
+        extent, positions, row = self._spilled.pop(number)
         try:
-            pairs = zip(indexes, self._fields, strict=True)
-            return [read_varying(extent, index, field, row, row + 1) for index, field in pairs]
+            pairs = zip(positions, self._fields, strict=True)
+            return [read_varying(extent, own, field, row, row + 1) for own, field in pairs]
         except OSError as error:
             raise InputError(
                 f"cannot read rows of the generator back from scratch space: {error}.",

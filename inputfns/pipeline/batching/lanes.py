@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.pipeline.batching.loader import Loader, WantedRows, wanted_rows
-from inputfns.pipeline.batching.pieces import Pieces
+from inputfns.pipeline.batching.loader import Loader, wanted_rows
+from inputfns.pipeline.batching.pieces import Pieces, WantedRows
 from inputfns.pipeline.batching.row_queue import Part, ready_part
 from inputfns.pipeline.batching.window import RowSizes, Window, WindowMaker
 from inputfns.pipeline.columns import ops

@@ -2,29 +2,16 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from inputfns.pipeline.batching import chunks
 from inputfns.pipeline.batching.decoder import Decoder
-from inputfns.pipeline.batching.pieces import HeldPiece, Pieces
+from inputfns.pipeline.batching.pieces import HeldPiece, Pieces, WantedRows
 from inputfns.pipeline.batching.window import Sink
 from inputfns.pipeline.columns.groups import ColumnGroup
 from inputfns.pipeline.order.windows import Slices
-
-
-@dataclasses.dataclass
-class WantedRows:
-    """Some rows of one piece, which ascend, and the row of the sink from which on they go."""
-
-    piece: int
-    rows: range | np.ndarray
-    at: int
-    in_unsplit: range | np.ndarray | None = None
-    """Where they lie among the rows of all the parts of a split, once that has been looked up."""
 
 
 def wanted_rows(slices: Slices, chosen: np.ndarray | None = None) -> list[WantedRows]:
@@ -99,24 +86,8 @@ class Loader:
         self._pool.check_stop()
         self._pieces.require_unchanged(wanted.piece)
         for group, each in held.items():
-            if not self._copy_held(wanted, group, each, sink):
+            if not self._pieces.copy_rows(each, group, wanted, sink):
                 self._decode([wanted], group, sink, is_needed)
-
-    def _copy_held(
-        self, wanted: WantedRows, group: ColumnGroup, held: HeldPiece, sink: Sink
-    ) -> bool:
-        """Return False if the entry turns out to be lost or damaged."""
-        rows = wanted.rows
-        if held.is_unsplit:
-            if wanted.in_unsplit is None:
-                wanted.in_unsplit = self._pieces.unsplit_rows(wanted.piece, rows)
-            rows = wanted.in_unsplit
-        try:
-            chunks.read_rows(held.entry, group, rows, sink, wanted.at)
-        except OSError:
-            self._pieces.forget(held)
-            return False
-        return True
 
     def _decode(
         self, wanted: Sequence[WantedRows], group: ColumnGroup, sink: Sink, is_needed: bool
@@ -125,7 +96,9 @@ class Loader:
         if sink.is_full:
             return
         held = self._pieces.keep(wanted[0].piece, group, is_needed)
-        left = [each for each in wanted if not (held and self._copy_held(each, group, held, sink))]
+        left = wanted
+        if held is not None:
+            left = [each for each in wanted if not self._pieces.copy_rows(held, group, each, sink)]
         decoder = None
         try:
             for each in left:
@@ -134,7 +107,7 @@ class Loader:
                     self._keep_open(decoder, each.piece, group)
                     decoder = self._open.pop(place)
                 decoder = decoder or self._pieces.open(each.piece, group, place[1])
-                decoder.copy_rows(each.rows, sink, each.at)
+                decoder.copy_rows(each.rows, sink, each.at, self._pieces.dictionaries)
                 if sink.is_full:
                     return
             self._keep_open(decoder, wanted[0].piece, group)

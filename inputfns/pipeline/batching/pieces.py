@@ -16,14 +16,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from inputfns.errors import InputError
 from inputfns.pipeline.batching import chunks
 from inputfns.pipeline.batching.decoder import Decoder, whole_piece
 from inputfns.pipeline.batching.tuning import Tuning
+from inputfns.pipeline.batching.window import Sink, WindowMaker
 from inputfns.pipeline.columns.groups import ColumnGroup
 from inputfns.pipeline.columns.selection import Selection
 from inputfns.pipeline.options import Options
@@ -55,20 +57,32 @@ class HeldPiece:
     """Whether it also holds the rows of the other parts of a split."""
 
 
+@dataclasses.dataclass
+class WantedRows:
+    """Some rows of one piece, which ascend, and the row of the sink from which on they go."""
+
+    piece: int
+    rows: range | np.ndarray
+    at: int
+    in_unsplit: range | np.ndarray | None = None
+    """Where they lie among the rows of all the parts of a split, once that has been looked up."""
+
+
 class Pieces:
     """Any thread of the pass may call it."""
 
     def __init__(
         self,
         source: BaseSource,
-        groups: Sequence[ColumnGroup],
+        maker: WindowMaker,
         store: Store,
         options: Options,
         tuning: Tuning,
         outlook: Outlook,
         pool: ThreadPool,
     ) -> None:
-        self.source, self.groups, self.tuning, self.pool = source, groups, tuning, pool
+        self.source, self.tuning, self.pool = source, tuning, pool
+        self.groups, self.dictionaries = maker.groups, maker.dictionaries
         self._store, self._disk_budget, self._outlook = store, options.disk_budget, outlook
         # The parts of a split share the pieces as they are before it, and each picks its rows.
         self._split = source if isinstance(source, Selection) and source.unsplit else None
@@ -76,7 +90,7 @@ class Pieces:
         size = sum(self._unsplit.piece_rows) * sum(tuning.row_bytes.values())
         memory_bytes = divide(options.memory_budget).held_pieces
         self._memory_bytes = memory_bytes if size <= memory_bytes else 0
-        self._digests = {group.digest for group in groups}
+        self._digests = {group.digest for group in self.groups}
         self._in_use: dict[Hashable, Collection[int]] = {}
         self._keys: dict[tuple[int, bool], EntryKey] = {}
         self._not_shared: set[int] = set()
@@ -84,10 +98,9 @@ class Pieces:
         self._decoded: set[EntryKey] = set()
         self._checked_files: set[File] = set()
 
-    def _origin(self, piece: int) -> tuple[BaseSource, bool]:
-        """Return the source whose piece is stored, and whether that is the unsplit one."""
-        is_unsplit = self._split is not None and piece not in self._not_shared
-        return self._unsplit if is_unsplit else self.source, is_unsplit
+    def _is_unsplit(self, piece: int) -> bool:
+        """Tell whether the piece is stored with the rows of the other parts of a split."""
+        return self._split is not None and piece not in self._not_shared
 
     def _piece_key(self, piece: int, is_unsplit: bool) -> EntryKey:
         if (piece, is_unsplit) not in self._keys:
@@ -96,12 +109,15 @@ class Pieces:
         return self._keys[piece, is_unsplit]
 
     def _key(self, piece: int, group: ColumnGroup) -> tuple[EntryKey, bool]:
-        is_unsplit = self._origin(piece)[1]
+        is_unsplit = self._is_unsplit(piece)
         return self._piece_key(piece, is_unsplit).of(group.digest), is_unsplit
 
     def set_in_use(self, lane: Hashable, pieces: Collection[int]) -> None:
         """Name the pieces of a lane's latest windows, which are not to be evicted."""
         self._in_use[lane] = pieces
+
+    def _pieces_in_use(self) -> set[int]:
+        return set().union(*list(self._in_use.values()))
 
     def find(self, piece: int, group: ColumnGroup) -> HeldPiece | None:
         key, is_unsplit = self._key(piece, group)
@@ -154,18 +170,38 @@ class Pieces:
         others = [key for key in keys if key.parts[-1] not in self._digests]
         if not is_needed:
             return others
-        in_use = {
-            self._piece_key(piece, self._origin(piece)[1]).parts
-            for pieces in list(self._in_use.values())
-            for piece in pieces
-        }
+        pieces = self._pieces_in_use()
+        in_use = {self._piece_key(piece, self._is_unsplit(piece)).parts for piece in pieces}
         own = (key for key in reversed(keys) if key.parts[-1] in self._digests)
         return [*others, *(key for key in own if key.parts[:-1] not in in_use)]
 
-    def unsplit_rows(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
-        """Return where these rows of a part of a split lie in the unsplit piece."""
-        assert self._split is not None
-        return self._split.rows_in_unsplit(piece, rows)
+    def copy_rows(
+        self, held: HeldPiece, group: ColumnGroup, wanted: WantedRows, sink: Sink
+    ) -> bool:
+        """Copy rows from the store. Returns False if the entry turns out to be lost or damaged."""
+        piece, rows = wanted.piece, wanted.rows
+        if held.is_unsplit and self._split is not None:
+            if wanted.in_unsplit is None:
+                wanted.in_unsplit = self._split.rows_in_unsplit(piece, rows)
+            rows = wanted.in_unsplit
+
+        def translate(
+            index: int, stored: chunks.StoredDictionary, texts: Callable[[], pa.Array]
+        ) -> np.ndarray | None:
+            piece_rows = self._unsplit.piece_rows[piece]
+            return self.dictionaries.held_translation(
+                (piece, (held.entry.number, stored.segment)),
+                stored.size,
+                lambda: self.dictionaries.translation(index, texts(), piece_rows),
+                self._pieces_in_use,
+            )
+
+        try:
+            chunks.read_rows(held.entry, group, rows, sink, wanted.at, translate)
+        except OSError:
+            self._store.forget(held.key)
+            return False
+        return True
 
     def require_unchanged(self, piece: int) -> None:
         """Raise if the piece's file has changed, so that no pass begins on rows that are stale."""
@@ -173,9 +209,6 @@ class Pieces:
         if file is not None and file not in self._checked_files:
             file.require_unchanged()
             self._checked_files.add(file)
-
-    def forget(self, held: HeldPiece) -> None:
-        self._store.forget(held.key)
 
     def open(self, piece: int, group: ColumnGroup, start: int) -> Decoder:
         """Return a decoder of rows that are not kept."""

@@ -14,6 +14,11 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 import pyarrow as pa
 
+from inputfns.pipeline.batching.dictionaries import (
+    PieceDictionary,
+    SharedDictionaries,
+    SharedDictionary,
+)
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.groups import ColumnGroup, Unpacker
@@ -21,6 +26,7 @@ from inputfns.pipeline.columns.ops import Column, Columns
 from inputfns.sources.arrays import aligned_empty
 
 _LEAST_RECYCLED_BYTES = 1 << 20
+_MOST_SPELLED_BYTES = 4 << 20
 _POSITION = np.dtype(np.int32)
 
 
@@ -41,6 +47,12 @@ class Sink:
         """Take some rows of the field of this index, which holds text or lists."""
         raise NotImplementedError
 
+    def put_coded(
+        self, index: int, at: int, codes: np.ndarray, dictionary: PieceDictionary
+    ) -> None:
+        """The same for text that comes as codes."""
+        raise NotImplementedError
+
 
 class RowSizes(Sink):
     """Measures the bytes that each row would take in a window, with codes counted as their text."""
@@ -56,6 +68,11 @@ class RowSizes(Sink):
         sizes = ops.row_sizes(column)
         with self._lock:
             self.sizes[at : at + len(sizes)] += sizes
+
+    def put_coded(
+        self, index: int, at: int, codes: np.ndarray, dictionary: PieceDictionary
+    ) -> None:
+        self.put_varying(index, at, ops.coded(codes, dictionary.texts()))
 
 
 def fixed_bytes(fields: Sequence[FieldSpec]) -> int:
@@ -87,8 +104,13 @@ class Recycler:
 class WindowMaker:
     """Makes the windows of one pass, which share a layout and take over each other's memory."""
 
-    def __init__(self, fields: Sequence[FieldSpec], groups: Sequence[ColumnGroup]) -> None:
-        self.fields, self.groups = fields, groups
+    def __init__(
+        self,
+        fields: Sequence[FieldSpec],
+        groups: Sequence[ColumnGroup],
+        dictionaries: SharedDictionaries,
+    ) -> None:
+        self.fields, self.groups, self.dictionaries = fields, groups, dictionaries
         self.unpacker, self.recycler = Unpacker(fields, groups), Recycler()
 
 
@@ -96,7 +118,7 @@ class Window(Sink):
     """Unless it `is_full`, because its rows exceed `most_bytes`, it holds them all."""
 
     def __init__(self, maker: WindowMaker, rows: int, most_bytes: int) -> None:
-        self.rows, self._unpacker = rows, maker.unpacker
+        self.rows, self._unpacker, self._dictionaries = rows, maker.unpacker, maker.dictionaries
         self._bytes_left, self._lock = (
             most_bytes - rows * fixed_bytes(maker.fields),
             threading.Lock(),
@@ -123,21 +145,31 @@ class Window(Sink):
         return [table[at : at + rows] for table in self._tables[group]]
 
     def put_varying(self, index: int, at: int, column: pa.Array) -> None:
-        if ops.is_coded(column) and len(column.dictionary) > len(column):
-            column = ops.without_unused_texts(column)
-        size = ops.size_of(column.dictionary if ops.is_coded(column) else column)
+        size = ops.size_of(column)
         with self._lock:
             self._bytes_left -= size
             self.is_full = self._bytes_left < 0
         if not self.is_full:
             self._varying[index].put(at, column)
 
+    def put_coded(
+        self, index: int, at: int, codes: np.ndarray, dictionary: PieceDictionary
+    ) -> None:
+        if dictionary.translation is not None:
+            self._varying[index].put_codes(at, codes, dictionary.translation)
+            return
+        # A few codes may stand for a great deal of text, so they are spelled out a part at a time.
+        column = ops.coded(codes, dictionary.texts())
+        for start, stop, _ in ops.split_by_size(ops.row_sizes(column), _MOST_SPELLED_BYTES):
+            if not self.is_full:
+                self.put_varying(index, at + start, ops.plain(column[start:stop]))
+
     def finish(self) -> None:
         """All the rows have come, or too many. In that case the memory is given back."""
         if self.is_full:
             self._tables, self._varying = {}, {}
-        for column in self._varying.values():
-            column.finish()
+        for index, column in self._varying.items():
+            column.finish(self._dictionaries.by_field.get(index))
         self._all_tables = [table for tables in self._tables.values() for table in tables]
         self.largest_row = sum(column.largest_row for column in self._varying.values())
         """No row has more bytes of text and lists than this."""
@@ -167,9 +199,9 @@ class Window(Sink):
 class _VaryingColumn:
     """A column of text or lists. Its values are stored as they come, and each row has a position.
 
-    A coded part stores only its dictionary, and several rows then have the same position. So the
-    parts "b" for row 2, and codes [1, 1] into ["x", "y"] for rows 0 and 1, are held as the values
-    ["b", "x", "y"] with the positions [2, 2, 0].
+    A part that comes as codes stores no values: its positions are those in the shared dictionary.
+    Until all parts have come, a position `p` among the window's own values is written as `~p`,
+    which is negative, to tell the two apart.
     """
 
     def __init__(self, field: FieldSpec, rows: int, most_bytes: int, recycler: Recycler) -> None:
@@ -182,24 +214,18 @@ class _VaryingColumn:
         ]
         for offsets in self._arrays[:-1]:
             offsets.extend(1, 1, 0)[0] = 0
-        self._dictionaries: dict[int, tuple[pa.Array, int]] = {}
-        """By its length, the latest dictionary and the position of its first text."""
         self._rows_put = self._value_count = self.largest_row = 0
-        self._lock = threading.Lock()
+        self._has_codes, self._lock = False, threading.Lock()
 
     def put(self, at: int, part: pa.Array) -> None:
-        positions = self._positions[at : at + len(part)]
         with self._lock:
             self._rows_put += len(part)
-            if ops.is_coded(part):
-                codes, texts = ops.codes_of(part)
-                known, first = self._dictionaries.get(len(texts), (None, 0))
-                if known is None or not known.equals(texts):
-                    first = self._append(texts)
-                    self._dictionaries[len(texts)] = texts, first
-            else:
-                codes, first = np.arange(len(part), dtype=_POSITION), self._append(part)
-        np.add(codes, first, out=positions)
+            first = self._append(part)
+        self._positions[at : at + len(part)] = ~np.arange(first, first + len(part), dtype=_POSITION)
+
+    def put_codes(self, at: int, codes: np.ndarray, translation: np.ndarray) -> None:
+        self._has_codes = True
+        ops.take_codes(translation, codes, self._positions[at : at + len(codes)])
 
     def _append(self, values: pa.Array) -> int:
         """Store more values, and return the position of the first."""
@@ -213,12 +239,19 @@ class _VaryingColumn:
         self._value_count += len(values)
         return self._value_count - len(values)
 
-    def finish(self) -> None:
+    def finish(self, shared: SharedDictionary | None) -> None:
+        self._stays_coded = self._has_codes and not self._value_count
+        if self._stays_coded and shared is not None:
+            self.values, self.largest_row = shared.values, shared.largest_row
+            return
+        if self._has_codes and shared is not None:
+            first, positions = self._append(shared.values), self._positions
+            positions[:] = np.where(positions < 0, ~positions, positions + first)
+        else:
+            np.invert(self._positions, out=self._positions)
         arrays = [array.filled() for array in self._arrays]
         self.values = self._field.from_flat(self._value_count, arrays)
         self._gather = ops.gatherer(self.values)
-        self._has_codes = bool(self._dictionaries)
-        self._dictionaries.clear()
 
     def positions_of(self, rows: range | np.ndarray) -> np.ndarray:
         if isinstance(rows, range):
@@ -227,9 +260,7 @@ class _VaryingColumn:
 
     def take(self, rows: range | np.ndarray) -> Column:
         positions = self.positions_of(rows)
-        if self._has_codes and len(self.values) <= 4 * max(len(rows), 1024):
-            return ops.coded(positions, self.values)
-        return self._gather(positions)
+        return ops.coded(positions, self.values) if self._stays_coded else self._gather(positions)
 
 
 class _GrowingArray:

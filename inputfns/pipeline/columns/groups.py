@@ -15,6 +15,7 @@ A group of `user` (int64), `stars` (float32), `pixels` (784 float32) and `title`
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
@@ -31,7 +32,9 @@ from inputfns.sources.base import SizeEstimate
 from inputfns.store.entries import digest_of_parts
 
 _LEAST_ALONE_BYTES = 64  # A field that fills a cache line gains nothing from a record.
-_CACHED_BYTES = 512 << 10  # So many bytes of records stay in a core's cache while they are split.
+_CACHED_BYTES = 384 << 10  # So many bytes of records stay in a core's cache while they are split.
+_TILE_ROWS = 128  # The records of so many rows stay in the fastest cache.
+_LEAST_PACKED_ROWS = 4096
 _LARGE_READER_BYTES = 4 << 20
 
 
@@ -78,10 +81,16 @@ class ColumnGroup:
     def pack(self, columns: Columns, targets: Sequence[np.ndarray]) -> None:
         """Write the columns of a fixed size into the tables, each of which is [rows, bytes]."""
         for table, target in zip(self.tables, targets, strict=False):
+            copies = []
             for member, offset in zip(table.members, table.offsets, strict=True):
                 size = self.fields[member].row_bytes
                 cells = np.ascontiguousarray(columns[member]).reshape(-1).view(np.uint8)
-                _cells(target, offset, size, 1)[:, 0] = cells.view(_cell_type(size))
+                copies.append((_cells(target, offset, size, 1)[:, 0], cells.view(_cell_type(size))))
+            # Each field's copy touches every record, so the records should stay in the cache.
+            step = max(_CACHED_BYTES // table.width, _LEAST_PACKED_ROWS)
+            for start in range(0, len(target), step):
+                for field, cells in copies:
+                    field[start : start + step] = cells[start : start + step]
 
 
 def _meaning(field: FieldSpec) -> tuple[object, ...]:
@@ -92,6 +101,7 @@ def _meaning(field: FieldSpec) -> tuple[object, ...]:
     return *own, summary_of(field.vocabulary), _meaning(field.unencoded)
 
 
+@functools.cache
 def _cell_type(size: int) -> np.dtype:
     """Return a type that moves one row of a field as a whole, whatever it holds."""
     return np.dtype(f"u{size}" if size in (1, 2, 4, 8) else f"V{size}")
@@ -176,6 +186,8 @@ class Unpacker:
                     else:
                         moves.append(_Move(offset, group.fields[member].row_bytes, stack, row, 1))
                 self._moves.append(moves)
+        widths = (t.width for group in groups for t in group.tables if len(t.members) > 1)
+        self._scratch_bytes = max(_CACHED_BYTES, _TILE_ROWS * max(widths, default=0))
 
     def take(self, tables: Sequence[np.ndarray], rows: range | np.ndarray) -> Columns:
         """Return a copy of these rows of the groups' tables. Text and lists are left as None."""
@@ -188,24 +200,39 @@ class Unpacker:
                 columns[index] = column
             as_bytes = stack.reshape(len(indices), len(rows) * field.row_bytes // stack.itemsize)
             stacks.append(as_bytes.view(np.uint8).view(_cell_type(field.row_bytes or 1)))
+        scratch, tiles = aligned_empty([2, self._scratch_bytes], np.uint8)
         for table, moves in zip(tables, self._moves, strict=True):
             width, first = table.shape[1], moves[0]
             if first.size == width:  # A lone field needs no splitting.
                 out = stacks[first.stack][first.first].view(np.uint8).reshape(len(rows), width)
                 _gather(table, rows, out)
                 continue
-            step = max(_CACHED_BYTES // width, 64)
-            scratch = aligned_empty((min(step, len(rows)), width), np.uint8)
+            step = max(_CACHED_BYTES // width // _TILE_ROWS, 1) * _TILE_ROWS
             for start in range(0, len(rows), step):
                 some = rows[start : start + step]
                 if isinstance(some, range):
                     records = table[some.start : some.stop]
                 else:
-                    records = _gather(table, some, scratch[: len(some)])
+                    records = _gather(table, some, scratch[: len(some) * width].reshape(-1, width))
                 for offset, size, stack_number, row, count in moves:
                     target = stacks[stack_number][row : row + count, start : start + step]
-                    target[...] = _cells(records, offset, size, count).T
+                    _transpose(_cells(records, offset, size, count), target, tiles)
         return columns
+
+
+def _transpose(cells: np.ndarray, target: np.ndarray, scratch: np.ndarray) -> None:
+    """Set `target` [field, row] from `cells` [row, field].
+
+    NumPy fills one field at a time, and with wide records fetches a cache line for every value. It
+    is a third faster to turn one small tile of rows after another, and then copy whole runs.
+    """
+    rows, count = cells.shape
+    if count < 12 or rows % _TILE_ROWS:
+        target[...] = cells.T
+        return
+    tiles = scratch[: cells.nbytes].view(cells.dtype).reshape(-1, count, _TILE_ROWS)
+    tiles[...] = cells.reshape(-1, _TILE_ROWS, count).transpose(0, 2, 1)
+    target.reshape(count, -1, _TILE_ROWS)[...] = tiles.transpose(1, 0, 2)
 
 
 def _gather(table: np.ndarray, rows: range | np.ndarray, out: np.ndarray) -> np.ndarray:

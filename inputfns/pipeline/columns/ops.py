@@ -7,6 +7,7 @@ in no list may also be *coded*: a dictionary array of int32 codes into large_bin
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Final, TypeAlias
 
@@ -34,11 +35,16 @@ def group_indices(kinds: Sequence[Hashable], least: int) -> list[list[int]]:
     return [each for kind, each in places.items() if kind is not None and len(each) >= least]
 
 
+def _alike(columns: Columns) -> list[list[int]]:
+    """Return the indices of the NumPy columns of each dtype and shape."""
+    kinds = [(c.dtype, c.shape[1:]) if isinstance(c, np.ndarray) else None for c in columns]
+    return group_indices(kinds, 1)
+
+
 def empty_like(columns: Columns, rows: int) -> Columns:
     """Return so many empty rows for each NumPy column. Those of one kind lie back to back."""
-    kinds = [(c.dtype, c.shape[1:]) if isinstance(c, np.ndarray) else None for c in columns]
     result: Columns = [None] * len(columns)
-    for indices in group_indices(kinds, 1):
+    for indices in _alike(columns):
         first = columns[indices[0]]
         stack = aligned_empty((len(indices), rows, *first.shape[1:]), first.dtype)
         for index, column in zip(indices, stack, strict=True):
@@ -46,18 +52,25 @@ def empty_like(columns: Columns, rows: int) -> Columns:
     return result
 
 
+def _as_one(arrays: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Return a view of arrays of one dtype and shape as one, if they lie back to back."""
+    first = arrays[0]
+    if first.base is None or not first.size or first.dtype.kind not in "biuf":
+        return None
+    if not all(each.base is first.base and each.flags.c_contiguous for each in arrays):
+        return None
+    addresses = [pa.py_buffer(each).address for each in arrays]  # NumPy takes longer to tell.
+    if addresses != list(range(addresses[0], addresses[-1] + 1, first.nbytes)):
+        return None
+    shape, strides = (len(arrays), *first.shape), (first.nbytes, *first.strides)
+    return np.lib.stride_tricks.as_strided(first, shape, strides)
+
+
 def stacked(arrays: Sequence[np.ndarray]) -> np.ndarray:
     """Return arrays of one dtype and shape as one. If they lie back to back, nothing is copied."""
-    first, shape = arrays[0], (len(arrays), *arrays[0].shape)
-    address, owner = first.ctypes.data, first.base
-    if owner is not None and all(
-        each.base is owner
-        and each.flags.c_contiguous
-        and each.ctypes.data == address + index * first.nbytes
-        for index, each in enumerate(arrays)
-    ):
-        return np.lib.stride_tricks.as_strided(first, shape, (first.nbytes, *first.strides))
-    stack = aligned_empty(shape, first.dtype)
+    if (stack := _as_one(arrays)) is not None:
+        return stack
+    stack = aligned_empty((len(arrays), *arrays[0].shape), arrays[0].dtype)
     for target, array in zip(stack, arrays, strict=True):
         copy_into(target, array)
     return stack
@@ -126,19 +139,30 @@ def join(parts: Sequence[Columns]) -> Columns:
     """Put the rows of the parts one after another."""
     if len(parts) == 1:
         return parts[0]
-    outs = empty_like(parts[0], sum(len(part[0]) for part in parts))
-    return list(map(_join_column, zip(*parts, strict=True), outs))
+    joined: Columns = [
+        None if isinstance(columns[0], np.ndarray) else _join_varying(columns)
+        for columns in zip(*parts, strict=True)
+    ]
+    ends = list(itertools.accumulate((len(part[0]) for part in parts), initial=0))
+    for indices in _alike(parts[0]):
+        first = parts[0][indices[0]]
+        stack = aligned_empty((len(indices), ends[-1], *first.shape[1:]), first.dtype)
+        for part, start, stop in zip(parts, ends, ends[1:], strict=False):
+            arrays = [part[index] for index in indices]
+            if (all_at_once := _as_one(arrays)) is not None:
+                stack[:, start:stop] = all_at_once
+                continue
+            for column, array in zip(stack, arrays, strict=True):
+                copy_into(column[start:stop], array)
+        for index, column in zip(indices, stack, strict=True):
+            joined[index] = column
+    return joined
 
 
-def _join_column(parts: Sequence[Any], out: np.ndarray | None) -> Column:
-    if out is not None:
-        start = 0
-        for part in parts:
-            copy_into(out[start : (start := start + len(part))], part)
-        return out
+def _join_varying(parts: Sequence[pa.Array]) -> pa.Array:
     if all(map(is_coded, parts)):
-        texts = parts[0].dictionary
-        if all(part.dictionary.equals(texts) for part in parts):
+        texts = max((part.dictionary for part in parts), key=len)
+        if all(part.dictionary.equals(texts[: len(part.dictionary)]) for part in parts):
             return coded(np.concatenate([codes_of(part)[0] for part in parts]), texts)
     return pa.concat_arrays(list(map(plain, parts)))
 
