@@ -5,18 +5,11 @@ Speeds are one epoch at batch 8,192 in a session loop, from opening the files, a
 
 from __future__ import annotations
 
-import argparse
 import contextlib
 import functools
-import io
-import itertools
 import os
-import subprocess
-import sys
-import tarfile
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import harness
@@ -25,13 +18,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import tables
-import tensorflow as tf
 
 import inputfns as ifn
 
 BATCH, DAYS, BUDGET = 8192, 10, 256 << 20
-RELEASE = "6239a3c"
-HERE = Path(__file__).resolve().parent
 
 
 def shuffled(paths: Path, **options) -> ifn.InputFn:
@@ -104,22 +94,6 @@ def measure_days(report: harness.Report, scratch: Path, rows: int) -> None:
                 report.note(case, name, value, unit)
 
 
-def unpack_release(folder: Path) -> bool:
-    """Put the released package there. Returns False where the checkout lacks its commit."""
-    command = ["git", "archive", RELEASE, "inputfns"]
-    archive = subprocess.run(command, cwd=HERE.parent, capture_output=True)
-    if not archive.returncode:
-        with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as files:
-            files.extractall(folder, filter="data")
-    return not archive.returncode
-
-
-def released_speed(code: Path, path: Path) -> float:
-    command = [sys.executable, __file__, "--time-file", path]
-    env = os.environ | {"PYTHONPATH": str(code)}
-    return float(subprocess.run(command, env=env, check=True, capture_output=True).stdout)
-
-
 def arrow_speed(path: Path, rows: int, by_row_group: bool) -> float:
     def read() -> None:
         file = pq.ParquetFile(path)
@@ -130,39 +104,7 @@ def arrow_speed(path: Path, rows: int, by_row_group: bool) -> float:
     return rows / harness.timed(read) / 1e6
 
 
-def unshuffled_bound(path: Path, rows: int) -> float:
-    """Time the least that a shuffle through scratch space must do, with no row reordered.
-
-    Two threads decode the numbers, write each once and read it back. Beside them, the session loop
-    runs over one constant batch.
-    """
-    names = pq.read_schema(path).names
-
-    def through_scratch(columns: list[str]) -> None:
-        file, spare = pq.ParquetFile(path), bytearray(1 << 20)
-        with tempfile.TemporaryFile(buffering=0) as scratch:
-            for group, name in itertools.product(range(file.num_row_groups), columns):
-                for chunk in file.read_row_group(group, [name], use_threads=False)[0].chunks:
-                    scratch.write(chunk.buffers()[1])
-            scratch.seek(0)
-            while scratch.readinto(spare):
-                pass
-
-    def constant() -> tf.data.Dataset:
-        batch = {name: np.zeros(BATCH, np.float32) for name in names}
-        return tf.data.Dataset.from_tensors(batch).repeat(-(-rows // BATCH))
-
-    def work() -> None:
-        with ThreadPoolExecutor(2) as pool:
-            done = pool.map(through_scratch, [names[::2], names[1::2]])
-            for _ in itertools.chain(loops.in_graph(constant)(), done):
-                pass
-
-    return rows / harness.timed(work) / 1e6
-
-
 def compare_tables(report: harness.Report, scratch: Path, shrink: int) -> None:
-    has_release = unpack_release(scratch / "release")
     for name, (make, rows, group_rows) in tables.LARGE.items():
         if not report.wants(case := f"Shuffled, {name}"):
             continue
@@ -173,23 +115,11 @@ def compare_tables(report: harness.Report, scratch: Path, shrink: int) -> None:
             "ceiling: Arrow's iter_batches": functools.partial(arrow_speed, path, rows, False),
             "ceiling: Arrow's read_row_group": functools.partial(arrow_speed, path, rows, True),
         }
-        if group_rows is None and make is not tables.clicks:
-            bound = functools.partial(unshuffled_bound, path, rows)
-            contenders["ceiling: scratch space, no shuffle"] = bound
-        if has_release and make is tables.clicks:
-            released = functools.partial(released_speed, scratch / "release", path)
-            contenders[f"inputfns {RELEASE}"] = released
         report.compare(case, contenders, "M rows/s", memory=False)
 
 
 def main() -> None:
-    flags = harness.parser(__doc__)
-    flags.add_argument("--time-file", type=Path, help=argparse.SUPPRESS)
-    args = flags.parse_args()
-    if args.time_file:
-        list(ifn.numpy_input_fn(np.zeros(1), shuffle=False)())
-        print(speed(args.time_file, pq.read_metadata(args.time_file).num_rows)())
-        return
+    args = harness.parser(__doc__).parse_args()
     pa.set_cpu_count(2)
     report, shrink = harness.Report(args), 400 if args.quick else 1
     with tempfile.TemporaryDirectory() as scratch:

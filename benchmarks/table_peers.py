@@ -1,4 +1,4 @@
-"""Rows a second from wide tables and a click log, beside HybridBackend and Merlin.
+"""Rows a second from wide tables and a click log, beside HybridBackend, LanceDB and Merlin.
 
 Each peer is installed in an environment of its own, and runs in its own process, in turn with the
 product. HybridBackend needs Python 3.6, and Merlin 3.10 or 3.11. Merlin reads only numbers.
@@ -44,6 +44,10 @@ def merlin(folder: Path, python: str) -> Path:
     return environment(folder, python, MERLIN.split(), bare)
 
 
+def lancedb(folder: Path, python: str) -> Path:
+    return environment(folder, python, ["lancedb==0.40.*"], [])
+
+
 def peer_speed(python: Path, script: str, path: Path, rows: int) -> float:
     return float(call(python, HERE / script, path, shuffle.BATCH, rows).splitlines()[-1])
 
@@ -52,11 +56,12 @@ def main() -> None:
     flags = harness.parser(__doc__)
     harness.add_envs(flags)
     flags.add_argument("--python36", default="python3.6", help="for HybridBackend")
-    flags.add_argument("--python", default=sys.executable, help="for Merlin")
+    flags.add_argument("--python", default=sys.executable, help="for LanceDB and Merlin")
     args = flags.parse_args()
     report, peers = harness.Report(args), {}
     for name, install, python in (
         ("HybridBackend, unshuffled", hybridbackend, args.python36),
+        ("LanceDB, shuffled", lancedb, args.python),
         ("Merlin, shuffled", merlin, args.python),
     ):
         try:
@@ -75,7 +80,7 @@ def main() -> None:
                     script = f"{peer}_loader.py"
                     contenders[name] = functools.partial(peer_speed, python, script, path, rows)
             report.compare(case, contenders, "M rows/s", memory=False)
-    sys.exit(len(peers) < 2)
+    sys.exit(len(peers) < 3)
 
 
 if __name__ == "__main__":

@@ -79,3 +79,11 @@ def spark(monkeypatch):
     }
     with sql.SparkSession.builder.master("local[1]").config(map=settings).getOrCreate() as session:
         yield session
+
+
+@pytest.fixture
+def scratch(tmp_path, monkeypatch):
+    """An empty folder that gets this test's scratch files."""
+    (folder := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    return folder

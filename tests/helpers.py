@@ -1,5 +1,6 @@
 """Small helpers that many tests share."""
 
+import collections
 import contextlib
 import os
 import subprocess
@@ -7,6 +8,7 @@ import sys
 import textwrap
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +18,7 @@ import tensorflow as tf
 
 from inputfns import InputError
 from inputfns.pipeline.base import Run
+from inputfns.pipeline.batching.decoder import Decoder
 from inputfns.tensors.failures import original_errors
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -138,3 +141,16 @@ def run_python(code, *args, timeout=180, **env):
     return subprocess.run(
         command, capture_output=True, text=True, timeout=timeout, env=quiet_env(**env)
     )
+
+
+@contextlib.contextmanager
+def counting_decodes():
+    """Count how often each (piece, column) is opened for a pass, whatever the source."""
+    counts, real = collections.Counter(), Decoder.__init__
+
+    def counting(decoder, source, piece, group, *others):
+        counts.update((piece, column) for column in group.columns)
+        real(decoder, source, piece, group, *others)
+
+    with mock.patch.object(Decoder, "__init__", counting):
+        yield counts

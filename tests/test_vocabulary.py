@@ -15,7 +15,7 @@ from hypothesis import given, settings, strategies as st
 
 import inputfns as ifn
 from inputfns.pipeline.columns import decode, encoding
-from inputfns.pipeline.report import value_counts
+from inputfns.store import budget
 from tests.helpers import batches, run_python, write
 
 TEXTS = st.sampled_from(["", "a", "a\0", "b", "é", "a" * 8, "a" * 9, "long " * 9, None])
@@ -35,7 +35,7 @@ def test_counts_and_ids_are_those_of_plain_python(data, is_text, min_count, max_
     )
     one, many = zip(*rows, strict=True)
     table = pa.table({"one": pa.array(one, kind), "many": pa.array(many, pa.list_(kind))})
-    least = mock.patch.object(value_counts, "LEAST_LIMIT", 1)
+    least = mock.patch.object(budget, "LEAST_BYTES", 1)
     with tempfile.TemporaryDirectory() as folder, least:
         fn = ifn.parquet_input_fn(write(Path(folder, "t"), table, 4), batch_size=3)
         counted = fn.replace(memory_budget=1) if spills else fn

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-import numpy as np
 import pyarrow as pa
 
 from inputfns.sources.schemas import holds_dictionary
@@ -40,13 +39,9 @@ def _with_used_values(array: pa.Array) -> pa.Array:
     if not holds_dictionary(kind):
         return array
     if pa.types.is_dictionary(kind):
-        is_null = array.is_null().to_numpy(zero_copy_only=False)
-        codes = array.indices.fill_null(0).to_numpy()
-        used = np.unique(codes[~is_null])
-        own = pa.array(np.searchsorted(used, codes), kind.index_type, mask=is_null)
-        return pa.DictionaryArray.from_arrays(
-            own, array.dictionary.take(used), ordered=kind.ordered
-        )
+        used = array.indices.dictionary_encode()
+        codes, texts = used.indices.cast(kind.index_type), array.dictionary.take(used.dictionary)
+        return pa.DictionaryArray.from_arrays(codes, texts, ordered=kind.ordered)
     parts = map(array.field, range(kind.num_fields)) if pa.types.is_struct(kind) else [array.values]
     buffers, children = array.buffers()[: kind.num_buffers], list(map(_with_used_values, parts))
     return pa.Array.from_buffers(kind, len(array), buffers, children=children)

@@ -8,13 +8,13 @@ import itertools
 import re
 import zipfile
 from collections.abc import Iterator
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
 from xopen import xopen
 
 from inputfns.errors import InputError, listed
-from inputfns.storage.file import File
+from inputfns.storage.file import File, RetryingReader
 
 BLOCK_BYTES = 1 << 20
 COMPRESSED = ("", ".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
@@ -22,7 +22,7 @@ COMPRESSED = ("", ".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
 
 def read_blocks(file: File, first: int = 0) -> Iterator[bytes]:
     """Yield BLOCK_BYTES at a time from block `first` on. Only a plain file can seek there."""
-    raw = io.BufferedReader(_RetryingReader(file), BLOCK_BYTES)
+    raw = io.BufferedReader(RetryingReader(file), BLOCK_BYTES)
     try:
         with raw, _decompressed(raw, file.name) as stream:
             if stream is raw:
@@ -39,11 +39,11 @@ def read_blocks(file: File, first: int = 0) -> Iterator[bytes]:
 
 
 def is_compressed(file: File) -> bool:
-    with io.BufferedReader(_RetryingReader(file)) as raw, _decompressed(raw, file.name) as stream:
+    with io.BufferedReader(RetryingReader(file)) as raw, _decompressed(raw, file.name) as stream:
         return stream is not raw
 
 
-def _decompressed(raw: io.BufferedReader[_RetryingReader], name: str) -> IO[bytes]:
+def _decompressed(raw: io.BufferedReader[RetryingReader], name: str) -> IO[bytes]:
     start = raw.peek(10)[:10]
     if start.startswith(b"BZh") and start[4:] != b"1AY&SY":  # text that xopen takes for bzip2
         return raw
@@ -58,25 +58,3 @@ def _decompressed(raw: io.BufferedReader[_RetryingReader], name: str) -> IO[byte
     if len(members) != 1:
         raise InputError(f"{name} must hold one file, not [{listed(members, 5)}].", "Unpack it.")
     return archive.open(members[0])
-
-
-class _RetryingReader(io.RawIOBase):
-    """A file whose failed reads are tried again from the same place, on a new handle."""
-
-    def __init__(self, file: File) -> None:
-        self._file, self._position = file, 0
-
-    def readable(self) -> bool:
-        return True
-
-    seekable = readable
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._position = max(offset + (0, self._position, self._file.size)[whence], 0)
-        return self._position
-
-    def readinto(self, buffer: Any) -> int:
-        if size := max(min(len(buffer), self._file.size - self._position), 0):
-            buffer[:size] = self._file.read_at(size, self._position)
-            self._position += size
-        return size

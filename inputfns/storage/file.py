@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import io
 import os
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 import pyarrow as pa
@@ -163,6 +164,28 @@ class File:
         """Return the `key=value` folders on the way to this file."""
         pairs = (folder.partition("=") for folder in self.key.split("/")[:-1])
         return {unquote(key): unquote(value) for key, equals, value in pairs if equals and key}
+
+
+class RetryingReader(io.RawIOBase):
+    """A file whose failed reads are tried again from the same place, on a new handle."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._position = file, 0
+
+    def readable(self) -> bool:
+        return True
+
+    seekable = readable
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._position = max(offset + (0, self._position, self._file.size)[whence], 0)
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if size := max(min(len(buffer), self._file.size - self._position), 0):
+            buffer[:size] = self._file.read_at(size, self._position)
+            self._position += size
+        return size
 
 
 def short_digest(data: bytes | str) -> str:

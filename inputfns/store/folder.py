@@ -90,7 +90,7 @@ class CacheFolder:
         def write(buffers: Sequence[memoryview]) -> int:
             size = sum(map(len, buffers))
             with writing():
-                self._reserve(size, budget)
+                self._reserve(file, size, budget)
                 for each in buffers:
                     while len(each):
                         each = each[file.write(each) :]
@@ -105,7 +105,7 @@ class CacheFolder:
             contents = fill(write)
             index = memoryview(plain_data.dumps((path.name, contents, segments)))
             write([index, memoryview(_TRAILER.pack(len(index), _checksum([index])))])
-            with writing():
+            with writing(), self._count():  # A recount would miss a file that is being renamed.
                 os.replace(path.with_suffix(".part"), path)
         entry = self.find(key)
         if entry is None:
@@ -115,13 +115,18 @@ class CacheFolder:
             segment.is_checked = True  # Its checksum was taken just now, from the same bytes.
         return entry
 
-    def _reserve(self, size: int, budget: int) -> None:
-        """Count so many more bytes, and evict entries if they would exceed the budget."""
+    @contextlib.contextmanager
+    def _count(self) -> Iterator[io.FileIO]:
+        """Yield the file that counts the folder's bytes, locked against all other threads."""
+        with _opened_to_write(self.path / "size") as count, holding(count.fileno(), wait=True):
+            yield count
+
+    def _reserve(self, file: io.FileIO, size: int, budget: int) -> None:
+        """Lengthen the file by so many bytes, and evict entries if they would exceed the budget."""
         if budget <= self._full_budget and time.monotonic() < self._full_until:
             raise OverBudget(budget)
         require_free_space(str(self.path), size)
-        handle = os.open(self.path / "size", os.O_RDWR | os.O_CREAT, 0o666)
-        with open(handle, "r+b", buffering=0) as count, holding(handle, wait=True):
+        with self._count() as count:
             text = count.read(20)
             used = int(text) if text.isdigit() else budget
             if used + size > budget:
@@ -129,6 +134,7 @@ class CacheFolder:
             fits = used + size <= budget
             count.seek(0)
             count.write(b"%020d" % (used + size * fits))
+            file.truncate(file.tell() + size * fits)
         if not fits:
             self._full_until, self._full_budget = time.monotonic() + _SECONDS_FULL, budget
             raise OverBudget(budget)
@@ -214,7 +220,7 @@ def _checksum(buffers: Sequence[memoryview]) -> int:
 def _claimed(path: Path, check_stop: Callable[[], None]) -> Iterator[io.FileIO]:
     """Wait until no other process writes this file, and yield it, empty. It is then removed."""
     while True:
-        with open(path, "ab", buffering=0) as file, contextlib.ExitStack() as stack:
+        with _opened_to_write(path) as file, contextlib.ExitStack() as stack:
             try:
                 stack.enter_context(holding(file.fileno()))
             except Busy:
@@ -229,6 +235,11 @@ def _claimed(path: Path, check_stop: Callable[[], None]) -> Iterator[io.FileIO]:
                     if _is_still(path, file.fileno()):
                         path.unlink()
                 return
+
+
+def _opened_to_write(path: Path) -> io.FileIO:
+    """Open or make a file, and leave what it holds, which may be another process's."""
+    return io.FileIO(os.open(path, os.O_RDWR | os.O_CREAT, 0o666), "r+")
 
 
 def _is_still(path: Path | str, handle: int) -> bool:

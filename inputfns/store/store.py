@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 DEFAULT_DISK_BUDGET = 16 << 30
 
-_MOST_PINNED_IN_MEMORY = 16 << 20
+_MOST_PINNED_IN_MEMORY = 8 << 20
 
 
 @dataclasses.dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.helpers import run_python
+from tests.helpers import run_python, write, write_examples
 
 PROGRAM = """
 import contextlib, multiprocessing, os, sys, threading
@@ -58,3 +58,64 @@ else:
 def test_each_row_comes_once(tmp_path, kind):
     done = run_python(PROGRAM, kind, tmp_path / "t.csv")
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.slow
+def test_a_fork_reads_or_raises_at_once(tmp_path):
+    write_examples(tmp_path / "t.tfrecord", [{"id": row} for row in range(99)])
+    write(tmp_path / "t.parquet", {"id": range(400_000), "x": range(400_000)})
+    done = run_python(
+        """
+        import multiprocessing, sys, threading
+        import numpy as np
+        import inputfns as ifn
+
+        def outcome(read):
+            results = multiprocessing.get_context("fork").SimpleQueue()
+
+            def child():
+                try:
+                    results.put(sum(int(batch["id"].sum()) for batch in read()))
+                except ifn.InputError as error:
+                    results.put("fork" in error.problem and "refused")
+
+            process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
+            process.start()
+            process.join(30)
+            print("hung" if results.empty() else results.get())
+
+        class Stuck:
+            entered, released = threading.Event(), threading.Event()
+
+            def __len__(self):
+                return 20
+
+            def __getitem__(self, index):
+                if index == 19 and not multiprocessing.parent_process():
+                    self.entered.set()
+                    self.released.wait()
+                return {"id": index}
+
+        examples = ifn.indexed_input_fn(Stuck(), batch_size=1)
+        begun = examples.as_numpy_iterator()
+        threading.Thread(target=list, args=[begun], daemon=True).start()
+        Stuck.entered.wait()
+        outcome(examples.as_numpy_iterator)
+        Stuck.released.set()
+
+        options = {"shuffle": True, "memory_budget": 1 << 20, "batch_size": 9999}
+        stored = ifn.parquet_input_fn(sys.argv[1] + "/t.parquet", **options)
+        begun = stored.as_numpy_iterator()
+        first = int(next(begun)["id"].sum())
+        outcome(lambda: begun)
+        outcome(stored.as_numpy_iterator)
+        print(first + sum(int(batch["id"].sum()) for batch in begun))
+
+        records = ifn.tfrecord_input_fn(sys.argv[1] + "/t.tfrecord")
+        records.head()
+        outcome(records.as_numpy_iterator)
+        """,
+        tmp_path,
+    )
+    total = str(sum(range(400_000)))
+    assert done.stdout.split() == ["190", "refused", total, total, "refused"], done.stderr

@@ -1,7 +1,6 @@
 """Scratch space is linear in the data."""
 
 import json
-import tempfile
 
 import numpy as np
 import pandas as pd
@@ -10,15 +9,14 @@ import pytest
 
 import inputfns as ifn
 from inputfns.sources.slices import compacted
+from inputfns.store import store
 from tests.helpers import scratch_bytes
 from tests.tables import values_of
 
 
-@pytest.fixture
-def scratch(tmp_path, monkeypatch):
-    (tmp_path / "scratch").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "scratch"))
-    return tmp_path / "scratch"
+@pytest.fixture(autouse=True)
+def nothing_pinned_in_memory(monkeypatch):
+    monkeypatch.setattr(store, "_MOST_PINNED_IN_MEMORY", 0)
 
 
 @pytest.mark.parametrize("kind", ["stream", "shards"])

@@ -18,9 +18,11 @@ from pyarrow import fs as pafs
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 import inputfns as ifn
+from inputfns.pipeline.base import Run
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.storage import file_systems, retries
+from tests.all_sources import SOURCES, row_groups, sources_with
 from tests.helpers import rows, write_examples
 from tests.tables import pipeline_of, read, values_of
 
@@ -260,3 +262,40 @@ def test_tfrecord_and_feather_files(server, store, tmp_path):
     for factory, glob in [(ifn.tfrecord_input_fn, "*.tfrecord*"), (ifn.arrow_input_fn, "c.*")]:
         fn = factory(f"data/formats/{glob}", filesystem=store)
         assert rows(pickle.loads(pickle.dumps(fn))) == {"id": list(range(3001))}
+
+
+FORMATS = [name for name in sources_with(is_files=True) if name != "dataset"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [name if name == "parquet" else pytest.param(name, marks=pytest.mark.slow) for name in FORMATS],
+)
+def test_with_cache_dir_a_second_run_fetches_nothing(server, store, tmp_path, name):
+    table = pa.table({"id": range(3000), "word": [f"w{row % 7}" for row in range(3000)]})
+    SOURCES[name]([row_groups(table[:2000], 500), [table[2000:]]], tmp_path / "local")
+    folder = f"data/{tmp_path.name}"
+    for path in (tmp_path / "local").iterdir():
+        server.s3fs.pipe(f"{folder}/{path.name}", path.read_bytes())
+    kind = {"feather": "arrow", "orc": "arrow", "tfrecord_gzip": "tfrecord"}.get(name, name)
+
+    def run():
+        options = {"filesystem": store, "cache_dir": tmp_path / "cache", "shuffle": True}
+        fn = getattr(ifn, f"{kind}_input_fn")(folder, filters=[("id", ">", 4)], **options)
+        train = fn.split([0.8, 0.2], by="id")[0]
+        train = train.replace(encode=ifn.vocabularies(train, ["word"])).map(lambda given: given)
+        return rows(train), train._pipeline.order_record(Run())
+
+    first = run()
+    assert server.fetched
+    server.fetched.clear()
+    assert run() == first
+    assert not server.fetched
+
+
+def test_a_remote_file_that_has_changed_is_not_served_from_cache_dir(server, store, tmp_path):
+    for ids in [1, 2], [3, 4]:
+        put(server, "data/cached.parquet", ids)
+        assert read("data/cached.parquet", store)["id"] == ids
+        fn = ifn.parquet_input_fn("data/cached.parquet", filesystem=store, cache_dir=tmp_path)
+        assert rows(fn)["id"] == ids

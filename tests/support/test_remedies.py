@@ -43,16 +43,16 @@ def test_a_missing_tmpdir_is_made(tmp_path, start_with):
 
 
 def test_tmpdir_is_pointed_at_a_folder_that_can_be_written(tmp_path, monkeypatch, start_with):
-    path = write(tmp_path / "t.parquet", {"a": np.arange(50_000)})
-    shuffled = ifn.parquet_input_fn(path, batch_size=5000, shuffle=True, memory_budget=1 << 16)
+    path = write(tmp_path / "t.parquet", {"a": np.arange(200_000)})
 
     def order():
-        return np.concatenate([batch["a"] for batch in shuffled.replace().as_numpy_iterator()])
+        fn = ifn.parquet_input_fn(path, batch_size=5000, shuffle=True, memory_budget=1 << 16)
+        return np.concatenate([batch["a"] for batch in fn.as_numpy_iterator()])
 
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
     with pytest.raises(ifn.InputError, match="point TMPDIR at a larger disk"):
         spilled()
-    with pytest.warns(UserWarning, match="Point TMPDIR at a folder that has room"):
+    with pytest.warns(UserWarning, match="Point TMPDIR at a disk with room"):
         expected = order()
     start_with(tmp_path)
     assert spilled().head()["a"].tolist() == [1, 2]

@@ -16,19 +16,19 @@ def read(file, position, size):
 @given(st.lists(st.one_of(st.binary(max_size=40), st.integers(0, 9)), max_size=60))
 def test_freed_space_serves_again_and_spoils_no_other(steps):
     """A step stores some bytes, or frees some earlier ones."""
-    cache, held = SpillCache(200), []
+    cache, held = SpillCache(), []
     for step in steps:
         if isinstance(step, int):
             del held[step : step + 1]
             continue
         try:
-            held.append((cache.put([memoryview(step)]), step))
+            held.append((cache.put([memoryview(step)], 200), step))
         except OSError as error:
             assert held and "disk_budget=200 is used up" in str(error)
         assert all(read(at.file, at.position, at.size) == data for at, data in held)
         assert all(at.file.size <= 200 for at, _ in held)
     held.clear()
-    assert cache.put([memoryview(bytes(200))]).position == 0
+    assert cache.put([memoryview(bytes(200))], 200).position == 0
 
 
 @pytest.mark.parametrize("system", ["whole calls", "short calls", "no positional calls"])

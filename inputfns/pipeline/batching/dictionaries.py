@@ -53,6 +53,8 @@ class SharedDictionaries:
         if shared is None or len(shared.values) > _MOST_VALUES_A_ROW * max(rows, 1024):
             return None
         with shared.lock:
+            if texts.equals(shared.values):  # as for a category, whose pieces all have the same
+                return np.arange(len(texts), dtype=ops.CODE)
             known, found = len(shared.values), pc.index_in(texts, value_set=shared.values)
             codes = found.fill_null(-1).to_numpy(zero_copy_only=False, writable=True)
             if found.null_count:

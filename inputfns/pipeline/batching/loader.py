@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 import numpy as np
+import pyarrow as pa
 
 from inputfns.pipeline.batching.decoder import Decoder
 from inputfns.pipeline.batching.pieces import HeldPiece, Pieces, WantedRows
@@ -51,7 +52,7 @@ class Loader:
         by_piece: dict[int, list[WantedRows]] = {}
         for each in sorted(wanted, key=lambda each: (each.piece, each.rows[0])):
             by_piece.setdefault(each.piece, []).append(each)
-        self._pieces.set_in_use(self, self._earlier_pieces | by_piece.keys())
+        self._pieces.set_in_use(id(self), self._earlier_pieces | by_piece.keys())
         self._earlier_pieces = set(by_piece)
         starts = {(each.piece, each.rows[0]) for each in wanted}
         for place in [place for place in self._open if place[:2] not in starts]:
@@ -74,9 +75,13 @@ class Loader:
             self._pool.start(reads),
         )
 
+        has_decodes = bool(decodes)
+
         def wait() -> None:
             for tasks in started:
                 tasks.results()
+            if has_decodes:  # Or the allocator would keep the decoders' pages for long.
+                pa.default_memory_pool().release_unused()
 
         return wait
 

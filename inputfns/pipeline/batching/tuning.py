@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from inputfns.pipeline.batching.decoder import ChunkSize
-from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.groups import ColumnGroup
+from inputfns.pipeline.columns.ops import CODE
 from inputfns.pipeline.order.shuffle_choice import DataSize, reader_allowance
 from inputfns.pipeline.order.windows import Windowing
 from inputfns.sources.base import SizeEstimate
@@ -81,6 +81,11 @@ def tune(
 
 def _row_bytes(groups: Sequence[ColumnGroup], total: float) -> dict[ColumnGroup, float]:
     """Share out what the fields of a fixed size leave of a row's bytes among the other fields."""
-    varying: list[FieldSpec] = [group.fields[at] for group in groups for at in group.varying]
-    each = max(total - sum(group.record_bytes for group in groups), 0) / max(len(varying), 1)
-    return {group: max(group.record_bytes + each * len(group.varying), 1) for group in groups}
+    varying = sum(len(group.varying) for group in groups)
+    each = max(total - sum(group.record_bytes for group in groups), 0) / max(varying, 1)
+
+    def row_bytes(group: ColumnGroup) -> float:
+        sizes = (CODE.itemsize if group.fields[at].is_coded else each for at in group.varying)
+        return max(group.record_bytes + sum(sizes), 1)
+
+    return {group: row_bytes(group) for group in groups}

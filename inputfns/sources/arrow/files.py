@@ -10,7 +10,8 @@ from typing import NamedTuple
 import pyarrow as pa
 
 from inputfns.sources import schemas
-from inputfns.sources.arrow.formats import Unit, format_of, opened
+from inputfns.sources.arrow.dictionary_files import DictionaryReaders
+from inputfns.sources.arrow.formats import Format, IpcFile, Unit, format_of, opened
 from inputfns.sources.arrow.hugging_face import refuse_mixed_files
 from inputfns.sources.base import (
     BaseSource,
@@ -73,6 +74,7 @@ class ArrowFilesSource(BaseSource):
             schema = schemas.with_partitions(schemas.without_index(stored), partitions)
         self.schema, self._constants = schemas.takeable_schema(schema), constants
         self._row_bytes: dict[str, float] = {}
+        self._with_dictionaries = DictionaryReaders()
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         number, _, first_row, _ = self._pieces[piece]
@@ -85,22 +87,26 @@ class ArrowFilesSource(BaseSource):
         )
         yield from with_locations(chunks, file.name, first_row, start)
 
-    def _stored(self, piece: _Piece, columns: Sequence[str]) -> list[pa.RecordBatch]:
-        """Return those of the columns that the file has."""
+    def _stored(
+        self, piece: _Piece, columns: Sequence[str], to_measure: bool = False
+    ) -> list[pa.RecordBatch]:
+        """Return those of the columns that the file has.
+
+        Columns that are read `to_measure` keep their whole dictionaries, as orders go by that size.
+        """
         file, found = self.files[piece.file], self._formats[piece.file]
         stored = set(found.schema.names)
         if not (present := [name for name in columns if name in stored]):
             return [schemas.only_rows(len(piece.rows))]
-        batches = []
+        is_mapped = piece.units[0].is_mapped
+        has_dictionary = any(pa.types.is_dictionary(found.schema.field(n).type) for n in present)
         try:
-            with opened(file) as handle:
-                read = found.read(handle, piece.units, present)
-                for unit, batch in zip(piece.units, read, strict=True):
-                    batch.validate()
-                    batch = batch.select(present)[piece.rows.start : piece.rows.stop]
-                    batch.validate(full=True)  # These formats have no checksums.
-                    batch = schemas.takeable_batch(batch)
-                    batches.append(compacted(batch) if unit.is_mapped else batch)
+            if isinstance(found, IpcFile) and has_dictionary and not (is_mapped or to_measure):
+                batches = self._with_dictionaries.read(
+                    file, found, piece.units, present, piece.rows
+                )
+            else:
+                batches = _read_units(file, found, piece, present)
         finally:
             file.check()  # A change would explain any error.
         if len(batches) == 1:
@@ -123,7 +129,7 @@ class ArrowFilesSource(BaseSource):
         """
         sizes, done, count = dict.fromkeys(columns, 0), 0, 1
         while some := columns[done : done + count]:
-            read = functools.partial(self._stored, piece, some)
+            read = functools.partial(self._stored, piece, some, to_measure=True)
             for batch in with_retries(self.files[piece.file].name, read):
                 for name, column in zip(batch.schema.names, batch.columns, strict=True):
                     sizes[name] = sizes.get(name, 0) + size_of(column)
@@ -153,6 +159,20 @@ class ArrowFilesSource(BaseSource):
             file.key: short_digest(repr([counts, digest]))
             for file, counts, digest in zip(self.files, rows, digests, strict=True)
         }
+
+
+def _read_units(
+    file: File, found: Format, piece: _Piece, columns: Sequence[str]
+) -> list[pa.RecordBatch]:
+    batches = []
+    with opened(file) as handle:
+        for unit, batch in zip(piece.units, found.read(handle, piece.units, columns), strict=True):
+            batch.validate()
+            batch = batch.select(columns)[piece.rows.start : piece.rows.stop]
+            batch.validate(full=True)  # These formats have no checksums.
+            batch = schemas.takeable_batch(batch)
+            batches.append(compacted(batch) if unit.is_mapped else batch)
+    return batches
 
 
 def _pieces_of(file: int, units: Sequence[Unit]) -> Iterator[_Piece]:

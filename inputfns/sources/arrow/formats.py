@@ -60,12 +60,12 @@ class IpcFile(Format):
     """Arrow's file format, which is also Feather. Its footer has no row counts."""
 
     def __init__(self, handle: pa.NativeFile) -> None:
-        reader = _open_ipc(handle, [])
+        reader = open_ipc(handle, [])
         self.schema, count = reader.schema, reader.num_record_batches
         is_local = isinstance(handle, pa.MemoryMappedFile)
         is_plain = not count or (is_local and _is_mapped(reader.get_batch(0), handle))
         if not is_plain:
-            reader = _open_ipc(handle, [self._narrowest()])
+            reader = open_ipc(handle, [self._narrowest()])
         batches = map(reader.get_batch, range(count))
         found = [(len(batch), _is_mapped(batch, handle)) for batch in batches]
         row_bytes = handle.size() / max(sum(rows for rows, _ in found), 1)
@@ -78,11 +78,11 @@ class IpcFile(Format):
         self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
     ) -> Iterator[pa.RecordBatch]:
         fields = sorted(map(self.schema.get_field_index, columns))
-        reader = _open_ipc(handle, [] if units[0].is_mapped else fields)  # A choice would copy.
+        reader = open_ipc(handle, [] if units[0].is_mapped else fields)  # A choice would copy.
         return (reader.get_batch(unit.address) for unit in units)
 
 
-def _open_ipc(handle: pa.NativeFile, fields: list[int]) -> pa.RecordBatchFileReader:
+def open_ipc(handle: pa.NativeFile, fields: list[int]) -> pa.RecordBatchFileReader:
     """No fields means all."""
     options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
     return pa.ipc.open_file(handle, options=options)

@@ -96,6 +96,11 @@ class CsvFormat(TextFormat[CsvProfile]):
         file, starts = profile.name, list[tuple[int, int]]()
         blocks = records.whole_lines(text, file, starts)
         head, blocks = _head(records.without_lines(blocks, self._skiprows, self._skipfooter))
+        if not head.strip():
+            if any(block.strip() for block in blocks):
+                problem = f"{file} begins with over {64 * _HEAD_BYTES >> 20} MiB of blank lines."
+                raise InputError(problem, "Remove them.")
+            return
         dialect = sniff(head, file, sep, self._header, self._names, ways, self.options.na_values)
         if dialect is None:
             return

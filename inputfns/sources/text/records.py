@@ -80,7 +80,7 @@ def cell_blocks(
             end = int(ends[-1]) + 1 if len(ends) else 0
         text, rest, quotes = text[:end], text[end:], quotes[quotes < end]
         lines = range(line, line + _count_lines(text))
-        if text and (rows := _cells(text, quotes, dialect, name, lines, empty)):
+        if text.strip(b"\r\n") and (rows := _cells(text, quotes, dialect, name, lines, empty)):
             yield rows
         line = lines.stop
         if len(rest) > MAX_RECORD_BYTES:
@@ -103,8 +103,11 @@ def _from_line(blocks: Iterable[bytes], line: int) -> Iterator[bytes]:
 
 def _count_lines(text: bytes) -> int:
     """Count line ends: LF, CRLF or a lone CR."""
-    lone = text.count(b"\r") - text.count(b"\r\n") if b"\r" in text else 0
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == _LF)) + lone
+    data = np.frombuffer(text, np.uint8)
+    is_end = data == _LF
+    if b"\r" in text:
+        is_end |= (data == _CR) > np.append(is_end[1:], False)
+    return int(np.count_nonzero(is_end))
 
 
 def _line_ends(text: bytes) -> np.ndarray:

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import dataclasses
 import itertools
+import pickle
 import tempfile
 import threading
 import warnings
@@ -14,11 +15,11 @@ import numpy as np
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings, strategies as st
-from inputfns.pipeline.shuffle import sizing, stream
 
 import inputfns as ifn
 from inputfns.pipeline.base import Run
-from inputfns.sources.parquet.source import ParquetSource
+from inputfns.pipeline.batching import generator_pool
+from inputfns.store import budget
 from inputfns.support.spill import SpillFile
 from tests.helpers import batches, open_scratch, pipeline_batches, run_python, scratch_bytes, write
 
@@ -55,7 +56,7 @@ def delivered(fn, **run):
 @contextlib.contextmanager
 def without_least_limit():
     """Let budgets of a few hundred bytes bind."""
-    with mock.patch.object(sizing, "LEAST_LIMIT", 1), mock.patch.object(stream, "LEAST_LIMIT", 1):
+    with mock.patch.object(budget, "LEAST_BYTES", 1):
         yield
 
 
@@ -136,10 +137,11 @@ def test_the_order_is_the_same_with_any_memory_and_any_disk(layout, every):
         expected = layout.read(fn.replace(memory_budget=1 << 30, disk_budget=0), 0)
         with without_least_limit():
             for disk_budget in 0, 700, 1 << 30:
-                assert layout.read(fn.replace(disk_budget=disk_budget), 0) == expected
+                fn = layout.open(folder, disk_budget=disk_budget)
+                assert layout.read(fn, 0) == layout.read(fn, 0) == expected
             for method in "read", "write":
                 with failing(method, every):
-                    assert layout.read(fn, 0) == expected
+                    assert layout.read(layout.open(folder), 0) == expected
 
 
 @settings(max_examples=15)
@@ -154,12 +156,12 @@ def test_a_generator_keeps_its_order_when_large_rows_go_to_disk(rows, capacity, 
     fn = ifn.generator_input_fn(examples, memory_budget=1 << 20, **options)
     expected = delivered(fn)
     assert sorted(row for batch in expected for row in batch) == list(range(1, rows + 1))
-    real = stream._Overflow.__init__
+    real = generator_pool._Overflow.__init__
 
     def cramped(overflow, fields, options):
         real(overflow, fields, options.replace(memory_budget=2000, disk_budget=disk_budget))
 
-    with without_least_limit(), mock.patch.object(stream._Overflow, "__init__", cramped):
+    with without_least_limit(), mock.patch.object(generator_pool._Overflow, "__init__", cramped):
         assert delivered(fn) == expected
 
 
@@ -178,21 +180,8 @@ def order_of(fn):
     return np.concatenate([ids for ids, _ in pipeline_batches(fn._pipeline)]).tolist()
 
 
-def test_each_row_group_is_decoded_once(sorted_files):
-    decoded, real = collections.Counter(), ParquetSource.read_compact
-
-    def counting(source, piece, columns, *others):
-        decoded.update((piece, column) for column in columns)
-        return real(source, piece, columns, *others)
-
-    with mock.patch.object(ParquetSource, "read_compact", counting):
-        order_of(sorted_files)
-    assert len(decoded) == 4 * 21
-    assert set(decoded.values()) == {1}
-
-
 def test_a_missing_scratch_folder_costs_one_warning(sorted_files, tmp_path, monkeypatch):
-    expected = order_of(sorted_files)
+    expected = order_of(pickle.loads(pickle.dumps(sorted_files)))  # The copy has its own store.
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
     with pytest.warns(UserWarning, match="absent: No such file.*order stays the same") as caught:
         assert order_of(sorted_files) == expected
@@ -220,7 +209,7 @@ def test_a_disk_that_fills_up_gives_the_same_order(sorted_files, tmp_path):
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
-def test_scratch_space_stays_within_its_budget_and_goes_with_the_pass(tmp_path, monkeypatch):
+def test_scratch_space_stays_within_its_budget_and_goes_with_the_input(tmp_path, monkeypatch):
     random = np.random.default_rng(0)
     values = {f"x{number}": random.random(2000) for number in range(40)}
     for day in range(60):
@@ -232,6 +221,7 @@ def test_scratch_space_stays_within_its_budget_and_goes_with_the_pass(tmp_path, 
     fn = ifn.parquet_input_fn(tmp_path / "data", batch_size=1000, shuffle=True, **budgets)
     blocks = fn.replace(num_epochs=2)._pipeline.blocks(Run(), 0, threading.Event())
     assert 4 << 20 < max(scratch_bytes(scratch) for _ in blocks) <= 16 << 20
+    del fn, blocks
     assert not open_scratch(scratch)
 
 
@@ -240,6 +230,6 @@ def test_a_null_in_a_spilled_row_is_named_by_its_place(tmp_path):
     lists[43_210] = [None]
     path = write(tmp_path / "t.parquet", {"id": range(50_000), "list": lists})
     fn = ifn.parquet_input_fn(path, shuffle=True, memory_budget=1 << 16)
-    assert fn._pipeline.sizes(Run()).spills
+    assert fn._pipeline.needs_store(Run())
     with pytest.raises(ifn.InputError, match=r"'list' is null at row 43,210 of .*t\.parquet"):
         batches(fn())

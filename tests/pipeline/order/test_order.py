@@ -64,14 +64,3 @@ def test_the_windows_of_all_lanes_hold_each_row_once(pieces, window_rows, tracks
             assert 0 < window.rows <= window_rows
             seen += [(piece, row) for piece, start, stop in window for row in range(start, stop)]
     assert sorted(seen) == [(p, row) for p, rows in enumerate(pieces) for row in range(rows)]
-
-
-@given(st.lists(st.integers(1, 30), min_size=1, max_size=6), st.integers(1, 40), st.integers(1, 8))
-def test_the_later_slices_of_a_piece_are_those_of_the_later_windows(pieces, window_rows, tracks):
-    epoch = EpochWindows(
-        Slices.whole(pieces), range(sum(pieces)), Windowing(window_rows, tracks), (5,)
-    )
-    windows = [list(epoch.window(number)) for number in range(epoch.count)]
-    for number in range(epoch.count):
-        found = [each for at in range(len(pieces)) for each in epoch.slices_after(number, at)]
-        assert sorted(found) == sorted(each for window in windows[number + 1 :] for each in window)

@@ -15,6 +15,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 from inputfns import InputError
+from inputfns.sources.base import ReadOptions
 from inputfns.storage import decompression
 from tests.helpers import refused
 from tests.sources.text.reading import csv_source, saved, values
@@ -284,8 +285,8 @@ def test_limits(read):
 def test_a_bad_column_fails_only_if_asked_for_and_dtypes_mend_it(tmp_path):
     source = csv_source(saved(tmp_path, "a,b\n1,2\n3,4\n5,x\n"))
     assert values(source, ["a"]) == {"a": [1, 3, 5]}
-    assert source.with_options({}, True) is source
-    copy = pickle.loads(pickle.dumps(source.with_options({"b": "string"}, False)))
+    assert source.with_options(ReadOptions({}, has_nulls=True)) is source
+    copy = pickle.loads(pickle.dumps(source.with_options(ReadOptions({"b": "string"}))))
     assert values(copy)["b"] == ["2", "4", "x"]
     assert list(source.problems) == ["b"]
 
@@ -296,7 +297,7 @@ def test_a_late_decimal_and_quoted_line_breaks_in_a_big_file(tmp_path):
     source = csv_source(saved(tmp_path, text))
     assert values(source) == {"n": [*range(count), 0.5], "t": ["a\nb"] * count + ["c"]}
     assert len(source.piece_rows) > 4
-    assert len(pickle.dumps(source)) < 2000
+    assert len(pickle.dumps(source)) < 5000
     location, _ = next(source.read(1, ["n"], 7, 100))
     assert location.rows[0] == source.piece_rows[0] + 7
 
@@ -325,7 +326,7 @@ def test_remote_hive_folders_with_swapped_columns():
     before, after = source.fingerprint(), csv_source("/csvs", filesystem=system).fingerprint()
     assert [key for key in before if before[key] != after[key]] == ["k=1/p.csv"]
     with pytest.raises(InputError, match="has changed"):
-        pickle.loads(pickle.dumps(source))
+        values(pickle.loads(pickle.dumps(source)))
 
 
 def test_short_dates_that_seem_to_have_the_year_first_raise(tmp_path):

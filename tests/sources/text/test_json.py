@@ -5,6 +5,7 @@ from datetime import datetime
 import pytest
 
 from inputfns import InputError
+from inputfns.sources.base import ReadOptions
 from inputfns.storage import decompression
 from tests.sources.text.reading import json_source, saved, values
 
@@ -83,7 +84,7 @@ def test_limits(read):
 def test_a_mixed_column_fails_only_if_asked_for(tmp_path):
     source = json_source(saved(tmp_path, '{"a":1,"b":1}\n{"a":2,"b":"x"}\n'))
     assert values(source, ["a"]) == {"a": [1, 2]}
-    assert values(source.with_options({"b": "string"}, False))["b"] == ["1", "x"]
+    assert values(source.with_options(ReadOptions({"b": "string"})))["b"] == ["1", "x"]
 
 
 @pytest.mark.parametrize("step", [1, -1])

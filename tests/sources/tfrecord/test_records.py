@@ -27,7 +27,7 @@ def all_records(data, span_bytes, seeks):
     def read(size, position):
         return data[position : position + size]
 
-    spans = records.find_spans(read, len(data), span_bytes, "the file", seeks)
+    spans = records.find_spans(read, lambda at: at < len(data), span_bytes, "the file", seeks)
     parts = (records.checked_records(read(s.size, s.position), s, "the file") for s in spans)
     return [record for part in parts for record in part]
 
@@ -115,12 +115,12 @@ def test_a_changed_file_raises(tmp_path):
 @pytest.mark.parametrize("budget", [1 << 17, 1 << 28])
 def test_a_shard_parses_its_own_records(tmp_path, shuffle, budget):
     path = write_examples(tmp_path / "a", numbered(20_000))
-    fn = ifn.tfrecord_input_fn(path, shuffle=shuffle, memory_budget=budget, columns=["id"])
+    options = {"shuffle": shuffle, "memory_budget": budget, "columns": ["id"]}
     found, parse = [], ExampleParser.parse
     with mock.patch.object(ExampleParser, "parse", autospec=True, side_effect=parse) as spy:
         for index in range(4):
             spy.reset_mock()
-            found += ids(fn.replace(shard=(index, 4)))
+            found += ids(ifn.tfrecord_input_fn(path, shard=(index, 4), **options))
             counts = [len(call.args[1]) for call in spy.call_args_list]
             assert 5000 <= sum(counts) < 6500
             assert np.median(counts) > 100
