@@ -66,4 +66,5 @@ nav:
       - Shards: api/shards.md
   - Project:
       - Stored formats: formats.md
+      - Changelog: changelog.md
       - Contributing: contributing.md

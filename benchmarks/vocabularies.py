@@ -5,10 +5,7 @@ Reading is one shuffled epoch at batch 8,192 in a session loop, from opening the
 
 from __future__ import annotations
 
-import argparse
 import functools
-import os
-import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -52,12 +49,6 @@ def hash_table_speed(path: Path, folder: Path) -> float:
         return harness.rate(steps, pq.read_metadata(path).num_rows)()
 
 
-def released_speed(code: Path, path: Path, folder: Path) -> float:
-    command = [sys.executable, __file__, "--time-hash-tables", path, folder]
-    env = os.environ | {"PYTHONPATH": str(code)}
-    return float(subprocess.run(command, env=env, check=True, capture_output=True).stdout)
-
-
 def compare_reading(report: harness.Report, scratch: Path, rows: int) -> None:
     if not report.wants(case := "Click log as ids"):
         return
@@ -73,10 +64,8 @@ def compare_reading(report: harness.Report, scratch: Path, rows: int) -> None:
     contenders = {
         "inputfns": shuffle.speed(path, rows, encode=words),
         "inputfns, stored as ids": shuffle.speed(scratch / "ids.parquet", rows),
+        "inputfns, StaticHashTable": functools.partial(hash_table_speed, path, scratch),
     }
-    if shuffle.unpack_release(scratch / "release"):
-        released = functools.partial(released_speed, scratch / "release", path, scratch)
-        contenders[f"inputfns {shuffle.RELEASE}, StaticHashTable"] = released
     report.compare(case, contenders, "M rows/s", memory=False)
 
 
@@ -126,13 +115,7 @@ def measure_distinct(report: harness.Report, scratch: Path, most: int) -> None:
 
 
 def main() -> None:
-    flags = harness.parser(__doc__)
-    flags.add_argument("--time-hash-tables", type=Path, nargs=2, help=argparse.SUPPRESS)
-    args = flags.parse_args()
-    if args.time_hash_tables:
-        list(ifn.numpy_input_fn(np.zeros(1), shuffle=False)())
-        print(hash_table_speed(*args.time_hash_tables))
-        return
+    args = harness.parser(__doc__).parse_args()
     report, shrink = harness.Report(args), 400 if args.quick else 1
     with tempfile.TemporaryDirectory() as scratch:
         compare_reading(report, Path(scratch), 5_000_000 // shrink)

@@ -12,7 +12,7 @@ import queue
 import threading
 import time
 import weakref
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
@@ -113,6 +113,16 @@ class ThreadPool:
                 yield started.popleft().results()[0]
         while started:
             yield started.popleft().results()[0]
+
+    def consume(self, items: Iterable[T], use: Callable[[T], object]) -> None:
+        """Use the items in turn. An idle thread may use one while the caller makes the next."""
+        using: TaskGroup[object] = self.start([])
+        try:
+            for item in items:
+                using.results()
+                using = self.start([functools.partial(use, item)])
+        finally:
+            using.results()
 
     def check_stop(self) -> None:
         """Raise Stopped if nobody wants the results any more. A long task calls this often."""

@@ -179,17 +179,16 @@ def test_an_index_can_make_no_class_but_those_marked():
 WORKER = """
     import os, sys, time
     import inputfns as ifn
-    from inputfns.pipeline.batching import chunks
+    from inputfns.pipeline.batching import pieces
 
-    real, (data, cache, mode) = chunks.write_piece, sys.argv[1:]
+    real, (data, cache, mode) = pieces.whole_piece, sys.argv[1:]
 
-    def slowly(write, group, parts):
-        index = real(write, group, parts)
+    def slowly(*arguments):
+        yield from real(*arguments)
         os.write(1, b"decoded\\n")
         time.sleep(60 if mode == "stuck" else 0.03)
-        return index
 
-    chunks.write_piece = slowly
+    pieces.whole_piece = slowly
     print("ready", flush=True)
     sys.stdin.read()
     fn = ifn.parquet_input_fn(data, cache_dir=cache, shuffle=True)

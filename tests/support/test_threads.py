@@ -2,7 +2,7 @@ import threading
 
 import pytest
 
-from inputfns.support.threads import thread_map
+from inputfns.support.threads import ThreadPool, thread_map
 
 
 def test_results_keep_their_order_and_the_caller_does_a_share():
@@ -47,3 +47,15 @@ def test_an_interrupt_of_the_caller_starts_no_more_tasks():
     for thread in set(started) - {threading.current_thread()}:
         thread.join()
     assert len(started) == 2
+
+
+@pytest.mark.parametrize("threads", [0, 2])
+def test_consume_uses_every_item_in_turn_before_the_makers_error_is_raised(threads):
+    def items():
+        yield from range(50)
+        raise KeyError
+
+    used = []
+    with ThreadPool(threads) as pool, pytest.raises(KeyError):
+        pool.consume(items(), used.append)
+    assert used == list(range(50))

@@ -2,7 +2,8 @@
 
 Each *chunk* of rows that the decoder gave is one segment. It holds the group's tables, and then the
 flat arrays of each column of text or lists: the offsets of each level, outermost first, and the
-values. So any run of rows can be read alone, with one read for each of those arrays.
+values. So any run of rows can be read alone, with one read for each of those arrays. A run that is
+most of its chunk takes one read in all.
 
 Coded text has only its codes there. Its dictionary is a segment of its own, which the chunks share.
 """
@@ -11,8 +12,7 @@ from __future__ import annotations
 
 import bisect
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -25,10 +25,11 @@ from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.groups import ColumnGroup
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.sources.arrays import aligned_empty
-from inputfns.store.entries import Entry, Segment, Write
+from inputfns.store.entries import Entry, Segment, Write, whole
 from inputfns.store.plain_data import storable
 
 _MOST_SKIPPED_BYTES = 128 << 10  # Reading through a gap of this size costs as much as a new read.
+_ALIGNMENT = 8
 
 
 @storable
@@ -59,33 +60,44 @@ Translate = Callable[[int, StoredDictionary, Callable[[], pa.Array]], np.ndarray
 """From a field's index, and a dictionary of it with a way to read that, to its shared codes."""
 
 
-def write_piece(write: Write, group: ColumnGroup, chunks: Iterable[Columns]) -> PieceIndex:
-    index = PieceIndex([0], [])
-    memory = aligned_empty([0], np.uint8)
-    latest: dict[int, tuple[pa.Array, StoredDictionary]] = {}
+class PieceWriter:
+    """Writes the chunks of one piece in turn, and builds its `index`."""
 
-    def dictionary_of(member: int, column: pa.Array) -> StoredDictionary | None:
+    def __init__(self, write: Write, group: ColumnGroup) -> None:
+        self.index = PieceIndex([0], [])
+        self._write, self._group = write, group
+        self._memory = aligned_empty([0], np.uint8)
+        self._latest: dict[int, tuple[pa.Array, StoredDictionary]] = {}
+
+    def add(self, columns: Columns) -> None:
+        rows, varying = len(columns[0]), self._group.varying
+        dictionaries = [self._dictionary_of(member, columns[member]) for member in varying]
+        buffers, positions = varying_buffers(
+            [columns[member] for member in varying], rows * self._group.record_bytes
+        )
+        segment = self._write([*self._tables(columns), *buffers])
+        self.index.first_rows.append(self.index.first_rows[-1] + rows)
+        self.index.chunks.append(StoredChunk(segment, positions, dictionaries))
+
+    def _tables(self, columns: Columns) -> Iterator[memoryview]:
+        for table in self._group.tables:
+            if len(table.members) == 1:  # A lone field's values are its records already.
+                yield ops.byte_view(columns[table.members[0]])
+                continue
+            size = len(columns[0]) * table.width  # Only a group's first table has several fields.
+            if len(self._memory) < size:
+                self._memory = aligned_empty([size], np.uint8)
+            self._group.pack(columns, [self._memory[:size].reshape(-1, table.width)])
+            yield self._memory[:size].data
+
+    def _dictionary_of(self, member: int, column: pa.Array) -> StoredDictionary | None:
         if not ops.is_coded(column):
             return None
-        texts = column.dictionary
+        texts, latest = column.dictionary, self._latest
         if member not in latest or not latest[member][0].equals(texts):
             buffers, [positions] = varying_buffers([texts], 0)
-            latest[member] = texts, StoredDictionary(write(buffers), len(texts), positions)
+            latest[member] = texts, StoredDictionary(self._write(buffers), len(texts), positions)
         return latest[member][1]
-
-    for columns in chunks:
-        rows = len(columns[0])
-        if len(memory) < rows * group.record_bytes:
-            memory = aligned_empty([rows * group.record_bytes], np.uint8)
-        ends = [0, *itertools.accumulate(rows * table.width for table in group.tables)]
-        tables = [memory[start:stop].reshape(rows, -1) for start, stop in itertools.pairwise(ends)]
-        group.pack(columns, tables)
-        dictionaries = [dictionary_of(member, columns[member]) for member in group.varying]
-        buffers, positions = varying_buffers([columns[at] for at in group.varying], ends[-1])
-        segment = write([memory[: ends[-1]].data, *buffers])
-        index.first_rows.append(index.first_rows[-1] + rows)
-        index.chunks.append(StoredChunk(segment, positions, dictionaries))
-    return index
 
 
 def varying_buffers(
@@ -93,18 +105,30 @@ def varying_buffers(
 ) -> tuple[list[memoryview], list[list[int]]]:
     """Return the bytes of these columns, and where their arrays lie if written at `position`."""
     buffers: list[memoryview] = []
-    all_positions = []
+    all_positions: list[list[int]] = []
     for column in columns:
         if ops.is_coded(column):
             arrays = [ops.codes_of(column)[0]]
         else:
             *levels, values = ops.flat_arrays(column)
             arrays = [*(level - level[0] if level[0] else level for level in levels), values]
-        sizes = (array.nbytes for array in arrays)
-        *positions, position = itertools.accumulate(sizes, initial=position)
-        buffers += map(ops.byte_view, arrays)
-        all_positions.append(positions)
+        all_positions.append([])
+        for array in arrays:
+            padding = memoryview(bytes(-position % _ALIGNMENT))
+            buffers += [padding, ops.byte_view(array)]
+            all_positions[-1].append(position + len(padding))
+            position += len(padding) + array.nbytes
     return buffers, all_positions
+
+
+class _ReadSegment:
+    """A segment that has been read whole, so that its arrays need no copy."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.data, self.size = whole(segment), segment.size
+
+    def read(self, at: int, target: memoryview) -> None:
+        target[:] = memoryview(self.data).cast("B")[at : at + len(target)]
 
 
 def read_varying(
@@ -130,9 +154,12 @@ def read_varying(
 def _read_array(
     segment: Segment, position: int, dtype: np.dtype, start: int, stop: int
 ) -> np.ndarray:
+    position += start * dtype.itemsize
+    if isinstance(segment, _ReadSegment):
+        return np.frombuffer(segment.data, dtype, stop - start, position)
     memory = pa.allocate_buffer((stop - start) * dtype.itemsize)
     if stop > start:
-        segment.read(position + start * dtype.itemsize, memoryview(memory).cast("B"))
+        segment.read(position, memoryview(memory).cast("B"))
     return np.frombuffer(memory, dtype)
 
 
@@ -151,13 +178,16 @@ def read_rows(
             return
         chunk: StoredChunk = chunks[number]
         segment = entry.segments[chunk.segment]
+        chunk_rows = first_rows[number + 1] - first_rows[number]
+        if len(group.varying) > 1 and 2 * (stop - start) > chunk_rows:
+            segment = _ReadSegment(segment)
         count, position = stop - start if chosen is None else len(chosen), 0
         for table, target in zip(group.tables, sink.tables(group, at, count), strict=False):
             records = target if chosen is None else aligned_empty((stop - start, table.width), "u1")
             segment.read(position + start * table.width, records.data.cast("B"))
             if chosen is not None:
                 records.take(chosen, 0, target, "wrap")
-            position += (first_rows[number + 1] - first_rows[number]) * table.width
+            position += chunk_rows * table.width
         for member, positions, stored in zip(group.varying, *chunk[1:], strict=True):
             index, field = group.indices[member], group.fields[member]
             if stored is None:

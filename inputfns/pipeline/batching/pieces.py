@@ -14,6 +14,7 @@ first stay for the later epochs. Evicting the oldest would leave none by the tim
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Hashable, Sequence
@@ -148,10 +149,10 @@ class Pieces:
         def fill(write: Write) -> chunks.PieceIndex:
             size = self.tuning.chunk_size(group, stays_open=False)
             decoded = whole_piece(source, piece, group, size, self.pool.check_stop)
-            try:
-                return chunks.write_piece(write, group, decoded)
-            finally:
-                decoded.close()
+            writer = chunks.PieceWriter(write, group)
+            with contextlib.closing(decoded):
+                self.pool.consume(decoded, writer.add)
+            return writer.index
 
         try:
             entry = self._store.keep(key, fill, placement)

@@ -27,6 +27,7 @@ from inputfns.sources.arrays import aligned_empty
 
 _LEAST_RECYCLED_BYTES = 1 << 20
 _MOST_SPELLED_BYTES = 4 << 20
+_MEASURED_ROWS = 1 << 17  # The sizes of all a window's rows at once could outweigh the rows.
 _POSITION = np.dtype(np.int32)
 
 
@@ -221,7 +222,8 @@ class _VaryingColumn:
         with self._lock:
             self._rows_put += len(part)
             first = self._append(part)
-        self._positions[at : at + len(part)] = ~np.arange(first, first + len(part), dtype=_POSITION)
+        positions = np.arange(~first, ~(first + len(part)), -1, dtype=_POSITION)
+        ops.copy_into(self._positions[at : at + len(part)], positions)
 
     def put_codes(self, at: int, codes: np.ndarray, translation: np.ndarray) -> None:
         self._has_codes = True
@@ -235,7 +237,6 @@ class _VaryingColumn:
             shift = offsets.filled()[-1] - level[0]
             np.add(level[1:], shift, out=offsets.extend(len(level) - 1, growth, self._most_bytes))
         ops.copy_into(self._arrays[-1].extend(len(flat), growth, self._most_bytes), flat)
-        self.largest_row = max(self.largest_row, int(ops.row_sizes(values).max(initial=0)))
         self._value_count += len(values)
         return self._value_count - len(values)
 
@@ -252,6 +253,9 @@ class _VaryingColumn:
         arrays = [array.filled() for array in self._arrays]
         self.values = self._field.from_flat(self._value_count, arrays)
         self._gather = ops.gatherer(self.values)
+        for start in range(0, len(self.values), _MEASURED_ROWS):
+            sizes = ops.row_sizes(self.values[start : start + _MEASURED_ROWS])
+            self.largest_row = max(self.largest_row, int(sizes.max()))
 
     def positions_of(self, rows: range | np.ndarray) -> np.ndarray:
         if isinstance(rows, range):

@@ -34,7 +34,7 @@ from inputfns.store.entries import digest_of_parts
 _LEAST_ALONE_BYTES = 64  # A field that fills a cache line gains nothing from a record.
 _CACHED_BYTES = 384 << 10  # So many bytes of records stay in a core's cache while they are split.
 _TILE_ROWS = 128  # The records of so many rows stay in the fastest cache.
-_LEAST_PACKED_ROWS = 4096
+_MANY_FIELDS = 12  # Fewer are copied fastest one by one.
 _LARGE_READER_BYTES = 4 << 20
 
 
@@ -81,16 +81,30 @@ class ColumnGroup:
     def pack(self, columns: Columns, targets: Sequence[np.ndarray]) -> None:
         """Write the columns of a fixed size into the tables, each of which is [rows, bytes]."""
         for table, target in zip(self.tables, targets, strict=False):
-            copies = []
-            for member, offset in zip(table.members, table.offsets, strict=True):
-                size = self.fields[member].row_bytes
-                cells = np.ascontiguousarray(columns[member]).reshape(-1).view(np.uint8)
-                copies.append((_cells(target, offset, size, 1)[:, 0], cells.view(_cell_type(size))))
-            # Each field's copy touches every record, so the records should stay in the cache.
-            step = max(_CACHED_BYTES // table.width, _LEAST_PACKED_ROWS)
-            for start in range(0, len(target), step):
-                for field, cells in copies:
-                    field[start : start + step] = cells[start : start + step]
+            offset = 0
+            for size, members in itertools.groupby(table.members, self._size_of):
+                cells = [ops.byte_view(columns[at]) for at in members]
+                _interleave(cells, _cells(target, offset, size, len(cells)))
+                offset += size * len(cells)
+
+    def _size_of(self, member: int) -> int:
+        return self.fields[member].row_bytes
+
+
+def _interleave(columns: Sequence[memoryview], target: np.ndarray) -> None:
+    """Set `target` [row, field] from each field's bytes.
+
+    Copying one field touches every record, so many fields are stacked, and then copied all at once.
+    """
+    arrays = [np.frombuffer(column, target.dtype) for column in columns]
+    rows, count = target.shape
+    if count < _MANY_FIELDS:
+        for field, array in enumerate(arrays):
+            target[:, field] = array
+        return
+    # Rows of the stack that lay a power of two apart would compete for one place in the cache.
+    stack = aligned_empty((count, rows // 32 * 32 + 48), target.dtype)[:, :rows]
+    target[...] = np.stack(arrays, out=stack).T
 
 
 def _meaning(field: FieldSpec) -> tuple[object, ...]:
@@ -227,7 +241,7 @@ def _transpose(cells: np.ndarray, target: np.ndarray, scratch: np.ndarray) -> No
     is a third faster to turn one small tile of rows after another, and then copy whole runs.
     """
     rows, count = cells.shape
-    if count < 12 or rows % _TILE_ROWS:
+    if count < _MANY_FIELDS or rows % _TILE_ROWS:
         target[...] = cells.T
         return
     tiles = scratch[: cells.nbytes].view(cells.dtype).reshape(-1, count, _TILE_ROWS)

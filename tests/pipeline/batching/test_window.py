@@ -70,7 +70,14 @@ def test_rows_come_back_from_the_store_as_they_were(column, rows):
     maker = maker_for(column)
     [group], window = maker.groups, Window(maker, len(rows), PLENTY)
     parts = [[np.arange(start, stop), column[start:stop]] for start, stop in [(0, 3), (3, 5)]]
-    entry = filled(lambda write: chunks.write_piece(write, group, parts), MemorySegment)
+
+    def fill(write):
+        writer = chunks.PieceWriter(write, group)
+        for part in parts:
+            writer.add(part)
+        return writer.index
+
+    entry = filled(fill, MemorySegment)
     chunks.read_rows(entry, group, rows, window, 0, None)
     window.finish()
     ids, cells = window.take(range(len(rows)))
