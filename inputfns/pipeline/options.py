@@ -312,7 +312,9 @@ def _local_folder(name: str, value: object) -> str | None:
     if value is None:
         return None
     if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
-        raise ArgumentTypeError(f"{name} must be the path of a folder, not {value!r}.")
+        raise ArgumentTypeError(
+            f"{name} must be the path of a folder, not {value!r}.", "Pass None for no folder."
+        )
     if "://" in os.fspath(value):
         raise InputError(f"{name} must be a local folder, not a URI.", "Pass one on a fast disk.")
     return os.path.abspath(os.path.expanduser(value))

@@ -50,13 +50,16 @@ class CacheFolder:
         self._opened_at = time.time_ns()
         self._full_until, self._full_budget = 0.0, 0
         try:
-            # The entries hold the data, which others on this machine may not be allowed to read.
-            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._create()
         except OSError as error:
             raise StorageError(
-                f"cannot make a folder in cache_dir, {cache_dir}: {error.strerror}.",
+                f"cannot make {error.filename} a folder, for cache_dir: {error.strerror}.",
                 "Pass a local folder that you may write to.",
             ) from error
+
+    def _create(self) -> None:
+        # The entries hold the data, which others on this machine may not be allowed to read.
+        self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
 
     def _path_of(self, key: EntryKey) -> Path:
         text = repr((_code_digest(), key.parts)).encode(errors="backslashreplace")
@@ -99,6 +102,7 @@ class CacheFolder:
 
         with contextlib.ExitStack() as stack:
             with writing():
+                self._create()  # It may have been deleted since.
                 file = stack.enter_context(_claimed(path.with_suffix(".part"), check_stop))
             if entry := self.find(key):
                 return entry
@@ -176,9 +180,10 @@ class _FileSegment:
             is_all = len(target) == self.size
             data = target if is_all else memoryview(pa.allocate_buffer(self.size)).cast("B")
             _read_exactly(file, self._start, data)
-        if _checksum([data]) != self._checksum:
-            self._path.unlink(missing_ok=True)
-            raise OSError(errno.EIO, "the entry is damaged")
+            if _checksum([data]) != self._checksum:
+                if _is_still(self._path, file.fileno()):  # or another reader has made it again
+                    self._path.unlink(missing_ok=True)
+                raise OSError(errno.EIO, "the entry is damaged")
         self.is_checked = True
         if not is_all:
             target[:] = data[at : at + len(target)]
@@ -201,7 +206,7 @@ def _read_index(file: io.FileIO, size: int) -> tuple[str, object, list[tuple[int
     trailer = bytearray(_TRAILER.size)
     _read_exactly(file, size - len(trailer), memoryview(trailer))
     length, checksum = _TRAILER.unpack(trailer)
-    if length <= size - len(trailer):
+    if 0 < length <= size - len(trailer):  # A power cut may leave zeros, whose checksum fits.
         index = memoryview(bytearray(length))
         _read_exactly(file, size - len(trailer) - length, index)
         if _checksum([index]) == checksum:

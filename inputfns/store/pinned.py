@@ -18,6 +18,8 @@ from inputfns.support.threads import ForkSafeLock
 T = TypeVar("T")
 U = TypeVar("U")
 
+_MOST_ATTEMPTS = 4
+
 
 class Pinned(Generic[T]):
     """Numbered segments that `fill` writes once. Any thread may read them.
@@ -66,24 +68,28 @@ class Pinned(Generic[T]):
         return batch.select([column for column in columns if column in present])
 
     def _with_segment(self, number: int, read: Callable[[Segment], U]) -> U:
-        segments = self._segments
-        try:
-            if segments is not None:
+        """An entry that stands in for a lost one may be another process's, and damaged too."""
+        segments, attempts = self._segments or self._made_again(None), _MOST_ATTEMPTS
+        while True:
+            try:
                 return read(segments[number])
-        except OSError as error:
-            if self._fill is None:
-                raise InputError(
-                    f"cannot read {self._what} back from {scratch_name()}: {error}.",
-                    "Point TMPDIR at another disk, and make the input_fn again.",
-                ) from error
-        return read(self._made_again(segments)[number])
+            except OSError as error:
+                attempts -= 1
+                if self._fill is None or not attempts:
+                    is_cached = self._key is not None and self._store.outlives(self._key)
+                    place = self._store.cache_dir if is_cached else scratch_name()
+                    raise InputError(
+                        f"cannot read {self._what} back from {place}: {error}.",
+                        f"Point {'cache_dir' if is_cached else 'TMPDIR'} at another disk, and "
+                        "make the input_fn again.",
+                    ) from error
+            segments = self._made_again(segments)
 
     def _made_again(self, lost: Sequence[Segment] | None) -> Sequence[Segment]:
         assert self._key is not None and self._fill is not None
         with self._lock:
-            if (
-                self._segments is None or self._segments is lost
-            ):  # Another thread may have come first.
+            # Another thread may have come first.
+            if self._segments is None or self._segments is lost:
                 self._store.forget(self._key)
                 entry = self._made(self._fill)
                 if _digest_of(entry) != self._digest:

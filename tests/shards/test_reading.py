@@ -12,6 +12,7 @@ import pytest
 from inputfns import InputError
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
 from inputfns.storage import decompression
+from inputfns.storage.file import RetryingReader
 from tests.helpers import refused
 
 
@@ -110,9 +111,9 @@ def test_no_shard_reads_its_file_from_the_start(tmp_path, small_blocks, monkeypa
     frame = pd.DataFrame({"n": np.random.default_rng(0).integers(10**12, size=3000)})
     text = frame.to_csv(index=False) if read is read_csv else frame.to_json(orient="records")
     (path := tmp_path / "t").write_bytes(pack(text.encode()))
-    sizes, fetch = [], decompression._RetryingReader.readinto
+    sizes, fetch = [], RetryingReader.readinto
     monkeypatch.setattr(
-        decompression._RetryingReader,
+        RetryingReader,
         "readinto",
         lambda f, buffer: sizes.append(size := fetch(f, buffer)) or size,
     )

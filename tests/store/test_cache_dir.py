@@ -142,8 +142,25 @@ def test_entries_may_be_deleted_while_an_input_uses_them(tmp_path, name):
         path.unlink()
     assert values(fn) == values(pickle.loads(pickle.dumps(fn))) == expected
     shutil.rmtree(tmp_path / "cache")
-    with pytest.warns(UserWarning, match="cannot hold decoded rows in cache_dir"):
-        assert values(fn) == expected
+    assert values(fn) == expected
+    assert entries(tmp_path / "cache")
+
+
+@pytest.mark.parametrize("name", ["csv", "parquet", "tfrecord_gzip"])
+@pytest.mark.parametrize("damaged", [slice(-100, None), slice(None), slice(40, 200)], ids=str)
+def test_entries_may_turn_to_zeros_during_a_run_and_between_runs(tmp_path, name, damaged):
+    def damage():
+        for path in entries(tmp_path / "cache"):
+            data = bytearray(path.read_bytes())
+            data[damaged] = bytes(len(data[damaged]))
+            path.write_bytes(data)
+
+    fn = SOURCES[name](FILES, tmp_path / "data", cache_dir=tmp_path / "cache")
+    expected = values(fn)
+    damage()
+    assert values(fn) == expected
+    damage()
+    assert values(reopened(name, tmp_path / "data", cache_dir=tmp_path / "cache")) == expected
 
 
 def test_the_folder_stays_within_the_budget_and_old_entries_make_way(tmp_path):
