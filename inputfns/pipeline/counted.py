@@ -314,10 +314,14 @@ class CountedPipeline(SourcePipeline):
     ) -> Generator[StepRows, None, None]:
         plan, first_epoch = self.plan(run), pass_number * (self.options.num_epochs or 1)
         order, lanes = self.pass_order(run, plan, first_epoch, ()), plan.lanes_of(run.worker)
+        block_steps = self.block_steps(plan)
+        is_windowed = self.options.shuffle and self.windowing(run) is not None
+        if is_windowed and self._tuning(run, self._groups).is_crowded:
+            block_steps = max(block_steps // 3, 1)
 
         def blocks() -> Iterator[Callable[[], StepRows]]:
             """A range of steps is one block, unless its rows turn out larger than planned."""
-            for steps in plan.step_ranges(run.start_step, self.block_steps(plan)):
+            for steps in plan.step_ranges(run.start_step, block_steps):
                 key, first = (self.options.seed, run.salt, first_epoch + steps.cycle), steps.first
                 queues = [opened.queue(lane, steps) for lane in lanes]
                 all_sizes = np.tile(plan.lane_sizes(run.worker, steps), (steps.steps, 1))

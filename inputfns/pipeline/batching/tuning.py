@@ -21,6 +21,8 @@ _UNSHUFFLED_WINDOW_BYTES = 32 << 20
 class Tuning(NamedTuple):
     needs_store: bool
     """Whether the pass draws on more half-read pieces at a time than memory can hold open."""
+    is_crowded: bool
+    """Whether half-read pieces take so much memory that blocks must be smaller."""
     most_open: float
     """How many decoders a lane may keep open from one window to the next."""
     most_decoding: int
@@ -70,6 +72,7 @@ def tune(
     decoder_bytes = reader_bytes * max(columns) / sum(columns) + 2 * shares.chunk
     return Tuning(
         needs_store=needs_store,
+        is_crowded=bool(windowing) and not needs_store and tracks * reader_bytes > budget / 4,
         most_open=shares.decoders // decoder_bytes if needs_store and not readers_fit else math.inf,
         most_decoding=max(int(shares.decoders // decoder_bytes), 1),
         row_bytes=_row_bytes(groups, data.row_bytes),
