@@ -7,7 +7,7 @@ from . import (
     inputs as inputs,
     shards as shards,
 )
-from .errors import InputError as InputError
+from .errors import InputError as InputError, InputWarning as InputWarning
 from .estimator.checkpoints import WarmStartSettings as WarmStartSettings
 from .estimator.contrib.model_fn_ops import MetricSpec as MetricSpec, ModelFnOps as ModelFnOps
 from .estimator.contrib.sk_compat import SKCompat as SKCompat

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
+import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 
 class InputError(ValueError):
@@ -13,11 +15,23 @@ class InputError(ValueError):
     Attributes:
         problem: What is wrong, and where.
         remedy: What to do about it. It is empty where the problem says so itself.
+        path: The file or folder at fault, without a URI's login. It is None if there is none.
     """
 
-    def __init__(self, problem: object = "", remedy: object = "", *more: object) -> None:
+    def __init__(
+        self,
+        problem: object = "",
+        remedy: object = "",
+        *more: object,
+        path: str | os.PathLike[str] | None = None,
+    ) -> None:
         self.problem, self.remedy = str(problem), str(remedy).strip()
+        self.path = None if path is None else os.fspath(path)
         super().__init__("\n".join(filter(None, [self.problem, self.remedy])), *more)
+
+
+class InputWarning(UserWarning):
+    """The category of all this library's warnings. Each points at the line of your call."""
 
 
 class ArgumentTypeError(InputError, TypeError):
@@ -40,6 +54,16 @@ class MissingKeyError(InputError, KeyError):
 
 class _Note(Exception):
     """Python 3.10 shows no notes, but it shows an exception's cause."""
+
+
+@contextlib.contextmanager
+def about(path: str | None) -> Iterator[None]:
+    """Give this path to any InputError from within that has none."""
+    try:
+        yield
+    except InputError as error:
+        error.path = error.path or path
+        raise
 
 
 def add_note(error: BaseException, note: str) -> None:

@@ -33,6 +33,7 @@ from inputfns.pipeline.report.description import Description
 from inputfns.pipeline.report.head import first_rows
 from inputfns.support.arguments import fractions_of, whole_number
 from inputfns.support.nests import Nest
+from inputfns.support.user_warnings import note_call
 
 if TYPE_CHECKING:
     import keras
@@ -275,6 +276,7 @@ class RowsInputFn(InputFn):
     def _run(
         self, context: InputContext | None, mode: str | None, config: Config | None, position: int
     ) -> Run:
+        note_call()
         run = callers.run_for(self._pipeline.options, context, mode, config)
         self._pipeline.plan(run)  # raises before anything is recorded
         if callers.is_training(mode) and config and getattr(config, "model_dir", None):

@@ -115,6 +115,7 @@ class Vocabulary(Encoder):
             raise StorageError(
                 f"cannot write {redacted(os.fspath(path))}: {reason_of(error)}.",
                 "Give the path of a file, in a place that can be written and has space.",
+                path=redacted(os.fspath(path)),
             ) from error
 
     @classmethod
@@ -128,7 +129,11 @@ class Vocabulary(Encoder):
         except (pa.ArrowException, OSError) as error:
             raise damaged(file.name, remedy) from error
         if others or _METADATA_KEY not in (table.schema.metadata or {}):
-            raise InputError(f"{redacted(os.fspath(path))} is not a saved Vocabulary.", remedy)
+            raise InputError(
+                f"{redacted(os.fspath(path))} is not a saved Vocabulary.",
+                remedy,
+                path=redacted(os.fspath(path)),
+            )
         parse_record(
             table.schema.metadata[_METADATA_KEY], file.name, newest=_VERSION, remedy=remedy
         )

@@ -37,8 +37,8 @@ def attach() -> None:
     except (ImportError, AttributeError) as error:
         raise InputError(
             f"tf.estimator cannot be restored on TensorFlow {tf.__version__}: {error}.",
-            "Run pip install 'inputfns[tf-estimator]' 'tensorflow<2.23', or move on to "
-            "inputfns.Estimator.",
+            "Run pip install 'tensorflow-estimator==2.15.*' tf-keras 'tensorflow<2.23', or move on "
+            "to inputfns.Estimator.",
         ) from error
 
 

@@ -25,7 +25,7 @@ def install(v1: bool = False) -> None:
     if missing := [name for name in needed if importlib.util.find_spec(name) is None]:
         raise InputError(
             f"inputfns.compat needs {' and '.join(missing)}.",
-            "Run pip install 'inputfns[tf-estimator]'.",
+            "Run pip install 'tensorflow-estimator==2.15.*' tf-keras tf-slim.",
         )
     if not has_estimator:
         _choose_keras_2()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -11,6 +10,7 @@ import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, MissingFileError, listed, suggest
 from inputfns.support import nests
+from inputfns.support.user_warnings import warn
 
 
 def latest_checkpoint(model_dir: str) -> str | None:
@@ -25,16 +25,16 @@ def latest_checkpoint(model_dir: str) -> str | None:
                 f"The file 'checkpoint' in {model_dir} names {path}, which is missing.",
                 "Put it back, name another checkpoint in that file, or delete that file to start "
                 "afresh.",
+                path=path,
             )
         missing = path  # Another process may have just replaced it with a newer one.
     return None
 
 
-def warn_of_no_checkpoint(model_dir: str, stacklevel: int) -> None:
-    warnings.warn(
+def warn_of_no_checkpoint(model_dir: str) -> None:
+    warn(
         f"{model_dir} has no checkpoint, so the model is untrained. "
-        "Train it first, or check model_dir.",
-        stacklevel=stacklevel + 1,
+        "Train it first, or check model_dir."
     )
 
 
@@ -46,6 +46,7 @@ def find_checkpoint(path: str | bytes | os.PathLike[str], role: str) -> str:
         raise MissingFileError(
             f"{role} has no checkpoint at {path}.",
             "It must be the folder of a trained model, or a prefix such as 'run/model.ckpt-100'.",
+            path=path,
         )
     return found
 

@@ -300,7 +300,7 @@ class ModelFnEstimator(ModelDirMixin):
             return find_checkpoint(path, "checkpoint_path")
         latest = self.latest_checkpoint()
         if warn and latest is None and self._builder.warm_start is None:
-            warn_of_no_checkpoint(self.model_dir, stacklevel=3)
+            warn_of_no_checkpoint(self.model_dir)
         return latest
 
 

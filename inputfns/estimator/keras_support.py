@@ -13,7 +13,6 @@ import random
 import re
 import sys
 import traceback
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -21,6 +20,7 @@ import tensorflow as tf
 
 from inputfns.errors import InputError, listed
 from inputfns.estimator.graph_utils import ancestors
+from inputfns.support.user_warnings import warn
 
 _KEYS = tf.compat.v1.GraphKeys
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
@@ -80,8 +80,7 @@ def legacy_layers_explained() -> Iterator[None]:
         raise InputError(
             f"model_fn failed: {error}",
             "tf.compat.v1.layers and the RNN cells need the package tf-keras (pip install "
-            "'inputfns[legacy-layers]'), and TF_USE_LEGACY_KERAS=1 in the environment before "
-            "TensorFlow is imported.",
+            "tf-keras), and TF_USE_LEGACY_KERAS=1 in the environment before TensorFlow is imported.",
         ) from error
 
 
@@ -98,7 +97,7 @@ def old_layer_names_explained() -> Iterator[None]:
             None,
             None,
             f"{missing[0] if missing else error.message}. If the checkpoint is from TensorFlow "
-            "2.15 or earlier, its layers have Keras 2's names. Install 'inputfns[legacy-layers]', "
+            "2.15 or earlier, its layers have Keras 2's names. Run pip install tf-keras, "
             "and set TF_USE_LEGACY_KERAS=1 before TensorFlow is imported.",
         ) from error
 
@@ -158,10 +157,9 @@ def _with_constraints(step: tf.Operation) -> tf.Operation:
     trained = {op.inputs[0].op for op in ops if op.type.startswith(_OPTIMIZER_OPS)}
     weights = [(weight, own) for weight, own in weights if own.trainable and own.op in trained]
     if frozen := [variable.op.name for weight, variable in weights if not weight.trainable]:
-        warnings.warn(
+        warn(
             f"train_op trains {listed(frozen)}, though Keras has them frozen. Give the optimizer "
-            "var_list=[w.value for w in model.trainable_weights].",
-            stacklevel=1,
+            "var_list=[w.value for w in model.trainable_weights]."
         )
     with tf.control_dependencies([step]):
         writes = [

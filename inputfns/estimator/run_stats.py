@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 from collections.abc import Iterable
 
 import tensorflow as tf
@@ -11,6 +10,7 @@ import tensorflow as tf
 from inputfns.estimator.graph_utils import GraphTensor, ancestors, dense_parts, varies
 from inputfns.estimator.model import ModelGraph
 from inputfns.input_fn import built_in
+from inputfns.support.user_warnings import warn
 
 _MANY_STEPS = 10  # From this many steps on, an input of constants is probably a mistake.
 
@@ -65,12 +65,11 @@ class InputMeter:
         """Warn if many steps would all get the same batch. `steps` is None without a limit."""
         constant = (self._inputs or self._arrays) and not varies(self._inputs)
         if constant and (steps is None or steps >= _MANY_STEPS):
-            warnings.warn(
+            warn(
                 "input_fn returns constants, so every step sees the same data: input_fn is called "
                 "once, to build the graph. For a new batch at each step, pass "
                 "inputfns.reader_input_fn(reader). To repeat one batch on purpose, return "
-                "tf.data.Dataset.from_tensors(batch).repeat().",
-                stacklevel=1,
+                "tf.data.Dataset.from_tensors(batch).repeat()."
             )
 
     def summary(self, steps: int, rows: int, seconds: float, waited: float) -> RunSummary:

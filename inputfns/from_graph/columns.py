@@ -138,6 +138,7 @@ def _decoded(batch: pa.RecordBatch, target: Placeholder, location: RowLocation) 
         f"column {column!r} of {location.name} holds dicts, or lists of varying length. The "
         f"placeholder {target.name!r} needs one shape in all rows.",
         "Pad the lists, or give each key of the dicts its own column.",
+        path=location.path,
     )
 
 

@@ -10,7 +10,6 @@ import pickle
 import sys
 import time
 import uuid
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -31,6 +30,7 @@ from inputfns.from_graph.serialization import save_weights
 from inputfns.from_graph.training import Job
 from inputfns.shards.persisting import ShardPlan
 from inputfns.support.progress import progress_bar
+from inputfns.support.user_warnings import warn
 
 _CHECK_SECONDS = 0.5
 _STALL_TIMEOUT = 600
@@ -119,11 +119,10 @@ class DaskTrainers:
     def _start(self, job: Job) -> None:
         addresses = [self._addresses[worker] for worker in self._workers]
         if len(addresses) > 1 and all(map(_is_loopback, addresses)):
-            warnings.warn(
+            warn(
                 "The Dask workers listen on loopback alone, but TensorFlow opens each trainer's "
                 "port on all interfaces, without authentication. Whoever reaches it can run code "
-                "as you. Block incoming connections with a firewall, or train on one worker.",
-                stacklevel=1,
+                "as you. Block incoming connections with a firewall, or train on one worker."
             )
         [sent] = self._client.scatter([pickle.dumps(job)], hash=False)
         ranks = enumerate(self._workers)

@@ -188,7 +188,7 @@ class GraphEstimator(ModelDirMixin):
             self._user_graph.check_weights(weights, checkpoint)
             return weights
         if warn and not self._session_weights:
-            warn_of_no_checkpoint(self.model_dir, stacklevel=4)
+            warn_of_no_checkpoint(self.model_dir)
         return self._graph.initial_weights(self._session_weights)
 
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sized
 from typing import Any, Protocol
 
 from inputfns.errors import InputError
 from inputfns.pipeline.base import Run
 from inputfns.pipeline.options import Options
+from inputfns.support.user_warnings import warn
 
 HAND_ON = (
     "Pass the input_fn itself to the Estimator, or hand both on: "
@@ -57,10 +57,9 @@ def check_batch_size(options: Options, config: Config | None, params: object) ->
     if hasattr(config, "tpu_config") and isinstance(params, dict):
         size = params.get("batch_size", options.batch_size)
         if size != options.batch_size:
-            warnings.warn(
+            warn(
                 f"TPUEstimator expects batches of {size} rows, but the input has "
-                f"{options.batch_size}. Pass fn.replace(batch_size={size}).",
-                stacklevel=1,
+                f"{options.batch_size}. Pass fn.replace(batch_size={size})."
             )
 
 

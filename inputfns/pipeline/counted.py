@@ -8,7 +8,6 @@ import functools
 import math
 import sys
 import threading
-import warnings
 from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
@@ -58,6 +57,7 @@ from inputfns.store.budget import divide
 from inputfns.store.store import Store
 from inputfns.support.machine import cores
 from inputfns.support.threads import ThreadPool
+from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject
 
 _MOST_BLOCK_EPOCHS = 64
@@ -104,7 +104,7 @@ class CountedPipeline(SourcePipeline):
         features, self._names = choose_columns(source.schema.names, options)
         require_columns(source, self._names)
         if source.header_warning and not (options.columns or options.labels or options.dtypes):
-            warnings.warn(source.header_warning, stacklevel=1)
+            warn(source.header_warning)
         self.fields = fields_of(select(source.schema, self._names), options.dtypes, options.fills)
         check_names("dtypes", options.dtypes, source.schema, self.fields)
         check_names("nulls", options.fills, source.schema, self.fields)
@@ -168,7 +168,7 @@ class CountedPipeline(SourcePipeline):
                             decode(batch, fields, location, keep_codes=True)
         is_poor = self.options.shuffle and self.shuffle.places < shuffle_choice.FEW_PLACES
         if is_poor and self.windowing(run) == self.shuffle.windowing:
-            warnings.warn(self._poor_shuffle_warning(), stacklevel=1)
+            warn(self._poor_shuffle_warning())
 
     def _poor_shuffle_warning(self) -> str:
         places = max(int(self.shuffle.places), 1)

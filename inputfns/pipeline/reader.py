@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import itertools
 import sys
-import warnings
 from collections.abc import Callable, Generator, Iterable, Mapping
 
 import numpy as np
@@ -31,6 +30,7 @@ from inputfns.support.nests import (
     pack_like,
 )
 from inputfns.support.threads import NOT_READY
+from inputfns.support.user_warnings import warn
 
 _OPTIONS = ("label", "spec", "prefetch", "transform")
 
@@ -141,7 +141,7 @@ class ReaderPipeline:
                     )
                 yield [check(found[path], count) for path, check in checks.items()]
         if not count:
-            warnings.warn(f"the reader {self.name} has no batches left.", stacklevel=1)
+            warn(f"the reader {self.name} has no batches left.")
 
     def batches(self, peek: bool = False) -> Generator[Nest, None, None]:
         pack = self.packer()

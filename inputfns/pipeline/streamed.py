@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import threading
-import warnings
 from collections.abc import Callable, Generator, Mapping, Sequence
 
 import numpy as np
@@ -33,6 +32,7 @@ from inputfns.sources.examples import Example
 from inputfns.sources.generator import ChunkLimit, GeneratorSource
 from inputfns.store import budget
 from inputfns.support.threads import Stopped
+from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject
 
 ColumnChunks = Generator[Columns, None, None]
@@ -147,6 +147,7 @@ class StreamedPipeline(SourcePipeline):
                 f"the first examples had the shapes {expected}, but those from {location.at(0)} on "
                 f"have {found}.",
                 "Yield values of one kind under each key.",
+                path=location.path,
             )
 
     def _read(self, stop: threading.Event) -> Chunks:
@@ -187,10 +188,9 @@ class StreamedPipeline(SourcePipeline):
                     key = self.options.seed, run.salt, first_epoch + cycle
                     yield StepRows(key, step - left, *self._own_share(columns, left, run))
         if run.start_step and not delivered:
-            warnings.warn(
+            warn(
                 f"{self.name} ended before step {run.start_step:,}, where this run begins, so it "
-                "gives no batch. Raise num_epochs to go on.",
-                stacklevel=1,
+                "gives no batch. Raise num_epochs to go on."
             )
 
     def _lanes(self, run: Run) -> int:

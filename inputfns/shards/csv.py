@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
@@ -20,6 +19,7 @@ from inputfns.sources.text.dialect import Dialect
 from inputfns.sources.text.type_inference import trimmed
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths
+from inputfns.support.user_warnings import warn
 
 Usecols = list[Key] | Callable[[Key], bool] | None
 
@@ -132,10 +132,9 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
             for file, folders, rows in zip(self._profiles, self._constants, self._rows, strict=True)
             if rows
         ):
-            warnings.warn(
+            warn(
                 f"{mismatch}, so they are missing in its rows. If these are different tables, "
-                "read each by its own path or glob; or pick the shared columns with usecols=[...].",
-                stacklevel=1,
+                "read each by its own path or glob; or pick the shared columns with usecols=[...]."
             )
 
     def _keys(self) -> dict[str, Sequence[Key]]:
@@ -145,7 +144,7 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
         super()._infer(scans, dtype)
         names_a_column = any(isinstance(key, str) for key in [*dtype, *self._usecols, *self._dates])
         if self._columns.header_warning and not names_a_column:
-            warnings.warn(self._columns.header_warning, stacklevel=1)
+            warn(self._columns.header_warning)
 
     def _is_date(self, name: str) -> bool:
         return any(key in self._dates for key in self._stored.get(name, ()))

@@ -185,5 +185,8 @@ def _to_pandas(table: pa.Table, file: str) -> pd.DataFrame:
                 raise InputError(
                     f"pandas cannot hold column {name!r} of {file}: {own}.",
                     "Leave it out with columns=[...].",
+                    path=file,
                 ) from own
-        raise InputError(f"pandas cannot hold {file}: {error}.", "Write the file again.") from error
+        raise InputError(
+            f"pandas cannot hold {file}: {error}.", "Write the file again.", path=file
+        ) from error

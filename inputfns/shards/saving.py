@@ -87,6 +87,7 @@ class _StagedFile(NamedTuple):
                 f"cannot save {self.name} in {folder}: {reason_of(error)}.",
                 "Check that it has free space, and that every worker can reach it. An earlier save "
                 "is kept.",
+                path=folder,
             ) from error
 
 
@@ -102,7 +103,7 @@ def _write(frame: pd.DataFrame, file: _StagedFile, stamp: Stamp) -> tuple[pa.Sch
         raise
     except (pa.ArrowException, ValueError, TypeError) as error:
         remedy = "Each column needs one name and one type."
-        raise InputError(f"cannot save {file.name}: {error}.", remedy) from error
+        raise InputError(f"cannot save {file.name}: {error}.", remedy, path=file.name) from error
     return table.schema, len(table)
 
 

@@ -11,7 +11,6 @@ import bisect
 import copy
 import dataclasses
 import re
-import warnings
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -37,6 +36,7 @@ from inputfns.storage.listing import Paths
 from inputfns.store.entries import Write
 from inputfns.store.pinned import Pinned
 from inputfns.store.store import Store
+from inputfns.support.user_warnings import warn
 
 P = TypeVar("P", bound=FileProfile)
 S = TypeVar("S")
@@ -189,7 +189,7 @@ class TextReader(abc.ABC, Generic[P, S]):
             raise error
         messages = (each for name in self._labels for each in self._columns.warnings.get(name, ()))
         for message in dict.fromkeys(messages):
-            warnings.warn(message, stacklevel=1)
+            warn(message)
         self._dtypes = {
             field.name: self._usual_dtype(field) if given[field.name] is None else given[field.name]
             for field in self._schema

@@ -215,6 +215,7 @@ def _from_arrays(
                 f"{name!r} has the shape {_shape(cell)} at {location.at(index)}, but the first had "
                 f"{shape}.",
                 remedy,
+                path=location.path,
             )
     arrays = [None if cell is None else np.array(cell, object) for cell in cells]
     if all(box is None for box in arrays):

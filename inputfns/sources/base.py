@@ -7,7 +7,6 @@ import contextlib
 import copy
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -21,6 +20,7 @@ from inputfns.store.entries import EntryKey
 from inputfns.store.store import Store
 from inputfns.support.progress import pass_progress
 from inputfns.support.threads import T
+from inputfns.support.user_warnings import warn
 
 Chunks = Generator[tuple["RowLocation", pa.RecordBatch], None, None]
 """Record batches, each with the place that its rows came from."""
@@ -33,10 +33,15 @@ class RowLocation:
     name: str
     rows: range | np.ndarray
     unit: str = "row"
+    is_file: bool = False
+
+    @property
+    def path(self) -> str | None:
+        return self.name if self.is_file else None
 
     def __getitem__(self, which: slice | np.ndarray) -> RowLocation:
         rows = self.rows[which] if isinstance(which, slice) else np.asarray(self.rows)[which]
-        return RowLocation(self.name, rows, self.unit)
+        return RowLocation(self.name, rows, self.unit, self.is_file)
 
     def at(self, index: int) -> str:
         return f"{self.unit} {int(self.rows[index]):,} of {self.name}"
@@ -161,7 +166,7 @@ def require_columns(source: BaseSource, columns: Iterable[str]) -> None:
             )
         messages += source.column_warnings.get(column, ())
     for message in dict.fromkeys(messages):
-        warnings.warn(message, stacklevel=1)
+        warn(message)
 
 
 def scan(source: BaseSource, columns: Sequence[str], chunk_rows: int = 1 << 18) -> Chunks:
@@ -179,14 +184,17 @@ def with_progress(chunks: Chunks, rows: int | None, task: str) -> Chunks:
             bar.update(len(batch))
 
 
-def with_locations(batches: Iterable[pa.RecordBatch], name: str, first: int, start: int) -> Chunks:
-    """Skip `start` rows of batches that begin at row `first` of `name`, and label the rest."""
-    position = 0
+def with_locations(
+    batches: Iterable[pa.RecordBatch], origin: File | str, first: int, start: int
+) -> Chunks:
+    """Skip `start` rows of batches that begin at row `first` of `origin`, and label the rest."""
+    name, position = origin.name if isinstance(origin, File) else origin, 0
     for batch in batches:
         skip = max(start - position, 0)
         end = position + batch.num_rows
         if skip < batch.num_rows:
-            yield RowLocation(name, range(first + position + skip, first + end)), batch.slice(skip)
+            rows = range(first + position + skip, first + end)
+            yield RowLocation(name, rows, is_file=isinstance(origin, File)), batch.slice(skip)
         position = end
 
 

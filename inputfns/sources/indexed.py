@@ -172,6 +172,7 @@ class IndexedSource(BaseSource):
                 f"{name!r} is {cells[0]!r:.60} at {location.at(0)}, unlike the first examples, "
                 f"which give {expected}.",
                 "Return values of one kind under each key; None marks a missing value.",
+                path=location.path,
             )
         except InputError:
             for at in range(len(cells)) if len(cells) > 1 else ():  # to name the one at fault

@@ -80,7 +80,7 @@ def _through_cache(
                 source.store.forget(key)
                 break
             numbers = batch.column(len(columns)).to_numpy()
-            yield RowLocation(name, numbers, unit), batch.select(range(len(columns)))
+            yield RowLocation(name, numbers, unit, is_file=True), batch.select(range(len(columns)))
             done += len(batch)
         else:
             return

@@ -35,6 +35,7 @@ def read_blocks(file: File, first: int = 0) -> Iterator[bytes]:
         raise InputError(
             f"cannot decompress {file.name}: {error}.",
             "It may be cut short or damaged: write or copy it again.",
+            path=file.name,
         ) from error
 
 

@@ -158,6 +158,7 @@ class File:
         return InputError(
             f"{self.name} has changed since it was listed.",
             "Make the input_fn or the shards again once the file is complete.",
+            path=self.name,
         )
 
     def partitions(self) -> dict[str, str]:

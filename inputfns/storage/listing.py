@@ -77,6 +77,7 @@ def find_files(
                 f"no file matches {redacted(text)!r} (looked for {redacted(prefix + path)}).",
                 "Check the path; in folders and globs, names that start with '.' or '_' are left "
                 "out.",
+                path=redacted(text),
             )
         roots.append(root)
         files += found
@@ -102,6 +103,7 @@ def _refuse_repeats(files: Sequence[File]) -> None:
             raise InputError(
                 f"{file.name} {how}, so its rows would repeat.",
                 "Name each file once; num_epochs repeats data.",
+                path=file.name,
             )
 
 
@@ -158,6 +160,7 @@ class _Search:
                 f"{name} is a link to {os.readlink(info.path)}, which is missing or leads in a "
                 "circle.",
                 "Mend the link, or remove it.",
+                path=name,
             )
         return File(self._system, info.path, name, info.size, in_folder)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 import pyarrow as pa
 import tenacity
 
-from inputfns.errors import InputError, MissingFileError
+from inputfns.errors import InputError, MissingFileError, about
 from inputfns.storage.file_systems import reason_of, redacted
 from inputfns.support.threads import T
 
@@ -17,8 +17,9 @@ RETRY_WAITS = (0.1, 0.4, 1.6)
 _PERMANENT = (InputError, FileNotFoundError, PermissionError, NotImplementedError, MemoryError)
 
 
-def with_retries(what: str, work: Callable[[], T]) -> T:
-    """Return `work()`, which reads `what`. If it keeps failing, raise an InputError."""
+def with_retries(path: str, work: Callable[[], T], part: str = "") -> T:
+    """Return `work()`, which reads a file or a part of it. If it keeps failing, raise InputError."""
+    what = f"{part} of {path}" if part else path
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_may_be_transient),
         stop=tenacity.stop_after_attempt(len(RETRY_WAITS) + 1),
@@ -26,24 +27,28 @@ def with_retries(what: str, work: Callable[[], T]) -> T:
         reraise=True,
     )
     try:
-        return retrying(work)
+        with about(path):
+            return retrying(work)
     except InputError:
         raise
     except Exception as error:
         # A chained error that holds credentials would show them in the traceback.
         cause = error if redacted(str(error)) == str(error) else None
         if isinstance(error, FileNotFoundError):
-            raise MissingFileError(f"cannot find {what}: it was moved or deleted.") from cause
+            raise MissingFileError(
+                f"cannot find {what}: it was moved or deleted.", path=path
+            ) from cause
         attempts = retrying.statistics["attempt_number"]
         tries = f" after {attempts} tries" if attempts > 1 else ""
         raise InputError(
             f"cannot read {what}{tries}: {reason_of(error) or repr(error)}.",
             "Check that it is whole and that its store can be reached.",
+            path=path,
         ) from cause
 
 
 def resumed_on_failure(
-    what: str, remaining: Callable[[], Generator[T, None, None]]
+    path: str, part: str, remaining: Callable[[], Generator[T, None, None]]
 ) -> Generator[T, None, None]:
     """Yield each item with retries. `remaining()` must go on after the last item that it gave."""
     items = remaining()
@@ -57,7 +62,7 @@ def resumed_on_failure(
             raise
 
     try:
-        while (item := with_retries(what, advance)) is not None:
+        while (item := with_retries(path, advance, part)) is not None:
             yield item
     finally:
         items.close()

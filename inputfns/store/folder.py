@@ -55,6 +55,7 @@ class CacheFolder:
             raise StorageError(
                 f"cannot make {error.filename} a folder, for cache_dir: {error.strerror}.",
                 "Pass a local folder that you may write to.",
+                path=error.filename,
             ) from error
 
     def _create(self) -> None:

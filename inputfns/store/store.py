@@ -17,7 +17,6 @@ import collections
 import contextlib
 import dataclasses
 import threading
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
@@ -32,6 +31,7 @@ from inputfns.support.spill import (
     scratch_name,
 )
 from inputfns.support.threads import POLL_SECONDS, mend_after_fork
+from inputfns.support.user_warnings import warn
 
 T = TypeVar("T")
 
@@ -227,10 +227,9 @@ class Store:
         except NoRoom as error:
             if (is_needed or not error.is_over_budget) and place not in self._warned:
                 self._warned.add(place)
-                warnings.warn(
+                warn(
                     f"cannot hold decoded rows in {place}: {error}. The order "
-                    f"stays the same, but rows are decoded again, which is slow. {remedy}",
-                    stacklevel=1,
+                    f"stays the same, but rows are decoded again, which is slow. {remedy}"
                 )
 
     def lasting(self, key: EntryKey, fill: Fill) -> Entry | None:

@@ -18,7 +18,6 @@ import queue
 import signal
 import socket
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -31,6 +30,7 @@ from inputfns.errors import InputError, add_note
 from inputfns.support import worker
 from inputfns.support.machine import cores
 from inputfns.support.threads import JOIN_TIMEOUT, POLL_SECONDS, Stopped, T, U, start_thread
+from inputfns.support.user_warnings import warn
 from inputfns.support.worker import Pickle
 
 MOST_DEATHS = 3
@@ -285,11 +285,10 @@ class OrderedCalls(Generic[T, U]):
         if most < self._pool.count and self._unsent and not self._has_warned:
             self._has_warned = True
             factor = int(self._pool.count * self._item_bytes / self._most_bytes) + 1
-            warnings.warn(
+            warn(
                 f"one call of {self._pool.what} takes {self._item_bytes / 2**20:,.1f} MiB, so "
                 f"memory_budget keeps only {most} of {self._pool.count} workers busy. Pass a "
-                f"memory_budget {factor:,} times as large.",
-                stacklevel=1,
+                f"memory_budget {factor:,} times as large."
             )
 
     def _submit(self, items: Sequence[Pickle]) -> _Task:

@@ -11,12 +11,12 @@ import os
 import shutil
 import tempfile
 import threading
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 
 from inputfns.errors import InputError
 from inputfns.support.machine import is_in_memory
+from inputfns.support.user_warnings import warn
 
 _MOST_BUFFERS = 1024  # IOV_MAX
 _MOST_CALL_BYTES = 1 << 30  # macOS refuses to move 2 GiB in one call
@@ -115,10 +115,9 @@ def scratch_root() -> str:
 
 def _warn_of_missing_tmpdir() -> None:
     if (wanted := os.environ.get("TMPDIR")) and not os.path.isdir(wanted):
-        warnings.warn(
+        warn(
             f"TMPDIR is {wanted}, which is no folder, so scratch data goes to "
-            f"{scratch_root()}. Make that folder before the program starts.",
-            stacklevel=1,
+            f"{scratch_root()}. Make that folder before the program starts."
         )
 
 

@@ -31,7 +31,9 @@ def parse_record(
         raise damaged(where, remedy) from error
     require_fields(record, {version_key: int}, where, remedy)
     if record[version_key] > newest:
-        raise InputError(f"{where} was written by a newer inputfns.", "Upgrade to read it.")
+        raise InputError(
+            f"{where} was written by a newer inputfns.", "Upgrade to read it.", path=where
+        )
     require_fields(record, fields or {}, where, remedy)
     return record
 
@@ -46,4 +48,4 @@ def require_fields(
 
 
 def damaged(where: str, remedy: str) -> InputError:
-    return InputError(f"{where} is damaged.", remedy)
+    return InputError(f"{where} is damaged.", remedy, path=where)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-import warnings
 from collections.abc import Generator, Iterator
 
 import numpy as np
@@ -13,6 +12,7 @@ from inputfns.errors import InputError
 from inputfns.pipeline.base import Pipeline, Run
 from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.support.nests import Nest, flatten
+from inputfns.support.user_warnings import warn
 from inputfns.tensors import bridge
 from inputfns.tensors.blocks import batches_of
 from inputfns.tensors.starts import OptimizerStart, Start
@@ -31,11 +31,10 @@ def rows_dataset(pipeline: Pipeline, run: Run | None, for_keras: bool) -> tf.dat
     elif not run.start_step:  # or else the first pass is shorter, and no one length is true
         length = plan and plan.total_steps and plan.total_steps * run.replicas
     elif for_keras:
-        warnings.warn(
+        warn(
             "Keras takes the length of the first pass, which start_step shortens, for that of "
             "every epoch. For more than one, use for_keras(resume_from=model) in its place, or "
-            "num_epochs=None and fit(steps_per_epoch=...).",
-            stacklevel=4,
+            "num_epochs=None and fit(steps_per_epoch=...)."
         )
     if length is not None:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))

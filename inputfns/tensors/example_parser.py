@@ -101,6 +101,7 @@ class ExampleParser:
                         f"To read it, pass features= with {key!r}: "
                         f"tf.io.RaggedFeature(tf.{dtype.name}). To leave it out, name the others "
                         "in columns=[...].",
+                        path=location.path,
                     )
 
     def stored_as(self, column: str) -> tuple[str, pa.Array | None]:
@@ -148,6 +149,7 @@ class ExampleParser:
                 f"{reason}.",
                 f"For any number of values, pass features= with {name!r}: "
                 f"tf.io.RaggedFeature(tf.{feature.dtype.name}).",
+                path=location.path,
             )
         column = _nested(values, dims, [splits[0] // size])
         if not is_fixed:

@@ -77,7 +77,7 @@ class LateParsing:
         parts, names = [], columns_of(self._fields)
         for file in np.unique(files):
             own = np.flatnonzero(files == file)
-            location = RowLocation(self._source.files[file].name, numbers[own], "record")
+            location = RowLocation(self._source.files[file].name, numbers[own], "record", True)
             batch = self._source.parser.parse(found[own], names, location)
             parts.append(decode(batch, self._fields, location))
         return ops.gather(ops.join(parts), np.argsort(np.argsort(files, kind="stable")))

@@ -10,7 +10,6 @@ import dataclasses
 import json
 import os
 import uuid
-import warnings
 from types import UnionType
 
 import tensorflow as tf
@@ -18,6 +17,7 @@ import tensorflow as tf
 from inputfns.errors import InputError, listed
 from inputfns.pipeline.base import Pipeline, Run
 from inputfns.pipeline.callers import HAND_ON, Config, steps_at_a_time
+from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject, damaged, parse_record, require_fields
 
 _FILE = "inputfns-resume.json"
@@ -47,21 +47,17 @@ def from_checkpoint(
         fresh = options.shuffle and run.workers == 1 and not options.start_step
         return dataclasses.replace(run, salt=step) if fresh else run
     if mode is None:
-        warnings.warn(
-            f"resume=True got config but no mode, so evaluation would skip rows too. {HAND_ON}",
-            stacklevel=1,
-        )
+        warn(f"resume=True got config but no mode, so evaluation would skip rows too. {HAND_ON}")
     own_step = getattr(config, "trainer_step", None)
     if own_step is None:  # only our Estimator counts each trainer's steps
         own_step = step // steps_at_a_time(config)
     shuffle = _check_or_record(path, position, pipeline.order_record(run), step, own_step)
     plan = pipeline.plan(run)
     if step and plan and plan.total_steps is not None and own_step >= plan.total_steps:
-        warnings.warn(
+        warn(
             f"there is nothing left to train on: the checkpoint is at step {step:,}, and "
             f"{pipeline.name} ends after {plan.total_steps:,} steps with num_epochs={plan.epochs}. "
-            "To go on, raise num_epochs, which counts all runs together, or pass resume=False.",
-            stacklevel=1,
+            "To go on, raise num_epochs, which counts all runs together, or pass resume=False."
         )
     return dataclasses.replace(run, start_step=own_step, recorded_shuffle=tuple(shuffle))
 
@@ -111,11 +107,10 @@ def _check_or_record(
         now["mixing"] = before["mixing"]
     unrecorded_from = before.get(_LEFT_AT, step) if before else 0
     if unrecorded_from < step:
-        warnings.warn(
+        warn(
             f"resume=True skips to step {own_step:,} of the data, but {path} has no record of the "
             f"steps after {unrecorded_from:,}. If they were taken without resume=True, the rows "
-            "skipped may not be the ones that they saw.",
-            stacklevel=1,
+            "skipped may not be the ones that they saw."
         )
     if json.dumps(before) != json.dumps(now):  # unlike ==, this minds the order of the files
         records[position] = now

@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from inputfns.estimator.run_config import RunConfig
+from inputfns.support.user_warnings import warn
 from inputfns.wals.inputs.adapter import InputAdapter
 from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.solving.objective import Objective, take_weights
@@ -74,10 +74,9 @@ class Submodel:
                     watcher.best = sweeper.snapshot(saved.best and self._part(saved.best))
 
             if watcher.should_stop:
-                warnings.warn(
+                warn(
                     "fit did nothing: the validation had stopped improving already. Raise "
-                    "patience, or choose another model_dir to start again.",
-                    stacklevel=4,
+                    "patience, or choose another model_dir to start again."
                 )
             else:
                 loop.train(sweeper, self._progress, stop, watcher, config, checkpoint)
@@ -90,10 +89,9 @@ class Submodel:
         whole, matrix = self._whole, self._adapter.matrix
         if whole.col_counts is None and matrix is not None:
             return save(dataclasses.replace(whole, col_counts=self._placed(matrix.counts(COLS))))
-        warnings.warn(
+        warn(
             f"fit did nothing: {whole.progress.completed_sweeps} sweeps are complete already. "
-            "Raise max_sweeps or max_steps, or choose another model_dir to start again.",
-            stacklevel=4,
+            "Raise max_sweeps or max_steps, or choose another model_dir to start again."
         )
         return whole
 
@@ -143,11 +141,10 @@ class Submodel:
     def _warn_if_small(self, sweeper: Sweeper) -> None:
         # A hand-written input is not counted until it is read.
         if self._adapter.matrix is not None and (shortfall := _shortfall(sweeper, self._start)):
-            warnings.warn(
+            warn(
                 f"{shortfall}. Each row and column is solved from this input alone, and forgets "
                 "its other entries. To add new entries, refresh: fit a new model on all of them, "
-                "with warm_start_from= this one.",
-                stacklevel=5,
+                "with warm_start_from= this one."
             )
 
     @contextlib.contextmanager

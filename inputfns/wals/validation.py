@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import warnings
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -12,6 +11,7 @@ import numpy as np
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.support.arguments import whole_number
+from inputfns.support.user_warnings import warn
 from inputfns.wals.inputs.adapter import ReindexedMatrix
 from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of
 from inputfns.wals.matrices.ids import COLS, ROWS
@@ -101,10 +101,9 @@ class Watcher:
         if self._watching.held_out is not None:
             metrics = self._measure(self._sweeper.factors)
             if not metrics["hit_rate"] and not progress.metrics:
-                warnings.warn(
+                warn(
                     "no entry of validation was recommended. One that is also in the training "
-                    "input never is: when you fit on all the entries, leave out validation.",
-                    stacklevel=1,
+                    "input never is: when you fit on all the entries, leave out validation."
                 )
             progress.metrics[progress.completed_sweeps] = metrics
             if self._watching.patience and metrics[_DECIDING] > self._best_score:

@@ -50,7 +50,7 @@ def test_legacy_layers_without_the_variable_name_the_remedy(tmp_path):
 def test_legacy_layers_without_the_package_name_the_remedy(tmp_path):
     result = run_legacy(tmp_path, "sys.modules['tf_keras'] = None")
     assert "InputError" in result.stderr
-    assert "inputfns[legacy-layers]" in result.stderr.splitlines()[-1]
+    assert "pip install tf-keras" in result.stderr.splitlines()[-1]
 
 
 @needs_tf_keras

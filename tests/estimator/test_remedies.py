@@ -344,7 +344,7 @@ def test_the_name_that_is_offered_is_known(tmp_path):
         assert follow(f"Did you mean {right!r}", *calls) == expected
 
 
-@pytest.mark.filterwarnings("error::UserWarning:inputfns")
+@pytest.mark.filterwarnings("error::inputfns.InputWarning")
 def test_training_ends_the_warning_of_an_untrained_model(tmp_path):
     estimator = ifn.Estimator(LINE, tmp_path)
     with pytest.warns(UserWarning, match="Train it first"):

@@ -15,7 +15,7 @@ import inputfns as ifn
 from tests.helpers import ROOT
 
 v1 = tf.compat.v1
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:inputfns")
+pytestmark = pytest.mark.filterwarnings("error::inputfns.InputWarning")
 ONES = {"x": np.ones(1000, np.float32)}
 
 

@@ -299,7 +299,7 @@ def test_each_way_to_keep_a_random_split_past_a_lost_worker(client):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error::UserWarning:inputfns")
+@pytest.mark.filterwarnings("error::inputfns.InputWarning")
 @pytest.mark.parametrize(
     ("remedy", "content", "options", "first_column"),
     [

@@ -21,7 +21,7 @@ from inputfns.store import plain_data
 from tests.all_sources import SOURCES, row_groups, sources_with
 from tests.helpers import counting_decodes, refused, write
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:inputfns")
+pytestmark = pytest.mark.filterwarnings("error::inputfns.InputWarning")
 
 TABLE = pa.table({"id": range(600), "word": [f"w{row % 7}" for row in range(600)]})
 FILES = [row_groups(TABLE[:400], 150), [TABLE[400:]]]

@@ -12,7 +12,7 @@ from tests.estimator.models import line_data, line_model
 from tests.helpers import open_scratch, write
 from tests.wals.plain import ratings, read
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::inputfns.InputWarning")]
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import tensorflow as tf
 import inputfns as ifn
 from tests.helpers import batches, ids
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::inputfns.InputWarning")]
 
 v1 = tf.compat.v1
 ROWS = ifn.numpy_input_fn({"id": np.arange(4)}, batch_size=1, shuffle=False, resume=True)

@@ -18,7 +18,7 @@ v1 = tf.compat.v1
 HERE = Path(__file__).parent
 RECORD = "inputfns-resume.json"
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:inputfns")
+pytestmark = pytest.mark.filterwarnings("error::inputfns.InputWarning")
 
 
 @pytest.fixture(params=["inputfns", "tf.estimator"])

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import dataclasses
 import time
-import warnings
 from collections.abc import Callable
 
 import tensorflow as tf
@@ -28,6 +27,7 @@ from inputfns.estimator.run_config import RunConfig, with_attributes
 from inputfns.estimator.run_stats import RunSummary
 from inputfns.estimator.spec import ModeKeys
 from inputfns.support.threads import start_thread
+from inputfns.support.user_warnings import warn
 
 TrainingLoop = Callable[[ModelGraph, "ClusterHook"], RunSummary]
 
@@ -74,10 +74,9 @@ def train(builder: ModelBuilder, input_fn: Callable[..., object], loop: Training
                     return RunSummary()
         if members.own.has_reached(call, Phase.DONE):
             members.chief(call)  # Raises if that training failed.
-            warnings.warn(
+            warn(
                 f"The parameter servers say that {members.name} has finished this training before, "
-                "so it takes no step. To train anew, restart them too.",
-                stacklevel=3,
+                "so it takes no step. To train anew, restart them too."
             )
             return RunSummary()
         if members.own.call < call:

@@ -6,10 +6,10 @@ import difflib
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping
 
 from inputfns.errors import InputError, listed, suggest
+from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject
 
 Jobs = Mapping[str, list[str]]
@@ -73,10 +73,9 @@ def _jobs(cluster: object) -> Jobs:
     jobs = {}
     for job, addresses in cluster.items():
         if job not in _JOBS and difflib.get_close_matches(job, _JOBS):
-            warnings.warn(
+            warn(
                 f"TF_CONFIG's cluster has a job {job!r}, which takes no part in training. "
-                + suggest(job, _JOBS),
-                stacklevel=1,
+                + suggest(job, _JOBS)
             )
         # A job may be a dict from each index to its address.
         if isinstance(addresses, dict) and set(addresses) == set(map(str, range(len(addresses)))):

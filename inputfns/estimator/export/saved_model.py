@@ -59,6 +59,7 @@ def export_saved_model(
         raise MissingFileError(
             f"{builder.config.model_dir} has no checkpoint to export.",
             "Train first, or check model_dir.",
+            path=builder.config.model_dir,
         )
     extras = checked_assets(assets_extra)
     modes = [mode for mode in _TAGS if receiver_fns.get(mode) is not None] or receiver_fns
@@ -150,7 +151,9 @@ def checked_assets(assets_extra: Mapping[str, StrPath] | None) -> dict[str, str]
                 "Give a relative name such as 'notes.txt'.",
             )
         if not tf.io.gfile.exists(path) or tf.io.gfile.isdir(path):
-            raise MissingFileError(f"assets_extra[{name!r}] must be a file, but {path} is not.")
+            raise MissingFileError(
+                f"assets_extra[{name!r}] must be a file, but {path} is not.", path=path
+            )
     return extras
 
 

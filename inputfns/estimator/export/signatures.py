@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import re
-import warnings
 from collections import namedtuple
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
@@ -15,6 +14,7 @@ from typing_extensions import Self
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.support.arguments import whole_number
+from inputfns.support.user_warnings import warn
 
 Tensors: TypeAlias = tf.Tensor | Mapping[str, tf.Tensor]
 """One tensor, or several by name. They may also be sparse or ragged."""
@@ -242,7 +242,7 @@ def signatures(
     if not made:
         raise refusal
     if problems:
-        warnings.warn(str(refusal), stacklevel=1)
+        warn(str(refusal))
     return made
 
 

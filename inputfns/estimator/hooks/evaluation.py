@@ -6,7 +6,6 @@ import dataclasses
 import math
 import numbers
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
@@ -27,6 +26,7 @@ from inputfns.estimator.loops import modes
 from inputfns.estimator.run_config import StrPath
 from inputfns.estimator.spec import Hooks, ModeKeys, checked_hooks
 from inputfns.support.arguments import not_negative, whole_number
+from inputfns.support.user_warnings import warn
 
 
 def make_early_stopping_hook(
@@ -123,11 +123,10 @@ def warn_of_other_folders(hooks: Iterable[SessionRunHook], eval_dir: str, name: 
     for hook in hooks:
         watched = hook.eval_dir if isinstance(hook, _EarlyStoppingHook) else None
         if watched is not None and os.path.realpath(watched) != os.path.realpath(eval_dir):
-            warnings.warn(
+            warn(
                 f"An early stopping hook watches {watched}, but the EvalSpec writes to {eval_dir}, "
                 "so its evaluations cannot stop training. "
-                f"Pass eval_dir=estimator.eval_dir({name!r}) to the hook.",
-                stacklevel=3,
+                f"Pass eval_dir=estimator.eval_dir({name!r}) to the hook."
             )
 
 

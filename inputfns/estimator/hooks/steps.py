@@ -7,7 +7,6 @@ step and the input's measurements as one vector, and the hooks after it read its
 from __future__ import annotations
 
 import time
-import warnings
 
 import numpy as np
 import tensorflow as tf
@@ -26,6 +25,7 @@ from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.estimator.model import ModelGraph
 from inputfns.estimator.run_stats import InputMeter, RunSummary
 from inputfns.support.progress import progress_bar
+from inputfns.support.user_warnings import warn
 
 _WARN_AFTER, _FAIL_AFTER = 100, 1000  # Runs of train_op in which the global step stays the same.
 _GLOBAL_STEP_REMEDY = (
@@ -110,10 +110,9 @@ class StepTracker(SessionRunHook):
         self._stalled_runs = self._stalled_runs + 1 if step == self.step else 0
         self.step = int(step)
         if self._stalled_runs == _WARN_AFTER:
-            warnings.warn(
+            warn(
                 f"The global step has stayed at {self.step} for {_WARN_AFTER} runs of train_op, "
-                f"so a limit on steps may never be reached. {_GLOBAL_STEP_REMEDY}",
-                stacklevel=1,
+                f"so a limit on steps may never be reached. {_GLOBAL_STEP_REMEDY}"
             )
         is_stuck = self._stalled_runs == self.runs == _FAIL_AFTER and not self._may_advance
         if is_stuck and self.last_step:

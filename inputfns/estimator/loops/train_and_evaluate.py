@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 import os
 import time
-import warnings
 from collections import namedtuple
 from collections.abc import Callable, Iterable
 
@@ -26,6 +25,7 @@ from inputfns.estimator.hooks.standard import (
 from inputfns.estimator.loops.modes import EvalResult
 from inputfns.estimator.spec import Hooks, Listeners, checked_hooks, checked_listeners
 from inputfns.support.arguments import not_negative, step_count
+from inputfns.support.user_warnings import warn
 
 _START_DELAY_SECS = 120
 
@@ -109,10 +109,9 @@ def train_and_evaluate(
             "Set save_checkpoints_steps or save_checkpoints_secs in the RunConfig.",
         )
     if not config.in_cluster and eval_spec.start_delay_secs not in (0, _START_DELAY_SECS):
-        warnings.warn(
+        warn(
             "start_delay_secs has no effect in one process, where the first checkpoint is "
-            "evaluated at once. Set the pace with throttle_secs and the RunConfig.",
-            stacklevel=2,
+            "evaluated at once. Set the pace with throttle_secs and the RunConfig."
         )
     warn_of_other_folders(train_spec.hooks, estimator.eval_dir(eval_spec.name), eval_spec.name)
     evaluator = _Evaluator(estimator, eval_spec)
@@ -124,10 +123,9 @@ def train_and_evaluate(
             except (MissingFileError, tf.errors.NotFoundError, ValueError):
                 if is_final or tf.io.gfile.exists(f"{checkpoint}.index"):
                     raise
-                warnings.warn(
+                warn(
                     f"{checkpoint} was deleted while the evaluator used it. "
-                    "Raise keep_checkpoint_max, or save less often.",
-                    stacklevel=2,
+                    "Raise keep_checkpoint_max, or save less often."
                 )
         return results
     if config.in_cluster and config.task_type != "master":

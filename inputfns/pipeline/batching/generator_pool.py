@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import warnings
 from collections.abc import Generator, Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ from inputfns.pipeline.options import Options
 from inputfns.pipeline.order.permutations import Key, Permutation
 from inputfns.store import budget
 from inputfns.support.spill import Extent, SpillCache, scratch_name
+from inputfns.support.user_warnings import warn
 
 
 def shuffled(
@@ -84,11 +84,10 @@ class _Overflow:
         except OSError as error:
             if not self._has_warned:
                 self._has_warned = True
-                warnings.warn(
+                warn(
                     f"cannot hold decoded rows in {scratch_name()}: {error.strerror or error}. The "
                     "order stays the same, but large rows wait in memory, beyond the budget. Point "
-                    "TMPDIR at a folder that has room for disk_budget.",
-                    stacklevel=1,
+                    "TMPDIR at a folder that has room for disk_budget."
                 )
             return None
         return [_SpilledRow(extent, positions, row) for row in range(len(columns[0]))]

@@ -127,6 +127,7 @@ def _check_weights(weights: np.ndarray, field: FieldSpec, location: RowLocation)
             "A weight must be a finite float32, and not negative.",
             f"Skip such rows with .filter([({field.name!r}, '>=', 0), ({field.name!r}, '<', 1e38)])"
             ", or mend them with .map.",
+            path=location.path,
         )
 
 
@@ -282,6 +283,7 @@ def _decode(array: pa.Array, field: FieldSpec, location: RowLocation) -> Column:
             f"{location.at(min(rows[0] for rows in flat.null_rows))}.",
             f"Pass nulls={{{field.name!r}: {example!r}}} to fill it{lists}, beside the fills of "
             "any other columns, or nulls='drop' to skip such rows.",
+            path=location.path,
         )
     values, present = takeable(flat.values), None
     if values.null_count:
@@ -303,6 +305,7 @@ def _decode(array: pa.Array, field: FieldSpec, location: RowLocation) -> Column:
             f"{location.at(flat.rows_of(np.array([index]))[0])}, which does not fit "
             f"{casts.dtype_name(field.dtype)}.",
             f"Choose a type that holds it, with dtypes={{{field.name!r}: ...}}.",
+            path=location.path,
         ) from None
     if present is not None:
         result = _filled(result, present, field)

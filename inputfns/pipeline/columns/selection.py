@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import hashlib
 import sys
-import warnings
 import zlib
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -32,6 +31,7 @@ from inputfns.store.entries import EntryKey
 from inputfns.support.machine import cores
 from inputfns.support.progress import pass_progress
 from inputfns.support.threads import thread_map
+from inputfns.support.user_warnings import warn
 
 _COUNTING_BYTES = 2 << 20
 _CHECKSUM_ROWS = 1 << 18
@@ -142,10 +142,9 @@ class Selection(KeptRows):
             cause: left[at] - left[at + 1] for at, cause in enumerate(causes) if causes[cause]
         }
         if left[2] and not left[3]:
-            warnings.warn(
+            warn(
                 f"{nulls} leaves none of the {left[2]:,} rows of {self.name}. These columns have "
-                f"nulls: {listed(sorted(tests.with_nulls))}. Fill them, or leave them out.",
-                stacklevel=1,
+                f"nulls: {listed(sorted(tests.with_nulls))}. Fill them, or leave them out."
             )
 
     def is_of(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> bool:

@@ -7,7 +7,6 @@ import functools
 import inspect
 import itertools
 import threading
-import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -35,6 +34,7 @@ from inputfns.sources.arrays import TEXT, to_arrow
 from inputfns.sources.base import RowLocation
 from inputfns.support.nests import Nest, map_with_paths
 from inputfns.support.processes import IdlePools
+from inputfns.support.user_warnings import warn
 
 SAMPLE_ROWS = 16
 _CALLS_A_WORKER = 4
@@ -204,7 +204,7 @@ def _check_not_encoded(new: FieldSpec, table: Encoder | None, given: Sequence[Fi
         remedy = f"If {new.name!r} is taken from it, leave {new.name!r} out of encode."
         if holds_text(table):
             raise InputError(problem, remedy)
-        warnings.warn(f"{problem} {remedy}", stacklevel=1)
+        warn(f"{problem} {remedy}")
 
 
 def _as_columns(result: Nest, call: Call) -> Mapping[Hashable, Nest]:

@@ -85,7 +85,7 @@ class ArrowFilesSource(BaseSource):
             for batch in stored
             for at in range(0, len(batch), chunk_rows)
         )
-        yield from with_locations(chunks, file.name, first_row, start)
+        yield from with_locations(chunks, file, first_row, start)
 
     def _stored(
         self, piece: _Piece, columns: Sequence[str], to_measure: bool = False

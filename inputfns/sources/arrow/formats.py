@@ -191,6 +191,7 @@ def _damage_explained(file: File) -> Iterator[None]:
         raise InputError(
             f"cannot read {file.name}: {error}.",
             "It may be cut short or damaged: write or copy it again.",
+            path=file.name,
         ) from error
 
 
@@ -207,15 +208,17 @@ def _format_in_place(file: File) -> Format | None:
             if start.startswith(_MESSAGE):
                 return _stream_in_place(handle, file)
     if start.startswith(b"PAR1"):
-        raise InputError(f"{file.name} is a Parquet file.", "Use parquet_input_fn.")
+        raise InputError(f"{file.name} is a Parquet file.", "Use parquet_input_fn.", path=file.name)
     if start.startswith(b"FEA1"):
         raise InputError(
             f"{file.name} is in version 1 of Feather, which Arrow is dropping.",
             "Pass pyarrow.feather.read_table(path).",
+            path=file.name,
         )
     raise InputError(
         f"{file.name} is no Arrow, Feather or ORC file.",
         "Name only such files, with a glob if need be.",
+        path=file.name,
     )
 
 
@@ -233,9 +236,11 @@ def _require_end_mark(handle: pa.NativeFile, file: File) -> None:
         raise InputError(
             f"{file.name} has no end mark, so it may be cut short or still being written.",
             "Close its writer. To read it as it stands, pass pyarrow.ipc.open_stream(path).",
+            path=file.name,
         )
     if handle.tell() < file.size:
         raise InputError(
             f"{file.name} goes on after its end mark, as when streams are appended.",
             "Write each stream to a file of its own.",
+            path=file.name,
         )

@@ -87,7 +87,7 @@ class _RowGroupsSource(BaseSource):
         if columns:
             file.open().close()  # It lets a worker's own copy pass.
             batches = with_retries(file.name, table).to_batches()
-        yield from with_locations(map(schemas.takeable_batch, batches), file.name, first_row, start)
+        yield from with_locations(map(schemas.takeable_batch, batches), file, first_row, start)
 
     def file_of(self, piece: int) -> File:
         return self._groups[piece][0]

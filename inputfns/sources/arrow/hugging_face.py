@@ -32,6 +32,7 @@ def refuse_mixed_files(files: Sequence[File]) -> None:
             raise InputError(
                 f"{file.name} is a cache of Hugging Face's datasets, so rows would repeat.",
                 "Pass datasets.load_from_disk(path), or the Dataset itself.",
+                path=file.name,
             )
     folders = {posixpath.dirname(file.path): file for file in files if file.in_folder}
     for folder, file in itertools.islice(folders.items(), 1, 2):
@@ -40,6 +41,7 @@ def refuse_mixed_files(files: Sequence[File]) -> None:
             raise InputError(
                 f"{file.name} is of a saved DatasetDict, whose splits would be mixed.",
                 "Pass the folder of one split.",
+                path=file.name,
             )
 
 

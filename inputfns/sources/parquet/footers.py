@@ -142,20 +142,23 @@ def read_footer(file: File, store: Store) -> tuple[pq.ParquetFile, str, int]:
     try:
         return parquet_file(pa.BufferReader(b"PAR1" + raw)), short_digest(raw), len(raw) - 8
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"cannot read the footer of {file.name}: {error}.", _REWRITE) from error
+        raise InputError(
+            f"cannot read the footer of {file.name}: {error}.", _REWRITE, path=file.name
+        ) from error
 
 
 def _not_parquet(name: str, handle: pa.NativeFile, tail: bytes) -> InputError:
     if not tail:
-        return InputError(f"{name} is empty (0 bytes).", "Write it again, or remove it.")
+        return InputError(f"{name} is empty (0 bytes).", "Write it again, or remove it.", path=name)
     if tail.endswith(b"PARE"):
         return InputError(
-            f"{name} is encrypted, which is not supported.", "Write a decrypted copy."
+            f"{name} is encrypted, which is not supported.", "Write a decrypted copy.", path=name
         )
     if handle.read_at(4, 0) == b"PAR1":
-        return InputError(f"{name} is cut short: it has no Parquet footer.", _REWRITE)
+        return InputError(f"{name} is cut short: it has no Parquet footer.", _REWRITE, path=name)
     return InputError(
         f"{name} is not a Parquet file.",
         "Leave it out with a glob such as '*.parquet', or read it with csv_input_fn or "
         "json_input_fn.",
+        path=name,
     )

@@ -24,6 +24,7 @@ def unreadable(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
             f"column {path[0]!r} of {name} is an interval of months, days and milliseconds, "
             "which no tensor holds.",
             "Write it as a number of seconds, or leave it out with columns=[...].",
+            path=name,
         )
         for index, path in enumerate(paths)
         if schema.column(index).converted_type == "INTERVAL"
@@ -42,6 +43,7 @@ def encrypted(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
             problems[path[0]] = InputError(
                 f"column {path[0]!r} of {name} is encrypted, which is not supported.",
                 "Write a decrypted copy, or leave it out with columns=[...].",
+                path=name,
             )
     return problems
 
@@ -79,7 +81,7 @@ def with_dense_vectors(
 ) -> Iterator[pa.RecordBatch]:
     """Turn Spark's vectors into lists of a fixed size. `row` is the number of the first row."""
     for batch in batches:
-        location = RowLocation(name, range(row, row := row + len(batch)))
+        location = RowLocation(name, range(row, row := row + len(batch)), is_file=True)
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
         for column, array in columns.items():
             if column in sizes and array.null_count == len(array):
@@ -96,6 +98,7 @@ def _dense(vectors: pa.Array, size: int, column: str, location: RowLocation) -> 
             f"column {column!r} holds a vector of {sizes[odd]} values at {location.at(odd)}, but "
             f"the first has {size}.",
             "Write it as lists, with Spark's vector_to_array.",
+            path=location.path,
         )
     kind, _, indices, values = vectors.flatten()
     counts = pc.list_value_length(values).fill_null(0).to_numpy()
@@ -132,6 +135,7 @@ def with_nanoseconds(
                     f"column {column!r} of {name} holds a time outside the years 1678 to 2262, "
                     "which nanoseconds cannot count.",
                     f"Pass dtypes={{{column!r}: 'us'}}.",
+                    path=name,
                 )
             columns[column] = times
         yield pa.record_batch(columns)

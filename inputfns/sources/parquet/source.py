@@ -162,7 +162,7 @@ class ParquetSource(BaseSource):
                 return
             batches = self._decode(piece, columns, chunk_rows, chunk_bytes, plain)
             try:
-                for location, batch in with_locations(batches, file.name, group.first_row, start):
+                for location, batch in with_locations(batches, file, group.first_row, start):
                     file.check()
                     start += batch.num_rows
                     yield location, batch
@@ -175,7 +175,7 @@ class ParquetSource(BaseSource):
             finally:
                 batches.close()
 
-        return resumed_on_failure(f"row group {group.number} of {file.name}", remaining)
+        return resumed_on_failure(file.name, f"row group {group.number}", remaining)
 
     def _decode(
         self,

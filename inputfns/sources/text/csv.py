@@ -200,6 +200,7 @@ class CsvFormat(TextFormat[CsvProfile]):
                         f"{file.name} has {count} columns named {name!r}.",
                         "Rename them with names=[...], leave them out with columns=[...], or pass "
                         "header=False if that line is a row.",
+                        path=file.name,
                     )
         return columns
 

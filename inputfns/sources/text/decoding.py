@@ -101,6 +101,7 @@ def _undecodable(file: File, encoding: str, block: int, error: UnicodeError) -> 
         f"line {line:,} of {file.name} is not valid {encoding}.",
         "Pass the file's encoding, such as encoding='cp1252', 'cp1251' or 'shift_jis', or save all "
         "of it as UTF-8.",
+        path=file.name,
     )
 
 

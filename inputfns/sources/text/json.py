@@ -150,6 +150,7 @@ class JsonFormat(TextFormat[JsonProfile]):
         return InputError(
             f"column {name!r} is {shown} at line {line:,} of {file.name}, {reason}.",
             "Mend the value, " + f"{as_text}, " * (name not in file.nested) + self._leave_out,
+            path=file.name,
         )
 
 

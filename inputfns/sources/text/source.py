@@ -190,7 +190,7 @@ class TextSource(BaseSource):
         wanted = schemas.select(self.schema, columns)
         batch = schemas.conform(batch, wanted, name, self._constants[file])
         chunks = (batch.slice(at, chunk_rows) for at in range(0, rows, chunk_rows))
-        yield from with_locations(chunks, name, first_row, start)
+        yield from with_locations(chunks, self._files[file], first_row, start)
 
     def piece_key(self, piece: int) -> EntryKey:
         return self._key.of(piece, repr(self._asked))

@@ -75,6 +75,7 @@ def not_tfrecord(name: str) -> InputError:
         f"{name} is no TFRecord file, or its record 0 is damaged.",
         "Name only TFRecord files, with a glob if need be. Write them plain or with GZIP, not "
         "with ZLIB.",
+        path=name,
     )
 
 
@@ -103,6 +104,7 @@ def find_spans(
             raise InputError(
                 f"{name} ends in the middle of record {count + max(len(starts) - 1, 0):,}.",
                 "It is cut short, or still being written: write or copy it again.",
+                path=name,
             )
         stretches = (position + starts) // span_bytes
         new = np.flatnonzero(np.diff(stretches, prepend=stretch))
@@ -177,4 +179,5 @@ def _damaged(name: str, record: int, part: str) -> InputError:
     return InputError(
         f"record {record:,} of {name} is damaged: its {part} does not match its checksum.",
         "Write or copy the file again.",
+        path=name,
     )

@@ -7,7 +7,6 @@ import copy
 import functools
 import os
 import re
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
@@ -36,6 +35,7 @@ from inputfns.storage.listing import Paths, find_files
 from inputfns.store.entries import EntryKey
 from inputfns.store.store import Store
 from inputfns.support.progress import pass_progress
+from inputfns.support.user_warnings import warn
 
 # These decide the pieces and the windows, and so the order of a shuffle. They may not change.
 _MANY_TEXTS, _SMALL_FEATURE_BYTES = 4, 128
@@ -150,7 +150,7 @@ class TFRecordSource(BaseSource):
             data = fetched_once(file, self.store, f"bytes {span.position} {span.size}", fetch)
         else:
             data = fetch()
-        location = RowLocation(file.name, range(span.first, span.first + span.rows), "record")
+        location = RowLocation(file.name, range(span.first, span.first + span.rows), "record", True)
         found = records.checked_records(data, span, file.name)
         if self._wants_every_feature:
             self.parser.require_no_other_feature(found, location)
@@ -212,8 +212,7 @@ def _warn_of_gaps(files: Sequence[File]) -> None:
         if len(found) < count:
             first = int(count in found)
             absent = (n for n in range(first, first + count) if n not in found)
-            warnings.warn(
+            warn(
                 f"only {len(found):,} of the {count:,} files {stem}-* have any records: number "
-                f"{next(absent)} is missing or empty. If that is meant, pass a list of the files.",
-                stacklevel=1,
+                f"{next(absent)} is missing or empty. If that is meant, pass a list of the files."
             )

@@ -49,7 +49,9 @@ def _unpack(file: File, span_bytes: int, write: Write) -> list[Span]:
                 raise
             sound = records.count_sound(_ForwardReader(_blocks_up_to_damage(file)).read)
             raise InputError(
-                f"{error.problem} From record {sound:,} on, it could not be verified.", error.remedy
+                f"{error.problem} From record {sound:,} on, it could not be verified.",
+                error.remedy,
+                path=file.name,
             ) from error
 
     stream = _ForwardReader(stored_blocks())

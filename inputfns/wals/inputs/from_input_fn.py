@@ -141,6 +141,7 @@ def _pieces(
                 f"the columns were of the types {list(map(str, schema.types))}, and from "
                 f"{location.at(0)} are {list(map(str, batch.schema.types))}.",
                 "Keep to one type each.",
+                path=location.path,
             )
         waiting.append(batch)
         total += batch.num_rows

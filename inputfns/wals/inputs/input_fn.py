@@ -273,7 +273,7 @@ def _files_source(paths: Paths) -> BaseSource:
 def _via_factory(error: InputError) -> InputError:
     """A source's remedy may name options that only the factories have."""
     way = "To give options for reading, pass an input such as csv_input_fn(paths, ...) as the data."
-    return type(error)(error.problem, f"{error.remedy} {way}")
+    return type(error)(error.problem, f"{error.remedy} {way}", path=error.path)
 
 
 def _ending_in(files: list[File], endings: tuple[str, ...]) -> list[File]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
 
@@ -16,6 +15,7 @@ from inputfns.estimator.graph_utils import varies
 from inputfns.estimator.model import ModelInput
 from inputfns.estimator.run_config import RunConfig
 from inputfns.support.nests import Nest
+from inputfns.support.user_warnings import warn
 from inputfns.tensors.failures import original_errors
 from inputfns.wals.inputs.adapter import EndOfInput, InputAdapter, RowBatch, RowBatches
 from inputfns.wals.inputs.features import INPUTS, PROJECT_ROW, PROJECTION_WEIGHTS
@@ -143,11 +143,10 @@ class TensorSweepReader:
         changed = ~first & (counts != before)
         if changed.any() and not self._warned:
             self._warned, at = True, int(np.argmax(changed))
-            warnings.warn(
+            warn(
                 f"row {np.asarray(batch.rows)[at]} of {INPUTS[side]} came with {before[at]} "
                 f"entries, then with {counts[at]}. A row is solved from one batch: give it whole "
-                "and under its true number, as wals_input_fn does.",
-                stacklevel=1,
+                "and under its true number, as wals_input_fn does."
             )
 
     def _check(self, side: int) -> None:

@@ -196,6 +196,7 @@ def _refuse_nulls(array: pa.Array, name: str, location: RowLocation) -> None:
                 f"column {name!r} is null or NaN at {location.at(first)}.",
                 "Drop or fill such rows. An input such as csv_input_fn(paths, nulls='drop') does "
                 "so, and can be passed as the data.",
+                path=location.path,
             )
 
 
@@ -209,6 +210,7 @@ def _numbers(array: pa.Array, name: str, location: RowLocation, signed: bool) ->
         raise InputError(
             f"column {name!r} has the negative weight {numbers[first]} at {location.at(first)}.",
             "Give weights of 0 or more.",
+            path=location.path,
         )
     return numbers
 

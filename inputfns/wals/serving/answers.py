@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import warnings
-
 import numpy as np
 import pandas as pd
 
 from inputfns.errors import InputError
+from inputfns.support.user_warnings import warn
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import COLS, IdList, IdTable, as_index
 from inputfns.wals.serving.exclusions import Exclusions
@@ -24,9 +23,7 @@ def candidate_columns(ids: IdTable, candidates: IdList | None) -> np.ndarray | N
     given = as_index(list(candidates) if isinstance(candidates, set) else candidates, "candidates")
     found = ids.find_of_same_kind(given, "col")
     if len(found) and found.max() < 0:
-        warnings.warn(
-            "the model knows none of the candidates, so nothing is answered.", stacklevel=1
-        )
+        warn("the model knows none of the candidates, so nothing is answered.")
     return np.unique(found[found >= 0]).astype(np.int32)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import os
-import warnings
 from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
@@ -14,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from inputfns.errors import InputError
 from inputfns.support.arguments import one_of, whole_number
+from inputfns.support.user_warnings import warn
 from inputfns.wals.inputs.adapter import ReindexedMatrix
 from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of
 from inputfns.wals.matrices.csr import CSRBlock
@@ -248,10 +248,9 @@ class Recommender(abc.ABC):
 
         results = measured(held_out.model_rows())
         if not results["hit_rate"] and seen.cover(held_out):
-            warnings.warn(
+            warn(
                 "every pair of test is also in exclude, so none could be found. Exclude only the "
-                "entries that came before it.",
-                stacklevel=2,
+                "entries that came before it."
             )
         if baseline:
             others = measured(np.full(len(ids), -1))

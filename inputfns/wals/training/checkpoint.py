@@ -80,7 +80,9 @@ def lock_model_dir(model_dir: str) -> Iterator[None]:
     except OSError as error:
         raise InputError(f"model_dir cannot be made: {error}.", "Choose another folder.") from None
     if not os.access(model_dir, os.W_OK):
-        raise InputError(f"model_dir {model_dir} cannot be written.", "Choose another folder.")
+        raise InputError(
+            f"model_dir {model_dir} cannot be written.", "Choose another folder.", path=model_dir
+        )
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(locked(model_dir))
@@ -88,6 +90,7 @@ def lock_model_dir(model_dir: str) -> Iterator[None]:
             raise InputError(
                 f"another fit is training in {model_dir}, and one would overwrite the other.",
                 "Wait for it to end, or choose another model_dir.",
+                path=model_dir,
             ) from None
         for temporary in Path(model_dir).glob(f".{_FILE}.*.tmp"):  # Left by a killed process.
             temporary.unlink(missing_ok=True)
@@ -136,6 +139,7 @@ def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
             f"cannot save the model in {model_dir}: {error.strerror or error}. It is kept in "
             "memory, and any earlier checkpoint is whole.",
             "Free some space, and call fit again, or save.",
+            path=model_dir,
         ) from error
     finally:
         temporary.unlink(missing_ok=True)
@@ -168,6 +172,7 @@ def require(model_dir: str, lazily: bool) -> WALSCheckpoint:
         raise MissingFileError(
             f"{model_dir} holds no WALS model.",
             f"Give the model_dir of a fit, which is the folder with {_FILE}.",
+            path=model_dir,
         )
     return saved
 
@@ -193,6 +198,7 @@ def _refuse_contrib(model_dir: str) -> None:
                 "does not resume.",
                 "Read them with tf.train.load_checkpoint, pass them as row_init and col_init, and "
                 "choose a new model_dir.",
+                path=model_dir,
             )
 
 

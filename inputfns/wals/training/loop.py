@@ -9,7 +9,6 @@ import abc
 import contextlib
 import math
 import time
-import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeAlias
@@ -20,6 +19,7 @@ from inputfns.errors import InputError
 from inputfns.estimator.run_config import RunConfig
 from inputfns.support.arguments import whole_number
 from inputfns.support.progress import progress_bar
+from inputfns.support.user_warnings import warn
 from inputfns.wals.inputs.adapter import EndOfInput, Positions, SweepReader
 from inputfns.wals.kernels.dense import storage_of
 from inputfns.wals.matrices.ids import ROWS, SIDES
@@ -276,7 +276,7 @@ def summary_writer(config: RunConfig, folder: str = "") -> Iterator[Write]:
             work()
         except tf.errors.OpError as error:
             message = f"cannot write summaries in {config.model_dir}: {error.message}"
-            warnings.warn(message, stacklevel=1)
+            warn(message)
             writers.clear()
 
     def start() -> None:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from inputfns.errors import InputError, listed
+from inputfns.support.user_warnings import warn
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, Ids
 from inputfns.wals.training import checkpoint
 from inputfns.wals.training.factors import FilledFactors, MatchedFactors, RandomFactors
@@ -58,10 +58,7 @@ def refreshed(ids: Ids, own: ModelStore, source: ModelStore | str) -> StartingPo
     else:
         old, objective = source.fitted(), source.objective
     if changed := own.objective.differences(objective, numbers_only=True):
-        warnings.warn(
-            f"warm_start_from was trained with other {listed(changed)}. This model uses its own.",
-            stacklevel=4,
-        )
+        warn(f"warm_start_from was trained with other {listed(changed)}. This model uses its own.")
     if (theirs := old.factors[ROWS].shape[1]) != (dimension := own.shapes[ROWS][1]):
         raise InputError(
             f"warm_start_from has the dimension {theirs}, and this model {dimension}.",

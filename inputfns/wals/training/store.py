@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-import warnings
 
 import numpy as np
 
 from inputfns.errors import InputError, StorageError, listed
+from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject
 from inputfns.wals.matrices.ids import ROWS
 from inputfns.wals.solving.objective import Objective
@@ -56,10 +56,9 @@ class ModelStore:
             return self.state
         state = self.checked(saved)
         if changed := self.objective.differences(saved.objective):
-            warnings.warn(
+            warn(
                 f"{self.model_dir} was trained with other {listed(changed)}. This model uses its "
-                "own. To keep the stored ones, open it with WALSMatrixFactorization.load.",
-                stacklevel=4,
+                "own. To keep the stored ones, open it with WALSMatrixFactorization.load."
             )
         return state
 
@@ -85,6 +84,7 @@ class ModelStore:
                 f"{self.shapes}.",
                 "Give it the stored sizes, or choose another model_dir. To take in new ids, also "
                 "pass this one as warm_start_from.",
+                path=self.model_dir,
             )
         return saved.state
 

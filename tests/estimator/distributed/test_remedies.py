@@ -27,7 +27,7 @@ from tests.estimator.cluster_support import (
 from tests.estimator.loops.evaluated_runs import evaluated
 from tests.helpers import refused
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::inputfns.InputWarning")]
 
 # No server starts at these addresses: they are only parsed.
 A, B, C = ([f"127.0.0.1:{port}"] for port in (1, 2, 3))

@@ -12,7 +12,7 @@ import tensorflow as tf
 import inputfns as ifn
 from tests.helpers import batches, refused, rows, write
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::inputfns.InputWarning")]
 
 WORDS, LISTS = ifn.Vocabulary(["b", "a"]), [[1, 2], [3]]
 

@@ -22,7 +22,7 @@ from tests.sources.text.reading import csv_source, saved, values
 
 CLEAN = "id,name,price,ok\n1,Zoë,1234.5,true\n2,Al,-2.25,false\n"
 EXPECTED = {"id": [1, 2], "name": ["Zoë", "Al"], "price": [1234.5, -2.25], "ok": [True, False]}
-no_warning = pytest.mark.filterwarnings("error::UserWarning:inputfns.sources.base")
+no_warning = pytest.mark.filterwarnings("error::inputfns.InputWarning")
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ from inputfns.shards import read_csv, read_json
 from inputfns.storage import decompression
 from tests.sources.text.reading import saved, values
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning:inputfns")
+pytestmark = pytest.mark.filterwarnings("error::inputfns.InputWarning")
 
 
 def as_input(path, **options):

@@ -12,7 +12,7 @@ from inputfns.sources.text.decoding import MAX_RECORD_BYTES
 from tests.helpers import refused, write
 from tests.sources.text.reading import saved
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::inputfns.InputWarning")]
 
 CSV, JSON = ifn.csv_input_fn, ifn.json_input_fn
 TABLE = pa.table({"b": [1, 2]})

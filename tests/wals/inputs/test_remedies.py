@@ -13,7 +13,7 @@ from inputfns.wals import resources
 from tests.helpers import refused
 from tests.wals.plain import read
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::inputfns.InputWarning")]
 
 WALS = ifn.WALSMatrixFactorization
 ROWS, COLS = WALS.INPUT_ROWS, WALS.INPUT_COLS

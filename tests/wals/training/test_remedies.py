@@ -15,7 +15,7 @@ from tests.estimator.cluster_support import tf_config
 from tests.helpers import refused
 from tests.wals.plain import factors, fit, ratings, read
 
-pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::UserWarning:inputfns")]
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("error::inputfns.InputWarning")]
 
 WALS = ifn.WALSMatrixFactorization
 TABLE = ratings()
