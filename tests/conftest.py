@@ -1,3 +1,7 @@
+import contextlib
+import subprocess
+import sys
+import uuid
 import gc
 import os
 import shutil
@@ -87,3 +91,27 @@ def scratch(tmp_path, monkeypatch):
     (folder := tmp_path / "scratch").mkdir()
     monkeypatch.setattr("tempfile.tempdir", str(folder))
     return folder
+
+
+@pytest.fixture
+def hosts():
+    """Three network namespaces, 10.9.0.1 to 3, on a bridge in a fourth. They reach nothing else."""
+
+    def ip(line):
+        subprocess.run(["ip", *line.split()], check=True, capture_output=True)
+
+    switch, *names = (f"ifn-{uuid.uuid4().hex[:8]}" for _ in range(4))
+    with contextlib.ExitStack() as stack:
+        try:
+            for name in (switch, *names):
+                ip(f"netns add {name}")
+                stack.callback(ip, f"netns delete {name}")
+            ip(f"-n {switch} link add name hub up type bridge")
+            for number, name in enumerate(names, 1):
+                ip(f"-n {switch} link add p{number} up master hub type veth peer wire netns {name}")
+                ip(f"-n {name} address add 10.9.0.{number}/24 dev wire")
+                ip(f"-n {name} link set wire up")
+                ip(f"-n {name} link set lo up")
+        except (OSError, subprocess.CalledProcessError) as error:
+            pytest.skip(f"needs network namespaces: {getattr(error, 'stderr', error)}")
+        yield [[shutil.which("ip"), "netns", "exec", name, sys.executable] for name in names]

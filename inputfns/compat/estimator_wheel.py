@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from inputfns.estimator.distributed.servers import new_server
 import functools
 import importlib
 import importlib.util
@@ -32,6 +33,7 @@ def attach() -> None:
             api = f"tensorflow_estimator.python.estimator.api._v{version}.estimator"
             _register(f"tensorflow{name}.estimator", importlib.import_module(api))
         _refuse_real_tpus()
+        _use_our_servers()
         # The wheel says this of each class that it uses, even TensorFlow's hooks.
         tf.get_logger().addFilter(lambda record: "Use tf.keras instead" not in record.getMessage())
     except (ImportError, AttributeError) as error:
@@ -40,6 +42,12 @@ def attach() -> None:
             "Run pip install 'tensorflow-estimator==2.15.*' tf-keras 'tensorflow<2.23', or move on "
             "to inputfns.Estimator.",
         ) from error
+
+
+def _use_our_servers() -> None:
+    """The wheel's own would be open to the network even if TF_CONFIG names only loopback."""
+    training = importlib.import_module("tensorflow_estimator.python.estimator.training")
+    vars(training)["server_lib"] = types.SimpleNamespace(Server=new_server)
 
 
 def _register(name: str, module: types.ModuleType) -> None:

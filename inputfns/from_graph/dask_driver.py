@@ -118,12 +118,6 @@ class DaskTrainers:
 
     def _start(self, job: Job) -> None:
         addresses = [self._addresses[worker] for worker in self._workers]
-        if len(addresses) > 1 and all(map(_is_loopback, addresses)):
-            warn(
-                "The Dask workers listen on loopback alone, but TensorFlow opens each trainer's "
-                "port on all interfaces, without authentication. Whoever reaches it can run code "
-                "as you. Block incoming connections with a firewall, or train on one worker."
-            )
         [sent] = self._client.scatter([pickle.dumps(job)], hash=False)
         ranks = enumerate(self._workers)
         self._gather([self._call(w, TrainerProcess.train, sent, addresses, at) for at, w in ranks])
@@ -156,11 +150,6 @@ class DaskTrainers:
                 f"The Dask worker {gone[0]} died or left in the middle of fit. "
                 "Call fit again to go on from the last checkpoint."
             )
-
-
-def _is_loopback(address: str) -> bool:
-    host = address.rpartition(":")[0].strip("[]")
-    return host in ("localhost", "::1") or host.startswith("127.")
 
 
 def _write(files: dict[str, bytes], folder: str) -> None:

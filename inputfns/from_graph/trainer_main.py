@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from inputfns.estimator.distributed.servers import new_server
 import contextlib
 import os
 import pickle
@@ -42,7 +43,7 @@ def _train(pipe: Connection, folder: str, job: Job, addresses: list[str], rank: 
     settings.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
     settings.device_filters.append(f"/job:worker/task:{rank}")
     settings.device_count["GPU"] = 0
-    server = tf.distribute.Server({"worker": addresses}, "worker", rank, config=settings)
+    server = new_server({"worker": addresses}, "worker", rank, config=settings)
     config = RunConfig(
         model_dir=os.path.join(folder, "model"),
         session_config=settings,

@@ -49,7 +49,7 @@ def test_a_missing_extra_is_named_before_tensorflow_loads():
     passes("""
         import sys, pytest, inputfns as ifn
         sys.modules["tf_slim"] = None
-        with pytest.raises(ifn.InputError, match=r"needs tf_slim.\\n.*inputfns\\[tf-estimator\\]"):
+        with pytest.raises(ifn.InputError, match=r"needs tf_slim.\\n.*pip install .* tf-slim"):
             ifn.compat.install(v1=True)
         assert "tensorflow" not in sys.modules
         print("passed")

@@ -227,13 +227,6 @@ def test_each_way_to_do_without_python_ops_on_a_cluster(client):
     assert loss(negative.transform_shard(pd.DataFrame.abs), tf.identity) == 0
 
 
-@pytest.mark.filterwarnings("error:The Dask workers listen on loopback")
-def test_one_worker_trains_without_the_warning_of_open_ports(client):
-    with pytest.raises(UserWarning, match="or train on one worker"):
-        fit(Shards.from_pandas(FRAME, 2))
-    assert fit(Shards.from_pandas(FRAME, 1)) == ONE_STEP
-
-
 @pytest.mark.filterwarnings("ignore:The Dask workers listen on loopback")
 def test_a_stalled_fit_trains_once_the_workers_reach_each_other(client, monkeypatch):
     """A socket that never answers stands in for a firewall between the trainers."""

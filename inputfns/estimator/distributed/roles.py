@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from inputfns.estimator.distributed.servers import new_server
 import collections
 import contextlib
 import dataclasses
@@ -131,9 +132,7 @@ def _start_server(config: RunConfig) -> str:
     address = cluster.task_address(job, index)
     if address not in _servers:
         try:
-            _servers[address] = tf.distribute.Server(
-                cluster, job, index, protocol="grpc", config=config.session_config
-            )
+            _servers[address] = new_server(cluster, job, index, config=config.session_config)
         except tf.errors.OpError as error:
             raise InputError(
                 f"{job} {index} cannot start its server at {address}: {error.message}.",
