@@ -32,7 +32,7 @@ from inputfns.sources.custom import CustomSource, Source
 from inputfns.sources.examples import Indexable
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.sources.reader import Reader
-from inputfns.sources.text.csv import CsvFormat
+from inputfns.sources.text.csv import CsvFormat, SkippedFooter, SkippedRows
 from inputfns.sources.text.json import JsonFormat
 from inputfns.sources.text.source import TextSource
 from inputfns.sources.tfrecord.source import TFRecordSource
@@ -79,8 +79,8 @@ def csv_input_fn(
     decimal: str | None = None,
     thousands: str | None = None,
     dayfirst: bool | None = None,
-    skiprows: int | Sequence[int] | None = None,
-    skipfooter: int = 0,
+    skiprows: SkippedRows = None,
+    skipfooter: SkippedFooter = 0,
     na_values: object = None,
     quotechar: str | None = None,
     escapechar: str | None = None,
@@ -94,12 +94,13 @@ def csv_input_fn(
         sep: The separator, of one character or more.
         header: Whether the first row names the columns, or the number of the row that does.
         names: The columns' names.
-        encoding: The text encoding.
+        encoding: The text encoding, unless it is UTF-8, UTF-16 or UTF-32.
         decimal: The decimal mark.
         thousands: The mark between thousands.
         dayfirst: Whether 01/02/2024 is in February.
-        skiprows: How many lines to skip at the top, or a list of line numbers from 0.
-        skipfooter: Rows to skip at the end of each file.
+        skiprows: How many lines to skip at the top, or a list of line numbers from 0. A dict
+            gives them for single files, by name: `{"may.csv": [2]}`.
+        skipfooter: Rows to skip at the end of each file, or such a dict.
         na_values: More texts that mean null.
         quotechar: The quote mark, or "" if quotes are ordinary characters.
         escapechar: The mark that makes the next character ordinary, or "" for none.
@@ -137,7 +138,7 @@ def json_input_fn(
 
     Args:
         paths: A file, folder, glob or URI, or a list of them. `key=value` folders become columns.
-        encoding: The text encoding. By default it is worked out from each file.
+        encoding: The text encoding, unless it is UTF-8, UTF-16 or UTF-32.
         dayfirst: Whether 01/02/2024 is in February.
         filesystem: A pyarrow or fsspec file system. By default it follows from the path.
         **options: The options that all factories share.

@@ -16,6 +16,7 @@ import pandas as pd
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline import callers, numpy_batches
 from inputfns.pipeline.base import Pipeline, Run
+from inputfns.pipeline.batch_iterator import BatchIterator
 from inputfns.pipeline.callers import Config, check_batch_size
 from inputfns.pipeline.mixed import inputs_of
 from inputfns.pipeline.options import (
@@ -124,7 +125,7 @@ class InputFn(abc.ABC):
 
         Text comes as an object array of `str`, and lists as an object array of arrays unless they
         are padded. Each call begins at the first epoch, or at `start_step`. Closing or dropping
-        the generator ends its threads and workers.
+        the generator ends its threads and workers. Once it has raised, so does every later `next`.
         """
 
     @abc.abstractmethod
@@ -248,7 +249,7 @@ class RowsInputFn(InputFn):
         pipeline.plan(self._own_run)  # raises if the options cannot work
 
     def as_numpy_iterator(self) -> Generator[Nest, None, None]:
-        return numpy_batches.batches(self._pipeline, self._run(None, None, None, 0))
+        return BatchIterator(numpy_batches.batches(self._pipeline, self._run(None, None, None, 0)))
 
     def head(self, n: int = 5) -> pd.DataFrame:
         pipeline, rows = self._pipeline, whole_number("n", n, 0)
@@ -308,7 +309,7 @@ class ReaderInputFn(InputFn):
         self._pipeline = pipeline
 
     def as_numpy_iterator(self) -> Generator[Nest, None, None]:
-        return self._pipeline.batches()
+        return BatchIterator(self._pipeline.batches())
 
     def head(self, n: int = 5) -> pd.DataFrame:
         pipeline, rows = self._pipeline, whole_number("n", n, 0)

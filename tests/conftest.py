@@ -1,12 +1,12 @@
 import contextlib
-import subprocess
-import sys
-import uuid
 import gc
 import os
 import shutil
 import signal
+import subprocess
+import sys
 import threading
+import uuid
 from pathlib import Path
 
 import pytest

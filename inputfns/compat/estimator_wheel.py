@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from inputfns.estimator.distributed.servers import new_server
 import functools
 import importlib
 import importlib.util
@@ -16,6 +15,7 @@ import tensorflow as tf
 
 from inputfns.compat.absent import module_of
 from inputfns.errors import InputError
+from inputfns.estimator.distributed.servers import new_server
 
 _ON_A_CPU = "Pass use_tpu=False to TPUEstimator, or use TensorFlow 2.15 for TPUs."
 _ONE_MACHINE = (

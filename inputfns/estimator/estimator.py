@@ -195,7 +195,9 @@ class ModelFnEstimator(ModelDirMixin):
         functions of predictions and labels.
         """
         input_fn = resolve_input_fn(input_fn, x, y, batch_size)
-        steps, hooks = step_count("steps", steps), checked_hooks(hooks)
+        if not isinstance(steps, modes.DefaultSteps):
+            steps = step_count("steps", steps)
+        hooks = checked_hooks(hooks)
         model = self._builder.build(input_fn, ModeKeys.EVAL, self._checkpoint(checkpoint_path))
         if metrics is not None:
             model = model.with_metrics(metrics)

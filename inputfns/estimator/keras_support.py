@@ -18,9 +18,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from inputfns.errors import InputError, listed
+from inputfns.errors import InputError
 from inputfns.estimator.graph_utils import ancestors
-from inputfns.support.user_warnings import warn
 
 _KEYS = tf.compat.v1.GraphKeys
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
@@ -33,13 +32,13 @@ _PER_GRAPH_STATE = ("object_name_uids", "global_seed_generator")
 
 @contextlib.contextmanager
 def fresh_keras_state(seed: int | None) -> Iterator[None]:
-    """Number layers from the start and draw their seeds from `seed`; then put everything back."""
+    """Number layers from the start, seed them, and keep frozen ones so; then put all back."""
     before = _swap_state(dict.fromkeys(_PER_GRAPH_STATE))
     random_state = random.getstate()
     if seed is not None:
         random.seed(int(seed))  # Keras 3 draws its default seeds from Python's generator.
     try:
-        with tf.variable_creator_scope(_collect_weight):
+        with tf.variable_creator_scope(_collect_weight), _frozen_weights_hidden():
             yield
     finally:
         _swap_state(before)
@@ -56,6 +55,28 @@ def _collect_weight(create: Callable[..., tf.Variable], **arguments: object) -> 
                 tf.compat.v1.add_to_collection(_WEIGHTS, (weight, variable))
             break
     return variable
+
+
+@contextlib.contextmanager
+def _frozen_weights_hidden() -> Iterator[None]:
+    """Keep frozen weights out of `trainable_variables()`, from which `minimize` takes its list.
+
+    A layer may be frozen and thawed at any time, so they are filtered out as the list is read.
+    """
+    graph = tf.compat.v1.get_default_graph()
+    read = graph.get_collection
+
+    def get_collection(name: object, scope: str | None = None) -> list[Any]:
+        if name != _KEYS.TRAINABLE_VARIABLES:
+            return read(name, scope)
+        frozen = {id(variable) for weight, variable in read(_WEIGHTS) if not weight.trainable}
+        return [variable for variable in read(name, scope) if id(variable) not in frozen]
+
+    graph.get_collection = get_collection
+    try:
+        yield
+    finally:
+        del graph.get_collection
 
 
 def _swap_state(values: dict[str, object]) -> dict[str, object]:
@@ -80,7 +101,8 @@ def legacy_layers_explained() -> Iterator[None]:
         raise InputError(
             f"model_fn failed: {error}",
             "tf.compat.v1.layers and the RNN cells need the package tf-keras (pip install "
-            "tf-keras), and TF_USE_LEGACY_KERAS=1 in the environment before TensorFlow is imported.",
+            "tf-keras), and TF_USE_LEGACY_KERAS=1 in the environment before TensorFlow is "
+            "imported.",
         ) from error
 
 
@@ -151,16 +173,11 @@ def with_layer_updates(step: tf.Operation, training: bool) -> tf.Operation:
 
 
 def _with_constraints(step: tf.Operation) -> tf.Operation:
-    """Constrain the weights that the step trains, and warn of frozen ones among them."""
+    """Constrain the weights that the step trains."""
     weights = tf.compat.v1.get_collection(_WEIGHTS)
     ops = ancestors([step]) if weights else set()
     trained = {op.inputs[0].op for op in ops if op.type.startswith(_OPTIMIZER_OPS)}
     weights = [(weight, own) for weight, own in weights if own.trainable and own.op in trained]
-    if frozen := [variable.op.name for weight, variable in weights if not weight.trainable]:
-        warn(
-            f"train_op trains {listed(frozen)}, though Keras has them frozen. Give the optimizer "
-            "var_list=[w.value for w in model.trainable_weights]."
-        )
     with tf.control_dependencies([step]):
         writes = [
             variable.assign(weight.constraint(variable.read_value()))

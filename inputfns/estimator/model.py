@@ -139,7 +139,7 @@ class ModelBuilder:
         self, input_fn: Callable[..., object], mode: str, checkpoint: str | None
     ) -> ModelGraph:
         """Call both functions in a new graph."""
-        if mode == ModeKeys.TRAIN and isinstance(input_fn, RowsInputFn):
+        if mode != ModeKeys.PREDICT and isinstance(input_fn, RowsInputFn):
             input_fn = input_fn.dataset  # A call may give tensors, which hide the data's length.
         graph = tf.Graph()
         with _scope(graph, self.config):

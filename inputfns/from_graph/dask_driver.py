@@ -30,7 +30,6 @@ from inputfns.from_graph.serialization import save_weights
 from inputfns.from_graph.training import Job
 from inputfns.shards.persisting import ShardPlan
 from inputfns.support.progress import progress_bar
-from inputfns.support.user_warnings import warn
 
 _CHECK_SECONDS = 0.5
 _STALL_TIMEOUT = 600

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from inputfns.estimator.distributed.servers import new_server
 import contextlib
 import os
 import pickle
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
+from inputfns.estimator.distributed.servers import new_server
 from inputfns.estimator.run_config import RunConfig, default_session_config, with_attributes
 from inputfns.from_graph.serialization import weights_in
 from inputfns.from_graph.training import Job, fit

@@ -16,7 +16,6 @@ from inputfns.pipeline.columns.encoding import Encoder
 from inputfns.store.store import DEFAULT_DISK_BUDGET, Store
 from inputfns.support.arguments import one_of, whole_number
 from inputfns.support.nests import Nest
-from inputfns.support.user_warnings import warn
 
 WEIGHT = "_weight"
 """The feature that `weight` and `remainder="pad"` add: a row's weight or 1, and 0 for filler."""
@@ -376,10 +375,10 @@ def _nulls(value: object) -> str | dict[str, object] | None:
     if isinstance(value, Mapping):
         for column, fill in value.items():
             if isinstance(fill, str) and fill in ("drop", "error"):
-                warn(
-                    f"nulls fills the nulls of {column!r} with the word {fill!r}. To skip such "
-                    f"rows, pass nulls='drop', or nulls={{{column!r}: inputfns.DROP}} for this "
-                    f"column alone. If the word is meant, give it as {fill.encode()!r}."
+                raise InputError(
+                    f"nulls would fill the nulls of {column!r} with the word {fill!r}.",
+                    f"To skip such rows, pass nulls='drop', or nulls={{{column!r}: inputfns.DROP}} "
+                    f"for this column alone. If the word is meant, give it as {fill.encode()!r}.",
                 )
         return _by_column("nulls", value)
     if value is DROP:

@@ -164,5 +164,5 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
             return null_if_in(values, _NULL_IN_TEXT)
         if "" in self._format.options.na_values:
             return values
-        is_blank = pc.equal(pc.utf8_trim_whitespace(cells.fill_null("")), "")
-        return pc.if_else(is_blank, cells.fill_null(""), values)
+        cells = cells.cast(pa.string()).fill_null("")
+        return pc.if_else(pc.equal(pc.utf8_trim_whitespace(cells), ""), cells, values)

@@ -19,6 +19,7 @@ from inputfns.shards.json import NANOSECONDS, JsonReader, PandasJsonFormat
 from inputfns.shards.parquet import ShardedParquet
 from inputfns.shards.shards import SHARD_BYTES, Shards, described
 from inputfns.shards.text import Key, TextReader
+from inputfns.sources.text.csv import SkippedFooter, SkippedRows
 from inputfns.sources.text.dialect import SPACES
 from inputfns.storage.file_systems import FileSystem, StorageOptions, filesystem_for
 from inputfns.storage.listing import Paths
@@ -49,8 +50,8 @@ def read_csv(
     index_col: Key | Sequence[Key] | None = None,
     usecols: Iterable[Key] | Callable[[Key], bool] | None = None,
     dtype: object = None,
-    skiprows: int | Iterable[int] | None = None,
-    skipfooter: int = 0,
+    skiprows: SkippedRows = None,
+    skipfooter: SkippedFooter = 0,
     nrows: int | None = None,
     na_values: object = None,
     keep_default_na: bool = True,

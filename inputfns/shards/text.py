@@ -164,9 +164,10 @@ class TextReader(abc.ABC, Generic[P, S]):
                 states.append(state)
                 yield text
 
-        profile, kept = self._format.parse(
-            read, file.name, lambda block: (block.position, self._summarize(block.batch))
-        )
+        with self._format.parsing(file, self._files):
+            profile, kept = self._format.parse(
+                read, file.name, lambda block: (block.position, self._summarize(block.batch))
+            )
         blocks, summaries = [each[0] for each in kept], [each[1] for each in kept]
         return FileScan(profile, blocks, summaries, states, len(kept) > 1 and is_compressed(file))
 
@@ -224,11 +225,12 @@ class TextReader(abc.ABC, Generic[P, S]):
     ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Yield the span's rows in the schema's types, with their lines, and perhaps some more."""
         file, left = self._files[span.file], len(span.rows)
+        profile = self._profiles[span.file]
         first, offset = span.start.block, span.blocks[0].offset
         blocks = spool.read_blocks(first) if spool else read_blocks(file, first)
         decoded = decode(file, blocks, span.start)
         text = filter(None, (each[max(offset - state.offset, 0) :] for state, each in decoded))
-        for batch, lines in self._format.reparse(text, self._profiles[span.file], span.blocks):
+        for batch, lines in self._format.reparse(text, profile, span.blocks, self._columns):
             names = [name for name in batch.schema.names if name in self._labels]
             values = {name: self._convert(name, batch[name], file.name) for name in names}
             batch = pa.record_batch(values) if values else schemas.only_rows(len(lines))

@@ -97,6 +97,7 @@ def version_of(system: pafs.FileSystem, path: str) -> Hashable:
 
 def spellings_of(text: str, filesystem: FileSystem | None) -> list[str]:
     """Return the paths to try. A % in a URI begins an escape, or else is part of a name."""
+    text = re.sub("^file:/(?!/)", "file:///", text)  # as Hadoop and Spark print it
     is_uri = filesystem is None and text.startswith(("file://", *_ARROW_SCHEMES))
     if not is_uri or "%" not in text:
         return [text]

@@ -17,12 +17,15 @@ from pyarrow import fs as pafs
 
 from inputfns.errors import ArgumentTypeError, InputError, MissingFileError
 from inputfns.storage.file import File, for_each_file
+from inputfns.storage.file_sets import require_one_split, require_whole_sets, without_stale_shards
 from inputfns.storage.file_systems import FileSystem, redacted, resolve, spellings_of
 from inputfns.storage.retries import with_retries
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _WILDCARD = re.compile(r"[*?\[]")
+_UNFINISHED = re.compile(r"\$folder\$$|^beam-temp-|^incomplete\.\w{6}_|\.incomplete\w*$")
+"""What Hadoop, Beam, TFDS and Hugging Face name their placeholders and half-written data."""
 _FILE_TYPES = (pafs.FileType.File, pafs.FileType.NotFound)  # NotFound is a dangling link.
 
 _HUDI = ("a Hudi table", "pyarrow.Table.from_batches(hudi.HudiTable(path).read())")
@@ -130,7 +133,10 @@ class _Search:
         infos = {match.path: match for match in matches if match.type in _FILE_TYPES} | walked
         self._refuse_tables(root, infos.values())
         paths = sorted(infos, key=_natural_order)
-        return root, [self._file(infos[each], in_folder=each in walked) for each in paths]
+        files = without_stale_shards([self._file(infos[each], each in walked) for each in paths])
+        require_one_split(files, root)
+        require_whole_sets(files, "*" if walked or not wildcard else posixpath.basename(path))
+        return root, files
 
     def _refuse_tables(self, root: str, found: Iterable[pafs.FileInfo]) -> None:
         """Raise if a file found from `root` is a table's, by the markers in and above it."""
@@ -149,6 +155,7 @@ class _Search:
                 raise InputError(
                     f"{redacted(table)} holds {what}, whose files include deleted rows.",
                     f"Read it with its own library: arrow_input_fn({expression}).",
+                    path=redacted(table),
                 )
 
     def _file(self, info: pafs.FileInfo, in_folder: bool) -> File:
@@ -213,7 +220,7 @@ def _dangling_links(folders: Sequence[str]) -> Iterator[pafs.FileInfo]:
 
 
 def _is_hidden(name: str) -> bool:
-    return name.endswith("$folder$") or (name.startswith((".", "_")) and "=" not in name)
+    return bool(_UNFINISHED.search(name)) or (name.startswith((".", "_")) and "=" not in name)
 
 
 def _is_document(name: str, suffixes: Sequence[str]) -> bool:

@@ -18,7 +18,7 @@ _PERMANENT = (InputError, FileNotFoundError, PermissionError, NotImplementedErro
 
 
 def with_retries(path: str, work: Callable[[], T], part: str = "") -> T:
-    """Return `work()`, which reads a file or a part of it. If it keeps failing, raise InputError."""
+    """Return `work()`, which reads a file or a `part`. If it keeps failing, raise InputError."""
     what = f"{part} of {path}" if part else path
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_may_be_transient),

@@ -47,7 +47,9 @@ def from_checkpoint(
         fresh = options.shuffle and run.workers == 1 and not options.start_step
         return dataclasses.replace(run, salt=step) if fresh else run
     if mode is None:
-        warn(f"resume=True got config but no mode, so evaluation would skip rows too. {HAND_ON}")
+        raise InputError(
+            "resume=True got config but no mode, so evaluation would skip rows.", HAND_ON
+        )
     own_step = getattr(config, "trainer_step", None)
     if own_step is None:  # only our Estimator counts each trainer's steps
         own_step = step // steps_at_a_time(config)

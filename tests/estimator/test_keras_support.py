@@ -109,7 +109,7 @@ def test_a_constraint_is_applied(tmp_path):
 
 
 @keras_3
-def test_training_a_frozen_layer_warns_and_the_remedy_works(tmp_path, recwarn):
+def test_a_frozen_layer_is_not_trained(tmp_path):
     (layer := keras.layers.Dense(1, trainable=False)).build([None, 1])
     if layer.trainable_weights or layer.kernel.trainable:
         pytest.skip("this Keras does not freeze a layer that is made with trainable=False")
@@ -118,6 +118,4 @@ def test_training_a_frozen_layer_warns_and_the_remedy_works(tmp_path, recwarn):
         return [weight.value for weight in model.trainable_weights]
 
     assert trained_kernel(tmp_path / "kept", unfrozen, trainable=False) == 1
-    assert not [each for each in recwarn if "frozen" in str(each.message)]
-    with pytest.warns(UserWarning, match="first/kernel.*frozen"):
-        trained_kernel(tmp_path / "trained", trainable=False)
+    assert trained_kernel(tmp_path / "by default", trainable=False) == 1

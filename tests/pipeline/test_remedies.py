@@ -266,7 +266,7 @@ def test_padding_gives_each_shard_a_batch():
 
 def test_drop_skips_the_nulls_of_one_column():
     data, fill = {"a": [1, 2, 3], "s": ["x", "y", None], "t": [None, 1, 1]}, {"t": 0}
-    with pytest.warns(UserWarning, match="'s': inputfns.DROP"):
+    with refused("'s': inputfns.DROP"):
         table(data, nulls={"s": "drop", **fill})
     assert values(table(data, nulls={"s": ifn.DROP, **fill})) == [1, 2]
 

@@ -90,3 +90,25 @@ def test_text_that_starts_like_bzip2_is_text(stored):
 def test_an_archive_must_be_one_text_file(stored, names, message):
     with pytest.raises(InputError, match=message):
         contents(stored(zipped(TEXT, names)))
+
+
+@pytest.mark.parametrize("codec", sorted(PACKERS.keys() - {"zip"}))
+@pytest.mark.parametrize("place", [1, 30])
+def test_a_damaged_second_stream_raises(stored, codec, place):
+    second = bytearray(PACKERS[codec](TEXT))
+    second[place : place + 40] = b"\xff" * 40
+    with pytest.raises(InputError, match="cannot decompress"):
+        contents(stored(PACKERS[codec](TEXT) + second))
+
+
+def test_zeros_may_stand_between_xz_streams(stored):
+    assert contents(stored((lzma.compress(TEXT) + bytes(4)) * 2)) == TEXT * 2
+
+
+def test_an_empty_bzip2_file_holds_nothing(stored):
+    assert contents(stored(bz2.compress(b""))) == b""
+
+
+def test_zstandard_may_begin_with_a_frame_to_skip_as_from_pzstd(stored):
+    skipped = b"\x50\x2a\x4d\x18\x04\0\0\0\0\0\0\0"
+    assert contents(stored((skipped + PACKERS["zstd"](TEXT)) * 2)) == TEXT * 2

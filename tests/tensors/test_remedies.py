@@ -43,7 +43,7 @@ def test_mode_and_config_reach_the_input(halfway, input_fn):
     remedy = re.escape("input_fn itself to the Estimator, or hand both on: lambda mode, config:")
     with pytest.raises(ifn.InputError, match=remedy):
         halfway.train(lambda: ROWS())
-    with pytest.raises(UserWarning, match=remedy):
+    with pytest.raises(ifn.InputError, match=remedy):
         halfway.train(lambda config: ROWS(config=config))
     assert seen(halfway, input_fn) == 1234
 

@@ -168,7 +168,7 @@ def test_a_wrapper_that_hands_on_too_little_is_told(trainer, data):
     fn = read(data)
     with pytest.raises(ifn.InputError, match="lambda mode, config"):
         trainer.fit(lambda: fn())
-    with pytest.warns(UserWarning, match="no mode"):
+    with pytest.raises(ifn.InputError, match="no mode"):
         trainer.fit(lambda config: fn(config=config), steps=1)
 
 

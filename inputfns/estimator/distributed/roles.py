@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from inputfns.estimator.distributed.servers import new_server
 import collections
 import contextlib
 import dataclasses
@@ -21,6 +20,7 @@ from inputfns.estimator.distributed.membership import (
     backoff,
 )
 from inputfns.estimator.distributed.record import RecordWriter, steps_in
+from inputfns.estimator.distributed.servers import new_server
 from inputfns.estimator.hooks.checkpoints import SaveCheckpointsHook, training_savers
 from inputfns.estimator.hooks.steps import StepTracker
 from inputfns.estimator.model import ModelBuilder, ModelGraph

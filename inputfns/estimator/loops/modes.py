@@ -40,6 +40,10 @@ EvalResult: TypeAlias = dict[str, Any]
 _WRITING_HOOKS = tf.compat.v1.train.CheckpointSaverHook, tf.compat.v1.train.SummarySaverHook
 
 
+class DefaultSteps(int):
+    """A limit on an evaluation that holds only for an input whose length is not known."""
+
+
 def train(
     model: ModelGraph,
     hooks: Sequence[SessionRunHook],
@@ -121,6 +125,8 @@ def evaluate(
         final = tf.compat.v1.train.FinalOpsHook(values | {"global_step": model.global_step})
         batches = 0
         with open_session(model, [*hooks, *model.spec.evaluation_hooks, final]) as session:
+            if isinstance(steps, DefaultSteps) and model.input.length is not None:
+                steps = None
             while batches != steps and not session.should_stop():
                 session.run(update)
                 batches += 1

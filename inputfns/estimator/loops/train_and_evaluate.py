@@ -22,12 +22,12 @@ from inputfns.estimator.hooks.standard import (
     SessionRunHook,
     SessionRunValues,
 )
-from inputfns.estimator.loops.modes import EvalResult
+from inputfns.estimator.loops.modes import DefaultSteps, EvalResult
 from inputfns.estimator.spec import Hooks, Listeners, checked_hooks, checked_listeners
 from inputfns.support.arguments import not_negative, step_count
 from inputfns.support.user_warnings import warn
 
-_START_DELAY_SECS = 120
+_START_DELAY_SECS, _STEPS = 120, DefaultSteps(100)
 
 _TrainFields = namedtuple("_TrainFields", "input_fn max_steps hooks saving_listeners")
 _EvalFields = namedtuple(
@@ -56,6 +56,7 @@ class EvalSpec(_EvalFields):
     """The arguments that `train_and_evaluate` gives to `Estimator.evaluate`, and when it does.
 
     Args:
+        steps: How many batches. By default all, if the input's length is known, and else 100.
         exporters: One `Exporter` or several, called after each evaluation.
         start_delay_secs: How long a cluster's evaluator waits at first. A lone process does not.
         throttle_secs: The least time from the start of one evaluation to the start of the next.
@@ -66,7 +67,7 @@ class EvalSpec(_EvalFields):
     def __new__(
         cls,
         input_fn: Callable[..., object],
-        steps: int | None = 100,
+        steps: int | None = _STEPS,
         name: str | None = None,
         hooks: Hooks = None,
         exporters: Exporter | Iterable[Exporter] | None = None,
@@ -79,7 +80,7 @@ class EvalSpec(_EvalFields):
         return super().__new__(
             cls,
             input_fn,
-            step_count("steps", steps),
+            steps if steps is _STEPS else step_count("steps", steps),
             name,
             checked_hooks(hooks),
             _checked_exporters(exporters),

@@ -99,6 +99,8 @@ class FileProfile:
     name: str
     columns: dict[str, ColumnProfile] = dataclasses.field(default_factory=dict)
     warnings: list[str] = dataclasses.field(default_factory=list)  # about all its columns
+    wordy_lines: list[int] = dataclasses.field(default_factory=list)
+    """The lines, from 0, of the first rows if those hold no value, as more headers do."""
     usual_mark: str | None = POINT
     """The decimal mark to assume for 1.234, where nothing in the data decides it."""
 

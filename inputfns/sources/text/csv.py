@@ -7,22 +7,32 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
 from inputfns.sources.text import headers, numbers, records
 from inputfns.sources.text.cells import Cell, ColumnProfile, FileProfile, TypeInferrer, ValueOptions
 from inputfns.sources.text.dialect import Dialect, Quoting, plausible, quotings, sniff
+from inputfns.sources.text.quotes import BlockQuotes
 from inputfns.sources.text.source import BlockPosition, ParsedBlock, T, TextFormat
-from inputfns.sources.text.type_inference import InferredColumns
+from inputfns.sources.text.type_inference import TRIMMED, InferredColumns
+from inputfns.storage.file import File
+from inputfns.storage.file_systems import FileSystem
+from inputfns.storage.listing import Paths
 from inputfns.store.pinned import Pinned
 from inputfns.store.plain_data import storable
 from inputfns.support.arguments import whole_number
 
+SkippedRows: TypeAlias = int | Iterable[int] | Mapping[str, int | Iterable[int]] | None
+SkippedFooter: TypeAlias = int | Mapping[str, int]
+
 _HEAD_LINES, _HEAD_BYTES = 3, 1 << 16
+_EVERY_FILE = ""
+_SKIPPING = re.compile(r"(skiprows|skipfooter)=(\[[\d, ]+\]|\d+)")
 
 
 @storable
@@ -47,8 +57,8 @@ class CsvFormat(TextFormat[CsvProfile]):
         decimal: str | None = None,
         thousands: str | None = None,
         dayfirst: bool | None = None,
-        skiprows: int | Iterable[int] | None = None,
-        skipfooter: int = 0,
+        skiprows: SkippedRows = None,
+        skipfooter: SkippedFooter = 0,
         na_values: object = None,
         quotechar: str | None = None,
         escapechar: str | None = None,
@@ -69,10 +79,34 @@ class CsvFormat(TextFormat[CsvProfile]):
         self._sep = "\t" if sep == r"\t" else sep
         self._header, self._names = header, None if names is None else _checked_names(names)
         self._quotings = quotings(quotechar, escapechar)
-        self._skiprows = _skipped_lines(skiprows)
-        self._skipfooter = whole_number("skipfooter", skipfooter, 0)
+        self._skiprows = {file: _skipped_lines(each) for file, each in _by_file(skiprows)}
+        self._skipfooter = {
+            file: whole_number("skipfooter", each, 0) for file, each in _by_file(skipfooter)
+        }
         values = ValueOptions(self.dtypes_name, dayfirst, decimal, thousands, _na_texts(na_values))
         super().__init__(encoding, values)
+
+    def find(self, paths: Paths, filesystem: FileSystem | None) -> list[File]:
+        files = super().find(paths, filesystem)
+        names = [file.name for file in files]
+        for argument, given in ("skiprows", self._skiprows), ("skipfooter", self._skipfooter):
+            for key in given:
+                if not any(_is_named(name, key) for name in names):
+                    problem = f"{argument} names the file {key!r}, which is not read."
+                    raise InputError(problem, suggest(key, names))
+        return files
+
+    def _skipped(self, file: str) -> tuple[Collection[int], int]:
+        """Return the lines to skip in this file, and the number of rows to skip at its end."""
+        lines = (each for key, each in self._skiprows.items() if _is_named(file, key))
+        footers = (each for key, each in self._skipfooter.items() if _is_named(file, key))
+        return next(lines, ()), next(footers, 0)
+
+    def for_one_of_several(self, error: InputError) -> InputError:
+        remedy = _SKIPPING.sub(
+            lambda each: f"{each[1]}={{{error.path!r}: {each[2]}}}", error.remedy
+        )
+        return type(error)(error.problem, remedy, path=error.path) if error.path else error
 
     def parse(
         self, read: Callable[[], Iterator[bytes]], file: str, keep: Callable[[ParsedBlock], T]
@@ -95,7 +129,8 @@ class CsvFormat(TextFormat[CsvProfile]):
     ) -> Iterator[ParsedBlock]:
         file, starts = profile.name, list[tuple[int, int]]()
         blocks = records.whole_lines(text, file, starts)
-        head, blocks = _head(records.without_lines(blocks, self._skiprows, self._skipfooter))
+        skipped, footer = self._skipped(file)
+        head, blocks = _head(records.without_lines(blocks, skipped, footer))
         if not head.strip():
             if any(block.strip() for block in blocks):
                 problem = f"{file} begins with over {64 * _HEAD_BYTES >> 20} MiB of blank lines."
@@ -109,32 +144,37 @@ class CsvFormat(TextFormat[CsvProfile]):
         profile.columns = {name: ColumnProfile() for name in profile.names}
         batch, empty = None, list[int]()
         for columns, lines, data in records.cell_blocks(blocks, dialect, file, empty):
-            cells = dict(zip(profile.names, columns, strict=True))
+            cells, is_first = dict(zip(profile.names, columns, strict=True)), batch is None
             inferrer, batch = TypeInferrer(profile, self.options, lines), pa.record_batch(cells)
             values = {name: inferrer.examine(name, each) for name, each in cells.items()}
-            cast = pa.record_batch({k: each for k, each in values.items() if each is not None})
-            if not profile.warnings and (joined := records.joined_rows(data, len(lines), dialect)):
-                profile.warnings.append(
+            if joined := records.joined_rows(data, len(lines), dialect):
+                raise InputError(
                     f"a quote at line {lines[joined[0]]:,} of {file} joins lines that each look "
-                    "like a whole row. Pass quotechar='' if quotes are ordinary characters, or "
-                    "quotechar='\"' if the cell does hold line breaks."
+                    "like a whole row.",
+                    "Pass quotechar='' if quotes are ordinary characters, or quotechar='\"' if the "
+                    "cell does hold line breaks.",
                 )
-            texts = (cells[name] for name, each in values.items() if each is None)
-            if self.na_is_text and any(pc.equal(each, "NA").true_count for each in texts):
-                for column, row in records.bare_na_rows(data, dialect):
-                    traits = profile.columns[profile.names[column]].traits
-                    traits.setdefault("bare NA", Cell("NA", int(lines[row]), file))
+            if is_first:
+                profile.wordy_lines = headers.wordy_lines(batch, lines)
+            texts = [name for name, each in values.items() if each is None]
+            quotes = BlockQuotes(profile.names, columns, data, dialect)
+            for name in texts if self.na_is_text else ():
+                if (row := quotes.bare_na_row(name)) is not None:
+                    cell = Cell("NA", int(lines[row]), file)
+                    profile.columns[name].traits.setdefault("bare NA", cell)
+            values |= quotes.trimmed_outside(texts)
+            cast = pa.record_batch({k: each for k, each in values.items() if each is not None})
             first, rows = int(lines[0]), len(lines)
             line, offset = starts[bisect.bisect_right(starts, first, key=lambda s: s[0]) - 1]
             size = sum(rows + (pc.sum(pc.binary_length(each)).as_py() or 0) for each in columns)
             yield ParsedBlock(BlockPosition(offset, line, first, rows, size), batch, [cast, batch])
         if batch is not None:
-            profile.total = headers.totals_row(batch, lines, profile, self._skipfooter)
+            profile.total = headers.totals_row(batch, lines, profile, footer)
             if count := bisect.bisect(empty, lines[-1]):  # Spreadsheets leave some at the end.
                 profile.warnings.append(
                     f"skipped {count:,} row{'s' * (count > 1)} of only empty cells in {file}, from "
                     f"line {empty[0]:,} on. To keep such a row, write NA in its cells. If it is no "
-                    f"data, remove it or list it in skiprows=[{empty[0] - 1}]."
+                    f"data, remove it or list it in skiprows={{{file!r}: [{empty[0] - 1}]}}."
                 )
 
     def column_names(self, dialect: Dialect, file: str) -> tuple[list[str], set[str]]:
@@ -150,16 +190,25 @@ class CsvFormat(TextFormat[CsvProfile]):
         return names, set(names) - set(labels)
 
     def reparse(
-        self, text: Iterator[bytes], profile: CsvProfile, blocks: Sequence[BlockPosition]
+        self,
+        text: Iterator[bytes],
+        profile: CsvProfile,
+        blocks: Sequence[BlockPosition],
+        types: InferredColumns,
     ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         assert profile.dialect is not None
         before, first = blocks[0].offset_line - 1, blocks[0].line - 1
-        skipped = {line - before for line in self._skiprows if line >= first}
+        skipped, footer = self._skipped(profile.name)
+        skipped = {line - before for line in skipped if line >= first}
         text = records.whole_lines(text, profile.name, [])
-        text = records.without_lines(text, skipped, self._skipfooter)
+        text = records.without_lines(text, skipped, footer)
         dialect = profile.dialect._replace(data_line=first - before)
-        for columns, lines, _ in records.cell_blocks(text, dialect, profile.name, []):
-            yield pa.record_batch(columns, profile.names), np.asarray(lines, np.int64) + before
+        texts = {name for name, each in types.inferred.items() if each.accepts(TRIMMED)}
+        for columns, lines, data in records.cell_blocks(text, dialect, profile.name, []):
+            cells = dict(zip(profile.names, columns, strict=True))
+            quotes = BlockQuotes(profile.names, columns, data, dialect)
+            cells |= quotes.trimmed_outside(texts.intersection(cells))
+            yield pa.record_batch(cells), np.asarray(lines, np.int64) + before
 
     def load(
         self, parsed: Pinned, stored: Sequence[int], names: Sequence[str], types: InferredColumns
@@ -180,19 +229,18 @@ class CsvFormat(TextFormat[CsvProfile]):
                 f"{headed[True]} seems to have a header and {headed[False]} none.",
                 "Pass names=[...], or header=True if both have one.",
             )
+        _refuse_strays(files)
         columns = InferredColumns(_without_margins(files), files, self.options, asked)
         columns.header_warning = _header_warning(files)
-        for total in (file.total for file in reversed(files) if file.total):
+        for name, total in ((file.name, file.total) for file in reversed(files) if file.total):
             if total.column in asked and asked[total.column].kind in "SU":
                 continue
             remedy = (
                 f"Pass skipfooter={total.skipfooter} to leave it out, or "
                 f"{self.options.declaring(total.column)} to keep it as data."
             )
-            if total.is_certain:
-                columns.problems |= dict.fromkeys(columns.types, InputError(total.problem, remedy))
-            else:
-                columns.warn(f"{total.problem} {remedy}")
+            error = InputError(total.problem, remedy, path=name)
+            columns.problems |= dict.fromkeys(columns.types, error)
         for file in files:
             for name, count in Counter(file.names).items():
                 if count > 1:
@@ -202,7 +250,24 @@ class CsvFormat(TextFormat[CsvProfile]):
                         "header=False if that line is a row.",
                         path=file.name,
                     )
+        if len(files) > 1:
+            problems = columns.problems.items()
+            columns.problems = {name: self.for_one_of_several(each) for name, each in problems}
         return columns
+
+
+def _refuse_strays(files: Sequence[CsvProfile]) -> None:
+    """Raise for a file of one line that has nothing of the table, such as a server's complaint."""
+    filled = [file for file in files if any(each.has_text for each in file.columns.values())]
+    known = {name for file in filled for name in file.names}
+    for file in files if filled else ():
+        if file.dialect and known.isdisjoint(file.names) and any(file.dialect.header or ()):
+            raise InputError(
+                f"{file.name} has no rows, and none of the columns of {filled[0].name}: it holds "
+                f"only {listed(file.names, 5)}.",
+                "Write or download it again, or delete it.",
+                path=file.name,
+            )
 
 
 def _without_margins(files: Sequence[CsvProfile]) -> list[str]:
@@ -245,6 +310,16 @@ def _checked_names(names: object) -> list[str]:
     if not found or not all(isinstance(name, str) for name in found):
         raise ArgumentTypeError(f"names must be a list of column names, not {names!r}.")
     return found
+
+
+def _by_file(given: object) -> list[tuple[str, object]]:
+    if not isinstance(given, Mapping):
+        return [(_EVERY_FILE, given)]
+    return [(str(file), each) for file, each in given.items()]
+
+
+def _is_named(file: str, key: str) -> bool:
+    return key in (_EVERY_FILE, file) or file.endswith(f"/{key}")
 
 
 def _skipped_lines(skiprows: object) -> Collection[int]:

@@ -23,6 +23,10 @@ UNIT = "\x1f"  # stands in for a separator that Arrow cannot take
 _SEPARATORS = ("\t", "::", ";", ",", "|")  # the earlier wins a tie
 _SAMPLE_RECORDS, _SAMPLE_CELLS = 200, 100_000
 _QUOTED_AND_SPACED = re.compile(r'"[^"\r\n]*"( "[^"\r\n]*")+[\r\n]')  # a header from R
+_LIBSVM = re.compile(  # A label and index:value pairs, which are not all times of day.
+    r"(?:#.*\n)*(?=.*[ \t]\d+:(?![0-5]\d\s)[-+.\d])"
+    r"[-+.,\deE]+(?:[ \t]+(?:qid|\d+):[-+.\deE]+)+[ \t]*(?:#.*)?\r?\n"
+)
 _IN_APOSTROPHES = re.compile("'.*'").fullmatch
 _HINT = re.compile(r'"?sep=(.)"?[ \t]*(?:\r\n?|\n)', re.IGNORECASE)  # Excel's first line
 
@@ -109,6 +113,12 @@ def sniff(
     if re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', head) and sep is None:
         remedy = "Read it with json_input_fn or shards.read_json, or else pass sep=."
         raise InputError(f"{name} holds JSON.", remedy)
+    if sep is None and _LIBSVM.match(head):
+        raise InputError(
+            f"{name} is in the LibSVM format.",
+            "Read it with sklearn.datasets.load_svmlight_file, and pass the arrays to "
+            "numpy_input_fn. If it is a table, pass sep=.",
+        )
     dialect, records = _sample(head, sep, ways) if sep else _choose(head, name, ways)
     if not records:
         return None

@@ -24,7 +24,7 @@ _ACCOUNTING = re.compile(rf"[{numbers.CURRENCIES}](\s*(\(|-$)|\s\s)|^-\s*[{numbe
 _PLACEHOLDERS = ("?", "-", "--", ".")  # mark a missing value, and name no column
 _YEAR = re.compile("(?:1[89]|20)[0-9]{2}|2100")
 _TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totale|totaal)\b\s*:?")
-_MOST_FOOTNOTES = 5
+_MOST_FOOTNOTES = _MOST_HEADERS = 5
 _LEAST_TERMS = 3  # Two numbers often add up to a third by chance.
 
 
@@ -190,13 +190,21 @@ def _has_header(records: Sequence[HeadRecord], name: str) -> bool:
     return True
 
 
+def wordy_lines(cells: pa.RecordBatch, lines: Lines) -> list[int]:
+    """Return the lines, from 0, of the few rows without a value above the first that has one."""
+    columns = (column[:_MOST_HEADERS].to_pylist() for column in cells.columns[:JUDGED_COLUMNS])
+    for count, row in enumerate(zip(*columns, strict=True)):
+        if any(is_value((cell or "").strip()) for cell in row):
+            return [int(line) - 1 for line in lines[:count]]
+    return []
+
+
 @storable
 class TotalsRow(NamedTuple):
     column: str
     """The column of its label. Declaring that as text keeps the row."""
     problem: str
     skipfooter: int
-    is_certain: bool
 
 
 def totals_row(
@@ -211,16 +219,16 @@ def totals_row(
         texts = {name: (text or "").strip() for name, text in written.items()}
         column, label = next(((k, v) for k, v in texts.items() if v), ("", ""))
         if _TOTAL.fullmatch(label) and pc.equal(cells[column], cells[column][row]).true_count == 1:
-            sign, is_certain = f"starts with {label!r}", True
+            sign = f"starts with {label!r}"
         elif column == first and sum(map(bool, texts.values())) == 1:
             continue  # a footnote, such as the table's source
         elif (column != first or _TOTAL.match(label)) and (summed := _summed(cells[: row + 1])):
-            column, is_certain = first, False
+            column = first
             sign = f"has {texts[summed]!r} in column {summed!r}, the sum of the rows above"
         else:
             return None
         problem = f"line {lines[row]:,} of {file.name} {sign}, so it looks like a row of totals."
-        return TotalsRow(column, problem, skipfooter + notes + 1, is_certain)
+        return TotalsRow(column, problem, skipfooter + notes + 1)
     return None
 
 

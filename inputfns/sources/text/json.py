@@ -93,7 +93,11 @@ class JsonFormat(TextFormat[JsonProfile]):
                 )
 
     def reparse(
-        self, text: Iterator[bytes], profile: JsonProfile, blocks: Sequence[BlockPosition]
+        self,
+        text: Iterator[bytes],
+        profile: JsonProfile,
+        blocks: Sequence[BlockPosition],
+        types: InferredColumns,
     ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Parse the very same blocks: others might be given other types."""
         held, offset = b"", blocks[0].offset

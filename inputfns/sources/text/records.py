@@ -196,14 +196,13 @@ def _parse(text: bytes, dialect: Dialect) -> list[pa.Array]:
     return [each.chunk(0) if each.num_chunks == 1 else each.combine_chunks() for each in table]
 
 
-def bare_na_rows(text: bytes, dialect: Dialect) -> Iterator[tuple[int, int]]:
-    """Yield the column and first row of a bare NA among quoted cells, which is R's missing text."""
-    if len(opened := _quotes(text, dialect)[::2] + 1):
-        marked = np.insert(np.frombuffer(text, np.uint8), opened, 0)  # Arrow drops the quotes.
-        for column, cells in enumerate(_parse(marked.tobytes(), dialect)):
-            is_na, quoted = pc.equal(cells, "NA"), pc.starts_with(cells, "\0").true_count
-            if quoted and 0 < is_na.true_count == len(cells) - cells.null_count - quoted:
-                yield column, pc.index(is_na, True).as_py()
+def quoted_cells(text: bytes, dialect: Dialect) -> list[pa.Array] | None:
+    """Return, for each column, which cells are in quotes. None means that no cell is."""
+    if not len(opened := _quotes(text, dialect)[::2] + 1):
+        return None
+    marked = np.insert(np.frombuffer(text, np.uint8), opened, 0)  # Arrow drops the quotes.
+    columns = _parse(marked.tobytes(), dialect)
+    return [pc.starts_with(cells, "\0").fill_null(False) for cells in columns]
 
 
 def _cells(
@@ -231,8 +230,8 @@ def _cells(
             f"line {numbers[row]:,} of {name} has {widths[row]:,} cell{'s' * int(widths[row] > 1)} "
             f"where {dialect.width:,} are expected: {shown!r}.",
             f"Mend the line (a cell that holds {dialect.sep!r} needs quotes), leave it out with "
-            f"skiprows=[{numbers[row] - 1}] or skipfooter=, or pass sep= if that is not the "
-            f"separator.{hint}",
+            f"skiprows=[{numbers[row] - 1}] or, if it is the last, skipfooter=1, or pass sep= if "
+            f"that is not the separator.{hint}",
         )
     empty += numbers[~filled & (widths >= max(dialect.width, 2))].tolist()
     text = data[np.repeat(filled, ends - starts)].tobytes()

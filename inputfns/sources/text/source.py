@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import copy
 import functools
 import hashlib
@@ -12,7 +13,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from inputfns.errors import ArgumentTypeError, InputError
+from inputfns.errors import ArgumentTypeError, InputError, about
 from inputfns.sources import schemas
 from inputfns.sources.arrays import dtype_of
 from inputfns.sources.base import BaseSource, Chunks, ReadOptions, file_key, with_locations
@@ -21,6 +22,7 @@ from inputfns.sources.text.decoding import DecoderState, decode
 from inputfns.sources.text.type_inference import InferredColumns
 from inputfns.storage.decompression import COMPRESSED, read_blocks
 from inputfns.storage.file import File, name_of
+from inputfns.storage.file_sets import refuse_empty_files
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
 from inputfns.store.entries import EntryKey, Write, digest_of_parts
@@ -73,7 +75,24 @@ class TextFormat(abc.ABC, Generic[P]):
 
     def find(self, paths: Paths, filesystem: FileSystem | None) -> list[File]:
         endings = [suffix + packed for suffix in self.suffixes for packed in COMPRESSED]
-        return find_files(paths, filesystem, endings)
+        files = find_files(paths, filesystem, endings)
+        refuse_empty_files(files)
+        return files
+
+    def for_one_of_several(self, error: InputError) -> InputError:
+        """Return the error with a remedy that leaves the rows of the other files alone."""
+        return error
+
+    @contextlib.contextmanager
+    def parsing(self, file: File, files: Sequence[File]) -> Iterator[None]:
+        """Make an error from within name this one of the files."""
+        try:
+            with about(file.name):
+                yield
+        except InputError as error:
+            if len(files) == 1:
+                raise
+            raise self.for_one_of_several(error) from error.__cause__
 
     @abc.abstractmethod
     def parse(
@@ -83,7 +102,11 @@ class TextFormat(abc.ABC, Generic[P]):
 
     @abc.abstractmethod
     def reparse(
-        self, text: Iterator[bytes], profile: P, blocks: Sequence[BlockPosition]
+        self,
+        text: Iterator[bytes],
+        profile: P,
+        blocks: Sequence[BlockPosition],
+        types: InferredColumns,
     ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         """Yield at least these blocks' rows, with their lines, from text at the first's offset."""
 
@@ -168,7 +191,8 @@ class TextSource(BaseSource):
     ) -> Pinned[_ParsedFile]:
         parse = functools.partial(_parse_file, self._format, file)
         with_progress = functools.partial(parse, count_rows=count_rows)
-        return Pinned(self.store, f"the rows of {file.name}", with_progress, key, parse)
+        with self._format.parsing(file, self._files):
+            return Pinned(self.store, f"the rows of {file.name}", with_progress, key, parse)
 
     def _infer(self) -> None:
         profiles = [parsed.contents.profile for parsed in self._parsed]
@@ -198,6 +222,13 @@ class TextSource(BaseSource):
     def fingerprint(self) -> dict[str, str]:
         pairs = zip(self._files, self._parsed, strict=True)
         return {file.key: parsed.contents.digest for file, parsed in pairs}
+
+    def with_ids_as_written(self, columns: Sequence[str]) -> TextSource:
+        """Return a source in which these columns are text, unless they hold plain whole numbers."""
+        types, problems = self._columns.inferred, self._columns.problems
+        unplain = [name for name in columns if name in types and not types[name].is_lossless]
+        unclear = [name for name in columns if name in problems and name not in types]
+        return self.with_options(ReadOptions(dict.fromkeys([*unplain, *unclear], "string")))
 
     def with_options(self, options: ReadOptions) -> TextSource:
         asked = _resolved(options.dtypes)

@@ -14,6 +14,9 @@ from inputfns.sources import schemas
 from inputfns.sources.text import cells, dates, numbers
 from inputfns.sources.text.cells import BOOLEANS, DATES, NUMBERS, Cell, FileProfile, ValueOptions
 
+TRIMMED = pa.large_string()
+"""The type of a text column whose cells without quotes have been trimmed already."""
+
 _KINDS: dict[tuple[str, ...], str] = {NUMBERS: "numbers", BOOLEANS: "booleans", DATES: "dates"}
 _PLACEHOLDER = re.compile(r"\W+|#[A-Z/0]+[!?]")  # such as ? and -, and spreadsheets' errors
 _OTHER_DIGITS = re.compile(r"(?=.*[^\W0-9])\W?\d+(?:\W\d+)*")  # full-width or Arabic ones, say
@@ -66,6 +69,7 @@ class InferredType:
         self._profiles = {file.name: file.columns[name] for file in files if name in file.columns}
         profiles = list(self._profiles.values())
         self._traits = {k: cell for each in reversed(profiles) for k, cell in each.traits.items()}
+        self._wordy_lines = {file.name: file.wordy_lines for file in files}
         self._as_text = f"or pass {options.declaring(name)} to read the column as text."
         self.warning = ""  # for a column that is text, though it may have been meant as values
         self.kind = kind = self._choose_kind(profiles)
@@ -73,6 +77,8 @@ class InferredType:
             self._check_year_is_last(profiles)
         filled = [file for file in files if name in file.columns and file.columns[name].count]
         self._notations = {file.name: self._notation(file) for file in filled if kind}
+        if kind == DATES and "order" in self._traits:
+            self._require_one_order()
         if kind == NUMBERS:
             self.type = self._number_type()
         elif kind:
@@ -81,14 +87,23 @@ class InferredType:
             is_text = bool(filled) if asked is None else asked.kind in "SU"
             self.type = pa.string() if is_text or options.only_dates else pa.null()
             if "bare NA" in self._traits and asked is None and not options.na_values:
-                self.warning = self.warning or (
-                    f"{self._describe(self._traits['bare NA'])}, without the quotes of its other "
-                    "cells, as R writes a missing value. It is read as text. Pass na_values=['NA'] "
-                    f"if it is missing, or {options.declaring(name)} if text is right."
+                raise self._error(
+                    self._traits["bare NA"],
+                    "without the quotes of its other cells, as R writes a missing value",
+                    f"Pass na_values=['NA'] if it is missing, or {options.declaring(name)} if it "
+                    "is text.",
                 )
+
+    @property
+    def is_lossless(self) -> bool:
+        """Tell whether cells that differ stay apart: it is text, or plain whole numbers."""
+        is_plain = self._traits.keys().isdisjoint(["mark", *numbers.CURRENCIES])
+        return not self.kind or (pa.types.is_integer(self.type) and is_plain)
 
     def accepts(self, cast: pa.DataType) -> bool:
         """Return whether values that were cast while parsing can stand for the converted cells."""
+        if cast == TRIMMED:
+            return self.type == pa.string() and not self.kind and self._asked is None
         return cast == self.type or (cast == pa.int64() and self.type == pa.float64())
 
     def convert(self, array: pa.Array, file: str) -> pa.Array:
@@ -98,8 +113,9 @@ class InferredType:
             return pa.nulls(len(array))
         if array.type == pa.string() and self.kind:
             array = self._parse(cells.present(array, options), self._notations.get(file))
-        elif array.type == pa.string():
-            array = trimmed(array) if self._asked is None and not options.only_dates else array
+        elif array.type in (pa.string(), TRIMMED):
+            is_kept = array.type == TRIMMED or self._asked is not None or options.only_dates
+            array = array.cast(pa.string()) if is_kept else trimmed(array)
             return cells.null_if_in(array, options.na_values) if options.na_values else array
         missing = numbers.representable(numbers.named(options.na_values), array.type)
         return cells.null_if_in(array, missing) if missing else array
@@ -188,8 +204,9 @@ class InferredType:
             return
         firsts, lasts = (set().union(*found) for found in zip(*ends, strict=True))
         if len(lasts) > len(firsts):
-            raise InputError(
-                f"{self._describe(self._traits['short date'])}, which could have the year first.",
+            raise self._error(
+                self._traits["short date"],
+                "which could have the year first",
                 "If the year is last, pass dayfirst=True or dayfirst=False. If not, write it with "
                 f"four digits, {self._as_text}",
             )
@@ -206,25 +223,39 @@ class InferredType:
         if len(proven := file.proven.intersection(kind) or elsewhere.intersection(kind)) == 1:
             return proven.pop()
         if kind == DATES:
-            raise InputError(
-                f"{self._describe(cell)}, which could have the day or the month first.",
+            raise self._error(
+                cell,
+                "which could have the day or the month first",
                 "Pass dayfirst=True or dayfirst=False.",
             )
         if file.usual_mark and cells.COMMA not in cell.value and cells.COMMA not in proven:
             return file.usual_mark
-        raise InputError(
-            f"{self._describe(cell)}, whose mark could be a decimal mark or a thousands separator.",
+        raise self._error(
+            cell,
+            "whose mark could be a decimal mark or a thousands separator",
             "Pass decimal='.' or decimal=','.",
         )
+
+    def _require_one_order(self) -> None:
+        """Raise if files put the day in different places, and some date could be either."""
+        proofs = {order: name for name, each in self._profiles.items() for order in each.proven()}
+        if cells.DAY_FIRST in proofs and cells.MONTH_FIRST in proofs:
+            raise self._error(
+                self._traits["order"],
+                f"but the column has the day first in {proofs[cells.DAY_FIRST]} and the month "
+                f"first in {proofs[cells.MONTH_FIRST]}",
+                "Read the files of each order as an input of their own, with dayfirst=True or "
+                f"dayfirst=False, {self._as_text}",
+            )
 
     def _number_type(self) -> pa.DataType:
         traits, asked = self._traits, self._asked
         if "%" in traits:
-            problem = f"{self._describe(traits['%'])}, a percentage, whose scale is unknown."
-            raise InputError(problem, f"Remove the sign, {self._as_text}")
+            reason = "a percentage, whose scale is unknown"
+            raise self._error(traits["%"], reason, f"Remove the sign, {self._as_text}")
         if len(units := [unit for unit in numbers.CURRENCIES if unit in traits]) > 1:
-            problem = f"{self._describe(traits[units[1]])}, but elsewhere in {units[0]}."
-            raise InputError(problem, f"Use one currency, {self._as_text}")
+            reason = f"but elsewhere in {units[0]}"
+            raise self._error(traits[units[1]], reason, f"Use one currency, {self._as_text}")
         marks = self._notations.items()
         is_whole = all("fraction" + mark not in self._profiles[file].traits for file, mark in marks)
         if is_whole and not self._is_too_big():
@@ -233,22 +264,28 @@ class InferredType:
             return pa.float64()
         if asked is not None:
             return pa.string()
-        raise InputError(
-            f"{self._describe(traits['over 53'])}, which float64 would round, beside fractions.",
+        raise self._error(
+            traits["over 53"],
+            "which float64 would round, beside fractions",
             f"Pass {self._options.declaring(self._column, 'float64')} to round it, {self._as_text}",
         )
 
     def _mismatch(self, cell: Cell) -> InputError:
         remedy = "Mend the value"
         if not self._options.only_dates:
+            wordy = self._wordy_lines[cell.file]
+            lines = wordy if cell.line - 1 in wordy else [cell.line - 1]
             remedy += (
                 f"; pass na_values=[{cell.value!r}] if it means missing; leave out a row of units "
-                f"or totals with skiprows=[{cell.line - 1}] or skipfooter=1"
+                f"or totals with skiprows={lines} or skipfooter=1"
             )
         if self.kind == DATES and self._options.dayfirst is not None:
             remedy += f"; check dayfirst={self._options.dayfirst}"
-        problem = f"{self._describe(cell)}, which does not fit a column of {_KINDS[self.kind]}."
-        return InputError(problem, f"{remedy}; {self._as_text}")
+        reason = f"which does not fit a column of {_KINDS[self.kind]}"
+        return self._error(cell, reason, f"{remedy}; {self._as_text}")
+
+    def _error(self, cell: Cell, reason: str, remedy: str) -> InputError:
+        return InputError(f"{self._describe(cell)}, {reason}.", remedy, path=cell.file)
 
     def _describe(self, cell: Cell) -> str:
         return f"column {self._column!r} is {cell.value!r} at line {cell.line:,} of {cell.file}"

@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import collections
 import copy
 import functools
-import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
@@ -30,18 +27,17 @@ from inputfns.sources.tfrecord.records import HEADER_BYTES, Records, Span
 from inputfns.sources.tfrecord.unpacked import UnpackedFile
 from inputfns.storage.decompression import is_compressed
 from inputfns.storage.file import File, for_each_file, name_of, short_digest
+from inputfns.storage.file_sets import refuse_empty_files
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
 from inputfns.store.entries import EntryKey
 from inputfns.store.store import Store
 from inputfns.support.progress import pass_progress
-from inputfns.support.user_warnings import warn
 
 # These decide the pieces and the windows, and so the order of a shuffle. They may not change.
 _MANY_TEXTS, _SMALL_FEATURE_BYTES = 4, 128
 _PIECES, _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 256, 16 << 10, 1 << 20
 _SAMPLED_PIECES, _SAMPLED_RECORDS = 64, 32
-_NUMBERED = re.compile(r"(.*)-(\d+)-of-(\d+)(\D*)")
 
 Sample = Iterator[tuple[str, bytes]]
 """Records from all over the data, each with its place in words."""
@@ -74,8 +70,7 @@ class TFRecordSource(BaseSource):
     ) -> None:
         self.store, self._wants_every_feature = store, False
         self.files = find_files(paths, filesystem, None)
-        if isinstance(paths, (str, os.PathLike)) and not re.search(r"[?\[]", os.fspath(paths)):
-            _warn_of_gaps(self.files)
+        refuse_empty_files(self.files)
         self.name = name_of(self.files)
         self._unpacked: dict[File, UnpackedFile] = {}
         total = sum(file.size for file in self.files)
@@ -105,7 +100,7 @@ class TFRecordSource(BaseSource):
     def _spans_in_place(self, file: File) -> list[Span] | None:
         """Return None if it is compressed. A length may look so too, so the checksum decides."""
         if file.size and not records.is_header(file.read_at(HEADER_BYTES, 0)):
-            if not is_compressed(file):
+            if not is_compressed(file, may_be_zlib=True):
                 raise records.not_tfrecord(file.name)
             return None
         with file.open() as handle:
@@ -200,19 +195,3 @@ class TFRecordSource(BaseSource):
             file.key: short_digest(repr([file.size, count, digest]))
             for file, count, digest in zip(self.files, rows, digests, strict=True)
         }
-
-
-def _warn_of_gaps(files: Sequence[File]) -> None:
-    """Names such as train-00002-of-00004 tell how many files there should be."""
-    sets = collections.defaultdict[tuple[str, int, str], set[int]](set)
-    for file in files if len(files) > 1 else ():
-        if file.size and (name := _NUMBERED.fullmatch(file.name)):
-            sets[name[1], int(name[3]), name[4]].add(int(name[2]))
-    for (stem, count, _), found in sets.items():
-        if len(found) < count:
-            first = int(count in found)
-            absent = (n for n in range(first, first + count) if n not in found)
-            warn(
-                f"only {len(found):,} of the {count:,} files {stem}-* have any records: number "
-                f"{next(absent)} is missing or empty. If that is meant, pass a list of the files."
-            )

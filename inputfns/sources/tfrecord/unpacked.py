@@ -41,7 +41,7 @@ def _unpack(file: File, span_bytes: int, write: Write) -> list[Span]:
 
     def stored_blocks() -> Iterator[bytes]:
         try:
-            for block in read_blocks(file):
+            for block in read_blocks(file, may_be_zlib=True):
                 write([memoryview(block)])
                 yield block
         except InputError as error:
@@ -62,7 +62,7 @@ def _unpack(file: File, span_bytes: int, write: Write) -> list[Span]:
 
 def _blocks_up_to_damage(file: File) -> Iterator[bytes]:
     with contextlib.suppress(InputError):
-        yield from read_blocks(file)
+        yield from read_blocks(file, may_be_zlib=True)
 
 
 class _ForwardReader:

@@ -226,6 +226,9 @@ def _table_of(data: object, given: Mapping[str, str | None], budget: int) -> Ent
     if pipeline:
         source = delivered_source(pipeline, names, budget)
     assert source is not None
+    if not pipeline and source is not data and isinstance(source, TextSource):
+        source = source.with_ids_as_written([row, col])
+        source.problems = {name: _via_factory(error) for name, error in source.problems.items()}
     return EntryTable(source, names)
 
 
@@ -240,9 +243,7 @@ def _source_of(data: object) -> BaseSource:
     if isinstance(data, list | tuple) and any(isinstance(each, pd.DataFrame) for each in data):
         return frames_source(data)
     if isinstance(data, str | os.PathLike | list | tuple):
-        source = _files_source(data)
-        source.problems = {name: _via_factory(error) for name, error in source.problems.items()}
-        return source
+        return _files_source(data)
     if isinstance(data, pd.DataFrame) or hasattr(data, "__arrow_c_stream__"):
         return arrow_source(data)
     raise ArgumentTypeError(
@@ -253,7 +254,15 @@ def _source_of(data: object) -> BaseSource:
 
 
 def _files_source(paths: Paths) -> BaseSource:
-    """Tell the kind of the files by their names. Without a known suffix, they are Parquet."""
+    kind = _format_of(paths)
+    try:
+        return ParquetSource(paths) if kind is None else TextSource(kind(), paths)
+    except InputError as error:
+        raise _via_factory(error) from error.__cause__
+
+
+def _format_of(paths: Paths) -> type[CsvFormat | JsonFormat] | None:
+    """Tell the kind of the files by their names, or else by the first bytes. None is Parquet."""
     files = find_files(paths)
     for kind, endings in _KINDS:
         if found := _ending_in(files, endings):
@@ -263,11 +272,8 @@ def _files_source(paths: Paths) -> BaseSource:
                     f"{found[0].name} and {mixed[0].name} are files of different kinds.",
                     "Choose one kind with a glob, such as 'folder/*.csv'.",
                 )
-            try:
-                return ParquetSource(paths) if kind is None else TextSource(kind(), paths)
-            except InputError as error:
-                raise _via_factory(error) from error.__cause__
-    return ParquetSource(paths)
+            return kind
+    return None if files[0].read_at(3, 0) in (b"PAR", b"") else CsvFormat
 
 
 def _via_factory(error: InputError) -> InputError:

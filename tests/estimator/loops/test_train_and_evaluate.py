@@ -2,6 +2,7 @@ import inspect
 import operator
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 
@@ -128,3 +129,17 @@ def test_arguments_equal_those_of_tf_estimator():
     names += [f"experimental.{name}" for name in ifn.experimental.__all__]
     for name in names:
         assert arguments(ifn, name) == arguments(tf.estimator, name), name
+
+
+@pytest.mark.parametrize(
+    ("options", "steps", "mean"),
+    [({}, {}, 99.5), ({}, {"steps": 100}, 49.5), ({"num_epochs": None}, {}, 49.5)],
+)
+def test_by_default_an_input_of_known_length_is_evaluated_whole(tmp_path, options, steps, mean):
+    def model_fn(features, mode):
+        step = tf.compat.v1.train.get_global_step().assign_add(1)
+        return ifn.EstimatorSpec(mode, loss=tf.reduce_mean(features), train_op=step)
+
+    fn = ifn.numpy_input_fn(np.arange(200.0), batch_size=1, shuffle=False, **options)
+    specs = ifn.TrainSpec(fn, 1), ifn.EvalSpec(fn, **steps)
+    assert ifn.train_and_evaluate(ifn.Estimator(model_fn, tmp_path), *specs)[0]["loss"] == mean

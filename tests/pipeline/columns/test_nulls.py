@@ -123,9 +123,8 @@ def test_a_field_of_a_struct_overrides_its_column():
     assert found == {"s.a": [1, 0], "s.b": [b"x", b"?"]}
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
-def test_a_fill_of_the_word_drop_is_a_warning():
-    with pytest.warns(UserWarning, match="with the word 'drop'.*give it as b'drop'"):
-        assert read({"s": ["a", None]}, nulls={"s": "drop"}) == {"s": [b"a", b"drop"]}
+def test_a_fill_of_the_word_drop_is_refused():
+    with pytest.raises(ifn.InputError, match=r"with the word 'drop'.\n.*give it as b'drop'"):
+        read({"s": ["a", None]}, nulls={"s": "drop"})
     assert read({"s": ["a", None]}, nulls={"s": b"drop"}) == {"s": [b"a", b"drop"]}
     assert read({"s": ["a", None]}, nulls="drop") == {"s": [b"a"]}

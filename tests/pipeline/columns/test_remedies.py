@@ -185,9 +185,9 @@ def test_the_changed_options_give_the_rows(remedy, columns, wrong, change, expec
     assert rows(table(columns, **wrong | change)) == expected
 
 
-def test_each_way_to_mean_drop_is_not_warned_of():
+def test_each_way_to_mean_drop_works():
     make = functools.partial(table, {"s": ["a", None]})
-    with pytest.raises(UserWarning, match=r"pass nulls='drop', .* give it as b'drop'"):
+    with pytest.raises(ifn.InputError, match=r"pass nulls='drop', .* give it as b'drop'"):
         make(nulls={"s": "drop"})
     assert rows(make(nulls="drop")) == {"s": [b"a"]}
     assert rows(make(nulls={"s": b"drop"})) == {"s": [b"a", b"drop"]}

@@ -2,11 +2,8 @@
 
 import contextlib
 import os
-import shutil
 import signal
 import subprocess
-import sys
-import uuid
 
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin

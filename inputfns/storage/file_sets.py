@@ -1,0 +1,120 @@
+"""Checks that the files of a folder or a glob are one whole data set, as far as names tell.
+
+A list of files is the user's own choice, so it passes as it stands.
+"""
+
+from __future__ import annotations
+
+import collections
+import fnmatch
+import glob
+import json
+import posixpath
+import re
+from collections.abc import Sequence
+
+from inputfns.errors import InputError, MissingFileError, listed
+from inputfns.storage.file import File
+
+_SPLIT = re.compile(
+    r"(?<![a-z0-9])(train(?:ing)?|test(?:ing)?|validation|valid|val|dev|eval)(?![a-z])", re.I
+)
+_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<ending>[^/]*)")
+_SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
+_OR_A_LIST = "To read them all as they are, pass a list of the files."
+
+
+def without_stale_shards(files: Sequence[File]) -> list[File]:
+    """Leave out the shards that an earlier `save_to_disk` of Hugging Face left in a folder."""
+    by_folder = collections.defaultdict[str, list[File]](list)
+    for file in files:
+        if _SAVED_SHARD.fullmatch(posixpath.basename(file.path)):
+            by_folder[posixpath.dirname(file.path)].append(file)
+    stale = set[File]()
+    for folder, shards in by_folder.items():
+        system, state = shards[0].filesystem, f"{folder}/state.json"
+        if system.get_file_info(state).is_file:
+            with system.open_input_stream(state) as handle:
+                names = [each["filename"] for each in json.loads(handle.read())["_data_files"]]
+            stale |= {file for file in shards if posixpath.basename(file.path) not in names}
+    return [file for file in files if file not in stale]
+
+
+def require_one_split(files: Sequence[File], root: str) -> None:
+    """Raise if names below `root` agree up to words such as `train` and `test`."""
+    splits = collections.defaultdict[str, dict[str, File]](dict)
+    for file in files:
+        # A folder such as split=test is a column, so its rows can be told apart.
+        below = re.sub(r"[^/]*=[^/]*/", lambda hive: "=" * len(hive[0]), file.path[len(root) :])
+        if found := _SPLIT.search(below):
+            splits[file.path[: len(root) + found.start()]].setdefault(found[1], file)
+    for start, by_word in splits.items():
+        if len({word.lower() for word in by_word}) > 1:
+            word = max(by_word, key=lambda each: each.lower().startswith("train"))
+            file = by_word[word]
+            shown = file.name[: len(file.name) - len(file.path) + len(start)]
+            raise InputError(
+                f"{file.name} lies among the files of other splits, whose rows would be mixed: "
+                f"there are {listed(by_word)}.",
+                f"Pass a glob for one, such as {glob.escape(shown) + word + '*'!r}. {_OR_A_LIST}",
+                path=file.name,
+            )
+
+
+def require_whole_sets(files: Sequence[File], pattern: str) -> None:
+    """Names such as `train-00002-of-00004` tell which files belong together, and how many.
+
+    A file that the glob `pattern` would not have matched is left out on purpose.
+    """
+    sets = collections.defaultdict[str, dict[int, dict[int, File]]](dict)
+    for file in files:
+        if name := _NUMBERED.fullmatch(file.path):
+            sets[name["stem"]].setdefault(int(name["count"]), {})[int(name["number"])] = file
+    for by_count in sets.values():
+        (count, found), *others = by_count.items()
+        file = next(iter(found.values()))
+        for other_count, other in others[:1]:
+            raise InputError(
+                f"{file.name} is of a set of {count:,} and {next(iter(other.values())).name} of "
+                f"a set of {other_count:,}, so rows would repeat.",
+                f"Delete the stale set, or pass a glob such as {_glob_of(file)!r}. {_OR_A_LIST}",
+                path=file.name,
+            )
+        first = int(count in found)
+        absent = (number for number in range(first, first + count) if number not in found)
+        for number in absent if len(found) < count else ():
+            missing = _with_number(file.name, number)
+            if fnmatch.fnmatchcase(posixpath.basename(missing), pattern):
+                raise MissingFileError(
+                    f"{missing} is missing: only {len(found):,} of the {count:,} files are there.",
+                    f"Write or copy it again. {_OR_A_LIST}",
+                    path=missing,
+                )
+            if number > max(found):
+                break
+
+
+def _glob_of(file: File) -> str:
+    return re.sub(r"-\d+(-of-\d+[^/]*)$", r"-*\1", glob.escape(file.name))
+
+
+def _with_number(name: str, number: int) -> str:
+    return re.sub(r"\d+(?=-of-\d+[^/]*$)", lambda old: str(number).zfill(len(old[0])), name)
+
+
+def refuse_empty_files(files: Sequence[File]) -> None:
+    """Raise for a file of 0 bytes among others, which is what a failed copy or export leaves.
+
+    Spark and Hadoop write such parts on purpose, and then mark their folder with `_SUCCESS`.
+    """
+    for file in files if len(files) > 1 else ():
+        if not file.size:
+            job = re.sub(r"(/[^/]+=[^/]*)*/[^/]*$", "", file.path)
+            marks = {f"{job}/_SUCCESS", f"{posixpath.dirname(file.path)}/_SUCCESS"}
+            if not any(info.is_file for info in file.filesystem.get_file_info(list(marks))):
+                raise InputError(
+                    f"{file.name} is empty (0 bytes), so its rows may be missing.",
+                    "Write or copy it again. If it rightly has no rows, delete it, or put a file "
+                    "named _SUCCESS beside it.",
+                    path=file.name,
+                )
