@@ -218,6 +218,8 @@ def from_tfrecord(files, folder, compression="", **options):
             for row in pa.concat_tables(groups).to_pylist()
         ]
         write_examples(path, examples, compression)
+    if not all(sum(map(len, groups)) for groups in files):
+        (folder / "_SUCCESS").touch()  # It says that a file of 0 bytes is meant.
     table = table_of(files)
     floats = [field for field in table.schema if value_type(field) == pa.float64()]
     return ifn.tfrecord_input_fn(folder, tfrecord_features(table), **with_dtypes(floats, options))

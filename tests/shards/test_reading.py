@@ -81,7 +81,8 @@ def test_a_csv_file_splits_between_records(tmp_path, small_blocks, encoding, lin
     text = late_surprises().to_csv(index=False, sep=";", lineterminator=line_end)
     (path := tmp_path / "t.csv").write_bytes(pack(text.encode(encoding)))
     (plain := tmp_path / "plain.csv").write_bytes(text.encode())
-    check(read_csv(path, shard_bytes=2000), pd.read_csv(plain, sep=";"), least=4)
+    given = {"encoding": encoding} if encoding == "cp1252" else {}
+    check(read_csv(path, shard_bytes=2000, **given), pd.read_csv(plain, sep=";"), least=4)
 
 
 @pytest.mark.parametrize(("value", "wider"), [(2**63 - 1, "Int64"), (2**63, "UInt64")])

@@ -38,7 +38,7 @@ def zipped(text):
 
 
 FORMS = {
-    **{e: CLEAN.encode(e) for e in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "cp1252")},
+    **{e: CLEAN.encode(e) for e in ("utf-8-sig", "utf-16", "utf-16-be", "utf-32", "utf-32-le")},
     **{module.__name__: module.compress(CLEAN.encode()) for module in (gzip, bz2, lzma)},
     **{codec: pa.compress(CLEAN.encode(), codec, asbytes=True) for codec in ("zstd", "lz4")},
     **{f"sep {sep!r}": CLEAN.replace(",", sep) for sep in ("\t", "|", "::", ";", " , ")},
@@ -162,9 +162,9 @@ def test_other_digits_warn(read):
 
 @pytest.mark.parametrize("label", ["", "Total 2024"])
 @no_warning
-def test_a_last_row_that_sums_the_others_warns(read, label):
+def test_a_last_row_that_sums_the_others_is_refused(read, label):
     text = f"a,b\nx,0.1\ny,0.2\nz,4\n{label},4.3\n"
-    with pytest.warns(UserWarning, match="line 5 .*'4.3' in column 'b'.*skipfooter=1"):
+    with pytest.raises(ifn.InputError, match=r"line 5 .*'4.3' in column 'b'.*\n.*skipfooter=1"):
         read(text)
     assert len(read(text, dtypes={"a": "string"})["b"]) == 4
     assert len(read(text.replace("4.3", "4.4"))["b"]) == 4
@@ -190,8 +190,8 @@ HUGE = "a,b\n1,9007199254740993\n2,0.5\n"
         ('a,b\n1,"x" y\n', "quotechar=''", {"quotechar": ""}, '"x" y'),
         ("a,a\n1,2\n", "names=[", {"names": ["a", "b"]}, 2),
         ('{"a": 1}|b\nx|2\n', "sep=", {"sep": "|"}, 2),
-        ("a,b\n1,Привет\n".encode("cp1251"), "'cp1251'", {"encoding": "cp1251"}, "Привет"),
-        ("a,b\n1,2\n".encode("utf-32-le"), "encoding=", {"encoding": "utf-32-le"}, 2),
+        ("a,b\n1,Привет\n".encode("cp1251"), "encoding=", {"encoding": "cp1251"}, "Привет"),
+        ("a,b\n1,Zoë\n".encode("cp1252"), "'cp1252'", {"encoding": "cp1252"}, "Zoë"),
     ],
 )
 def test_each_remedy_gives_the_value(read, content, remedy, options, last):
@@ -258,7 +258,7 @@ def test_columns_of_years_are_data(read):
 @pytest.mark.parametrize("end", ["\n", "\r\n", "\n\n"])
 def test_stray_quotes_swallow_no_rows_in_silence(read, sep, end):
     text = 'id,t\n1,"Hi there\n2,ok\n3,bye"\n'.replace(",", sep).replace("\n", end)
-    with pytest.warns(UserWarning, match="quotechar=''"):
+    with refused("quotechar=''"):
         read(text)
     assert read(text, quotechar="")["t"] == ['"Hi there', "ok", 'bye"']
     assert read(text, quotechar='"')["id"] == [1]

@@ -91,9 +91,11 @@ def test_what_gets_a_message_whose_advice_works(read, text, advice, options, cou
     assert len(read(text, **options)) == count
 
 
-def test_a_valid_file_reads_though_its_lines_look_like_rows(read):
-    with pytest.warns(UserWarning, match="joins lines"):
-        assert read('i,t\n0,"one\ntwo, ""0"""\n1,b\n') == [[0, 'one\ntwo, "0"'], [1, "b"]]
+def test_a_cell_whose_lines_look_like_rows_needs_quotechar(read):
+    text = 'i,t\n0,"one\ntwo, ""0"""\n1,b\n'
+    with pytest.raises(ifn.InputError, match="joins lines"):
+        read(text)
+    assert read(text, quotechar='"') == [[0, 'one\ntwo, "0"'], [1, "b"]]
 
 
 def test_skipped_rows_of_empty_cells_are_counted_and_na_keeps_them(read, monkeypatch):
@@ -105,11 +107,10 @@ def test_skipped_rows_of_empty_cells_are_counted_and_na_keeps_them(read, monkeyp
     assert read("x y\n1 2\n7 7\n3 4\n", sep=" ", skiprows=[2]) == [[1, 2], [3, 4]]
 
 
-def test_the_missing_text_of_r_warns_unless_it_is_read_as_missing(tmp_path):
+def test_the_missing_text_of_r_needs_a_choice(tmp_path):
     path = saved(tmp_path, '"x","code","s"\n1,"US","a"\n\nNA,"NA",NA\n3,"FR","b"\n')
-    with pytest.warns(UserWarning, match=r"'s' is 'NA' at line 4 .*na_values=\['NA'\]") as caught:
-        assert as_input(path)[1] == [None, "NA", "NA"]
-    assert not any("column 'code'" in str(each.message) for each in caught)
+    with pytest.raises(ifn.InputError, match=r"'s' is 'NA' at line 4 .*\n.*na_values=\['NA'\]"):
+        as_input(path)
     assert as_input(path, dtypes={"s": "string"})[1] == [None, "NA", "NA"]
     assert as_input(path, na_values=["NA"])[1] == as_shards(path)[1] == [None, None, None]
 

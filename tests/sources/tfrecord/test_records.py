@@ -144,7 +144,7 @@ def test_a_missing_or_empty_file_of_a_numbered_set_is_noticed(tmp_path, first):
     assert ids(ifn.tfrecord_input_fn(tmp_path)) == [0, 1, 2]
     for spoil in (lambda path: path.write_bytes(b""), lambda path: path.unlink()):
         spoil(paths[1])
-        with pytest.warns(UserWarning, match=f"2 of the 3 .* number {first + 1} is missing"):
+        with pytest.raises(ifn.InputError, match=f"{names[1]} is (empty|missing)"):
             ifn.tfrecord_input_fn(tmp_path / "x.*")
     assert ids(ifn.tfrecord_input_fn(paths[::2])) == [0, 2]
 
