@@ -28,19 +28,24 @@ _UNFINISHED = re.compile(r"\$folder\$$|^beam-temp-|^incomplete\.\w{6}_|\.incompl
 """What Hadoop, Beam, TFDS and Hugging Face name their placeholders and half-written data."""
 _FILE_TYPES = (pafs.FileType.File, pafs.FileType.NotFound)  # NotFound is a dangling link.
 
-_HUDI = ("a Hudi table", "pyarrow.Table.from_batches(hudi.HudiTable(path).read())")
+_HUDI = ("a Hudi table", "pyarrow.Table.from_batches(hudi.HudiTable(path).read()).sort_by(key)")
 _TABLE_FORMATS = {
     "_delta_log": (
         "a Delta Lake table",
         "deltalake.QueryBuilder().register('t', deltalake.DeltaTable(path))"
-        ".execute('select * from t')",
+        ".execute(f'select * from t order by {key}')",
     ),
     "metadata": ("an Iceberg table", "catalog.load_table(name).scan().to_arrow_batch_reader()"),
     ".hoodie": _HUDI,
     ".hoodie_partition_metadata": _HUDI,
-    "_spark_metadata": ("the output of a Spark stream", "spark.read.load(path).toArrow()"),
+    "_spark_metadata": (
+        "the output of a Spark stream",
+        "spark.read.load(path).sort(key).toArrow()",
+    ),
 }
 """For the name that marks a format's folder: what it is, and how its own library reads it."""
+
+_SORTED = "Let key name a column of unique values, which gives every worker the same order. "
 
 _DATA_FILE = re.compile(r"part-.*|.*\.(parquet|orc|avro)")
 _INSIDE_A_TABLE = re.compile(r"(/data)?(/[^/]+=[^/]*)*/?$")
@@ -154,7 +159,8 @@ class _Search:
                 what, expression = _TABLE_FORMATS[marker.base_name]
                 raise InputError(
                     f"{redacted(table)} holds {what}, whose files include deleted rows.",
-                    f"Read it with its own library: arrow_input_fn({expression}).",
+                    _SORTED * ("key" in expression)
+                    + f"Read it with its own library: arrow_input_fn({expression}).",
                     path=redacted(table),
                 )
 

@@ -47,9 +47,9 @@ def test_the_remedy_for_delta_leaves_deleted_rows_out(tmp_path):
     deltalake.DeltaTable(tmp_path).delete("id = 2")
     query = deltalake.QueryBuilder().register("t", deltalake.DeltaTable(tmp_path))
     assert remedy_for(tmp_path / "day=1", "a Delta").endswith(
-        "QueryBuilder().register('t', deltalake.DeltaTable(path)).execute('select * from t'))."
+        "DeltaTable(path)).execute(f'select * from t order by {key}'))."
     )
-    assert sorted(rows(ifn.arrow_input_fn(query.execute("select * from t")))["id"]) == [1, 3, 4]
+    assert rows(ifn.arrow_input_fn(query.execute("select * from t order by id")))["id"] == [1, 3, 4]
 
 
 @pytest.mark.slow
@@ -71,8 +71,8 @@ def test_the_remedy_for_delta_applies_deletion_vectors(tmp_path):
     first.with_stem(f"{1:020}").write_text("\n".join(map(json.dumps, commit)))
     assert "QueryBuilder()" in remedy_for(tmp_path, "a Delta")
     query = deltalake.QueryBuilder().register("t", deltalake.DeltaTable(tmp_path))
-    found = rows(ifn.arrow_input_fn(query.execute("select * from t")))["id"]
-    assert sorted(found) == sorted(set(range(30)) - deleted)
+    found = rows(ifn.arrow_input_fn(query.execute("select * from t order by id")))["id"]
+    assert found == sorted(set(range(30)) - deleted)
 
 
 @pytest.mark.slow
@@ -102,9 +102,9 @@ def test_the_remedy_for_hudi_leaves_deleted_rows_out(tmp_path):
         commit = {"partitionToWriteStats": {"": [{"fileId": "group-0", "path": name}]}}
         (tmp_path / ".hoodie" / f"{instant}.commit").write_text(json.dumps(commit))
     assert remedy_for(tmp_path, "a Hudi").endswith(
-        "(pyarrow.Table.from_batches(hudi.HudiTable(path).read()))."
+        "(pyarrow.Table.from_batches(hudi.HudiTable(path).read()).sort_by(key))."
     )
-    table = pa.Table.from_batches(hudi.HudiTable(str(tmp_path)).read())
+    table = pa.Table.from_batches(hudi.HudiTable(str(tmp_path)).read()).sort_by("id")
     assert rows(ifn.arrow_input_fn(table))["id"] == [1, 3, 4]
 
 
@@ -115,5 +115,10 @@ def test_the_remedy_for_a_spark_stream_leaves_uncommitted_files_out(tmp_path, sp
     writer = writer.trigger(availableNow=True).option("checkpointLocation", f"{tmp_path}/state")
     writer.start(path).awaitTermination()
     write(tmp_path / "out" / "part-00000-of-a-failed-task.parquet", {"id": [2]})
-    assert remedy_for(path, "the output").endswith("(spark.read.load(path).toArrow()).")
-    assert rows(ifn.arrow_input_fn(spark.read.load(path).toArrow()))["id"] == [1, 2, 3, 4]
+    assert remedy_for(path, "the output").endswith("(spark.read.load(path).sort(key).toArrow()).")
+    assert rows(ifn.arrow_input_fn(spark.read.load(path).sort("id").toArrow()))["id"] == [
+        1,
+        2,
+        3,
+        4,
+    ]

@@ -14,6 +14,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings, strategies as st
 
+import inputfns as ifn
 from inputfns import InputError
 from inputfns.sources.base import ReadOptions
 from inputfns.storage import decompression
