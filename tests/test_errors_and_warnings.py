@@ -58,7 +58,8 @@ def test_numpy_batches_do_not_seem_to_end_after_a_failure(error):
         yield from [np.ones(2)] * 3
         raise error
 
-    iterator = ifn.reader_input_fn(batches).as_numpy_iterator()
+    made = batches()
+    iterator = ifn.reader_input_fn(lambda: next(made)).as_numpy_iterator()
     with pytest.raises(error):
         list(iterator)
     for _ in range(2):

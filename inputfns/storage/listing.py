@@ -26,6 +26,7 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 _WILDCARD = re.compile(r"[*?\[]")
 _UNFINISHED = re.compile(r"\$folder\$$|^beam-temp-|^incomplete\.\w{6}_|\.incomplete\w*$")
 """What Hadoop, Beam, TFDS and Hugging Face name their placeholders and half-written data."""
+_NOTICES = ("readme", "license")
 _FILE_TYPES = (pafs.FileType.File, pafs.FileType.NotFound)  # NotFound is a dangling link.
 
 _HUDI = ("a Hudi table", "pyarrow.Table.from_batches(hudi.HudiTable(path).read()).sort_by(key)")
@@ -195,7 +196,8 @@ class _Search:
         ]
         suffixes, names = tuple(self._suffixes or ()), [info.base_name.lower() for info in files]
         if self._suffixes is not None and not any(name.endswith(suffixes) for name in names):
-            return files
+            pairs = zip(files, names, strict=True)
+            return [info for info, name in pairs if not name.startswith(_NOTICES)] or files
         return [info for info in files if not _is_document(info.base_name.lower(), suffixes)]
 
     def _glob(self, folder: str, parts: list[str]) -> Iterator[pafs.FileInfo]:
@@ -231,7 +233,7 @@ def _is_hidden(name: str) -> bool:
 
 def _is_document(name: str, suffixes: Sequence[str]) -> bool:
     """Tell a file that is plainly not data of this kind. Any other is read, or is an error."""
-    if name.startswith(("readme", "license")):
+    if name.startswith(_NOTICES):
         return not name.endswith(tuple(set(suffixes) - {".txt"}))
     others = (".md", ".txt", ".crc", ".json", ".yaml", ".yml", ".log", ".html", ".pdf")
     return name.endswith(others) and not name.endswith(tuple(suffixes))

@@ -92,7 +92,7 @@ def test_an_archive_must_be_one_text_file(stored, names, message):
         contents(stored(zipped(TEXT, names)))
 
 
-@pytest.mark.parametrize("codec", sorted(PACKERS.keys() - {"zip"}))
+@pytest.mark.parametrize("codec", ["bzip2", "gzip", "xz"])  # These have checksums by default.
 @pytest.mark.parametrize("place", [1, 30])
 def test_a_damaged_second_stream_raises(stored, codec, place):
     second = bytearray(PACKERS[codec](TEXT))

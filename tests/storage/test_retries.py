@@ -46,5 +46,5 @@ def test_each_item_has_its_own_attempts(waits):
             yield left.pop(0)
             raise OSError("reset")
 
-    assert list(resumed_on_failure("t", remaining)) == list(range(6))
+    assert list(resumed_on_failure("t", "", remaining)) == list(range(6))
     assert waits() == [0.1] * 6

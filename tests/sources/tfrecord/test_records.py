@@ -65,6 +65,7 @@ def test_damage_deep_in_a_file_raises_until_it_is_written_again(tmp_path):
 
 
 def test_gzip_empty_and_plain_files_are_told_by_their_bytes(tmp_path):
+    (tmp_path / "_SUCCESS").touch()
     like_gzip = next(
         record
         for size in range(0x088B1F - 60, 0x088B1F)
