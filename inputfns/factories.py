@@ -34,7 +34,7 @@ from inputfns.sources.parquet.source import ParquetSource
 from inputfns.sources.reader import Reader
 from inputfns.sources.text.csv import CsvFormat, SkippedFooter, SkippedRows
 from inputfns.sources.text.json import JsonFormat
-from inputfns.sources.text.source import TextSource
+from inputfns.sources.text.source import Encoding, TextSource
 from inputfns.sources.tfrecord.source import TFRecordSource
 from inputfns.storage.listing import Paths
 from inputfns.support.arguments import positive_numbers
@@ -75,7 +75,7 @@ def csv_input_fn(
     sep: str | None = None,
     header: bool | int | Literal["infer"] | None = "infer",
     names: Sequence[str] | None = None,
-    encoding: str | None = None,
+    encoding: Encoding = None,
     decimal: str | None = None,
     thousands: str | None = None,
     dayfirst: bool | None = None,
@@ -94,7 +94,7 @@ def csv_input_fn(
         sep: The separator, of one character or more.
         header: Whether the first row names the columns, or the number of the row that does.
         names: The columns' names.
-        encoding: The text encoding, unless it is UTF-8, UTF-16 or UTF-32.
+        encoding: The text encoding, unless it is UTF-8, UTF-16 or UTF-32; or a dict by file.
         decimal: The decimal mark.
         thousands: The mark between thousands.
         dayfirst: Whether 01/02/2024 is in February.
@@ -129,7 +129,7 @@ def csv_input_fn(
 def json_input_fn(
     paths: Paths,
     *,
-    encoding: str | None = None,
+    encoding: Encoding = None,
     dayfirst: bool | None = None,
     filesystem: FileSystem | AbstractFileSystem | None = None,
     **options: Unpack[AllOptions],
@@ -138,7 +138,7 @@ def json_input_fn(
 
     Args:
         paths: A file, folder, glob or URI, or a list of them. `key=value` folders become columns.
-        encoding: The text encoding, unless it is UTF-8, UTF-16 or UTF-32.
+        encoding: The text encoding, unless it is UTF-8, UTF-16 or UTF-32; or a dict by file.
         dayfirst: Whether 01/02/2024 is in February.
         filesystem: A pyarrow or fsspec file system. By default it follows from the path.
         **options: The options that all factories share.

@@ -21,6 +21,7 @@ from inputfns.shards.shards import SHARD_BYTES, Shards, described
 from inputfns.shards.text import Key, TextReader
 from inputfns.sources.text.csv import SkippedFooter, SkippedRows
 from inputfns.sources.text.dialect import SPACES
+from inputfns.sources.text.source import Encoding
 from inputfns.storage.file_systems import FileSystem, StorageOptions, filesystem_for
 from inputfns.storage.listing import Paths
 from inputfns.support.arguments import one_of, whole_number
@@ -63,7 +64,7 @@ def read_csv(
     quotechar: str | None = None,
     escapechar: str | None = None,
     quoting: int = csv.QUOTE_MINIMAL,
-    encoding: str | None = None,
+    encoding: Encoding = None,
     storage_options: StorageOptions | None = None,
     filesystem: FileSystem | None = None,
     shard_bytes: int = SHARD_BYTES,
@@ -126,7 +127,7 @@ def read_json(
     keep_default_dates: bool = True,
     date_unit: str | None = None,
     dayfirst: bool | None = None,
-    encoding: str | None = None,
+    encoding: Encoding = None,
     nrows: int | None = None,
     storage_options: StorageOptions | None = None,
     filesystem: FileSystem | None = None,

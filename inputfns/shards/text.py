@@ -160,7 +160,8 @@ class TextReader(abc.ABC, Generic[P, S]):
 
         def read() -> Iterator[bytes]:
             states.clear()
-            for state, text in decode(file, read_blocks(file), DecoderState(self._format.encoding)):
+            start = DecoderState(self._format.encoding.of(file.name))
+            for state, text in decode(file, read_blocks(file), start):
                 states.append(state)
                 yield text
 

@@ -16,10 +16,12 @@ from collections.abc import Sequence
 from inputfns.errors import InputError, MissingFileError, listed
 from inputfns.storage.file import File
 
-_SPLIT = re.compile(
-    r"(?<![a-z0-9])(train(?:ing)?|test(?:ing)?|validation|valid|val|dev|eval)(?![a-z])", re.I
+_SPLIT = re.compile(  # A whole word, or the first one of trainData.
+    r"(?<![A-Za-z0-9])(?i:train(?:ing)?|test(?:ing)?|validation|valid|val|dev|eval|holdout)"
+    r"(?:(?![A-Za-z])|(?<=[a-z])(?=[A-Z]))"
 )
-_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d+)-of-(?P<count>\d+)(?P<ending>[^/]*)")
+# Writers pad both numbers to five digits, unlike top-10-of-2023.
+_NUMBERED = re.compile(r"(?P<stem>.*)-(?P<number>\d{5,})-of-(?P<count>\d{5,})[^/]*")
 _SAVED_SHARD = re.compile(r"data-\d+-of-\d+\.arrow")
 _OR_A_LIST = "To read them all as they are, pass a list of the files."
 
@@ -41,22 +43,25 @@ def without_stale_shards(files: Sequence[File]) -> list[File]:
 
 
 def require_one_split(files: Sequence[File], root: str) -> None:
-    """Raise if names below `root` agree up to words such as `train` and `test`."""
+    """Raise if names below `root` agree, apart from numbers, up to words such as `train`."""
     splits = collections.defaultdict[str, dict[str, File]](dict)
+    starts = collections.defaultdict[str, set[str]](set)
     for file in files:
         # A folder such as split=test is a column, so its rows can be told apart.
         below = re.sub(r"[^/]*=[^/]*/", lambda hive: "=" * len(hive[0]), file.path[len(root) :])
         if found := _SPLIT.search(below):
-            splits[file.path[: len(root) + found.start()]].setdefault(found[1], file)
-    for start, by_word in splits.items():
+            splits[re.sub(r"\d+|=+", "", below[: found.start()])].setdefault(found[0], file)
+            starts[found[0]].add(file.path[len(root) :][: found.start()])
+    for by_word in splits.values():
         if len({word.lower() for word in by_word}) > 1:
             word = max(by_word, key=lambda each: each.lower().startswith("train"))
-            file = by_word[word]
-            shown = file.name[: len(file.name) - len(file.path) + len(start)]
+            file, (start, *others) = by_word[word], starts[word]
+            folder = file.name.removesuffix(file.path[len(root) + 1 :])
+            pattern = glob.escape(folder) + ("**/*" if others else glob.escape(start[1:]))
             raise InputError(
                 f"{file.name} lies among the files of other splits, whose rows would be mixed: "
                 f"there are {listed(by_word)}.",
-                f"Pass a glob for one, such as {glob.escape(shown) + word + '*'!r}. {_OR_A_LIST}",
+                f"Pass a glob for one, such as {pattern + word + '*'!r}. {_OR_A_LIST}",
                 path=file.name,
             )
 
@@ -69,17 +74,17 @@ def require_whole_sets(files: Sequence[File], pattern: str) -> None:
     sets = collections.defaultdict[str, dict[int, dict[int, File]]](dict)
     for file in files:
         if name := _NUMBERED.fullmatch(file.path):
-            sets[name["stem"]].setdefault(int(name["count"]), {})[int(name["number"])] = file
+            found = sets[name["stem"]].setdefault(int(name["count"]), {})
+            if (twin := found.setdefault(int(name["number"]), file)) is not file:
+                raise _two_sets(twin, file)
     for by_count in sets.values():
         (count, found), *others = by_count.items()
-        file = next(iter(found.values()))
-        for other_count, other in others[:1]:
-            raise InputError(
-                f"{file.name} is of a set of {count:,} and {next(iter(other.values())).name} of "
-                f"a set of {other_count:,}, so rows would repeat.",
-                f"Delete the stale set, or pass a glob such as {_glob_of(file)!r}. {_OR_A_LIST}",
-                path=file.name,
-            )
+        file, *_ = found.values()
+        if others:
+            other, *_ = others[0][1].values()
+            raise _two_sets(file, other, _glob_of(file) if len(sets) == 1 else None)
+        if len(found) > count:
+            raise _two_sets(file, found[max(found)])
         first = int(count in found)
         absent = (number for number in range(first, first + count) if number not in found)
         for number in absent if len(found) < count else ():
@@ -92,6 +97,15 @@ def require_whole_sets(files: Sequence[File], pattern: str) -> None:
                 )
             if number > max(found):
                 break
+
+
+def _two_sets(one: File, other: File, pattern: str | None = None) -> InputError:
+    or_a_glob = f", or pass a glob such as {pattern!r}" if pattern else ""
+    return InputError(
+        f"{one.name} and {other.name} are of two sets of the same data, so rows would repeat.",
+        f"Delete the stale set{or_a_glob}. {_OR_A_LIST}",
+        path=one.name,
+    )
 
 
 def _glob_of(file: File) -> str:

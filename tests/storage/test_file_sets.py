@@ -65,6 +65,7 @@ def test_shards_and_wals_mix_no_splits(tmp_path):
     [
         ["split=train/a.csv", "split=test/a.csv"],
         ["trains.csv", "latest.csv"],
+        ["top-10-of-2023.csv", "top-10-of-2024.csv"],
         ["a/train.csv", "b/train.csv"],
     ],
 )
@@ -87,12 +88,12 @@ def test_two_numbered_sets_are_refused_and_temporary_folders_left_out(tmp_path):
 
 
 def test_a_gap_is_refused_unless_the_glob_makes_it(tmp_path):
-    files = [save(tmp_path / f"d-{n:02}-of-12.csv", n) for n in range(12) if n != 10]
+    files = [save(tmp_path / f"d-{n:05}-of-00012.csv", n) for n in range(12) if n != 10]
     for paths in tmp_path, tmp_path / "d-*":
         with refused("a list of the files") as caught:
             find_files(paths)
-        assert caught.value.path == str(tmp_path / "d-10-of-12.csv")
-    assert len(find_files(tmp_path / "d-0*")) == 10
+        assert caught.value.path == str(tmp_path / "d-00010-of-00012.csv")
+    assert len(find_files(tmp_path / "d-0000*")) == 10
     assert len(find_files(files)) == 11
 
 
@@ -124,3 +125,20 @@ def test_a_path_as_hadoop_prints_it(tmp_path):
 def test_tfrecords_with_zlib(tmp_path):
     path = write_examples(tmp_path / "t", [{"n": 1}, {"n": 2}], "ZLIB")
     assert rows(ifn.tfrecord_input_fn(path)) == {"n": [1, 2]}
+
+
+@pytest.mark.parametrize("name", ["2024-01-0{}-{}.csv", "day{}/{}.csv", "d{}/{}Data/part.csv"])
+def test_the_advised_glob_holds_every_day_of_the_split(tmp_path, name):
+    for day in 1, 2:
+        save(tmp_path / name.format(day, "train"), day)
+        save(tmp_path / name.format(day, "test"), -day)
+    with refused("Pass a glob for one") as caught:
+        ifn.csv_input_fn(tmp_path)
+    assert rows(ifn.csv_input_fn(advised_glob(caught))) == {"n": [1, 2]}
+
+
+def test_two_files_of_one_number_are_refused(tmp_path):
+    for digest in "4f2a", "9c1e":
+        save(tmp_path / f"d-00000-of-00001-{digest}.parquet", 1)
+    with refused("Delete the stale set"):
+        ifn.parquet_input_fn(tmp_path)

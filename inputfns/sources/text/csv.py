@@ -13,12 +13,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
+from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.sources.text import headers, numbers, records
+from inputfns.sources.text.by_file import ByFile, for_one_of_several
 from inputfns.sources.text.cells import Cell, ColumnProfile, FileProfile, TypeInferrer, ValueOptions
 from inputfns.sources.text.dialect import Dialect, Quoting, plausible, quotings, sniff
 from inputfns.sources.text.quotes import BlockQuotes
-from inputfns.sources.text.source import BlockPosition, ParsedBlock, T, TextFormat
+from inputfns.sources.text.source import BlockPosition, Encoding, ParsedBlock, T, TextFormat
 from inputfns.sources.text.type_inference import TRIMMED, InferredColumns
 from inputfns.storage.file import File
 from inputfns.storage.file_systems import FileSystem
@@ -31,8 +32,6 @@ SkippedRows: TypeAlias = int | Iterable[int] | Mapping[str, int | Iterable[int]]
 SkippedFooter: TypeAlias = int | Mapping[str, int]
 
 _HEAD_LINES, _HEAD_BYTES = 3, 1 << 16
-_EVERY_FILE = ""
-_SKIPPING = re.compile(r"(skiprows|skipfooter)=(\[[\d, ]+\]|\d+)")
 
 
 @storable
@@ -53,7 +52,7 @@ class CsvFormat(TextFormat[CsvProfile]):
         sep: str | None = None,
         header: int | str | None = "infer",
         names: Sequence[str] | None = None,
-        encoding: str | None = None,
+        encoding: Encoding = None,
         decimal: str | None = None,
         thousands: str | None = None,
         dayfirst: bool | None = None,
@@ -79,34 +78,16 @@ class CsvFormat(TextFormat[CsvProfile]):
         self._sep = "\t" if sep == r"\t" else sep
         self._header, self._names = header, None if names is None else _checked_names(names)
         self._quotings = quotings(quotechar, escapechar)
-        self._skiprows = {file: _skipped_lines(each) for file, each in _by_file(skiprows)}
-        self._skipfooter = {
-            file: whole_number("skipfooter", each, 0) for file, each in _by_file(skipfooter)
-        }
+        self._skiprows = ByFile[Collection[int]]("skiprows", skiprows, (), _skipped_lines)
+        self._skipfooter = ByFile("skipfooter", skipfooter, 0, _footer_rows)
         values = ValueOptions(self.dtypes_name, dayfirst, decimal, thousands, _na_texts(na_values))
         super().__init__(encoding, values)
 
     def find(self, paths: Paths, filesystem: FileSystem | None) -> list[File]:
         files = super().find(paths, filesystem)
-        names = [file.name for file in files]
-        for argument, given in ("skiprows", self._skiprows), ("skipfooter", self._skipfooter):
-            for key in given:
-                if not any(_is_named(name, key) for name in names):
-                    problem = f"{argument} names the file {key!r}, which is not read."
-                    raise InputError(problem, suggest(key, names))
+        for option in self._skiprows, self._skipfooter:
+            option.match([file.name for file in files])
         return files
-
-    def _skipped(self, file: str) -> tuple[Collection[int], int]:
-        """Return the lines to skip in this file, and the number of rows to skip at its end."""
-        lines = (each for key, each in self._skiprows.items() if _is_named(file, key))
-        footers = (each for key, each in self._skipfooter.items() if _is_named(file, key))
-        return next(lines, ()), next(footers, 0)
-
-    def for_one_of_several(self, error: InputError) -> InputError:
-        remedy = _SKIPPING.sub(
-            lambda each: f"{each[1]}={{{error.path!r}: {each[2]}}}", error.remedy
-        )
-        return type(error)(error.problem, remedy, path=error.path) if error.path else error
 
     def parse(
         self, read: Callable[[], Iterator[bytes]], file: str, keep: Callable[[ParsedBlock], T]
@@ -129,7 +110,7 @@ class CsvFormat(TextFormat[CsvProfile]):
     ) -> Iterator[ParsedBlock]:
         file, starts = profile.name, list[tuple[int, int]]()
         blocks = records.whole_lines(text, file, starts)
-        skipped, footer = self._skipped(file)
+        skipped, footer = self._skiprows.of(file), self._skipfooter.of(file)
         head, blocks = _head(records.without_lines(blocks, skipped, footer))
         if not head.strip():
             if any(block.strip() for block in blocks):
@@ -198,7 +179,7 @@ class CsvFormat(TextFormat[CsvProfile]):
     ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
         assert profile.dialect is not None
         before, first = blocks[0].offset_line - 1, blocks[0].line - 1
-        skipped, footer = self._skipped(profile.name)
+        skipped, footer = self._skiprows.of(profile.name), self._skipfooter.of(profile.name)
         skipped = {line - before for line in skipped if line >= first}
         text = records.whole_lines(text, profile.name, [])
         text = records.without_lines(text, skipped, footer)
@@ -252,7 +233,7 @@ class CsvFormat(TextFormat[CsvProfile]):
                     )
         if len(files) > 1:
             problems = columns.problems.items()
-            columns.problems = {name: self.for_one_of_several(each) for name, each in problems}
+            columns.problems = {name: for_one_of_several(each) for name, each in problems}
         return columns
 
 
@@ -312,14 +293,8 @@ def _checked_names(names: object) -> list[str]:
     return found
 
 
-def _by_file(given: object) -> list[tuple[str, object]]:
-    if not isinstance(given, Mapping):
-        return [(_EVERY_FILE, given)]
-    return [(str(file), each) for file, each in given.items()]
-
-
-def _is_named(file: str, key: str) -> bool:
-    return key in (_EVERY_FILE, file) or file.endswith(f"/{key}")
+def _footer_rows(skipfooter: object) -> int:
+    return whole_number("skipfooter", skipfooter, 0)
 
 
 def _skipped_lines(skiprows: object) -> Collection[int]:

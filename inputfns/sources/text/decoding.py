@@ -23,7 +23,7 @@ _OTHER_FORMATS = {
     rb"ARROW1\0": ("an Arrow file", "Open it with pyarrow, and use arrow_input_fn."),
     rb"\xd0\xcf\x11\xe0": ("an Excel workbook", "Save it as CSV."),
     rb"(?s).{257}ustar {0,2}\0": ("a tar archive", "Unpack it."),
-    rb"(?i)\s*<(!doctype html|html[ >]|\?xml )": (
+    rb"(?i)\s*<(!doctype html|(html|head|body|h1)[ >]|\?xml )": (
         "HTML or XML, such as a server's page for an error",
         "Download it again, or delete it.",
     ),

@@ -20,7 +20,7 @@ from inputfns.sources import schemas
 from inputfns.sources.text.cells import ColumnProfile, FileProfile, TypeInferrer, ValueOptions
 from inputfns.sources.text.decoding import arrow_reader
 from inputfns.sources.text.json_records import JsonRecords, invalid, record_blocks
-from inputfns.sources.text.source import BlockPosition, ParsedBlock, T, TextFormat
+from inputfns.sources.text.source import BlockPosition, Encoding, ParsedBlock, T, TextFormat
 from inputfns.sources.text.type_inference import InferredColumns
 from inputfns.store.pinned import Pinned
 from inputfns.store.plain_data import storable
@@ -46,7 +46,7 @@ class JsonProfile(FileProfile):
 class JsonFormat(TextFormat[JsonProfile]):
     suffixes = (".json", ".jsonl", ".ndjson")
 
-    def __init__(self, encoding: str | None = None, dayfirst: bool | None = None) -> None:
+    def __init__(self, encoding: Encoding = None, dayfirst: bool | None = None) -> None:
         super().__init__(encoding, ValueOptions(self.dtypes_name, dayfirst, only_dates=True))
         self._leave_out = f"or leave it out with {self.columns_name}=[...]."
 

@@ -8,7 +8,7 @@ import copy
 import functools
 import hashlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from inputfns.errors import ArgumentTypeError, InputError, about
 from inputfns.sources import schemas
 from inputfns.sources.arrays import dtype_of
 from inputfns.sources.base import BaseSource, Chunks, ReadOptions, file_key, with_locations
+from inputfns.sources.text.by_file import ByFile, for_one_of_several
 from inputfns.sources.text.cells import FileProfile, ValueOptions
 from inputfns.sources.text.decoding import DecoderState, decode
 from inputfns.sources.text.type_inference import InferredColumns
@@ -33,6 +34,7 @@ from inputfns.support.progress import pass_progress
 
 P = TypeVar("P", bound=FileProfile)
 T = TypeVar("T")
+Encoding: TypeAlias = str | Mapping[str, str] | None
 
 
 class BlockPosition(NamedTuple):
@@ -63,25 +65,17 @@ class TextFormat(abc.ABC, Generic[P]):
     suffixes: Sequence[str]
     dtypes_name, columns_name = "dtypes", "columns"  # the caller's arguments, for remedies
 
-    def __init__(self, encoding: str | None, options: ValueOptions) -> None:
-        try:
-            "".encode("utf-8" if encoding is None else encoding)
-        except (LookupError, TypeError) as error:
-            remedy = "Give a name such as 'utf-8' or 'cp1252'."
-            raise InputError(f"encoding cannot be {encoding!r}.", remedy) from error
+    def __init__(self, encoding: Encoding, options: ValueOptions) -> None:
         if not isinstance(options.dayfirst, (bool, np.bool_, type(None))):
             raise ArgumentTypeError(f"dayfirst must be True or False, not {options.dayfirst!r}.")
-        self.encoding, self.options = encoding, options
+        self.encoding, self.options = ByFile("encoding", encoding, None, _known_encoding), options
 
     def find(self, paths: Paths, filesystem: FileSystem | None) -> list[File]:
         endings = [suffix + packed for suffix in self.suffixes for packed in COMPRESSED]
         files = find_files(paths, filesystem, endings)
         refuse_empty_files(files)
+        self.encoding.match([file.name for file in files])
         return files
-
-    def for_one_of_several(self, error: InputError) -> InputError:
-        """Return the error with a remedy that leaves the rows of the other files alone."""
-        return error
 
     @contextlib.contextmanager
     def parsing(self, file: File, files: Sequence[File]) -> Iterator[None]:
@@ -92,7 +86,7 @@ class TextFormat(abc.ABC, Generic[P]):
         except InputError as error:
             if len(files) == 1:
                 raise
-            raise self.for_one_of_several(error) from error.__cause__
+            raise for_one_of_several(error) from error.__cause__
 
     @abc.abstractmethod
     def parse(
@@ -121,6 +115,15 @@ class TextFormat(abc.ABC, Generic[P]):
         """Give each column a type: the one that is `asked` for, or else the one its cells show."""
 
 
+def _known_encoding(encoding: str | None) -> str | None:
+    try:
+        "".encode("utf-8" if encoding is None else encoding)
+    except (LookupError, TypeError) as error:
+        remedy = "Give a name such as 'utf-8' or 'cp1252'."
+        raise InputError(f"encoding cannot be {encoding!r}.", remedy) from error
+    return encoding
+
+
 @storable
 class _ParsedFile(NamedTuple):
     profile: FileProfile
@@ -138,7 +141,9 @@ def _parse_file(
     def text() -> Iterator[bytes]:
         nonlocal digest
         digest = hashlib.sha256()  # A format may start again.
-        for _, block in decode(file, read_blocks(file), DecoderState(format.encoding)):
+        for _, block in decode(
+            file, read_blocks(file), DecoderState(format.encoding.of(file.name))
+        ):
             digest.update(block)
             yield block
 

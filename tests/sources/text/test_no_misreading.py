@@ -119,3 +119,22 @@ def test_ids_of_wals_stay_apart_in_a_file_of_any_suffix(tmp_path):
     data = ifn.wals_input_fn(path, row="u:token", col="i:token")
     assert list(data.row_ids) == [1, 2]
     assert list(data.col_ids) == ["1.1", "1.10", "1.100"]
+
+
+@both
+def test_the_remedy_for_one_files_encoding_garbles_no_other(tmp_path, read):
+    (tmp_path / "a.csv").write_text("n,word\n1,café\n", "cp1252")
+    (tmp_path / "b.csv").write_text("n,word\n2,Žluť\n", "utf-8")
+    with refused("encoding={") as caught:
+        read(tmp_path)
+    assert read(tmp_path, **advised(caught, "encoding"))["word"] == ["café", "Žluť"]
+
+
+def test_a_key_names_one_file(tmp_path, monkeypatch):
+    (tmp_path / "more").mkdir()
+    folder_of(tmp_path, x="k,n\na,1\nb,2\nTotal,3\n")
+    folder_of(tmp_path / "more", x="k,n\nc,4\nd,5\n")
+    with refused("Name one of"):
+        as_input(tmp_path, skipfooter={"x.csv": 1})
+    monkeypatch.chdir(tmp_path)
+    assert as_input(".", skipfooter={"x.csv": 1})["n"] == [4, 5, 1, 2]
