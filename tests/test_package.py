@@ -18,7 +18,7 @@ TOP_LEVEL = """
     indexed_input_fn tfrecord_input_fn
     parquet_input_fn reader_input_fn shards_input_fn source_input_fn wals_input_fn
     mix vocabularies Vocabulary Padded DROP
-    InputError InputFn Source WEIGHT column_stats standardize diagnose DivergenceError
+    InputError InputWarning InputFn Source WEIGHT column_stats standardize diagnose DivergenceError
     Estimator EstimatorSpec ModeKeys RunConfig WarmStartSettings MetricSpec ModelFnOps SKCompat
     Barrier EvalSpec TrainSpec train_and_evaluate BestExporter Exporter FinalExporter LatestExporter
     CheckpointSaverHook CheckpointSaverListener FeedFnHook FinalOpsHook GlobalStepWaiterHook

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import types
 from collections.abc import Generator
 from typing import Any
 
@@ -11,6 +12,11 @@ from inputfns.support.nests import Nest
 
 class BatchIterator(Generator[Nest, None, None]):
     """A generator that keeps on raising once it has failed. A plain one would seem to be done."""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """Keras takes only what passes for a plain generator."""
+        return types.GeneratorType
 
     def __init__(self, batches: Generator[Nest, None, None]) -> None:
         self._batches, self._count, self._failure = batches, 0, ""

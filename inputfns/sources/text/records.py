@@ -200,9 +200,10 @@ def quoted_cells(text: bytes, dialect: Dialect) -> list[pa.Array] | None:
     """Return, for each column, which cells are in quotes. None means that no cell is."""
     if not len(opened := _quotes(text, dialect)[::2] + 1):
         return None
-    marked = np.insert(np.frombuffer(text, np.uint8), opened, 0)  # Arrow drops the quotes.
+    # Arrow drops the quotes, so a byte marks each cell. After a zero it may miss a separator.
+    marked = np.insert(np.frombuffer(text, np.uint8), opened, 1)
     columns = _parse(marked.tobytes(), dialect)
-    return [pc.starts_with(cells, "\0").fill_null(False) for cells in columns]
+    return [pc.starts_with(cells, "\x01").fill_null(False) for cells in columns]
 
 
 def _cells(
