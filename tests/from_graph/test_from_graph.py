@@ -331,7 +331,7 @@ def test_ncf_on_movielens_on_a_cluster(public_data):
     result = run_python(NCF, ratings, "--workers", 2, "--epochs", 4)
     assert result.returncode == 0, result.stderr
     check_ncf(result.stdout)
-    assert "on all interfaces, without authentication" in result.stderr
+    assert "InputWarning" not in result.stderr
 
 
 def trainers():

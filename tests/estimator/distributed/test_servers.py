@@ -45,14 +45,15 @@ def wait_to_be_knocked_at():
 
 close = dask_driver.DaskTrainers.close
 dask_driver.DaskTrainers.close = lambda self: (wait_to_be_knocked_at(), close(self))
-cluster = LocalCluster(n_workers=2, processes=False, protocol="tcp", host="127.0.0.1",
-dashboard_address=None) with cluster, Client(cluster), tf.Graph().as_default():
+where = {"host": "127.0.0.1", "dashboard_address": None}
+cluster = LocalCluster(n_workers=2, threads_per_worker=1, **where)
+with cluster, Client(cluster), tf.Graph().as_default():
     x = tf.compat.v1.placeholder(tf.float32, [None], name="x")
     loss = tf.reduce_mean((x - tf.Variable(0.0)) ** 2)
     optimizer = tf.compat.v1.train.GradientDescentOptimizer(0.1)
     model = ifn.Estimator.from_graph(inputs=x, loss=loss, optimizer=optimizer)
-    model.fit(Shards.from_pandas(pd.DataFrame({"x": [1.0, 2.0]}), 2), feature_cols=["x"],
-    batch_size=2)
+    shards = Shards.from_pandas(pd.DataFrame({"x": [1.0, 2.0]}), 2)
+    model.fit(shards, feature_cols=["x"], batch_size=2)
 """
 
 

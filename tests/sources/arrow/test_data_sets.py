@@ -117,6 +117,9 @@ def test_hugging_face_transforms_and_streams_have_factories_of_their_own(dataset
 @pytest.mark.slow
 def test_saved_splits_are_not_mixed(datasets, tmp_path):
     datasets.Dataset(TABLE).train_test_split(1000).save_to_disk(tmp_path)
+    with pytest.raises(ifn.InputError, match="'test', 'train'"):
+        ifn.arrow_input_fn(tmp_path)
+    (tmp_path / "train").rename(tmp_path / "first")  # A split may have any name.
     with pytest.raises(ifn.InputError, match=r"splits would be mixed.\nPass the folder of one"):
         ifn.arrow_input_fn(tmp_path)
     assert ifn.arrow_input_fn(tmp_path / "test").num_rows == 1000
