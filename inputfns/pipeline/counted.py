@@ -52,8 +52,7 @@ from inputfns.sources.base import (
 from inputfns.sources.memory import ColumnsSource
 from inputfns.sources.remote_reads import read_piece
 from inputfns.sources.schemas import select
-from inputfns.store import budget
-from inputfns.store.budget import divide
+from inputfns.store.budget import LEAST_BYTES, divide
 from inputfns.store.store import Store
 from inputfns.support.machine import cores
 from inputfns.support.threads import ThreadPool
@@ -277,7 +276,7 @@ class CountedPipeline(SourcePipeline):
 
     def part_bytes(self, lanes: int) -> int:
         """Return how many bytes of text and lists a lane hands on at a time."""
-        return max(2 * self.block_bytes, budget.LEAST_BYTES) // lanes
+        return max(2 * self.block_bytes, LEAST_BYTES) // lanes
 
     @contextlib.contextmanager
     def open_lanes(

@@ -85,7 +85,7 @@ def require_whole_sets(files: Sequence[File], pattern: str) -> None:
             raise _two_sets(file, other, _glob_of(file) if len(sets) == 1 else None)
         if len(found) > count:
             raise _two_sets(file, found[max(found)])
-        first = int(count in found)
+        first, last_found = int(count in found), max(found)
         absent = (number for number in range(first, first + count) if number not in found)
         for number in absent if len(found) < count else ():
             missing = _with_number(file.name, number)
@@ -95,7 +95,7 @@ def require_whole_sets(files: Sequence[File], pattern: str) -> None:
                     f"Write or copy it again. {_OR_A_LIST}",
                     path=missing,
                 )
-            if number > max(found):
+            if number > last_found:
                 break
 
 
