@@ -8,6 +8,8 @@ import os
 import sys
 from collections.abc import Iterable, Iterator
 
+SKIP_REMEDY = "An input_fn leaves it out if you pass skip_errors=1."
+
 
 class InputError(ValueError):
     """Bad data or a bad argument. Its message is the problem, and the remedy on the next line.
@@ -44,6 +46,10 @@ class MissingFileError(InputError, FileNotFoundError):
 
 class StorageError(InputError, OSError):
     """A file that cannot be written."""
+
+
+class UnreadableError(InputError):
+    """Stored bytes that are damaged, cut short or of another format. `skip_errors` skips them."""
 
 
 class MissingKeyError(InputError, KeyError):

@@ -33,8 +33,9 @@ from inputfns.sources.examples import Indexable
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.sources.reader import Reader
 from inputfns.sources.text.csv import CsvFormat, SkippedFooter, SkippedRows
+from inputfns.sources.text.format import Encoding
 from inputfns.sources.text.json import JsonFormat
-from inputfns.sources.text.source import Encoding, TextSource
+from inputfns.sources.text.source import TextSource
 from inputfns.sources.tfrecord.source import TFRecordSource
 from inputfns.storage.listing import Paths
 from inputfns.support.arguments import positive_numbers
@@ -65,7 +66,7 @@ def parquet_input_fn(
         **options: The options that all factories share.
     """
     checked = Options().replace(filters=filters, **options)
-    source = ParquetSource(paths, filesystem, checked.new_store())
+    source = ParquetSource(paths, filesystem, checked.new_store(), checked.skip_errors)
     return RowsInputFn(CountedPipeline(source, checked))
 
 
@@ -84,6 +85,7 @@ def csv_input_fn(
     na_values: object = None,
     quotechar: str | None = None,
     escapechar: str | None = None,
+    empty_rows: Literal["error", "skip", "keep"] = "error",
     filesystem: FileSystem | AbstractFileSystem | None = None,
     **options: Unpack[AllOptions],
 ) -> InputFn:
@@ -104,6 +106,7 @@ def csv_input_fn(
         na_values: More texts that mean null.
         quotechar: The quote mark, or "" if quotes are ordinary characters.
         escapechar: The mark that makes the next character ordinary, or "" for none.
+        empty_rows: What to do with a row of only empty cells above the last row of data.
         filesystem: A pyarrow or fsspec file system. By default it follows from the path.
         **options: The options that all factories share.
     """
@@ -121,8 +124,11 @@ def csv_input_fn(
         na_values=na_values,
         quotechar=quotechar,
         escapechar=escapechar,
+        empty_rows=empty_rows,
     )
-    source = TextSource(format, paths, filesystem, checked.dtypes, checked.new_store())
+    source = TextSource(
+        format, paths, filesystem, checked.dtypes, checked.new_store(), checked.skip_errors
+    )
     return RowsInputFn(CountedPipeline(source, checked))
 
 
@@ -145,7 +151,12 @@ def json_input_fn(
     """
     checked = Options().replace(**options)
     source = TextSource(
-        JsonFormat(encoding, dayfirst), paths, filesystem, checked.dtypes, checked.new_store()
+        JsonFormat(encoding, dayfirst),
+        paths,
+        filesystem,
+        checked.dtypes,
+        checked.new_store(),
+        checked.skip_errors,
     )
     return RowsInputFn(CountedPipeline(source, checked))
 
@@ -157,7 +168,7 @@ def tfrecord_input_fn(
     filesystem: FileSystem | AbstractFileSystem | None = None,
     **options: Unpack[AllOptions],
 ) -> InputFn:
-    """Read TFRecord files of `tf.train.Example`s, plain or gzip. Checksums are verified.
+    """Read TFRecord files of `Example`s or `SequenceExample`s. Checksums are verified.
 
     Args:
         paths: A file, folder, glob or URI, or a list of them. `key=value` folders become columns.
@@ -171,7 +182,14 @@ def tfrecord_input_fn(
     given = None if features is None else example_types.checked(features)
     parser = functools.partial(example_parser.ExampleParser, given)
     naming = Naming(lists=example_parser.list_defaults(given))
-    source = TFRecordSource(paths, filesystem, parser, checked.new_store())
+    source = TFRecordSource(
+        paths,
+        filesystem,
+        parser,
+        checked.new_store(),
+        checked.skip_errors,
+        example_types.foreign_records,
+    )
     return RowsInputFn(CountedPipeline(source, checked, naming))
 
 
@@ -191,7 +209,7 @@ def arrow_input_fn(
         **options: The options that all factories share.
     """
     checked = Options().replace(**options)
-    source = arrow_source(data, filesystem, checked.new_store())
+    source = arrow_source(data, filesystem, checked.new_store(), checked.skip_errors)
     return RowsInputFn(CountedPipeline(source, checked))
 
 

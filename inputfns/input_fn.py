@@ -216,6 +216,14 @@ class InputFn(abc.ABC):
         """The steps that this shard takes in one epoch. None for a stream."""
         return None
 
+    @property
+    def skipped(self) -> pd.DataFrame:
+        """What `skip_errors` leaves out: the `path`, `place` and `problem` of each part."""
+        pipeline = pipeline_of(self)
+        inputs = inputs_of(pipeline) if isinstance(pipeline, Pipeline) else []
+        entries = dict.fromkeys(entry[:3] for each in inputs for entry in each.skipped)
+        return pd.DataFrame(list(entries), columns=["path", "place", "problem"])
+
     @functools.cached_property
     def element_spec(self) -> Nest:
         """The type and static shape of each tensor in a batch."""

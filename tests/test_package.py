@@ -45,8 +45,8 @@ MODULES = {
 }
 CLASSES = {
     ifn.InputFn: """
-        as_numpy_iterator dataset describe element_spec filter for_keras head map num_rows replace
-        split steps_per_epoch
+        as_numpy_iterator dataset describe element_spec filter for_keras head map num_rows skipped
+        replace split steps_per_epoch
     """,
     ifn.Source: "read",
     ifn.Vocabulary: "counts load lookup save values",

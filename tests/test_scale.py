@@ -49,7 +49,7 @@ def test_a_footer_is_not_read_again_for_each_row_group(tmp_path):
 def test_a_wide_file_is_not_opened_for_each_column(tmp_path, save):
     values = np.random.default_rng(0).random(1000)
     save(pa.table({f"x{number}": values for number in range(500)}), tmp_path / "t.orc")
-    with spy_on(files, "opened") as spy:
+    with spy_on(files, "_read_units") as spy:
         assert count_of(ifn.arrow_input_fn(tmp_path, shuffle=True, batch_size=1000)) == 1000
     assert 1 < spy.call_count < 20
 

@@ -12,7 +12,6 @@ import os
 import random
 import re
 import sys
-import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -20,11 +19,11 @@ import tensorflow as tf
 
 from inputfns.errors import InputError
 from inputfns.estimator.graph_utils import ancestors
+from inputfns.support.keras_weights import weights_of
 
 _KEYS = tf.compat.v1.GraphKeys
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 _OPTIMIZER_OPS = ("ResourceApply", "ResourceSparseApply", "ResourceScatter")
-_WEIGHTS = ("inputfns", "Keras 3 weights")  # A collection is not saved unless its key is text.
 _KERAS_3_BACKEND = os.path.join("keras", "src", "backend", "")
 _NO_LEGACY_KERAS = ("is not available with Keras 3", "Keras cannot be imported", "tf_keras")
 _PER_GRAPH_STATE = ("object_name_uids", "global_seed_generator")
@@ -38,7 +37,7 @@ def fresh_keras_state(seed: int | None) -> Iterator[None]:
     if seed is not None:
         random.seed(int(seed))  # Keras 3 draws its default seeds from Python's generator.
     try:
-        with tf.variable_creator_scope(_collect_weight), _frozen_weights_hidden():
+        with frozen_weights_hidden():
             yield
     finally:
         _swap_state(before)
@@ -46,19 +45,27 @@ def fresh_keras_state(seed: int | None) -> Iterator[None]:
             random.setstate(random_state)
 
 
-def _collect_weight(create: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
-    """Collect the Keras 3 weight, if any, that makes this variable, which has no link to it."""
-    variable = create(**arguments)
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if _KERAS_3_BACKEND in frame.f_code.co_filename:
-            if hasattr(weight := frame.f_locals.get("self"), "path"):
-                tf.compat.v1.add_to_collection(_WEIGHTS, (weight, variable))
-            break
-    return variable
+def constraints_of(graph: tf.Graph) -> dict[str, Callable[[tf.Tensor], tf.Tensor]]:
+    """Return the constraints of the graph's Keras 3 weights, by the names of their variables."""
+    pairs = weights_of(graph)
+    return {variable.name: weight.constraint for weight, variable in pairs if weight.constraint}
+
+
+def require_known_weights(graph: tf.Graph) -> None:
+    """Raise for Keras 3 weights that were made before this package could note them."""
+    known = {variable.name for _, variable in weights_of(graph)}
+    for variable in graph.get_collection(_KEYS.TRAINABLE_VARIABLES):
+        frames = variable.op.traceback or ()
+        if variable.name not in known and any(_KERAS_3_BACKEND in f.filename for f in frames):
+            raise InputError(
+                f"Keras made {variable.op.name!r} before inputfns was imported, so there is no "
+                "telling whether it is frozen or has a constraint.",
+                "Import inputfns before you build the graph.",
+            )
 
 
 @contextlib.contextmanager
-def _frozen_weights_hidden() -> Iterator[None]:
+def frozen_weights_hidden() -> Iterator[None]:
     """Keep frozen weights out of `trainable_variables()`, from which `minimize` takes its list.
 
     A layer may be frozen and thawed at any time, so they are filtered out as the list is read.
@@ -69,7 +76,7 @@ def _frozen_weights_hidden() -> Iterator[None]:
     def get_collection(name: object, scope: str | None = None) -> list[Any]:
         if name != _KEYS.TRAINABLE_VARIABLES:
             return read(name, scope)
-        frozen = {id(variable) for weight, variable in read(_WEIGHTS) if not weight.trainable}
+        frozen = {id(variable) for weight, variable in weights_of(graph) if not weight.trainable}
         return [variable for variable in read(name, scope) if id(variable) not in frozen]
 
     graph.get_collection = get_collection
@@ -112,7 +119,7 @@ def old_layer_names_explained() -> Iterator[None]:
     try:
         yield
     except tf.errors.NotFoundError as error:
-        if not tf.compat.v1.get_collection(_WEIGHTS) or "in checkpoint" not in error.message:
+        if not weights_of(tf.compat.v1.get_default_graph()) or "in checkpoint" not in error.message:
             raise
         missing = re.search(r"Key \S+ not found in checkpoint", error.message)
         raise tf.errors.NotFoundError(
@@ -174,15 +181,14 @@ def with_layer_updates(step: tf.Operation, training: bool) -> tf.Operation:
 
 def _with_constraints(step: tf.Operation) -> tf.Operation:
     """Constrain the weights that the step trains."""
-    weights = tf.compat.v1.get_collection(_WEIGHTS)
-    ops = ancestors([step]) if weights else set()
+    constraints = constraints_of(step.graph)
+    ops = ancestors([step]) if constraints else set()
     trained = {op.inputs[0].op for op in ops if op.type.startswith(_OPTIMIZER_OPS)}
-    weights = [(weight, own) for weight, own in weights if own.trainable and own.op in trained]
     with tf.control_dependencies([step]):
         writes = [
-            variable.assign(weight.constraint(variable.read_value()))
-            for weight, variable in weights
-            if getattr(weight, "constraint", None) is not None  # Keras 3.0 sets it only in layers.
+            variable.assign(constraints[variable.name](variable.read_value()))
+            for variable in tf.compat.v1.trainable_variables()
+            if variable.name in constraints and variable.op in trained
         ]
     return tf.group(writes) if writes else step
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,6 +33,8 @@ class ModelInput(SessionRunHook):
     def __init__(self, result: Nest) -> None:
         self._session = self._stop = None
         self._iterator: tf.compat.v1.data.Iterator | None = None
+        self.scopes: set[str] = set()
+        """The names that the graph had given out before the model was built, in lower case."""
         self.length: int | None = None
         """The number of batches, if the Dataset knows it. It is set as the session opens."""
         if isinstance(result, tf.data.Dataset):
@@ -138,7 +141,19 @@ class ModelBuilder:
     def build(
         self, input_fn: Callable[..., object], mode: str, checkpoint: str | None
     ) -> ModelGraph:
-        """Call both functions in a new graph."""
+        """Call both functions in a new graph.
+
+        An op of the input, such as a placeholder, may take the name of a variable, which then gets
+        another than it has in the checkpoint. The input's ops then move into a scope of their own.
+        """
+        model = self._build(input_fn, mode, checkpoint, "")
+        if checkpoint is not None and _has_lost_a_name(model, checkpoint):
+            return self._build(input_fn, mode, checkpoint, "inputfns_input")
+        return model
+
+    def _build(
+        self, input_fn: Callable[..., object], mode: str, checkpoint: str | None, input_scope: str
+    ) -> ModelGraph:
         if mode != ModeKeys.PREDICT and isinstance(input_fn, RowsInputFn):
             input_fn = input_fn.dataset  # A call may give tensors, which hide the data's length.
         graph = tf.Graph()
@@ -149,9 +164,10 @@ class ModelBuilder:
                 # An op's random seed is its position in the graph. This adds the ops that
                 # tf.estimator added here, so that tf_random_seed gives the same weights.
                 tf.compat.v1.train.StopAtStepHook(last_step=0).begin()
-            with tf.device("/cpu:0"):
+            with tf.device("/cpu:0"), graph.name_scope(input_scope):
                 data = call_input_fn(input_fn, mode, copy.deepcopy(self.params), self.config)
                 inputs = ModelInput(data)
+            inputs.scopes = {op.name.split("/")[0].lower() for op in graph.get_operations()}
             labels, params = self._labels(inputs, mode), copy.deepcopy(self.params)
             with fresh_keras_state(self.config.tf_random_seed):
                 result = call_model_fn(
@@ -170,6 +186,14 @@ class ModelBuilder:
         if not self._contrib_labels:
             return None
         return tf.nest.map_structure(_placeholder, self._contrib_labels[0], expand_composites=True)
+
+
+def _has_lost_a_name(model: ModelGraph, checkpoint: str) -> bool:
+    """Tell whether the checkpoint lacks a variable that was numbered to avoid an input's op."""
+    variables = model.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
+    numbered = (re.match(r"([^/]+)_\d+(/|$)", variable.op.name) for variable in variables)
+    names = [each.string for each in numbered if each and each[1].lower() in model.input.scopes]
+    return bool(names) and not all(map(tf.train.load_checkpoint(checkpoint).has_tensor, names))
 
 
 def _placeholder(spec: tf.TensorSpec) -> tf.Tensor:

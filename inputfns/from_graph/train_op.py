@@ -16,7 +16,12 @@ import tensorflow as tf
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.divergence.tracing import written
 from inputfns.estimator.graph_utils import ancestors, dense_parts
-from inputfns.estimator.keras_support import with_layer_updates
+from inputfns.estimator.keras_support import (
+    constraints_of,
+    frozen_weights_hidden,
+    require_known_weights,
+    with_layer_updates,
+)
 from inputfns.from_graph.serialization import SerializedGraph
 from inputfns.from_graph.user_graph import UserGraph
 from inputfns.support.arguments import not_negative
@@ -58,7 +63,9 @@ class TrainOpBuilder:
         self._loss, self._optimizer = loss, optimizer
         self._norm = None if clip_norm is None else _above_zero("clip_norm", clip_norm)
         self._bounds = None if clip_value is None else _bounds(clip_value)
-        with loss.graph.as_default():
+        require_known_weights(loss.graph)
+        self._constraints = constraints_of(loss.graph)
+        with loss.graph.as_default(), frozen_weights_hidden():
             self._slot_names = [variable.name for variable in optimizer.variables()]
             trainable = tf.compat.v1.trainable_variables()
             pairs = optimizer.compute_gradients(loss) if trainable else []
@@ -113,10 +120,11 @@ class TrainOpBuilder:
             with tf.control_dependencies(before), tf.variable_creator_scope(reuse):
                 applied = optimizer.apply_gradients(pairs, global_step)
             with tf.control_dependencies([applied]):
+                constraints = (self._constraints.get(v.name, v.constraint) for _, v in self._pairs)
                 limits = [
-                    variable.assign(own.constraint(variable.read_value()))
-                    for variable, (_, own) in zip(trained, self._pairs, strict=True)
-                    if own.constraint is not None
+                    variable.assign(constraint(variable.read_value()))
+                    for variable, constraint in zip(trained, constraints, strict=True)
+                    if constraint is not None
                 ]
                 train_op = tf.group(applied, limits)
         return TrainingStep(

@@ -12,6 +12,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 
 import numpy as np
 
+from inputfns.errors import listed
 from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Run
 from inputfns.pipeline.batching.dictionaries import SharedDictionaries
 from inputfns.pipeline.batching.lanes import ArrayLane, SharedByLanes, WindowedLane
@@ -52,6 +53,7 @@ from inputfns.sources.base import (
 from inputfns.sources.memory import ColumnsSource
 from inputfns.sources.remote_reads import read_piece
 from inputfns.sources.schemas import select
+from inputfns.sources.skipping import SkipList, Skipped
 from inputfns.store.budget import LEAST_BYTES, divide
 from inputfns.store.store import Store
 from inputfns.support.machine import cores
@@ -83,6 +85,11 @@ def pass_threads(
     return ThreadPool(cores(), stop), min(cores(), fitting)
 
 
+def _skipped_warning(skipped: Sequence[Skipped]) -> str:
+    places = [f"{each.path} ({each.place})" for each in skipped]
+    return f"skip_errors leaves out {listed(places, 10)}. The input's `skipped` tells why."
+
+
 class CountedPipeline(SourcePipeline):
     def __init__(
         self,
@@ -94,6 +101,11 @@ class CountedPipeline(SourcePipeline):
         """It shares the store of an `earlier` pipeline, which may also spare it a counting pass."""
         self.options, self.name = options, source.name
         self._naming = naming or Naming()
+        if options.skip_errors and not source.is_verified:
+            source = source.without_damage(options.skip_errors)
+        self.skipped = SkipList(options.skip_errors, source.skipped).entries
+        if self.skipped and not (earlier and earlier.skipped == self.skipped):
+            warn(_skipped_warning(self.skipped))
         self._given = source
         self._store: Store = source.store if earlier is None else earlier._store
         if self._store.cache_dir != options.cache_dir:

@@ -6,8 +6,9 @@ import abc
 import collections
 import contextlib
 import dataclasses
+import posixpath
 import threading
-from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ from inputfns.pipeline.columns.transform import Transformer, names_rng
 from inputfns.pipeline.map_workers import Call, MapWorkers
 from inputfns.pipeline.step_rows import StepRows
 from inputfns.sources.base import Chunks, RowLocation, with_progress
+from inputfns.sources.skipping import Skipped
+from inputfns.storage.file import short_digest
 from inputfns.store import budget
 from inputfns.support.processes import IdlePools
 from inputfns.support.versioned_json import JsonObject
@@ -46,6 +49,7 @@ class SourcePipeline(Pipeline):
     """What is read, before any transform."""
     transformers: list[Transformer]
     num_rows: int | None = None
+    skipped: Sequence[Skipped] = ()
     has_workers = False
     """Whether the option `workers` applies."""
 
@@ -111,6 +115,9 @@ class SourcePipeline(Pipeline):
         }
         if self.random_transforms:
             settings["the number of maps with rng"] = self.random_transforms
+        if places := [(posixpath.basename(each.path), each.place) for each in self.skipped]:
+            summary = f"{len(places):,} (digest {short_digest(repr(places))})"
+            settings["what skip_errors leaves out"] = summary
         for name, table in self.vocabularies.items():
             settings[f"the vocabulary of {name!r}"] = summary_of(table)
         return settings

@@ -114,6 +114,7 @@ class CommonOptions(TypedDict, total=False):
     memory_budget: float
     disk_budget: float
     cache_dir: str | os.PathLike[str] | None
+    skip_errors: int
 
 
 class _CommonAndPad(CommonOptions, total=False):
@@ -169,6 +170,7 @@ class Options:
     memory_budget: int = DEFAULT_BUDGET
     disk_budget: int = DEFAULT_DISK_BUDGET
     cache_dir: str | None = None
+    skip_errors: int = 0
     workers: int = 0
     """Only indexed examples have any."""
     # What the methods `filter`, `split` and `map` have added. `replace` cannot change these.
@@ -199,6 +201,7 @@ class Options:
             "memory_budget": whole_number("memory_budget (in bytes)", self.memory_budget, 1),
             "disk_budget": whole_number("disk_budget (in bytes)", self.disk_budget, 0),
             "cache_dir": _local_folder("cache_dir", self.cache_dir),
+            "skip_errors": _error_count(self.skip_errors),
             "workers": worker_count(self.workers),
         }
         for name, value in checked.items():
@@ -294,6 +297,15 @@ def worker_count(value: object) -> int:
             "Pass one for each core, or a few for each if they mostly wait.",
         )
     return count
+
+
+def _error_count(value: object) -> int:
+    if isinstance(value, bool):
+        raise ArgumentTypeError(
+            "skip_errors is how many files, row groups, lines or records may be left out.",
+            "Pass a number, such as skip_errors=10.",
+        )
+    return whole_number("skip_errors", value, 0)
 
 
 def _lane_count(value: object) -> int | None:

@@ -57,6 +57,11 @@ class StreamedPipeline(SourcePipeline):
                 "a generator's rows are not counted, so it cannot be split.",
                 "Write a generator for each part, or put the rows in a DataFrame or a file.",
             )
+        if options.skip_errors:
+            raise InputError(
+                "skip_errors is for files, and a generator cannot go on after an error.",
+                "Catch the error inside the generator.",
+            )
         if options.all_filters:
             raise InputError(
                 "a generator takes no filters.", "Leave the rows out in the generator."

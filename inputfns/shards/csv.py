@@ -11,11 +11,12 @@ import pyarrow.compute as pc
 from inputfns.errors import InputError, suggest
 from inputfns.shards.dtypes import Dtype
 from inputfns.shards.frames import column_mismatch
-from inputfns.shards.text import FileScan, Key, TextReader
+from inputfns.shards.text import Key, TextReader
 from inputfns.sources.arrays import TEXT
 from inputfns.sources.text.cells import MISSING, null_if_in
 from inputfns.sources.text.csv import CsvFormat, CsvProfile
 from inputfns.sources.text.dialect import Dialect
+from inputfns.sources.text.parsed import ParsedFile
 from inputfns.sources.text.type_inference import trimmed
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths
@@ -140,8 +141,8 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
     def _keys(self) -> dict[str, Sequence[Key]]:
         return {**super()._keys(), **self._stored}
 
-    def _infer(self, scans: Sequence[FileScan], dtype: Mapping[Hashable, Dtype]) -> None:
-        super()._infer(scans, dtype)
+    def _infer(self, files: Sequence[ParsedFile], dtype: Mapping[Hashable, Dtype]) -> None:
+        super()._infer(files, dtype)
         names_a_column = any(isinstance(key, str) for key in [*dtype, *self._usecols, *self._dates])
         if self._columns.header_warning and not names_a_column:
             warn(self._columns.header_warning)

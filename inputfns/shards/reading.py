@@ -6,7 +6,7 @@ import csv
 import inspect
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -18,10 +18,10 @@ from inputfns.shards.csv import CsvReader, PandasCsvFormat
 from inputfns.shards.json import NANOSECONDS, JsonReader, PandasJsonFormat
 from inputfns.shards.parquet import ShardedParquet
 from inputfns.shards.shards import SHARD_BYTES, Shards, described
-from inputfns.shards.text import Key, TextReader
-from inputfns.sources.text.csv import SkippedFooter, SkippedRows
+from inputfns.shards.text import InputTypesReader, Key, TextReader
+from inputfns.sources.text.csv import CsvFormat, SkippedFooter, SkippedRows
 from inputfns.sources.text.dialect import SPACES
-from inputfns.sources.text.source import Encoding
+from inputfns.sources.text.format import Encoding
 from inputfns.storage.file_systems import FileSystem, StorageOptions, filesystem_for
 from inputfns.storage.listing import Paths
 from inputfns.support.arguments import one_of, whole_number
@@ -63,11 +63,13 @@ def read_csv(
     decimal: str | None = None,
     quotechar: str | None = None,
     escapechar: str | None = None,
+    empty_rows: Literal["error", "skip", "keep"] = "error",
     quoting: int = csv.QUOTE_MINIMAL,
     encoding: Encoding = None,
     storage_options: StorageOptions | None = None,
     filesystem: FileSystem | None = None,
     shard_bytes: int = SHARD_BYTES,
+    types: Literal["pandas", "input_fn"] = "pandas",
     **others: object,
 ) -> Shards:
     """Read delimited text, plain or compressed. What is not given is worked out from each file.
@@ -76,6 +78,8 @@ def read_csv(
         paths: A file, folder, glob or URI, or a list of them. `key=value` folders become columns.
         filesystem: A pyarrow or fsspec file system. By default it follows from the path.
         shard_bytes: About how much text makes a shard. A shard is cut at a whole mebibyte.
+        empty_rows: As in `csv_input_fn`.
+        types: With "input_fn", columns have the names, types and nulls that `csv_input_fn` gives.
 
     The rest are as in `pandas.read_csv`. Any of its other arguments is refused if it would matter.
     """
@@ -98,7 +102,13 @@ def read_csv(
         index_col = []
     index = _keys("index_col", index_col if isinstance(index_col, (list, tuple)) else [index_col])
     dates = index if parse_dates is True else _date_keys("parse_dates", parse_dates)
-    format = PandasCsvFormat(
+    is_like_input = _is_like_input(
+        types,
+        usecols=usecols,
+        parse_dates=dates,
+        keep_default_na=not (keep_default_na and na_filter),
+    )
+    format = (_InputCsvFormat if is_like_input else PandasCsvFormat)(
         names=None if labels is None else list(map(str, labels)),
         sep=_literal_separator(delimiter if sep is None else sep),
         header=header,
@@ -111,11 +121,17 @@ def read_csv(
         na_values=na_values if na_filter else None,
         quotechar="" if quoting == csv.QUOTE_NONE else quotechar,
         escapechar=escapechar,
+        empty_rows=empty_rows,
     )
-    format.given_labels, format.usecols = labels, usecols
     filesystem = filesystem_for(paths, filesystem, storage_options)
-    reader = CsvReader(format, paths, filesystem, dates, keep_default_na and na_filter)
-    return _text_shards(reader, dtype, nrows, shard_bytes, index)
+    if isinstance(format, PandasCsvFormat):
+        format.given_labels, format.usecols = labels, usecols
+        reader: TextReader = CsvReader(
+            format, paths, filesystem, dates, keep_default_na and na_filter
+        )
+    else:
+        reader = InputTypesReader(format, paths, filesystem)
+    return _text_shards("read_csv", reader, dtype, nrows, shard_bytes, index)
 
 
 def read_json(
@@ -132,24 +148,32 @@ def read_json(
     storage_options: StorageOptions | None = None,
     filesystem: FileSystem | None = None,
     shard_bytes: int = SHARD_BYTES,
+    types: Literal["pandas", "input_fn"] = "pandas",
     **others: object,
 ) -> Shards:
     """Read JSON Lines, or an array of records, plain or compressed.
 
-    `paths`, `usecols`, `filesystem`, `shard_bytes` and `dayfirst` are as in `read_csv`, and the
-    rest as in `pandas.read_json`. Any of its other arguments is refused if it would matter.
+    `paths`, `usecols`, `filesystem`, `shard_bytes`, `types` and `dayfirst` are as in `read_csv`,
+    and the rest as in `pandas.read_json`. Any other argument is refused if it would matter.
     """
     _check_pandas_arguments(pd.read_json, others)
+    format, dtype = PandasJsonFormat(encoding, dayfirst), None if isinstance(dtype, bool) else dtype
+    filesystem = filesystem_for(paths, filesystem, storage_options)
+    if _is_like_input(
+        types, usecols=usecols, convert_dates=convert_dates is not True, date_unit=date_unit
+    ):
+        plain = InputTypesReader(format, paths, filesystem)
+        return _text_shards("read_json", plain, dtype, nrows, shard_bytes, [])
     reader = JsonReader(
-        PandasJsonFormat(encoding, dayfirst),
+        format,
         paths,
-        filesystem_for(paths, filesystem, storage_options),
+        filesystem,
         None if usecols is None else list(map(str, _keys("usecols", usecols))),
         _date_keys("convert_dates", convert_dates),
         convert_dates is not False and keep_default_dates,
         date_unit and one_of("date_unit", date_unit, list(NANOSECONDS)),
     )
-    return _text_shards(reader, None if isinstance(dtype, bool) else dtype, nrows, shard_bytes, [])
+    return _text_shards("read_json", reader, dtype, nrows, shard_bytes, [])
 
 
 def read_parquet(
@@ -194,6 +218,21 @@ def _check_pandas_arguments(reader: Callable[..., object], others: Mapping[str, 
             )
 
 
+class _InputCsvFormat(CsvFormat):
+    dtypes_name = "dtype"
+
+
+def _is_like_input(types: str, **pandas_rules: object) -> bool:
+    """Tell whether `types` asks for those of an input_fn, which rules out these arguments."""
+    if one_of("types", types, ("pandas", "input_fn")) == "pandas":
+        return False
+    for name in (name for name, is_given in pandas_rules.items() if is_given):
+        raise InputError(
+            f"{name} is one of pandas' rules, which types='input_fn' turns off.", "Leave it out."
+        )
+    return True
+
+
 def _keys(argument: str, given: object) -> list[Key]:
     """Return a list of names or positions as plain Python values."""
     if isinstance(given, Iterable) and not isinstance(given, (str, Mapping)):
@@ -220,10 +259,14 @@ def _literal_separator(sep: str | None) -> str | None:
 
 
 def _text_shards(
-    reader: TextReader, dtype: object, nrows: int | None, shard_bytes: int, index: list[Key]
+    call: str,
+    reader: TextReader,
+    dtype: object,
+    nrows: int | None,
+    shard_bytes: int,
+    index: list[Key],
 ) -> Shards:
     nrows = None if nrows is None else whole_number("nrows", nrows, 0)
     given, size = dtypes.checked(dtype), whole_number("shard_bytes", shard_bytes)
-    kind = "csv" if isinstance(reader, CsvReader) else "json"
     shards = Shards(lambda: reader.plan(given, nrows, size, index))
-    return described(shards, f"read_{kind}({reader.name})")
+    return described(shards, f"{call}({reader.name})")

@@ -15,7 +15,7 @@ from inputfns.errors import InputError
 from inputfns.support.progress import pass_progress
 
 if TYPE_CHECKING:
-    from distributed import Client
+    from distributed import Client, Future
 
 T = TypeVar("T")
 _BRANCHES = 8
@@ -44,7 +44,7 @@ def client_for(client: Client | None) -> Client | None:
     return client
 
 
-class _OpaqueCall:
+class OpaqueCall:
     """Hides a partial's arguments from Dask, which would search them for keys and hash them."""
 
     def __init__(self, call: Callable[..., object]) -> None:
@@ -57,7 +57,7 @@ class _OpaqueCall:
 def task(function: Callable[..., object], /, *inputs: Delayed, **settings: object) -> Delayed:
     """Return `function(*results of inputs, **settings)`, to be run later."""
     name = function.__name__.strip("_")
-    call = dask.delayed(_OpaqueCall(functools.partial(function, **settings)), name=name, pure=False)
+    call = dask.delayed(OpaqueCall(functools.partial(function, **settings)), name=name, pure=False)
     return call(*inputs, dask_key_name=f"{name}-{uuid.uuid4().hex}")
 
 
@@ -72,12 +72,18 @@ def compute(
     tasks: Sequence[Delayed], client: Client | None, description: str = "Running shards"
 ) -> list[Any]:
     """Run the tasks as one graph, so that what they share is run once."""
+    if client is not None:
+        return gather(client.compute(list(tasks)), client, description)
     with pass_progress(len(tasks), "task", description) as bar:
-        if client is None:
-            counted = [task(_counted, each, count=bar.update) for each in tasks]
-            return list(dask.compute(*counted, scheduler="threads"))
-        futures = client.compute(list(tasks))
-        for future in sys.modules["distributed"].as_completed(futures, raise_errors=False):
+        counted = [task(_counted, each, count=bar.update) for each in tasks]
+        return list(dask.compute(*counted, scheduler="threads"))
+
+
+def gather(futures: Sequence[Future], client: Client, description: str) -> list[Any]:
+    """Wait for the results, under a progress bar, or for the first failure."""
+    with pass_progress(len(futures), "task", description) as bar:
+        waiting = sys.modules["distributed"].as_completed(futures, raise_errors=False)
+        for future in waiting:
             if future.status != "finished":
                 break
             bar.update()

@@ -1,18 +1,17 @@
-"""Shards of text files, in two passes that both run where the tasks do.
+"""Shards of text files.
 
-The first pass parses each file with its format, as TextSource does, but keeps only the profile and
-the blocks' positions. The driver infers the types. Each shard then parses its own blocks again.
+Each file is parsed once, into the store, as for `csv_input_fn`. The driver then infers the types
+from all the files' profiles, and each shard's task turns some stored blocks into a DataFrame.
 """
 
 from __future__ import annotations
 
 import abc
-import bisect
 import copy
-import dataclasses
+import functools
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple, TypeAlias, TypeVar
+from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -21,19 +20,19 @@ import pyarrow as pa
 from inputfns.errors import InputError, suggest
 from inputfns.shards import dtypes
 from inputfns.shards.dtypes import Dtype
+from inputfns.shards.parsed_files import ParsedText, parse_files
 from inputfns.shards.persisting import ShardPlan, constant
 from inputfns.shards.repartitioning import grouped
 from inputfns.shards.scheduling import active_client, compute, task
 from inputfns.sources import schemas
 from inputfns.sources.arrays import TEXT
 from inputfns.sources.text.cells import DATES, NUMBERS, FileProfile
-from inputfns.sources.text.decoding import DecoderState, decode
-from inputfns.sources.text.source import BlockPosition, TextFormat
-from inputfns.storage.decompression import is_compressed, read_blocks
+from inputfns.sources.text.format import TextFormat
+from inputfns.sources.text.parsed import ParsedFile, StoredBlock, parse_file
 from inputfns.storage.file import File, name_of
+from inputfns.storage.file_sets import refuse_if_empty
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths
-from inputfns.store.entries import Write
 from inputfns.store.pinned import Pinned
 from inputfns.store.store import Store
 from inputfns.support.user_warnings import warn
@@ -44,46 +43,13 @@ Key: TypeAlias = str | int
 """A column's label or position."""
 
 
-@dataclasses.dataclass
-class FileScan(Generic[P, S]):
-    """What the first pass keeps of one file."""
-
-    profile: P
-    blocks: list[BlockPosition]
-    summaries: list[S]
-    states: list[DecoderState]
-    is_compressed: bool
-
-
 class _Span(NamedTuple):
     """The blocks of one shard."""
 
     file: int
-    start: DecoderState
-    blocks: Sequence[BlockPosition]
+    blocks: Sequence[StoredBlock]
     rows: range
     """Their numbers over all files."""
-
-
-class _Spool:
-    """A compressed file's contents in scratch space, in blocks that can each be read alone.
-
-    A decompressor cannot seek, so one task makes this for all the shards of the file.
-    """
-
-    def __init__(self, file: File) -> None:
-        def fill(write: Write) -> list[int]:
-            sizes = []
-            for block in read_blocks(file):
-                write([memoryview(pa.compress(block, "zstd", asbytes=True))])
-                sizes.append(len(block))
-            return sizes
-
-        self._blocks = Pinned(Store(), "scratch data", fill)
-
-    def read_blocks(self, first: int) -> Iterator[bytes]:
-        for number, size in list(enumerate(self._blocks.contents))[first:]:
-            yield pa.decompress(self._blocks.whole(number), size, "zstd", asbytes=True)
 
 
 class TextReader(abc.ABC, Generic[P, S]):
@@ -94,6 +60,8 @@ class TextReader(abc.ABC, Generic[P, S]):
 
     def __init__(self, format: TextFormat[P], paths: Paths, filesystem: FileSystem | None) -> None:
         self._format, self._files = format, format.find(paths, filesystem)
+        for file in self._files:
+            refuse_if_empty(file, self._files)
         self.name = name_of(self._files)
         self._partitions, self._constants = schemas.partition_values(self._files)
 
@@ -129,17 +97,15 @@ class TextReader(abc.ABC, Generic[P, S]):
     def plan(
         self, dtype: Mapping[Hashable, Dtype], nrows: int | None, size: int, index: list[Key]
     ) -> ShardPlan:
-        """Run the first pass, and return tasks for shards of about `size` bytes."""
-        client, unplanned = active_client(), constant(self)
-        scans = compute(
-            [task(TextReader._scan, unplanned, file=f) for f in self._files], client, "Parsing text"
-        )
-        reader = copy.copy(self)
-        reader._infer(scans, dtype)
-        spans, shared = list(_spans(scans, nrows, size)), constant(reader)
-        split = {span.file for span in spans if span.start.block and scans[span.file].is_compressed}
-        spools = {file: [task(_Spool, file=self._files[file])] for file in split}
-        parts = [task(TextReader._read, shared, *spools.get(s.file, ()), span=s) for s in spans]
+        """Parse the files, and return tasks for shards of about `size` bytes."""
+        client, reader = active_client(), copy.copy(self)
+        parse = functools.partial(self._parse, Store())
+        files = parse_files(parse, self._files, client)
+        contents = [file.contents for file in files]
+        reader._infer(contents, dtype)
+        spans, shared = list(_spans(contents, nrows, size)), constant(reader)
+        stored = list(map(constant, files))
+        parts = [task(TextReader._read, shared, stored[span.file], span=span) for span in spans]
         labels, categories = reader._open_categories(), {}
         if labels:
             found = compute([task(_categories, part, labels=labels) for part in parts], client)
@@ -150,32 +116,21 @@ class TextReader(abc.ABC, Generic[P, S]):
             parts = [task(_arranged, part, categories=categories, index=keys) for part in parts]
         names = [
             f"shard {number} ({self._files[span.file].name}"
-            + (f" from line {span.blocks[0].line:,})" if span.blocks else ")")
+            + (f" from line {span.blocks[0].first_line:,})" if span.blocks else ")")
             for number, span in enumerate(spans)
         ]
         return ShardPlan(parts, names, [len(span.rows) for span in spans])
 
-    def _scan(self, file: File) -> FileScan[P, S]:
-        states: list[DecoderState] = []
-
-        def read() -> Iterator[bytes]:
-            states.clear()
-            start = DecoderState(self._format.encoding.of(file.name))
-            for state, text in decode(file, read_blocks(file), start):
-                states.append(state)
-                yield text
-
+    def _parse(self, store: Store, file: File) -> Pinned[ParsedFile]:
         with self._format.parsing(file, self._files):
-            profile, kept = self._format.parse(
-                read, file.name, lambda block: (block.position, self._summarize(block.batch))
-            )
-        blocks, summaries = [each[0] for each in kept], [each[1] for each in kept]
-        return FileScan(profile, blocks, summaries, states, len(kept) > 1 and is_compressed(file))
+            return parse_file(self._format, file, store, summarize=self._summarize)
 
-    def _infer(self, scans: Sequence[FileScan[P, S]], dtype: Mapping[Hashable, Dtype]) -> None:
-        self._profiles = [scan.profile for scan in scans]
-        self._rows = [sum(block.rows for block in scan.blocks) for scan in scans]
-        self._select([summary for scan in scans for summary in scan.summaries])
+    def _infer(self, files: Sequence[ParsedFile], dtype: Mapping[Hashable, Dtype]) -> None:
+        self._profiles: list[P] = [file.profile for file in files]
+        for error in self._format.strays(self._profiles):
+            raise error
+        self._rows = [sum(block.rows for block in file.blocks) for file in files]
+        self._select([block.summary for file in files for block in file.blocks])
         given = self._given_dtypes(dtype)
         parse_as = {
             name: self._default_type(name) if each is None else dtypes.to_parse_as(each)
@@ -221,31 +176,20 @@ class TextReader(abc.ABC, Generic[P, S]):
         kind = self._finish(field.name, pa.array([], field.type)).type
         return dtypes.for_whole_column(kind, has_nulls)
 
-    def _batches(
-        self, span: _Span, spool: _Spool | None
-    ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        """Yield the span's rows in the schema's types, with their lines, and perhaps some more."""
-        file, left = self._files[span.file], len(span.rows)
-        profile = self._profiles[span.file]
-        first, offset = span.start.block, span.blocks[0].offset
-        blocks = spool.read_blocks(first) if spool else read_blocks(file, first)
-        decoded = decode(file, blocks, span.start)
-        text = filter(None, (each[max(offset - state.offset, 0) :] for state, each in decoded))
-        for batch, lines in self._format.reparse(text, profile, span.blocks, self._columns):
-            names = [name for name in batch.schema.names if name in self._labels]
-            values = {name: self._convert(name, batch[name], file.name) for name in names}
-            batch = pa.record_batch(values) if values else schemas.only_rows(len(lines))
-            yield schemas.conform(batch, self._schema, file.name, self._constants[span.file]), lines
-            if (left := left - len(lines)) <= 0:
-                return
-        raise file.changed()
+    def _batch(self, parsed: ParsedText, number: int, block: StoredBlock) -> pa.RecordBatch:
+        """Return a block of the file of this number, in the schema's types."""
+        file = self._files[number].name
+        cells = self._format.load(parsed, block.segments, list(self._labels), self._columns)
+        values = {name: self._convert(name, each, file) for name, each in cells.items()}
+        batch = pa.record_batch(values) if values else schemas.only_rows(block.rows)
+        return schemas.conform(batch, self._schema, file, self._constants[number])
 
-    def _read(self, spool: _Spool | None = None, *, span: _Span) -> pd.DataFrame:
-        found = list(self._batches(span, spool)) if span.rows else []
-        table = pa.Table.from_batches([each[0] for each in found], self._schema)[: len(span.rows)]
+    def _read(self, parsed: ParsedText, span: _Span) -> pd.DataFrame:
+        batches = [self._batch(parsed, span.file, block) for block in span.blocks]
+        table = pa.Table.from_batches(batches, self._schema)[: len(span.rows)]
 
         def where(row: int) -> str:
-            lines = np.concatenate([each[1] for each in found])
+            lines = np.concatenate([block.lines(parsed) for block in span.blocks])
             return f"line {lines[row]:,} of {self._files[span.file].name}"
 
         columns = {
@@ -271,18 +215,38 @@ class TextReader(abc.ABC, Generic[P, S]):
         return [labels[key] if isinstance(key, int) else key for key in keys]
 
 
-def _spans(scans: Sequence[FileScan], nrows: int | None, size: int) -> Iterator[_Span]:
+def _spans(files: Sequence[ParsedFile], nrows: int | None, size: int) -> Iterator[_Span]:
     row = 0
-    for number, scan in enumerate(scans):
-        for blocks in grouped(scan.blocks, [block.size for block in scan.blocks], size):
+    for number, file in enumerate(files):
+        for blocks in grouped(file.blocks, [block.size for block in file.blocks], size):
             end = row + sum(block.rows for block in blocks)
             end = end if nrows is None else min(end, nrows)
             if end > row:
-                at = bisect.bisect_right(scan.states, blocks[0].offset, key=lambda s: s.offset)
-                yield _Span(number, scan.states[at - 1], blocks, range(row, end))
+                yield _Span(number, blocks, range(row, end))
             row = end
     if not row:
-        yield _Span(0, DecoderState(None), [], range(0))
+        yield _Span(0, [], range(0))
+
+
+class InputTypesReader(TextReader[Any, None]):
+    """Gives each column the name and type that an input_fn would, with no rule of pandas'."""
+
+    def _summarize(self, batch: pa.RecordBatch) -> None:
+        return None
+
+    def _select(self, summaries: Sequence[None]) -> None:
+        stored = [name for file in self._profiles for name in file.columns]
+        self._labels = {name: name for name in [*stored, *self._partitions.names]}
+
+    def _is_date(self, name: str) -> bool:
+        return True
+
+    def _usual_dtype(self, field: pa.Field) -> Dtype | None:
+        """Whole numbers and booleans keep their type beside a null."""
+        nullable = {pa.int64(): "Int64", pa.uint64(): "UInt64", pa.bool_(): "boolean"}
+        if field.type in nullable:
+            return pd.api.types.pandas_dtype(nullable[field.type])
+        return pd.ArrowDtype(field.type) if pa.types.is_nested(field.type) else None
 
 
 def _categories(frame: pd.DataFrame, labels: Sequence[Key]) -> list[pd.Index]:

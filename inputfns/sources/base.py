@@ -7,7 +7,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,12 +15,16 @@ import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
 from inputfns.sources.schemas import is_text_dictionary
+from inputfns.sources.skipping import SkipList, Skipped, damage_in
 from inputfns.storage.file import File, for_each_file
 from inputfns.store.entries import EntryKey
 from inputfns.store.store import Store
+from inputfns.support.machine import cores
 from inputfns.support.progress import pass_progress
-from inputfns.support.threads import T
+from inputfns.support.threads import T, thread_map
 from inputfns.support.user_warnings import warn
+
+_PIECES_AT_ONCE = 64
 
 Chunks = Generator[tuple["RowLocation", pa.RecordBatch], None, None]
 """Record batches, each with the place that its rows came from."""
@@ -93,6 +97,10 @@ class BaseSource(abc.ABC):
     """Whether a shard reads only its own rows even of data that would all fit in memory."""
     is_live = False
     """Whether it reads the user's own arrays, so that a copy would save no work and go stale."""
+    skipped: Sequence[Skipped] = ()
+    """What `skip_errors` has left out."""
+    is_verified = False
+    """Whether all its rows have been read, so that no more damage can turn up."""
 
     @functools.cached_property
     def store(self) -> Store:
@@ -151,6 +159,50 @@ class BaseSource(abc.ABC):
     def with_options(self, options: ReadOptions) -> BaseSource:
         """Return the source as it reads under these options."""
         return self
+
+    def without_damage(self, limit: int) -> BaseSource:
+        """Read all the data, and return a verified source that has `skipped` so much at most."""
+        raise InputError(
+            f"skip_errors is for files that are read in place, and {self.name} is none.",
+            "Leave it out.",
+        )
+
+
+def without_damaged_pieces(
+    source: BaseSource, limit: int, verify: Callable[[int], tuple[str, Callable[[File], object]]]
+) -> BaseSource:
+    """Return a copy in which the pieces that cannot be read have no rows.
+
+    `verify(piece)` gives its place in words, and a function that reads it from its file. That reads
+    every column, so that inputs which choose other columns still have the same rows.
+    """
+    skips, other = SkipList(limit, source.skipped), copy.copy(source)
+
+    def damage(piece: int) -> list[Skipped]:
+        file, (place, read) = source.file_of(piece), verify(piece)
+        assert file is not None
+        key = file_key(file).of("damage", file.name, place)
+        found = source.store.remembered(key, lambda: damage_in(file, place, read))
+        return [found] if found else []
+
+    other.piece_rows = list(source.piece_rows)
+    for piece, found in checked_pieces(source, damage):
+        skips.extend(found)
+        other.piece_rows[piece] = 0
+    other.skipped, other.is_verified = skips.entries, True
+    return other
+
+
+def checked_pieces(source: BaseSource, damage: Callable[[int], T]) -> Iterator[tuple[int, T]]:
+    """Yield each piece in which `damage` finds anything, with what it finds."""
+    pieces = np.flatnonzero(source.piece_rows).tolist()
+    with pass_progress(sum(source.piece_rows), "row", f"Checking {source.name}") as bar:
+        for start in range(0, len(pieces), _PIECES_AT_ONCE):
+            some = pieces[start : start + _PIECES_AT_ONCE]
+            for piece, found in zip(some, thread_map(damage, some, cores()), strict=True):
+                bar.update(source.piece_rows[piece])
+                if found:
+                    yield piece, found
 
 
 def require_columns(source: BaseSource, columns: Iterable[str]) -> None:

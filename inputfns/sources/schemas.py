@@ -152,11 +152,13 @@ def holds_dictionary(kind: pa.DataType) -> bool:
     return kind != map_type(kind, lambda each: pa.null() if pa.types.is_dictionary(each) else each)
 
 
-def in_nanoseconds(kind: pa.DataType) -> pa.DataType:
-    def finer(each: pa.DataType) -> pa.DataType:
-        return pa.timestamp("ns", each.tz) if pa.types.is_timestamp(each) else each
+def in_unit(kind: pa.DataType, unit: str) -> pa.DataType:
+    """Return the type with all its timestamps in this unit."""
 
-    return map_type(kind, finer)
+    def changed(each: pa.DataType) -> pa.DataType:
+        return pa.timestamp(unit, each.tz) if pa.types.is_timestamp(each) else each
+
+    return map_type(kind, changed)
 
 
 def takeable_type(kind: pa.DataType) -> pa.DataType:
@@ -211,8 +213,11 @@ def conform(
             if field.name in present:
                 arrays.append(_widen(batch.column(field.name), field.type))
             elif constants and constants.get(field.name) is not None:
-                value = pa.scalar(constants[field.name]).cast(field.type)
-                arrays.append(pa.repeat(value, batch.num_rows))
+                kind = field.type.value_type if pa.types.is_dictionary(field.type) else field.type
+                values = pa.repeat(pa.scalar(constants[field.name]).cast(kind), batch.num_rows)
+                if kind != field.type:
+                    values = values.dictionary_encode().cast(field.type)
+                arrays.append(values)
             else:
                 arrays.append(pa.nulls(batch.num_rows, field.type))
         except _CONVERSION_ERRORS as error:

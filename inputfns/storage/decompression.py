@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import io
-import itertools
 import lzma
 import re
 import zipfile
@@ -14,7 +13,7 @@ from typing import IO, Any
 import pyarrow as pa
 from xopen import xopen
 
-from inputfns.errors import InputError, listed
+from inputfns.errors import InputError, UnreadableError, listed
 from inputfns.storage.file import File, RetryingReader
 
 BLOCK_BYTES = 1 << 20
@@ -24,22 +23,19 @@ _BZIP2_MARKS = (b"1AY&SY", b"\x17rE8P\x90")  # of a first block, and of the end 
 _ZLIB_MARKS = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 
 
-def read_blocks(file: File, first: int = 0, may_be_zlib: bool = False) -> Iterator[bytes]:
-    """Yield BLOCK_BYTES at a time from block `first` on. Only a plain file can seek there.
+def read_blocks(file: File, may_be_zlib: bool = False) -> Iterator[bytes]:
+    """Yield BLOCK_BYTES at a time.
 
     The two bytes that mark zlib could also begin a text, so it is expected only if `may_be_zlib`.
     """
     raw = io.BufferedReader(RetryingReader(file), BLOCK_BYTES)
     try:
         with raw, _decompressed(raw, file.name, may_be_zlib) as stream:
-            if stream is raw:
-                raw.seek(first * BLOCK_BYTES)
-            blocks = iter(functools.partial(stream.read, BLOCK_BYTES), b"")
-            yield from itertools.islice(blocks, 0 if stream is raw else first, None)
+            yield from iter(functools.partial(stream.read, BLOCK_BYTES), b"")
     except (InputError, MemoryError):
         raise
     except Exception as error:  # Each of xopen's back ends has an exception class of its own.
-        raise InputError(
+        raise UnreadableError(
             f"cannot decompress {file.name}: {error}.",
             "It may be cut short or damaged: write or copy it again.",
             path=file.name,
@@ -74,9 +70,9 @@ def _decompressed(
     archive = zipfile.ZipFile(raw)
     members = [each for each in archive.namelist() if not re.search("^__MACOSX/|/$", each)]
     if "[Content_Types].xml" in members:
-        raise InputError(f"{name} is an Excel workbook.", "Save it as CSV.", path=name)
+        raise UnreadableError(f"{name} is an Excel workbook.", "Save it as CSV.", path=name)
     if len(members) != 1:
-        raise InputError(
+        raise UnreadableError(
             f"{name} must hold one file, not [{listed(members, 5)}].", "Unpack it.", path=name
         )
     return archive.open(members[0])

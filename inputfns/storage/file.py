@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import hashlib
 import io
@@ -165,6 +166,38 @@ class File:
         """Return the `key=value` folders on the way to this file."""
         pairs = (folder.partition("=") for folder in self.key.split("/")[:-1])
         return {unquote(key): unquote(value) for key, equals, value in pairs if equals and key}
+
+
+class CarefulFile(File):
+    """Reads through Python, which is slow, and so knows whether the store has ever failed it."""
+
+    _plain: File
+    _failure: InputError | None = None
+
+    @classmethod
+    @contextlib.contextmanager
+    def of(cls, file: File) -> Iterator[CarefulFile]:
+        """Yield a stand-in for the file. A failure of the store replaces whatever it led to."""
+        file.pin()
+        careful = cls(**vars(file))
+        careful._plain = file
+        try:
+            yield careful
+        except Exception:
+            if careful._failure is not None:
+                raise careful._failure from None
+            file.require_unchanged()
+            raise
+
+    def open(self) -> pa.NativeFile:
+        return pa.PythonFile(RetryingReader(self), "r")
+
+    def read_at(self, size: int, position: int) -> bytes:
+        try:
+            return self._plain.read_at(size, position)
+        except InputError as error:
+            self._failure = error
+            raise
 
 
 class RetryingReader(io.RawIOBase):

@@ -13,7 +13,7 @@ import posixpath
 import re
 from collections.abc import Sequence
 
-from inputfns.errors import InputError, MissingFileError, listed
+from inputfns.errors import InputError, MissingFileError, UnreadableError, listed
 from inputfns.storage.file import File
 
 _SPLIT = re.compile(  # A whole word, or the first one of trainData.
@@ -116,19 +116,19 @@ def _with_number(name: str, number: int) -> str:
     return re.sub(r"\d+(?=-of-\d+[^/]*$)", lambda old: str(number).zfill(len(old[0])), name)
 
 
-def refuse_empty_files(files: Sequence[File]) -> None:
+def refuse_if_empty(file: File, files: Sequence[File]) -> None:
     """Raise for a file of 0 bytes among others, which is what a failed copy or export leaves.
 
     Spark and Hadoop write such parts on purpose, and then mark their folder with `_SUCCESS`.
     """
-    for file in files if len(files) > 1 else ():
-        if not file.size:
-            job = re.sub(r"(/[^/]+=[^/]*)*/[^/]*$", "", file.path)
-            marks = {f"{job}/_SUCCESS", f"{posixpath.dirname(file.path)}/_SUCCESS"}
-            if not any(info.is_file for info in file.filesystem.get_file_info(list(marks))):
-                raise InputError(
-                    f"{file.name} is empty (0 bytes), so its rows may be missing.",
-                    "Write or copy it again. If it rightly has no rows, delete it, or put a file "
-                    "named _SUCCESS beside it.",
-                    path=file.name,
-                )
+    if file.size or len(files) == 1:
+        return
+    job = re.sub(r"(/[^/]+=[^/]*)*/[^/]*$", "", file.path)
+    marks = {f"{job}/_SUCCESS", f"{posixpath.dirname(file.path)}/_SUCCESS"}
+    if not any(info.is_file for info in file.filesystem.get_file_info(list(marks))):
+        raise UnreadableError(
+            f"{file.name} is empty (0 bytes), so its rows may be missing.",
+            "Write or copy it again. If it rightly has no rows, delete it, or put a file named "
+            "_SUCCESS beside it.",
+            path=file.name,
+        )

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator
 import pyarrow as pa
 import tenacity
 
-from inputfns.errors import InputError, MissingFileError, about
+from inputfns.errors import SKIP_REMEDY, InputError, MissingFileError, about
 from inputfns.storage.file_systems import reason_of, redacted
 from inputfns.support.threads import T
 
@@ -40,9 +40,10 @@ def with_retries(path: str, work: Callable[[], T], part: str = "") -> T:
             ) from cause
         attempts = retrying.statistics["attempt_number"]
         tries = f" after {attempts} tries" if attempts > 1 else ""
+        or_skip = f" It may be damaged. {SKIP_REMEDY}" if part else ""
         raise InputError(
             f"cannot read {what}{tries}: {reason_of(error) or repr(error)}.",
-            "Check that it is whole and that its store can be reached.",
+            f"Check that it is whole and that its store can be reached.{or_skip}",
             path=path,
         ) from cause
 

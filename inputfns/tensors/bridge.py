@@ -8,6 +8,9 @@ through DLPack, and get back the moment its last user is gone.
 
 TensorFlow can neither cancel a py_func nor return to Python while one runs. So a call never waits
 long: without data it returns a blank item, and the graph asks again unless it has been cancelled.
+
+A pass is over once it has raised, and after a Ctrl-C, which may have cost its caller a batch. Every
+later call then fails as *cancelled*, the one kind of error that `Dataset.ignore_errors` passes on.
 """
 
 from __future__ import annotations
@@ -26,6 +29,7 @@ import tensorflow as tf
 from inputfns.sources.arrays import aligned_empty
 from inputfns.support.nests import Nest
 from inputfns.support.threads import NOT_READY, Prefetcher
+from inputfns.support.user_warnings import warn
 from inputfns.tensors import failures, interrupts
 
 Arrays = Sequence[np.ndarray]
@@ -37,9 +41,10 @@ no_autograph = tf.autograph.experimental.do_not_convert
 
 _QUIET_SECONDS, _MOST_EXIT_SECONDS = 0.05, 2.0
 
-# A status is three flags: not interrupted, ready, not ended.
+# A status is three flags: may go on, ready, not ended.
 _ITEM = np.ones(3, bool)
-_INTERRUPTED, _NOT_READY, _END = (np.arange(3) != flag for flag in range(3))
+_OVER, _NOT_READY, _END = (np.arange(3) != flag for flag in range(3))
+_WHY_OVER = "An inputfns iterator cannot go on after an error or Ctrl-C. Make a new one."
 
 
 class _Producer:
@@ -60,22 +65,29 @@ class _Pass:
         items = producer.make_pass(stop)
         self._items = Prefetcher(items, 0 if stop.is_set() else producer.depth, stop)
         self._producer = producer
-        self._watch: interrupts.InterruptWatch | None = None
+        self._interrupts = interrupts.count()
+        self._failure: str | None = None
         self.close = self._items.close
 
     def fetch(self) -> Arrays:
         """Return a status, and an item or the blank."""
-        item = self._items.get()
-        if item is not NOT_READY:
-            self._watch = None
-            self._producer.on_taken(item)
-            return [_END, *self._producer.blank] if item is None else [_ITEM, *item]
-        if self._watch is None:
-            self._watch = interrupts.InterruptWatch()
-        elif self._watch.interrupted():
-            self._watch = None
-            return [_INTERRUPTED, *self._producer.blank]
-        return [_NOT_READY, *self._producer.blank]
+        interrupts_so_far, self._interrupts = self._interrupts, interrupts.count()
+        if self._interrupts > interrupts_so_far and interrupts.will_raise():
+            self._failure = ""
+        if self._failure is not None:
+            if self._failure:
+                warn(f"this iterator has ended, since it could not go on after {self._failure}")
+            self._failure = ""
+            return [_OVER, *self._producer.blank]
+        try:
+            item = self._items.get()
+        except BaseException as error:
+            self._failure = f"{type(error).__name__}: {error}"
+            raise
+        if item is NOT_READY:
+            return [_NOT_READY, *self._producer.blank]
+        self._producer.on_taken(item)
+        return [_END, *self._producer.blank] if item is None else [_ITEM, *item]
 
 
 _numbers = itertools.count(1)
@@ -92,14 +104,12 @@ def stream(
     build: Callable[[Iterator[tf.Tensor]], Nest],
     unbatch: bool = False,
     on_taken: OnTaken = lambda _: None,
-    inline: bool = False,
     has_tensors: bool = False,
 ) -> tf.data.Dataset:
     """Return a Dataset that runs `make_pass(stop)` each time it is iterated.
 
     `blank` has the items' dtypes. `build(tensors)` makes an element of an item, or with `unbatch`
     a stack of elements. `on_taken` is told each item that TensorFlow takes, and None for the end.
-    `inline` is for items so small that a change of threads would take longer than they do.
     With `has_tensors`, an item may hold eager tensors in place of arrays.
     """
     producer, number = _Producer(make_pass, blank, depth, on_taken), next(_numbers)
@@ -118,9 +128,8 @@ def stream(
         call = tf.py_function if has_tensors else tf.numpy_function
         status, *item = call(_fetch, [pass_handle], dtypes, name="inputfns")
         status.set_shape([3])
-        not_interrupted, ready, not_ended = tf.unstack(status)
-        # Unlike an exception in Python, a failed Assert is not logged with a traceback.
-        check = tf.raw_ops.Assert(condition=not_interrupted, data=[interrupts.INTERRUPTED])
+        may_go_on, ready, not_ended = tf.unstack(status)
+        check = tf.cond(may_go_on, tf.no_op, _fail_as_cancelled)
         with tf.control_dependencies([check]):
             return tf.raw_ops.LoopCond(input=ready), not_ended, *item  # It fails once cancelled.
 
@@ -132,9 +141,7 @@ def stream(
     @no_autograph
     def run_pass(pass_handle: tf.Tensor) -> tf.data.Dataset:
         handles = tf.data.Dataset.from_tensors(pass_handle).repeat()
-        is_inline = inline and not interrupts.has_other_handlers()
-        items = _map_inline(handles, fetch) if is_inline else handles.map(fetch)
-        items = items.filter(no_autograph(lambda ready, *_: ready))
+        items = handles.map(fetch).filter(no_autograph(lambda ready, *_: ready))
         items = items.take_while(no_autograph(lambda _, not_ended, *item: not_ended))
         if unbatch:
             return items.flat_map(slices)
@@ -153,26 +160,12 @@ def stream(
     return dataset
 
 
-def _map_inline(
-    dataset: tf.data.Dataset, function: Callable[[tf.Tensor], tuple[tf.Tensor, ...]]
-) -> tf.data.Dataset:
-    """As `map`, but on the thread that asks for an element.
-
-    That may be the main thread, where signal handlers run. One that raises would end the pass.
-    """
-    traced = tf.function(function, autograph=False).get_concrete_function(dataset.element_spec)
-    traced.add_to_graph()
-    specs = tuple(map(tf.TensorSpec.from_tensor, traced.outputs))
-    variant = tf.raw_ops.MapDataset(
-        input_dataset=tf.data.experimental.to_variant(dataset),
-        other_arguments=[],
-        f=traced,
-        output_types=[spec.dtype for spec in specs],
-        output_shapes=[spec.shape for spec in specs],
-        use_inter_op_parallelism=False,
-        preserve_cardinality=True,
-    )
-    return tf.data.experimental.from_variant(variant, specs)
+@no_autograph
+def _fail_as_cancelled() -> tf.Operation:
+    """A py_func cannot raise that kind of error. A closed queue does, and quotes its own name."""
+    queue = tf.raw_ops.FIFOQueueV2(component_types=[tf.bool], shared_name=_WHY_OVER)
+    with tf.control_dependencies([tf.raw_ops.QueueCloseV2(handle=queue)]):
+        return tf.group(tf.raw_ops.QueueEnqueueV2(handle=queue, components=[True]))
 
 
 def shaped(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:
@@ -229,7 +222,6 @@ def _open_pass(producer_handle: tf.Tensor) -> tf.Tensor:
 @no_autograph
 def _fetch(pass_handle: np.ndarray) -> Arrays:
     with _called_by_tensorflow():
-        interrupts.stand_in()  # A notebook puts the default handler back for each cell.
         return _passes[int(pass_handle)].fetch()
 
 

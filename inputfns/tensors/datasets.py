@@ -74,7 +74,7 @@ def reader_dataset(pipeline: ReaderPipeline) -> tf.data.Dataset:
     blank = [np.empty(0, spec.dtype) for spec in specs]
     in_step = tf.data.Options()
     in_step.experimental_optimization.map_parallelization = False  # it would read ahead
-    dataset = bridge.stream(make_pass, blank, 0, build, inline=True).with_options(in_step)
+    dataset = bridge.stream(make_pass, blank, 0, build).with_options(in_step)
     return with_our_options(dataset, sharded=True)
 
 

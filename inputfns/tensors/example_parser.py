@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +25,7 @@ from inputfns.store.entries import digest_of_parts
 from inputfns.support.casts import first_failure
 from inputfns.support.threads import ForkSafeLock
 from inputfns.tensors import example_types
-from inputfns.tensors.example_types import Feature, dims_of
+from inputfns.tensors.example_types import Feature, Seen, dims_of
 
 _Run = Callable[[Records], list[np.ndarray]]
 FAILURES = (tf.errors.InvalidArgumentError, UnicodeDecodeError)  # Its text may quote the record.
@@ -68,7 +68,11 @@ class ExampleParser:
         if features is None:
             features, self.problems = example_types.inferred(seen)
         self._features = features
-        self.schema = pa.schema({key: example_types.arrow_type(f) for key, f in features.items()})
+        self._lists = _feature_lists(features, seen)
+        self.has_feature_lists = bool(self._lists)
+        self.schema = pa.schema(
+            {key: example_types.arrow_type(f, key in self._lists) for key, f in features.items()}
+        )
         self._defaults = {key: _default(key, each) for key, each in features.items()}
         self.warnings = {
             key: [f"no sampled record has the feature {stored!r}. {suggest(stored, seen)}"]
@@ -80,6 +84,7 @@ class ExampleParser:
         self.digest = digest_of_parts(
             [(field.name, str(field.type)) for field in self.schema],
             self._is_inferred,
+            sorted(self._lists),
             [getattr(each, "partitions", None) for each in features.values()],
             [_stored_key(key, each) for key, each in features.items()],
             [default and default.to_pylist() for default in self._defaults.values()],
@@ -93,7 +98,7 @@ class ExampleParser:
         if not self._is_inferred or example_types.keys_in(found) <= self._features.keys():
             return
         for at, record in enumerate(found):
-            for key, dtype, _ in example_types.stored_features(record, location.at(at)):
+            for key, dtype, *_ in example_types.stored_features(record, location.at(at)):
                 if key not in self._features:
                     raise InputError(
                         f"{location.at(at)} has the feature {key!r}, which none of the sampled "
@@ -114,7 +119,9 @@ class ExampleParser:
         require_tensorflows_threads()
         with self._lock:
             if (key := tuple(columns)) not in self._runs:
-                self._runs[key] = _session_run({each: self._features[each] for each in key})
+                self._runs[key] = _session_run(
+                    {each: self._features[each] for each in key}, self._lists
+                )
             run = self._runs[key]
         try:
             results = iter(run(found))
@@ -127,8 +134,8 @@ class ExampleParser:
 
     def _column(self, name: str, results: Iterator[np.ndarray], location: RowLocation) -> pa.Array:
         feature = self._features[name]
-        dims = dims_of(feature)
-        splits = [next(results) for _ in range(_split_count(feature))]
+        dims = dims_of(feature, name in self._lists)
+        splits = [next(results) for _ in range(_split_count(feature) + (name in self._lists))]
         if feature.dtype == tf.string:
             buffers = [None, pa.py_buffer(ends := next(results)), pa.py_buffer(next(results)[0])]
             values = pa.Array.from_buffers(pa.binary(), len(ends) - 1, buffers)
@@ -137,6 +144,8 @@ class ExampleParser:
             values = pa.Array.from_buffers(kind, len(numbers), [None, pa.py_buffer(numbers)])
         if isinstance(feature, tf.io.RaggedFeature):
             return _nested(values, dims, splits)
+        if name in self._lists:
+            return self._steps(name, values, splits, location)
         size, is_fixed = math.prod(filter(None, dims)), None not in dims
         if is_fixed and splits[0].tobytes() == _even_splits(len(splits[0]), size):
             return _nested(values, dims, [])
@@ -158,11 +167,31 @@ class ExampleParser:
         rows = np.where(counts, splits[0][:-1] // size, len(column))
         return pa.concat_arrays([column, default]).take(rows)
 
+    def _steps(
+        self, name: str, values: pa.Array, splits: list[np.ndarray], location: RowLocation
+    ) -> pa.Array:
+        """Return a feature list. `splits` cut its steps into records, and its values into steps."""
+        feature = self._features[name]
+        dims, counts = dims_of(feature, is_list=True), np.diff(splits[1])
+        if None in dims[1:]:
+            return _nested(values, dims, splits)
+        size = math.prod(filter(None, dims))
+        for step in np.flatnonzero(counts != size)[:1]:
+            where = location.at(int(np.searchsorted(splits[0], step, side="right")) - 1)
+            raise InputError(
+                f"feature list {name!r} has a step of {counts[step]:,} values in {where}, not "
+                f"{size:,}.",
+                f"For any number of values, pass features= with {name!r}: "
+                f"tf.io.RaggedFeature(tf.{feature.dtype.name}).",
+                path=location.path,
+            )
+        return _nested(values, dims, splits[:1])
+
     def _misfit(self, record: bytes, columns: Sequence[str], where: str) -> InputError:
         wanted = {
             _stored_key(key, self._features[key]): self._features[key].dtype for key in columns
         }
-        for key, dtype, _ in example_types.stored_features(record, where):
+        for key, dtype, *_ in example_types.stored_features(record, where):
             if wanted.get(key, dtype) != dtype:
                 return InputError(
                     f"feature {key!r} is {dtype.name} in {where}, not {wanted[key].name}.",
@@ -173,6 +202,22 @@ class ExampleParser:
             f"{where} does not fit the partitions that features= gives.",
             "Mend the record, or give a tf.io.RaggedFeature without partitions.",
         )
+
+
+def _feature_lists(features: Mapping[str, Feature], seen: Mapping[str, Seen]) -> set[str]:
+    """Return the columns that are feature lists.
+
+    Among SequenceExamples, so is a FixedLenSequenceFeature that no sampled record has.
+    """
+    has_lists, found = any(each.is_list for each in seen.values()), set()
+    for key, feature in features.items():
+        if own := seen.get(_stored_key(key, feature)):
+            is_list = own.is_list
+        else:
+            is_list = has_lists and isinstance(feature, tf.io.FixedLenSequenceFeature)
+        if is_list:
+            found.add(key)
+    return found
 
 
 def _stored_key(column: str, feature: Feature) -> str:
@@ -217,7 +262,7 @@ def _split_count(feature: Feature) -> int:
     return max(dims_of(feature).count(None), 1)
 
 
-def _session_run(features: Mapping[str, Feature]) -> _Run:
+def _session_run(features: Mapping[str, Feature], lists: Container[str]) -> _Run:
     """Return a function to each feature's row splits and values. Text comes as ends and bytes."""
     specs = {
         key: each._replace(row_splits_dtype=tf.int32, validate=True)
@@ -228,10 +273,16 @@ def _session_run(features: Mapping[str, Feature]) -> _Run:
     with tf.Graph().as_default() as graph:
         data = tf.compat.v1.placeholder(tf.string, [])
         starts, sizes = (tf.compat.v1.placeholder(tf.int64, [None]) for _ in range(2))
-        parsed = tf.io.parse_example(tf.strings.substr(data, starts, sizes), specs)
+        records = tf.strings.substr(data, starts, sizes)
+        if in_lists := {key: spec for key, spec in specs.items() if key in lists}:
+            in_context = {key: spec for key, spec in specs.items() if key not in lists}
+            context, steps, _ = tf.io.parse_sequence_example(records, in_context, in_lists)
+            parsed = context | steps
+        else:
+            parsed = tf.io.parse_example(records, specs)
         fetches = []
         for key, spec in specs.items():
-            levels = zip(parsed[key].nested_row_splits, dims_of(spec), strict=False)
+            levels = zip(parsed[key].nested_row_splits, dims_of(spec, key in lists), strict=False)
             fetches += [splits for splits, size in levels if size is None]
             values = tf.reshape(parsed[key].flat_values, [-1])
             if spec.dtype == tf.string:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple, TypeAlias
@@ -12,7 +11,7 @@ import tensorflow as tf
 from google.protobuf import descriptor_pb2, message_factory, text_format
 from google.protobuf.message import DecodeError
 
-from inputfns.errors import ArgumentTypeError, InputError
+from inputfns.errors import SKIP_REMEDY, ArgumentTypeError, InputError
 from inputfns.sources.schemas import check_width
 from inputfns.sources.tfrecord.source import Sample
 
@@ -33,21 +32,41 @@ class Seen(NamedTuple):
     dtypes: dict[tf.DType, str]
     """For each type of values, a record that has it."""
     lengths: set[int]
+    """How many values a record has or, in a feature list, a step."""
+    is_list: bool = False
+    """Whether it is a feature list of a `tf.train.SequenceExample`."""
 
 
-def stored_features(record: bytes, where: str) -> Iterator[tuple[str, tf.DType, int]]:
-    """Yield the key, type and number of values of each feature that has a type."""
+def stored_features(record: bytes, where: str) -> Iterator[tuple[str, tf.DType, int, bool]]:
+    """Yield the key, type and number of values of each feature that has a type.
+
+    A feature list comes once for each step, with a last item that is True. An `Example` has the
+    bytes of a `SequenceExample` that has only a context.
+    """
     try:
-        example = tf.train.Example.FromString(record)
+        example = tf.train.SequenceExample.FromString(record)
     except DecodeError:
         raise InputError(
             f"{where} is no tf.train.Example.",
-            "Read records of other kinds with tf.data.TFRecordDataset. If it alone is wrong, "
-            "write the file again without it.",
+            f"Read records of other kinds with tf.data.TFRecordDataset. {SKIP_REMEDY}",
         ) from None
-    for key, feature in example.features.feature.items():
+    lists = example.feature_lists.feature_list
+    features = [(key, each, False) for key, each in example.context.feature.items()]
+    features += [(key, each, True) for key in lists for each in lists[key].feature]
+    for key, feature, is_list in features:
         if kind := feature.WhichOneof("kind"):
-            yield key, DTYPES[kind], len(getattr(feature, kind).value)
+            yield key, DTYPES[kind], len(getattr(feature, kind).value), is_list
+
+
+def foreign_records(records: Iterable[bytes]) -> list[int]:
+    """Return the indices of the records that are no Examples."""
+    found = []
+    for at, record in enumerate(records):
+        try:
+            tf.train.SequenceExample.FromString(record)
+        except DecodeError:
+            found.append(at)
+    return found
 
 
 def keys_in(records: Iterable[bytes]) -> set[str]:
@@ -56,7 +75,8 @@ def keys_in(records: Iterable[bytes]) -> set[str]:
     Protocol buffers that are joined parse as one that holds all their entries, so one call does.
     """
     try:
-        return set(_keys_message().FromString(b"".join(records)).features.feature)
+        joined = _keys_message().FromString(b"".join(records))
+        return {*joined.features.feature, *joined.lists.feature}
     except DecodeError:  # The parser will name the record.
         return set()
 
@@ -78,6 +98,7 @@ def _keys_message() -> Any:
         message_type {
             name: "Example"
             field { name: "features" number: 1 label: LABEL_OPTIONAL type_name: "Features" }
+            field { name: "lists" number: 2 label: LABEL_OPTIONAL type_name: "Features" }
         }
     """
     file = text_format.Parse(description, descriptor_pb2.FileDescriptorProto())
@@ -85,34 +106,33 @@ def _keys_message() -> Any:
 
 
 def survey(sample: Sample, wanted: Set[str] | None) -> dict[str, Seen]:
-    """With `wanted` keys, it ends once it has seen them all, and accepts a SequenceExample."""
-    seen: dict[str, Seen] = collections.defaultdict(lambda: Seen({}, set()))
+    """With `wanted` keys, it ends once it has seen them all."""
+    seen: dict[str, Seen] = {}
     for where, record in sample:
-        for key, dtype, length in stored_features(record, where):
-            seen[key].dtypes.setdefault(dtype, where)
-            seen[key].lengths.add(length)
+        for key, dtype, length, is_list in stored_features(record, where):
+            own = seen.setdefault(key, Seen({}, set(), is_list))
+            if own.is_list != is_list and (wanted is None or key in wanted):
+                raise InputError(
+                    f"{key!r} is both a feature and a feature list, as {where} shows.",
+                    "Give one of them another name, or name only the others in features=.",
+                )
+            own.dtypes.setdefault(dtype, where)
+            own.lengths.add(length)
         check_width(len(seen), where)
         if wanted is not None and seen.keys() >= wanted:
             break
-        if (
-            wanted is None
-            and tf.train.SequenceExample.FromString(record).feature_lists.feature_list
-        ):
-            raise InputError(
-                f"{where} is a tf.train.SequenceExample, whose feature lists cannot be read.",
-                "Pass features= to read its context alone, or store the lists in an Example.",
-            )
     return dict(sorted(seen.items()))
 
 
 def inferred(seen: Mapping[str, Seen]) -> tuple[dict[str, Feature], dict[str, InputError]]:
     """Return the features of these records, and an error for each key of several types."""
     features, problems = dict[str, Feature](), {}
-    for key, (dtypes, lengths) in seen.items():
+    for key, (dtypes, lengths, is_list) in seen.items():
         (dtype, where), *others = dtypes.items()
         features[key] = tf.io.RaggedFeature(dtype)
         if len(lengths) == 1 and (length := max(lengths)):
-            features[key] = tf.io.FixedLenFeature([length] * (length > 1), dtype)
+            kind = tf.io.FixedLenSequenceFeature if is_list else tf.io.FixedLenFeature
+            features[key] = kind([length] * (length > 1), dtype)
         for other, other_where in others:
             problems[key] = InputError(
                 f"feature {key!r} is {dtype.name} in {where} but {other.name} in {other_where}.",
@@ -150,16 +170,18 @@ def checked(features: object) -> dict[str, Feature]:
     return {key: each._replace(dtype=tf.as_dtype(each.dtype)) for key, each in features.items()}
 
 
-def dims_of(feature: Feature) -> list[int | None]:
+def dims_of(feature: Feature, is_list: bool = False) -> list[int | None]:
     """Return the shape of one record's values. None is a length that varies."""
+    if is_list and not isinstance(feature, tf.io.FixedLenSequenceFeature):
+        return [None, *dims_of(feature)]
     if isinstance(feature, tf.io.RaggedFeature):
         return [None, *(getattr(each, "length", None) for each in feature.partitions)]
     fixed = tf.TensorShape(getattr(feature, "shape", [])).as_list()
     return fixed if isinstance(feature, tf.io.FixedLenFeature) else [None, *fixed]
 
 
-def arrow_type(feature: Feature) -> pa.DataType:
+def arrow_type(feature: Feature, is_list: bool) -> pa.DataType:
     kind = _ARROW_TYPES[feature.dtype]
-    for size in reversed(dims_of(feature)):
+    for size in reversed(dims_of(feature, is_list)):
         kind = pa.list_(kind, -1 if size is None else size)
     return kind

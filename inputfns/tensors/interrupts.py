@@ -1,9 +1,9 @@
-"""Notices a Ctrl-C that Python cannot raise, because the main thread is waiting in TensorFlow.
+"""Counts each Ctrl-C, also one that Python cannot raise while the main thread waits in TensorFlow.
 
 Python runs signal handlers only on the main thread, between two instructions. But it also writes
 each signal's number to the *wakeup fd* at once, and any thread can read it there. We borrow that
-while one of our Datasets exists, unless it is in use, and for as long we stand in for Python's
-default handler, so that the failed wait comes out as a plain KeyboardInterrupt.
+while one of our Datasets exists, unless it is in use. For as long, a handler of ours stands in for
+Python's default one, so that a Ctrl-C is counted even without the wakeup fd.
 """
 
 from __future__ import annotations
@@ -13,12 +13,9 @@ import contextlib
 import os
 import signal
 import socket
-import sys
 import threading
 import weakref
 from types import FrameType
-
-INTERRUPTED = "Ctrl-C ended the wait for an inputfns batch. No row was taken."
 
 
 class _Wakeup:
@@ -76,19 +73,18 @@ def listen_for(owner: object) -> None:
         _owners.add(id(owner))
         weakref.finalize(owner, _release, id(owner))
         _wakeup.open()
-        stand_in()
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            signal.signal(signal.SIGINT, _raise_interrupt)
 
 
-def stand_in() -> None:
-    is_main = threading.get_ident() == threading.main_thread().ident
-    if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, _raise_interrupt)
+def count() -> int:
+    """Return a number that grows with each Ctrl-C."""
+    return _wakeup.interrupts()
 
 
-def has_other_handlers() -> bool:
-    """Return whether the program has a handler of its own, for any signal."""
-    handlers = filter(callable, map(signal.getsignal, signal.valid_signals()))
-    return any(each not in (_raise_interrupt, signal.default_int_handler) for each in handlers)
+def will_raise() -> bool:
+    """Tell whether Ctrl-C raises. A program's own handler may mean to finish the step."""
+    return signal.getsignal(signal.SIGINT) in (_raise_interrupt, signal.default_int_handler)
 
 
 def _release(owner: int) -> None:
@@ -104,62 +100,17 @@ class _InterruptWhenDropped:
 
 
 def _raise_interrupt(number: int, frame: FrameType | None) -> None:
-    """Raise KeyboardInterrupt, but not into TensorFlow's C++: then wait for the frame to end.
+    """Raise KeyboardInterrupt, without the error by which the wait for a batch was ended.
 
-    It would turn into another error in a Dataset's py_func, and, up to Python 3.11, while an
-    exception is being made.
+    The first Python to run after that wait is the constructor of that error. Up to Python 3.11, an
+    exception in there turns into another, so then the interrupt comes again once it has returned.
     """
-    constructing = frame and _is_tensorflow(frame) and frame.f_code.co_name == "__init__"
-    if callback := _dataset_callback(frame):
-        _wakeup.count += 1
-        callback.f_locals.setdefault("interrupts", []).append(_InterruptWhenDropped())
-    elif frame and constructing and isinstance(frame.f_locals.get("self"), Exception):
+    _wakeup.count += 1
+    if (
+        frame
+        and frame.f_code.co_name == "__init__"
+        and isinstance(frame.f_locals.get("self"), Exception)
+    ):
         frame.f_locals["interrupt"] = _InterruptWhenDropped()
-    elif INTERRUPTED in str(getattr(sys.exc_info()[1], "message", "")):
-        raise KeyboardInterrupt from None
     else:
-        raise KeyboardInterrupt
-
-
-class InterruptWatch:
-    """Looks, from time to time during one wait, for a Ctrl-C that the wait is holding up."""
-
-    def __init__(self) -> None:
-        self._place, self._count = _place_in_tensorflow(), _wakeup.interrupts()
-
-    def interrupted(self) -> bool:
-        """Return whether one came since the last look, and the main thread has not moved."""
-        place, count = self._place, self._count
-        self._count, self._place = _wakeup.interrupts(), _place_in_tensorflow()
-        # Another handler may mean to finish the step, so the step must not fail.
-        will_raise = signal.getsignal(signal.SIGINT) in (
-            _raise_interrupt,
-            signal.default_int_handler,
-        )
-        return will_raise and self._count > count and place is not None and place == self._place
-
-
-def _place_in_tensorflow() -> tuple[int, int] | None:
-    """Return where the main thread is. No frame is kept, as its locals hold the iterator."""
-    frame = sys._current_frames().get(threading.main_thread().ident or 0)
-    if callback := _dataset_callback(frame):
-        frame = callback.f_back
-    return (id(frame), frame.f_lasti) if frame and _is_tensorflow(frame) else None
-
-
-def _dataset_callback(frame: FrameType | None) -> FrameType | None:
-    """Return the frame of the stack in which a Dataset's op has called back into Python."""
-    while frame and (caller := frame.f_back):
-        is_run = _module(caller).endswith(("dataset_ops", ".client.session"))
-        if is_run and _module(frame).endswith(".script_ops"):
-            return frame
-        frame = caller
-    return None
-
-
-def _is_tensorflow(frame: FrameType) -> bool:
-    return _module(frame).startswith("tensorflow.")
-
-
-def _module(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "")
+        raise KeyboardInterrupt from None

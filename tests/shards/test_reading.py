@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import inputfns as ifn
 from inputfns import InputError
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
 from inputfns.storage import decompression
@@ -108,7 +109,7 @@ def test_a_compressed_file_splits(tmp_path, request, read, on_cluster):
 
 @pytest.mark.parametrize("pack", [bytes, gzip.compress])
 @pytest.mark.parametrize("read", [read_csv, read_json])
-def test_no_shard_reads_its_file_from_the_start(tmp_path, small_blocks, monkeypatch, read, pack):
+def test_a_file_of_many_shards_is_read_once(tmp_path, small_blocks, monkeypatch, read, pack):
     frame = pd.DataFrame({"n": np.random.default_rng(0).integers(10**12, size=3000)})
     text = frame.to_csv(index=False) if read is read_csv else frame.to_json(orient="records")
     (path := tmp_path / "t").write_bytes(pack(text.encode()))
@@ -119,7 +120,73 @@ def test_no_shard_reads_its_file_from_the_start(tmp_path, small_blocks, monkeypa
         lambda f, buffer: sizes.append(size := fetch(f, buffer)) or size,
     )
     check(read(path, shard_bytes=2000), frame, least=15)
-    assert 2 <= sum(sizes) / path.stat().st_size < 3.5
+    assert sum(sizes) == path.stat().st_size
+
+
+@pytest.mark.slow
+def test_a_cluster_parses_each_file_once_and_again_only_if_its_worker_is_lost(tmp_path):
+    from distributed import Client, LocalCluster
+
+    def parses():
+        return sorted(log.read_text().split())
+
+    def note_parses(log):
+        import os
+
+        from inputfns.sources.text import parsed
+
+        def decode(file, encoding, real=parsed.decode):
+            with open(log, "a") as notes:
+                print(f"{os.path.basename(file.name)}:{os.getpid()}", file=notes)
+            return real(file, encoding)
+
+        parsed.decode = decode
+
+    frame, log = pd.DataFrame({"n": np.arange(1_200_000) + 10**6}), tmp_path / "_log"
+    for part in range(4):
+        frame[part * 300_000 :][:300_000].to_csv(tmp_path / f"{part}.csv", index=False)
+    options = {"n_workers": 2, "threads_per_worker": 1}
+    with (
+        LocalCluster(host="127.0.0.1", dashboard_address=None, **options) as cluster,
+        Client(cluster) as client,
+    ):
+        client.run(note_parses, log)
+        shards = read_csv(tmp_path, shard_bytes=1)
+        check(shards, frame, least=8)
+        check(shards, frame, least=8)
+        names, workers = zip(*(each.split(":") for each in parses()), strict=True)
+        assert names == ("0.csv", "1.csv", "2.csv", "3.csv")
+        assert len(set(workers)) == 2
+        client.restart_workers(list(client.scheduler_info()["workers"])[:1])
+        check(shards, frame, least=8)
+    check(shards, frame, least=8)  # They outlive their client.
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl"])
+def test_with_the_types_of_an_input_parquet_gives_the_same_tensors(tmp_path, suffix):
+    frame = pd.DataFrame(
+        {
+            "when": ["2019-03-23 20:21:09", "2019-03-24 08:00:00", None],
+            "count": pd.array([1, None, 2**60 + 1], "Int64"),
+            "flag": pd.array([True, None, False], "boolean"),
+            "country": ["NA", "fr", "de"],
+            "paid_at": [1_600_000_000, 1_600_000_001, 1_600_000_002],
+        }
+    )
+    path, factory, read = tmp_path / f"t.{suffix}", ifn.csv_input_fn, read_csv
+    if suffix == "csv":
+        frame.to_csv(path, index=False)
+    else:
+        path.write_text(frame.astype(object).to_json(orient="records", lines=True))
+        factory, read = ifn.json_input_fn, read_json
+    read(path, types="input_fn").to_parquet(tmp_path / "saved")
+    nulls = {"when": "1970-01-01", "count": -1, "flag": False}
+    direct, saved = (
+        factory(path, nulls=nulls),
+        ifn.parquet_input_fn(tmp_path / "saved", nulls=nulls),
+    )
+    assert saved.element_spec == direct.element_spec
+    pd.testing.assert_frame_equal(saved.head(), direct.head())
 
 
 def test_skipped_lines_and_nrows_count_over_the_whole_file(tmp_path, small_blocks):

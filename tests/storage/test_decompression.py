@@ -49,15 +49,15 @@ def stored(request, tmp_path, monkeypatch):
     return store
 
 
-def contents(file, first=0):
-    return b"".join(decompression.read_blocks(file, first))
+def contents(file):
+    return b"".join(decompression.read_blocks(file))
 
 
 @pytest.mark.parametrize("codec", ["plain", *PACKERS])
-def test_blocks_are_of_one_size_from_any_block_on(stored, codec):
+def test_blocks_are_of_one_size(stored, codec):
     file = stored(PACKERS.get(codec, bytes)(TEXT))
     assert list(map(len, decompression.read_blocks(file))) == [1000] * 10
-    assert contents(file, 3) == TEXT[3000:]
+    assert contents(file) == TEXT
     assert decompression.is_compressed(file) == (codec != "plain")
 
 

@@ -21,7 +21,7 @@ from tests.tensors.troubled import CONSUMERS, KINDS, ROWS, Pieces, rows_of, trou
 
 
 def _place(frame):
-    """Return the frame that waits for a batch. A reader's py_func runs on top of it."""
+    """Return the frame that waits for a batch."""
     stack = [each for each, _ in traceback.walk_stack(frame)]
     waiting = [each for each in stack if each.f_code.co_name == "iterator_get_next"]
     return id(waiting[-1] if waiting else frame)
@@ -63,14 +63,17 @@ def nothing_left(name):
     assert not list(Path(tempfile.gettempdir()).glob("inputfns*"))
 
 
-def going_on_after_ctrl_c_loses_no_row(kind, folder):
+def going_on_after_ctrl_c_raises(kind, folder):
     stall, seen = Stall(), []
     iterator = iter(troubled(kind, stall, folder)())
     with pytest.raises(KeyboardInterrupt):
         for batch in iterator:
             seen += rows_of(batch)
     stall.over.set()
-    assert seen + [row for batch in iterator for row in rows_of(batch)] == list(range(ROWS))
+    assert seen == list(range(len(seen)))
+    for _ in range(2):
+        with pytest.raises(tf.errors.CancelledError, match="Ctrl-C"):
+            next(iterator)
 
 
 def ctrl_c_ends_the_call(consume, kind, folder):
@@ -99,19 +102,25 @@ def a_handler_of_the_users_own_lets_the_step_finish(folder):
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def ctrl_c_in_a_quick_reader_leaves_the_iterator_whole():
-    """Only a batch that TensorFlow has already returned can go unseen, as with any Dataset."""
-    numbers = itertools.count()
-    iterator, last = iter(ifn.reader_input_fn(lambda: np.array([next(numbers)]))()), -1
-    for attempt in range(40):
+def ctrl_c_never_costs_a_batch_without_a_word():
+    """The interrupt may come just as TensorFlow returns a batch, which no one then gets."""
+    fn = ifn.reader_input_fn(lambda: np.array([0]))
+    for attempt in range(20):
         signal.signal(signal.SIGINT, signal.default_int_handler)  # as a notebook does
-        first = int(next(iterator)[0])
-        assert 1 <= first - last <= 2
-        last = first
+        next(iterator := iter(fn()))
         with pytest.raises(KeyboardInterrupt):
             threading.Timer(0.02 + attempt / 9000, os.kill, [os.getpid(), signal.SIGINT]).start()
             for _ in range(20_000):
-                last = next(iterator).numpy()[0]
+                next(iterator)
+        with pytest.raises(tf.errors.CancelledError):
+            next(iterator)
+
+
+def ctrl_c_ends_a_stall_under_ignore_errors(folder):
+    stall = Stall()
+    with pytest.raises(KeyboardInterrupt):
+        list(troubled("reader", stall, folder)().ignore_errors())
+    stall.over.set()
 
 
 def a_handler_that_raises_is_not_caught_in_a_reader(folder):
@@ -156,12 +165,13 @@ def ctrl_c_ends_a_parsing_pass(folder):
 def eager(folder):
     for kind in KINDS:
         with nothing_left(kind):
-            going_on_after_ctrl_c_loses_no_row(kind, folder)
+            going_on_after_ctrl_c_raises(kind, folder)
             a_stalled_iterator_can_be_dropped(kind, folder)
     with nothing_left("handler"):
         a_handler_of_the_users_own_lets_the_step_finish(folder)
         a_handler_that_raises_is_not_caught_in_a_reader(folder)
-        ctrl_c_in_a_quick_reader_leaves_the_iterator_whole()
+        ctrl_c_never_costs_a_batch_without_a_word()
+        ctrl_c_ends_a_stall_under_ignore_errors(folder)
     with nothing_left("factories"):
         ctrl_c_ends_a_counting_pass()
         ctrl_c_ends_a_parsing_pass(folder)

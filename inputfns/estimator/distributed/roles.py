@@ -19,6 +19,7 @@ from inputfns.estimator.distributed.membership import (
     SharedTable,
     backoff,
 )
+from inputfns.estimator.distributed.orders import shared_orders
 from inputfns.estimator.distributed.record import RecordWriter, steps_in
 from inputfns.estimator.distributed.servers import new_server
 from inputfns.estimator.hooks.checkpoints import SaveCheckpointsHook, training_savers
@@ -108,7 +109,9 @@ def _train(
     )
     warm_start = builder.warm_start if hook.initializes else None
     builder = dataclasses.replace(builder, config=config, warm_start=warm_start)
-    return loop(builder.build(input_fn, ModeKeys.TRAIN, checkpoint), hook)
+    model = builder.build(input_fn, ModeKeys.TRAIN, checkpoint)
+    hook.require_the_chiefs_data(model)
+    return loop(model, hook)
 
 
 def _await_chief(members: Membership, call: int, config: RunConfig) -> bool:
@@ -163,6 +166,22 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
             self._members.table.write(dict(zip(self._keys, counts, strict=True)))
         return self._members.table.read([self._own_key])[0]
 
+    def require_the_chiefs_data(self, model: ModelGraph) -> None:
+        """Trainers take their shares of one order, so each must have the same rows in it."""
+        for position, (name, digests) in enumerate(shared_orders(model.graph)):
+            keys = {aspect: f"input/{self._call}/{position}/{aspect}" for aspect in digests}
+            if self.initializes:
+                self._members.table.write({keys[aspect]: digests[aspect] for aspect in keys})
+            chiefs = self._members.table.read(list(keys.values()))
+            for aspect, digest in zip(keys, chiefs, strict=True):
+                if digest and digest != digests[aspect]:
+                    raise InputError(
+                        f"{self._members.name} and the chief differ in {aspect} of {name}, so "
+                        "their shards would lose some rows and repeat others.",
+                        "Give every trainer the same files and options, and sort a query by a "
+                        "unique column. If each has data of its own, pass shard=False.",
+                    )
+
     def attach(
         self, model: ModelGraph, steps: StepTracker, saver: SaveCheckpointsHook | None
     ) -> None:
@@ -199,10 +218,7 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
         return _with_close_timeout(creator.create_session())
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
-        if self.initializes:
-            self._earlier_steps = self._steps.step - sum(self._counts())
-            self._first_step = self._steps.step
-        else:
+        if not self.initializes:
             self._steps.last_step = self._members.chief(self._call).last_step or None
 
     def start(self) -> None:
@@ -240,13 +256,6 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
                     f"{self._members.timeout:g} s. {RESTART} Next time, start a lost worker again "
                     "sooner, or raise the RunConfig's cluster_timeout_secs."
                 )
-        if self.initializes:
-            # If the global step's increment does not depend on the batch, it also counts each
-            # trainer's last run, which found no data. Take those off.
-            counted = self._earlier_steps + sum(self._counts())
-            surplus = self._steps.step - counted
-            if 0 < surplus <= len(self._keys) and surplus < counted - self._first_step:
-                self._steps.set_step(session, counted)
 
     def _counts(self) -> list[int]:
         return self._members.table.read(self._keys)

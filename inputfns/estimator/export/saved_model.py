@@ -99,7 +99,7 @@ def _build(
         return receiver.features
 
     try:
-        return builder.build(input_fn, mode, checkpoint), receivers[0]
+        return builder.build(input_fn, mode, checkpoint), receivers[-1]
     except InputError as error:
         if mode == ModeKeys.PREDICT or "labels=None" not in error.problem:
             raise

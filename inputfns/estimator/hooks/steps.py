@@ -43,11 +43,8 @@ class StepTracker(SessionRunHook):
         self.loss = float("nan")
         self._steps_wanted, self._input = steps, model.input
         self._stalled_runs = 0
-        self._in_run = False
         self._started = self._finished = self._waited = 0.0
         self._global_step = model.global_step
-        self._new_step = tf.compat.v1.placeholder(model.global_step.dtype.base_dtype, [])
-        self._set_step = model.global_step.assign(self._new_step)
         self.train_op = with_layer_updates(tf.group(model.spec.train_op), training=True)
         with tf.control_dependencies([self.train_op]):
             step_after = model.global_step.read_value()
@@ -55,7 +52,6 @@ class StepTracker(SessionRunHook):
         self._meter = InputMeter(model, [self.train_op, model.spec.loss.op])
         self.whole_step = [self.train_op, self._meter.wait]
         """Once these have run, a step has both read its batch and made its update."""
-        self._is_alone = not model.config.num_ps_replicas
         self._fetched = [step_after, model.spec.loss, self._meter.rows, self._meter.wait]
 
     def also_run(self, op: tf.Operation) -> None:
@@ -76,11 +72,6 @@ class StepTracker(SessionRunHook):
         """Read the global step, which other trainers may have moved."""
         self.step = int(session.run(self._global_step))
 
-    def set_step(self, session: tf.compat.v1.Session, step: int) -> None:
-        """Set the global step. No other trainer may be running."""
-        self.step = step
-        session.run(self._set_step, {self._new_step: step})
-
     def summary(self) -> RunSummary:
         seconds = self._finished - self._started
         return self._meter.summary(self.runs, self.rows, seconds, self._waited)
@@ -96,14 +87,13 @@ class StepTracker(SessionRunHook):
         self._meter.warn_of_constants(self.last_step and self.last_step - self.step)
 
     def before_run(self, run_context: SessionRunContext) -> SessionRunArgs | None:
-        self._in_run = True
         if not self.runs:
             self._started = self._finished = time.perf_counter()
         return self._request
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
         step, self.loss, rows, waited = run_values.results.tolist()[:4]
-        self._in_run, self._finished = False, time.perf_counter()
+        self._finished = time.perf_counter()
         self.runs += 1
         self.rows += int(rows)
         self._waited += waited
@@ -123,11 +113,6 @@ class StepTracker(SessionRunHook):
             )
         if self.is_at_limit:
             run_context.request_stop()
-
-    def end(self, session: tf.compat.v1.Session) -> None:
-        """Undo the last increment if it came from a run that found no batch."""
-        if self._in_run and self._is_alone:
-            self.set_step(session, self.step)
 
 
 def _may_advance(model: ModelGraph, train_op: tf.Operation) -> bool:

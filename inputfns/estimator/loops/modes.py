@@ -17,7 +17,6 @@ from inputfns.estimator.divergence.hook import DivergenceHook
 from inputfns.estimator.event_files import event_writer, write_values
 from inputfns.estimator.graph_utils import dense_parts
 from inputfns.estimator.hooks.checkpoints import RecoverCheckpointsHook, SaveCheckpointsHook
-from inputfns.estimator.hooks.end_of_data import EndOfDataHook
 from inputfns.estimator.hooks.standard import CheckpointSaverListener, SessionRunHook
 from inputfns.estimator.hooks.steps import (
     LogStepsHook,
@@ -26,6 +25,7 @@ from inputfns.estimator.hooks.steps import (
     StepTracker,
 )
 from inputfns.estimator.keras_support import old_layer_names_explained, with_layer_updates
+from inputfns.estimator.loops.end_of_data import write_only_after_reading
 from inputfns.estimator.loops.quick_session import QuickSession
 from inputfns.estimator.model import ModelGraph, ModelInput
 from inputfns.estimator.run_stats import RunSummary
@@ -63,10 +63,11 @@ def train(
     with model.scope(), contextlib.ExitStack() as stack:
         writer = stack.enter_context(event_writer(config.model_dir)) if config.is_chief else None
         tracker = StepTracker(model, steps, max_steps)
+        write_only_after_reading([tracker.train_op, spec.loss.op], model.input.tensors)
         progress = ProgressBarHook(tracker)
         saver = SaveCheckpointsHook(model, tracker, listeners, writer) if saves else None
         # The check for divergence comes before anything that saves or reports.
-        ordered = [EndOfDataHook(model), tracker, cluster, DivergenceHook(model, tracker), progress]
+        ordered = [tracker, cluster, DivergenceHook(model, tracker), progress]
         if config.is_chief:
             ordered += [RecoverCheckpointsHook(model), SaveSummariesHook(model, tracker, writer)]
         if config.log_step_count_steps:
@@ -121,6 +122,7 @@ def evaluate(
         metrics["loss"] = tf.compat.v1.metrics.mean(model.spec.loss)
         updates = tf.group([update for _, update in metrics.values()])
         update = with_layer_updates(updates, training=False)
+        write_only_after_reading([update], model.input.tensors)
         values = {name: value for name, (value, _) in sorted(metrics.items())}
         final = tf.compat.v1.train.FinalOpsHook(values | {"global_step": model.global_step})
         batches = 0

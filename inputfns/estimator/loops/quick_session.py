@@ -17,7 +17,6 @@ from inputfns.estimator.hooks.standard import (
     SessionRunHook,
     SessionRunValues,
 )
-from inputfns.estimator.hooks.steps import StepTracker
 from inputfns.estimator.loops.repeated_step import RepeatedStep
 from inputfns.support.nests import Nest
 
@@ -70,9 +69,7 @@ class QuickSession(tf.compat.v1.train.SingularMonitoredSession):
                 relay.context = context
             result = super().run(fetches, feed_dict)
             if kept and len(self._steps) < _MOST_KINDS_OF_STEP:
-                # What a user's hook fetches may race with the update, so it keeps its threads.
-                may_move = all(isinstance(each.hook, StepTracker) for each in fetching)
-                self._steps[key] = RepeatedStep(context.session, kept, may_move)
+                self._steps[key] = RepeatedStep(context.session, kept)
         self._is_told_to_stop |= context.stop_requested
         return result
 

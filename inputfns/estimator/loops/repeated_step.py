@@ -1,37 +1,26 @@
-"""Runs the same fetches again and again, on whichever threads prove faster."""
+"""Runs the same fetches again and again, without looking them up each time."""
 
 from __future__ import annotations
 
-import functools
 import operator
 import re
-import statistics
-import time
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from inputfns.support.nests import Nest, flatten
-from inputfns.tensors.interrupts import has_other_handlers
 
-_TRIAL_STEPS = 24
-_SHORT_SECONDS = 0.002
-# On the main thread, a user's Python would meet signal handlers. The others could wait for ever.
-_NEEDS_THREADS = re.compile("PyFunc|Unstage|Peek|Collective")
 _NODE = re.compile(r"\[\[\{\{node ([^}]+)\}\}")
 
 
 class RepeatedStep:
-    """A short step spends much of its time waking threads, so it is also tried without them."""
+    """It runs on the session's own threads, as any other step does, so its results are the same."""
 
-    def __init__(self, session: tf.compat.v1.Session, fetches: Nest, may_move: bool) -> None:
-        self._session, self._graph = session, session.graph
+    def __init__(self, session: tf.compat.v1.Session, fetches: Nest) -> None:
+        self._graph = session.graph
         self._fetches = fetches  # While they are kept, their ids stay theirs.
-        self._in_pool = session.make_callable(fetches, accept_options=True)
-        self._seconds: list[float] = []
-        self._tried: Callable[[], Nest] = self._in_pool
-        self._run = self._timed if may_move else self._in_pool
+        self._run = _callable(session, fetches)
 
     def __call__(self) -> Nest:
         try:
@@ -39,32 +28,16 @@ class RepeatedStep:
         except tf.errors.OpError as error:
             raise _with_op(error, self._graph) from None
 
-    def _timed(self) -> Nest:
-        start = time.perf_counter()
-        results = self._tried()
-        self._seconds.append(time.perf_counter() - start)
-        if len(self._seconds) % _TRIAL_STEPS == 0:
-            in_pool = statistics.median(self._seconds[:_TRIAL_STEPS])
-            if on_this_thread := self._seconds[_TRIAL_STEPS:]:
-                is_faster = statistics.median(on_this_thread) < in_pool
-                self._run = self._tried if is_faster else self._in_pool
-            elif in_pool < _SHORT_SECONDS and not _needs_threads(self._graph):
-                self._tried = self._on_this_thread()
-            else:
-                self._run = self._in_pool
-        return results
 
-    def _on_this_thread(self) -> Callable[[], Nest]:
-        """Where it can, it uses a private call that spares TensorFlow looking up the fetches."""
-        options, leaves = tf.compat.v1.RunOptions(inter_op_thread_pool=-1), flatten(self._fetches)
-        prepare = getattr(self._session, "_make_callable_from_options", None)
-        if prepare is None or not all(map(_is_plain, leaves)):
-            return functools.partial(self._in_pool, options=options)
-        tensors = list(dict.fromkeys(each.name for each in leaves if isinstance(each, tf.Tensor)))
-        targets = [each.name for each in leaves if isinstance(each, tf.Operation)]
-        run = prepare(CallableOptions(fetch=tensors, target=targets, run_options=options))
-        pack = _packer(self._fetches, tensors)
-        return lambda: pack(run())
+def _callable(session: tf.compat.v1.Session, fetches: Nest) -> Callable[[], Nest]:
+    """Where it can, it uses a private call that spares TensorFlow looking up the fetches."""
+    prepare, leaves = getattr(session, "_make_callable_from_options", None), flatten(fetches)
+    if prepare is None or not all(map(_is_plain, leaves)):
+        return session.make_callable(fetches, accept_options=True)
+    tensors = list(dict.fromkeys(each.name for each in leaves if isinstance(each, tf.Tensor)))
+    targets = [each.name for each in leaves if isinstance(each, tf.Operation)]
+    run, pack = prepare(CallableOptions(fetch=tensors, target=targets)), _packer(fetches, tensors)
+    return lambda: pack(run())
 
 
 def _is_plain(fetch: object) -> bool:
@@ -83,15 +56,6 @@ def _packer(fetches: Nest, names: Sequence[str]) -> Callable[[Sequence[object]],
     if isinstance(fetches, tf.Tensor):
         return operator.itemgetter(names.index(fetches.name))
     return lambda _: None
-
-
-def _needs_threads(graph: tf.Graph) -> bool:
-    """Our inputs' calls to Python cope with Ctrl-C, but with no other handler."""
-    if has_other_handlers():
-        return True
-    whole = graph.as_graph_def()
-    nodes = [*whole.node, *(node for each in whole.library.function for node in each.node_def)]
-    return any(_NEEDS_THREADS.search(node.op) and node.name != "inputfns" for node in nodes)
 
 
 def _with_op(error: tf.errors.OpError, graph: tf.Graph) -> tf.errors.OpError:

@@ -64,6 +64,8 @@ def describe_pipeline(pipeline: Pipeline, run: Run, steps: int | None) -> Descri
 def _preparation(pipeline: Pipeline) -> dict[str, str]:
     """Tell what is done to the columns. In a mix, the first input speaks for all."""
     first, options, details = inputs_of(pipeline)[0], pipeline.options, {}
+    if skipped := sum(len(each.skipped) for each in inputs_of(pipeline)):
+        details["Skipped"] = f"{_counted(skipped, 'unreadable part')}, which `skipped` lists"
     if first.vocabularies:
         sizes = (f"{name!r} by {summary_of(each)}" for name, each in first.vocabularies.items())
         details["Encoded"] = f"{', '.join(sizes)}; the unknown and the null get id 0"

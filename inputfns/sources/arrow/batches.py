@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import pandas as pd
@@ -58,6 +59,15 @@ class BatchesSource(BaseSource):
 
     def fingerprint(self) -> dict[str, str]:
         return {self.name: sampled_digest(self.piece_rows, self._batch)}
+
+    def content_digests(self) -> list[str]:
+        """A query may give its rows in another order each time, so every piece is sampled."""
+        return [self._digest_of_all_pieces]
+
+    @functools.cached_property
+    def _digest_of_all_pieces(self) -> str:
+        ends = (self._batch(piece)[:1] for piece in range(len(self.piece_rows)))
+        return short_digest("".join(map(digest_of, ends, self.piece_rows)))
 
 
 def sampled_digest(piece_rows: Sequence[int], head: Callable[[int], pa.RecordBatch]) -> str:

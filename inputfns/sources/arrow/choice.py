@@ -24,12 +24,17 @@ _NAME = "the Arrow data"
 
 
 def arrow_source(
-    data: object, filesystem: FileSystem | None = None, store: Store | None = None
+    data: object,
+    filesystem: FileSystem | None = None,
+    store: Store | None = None,
+    skip_errors: int | None = None,
 ) -> BaseSource:
     store = store or Store()
     is_stream = hasattr(data, "__arrow_c_stream__")
     if isinstance(data, (str, os.PathLike, list, tuple, set, Iterator)) and not is_stream:
-        return ArrowFilesSource(find_files(data, filesystem, SUFFIXES), store)
+        return ArrowFilesSource(
+            find_files(data, filesystem, SUFFIXES), store, skip_errors=skip_errors
+        )
     if filesystem is not None:
         raise InputError(f"filesystem is for paths, not {type(data).__name__}.", "Leave it out.")
     if isinstance(data, pd.DataFrame):
@@ -39,11 +44,11 @@ def arrow_source(
     if isinstance(data, pa.Table):
         return BatchesSource(_NAME, [(_NAME, data.schema, data.to_batches())], in_memory=True)
     if _is(data, "pyarrow.dataset", "Dataset", "Scanner"):
-        return dataset_source(data, store)
+        return dataset_source(data, store, skip_errors)
     if _is(data, "datasets", "Dataset", "DatasetDict", "IterableDataset", "IterableDatasetDict"):
         return HuggingFaceSource(data)
     if not is_stream and hasattr(data, "to_pyarrow_dataset"):  # a DeltaTable
-        return dataset_source(data.to_pyarrow_dataset(), store)
+        return dataset_source(data.to_pyarrow_dataset(), store, skip_errors)
     if not is_stream:
         raise ArgumentTypeError(
             "data must be paths, a data set, or have __arrow_c_stream__, as Arrow, Polars and "

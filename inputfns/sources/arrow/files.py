@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import pyarrow as pa
 
 from inputfns.sources import schemas
 from inputfns.sources.arrow.dictionary_files import DictionaryReaders
-from inputfns.sources.arrow.formats import Format, IpcFile, Unit, format_of, opened
+from inputfns.sources.arrow.formats import Format, IpcFile, Unit, format_of
 from inputfns.sources.arrow.hugging_face import refuse_mixed_files
+from inputfns.sources.arrow.sparse_reads import SparseReader
 from inputfns.sources.base import (
     BaseSource,
     Chunks,
@@ -21,9 +23,11 @@ from inputfns.sources.base import (
     fetched_once,
     file_key,
     with_locations,
+    without_damaged_pieces,
 )
+from inputfns.sources.skipping import SkipList
 from inputfns.sources.slices import PIECE_BYTES, compacted, size_of
-from inputfns.storage.file import File, for_each_file, name_of, short_digest
+from inputfns.storage.file import File, name_of, short_digest
 from inputfns.storage.retries import with_retries
 from inputfns.store.entries import EntryKey, digest_of_parts
 from inputfns.store.store import Store
@@ -34,7 +38,7 @@ _MOST_MEASURED_BYTES = 8 << 20
 
 
 class _Piece(NamedTuple):
-    """Several small units, one unit, or some rows of a mapped one."""
+    """Several small units, one unit, or some rows of a plain one."""
 
     file: int
     units: Sequence[Unit]
@@ -42,6 +46,10 @@ class _Piece(NamedTuple):
     """Counted in its file."""
     rows: range
     """Counted in its units."""
+
+    @property
+    def place(self) -> str:
+        return f"rows {self.first_row:,} to {self.first_row + len(self.rows) - 1:,}"
 
 
 class ArrowFilesSource(BaseSource):
@@ -51,12 +59,17 @@ class ArrowFilesSource(BaseSource):
         store: Store,
         schema: pa.Schema | None = None,
         constants: Sequence[Mapping[str, object]] = (),
+        skip_errors: int | None = None,
     ) -> None:
         """A data set gives its own `schema`, and for each file the values of its partition."""
         if schema is None and len(files) > 1:
             refuse_mixed_files(files)
+        skips = SkipList(skip_errors)
+        formats = dict(skips.readable(lambda file: format_of(file, store), files))
+        constants = [each for file, each in zip(files, constants, strict=False) if file in formats]
+        files = [file for file in files if file in formats]
         self.files, self.name, self.store = files, name_of(files), store
-        self._formats = list(for_each_file(lambda file: format_of(file, store), files))
+        self._formats, self.skipped = [formats[file] for file in files], skips.entries
         for file, found in zip(files, self._formats, strict=True):
             schemas.check_depth(found.schema, file.name)
         self._pieces = [
@@ -79,7 +92,8 @@ class ArrowFilesSource(BaseSource):
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         number, _, first_row, _ = self._pieces[piece]
         file, wanted = self.files[number], schemas.select(self.schema, columns)
-        stored = with_retries(file.name, lambda: self._stored(self._pieces[piece], columns))
+        read = functools.partial(self._stored, self._pieces[piece], columns)
+        stored = with_retries(file.name, read, self._pieces[piece].place)
         chunks = (
             schemas.conform(batch.slice(at, chunk_rows), wanted, file.name, self._constants[number])
             for batch in stored
@@ -98,10 +112,10 @@ class ArrowFilesSource(BaseSource):
         stored = set(found.schema.names)
         if not (present := [name for name in columns if name in stored]):
             return [schemas.only_rows(len(piece.rows))]
-        is_mapped = piece.units[0].is_mapped
+        is_plain = piece.units[0].is_plain
         has_dictionary = any(pa.types.is_dictionary(found.schema.field(n).type) for n in present)
         try:
-            if isinstance(found, IpcFile) and has_dictionary and not (is_mapped or to_measure):
+            if isinstance(found, IpcFile) and has_dictionary and not (is_plain or to_measure):
                 batches = self._with_dictionaries.read(
                     file, found, piece.units, present, piece.rows
                 )
@@ -111,7 +125,20 @@ class ArrowFilesSource(BaseSource):
             file.check()  # A change would explain any error.
         if len(batches) == 1:
             return batches
-        return pa.Table.from_batches(batches).combine_chunks().to_batches()
+        try:
+            return pa.Table.from_batches(batches).combine_chunks().to_batches()
+        except pa.ArrowInvalid:  # Their dictionaries together outgrow the type of their codes.
+            return batches
+
+    def without_damage(self, limit: int) -> BaseSource:
+        def verify(number: int) -> tuple[str, Callable[[File], object]]:
+            piece = self._pieces[number]
+            found = self._formats[piece.file]
+            counts = collections.Counter(found.schema.names)
+            columns = [name for name, count in counts.items() if count == 1]
+            return piece.place, lambda file: _read_units(file, found, piece, columns)
+
+        return without_damaged_pieces(self, limit, verify)
 
     def file_of(self, piece: int) -> File:
         return self.files[self._pieces[piece].file]
@@ -130,7 +157,7 @@ class ArrowFilesSource(BaseSource):
         sizes, done, count = dict.fromkeys(columns, 0), 0, 1
         while some := columns[done : done + count]:
             read = functools.partial(self._stored, piece, some, to_measure=True)
-            for batch in with_retries(self.files[piece.file].name, read):
+            for batch in with_retries(self.files[piece.file].name, read, piece.place):
                 for name, column in zip(batch.schema.names, batch.columns, strict=True):
                     sizes[name] = sizes.get(name, 0) + size_of(column)
             done += count
@@ -140,7 +167,8 @@ class ArrowFilesSource(BaseSource):
 
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         """A large unit is measured by column, so that it can be read in groups of columns."""
-        largest = max(self._pieces, key=lambda piece: len(piece.rows), default=None)
+        sound = itertools.compress(self._pieces, self.piece_rows)
+        largest = max(sound, key=lambda piece: len(piece.rows), default=None)
         if largest is None or sum(unit.size for unit in largest.units) < 2 * PIECE_BYTES:
             return SizeEstimate()
         if unknown := [column for column in columns if column not in self._row_bytes]:
@@ -165,18 +193,28 @@ def _read_units(
     file: File, found: Format, piece: _Piece, columns: Sequence[str]
 ) -> list[pa.RecordBatch]:
     batches = []
-    with opened(file) as handle:
-        for unit, batch in zip(piece.units, found.read(handle, piece.units, columns), strict=True):
-            batch.validate()
-            batch = batch.select(columns)[piece.rows.start : piece.rows.stop]
+    with file.open() as handle:
+        sparse = SparseReader(handle) if piece.units[0].is_plain else None
+        if sparse is None:
+            whole = found.read(handle, piece.units, columns)
+        else:
+            whole = found.blank_batches(sparse, piece.units)
+        for unit, batch in zip(piece.units, whole, strict=True):
+            batch = batch.select(columns)
+            if sparse is None:
+                batch.validate()
+            else:
+                for column in batch.columns:
+                    sparse.fetch(column, piece.rows.start, min(piece.rows.stop, len(column)))
+            batch = batch[piece.rows.start : piece.rows.stop]
             batch.validate(full=True)  # These formats have no checksums.
             batch = schemas.takeable_batch(batch)
-            batches.append(compacted(batch) if unit.is_mapped else batch)
+            batches.append(compacted(batch) if unit.is_plain else batch)
     return batches
 
 
 def _pieces_of(file: int, units: Sequence[Unit]) -> Iterator[_Piece]:
-    """Join small units, and cut those that are mapped. This decides the order of a shuffle."""
+    """Join small units, and cut those that are plain. This decides the order of a shuffle."""
     units = [unit for unit in units if unit.rows]
     ends = itertools.accumulate(unit.size for unit in units)
     keys = (
@@ -186,7 +224,7 @@ def _pieces_of(file: int, units: Sequence[Unit]) -> Iterator[_Piece]:
     for _, pairs in itertools.groupby(zip(keys, units, strict=True), key=lambda pair: pair[0]):
         group = [unit for _, unit in pairs]
         rows = range(sum(unit.rows for unit in group))
-        count = group[0].size // PIECE_BYTES if group[0].is_mapped else 1
+        count = group[0].size // PIECE_BYTES if group[0].is_plain else 1
         step = -(-len(rows) // max(count, 1))
         for start in rows[::step]:
             yield _Piece(file, group, first_row + start, rows[start : start + step])

@@ -10,17 +10,16 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from inputfns.errors import InputError
+from inputfns.errors import UnreadableError
 from inputfns.sources import schemas
+from inputfns.sources.arrow.sparse_reads import MESSAGE, SparseReader
 from inputfns.sources.base import fetched_once, file_key
 from inputfns.sources.slices import compacted, in_pieces, size_of
-from inputfns.storage.file import File
+from inputfns.storage.file import CarefulFile, File
 from inputfns.store.entries import Write
 from inputfns.store.pinned import Pinned, write_batch
 from inputfns.store.plain_data import storable
 from inputfns.store.store import Store
-
-_MESSAGE = b"\xff" * 4  # Its length follows, which is 0 at the end of a stream.
 
 
 @storable
@@ -32,8 +31,8 @@ class Unit(NamedTuple):
     rows: int
     size: int
     """About how many bytes it holds."""
-    is_mapped: bool = False
-    """Whether any of its rows can be had for free, since they lie in memory as on the disk."""
+    is_plain: bool = False
+    """Whether any of its rows can be read alone, since a local file holds it uncompressed."""
 
 
 class Format(abc.ABC):
@@ -45,6 +44,12 @@ class Format(abc.ABC):
         self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
     ) -> Iterator[pa.RecordBatch]:
         """Yield each unit, with these columns at least. There is one or more, and all exist."""
+
+    def blank_batches(
+        self, sparse: SparseReader, units: Sequence[Unit]
+    ) -> Iterator[pa.RecordBatch]:
+        """Yield each of these plain units, for `sparse` to fetch its rows."""
+        raise NotImplementedError
 
     def _narrowest(self) -> int:
         """Return the column that is the cheapest to count rows by."""
@@ -59,26 +64,30 @@ class Format(abc.ABC):
 class IpcFile(Format):
     """Arrow's file format, which is also Feather. Its footer has no row counts."""
 
-    def __init__(self, handle: pa.NativeFile) -> None:
+    def __init__(self, handle: pa.NativeFile, is_local: bool) -> None:
         reader = open_ipc(handle, [])
         self.schema, count = reader.schema, reader.num_record_batches
-        is_local = isinstance(handle, pa.MemoryMappedFile)
-        is_plain = not count or (is_local and _is_mapped(reader.get_batch(0), handle))
-        if not is_plain:
-            reader = open_ipc(handle, [self._narrowest()])
-        batches = map(reader.get_batch, range(count))
-        found = [(len(batch), _is_mapped(batch, handle)) for batch in batches]
-        row_bytes = handle.size() / max(sum(rows for rows, _ in found), 1)
+        rows = _plain_batch_rows(handle) if is_local else None
+        is_plain = rows is not None
+        if rows is None:
+            reader = open_ipc(handle, [self._narrowest()] if count else [])
+            rows = [len(reader.get_batch(number)) for number in range(count)]
+        row_bytes = handle.size() / max(sum(rows), 1)
         self.units = [
-            Unit(number, rows, int(rows * row_bytes), is_mapped and is_plain)
-            for number, (rows, is_mapped) in enumerate(found)
+            Unit(at, each, int(each * row_bytes), is_plain) for at, each in enumerate(rows)
         ]
 
     def read(
         self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
     ) -> Iterator[pa.RecordBatch]:
-        fields = sorted(map(self.schema.get_field_index, columns))
-        reader = open_ipc(handle, [] if units[0].is_mapped else fields)  # A choice would copy.
+        reader = open_ipc(handle, sorted(map(self.schema.get_field_index, columns)))
+        return (reader.get_batch(unit.address) for unit in units)
+
+    def blank_batches(
+        self, sparse: SparseReader, units: Sequence[Unit]
+    ) -> Iterator[pa.RecordBatch]:
+        reader = open_ipc(pa.PythonFile(sparse, "r"), [])
+        sparse.is_sparse = True
         return (reader.get_batch(unit.address) for unit in units)
 
 
@@ -88,27 +97,54 @@ def open_ipc(handle: pa.NativeFile, fields: list[int]) -> pa.RecordBatchFileRead
     return pa.ipc.open_file(handle, options=options)
 
 
-def _is_mapped(batch: pa.RecordBatch, handle: pa.NativeFile) -> bool:
-    if not isinstance(handle, pa.MemoryMappedFile):
-        return False
-    position = handle.tell()
-    handle.seek(0)
-    start = handle.read_buffer(1).address
-    handle.seek(position)
-    buffers = (each for column in batch.columns for each in column.buffers() if each and each.size)
-    return all(0 <= each.address - start < handle.size() for each in buffers)
+def _plain_batch_rows(handle: pa.NativeFile) -> list[int] | None:
+    """Return the rows of each batch of an IPC file, or None unless all are uncompressed."""
+    sparse = SparseReader(handle)
+    reader, rows = open_ipc(pa.PythonFile(sparse, "r"), []), []
+    sparse.is_sparse = True
+    try:
+        for number in range(reader.num_record_batches):
+            if not sparse.holds(batch := reader.get_batch(number)):
+                return None
+            rows.append(len(batch))
+            sparse.forget_regions()
+    except (pa.ArrowException, OSError):  # Blank memory does not decompress.
+        return None
+    return None if reader.stats.num_dictionary_deltas else rows
 
 
 @storable
 class IpcStream(Format):
     """Arrow's stream format. A batch is found by where it begins."""
 
-    def __init__(self, handle: pa.NativeFile) -> None:
-        reader = pa.ipc.open_stream(handle)
-        self.schema, self.units, start = reader.schema, [], handle.tell()
-        for batch in reader:
-            self.units.append(Unit(start, len(batch), size_of(batch), _is_mapped(batch, handle)))
-            start = handle.tell()
+    def __init__(self, handle: pa.NativeFile, is_local: bool) -> None:
+        self.schema, self.units = pa.ipc.open_stream(handle).schema, []
+        first = handle.tell()
+        if not (is_local and self._find_plain_units(handle, first)):
+            handle.seek(0)
+            self.units, start = [], first
+            for batch in pa.ipc.open_stream(handle):
+                self.units.append(Unit(start, len(batch), size_of(batch)))
+                start = handle.tell()
+
+    def _find_plain_units(self, handle: pa.NativeFile, start: int) -> bool:
+        """Measure the batches without reading their values. Returns False if any is compressed."""
+        sparse = SparseReader(handle)
+        try:
+            reader = pa.ipc.open_stream(pa.PythonFile(sparse, "r"))
+            sparse.is_sparse = True
+            for batch in reader:
+                if not sparse.holds(batch):
+                    return False
+                for column in batch.columns:
+                    sparse.fetch(column, 0, len(batch), with_values=False)
+                self.units.append(Unit(start, len(batch), size_of(batch), is_plain=True))
+                start = sparse.tell()
+                sparse.forget_regions()
+        except (pa.ArrowException, OSError):  # Blank memory does not decompress.
+            return False
+        handle.seek(sparse.tell())
+        return True
 
     def read(
         self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
@@ -116,6 +152,12 @@ class IpcStream(Format):
         for unit in units:
             handle.seek(unit.address)
             yield pa.ipc.read_record_batch(pa.ipc.read_message(handle), self.schema)
+
+    def blank_batches(
+        self, sparse: SparseReader, units: Sequence[Unit]
+    ) -> Iterator[pa.RecordBatch]:
+        sparse.is_sparse = True
+        return self.read(pa.PythonFile(sparse, "r"), units, ())
 
 
 class CopiedStream(Format):
@@ -133,7 +175,7 @@ class CopiedStream(Format):
 
 
 def _copy_stream(file: File, write: Write) -> tuple[pa.Schema, list[Unit]]:
-    with opened(file) as handle, _damage_explained(file):
+    with file.open() as handle, _damage_explained(file):
         reader, units = pa.ipc.open_stream(handle), []
         for batch in reader:
             batch.validate(full=True)
@@ -166,15 +208,6 @@ class Orc(Format):
         return (file.read_stripe(unit.address, columns) for unit in units)
 
 
-def opened(file: File) -> pa.NativeFile:
-    """Map a local file, so that only the rows that are used are fetched."""
-    handle = file.open()
-    if not file.is_local or not file.size:
-        return handle
-    handle.close()
-    return pa.memory_map(file.path)
-
-
 def format_of(file: File, store: Store) -> Format:
     """Tell the format by the file's first bytes, and find its units."""
     found = fetched_once(file, store, "format", lambda: _format_in_place(file))
@@ -186,9 +219,10 @@ def _damage_explained(file: File) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowInvalid, OSError) as error:
-        if isinstance(error, OSError) and not file.is_local:  # It may pass, and is tried again.
+        may_be_transfer = not (file.is_local or isinstance(file, CarefulFile))
+        if isinstance(error, OSError) and (error.errno or may_be_transfer):  # It is tried again.
             raise
-        raise InputError(
+        raise UnreadableError(
             f"cannot read {file.name}: {error}.",
             "It may be cut short or damaged: write or copy it again.",
             path=file.name,
@@ -197,25 +231,27 @@ def _damage_explained(file: File) -> Iterator[None]:
 
 def _format_in_place(file: File) -> Format | None:
     """Return None for a stream with dictionaries, which cannot be read in place."""
-    with opened(file) as handle:
+    with file.open() as handle:
         start = handle.read_at(min(8, file.size), 0)
         handle.seek(0)
         with _damage_explained(file):
             if start.startswith(b"ARROW1"):
-                return IpcFile(handle)
+                return IpcFile(handle, file.is_local)
             if start.startswith(b"ORC"):
                 return Orc(handle)
-            if start.startswith(_MESSAGE):
+            if start.startswith(MESSAGE):
                 return _stream_in_place(handle, file)
     if start.startswith(b"PAR1"):
-        raise InputError(f"{file.name} is a Parquet file.", "Use parquet_input_fn.", path=file.name)
+        raise UnreadableError(
+            f"{file.name} is a Parquet file.", "Use parquet_input_fn.", path=file.name
+        )
     if start.startswith(b"FEA1"):
-        raise InputError(
+        raise UnreadableError(
             f"{file.name} is in version 1 of Feather, which Arrow is dropping.",
             "Pass pyarrow.feather.read_table(path).",
             path=file.name,
         )
-    raise InputError(
+    raise UnreadableError(
         f"{file.name} is no Arrow, Feather or ORC file.",
         "Name only such files, with a glob if need be.",
         path=file.name,
@@ -226,20 +262,20 @@ def _stream_in_place(handle: pa.NativeFile, file: File) -> IpcStream | None:
     if any(map(schemas.holds_dictionary, pa.ipc.open_stream(handle).schema.types)):
         return None
     handle.seek(0)
-    found = IpcStream(handle)
+    found = IpcStream(handle, file.is_local)
     _require_end_mark(handle, file)
     return found
 
 
 def _require_end_mark(handle: pa.NativeFile, file: File) -> None:
-    if handle.read_at(8, handle.tell() - 8) != _MESSAGE + bytes(4):
-        raise InputError(
+    if handle.read_at(8, handle.tell() - 8) != MESSAGE + bytes(4):
+        raise UnreadableError(
             f"{file.name} has no end mark, so it may be cut short or still being written.",
             "Close its writer. To read it as it stands, pass pyarrow.ipc.open_stream(path).",
             path=file.name,
         )
     if handle.tell() < file.size:
-        raise InputError(
+        raise UnreadableError(
             f"{file.name} goes on after its end mark, as when streams are appended.",
             "Write each stream to a file of its own.",
             path=file.name,

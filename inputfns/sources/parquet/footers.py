@@ -11,14 +11,15 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from inputfns.errors import InputError
+from inputfns.errors import InputError, UnreadableError
 from inputfns.sources import schemas
 from inputfns.sources.base import fetched_once
 from inputfns.sources.parquet import logical_types, saved_shards
 from inputfns.storage.file import File, short_digest
 from inputfns.store.store import Store
 
-LOCAL_BUFFER = 1 << 16
+LOCAL_BUFFER, LARGE_BUFFER = 1 << 16, 1 << 20
+_VERIFIED_COLUMNS, _VERIFIED_BYTES = 8, 4 << 20
 _TAIL_BYTES = 1 << 16
 _SIGNATURE_BYTES = 28  # follow a plain footer, if any column is encrypted
 _REWRITE = "Write or copy the file again."
@@ -126,6 +127,29 @@ def summarise(file: File, store: Store) -> FileSummary:
     return FileSummary(parquet.schema_arrow, counts, digest, stamp, problems, vectors)
 
 
+def read_whole_group(file: File, footer: Footer, group: int, columns: Sequence[str]) -> None:
+    """Decode these columns of a row group, a few at a time, only to see whether Arrow can."""
+    with file.open() as handle:
+        reader = parquet_file(
+            handle,
+            metadata=footer.metadata,
+            buffer_size=LARGE_BUFFER,
+            pre_buffer=False,
+            page_checksum_verification=True,
+        ).reader
+        expected = footer.metadata.row_group(group).num_rows
+        for start in range(0, len(columns), _VERIFIED_COLUMNS):
+            chunks = footer.chunks(group, columns[start : start + _VERIFIED_COLUMNS])
+            if not chunks:
+                continue
+            size = sum(each.decoded_bytes for each in chunks)
+            step = min(max(expected * _VERIFIED_BYTES // max(size, 1), 1), 1 << 16)
+            indices = [each.index for each in chunks]
+            rows = sum(map(len, reader.iter_batches(step, [group], indices, use_threads=False)))
+            if rows != expected:
+                raise pa.ArrowInvalid(f"it holds {rows:,} rows where its footer says {expected:,}")
+
+
 def _footer_bytes(file: File) -> bytes:
     with file.open() as handle:
         tail = handle.read_at(min(file.size, _TAIL_BYTES), max(file.size - _TAIL_BYTES, 0))
@@ -142,23 +166,28 @@ def read_footer(file: File, store: Store) -> tuple[pq.ParquetFile, str, int]:
     try:
         return parquet_file(pa.BufferReader(b"PAR1" + raw)), short_digest(raw), len(raw) - 8
     except (OSError, pa.ArrowException) as error:
-        raise InputError(
+        raise UnreadableError(
             f"cannot read the footer of {file.name}: {error}.", _REWRITE, path=file.name
         ) from error
 
 
 def _not_parquet(name: str, handle: pa.NativeFile, tail: bytes) -> InputError:
     if not tail:
-        return InputError(f"{name} is empty (0 bytes).", "Write it again, or remove it.", path=name)
+        return UnreadableError(
+            f"{name} is empty (0 bytes).", "Write it again, or remove it.", path=name
+        )
     if tail.endswith(b"PARE"):
-        return InputError(
+        return UnreadableError(
             f"{name} is encrypted, which is not supported.", "Write a decrypted copy.", path=name
         )
     if handle.read_at(4, 0) == b"PAR1":
-        return InputError(f"{name} is cut short: it has no Parquet footer.", _REWRITE, path=name)
-    return InputError(
-        f"{name} is not a Parquet file.",
+        return UnreadableError(
+            f"{name} is cut short: it has no Parquet footer.", _REWRITE, path=name
+        )
+    remedy = (
         "Leave it out with a glob such as '*.parquet', or read it with csv_input_fn or "
-        "json_input_fn.",
-        path=name,
+        "json_input_fn."
     )
+    if name.endswith(".parquet"):
+        remedy = "Write or download it again, or delete it."
+    return UnreadableError(f"{name} is not a Parquet file.", remedy, path=name)

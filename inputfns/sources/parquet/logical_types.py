@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from inputfns.errors import InputError
+from inputfns.sources.arrays import dtype_of
 from inputfns.sources.base import RowLocation
 
 _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
@@ -131,14 +132,32 @@ def with_nanoseconds(
         fine, columns = next(exact), dict(zip(batch.schema.names, batch.columns, strict=True))
         for column, times in zip(fine.schema.names, fine.columns, strict=True):
             if any(map(_has_overflowed, _times(times), _times(columns[column]))):
-                raise InputError(
-                    f"column {column!r} of {name} holds a time outside the years 1678 to 2262, "
-                    "which nanoseconds cannot count.",
-                    f"Pass dtypes={{{column!r}: 'us'}}.",
-                    path=name,
-                )
+                raise beyond_nanoseconds(column, name, f"Pass dtypes={{{column!r}: 'us'}}.")
             columns[column] = times
         yield pa.record_batch(columns)
+
+
+def asked_in_nanoseconds(dtypes: Mapping[str, object], schema: pa.Schema) -> set[str]:
+    """Return the columns for which `dtypes` asks for nanoseconds, in whole or in part."""
+    return {
+        key.partition(".")[0] if key not in schema.names else key
+        for key, asked in dtypes.items()
+        if dtype_of(key, asked) in (np.dtype("M8[ns]"), np.dtype("m8[ns]"))
+    }
+
+
+def exceeds_nanoseconds(microseconds: pa.Array) -> bool:
+    counts = (each.drop_null().cast(pa.int64()).to_numpy() for each in _times(microseconds))
+    return any(np.abs(each).max(initial=0) > np.iinfo(np.int64).max // 1000 for each in counts)
+
+
+def beyond_nanoseconds(column: str, path: str, remedy: str) -> InputError:
+    return InputError(
+        f"column {column!r} of {path} holds a time outside the years 1678 to 2262, which "
+        "nanoseconds cannot count.",
+        remedy,
+        path=path,
+    )
 
 
 def _has_overflowed(fine: pa.Array, coarse: pa.Array) -> bool:

@@ -44,7 +44,7 @@ def stamp_of(name: str, metadata: Mapping[bytes, bytes]) -> Stamp | None:
     )
 
 
-def check_whole(files: Sequence[File], stamps: Sequence[Stamp | None]) -> None:
+def check_whole(files: Sequence[File], stamps: Sequence[Stamp | None], skipped: int = 0) -> None:
     """Raise for a save that was cut off. A glob or a list may pick some shards of a whole one."""
     saves: dict[str, tuple[File, Stamp, set[int]]] = {}
     by_folder: dict[str, set[str]] = {}
@@ -62,7 +62,7 @@ def check_whole(files: Sequence[File], stamps: Sequence[Stamp | None]) -> None:
         )
         if len(by_folder.get(posixpath.dirname(file.path), ())) > 1 or _has_staged(file, stamp):
             raise InputError(f"{problem}: a save into that folder was cut off.", "Save them again.")
-        if file.in_folder:
+        if file.in_folder and len(found) + skipped < stamp["parts"]:
             raise InputError(f"{problem}.", "Save them again, or read what is left with a glob.")
 
 

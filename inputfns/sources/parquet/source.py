@@ -9,12 +9,10 @@ import sys
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError
 from inputfns.sources import schemas
-from inputfns.sources.arrays import dtype_of
 from inputfns.sources.base import (
     BaseSource,
     Chunks,
@@ -24,17 +22,18 @@ from inputfns.sources.base import (
     evenly_spaced,
     file_key,
     with_locations,
+    without_damaged_pieces,
 )
 from inputfns.sources.parquet import footers, logical_types, saved_shards
-from inputfns.sources.parquet.footers import LOCAL_BUFFER, ColumnChunk, Footer
-from inputfns.storage.file import File, for_each_file, name_of
+from inputfns.sources.parquet.footers import LARGE_BUFFER, LOCAL_BUFFER, ColumnChunk, Footer
+from inputfns.sources.skipping import SkipList
+from inputfns.storage.file import File, name_of
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
 from inputfns.storage.retries import resumed_on_failure, with_retries
 from inputfns.store.entries import EntryKey
 from inputfns.store.store import Store
 
-_REMOTE_BUFFER = 1 << 20
 _PAGE_BYTES = 1 << 20  # the usual limit of a data page, and of a dictionary page
 _FOOTERS_KEPT = 16
 _SAMPLED_GROUPS = 32
@@ -49,11 +48,15 @@ class RowGroup(NamedTuple):
 
 class ParquetSource(BaseSource):
     def __init__(
-        self, paths: Paths, filesystem: FileSystem | None = None, store: Store | None = None
+        self,
+        paths: Paths,
+        filesystem: FileSystem | None = None,
+        store: Store | None = None,
+        skip_errors: int | None = None,
     ) -> None:
-        self.store = store or Store()
-        self.files = find_files(paths, filesystem, (".parquet", ".parq", ".pq"))
-        self.name = name_of(self.files)
+        self.store, skips = store or Store(), SkipList(skip_errors)
+        listed = find_files(paths, filesystem, (".parquet", ".parq", ".pq"))
+        self.files: list[File] = []
         self.piece_rows: list[int] = []
         self.groups: list[RowGroup] = []
         self._digests: list[str] = []
@@ -61,19 +64,23 @@ class ParquetSource(BaseSource):
         self.stamps: list[saved_shards.Stamp | None] = []
         self._vector_sizes: dict[str, int] = {}  # for the columns of Spark's vectors
         self._unreadable: dict[str, InputError] = {}
-        stored, problems = schemas.unify(self._summarise_files())
+        stored, problems = schemas.unify(self._summarise_files(listed, skips))
+        self.name, self.skipped = name_of(self.files), skips.entries
         self.problems = problems | self._unreadable
-        saved_shards.check_whole(self.files, self.stamps)
+        saved_shards.check_whole(self.files, self.stamps, len(self.skipped))
         partitions, self._partition_values = schemas.partition_values(self.files)
         stored = schemas.without_index(stored)
         self.schema = schemas.with_partitions(stored, partitions)
         self._path_columns = set(partitions.names) - set(stored.names)
         self._texts = {field.name for field in stored if schemas.is_text(field.type)}
 
-    def _summarise_files(self) -> Iterator[tuple[str, pa.Schema]]:
+    def _summarise_files(
+        self, files: Sequence[File], skips: SkipList
+    ) -> Iterator[tuple[str, pa.Schema]]:
         """Note each file's row groups and yield its schema. Footers are too big to keep all."""
         summarise = functools.partial(footers.summarise, store=self.store)
-        for number, summary in enumerate(for_each_file(summarise, self.files)):
+        for number, (file, summary) in enumerate(skips.readable(summarise, files)):
+            self.files.append(file)
             first_row, schema = 0, summary.schema
             for index, rows in enumerate(summary.group_rows):
                 self.groups.append(RowGroup(number, index, first_row))
@@ -86,15 +93,11 @@ class ParquetSource(BaseSource):
                 kind = pa.null() if size is None else logical_types.vector_type(size)
                 schema = schema.set(schema.get_field_index(name), pa.field(name, kind))
                 self._vector_sizes[name] = self._vector_sizes.get(name) or size or 0
-            yield self.files[number].name, schema
+            yield file.name, schema
 
     def with_options(self, options: ReadOptions) -> ParquetSource:
         """INT96 times are read as microseconds, unless nanoseconds are asked for."""
-        in_nanoseconds = {
-            key.partition(".")[0] if key not in self.schema.names else key
-            for key, asked in options.dtypes.items()
-            if dtype_of(key, asked) in (np.dtype("M8[ns]"), np.dtype("m8[ns]"))
-        }
+        in_nanoseconds = logical_types.asked_in_nanoseconds(options.dtypes, self.schema)
         if not in_nanoseconds or not self.groups:
             return self
         pieces = {group.file: piece for piece, group in enumerate(self.groups)}.values()
@@ -108,10 +111,24 @@ class ParquetSource(BaseSource):
             return self
         other = copy.copy(self)
         other.schema = pa.schema(
-            field.with_type(schemas.in_nanoseconds(field.type)) if field.name in int96 else field
+            field.with_type(schemas.in_unit(field.type, "ns")) if field.name in int96 else field
             for field in self.schema
         )
         return other
+
+    def without_damage(self, limit: int) -> BaseSource:
+        columns = [name for name in self.schema.names if name not in self._unreadable]
+
+        def verify(piece: int) -> tuple[str, Callable[[File], None]]:
+            number, group, _ = self.groups[piece]
+
+            def read(file: File) -> None:
+                footer = with_retries(file.name, lambda: self.footer(number))
+                footers.read_whole_group(file, footer, group, columns)
+
+            return f"row group {group}", read
+
+        return without_damaged_pieces(self, limit, verify)
 
     def content_digests(self) -> list[str]:
         return content_digests(self.files, self.store)
@@ -202,7 +219,7 @@ class ParquetSource(BaseSource):
                 footers.parquet_file,
                 handle,
                 metadata=self.footer(group.file).metadata,
-                buffer_size=LOCAL_BUFFER if file.is_local else _REMOTE_BUFFER,
+                buffer_size=LOCAL_BUFFER if file.is_local else LARGE_BUFFER,
                 pre_buffer=not file.is_local and rows <= chunk_rows,
                 page_checksum_verification=True,
             )
@@ -234,7 +251,7 @@ class ParquetSource(BaseSource):
         """Return the indices of all leaves of the INT96 columns whose type has nanoseconds."""
         int96 = {each.column for each in stored if each.schema.physical_type == "INT96"}
         kinds = {name: self.schema.field(name).type for name in int96}
-        fine = {name for name, kind in kinds.items() if kind == schemas.in_nanoseconds(kind)}
+        fine = {name for name, kind in kinds.items() if kind == schemas.in_unit(kind, "ns")}
         return [each.index for each in stored if each.column in fine]
 
     def column_chunks(self, piece: int, columns: Sequence[str]) -> list[ColumnChunk]:
@@ -281,7 +298,7 @@ class ParquetSource(BaseSource):
             held = sum(2 * min(size, 1.5 * page) + min(size, LOCAL_BUFFER) for size in sizes)
             reader_bytes = max(reader_bytes, held)
             if not self.files[number].is_local:
-                buffer_bytes = max(buffer_bytes, sum(min(size, _REMOTE_BUFFER) for size in sizes))
+                buffer_bytes = max(buffer_bytes, sum(min(size, LARGE_BUFFER) for size in sizes))
             if rows and rows * 4 >= most_rows:  # page headers swell the rows of a small group
                 row_bytes = max(row_bytes, sum(sizes) / rows)
             if piece_with_null is None and any(chunk.null_count for chunk in chunks):

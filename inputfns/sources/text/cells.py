@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from inputfns.sources.skipping import Skipped
 from inputfns.sources.text import dates, numbers
 from inputfns.store.plain_data import storable
 
@@ -98,7 +99,7 @@ class ColumnProfile:
 class FileProfile:
     name: str
     columns: dict[str, ColumnProfile] = dataclasses.field(default_factory=dict)
-    warnings: list[str] = dataclasses.field(default_factory=list)  # about all its columns
+    skipped: list[Skipped] = dataclasses.field(default_factory=list)  # by `skip_errors`
     wordy_lines: list[int] = dataclasses.field(default_factory=list)
     """The lines, from 0, of the first rows if those hold no value, as more headers do."""
     usual_mark: str | None = POINT

@@ -14,19 +14,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.sources.skipping import SkipList, Skipped
 from inputfns.sources.text import headers, numbers, records
 from inputfns.sources.text.by_file import ByFile, for_one_of_several
 from inputfns.sources.text.cells import Cell, ColumnProfile, FileProfile, TypeInferrer, ValueOptions
 from inputfns.sources.text.dialect import Dialect, Quoting, plausible, quotings, sniff
+from inputfns.sources.text.format import Encoding, ParsedBlock, StoredBatches, T, TextFormat
 from inputfns.sources.text.quotes import BlockQuotes
-from inputfns.sources.text.source import BlockPosition, Encoding, ParsedBlock, T, TextFormat
-from inputfns.sources.text.type_inference import TRIMMED, InferredColumns
+from inputfns.sources.text.type_inference import InferredColumns
 from inputfns.storage.file import File
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths
-from inputfns.store.pinned import Pinned
 from inputfns.store.plain_data import storable
-from inputfns.support.arguments import whole_number
+from inputfns.support.arguments import one_of, whole_number
 
 SkippedRows: TypeAlias = int | Iterable[int] | Mapping[str, int | Iterable[int]] | None
 SkippedFooter: TypeAlias = int | Mapping[str, int]
@@ -61,6 +61,7 @@ class CsvFormat(TextFormat[CsvProfile]):
         na_values: object = None,
         quotechar: str | None = None,
         escapechar: str | None = None,
+        empty_rows: str = "error",
     ) -> None:
         for name, value, form, wanted in (
             ("sep", sep, '[^\r\n"]+', "some characters such as ',' or '::'"),
@@ -77,6 +78,7 @@ class CsvFormat(TextFormat[CsvProfile]):
             header = whole_number("header, unless it is 'infer', True or False,", header, 0)
         self._sep = "\t" if sep == r"\t" else sep
         self._header, self._names = header, None if names is None else _checked_names(names)
+        self._empty_rows = one_of("empty_rows", empty_rows, ("error", "skip", "keep"))
         self._quotings = quotings(quotechar, escapechar)
         self._skiprows = ByFile[Collection[int]]("skiprows", skiprows, (), _skipped_lines)
         self._skipfooter = ByFile("skipfooter", skipfooter, 0, _footer_rows)
@@ -90,27 +92,51 @@ class CsvFormat(TextFormat[CsvProfile]):
         return files
 
     def parse(
-        self, read: Callable[[], Iterator[bytes]], file: str, keep: Callable[[ParsedBlock], T]
+        self,
+        read: Callable[[], Iterator[bytes]],
+        file: str,
+        keep: Callable[[ParsedBlock], T],
+        skip_errors: int | None,
     ) -> tuple[CsvProfile, list[T]]:
-        """A guess about quotes holds for the whole file, so a late mismatch starts it again."""
-        sep, ways, errors = self._sep, self._quotings, []
-        while ways:
-            profile = CsvProfile(file)
-            try:
-                return profile, list(map(keep, self._blocks(read(), profile, sep, ways)))
-            except InputError as error:
-                errors.append(error)
-                if not (isinstance(error, records.QuotingError) and profile.dialect):
+        """A guess about quotes holds for the whole file, so a late mismatch starts it again.
+
+        If no way of quoting fits, the line at which the best one failed is damaged. Its quote has
+        swallowed the lines after it, so leaving it out takes a new start too.
+        """
+        damaged: dict[int, Skipped] = {}  # by line, from 0
+        while True:
+            sep, ways, errors = self._sep, self._quotings, list[records.QuotingError]()
+            while ways:
+                profile, skips = CsvProfile(file), SkipList(skip_errors, damaged.values())
+                profile.skipped = skips.entries
+                try:
+                    blocks = self._blocks(read(), profile, sep, ways, damaged, skips)
+                    return profile, list(map(keep, blocks))
+                except records.QuotingError as error:
+                    errors.append(error)
+                except InputError:
+                    if not errors:
+                        raise
                     break
+                assert profile.dialect is not None
                 sep, ways = profile.dialect.sep, plausible(ways[1:], profile.dialect.sep)
-        raise errors[0]
+            worst = max(errors, key=lambda each: each.line) if skip_errors else errors[0]
+            if worst.line - 1 in damaged:
+                raise worst
+            damaged[worst.line - 1] = Skipped.of(worst, file, f"line {worst.line:,}")
 
     def _blocks(
-        self, text: Iterator[bytes], profile: CsvProfile, sep: str | None, ways: Sequence[Quoting]
+        self,
+        text: Iterator[bytes],
+        profile: CsvProfile,
+        sep: str | None,
+        ways: Sequence[Quoting],
+        damaged: Collection[int],
+        skips: SkipList,
     ) -> Iterator[ParsedBlock]:
-        file, starts = profile.name, list[tuple[int, int]]()
-        blocks = records.whole_lines(text, file, starts)
+        file, blocks = profile.name, records.whole_lines(text, profile.name)
         skipped, footer = self._skiprows.of(file), self._skipfooter.of(file)
+        skipped = {*skipped, *damaged} if damaged else skipped
         head, blocks = _head(records.without_lines(blocks, skipped, footer))
         if not head.strip():
             if any(block.strip() for block in blocks):
@@ -124,7 +150,8 @@ class CsvFormat(TextFormat[CsvProfile]):
         profile.names, profile.unnamed = self.column_names(dialect, file)
         profile.columns = {name: ColumnProfile() for name in profile.names}
         batch, empty = None, list[int]()
-        for columns, lines, data in records.cell_blocks(blocks, dialect, file, empty):
+        left_out = None if self._empty_rows == "keep" else empty
+        for columns, lines, data in records.cell_blocks(blocks, dialect, file, left_out, skips):
             cells, is_first = dict(zip(profile.names, columns, strict=True)), batch is None
             inferrer, batch = TypeInferrer(profile, self.options, lines), pa.record_batch(cells)
             values = {name: inferrer.examine(name, each) for name, each in cells.items()}
@@ -145,17 +172,17 @@ class CsvFormat(TextFormat[CsvProfile]):
                     profile.columns[name].traits.setdefault("bare NA", cell)
             values |= quotes.trimmed_outside(texts)
             cast = pa.record_batch({k: each for k, each in values.items() if each is not None})
-            first, rows = int(lines[0]), len(lines)
-            line, offset = starts[bisect.bisect_right(starts, first, key=lambda s: s[0]) - 1]
-            size = sum(rows + (pc.sum(pc.binary_length(each)).as_py() or 0) for each in columns)
-            yield ParsedBlock(BlockPosition(offset, line, first, rows, size), batch, [cast, batch])
+            size = sum(len(lines) + (pc.sum(pc.binary_length(c)).as_py() or 0) for c in columns)
+            yield ParsedBlock(lines, size, batch, [cast, batch])
         if batch is not None:
             profile.total = headers.totals_row(batch, lines, profile, footer)
-            if count := bisect.bisect(empty, lines[-1]):  # Spreadsheets leave some at the end.
-                profile.warnings.append(
-                    f"skipped {count:,} row{'s' * (count > 1)} of only empty cells in {file}, from "
-                    f"line {empty[0]:,} on. To keep such a row, write NA in its cells. If it is no "
-                    f"data, remove it or list it in skiprows={{{file!r}: [{empty[0] - 1}]}}."
+            count = bisect.bisect(empty, lines[-1])  # Spreadsheets leave some at the end.
+            if count and self._empty_rows == "error":
+                raise InputError(
+                    f"{file} has {count:,} row{'s' * (count > 1)} of only empty cells, from line "
+                    f"{empty[0]:,} on.",
+                    "Pass empty_rows='keep' for rows of missing values, as pandas writes them, or "
+                    "empty_rows='skip' for the gaps of a spreadsheet.",
                 )
 
     def column_names(self, dialect: Dialect, file: str) -> tuple[list[str], set[str]]:
@@ -170,29 +197,12 @@ class CsvFormat(TextFormat[CsvProfile]):
         names = [label or f"column_{place}" for place, label in enumerate(labels)]
         return names, set(names) - set(labels)
 
-    def reparse(
-        self,
-        text: Iterator[bytes],
-        profile: CsvProfile,
-        blocks: Sequence[BlockPosition],
-        types: InferredColumns,
-    ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        assert profile.dialect is not None
-        before, first = blocks[0].offset_line - 1, blocks[0].line - 1
-        skipped, footer = self._skiprows.of(profile.name), self._skipfooter.of(profile.name)
-        skipped = {line - before for line in skipped if line >= first}
-        text = records.whole_lines(text, profile.name, [])
-        text = records.without_lines(text, skipped, footer)
-        dialect = profile.dialect._replace(data_line=first - before)
-        texts = {name for name, each in types.inferred.items() if each.accepts(TRIMMED)}
-        for columns, lines, data in records.cell_blocks(text, dialect, profile.name, []):
-            cells = dict(zip(profile.names, columns, strict=True))
-            quotes = BlockQuotes(profile.names, columns, data, dialect)
-            cells |= quotes.trimmed_outside(texts.intersection(cells))
-            yield pa.record_batch(cells), np.asarray(lines, np.int64) + before
-
     def load(
-        self, parsed: Pinned, stored: Sequence[int], names: Sequence[str], types: InferredColumns
+        self,
+        parsed: StoredBatches,
+        stored: Sequence[int],
+        names: Sequence[str],
+        types: InferredColumns,
     ) -> dict[str, pa.Array]:
         """Take the values that were cast while parsing where they fit, and else the cells."""
         cast = parsed.batch(stored[0], [name for name in names if name in types.inferred])
@@ -210,7 +220,6 @@ class CsvFormat(TextFormat[CsvProfile]):
                 f"{headed[True]} seems to have a header and {headed[False]} none.",
                 "Pass names=[...], or header=True if both have one.",
             )
-        _refuse_strays(files)
         columns = InferredColumns(_without_margins(files), files, self.options, asked)
         columns.header_warning = _header_warning(files)
         for name, total in ((file.name, file.total) for file in reversed(files) if file.total):
@@ -236,19 +245,21 @@ class CsvFormat(TextFormat[CsvProfile]):
             columns.problems = {name: for_one_of_several(each) for name, each in problems}
         return columns
 
-
-def _refuse_strays(files: Sequence[CsvProfile]) -> None:
-    """Raise for a file of one line that has nothing of the table, such as a server's complaint."""
-    filled = [file for file in files if any(each.has_text for each in file.columns.values())]
-    known = {name for file in filled for name in file.names}
-    for file in files if filled else ():
-        if file.dialect and known.isdisjoint(file.names) and any(file.dialect.header or ()):
-            raise InputError(
-                f"{file.name} has no rows, and none of the columns of {filled[0].name}: it holds "
-                f"only {listed(file.names, 5)}.",
+    def strays(self, files: Sequence[CsvProfile]) -> list[InputError]:
+        """A server's complaint has none of the table's columns, and no rows or only one column."""
+        filled = [file for file in files if any(each.has_text for each in file.columns.values())]
+        tables = [file for file in filled if len(file.names) > 1] or filled
+        known = {name for file in tables for name in file.names}
+        return [
+            InputError(
+                f"{file.name} has none of the columns of {tables[0].name}: it begins with "
+                f"{listed(file.names, 5)}.",
                 "Write or download it again, or delete it.",
                 path=file.name,
             )
+            for file in (files if tables else ())
+            if file.dialect and known.isdisjoint(file.names) and any(file.dialect.header or ())
+        ]
 
 
 def _without_margins(files: Sequence[CsvProfile]) -> list[str]:

@@ -6,12 +6,11 @@ import codecs
 import itertools
 import json
 import re
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterator
 
 import pyarrow as pa
 
-from inputfns.errors import InputError
+from inputfns.errors import InputError, UnreadableError
 from inputfns.storage import decompression
 from inputfns.storage.file import File
 
@@ -30,53 +29,33 @@ _OTHER_FORMATS = {
 }
 
 
-class DecoderState(NamedTuple):
-    """All that is needed to start decoding at a block."""
-
-    encoding: str | None
-    """At the first block, the one that the caller gave, if any."""
-    block: int = 0
-    offset: int = 0
-    """Bytes of UTF-8 that come before the block."""
-    codec_state: tuple[bytes, int] | None = None
-
-
-def decode(
-    file: File, blocks: Iterable[bytes], start: DecoderState
-) -> Iterator[tuple[DecoderState, bytes]]:
-    """Yield the state before each block, and its text as UTF-8 without a byte-order mark."""
-    encoding, first, offset, codec_state = start
-    for number, block in enumerate(itertools.chain(blocks, [b""]), first):
-        state = DecoderState(encoding, number, offset, codec_state)
-        if number == 0 or encoding is None:
-            _refuse_other_formats(block, file.name)
-            found = json.detect_encoding(block)
-            encoding = found if found in _MARKED else encoding or found
-        decoder = codecs.getincrementaldecoder(encoding)()
-        decoder.setstate(codec_state or decoder.getstate())
+def decode(file: File, encoding: str | None) -> Iterator[bytes]:
+    """Yield the file's text in blocks of UTF-8, without a byte-order mark."""
+    blocks = decompression.read_blocks(file)
+    head = next(blocks, b"")
+    _refuse_other_formats(head, file.name)
+    found = json.detect_encoding(head)
+    encoding = found if found in _MARKED else encoding or found
+    decoder = codecs.getincrementaldecoder(encoding)()
+    for number, block in enumerate(itertools.chain([head], blocks, [b""])):
         try:
             text = decoder.decode(block, final=not block)
         except UnicodeError as error:
             raise _undecodable(file, encoding, number, error) from error
-        codec_state, block = (
-            decoder.getstate(),
-            (text if number else text.lstrip("\ufeff")).encode(),
-        )
-        offset += len(block)
-        yield state, block
+        yield (text if number else text.lstrip("\ufeff")).encode()
 
 
 def _refuse_other_formats(head: bytes, name: str) -> None:
     for pattern, (what, remedy) in _OTHER_FORMATS.items():
         if re.match(pattern, head):
-            raise InputError(f"{name} is {what}.", remedy, path=name)
+            raise UnreadableError(f"{name} is {what}.", remedy, path=name)
 
 
 def _undecodable(file: File, encoding: str, block: int, error: UnicodeError) -> InputError:
     before = itertools.islice(decompression.read_blocks(file), block)
     line = 1 + sum(each.count(b"\n") for each in before)
     line += getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
-    return InputError(
+    return UnreadableError(
         f"line {line:,} of {file.name} is not valid {encoding.removesuffix('-sig')}.",
         "Pass the file's encoding, such as encoding='cp1252' for Western text from Excel, "
         "'cp1250', 'gbk' or 'shift_jis'. Or save all of it as UTF-8.",
@@ -91,8 +70,11 @@ def arrow_reader(text: bytes) -> pa.BufferReader:
     return pa.BufferReader(buffer)
 
 
-def too_long(name: str, line: int, kind: type[InputError] = InputError) -> InputError:
-    return kind(
+def too_long(
+    name: str,
+    line: int,
+) -> InputError:
+    return UnreadableError(
         f"the record at line {line:,} of {name} is over the limit of {MAX_RECORD_BYTES >> 20} MiB.",
         "Look there for a quote that is not closed, or store such large values in Parquet.",
     )

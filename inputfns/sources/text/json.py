@@ -17,12 +17,13 @@ from pyarrow import json as pajson
 
 from inputfns.errors import InputError
 from inputfns.sources import schemas
+from inputfns.sources.skipping import SkipList, Skipped
 from inputfns.sources.text.cells import ColumnProfile, FileProfile, TypeInferrer, ValueOptions
 from inputfns.sources.text.decoding import arrow_reader
-from inputfns.sources.text.json_records import JsonRecords, invalid, record_blocks
-from inputfns.sources.text.source import BlockPosition, Encoding, ParsedBlock, T, TextFormat
+from inputfns.sources.text.format import Encoding, ParsedBlock, StoredBatches, T, TextFormat
+from inputfns.sources.text.json_lines import has_a_record_a_line, sound_lines
+from inputfns.sources.text.json_records import BadRecord, JsonRecords, invalid, record_blocks
 from inputfns.sources.text.type_inference import InferredColumns
-from inputfns.store.pinned import Pinned
 from inputfns.store.plain_data import storable
 
 _MOST_GROWTH = 3  # of the text, in scratch space
@@ -51,14 +52,39 @@ class JsonFormat(TextFormat[JsonProfile]):
         self._leave_out = f"or leave it out with {self.columns_name}=[...]."
 
     def parse(
-        self, read: Callable[[], Iterator[bytes]], file: str, keep: Callable[[ParsedBlock], T]
+        self,
+        read: Callable[[], Iterator[bytes]],
+        file: str,
+        keep: Callable[[ParsedBlock], T],
+        skip_errors: int | None,
+    ) -> tuple[JsonProfile, list[T]]:
+        """A damaged line spoils the brackets after it, so leaving it out takes a second start."""
+
+        def check(text: bytes, line: int) -> None:
+            for records in record_blocks([text], file, line):
+                _parsed(records, JsonProfile(file))
+
+        skips = SkipList(skip_errors)
+        try:
+            return self._parse(read(), file, keep)
+        except BadRecord as error:
+            if skip_errors is None or not has_a_record_a_line(read(), file, check):
+                raise
+            if not skip_errors:
+                skips.add(Skipped.of(error, file))  # It raises, and names the option.
+        profile, kept = self._parse(sound_lines(read(), file, check, skips), file, keep)
+        profile.skipped = skips.entries
+        return profile, kept
+
+    def _parse(
+        self, text: Iterator[bytes], file: str, keep: Callable[[ParsedBlock], T]
     ) -> tuple[JsonProfile, list[T]]:
         profile, kept = JsonProfile(file), []
 
         def block_schemas() -> Iterator[tuple[str, pa.Schema]]:
-            for block in self._blocks(read(), profile):
+            for block in self._blocks(text, profile):
                 kept.append(keep(block))
-                yield f"{file} (from line {block.position.line:,})", block.batch.schema
+                yield f"{file} (from line {block.lines[0]:,})", block.batch.schema
 
         profile.schema, profile.conflicts = schemas.unify(block_schemas())
         return profile, kept
@@ -66,7 +92,7 @@ class JsonFormat(TextFormat[JsonProfile]):
     def _blocks(self, text: Iterator[bytes], profile: JsonProfile) -> Iterator[ParsedBlock]:
         count = 0
         for records in record_blocks(text, profile.name):
-            batch, rows, line = _parsed(records, profile), len(records.lines), int(records.lines[0])
+            batch, rows = _parsed(records, profile), len(records.lines)
             inferrer = TypeInferrer(profile, self.options, records.lines)
             for name, values in zip(batch.schema.names, batch.columns, strict=True):
                 column = profile.columns.setdefault(name, ColumnProfile())
@@ -80,8 +106,9 @@ class JsonFormat(TextFormat[JsonProfile]):
                     profile.unsigned.add(name)
             schemas.check_width(len(profile.columns), profile.name)
             count, profile.is_array = count + rows, records.in_array
-            position = BlockPosition(records.offset, line, line, rows, len(records.text))
-            yield ParsedBlock(position, batch, _to_store(batch, records.text))
+            yield ParsedBlock(
+                records.lines, len(records.text), batch, _to_store(batch, records.text)
+            )
         if count == 1 and not profile.is_array:
             profile.may_be_table = _may_be_table(batch)
             if _is_frame(batch.schema):
@@ -92,25 +119,12 @@ class JsonFormat(TextFormat[JsonProfile]):
                     "single row.",
                 )
 
-    def reparse(
-        self,
-        text: Iterator[bytes],
-        profile: JsonProfile,
-        blocks: Sequence[BlockPosition],
-        types: InferredColumns,
-    ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-        """Parse the very same blocks: others might be given other types."""
-        held, offset = b"", blocks[0].offset
-        for block in blocks:
-            while len(held) < block.offset - offset + block.size and (more := next(text, b"")):
-                held += more
-            held, offset = held[block.offset - offset :], block.offset
-            whole = b"[%b]" % held[: block.size] if profile.is_array else held[: block.size]
-            for records in record_blocks([whole], profile.name):
-                yield _parsed(records, JsonProfile(profile.name)), records.lines + block.line - 1
-
     def load(
-        self, parsed: Pinned, stored: Sequence[int], names: Sequence[str], types: InferredColumns
+        self,
+        parsed: StoredBatches,
+        stored: Sequence[int],
+        names: Sequence[str],
+        types: InferredColumns,
     ) -> dict[str, pa.Array]:
         batch = parsed.batch(stored[0], names)
         if stored[1:] and batch.num_columns < len(names):
@@ -181,7 +195,7 @@ def _parsed(records: JsonRecords, profile: JsonProfile) -> pa.RecordBatch:
         except json.JSONDecodeError as error:
             raise invalid(error, file, line) from None
         except ValueError as error:
-            raise InputError(f"line {line:,} of {file}: {error}.", "Mend it.") from None
+            raise BadRecord(f"line {line:,} of {file}: {error}.", "Mend it.") from None
     columns = {}
     for name in dict.fromkeys(itertools.chain.from_iterable(rows)):
         values = [row.get(name) for row in rows]

@@ -9,12 +9,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inputfns.errors import InputError
+from inputfns.errors import InputError, UnreadableError
 from inputfns.sources.schemas import MAX_NESTING, check_width
 from inputfns.sources.text.decoding import MAX_RECORD_BYTES, too_long
 
 _MOST_CELLS = 1 << 22  # rows times distinct keys: each absent key costs a null
 _IS_SPACE = np.isin(np.arange(256), list(b" \t\r\n\x1e"))
+
+
+class BadRecord(UnreadableError):
+    """Text that is no JSON object."""
 
 
 class JsonRecords(NamedTuple):
@@ -24,8 +28,6 @@ class JsonRecords(NamedTuple):
     starts: np.ndarray
     lines: np.ndarray
     in_array: bool
-    offset: int
-    """Where the text starts in the file's UTF-8."""
 
 
 def syntax_error(text: bytes, name: str, line: int) -> InputError | None:
@@ -42,16 +44,16 @@ def syntax_error(text: bytes, name: str, line: int) -> InputError | None:
 def invalid(error: json.JSONDecodeError, name: str, line: int) -> InputError:
     near = error.doc[max(error.pos - 30, 0) : error.pos + 30].strip()
     where = f" at line {line + error.lineno - 1:,}" if error.lineno > 1 else ""
-    return InputError(
+    return BadRecord(
         f"the record at line {line:,} of {name} is not valid JSON{where}: "
         f"{error.msg.removesuffix(' at')} near {near!r}.",
         "Mend it, or remove it.",
     )
 
 
-def record_blocks(blocks: Iterable[bytes], name: str) -> Iterator[JsonRecords]:
+def record_blocks(blocks: Iterable[bytes], name: str, line: int = 1) -> Iterator[JsonRecords]:
     """Yield the records of JSON Lines, of objects one after another, or of an array of objects."""
-    rest, line, count, offset = b"", 1, 0, 0
+    rest, count = b"", 0
     is_array, waiting = None, b""
     for block in itertools.chain(blocks, [None]):
         waiting += block or b""
@@ -62,8 +64,8 @@ def record_blocks(blocks: Iterable[bytes], name: str) -> Iterator[JsonRecords]:
             is_array = bare.startswith(b"[")
             text = text.replace(b"[", b" ", 1) if is_array else text
         scan = _BracketScan(text, name, line)
-        yield from scan.records(bool(is_array), count == 0, offset)
-        count, offset = count + len(scan.starts), offset + scan.end
+        yield from scan.records(bool(is_array), count == 0)
+        count += len(scan.starts)
         rest, line = text[scan.end :], scan.line_at(scan.end)
         if len(rest) > MAX_RECORD_BYTES:
             raise scan.unfinished() or too_long(name, line)
@@ -72,7 +74,7 @@ def record_blocks(blocks: Iterable[bytes], name: str) -> Iterator[JsonRecords]:
         at = scan.line_at(len(rest) - len(rest.lstrip(b" \t\r\n,")))
         if tail.lstrip(b" \t\r\n,")[:1] not in (b"{", b""):
             raise _no_record(tail, name, at)
-        raise scan.unfinished() or InputError(
+        raise scan.unfinished() or BadRecord(
             f"{name} is cut short at line {at:,}: what is open there is never closed.",
             "Write or copy the file again.",
         )
@@ -81,7 +83,7 @@ def record_blocks(blocks: Iterable[bytes], name: str) -> Iterator[JsonRecords]:
 def _no_record(text: bytes, name: str, line: int) -> InputError:
     shown = text[:40].decode(errors="ignore").splitlines()[0]
     remedy = "Write one object for each row: one a line, or all in one array."
-    return InputError(f"line {line:,} of {name} has {shown!r} where a record should be.", remedy)
+    return BadRecord(f"line {line:,} of {name} has {shown!r} where a record should be.", remedy)
 
 
 class _BracketScan:
@@ -106,7 +108,7 @@ class _BracketScan:
         self.end = int(self._ends[-1]) if len(self._ends) else 0
         for place in places[depth > MAX_NESTING + 1][:1]:
             start = self._opened[self._opened <= place][-1]
-            raise syntax_error(text[start:place], name, self.line_at(start)) or InputError(
+            raise syntax_error(text[start:place], name, self.line_at(start)) or BadRecord(
                 f"the record at line {self.line_at(start):,} of {name} is nested more than "
                 f"{MAX_NESTING} deep, which is the limit.",
                 "Store it flatter, or as a string.",
@@ -121,7 +123,7 @@ class _BracketScan:
             return syntax_error(self._text[start:], self._name, self.line_at(start))
         return None
 
-    def records(self, is_array: bool, is_first: bool, offset: int) -> Iterator[JsonRecords]:
+    def records(self, is_array: bool, is_first: bool) -> Iterator[JsonRecords]:
         starts, ends = self.starts, self._ends
         if not len(starts):
             return
@@ -133,7 +135,7 @@ class _BracketScan:
         for first, last in itertools.pairwise([*range(0, len(starts), step), len(starts)]):
             at, some = int(starts[first]), slice(first, last)
             part = text[at : ends[last - 1]]
-            yield JsonRecords(part, starts[some] - at, lines[some], is_array, offset + at)
+            yield JsonRecords(part, starts[some] - at, lines[some], is_array)
 
     def _without_commas(self, is_array: bool, is_first: bool) -> bytes:
         """Check what lies between the records, and blank the commas of an array."""

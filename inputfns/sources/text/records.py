@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from pyarrow import csv as pacsv
 
 from inputfns.errors import InputError
+from inputfns.sources.skipping import SkipList, Skipped
 from inputfns.sources.text.cells import Lines
 from inputfns.sources.text.decoding import MAX_RECORD_BYTES, arrow_reader, too_long
 from inputfns.sources.text.dialect import UNIT, Dialect, replaced
@@ -20,14 +21,24 @@ _LF, _CR = b"\n\r"
 
 
 class QuotingError(InputError):
-    """Text that may read with another way of quoting."""
+    """Text that may read with another way of quoting.
+
+    Attributes:
+        line: Where the record at fault begins, counted from 1.
+    """
+
+    line = 0
+
+    @classmethod
+    def at(cls, line: int, problem: str, remedy: str) -> QuotingError:
+        error = cls(problem, remedy)
+        error.line = int(line)
+        return error
 
 
-def whole_lines(
-    blocks: Iterable[bytes], name: str, starts: list[tuple[int, int]]
-) -> Iterator[bytes]:
-    """Yield the text in blocks of whole lines, and add each one's line and offset to `starts`."""
-    rest, line, offset = b"", 1, 0
+def whole_lines(blocks: Iterable[bytes], name: str) -> Iterator[bytes]:
+    """Yield the text in blocks of whole lines."""
+    rest, line = b"", 1
     for block in blocks:
         text = rest + block
         if len(text) > MAX_RECORD_BYTES and not re.search(rb"[\r\n]", text[:MAX_RECORD_BYTES]):
@@ -35,11 +46,9 @@ def whole_lines(
         end = text.rfind(b"\n") + 1 or text.rfind(b"\r", 0, -1) + 1
         text, rest = text[:end], text[end:]
         if text:
-            starts.append((line, offset))
-            line, offset = line + _count_lines(text), offset + end
+            line += _count_lines(text)
             yield text
     if rest := rest.removesuffix(b"\x1a"):  # the end-of-file mark of DOS
-        starts.append((line, offset))
         yield rest + b"\n"
 
 
@@ -65,11 +74,12 @@ def without_lines(
 
 
 def cell_blocks(
-    blocks: Iterable[bytes], dialect: Dialect, name: str, empty: list[int]
+    blocks: Iterable[bytes], dialect: Dialect, name: str, empty: list[int] | None, skips: SkipList
 ) -> Iterator[tuple[list[pa.Array], Lines, bytes]]:
     """Yield the columns of the rows below the header, as text, with their lines and their bytes.
 
-    An unquoted empty cell is null. A row of only those is skipped, and its line added to `empty`.
+    An unquoted empty cell is null. A row of only those is skipped, and its line added to `empty`,
+    unless that is None. A row with too few or too many cells goes to `skips`.
     """
     rest, line = b"", 1 + dialect.data_line
     for block in _from_line(blocks, dialect.data_line):
@@ -80,13 +90,17 @@ def cell_blocks(
             end = int(ends[-1]) + 1 if len(ends) else 0
         text, rest, quotes = text[:end], text[end:], quotes[quotes < end]
         lines = range(line, line + _count_lines(text))
-        if text.strip(b"\r\n") and (rows := _cells(text, quotes, dialect, name, lines, empty)):
+        if text.strip(b"\r\n") and (
+            rows := _cells(text, quotes, dialect, name, lines, empty, skips)
+        ):
             yield rows
         line = lines.stop
         if len(rest) > MAX_RECORD_BYTES:
-            raise too_long(name, line, QuotingError)
+            error = too_long(name, line)
+            raise QuotingError.at(line, error.problem, error.remedy)
     if rest:
-        raise QuotingError(
+        raise QuotingError.at(
+            line,
             f"a quote in the record at line {line:,} of {name} is never closed.",
             "The file may be cut short; if its quotes are ordinary characters, pass quotechar=''.",
         )
@@ -141,7 +155,8 @@ def _quotes(text: bytes, dialect: Dialect, name: str = "", line: int = 0) -> np.
             found.append(match.start("close"))
             if text[match.end()] not in (_LF, _CR, ord(dialect.delimiter)):
                 line += _count_lines(text[: match.start()])
-                raise QuotingError(
+                raise QuotingError.at(
+                    line,
                     f"the quoted cell that starts at line {line:,} of {name} goes on after its "
                     "closing quote.",
                     "Write a quote inside a cell twice, name its mark with escapechar=, or pass "
@@ -207,7 +222,13 @@ def quoted_cells(text: bytes, dialect: Dialect) -> list[pa.Array] | None:
 
 
 def _cells(
-    text: bytes, quotes: np.ndarray, dialect: Dialect, name: str, lines: range, empty: list[int]
+    text: bytes,
+    quotes: np.ndarray,
+    dialect: Dialect,
+    name: str,
+    lines: range,
+    empty: list[int] | None,
+    skips: SkipList,
 ) -> tuple[list[pa.Array], Lines, bytes] | None:
     """Parse whole records. Where they are not one to a line, drop blank ones and check widths."""
     with contextlib.suppress(pa.ArrowInvalid):
@@ -224,16 +245,25 @@ def _cells(
     filled = np.logical_or.reduceat(content[data], starts)
     separators = _outside(np.flatnonzero(data == ord(dialect.delimiter)), quotes)
     widths = np.diff(np.searchsorted(separators, ends), prepend=0) + 1
-    for row in np.flatnonzero(filled & (widths != dialect.width))[:1]:
+    is_empty = ~filled & (widths >= max(dialect.width, 2))
+    if empty is None:
+        filled |= is_empty
+    else:
+        empty += numbers[is_empty].tolist()
+    for row in np.flatnonzero(filled & (widths != dialect.width)):
         shown = text[starts[row] : ends[row]].decode().strip().replace(UNIT, dialect.sep)[:80]
         hint = " If a backslash escapes it, pass escapechar='\\\\'." * ("\\" + dialect.sep in shown)
-        raise (QuotingError if b'\\"' in text else InputError)(
+        error = QuotingError.at(
+            numbers[row],
             f"line {numbers[row]:,} of {name} has {widths[row]:,} cell{'s' * int(widths[row] > 1)} "
             f"where {dialect.width:,} are expected: {shown!r}.",
             f"Mend the line (a cell that holds {dialect.sep!r} needs quotes), leave it out with "
-            f"skiprows=[{numbers[row] - 1}] or, if it is the last, skipfooter=1, or pass sep= if "
-            f"that is not the separator.{hint}",
+            f"skiprows=[{numbers[row] - 1}] (beside any lines that you skip already) or, if it is "
+            f"the last, skipfooter=1, or pass sep= if that is not the separator.{hint}",
         )
-    empty += numbers[~filled & (widths >= max(dialect.width, 2))].tolist()
+        if b'\\"' in text:
+            raise error
+        skips.add(Skipped.of(error, name, f"line {numbers[row]:,}"))
+        filled[row] = False
     text = data[np.repeat(filled, ends - starts)].tobytes()
     return (_parse(text, dialect), numbers[filled], text) if text else None

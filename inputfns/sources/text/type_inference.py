@@ -43,7 +43,6 @@ class InferredColumns:
             except InputError as error:
                 self.problems[name] = error.with_traceback(None)
         self.warnings = {name: [t.warning] for name, t in self.inferred.items() if t.warning}
-        self.warn(*(message for file in files for message in file.warnings))
 
     def warn(self, *messages: str) -> None:
         """Add warnings that are given whichever column is read."""

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import google_crc32c
 import numpy as np
 import pyarrow as pa
 
-from inputfns.errors import InputError
+from inputfns.errors import InputError, UnreadableError
+from inputfns.sources.skipping import Skipped
 from inputfns.store.plain_data import storable
 
 ReadAt = Callable[[int, int], bytes]
@@ -38,6 +39,15 @@ class Span(NamedTuple):
     size: int
 
 
+@storable
+class Framing(NamedTuple):
+    """Where the records of a file lie."""
+
+    spans: list[Span]
+    rest: Skipped | None
+    """Why the rest of the file has no spans. Without a record's length, the next is not found."""
+
+
 @dataclasses.dataclass(frozen=True)
 class Records:
     """Records whose data lie in one string of bytes."""
@@ -56,6 +66,13 @@ class Records:
         places = zip(self.starts.tolist(), self.sizes.tolist(), strict=True)
         return (self.data[start : start + size] for start, size in places)
 
+    def without(self, indices: Sequence[int]) -> Records:
+        """Return a copy of the other records, in which they follow one another again."""
+        kept, framing = self[np.delete(np.arange(len(self)), indices)], HEADER_BYTES + _CRC_BYTES
+        framed = Records(self.data, kept.starts - HEADER_BYTES, kept.sizes + framing)
+        starts = np.cumsum(framed.sizes) - framed.sizes + HEADER_BYTES
+        return Records(b"".join(framed), starts, kept.sizes)
+
     def framed(self) -> pa.Array:
         """Return records that follow one another as a column, with their framing and no copy."""
         ends = np.r_[self.starts[:1] - HEADER_BYTES, self.starts + self.sizes + _CRC_BYTES]
@@ -71,10 +88,9 @@ class Records:
 
 
 def not_tfrecord(name: str) -> InputError:
-    return InputError(
+    return UnreadableError(
         f"{name} is no TFRecord file, or its record 0 is damaged.",
-        "Name only TFRecord files, with a glob if need be. Write them plain or with GZIP, not "
-        "with ZLIB.",
+        "Name only TFRecord files, with a glob if need be.",
         path=name,
     )
 
@@ -85,7 +101,7 @@ def is_header(data: bytes) -> bool:
 
 def find_spans(
     read: ReadAt, has_byte: Callable[[int], bool], span_bytes: int, name: str, seeks: bool
-) -> list[Span]:
+) -> Framing:
     """Go from header to header. A span is the records that begin in one stretch of `span_bytes`.
 
     `has_byte` tells whether a position lies before the end. Both functions are asked only for
@@ -93,19 +109,24 @@ def find_spans(
     """
     firsts, positions = list[int](), list[int]()
     position, count, stretch, last_size = 0, 0, -1, _SKIPPED_BYTES
-    while has_byte(position):
+    rest = None
+    while rest is None and has_byte(position):
         block = read(
             HEADER_BYTES if seeks and last_size >= _SKIPPED_BYTES else _BLOCK_BYTES, position
         )
         starts, end = _headers(block)
         if (bad := _bad_header(block, starts)) is not None:
-            raise _damaged(name, count + bad, "length")
-        if not end or not has_byte(position + end - 1):
-            raise InputError(
-                f"{name} ends in the middle of record {count + max(len(starts) - 1, 0):,}.",
-                "It is cut short, or still being written: write or copy it again.",
-                path=name,
-            )
+            rest = Skipped.of(damaged(name, count + bad, "length"), name)
+        elif not end or not has_byte(position + end - 1):
+            bad = max(len(starts) - 1, 0)
+            problem = f"{name} ends in the middle of record {count + bad:,}."
+            remedy = "It is cut short, or still being written: write or copy it again."
+            rest = Skipped(name, "", problem, remedy)
+        if rest is not None and bad is not None:
+            rest = rest._replace(place=f"record {count + bad:,} and all after it")
+            if not bad:
+                break
+            starts, end = starts[:bad], int(starts[bad])
         stretches = (position + starts) // span_bytes
         new = np.flatnonzero(np.diff(stretches, prepend=stretch))
         firsts += (count + new).tolist()
@@ -113,7 +134,7 @@ def find_spans(
         position, count, stretch = position + end, count + len(starts), stretches[-1]
         last_size = end // len(starts)
     counts, sizes = np.diff([*firsts, count]).tolist(), np.diff([*positions, position]).tolist()
-    return list(map(Span, firsts, counts, positions, sizes))
+    return Framing(list(map(Span, firsts, counts, positions, sizes)), rest)
 
 
 def count_sound(read: ReadAt) -> int:
@@ -122,22 +143,21 @@ def count_sound(read: ReadAt) -> int:
     while is_header(header := read(HEADER_BYTES, position)):
         size = _length_at(header)[0] + _CRC_BYTES
         frame = np.frombuffer(read(size, position + HEADER_BYTES), np.uint8).copy()
-        if len(frame) < size or _bad_frame(frame, np.array([size])) is not None:
+        if len(frame) < size or _bad_frames(frame, np.array([size])):
             break
         position, count = position + HEADER_BYTES + size, count + 1
     return count
 
 
-def checked_records(data: bytes, span: Span, name: str) -> Records:
-    """Return the records in a span's bytes, once all their checksums hold."""
+def sound_records(data: bytes, span: Span, name: str) -> tuple[Records, list[int]]:
+    """Return the records in a span's bytes, and the indices of those whose checksum is wrong."""
     starts, end = _headers(data)
     if end != len(data):
-        raise _damaged(name, span.first + (_bad_header(data, starts) or 0), "length")
+        raise damaged(name, span.first + (_bad_header(data, starts) or 0), "length")
     bodies, ends = starts + HEADER_BYTES, np.append(starts[1:], end)
     frame_ends = np.stack([bodies, ends], axis=1).reshape(-1)
-    if (bad := _bad_frame(np.frombuffer(data, np.uint8).copy(), frame_ends)) is not None:
-        raise _damaged(name, span.first + bad // 2, "data" if bad % 2 else "length")
-    return Records(data, bodies, ends - _CRC_BYTES - bodies)
+    bad = _bad_frames(np.frombuffer(data, np.uint8).copy(), frame_ends)
+    return Records(data, bodies, ends - _CRC_BYTES - bodies), sorted({at // 2 for at in bad})
 
 
 def _headers(block: bytes) -> tuple[np.ndarray, int]:
@@ -153,11 +173,11 @@ def _bad_header(block: bytes, starts: np.ndarray) -> int | None:
     if not len(starts):
         return None
     headers = _from_each_byte(block, f"V{HEADER_BYTES}")[starts].view(np.uint8)
-    return _bad_frame(headers, HEADER_BYTES * np.arange(1, len(starts) + 1))
+    return min(_bad_frames(headers, HEADER_BYTES * np.arange(1, len(starts) + 1)), default=None)
 
 
-def _bad_frame(frames: np.ndarray, ends: np.ndarray) -> int | None:
-    """Return the first frame whose checksum is wrong. The frames are overwritten.
+def _bad_frames(frames: np.ndarray, ends: np.ndarray) -> list[int]:
+    """Return the numbers of the frames whose checksum is wrong. The frames are overwritten.
 
     Bytes that are followed by their own CRC, XOR `_ZERO_CRC`, have the CRC 0, and so leave the
     computation where it began. Thus one call checks all frames, and not one call each.
@@ -166,8 +186,8 @@ def _bad_frame(frames: np.ndarray, ends: np.ndarray) -> int | None:
     rotated = words[ends - _CRC_BYTES] - _MASK_OFFSET
     words[ends - _CRC_BYTES] = (rotated << np.uint32(15) | rotated >> np.uint32(17)) ^ _ZERO_CRC
     if not google_crc32c.value(frames):
-        return None
-    return next(at for at, each in enumerate(np.split(frames, ends)) if google_crc32c.value(each))
+        return []
+    return [at for at, each in enumerate(np.split(frames, ends[:-1])) if google_crc32c.value(each)]
 
 
 def _from_each_byte(data: bytes | np.ndarray, dtype: str) -> np.ndarray:
@@ -175,7 +195,7 @@ def _from_each_byte(data: bytes | np.ndarray, dtype: str) -> np.ndarray:
     return np.ndarray(len(data) - np.dtype(dtype).itemsize + 1, dtype, data, strides=(1,))
 
 
-def _damaged(name: str, record: int, part: str) -> InputError:
+def damaged(name: str, record: int, part: str) -> InputError:
     return InputError(
         f"record {record:,} of {name} is damaged: its {part} does not match its checksum.",
         "Write or copy the file again.",

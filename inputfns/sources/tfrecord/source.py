@@ -7,9 +7,10 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
+import numpy as np
 import pyarrow as pa
 
-from inputfns.errors import InputError
+from inputfns.errors import SKIP_REMEDY, InputError
 from inputfns.sources import schemas
 from inputfns.sources.base import (
     BaseSource,
@@ -17,17 +18,19 @@ from inputfns.sources.base import (
     ReadOptions,
     RowLocation,
     SizeEstimate,
+    checked_pieces,
     content_digests,
     evenly_spaced,
     fetched_once,
     file_key,
 )
+from inputfns.sources.skipping import SkipList, Skipped
 from inputfns.sources.tfrecord import records
-from inputfns.sources.tfrecord.records import HEADER_BYTES, Records, Span
+from inputfns.sources.tfrecord.records import HEADER_BYTES, Framing, Records, Span
 from inputfns.sources.tfrecord.unpacked import UnpackedFile
 from inputfns.storage.decompression import is_compressed
-from inputfns.storage.file import File, for_each_file, name_of, short_digest
-from inputfns.storage.file_sets import refuse_empty_files
+from inputfns.storage.file import File, name_of, short_digest
+from inputfns.storage.file_sets import refuse_if_empty
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths, find_files
 from inputfns.store.entries import EntryKey
@@ -47,6 +50,7 @@ class Parser(Protocol):
     schema: pa.Schema
     problems: dict[str, InputError]
     warnings: dict[str, list[str]]
+    has_feature_lists: bool
     digest: str
     """Tells parsers that make other columns of the same records."""
 
@@ -67,20 +71,28 @@ class TFRecordSource(BaseSource):
         filesystem: FileSystem | None,
         make_parser: Callable[[Sample], Parser],
         store: Store,
+        skip_errors: int,
+        foreign_records: Callable[[Records], list[int]],
     ) -> None:
+        """`foreign_records` gives the indices of those that are not of the parser's kind."""
         self.store, self._wants_every_feature = store, False
-        self.files = find_files(paths, filesystem, None)
-        refuse_empty_files(self.files)
-        self.name = name_of(self.files)
+        self._foreign_records, self._left_out = foreign_records, dict[int, list[int]]()
+        listed, skips = find_files(paths, filesystem, None), SkipList(skip_errors)
+        self.files: list[File] = []
         self._unpacked: dict[File, UnpackedFile] = {}
-        total = sum(file.size for file in self.files)
+        total = sum(file.size for file in listed)
         self._piece_bytes = min(max(total // _PIECES, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
         self._pieces: list[tuple[int, Span]] = []
-        with pass_progress(total, "B", f"Counting {self.name}") as bar:
-            for number, spans in enumerate(for_each_file(self._spans, self.files)):
-                self._pieces += [(number, span) for span in spans]
-                bar.update(self.files[number].size)
+        with pass_progress(total, "B", f"Counting {name_of(listed)}") as bar:
+            for file, framing in skips.readable(functools.partial(self._framing, listed), listed):
+                skips.extend([framing.rest] if framing.rest else [])
+                self._pieces += [(len(self.files), span) for span in framing.spans]
+                self.files.append(file)
+                bar.update(file.size)
+        self.name, self.skipped = name_of(self.files), skips.entries
         self.piece_rows = [span.rows for _, span in self._pieces]
+        if skip_errors:  # before the sample, which must have no damaged record
+            self._leave_out_damage(skip_errors)
         self.record_bytes = sum(span.size for _, span in self._pieces) / max(
             sum(self.piece_rows), 1
         )
@@ -89,15 +101,16 @@ class TFRecordSource(BaseSource):
         partitions, self._partition_values = schemas.partition_values(self.files)
         self.schema = schemas.with_partitions(parser.schema, partitions)
 
-    def _spans(self, file: File) -> list[Span]:
-        key = file_key(file).of("spans", self._piece_bytes)
-        spans = self.store.remembered(key, lambda: self._spans_in_place(file))
-        if spans is None:
+    def _framing(self, files: Sequence[File], file: File) -> Framing:
+        refuse_if_empty(file, files)
+        key = file_key(file).of("spans", file.name, self._piece_bytes)
+        framing = self.store.remembered(key, lambda: self._framing_in_place(file))
+        if framing is None:
             self._unpacked[file] = UnpackedFile(file, self._piece_bytes, self.store)
-            return self._unpacked[file].spans
-        return spans
+            return self._unpacked[file].framing
+        return framing
 
-    def _spans_in_place(self, file: File) -> list[Span] | None:
+    def _framing_in_place(self, file: File) -> Framing | None:
         """Return None if it is compressed. A length may look so too, so the checksum decides."""
         if file.size and not records.is_header(file.read_at(HEADER_BYTES, 0)):
             if not is_compressed(file, may_be_zlib=True):
@@ -106,13 +119,48 @@ class TFRecordSource(BaseSource):
         with file.open() as handle:
 
             def read(size: int, position: int) -> bytes:
-                return handle.read_at(min(size, file.size - position), position)
+                size = min(size, file.size - position)
+                data = handle.read_at(size, position)
+                return data if len(data) == size else file.read_at(size, position)
 
-            spans = records.find_spans(
+            framing = records.find_spans(
                 read, lambda at: at < file.size, self._piece_bytes, file.name, file.is_local
             )
         file.check()
-        return spans
+        return framing
+
+    def without_damage(self, limit: int) -> TFRecordSource:
+        other = copy.copy(self)
+        vars(other).pop("_wanting_every_feature", None)
+        other._leave_out_damage(limit)
+        return other
+
+    def _leave_out_damage(self, limit: int) -> None:
+        def find(piece: int) -> dict[int, Skipped]:
+            number, span = self._pieces[piece]
+            name = self.files[number].name
+            found, bad = records.sound_records(self._bytes_of(piece), span, name)
+            errors = {at: records.damaged(name, span.first + at, "data") for at in bad}
+            sound = np.delete(np.arange(len(found)), bad)
+            for at in sound[self._foreign_records(found[sound])].tolist():
+                problem = f"record {span.first + at:,} of {name} is no tf.train.Example."
+                errors[at] = InputError(problem, "Write the file again without it.")
+            return {
+                at: Skipped.of(errors[at], name, f"record {span.first + at:,}")
+                for at in sorted(errors)
+            }
+
+        def damage(piece: int) -> dict[int, Skipped]:
+            number, span = self._pieces[piece]
+            key = file_key(self.files[number]).of("damage", self.files[number].name, *span)
+            return self.store.remembered(key, lambda: find(piece))
+
+        skips, rows, left_out = SkipList(limit, self.skipped), list(self.piece_rows), {}
+        for piece, found in checked_pieces(self, damage):
+            skips.extend(found.values())
+            rows[piece], left_out[piece] = rows[piece] - len(found), list(found)
+        self.piece_rows, self._left_out = rows, left_out
+        self.skipped, self.is_verified = skips.entries, True
 
     def with_options(self, options: ReadOptions) -> TFRecordSource:
         return self if options.has_columns else self._wanting_every_feature
@@ -132,21 +180,30 @@ class TFRecordSource(BaseSource):
 
     def piece_key(self, piece: int) -> EntryKey:
         number, span = self._pieces[piece]
-        parsing = self.parser.digest, self._wants_every_feature
+        parsing = self.parser.digest, self._wants_every_feature, *self._left_out.get(piece, ())
         constants = self._partition_values[number].items()
         return file_key(self.files[number]).of(*span, *parsing, *constants)
 
-    def piece(self, piece: int, is_sample: bool = False) -> tuple[int, RowLocation, Records]:
-        """Return the number of a piece's file, and its records."""
+    def _bytes_of(self, piece: int, is_sample: bool = False) -> bytes:
         number, span = self._pieces[piece]
         file = self.files[number]
         fetch = functools.partial(self._unpacked.get(file, file).read_at, span.size, span.position)
         if is_sample and file not in self._unpacked:
-            data = fetched_once(file, self.store, f"bytes {span.position} {span.size}", fetch)
-        else:
-            data = fetch()
-        location = RowLocation(file.name, range(span.first, span.first + span.rows), "record", True)
-        found = records.checked_records(data, span, file.name)
+            return fetched_once(file, self.store, f"bytes {span.position} {span.size}", fetch)
+        return fetch()
+
+    def piece(self, piece: int, is_sample: bool = False) -> tuple[int, RowLocation, Records]:
+        """Return the number of a piece's file, and its records."""
+        number, span = self._pieces[piece]
+        name, left_out = self.files[number].name, self._left_out.get(piece, [])
+        location = RowLocation(name, range(span.first, span.first + span.rows), "record", True)
+        found, bad = records.sound_records(self._bytes_of(piece, is_sample), span, name)
+        for at in sorted(set(bad) - set(left_out)):
+            error = records.damaged(name, span.first + at, "data")
+            raise InputError(error.problem, f"{error.remedy} {SKIP_REMEDY}", path=name)
+        if left_out:
+            location = location[np.delete(np.arange(span.rows), left_out)]
+            found = found.without(left_out)
         if self._wants_every_feature:
             self.parser.require_no_other_feature(found, location)
         return number, location, found
@@ -177,6 +234,7 @@ class TFRecordSource(BaseSource):
         stored = self.parser.schema
         return (
             set(columns) <= set(stored.names)
+            and not self.parser.has_feature_lists
             and sum(stored.field(name).type == pa.binary() for name in columns) >= _MANY_TEXTS
             and self.record_bytes <= _SMALL_FEATURE_BYTES * len(columns)
         )

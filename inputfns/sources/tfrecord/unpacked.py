@@ -6,10 +6,10 @@ import contextlib
 import functools
 from collections.abc import Iterator
 
-from inputfns.errors import InputError
+from inputfns.errors import InputError, UnreadableError
 from inputfns.sources.base import file_key
 from inputfns.sources.tfrecord import records
-from inputfns.sources.tfrecord.records import HEADER_BYTES, Span
+from inputfns.sources.tfrecord.records import HEADER_BYTES, Framing
 from inputfns.storage.decompression import BLOCK_BYTES, read_blocks
 from inputfns.storage.file import File
 from inputfns.store.entries import Write
@@ -21,9 +21,12 @@ class UnpackedFile:
     """Each segment but the last holds BLOCK_BYTES of the unpacked records."""
 
     def __init__(self, file: File, span_bytes: int, store: Store) -> None:
-        unpack, key = functools.partial(_unpack, file, span_bytes), file_key(file).of(span_bytes)
+        unpack, key = (
+            functools.partial(_unpack, file, span_bytes),
+            file_key(file).of(file.name, span_bytes),
+        )
         self._stored = Pinned(store, f"the records of {file.name}", unpack, key)
-        self.spans = self._stored.contents
+        self.framing = self._stored.contents
 
     def read_at(self, size: int, position: int) -> bytes:
         data = bytearray(size)
@@ -36,7 +39,7 @@ class UnpackedFile:
         return bytes(data)
 
 
-def _unpack(file: File, span_bytes: int, write: Write) -> list[Span]:
+def _unpack(file: File, span_bytes: int, write: Write) -> Framing:
     """Check the headers as the bytes come, so that a file of anything else is refused at once."""
 
     def stored_blocks() -> Iterator[bytes]:
@@ -44,11 +47,9 @@ def _unpack(file: File, span_bytes: int, write: Write) -> list[Span]:
             for block in read_blocks(file, may_be_zlib=True):
                 write([memoryview(block)])
                 yield block
-        except InputError as error:
-            if not error.problem.startswith("cannot decompress"):
-                raise
+        except UnreadableError as error:
             sound = records.count_sound(_ForwardReader(_blocks_up_to_damage(file)).read)
-            raise InputError(
+            raise UnreadableError(
                 f"{error.problem} From record {sound:,} on, it could not be verified.",
                 error.remedy,
                 path=file.name,

@@ -26,7 +26,7 @@ class UnparsedRecords(BaseSource):
         arrays = [
             found.framed(),
             np.full(len(found), file, np.int32),
-            np.arange(len(found)) + location.rows[0],
+            np.asarray(location.rows, np.int64),
         ]
         yield location[start:], pa.record_batch(arrays, self.schema).select(columns)[start:]
 

@@ -5,6 +5,8 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 
@@ -21,6 +23,7 @@ from tests.estimator.cluster_support import (
     rows,
     tf_config,
 )
+from tests.helpers import refused
 
 A = [f"127.0.0.1:{port}" for port in range(1, 6)]
 FULL = {"chief": A[:1], "worker": A[1:3], "ps": A[3:]}
@@ -123,6 +126,18 @@ def test_two_calls_train_on_each_row_once_and_only_the_chief_writes(tmp_path):
     assert devices == {job: ("/job:ps/task:0", f"/job:{job}/task:0") for job in ("chief", "worker")}
     assert chief_hook_ran == ["chief"] * 2
     assert len(list(tmp_path.glob("events.*"))) == 2
+
+
+def test_a_trainer_whose_rows_are_in_another_order_raises(tmp_path):
+    def role(estimator):
+        ids = np.arange(ROWS)[:: 1 if estimator.config.is_chief else -1]
+        fn = ifn.arrow_input_fn(pa.table({"id": ids}).to_reader(), batch_size=BATCH)
+        estimator.train(fn)
+
+    done = play(tmp_path, role, timeout=2)
+    with refused("sort a query") as caught:
+        done["worker"].result()
+    assert "differ in the rows" in caught.value.problem
 
 
 def test_a_failed_chief_ends_endless_training_for_all(tmp_path):

@@ -117,24 +117,9 @@ def test_a_queue_runners_error_is_not_the_end_of_the_data(tmp_path):
         ifn.Estimator(line_model(0.001), tmp_path).train(input_fn)
 
 
-def test_only_our_own_python_may_run_on_the_main_thread(monkeypatch):
-    monkeypatch.setattr(repeated_step, "has_other_handlers", lambda: False)
-    with tf.Graph().as_default() as graph:
-        dataset = ifn.numpy_input_fn(np.ones(3), shuffle=False).dataset()
-        v1.data.make_initializable_iterator(dataset)
-        assert not repeated_step._needs_threads(graph)
-        mapped = dataset.map(lambda x: tf.numpy_function(np.abs, [x], tf.float64))
-        v1.data.make_initializable_iterator(mapped)
-        assert repeated_step._needs_threads(graph)
-
-
 STALLING = """
 import sys, time, threading, numpy as np, inputfns as ifn
-from inputfns.estimator.loops import repeated_step
 from tests.estimator.models import line_model
-
-medians = iter([1e-4, 1e-5] * 9)
-repeated_step.statistics.median = lambda seconds: next(medians)  # The main thread wins.
 
 def examples():
     yield from [{"x": np.float32(1), "y": np.float32(2)}] * 3000
@@ -151,7 +136,7 @@ except KeyboardInterrupt:
 
 
 @pytest.mark.slow
-def test_ctrl_c_ends_a_wait_for_input_on_the_main_thread(tmp_path):
+def test_ctrl_c_ends_a_wait_for_input_in_a_repeated_step(tmp_path):
     command = [sys.executable, "-c", STALLING, str(tmp_path)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=quiet_env()) as process:
         try:
@@ -163,10 +148,10 @@ def test_ctrl_c_ends_a_wait_for_input_on_the_main_thread(tmp_path):
             process.kill()
 
 
-def test_a_step_on_this_thread_gives_what_run_gives():
+def test_a_repeated_step_gives_what_run_gives():
     with tf.Graph().as_default(), v1.Session() as session:
         number, text = tf.constant(3), tf.constant("a")
         plain = [{"b": number, "a": (text, [number.op, number])}, tf.ones([2, 1]), [], {}]
         for fetches in plain, [number.name], [tf.sparse.from_dense([1])]:
-            step = repeated_step.RepeatedStep(session, fetches, may_move=True)
-            assert repr(step._on_this_thread()()) == repr(session.run(fetches))
+            step = repeated_step.RepeatedStep(session, fetches)
+            assert repr(step()) == repr(session.run(fetches))

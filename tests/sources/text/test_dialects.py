@@ -79,8 +79,8 @@ def test_what_reads(read, text, options, expected):
         ("id,name,n\n1,Lee\\, A,5\n2,Xi\\, B,6\n", "escapechar=", {"escapechar": "\\"}, 2),
         ("  x   y\n1 100 200\n2 300 400\n", r"sep=r'\s+'", {"sep": r"\s+"}, 2),
         ("ann,$(5.00)\nbo,$3.00\n", "header=False", {"header": False}, 2),
-        ("x,y\n1,2\n,\n3,4\n", ": [2]}", {"skiprows": [2]}, 2),
-        ("x\ty\n1\t2\n\t\n3\t4\n", ": [2]}", {"skiprows": [2]}, 2),
+        ("x,y\n1,2\n,\n3,4\n", "empty_rows='skip'", {"empty_rows": "skip"}, 2),
+        ("x\ty\n1\t2\n\t\n3\t4\n", "empty_rows='keep'", {"empty_rows": "keep"}, 3),
         ("|note\n1,a\n2,b\n3,c\n", "skiprows=[0]", {"skiprows": [0]}, 3),
         ('i,t\n0,"one\ntwo, ""0"""\n1,b\n', "quotechar='\"'", {"quotechar": '"'}, 2),
     ],
@@ -98,11 +98,14 @@ def test_a_cell_whose_lines_look_like_rows_needs_quotechar(read):
     assert read(text, quotechar='"') == [[0, 'one\ntwo, "0"'], [1, "b"]]
 
 
-def test_skipped_rows_of_empty_cells_are_counted_and_na_keeps_them(read, monkeypatch):
+def test_rows_of_empty_cells_among_the_data_need_a_choice(read, monkeypatch):
     monkeypatch.setattr(decompression, "BLOCK_BYTES", 8)
     text = "x,y\n,\n1.5,1.0\n\n,\n , \n3.0,2.0\n"
-    with pytest.warns(UserWarning, match="skipped 3 rows .*data, from line 2 .*write NA"):
-        assert read(text + ",\n,\n") == [[1.5, 1], [3, 2]]
+    with pytest.raises(ifn.InputError, match="data has 3 rows .* from line 2 "):
+        read(text + ",\n,\n")
+    assert read(text, empty_rows="skip") == [[1.5, 1], [3, 2]]
+    nothing = [None, None]
+    assert read(text, empty_rows="keep") == [nothing, [1.5, 1], nothing, nothing, [3, 2]]
     assert read("x,y\n1.5,1.0\nNA,NA\n3.0,2.0\n") == [[1.5, 1], [None, None], [3, 2]]
     assert read("x y\n1 2\n7 7\n3 4\n", sep=" ", skiprows=[2]) == [[1, 2], [3, 4]]
 

@@ -126,12 +126,10 @@ def test_a_record_that_is_no_example_is_named(tmp_path, at):
     assert ifn.tfrecord_input_fn(again).num_rows == 4999
 
 
-def test_of_a_sequence_example_only_the_context_is_read_and_only_on_request(tmp_path):
+def test_the_context_of_a_sequence_example_can_be_read_alone(tmp_path):
     sequence = tf.train.SequenceExample.FromString(serialized({"one": 4}))
     sequence.feature_lists.feature_list["steps"].feature.add().int64_list.value.append(1)
     path = write_examples(tmp_path / "a", [sequence.SerializeToString()])
-    with pytest.raises(ifn.InputError, match=r"SequenceExample.*\nPass features="):
-        ifn.tfrecord_input_fn(path)
     assert rows(ifn.tfrecord_input_fn(path, {"one": FEATURES["one"]})) == {"one": [4]}
 
 

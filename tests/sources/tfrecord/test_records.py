@@ -27,9 +27,16 @@ def all_records(data, span_bytes, seeks):
     def read(size, position):
         return data[position : position + size]
 
-    spans = records.find_spans(read, lambda at: at < len(data), span_bytes, "the file", seeks)
-    parts = (records.checked_records(read(s.size, s.position), s, "the file") for s in spans)
-    return [record for part in parts for record in part]
+    spans, rest = records.find_spans(read, lambda at: at < len(data), span_bytes, "the file", seeks)
+    found = []
+    for span in spans:
+        part, damaged = records.sound_records(read(span.size, span.position), span, "the file")
+        for at in damaged:
+            raise records.damaged("the file", span.first + at, "data")
+        found += part
+    if rest:
+        raise ifn.InputError(rest.problem)
+    return found
 
 
 @settings(max_examples=150)

@@ -1,0 +1,66 @@
+"""Keeps the run that finds the end of the data from changing anything.
+
+A session learns that the data has ended only by running a step. That run fails at the read, but by
+then it may have run the ops that need no batch, such as Adam's decay of a sparse gradient's
+moments, or the increment of the global step. So every op that writes is made to wait for the read.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable
+
+import tensorflow as tf
+from tensorflow.core.framework.node_def_pb2 import NodeDef
+
+from inputfns.estimator.graph_utils import PYTHON_OPS, GraphTensor, ancestors, ops_behind
+
+_READS = ("IteratorGetNext", "QueueDequeue", "ReaderRead", "CountUpTo", "ResourceCountUpTo")
+_WRITES = (
+    *("Assign", "Apply", "SparseApply", "ResourceApply", "ResourceSparseApply"),
+    *("ScatterAdd", "ScatterSub", "ScatterMul", "ScatterDiv", "ScatterM", "ScatterUpdate"),
+    *("ScatterNdAdd", "ScatterNdSub", "ScatterNdUpdate", "ResourceScatter"),
+    *("StridedSliceAssign", "ResourceStridedSliceAssign", "RngReadAndSkip"),
+    *("LookupTableInsert", "LookupTableRemove"),
+)
+
+
+def write_only_after_reading(step: Iterable[tf.Operation], batch: Iterable[GraphTensor]) -> None:
+    """Change the graph so that no write of the step runs before the batch has been read."""
+    ops = ancestors(step)
+    reads = [op for op in ops_behind(batch) & ops if op.type.startswith((*_READS, *PYTHON_OPS))]
+    reads = sorted((op for op in reads if not _is_in_loop(op)), key=lambda op: op.name)
+    if not reads:
+        return
+    writes, before_reads = _writing(reads[0].graph), ancestors(reads)
+    gated = {op for op in ops if writes(op.node_def if _may_call(op) else NodeDef(op=op.type))}
+    # An op in one of TensorFlow 1's loops can wait only for others in it, so its entrances wait.
+    entrances = {op for op in ancestors(filter(_is_in_loop, gated)) if op.type == "Enter"}
+    outer = {op for op in entrances if not _is_in_loop(op.inputs[0].op)}
+    for op in ({op for op in gated if not _is_in_loop(op)} | outer) - before_reads:
+        op._add_control_inputs(reads)  # There is no public way to change an op once it is made.
+
+
+def _may_call(op: tf.Operation) -> bool:
+    return any("func" in attribute.type for attribute in op.op_def.attr)
+
+
+def _is_in_loop(op: tf.Operation) -> bool:
+    context = op._get_control_flow_context()
+    return context is not None and context.GetWhileContext() is not None
+
+
+def _writing(graph: tf.Graph) -> Callable[[NodeDef], bool]:
+    """Return a test of whether a node writes, itself or in a function that it calls."""
+
+    @functools.cache
+    def functions() -> dict[str, Iterable[NodeDef]]:
+        library = graph.as_graph_def().library
+        return {each.signature.name: each.node_def for each in library.function}
+
+    def writes(node: NodeDef) -> bool:
+        called = (each for value in node.attr.values() for each in [value.func, *value.list.func])
+        nodes = (inner for each in called if each.name for inner in functions()[each.name])
+        return node.op.startswith(_WRITES) or any(map(writes, nodes))
+
+    return writes

@@ -1,0 +1,104 @@
+"""Parses text files where the tasks run, and lets any task read their blocks afterwards.
+
+On a cluster, each file is parsed by one worker, into that worker's scratch space. A Dask *actor*
+holds it there: unlike a task's result, an actor is never moved or pickled. The shards' tasks may
+run on any worker, and fetch their own blocks from it. If it is lost, they parse the file again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import pyarrow as pa
+
+from inputfns.shards.scheduling import OpaqueCall, active_client, compute, gather, task
+from inputfns.sources.text.parsed import ParsedFile
+from inputfns.storage.file import File
+from inputfns.store.pinned import Pinned
+
+if TYPE_CHECKING:
+    from distributed import Client, Future
+
+_PATIENCE_SECONDS = 1
+
+Parse = Callable[[File], Pinned[ParsedFile]]
+
+
+class _Holder:
+    """The actor. Its methods run on the worker that has parsed the file."""
+
+    def __init__(self, parse: Callable[[], Pinned[ParsedFile]]) -> None:
+        self._parsed, self._address = parse(), sys.modules["distributed"].get_worker().address
+
+    def describe(self) -> tuple[Pinned[ParsedFile], str]:
+        """Return a copy, which loses the rows as it is pickled, and this worker's address."""
+        return self._parsed, self._address
+
+    def batch(self, number: int, columns: Sequence[str] | None) -> pa.RecordBatch:
+        return self._parsed.batch(number, columns)
+
+
+class _Remote(NamedTuple):
+    actor: Any
+    address: str
+
+    def batch(self, number: int, columns: Sequence[str] | None) -> pa.RecordBatch | None:
+        """Return None if the actor is lost. Dask would wait for it for ever."""
+        with contextlib.suppress(OSError, RuntimeError, KeyError):
+            coming = self.actor.batch(number, columns)
+            while True:
+                with contextlib.suppress(asyncio.TimeoutError):
+                    return coming.result(timeout=_PATIENCE_SECONDS)
+                if self.address not in sys.modules["distributed"].get_client().nthreads():
+                    break
+        return None
+
+
+class ParsedText:
+    """One file's blocks, wherever they lie."""
+
+    def __init__(
+        self, own: Pinned[ParsedFile], holder: _Remote | None = None, future: Future | None = None
+    ) -> None:
+        """The actor lives for as long as the driver has its future."""
+        self.contents, self._own, self._holder, self._future = own.contents, own, holder, future
+
+    def batch(self, number: int, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+        if (holder := self._reachable_holder()) is not None:
+            if (batch := holder.batch(number, columns)) is not None:
+                return batch
+            self._holder = None
+        return self._own.batch(number, columns)
+
+    def _reachable_holder(self) -> _Remote | None:
+        is_over = self._future is not None and self._future.client is not active_client()
+        return None if is_over else self._holder
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return ParsedText, (self._own, self._reachable_holder())
+
+
+def _parse(parse: Parse, file: File) -> Pinned[ParsedFile]:
+    return parse(file)
+
+
+def parse_files(parse: Parse, files: Sequence[File], client: Client | None) -> list[ParsedText]:
+    if client is None:
+        parsed = compute(
+            [task(_parse, parse=parse, file=file) for file in files], None, "Parsing text"
+        )
+        return list(map(ParsedText, parsed))
+    calls = (OpaqueCall(functools.partial(parse, file)) for file in files)
+    futures = [client.submit(_Holder, call, actor=True, pure=False) for call in calls]
+    actors = gather(futures, client, "Parsing text")
+    answers = [actor.describe() for actor in actors]
+    files_parsed = []
+    for actor, answer, future in zip(actors, answers, futures, strict=True):
+        copy, address = answer.result()
+        files_parsed.append(ParsedText(copy, _Remote(actor, address), future))
+    return files_parsed

@@ -1,0 +1,116 @@
+"""Finds the parts of the data that are damaged, for the option `skip_errors`.
+
+Every worker must leave out the same rows. So only what follows from a file's bytes counts as
+damage. A failed transfer, a missing file and a lack of memory are raised, whatever the option says.
+Arrow gives the same exception for a bad page as for a lost connection, so whatever fails is read
+once more through a `CarefulFile`, which knows whether all its bytes arrived.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import pyarrow as pa
+
+from inputfns.errors import SKIP_REMEDY, InputError, UnreadableError
+from inputfns.storage.file import CarefulFile, File, for_each_file
+from inputfns.store.plain_data import storable
+
+T = TypeVar("T")
+
+WHOLE_FILE = "the whole file"
+
+
+@storable
+class Skipped(NamedTuple):
+    """A file, row group, line or record that cannot be read."""
+
+    path: str
+    place: str
+    problem: str
+    remedy: str
+
+    @classmethod
+    def of(cls, error: InputError, path: str, place: str = WHOLE_FILE) -> Skipped:
+        return cls(path, place, error.problem, error.remedy)
+
+
+class SkipList:
+    """Collects what is left out, and raises as soon as that is more than the limit."""
+
+    def __init__(self, limit: int | None, entries: Iterable[Skipped] = ()) -> None:
+        """A limit of None is for a caller that has no such option to name in a remedy."""
+        self.limit, self.entries = limit, list[Skipped]()
+        self.extend(entries)
+
+    def extend(self, entries: Iterable[Skipped]) -> None:
+        for entry in entries:
+            self.add(entry)
+
+    def add(self, entry: Skipped) -> None:
+        if len(self.entries) < (self.limit or 0):
+            self.entries.append(entry)
+        elif self.limit:
+            raise InputError(
+                f"{entry.problem} That is one more than the {self.limit:,} that skip_errors "
+                f"allows. The first was: {self.entries[0].problem}",
+                f"{entry.remedy} Or raise skip_errors.",
+                path=entry.path,
+            )
+        else:
+            or_skip = "" if self.limit is None else SKIP_REMEDY
+            raise InputError(entry.problem, f"{entry.remedy} {or_skip}", path=entry.path)
+
+    def readable(
+        self,
+        work: Callable[[File], T],
+        files: Sequence[File],
+        for_each: Callable[..., Iterator[Any]] = for_each_file,
+    ) -> Iterator[tuple[File, T]]:
+        """Yield each file with `work(file)`, apart from those that it finds unreadable."""
+
+        def attempt(file: File) -> T | Skipped:
+            try:
+                if self.limit and not file.is_local:
+                    with contextlib.suppress(UnreadableError, OSError):
+                        return work(file)
+                    with CarefulFile.of(file) as careful:
+                        work(careful)
+                return work(file)
+            except UnreadableError as error:
+                file.require_unchanged()
+                if len(files) == 1 or self.limit is None:
+                    raise
+                return Skipped.of(error, file.name)
+
+        skipped = 0
+        for file, result in zip(files, for_each(attempt, files), strict=True):
+            if not isinstance(result, Skipped):
+                yield file, result
+                continue
+            self.add(result)
+            if (skipped := skipped + 1) == len(files):
+                raise InputError(
+                    f"none of the {len(files):,} files can be read. {result.problem}",
+                    result.remedy,
+                    path=file.name,
+                )
+
+
+def damage_in(file: File, place: str, read: Callable[[File], object]) -> Skipped | None:
+    """Return why Arrow fails in `read(file)`, which reads this place, or None if it does not."""
+    with contextlib.suppress(pa.ArrowException, OSError):
+        read(file)
+        file.check()
+        return None
+    try:
+        with CarefulFile.of(file) as careful:
+            read(careful)
+    except (InputError, MemoryError, NotImplementedError):
+        raise
+    except (pa.ArrowException, OSError) as error:
+        problem = f"cannot read {place} of {file.name}: {str(error).strip().rstrip('.')}."
+        return Skipped(file.name, place, problem, "Write or copy the file again.")
+    return None

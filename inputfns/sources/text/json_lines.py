@@ -1,0 +1,48 @@
+"""Finds the damaged lines of JSON Lines, so that `skip_errors` can leave out just those."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from inputfns.sources.skipping import SkipList, Skipped
+from inputfns.sources.text.json_records import BadRecord
+from inputfns.sources.text.records import whole_lines
+
+Check = Callable[[bytes, int], None]
+"""Raises BadRecord unless the text, which begins at this line, is whole records."""
+
+_SAMPLED_LINES = 16
+
+
+def has_a_record_a_line(text: Iterator[bytes], name: str, check: Check) -> bool:
+    """Tell JSON Lines from an array or from indented records, whose lines mean nothing alone."""
+    lines = (line for block in whole_lines(text, name) for line in block.splitlines())
+    sample = list(itertools.islice(filter(bytes.strip, lines), _SAMPLED_LINES))
+    if not sample or sample[0].lstrip().startswith(b"["):
+        return False
+    return 2 * sum(not any(_faults([line], 1, check)) for line in sample) >= len(sample)
+
+
+def sound_lines(text: Iterator[bytes], name: str, check: Check, skips: SkipList) -> Iterator[bytes]:
+    """Yield the text with each line blanked that is no record, and add those lines to `skips`."""
+    first = 1
+    for block in whole_lines(text, name):
+        lines = block.splitlines(keepends=True)
+        for line, error in _faults(lines, first, check):
+            skips.add(Skipped.of(error, name, f"line {line:,}"))
+            lines[line - first] = b"\n"
+        first += len(lines)
+        yield b"".join(lines)
+
+
+def _faults(lines: list[bytes], first: int, check: Check) -> Iterator[tuple[int, BadRecord]]:
+    """Halve the lines until each fault stands alone, since checking them one by one is slow."""
+    try:
+        check(b"".join(lines), first)
+    except BadRecord as error:
+        if half := len(lines) // 2:
+            yield from _faults(lines[:half], first, check)
+            yield from _faults(lines[half:], first + half, check)
+        else:
+            yield first, error
