@@ -41,9 +41,9 @@ no_autograph = tf.autograph.experimental.do_not_convert
 
 _QUIET_SECONDS, _MOST_EXIT_SECONDS = 0.05, 2.0
 
-# A status is three flags: may go on, ready, not ended.
-_ITEM = np.ones(3, bool)
-_OVER, _NOT_READY, _END = (np.arange(3) != flag for flag in range(3))
+# A status is three flags: is sound, is ready, has more.
+_ITEM, _NOT_READY = np.array([True, True, True]), np.array([True, False, True])
+_END, _OVER = np.array([True, True, False]), np.array([False, True, False])
 _WHY_OVER = "An inputfns iterator cannot go on after an error or Ctrl-C. Make a new one."
 
 
@@ -128,24 +128,32 @@ def stream(
         call = tf.py_function if has_tensors else tf.numpy_function
         status, *item = call(_fetch, [pass_handle], dtypes, name="inputfns")
         status.set_shape([3])
-        may_go_on, ready, not_ended = tf.unstack(status)
-        check = tf.cond(may_go_on, tf.no_op, _fail_as_cancelled)
-        with tf.control_dependencies([check]):
-            return tf.raw_ops.LoopCond(input=ready), not_ended, *item  # It fails once cancelled.
+        is_sound, is_ready, has_more = tf.unstack(status)
+        is_ready = tf.raw_ops.LoopCond(input=is_ready)  # It fails once cancelled.
+        return is_ready, has_more, is_sound, *item
 
     @no_autograph
-    def slices(ready: tf.Tensor, not_ended: tf.Tensor, *item: tf.Tensor) -> tf.data.Dataset:
+    def fetch_the_end(pass_handle: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """Ask once more, to tell an end from a failure. Asking at every item would be slow."""
+        results = fetch(pass_handle)
+        with tf.control_dependencies([_cancel_unless(results[2])]):
+            return results[0], tf.identity(results[1]), *results[2:]
+
+    @no_autograph
+    def slices(*flags_and_item: tf.Tensor) -> tf.data.Dataset:
         """Unlike `unbatch`, this copies nothing where a slice is aligned."""
-        return tf.data.Dataset.from_tensor_slices(build(iter(item)))
+        return tf.data.Dataset.from_tensor_slices(build(iter(flags_and_item[3:])))
 
     @no_autograph
     def run_pass(pass_handle: tf.Tensor) -> tf.data.Dataset:
         handles = tf.data.Dataset.from_tensors(pass_handle).repeat()
         items = handles.map(fetch).filter(no_autograph(lambda ready, *_: ready))
-        items = items.take_while(no_autograph(lambda _, not_ended, *item: not_ended))
+        has_more = no_autograph(lambda _, has_more, *others: has_more)
+        end = handles.map(fetch_the_end).take_while(has_more)
+        items = items.take_while(has_more).concatenate(end)
         if unbatch:
             return items.flat_map(slices)
-        return items.map(no_autograph(lambda _, not_ended, *item: build(iter(item))))
+        return items.map(no_autograph(lambda *flags_and_item: build(iter(flags_and_item[3:]))))
 
     if tf.executing_eagerly():
         handle = _handle(number, lambda: producer)
@@ -160,12 +168,14 @@ def stream(
     return dataset
 
 
-@no_autograph
-def _fail_as_cancelled() -> tf.Operation:
-    """A py_func cannot raise that kind of error. A closed queue does, and quotes its own name."""
-    queue = tf.raw_ops.FIFOQueueV2(component_types=[tf.bool], shared_name=_WHY_OVER)
-    with tf.control_dependencies([tf.raw_ops.QueueCloseV2(handle=queue)]):
-        return tf.group(tf.raw_ops.QueueEnqueueV2(handle=queue, components=[True]))
+def _cancel_unless(is_sound: tf.Tensor) -> tf.Operation:
+    """A py_func cannot raise that kind of error. A closed queue does if it is given any item."""
+    queue = tf.raw_ops.FIFOQueueV2(component_types=[tf.bool], shapes=[[]], shared_name=_WHY_OVER)
+    items = tf.fill([1 - tf.cast(is_sound, tf.int32)], True)
+    with tf.control_dependencies(
+        [tf.raw_ops.QueueCloseV2(handle=queue, cancel_pending_enqueues=True)]
+    ):
+        return tf.raw_ops.QueueEnqueueManyV2(handle=queue, components=[items])
 
 
 def shaped(tensor: tf.Tensor, shape: Sequence[int | None]) -> tf.Tensor:

@@ -101,7 +101,7 @@ def test_a_cell_whose_lines_look_like_rows_needs_quotechar(read):
 def test_rows_of_empty_cells_among_the_data_need_a_choice(read, monkeypatch):
     monkeypatch.setattr(decompression, "BLOCK_BYTES", 8)
     text = "x,y\n,\n1.5,1.0\n\n,\n , \n3.0,2.0\n"
-    with pytest.raises(ifn.InputError, match="data has 3 rows .* from line 2 "):
+    with pytest.raises(ifn.InputError, match=r"data has 3 rows .* from line 2 "):
         read(text + ",\n,\n")
     assert read(text, empty_rows="skip") == [[1.5, 1], [3, 2]]
     nothing = [None, None]
