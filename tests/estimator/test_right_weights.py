@@ -62,14 +62,14 @@ def test_the_run_that_finds_no_batch_writes_nothing(tmp_path, form):
     assert state(estimator) == {"global_step": 3, "runs": 3}
 
 
-@pytest.mark.timeout(method="thread")  # so that the process has no signal handler, like most
+@pytest.mark.timeout(60, method="thread")  # so that the process has no signal handler, like most
 def test_every_step_treats_tiny_numbers_alike(tmp_path):
     def model_fn(features, mode):
         seen = v1.get_variable("seen", initializer=0, trainable=False)
         tiny = v1.get_variable("tiny", initializer=1e-20).read_value()
         is_positive = tf.cast(tiny * tiny > 0, tf.int32)
         step = tf.group(seen.assign_add(is_positive), v1.train.get_global_step().assign_add(1))
-        return ifn.EstimatorSpec(mode, loss=tf.constant(0.0), train_op=step)
+        return ifn.EstimatorSpec(mode, loss=tf.reduce_sum(features["x"]), train_op=step)
 
     fn = ifn.numpy_input_fn({"x": np.ones(300)}, batch_size=1, shuffle=False)
     assert ifn.Estimator(model_fn, tmp_path).train(fn).get_variable_value("seen") in (0, 300)
