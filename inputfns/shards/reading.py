@@ -205,6 +205,11 @@ def read_parquet(
 def _check_pandas_arguments(reader: Callable[..., object], others: Mapping[str, object]) -> None:
     known = inspect.signature(reader).parameters
     for name, value in others.items():
+        if name == "skip_errors":
+            raise ArgumentTypeError(
+                "shards cannot leave out damaged data.",
+                "An input_fn with skip_errors lists it in `skipped`. Mend or remove those parts.",
+            )
         if name not in known:
             raise ArgumentTypeError(
                 f"{reader.__name__} has no argument {name!r}.", suggest(name, known)

@@ -242,11 +242,12 @@ class InputTypesReader(TextReader[Any, None]):
         return True
 
     def _usual_dtype(self, field: pa.Field) -> Dtype | None:
-        """Whole numbers and booleans keep their type beside a null."""
+        """Whole numbers and booleans keep their type beside a null, and NaN does not become one."""
         nullable = {pa.int64(): "Int64", pa.uint64(): "UInt64", pa.bool_(): "boolean"}
         if field.type in nullable:
             return pd.api.types.pandas_dtype(nullable[field.type])
-        return pd.ArrowDtype(field.type) if pa.types.is_nested(field.type) else None
+        is_arrows = pa.types.is_nested(field.type) or pa.types.is_floating(field.type)
+        return pd.ArrowDtype(field.type) if is_arrows else None
 
 
 def _categories(frame: pd.DataFrame, labels: Sequence[Key]) -> list[pd.Index]:

@@ -175,7 +175,7 @@ def test_with_the_types_of_an_input_parquet_gives_the_same_tensors(tmp_path, suf
     )
     path, factory, read = tmp_path / f"t.{suffix}", ifn.csv_input_fn, read_csv
     if suffix == "csv":
-        frame.to_csv(path, index=False)
+        frame.assign(ratio=["1.5", "NaN", "2"]).to_csv(path, index=False)
     else:
         path.write_text(frame.astype(object).to_json(orient="records", lines=True))
         factory, read = ifn.json_input_fn, read_json

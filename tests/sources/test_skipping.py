@@ -172,13 +172,39 @@ def test_indented_json_is_left_out_whole_since_its_lines_are_no_records(tmp_path
     assert (ids(fn), fn.skipped["place"].tolist()) == ([0, 1, 2], ["the whole file"])
 
 
-def test_a_servers_complaint_among_tables_is_the_file_at_fault(tmp_path):
-    (tmp_path / "a.csv").write_text("Service Unavailable\nPlease try again later\n")
-    (tmp_path / "b.csv").write_text(as_csv(range(3)))
+TEXTS = {"csv": (as_csv, ifn.csv_input_fn), "json": (as_json, ifn.json_input_fn)}
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("csv", "Service Unavailable\nPlease try again later\n"),
+        ("csv", "id,te"),
+        ("csv", '{"error": "rate limit"}'),
+        ("json", '{"error": "rate limit"}'),
+    ],
+)
+def test_a_failed_download_among_tables_is_the_file_at_fault(tmp_path, kind, text):
+    written, factory = TEXTS[kind]
+    (tmp_path / f"a.{kind}").write_text(text)
+    (tmp_path / f"b.{kind}").write_text(written(range(3)))
     with refused("skip_errors=1") as caught:
-        ifn.csv_input_fn(tmp_path)
-    assert caught.value.path.endswith("a.csv")
-    assert ids(ifn.csv_input_fn(tmp_path, skip_errors=1)) == [0, 1, 2]
+        factory(tmp_path)
+    assert caught.value.path.endswith(f"a.{kind}")
+    assert ids(factory(tmp_path, skip_errors=1)) == [0, 1, 2]
+
+
+@pytest.mark.parametrize(("kind", "end"), [("csv", b"3,caf\xc3"), ("json", b'{"text": "caf\xc3')])
+def test_a_last_line_that_ends_within_a_character(tmp_path, kind, end):
+    written, factory = TEXTS[kind]
+    (tmp_path / "t").write_bytes(written(range(3)).encode() + end)
+    fn = factory(tmp_path / "t", skip_errors=1)
+    assert (ids(fn), list(fn.skipped["place"])) == ([0, 1, 2], ["the last line"])
+
+
+def test_a_line_of_a_log_is_no_json_array(tmp_path):
+    (tmp_path / "t").write_text("[INFO] retrying\n" + as_json(range(3)))
+    assert ids(ifn.json_input_fn(tmp_path / "t", skip_errors=1)) == [0, 1, 2]
 
 
 def test_cache_dir_remembers_the_damage_and_still_minds_the_limit(tmp_path):

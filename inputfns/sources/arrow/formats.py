@@ -218,7 +218,7 @@ def format_of(file: File, store: Store) -> Format:
 def _damage_explained(file: File) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowInvalid, OSError) as error:
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
         may_be_transfer = not (file.is_local or isinstance(file, CarefulFile))
         if isinstance(error, OSError) and (error.errno or may_be_transfer):  # It is tried again.
             raise

@@ -85,6 +85,9 @@ class Footer:
         for index, path in enumerate(parquet.reader.column_paths):
             self._indices.setdefault(path[0], []).append(index)
 
+    def leaves(self, columns: Sequence[str]) -> list[int]:
+        return sorted(at for name in columns for at in self._indices.get(name, ()))
+
     def chunks(self, group: int, columns: Sequence[str]) -> list[ColumnChunk]:
         """Return the chunks of those columns that the file has, in the file's order."""
         row_group, schema = self.metadata.row_group(group), self.metadata.schema
@@ -137,14 +140,13 @@ def read_whole_group(file: File, footer: Footer, group: int, columns: Sequence[s
             pre_buffer=False,
             page_checksum_verification=True,
         ).reader
-        expected = footer.metadata.row_group(group).num_rows
+        stored = footer.metadata.row_group(group)
+        expected, size = stored.num_rows, max(stored.total_byte_size, 1)
+        step = min(max(expected * _VERIFIED_BYTES // size, 1), 1 << 16)
         for start in range(0, len(columns), _VERIFIED_COLUMNS):
-            chunks = footer.chunks(group, columns[start : start + _VERIFIED_COLUMNS])
-            if not chunks:
+            # Not `footer.chunks`: pyarrow ends the process if a chunk's description is damaged.
+            if not (indices := footer.leaves(columns[start : start + _VERIFIED_COLUMNS])):
                 continue
-            size = sum(each.decoded_bytes for each in chunks)
-            step = min(max(expected * _VERIFIED_BYTES // max(size, 1), 1), 1 << 16)
-            indices = [each.index for each in chunks]
             rows = sum(map(len, reader.iter_batches(step, [group], indices, use_threads=False)))
             if rows != expected:
                 raise pa.ArrowInvalid(f"it holds {rows:,} rows where its footer says {expected:,}")

@@ -289,6 +289,8 @@ class ParquetSource(BaseSource):
         sampled = max(2, min(_SAMPLED_GROUPS, 4096 // max(len(columns), 1)))
         for piece in evenly_spaced(len(self.groups), sampled):
             number, rows = self.groups[piece].file, self.piece_rows[piece]
+            if self.skipped and not rows:
+                continue
             chunks = self._chunks_with_retries(piece, columns)
             # A reader holds a dictionary and a page, each both raw and decoded, for each column.
             # DuckDB puts a whole column in one page.

@@ -19,7 +19,14 @@ from inputfns.sources.text import headers, numbers, records
 from inputfns.sources.text.by_file import ByFile, for_one_of_several
 from inputfns.sources.text.cells import Cell, ColumnProfile, FileProfile, TypeInferrer, ValueOptions
 from inputfns.sources.text.dialect import Dialect, Quoting, plausible, quotings, sniff
-from inputfns.sources.text.format import Encoding, ParsedBlock, StoredBatches, T, TextFormat
+from inputfns.sources.text.format import (
+    Encoding,
+    ParsedBlock,
+    StoredBatches,
+    T,
+    TextFormat,
+    stray_error,
+)
 from inputfns.sources.text.quotes import BlockQuotes
 from inputfns.sources.text.type_inference import InferredColumns
 from inputfns.storage.file import File
@@ -246,20 +253,23 @@ class CsvFormat(TextFormat[CsvProfile]):
         return columns
 
     def strays(self, files: Sequence[CsvProfile]) -> list[InputError]:
-        """A server's complaint has none of the table's columns, and no rows or only one column."""
+        """A server's complaint has none of the table's columns, and no rows or only one column.
+
+        A file that was cut off in its header has no rows, and the start of another's header.
+        """
         filled = [file for file in files if any(each.has_text for each in file.columns.values())]
         tables = [file for file in filled if len(file.names) > 1] or filled
         known = {name for file in tables for name in file.names}
-        return [
-            InputError(
-                f"{file.name} has none of the columns of {tables[0].name}: it begins with "
-                f"{listed(file.names, 5)}.",
-                "Write or download it again, or delete it.",
-                path=file.name,
-            )
-            for file in (files if tables else ())
-            if file.dialect and known.isdisjoint(file.names) and any(file.dialect.header or ())
-        ]
+        headers = {"\n".join(file.names) for file in tables}
+
+        def is_stray(file: CsvProfile) -> bool:
+            own = "\n".join(file.dialect.header or ()).strip() if file.dialect else ""
+            is_cut = own not in headers and any(each.startswith(own) for each in headers)
+            has_rows = any(each.has_text for each in file.columns.values())
+            return bool(own) and (known.isdisjoint(file.names) or (is_cut and not has_rows))
+
+        strays = filter(is_stray, files if tables else ())
+        return [stray_error(file.name, tables[0].name, file.names) for file in strays]
 
 
 def _without_margins(files: Sequence[CsvProfile]) -> list[str]:

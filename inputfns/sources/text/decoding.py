@@ -29,6 +29,10 @@ _OTHER_FORMATS = {
 }
 
 
+class CutCharacter(UnreadableError):
+    """A file that ends in the middle of a character."""
+
+
 def decode(file: File, encoding: str | None) -> Iterator[bytes]:
     """Yield the file's text in blocks of UTF-8, without a byte-order mark."""
     blocks = decompression.read_blocks(file)
@@ -41,7 +45,9 @@ def decode(file: File, encoding: str | None) -> Iterator[bytes]:
         try:
             text = decoder.decode(block, final=not block)
         except UnicodeError as error:
-            raise _undecodable(file, encoding, number, error) from error
+            problem = _undecodable(file, encoding, number, error)
+            kind = UnreadableError if block else CutCharacter
+            raise kind(problem.problem, problem.remedy, path=file.name) from error
         yield (text if number else text.lstrip("\ufeff")).encode()
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from inputfns.errors import InputError
+from inputfns.errors import InputError, UnreadableError
 from inputfns.sources.schemas import MAX_COLUMNS, check_width
 from inputfns.sources.text import headers
 from inputfns.sources.text.headers import JUDGED_COLUMNS, HeadRecord, is_value
@@ -112,7 +112,7 @@ def sniff(
         sep, head = sep or hint[1], "\n" + head[hint.end() :]
     if re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', head) and sep is None:
         remedy = "Read it with json_input_fn or shards.read_json, or else pass sep=."
-        raise InputError(f"{name} holds JSON.", remedy)
+        raise UnreadableError(f"{name} holds JSON.", remedy)
     if sep is None and _LIBSVM.match(head):
         raise InputError(
             f"{name} is in the LibSVM format.",

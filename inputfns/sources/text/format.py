@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from inputfns.errors import ArgumentTypeError, InputError, about
+from inputfns.errors import ArgumentTypeError, InputError, about, listed
 from inputfns.sources.text.by_file import ByFile, for_one_of_several
 from inputfns.sources.text.cells import FileProfile, Lines, ValueOptions
 from inputfns.sources.text.type_inference import InferredColumns
@@ -103,6 +103,14 @@ class TextFormat(abc.ABC, Generic[P]):
     def strays(self, files: Sequence[P]) -> list[InputError]:
         """Return an error for each file that parses, but has nothing to do with the others."""
         return []
+
+
+def stray_error(file: str, table: str, names: Sequence[str]) -> InputError:
+    return InputError(
+        f"{file} is no table like {table}: it has only {listed(names, 5)}.",
+        "Write or download it again, or delete it.",
+        path=file,
+    )
 
 
 def _known_encoding(encoding: str | None) -> str | None:

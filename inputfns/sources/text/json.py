@@ -20,7 +20,14 @@ from inputfns.sources import schemas
 from inputfns.sources.skipping import SkipList, Skipped
 from inputfns.sources.text.cells import ColumnProfile, FileProfile, TypeInferrer, ValueOptions
 from inputfns.sources.text.decoding import arrow_reader
-from inputfns.sources.text.format import Encoding, ParsedBlock, StoredBatches, T, TextFormat
+from inputfns.sources.text.format import (
+    Encoding,
+    ParsedBlock,
+    StoredBatches,
+    T,
+    TextFormat,
+    stray_error,
+)
 from inputfns.sources.text.json_lines import has_a_record_a_line, sound_lines
 from inputfns.sources.text.json_records import BadRecord, JsonRecords, invalid, record_blocks
 from inputfns.sources.text.type_inference import InferredColumns
@@ -157,6 +164,20 @@ class JsonFormat(TextFormat[JsonProfile]):
                 "be a table. Write one object for each row, or put it in [ ] if one row is right."
             )
         return columns
+
+    def strays(self, files: Sequence[JsonProfile]) -> list[InputError]:
+        """A server's complaint is one object, with none of the keys of the files that have more."""
+
+        def rows(file: JsonProfile) -> int:
+            return max((column.count for column in file.columns.values()), default=0)
+
+        tables = [file for file in files if rows(file) > 1]
+        known = {name for file in tables for name in file.columns}
+        return [
+            stray_error(file.name, tables[0].name, list(file.columns))
+            for file in files
+            if tables and rows(file) == 1 and known.isdisjoint(file.columns)
+        ]
 
     def _mixed(self, name: str, file: JsonProfile) -> InputError:
         value, line = file.mixed[name]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable, Iterator
 
 from inputfns.sources.skipping import SkipList, Skipped
@@ -19,7 +20,7 @@ def has_a_record_a_line(text: Iterator[bytes], name: str, check: Check) -> bool:
     """Tell JSON Lines from an array or from indented records, whose lines mean nothing alone."""
     lines = (line for block in whole_lines(text, name) for line in block.splitlines())
     sample = list(itertools.islice(filter(bytes.strip, lines), _SAMPLED_LINES))
-    if not sample or sample[0].lstrip().startswith(b"["):
+    if not sample or re.match(rb"\s*\[\s*(\{|$)", sample[0]):
         return False
     return 2 * sum(not any(_faults([line], 1, check)) for line in sample) >= len(sample)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 from collections.abc import Callable, Iterator
@@ -11,8 +12,10 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.sources.base import file_key
-from inputfns.sources.text.decoding import decode
+from inputfns.sources.skipping import Skipped
+from inputfns.sources.text.decoding import CutCharacter, decode
 from inputfns.sources.text.format import ParsedBlock, StoredBatches, TextFormat
+from inputfns.sources.text.records import whole_lines
 from inputfns.storage.file import File
 from inputfns.store.entries import EntryKey, Write, digest_of_parts
 from inputfns.store.pinned import Pinned, write_batch
@@ -77,13 +80,16 @@ def _parse(
     count_rows: Callable[[int], object] = int,
 ) -> ParsedFile:
     digest = hashlib.sha256()
+    cut: CutCharacter | None = None
 
     def text() -> Iterator[bytes]:
         nonlocal digest
         digest = hashlib.sha256()  # A format may start again.
-        for block in decode(file, format.encoding.of(file.name)):
-            digest.update(block)
-            yield block
+        blocks = decode(file, format.encoding.of(file.name))
+        with contextlib.suppress(CutCharacter) if cut else contextlib.nullcontext():
+            for block in whole_lines(blocks, file.name) if cut else blocks:
+                digest.update(block)
+                yield block
 
     def keep(block: ParsedBlock) -> StoredBlock:
         lines, rows = np.asarray(block.lines, np.int64), len(block.lines)
@@ -94,5 +100,12 @@ def _parse(
         summary = summarize and summarize(block.batch)
         return StoredBlock(rows, block.size, segments, int(lines[0]), of_lines, summary)
 
-    profile, blocks = format.parse(text, file.name, keep, skip_errors)
+    try:
+        profile, blocks = format.parse(text, file.name, keep, skip_errors)
+    except CutCharacter as error:  # Start again, and end before the line that is half written.
+        if not skip_errors:
+            raise
+        cut = error
+        profile, blocks = format.parse(text, file.name, keep, skip_errors)
+        profile.skipped.append(Skipped.of(cut, file.name, "the last line"))
     return ParsedFile(profile, blocks, digest.hexdigest()[:16])
