@@ -45,7 +45,8 @@ nav:
       - Files: files.md
       - CSV and JSON: text-files.md
       - Data from Python: python-data.md
-      - Types, nulls and transforms: types.md
+      - Types, nulls and filters: types.md
+      - "Steps: from rows to examples": steps.md
       - From a table to a training set: training-sets.md
       - Resuming and tf.distribute: resuming.md
   - Models:

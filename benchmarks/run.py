@@ -26,7 +26,16 @@ import chart
 import harness
 
 ROUNDS = 3
-INPUT = ["input", "shuffle", "epochs", "vocabularies", "python_data", "workers", "tfrecord"]
+INPUT = [
+    "input",
+    "shuffle",
+    "epochs",
+    "steps",
+    "vocabularies",
+    "python_data",
+    "workers",
+    "tfrecord",
+]
 THROUGHPUT = [*INPUT, "end_to_end", "wals", "estimator"]
 SCRIPTS = [*THROUGHPUT, "scale", "wals_scale", "wals_cluster", "recall", "peers", "table_peers"]
 PACKAGES = ["tensorflow", "numpy", "pyarrow", "numba", "implicit", "irspack"]

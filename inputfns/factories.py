@@ -11,10 +11,13 @@ import pandas as pd
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.input_fn import InputFn, ReaderInputFn, RowsInputFn, rows_pipeline
 from inputfns.pipeline import tf1_compat
+from inputfns.pipeline.assembly import assembled
+from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.columns.layout import Naming
-from inputfns.pipeline.counted import CountedPipeline
-from inputfns.pipeline.indexed import indexed_pipeline
-from inputfns.pipeline.mixed import MixedPipeline, inputs_of
+from inputfns.pipeline.feeds.base import Feed
+from inputfns.pipeline.feeds.examples import example_feed
+from inputfns.pipeline.feeds.table import TableFeed
+from inputfns.pipeline.mixed import MixedPipeline
 from inputfns.pipeline.options import (
     AllOptions,
     CommonOptions,
@@ -67,7 +70,7 @@ def parquet_input_fn(
     """
     checked = Options().replace(filters=filters, **options)
     source = ParquetSource(paths, filesystem, checked.new_store(), checked.skip_errors)
-    return RowsInputFn(CountedPipeline(source, checked))
+    return _input_of(TableFeed(source, checked))
 
 
 def csv_input_fn(
@@ -129,7 +132,7 @@ def csv_input_fn(
     source = TextSource(
         format, paths, filesystem, checked.dtypes, checked.new_store(), checked.skip_errors
     )
-    return RowsInputFn(CountedPipeline(source, checked))
+    return _input_of(TableFeed(source, checked))
 
 
 def json_input_fn(
@@ -158,7 +161,7 @@ def json_input_fn(
         checked.new_store(),
         checked.skip_errors,
     )
-    return RowsInputFn(CountedPipeline(source, checked))
+    return _input_of(TableFeed(source, checked))
 
 
 def tfrecord_input_fn(
@@ -190,7 +193,7 @@ def tfrecord_input_fn(
         checked.skip_errors,
         example_types.foreign_records,
     )
-    return RowsInputFn(CountedPipeline(source, checked, naming))
+    return _input_of(TableFeed(source, checked, naming))
 
 
 def arrow_input_fn(
@@ -210,7 +213,7 @@ def arrow_input_fn(
     """
     checked = Options().replace(**options)
     source = arrow_source(data, filesystem, checked.new_store(), checked.skip_errors)
-    return RowsInputFn(CountedPipeline(source, checked))
+    return _input_of(TableFeed(source, checked))
 
 
 def shards_input_fn(
@@ -225,14 +228,14 @@ def shards_input_fn(
     """
     checked = Options().replace(**options)
     if isinstance(shards, (list, tuple)):
-        return RowsInputFn(CountedPipeline(frames_source(shards), checked))
+        return _input_of(TableFeed(frames_source(shards), checked))
     from inputfns.shards import Shards, source  # It loads Dask.
 
     if not isinstance(shards, Shards):
         raise ArgumentTypeError(
             f"shards must be Shards or a list of DataFrames, not {type(shards)}."
         )
-    return RowsInputFn(CountedPipeline(source.ShardsSource(shards), checked))
+    return _input_of(TableFeed(source.ShardsSource(shards), checked))
 
 
 def source_input_fn(source: Source, **options: Unpack[AllOptions]) -> InputFn:
@@ -243,7 +246,7 @@ def source_input_fn(source: Source, **options: Unpack[AllOptions]) -> InputFn:
         **options: The options that all factories share.
     """
     checked = Options().replace(**options)
-    return RowsInputFn(CountedPipeline(CustomSource(source), checked))
+    return _input_of(TableFeed(CustomSource(source), checked))
 
 
 def indexed_input_fn(
@@ -257,7 +260,7 @@ def indexed_input_fn(
         workers: How many processes read examples. With 0, a thread of this process does.
         **options: The options that all factories share.
     """
-    return RowsInputFn(indexed_pipeline(examples, Options().replace(workers=workers, **options)))
+    return _input_of(example_feed(examples, Options().replace(workers=workers, **options)))
 
 
 def numpy_input_fn(
@@ -285,7 +288,7 @@ def numpy_input_fn(
     checked = tf1_compat.options(
         batch_size, num_epochs, shuffle, queue_capacity, num_threads, options
     )
-    return RowsInputFn(tf1_compat.numpy_pipeline(x, y, checked), tensors_in_graph=True)
+    return _input_of(tf1_compat.numpy_feed(x, y, checked), tensors_in_graph=True)
 
 
 def pandas_input_fn(
@@ -315,9 +318,7 @@ def pandas_input_fn(
     checked = tf1_compat.options(
         batch_size, num_epochs, shuffle, queue_capacity, num_threads, options
     )
-    return RowsInputFn(
-        tf1_compat.pandas_pipeline(x, y, target_column, checked), tensors_in_graph=True
-    )
+    return _input_of(tf1_compat.pandas_feed(x, y, target_column, checked), tensors_in_graph=True)
 
 
 def generator_input_fn(
@@ -350,8 +351,8 @@ def generator_input_fn(
     checked = tf1_compat.options(
         batch_size, num_epochs, shuffle, queue_capacity, num_threads, others
     )
-    pipeline = tf1_compat.generator_pipeline(x, target_key, queue_capacity, checked)
-    return RowsInputFn(pipeline, tensors_in_graph=True)
+    feed = tf1_compat.generator_feed(x, target_key, queue_capacity, checked)
+    return _input_of(feed, tensors_in_graph=True)
 
 
 def reader_input_fn(
@@ -398,10 +399,17 @@ def mix(inputs: Sequence[InputFn], weights: Sequence[float]) -> InputFn:
     pipelines, shares = [], []
     for fn, weight in zip(inputs, given, strict=True):
         pipeline = rows_pipeline(fn, "mix", remedy)
-        inner = pipeline.shares if isinstance(pipeline, MixedPipeline) else [1.0]
+        inner = pipeline.shares or [1.0]
         shares += [share * weight / sum(given) for share in inner]
-        for each in inputs_of(pipeline):
-            if not isinstance(each, CountedPipeline):
-                raise InputError(f"mix cannot count the rows of {each.name}.", remedy)
+        for each in pipeline.inputs:
+            if not each.is_counted:
+                raise InputError(
+                    f"mix cannot count the rows of {each.name}.",
+                    f"{remedy} Or call .cache() on it.",
+                )
             pipelines.append(each)
     return RowsInputFn(MixedPipeline(pipelines, shares))
+
+
+def _input_of(feed: Feed, tensors_in_graph: bool = False) -> InputFn:
+    return RowsInputFn(Pipeline(assembled(feed)), tensors_in_graph)

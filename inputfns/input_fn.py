@@ -6,25 +6,32 @@ import abc
 import dataclasses
 import functools
 import itertools
+import os
 import weakref
-from collections.abc import Callable, Generator, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline import callers, numpy_batches
-from inputfns.pipeline.base import Pipeline, Run
+from inputfns.pipeline.assembly import assembled
+from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.batch_iterator import BatchIterator
 from inputfns.pipeline.callers import Config, check_batch_size
-from inputfns.pipeline.mixed import inputs_of
+from inputfns.pipeline.columns.encoding import Encoder
+from inputfns.pipeline.feeds.table import TableFeed
+from inputfns.pipeline.one_input import OneInput
 from inputfns.pipeline.options import (
-    AddedMap,
     Filters,
+    Names,
     Options,
+    Recipe,
     ReplaceOptions,
     SplitPart,
+    checked_vocabularies,
+    column_names,
     one_name,
     worker_count,
 )
@@ -32,8 +39,20 @@ from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.pipeline.report.coverage import describe_pipeline, describe_reader
 from inputfns.pipeline.report.description import Description
 from inputfns.pipeline.report.head import first_rows
-from inputfns.support.arguments import fractions_of, whole_number
+from inputfns.pipeline.run import Run
+from inputfns.pipeline.steps.base import Step
+from inputfns.pipeline.steps.cache import Cache
+from inputfns.pipeline.steps.encode import Encode, replaced
+from inputfns.pipeline.steps.filter import Filter
+from inputfns.pipeline.steps.flat_map import FlatMap
+from inputfns.pipeline.steps.join import Join, SideTable
+from inputfns.pipeline.steps.map import Map
+from inputfns.pipeline.steps.windows import Windows, WindowShape
+from inputfns.sources.arrow.choice import arrow_source
+from inputfns.sources.by_suffix import kind_of, source_of
+from inputfns.support.arguments import fractions_of, one_of, whole_number
 from inputfns.support.nests import Nest
+from inputfns.support.threads import T
 from inputfns.support.user_warnings import note_call
 
 if TYPE_CHECKING:
@@ -73,7 +92,7 @@ class InputFn(abc.ABC):
         """
         import tensorflow as tf
 
-        if isinstance(pipeline := pipeline_of(self), Pipeline):
+        if (pipeline := pipeline_of(self)) is not None:
             check_batch_size(pipeline.options, config, params)
         dataset = self.dataset(input_context, mode, config)
         in_graph = not tf.executing_eagerly() and not tf.inside_function()
@@ -147,17 +166,28 @@ class InputFn(abc.ABC):
     def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
         """Return an input_fn of the same data with these options changed.
 
-        A new `filters` or `transform` takes the old one's place. What `filter`, `map` and `split`
-        have added stays. A factory's own arguments, such as `sep`, cannot be changed.
+        A new `filters` or `transform` takes the old one's place. The steps, filters and splits that
+        methods have added stay. A factory's own arguments, such as `sep`, cannot be changed.
+
+        `encode` gives the input's one encode step new vocabularies, or adds such a step at the end.
         """
 
-    def filter(self, filters: Filters) -> InputFn:
-        """Return an input with these filters as well as its own. They test the stored columns."""
+    def filter(self, filters: Filters | Callable[[Nest], object]) -> InputFn:
+        """Return an input with fewer rows.
+
+        Args:
+            filters: A function from a dict of NumPy columns, as they are at this point of the
+                chain, to True or False for each row. It is run once. Or else tuples or an
+                expression, as for the option `filters`, which test the stored values before all
+                steps.
+        """
         rows_pipeline(self, "filter", "Leave the rows out in the reader.")
+        if callable(filters):
+            return self._then(Filter, function=filters)
         return self._changed(lambda options: options.with_filter(filters))
 
     def map(self, function: Callable[..., Nest], *, workers: int = 0) -> InputFn:
-        """Return an input with one more transform, after its own.
+        """Return an input whose rows go through this function, in every epoch.
 
         Args:
             function: From a dict of NumPy columns to another, of the same rows. If it has an
@@ -165,18 +195,109 @@ class InputFn(abc.ABC):
                 that follows from the seed, epoch, step and lane.
             workers: How many processes run it. With 0, a thread of this process does.
         """
-        if not callable(function):
-            raise ArgumentTypeError(f"map needs a function, not {type(function).__name__}.")
-        added = AddedMap(function, worker_count(workers))
-        if added.workers:
-            remedy = "Pass workers=0, or read single examples with indexed_input_fn."
-            rows_pipeline(self, "map with workers", remedy)
-        if isinstance(pipeline := pipeline_of(self), ReaderPipeline):
-            return ReaderInputFn(pipeline.mapped(function))
-        return self._changed(lambda options: options.with_map(added))
+        return self._then(Map, function=_function("map", function), workers=worker_count(workers))
+
+    def flat_map(
+        self, function: Callable[[Nest], Nest], *, workers: int = 0, serving: bool | None = None
+    ) -> InputFn:
+        """Return an input of the rows that a function makes, which may be more or fewer.
+
+        It is run once, when the rows or their number are first needed, and must be deterministic.
+
+        Args:
+            function: From a dict of NumPy columns to another, of any number of rows. It gets some
+                thousands of rows at a time, cut where the data alone decides.
+            workers: How many processes run it. With 0, this process does.
+            serving: False if a served model is to be sent the rows that the function makes.
+        """
+        rows_pipeline(self, "flat_map", "Make the rows in the reader.")
+        function, workers = _function("flat_map", function), worker_count(workers)
+        return self._then(FlatMap, function=function, workers=workers, serving=serving)
+
+    def encode(self, vocabularies: Mapping[Any, Encoder]) -> InputFn:
+        """Return an input with ids in place of values. Only the later steps see the ids.
+
+        Args:
+            vocabularies: A `Vocabulary` for each column, as `inputfns.vocabularies` returns them.
+        """
+        rows_pipeline(self, "encode", "Look the ids up in the reader, or in a map.")
+        return self._then(Encode, vocabularies=checked_vocabularies(vocabularies))
+
+    def cache(self, key: str | None = None) -> InputFn:
+        """Return an input that runs the steps so far once, in place of in every epoch.
+
+        On a generator that ends, it gives an input whose rows are counted, with every option.
+
+        Args:
+            key: Keeps the result in `cache_dir` for later runs, until the key, the data or the code
+                of the steps changes. Change it when something else does, such as a tokenizer's
+                file.
+        """
+        rows_pipeline(self, "cache", "Write the reader as a generator, for generator_input_fn.")
+        return self._then(Cache, key=None if key is None else str(key))
+
+    def join(
+        self,
+        table: object,
+        on: Names,
+        *,
+        missing: Literal["error", "drop"] | Mapping[Any, object] = "error",
+    ) -> InputFn:
+        """Return an input in which each row also has the columns of the table's row with its key.
+
+        Args:
+            table: A DataFrame, an Arrow table, a path or an input. It is read now, and held in
+                memory. No key may be in it twice.
+            on: The key's column, or several. They have the same names on both sides.
+            missing: What becomes of a row whose key is null or not in the table: an "error", or
+                "drop", or a dict with a fill for each of the table's columns.
+        """
+        rows_pipeline(self, "join", "Look the rows up in the reader, or in a map.")
+        keys = [str(name) for name in column_names("on", on)]
+        if isinstance(missing, Mapping):
+            fills = {str(name): fill for name, fill in missing.items()}
+            return self._then(Join, table=SideTable(_side_chain(table), keys, fills), missing=fills)
+        one_of("missing, unless it is a dict,", missing, ("error", "drop"))
+        return self._then(Join, table=SideTable(_side_chain(table), keys, None), missing=missing)
+
+    def windows(
+        self,
+        length: int,
+        *,
+        by: Names | None = None,
+        order_by: Names | None = None,
+        stride: int = 1,
+        min_length: int | None = None,
+    ) -> InputFn:
+        """Return an input with an example for each run of `length` neighbouring rows of one group.
+
+        The columns of `by` stay as they are, and each other column gains a first dimension.
+
+        Args:
+            length: The rows in a window.
+            by: The column or columns that tell the groups. No window has rows of two.
+            order_by: The column or columns by which a group is sorted. Ties keep their order.
+            stride: How many rows each window is ahead of the one before.
+            min_length: Lets a group's first rows end shorter windows, of this many rows at least.
+                The columns are then ragged.
+        """
+        rows_pipeline(self, "windows", "Cut the windows in the reader.")
+        shape = WindowShape.checked(length, stride, min_length)
+        return self._then(
+            Windows, shape=shape, by=_names("by", by), order_by=_names("order_by", order_by)
+        )
+
+    def _then(self, step: Callable[..., Step], **arguments: object) -> InputFn:
+        """Return an input with one more step, which `step(chain, **arguments)` makes."""
+        return self._changed(lambda options: options.with_step(Recipe(step, arguments)))
 
     def split(
-        self, fractions: Sequence[float], *, by: Hashable | None = None, seed: int = 0
+        self,
+        fractions: Sequence[float],
+        *,
+        by: Hashable | None = None,
+        seed: int = 0,
+        compare: Literal["values", "stored"] | None = None,
     ) -> list[InputFn]:
         """Return disjoint inputs that together hold every row.
 
@@ -185,20 +306,24 @@ class InputFn(abc.ABC):
             by: A stored column. A row's part then follows from its value alone, and so stays as
                 data is added. Without it, rows are drawn at random.
             seed: Another gives another split.
+            compare: Needed if `by` holds dates as text, or UUIDs as bytes. With "values", those
+                fall into the parts that dates, and UUIDs as text, do. With "stored", they go as
+                they are.
         """
         rows_pipeline(self, "split", "Write a reader for each part.")
         borders = np.cumsum([0, *fractions_of("fractions", fractions)]).clip(max=1).tolist()
         column, seed = one_name("by", by), whole_number("seed", seed, 0)
+        how = compare and one_of("compare", compare, ("values", "stored"))
         parts = []
         for number, (low, high) in enumerate(itertools.pairwise([*borders[:-1], 1.0])):
-            part = SplitPart(column, seed, low, high)
+            part = SplitPart(column, seed, low, high, how)
             parts.append(self._changed(functools.partial(Options.with_split, part=part), number))
         return parts
 
     def _changed(self, change: Callable[[Options], Options], part: int | None = None) -> InputFn:
         """`part` numbers a part of a split, which must not be empty."""
         pipeline = rows_pipeline(self, "this", "").changed(change)
-        if part is not None and not inputs_of(pipeline)[0].num_rows:
+        if part is not None and pipeline.inputs[0].start.num_rows == 0:
             raise InputError(
                 f"part {part} of the split of {pipeline.name} has no rows.",
                 "Give it a larger fraction, split by a column with more distinct values, or try "
@@ -220,8 +345,8 @@ class InputFn(abc.ABC):
     def skipped(self) -> pd.DataFrame:
         """What `skip_errors` leaves out: the `path`, `place` and `problem` of each part."""
         pipeline = pipeline_of(self)
-        inputs = inputs_of(pipeline) if isinstance(pipeline, Pipeline) else []
-        entries = dict.fromkeys(entry[:3] for each in inputs for entry in each.skipped)
+        inputs = [] if pipeline is None else pipeline.inputs
+        entries = dict.fromkeys(entry[:3] for each in inputs for entry in each.start.skipped)
         return pd.DataFrame(list(entries), columns=["path", "place", "problem"])
 
     @functools.cached_property
@@ -254,7 +379,12 @@ class RowsInputFn(InputFn):
         fit = options.shard is not True or options.batch_size % (options.lanes or 1) == 0
         run = callers.run_for(options, None, None, None)
         self._own_run = dataclasses.replace(run, in_lanes=fit)
-        pipeline.plan(self._own_run)  # raises if the options cannot work
+        if self._has_been_run:
+            pipeline.plan(self._own_run)  # raises if the options cannot work
+
+    @property
+    def _has_been_run(self) -> bool:
+        return all(each.has_been_run for each in self._pipeline.inputs)
 
     def as_numpy_iterator(self) -> Generator[Nest, None, None]:
         return BatchIterator(numpy_batches.batches(self._pipeline, self._run(None, None, None, 0)))
@@ -270,7 +400,7 @@ class RowsInputFn(InputFn):
         return describe_pipeline(self._pipeline, self._own_run, _step_count(steps))
 
     def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
-        return self._changed(lambda old: old.replace(**options))
+        return self._changed(lambda old: replaced(old, options))
 
     @property
     def num_rows(self) -> int | None:
@@ -306,7 +436,9 @@ class RowsInputFn(InputFn):
         return rows_dataset(self._pipeline, run, for_keras)
 
     def __repr__(self) -> str:
-        rows = "a stream" if self.num_rows is None else f"{self.num_rows:,} rows"
+        rows = "rows that are yet to be counted,"
+        if self._has_been_run:
+            rows = "a stream" if self.num_rows is None else f"{self.num_rows:,} rows"
         return f"<InputFn: {rows} from {self._pipeline.name}>"
 
 
@@ -329,6 +461,12 @@ class ReaderInputFn(InputFn):
     def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
         return ReaderInputFn(self._pipeline.replace(options))
 
+    def map(self, function: Callable[..., Nest], *, workers: int = 0) -> InputFn:
+        if worker_count(workers):
+            remedy = "Pass workers=0, or read single examples with indexed_input_fn."
+            rows_pipeline(self, "map with workers", remedy)
+        return ReaderInputFn(self._pipeline.mapped(_function("map", function)))
+
     def _dataset(self, run: Run | None, for_keras: bool) -> tf.data.Dataset:
         from inputfns.tensors.datasets import reader_dataset
 
@@ -338,25 +476,57 @@ class ReaderInputFn(InputFn):
         return f"<InputFn: a stream from {self._pipeline.name}>"
 
 
-def pipeline_of(input_fn: object) -> Pipeline | ReaderPipeline | None:
-    """Return the pipeline behind an input_fn. A user's own function has none."""
-    return input_fn._pipeline if isinstance(input_fn, (RowsInputFn, ReaderInputFn)) else None
+def pipeline_of(input_fn: object) -> Pipeline | None:
+    """Return the pipeline behind an input_fn. A reader has none, nor has a user's own function."""
+    return input_fn._pipeline if isinstance(input_fn, RowsInputFn) else None
+
+
+def reader_of(input_fn: object) -> ReaderPipeline | None:
+    return input_fn._pipeline if isinstance(input_fn, ReaderInputFn) else None
 
 
 def rows_pipeline(input_fn: object, what: str, remedy: str) -> Pipeline:
     """Return the pipeline of an input that we batch ourselves. `remedy` is for a reader."""
-    pipeline = pipeline_of(input_fn)
-    if pipeline is None:
-        raise ArgumentTypeError(
-            f"{what} needs an InputFn, not {type(input_fn).__name__}.",
-            "Pass what a factory such as parquet_input_fn returns, without calling it.",
-        )
-    if isinstance(pipeline, ReaderPipeline):
+    if reader_of(input_fn) is not None:
         raise InputError(
             f"{what} does not work on a reader, which makes its own batches and is read only once.",
             remedy,
         )
+    if (pipeline := pipeline_of(input_fn)) is None:
+        raise ArgumentTypeError(
+            f"{what} needs an InputFn, not {type(input_fn).__name__}.",
+            "Pass what a factory such as parquet_input_fn returns, without calling it.",
+        )
     return pipeline
+
+
+def _side_chain(table: object) -> OneInput:
+    """Return the chain of the table of a join."""
+    if isinstance(table, InputFn):
+        chain, *others = rows_pipeline(table, "join", "Put its rows in a DataFrame.").inputs
+        if others:
+            raise InputError("the table of join cannot be a mix.", "Pass one of its inputs.")
+        return chain
+    if isinstance(table, (str, os.PathLike, list, tuple)):
+        source = source_of(table, kind_of(table))
+    elif isinstance(table, pd.DataFrame) or hasattr(table, "__arrow_c_stream__"):
+        source = arrow_source(table)
+    else:
+        raise ArgumentTypeError(
+            f"the table of join is a {type(table).__name__}.",
+            "Pass a DataFrame, an Arrow table, a path or an input.",
+        )
+    return assembled(TableFeed(source, Options()))
+
+
+def _function(step: str, function: T) -> T:
+    if not callable(function):
+        raise ArgumentTypeError(f"{step} needs a function, not {type(function).__name__}.")
+    return function
+
+
+def _names(argument: str, given: Names | None) -> list[str]:
+    return [] if given is None else [str(name) for name in column_names(argument, given)]
 
 
 def _step_count(steps: int | None) -> int | None:

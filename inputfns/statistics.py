@@ -9,10 +9,8 @@ from collections.abc import Callable, Hashable, Iterable
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.input_fn import InputFn, pipeline_of
-from inputfns.pipeline.base import Pipeline
+from inputfns.input_fn import InputFn, pipeline_of, reader_of
 from inputfns.pipeline.columns.layout import ArraySpec
-from inputfns.pipeline.mixed import inputs_of
 from inputfns.pipeline.report.standardize import Standardize
 from inputfns.pipeline.report.statistics import ColumnStats, batch_stats, pipeline_stats
 from inputfns.support.arguments import whole_number
@@ -31,14 +29,15 @@ def column_stats(input_fn: Callable[..., object], steps: int | None = None) -> C
     """
     steps = None if steps is None else whole_number("steps", steps)
     pipeline, label, ids = pipeline_of(input_fn), "", set()
-    if pipeline is None or not isinstance(input_fn, InputFn):
+    described = pipeline or reader_of(input_fn)
+    if described is None or not isinstance(input_fn, InputFn):
         return _dataset_stats(input_fn, steps)
-    if isinstance(pipeline, Pipeline):
+    if pipeline is not None:
         if steps is None:
             return pipeline_stats(pipeline)
         input_fn, label = input_fn.replace(resume=False, lanes=None), pipeline.lone_label
-        ids = set(inputs_of(pipeline)[0].vocabularies)
-    specs = pipeline.specs
+        ids = pipeline.inputs[0].id_columns
+    specs = described.specs
     with contextlib.closing(input_fn.as_numpy_iterator()) as batches:
         return batch_stats(itertools.islice(batches, steps), specs, label, ids)
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import functools
 import json
 import os
-from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -16,9 +16,10 @@ import pyarrow.parquet as pq
 from inputfns.errors import ArgumentTypeError, InputError, StorageError, listed
 from inputfns.input_fn import InputFn, rows_pipeline
 from inputfns.pipeline.columns import casts
-from inputfns.pipeline.columns.encoding import Encoder
+from inputfns.pipeline.columns.encoding import Encoder, places_of
+from inputfns.pipeline.columns.fields import FieldSpec, encoded
 from inputfns.pipeline.options import column_names
-from inputfns.pipeline.report.value_counts import count_values
+from inputfns.pipeline.report.value_counts import Limits, count_values
 from inputfns.sources.arrays import BYTES, TEXT, to_arrow
 from inputfns.storage.file_systems import reason_of, redacted, resolve
 from inputfns.storage.listing import find_files
@@ -32,37 +33,87 @@ if TYPE_CHECKING:
 
     from inputfns.tensors.lookup import TensorLookup
 
-_METADATA_KEY, _VERSION = b"inputfns.vocabulary", 1
+_METADATA_KEY, _VERSION = b"inputfns.vocabulary", 2
 _INT64 = np.dtype(np.int64)
 
 
-class Vocabulary(Encoder):
-    """Ids for `encode`: 0 for the unknown and the null, and `i + 1` for `values[i]`.
+class _Extras(NamedTuple):
+    """The ids that come before the values', beside that of the null."""
 
-    `len()` counts id 0 too, so it is the size of an embedding.
+    hash_buckets: int
+    reserved: tuple[str | int, ...]
+
+    @classmethod
+    def of(cls, hash_buckets: object, reserved: Any) -> _Extras:
+        is_list = isinstance(reserved, Iterable) and not isinstance(reserved, (str, bytes, set))
+        values = [v.item() if isinstance(v, np.generic) else v for v in reserved] if is_list else []
+        if (
+            not is_list
+            or any(type(each) not in (str, int) for each in values)
+            or len(set(values)) < len(values)
+        ):
+            raise ArgumentTypeError(
+                f"reserved must be a list of distinct texts or integers, not {reserved!r}.",
+                "Pass for example reserved=['<pad>'].",
+            )
+        return cls(whole_number("hash_buckets", hash_buckets, 0), tuple(values))
+
+
+class Vocabulary(Encoder):
+    """Ids for `encode`. By default the unknown and the null have id 0, and `values[i]` has `i + 1`.
+
+    In general the ids run in this order: the reserved values, the null, the hash buckets, and the
+    values. `len()` counts them all, so it is the size of an embedding.
 
     Args:
         values: Distinct texts, or distinct integers.
+        hash_buckets: How many ids unknown values share, by their hash. With 0, they get the null's.
+        reserved: Values that get the first ids, such as `["<pad>"]`, so that the 0 with which
+            lists are padded differs from the unknown.
     """
 
-    def __init__(self, values: Iterable[str | bytes | int]) -> None:
+    def __init__(
+        self,
+        values: Iterable[str | bytes | int],
+        *,
+        hash_buckets: int = 0,
+        reserved: Iterable[str | int] = (),
+    ) -> None:
         if isinstance(values, (str, bytes, set, frozenset)) or not isinstance(values, Iterable):
             raise ArgumentTypeError(
                 f"values is a {type(values).__name__}, but ids need values in a fixed order.",
                 "Pass a list, such as sorted(values). For a file, use Vocabulary.load(path).",
             )
         given = values if hasattr(values, "dtype") or hasattr(values, "type") else list(values)
-        self._fill(_checked(to_arrow("values", given, True)), None)
+        self._fill(
+            _checked(to_arrow("values", given, True)), None, _Extras.of(hash_buckets, reserved)
+        )
 
-    def _fill(self, values: pa.Array, counts: np.ndarray | None) -> Vocabulary:
+    def _fill(self, values: pa.Array, counts: np.ndarray | None, extras: _Extras) -> Vocabulary:
         is_text = pa.types.is_large_string(values.type)
-        super().__init__(values.view(pa.large_binary()) if is_text else values)
-        self._values, self._counts = values, counts
+        keys = values.view(pa.large_binary()) if is_text else values
+        super().__init__(keys, extras.reserved, extras.hash_buckets)
+        self._values, self._counts, self._extras = values, counts, extras
+        if extras.reserved and len(pc.unique(self._known[0])) < len(self._known[0]):
+            raise InputError(
+                f"one of {listed(extras.reserved)} is both reserved and among the values.",
+                "Give it in one place only.",
+            )
         return self
+
+    @property
+    def reserved(self) -> tuple[str | int, ...]:
+        """The values of the first ids."""
+        return self._extras.reserved
+
+    @property
+    def hash_buckets(self) -> int:
+        """How many ids unknown values share."""
+        return self._extras.hash_buckets
 
     @functools.cached_property
     def values(self) -> np.ndarray:
-        """The known values, commonest first. The first has id 1."""
+        """The known values, commonest first. They have the last ids."""
         return self._values.to_numpy(zero_copy_only=False)
 
     @property
@@ -71,16 +122,22 @@ class Vocabulary(Encoder):
         return self._counts
 
     def __len__(self) -> int:
-        return len(self._values) + 1
+        return len(self.reserved) + 1 + self.hash_buckets + len(self._values)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Vocabulary) and self._keys.equals(other._keys)
+        return (
+            isinstance(other, Vocabulary)
+            and self._keys.equals(other._keys)
+            and self._extras == other._extras
+        )
 
     def __hash__(self) -> int:
         return len(self)
 
     def __repr__(self) -> str:
-        first = ["unknown", *map(repr, self._values[:5].to_pylist()), *["..."] * (len(self) > 6)]
+        unknown = ["null", f"{self.hash_buckets:,} buckets"] if self.hash_buckets else ["unknown"]
+        first = [*map(repr, self.reserved), *unknown, *map(repr, self._values[:5].to_pylist())]
+        first += ["..."] * (len(self._values) > 5)
         return f"<Vocabulary of {len(self):,} ids: {', '.join(first)}>"
 
     def lookup(self, tensor: tf.Tensor) -> tf.Tensor:
@@ -97,12 +154,16 @@ class Vocabulary(Encoder):
     def _tensor_lookup(self) -> TensorLookup:
         from inputfns.tensors.lookup import TensorLookup
 
-        return TensorLookup(self._keys)
+        return TensorLookup(*self._known, self.hash_buckets)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one Parquet file, with the columns `value` and `count`. It replaces an old one."""
         counts = pa.nulls(len(self._values)) if self._counts is None else self._counts
-        metadata = {_METADATA_KEY: json.dumps({"version": _VERSION})}
+        # A vocabulary that version 1 can hold is saved so, and earlier releases then read it.
+        record = (
+            {"version": _VERSION, **self._extras._asdict()} if any(self._extras) else {"version": 1}
+        )
+        metadata = {_METADATA_KEY: json.dumps(record)}
         table = pa.table({"value": self._values, "count": counts}, metadata=metadata)
         system, file, _ = resolve(os.fspath(path), None)
         folder, _, name = file.rpartition("/")
@@ -134,12 +195,13 @@ class Vocabulary(Encoder):
                 remedy,
                 path=redacted(os.fspath(path)),
             )
-        parse_record(
+        record = parse_record(
             table.schema.metadata[_METADATA_KEY], file.name, newest=_VERSION, remedy=remedy
         )
+        extras = _Extras.of(record.get("hash_buckets", 0), record.get("reserved", ()))
         is_counted = table.schema.field("count").type != pa.null()
         counts = table["count"].to_numpy() if is_counted else None
-        return cls.__new__(cls)._fill(_checked(table["value"].combine_chunks()), counts)
+        return cls.__new__(cls)._fill(_checked(table["value"].combine_chunks()), counts, extras)
 
 
 def vocabularies(
@@ -148,17 +210,24 @@ def vocabularies(
     *,
     min_count: int = 1,
     max_size: int | None = None,
+    extend: Mapping[Any, Vocabulary] | None = None,
+    hash_buckets: int = 0,
+    reserved: Iterable[str | int] = (),
 ) -> dict[str, Vocabulary]:
-    """Return a `Vocabulary` for each column, for `encode`. It reads the input's rows once.
+    """Return a `Vocabulary` for each column, for `encode`.
 
-    Values are counted where `encode` would map them: a stored column before any transform, and a
-    new one as the transform that adds it leaves it. Equally common values go in ascending order.
+    A column is counted at the end of the input's chain or, if it is encoded, just before that.
+    Equally common values go in ascending order.
 
     Args:
         fn: An input, usually the training part. Its epochs, shuffle and shard play no part.
         columns: Columns of text or integers, or of lists of them.
-        min_count: Rarer values are left out, and so get id 0.
-        max_size: The most values to keep for a column. `len()` is one more, for id 0.
+        min_count: Rarer values are left out, and so are unknown.
+        max_size: The most values to keep for a column. `len()` also counts the other ids.
+        extend: Earlier vocabularies, by column. Each keeps all its ids, its reserved values and its
+            hash buckets. New values are appended, up to `max_size` in all.
+        hash_buckets: How many ids unknown values share. With 0, they get the id of the null.
+        reserved: Values that get the first ids, such as `["<pad>"]`.
     """
     pipeline = rows_pipeline(
         fn, "vocabularies", "Count its values yourself, for Vocabulary(values)."
@@ -166,14 +235,59 @@ def vocabularies(
     names = [str(name) for name in column_names("columns", columns)]
     least = whole_number("min_count", min_count)
     most = None if max_size is None else whole_number("max_size", max_size)
-    found = {}
-    for name, (field, table) in (
-        count_values(pipeline, names, least, most) if names else {}
-    ).items():
-        values = table["value"].combine_chunks()
-        values = values.view(pa.large_utf8()) if field.dtype == TEXT else values
-        found[name] = Vocabulary.__new__(Vocabulary)._fill(values, table["count"].to_numpy())
-    return found
+    extras, earlier = _Extras.of(hash_buckets, reserved), _earlier(extend)
+    for name in earlier.keys() & set(names):
+        if any(new and new != old for new, old in zip(extras, earlier[name]._extras, strict=True)):
+            raise InputError(
+                f"other hash_buckets or reserved values would move the ids of {name!r}.",
+                "Leave both out: an extended vocabulary keeps its own.",
+            )
+    limits = {}
+    for name in names:
+        known = earlier.get(name)
+        room = most if most is None or known is None else max(most - len(known._values), 0)
+        # A reserved value may be among the commonest, and must not take another's place.
+        limits[name] = Limits(
+            least, room if known or room is None else room + len(extras.reserved), known
+        )
+    return {
+        name: _vocabulary(field, table, earlier.get(name), extras, most)
+        for name, (field, table) in (count_values(pipeline, limits) if names else {}).items()
+    }
+
+
+def _earlier(extend: object) -> dict[str, Vocabulary]:
+    given = {} if extend is None else extend
+    if not isinstance(given, Mapping) or not all(isinstance(v, Vocabulary) for v in given.values()):
+        raise ArgumentTypeError(
+            f"extend must be a dict of Vocabulary objects by column, not {extend!r:.80}.",
+            "Pass what vocabularies returned, or {column: Vocabulary.load(path)}.",
+        )
+    return {str(name): each for name, each in given.items()}
+
+
+def _vocabulary(
+    field: FieldSpec,
+    counted: pa.Table,
+    earlier: Vocabulary | None,
+    extras: _Extras,
+    most: int | None,
+) -> Vocabulary:
+    """Return the earlier vocabulary, or an empty one, with the counted values that it lacks."""
+    keys, counts = counted["value"].combine_chunks(), counted["count"].to_numpy()
+    old = keys[:0]
+    if earlier is not None:
+        encoded(field, earlier)  # It raises if the column is of another kind now.
+        old, extras = earlier._keys if len(earlier._keys) else old, earlier._extras
+    start = Encoder(old, extras.reserved)
+    places = places_of(start, keys)
+    known_counts = np.zeros(len(start._known[0]) + 1, np.int64)
+    known_counts[places] = counts
+    new = np.flatnonzero(places == 0)[: None if most is None else max(most - len(old), 0)]
+    values = pa.concat_arrays([old, keys.take(new)])
+    counts = np.concatenate([known_counts[len(known_counts) - len(old) :], counts[new]])
+    values = values.view(pa.large_utf8()) if field.dtype == TEXT else values
+    return Vocabulary.__new__(Vocabulary)._fill(values, counts, extras)
 
 
 def _checked(values: pa.Array) -> pa.Array:
@@ -181,7 +295,7 @@ def _checked(values: pa.Array) -> pa.Array:
     values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
     dtype = casts.natural_dtype(values.type) if len(values) else TEXT
     if values.null_count or dtype is None or dtype.kind not in "iuSU":
-        what = "a null, which always has id 0" if values.null_count else values.type
+        what = "a null, which has an id of its own" if values.null_count else values.type
         raise InputError(f"values holds {what}.", "Give only texts, or only integers.")
     try:
         if dtype.kind in "iu":

@@ -17,8 +17,8 @@ import pytest
 import tensorflow as tf
 
 from inputfns import InputError
-from inputfns.pipeline.base import Run
 from inputfns.pipeline.batching.decoder import Decoder
+from inputfns.pipeline.run import Run
 from inputfns.tensors.failures import original_errors
 
 ROOT = Path(__file__).resolve().parents[1]

@@ -5,9 +5,11 @@ import threading
 import numpy as np
 import pyarrow as pa
 
-from inputfns.pipeline.base import Run
-from inputfns.pipeline.counted import CountedPipeline
+from inputfns.pipeline.assembly import assembled
+from inputfns.pipeline.base import Pipeline
+from inputfns.pipeline.feeds.table import TableFeed
 from inputfns.pipeline.options import Options
+from inputfns.pipeline.run import Run
 from inputfns.sources.memory import ColumnsSource
 from inputfns.sources.parquet.source import ParquetSource
 
@@ -18,7 +20,7 @@ def pipeline_of(data, filesystem=None, **options):
     """`data` is a dict of columns, or Parquet paths."""
     in_memory = isinstance(data, dict)
     source = ColumnsSource(data, "the table") if in_memory else ParquetSource(data, filesystem)
-    return CountedPipeline(source, Options(**options))
+    return Pipeline(assembled(TableFeed(source, Options(**options))))
 
 
 def values_of(pipeline, **run):

@@ -207,3 +207,29 @@ def test_keras_on_jax_trains_where_tensorflow_cannot_be_imported(tmp_path):
     result = run_python(script, PYTHONPATH=str(ROOT), KERAS_HOME=str(tmp_path), JAX_PLATFORMS="cpu")
     assert result.returncode == 0, result.stderr
     assert float(result.stdout.removeprefix("Loss on jax:")) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["next_item.py", "forecast.py", "text_chunks.py"])
+def test_the_examples_of_steps_are_short(name):
+    assert len((DOCS / "examples" / name).read_text().splitlines()) < 60
+
+
+@pytest.mark.slow
+def test_next_item_beats_the_most_popular_films(example, public_data):
+    output = example("next_item.py", public_data / "movielens-small")
+    ours, popular = map(float, re.findall(r"0\.\d+", output))
+    assert ours > 1.5 * popular
+
+
+@pytest.mark.slow
+def test_forecast_beats_repeating_yesterday(example):
+    ours, yesterday = map(float, re.findall(r"\d\.\d+", example("forecast.py")))
+    assert ours < 0.75 * yesterday
+
+
+@pytest.mark.slow
+def test_text_is_tokenized_once(example):
+    first, second = example("text_chunks.py"), example("text_chunks.py")
+    counts = [sum(map(int, re.findall(r"Tokenizing (\d+)", each))) for each in (first, second)]
+    assert counts == [3016, 16]
+    assert first.endswith("accuracy 1.000\n") and second.endswith("accuracy 1.000\n")

@@ -46,10 +46,10 @@ MODULES = {
 CLASSES = {
     ifn.InputFn: """
         as_numpy_iterator dataset describe element_spec filter for_keras head map num_rows skipped
-        replace split steps_per_epoch
+        replace split steps_per_epoch cache encode flat_map join windows
     """,
     ifn.Source: "read",
-    ifn.Vocabulary: "counts load lookup save values",
+    ifn.Vocabulary: "counts hash_buckets load lookup reserved save values",
     ifn.Barrier: "join wait",
     ifn.SKCompat: "fit predict score",
     ifn.Estimator: """

@@ -63,7 +63,7 @@ def test_a_category_is_loaded_once_and_not_for_each_batch(tmp_path):
     with spy_on(dictionary_files, "open_ipc") as spy:
         fn = ifn.arrow_input_fn(tmp_path, columns=["word"], batch_size=len(codes))
         assert next(fn.as_numpy_iterator())["word"].tolist() == words.tolist()
-    assert len(fn._pipeline.source.piece_rows) > 3
+    assert len(fn._pipeline.inputs[0].feed.source.piece_rows) > 3
     assert spy.call_count == 1
 
 

@@ -125,7 +125,7 @@ def test_version_1_opens_and_other_files_are_refused(tmp_path):
         return ifn.Vocabulary.load(tmp_path / "v")
 
     assert stored(1) == ifn.Vocabulary(["a"])
-    for version, message in (2, "newer inputfns"), (None, "not a saved Vocabulary"):
+    for version, message in (3, "newer inputfns"), (None, "not a saved Vocabulary"):
         with pytest.raises(ifn.InputError, match=message):
             stored(version)
     (tmp_path / "v").write_text("a\nb\n")
@@ -212,3 +212,59 @@ def test_exports_give_the_inputs_values_in_a_process_without_inputfns(tmp_path):
     done = run_python(SERVE, *folders)
     answers = [line[7:] for line in done.stdout.splitlines() if line.startswith("ANSWER")]
     assert list(map(json.loads, answers)) == [expected] * len(folders), done.stderr
+
+
+def test_ids_run_through_the_reserved_the_null_the_buckets_and_the_values():
+    fn = ifn.arrow_input_fn(pa.table({"c": ["a", "a", "b", "<pad>", None, "rare"]}))
+    words = ifn.vocabularies(fn, ["c"], max_size=2, hash_buckets=3, reserved=["<pad>"])
+    assert (len(words["c"]), words["c"].values.tolist()) == (7, ["a", "b"])
+    *known, unknown = next(fn.encode(words).as_numpy_iterator())["c"]
+    assert known == [5, 5, 6, 0, 1]
+    assert unknown in (2, 3, 4)
+
+
+@settings(max_examples=25)
+@given(
+    values=st.lists(st.text(max_size=20), min_size=1)
+    | st.lists(st.integers(-(2**63), 2**63 - 1), min_size=1),
+    buckets=st.integers(0, 1000),
+    reserved=st.sampled_from([(), ("<pad>",), (-7, "<s>")]),
+)
+def test_lookup_gives_the_ids_of_encode_with_buckets_too(values, buckets, reserved):
+    known = [each for each in dict.fromkeys(values[::2]) if each not in reserved]
+    words = ifn.Vocabulary(known, hash_buckets=buckets, reserved=reserved)
+    values = values + [each for each in reserved if type(each) is type(values[0])]
+    fn = ifn.arrow_input_fn(pa.table({"c": values}), batch_size=len(values)).encode({"c": words})
+    ids = next(fn.as_numpy_iterator())["c"]
+    tensor = tf.constant(values, tf.string if isinstance(values[0], str) else tf.int64)
+    assert words.lookup(tensor).numpy().tolist() == ids.tolist()
+    assert 0 <= ids.min() <= ids.max() < len(words)
+
+
+def test_version_2_keeps_its_ids_and_its_hash(tmp_path):
+    record = {"version": 2, "hash_buckets": 1000, "reserved": ["<pad>"]}
+    table = pa.table(
+        {"value": ["a"], "count": [3]}, metadata={"inputfns.vocabulary": json.dumps(record)}
+    )
+    pq.write_table(table, tmp_path / "v")
+    words = ifn.Vocabulary.load(tmp_path / "v")
+    assert words.lookup(["<pad>", "a", "new", "a text of many bytes"]).numpy().tolist() == [
+        0,
+        1002,
+        527,
+        271,
+    ]
+    words.save(tmp_path / "again")
+    assert ifn.Vocabulary.load(tmp_path / "again") == words != ifn.Vocabulary(["a"])
+
+
+def test_extend_keeps_every_id_and_appends_up_to_max_size():
+    def counted(values, **arguments):
+        return ifn.vocabularies(ifn.arrow_input_fn(pa.table({"c": values})), ["c"], **arguments)
+
+    first = counted(["b", "b", "a"], reserved=["<pad>"])
+    later = counted(["d", "d", "d", "c", "c", "e", "a"], extend=first, max_size=4)["c"]
+    assert (later.values.tolist(), later.reserved) == (["b", "a", "d", "c"], ("<pad>",))
+    assert counted(["z"], extend=first, max_size=1)["c"] == first["c"]
+    with pytest.raises(ifn.InputError, match="would move the ids"):
+        counted(["z"], extend=first, hash_buckets=2)

@@ -22,7 +22,6 @@ from inputfns.estimator.keras_support import fresh_keras_state, metric_pair
 from inputfns.estimator.run_config import RunConfig
 from inputfns.estimator.spec import EstimatorSpec, ModeKeys
 from inputfns.input_fn import RowsInputFn, built_in, pipeline_of
-from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.options import WEIGHT
 from inputfns.support.nests import Nest
 
@@ -61,7 +60,7 @@ class ModelInput(SessionRunHook):
         """Tell rows from filler, by `weights`. A row of the option `weight` may weigh 0 too."""
         weights = tf.convert_to_tensor(self.weights)
         pipelines = [pipeline_of(fn) for fn, _ in built_in(weights.graph)]
-        if any(isinstance(each, Pipeline) and each.options.weight for each in pipelines):
+        if any(each is not None and each.options.weight for each in pipelines):
             return tf.bitcast(tf.cast(weights, tf.float32), tf.int32) >= 0  # Filler is minus zero.
         return tf.cast(weights, tf.bool)
 

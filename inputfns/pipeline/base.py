@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import abc
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from inputfns.pipeline.assembly import reassembled
 from inputfns.pipeline.columns import ops
-from inputfns.pipeline.columns.layout import Layout
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.columns.padding import pad_to_length
+from inputfns.pipeline.one_input import OneInput
 from inputfns.pipeline.options import Options, Padded
 from inputfns.pipeline.order.plan import Plan
+from inputfns.pipeline.run import Run
 from inputfns.pipeline.step_rows import BUCKET_STEPS, StepRows, bucketed, skipped
-from inputfns.sources.base import BaseSource
 from inputfns.support.nests import Nest
-from inputfns.support.processes import IdlePools
 from inputfns.support.versioned_json import JsonObject
 
-MOST_BLOCK_BATCHES = 1024
 BLOCKS_AHEAD = 2
 
 
@@ -37,56 +35,43 @@ class Block(NamedTuple):
 Blocks = Generator[Block, None, None]
 
 
-@dataclasses.dataclass(frozen=True)
-class Run:
-    """The caller's place among the workers, and where it begins."""
+class Pipeline:
+    """Buckets, pads and weighs the rows of one input. `MixedPipeline` does so for several.
 
-    worker: int = 0
-    workers: int = 1
-    replicas: int = 1
-    start_step: int = 0
-    salt: int = 0
-    """Mixed into the seed."""
-    in_lanes: bool = True
-    """Whether the option `lanes` applies. It would put predictions out of order."""
-    in_buckets: bool = True
-    """Whether the option `bucket_by` applies, likewise."""
-    recorded_shuffle: tuple[int, ...] | None = None
-    """The shuffle that a resume record names, if the run goes on from one."""
-    is_peek: bool = False
-    """Whether only the first rows are looked at, so that nothing is worth keeping."""
-    unparsed: BaseSource | None = None
-    """The source's records, to be delivered in place of its columns, for the caller to parse."""
-    idle_pools: IdlePools | None = dataclasses.field(default=None, compare=False)
-    """Where worker processes wait for the caller's next pass, if it may make one."""
+    Attributes:
+        inputs: The one input, or those of a mix.
+        shares: For a mix, each input's share of a batch.
+    """
 
-    def lanes(self, options: Options) -> int:
-        return (options.lanes if self.in_lanes else None) or self.workers
+    shares: Sequence[float] | None = None
 
+    def __init__(self, only: OneInput) -> None:
+        self.inputs: Sequence[OneInput] = [only]
+        self.options, self.layout, self.name = only.options, only.layout, only.name
 
-class Pipeline(abc.ABC):
-    """The order of work: select, decode and encode, shuffle, transform, bucket, pad and weigh."""
-
-    options: Options
-    layout: Layout
-    name: str
-
-    @abc.abstractmethod
     def changed(self, change: Callable[[Options], Options]) -> Pipeline:
         """Return a pipeline of the same data, with the options of each input changed."""
+        return Pipeline(reassembled(self.inputs[0], change(self.options)))
 
-    @abc.abstractmethod
     def step_rows(
         self, run: Run, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
-        """Yield one pass, after the transforms."""
+        """Yield one pass, after the steps."""
+        return self.inputs[0].step_rows(run, pass_number, stop)
 
     def plan(self, run: Run) -> Plan | None:
         """Return the plan, or None for a stream, which cannot be counted."""
-        return None
+        return self.inputs[0].feed.plan(run)
 
-    def check_data(self, run: Run) -> None:  # noqa: B027
+    def check_data(self, run: Run) -> None:
         """Raise now what is already known to spoil this run."""
+        self.inputs[0].feed.check_data(run)
+
+    def rows_before(self, run: Run, step: int) -> np.ndarray:
+        """Return how many rows all workers take from each input in the first so many steps."""
+        plan = self.plan(run)
+        assert plan is not None
+        return np.array([plan.rows_before(step)])
 
     @property
     def lone_label(self) -> str:
@@ -100,6 +85,16 @@ class Pipeline(abc.ABC):
 
     def order_record(self, run: Run) -> JsonObject:
         """Return all that the rows of each step depend on, as JSON data."""
+        [only], plan = self.inputs, self.plan(run)
+        record = self.record_of_batches(run) | only.data_record(run)
+        record["settings"] = only.own_settings() | record["settings"]
+        if plan is not None:
+            record["settings"]["the number of rows"] = plan.rows
+            record["full_steps"] = plan.full_steps
+        return record
+
+    def record_of_batches(self, run: Run) -> JsonObject:
+        """Return the part of that record which all the inputs of a mix have in common."""
         options = self.options
         settings = {
             "remainder": options.remainder,

@@ -6,8 +6,8 @@ from collections.abc import Sized
 from typing import Any, Protocol
 
 from inputfns.errors import InputError
-from inputfns.pipeline.base import Run
 from inputfns.pipeline.options import Options
+from inputfns.pipeline.run import Run
 from inputfns.support.user_warnings import warn
 
 HAND_ON = (

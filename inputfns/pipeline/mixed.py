@@ -15,39 +15,49 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.pipeline.base import Pipeline, Run
+from inputfns.pipeline.assembly import reassembled
+from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.batching.row_queue import Gather, OpenLanes, take_steps
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.casts import dtype_name
 from inputfns.pipeline.columns.encoding import summary_of
-from inputfns.pipeline.counted import CountedPipeline, counted_plan, pass_threads
-from inputfns.pipeline.one_source import SourcePipeline
+from inputfns.pipeline.feeds.table import TableFeed, counted, counted_plan, pass_threads
+from inputfns.pipeline.one_input import OneInput
 from inputfns.pipeline.options import Options
-from inputfns.pipeline.order.mix_pattern import MixPattern
+from inputfns.pipeline.order.mix_pattern import EpochPatterns, MixPattern
 from inputfns.pipeline.order.plan import Plan, StepRange
+from inputfns.pipeline.run import Run
 from inputfns.pipeline.step_rows import StepRows, joined_by_step
 from inputfns.support.versioned_json import JsonObject
 
 _pattern = functools.lru_cache(8)(MixPattern)
+_epoch_patterns = functools.lru_cache(8)(EpochPatterns)
 
 
 class MixedPipeline(Pipeline):
     """Its options and layout are those of the first input."""
 
-    def __init__(self, inputs: Sequence[CountedPipeline], shares: Sequence[float]) -> None:
-        self.inputs, self.shares, first = list(inputs), tuple(shares), inputs[0]
-        self.options, self.layout = first.options, first.layout
+    shares: tuple[float, ...]
+
+    def __init__(self, inputs: Sequence[OneInput], shares: Sequence[float]) -> None:
+        super().__init__(inputs[0])
+        self.inputs, self.shares = list(inputs), tuple(shares)
         self.name = f"a mix of {len(inputs)} inputs"
         for number, each in enumerate(inputs):
-            if not each.num_rows:
+            if each.start.num_rows == 0:
                 raise InputError(
                     f"input {number} of the mix, {each.name}, has no rows.",
                     "Check its data and filters, or leave it out.",
                 )
-            _require_same_columns(first, each, number)
+            _require_same_columns(inputs[0], each, number)
+
+    @property
+    def _feeds(self) -> list[TableFeed]:
+        return [counted(each.feed) for each in self.inputs]
 
     def changed(self, change: Callable[[Options], Options]) -> MixedPipeline:
-        return MixedPipeline([each.changed(change) for each in self.inputs], self.shares)
+        inputs = [reassembled(each, change(each.options)) for each in self.inputs]
+        return MixedPipeline(inputs, self.shares)
 
     def pattern(self, plan: Plan) -> MixPattern:
         return _pattern(self.shares, plan.global_batch // plan.lanes)
@@ -55,40 +65,50 @@ class MixedPipeline(Pipeline):
     def plan(self, run: Run) -> Plan:
         # Padding fits any number of rows, so this plan only checks the lanes.
         plan = counted_plan(dataclasses.replace(self.options, remainder="pad"), run, 1)
-        pattern, first_rows = self.pattern(plan), self.inputs[0].num_rows
+        pattern, first_rows = self.pattern(plan), self._feeds[0].num_rows
         rows = pattern.rows_for(first_rows, plan.lanes)
         carried = plan.epochs and pattern.rows_for(first_rows * plan.epochs, plan.lanes)
         remainder = self.options.remainder
         return dataclasses.replace(plan, rows=rows, remainder=remainder, carried_rows=carried)
 
-    def rows_before(self, run: Run, step: int) -> np.ndarray:
-        """Return how many rows all workers take from each input in the first so many steps."""
-        plan = self.plan(run)
-        pattern = self.pattern(plan)
+    def _patterns(self, plan: Plan, run: Run) -> EpochPatterns:
+        cycle_rows = plan.rows_before(plan.cycle_steps) if plan.cycle_steps else plan.rows
+        step_rows, may_vary = plan.global_batch // plan.lanes, run.recorded_pattern != 1
+        is_carried = plan.remainder == "carry"  # Its one cycle never starts the pattern again.
+        return _epoch_patterns(
+            self.shares, step_rows, cycle_rows // plan.lanes, may_vary and not is_carried
+        )
 
-        def in_cycle(steps: int) -> np.ndarray:
-            each, extra = divmod(plan.rows_before(steps), plan.lanes)
+    def rows_before(self, run: Run, step: int) -> np.ndarray:
+        plan = self.plan(run)
+        patterns = self._patterns(plan, run)
+
+        def in_cycle(cycle: int, steps: int) -> np.ndarray:
+            pattern, (each, extra) = patterns.of(cycle), divmod(plan.rows_before(steps), plan.lanes)
             fewer, more = pattern.counts_before(each), pattern.counts_before(each + 1)
             return fewer * (plan.lanes - extra) + more * extra
 
         cycles, rest = divmod(step, plan.cycle_steps) if plan.cycle_steps else (0, step)
-        return cycles * in_cycle(plan.cycle_steps or 0) + in_cycle(rest)
+        uneven = in_cycle(0, plan.cycle_steps or 0) - plan.lanes * patterns.counts_before(1)
+        return (
+            plan.lanes * patterns.counts_before(cycles) + cycles * uneven + in_cycle(cycles, rest)
+        )
 
     def check_data(self, run: Run) -> None:
         for each in self.inputs:
-            each.check_data(dataclasses.replace(run, recorded_shuffle=None))
+            each.feed.check_data(dataclasses.replace(run, recorded_shuffle=None))
 
     def order_record(self, run: Run) -> JsonObject:
-        record = super().order_record(run)
+        record = self.record_of_batches(run)
         record["full_steps"] = self.plan(run).full_steps
         record["settings"]["the weights of the mix"] = list(self.shares)
-        record["content"] = []
+        record["content"], record["pattern"] = [], 2
         for number, each in enumerate(self.inputs):
             own = each.data_record(run)
             record["data"] |= {f"{name} (input {number})": v for name, v in own["data"].items()}
-            record["content"] += own["content"] or [""] * len(own["data"])
+            record["content"] += own.get("content") or [""] * len(own["data"])
             record["pieces"] += f"{own['pieces']},"
-            settings = each.own_settings() | {"rows": each.num_rows, "window": own["mixing"]}
+            settings = each.own_settings() | {"rows": each.feed.num_rows, "window": own["mixing"]}
             record["settings"] |= {f"{name} of input {number}": v for name, v in settings.items()}
         return record
 
@@ -99,15 +119,15 @@ class MixedPipeline(Pipeline):
         first_epoch = pass_number * (plan.epochs or 1)
         is_carried = plan.remainder == "carry"
         # What each lane takes from each input in a cycle: the others go on from there in the next.
-        cycle_rows = plan.rows_before(plan.cycle_steps) if plan.cycle_steps else plan.rows
-        per_cycle = self.pattern(plan).counts_before(cycle_rows // plan.lanes)
-        most_steps = min(each.block_steps(plan) for each in self.inputs)
+        patterns, feeds = self._patterns(plan, run), self._feeds
+        per_cycle = patterns.counts_before(1)
+        most_steps = min(each.steps_in_a_block(plan) for each in feeds)
         with contextlib.ExitStack() as stack:
-            block_bytes = max(each.block_bytes for each in self.inputs)
+            block_bytes = max(each.block_bytes for each in feeds)
             pool, ahead = pass_threads(self.options, block_bytes, stop)
             stack.enter_context(pool)
             readers = []
-            for number, each in enumerate(self.inputs):
+            for number, each in enumerate(feeds):
                 remainder = "carry" if number or is_carried else "pad"
                 own = dataclasses.replace(
                     plan, rows=each.num_rows, epochs=None, remainder=remainder
@@ -119,14 +139,17 @@ class MixedPipeline(Pipeline):
             def blocks() -> Iterator[Callable[[], list[StepRows]]]:
                 for steps in plan.step_ranges(run.start_step, most_steps):
                     epoch = first_epoch + steps.cycle
-                    taken = per_cycle * (pass_number if is_carried else epoch)
+                    taken = patterns.counts_before(pass_number if is_carried else epoch)
                     taken[0] = 0
-                    yield from self._rows_of(steps, plan, run, readers, taken, epoch)
+                    yield from self._rows_of(
+                        steps, plan, run, readers, taken, epoch, patterns.of(epoch)
+                    )
 
-            is_slow = any(each.has_workers for each in self.inputs)
+            is_slow = any(each.has_workers for each in feeds)
             stream: Iterator[list[StepRows]] = pool.in_order(blocks(), 0 if is_slow else ahead)
-            for number, each in enumerate(self.inputs):
-                stream = each.transformed(stream, number, run, stop, stack)
+            for number, chain in enumerate(self.inputs):
+                made = chain.through_steps(stream, number, run, stop)
+                stream = stack.enter_context(contextlib.closing(made))
             yield from map(self._blended, stream)
 
     def _rows_of(
@@ -137,12 +160,13 @@ class MixedPipeline(Pipeline):
         readers: Sequence[OpenLanes],
         taken: np.ndarray,
         epoch: int,
+        pattern: MixPattern,
     ) -> Iterator[Callable[[], list[StepRows]]]:
         """Yield a task for each block of these steps, which gathers its rows.
 
         `taken` is how many rows a lane has had from each input in earlier cycles.
         """
-        pattern, lanes, count = self.pattern(plan), plan.lanes_of(run.worker), len(readers)
+        lanes, count = plan.lanes_of(run.worker), len(readers)
         queues, inputs = [], []
         for lane in lanes:
             in_lane = plan.lane_range(lane, steps)
@@ -176,7 +200,7 @@ class MixedPipeline(Pipeline):
             for n in range(count)
         ]
         if not rows.rows:
-            own_rows[0] = rows._replace(columns=self.inputs[0].first_rows(1))
+            own_rows[0] = rows._replace(columns=self._feeds[0].spare_row())
         return [*own_rows, rows]
 
     def _own_rows(self, number: int, rows: StepRows, lanes: Sequence[Sequence[Gather]]) -> StepRows:
@@ -201,15 +225,7 @@ class MixedPipeline(Pipeline):
         return rows._replace(columns=ops.gather(ops.join(made), order))
 
 
-def inputs_of(pipeline: Pipeline) -> Sequence[SourcePipeline]:
-    """Return the inputs of a mix, and otherwise the pipeline itself."""
-    if isinstance(pipeline, MixedPipeline):
-        return pipeline.inputs
-    assert isinstance(pipeline, SourcePipeline)
-    return [pipeline]
-
-
-def _require_same_columns(first: CountedPipeline, other: CountedPipeline, number: int) -> None:
+def _require_same_columns(first: OneInput, other: OneInput, number: int) -> None:
     expected, found = _schema(first), _schema(other)
     for name in expected | found:
         if expected.get(name) != found.get(name):
@@ -221,7 +237,7 @@ def _require_same_columns(first: CountedPipeline, other: CountedPipeline, number
             )
 
 
-def _schema(pipeline: CountedPipeline) -> dict[str, str]:
+def _schema(pipeline: OneInput) -> dict[str, str]:
     options = pipeline.options
     schema = {
         f"column {field.name!r}": f"{dtype_name(field.dtype)} of shape {(None, *field.dims)}"

@@ -8,11 +8,12 @@ from collections.abc import Generator
 
 import numpy as np
 
-from inputfns.pipeline.base import BLOCKS_AHEAD, Pipeline, Run
+from inputfns.pipeline.base import BLOCKS_AHEAD, Pipeline
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.padding import pad_to_longest
-from inputfns.pipeline.columns.transform import to_numpy
+from inputfns.pipeline.columns.to_numpy import to_numpy
+from inputfns.pipeline.run import Run
 from inputfns.support.nests import Nest, flatten, pack_like
 from inputfns.support.threads import NOT_READY, Prefetcher
 

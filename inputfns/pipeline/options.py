@@ -82,11 +82,16 @@ class SplitPart:
     seed: int
     low: float = 0.0
     high: float = 1.0
+    compare: str | None = None
 
 
-class AddedMap(NamedTuple):
-    function: Transform
-    workers: int
+class Recipe(NamedTuple):
+    """A step as the user asked for it: `make(chain, **arguments)` adds it to a chain."""
+
+    make: Callable[..., Any]
+    arguments: Mapping[str, Any]
+    waits: bool = False
+    """For the option `encode`: a column that a later step makes is encoded once it exists."""
 
 
 class CommonOptions(TypedDict, total=False):
@@ -173,10 +178,10 @@ class Options:
     skip_errors: int = 0
     workers: int = 0
     """Only indexed examples have any."""
-    # What the methods `filter`, `split` and `map` have added. `replace` cannot change these.
+    # What methods such as `split` and `map` have added. `replace` cannot change these.
     added_filters: tuple[Filters, ...] = ()
     added_splits: tuple[SplitPart, ...] = ()
-    added_maps: tuple[AddedMap, ...] = ()
+    added_steps: tuple[Recipe, ...] = ()
 
     def __post_init__(self) -> None:
         many_labels = isinstance(self.label, Iterable) and not isinstance(self.label, str)
@@ -196,7 +201,7 @@ class Options:
             "dtypes": _by_column("dtypes", {} if self.dtypes is None else self.dtypes),
             "ragged": _list_forms(self.ragged),
             "weight": one_name("weight", self.weight),
-            "encode": _vocabularies(self.encode),
+            "encode": checked_vocabularies(self.encode),
             "bucket_by": one_name("bucket_by", self.bucket_by),
             "memory_budget": whole_number("memory_budget (in bytes)", self.memory_budget, 1),
             "disk_budget": whole_number("disk_budget (in bytes)", self.disk_budget, 0),
@@ -235,8 +240,8 @@ class Options:
     def with_filter(self, filters: Filters) -> Options:
         return dataclasses.replace(self, added_filters=(*self.added_filters, filters))
 
-    def with_map(self, added: AddedMap) -> Options:
-        return dataclasses.replace(self, added_maps=(*self.added_maps, added))
+    def with_step(self, recipe: Recipe) -> Options:
+        return dataclasses.replace(self, added_steps=(*self.added_steps, recipe))
 
     def with_split(self, part: SplitPart) -> Options:
         """A part that is split again by the same points is subdivided."""
@@ -270,8 +275,8 @@ class Options:
         return -0.0 if self.weight is not None else 0.0 if self.remainder == "pad" else None
 
     @property
-    def has_transforms(self) -> bool:
-        return self.transform is not None or bool(self.added_maps)
+    def has_steps(self) -> bool:
+        return self.transform is not None or bool(self.added_steps)
 
     @property
     def fills(self) -> Mapping[str, object]:
@@ -372,7 +377,7 @@ def _list_form(form: object) -> object:
     return form if isinstance(form, Padded) else one_of("ragged", form, _LIST_FORMS)
 
 
-def _vocabularies(value: object) -> dict[str, object]:
+def checked_vocabularies(value: object) -> dict[str, object]:
     by_column = _by_column("encode", {} if value is None else value)
     for column, each in by_column.items():
         if not isinstance(each, Encoder):

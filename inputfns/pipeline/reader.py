@@ -15,8 +15,8 @@ import pyarrow as pa
 from inputfns.errors import ArgumentTypeError, InputError, listed, suggest
 from inputfns.pipeline.columns.casts import convert, dtype_name
 from inputfns.pipeline.columns.layout import ArraySpec
-from inputfns.pipeline.columns.transform import names_rng, run_transform
 from inputfns.pipeline.options import Names, Transform
+from inputfns.pipeline.steps.function import names_rng, run_transform
 from inputfns.sources.reader import END, Reader, as_arrays, field_name
 from inputfns.support.arguments import whole_number
 from inputfns.support.casts import BadValue

@@ -10,9 +10,9 @@ import pandas as pd
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.pipeline.columns.layout import Naming
-from inputfns.pipeline.counted import CountedPipeline
+from inputfns.pipeline.feeds.stream import StreamFeed
+from inputfns.pipeline.feeds.table import TableFeed
 from inputfns.pipeline.options import Options
-from inputfns.pipeline.streamed import StreamedPipeline
 from inputfns.sources.arrays import named_keys
 from inputfns.sources.generator import GeneratorSource
 from inputfns.sources.memory import ColumnsSource, frame_columns
@@ -40,7 +40,7 @@ def options(
     return defaults.replace(batch_size=batch_size, num_epochs=num_epochs, shuffle=shuffle, **others)
 
 
-def pandas_pipeline(x: Nest, y: Nest, target_column: object, options: Options) -> CountedPipeline:
+def pandas_feed(x: Nest, y: Nest, target_column: object, options: Options) -> TableFeed:
     if not isinstance(x, pd.DataFrame):
         raise ArgumentTypeError(
             f"x must be a DataFrame, not {type(x).__name__}.", "Use numpy_input_fn for arrays."
@@ -75,10 +75,10 @@ def pandas_pipeline(x: Nest, y: Nest, target_column: object, options: Options) -
             columns[str(target_column)] = y
             options = _with_label(options, str(target_column))
     source = ColumnsSource(columns, "the DataFrame", nan="null if asked")
-    return CountedPipeline(source, options, Naming(keys))
+    return TableFeed(source, options, Naming(keys))
 
 
-def numpy_pipeline(x: Nest, y: Nest, options: Options) -> CountedPipeline:
+def numpy_feed(x: Nest, y: Nest, options: Options) -> TableFeed:
     if isinstance(x, np.ndarray) and x.dtype.names:
         x = {name: x[name] for name in x.dtype.names}
     if not isinstance(x, (Mapping, np.ndarray)):
@@ -108,7 +108,7 @@ def numpy_pipeline(x: Nest, y: Nest, options: Options) -> CountedPipeline:
             f"shapes are {shapes}."
         )
     naming = Naming(keys, bare=isinstance(x, np.ndarray))
-    return CountedPipeline(ColumnsSource(columns, "the arrays"), options, naming)
+    return TableFeed(ColumnsSource(columns, "the arrays"), options, naming)
 
 
 def _as_array(values: Nest) -> Nest:
@@ -121,18 +121,14 @@ def _as_array(values: Nest) -> Nest:
     return values
 
 
-def generator_pipeline(
-    x: Nest, target_key: object, capacity: int, options: Options
-) -> StreamedPipeline:
+def generator_feed(x: Nest, target_key: object, capacity: int, options: Options) -> StreamFeed:
     if target_key is not None:
         keys = [target_key] if isinstance(target_key, str) else target_key
         if not isinstance(keys, Collection) or not all(isinstance(key, str) for key in keys):
             raise ArgumentTypeError(f"target_key must be str or Container of str, not {keys!r}.")
         # A list of one key gave a tensor, not a dict.
         options = _with_label(options, next(iter(keys)) if len(keys) == 1 else list(keys))
-    return StreamedPipeline(
-        GeneratorSource(x), options, whole_number("queue_capacity", capacity, 1)
-    )
+    return StreamFeed(GeneratorSource(x), options, whole_number("queue_capacity", capacity, 1))
 
 
 def _add_labels(

@@ -53,6 +53,8 @@ class ShardsSource(BaseSource):
             self._pieces += [(number, index, start) for index, start in enumerate(starts)]
             self.piece_rows += summary.piece_rows
         self.problems = problems
+        columns = ((s.name, s.summary.schema.names) for s in self._shards if s.summary.piece_rows)
+        self.lacking = schemas.lacking_columns(columns, self.schema)
 
     def _batch(self, number: int, index: int, columns: Sequence[str]) -> pa.RecordBatch:
         shard = self._shards[number]
@@ -67,7 +69,7 @@ class ShardsSource(BaseSource):
         batch = schemas.conform(self._batch(number, index, columns), wanted, name)
         yield from base.with_locations([batch], name, first_row, start)
 
-    def batches(self, columns: Sequence[str]) -> list[Delayed]:
+    def worker_batches(self, columns: Sequence[str]) -> list[Delayed]:
         """Return a task for each shard, which computes to its RowLocation and all its rows."""
         base.require_columns(self, columns)
         schema = schemas.select(self.schema, columns)

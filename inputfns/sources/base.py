@@ -8,7 +8,7 @@ import copy
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -49,6 +49,9 @@ class RowLocation:
 
     def at(self, index: int) -> str:
         return f"{self.unit} {int(self.rows[index]):,} of {self.name}"
+
+    def span(self) -> str:
+        return f"{self.unit}s {int(self.rows[0]):,} to {int(self.rows[-1]):,} of {self.name}"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,6 +104,18 @@ class BaseSource(abc.ABC):
     """What `skip_errors` has left out."""
     is_verified = False
     """Whether all its rows have been read, so that no more damage can turn up."""
+    is_portable = False
+    """Whether a pickled copy is small, and reads its pieces from their files."""
+    lacking: Mapping[str, str] = {}
+    """For each column that some file with rows does not have, the name of the first such file."""
+    take_bytes: float | None = None
+    """If it has `take`, how much memory that needs."""
+    digest = ""
+    """Tells which rows it has, where the fingerprint does not."""
+    excluded: Mapping[str, int] = {}
+    """How many rows each cause, such as the filters, leaves out."""
+    unsplit: BaseSource | None = None
+    """For a part of a split, the rows of all the parts together."""
 
     @functools.cached_property
     def store(self) -> Store:
@@ -137,6 +152,26 @@ class BaseSource(abc.ABC):
         """
         return self.read(piece, columns, start, chunk_rows)
 
+    def take(self, rows: np.ndarray | range, columns: Sequence[str]) -> pa.RecordBatch:
+        """Return any of its rows, in this order. Only a source that has `take_bytes` can."""
+        raise NotImplementedError
+
+    def stored_rows(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
+        """Return where these rows, which ascend, lay in the piece before any were left out."""
+        return rows
+
+    def rows_in_unsplit(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
+        """Return where these rows, which ascend, lie in the piece of `unsplit`."""
+        return rows
+
+    def to_parse_late(self, columns: Sequence[str]) -> Any:
+        """Return the TFRecord source, if these columns of it are best parsed after the shuffle."""
+        return None
+
+    def worker_batches(self, columns: Sequence[str]) -> list[Any] | None:
+        """If a cluster holds the rows, return Dask tasks that each give a location and a batch."""
+        return None
+
     def dictionary_columns(self, columns: Sequence[str]) -> set[str]:
         """Return those that `read_compact` will mostly give as dictionaries of text."""
         return {name for name in columns if is_text_dictionary(self.schema.field(name).type)}
@@ -158,6 +193,10 @@ class BaseSource(abc.ABC):
 
     def with_options(self, options: ReadOptions) -> BaseSource:
         """Return the source as it reads under these options."""
+        return self
+
+    def with_ids_as_written(self, columns: Sequence[str]) -> BaseSource:
+        """Return a source in which these columns keep apart any two values that were written so."""
         return self
 
     def without_damage(self, limit: int) -> BaseSource:

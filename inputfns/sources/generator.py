@@ -136,7 +136,7 @@ class GeneratorSource:
                 "Pass the function itself, without calling it, so that each epoch can start it "
                 "again.",
             )
-        self._function = function
+        self.function = function
         run = _GeneratorRun(function, None)
         try:
             self.sample = run.take(ChunkLimit(SAMPLE_EXAMPLES), float("inf"))
@@ -159,7 +159,7 @@ class GeneratorSource:
         """Yield all examples, in chunks."""
         run, taken = self._first_run.pop(os.getpid(), None), self.sample
         if run is None:
-            run, taken = _GeneratorRun(self._function, list(self.keys.values())), []
+            run, taken = _GeneratorRun(self.function, list(self.keys.values())), []
         try:
             while not stop.is_set() and (taken := taken or run.take(limit, MOST_SECONDS)):
                 yield taken

@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import itertools
 import threading
 import time
+import weakref
 from collections.abc import Callable, Collection, Generator, Hashable, Iterable, Iterator, Sequence
+from concurrent import futures
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -27,6 +31,7 @@ from inputfns.sources.examples import (
     size_of,
 )
 from inputfns.storage.file import short_digest
+from inputfns.support.code_digest import code_digest
 from inputfns.support.processes import (
     MOST_DEATHS,
     IdlePools,
@@ -34,14 +39,58 @@ from inputfns.support.processes import (
     WorkerDied,
     worker_pool,
 )
-from inputfns.support.threads import ForkSafeLock, Stopped, T
+from inputfns.support.threads import (
+    POLL_SECONDS,
+    DedicatedThread,
+    ForkSafeLock,
+    Stopped,
+    T,
+    mend_after_fork,
+)
 
 Fetch = Callable[[Iterable[int], int], Generator[tuple[int, T], None, None]]
 """From indices, and the bytes that may be read ahead, to each index with its example."""
 
 _MOST_SAMPLE_BYTES = _MOST_CHUNK_BYTES = 8 << 20
 _WHAT = "the examples"
-_in_this_process = ForkSafeLock()  # The user's object need not be safe for threads.
+_MOST_AT_A_TIME, _SECONDS_AT_A_TIME, _BYTES_AT_A_TIME = 256, 0.005, 1 << 20
+
+
+class _ReadingThread:
+    """The one thread that calls users' objects in this process.
+
+    They need not be safe for threads, and an SQLite connection serves only the thread that opened
+    it. Two objects may share such a thing, so the thread stays until all of them are gone.
+    """
+
+    def __init__(self) -> None:
+        self.after_fork()
+        mend_after_fork(self)
+
+    def after_fork(self) -> None:
+        self._lock, self._users = threading.RLock(), set[int]()
+        self._thread: DedicatedThread | None = None
+
+    def of(self, examples: object) -> DedicatedThread | None:
+        """Return None for a list or the like, which has no code of the user's."""
+        if not hasattr(examples, "__weakref__"):
+            return None
+        with self._lock:
+            if id(examples) not in self._users:
+                self._users.add(id(examples))
+                weakref.finalize(examples, self._release, id(examples)).atexit = False
+            self._thread = self._thread or DedicatedThread()
+            return self._thread
+
+    def _release(self, user: int) -> None:
+        with self._lock:
+            self._users.discard(user)
+            if not self._users:
+                self._thread = None
+
+
+_reading_thread = _ReadingThread()
+_in_this_process = ForkSafeLock()
 
 
 class IndexedSource(BaseSource):
@@ -62,7 +111,7 @@ class IndexedSource(BaseSource):
             raise InputError("there are no examples: their len() is 0.", "Check their data.")
         sample, size = [], 0
         reader, stop = ExampleReader(examples), threading.Event()
-        with _fetcher(reader.by_place, min(workers, 1), stop) as fetch:
+        with _fetcher(examples, reader.by_place, min(workers, 1), stop) as fetch:
             for _, values in fetch(range(min(len(examples), SAMPLE_EXAMPLES)), most_bytes):
                 sample.append(values)
                 if (size := size + size_of(values)) > _MOST_SAMPLE_BYTES:
@@ -120,7 +169,7 @@ class IndexedSource(BaseSource):
     def fetcher(
         self, stop: threading.Event, idle: IdlePools | None = None
     ) -> contextlib.AbstractContextManager[Fetch[Example]]:
-        return _fetcher(self._reader, self.workers, stop, idle, id(self))
+        return _fetcher(self._reader.examples, self._reader, self.workers, stop, idle, id(self))
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         return self.read_at(range(start, self.piece_rows[0]), columns, chunk_rows)
@@ -182,9 +231,16 @@ class IndexedSource(BaseSource):
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         return SizeEstimate(sum(map(size_of, self.sample)) / len(self.sample))
 
+    def code_key(self) -> str:
+        return code_digest(self._reader.examples)
+
     def fingerprint(self) -> dict[str, str]:
         """The values are left out, since an example may be drawn anew each time it is read."""
         return {self.name: short_digest(repr([self.piece_rows, list(self._places)]))}
+
+
+def _size_of_example(example: Any) -> int:
+    return sum(map(size_of, example.values() if isinstance(example, dict) else example))
 
 
 def _require_indexable(examples: object) -> None:
@@ -203,19 +259,41 @@ def _require_indexable(examples: object) -> None:
 
 @contextlib.contextmanager
 def _fetcher(
+    examples: Indexable,
     read: Callable[[int], T],
     workers: int,
     stop: threading.Event,
     idle: IdlePools | None = None,
     key: Hashable = None,
 ) -> Iterator[Fetch[T]]:
+    def read_some(indices: Iterator[int]) -> tuple[list[tuple[int, T]], Exception | None]:
+        """Quick examples go several at a time, since a change of threads takes longer than one."""
+        found, size, deadline = [], 0, time.monotonic() + _SECONDS_AT_A_TIME
+        try:
+            for index in itertools.islice(indices, _MOST_AT_A_TIME):
+                with _in_this_process:
+                    found.append((index, read(index)))
+                size += _size_of_example(found[-1][1])
+                if size > _BYTES_AT_A_TIME or time.monotonic() > deadline:
+                    break
+        except Exception as error:
+            return found, error
+        return found, None
+
     def here(indices: Iterable[int], _: int) -> Generator[tuple[int, T], None, None]:
-        for index in indices:
-            if stop.is_set():
-                raise Stopped
-            with _in_this_process:
-                example = read(index)
-            yield index, example
+        call, thread = functools.partial(read_some, iter(indices)), _reading_thread.of(examples)
+        while not stop.is_set():
+            coming = thread and thread.submit(call)
+            while coming and not futures.wait([coming], POLL_SECONDS).done:
+                if stop.is_set():
+                    raise Stopped
+            found, error = coming.result() if coming else call()
+            yield from found
+            if error is not None:
+                raise error
+            if not found:
+                return
+        raise Stopped
 
     def in_workers(indices: Iterable[int], most_bytes: int) -> Generator[tuple[int, T], None, None]:
         sent, coming = itertools.tee(indices)

@@ -34,7 +34,7 @@ class ColumnsSource(BaseSource):
     `nan` says what NaN is: a "value", a "null", or a "null if asked" for with `nulls=`.
     """
 
-    is_live = True
+    is_live, take_bytes = True, 0
 
     def __init__(self, columns: Mapping[str, object], name: str, nan: str = "value") -> None:
         schemas.check_width(len(columns), name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -82,6 +82,17 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str
             if known is None or merged.type != known.type:
                 fields[field.name], typed_by[field.name] = merged.with_nullable(True), name
     return pa.schema(fields.values()), problems
+
+
+def lacking_columns(
+    files: Iterable[tuple[str, Collection[str]]], known: pa.Schema
+) -> dict[str, str]:
+    """From each file's name and columns, return for each column the first file without it."""
+    lacking: dict[str, str] = {}
+    names = set(known.names)
+    for file, columns in files:
+        lacking = dict.fromkeys(names.difference(columns), file) | lacking
+    return lacking
 
 
 def _merge(left: pa.Field, right: pa.Field) -> pa.Field:

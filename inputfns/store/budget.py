@@ -43,6 +43,8 @@ class MemoryShares(NamedTuple):
     """The text and lists that a generator's shuffle holds back in memory."""
     value_counts: int
     """The counts of vocabularies. Merging them takes several times as much."""
+    sorted_run: int
+    """The rows that `windows` sorts at a time. That takes twice as much."""
 
 
 def divide(budget: int) -> MemoryShares:
@@ -64,6 +66,7 @@ def divide(budget: int) -> MemoryShares:
         map_calls=share(1 / 4),
         generator_pool=share(1 / 4),
         value_counts=share(1 / 8),
+        sorted_run=share(1 / 4),
     )
 
 

@@ -23,12 +23,12 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, wait
 from typing import Generic, NamedTuple
 
-import cloudpickle
 from loky.backend import get_context
 
 from inputfns.errors import InputError, add_note
 from inputfns.support import worker
 from inputfns.support.machine import cores
+from inputfns.support.sending import pickled_for_workers
 from inputfns.support.threads import JOIN_TIMEOUT, POLL_SECONDS, Stopped, T, U, start_thread
 from inputfns.support.user_warnings import warn
 from inputfns.support.worker import Pickle
@@ -179,7 +179,7 @@ class WorkerPool(Generic[T, U]):
                 "Pass workers=0.",
             )
         try:
-            pickled = cloudpickle.dumps(function)
+            pickled = pickled_for_workers(function, count)
         except Exception as error:
             raise InputError(
                 f"{what} cannot be sent to a worker process: {error}.",

@@ -11,9 +11,10 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from inputfns.pipeline.base import BLOCKS_AHEAD, Block, Blocks, Pipeline, Run
+from inputfns.pipeline.base import BLOCKS_AHEAD, Block, Blocks, Pipeline
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
+from inputfns.pipeline.run import Run
 from inputfns.sources.arrays import aligned_empty
 from inputfns.support.nests import Nest, flatten, map_with_paths, pack_like
 from inputfns.tensors import bridge

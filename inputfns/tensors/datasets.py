@@ -9,8 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from inputfns.errors import InputError
-from inputfns.pipeline.base import Pipeline, Run
+from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.reader import ReaderPipeline
+from inputfns.pipeline.run import Run
 from inputfns.support.nests import Nest, flatten
 from inputfns.support.user_warnings import warn
 from inputfns.tensors import bridge

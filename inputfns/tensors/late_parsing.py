@@ -11,17 +11,18 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Iterator, Sequence
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from inputfns.pipeline.base import Block, Blocks, Pipeline, Run
+from inputfns.pipeline.base import Block, Blocks, Pipeline
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.ops import Columns
-from inputfns.pipeline.counted import CountedPipeline
+from inputfns.pipeline.run import Run
 from inputfns.sources.base import RowLocation
 from inputfns.sources.tfrecord.records import Records
 from inputfns.sources.tfrecord.source import TFRecordSource
@@ -33,28 +34,28 @@ from inputfns.tensors.example_parser import FAILURES, ExampleParser, require_ten
 class LateParsing:
     """An item is a block's shape, and then each field's values and, for lists, its row splits."""
 
-    def __init__(self, pipeline: CountedPipeline, source: TFRecordSource) -> None:
+    def __init__(self, pipeline: Pipeline, source: TFRecordSource) -> None:
         assert isinstance(source.parser, ExampleParser)
         self._pipeline, self._source = pipeline, source
-        self._fields = pipeline.fields
+        self._fields = pipeline.inputs[0].fields
         self._parse = _TensorParser(source.parser, self._fields)
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> LateParsing | None:
         """Return None unless it pays, and nothing needs the features' values before TensorFlow."""
-        if not isinstance(pipeline, CountedPipeline):
-            return None
-        source, layout, fields = pipeline.source, pipeline.layout, pipeline.fields
-        if not isinstance(source, TFRecordSource) or not source.may_parse_late(columns_of(fields)):
+        chain, layout = pipeline.inputs[0], pipeline.layout
+        fields, stored = chain.fields, chain.start.source
+        source = stored and stored.to_parse_late(columns_of(fields))
+        if source is None or pipeline.shares is not None:
             return None
         is_plain = (
-            not pipeline.transformers
+            not chain.steps
             and layout.bucket is None
             and layout.weight_source is None
             and layout.fields[: len(fields)] == fields
             and all(f.is_as_stored and (None not in f.dims or len(f.dims) == 1) for f in fields)
         )
-        return cls(pipeline, source) if is_plain else None
+        return cls(pipeline, cast("TFRecordSource", source)) if is_plain else None
 
     def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
         unparsed = dataclasses.replace(run, unparsed=UnparsedRecords(self._source))

@@ -15,8 +15,9 @@ from types import UnionType
 import tensorflow as tf
 
 from inputfns.errors import InputError, listed
-from inputfns.pipeline.base import Pipeline, Run
+from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.callers import HAND_ON, Config, steps_at_a_time
+from inputfns.pipeline.run import Run
 from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject, damaged, parse_record, require_fields
 
@@ -53,7 +54,7 @@ def from_checkpoint(
     own_step = getattr(config, "trainer_step", None)
     if own_step is None:  # only our Estimator counts each trainer's steps
         own_step = step // steps_at_a_time(config)
-    shuffle = _check_or_record(path, position, pipeline.order_record(run), step, own_step)
+    record = _check_or_record(path, position, pipeline.order_record(run), step, own_step)
     plan = pipeline.plan(run)
     if step and plan and plan.total_steps is not None and own_step >= plan.total_steps:
         warn(
@@ -61,7 +62,12 @@ def from_checkpoint(
             f"{pipeline.name} ends after {plan.total_steps:,} steps with num_epochs={plan.epochs}. "
             "To go on, raise num_epochs, which counts all runs together, or pass resume=False."
         )
-    return dataclasses.replace(run, start_step=own_step, recorded_shuffle=tuple(shuffle))
+    return dataclasses.replace(
+        run,
+        start_step=own_step,
+        recorded_shuffle=tuple(record["mixing"]),
+        recorded_pattern=record.get("pattern", 1),
+    )
 
 
 def _checkpoint_step(model_dir: str, required: bool) -> int:
@@ -93,8 +99,8 @@ def _record_leaving(path: str, position: int, step: int) -> None:
 
 def _check_or_record(
     path: str, position: int, now: JsonObject, step: int, own_step: int
-) -> list[int]:
-    """Return the shuffle to go on with: the recorded one, whatever a new run would choose."""
+) -> JsonObject:
+    """Return the record to go on with. It keeps the earlier run's order."""
     records = _load(path)
     records += [{}] * (position + 1 - len(records))
     before = records[position]
@@ -107,6 +113,8 @@ def _check_or_record(
         )
     if step and before:
         now["mixing"] = before["mixing"]
+        if "pattern" in now:
+            now["pattern"] = before.get("pattern", 1)
     unrecorded_from = before.get(_LEFT_AT, step) if before else 0
     if unrecorded_from < step:
         warn(
@@ -117,7 +125,7 @@ def _check_or_record(
     if json.dumps(before) != json.dumps(now):  # unlike ==, this minds the order of the files
         records[position] = now
         _store(path, records)
-    return now["mixing"]
+    return now
 
 
 def _store(path: str, records: list[JsonObject]) -> None:

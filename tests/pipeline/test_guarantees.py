@@ -13,7 +13,7 @@ import tensorflow as tf
 from hypothesis import assume, given, settings, strategies as st
 
 import inputfns as ifn
-from inputfns.pipeline import counted
+from inputfns.pipeline.feeds import table as table_feed
 from tests.all_sources import SOURCES, Pieces, sources_with, table_of
 from tests.helpers import batches, ids, write
 
@@ -193,7 +193,7 @@ def test_threads_and_a_slow_piece_do_not_change_the_order(monkeypatch):
     options = {"batch_size": 2000, "num_epochs": 2, "shuffle": True, "memory_budget": 40_000}
     orders = []
     for threads, source in [(1, Pieces), (4, OneSlowPiece)]:
-        monkeypatch.setattr(counted, "cores", lambda count=threads: count)
+        monkeypatch.setattr(table_feed, "cores", lambda count=threads: count)
         orders.append(ids(ifn.source_input_fn(source(tables), **options)()))
     assert orders[0] == orders[1]
     assert orders[0][0] != orders[0][1]

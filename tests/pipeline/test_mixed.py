@@ -121,3 +121,13 @@ def test_buckets_keep_the_shares_and_one_source_is_shuffled_twice_over():
     for batch in fn.replace(bucket_by="x").as_numpy_iterator():
         assert (batch["id"] >= 1000).sum() == 5
         assert np.ptp([len(x) for x in batch["x"][batch["id"] < 1000]]) <= 1
+
+
+def test_a_small_share_gets_its_rows_over_many_short_epochs():
+    tables = (pa.table({"input": np.full(1400, number)}) for number in range(3))
+    fn = ifn.mix([ifn.arrow_input_fn(table) for table in tables], [700, 1, 299])
+    fn = fn.replace(batch_size=32, num_epochs=50)
+    shards = (fn.replace(shard=(index, 4)).as_numpy_iterator() for index in range(4))
+    counts = np.bincount(np.concatenate([batch["input"] for each in shards for batch in each]))
+    assert counts[0] == 70_000
+    assert 96 <= counts[1] <= 104

@@ -9,7 +9,7 @@ import inputfns as ifn
 from inputfns.pipeline import options
 
 SHARED = {field.name for field in dataclasses.fields(options.Options)}
-SHARED -= {"added_filters", "added_splits", "added_maps", "workers"}
+SHARED -= {"added_filters", "added_splits", "added_steps", "workers"}
 FACTORIES = "parquet csv json tfrecord arrow shards source indexed numpy pandas generator"
 
 

@@ -233,8 +233,8 @@ def test_a_generator_takes_the_same_steps_but_for_splits_and_mixes(remainder, bu
     )
     for call, why in [
         (lambda: fn.split([0.5, 0.5]), "not counted"),
-        (lambda: fn.filter([("id", ">", 1)]), "takes no filters"),
-        (lambda: ifn.mix([fn, fn], [1, 1]), "cannot count"),
+        (lambda: fn.filter([("id", ">", 1)]), "cannot be filtered"),
+        (lambda: ifn.mix([fn, fn], [1, 1]), "cache"),
     ]:
         with pytest.raises(ifn.InputError, match=why):
             call()
@@ -330,7 +330,7 @@ def test_drop_goes_by_its_own_columns_even_unread_ones():
         ({"ragged": {"click": "padded"}}, "no column.\nDid you mean 'clicks'"),
         ({"ragged": {"id": ifn.Padded(2)}}, "holds no lists"),
         ({"ragged": {"clicks": ifn.Padded(2, "x")}}, "cannot hold 'x'"),
-        ({"encode": {"wrd": WORDS}}, "no column.\nDid you mean 'word'"),
+        ({"encode": {"wrd": WORDS}}, "no column.*\nDid you mean 'word'"),
         ({"encode": {"word": ["w0"]}}, "Vocabulary"),
         ({"encode": {"id": WORDS}}, "dtypes={'id': 'string'}"),
         ({"encode": {"x": WORDS}}, "for text or integers"),
@@ -348,7 +348,7 @@ def test_describe_tells_of_every_step():
     fn = fn.replace(bucket_by="clicks", ragged={"clicks": ifn.Padded(3)}).map(with_draw)
     found = fn.filter([("id", "<", 99)]).split([0.75, 0.25])[0].describe()
     assert found.details["Excluded"] == "10 rows by the split, then 0 rows by the filters"
-    assert {"Encoded", "Transforms", "Weight", "Buckets"} <= found.details.keys()
+    assert {"Encoded", "Step 2 of the chain", "Weight", "Buckets"} <= found.details.keys()
     assert ("clicks", "feature", "int64", (None, 3)) in found.columns
 
 
@@ -388,14 +388,3 @@ def test_a_function_of_other_arguments_is_refused():
     for call in lambda: fn.map(lambda x, y: x), lambda: fn.replace(transform=with_draw):
         with pytest.raises(ifn.InputError, match=r"Only fn\.map"):
             call()
-
-
-def test_ids_are_not_encoded_again_in_silence():
-    fn = ifn.arrow_input_fn(table(3), columns=["id", "word"])
-    fn, numbers = fn.map(lambda c: c | {"a": c["id"], "b": c["word"]}), ifn.Vocabulary([2, 0])
-    with pytest.warns(UserWarning, match="leave 'a' out of encode"):
-        fn.replace(encode={"id": numbers, "a": numbers})
-    with pytest.raises(ifn.InputError, match="leave 'b' out of encode"):
-        fn.replace(encode={"word": WORDS, "b": WORDS})
-    head = fn.replace(encode={"id": numbers, "word": WORDS}).head()
-    assert (head["a"].tolist(), head["b"].tolist()) == ([2, 0, 1], [2, 1, 0])

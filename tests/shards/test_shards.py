@@ -182,7 +182,7 @@ def test_a_random_function_feeds_each_row_once(shards):
 
 def test_batches_have_one_schema(shards):
     parts = [FRAME[:0], FRAME[:2], pd.DataFrame({"id": [0.5, np.nan]})]
-    found = dask.compute(*ShardsSource(Shards.from_pandas(parts)).batches(["id"]))
+    found = dask.compute(*ShardsSource(Shards.from_pandas(parts)).worker_batches(["id"]))
     assert [batch["id"].to_pylist() for _, batch in found] == [[], [0, 1], [0.5, None]]
     assert {batch.schema.types[0] for _, batch in found} == {pa.float64()}
     assert found[2][0].at(1) == "row 1 of shard 2"

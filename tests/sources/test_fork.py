@@ -8,7 +8,7 @@ PROGRAM = """
 import contextlib, multiprocessing, os, sys, threading
 import numpy as np, pandas as pd, pyarrow as pa
 import inputfns as ifn
-from inputfns.pipeline.base import Run
+from inputfns.pipeline.run import Run
 from inputfns.wals.inputs.input_fn import matrix_of
 
 KIND, PATH = sys.argv[1:]

@@ -81,7 +81,7 @@ def test_a_shuffle_is_a_repeatable_permutation_whatever_the_chunks(monkeypatch):
     order = rows(fn)["id"]
     assert sorted(order) == list(range(5000))
     assert np.abs(np.diff(order)).mean() > 200
-    monkeypatch.setattr("inputfns.pipeline.streamed._CHUNK_ROWS", 77)
+    monkeypatch.setattr("inputfns.pipeline.feeds.stream._CHUNK_ROWS", 77)
     assert rows(fn)["id"] == order
 
 

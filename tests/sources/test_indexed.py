@@ -2,6 +2,8 @@
 
 import collections
 import itertools
+import sqlite3
+import time
 
 import numpy as np
 import pandas as pd
@@ -11,6 +13,7 @@ from hypothesis import given, settings, strategies as st
 from PIL import Image
 
 import inputfns as ifn
+from inputfns.support.sending import pickled_for_workers
 from tests.helpers import batches, rows
 
 
@@ -199,3 +202,55 @@ def test_a_grey_image_among_coloured_ones_is_not_told_to_pad():
     assert (
         len(rows(ifn.indexed_input_fn([{"x": each.convert("RGB")} for each in images]))["x"]) == 40
     )
+
+
+class Holding:
+    """Its examples are what `read(held, index)` gives."""
+
+    def __init__(self, held, read, length=40):
+        self.held, self.read, self.length = held, read, length
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return {"x": self.read(self.held, index)}
+
+
+def values_of(fn):
+    return [value for batch in fn.as_numpy_iterator() for value in batch["x"]]
+
+
+def test_workers_may_not_all_draw_from_copies_of_one_generator():
+    examples = Holding(np.random.default_rng(), lambda rng, index: rng.random())
+    assert len(set(values_of(ifn.indexed_input_fn(examples)))) == 40
+    with pytest.raises(ifn.InputError, match="argument rng"):
+        values_of(ifn.indexed_input_fn(examples, workers=2))
+
+
+def test_a_memory_map_is_opened_again_by_its_path(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(1_000_000))
+    mapped = np.load(tmp_path / "a.npy", mmap_mode="r")[5::3]
+    examples = Holding(mapped, lambda array, index: [array[index], array.flags.owndata])
+    assert len(pickled_for_workers(examples.__getitem__, 2)) < 10_000
+    found = values_of(ifn.indexed_input_fn(examples, workers=2))
+    assert np.array_equal(found, [[5 + 3 * index, False] for index in range(40)])
+
+
+def test_one_thread_makes_all_calls_so_sqlite_works():
+    def read(held, index):
+        held[:] = held or [sqlite3.connect(":memory:")]
+        return held[0].execute("select ?", [index]).fetchone()[0]
+
+    fn = ifn.indexed_input_fn(Holding([], read), batch_size=7)
+    assert values_of(fn) == sorted(values_of(fn.replace(shuffle=True))) == list(range(40))
+    assert values_of(fn.filter([("x", "<", 2)])) == [0, 1]
+
+
+def test_a_filter_takes_a_chunk_of_only_nulls():
+    def slow_after_the_first(values, index):
+        time.sleep(0.05 * bool(index))
+        return values[index]
+
+    fn = ifn.indexed_input_fn(Holding([None, "a", "b"], slow_after_the_first, 3), workers=1)
+    assert values_of(fn.filter([("x", "in", ["a"])])) == ["a"]

@@ -18,7 +18,7 @@ from pyarrow import fs as pafs
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 import inputfns as ifn
-from inputfns.pipeline.base import Run
+from inputfns.pipeline.run import Run
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.storage import file_systems, retries
@@ -123,7 +123,7 @@ def test_by_uri(server):
 def test_footers_are_read_in_parallel(server, store):
     all_four = threading.Barrier(4, timeout=120)
     server.refuses = lambda first, size: all_four.wait() < 0
-    assert pipeline_of("data/my sales", store).num_rows == 8
+    assert pipeline_of("data/my sales", store).inputs[0].feed.num_rows == 8
     assert len(server.fetched) == 4 and not all_four.broken
 
 
@@ -174,7 +174,7 @@ def test_a_file_replaced_by_one_of_the_same_size(server, store):
 def test_credentials_are_in_no_message(server):
     good = uri(server, "data/big.parquet")
     pipeline = pipeline_of(good)
-    texts = [pipeline.name, repr(pipeline.source.fingerprint())]
+    texts = [pipeline.name, repr(pipeline.inputs[0].feed.source.fingerprint())]
     server.refuses = lambda first, size: True
     for paths, filesystem in [
         (good, None),

@@ -68,7 +68,7 @@ def test_workers_give_the_same_batches_serve_all_epochs_and_load_no_tensorflow()
     assert {count for batch in found for count in batch["heavy"]} == {0}
     gc.collect()
     assert have_ended(pids)
-    assert not our_threads()
+    assert [thread.name for thread in our_threads()] in ([], ["inputfns-user"])  # for `workers=0`
 
 
 @pytest.mark.slow

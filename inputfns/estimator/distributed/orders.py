@@ -7,7 +7,6 @@ from collections.abc import Iterator
 import tensorflow as tf
 
 from inputfns.input_fn import built_in, pipeline_of
-from inputfns.pipeline.base import Pipeline
 from inputfns.storage.file import short_digest
 
 _MAY_DIFFER = ("the global batch", "remainder")
@@ -17,7 +16,7 @@ def shared_orders(graph: tf.Graph) -> Iterator[tuple[str, dict[str, int]]]:
     """Yield the name of each sharded input of the graph, with a number above 0 for each aspect."""
     for fn, run in built_in(graph):
         pipeline = pipeline_of(fn)
-        if isinstance(pipeline, Pipeline) and run.workers > 1:
+        if pipeline is not None and run.workers > 1:
             record = pipeline.order_record(run)
             aspects = {
                 "the rows": [

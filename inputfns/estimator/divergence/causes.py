@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from inputfns.estimator.graph_utils import values_of
 from inputfns.estimator.model import ModelGraph
-from inputfns.input_fn import built_in, pipeline_of
+from inputfns.input_fn import built_in, pipeline_of, reader_of
 from inputfns.support.nests import dotted, flatten_with_paths
 
 Batch = dict[str, np.ndarray]
@@ -46,7 +46,7 @@ def numeric_inputs(model: ModelGraph, step: Collection[tf.Operation]) -> dict[st
 
 
 def _label_name(model: ModelGraph) -> str:
-    pipelines = [pipeline_of(input_fn) for input_fn, _ in built_in(model.graph)]
+    pipelines = [pipeline_of(fn) or reader_of(fn) for fn, _ in built_in(model.graph)]
     return pipelines[0].lone_label if len(pipelines) == 1 and pipelines[0] else ""
 
 

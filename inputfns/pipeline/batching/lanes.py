@@ -23,8 +23,7 @@ from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.order.pass_order import PassOrder, PlannedWindow
 from inputfns.pipeline.order.permutations import Order, StoredOrder
 from inputfns.pipeline.order.plan import LaneRows
-from inputfns.sources.base import RowLocation
-from inputfns.sources.memory import ColumnsSource
+from inputfns.sources.base import BaseSource, RowLocation
 from inputfns.store.budget import MemoryShares
 
 
@@ -193,11 +192,11 @@ def _parts_of(held: _HeldWindow, start: int, stop: int, most_bytes: int) -> Iter
 
 
 class ArrayLane:
-    """One lane's rows of arrays in memory. Those need no window, as any row is at hand already."""
+    """One lane's rows of a source that has `take`. It needs no window, as any row is at hand."""
 
     def __init__(
         self,
-        source: ColumnsSource,
+        source: BaseSource,
         fields: Sequence[FieldSpec],
         order: PassOrder,
         lane: int,

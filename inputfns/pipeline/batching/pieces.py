@@ -28,7 +28,6 @@ from inputfns.pipeline.batching.decoder import Decoder, whole_piece
 from inputfns.pipeline.batching.tuning import Tuning
 from inputfns.pipeline.batching.window import Sink, WindowMaker
 from inputfns.pipeline.columns.groups import ColumnGroup
-from inputfns.pipeline.columns.selection import Selection
 from inputfns.pipeline.options import Options
 from inputfns.sources.base import BaseSource
 from inputfns.storage.file import File
@@ -86,7 +85,7 @@ class Pieces:
         self.groups, self.dictionaries = maker.groups, maker.dictionaries
         self._store, self._disk_budget, self._outlook = store, options.disk_budget, outlook
         # The parts of a split share the pieces as they are before it, and each picks its rows.
-        self._split = source if isinstance(source, Selection) and source.unsplit else None
+        self._split = source if source.unsplit else None
         self._unsplit = source if self._split is None else self._split.unsplit or source
         size = sum(self._unsplit.piece_rows) * sum(tuning.row_bytes.values())
         memory_bytes = divide(options.memory_budget).held_pieces

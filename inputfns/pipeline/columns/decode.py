@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from inputfns.errors import InputError
 from inputfns.pipeline.columns import casts
-from inputfns.pipeline.columns.encoding import ids_of
+from inputfns.pipeline.columns.encoding import ids_of, null_id_of
 from inputfns.pipeline.columns.fields import (
     FieldSpec,
     columns_of,
@@ -44,6 +44,21 @@ DictionaryIds = dict[str, tuple[pa.Array, np.ndarray]]
 """For each encoded field: the latest dictionary, and the id of each of its texts."""
 
 
+class NullError(InputError):
+    """A null where none may be."""
+
+
+def null_error(field: FieldSpec, location: RowLocation | None, row: int) -> NullError:
+    example = "" if field.is_string else field.dtype.type(0).item()
+    lists = " (a null list becomes empty)" * (None in field.dims)
+    return NullError(
+        f"column {field.name!r} is null at {location.at(row) if location else 'some row'}.",
+        f"Pass nulls={{{field.name!r}: {example!r}}} to fill it{lists}, beside the fills of any "
+        "other columns, or nulls='drop' to skip such rows.",
+        path=location.path if location else None,
+    )
+
+
 def decode(
     batch: pa.RecordBatch,
     fields: Sequence[FieldSpec],
@@ -59,14 +74,35 @@ def decode(
     arrays, columns = dict(zip(batch.schema.names, batch.columns, strict=True)), []
     for field in fields:
         array, column = arrays[field.column], None
-        if field.unencoded is not None:
+        if field.mask_of:
+            column = _mask(array, field, location)
+        elif field.unencoded is not None:
             column = _ids(array, field, location, known_ids)
         elif keep_codes and field.is_string:
             column = _as_coded(array, field)
         columns.append(_decode(array, field, location) if column is None else column)
         if field.is_weight:
-            _check_weights(columns[-1], field, location)
+            check_weights(columns[-1], field, location)
     return columns
+
+
+def _mask(array: pa.Array, field: FieldSpec, location: RowLocation) -> Column:
+    """Return where a column has nulls. A null list inside another list cannot be told so."""
+    if is_text_dictionary(array.type) and not array.dictionary.null_count:
+        array = array.indices  # so that the text is not spelled out
+    flat = _Flat.of(array, field)
+    if field.mask_of == "lists":
+        is_null = np.zeros(len(array), bool)
+        is_null[flat.null_lists] = True
+        return is_null
+    if inner := flat.null_rows[bool(len(flat.null_lists)) : -1 if flat.values.null_count else None]:
+        raise null_error(field, location, inner[0][0])
+    is_null = (
+        _null_mask(flat.values) if flat.values.null_count else np.zeros(len(flat.values), bool)
+    )
+    if field.is_array:
+        return is_null.reshape(len(array), *field.shape)
+    return wrap(pa.array(is_null), flat.levels)
 
 
 def present_values(batch: pa.RecordBatch, field: FieldSpec, location: RowLocation) -> pa.Array:
@@ -110,7 +146,7 @@ def _ids(
     else:
         ids = ids_of(field.vocabulary, values.dictionary_decode() if is_coded(values) else values)
     if is_null is not None:
-        ids[is_null] = 0
+        ids[is_null] = null_id_of(field.vocabulary)
     return ids.reshape(len(array), *field.shape) if field.is_array else wrap(pa.array(ids), levels)
 
 
@@ -118,16 +154,17 @@ def are_weights(numbers: np.ndarray) -> np.ndarray:
     return (numbers >= 0) & (numbers <= np.finfo(np.float32).max)
 
 
-def _check_weights(weights: np.ndarray, field: FieldSpec, location: RowLocation) -> None:
+def check_weights(weights: np.ndarray, field: FieldSpec, location: RowLocation | None) -> None:
     is_good = are_weights(weights)
     if not is_good.all():
         row = int(np.argmin(is_good))
+        where = f" at {location.at(row)}" if location else ""
         raise InputError(
-            f"the weight in column {field.name!r} is {weights[row]} at {location.at(row)}. "
+            f"the weight in column {field.name!r} is {weights[row]}{where}. "
             "A weight must be a finite float32, and not negative.",
             f"Skip such rows with .filter([({field.name!r}, '>=', 0), ({field.name!r}, '<', 1e38)])"
             ", or mend them with .map.",
-            path=location.path,
+            path=location.path if location else None,
         )
 
 
@@ -180,6 +217,9 @@ class _Flat:
     values: pa.Array
     levels: list[Level] = dataclasses.field(default_factory=list)
     null_rows: list[np.ndarray] = dataclasses.field(default_factory=list)
+    """The rows with a null, for each depth that has any."""
+    null_lists: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
+    """The rows whose outermost list is null."""
 
     @classmethod
     def of(cls, array: pa.Array, field: FieldSpec) -> _Flat:
@@ -220,6 +260,8 @@ class _Flat:
 
     def _enter_list(self, array: pa.Array) -> None:
         self._note_nulls(array)
+        if array.null_count and not self.levels:
+            self.null_lists = self.null_rows[-1]
         plain = pa.types.is_list(array.type) or pa.types.is_large_list(array.type)
         if plain and len(array) and not array.null_count:
             own = array.offsets.to_numpy()
@@ -276,15 +318,7 @@ def _decode(array: pa.Array, field: FieldSpec, location: RowLocation) -> Column:
         return lists
     flat = _Flat.of(array, field)
     if flat.null_rows and field.fill is None:
-        example = "" if field.is_string else field.dtype.type(0).item()
-        lists = " (a null list becomes empty)" * (None in field.dims)
-        raise InputError(
-            f"column {field.name!r} is null at "
-            f"{location.at(min(rows[0] for rows in flat.null_rows))}.",
-            f"Pass nulls={{{field.name!r}: {example!r}}} to fill it{lists}, beside the fills of "
-            "any other columns, or nulls='drop' to skip such rows.",
-            path=location.path,
-        )
+        raise null_error(field, location, min(rows[0] for rows in flat.null_rows))
     values, present = takeable(flat.values), None
     if values.null_count:
         present = ~_null_mask(values)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Collection, Container, Iterable, Iterator, Mapping, Sequence
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -48,6 +48,8 @@ class FieldSpec:
     vocabulary: Encoder | None = None
     unencoded: FieldSpec | None = None
     """With a vocabulary: the values whose ids this field holds."""
+    mask_of: Literal["", "values", "lists"] = ""
+    """If set, the field holds True where the column has a null value, or a null list."""
 
     @property
     def name(self) -> str:
@@ -75,6 +77,14 @@ class FieldSpec:
     @property
     def row_bytes(self) -> int:
         return self.dtype.itemsize * math.prod(self.shape)
+
+    def as_made(self) -> FieldSpec:
+        """Return the field of its decoded values, without the options that made them."""
+        return FieldSpec(self.column, self.path, self.dims, self.dtype)
+
+    def alone(self) -> FieldSpec:
+        """The same, for values that are a column of their own, and no longer part of a struct."""
+        return FieldSpec(self.name, (), self.dims, self.dtype)
 
     def with_blank_fill(self) -> FieldSpec:
         """Return a field that refuses nothing. Unless it has a fill, it gets 0 or empty text."""
@@ -150,7 +160,13 @@ def encoded(field: FieldSpec, vocabulary: Encoder | None) -> FieldSpec:
         )
     ids = np.dtype(np.int64)
     return dataclasses.replace(
-        field, dtype=ids, fill=0, is_as_stored=False, vocabulary=vocabulary, unencoded=field
+        field,
+        dtype=ids,
+        fill=0,
+        is_as_stored=False,
+        is_coded=False,
+        vocabulary=vocabulary,
+        unencoded=field,
     )
 
 

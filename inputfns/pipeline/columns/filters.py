@@ -6,7 +6,7 @@ import functools
 import numbers
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -68,12 +68,20 @@ class RowFilter:
     def passing(self, rows: pa.RecordBatch, place: str) -> np.ndarray:
         """Return the numbers of the rows that pass. `place` names the first row, for an error."""
         try:
-            return self._passing({name: rows.column(name) for name in self.columns}, len(rows))
+            return self._passing(
+                {name: self._typed(rows, name) for name in self.columns}, len(rows)
+            )
         except pa.ArrowException as error:
             raise InputError(
                 f"the filter {self._test} fails on the rows from {place}: {error}.",
                 "Compare each column with a value of its own type, such as pa.scalar(1, 'uint64').",
             ) from error
+
+    def _typed(self, rows: pa.RecordBatch, name: str) -> pa.Array:
+        """A chunk of Python's examples has no type if all its values are None."""
+        column = rows.column(name)
+        is_untyped = pa.types.is_null(column.type)
+        return pa.nulls(len(rows), self._schema.field(name).type) if is_untyped else column
 
     def _passing(self, columns: dict[str, pa.Array], count: int) -> np.ndarray:
         arrays = {
@@ -89,6 +97,14 @@ class RowFilter:
         except (pa.ArrowException, TypeError) as error:
             return error
         return None
+
+
+def names_tested(filters: Any, known: Collection[str]) -> list[str]:
+    """Return those of the known names that the filters mention."""
+    if isinstance(filters, pc.Expression):
+        text = re.sub(r'"[^"]*"', "", str(filters))
+        return [name for name in known if re.search(rf"(?<![\w.]){re.escape(name)}(?![\w(])", text)]
+    return [name for name in _from_tuples(filters, pa.schema([]))[1] if name in known]
 
 
 def _compares_with_number(name: str, text: str) -> bool:

@@ -109,7 +109,15 @@ def _interleave(columns: Sequence[memoryview], target: np.ndarray) -> None:
 
 def _meaning(field: FieldSpec) -> tuple[object, ...]:
     """Return all that a field's decoded values depend on, beside the stored column."""
-    own = field.column, field.path, field.dims, field.dtype.name, field.unit, repr(field.fill)
+    own: tuple[object, ...] = (
+        field.column,
+        field.path,
+        field.dims,
+        field.dtype.name,
+        field.unit,
+        repr(field.fill),
+    )
+    own += (field.mask_of,)
     if field.vocabulary is None or field.unencoded is None:
         return own
     return *own, summary_of(field.vocabulary), _meaning(field.unencoded)

@@ -1,4 +1,4 @@
-"""Hashes whole columns at once. Users' splits follow from it, so it may not change."""
+"""Hashes whole columns at once. Splits and hash buckets follow from it, so it may not change."""
 
 from __future__ import annotations
 
@@ -7,6 +7,9 @@ import pyarrow as pa
 
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.order.permutations import random_integers
+
+SCRAMBLE = ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1))
+"""The shift and the factor of each round. They are SplitMix64's."""
 
 _CACHED_ROWS = 1 << 14
 _BYTE_MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
@@ -40,9 +43,9 @@ def _hash_texts(texts: pa.Array, salt: np.ndarray) -> np.ndarray:
 
 
 def _scramble(numbers: np.ndarray) -> np.ndarray:
-    """Change an array in place so that every bit depends on all. The constants are SplitMix64's."""
-    for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+    """Change an array in place so that every bit depends on all."""
+    for shift, factor in SCRAMBLE:
         numbers ^= numbers >> np.uint64(shift)
-        numbers *= np.uint64(factor)
-    numbers ^= numbers >> np.uint64(31)
+        if factor != 1:
+            numbers *= np.uint64(factor)
     return numbers

@@ -257,15 +257,15 @@ def feature_names(available: Sequence[str], options: Options) -> list[str]:
     return [column for column in available if column not in others]
 
 
-def choose_columns(available: Sequence[str], options: Options) -> tuple[list[str], list[str]]:
-    """Return the features, and all columns to read. A transform may make the label or weight."""
+def choose_columns(available: Sequence[str], options: Options) -> list[str]:
+    """Return the columns to read: the features, and any label or weight that is stored."""
     others = [*map(str, options.labels), *([] if options.weight is None else [options.weight])]
     features = feature_names(available, options)
     if options.columns is not None:
         features = [str(column) for column in options.columns]
-    if options.has_transforms:
+    if options.has_steps:
         others = [column for column in others if column in available]
     columns = list(dict.fromkeys([*features, *others]))
     if not columns:
         raise InputError("there are no columns to read.", "Check the data, and columns=[...].")
-    return features, columns
+    return columns

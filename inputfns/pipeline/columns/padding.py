@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
-from inputfns.pipeline.columns.transform import to_numpy
+from inputfns.pipeline.columns.to_numpy import to_numpy
 from inputfns.pipeline.options import Padded
 from inputfns.sources.arrays import TEXT, aligned_empty
 

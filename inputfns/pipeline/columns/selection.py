@@ -42,7 +42,7 @@ class KeptRows(BaseSource):
 
     def __init__(self, source: BaseSource, masks: Sequence[RowMask]) -> None:
         self.name, self.schema, self.problems = source.name, source.schema, source.problems
-        self.store, self.is_live = source.store, source.is_live
+        self.store, self.is_live, self.lacking = source.store, source.is_live, source.lacking
         self.all_rows, self._masks = source, masks
         self.piece_rows = [mask.count for mask in masks]
 
@@ -157,11 +157,9 @@ class Selection(KeptRows):
         )
 
     def stored_rows(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
-        """Return where these rows, which ascend, lie in the source's piece."""
         return self._masks[piece].positions(rows)
 
     def rows_in_unsplit(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
-        """Return where these rows, which ascend, lie in the piece of `unsplit`."""
         return self._kept_of_unsplit[piece].positions(rows)
 
     # The columns that are tested count toward a row's size, because orders depend on that size.

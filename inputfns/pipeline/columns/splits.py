@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import uuid
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -15,8 +17,11 @@ from inputfns.pipeline.options import SplitPart
 from inputfns.pipeline.order.permutations import Permutation
 from inputfns.sources.base import BaseSource, RowLocation, require_columns
 from inputfns.sources.schemas import select
+from inputfns.sources.text import dates
 
 _HASH_BITS = 53
+_SAMPLED_TEXTS = 64
+_ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:[\d:.+Z-]+)?$"
 
 
 class RandomSplit:
@@ -52,16 +57,43 @@ class ColumnSplit:
                 f"by={part.by!r} names no column with one value in each row.",
                 suggest(part.by, choices) if choices else "Name a column of ids, text or dates.",
             )
-        self._field = found[0].with_blank_fill()
+        self._field, self._name = found[0].with_blank_fill(), source.name
+        kind = schema.types[0]
+        self._is_uuid = getattr(kind, "storage_type", kind) == pa.binary(16)
+        if self._is_uuid and part.compare is None:
+            raise self._two_forms("UUIDs as 16 bytes", "as text")
+
+    def _two_forms(self, form: str, other: str) -> InputError:
+        return InputError(
+            f"column {self._part.by!r} of {self._name} holds {form}. In a table that has the same "
+            f"values {other}, they could fall into other parts of the split.",
+            "Pass compare='values', so that both forms agree. To keep the parts of a split that "
+            "you made without that argument, pass compare='stored'.",
+        )
 
     def holds(self, batch: pa.RecordBatch, location: RowLocation) -> np.ndarray:
         [column] = decode(batch, [self._field], location, keep_codes=True)
         if ops.is_coded(column) and len(column.dictionary) <= len(column):
             codes, texts = ops.codes_of(column)
-            return self._holds_texts(texts)[codes]
+            return self._holds_texts(self._by_value(texts))[codes]
         if isinstance(column, np.ndarray):
-            column = _as_text(column)
-        return self._holds_texts(ops.plain(column))
+            return self._holds_texts(_as_text(column))
+        return self._holds_texts(self._by_value(ops.plain(column)))
+
+    def _by_value(self, texts: pa.Array) -> pa.Array:
+        """Write a UUID as its usual text, and a date in text as the number that a date is."""
+        if self._part.compare == "stored":
+            return texts
+        if self._is_uuid:
+            written = (each and str(uuid.UUID(bytes=each)) for each in texts.to_pylist())
+            return pa.array(written, pa.large_binary())
+        if self._part.compare is None:
+            if pc.match_substring_regex(texts[:_SAMPLED_TEXTS], _ISO_DATE).true_count:
+                raise self._two_forms("dates as text", "as dates")
+            return texts
+        maybe_dates = pc.if_else(pc.match_substring_regex(texts, _ISO_DATE), texts, None)
+        times = dates.parse(maybe_dates.cast(pa.string()), False).cast(pa.int64())
+        return pc.coalesce(times.cast(pa.large_utf8()).view(pa.large_binary()), texts)
 
     def _holds_texts(self, texts: pa.Array) -> np.ndarray:
         hashes = hash_values(texts, self._part.seed) >> np.uint64(64 - _HASH_BITS)

@@ -5,18 +5,17 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from inputfns.pipeline.base import Pipeline, Run
+from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.columns.casts import dtype_name
 from inputfns.pipeline.columns.encoding import summary_of
-from inputfns.pipeline.columns.selection import Selection
-from inputfns.pipeline.counted import CountedPipeline
-from inputfns.pipeline.mixed import MixedPipeline, inputs_of
+from inputfns.pipeline.feeds.table import counted
+from inputfns.pipeline.one_input import OneInput
 from inputfns.pipeline.options import DROP, WEIGHT
 from inputfns.pipeline.order.plan import Plan, round_robin_count
 from inputfns.pipeline.order.shuffle_choice import PLACES
 from inputfns.pipeline.report.description import Description, TensorInfo
+from inputfns.pipeline.run import Run
 from inputfns.pipeline.step_rows import BUCKET_STEPS
-from inputfns.pipeline.streamed import StreamedPipeline
 from inputfns.support.nests import Nest, dotted, features_and_labels, flatten_with_paths
 
 _UNKNOWN = "Whether training uses all the data cannot be known: a stream is not counted in advance."
@@ -51,32 +50,30 @@ def describe_reader(specs: Nest, steps: int | None) -> Description:
 def describe_pipeline(pipeline: Pipeline, run: Run, steps: int | None) -> Description:
     """Describe `steps` steps from the run's start, or for None the whole run."""
     columns = _tensors(pipeline.specs, pipeline.lone_label)
-    if isinstance(pipeline, CountedPipeline):
-        found = _Coverage(pipeline, run, steps).description(columns)
-    elif isinstance(pipeline, MixedPipeline):
-        found = _describe_mix(pipeline, run, columns, steps)
+    first = pipeline.inputs[0]
+    if pipeline.shares is not None:
+        found = _describe_mix(pipeline, pipeline.shares, run, columns, steps)
+    elif first.is_counted:
+        found = _Coverage(first, run, steps).description(columns)
     else:
-        assert isinstance(pipeline, StreamedPipeline)
-        found = _describe_stream(pipeline, run, columns, steps)
+        found = _describe_stream(first, run, columns, steps)
     return dataclasses.replace(found, details={**found.details, **_preparation(pipeline)})
 
 
 def _preparation(pipeline: Pipeline) -> dict[str, str]:
     """Tell what is done to the columns. In a mix, the first input speaks for all."""
-    first, options, details = inputs_of(pipeline)[0], pipeline.options, {}
-    if skipped := sum(len(each.skipped) for each in inputs_of(pipeline)):
+    first, options, details = pipeline.inputs[0], pipeline.options, {}
+    if skipped := sum(len(each.start.skipped) for each in pipeline.inputs):
         details["Skipped"] = f"{_counted(skipped, 'unreadable part')}, which `skipped` lists"
     if first.vocabularies:
         sizes = (f"{name!r} by {summary_of(each)}" for name, each in first.vocabularies.items())
-        details["Encoded"] = f"{', '.join(sizes)}; the unknown and the null get id 0"
-    if options.added_maps:
-        details["Transforms"] = f"{len(first.transformers)}, in the order in which they were added"
-        if first.random_transforms:
-            details["Transforms"] += (
-                f"; {first.random_transforms} with an rng from seed {options.seed}"
-            )
-    counts = {"the examples": options.workers}
-    counts |= {f"map {at}": each.workers for at, each in enumerate(options.added_maps, 1)}
+        details["Encoded"] = f"{', '.join(sizes)}"
+    for number, (step, rows) in enumerate(zip(first.steps, first.row_counts()[1:], strict=True), 1):
+        facts = [step.call, *([] if rows is None else [_counted(rows, "row")])]
+        if step.rng_number is not None:
+            facts.append(f"with an rng from seed {options.seed}")
+        details[f"Step {number} of the chain"] = ", ".join(facts + ["run once"] * step.is_run_once)
+    counts = {"the examples": options.workers} | {step.call: step.workers for step in first.steps}
     if any(counts.values()):
         details["Processes"] = ", ".join(f"{n} for {what}" for what, n in counts.items() if n)
     if options.weight is not None:
@@ -92,10 +89,15 @@ def _steps_within(plan: Plan, run: Run, asked: int | None) -> int | None:
 
 
 def _describe_mix(
-    pipeline: MixedPipeline, run: Run, columns: Sequence[TensorInfo], asked: int | None
+    pipeline: Pipeline,
+    shares: Sequence[float],
+    run: Run,
+    columns: Sequence[TensorInfo],
+    asked: int | None,
 ) -> Description:
-    plan = pipeline.plan(run)
-    steps, sizes = _steps_within(plan, run, asked), [each.num_rows for each in pipeline.inputs]
+    plan, sizes = pipeline.plan(run), [counted(each.feed).num_rows for each in pipeline.inputs]
+    assert plan is not None
+    steps = _steps_within(plan, run, asked)
     taken = _ENDLESS if steps is None else f"{steps:,}"
     details = {"Steps": f"{taken}. An epoch, one pass over input 0, takes {plan.steps_per_epoch:,}"}
     seen = missed = None
@@ -104,7 +106,7 @@ def _describe_mix(
         seen = (last - first).tolist()
         missed = sum(max(size - rows, 0) for size, rows in zip(sizes, seen, strict=True))
     for number, each in enumerate(pipeline.inputs):
-        share = f"{pipeline.shares[number]:.1%} of each batch"
+        share = f"{shares[number]:.1%} of each batch"
         text = f"{share}, from the {sizes[number]:,} rows of {each.name}"
         if seen is not None:
             text += f": {seen[number]:,} rows, or {seen[number] / sizes[number]:,.2f} passes"
@@ -117,7 +119,7 @@ def _describe_mix(
 
 
 def _describe_stream(
-    pipeline: StreamedPipeline, run: Run, columns: Sequence[TensorInfo], steps: int | None
+    pipeline: OneInput, run: Run, columns: Sequence[TensorInfo], steps: int | None
 ) -> Description:
     options = pipeline.options
     size, epochs = options.batch_size * run.workers, options.num_epochs
@@ -141,8 +143,9 @@ def _describe_stream(
         details["Shards"] = f"each of {run.workers:,} runs the whole stream and keeps its share"
     details["Order"] = "the stream's own"
     if options.shuffle:
+        held_back = _counted(pipeline.feed.shuffle_record(run)[0], "row")
         details["Order"] = (
-            f"shuffled only among neighbours, {_counted(pipeline.held_back(run), 'row')} being "
+            f"shuffled only among neighbours, {held_back} being "
             "held back (queue_capacity, or what an eighth of memory_budget holds); "
             "a long sorted stream stays nearly sorted"
         )
@@ -160,9 +163,9 @@ def _describe_stream(
 class _Coverage:
     """The rows of all epochs stand in one line, of which the steps take `first` up to `last`."""
 
-    def __init__(self, pipeline: CountedPipeline, run: Run, asked: int | None) -> None:
-        self.pipeline, self.run, self.asked = pipeline, run, asked
-        self.plan = plan = pipeline.plan(run)
+    def __init__(self, chain: OneInput, run: Run, asked: int | None) -> None:
+        self.feed, self.run, self.asked = counted(chain.feed), run, asked
+        self.plan = plan = self.feed.plan(run)
         self.steps = _steps_within(plan, run, asked)
         self.spare = plan.rows % plan.global_batch if plan.remainder == "drop" else 0
         self.short = -plan.rows % plan.global_batch if plan.remainder == "pad" else 0
@@ -170,8 +173,8 @@ class _Coverage:
         self.first = plan.rows_before(run.start_step)
         self.last = None if self.steps is None else plan.rows_before(run.start_step + self.steps)
         self.seen = None if self.last is None else self.last - self.first
-        source = pipeline.source
-        self.excluded = source.excluded if isinstance(source, Selection) else {}
+        self.name, self.start_rows = chain.name, chain.row_counts()[0] or 0
+        self.excluded = chain.start.source.excluded if chain.start.source else {}
 
     def _at_epoch_ends(self, rows: int) -> int | None:
         """Return the sum of so many rows for each epoch that ends within the steps."""
@@ -189,7 +192,7 @@ class _Coverage:
         seen = 2 * size if self.seen is None else self.seen  # enough to hold a whole epoch
         # Carried tails shift the borders between lanes from one epoch to the next.
         shifts = plan.remainder == "carry" and plan.rows % plan.lanes
-        if not self.pipeline.options.shuffle and not shifts:
+        if not self.feed.options.shuffle and not shifts:
             return plan.rows - min(seen, size), True
         in_first = min(size - self.first % size, seen)
         missed = plan.rows - max(in_first, min(seen - in_first, size))
@@ -237,24 +240,24 @@ class _Coverage:
         return f"{text}; shard {run.worker} gets {mine(self.last) - mine(self.first):,}"
 
     def _order(self) -> str:
-        if not self.pipeline.options.shuffle:
+        if not self.feed.options.shuffle:
             return "not shuffled"
-        windowing = self.pipeline.shuffle.windowing
-        if windowing is None and self.pipeline.windowing(self.run):
+        windowing = self.feed.shuffle.windowing
+        if windowing is None and self.feed.windowing(self.run):
             return "each shard permutes its share, which is drawn anew each epoch"
         if windowing is None:
             return "a full permutation, new each epoch"
-        pieces = sum(map(bool, self.pipeline.source.piece_rows))
+        pieces = sum(map(bool, self.feed.source.piece_rows))
         most = min(max(pieces // self.plan.lanes, windowing.tracks), windowing.rows)
-        places = max(int(min(self.pipeline.shuffle.places, most)), 1)
+        places = max(int(min(self.feed.shuffle.places, most)), 1)
         share = "each shard's share of " if self.plan.lanes > 1 else ""
         text = (
             f"shuffled in windows of up to {windowing.rows:,} rows, each from about "
             f"{_counted(places, 'place')} in {share}the data"
         )
-        if self.pipeline.options.disk_budget and self.pipeline.needs_store(self.run):
+        if self.feed.options.disk_budget and self.feed.needs_store(self.run):
             text += ", whose decoded rows wait in scratch space, within disk_budget"
-        is_short_of_disk = self.pipeline.shuffle.places < PLACES // 2
+        is_short_of_disk = self.feed.shuffle.places < PLACES // 2
         return f"{text}; a larger {'disk' if is_short_of_disk else 'memory'}_budget mixes more"
 
     def description(self, columns: Sequence[TensorInfo]) -> Description:
@@ -262,7 +265,7 @@ class _Coverage:
         missed, exact = self._missed()
         epochs = None if seen is None else seen / max(plan.rows, 1)
         dropped, filler = self._at_epoch_ends(self.spare), self._at_epoch_ends(self.short)
-        details = {"Data": f"{_counted(plan.rows, 'row')} from {self.pipeline.name}"}
+        details = {"Data": f"{_counted(self.start_rows, 'row')} from {self.name}"}
         if self.excluded:
             causes = (
                 f"{_counted(rows, 'row')} by {cause}" for cause, rows in self.excluded.items()
@@ -273,9 +276,7 @@ class _Coverage:
             details["Rows seen"] = f"{seen:,}, or {epochs:,.2f} epochs"
         details["Never reached"] = ("" if exact else "at most ") + _counted(missed, "row")
         if self.spare:
-            which = (
-                "other rows each time" if self.pipeline.options.shuffle else "always the same rows"
-            )
+            which = "other rows each time" if self.feed.options.shuffle else "always the same rows"
             details["Dropped"] = f"{_each_epoch(self.spare, dropped)}, by remainder='drop': {which}"
         if self.short:
             details["Filler"] = f"{_each_epoch(self.short, filler)}, with weight 0"
@@ -283,7 +284,7 @@ class _Coverage:
             details["Start"] = (
                 f"at step {run.start_step:,}, which skips {_counted(self.first, 'row')}"
             )
-        if self.pipeline.options.resume:
+        if self.feed.options.resume:
             details["Start"] = "at the checkpoint's step; these numbers count from step 0"
         if run.workers > 1:
             details["Shards"] = self._shards()

@@ -48,6 +48,8 @@ class Standardize:
             name: (each.mean, np.where(each.std > 0, each.std, 1.0))
             for name, each in chosen.items()
         }
+        self.columns_with_values = [name for name, each in chosen.items() if each.role != "id"]
+        """`map` refuses it where one of these has been encoded since."""
         self._required = {name for name, each in chosen.items() if each.role == "feature"}
 
     def __call__(self, batch: Nest) -> Nest:

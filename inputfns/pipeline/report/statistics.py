@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 from collections.abc import Container, Iterable, Iterator, Mapping
@@ -16,7 +17,7 @@ from inputfns.pipeline.columns.casts import dtype_name
 from inputfns.pipeline.columns.decode import find_nulls
 from inputfns.pipeline.columns.layout import named_columns
 from inputfns.pipeline.columns.ops import Column, unwrap
-from inputfns.pipeline.mixed import inputs_of
+from inputfns.pipeline.report.scan import scan
 from inputfns.support.nests import Nest
 from inputfns.support.progress import pass_progress
 
@@ -125,9 +126,11 @@ class RunningStats:
 
 
 def pipeline_stats(pipeline: Pipeline) -> ColumnStats:
-    """Sum up all the rows as they would be delivered. A transform gets those without a null."""
-    options, inputs = pipeline.options, inputs_of(pipeline)
-    roles = dict.fromkeys(inputs[0].vocabularies, "id") | {options.weight: "weight"}
+    """Sum up all the rows as they would be delivered. A step gets those without a null."""
+    options, inputs = pipeline.options, pipeline.inputs
+    roles = dict.fromkeys(inputs[0].id_columns, "id")
+    if options.weight is not None:
+        roles[options.weight] = "weight"
     labels = set(map(str, options.labels))
     running = {
         field.name: RunningStats(
@@ -137,17 +140,17 @@ def pipeline_stats(pipeline: Pipeline) -> ColumnStats:
         )
         for field in pipeline.layout.given
     }
+    left_out = collections.Counter[str]()
     for each in inputs:
-        with contextlib.closing(each.scan("Taking statistics", allow_nulls=True)) as chunks:
-            for _, stored, columns in chunks:
-                blanks = {}
-                for field in (field for field in each.fields if field.name in running):
-                    count, mask = find_nulls(stored, field)
-                    running[field.name].nulls += count
-                    if count and field.fill is None and not each.transformers:
-                        blanks[field.name] = mask
-                for name, column in columns.items():
-                    running[name].add(_flat_values(column, running[name].is_real), blanks.get(name))
+        with contextlib.closing(scan(each, "Taking statistics", running, left_out)) as chunks:
+            for rows in chunks:
+                for name, column in rows.columns(allow_nulls=True).items():
+                    count, mask = find_nulls(rows.batch, rows.fields[name])
+                    running[name].nulls += count
+                    blanks = mask if count and rows.fields[name].fill is None else None
+                    running[name].add(_flat_values(column, running[name].is_real), blanks)
+    for name in left_out.keys() & running.keys():
+        running[name].nulls += left_out[name]
     return ColumnStats({name: each.stats() for name, each in running.items()})
 
 

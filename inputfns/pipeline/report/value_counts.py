@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -13,10 +14,11 @@ from inputfns.errors import InputError, suggest
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import present_values
+from inputfns.pipeline.columns.encoding import Encoder, places_of
 from inputfns.pipeline.columns.fields import FieldSpec, require_encodable
 from inputfns.pipeline.columns.hashing import hash_values
-from inputfns.pipeline.mixed import inputs_of
-from inputfns.pipeline.one_source import SourcePipeline
+from inputfns.pipeline.one_input import OneInput
+from inputfns.pipeline.report.scan import scan
 from inputfns.store import budget
 from inputfns.support.spill import SpillFile, required_space
 from inputfns.support.threads import one_ahead
@@ -25,39 +27,52 @@ _PARTITION_BITS = 8
 _COMMONEST_FIRST = [("count", "descending"), ("value", "ascending")]
 
 
+class Limits(NamedTuple):
+    min_count: int
+    max_size: int | None
+    """The most values to find, beside those that are `known`."""
+    known: Encoder | None = None
+    """Its values are counted whatever the limits."""
+
+
 def count_values(
-    pipeline: Pipeline, names: Sequence[str], min_count: int, max_size: int | None
+    pipeline: Pipeline, limits: Mapping[str, Limits]
 ) -> dict[str, tuple[FieldSpec, pa.Table]]:
-    """Return each column's field, and its `value`s and their `count`s, commonest first."""
+    """Return each column's field, and its `value`s and their `count`s.
+
+    The known values come first, and then the others, commonest first.
+    """
     share = budget.divide(pipeline.options.memory_budget).value_counts
-    most_bytes = max(share // len(names), budget.LEAST_BYTES)
+    most_bytes = max(share // len(limits), budget.LEAST_BYTES)
     with contextlib.ExitStack() as stack:
-        counters = {name: stack.enter_context(_Counter(most_bytes)) for name in names}
-        for each in inputs_of(pipeline):
-            stages = _first_stages(each, names)
-            chunks = each.scan_stages(stages, "Counting values")
-            for location, batches in stack.enter_context(contextlib.closing(one_ahead(chunks))):
-                for field, stage in stages.items():
-                    counters[field.name].add(present_values(batches[stage], field, location))
-        return {
-            field.name: (field, counters[field.name].top(field, min_count, max_size))
-            for field in stages
-        }
+        counters = {name: stack.enter_context(_Counter(most_bytes)) for name in limits}
+        for chain in pipeline.inputs:
+            points = {name: _where_to_count(chain, name) for name in limits}
+            for point in dict.fromkeys(points.values()):
+                names = [name for name in limits if points[name] is point]
+                chunks = one_ahead(scan(point, "Counting values", names, keep_codes=True))
+                for location, batch, fields in stack.enter_context(contextlib.closing(chunks)):
+                    for name, field in fields.items():
+                        counters[name].add(present_values(batch, field, location))
+        found = {name: next(f for f in points[name].fields if f.name == name) for name in limits}
+        return {name: (f, counters[name].top(f, limits[name])) for name, f in found.items()}
 
 
-def _first_stages(pipeline: SourcePipeline, names: Sequence[str]) -> dict[FieldSpec, int]:
-    """Find each column where `encode` would: in the source (0), or after the n-th transform."""
-    found: dict[str, tuple[FieldSpec, int]] = {}
-    for stage, fields in enumerate([pipeline.fields, *(t.fields for t in pipeline.transformers)]):
-        for field in fields:
-            found.setdefault(field.name, (field.unencoded or field, stage))
-    for name in names:
-        if name not in found:
-            raise InputError(
-                f"the input of {pipeline.name} gives no column {name!r}.", suggest(name, found)
-            )
-        require_encodable(found[name][0])
-    return dict(found[name] for name in names)
+def _where_to_count(chain: OneInput, name: str) -> OneInput:
+    """Return the chain up to its end or, if the column is encoded, up to just before that."""
+    count = len(chain.steps)
+    if name in chain.id_columns:
+        count = max(at for at, step in enumerate(chain.steps) if name in step.vocabularies)
+    while count and chain.steps[count - 1].only_encodes:  # So all columns share one pass.
+        count -= 1
+    point = chain.up_to(count)
+    fields = {field.name: field for field in point.fields}
+    if name not in fields:
+        raise InputError(
+            f"the input of {chain.name} gives no column {name!r}.", suggest(name, fields)
+        )
+    require_encodable(fields[name])
+    return point
 
 
 class _Counter(contextlib.AbstractContextManager):
@@ -136,14 +151,18 @@ class _Counter(contextlib.AbstractContextManager):
             batches = [pa.ipc.read_record_batch(pa.py_buffer(b), self._schema) for b in buffers]
             yield _summed([pa.Table.from_batches(batches)])
 
-    def top(self, field: FieldSpec, min_count: int, max_size: int | None) -> pa.Table:
-        kind = pa.large_binary() if field.is_string else pa.int64()
-        kept = [pa.schema({"value": kind, "count": pa.int64()}).empty_table()]
+    def top(self, field: FieldSpec, limits: Limits) -> pa.Table:
+        kind, most = pa.large_binary() if field.is_string else pa.int64(), limits.max_size
+        kept, known = [pa.schema({"value": kind, "count": pa.int64()}).empty_table()], []
         for table in self._sums():
-            kept.append(table.filter(pc.greater_equal(table["count"], min_count)))
-            if max_size is not None and sum(map(len, kept)) > 2 * max_size:
-                kept = [_commonest(kept, max_size)]
-        return _commonest(kept, max_size)
+            if limits.known is not None:
+                is_known = places_of(limits.known, table["value"].combine_chunks()) > 0
+                known.append(table.filter(is_known))
+                table = table.filter(~is_known)
+            kept.append(table.filter(pc.greater_equal(table["count"], limits.min_count)))
+            if most is not None and sum(map(len, kept)) > 2 * most:
+                kept = [_commonest(kept, most)]
+        return pa.concat_tables([*known, _commonest(kept, most)])
 
 
 def _summed(tables: Sequence[pa.Table]) -> pa.Table:

@@ -47,6 +47,9 @@ class BatchesSource(BaseSource):
         with pass_progress(None, "row", f"Reading {name}") as bar:
             self._stored = Pinned(self.store, f"the rows of {name}", fill)
         self.schema, self.problems = schemas.unify(found)
+        filled = {part for part, _, _ in self._pieces}
+        columns = ((part, schema.names) for part, schema in found if part in filled)
+        self.lacking = schemas.lacking_columns(columns, self.schema)
 
     def _batch(self, piece: int) -> pa.RecordBatch:
         held = self._pieces[piece][2]

@@ -86,6 +86,9 @@ class ArrowFilesSource(BaseSource):
             partitions, constants = schemas.partition_values(files)
             schema = schemas.with_partitions(schemas.without_index(stored), partitions)
         self.schema, self._constants = schemas.takeable_schema(schema), constants
+        filled = zip(files, self._formats, constants, strict=True)
+        columns = ((f.name, [*found.schema.names, *own]) for f, found, own in filled if found.units)
+        self.lacking = schemas.lacking_columns(columns, stored)
         self._row_bytes: dict[str, float] = {}
         self._with_dictionaries = DictionaryReaders()
 

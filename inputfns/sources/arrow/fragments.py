@@ -79,6 +79,13 @@ def _scanned(scanner: ds.Scanner) -> Iterator[pa.RecordBatch]:
         yield batch
 
 
+def _names_in(file: File, fragment: ds.ParquetFileFragment) -> tuple[str, list[str]]:
+    import pyarrow.dataset as ds
+
+    folders = ds.get_partition_keys(fragment.partition_expression)
+    return file.name, [*fragment.physical_schema.names, *folders, *file.partitions()]
+
+
 def _int96_columns(fragment: ds.ParquetFileFragment) -> set[str]:
     """Return the columns of Spark's times that this fragment would read as nanoseconds."""
     if fragment.format.read_options.coerce_int96_timestamp_unit != "ns":
@@ -142,6 +149,7 @@ class _RowGroupsSource(BaseSource):
                 self._groups.append((file, alone, firsts[group.id]))
                 self.piece_rows.append(group.num_rows)
         self._given_schema = schema
+        self.lacking = schemas.lacking_columns(map(_names_in, files, fragments), schema)
         self._set_schema()
 
     def _set_schema(self) -> None:

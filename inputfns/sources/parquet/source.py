@@ -47,6 +47,8 @@ class RowGroup(NamedTuple):
 
 
 class ParquetSource(BaseSource):
+    is_portable = True
+
     def __init__(
         self,
         paths: Paths,
@@ -63,6 +65,7 @@ class ParquetSource(BaseSource):
         self._footers: dict[int, Footer] = {}
         self.stamps: list[saved_shards.Stamp | None] = []
         self._vector_sizes: dict[str, int] = {}  # for the columns of Spark's vectors
+        self._first_with: dict[frozenset[str], str] = {}  # the first file with each set of columns
         self._unreadable: dict[str, InputError] = {}
         stored, problems = schemas.unify(self._summarise_files(listed, skips))
         self.name, self.skipped = name_of(self.files), skips.entries
@@ -71,6 +74,9 @@ class ParquetSource(BaseSource):
         partitions, self._partition_values = schemas.partition_values(self.files)
         stored = schemas.without_index(stored)
         self.schema = schemas.with_partitions(stored, partitions)
+        self.lacking = schemas.lacking_columns(
+            ((v, k) for k, v in self._first_with.items()), stored
+        )
         self._path_columns = set(partitions.names) - set(stored.names)
         self._texts = {field.name for field in stored if schemas.is_text(field.type)}
 
@@ -93,6 +99,10 @@ class ParquetSource(BaseSource):
                 kind = pa.null() if size is None else logical_types.vector_type(size)
                 schema = schema.set(schema.get_field_index(name), pa.field(name, kind))
                 self._vector_sizes[name] = self._vector_sizes.get(name) or size or 0
+            if first_row:
+                self._first_with.setdefault(
+                    frozenset([*schema.names, *file.partitions()]), file.name
+                )
             yield file.name, schema
 
     def with_options(self, options: ReadOptions) -> ParquetSource:

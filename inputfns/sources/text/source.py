@@ -83,6 +83,13 @@ class TextSource(BaseSource):
         self._columns = columns = self._format.infer(profiles, self._asked)
         self.schema = columns.schema(self.name, self._partitions)
         self.problems, self.column_warnings = columns.problems, columns.warnings
+        filled = zip(self._parsed, profiles, self._constants, strict=True)
+        names = (
+            (own.name, [*own.columns, *folders])
+            for parsed, own, folders in filled
+            if parsed.contents.blocks
+        )
+        self.lacking = schemas.lacking_columns(names, pa.schema(columns.types.items()))
         self.header_warning = columns.header_warning
         if not self.piece_rows:
             remedy = "If that is a row, pass header=False."

@@ -229,7 +229,10 @@ class TFRecordSource(BaseSource):
                 schemas.conform(batch, wanted, whole.name, self._partition_values[number]),
             )
 
-    def may_parse_late(self, columns: Sequence[str]) -> bool:
+    def to_parse_late(self, columns: Sequence[str]) -> TFRecordSource | None:
+        return self if self._may_parse_late(columns) else None
+
+    def _may_parse_late(self, columns: Sequence[str]) -> bool:
         """Tell whether many of the columns are text, and the records hold little else."""
         stored = self.parser.schema
         return (
@@ -241,7 +244,7 @@ class TFRecordSource(BaseSource):
 
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         """Windows are planned for whole records wherever they may come to hold those."""
-        is_late = self.may_parse_late(columns)
+        is_late = self._may_parse_late(columns)
         return SizeEstimate(self.record_bytes, is_final=True) if is_late else SizeEstimate()
 
     def fingerprint(self) -> dict[str, str]:

@@ -13,14 +13,12 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError, suggest
+from inputfns.input_fn import reader_of, rows_pipeline
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.ops import Column
-from inputfns.pipeline.counted import CountedPipeline
-from inputfns.pipeline.mixed import inputs_of
-from inputfns.pipeline.one_source import SourcePipeline
 from inputfns.pipeline.reader import ReaderPipeline
-from inputfns.pipeline.streamed import StreamedPipeline
+from inputfns.pipeline.report.scan import scan
 from inputfns.sources.arrays import TEXT, to_arrow
 from inputfns.sources.arrow.batches import BatchesSource
 from inputfns.sources.base import BaseSource, Chunks, RowLocation
@@ -31,21 +29,22 @@ from inputfns.wals.matrices.entries import ColumnNames, checked_numbers
 _PIECE_ROWS = 1 << 15
 
 
-def delivered_source(
-    pipeline: Pipeline | ReaderPipeline, names: ColumnNames, budget: int
-) -> BaseSource:
+def delivered_source(fn: object, names: ColumnNames, budget: int) -> BaseSource:
     """Return the input's own source if that has the rows as they are, and otherwise a copy.
 
     A copy reads the input once, so a stream or a random transform gives one set of rows.
     """
-    if isinstance(pipeline, ReaderPipeline):
-        return _copy(pipeline.name, _reader_chunks(pipeline, names), names, budget)
+    if (reader := reader_of(fn)) is not None:
+        return _copy(reader.name, _reader_chunks(reader, names), names, budget)
+    pipeline = rows_pipeline(fn, "wals_input_fn", "")
     fields = {field.name: field for field in pipeline.layout.given}
     _require(pipeline.name, names, fields)
     wanted = [field for field in fields.values() if field.name in names.used]
-    if type(pipeline) is CountedPipeline and all(_is_as_stored(pipeline, f) for f in wanted):
-        return pipeline.source
-    most_rows = budget if isinstance(pipeline, StreamedPipeline) else None
+    first = pipeline.inputs[0]
+    is_as_stored = pipeline.shares is None and first.is_as_stored(names.used)
+    if is_as_stored and first.start.source is not None and not first.start.has_workers:
+        return first.start.source
+    most_rows = None if first.is_counted else budget
     return _copy(pipeline.name, _chunks(pipeline, wanted), names, most_rows)
 
 
@@ -57,27 +56,21 @@ def _require(name: str, names: ColumnNames, known: Collection[str]) -> None:
             )
 
 
-def _is_as_stored(pipeline: SourcePipeline, field: FieldSpec) -> bool:
-    return not pipeline.transformers and any(
-        each.name == field.name and each.is_as_stored for each in pipeline.fields
-    )
-
-
 def _chunks(pipeline: Pipeline, wanted: list[FieldSpec]) -> Chunks:
     """A column that no option changes keeps its stored type, so a date stays a date."""
-    inputs = inputs_of(pipeline)
-    as_stored = [field for field in wanted if all(_is_as_stored(each, field) for each in inputs)]
+    inputs, names = pipeline.inputs, [field.name for field in wanted]
+    as_stored = [name for name in names if all(each.is_as_stored([name]) for each in inputs)]
     for each in inputs:
-        scanned = each.scan("Reading entries", [field.name for field in wanted])
-        with contextlib.closing(scanned):
-            for location, stored, columns in (rows for rows in scanned if rows.columns):
+        with contextlib.closing(scan(each, "Reading entries", names)) as scanned:
+            for rows in (rows for rows in scanned if len(rows.batch)):
+                columns = rows.columns()
                 arrays = {
-                    field.name: stored.column(field.column)
-                    if field in as_stored
+                    field.name: rows.batch.column(field.column)
+                    if field.name in as_stored
                     else _as_arrow(columns[field.name], field)
                     for field in wanted
                 }
-                yield location, pa.RecordBatch.from_pydict(arrays)
+                yield rows.location, pa.RecordBatch.from_pydict(arrays)
 
 
 def _as_arrow(column: Column, field: FieldSpec) -> pa.Array:

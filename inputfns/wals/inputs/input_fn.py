@@ -12,18 +12,13 @@ import pandas as pd
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.estimator.run_config import RunConfig
-from inputfns.input_fn import pipeline_of
+from inputfns.input_fn import InputFn
 from inputfns.pipeline.options import DEFAULT_BUDGET, check_shard
 from inputfns.sources.arrow.batches import frames_source
 from inputfns.sources.arrow.choice import arrow_source
 from inputfns.sources.base import BaseSource
-from inputfns.sources.parquet.source import ParquetSource
-from inputfns.sources.text.csv import CsvFormat
-from inputfns.sources.text.json import JsonFormat
-from inputfns.sources.text.source import TextSource
-from inputfns.storage.decompression import COMPRESSED
-from inputfns.storage.file import File
-from inputfns.storage.listing import Paths, find_files
+from inputfns.sources.by_suffix import kind_of, source_of
+from inputfns.storage.listing import Paths
 from inputfns.support.arguments import one_of, whole_number
 from inputfns.wals.inputs.adapter import InputAdapter, MatrixAdapter
 from inputfns.wals.inputs.from_input_fn import delivered_source
@@ -34,18 +29,6 @@ from inputfns.wals.matrices.sorting import DUPLICATES, MatrixOptions
 
 if TYPE_CHECKING:
     import tensorflow as tf
-
-# Each text format, or None for Parquet, with its suffixes. The first that any file has is read.
-# Its source leaves out a folder's documents.
-_KINDS: list[tuple[type[CsvFormat | JsonFormat] | None, tuple[str, ...]]] = [
-    (kind, tuple(suffix + packed for suffix in suffixes for packed in COMPRESSED))
-    for kind, suffixes in (
-        (None, (".parquet", ".parq", ".pq")),
-        (CsvFormat, CsvFormat.suffixes),
-        (JsonFormat, JsonFormat.suffixes),
-        (CsvFormat, (".txt",)),
-    )
-]
 
 
 class WALSInputFn:
@@ -216,18 +199,17 @@ def matrix_of(input_fn: object, name: str) -> Matrix:
 
 def _table_of(data: object, given: Mapping[str, str | None], budget: int) -> EntryTable:
     """Return the table in `data`. `given` has the arguments `row`, `col`, `value` and `weight`."""
-    pipeline = pipeline_of(data)
-    source = None if pipeline else _source_of(data)
+    source = None if isinstance(data, InputFn) else _source_of(data)
     row, col, value, weight = (None if name is None else str(name) for name in given.values())
     if row is None or col is None or row == col:
         among = "" if source is None else f", from {listed(source.schema.names)}"
         raise InputError(f"pass row= and col= to name two columns of ids{among}.")
     names = ColumnNames(row, col, value, weight)
-    if pipeline:
-        source = delivered_source(pipeline, names, budget)
-    assert source is not None
-    if not pipeline and source is not data and isinstance(source, TextSource):
+    if source is None:
+        return EntryTable(delivered_source(data, names, budget), names)
+    if source is not data:
         source = source.with_ids_as_written([row, col])
+    if isinstance(data, str | os.PathLike | list | tuple):
         source.problems = {name: _via_factory(error) for name, error in source.problems.items()}
     return EntryTable(source, names)
 
@@ -254,33 +236,14 @@ def _source_of(data: object) -> BaseSource:
 
 
 def _files_source(paths: Paths) -> BaseSource:
-    kind = _format_of(paths)
+    kind = kind_of(paths)
     try:
-        return ParquetSource(paths) if kind is None else TextSource(kind(), paths)
+        return source_of(paths, kind)
     except InputError as error:
         raise _via_factory(error) from error.__cause__
-
-
-def _format_of(paths: Paths) -> type[CsvFormat | JsonFormat] | None:
-    """Tell the kind of the files by their names, or else by the first bytes. None is Parquet."""
-    files = find_files(paths)
-    for kind, endings in _KINDS:
-        if found := _ending_in(files, endings):
-            others = tuple(end for other, ends in _KINDS if other is not kind for end in ends)
-            if mixed := _ending_in(find_files(paths, None, endings), others):
-                raise InputError(
-                    f"{found[0].name} and {mixed[0].name} are files of different kinds.",
-                    "Choose one kind with a glob, such as 'folder/*.csv'.",
-                )
-            return kind
-    return None if files[0].read_at(3, 0) in (b"PAR", b"") else CsvFormat
 
 
 def _via_factory(error: InputError) -> InputError:
     """A source's remedy may name options that only the factories have."""
     way = "To give options for reading, pass an input such as csv_input_fn(paths, ...) as the data."
     return type(error)(error.problem, f"{error.remedy} {way}", path=error.path)
-
-
-def _ending_in(files: list[File], endings: tuple[str, ...]) -> list[File]:
-    return [file for file in files if file.path.lower().endswith(endings)]

@@ -11,15 +11,14 @@ from dask.delayed import Delayed, delayed
 
 from inputfns.errors import InputError
 from inputfns.shards.scheduling import active_client, compute, in_tree, task
-from inputfns.shards.source import ShardsSource
-from inputfns.sources.parquet.source import ParquetSource
+from inputfns.sources.base import BaseSource
 from inputfns.wals.matrices.entries import MAX_CHUNK_ROWS, Chunk, ColumnNames, EntryTable
 from inputfns.wals.matrices.ids import Ids, IdTable, distinct_ids, encode
 
 
 @dataclasses.dataclass
 class _ParquetPart:
-    source: ParquetSource
+    source: BaseSource
     pieces: list[int]
     columns: list[str]
 
@@ -32,9 +31,9 @@ def partition_tasks(table: EntryTable, size: int) -> list[Delayed] | None:
     """Return tasks that give iterables of chunks, in the order of the data. Files are read in runs
     of about `size` rows. None means that only this process can read the table."""
     source, columns = table.source, table.names.used
-    if isinstance(source, ShardsSource):
-        return [task(_alone, chunk) for chunk in source.batches(columns)]
-    if not isinstance(source, ParquetSource):
+    if (on_workers := source.worker_batches(columns)) is not None:
+        return [task(_alone, chunk) for chunk in on_workers]
+    if not source.is_portable:
         return None
     files, pieces = delayed(source, traverse=False), np.flatnonzero(source.piece_rows)
     first_rows = np.r_[0, np.cumsum(source.piece_rows)][pieces]
@@ -46,7 +45,7 @@ def _alone(chunk: Chunk) -> list[Chunk]:
     return [chunk]
 
 
-def _unread(source: ParquetSource, pieces: list[int], columns: list[str]) -> Iterable[Chunk]:
+def _unread(source: BaseSource, pieces: list[int], columns: list[str]) -> Iterable[Chunk]:
     return _ParquetPart(source, pieces, columns)
 
 
@@ -58,7 +57,7 @@ def ids_from_workers(table: EntryTable, size: int) -> Ids | None:
     client = active_client()
     if client is None or (parts := partition_tasks(table, size)) is None:
         return None
-    is_files = isinstance(table.source, ParquetSource)
+    is_files = table.source.is_portable
     if is_files and not client.nthreads():
         return None
     found = [task(_ids_of_part, part, names=table.names) for part in parts]

@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.pipeline.base import Run
+from inputfns.pipeline.run import Run
 from tests.helpers import pipeline_batches, write
 
 ROWS = 1_000_000
@@ -149,4 +149,6 @@ def test_one_large_example_does_not_shrink_a_generators_pool():
     )
     assert "3,000 rows being held back" in fn.describe().details["Order"]
     assert np.ptp(next(iter(fn()))["id"]) > 5000
-    assert fn._pipeline.held_back(Run(recorded_shuffle=())) == 8  # as version 1 recorded it
+    assert (
+        fn._pipeline.inputs[0].feed.held_back(Run(recorded_shuffle=())) == 8
+    )  # as version 1 recorded it

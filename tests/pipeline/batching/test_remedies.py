@@ -5,7 +5,9 @@ import pytest
 
 import inputfns as ifn
 from inputfns.input_fn import RowsInputFn
-from inputfns.pipeline.counted import CountedPipeline
+from inputfns.pipeline.assembly import assembled
+from inputfns.pipeline.base import Pipeline
+from inputfns.pipeline.feeds.table import TableFeed
 from inputfns.pipeline.options import Options
 from inputfns.sources.base import BaseSource, with_locations
 from tests.helpers import rows
@@ -31,7 +33,9 @@ class ListSource(BaseSource):
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_an_input_is_made_again_from_data_that_has_shrunk(shuffle):
     def make():
-        return RowsInputFn(CountedPipeline(ListSource(ids), Options(shuffle=shuffle)))
+        return RowsInputFn(
+            Pipeline(assembled(TableFeed(ListSource(ids), Options(shuffle=shuffle))))
+        )
 
     ids = [1, 2, 3]
     fn = make()

@@ -48,7 +48,7 @@ def sales(tmp_path_factory):
 def test_the_rows_are_pyarrows(sales, filters):
     wanted = pq.read_table(sales, filters=filters)["id"].to_pylist()
     pipeline = pipeline_of(sales, columns=["id"], filters=filters)
-    assert (pipeline.num_rows, values_of(pipeline)["id"]) == (len(wanted), wanted)
+    assert (pipeline.inputs[0].feed.num_rows, values_of(pipeline)["id"]) == (len(wanted), wanted)
 
 
 @pytest.mark.parametrize("shuffle", [False, True])

@@ -1,3 +1,5 @@
+import uuid
+
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -80,3 +82,23 @@ def test_large_ids_keep_their_part_as_floats_decimals_and_struct_fields():
     expected = column(fn.split([0.5, 0.5], by="id")[0])
     for by in "float", "decimal", "in.a":
         assert column(fn.split([0.5, 0.5], by=by)[0]) == expected
+
+
+def test_dates_and_uuids_fall_into_the_same_part_however_they_are_stored(tmp_path):
+    def first_part(fn, **arguments):
+        part = fn.replace(columns=["n"]).split([0.5, 0.5], by="k", **arguments)[0]
+        return sorted(n for batch in part.as_numpy_iterator() for n in batch["n"])
+
+    days = pd.date_range("2024-01-01", periods=30).date
+    pd.DataFrame({"k": days, "n": range(30)}).to_parquet(tmp_path / "hive", partition_cols=["k"])
+    keys = [uuid.UUID(int=n * 7919**8) for n in range(30)]
+    packed = pa.array([key.bytes for key in keys], pa.binary(16))
+    for usual, other in [
+        (days, ifn.parquet_input_fn(tmp_path / "hive")),
+        (list(map(str, keys)), ifn.arrow_input_fn(pa.table({"k": packed, "n": range(30)}))),
+    ]:
+        with pytest.raises(ifn.InputError, match="compare="):
+            first_part(other)
+        expected = first_part(ifn.arrow_input_fn(pa.table({"k": usual, "n": range(30)})))
+        assert first_part(other, compare="values") == expected
+        assert first_part(other, compare="stored") != expected

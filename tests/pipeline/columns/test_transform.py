@@ -5,7 +5,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.pipeline.columns.transform import SAMPLE_ROWS
+from inputfns.pipeline.steps.chunks import SAMPLE_ROWS
 from tests.helpers import batches, rows, write
 from tests.tables import pipeline_of, read
 
@@ -66,13 +66,17 @@ def test_lists_that_are_empty_for_a_long_while():
         (lambda c: {"x": c["x"][1:]}, "given 3 rows and returned {'x': 2}"),
         (lambda c: None, "must return a dict"),
         (lambda c: {"x": 1.0}, "single value"),
-        (lambda c: {"x": [1, None, 2]}, "after transform, column 'x' is null"),
         (lambda c: next(iter(())), "StopIteration"),
     ],
 )
 def test_a_bad_result_fails_at_once(transform, message):
     with pytest.raises(ifn.InputError, match=message):
         pipeline_of({"x": [1, 2, 3]}, transform=transform)
+
+
+def test_a_null_in_the_result_is_refused_at_the_end():
+    with pytest.raises(ifn.InputError, match="column 'y' is null"):
+        read({"x": [1, 2, 3]}, transform=lambda c: {"y": [1, None, 2]})
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,7 @@ def test_batches_of_any_size_become_small_pieces_in_order(tmp_path_factory, coun
         for start, stop in itertools.pairwise(ends):
             writer.write_batch(pa.record_batch([np.arange(start, stop)], ["id"]))
     fn = ifn.arrow_input_fn(path, batch_size=50_000)
-    assert max(pipeline_of(fn).source.piece_rows) * 8 < 2 << 20
+    assert max(pipeline_of(fn).inputs[0].feed.source.piece_rows) * 8 < 2 << 20
     assert ids(fn) == list(range(ends[-1]))
 
 

@@ -71,7 +71,10 @@ def test_one_type_in_either_file_order(tmp_path, one, other, values):
     nulls = {"x": 0} if values == [0, 5] else None
     assert read([a, b], nulls=nulls) == {"id": [0, 1], "x": values}
     assert read([b, a], nulls=nulls) == {"id": [1, 0], "x": values[::-1]}
-    assert pipeline_of([a, b]).fields[0].dtype == pipeline_of([b, a]).fields[1].dtype
+    assert (
+        pipeline_of([a, b]).inputs[0].fields[0].dtype
+        == pipeline_of([b, a]).inputs[0].fields[1].dtype
+    )
 
 
 def test_a_column_or_field_that_a_file_lacks_is_null(tmp_path):

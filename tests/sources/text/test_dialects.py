@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("error::inputfns.InputWarning")
 
 
 def as_input(path, **options):
-    columns = values(ifn.csv_input_fn(path, **options)._pipeline.source)
+    columns = values(ifn.csv_input_fn(path, **options)._pipeline.inputs[0].feed.source)
     return [list(row) for row in zip(*columns.values(), strict=True)]
 
 

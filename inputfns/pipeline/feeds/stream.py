@@ -1,4 +1,4 @@
-"""The pipeline of a generator: a stream, whose end is known only when it comes.
+"""The feed of a generator: a stream, whose end is known only when it comes.
 
 Every worker runs the whole stream in the same order and keeps its own part of each global batch,
 so all take the same number of steps.
@@ -7,33 +7,36 @@ so all take the same number of steps.
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import threading
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 
 import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError, MissingKeyError, suggest
-from inputfns.pipeline.base import Run
 from inputfns.pipeline.batching.generator_pool import shuffled
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode, rows_with_null
-from inputfns.pipeline.columns.fields import FieldSpec, check_names, encoded, fields_of
+from inputfns.pipeline.columns.fields import FieldSpec, check_names, fields_of
 from inputfns.pipeline.columns.layout import Naming, choose_columns
+from inputfns.pipeline.columns.nullable import decode_with_nulls
 from inputfns.pipeline.columns.ops import Columns
-from inputfns.pipeline.one_source import SourcePipeline
+from inputfns.pipeline.feeds.base import Feed
 from inputfns.pipeline.options import DROP, Options, Padded
 from inputfns.pipeline.order.plan import Plan
+from inputfns.pipeline.run import Run
 from inputfns.pipeline.step_rows import StepRows
+from inputfns.pipeline.steps.chunks import Chunk
 from inputfns.sources.arrays import differ_in_shape
 from inputfns.sources.base import Chunks, RowLocation
 from inputfns.sources.examples import Example
 from inputfns.sources.generator import ChunkLimit, GeneratorSource
 from inputfns.store import budget
+from inputfns.support.code_digest import code_digest
 from inputfns.support.threads import Stopped
 from inputfns.support.user_warnings import warn
-from inputfns.support.versioned_json import JsonObject
 
 ColumnChunks = Generator[Columns, None, None]
 
@@ -49,26 +52,17 @@ def varying_columns(options: Options, sample: Mapping[str, Sequence[object]]) ->
     return {name for name, cells in sample.items() if name in named or differ_in_shape(cells)}
 
 
-class StreamedPipeline(SourcePipeline):
+class StreamFeed(Feed):
     def __init__(self, source: GeneratorSource, options: Options, capacity: int) -> None:
         """`capacity` is how many rows a shuffle holds back."""
-        if options.added_splits:
-            raise InputError(
-                "a generator's rows are not counted, so it cannot be split.",
-                "Write a generator for each part, or put the rows in a DataFrame or a file.",
-            )
         if options.skip_errors:
             raise InputError(
                 "skip_errors is for files, and a generator cannot go on after an error.",
                 "Catch the error inside the generator.",
             )
-        if options.all_filters:
-            raise InputError(
-                "a generator takes no filters.", "Leave the rows out in the generator."
-            )
         self.options, self.name = options, source.name
         self._source, self._capacity = source, capacity
-        features, self._names = choose_columns(list(source.keys), options)
+        self._names = choose_columns(list(source.keys), options)
         for name in self._names:
             if name not in source.keys:
                 raise MissingKeyError(
@@ -76,32 +70,41 @@ class StreamedPipeline(SourcePipeline):
                 )
         self._varying = varying_columns(options, source.cells(source.sample))
         schema = self._batch(source.sample, 0)[1].schema
-        self.fields = fields_of(schema, options.dtypes, options.fills)
+        self.own_fields = fields_of(schema, options.dtypes, options.fills)
         all_keys = pa.schema([(name, pa.null()) for name in source.keys])
-        check_names("dtypes", options.dtypes, all_keys, self.fields)
-        check_names("nulls", options.fills, all_keys, self.fields)
-        self._dropping = [f for f in self.fields if f.drops_nulls or options.nulls == "drop"]
+        check_names("dtypes", options.dtypes, all_keys, self.own_fields)
+        check_names("nulls", options.fills, all_keys, self.own_fields)
+        self._dropping = [f for f in self.own_fields if f.drops_nulls or options.nulls == "drop"]
         if unread := [
             key
             for key, fill in options.fills.items()
-            if fill is DROP and not any(key in f.names for f in self.fields)
+            if fill is DROP and not any(key in f.names for f in self.own_fields)
         ]:
             raise InputError(
                 f"nulls drops by {unread[0]!r}, but a generator's other keys are not read.",
                 "Add it to columns, or leave those rows out in the generator.",
             )
-        self._stored = self.fields
-        self.fields = [encoded(field, options.encode.get(field.name)) for field in self.fields]
-        sample = self._decode(source.sample, 0)
-        self._row_bytes = max(sum(map(ops.size_of, sample)) / max(len(sample[0]), 1), 1)
+        self.naming, self.stored_names = Naming(source.keys), source.keys
+
+    def changed(self, options: Options) -> StreamFeed:
+        return StreamFeed(self._source, options, self._capacity)
+
+    def content_key(self) -> object:
+        return code_digest(self._source.function), sorted(map(repr, self.own_fields))
+
+    def sample(self) -> Chunk:
+        location, batch = self._kept(self._source.sample, 0)
+        return Chunk(decode_with_nulls(batch, self.own_fields, location), location)
+
+    @functools.cached_property
+    def _sample_sizes(self) -> tuple[float, float]:
+        """The mean size of the sample's rows, and the same without the largest."""
+        location, batch = self._kept(self._source.sample, 0)
+        sample = decode(batch, [field.with_blank_fill() for field in self.sized_fields], location)
+        row_bytes = max(sum(map(ops.size_of, sample)) / max(len(sample[0]), 1), 1)
         sizes = np.sort(ops.total_row_sizes(sample))
         outlier = float(sizes[-1] - sizes[:-1].mean()) / len(sizes) if len(sizes) > 1 else 0.0
-        self._usual_row_bytes = max(self._row_bytes - outlier, 1)
-        """The mean size of the sample's rows without the largest."""
-        self._lay_out(features, Naming(source.keys), lambda: sample, source.keys)
-
-    def changed(self, change: Callable[[Options], Options]) -> StreamedPipeline:
-        return StreamedPipeline(self._source, change(self.options), self._capacity)
+        return row_bytes, max(row_bytes - outlier, 1)
 
     def held_back(self, run: Run) -> int:
         """Return how many rows a shuffle holds back. It decides the order, so it may not change.
@@ -111,29 +114,24 @@ class StreamedPipeline(SourcePipeline):
         """
         if run.recorded_shuffle:
             return run.recorded_shuffle[0]
-        row_bytes = self._row_bytes
+        row_bytes, usual_bytes = self._sample_sizes
         if (
             run.recorded_shuffle is None
             and self.options.disk_budget
-            and row_bytes > 2 * self._usual_row_bytes
+            and row_bytes > 2 * usual_bytes
         ):
-            row_bytes = self._usual_row_bytes
+            row_bytes = usual_bytes
         return max(min(self._capacity, int(self.options.memory_budget / 8 / row_bytes)), 1)
 
-    def order_record(self, run: Run) -> JsonObject:
-        shuffle = [self.held_back(run), 1] if self.options.shuffle else []
-        return super().order_record(run) | {"mixing": shuffle}
+    def shuffle_record(self, run: Run) -> list[int]:
+        return [self.held_back(run), 1] if self.options.shuffle else []
 
     def _batch(self, examples: list[Example], first: int) -> tuple[RowLocation, pa.RecordBatch]:
         location = RowLocation(self.name, range(first, first + len(examples)))
         return location, self._source.to_batch(examples, self._names, location, self._varying)
 
-    def _stored_chunks(self, fields: list[FieldSpec], keep_codes: bool) -> Chunks:
+    def stored_chunks(self, fields: Sequence[FieldSpec], keep_codes: bool) -> Chunks:
         return self._read(threading.Event())
-
-    def _decode(self, examples: list[Example], first: int) -> Columns:
-        location, batch = self._kept(examples, first)
-        return decode(batch, self.fields, location)
 
     def _kept(self, examples: list[Example], first: int) -> tuple[RowLocation, pa.RecordBatch]:
         location, batch = self._batch(examples, first)
@@ -144,9 +142,9 @@ class StreamedPipeline(SourcePipeline):
         return location, batch
 
     def _require_shapes(self, schema: pa.Schema, location: RowLocation) -> None:
-        dtypes = {field.name: field.dtype for field in self._stored}
+        dtypes = {field.name: field.dtype for field in self.own_fields}
         found = {field.name: field.dims for field in fields_of(schema, dtypes, {})}
-        expected = {field.name: field.dims for field in self.fields}
+        expected = {field.name: field.dims for field in self.own_fields}
         if found != expected:
             raise InputError(
                 f"the first examples had the shapes {expected}, but those from {location.at(0)} on "
@@ -156,7 +154,7 @@ class StreamedPipeline(SourcePipeline):
             )
 
     def _read(self, stop: threading.Event) -> Chunks:
-        rows, first = max(min(_CHUNK_ROWS, int(self.block_rows(self._row_bytes))), 1), 0
+        rows, first = max(min(_CHUNK_ROWS, int(self.block_rows(self._sample_sizes[0]))), 1), 0
         varying = {field.column for field in self.fields if not field.is_array}
         # An example is held whole, so the keys that are not read count too.
         measured = [
@@ -177,7 +175,7 @@ class StreamedPipeline(SourcePipeline):
         if stop.is_set():
             raise Stopped
 
-    def _given_rows(
+    def step_rows(
         self, run: Run, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
         skip, delivered, cycle, step = run.start_step, False, 0, 0
@@ -200,7 +198,7 @@ class StreamedPipeline(SourcePipeline):
 
     def _lanes(self, run: Run) -> int:
         """Lanes matter only to random draws and buckets. Without those, each worker has one."""
-        has_lanes = self.random_transforms or self.options.bucket_by is not None
+        has_lanes = self.demands.has_lanes or self.options.bucket_by is not None
         return run.lanes(self.options) if has_lanes else run.workers
 
     def check_data(self, run: Run) -> None:

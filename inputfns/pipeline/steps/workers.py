@@ -1,4 +1,4 @@
-"""Runs the calls of one `map` in worker processes, and finds the row on which one fails."""
+"""Runs the calls of one step in worker processes, and finds the row on which one fails."""
 
 from __future__ import annotations
 
@@ -58,12 +58,12 @@ class MapWorkers:
                 result = self._calls.take()
             except WorkerDied as death:
                 raise InputError(
-                    f"a worker process died {MOST_DEATHS} times in the function of map "
+                    f"a worker process died {MOST_DEATHS} times in {self._pool.what} "
                     f"({death.problem}), on {self._at_fault(call)}.",
                     "Mend the function, or leave such rows out with filter.",
                 ) from None
             except Exception as error:
-                add_note(error, f"It was raised in the function of map, on {self._at_fault(call)}.")
+                add_note(error, f"It was raised in {self._pool.what}, on {self._at_fault(call)}.")
                 raise
             yield result
 
@@ -94,6 +94,7 @@ def _shown(row: Call) -> str:
 @contextlib.contextmanager
 def map_workers(
     function: Callable[..., Nest],
+    what: str,
     count: int,
     most_bytes: int,
     stop: threading.Event,
@@ -105,7 +106,7 @@ def map_workers(
         return function(arguments[0], **arguments[1])
 
     with (
-        worker_pool(call, count, "the function of map", idle, key) as pool,
+        worker_pool(call, count, what, idle, key) as pool,
         contextlib.closing(MapWorkers(pool, most_bytes, stop)) as workers,
     ):
         yield workers

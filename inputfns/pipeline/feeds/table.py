@@ -1,4 +1,4 @@
-"""The pipeline of a source whose rows can be counted. It keeps all six guarantees."""
+"""The feed of a source whose rows can be counted. It keeps all six guarantees."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ import math
 import sys
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import cast
 
 import numpy as np
 
-from inputfns.errors import listed
-from inputfns.pipeline.base import MOST_BLOCK_BATCHES, Run
+from inputfns.errors import InputError, listed
 from inputfns.pipeline.batching.dictionaries import SharedDictionaries
 from inputfns.pipeline.batching.lanes import ArrayLane, SharedByLanes, WindowedLane
 from inputfns.pipeline.batching.pieces import Outlook, Pieces
@@ -27,31 +27,32 @@ from inputfns.pipeline.columns.fields import (
     check_names,
     column_of,
     columns_of,
-    encoded,
     fields_of,
 )
 from inputfns.pipeline.columns.groups import ColumnGroup, column_groups
 from inputfns.pipeline.columns.layout import Naming, choose_columns
+from inputfns.pipeline.columns.nullable import decode_with_nulls, without_nulls
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.columns.selection import Selection
-from inputfns.pipeline.columns.transform import SAMPLE_ROWS
-from inputfns.pipeline.one_source import SourcePipeline
+from inputfns.pipeline.feeds.base import Demands, Feed
 from inputfns.pipeline.options import DROP, Options
 from inputfns.pipeline.order import shuffle_choice
 from inputfns.pipeline.order.pass_order import PassOrder
 from inputfns.pipeline.order.permutations import Key
 from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.order.windows import Windowing
+from inputfns.pipeline.run import MOST_BLOCK_BATCHES, Run
 from inputfns.pipeline.step_rows import StepRows, joined_by_step
+from inputfns.pipeline.steps.chunks import SAMPLE_ROWS, Chunk
 from inputfns.sources.base import (
     BaseSource,
     Chunks,
     ReadOptions,
+    RowLocation,
     SizeEstimate,
     require_columns,
 )
-from inputfns.sources.memory import ColumnsSource
-from inputfns.sources.remote_reads import read_piece
+from inputfns.sources.remote_reads import read_head, read_piece
 from inputfns.sources.schemas import select
 from inputfns.sources.skipping import SkipList, Skipped
 from inputfns.store.budget import LEAST_BYTES, divide
@@ -90,17 +91,19 @@ def _skipped_warning(skipped: Sequence[Skipped]) -> str:
     return f"skip_errors leaves out {listed(places, 10)}. The input's `skipped` tells why."
 
 
-class CountedPipeline(SourcePipeline):
+class TableFeed(Feed):
+    source: BaseSource
+    num_rows: int
+
     def __init__(
         self,
         source: BaseSource,
         options: Options,
         naming: Naming | None = None,
-        earlier: CountedPipeline | None = None,
+        earlier: TableFeed | None = None,
     ) -> None:
-        """It shares the store of an `earlier` pipeline, which may also spare it a counting pass."""
-        self.options, self.name = options, source.name
-        self._naming = naming or Naming()
+        """It shares the store of an `earlier` feed, which may also spare it a counting pass."""
+        self.options, self.name, self.naming = options, source.name, naming or Naming()
         if options.skip_errors and not source.is_verified:
             source = source.without_damage(options.skip_errors)
         self.skipped = SkipList(options.skip_errors, source.skipped).entries
@@ -112,54 +115,69 @@ class CountedPipeline(SourcePipeline):
             self._store = options.new_store()
         given = options.nulls is not None, options.columns is not None
         source = self._all_rows = source.with_options(ReadOptions(options.dtypes, *given))
-        features, self._names = choose_columns(source.schema.names, options)
+        self._names = choose_columns(source.schema.names, options)
         require_columns(source, self._names)
         if source.header_warning and not (options.columns or options.labels or options.dtypes):
             warn(source.header_warning)
-        self.fields = fields_of(select(source.schema, self._names), options.dtypes, options.fills)
-        check_names("dtypes", options.dtypes, source.schema, self.fields)
-        check_names("nulls", options.fills, source.schema, self.fields)
+        fields = fields_of(select(source.schema, self._names), options.dtypes, options.fills)
+        check_names("dtypes", options.dtypes, source.schema, fields)
+        check_names("nulls", options.fills, source.schema, fields)
         keys = (key for key, fill in options.fills.items() if fill is DROP)
         dropping = list(dict.fromkeys(column_of(key, source.schema) for key in keys))
         require_columns(source, set(dropping) - set(self._names))
         strict = fields_of(select(source.schema, dropping), options.dtypes, options.fills)
-        strict = self.fields if options.nulls == "drop" else [f for f in strict if f.drops_nulls]
-        counted = earlier and earlier.source
-        if isinstance(counted, Selection) and counted.is_of(source, options, strict):
-            source = counted
-        elif strict or options.all_filters or options.added_splits:
-            source = Selection(source, options, strict)
-        self.source: BaseSource = source
+        strict = fields if options.nulls == "drop" else [f for f in strict if f.drops_nulls]
+        self._selection: Selection | None = earlier._selection if earlier else None
+        if not (self._selection and self._selection.is_of(source, options, strict)):
+            leaves_out = strict or options.all_filters or options.added_splits
+            self._selection = Selection(source, options, strict) if leaves_out else None
+        self.source = source = self._selection or source
         coded = source.dictionary_columns(self._names)
-        self.fields = [encoded(field, options.encode.get(field.name)) for field in self.fields]
-        self.fields = [
+        self.own_fields = [
             dataclasses.replace(field, is_coded=field.is_string and field.column in coded)
-            for field in self.fields
+            for field in fields
         ]
-        self.num_rows: int = int(sum(source.piece_rows))
-        sample = functools.partial(self.first_rows, SAMPLE_ROWS)
-        self._lay_out(features, self._naming, sample, source.schema.names)
+        self.num_rows, self.stored_names = int(sum(source.piece_rows)), source.schema.names
+        self._estimates: list[SizeEstimate] = []
 
-    def changed(self, change: Callable[[Options], Options]) -> CountedPipeline:
-        return CountedPipeline(self._given, change(self.options), self._naming, self)
+    @classmethod
+    def of_result(
+        cls, source: BaseSource, fields: Sequence[FieldSpec], options: Options
+    ) -> TableFeed:
+        """Return the feed of a step's stored rows. The source's options have acted already."""
+        feed = cls(source, Options())
+        feed.options = dataclasses.replace(options, columns=None)
+        feed.own_fields = [field.alone() for field in fields]
+        return feed
+
+    def changed(self, options: Options) -> TableFeed:
+        return TableFeed(self._given, options, self.naming, self)
+
+    def rows_key(self) -> object:
+        options = self.options
+        filters = list(map(id, options.all_filters))
+        return super().rows_key(), filters, options.added_splits, self.skipped
+
+    def content_key(self) -> object:
+        """Files count by their identity, and any other data by a sample."""
+        keys = list(map(self.source.piece_key, range(len(self.source.piece_rows))))
+        data = keys if all(key.is_lasting for key in keys) else self.data_record()
+        return data, sorted(map(repr, self.own_fields))
 
     def plan(self, run: Run) -> Plan:
         return counted_plan(self.options, run, self.num_rows)
 
-    def order_record(self, run: Run) -> JsonObject:
-        record = super().order_record(run) | self.data_record(run)
-        record["settings"]["the number of rows"] = self.num_rows
-        return record | {"full_steps": self.plan(run).full_steps}
-
-    def data_record(self, run: Run) -> JsonObject:
-        """Return the part of a resume record that tells the data and its shuffle."""
-        windowing = self.windowing(run) if self.options.shuffle else None
+    def data_record(self) -> JsonObject:
+        source = self.source
         return {
-            "data": self.source.fingerprint(),
-            "content": self.source.content_digests(),
-            "pieces": self.source.digest if isinstance(self.source, Selection) else "",
-            "mixing": [each for each in windowing or () if each is not None],
+            "data": source.fingerprint(),
+            "content": source.content_digests(),
+            "pieces": source.digest,
         }
+
+    def shuffle_record(self, run: Run) -> list[int]:
+        windowing = self.windowing(run) if self.options.shuffle else None
+        return [each for each in windowing or () if each is not None]
 
     def check_data(self, run: Run) -> None:
         """A null that the footers show is raised before the first step, not hours into a run."""
@@ -191,7 +209,7 @@ class CountedPipeline(SourcePipeline):
             "or write smaller row groups."
         )
 
-    def _stored_chunks(self, fields: list[FieldSpec], keep_codes: bool) -> Chunks:
+    def stored_chunks(self, fields: Sequence[FieldSpec], keep_codes: bool) -> Chunks:
         columns, rows = columns_of(fields), max(int(self.block_rows(self.row_bytes)), 1)
         most_bytes, plain = sys.maxsize, columns
         if keep_codes:
@@ -211,23 +229,36 @@ class CountedPipeline(SourcePipeline):
         most_bytes = divide(self.options.memory_budget).column_group
         return column_groups(self.fields, source.schema, estimate, most_bytes, apart)
 
-    @functools.cached_property
+    @property
     def _estimate(self) -> SizeEstimate:
-        return self.source.estimate_size(self._names)
+        """The copies that `under` makes share it."""
+        if not self._estimates:
+            self._estimates.append(self.source.estimate_size(self._names))
+        return self._estimates[0]
 
-    def first_rows(self, rows: int) -> Columns:
-        columns = [field.empty() for field in self.fields]
+    def sample(self) -> Chunk:
+        return self.under(Demands()).first_rows(SAMPLE_ROWS)
+
+    def first_rows(self, rows: int) -> Chunk:
+        """Return at most so many, with the columns of `fields` and any nulls."""
+        columns, location = [field.empty() for field in self.fields], None
         if self.num_rows:
             piece = int(np.flatnonzero(self.source.piece_rows)[0])
             for group in self._groups:
-                head = decode_head(self.source, piece, group.fields, rows)
+                location, batch = read_head(self.source, piece, group.columns, rows)
+                head = decode_with_nulls(batch, group.fields, location)
                 for index, column in zip(group.indices, head, strict=True):
                     columns[index] = column
-        return columns
+        return Chunk(columns, location or RowLocation(self.name, range(0)))
+
+    def spare_row(self) -> Columns:
+        """Return a row for filler to repeat, where a worker has none of its own."""
+        columns, location, *_ = self.first_rows(1)
+        return [without_nulls(*pair, location) for pair in zip(columns, self.fields, strict=True)]
 
     @functools.cached_property
     def _row_size(self) -> RowSize:
-        return RowSize(self.source, self.fields, self._estimate)
+        return RowSize(self.source, self.sized_fields, self._estimate)
 
     @functools.cached_property
     def _data(self) -> shuffle_choice.DataSize:
@@ -242,7 +273,8 @@ class CountedPipeline(SourcePipeline):
 
     @property
     def _is_random_access(self) -> bool:
-        return isinstance(self.source, ColumnsSource)
+        size = self.source.take_bytes
+        return size is not None and size <= self.options.memory_budget
 
     @functools.cached_property
     def shuffle(self) -> shuffle_choice.Shuffle:
@@ -257,7 +289,7 @@ class CountedPipeline(SourcePipeline):
 
     def windowing(self, run: Run) -> Windowing | None:
         """Return how this run's rows are cut into windows, or None if they all make one."""
-        if self._is_random_access:
+        if self._is_random_access and not run.recorded_shuffle:
             return None
         if not self.options.shuffle:
             windowing = unshuffled_windowing(self._data, self.options.memory_budget)
@@ -297,7 +329,7 @@ class CountedPipeline(SourcePipeline):
         """Open this worker's lanes. `is_repeated` says that the pass goes over the rows again."""
         numbers = order.plan.lanes_of(run.worker)
         part_bytes, source, fields = self.part_bytes(len(numbers)), self.source, self.fields
-        if isinstance(source, ColumnsSource):
+        if self._is_random_access and self.windowing(run) is None:
             arrays = {lane: ArrayLane(source, fields, order, lane, part_bytes) for lane in numbers}
             yield OpenLanes(order.plan, arrays, part_bytes)
             return
@@ -320,12 +352,12 @@ class CountedPipeline(SourcePipeline):
         with contextlib.closing(pieces), contextlib.closing(lanes), pool:
             yield lanes
 
-    def _given_rows(
+    def step_rows(
         self, run: Run, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
         plan, first_epoch = self.plan(run), pass_number * (self.options.num_epochs or 1)
         order, lanes = self.pass_order(run, plan, first_epoch, ()), plan.lanes_of(run.worker)
-        block_steps = self.block_steps(plan)
+        block_steps = self.steps_in_a_block(plan)
         is_windowed = self.options.shuffle and self.windowing(run) is not None
         if is_windowed and self._tuning(run, self._groups).is_crowded:
             block_steps = max(block_steps // 3, 1)
@@ -351,14 +383,23 @@ class CountedPipeline(SourcePipeline):
         if rows.rows:
             return rows._replace(columns=joined_by_step(parts, rows.sizes))
         if run.unparsed is None:
-            return rows._replace(columns=self.first_rows(1))
+            return rows._replace(columns=self.spare_row())
         fields = fields_of(run.unparsed.schema, {}, {})
         return rows._replace(columns=decode_head(run.unparsed, 0, fields, 1))
 
-    def block_steps(self, plan: Plan) -> int:
+    def steps_in_a_block(self, plan: Plan) -> int:
         most = min(
             self.block_rows(self.row_bytes) / (plan.batch_size * plan.replicas),
             MOST_BLOCK_BATCHES / plan.replicas,
             _MOST_BLOCK_EPOCHS * self.num_rows / plan.global_batch,
         )
         return max(int(most), 1)
+
+
+def counted(feed: Feed) -> TableFeed:
+    """Return the feed itself, if its rows are counted."""
+    if feed.num_rows is None:
+        raise InputError(
+            f"the rows of {feed.name} cannot be counted.", "If it ends, call .cache() on it first."
+        )
+    return cast(TableFeed, feed)

@@ -1,4 +1,4 @@
-"""The pipeline of indexed examples: a full permutation, of which each lane reads its own rows."""
+"""The feed of indexed examples: a full permutation, of which each lane reads its own rows."""
 
 from __future__ import annotations
 
@@ -11,21 +11,20 @@ from typing import NamedTuple
 import numpy as np
 
 from inputfns.errors import InputError
-from inputfns.pipeline.base import Run
 from inputfns.pipeline.batching.row_queue import OpenLanes, Part, ready_part
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.layout import Naming
-from inputfns.pipeline.columns.ops import Columns
-from inputfns.pipeline.columns.selection import Selection
-from inputfns.pipeline.counted import CountedPipeline
+from inputfns.pipeline.feeds.stream import varying_columns
+from inputfns.pipeline.feeds.table import TableFeed
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.order import shuffle_choice
 from inputfns.pipeline.order.pass_order import PassOrder
 from inputfns.pipeline.order.plan import LaneRows, round_robin_count
-from inputfns.pipeline.streamed import varying_columns
-from inputfns.sources.base import Chunks
+from inputfns.pipeline.run import Run
+from inputfns.pipeline.steps.chunks import Chunk, decoded, joined
+from inputfns.sources.base import Chunks, RowLocation
 from inputfns.sources.examples import MOST_SECONDS, Example, Indexable
 from inputfns.sources.indexed import Fetch, IndexedSource
 from inputfns.store.budget import divide
@@ -34,7 +33,7 @@ from inputfns.support.threads import ThreadPool
 _INDICES_AT_ONCE = _MOST_CHUNK_ROWS = 4096
 
 
-def indexed_pipeline(examples: Indexable, options: Options) -> IndexedPipeline:
+def example_feed(examples: Indexable, options: Options) -> ExampleFeed:
     source = IndexedSource(examples, options.workers, _read_ahead_bytes(options))
     if source.labels is not None:
         if options.label is not None:
@@ -43,50 +42,52 @@ def indexed_pipeline(examples: Indexable, options: Options) -> IndexedPipeline:
                 "Leave label= out.",
             )
         options = options.replace(label=source.labels)
-    return IndexedPipeline(source, options)
+    return ExampleFeed(source, options)
 
 
 def _read_ahead_bytes(options: Options) -> int:
     return divide(options.memory_budget).examples_ahead
 
 
-class IndexedPipeline(CountedPipeline):
+class ExampleFeed(TableFeed):
     has_workers = True
 
     def __init__(
-        self, source: IndexedSource, options: Options, earlier: IndexedPipeline | None = None
+        self, source: IndexedSource, options: Options, earlier: ExampleFeed | None = None
     ) -> None:
         varying = varying_columns(options, source.sample_cells)
         self._examples = source.configured(varying, options.workers, _read_ahead_bytes(options))
         naming = Naming(source.keys, source.is_bare)
         super().__init__(self._examples, options, naming, earlier)
 
-    def changed(self, change: Callable[[Options], Options]) -> IndexedPipeline:
-        return IndexedPipeline(self._examples, change(self.options), self)
+    def changed(self, options: Options) -> ExampleFeed:
+        return ExampleFeed(self._examples, options, self)
+
+    def content_key(self) -> object:
+        return super().content_key(), self._examples.code_key()
 
     def _indices(self, rows: np.ndarray) -> list[int]:
         """Return the examples that stand at these rows, once others are left out."""
-        return (self._kept[rows] if isinstance(self.source, Selection) else rows).tolist()
+        return (self._kept[rows] if self._selection else rows).tolist()
 
     @functools.cached_property
     def _kept(self) -> np.ndarray:
-        assert isinstance(self.source, Selection)
         rows = range(self.num_rows)
         return np.asarray(self.source.stored_rows(0, rows) if rows else rows, np.int64)
 
-    def _stored_chunks(self, fields: list[FieldSpec], keep_codes: bool) -> Chunks:
+    def stored_chunks(self, fields: Sequence[FieldSpec], keep_codes: bool) -> Chunks:
         indices = _in_stretches(range(self.num_rows), np.arange, self._indices)
         return self._examples.read_at(indices, columns_of(fields), _MOST_CHUNK_ROWS)
 
-    def first_rows(self, rows: int) -> Columns:
+    def first_rows(self, rows: int) -> Chunk:
         source, sample = self._examples, self._examples.sample
         indices = self._indices(np.arange(min(rows, len(sample), self.num_rows)))
         known = [(index, sample[index]) for index in indices if index < len(sample)]
         chunks = source.read_at(indices, self._names, rows)
         if known:
             chunks = source.chunks(iter(known), self._names, rows, source.most_bytes)
-        parts = [decode(batch, self.fields, location) for location, batch in chunks]
-        return ops.join(parts or [[field.empty() for field in self.fields]])
+        nothing = Chunk([field.empty() for field in self.fields], RowLocation(self.name, range(0)))
+        return joined(list(decoded(chunks, self.fields)) or [nothing])
 
     @functools.cached_property
     def _data(self) -> shuffle_choice.DataSize:

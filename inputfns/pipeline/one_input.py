@@ -1,0 +1,202 @@
+"""One input: a chain whose rows are read in the order of a pass.
+
+Take `parquet_input_fn(...).map(f).filter(g).encode(words).map(h)`. `filter` is run once, with `f`
+before it, and its result is stored. From then on a pass reads that result: a feed shuffles it and
+applies `encode` as it decodes, and `h` runs on each block. So a chain has three stretches:
+
+    start -> the steps up to the last that is run once -> feed -> the block steps -> batches
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import posixpath
+import threading
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
+
+from inputfns.pipeline.columns import nullable
+from inputfns.pipeline.columns.decode import NullError, check_weights
+from inputfns.pipeline.columns.encoding import summary_of
+from inputfns.pipeline.columns.fields import columns_of, require_named
+from inputfns.pipeline.columns.layout import Layout, feature_names, with_weight
+from inputfns.pipeline.columns.ops import Columns
+from inputfns.pipeline.feeds.base import Demands, Feed
+from inputfns.pipeline.feeds.table import TableFeed
+from inputfns.pipeline.run import Run
+from inputfns.pipeline.step_rows import StepRows
+from inputfns.pipeline.steps.base import Chain, Step, Work
+from inputfns.pipeline.steps.chunks import Chunk, ChunkStream
+from inputfns.storage.file import short_digest
+from inputfns.support.versioned_json import JsonObject
+
+_MOST_SLOW_ROWS = 4096  # of a block, if a function is slow enough to need workers
+
+
+class OneInput(Chain):
+    """`assembly.py` builds one from the options."""
+
+    @functools.cached_property
+    def layout(self) -> Layout:
+        options, fields = self.options, self.fields
+        if self.stored_steps():
+            fields = [dataclasses.replace(field, is_coded=False) for field in fields]
+        naming = dataclasses.replace(self.naming, lists=self.start.naming.lists)
+        features = feature_names(columns_of(fields), options)
+        layout = Layout(with_weight(fields, options.weight), features, options, naming)
+        if isinstance(options.ragged, Mapping):
+            require_named("ragged", options.ragged, self.all_names, self.unread_names, fields)
+        return layout
+
+    @functools.cached_property
+    def block_steps(self) -> Sequence[Step]:
+        """The steps that run on each block. An `encode` that comes first is left to the feed."""
+        steps = self.steps[self.stored_steps() :]
+        return steps[1:] if steps and steps[0].only_encodes else steps
+
+    @functools.cached_property
+    def own_feed(self) -> Feed:
+        """The feed of the last stored rows, apart from what the batches need. This runs steps."""
+        count = self.stored_steps()
+        if not count:
+            return self.start
+        last = self.steps[count - 1]
+        return TableFeed.of_result(last.result().source, last.fields, self.options)
+
+    @functools.cached_property
+    def demands(self) -> Demands:
+        """What the steps ask of the feed."""
+        rest, steps = self.steps[self.stored_steps() :], self.block_steps
+        texts = (
+            field.name for step in steps[:1] for field in step.before.fields if field.is_string
+        )
+        return Demands(
+            encode=rest[0].vocabularies if len(rest) > len(steps) else {},
+            encode_later={k: v for s in steps if s.only_encodes for k, v in s.vocabularies.items()},
+            nullable={*texts, *(name for step in steps for name in step.takes_nulls)},
+            has_lanes=bool(self.random_maps),
+            has_text=any(field.is_string and not field.is_coded for field in self.fields),
+            largest_row_bytes=max((step.row_bytes for step in steps), default=0),
+            most_block_rows=_MOST_SLOW_ROWS if any(s.workers for s in steps) else float("inf"),
+        )
+
+    @functools.cached_property
+    def feed(self) -> Feed:
+        padded = sum(self.layout.fields[at].row_bytes for at in self.layout.pads)
+        weight = None if self.block_steps else self.options.weight
+        demands = dataclasses.replace(self.demands, padded_row_bytes=padded, weight=weight)
+        return self.own_feed.under(demands)
+
+    def __getstate__(self) -> dict[str, object]:
+        """The result of a step stays behind, and so must the feed that reads it."""
+        dropped = ("feed", "own_feed") if self.stored_steps() else ()
+        return {name: value for name, value in vars(self).items() if name not in dropped}
+
+    def step_rows(
+        self, run: Run, pass_number: int, stop: threading.Event
+    ) -> Generator[StepRows, None, None]:
+        with contextlib.closing(self.feed.step_rows(run, pass_number, stop)) as given:
+            blocks = self.through_steps(([rows] for rows in given), 0, run, stop)
+            with contextlib.closing(blocks):
+                yield from (rows for (rows,) in blocks)
+
+    def through_steps(
+        self, blocks: Iterator[list[StepRows]], own: int, run: Run, stop: threading.Event
+    ) -> Generator[list[StepRows], None, None]:
+        """Run the block steps on the entry `own` of each list. A mix has one for each input."""
+        if not self.block_steps:
+            yield from blocks
+            return
+        waiting: collections.deque[list[StepRows]] = collections.deque()
+
+        def chunk_of(block: list[StepRows]) -> Chunk:
+            rows, block[own] = block[own], block[own]._replace(columns=[])
+            waiting.append(block)
+            columns = rows.columns and self.feed.masked.with_nulls(rows.columns)
+            return Chunk(columns, draws=list(rows.draws()) if self.random_maps else ())
+
+        work = Work(stop, self.work().most_bytes, self.feed.block_bytes, run.idle_pools)
+        try:
+            with contextlib.closing(self.after_block_steps(map(chunk_of, blocks), work)) as chunks:
+                for chunk in chunks:
+                    block = waiting.popleft()
+                    block[own] = block[own]._replace(columns=self.finished(chunk))
+                    del chunk
+                    yield block
+        except NullError as error:
+            raise self._located(error, stop) from None
+
+    def after_block_steps(self, chunks: Iterable[Chunk], work: Work) -> ChunkStream:
+        with contextlib.ExitStack() as stack:
+            for step in self.block_steps:
+                chunks = stack.enter_context(contextlib.closing(step.stream(chunks, work)))
+            yield from chunks
+
+    def finished(self, chunk: Chunk) -> Columns:
+        """Return the columns for the batches, which may have no null and no bad weight."""
+        columns = list(chunk.columns)
+        for index, field in enumerate(self.layout.given if columns else ()):
+            try:
+                columns[index] = nullable.without_nulls(columns[index], field, chunk.location)
+            except NullError as error:
+                if field.column in self.start.stored_names:
+                    raise
+                raise NullError(
+                    error.problem,
+                    "Fill it in a map, or encode it. For a column of a joined table, pass that as "
+                    "an input with nulls=, and give `missing` a fill for it.",
+                ) from None
+            if field.is_weight:
+                check_weights(columns[index], field, chunk.location)
+        return columns
+
+    def _located(self, error: NullError, stop: threading.Event) -> NullError:
+        """A shuffled row's place is not known, so the rows are gone through again, in order."""
+        try:
+            with contextlib.closing(self.chunks()) as chunks:
+                for chunk in chunks if self.is_counted else ():
+                    self.finished(chunk)
+                    if stop.is_set():
+                        break
+        except NullError as located:
+            return located
+        return error
+
+    # The resume record
+
+    def own_settings(self) -> JsonObject:
+        """Return the settings that each input of a mix has for itself."""
+        options, is_random = self.options, self.options.shuffle or self.random_maps
+        settings: JsonObject = {
+            "seed": options.seed if is_random else None,
+            "shuffle": options.shuffle,
+        }
+        if self.random_maps:
+            settings["the number of maps with rng"] = self.random_maps
+        if places := [(posixpath.basename(each.path), each.place) for each in self.start.skipped]:
+            summary = f"{len(places):,} (digest {short_digest(repr(places))})"
+            settings["what skip_errors leaves out"] = summary
+        for name, table in self.vocabularies.items():
+            settings[f"the vocabulary of {name!r}"] = summary_of(table)
+        steps = [
+            f"{words} with {rows:,} rows" if step.is_run_once else words
+            for step, rows in zip(self.steps, self.row_counts()[1:], strict=True)
+            if (words := step.settings())
+        ]
+        if steps:
+            settings["the chain of steps"] = ", then ".join(steps)
+        return settings
+
+    def data_record(self, run: Run) -> JsonObject:
+        """Return the part that tells the data and its shuffle."""
+        record: JsonObject = {"data": {}, "pieces": ""} | self.start.data_record()
+        if self.stored_steps() and self.feed.source is not None:
+            record["pieces"] += self.feed.source.digest
+        return record | {"mixing": self.feed.shuffle_record(run)}
+
+    def is_as_stored(self, names: Collection[str]) -> bool:
+        """Tell whether these columns have all the start's rows, with the values that are stored."""
+        fields = (field for field in self.fields if field.name in names)
+        return all(step.only_encodes for step in self.steps) and all(f.is_as_stored for f in fields)

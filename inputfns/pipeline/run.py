@@ -1,0 +1,40 @@
+"""What a caller asks of a pass: its place among the workers, and the step at which it begins."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from inputfns.pipeline.options import Options
+from inputfns.sources.base import BaseSource
+from inputfns.support.processes import IdlePools
+
+MOST_BLOCK_BATCHES = 1024
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """The caller's place among the workers, and where it begins."""
+
+    worker: int = 0
+    workers: int = 1
+    replicas: int = 1
+    start_step: int = 0
+    salt: int = 0
+    """Mixed into the seed."""
+    in_lanes: bool = True
+    """Whether the option `lanes` applies. It would put predictions out of order."""
+    in_buckets: bool = True
+    """Whether the option `bucket_by` applies, likewise."""
+    recorded_shuffle: tuple[int, ...] | None = None
+    """The shuffle that a resume record names, if the run goes on from one."""
+    recorded_pattern: int | None = None
+    """Likewise, the version of a mix's pattern."""
+    is_peek: bool = False
+    """Whether only the first rows are looked at, so that nothing is worth keeping."""
+    unparsed: BaseSource | None = None
+    """The source's records, to be delivered in place of its columns, for the caller to parse."""
+    idle_pools: IdlePools | None = dataclasses.field(default=None, compare=False)
+    """Where worker processes wait for the caller's next pass, if it may make one."""
+
+    def lanes(self, options: Options) -> int:
+        return (options.lanes if self.in_lanes else None) or self.workers

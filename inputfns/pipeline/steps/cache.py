@@ -1,0 +1,180 @@
+"""`cache`: runs the steps so far once, and with a key keeps their result in `cache_dir`.
+
+There, what the steps make of each chunk is an entry of its own, so a killed run keeps all that it
+had finished. One more entry lists them. It is written last, under a lock that is held for the whole
+run, so a second process waits for the first and does none of the work.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+import pyarrow as pa
+
+from inputfns.errors import InputError
+from inputfns.pipeline.columns import nullable
+from inputfns.pipeline.columns.ops import Columns
+from inputfns.pipeline.steps.base import Chain, Step
+from inputfns.pipeline.steps.chunks import Chunk
+from inputfns.pipeline.steps.stored import ChunkFacts, Result, StoredRows, write_chunk
+from inputfns.store.entries import Entry, EntryKey, Write, digest_of_parts, filled, whole
+from inputfns.store.pinned import batch_in
+from inputfns.store.plain_data import storable
+from inputfns.support.threads import ForkSafeLock
+
+_MOST_ATTEMPTS = 4
+
+
+class Cache(Step):
+    is_run_once = needs_all_rows = True
+
+    def __init__(self, before: Chain, key: str | None) -> None:
+        super().__init__(before, "cache()")
+        self._key = key
+
+    def apply(self, chunk: Chunk) -> Columns:
+        return chunk.columns
+
+    def first_rows(self) -> Chunk:
+        return self.before.sample()
+
+    def content_key(self) -> object:
+        return "cache", self._key
+
+    def run(self) -> Result:
+        before = self.before
+        if self._key is not None:
+            return _KeyedRows(self, self._entry_key()).found_or_made()
+        if before.steps and before.steps[-1].is_run_once:  # Its rows are stored already.
+            earlier = before.steps[-1].result()
+            return earlier._replace(row_counts=[*earlier.row_counts, earlier.row_counts[-1]])
+        return super().run()
+
+    def _entry_key(self) -> EntryKey:
+        before = self.before
+        if before.options.cache_dir is None:
+            raise InputError(
+                "cache(key=...) keeps its rows in cache_dir, and the input has none.",
+                "Pass cache_dir='a/folder' to the factory, or leave the key out.",
+            )
+        sample = [
+            [part.tobytes() for part in nullable.flat_parts(c)] for c in self.sample().columns
+        ]
+        steps = [step.content_key() for step in before.steps]
+        fields = [(field.name, field.dims, field.dtype.name) for field in self.fields]
+        parts = digest_of_parts(self._key, before.start.content_key(), steps, fields, sample)
+        return EntryKey(("cache", parts), is_lasting=True)
+
+
+@storable
+class _Part(NamedTuple):
+    """What the steps made of one chunk."""
+
+    chunks: list[ChunkFacts]
+    row_counts: dict[int, int]
+    """How many rows it had after so many steps."""
+
+
+class _KeyedRows(StoredRows):
+    """Rows in `cache_dir`. What finds no room there is pinned, and what is lost is made again."""
+
+    def __init__(self, step: Cache, key: EntryKey) -> None:
+        super().__init__(step.call, step.fields)
+        self._step, self._key, self._lock = step, key, ForkSafeLock()
+        self._folder = step.before.options.new_store()
+        self._entries: dict[int, Entry] = {}
+
+    def found_or_made(self) -> Result:
+        made = []
+
+        def make(write: Write | None = None) -> tuple[dict[int, _Part], list[int | None]]:
+            made.append(self._make())
+            return made[0]
+
+        listing = self._folder.lasting(self._key, make)
+        parts, row_counts = made[0] if made else listing.contents if listing else make()
+        self._parts = parts
+        self._places = [(n, at) for n in sorted(parts) for at in range(len(parts[n].chunks))]
+        self.chunks = [parts[number].chunks[at] for number, at in self._places]
+        if not all(self._entry(number) for number, part in parts.items() if part.chunks):
+            self._make_again()  # Some were evicted. Better now than in the middle of training.
+        return self.result(row_counts)
+
+    def _entry(self, number: int) -> Entry | None:
+        if number not in self._entries and (entry := self._folder.find(self._key.of(number))):
+            self._entries[number] = entry
+        return self._entries.get(number)
+
+    def _make(self) -> tuple[dict[int, _Part], list[int | None]]:
+        """Run the steps on the chunks that have no entry. Returns all parts, and the row counts."""
+        before, unwritten = self._step.before, collections.deque[int]()
+        tallies = collections.defaultdict[int, collections.Counter[int]](collections.Counter)
+
+        def is_wanted(number: int) -> bool:
+            if self._entry(number) is None and number not in unwritten:
+                unwritten.append(number)
+            return number not in self._entries
+
+        def write_up_to(last: float, chunks: Sequence[Chunk] = ()) -> None:
+            """The steps may have left nothing of the chunks before the `last`."""
+            while unwritten and unwritten[0] <= last:
+                number = unwritten.popleft()
+                self._write(number, chunks if number == last else (), dict(tallies.pop(number, {})))
+
+        made = before.chunks("Running cache()", stores=False, is_wanted=is_wanted, tallies=tallies)
+        with contextlib.closing(made):
+            for number, chunks in itertools.groupby(made, lambda chunk: chunk.number):
+                write_up_to(number, list(chunks))
+        write_up_to(float("inf"))
+        parts = {number: entry.contents for number, entry in self._entries.items()}
+        return parts, _row_counts(before, parts.values())
+
+    def _write(self, number: int, chunks: Sequence[Chunk], row_counts: dict[int, int]) -> None:
+        def fill(write: Write) -> _Part:
+            return _Part([write_chunk(write, chunk, self.fields) for chunk in chunks], row_counts)
+
+        pin = functools.partial(self.store.put_pinned, what=self.name)
+        self._entries[number] = self._folder.lasting(self._key.of(number), fill) or filled(
+            fill, pin
+        )
+
+    def _make_again(self) -> None:
+        parts, _ = self._make()
+        for number, part in self._parts.items():
+            now = parts[number].chunks if number in parts else []
+            if [each.checksum for each in now] != [each.checksum for each in part.chunks]:
+                error = self._step.came_out_otherwise()
+                raise InputError(error.problem, f"{error.remedy} Then give cache another key.")
+
+    def batch(self, index: int) -> pa.RecordBatch:
+        number, at = self._places[index]
+        for attempts_left in reversed(range(_MOST_ATTEMPTS)):
+            with self._lock:
+                entry = self._entries[number]
+            try:
+                return batch_in(whole(entry.segments[at]))
+            except OSError as error:
+                if not attempts_left:
+                    raise InputError(
+                        f"cannot read {self.name} back from {self._folder.cache_dir}: {error}.",
+                        "Point cache_dir at another disk.",
+                    ) from error
+            with self._lock:
+                if self._entries[number] is entry:  # or else another thread has come first
+                    self._folder, self._entries = self._step.before.options.new_store(), {}
+                    self._make_again()
+        raise AssertionError
+
+
+def _row_counts(before: Chain, parts: Iterable[_Part]) -> list[int | None]:
+    """Return the rows after each step, without running any that was run only chunk by chunk."""
+    totals: collections.Counter[int] = collections.Counter()
+    for part in parts:
+        totals.update(part.row_counts)
+    known = before.up_to(before.stored_steps(stores=False)).row_counts()
+    return [*known[:-1], *(totals[at] for at in range(len(known) - 1, len(before.steps) + 1))]

@@ -1,0 +1,302 @@
+"""What the steps that call a user's function have in common: its arguments, errors and results."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from inputfns.errors import ArgumentTypeError, InputError, add_note
+from inputfns.pipeline.columns.decode import NullError
+from inputfns.pipeline.columns.fields import FieldSpec, fields_of, is_list
+from inputfns.pipeline.columns.layout import Naming, by_column
+from inputfns.pipeline.columns.nullable import decode_with_nulls, without_nulls
+from inputfns.pipeline.columns.ops import Columns
+from inputfns.pipeline.columns.to_numpy import to_numpy
+from inputfns.pipeline.options import DEFAULT_BUDGET, Transform
+from inputfns.pipeline.steps.base import Chain, Step, Work
+from inputfns.pipeline.steps.chunks import Chunk, ChunkStream
+from inputfns.pipeline.steps.workers import Call, MapWorkers, map_workers
+from inputfns.sources.arrays import TEXT, to_arrow
+from inputfns.sources.base import RowLocation
+from inputfns.sources.schemas import map_type
+from inputfns.support.code_digest import code_digest
+from inputfns.support.nests import Nest, map_with_paths
+
+
+def names_rng(function: Transform) -> bool:
+    """Tell whether a function has an argument `rng` that still needs a value."""
+    try:
+        parameter = inspect.signature(function).parameters.get("rng")
+    except (TypeError, ValueError):  # a built-in function may have no signature
+        return False
+    return parameter is not None and parameter.default in (None, parameter.empty)
+
+
+def run_transform(function: Callable[[Nest], Nest], batch: Nest) -> Nest:
+    try:
+        return function(batch)
+    except StopIteration as error:
+        raise InputError("transform raised StopIteration. It cannot end the data.") from error
+
+
+class FunctionStep(Step):
+    """Calls the function on a dict of NumPy columns, here or in worker processes.
+
+    A subclass defines `columns_of`, and may define `calls` to give the function less at a time.
+    """
+
+    def __init__(self, before: Chain, kind: str, function: Transform, workers: int = 0) -> None:
+        name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+        super().__init__(before, f"{kind}({name})")
+        self.kind, self.function, self.workers = kind, function, workers
+        try:
+            keywords = {} if self.rng_number is None else {"rng": None}
+            inspect.signature(function, follow_wrapped=False).bind({}, **keywords)
+        except TypeError as error:
+            raise ArgumentTypeError(
+                f"the function of {kind} cannot be called with one dict of columns: {error}.",
+                "Take one argument, which holds the labels too. Only fn.map(...) also gives an "
+                "rng.",
+            ) from None
+        except ValueError:  # a built-in function may have no signature
+            pass
+
+    def columns_of(self, chunk: Chunk, calls: Sequence[Call], results: Sequence[Nest]) -> Columns:
+        """Return the step's columns, from what the function returned for each call."""
+        raise NotImplementedError
+
+    def calls(self, chunk: Chunk, workers: MapWorkers | None) -> list[Call]:
+        """Return the calls for these rows. Of all nulls, only those of text may reach them."""
+        fields, naming = self.before.fields, self.before.naming
+        arrays = [
+            to_numpy(each if field.is_string else without_nulls(each, field, chunk.location), field)
+            for each, field in zip(chunk.columns, fields, strict=True)
+        ]
+        given = {naming.given_as(name): each for name, each in by_column(fields, arrays).items()}
+        return [Call(given, chunk.rows)]
+
+    def settings(self) -> str | None:
+        """A function may be renamed or mended. The record notices if it then keeps other rows."""
+        return self.kind
+
+    def content_key(self) -> object:
+        return self.kind, code_digest(self.function)
+
+    def results_for(self, chunk: Chunk) -> tuple[list[Call], list[Nest]]:
+        """Call the function for one chunk, before its types are known."""
+        work = Work(threading.Event(), DEFAULT_BUDGET)
+        with self._started(min(self.workers, 1), work) as workers:
+            calls = self.calls(chunk, None)
+            if workers is not None:
+                workers.submit(calls)
+            return calls, self._results(chunk, calls, workers)
+
+    def applied(self, chunks: Iterable[Chunk], work: Work) -> ChunkStream:
+        """Workers get the next chunks while the first is collected. An error keeps its place."""
+        waiting: collections.deque[tuple[Chunk, list[Call]]] = collections.deque()
+        most_waiting, coming = work.most_bytes // max(work.chunk_bytes, 1), iter(chunks)
+
+        def finished() -> Chunk:
+            chunk, calls = waiting.popleft()
+            if not calls:
+                return chunk
+            results = self._results(chunk, calls, workers)
+            return chunk._replace(columns=self.columns_of(chunk, calls, results))
+
+        def is_first_due() -> bool:
+            if workers is None or not waiting:
+                return bool(waiting)
+            return len(waiting) > 1 and (len(waiting) >= most_waiting or not workers.has_room)
+
+        with self._started(self.workers, work) as workers:
+            while True:
+                try:
+                    if (chunk := next(coming, None)) is None:
+                        break
+                    calls = self.calls(chunk, workers) if chunk.columns else []
+                except Exception:
+                    while waiting:
+                        yield finished()
+                    raise
+                if workers is not None:
+                    workers.submit(calls)
+                waiting.append((chunk if self.is_run_once else chunk._replace(columns=[]), calls))
+                del chunk, calls
+                while is_first_due():
+                    yield finished()
+            while waiting:
+                yield finished()
+
+    def _started(
+        self, count: int, work: Work
+    ) -> contextlib.AbstractContextManager[MapWorkers | None]:
+        if not count:
+            return contextlib.nullcontext()
+        what, key = f"the function of {self.kind}", id(self._shared)
+        return map_workers(
+            self.function, what, count, work.most_bytes, work.stop, work.idle_pools, key
+        )
+
+    def _results(
+        self, chunk: Chunk, calls: Sequence[Call], workers: MapWorkers | None
+    ) -> list[Nest]:
+        try:
+            return list(map(self._call_here, calls) if workers is None else workers.collect(calls))
+        except Exception as error:
+            rows = f" on {chunk.location.span()}" if chunk.location and chunk.rows else ""
+            add_note(error, f"It was raised in {self.title}{rows}".rstrip(",") + ".")
+            raise
+
+    def _call_here(self, call: Call) -> Nest:
+        """Arrays are copied, since the function may fill them again while these are in use."""
+
+        def copy(_: object, values: Nest) -> Nest:
+            return values.copy() if isinstance(values, (np.ndarray, pd.Series)) else values
+
+        result = run_transform(functools.partial(self.function, **call.keywords), call.columns)
+        return map_with_paths(copy, as_dict(result), sequences=())
+
+
+def as_dict(result: Nest) -> Nest:
+    """Return a DataFrame or an Arrow table as a dict of columns, and anything else as it is."""
+    if isinstance(result, (pa.Table, pa.RecordBatch)):
+        return dict(zip(result.schema.names, result.columns, strict=True))
+    is_frame = hasattr(result, "columns") and hasattr(result, "items")
+    return dict(result.items()) if is_frame else result
+
+
+class ReturnedColumns:
+    """Holds the dicts that a function returns to the types and shapes of the first.
+
+    Attributes:
+        fields: Those of the first. Until `learn` is called, those that the function was given.
+    """
+
+    def __init__(self, kind: str, given: Sequence[FieldSpec], keeps_rows: bool) -> None:
+        self._kind, self.fields, self._keeps_rows = kind, list(given), keeps_rows
+
+    def batch(
+        self, calls: Sequence[Call], results: Sequence[Nest]
+    ) -> tuple[pa.RecordBatch, dict[str, Hashable]]:
+        """Return the results as one batch, and the key of each of its columns."""
+        parts = [self._checked(each, call) for each, call in zip(results, calls, strict=True)]
+        result, known = _joined(parts, self._kind), {field.name: field for field in self.fields}
+        made = {str(key): _to_arrow(str(key), each, known) for key, each in result.items()}
+        self._require_rows(made, sum(call.rows for call in calls))
+        return pa.RecordBatch.from_pydict(made), {str(key): key for key in result}
+
+    def learn(self, batch: pa.RecordBatch, keys: Mapping[str, Hashable], given: Naming) -> Naming:
+        """Take this batch's types for good, and return how its columns are to be shown."""
+        for name in untyped_columns(batch) if batch.num_rows else ():
+            raise InputError(
+                f"{self._kind} returned no value for column {name!r} on the first "
+                f"{batch.num_rows} rows, so it has no type.",
+                "Return NumPy arrays of a dtype, such as np.array([], 'int64') for an empty list, "
+                "and no nulls.",
+            )
+        self._schema, self.fields = batch.schema, fields_of(batch.schema, {}, {})
+        return Naming({name: given.keys.get(name, key) for name, key in keys.items()}, given.bare)
+
+    def decode(self, batch: pa.RecordBatch) -> Columns:
+        if not batch.schema.equals(self._schema):
+            found, expected = _forms(fields_of(batch.schema, {}, {})), _forms(self.fields)
+            for name in (
+                name for name in expected | found if found.get(name) != expected.get(name)
+            ):
+                raise InputError(
+                    f"for column {name!r}, {self._kind} first returned "
+                    f"{expected.get(name, 'nothing')}, and now {found.get(name, 'nothing')}.",
+                    "Return the same columns each time; for rows of varying length, return an "
+                    "object array of arrays.",
+                )
+        try:
+            location = RowLocation("its result", range(batch.num_rows))
+            return decode_with_nulls(batch, self.fields, location)
+        except InputError as error:  # Its remedies, such as dtypes=, act before any step.
+            no_nulls = "no nulls, and " * isinstance(error, NullError)
+            raise InputError(
+                f"after {self._kind}, {error.problem}",
+                f"Return {no_nulls}the same type each time, for example with astype.",
+            ) from None
+
+    def _checked(self, result: Nest, call: Call) -> Mapping[Hashable, Nest]:
+        result = as_dict(result)
+        if not isinstance(result, Mapping) or not result:
+            raise ArgumentTypeError(
+                f"{self._kind} must return a dict of columns, not {result!r:.80}."
+            )
+        self._require_rows({k: v for k, v in result.items() if getattr(v, "ndim", 0)}, call.rows)
+        return result
+
+    def _require_rows(self, columns: Mapping[str, Nest], rows: int) -> None:
+        lengths = {str(name): len(column) for name, column in columns.items()}
+        if self._keeps_rows and set(lengths.values()) - {rows}:
+            raise InputError(
+                f"{self._kind} was given {rows:,} rows and returned {lengths}. It must keep every "
+                "row.",
+                "Leave rows out with filter, or add and drop them with flat_map.",
+            )
+        if len(set(lengths.values())) > 1:
+            raise InputError(
+                f"{self._kind} returned columns of unequal length: {lengths}.",
+                "Give every column a value for each new row, for example with np.repeat.",
+            )
+
+
+def untyped_columns(batch: pa.RecordBatch) -> Iterator[str]:
+    return (field.name for field in batch.schema if _holds_no_type(field.type))
+
+
+def _joined(parts: Sequence[Nest], kind: str) -> Nest:
+    """Join the results of several calls, or one column of each."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if isinstance(first, Mapping):
+        if any(not isinstance(part, Mapping) or part.keys() != first.keys() for part in parts):
+            raise InputError(
+                f"{kind} returned other columns for some steps than for others.",
+                "Return the same columns each time.",
+            )
+        return {key: _joined([part[key] for part in parts], kind) for key in first}
+    arrays = [part.to_numpy() if isinstance(part, pd.Series) else part for part in parts]
+    if all(type(each) is np.ndarray and each.shape[1:] == arrays[0].shape[1:] for each in arrays):
+        return np.concatenate(arrays)
+    return [row for part in parts for row in (part.tolist() if hasattr(part, "type") else part)]
+
+
+def _forms(fields: Sequence[FieldSpec]) -> dict[str, str]:
+    return {
+        field.name: f"{'text' if field.is_string else 'numbers'} of shape {(None, *field.dims)}"
+        for field in fields
+    }
+
+
+def _to_arrow(name: str, values: Nest, known: Mapping[str, FieldSpec]) -> pa.Array:
+    """Convert a result. One that shows no type, as its lists are all empty, takes the known one."""
+    if isinstance(values, Mapping):
+        values = {key: _to_arrow(f"{name}.{key}", each, known) for key, each in values.items()}
+    array = to_arrow(name, values, False, False)
+    if name in known and _holds_no_type(array.type):
+        kind = to_arrow(name, known[name].empty(), False).type
+        with contextlib.suppress(pa.ArrowException):  # another shape, which the caller reports
+            return array.cast(map_type(kind, _as_text) if known[name].dtype == TEXT else kind)
+    return array
+
+
+def _as_text(kind: pa.DataType) -> pa.DataType:
+    return pa.large_utf8()
+
+
+def _holds_no_type(kind: pa.DataType) -> bool:
+    while is_list(kind) or pa.types.is_fixed_size_list(kind):
+        kind = kind.value_type
+    return pa.types.is_null(kind)

@@ -1,0 +1,274 @@
+"""`join`: each row gains the columns of the one row of a table that has its key."""
+
+from __future__ import annotations
+
+import datetime
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from inputfns.errors import InputError, listed, suggest
+from inputfns.pipeline.columns import casts, nullable, ops
+from inputfns.pipeline.columns.encoding import Encoder, ids_of
+from inputfns.pipeline.columns.fields import FieldSpec, most_specific
+from inputfns.pipeline.columns.groups import ColumnGroup, Unpacker
+from inputfns.pipeline.columns.layout import Naming
+from inputfns.pipeline.columns.ops import Column, Columns
+from inputfns.pipeline.steps.base import Chain, Step
+from inputfns.pipeline.steps.chunks import Chunk, row_sizes
+from inputfns.pipeline.steps.stored import write_chunk
+from inputfns.sources.arrays import aligned_empty
+
+_MOST_CODED_TEXTS = 1 << 16
+_MOST_SLOTS_A_KEY = 4
+
+
+class Join(Step):
+    def __init__(self, before: Chain, table: SideTable, missing: str | Mapping) -> None:
+        self.is_run_once = missing == "drop"
+        super().__init__(before, f"join(on {', '.join(table.on)})")
+        if self.is_run_once:
+            self.require_counted_rows()
+        self._table, self._missing = table, missing
+        self._keys = [self.key_field(name, "on") for name in table.on]
+        for (_, field), theirs in zip(self._keys, table.key_fields, strict=True):
+            if field.name in before.id_columns:
+                raise InputError(
+                    f"join is on {field.name!r}, which holds ids here, while the table has values.",
+                    "Join first, and encode afterwards.",
+                )
+            if field.is_string != theirs.is_string:
+                raise InputError(
+                    f"the key {field.name!r} is {casts.dtype_name(field.dtype)} in {before.name}, "
+                    f"but {casts.dtype_name(theirs.dtype)} in {table.name}.",
+                    f"Give both one type, with dtypes={{{field.name!r}: ...}}.",
+                )
+        own = {field.column for field in before.fields}
+        if clashes := sorted(own.intersection(field.column for field in table.fields)):
+            raise InputError(
+                f"{before.name} and {table.name} both have {listed(clashes)}.",
+                "Rename or leave out those columns on one side, or add them to `on`.",
+            )
+        self.fields = [*before.fields, *table.fields]
+        self.naming = Naming({**table.naming.keys, **before.naming.keys}, before.naming.bare)
+        self.vocabularies, self.takes_nulls = table.vocabularies, table.on
+        self.row_bytes = table.row_bytes
+
+    def apply(self, chunk: Chunk) -> Columns:
+        columns = chunk.columns
+        rows = self._table.rows_of([columns[index] for index, _ in self._keys])
+        if not isinstance(self._missing, Mapping) and not rows.all():
+            if self._missing == "error":
+                raise self._missing_key(chunk, int(np.argmin(rows)))
+            kept = np.flatnonzero(rows)
+            columns, rows = ops.gather(columns, kept), rows[kept]
+        return [*columns, *self._table.take(rows)]
+
+    def _missing_key(self, chunk: Chunk, row: int) -> InputError:
+        key = _shown([chunk.columns[index] for index, _ in self._keys], row, self._table.on)
+        where = f", as at {chunk.location.at(row)}" if chunk.location else ""
+        return InputError(
+            f"{self._table.name} has no row with {key}{where}.",
+            "Pass missing='drop' to leave such rows out, or missing={column: fill, ...} to fill "
+            "the table's columns.",
+            path=chunk.location.path if chunk.location else None,
+        )
+
+    def settings(self) -> str:
+        return f"{self.call} of a table with the digest {self._table.digest}"
+
+
+class SideTable:
+    """A table in memory, with an index of its keys. Row 0 stands for a missing key.
+
+    Attributes:
+        fields: The columns that a join adds.
+        digest: Of its keys, its values and its fills.
+    """
+
+    def __init__(self, table: Chain, on: Sequence[str], fills: Mapping[str, object] | None) -> None:
+        self.name, self.naming, self.on = f"the table of join ({table.name})", table.naming, on
+        if not on:
+            raise InputError("on is empty.", "Name the column of the key.")
+        by_name = {field.name: field for field in table.fields}
+        for name in on:
+            if name not in by_name or by_name[name].dims or name in table.id_columns:
+                raise InputError(
+                    f"{table.name} has no column {name!r} with one plain value in each row.",
+                    f"The key must have that name on both sides, and not be encoded. "
+                    f"{suggest(name, by_name)}",
+                )
+        self.key_fields = [by_name[name] for name in on]
+        self.fields = [field.as_made() for field in table.fields if field.name not in on]
+        for name in set(fills or ()) - {name for field in self.fields for name in field.names}:
+            choices = suggest(name, [field.name for field in self.fields])
+            raise InputError(f"missing names {name!r}, which the join does not add.", choices)
+        self.vocabularies = {name: table.vocabularies[name] for name in table.id_columns}
+        parts = [chunk.columns for chunk in table.chunks("Reading the table of join")]
+        if not parts:
+            raise InputError(f"{table.name} has no rows to join.", "Check its data and filters.")
+        columns = dict(zip(by_name, nullable.concatenated(parts), strict=True))
+        whole = Chunk(list(columns.values()))
+        self.digest = f"{write_chunk(len, whole, table.fields).checksum:08x}" + (
+            "" if fills is None else repr(fills)
+        )
+        self.row_bytes = float(row_sizes(whole.columns, table.fields).mean())
+        self._index = _KeyIndex([columns[name] for name in on], self.key_fields, self.name)
+        self._columns = [
+            nullable.concatenated([[_fill_row(field, fills)], [columns[field.name]]])[0]
+            for field in self.fields
+        ]
+
+    def __getstate__(self) -> dict[str, object]:
+        return {name: value for name, value in vars(self).items() if name != "_gathering"}
+
+    def rows_of(self, keys: Columns) -> np.ndarray:
+        return self._index.rows_of(keys)
+
+    def take(self, rows: np.ndarray) -> Columns:
+        unpacker, tables, others = self._gathering
+        from_records = iter(unpacker.take(tables, rows))
+        return [
+            others[at](rows) if at in others else next(from_records)
+            for at in range(len(self.fields))
+        ]
+
+    @functools.cached_property
+    def _gathering(
+        self,
+    ) -> tuple[Unpacker, list[np.ndarray], dict[int, Callable[[np.ndarray], Column]]]:
+        """Numbers lie side by side in records, so that a row costs one cache miss."""
+        plain = [at for at, column in enumerate(self._columns) if isinstance(column, np.ndarray)]
+        fields = [self.fields[at].alone() for at in plain]
+        schema = pa.schema({field.name: pa.null() for field in fields})
+        group = ColumnGroup(fields, range(len(fields)), schema)
+        rows = len(self._columns[0]) if self._columns else 0
+        tables = [aligned_empty((rows, table.width), np.uint8) for table in group.tables]
+        group.pack([self._columns[at] for at in plain], tables)
+        others = {at: _gatherer(each) for at, each in enumerate(self._columns) if at not in plain}
+        return Unpacker(fields, [group]), tables, others
+
+
+def _gatherer(column: pa.Array) -> Callable[[np.ndarray], Column]:
+    """Text of few distinct values is gathered as codes."""
+    if nullable.has_nulls(column):
+        return column.take
+    if pa.types.is_large_binary(column.type):
+        codes, texts = ops.codes_of(column.dictionary_encode())
+        if len(texts) <= _MOST_CODED_TEXTS:
+            return lambda rows: ops.coded(ops.take_codes(codes, rows), texts)
+    return ops.gatherer(ops.plain(column))
+
+
+def _fill_row(field: FieldSpec, fills: Mapping[str, object] | None) -> Column:
+    """Return a missing key's row: its fill, which for lists is an empty one, or else a null."""
+    fill, blank = most_specific(fills or {}, field.names), field.empty(1)
+    if fills is None or (None in field.dims and fill is not None):
+        return blank
+    if None in field.dims:
+        return blank.take(pa.nulls(1, pa.int64()))
+    flat, levels = ops.unwrap(nullable.as_arrow(blank))
+    if fill is None:
+        return ops.wrap(pa.nulls(len(flat), flat.type), levels)
+    is_time = isinstance(fill, (datetime.date, np.datetime64))
+    value = casts.fill_value(
+        field.name, fill, field.dtype, "us", pa.timestamp("us") if is_time else pa.null()
+    )
+    if field.is_array:
+        return np.full((1, *field.shape), value, field.dtype)
+    return ops.wrap(pa.array([value] * len(flat), flat.type), levels)
+
+
+class _KeyIndex:
+    """Finds the row, counted from 1, that has some keys, or 0.
+
+    Each column's distinct values get ids. The ids of two columns make one number, and the distinct
+    numbers get ids again. As all keys differ, the last ids follow the order of the rows.
+    """
+
+    def __init__(self, keys: Columns, fields: Sequence[FieldSpec], name: str) -> None:
+        self._fields = fields
+        self._of_values, self._of_pairs = list[_Ids](), list[_Ids]()
+        ids = self._ids(keys, is_learning=True)
+        rows = np.flatnonzero(ids)  # A null key is never found.
+        if len(rows) > ids.max():
+            second = int(rows[np.argmax(ids[rows] != np.arange(1, len(rows) + 1))])
+            raise InputError(
+                f"{name} has {_shown(keys, second, [field.name for field in fields])} in row "
+                f"{int(np.argmax(ids == ids[second])):,}, and again in row {second:,}.",
+                "A join needs one row for each key. Drop the repeats, or add a column to `on`.",
+            )
+        self._rows = None if len(rows) == len(ids) else np.concatenate([[0], rows + 1])
+
+    def rows_of(self, keys: Columns) -> np.ndarray:
+        ids = self._ids(keys, is_learning=False)
+        return ids if self._rows is None else self._rows[ids]
+
+    def _ids(self, keys: Columns, is_learning: bool) -> np.ndarray:
+        ids = np.zeros(0, np.int64)
+        for at, (column, field) in enumerate(zip(keys, self._fields, strict=True)):
+            values = _comparable(column, field)
+            if is_learning:
+                self._of_values.append(_Ids(values))
+            own = self._of_values[at].of(values)
+            if at:
+                pairs = pa.array(ids * self._of_values[at].size + own, mask=(ids == 0) | (own == 0))
+                if is_learning:
+                    self._of_pairs.append(_Ids(pairs))
+                own = self._of_pairs[at - 1].of(pairs)
+            ids = own
+        return ids
+
+
+class _Ids:
+    """Numbers distinct values from 1, as they first come. Anything else has the id 0."""
+
+    def __init__(self, values: pa.Array) -> None:
+        distinct = pc.unique(pc.drop_null(ops.plain(values)))
+        self.size, self._encoder = len(distinct) + 1, Encoder(distinct)
+        self._slots: np.ndarray | None = None
+        if distinct.type == pa.int64() and len(distinct):
+            numbers = distinct.to_numpy()
+            self._low, span = int(numbers.min()), int(numbers.max()) - int(numbers.min()) + 1
+            if span <= _MOST_SLOTS_A_KEY * len(numbers):  # Close numbers need no hashing.
+                self._slots = np.zeros(span + 1, np.min_scalar_type(self.size))
+                self._slots[numbers - self._low] = np.arange(1, self.size)
+
+    def of(self, values: pa.Array) -> np.ndarray:
+        if values.null_count:
+            ids = np.zeros(len(values), np.int64)
+            ids[ops.numbers_of(values.is_valid())] = self.of(values.drop_null())
+            return ids
+        if ops.is_coded(values) and len(values.dictionary) <= len(values):
+            codes, texts = ops.codes_of(values)
+            return ops.take_codes(self.of(texts), codes)
+        if self._slots is None:
+            return ids_of(self._encoder, ops.plain(values))
+        slots = (ops.numbers_of(values) - self._low).view(np.uint64)  # Too low becomes too high.
+        slots = np.minimum(slots, len(self._slots) - 1).view(np.int64)
+        return ops.take_codes(self._slots, slots).astype(np.int64)
+
+
+def _comparable(column: Column, field: FieldSpec) -> pa.Array:
+    """Return text as it is, and numbers as int64. NaN is a null, as it is in pandas."""
+    if field.is_string:
+        return column
+    values = nullable.as_arrow(column)
+    if pa.types.is_floating(values.type):
+        values = pc.if_else(pc.is_nan(values), None, values)
+    try:
+        return values.cast(pa.int64())
+    except pa.ArrowInvalid as error:
+        raise InputError(
+            f"the key {field.name!r} must be text, or whole numbers that int64 holds: {error}.",
+            f"Read it as text on both sides, with dtypes={{{field.name!r}: 'string'}}.",
+        ) from None
+
+
+def _shown(keys: Columns, row: int, names: Sequence[str]) -> str:
+    values = (nullable.as_arrow(column[row : row + 1])[0].as_py() for column in keys)
+    texts = (each.decode(errors="replace") if isinstance(each, bytes) else each for each in values)
+    return " and ".join(f"{name}={each!r}" for name, each in zip(names, texts, strict=True))

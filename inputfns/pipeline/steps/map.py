@@ -1,0 +1,69 @@
+"""`map`, and the option `transform`: a function of the columns that keeps every row."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from inputfns.errors import InputError
+from inputfns.pipeline.columns import ops
+from inputfns.pipeline.columns.ops import Columns
+from inputfns.pipeline.options import Transform
+from inputfns.pipeline.order.permutations import random_generator
+from inputfns.pipeline.steps.base import Chain
+from inputfns.pipeline.steps.chunks import Chunk, row_sizes
+from inputfns.pipeline.steps.function import FunctionStep, ReturnedColumns, names_rng
+from inputfns.pipeline.steps.workers import Call, MapWorkers
+from inputfns.support.nests import Nest
+
+_CALLS_A_WORKER = 4
+
+
+class Map(FunctionStep):
+    """It learns the result's types from one call on a sample."""
+
+    def __init__(
+        self, before: Chain, function: Transform, workers: int = 0, kind: str = "map"
+    ) -> None:
+        if kind == "map" and names_rng(function):
+            self.rng_number = before.random_maps
+        super().__init__(before, kind, function, workers)
+        for name in getattr(function, "columns_with_values", ()):  # as `standardize` has
+            if name in before.id_columns:
+                raise InputError(
+                    f"column {name!r} holds ids here, but its figures were taken of its values.",
+                    f"Take column_stats after encode, or pass exclude=[{name!r}] to standardize.",
+                )
+        self._returned = ReturnedColumns(kind, before.fields, keeps_rows=True)
+        sample = before.sample()
+        batch, keys = self._returned.batch(*self.results_for(sample))
+        self.naming = self._returned.learn(batch, keys, before.naming)
+        self.fields = self._returned.fields
+        self._sample = sample._replace(columns=self._returned.decode(batch))
+        self.row_bytes = row_sizes(self._sample.columns, self.fields).sum() / max(sample.rows, 1)
+
+    def first_rows(self) -> Chunk:
+        return self._sample
+
+    def settings(self) -> None:
+        return None
+
+    def calls(self, chunk: Chunk, workers: MapWorkers | None) -> list[Call]:
+        """Return one call for each draw, or some for each worker, or else one for all the rows."""
+        [whole], rows = super().calls(chunk, workers), chunk.rows
+        if self.rng_number is not None:
+            calls, start = [], 0
+            for size, key in chunk.draws or [(rows, ())]:
+                rng = random_generator((*key, self.rng_number))
+                calls.append(whole.between(start, start + size)._replace(rng=rng))
+                start += size
+            return calls
+        if workers is None or not rows:
+            return [whole]
+        row_bytes = self.row_bytes + sum(map(ops.size_of, chunk.columns)) / rows
+        size = max(
+            int(min(rows, workers.most_bytes / row_bytes) / _CALLS_A_WORKER / workers.count), 1
+        )
+        return [whole.between(start, start + size) for start in range(0, rows, size)]
+
+    def columns_of(self, chunk: Chunk, calls: Sequence[Call], results: Sequence[Nest]) -> Columns:
+        return self._returned.decode(self._returned.batch(calls, results)[0])
