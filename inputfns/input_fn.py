@@ -289,6 +289,7 @@ class InputFn(abc.ABC):
 
     def _then(self, step: Callable[..., Step], **arguments: object) -> InputFn:
         """Return an input with one more step, which `step(chain, **arguments)` makes."""
+        rows_pipeline(self, f"the step {step.__name__}", "Do its work in the reader.")
         return self._changed(lambda options: options.with_step(Recipe(step, arguments)))
 
     def split(

@@ -27,7 +27,7 @@ def column_stats(input_fn: Callable[..., object], steps: int | None = None) -> C
         input_fn: Any input_fn. A reader, or a function of your own, is read until it ends.
         steps: Read only so many batches, as training would get them: for an endless input.
     """
-    steps = None if steps is None else whole_number("steps", steps)
+    steps = None if steps is None else whole_number("steps, a number of batches,", steps)
     pipeline, label, ids = pipeline_of(input_fn), "", set()
     described = pipeline or reader_of(input_fn)
     if described is None or not isinstance(input_fn, InputFn):

@@ -125,8 +125,8 @@ def _check_new_tests(chain: OneInput, options: Options) -> None:
         for name in made.intersection(columns or ()):
             raise InputError(
                 f"{what} tests the stored rows before all steps, and {name!r} is made by a step.",
-                f"Use a function, which sees the columns where it stands: "
-                f"fn.filter(lambda c: c[{name!r}] > 0).",
+                "Use a function, which sees the columns where it stands, as in "
+                f"fn.filter(lambda c: np.isin(c[{name!r}], chosen)).",
             )
         for step in chain.steps:
             step.check_test_of(columns, what)

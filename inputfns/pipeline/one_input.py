@@ -138,16 +138,7 @@ class OneInput(Chain):
         """Return the columns for the batches, which may have no null and no bad weight."""
         columns = list(chunk.columns)
         for index, field in enumerate(self.layout.given if columns else ()):
-            try:
-                columns[index] = nullable.without_nulls(columns[index], field, chunk.location)
-            except NullError as error:
-                if field.column in self.start.stored_names:
-                    raise
-                raise NullError(
-                    error.problem,
-                    "Fill it in a map, or encode it. For a column of a joined table, pass that as "
-                    "an input with nulls=, and give `missing` a fill for it.",
-                ) from None
+            columns[index] = nullable.without_nulls(columns[index], field, chunk.location)
             if field.is_weight:
                 check_weights(columns[index], field, chunk.location)
         return columns

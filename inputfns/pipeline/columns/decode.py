@@ -49,6 +49,12 @@ class NullError(InputError):
 
 
 def null_error(field: FieldSpec, location: RowLocation | None, row: int) -> NullError:
+    if field.is_from_step:
+        return NullError(
+            f"column {field.name!r}, which a step adds, is null.",
+            "Encode it, or have the function return no None. For a column of a joined table, fill "
+            "the table's nulls first, and give `missing` a fill for it.",
+        )
     example = "" if field.is_string else field.dtype.type(0).item()
     lists = " (a null list becomes empty)" * (None in field.dims)
     return NullError(

@@ -45,6 +45,8 @@ class FieldSpec:
     """Whether its entry in `nulls` is DROP."""
     is_weight: bool = False
     """Whether its values must be finite and not negative."""
+    is_from_step: bool = False
+    """Whether a step has made it, so that the options of the source cannot reach it."""
     vocabulary: Encoder | None = None
     unencoded: FieldSpec | None = None
     """With a vocabulary: the values whose ids this field holds."""
@@ -80,11 +82,13 @@ class FieldSpec:
 
     def as_made(self) -> FieldSpec:
         """Return the field of its decoded values, without the options that made them."""
-        return FieldSpec(self.column, self.path, self.dims, self.dtype)
+        return FieldSpec(
+            self.column, self.path, self.dims, self.dtype, is_from_step=self.is_from_step
+        )
 
     def alone(self) -> FieldSpec:
         """The same, for values that are a column of their own, and no longer part of a struct."""
-        return FieldSpec(self.name, (), self.dims, self.dtype)
+        return FieldSpec(self.name, (), self.dims, self.dtype, is_from_step=self.is_from_step)
 
     def with_blank_fill(self) -> FieldSpec:
         """Return a field that refuses nothing. Unless it has a fill, it gets 0 or empty text."""

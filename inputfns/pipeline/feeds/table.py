@@ -13,7 +13,7 @@ from typing import cast
 
 import numpy as np
 
-from inputfns.errors import InputError, listed
+from inputfns.errors import InputError, add_note, listed
 from inputfns.pipeline.batching.dictionaries import SharedDictionaries
 from inputfns.pipeline.batching.lanes import ArrayLane, SharedByLanes, WindowedLane
 from inputfns.pipeline.batching.pieces import Outlook, Pieces
@@ -43,7 +43,7 @@ from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.order.windows import Windowing
 from inputfns.pipeline.run import MOST_BLOCK_BATCHES, Run
 from inputfns.pipeline.step_rows import StepRows, joined_by_step
-from inputfns.pipeline.steps.chunks import SAMPLE_ROWS, Chunk
+from inputfns.pipeline.steps.chunks import SAMPLE_ROWS, Chunk, checksum_of, decoded, regular
 from inputfns.sources.base import (
     BaseSource,
     Chunks,
@@ -62,6 +62,7 @@ from inputfns.support.threads import ThreadPool
 from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject
 
+_ABOUT_STEPS = "Options name stored columns. For a label that a step makes, call replace after it."
 _MOST_BLOCK_EPOCHS = 64
 _MOST_CODED_ROWS = 1 << 17  # each chunk comes with a copy of its dictionaries
 
@@ -116,7 +117,14 @@ class TableFeed(Feed):
         given = options.nulls is not None, options.columns is not None
         source = self._all_rows = source.with_options(ReadOptions(options.dtypes, *given))
         self._names = choose_columns(source.schema.names, options)
-        require_columns(source, self._names)
+        try:
+            require_columns(source, self._names)
+        except InputError as error:
+            if options.has_steps or str(options.label) in set(self._names) - set(
+                source.schema.names
+            ):
+                add_note(error, _ABOUT_STEPS)
+            raise
         if source.header_warning and not (options.columns or options.labels or options.dtypes):
             warn(source.header_warning)
         fields = fields_of(select(source.schema, self._names), options.dtypes, options.fills)
@@ -159,10 +167,17 @@ class TableFeed(Feed):
         return super().rows_key(), filters, options.added_splits, self.skipped
 
     def content_key(self) -> object:
-        """Files count by their identity, and any other data by a sample."""
-        keys = list(map(self.source.piece_key, range(len(self.source.piece_rows))))
-        data = keys if all(key.is_lasting for key in keys) else self.data_record()
+        """Files count by their identity, indexed examples by a sample, and other data whole."""
+        pieces = np.flatnonzero(self.source.piece_rows).tolist()
+        data: object = (keys := list(map(self.source.piece_key, pieces)))
+        if not all(key.is_lasting for key in keys):
+            data = self.data_record() if self.has_workers else self._checksums()
         return data, sorted(map(repr, self.own_fields))
+
+    def _checksums(self) -> list[int]:
+        fields = self.own_fields
+        chunks = regular(decoded(self.stored_chunks(fields, keep_codes=True), fields), fields)
+        return [checksum_of(chunk.columns) for chunk in chunks]
 
     def plan(self, run: Run) -> Plan:
         return counted_plan(self.options, run, self.num_rows)

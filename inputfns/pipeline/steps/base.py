@@ -20,7 +20,7 @@ import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from inputfns.errors import InputError, suggest
+from inputfns.errors import InputError, add_note, suggest
 from inputfns.pipeline.columns.encoding import Encoder
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.layout import Naming
@@ -78,7 +78,8 @@ class Step:
 
     Attributes:
         before: The chain up to this step.
-        call: How the user wrote it, such as "filter(is_long)".
+        call: How the user wrote it, such as "filter(is_long)". By default a resume record and a
+            keyed cache know the step by this alone.
         fields: The columns that it gives.
         naming: Their keys, where those are not their names.
         vocabularies: By column, those whose ids it brings into the chain.
@@ -86,8 +87,11 @@ class Step:
         row_bytes: About how large its rows are, if they may be larger than those before.
         workers: How many processes it uses.
         rng_number: If it draws random numbers, how many steps before it do.
+        table_digest: Tells the data that it brings in from outside the chain, if any.
+        looks_at_neighbours: Whether an example depends on other rows, which may be in other files.
         is_run_once: Whether its result is stored. It must be, if it adds or drops rows.
         needs_all_rows: Whether it is run whole even where only some of its chunks are wanted.
+        rewritten: The columns whose values it is known to change.
         only_encodes: Whether a feed can do its work, by applying its `vocabularies`.
     """
 
@@ -96,10 +100,12 @@ class Step:
     naming: Naming
     vocabularies: Mapping[str, Encoder] = {}
     takes_nulls: Collection[str] = ()
+    rewritten: Collection[str] = ()
     row_bytes = 0.0
     workers = 0
     rng_number: int | None = None
-    is_run_once = needs_all_rows = only_encodes = False
+    table_digest = ""
+    is_run_once = needs_all_rows = only_encodes = looks_at_neighbours = False
 
     def __init__(self, before: Chain, call: str) -> None:
         self.before, self.call, self._shared = before, call, _StepMemory()
@@ -168,7 +174,16 @@ class Step:
     def applied(self, chunks: Iterable[Chunk], work: Work) -> ChunkStream:
         """Yield a chunk for each chunk. One without columns has no rows, and is passed on."""
         for chunk in chunks:
-            yield chunk._replace(columns=self.apply(chunk)) if chunk.columns else chunk
+            try:
+                made = chunk._replace(columns=self.apply(chunk)) if chunk.columns else chunk
+            except Exception as error:
+                self.add_place(error, chunk)
+                raise
+            yield made
+
+    def add_place(self, error: Exception, chunk: Chunk) -> None:
+        rows = f" on {chunk.location.span()}" if chunk.location and chunk.rows else ""
+        add_note(error, f"It was raised in {self.title}{rows}".rstrip(",") + ".")
 
     def stream(self, chunks: Iterable[Chunk], work: Work) -> ChunkStream:
         """As `applied`. If the step is run once, chunks get new places and are cut to size."""
@@ -228,7 +243,8 @@ class Step:
     def left_no_rows(self) -> InputError:
         return InputError(
             f"{self.title} leaves no rows of {self.before.name}.",
-            "Check its arguments, and the data that it gets.",
+            "Check its arguments, and the data that it gets. Splits and tuple filters act on the "
+            "stored rows, before it.",
         )
 
     def came_out_otherwise(self) -> InputError:
@@ -256,6 +272,8 @@ class Chain:
         self.vocabularies: dict[str, Encoder] = {}
         self.id_columns: set[str] = set()
         if steps:
+            if len({field.name for field in self.fields}) < len(self.fields):
+                raise InputError(f"{steps[-1].title} gives two columns one name.", "Rename one.")
             before, added = steps[-1].before, steps[-1].vocabularies
             self.vocabularies = {**before.vocabularies, **added}
             integers = {field.name for field in self.fields if field.dtype.kind in "iu"}

@@ -7,11 +7,12 @@ import itertools
 from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import NamedTuple
 
+import google_crc32c
 import numpy as np
 
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
-from inputfns.pipeline.columns.nullable import concatenated, decode_with_nulls
+from inputfns.pipeline.columns.nullable import concatenated, decode_with_nulls, flat_parts
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.order.permutations import Key
 from inputfns.sources.base import Chunks, RowLocation
@@ -115,3 +116,12 @@ def joined(chunks: Sequence[Chunk]) -> Chunk:
         rows = np.concatenate([np.asarray(c.location.rows) for c in chunks if c.location])
         location = RowLocation(location.name, rows, location.unit, location.is_file)
     return Chunk(concatenated([chunk.columns for chunk in chunks]), location, first.number)
+
+
+def checksum_of(columns: Columns) -> int:
+    """Return a number that is the same for equal rows, however they are held."""
+    checksum = 0
+    for column in columns:
+        for part in flat_parts(column):
+            checksum = google_crc32c.extend(checksum, np.ascontiguousarray(part).ravel().view("u1"))
+    return checksum

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import inspect
 import threading
@@ -13,7 +14,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from inputfns.errors import ArgumentTypeError, InputError, add_note
+from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline.columns.decode import NullError
 from inputfns.pipeline.columns.fields import FieldSpec, fields_of, is_list
 from inputfns.pipeline.columns.layout import Naming, by_column
@@ -151,8 +152,7 @@ class FunctionStep(Step):
         try:
             return list(map(self._call_here, calls) if workers is None else workers.collect(calls))
         except Exception as error:
-            rows = f" on {chunk.location.span()}" if chunk.location and chunk.rows else ""
-            add_note(error, f"It was raised in {self.title}{rows}".rstrip(",") + ".")
+            self.add_place(error, chunk)
             raise
 
     def _call_here(self, call: Call) -> Nest:
@@ -202,7 +202,14 @@ class ReturnedColumns:
                 "Return NumPy arrays of a dtype, such as np.array([], 'int64') for an empty list, "
                 "and no nulls.",
             )
-        self._schema, self.fields = batch.schema, fields_of(batch.schema, {}, {})
+        stored = {field.name for field in self.fields if not field.is_from_step}
+        self._schema, self.fields = (
+            batch.schema,
+            [
+                dataclasses.replace(field, is_from_step=field.name not in stored)
+                for field in fields_of(batch.schema, {}, {})
+            ],
+        )
         return Naming({name: given.keys.get(name, key) for name, key in keys.items()}, given.bare)
 
     def decode(self, batch: pa.RecordBatch) -> Columns:
@@ -229,7 +236,7 @@ class ReturnedColumns:
 
     def _checked(self, result: Nest, call: Call) -> Mapping[Hashable, Nest]:
         result = as_dict(result)
-        if not isinstance(result, Mapping) or not result:
+        if not isinstance(result, Mapping) or (self._keeps_rows and not result):
             raise ArgumentTypeError(
                 f"{self._kind} must return a dict of columns, not {result!r:.80}."
             )
@@ -284,12 +291,18 @@ def _to_arrow(name: str, values: Nest, known: Mapping[str, FieldSpec]) -> pa.Arr
     """Convert a result. One that shows no type, as its lists are all empty, takes the known one."""
     if isinstance(values, Mapping):
         values = {key: _to_arrow(f"{name}.{key}", each, known) for key, each in values.items()}
+    if np.isscalar(values):
+        raise InputError(
+            f"column {name!r} is a single value, not one for each row.",
+            "Repeat it, as in np.full(number_of_rows, value).",
+        )
     array = to_arrow(name, values, False, False)
     if name in known and _holds_no_type(array.type):
         kind = to_arrow(name, known[name].empty(), False).type
         with contextlib.suppress(pa.ArrowException):  # another shape, which the caller reports
             return array.cast(map_type(kind, _as_text) if known[name].dtype == TEXT else kind)
-    return array
+    # Only text may be null, so that is what a column of nothing but None is.
+    return array.cast(pa.large_utf8()) if len(array) and pa.types.is_null(array.type) else array
 
 
 def _as_text(kind: pa.DataType) -> pa.DataType:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import datetime
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -18,8 +19,7 @@ from inputfns.pipeline.columns.groups import ColumnGroup, Unpacker
 from inputfns.pipeline.columns.layout import Naming
 from inputfns.pipeline.columns.ops import Column, Columns
 from inputfns.pipeline.steps.base import Chain, Step
-from inputfns.pipeline.steps.chunks import Chunk, row_sizes
-from inputfns.pipeline.steps.stored import write_chunk
+from inputfns.pipeline.steps.chunks import Chunk, checksum_of, row_sizes
 from inputfns.sources.arrays import aligned_empty
 
 _MOST_CODED_TEXTS = 1 << 16
@@ -46,6 +46,13 @@ class Join(Step):
                     f"but {casts.dtype_name(theirs.dtype)} in {table.name}.",
                     f"Give both one type, with dtypes={{{field.name!r}: ...}}.",
                 )
+            if field.unit != theirs.unit:
+                raise InputError(
+                    f"the key {field.name!r} counts time in {field.unit!r} in {before.name}, but "
+                    f"in {theirs.unit!r} in {table.name}.",
+                    f"Give both the same dtypes={{{field.name!r}: ...}}. For that, pass the table "
+                    "as an input, such as arrow_input_fn(table, dtypes=...).",
+                )
         own = {field.column for field in before.fields}
         if clashes := sorted(own.intersection(field.column for field in table.fields)):
             raise InputError(
@@ -55,7 +62,7 @@ class Join(Step):
         self.fields = [*before.fields, *table.fields]
         self.naming = Naming({**table.naming.keys, **before.naming.keys}, before.naming.bare)
         self.vocabularies, self.takes_nulls = table.vocabularies, table.on
-        self.row_bytes = table.row_bytes
+        self.row_bytes, self.table_digest = table.row_bytes, table.digest
 
     def apply(self, chunk: Chunk) -> Columns:
         columns = chunk.columns
@@ -98,11 +105,16 @@ class SideTable:
             if name not in by_name or by_name[name].dims or name in table.id_columns:
                 raise InputError(
                     f"{table.name} has no column {name!r} with one plain value in each row.",
-                    f"The key must have that name on both sides, and not be encoded. "
+                    f"The key must have that name on both sides, and not be encoded. For an "
+                    f"index, call reset_index(). "
                     f"{suggest(name, by_name)}",
                 )
         self.key_fields = [by_name[name] for name in on]
-        self.fields = [field.as_made() for field in table.fields if field.name not in on]
+        self.fields = [
+            dataclasses.replace(field.as_made(), is_from_step=True)
+            for field in table.fields
+            if field.name not in on
+        ]
         for name in set(fills or ()) - {name for field in self.fields for name in field.names}:
             choices = suggest(name, [field.name for field in self.fields])
             raise InputError(f"missing names {name!r}, which the join does not add.", choices)
@@ -112,9 +124,7 @@ class SideTable:
             raise InputError(f"{table.name} has no rows to join.", "Check its data and filters.")
         columns = dict(zip(by_name, nullable.concatenated(parts), strict=True))
         whole = Chunk(list(columns.values()))
-        self.digest = f"{write_chunk(len, whole, table.fields).checksum:08x}" + (
-            "" if fills is None else repr(fills)
-        )
+        self.digest = f"{checksum_of(whole.columns):08x}" + ("" if fills is None else repr(fills))
         self.row_bytes = float(row_sizes(whole.columns, table.fields).mean())
         self._index = _KeyIndex([columns[name] for name in on], self.key_fields, self.name)
         self._columns = [

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from inputfns.errors import InputError
 from inputfns.pipeline.columns import ops
-from inputfns.pipeline.columns.ops import Columns
+from inputfns.pipeline.columns.nullable import as_arrow
+from inputfns.pipeline.columns.ops import Column, Columns
 from inputfns.pipeline.options import Transform
 from inputfns.pipeline.order.permutations import random_generator
 from inputfns.pipeline.steps.base import Chain
@@ -39,6 +40,12 @@ class Map(FunctionStep):
         self.naming = self._returned.learn(batch, keys, before.naming)
         self.fields = self._returned.fields
         self._sample = sample._replace(columns=self._returned.decode(batch))
+        given = dict(zip((field.name for field in before.fields), sample.columns, strict=True))
+        self.rewritten = [
+            field.name
+            for field, column in zip(self.fields, self._sample.columns, strict=True)
+            if field.name in given and not field.dims and not _is_equal(column, given[field.name])
+        ]
         self.row_bytes = row_sizes(self._sample.columns, self.fields).sum() / max(sample.rows, 1)
 
     def first_rows(self) -> Chunk:
@@ -67,3 +74,7 @@ class Map(FunctionStep):
 
     def columns_of(self, chunk: Chunk, calls: Sequence[Call], results: Sequence[Nest]) -> Columns:
         return self._returned.decode(self._returned.batch(calls, results)[0])
+
+
+def _is_equal(one: Column, other: Column) -> bool:
+    return as_arrow(one).to_pylist() == as_arrow(other).to_pylist()

@@ -8,13 +8,11 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-import google_crc32c
-import numpy as np
 import pyarrow as pa
 
 from inputfns.pipeline.columns import nullable
 from inputfns.pipeline.columns.fields import FieldSpec
-from inputfns.pipeline.steps.chunks import CHUNK_BYTES, Chunk, ChunkStream, row_sizes
+from inputfns.pipeline.steps.chunks import CHUNK_BYTES, Chunk, ChunkStream, checksum_of, row_sizes
 from inputfns.sources.base import BaseSource, Chunks, RowLocation, SizeEstimate
 from inputfns.store.entries import Segment, Write, digest_of_parts, filled, whole
 from inputfns.store.pinned import batch_in, write_batch
@@ -50,10 +48,7 @@ class ChunkFacts(NamedTuple):
 def write_chunk(write: Write, chunk: Chunk, fields: Sequence[FieldSpec]) -> ChunkFacts:
     """Write a chunk as one segment."""
     write_batch(write, nullable.as_batch(chunk.columns, fields))
-    checksum = 0
-    for column in chunk.columns:
-        for part in nullable.flat_parts(column):
-            checksum = google_crc32c.extend(checksum, np.ascontiguousarray(part).ravel().view("u1"))
+    checksum = checksum_of(chunk.columns)
     pairs = zip(fields, chunk.columns, strict=True)
     null_columns = [field.name for field, column in pairs if nullable.has_nulls(column)]
     size, place = int(row_sizes(chunk.columns, fields).sum()), chunk.location

@@ -76,7 +76,7 @@ class WindowShape(NamedTuple):
 
 
 class Windows(Step):
-    is_run_once = needs_all_rows = True
+    is_run_once = needs_all_rows = looks_at_neighbours = True
 
     def __init__(
         self, before: Chain, shape: WindowShape, by: Sequence[str], order_by: Sequence[str]
@@ -110,8 +110,10 @@ class Windows(Step):
         return f"windows{(*self._shape, list(self._by), list(self._order_by))}"
 
     def check_test_of(self, columns: Collection[str] | None, what: str) -> None:
-        if columns is None or not set(columns) <= set(self._by):
-            by_group = f"use {listed(self._by)}, or " if self._by else ""
+        changed = {name for step in self.before.steps for name in step.rewritten}
+        by = [name for name in self._by if name not in changed]
+        if columns is None or not set(columns) <= set(by):
+            by_group = f"use {listed(by)}, or " if by else ""
             raise InputError(
                 f"{what} would take single rows out of the groups before windows is run, so "
                 "windows would jump over the gaps.",

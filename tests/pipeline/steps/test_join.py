@@ -93,3 +93,12 @@ def test_a_mistake_is_named_at_once(table, arguments, message):
 def test_ids_are_not_joined_with_values():
     with refused("Join first"):
         sales().encode({"item": ifn.Vocabulary(["a"])}).join(ITEMS, on="item")
+
+
+def test_times_in_two_units_are_refused():
+    times = pa.table({"day": pd.to_datetime(["2024-01-01 05:00"])})
+    holidays = pd.DataFrame({"day": pd.to_datetime(["2024-01-01"]), "h": [1]})
+    fn = ifn.arrow_input_fn(times, dtypes={"day": "D"})
+    with refused("arrow_input_fn(table, dtypes="):
+        fn.join(holidays, on="day", missing={"h": 0})
+    assert column_of(fn.join(ifn.arrow_input_fn(holidays, dtypes={"day": "D"}), "day"), "h") == [1]

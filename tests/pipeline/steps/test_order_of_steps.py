@@ -100,3 +100,16 @@ def test_a_tuple_filter_tests_the_stored_values_wherever_it_stands():
     fn = input_of(n=[1, 2, 3]).map(lambda c: {"n": c["n"] * 10})
     assert column_of(fn.filter([("n", ">", 1)]), "n") == [20, 30]
     assert column_of(fn.filter(lambda c: c["n"] > 20), "n") == [30]
+
+
+def test_a_new_column_that_begins_with_many_nulls_is_text():
+    fn = input_of(c=[None] * 20 + ["A"]).map(lambda c: {"t": [x and x.lower() for x in c["c"]]})
+    assert column_of(fn.encode({"t": WORDS}), "t") == [0] * 20 + [2]
+    with refused("Encode it"):
+        examples_of(fn.cache())
+
+
+def test_after_windows_a_rewritten_group_cannot_be_tested_as_stored():
+    fn = input_of(user=range(40)).map(lambda c: {"user": c["user"] % 2, "n": c["user"]})
+    with refused("call it before windows"):
+        fn.windows(2, by="user").filter([("user", "=", 1)])

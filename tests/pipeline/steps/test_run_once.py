@@ -5,6 +5,7 @@ import signal
 
 import cloudpickle
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pytest
 import tensorflow as tf
@@ -196,3 +197,16 @@ def test_steps_act_on_every_input_of_a_mix():
     inputs = [ifn.arrow_input_fn(pa.table({"n": range(at, at + 4)})) for at in (0, 10)]
     fn = ifn.mix(inputs, [1, 1]).filter(lambda c: c["n"] % 2 == 0).flat_map(Doubling())
     assert column_of(fn, "n") == [0, 10, 0, 10, 2, 12, 2, 12]
+
+
+def test_a_keyed_cache_notices_any_change_of_a_table_in_memory(tmp_path):
+    for top in (50, 70):
+        fn = ifn.arrow_input_fn(pa.table({"n": np.minimum(range(99), top)}), cache_dir=tmp_path)
+        assert max(column_of(fn.map(dict).cache(key="a"), "n")) == top
+
+
+def test_a_chunk_may_give_an_empty_data_frame(numbers):
+    def few(columns):
+        return pd.DataFrame([{"w": n} for n in columns["n"] if n % 2500 == 2000])
+
+    assert column_of(ifn.parquet_input_fn(numbers).flat_map(few), "w") == [2000, 4500]
