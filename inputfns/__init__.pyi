@@ -62,6 +62,7 @@ from .factories import (
     source_input_fn as source_input_fn,
     tfrecord_input_fn as tfrecord_input_fn,
 )
+from .fitting import fit as fit
 from .input_fn import InputFn as InputFn
 from .pipeline.options import DROP as DROP, WEIGHT as WEIGHT, Padded as Padded
 from .public_estimator import Estimator as Estimator, add_metrics as add_metrics

@@ -8,7 +8,7 @@ import functools
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Generator, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
@@ -18,7 +18,7 @@ from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline import callers, numpy_batches
 from inputfns.pipeline.assembly import assembled
 from inputfns.pipeline.base import Pipeline
-from inputfns.pipeline.batch_iterator import BatchIterator
+from inputfns.pipeline.batch_iterator import Batches, BatchIterator
 from inputfns.pipeline.callers import Config, check_batch_size
 from inputfns.pipeline.columns.encoding import Encoder
 from inputfns.pipeline.feeds.table import TableFeed
@@ -35,6 +35,8 @@ from inputfns.pipeline.options import (
     one_name,
     worker_count,
 )
+from inputfns.pipeline.positions.growth import Steps, continued, following
+from inputfns.pipeline.positions.record import new_record, opened_state, state_of
 from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.pipeline.report.coverage import describe_pipeline, describe_reader
 from inputfns.pipeline.report.description import Description
@@ -54,10 +56,12 @@ from inputfns.support.arguments import fractions_of, one_of, whole_number
 from inputfns.support.nests import Nest
 from inputfns.support.threads import T
 from inputfns.support.user_warnings import note_call
+from inputfns.support.versioned_json import JsonObject
 
 if TYPE_CHECKING:
     import keras
     import tensorflow as tf
+    import torch
     from tensorflow.distribute import InputContext
     from typing_extensions import Unpack
 
@@ -118,34 +122,78 @@ class InputFn(abc.ABC):
         built = [] if tf.executing_eagerly() else built_in(tf.compat.v1.get_default_graph())
         run = self._run(input_context, mode, config, len(built))
         built.append((self, run))
-        return self._dataset(run, for_keras=False)
+        return self._dataset(run)
 
     def for_keras(
         self, input_context: InputContext | None = None, *, resume_from: keras.Model | None = None
     ) -> tf.data.Dataset:
         """Build a Dataset for Keras. With `weight` or `remainder="pad"`, the weights come third.
 
+        Under "pad" they are scaled up a little, so that Keras's mean loss is that of the real rows.
+
         Args:
             input_context: A `tf.distribute.InputContext`, which names the shard.
             resume_from: The model that it trains. Every iterator then begins at the step that the
-                model's optimizer has reached, so a restored model goes on with the right rows.
+                model's optimizer has reached. `inputfns.fit` resumes more models, and checks more.
         """
-        run = self._run(input_context, None, None, 0)
+        run = dataclasses.replace(self._run(input_context, None, None, 0), for_keras=True)
+        pipeline = pipeline_of(self)
+        is_padded_stream = (
+            pipeline and pipeline.options.remainder == "pad" and not pipeline.plan(run)
+        )
+        if is_padded_stream and run.workers * run.replicas == 1:  # The right scale is not known.
+            return self.replace(remainder="keep").for_keras(input_context, resume_from=resume_from)
         if resume_from is None:
-            return self._dataset(run, for_keras=True)
+            return self._dataset(run)
         from inputfns.tensors.datasets import resuming_dataset
 
         remedy = "Have the reader itself go on from model.optimizer.iterations."
         return resuming_dataset(rows_pipeline(self, "resume_from", remedy), run, resume_from)
 
+    def for_torch(self) -> torch.utils.data.IterableDataset:
+        """Return a dataset of whole batches, for `DataLoader(..., batch_size=None)`.
+
+        Under `torch.distributed` it reads this rank's shard, so call it after `init_process_group`.
+        Each pass has a new order, and torchdata's `StatefulDataLoader` resumes it exactly.
+        """
+        from inputfns.frameworks.torch_dataset import TorchBatches
+
+        remedy = "Iterate over fn.as_numpy_iterator()."
+        return TorchBatches(rows_pipeline(self, "for_torch", remedy), restored_record(self))
+
+    def state(self, step: int) -> dict[str, Any]:
+        """Return a position, as a small dict for JSON. Save it together with the model.
+
+        Args:
+            step: How many steps have been taken since the run began, before any restart too.
+        """
+        raise _has_no_position()
+
+    def restore(self, state: dict[str, Any]) -> InputFn:
+        """Return the input from a saved position on.
+
+        Args:
+            state: What `state`, or an iterator's `state_dict`, returned.
+
+        Raises:
+            InputError: If the files or the options have changed so that rows would be lost or
+                repeated. Files may have been added: they join at the next epoch.
+        """
+        raise _has_no_position()
+
     @abc.abstractmethod
-    def as_numpy_iterator(self) -> Generator[Nest, None, None]:
+    def _batches(self) -> Batches:
+        """Return the first pass as NumPy arrays."""
+
+    def as_numpy_iterator(self) -> BatchIterator:
         """Yield the batches of `fn()` as NumPy arrays, without TensorFlow.
 
         Text comes as an object array of `str`, and lists as an object array of arrays unless they
         are padded. Each call begins at the first epoch, or at `start_step`. Closing or dropping
         the generator ends its threads and workers. Once it has raised, so does every later `next`.
+        Its `state_dict()` and `load_state_dict(state)` save and restore its position.
         """
+        return BatchIterator(self._batches())
 
     @abc.abstractmethod
     def head(self, n: int = 5) -> pd.DataFrame:
@@ -330,7 +378,7 @@ class InputFn(abc.ABC):
                 "Give it a larger fraction, split by a column with more distinct values, or try "
                 "another seed.",
             )
-        return RowsInputFn(pipeline, self._tensors_in_graph)
+        return RowsInputFn(pipeline, self._tensors_in_graph, restored_record(self))
 
     @property
     def num_rows(self) -> int | None:
@@ -356,7 +404,7 @@ class InputFn(abc.ABC):
         import tensorflow as tf
 
         with tf.Graph().as_default():
-            return self._dataset(None, for_keras=False).element_spec
+            return self._dataset(None).element_spec
 
     def _run(
         self, context: InputContext | None, mode: str | None, config: Config | None, position: int
@@ -365,14 +413,17 @@ class InputFn(abc.ABC):
         return Run()
 
     @abc.abstractmethod
-    def _dataset(self, run: Run | None, for_keras: bool) -> tf.data.Dataset:
+    def _dataset(self, run: Run | None) -> tf.data.Dataset:
         """Return the batches of a run, or for None a Dataset that only shows their types."""
 
 
 class RowsInputFn(InputFn):
     """The input of every source whose rows we batch ourselves."""
 
-    def __init__(self, pipeline: Pipeline, tensors_in_graph: bool = False) -> None:
+    def __init__(
+        self, pipeline: Pipeline, tensors_in_graph: bool = False, restored: JsonObject | None = None
+    ) -> None:
+        """`restored` is the record of a state. The state's step is the option `start_step`."""
         self._pipeline = pipeline
         self._tensors_in_graph = tensors_in_graph
         options = pipeline.options
@@ -382,23 +433,62 @@ class RowsInputFn(InputFn):
         self._own_run = dataclasses.replace(run, in_lanes=fit)
         if self._has_been_run:
             pipeline.plan(self._own_run)  # raises if the options cannot work
+        self._restored = None
+        if restored is not None and options.start_step:
+            steps = Steps(options.start_step, options.start_step)
+            way_out = "use the input without the state, from the start of the data"
+            self._restored = continued(restored, pipeline, self._own_run, steps, way_out)
+
+    @functools.cached_property
+    def _record(self) -> JsonObject:
+        return self._restored or new_record(self._pipeline, self._own_run)
+
+    def state(self, step: int) -> dict[str, Any]:
+        return state_of(self._record, whole_number("step", step, 0))
+
+    def restore(self, state: dict[str, Any]) -> RowsInputFn:
+        record, step = opened_state(state)
+        pipeline = self._pipeline.changed(lambda old: old.replace(start_step=step, resume=False))
+        return RowsInputFn(pipeline, self._tensors_in_graph, record)
 
     @property
     def _has_been_run(self) -> bool:
         return all(each.has_been_run for each in self._pipeline.inputs)
 
-    def as_numpy_iterator(self) -> Generator[Nest, None, None]:
-        return BatchIterator(numpy_batches.batches(self._pipeline, self._run(None, None, None, 0)))
+    def _batches(self) -> Batches:
+        run = self._run(None, None, None, 0)
+        return Batches(
+            numpy_batches.batches(self._pipeline, run),
+            lambda count: self.state(run.start_step + count),
+            lambda state: self.restore(state)._batches(),
+        )
 
     def head(self, n: int = 5) -> pd.DataFrame:
         pipeline, rows = self._pipeline, whole_number("n", n, 0)
-        run = dataclasses.replace(self._own_run, is_peek=True)
+        run = dataclasses.replace(self._from_state(self._own_run), is_peek=True)
         batches = numpy_batches.batches(pipeline, run, read_ahead=False)
         label, filler = pipeline.lone_label, pipeline.options.filler_weight
         return first_rows(batches, pipeline.specs, rows, label, filler)
 
     def describe(self, steps: int | None = None) -> Description:
-        return describe_pipeline(self._pipeline, self._own_run, _step_count(steps))
+        parts = list(self._pipeline.parts(self._from_state(self._own_run), 0))
+        pipeline, run, _ = parts[0] if parts else (self._pipeline, self._own_run, 0)
+        found = describe_pipeline(pipeline, run, _step_count(steps))
+        if len(parts) < 2:
+            return found
+        later = f"these figures end at step {self._record['first_step']:,}, where new files join"
+        return dataclasses.replace(found, details={**found.details, "Growth": later})
+
+    def _from_state(self, run: Run) -> Run:
+        if self._restored is None:
+            return run
+        own = self._own_run
+        if "earlier" in self._restored and run.workers * run.replicas != own.workers:
+            raise InputError(
+                "the data has grown, and the state does not know how many replicas share a step.",
+                "Give each worker's input shard=(index, count), and call it without a context.",
+            )
+        return following(self._restored, run)
 
     def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
         return self._changed(lambda old: replaced(old, options))
@@ -429,12 +519,12 @@ class RowsInputFn(InputFn):
                 f"{callers.HAND_ON} Without an Estimator, use start_step in its place.",
             )
         self._pipeline.check_data(run)
-        return run
+        return self._from_state(run)
 
-    def _dataset(self, run: Run | None, for_keras: bool) -> tf.data.Dataset:
+    def _dataset(self, run: Run | None) -> tf.data.Dataset:
         from inputfns.tensors.datasets import rows_dataset
 
-        return rows_dataset(self._pipeline, run, for_keras)
+        return rows_dataset(self._pipeline, run)
 
     def __repr__(self) -> str:
         rows = "rows that are yet to be counted,"
@@ -449,8 +539,8 @@ class ReaderInputFn(InputFn):
     def __init__(self, pipeline: ReaderPipeline) -> None:
         self._pipeline = pipeline
 
-    def as_numpy_iterator(self) -> Generator[Nest, None, None]:
-        return BatchIterator(self._pipeline.batches())
+    def _batches(self) -> Batches:
+        return Batches(self._pipeline.batches(), self.state, lambda s: self.restore(s)._batches())
 
     def head(self, n: int = 5) -> pd.DataFrame:
         pipeline, rows = self._pipeline, whole_number("n", n, 0)
@@ -468,7 +558,7 @@ class ReaderInputFn(InputFn):
             rows_pipeline(self, "map with workers", remedy)
         return ReaderInputFn(self._pipeline.mapped(_function("map", function)))
 
-    def _dataset(self, run: Run | None, for_keras: bool) -> tf.data.Dataset:
+    def _dataset(self, run: Run | None) -> tf.data.Dataset:
         from inputfns.tensors.datasets import reader_dataset
 
         return reader_dataset(self._pipeline)
@@ -480,6 +570,18 @@ class ReaderInputFn(InputFn):
 def pipeline_of(input_fn: object) -> Pipeline | None:
     """Return the pipeline behind an input_fn. A reader has none, nor has a user's own function."""
     return input_fn._pipeline if isinstance(input_fn, RowsInputFn) else None
+
+
+def restored_record(input_fn: InputFn) -> JsonObject | None:
+    """Return the record that an input goes on from, if `restore` made it."""
+    return input_fn._restored if isinstance(input_fn, RowsInputFn) else None
+
+
+def _has_no_position() -> InputError:
+    return InputError(
+        "a reader has no position, since it makes its own batches and is read only once.",
+        "Have the reader save its own, or write it as a generator for generator_input_fn.",
+    )
 
 
 def reader_of(input_fn: object) -> ReaderPipeline | None:

@@ -92,6 +92,8 @@ class RunConfig:
     service: object = dataclasses.field(default=None, init=False)
     # The steps that this trainer has taken in a cluster, which a training input skips to resume.
     trainer_step: int | None = dataclasses.field(default=None, init=False, repr=False)
+    # The same for all the trainers, which says from which epoch on new files can be read.
+    trainer_steps: tuple[int, ...] = dataclasses.field(default=(), init=False, repr=False)
     _jobs: Jobs = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:

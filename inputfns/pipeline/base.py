@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from inputfns.pipeline.columns.padding import pad_to_length
 from inputfns.pipeline.one_input import OneInput
 from inputfns.pipeline.options import Options, Padded
 from inputfns.pipeline.order.plan import Plan
-from inputfns.pipeline.run import Run
+from inputfns.pipeline.run import FileSet, Run
 from inputfns.pipeline.step_rows import BUCKET_STEPS, StepRows, bucketed, skipped
 from inputfns.support.nests import Nest
 from inputfns.support.versioned_json import JsonObject
@@ -48,10 +49,19 @@ class Pipeline:
     def __init__(self, only: OneInput) -> None:
         self.inputs: Sequence[OneInput] = [only]
         self.options, self.layout, self.name = only.options, only.layout, only.name
+        self._of_files: dict[frozenset[int], Pipeline] = {}
 
     def changed(self, change: Callable[[Options], Options]) -> Pipeline:
         """Return a pipeline of the same data, with the options of each input changed."""
         return Pipeline(reassembled(self.inputs[0], change(self.options)))
+
+    def of_files(self, files: frozenset[int] | None, **changes: Any) -> Pipeline:
+        """Return a pipeline of only these of the source's files, or for None of all of them."""
+        if files is None:
+            return self.changed(lambda options: dataclasses.replace(options, **changes))
+        if files not in self._of_files:  # Its steps that run once are not to run again.
+            self._of_files[files] = self.of_files(None, added_files=files)
+        return self._of_files[files].of_files(None, **changes)
 
     def step_rows(
         self, run: Run, pass_number: int, stop: threading.Event
@@ -107,25 +117,55 @@ class Pipeline:
 
     def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
         """Yield one pass. Once `stop` is set, it may end early by raising Stopped."""
+        for pipeline, own_run, own_number in self.parts(run, pass_number):
+            yield from pipeline._blocks(own_run, own_number, stop)
+
+    def parts(self, run: Run, pass_number: int) -> Iterator[tuple[Pipeline, Run, int]]:
+        """Yield a plain pass for each set of files that is still to be read."""
+        if not run.file_sets:
+            yield self, run, pass_number
+            return
+        epochs, sets = self.options.num_epochs, run.file_sets
+        if pass_number and not run.start_step:  # The run is over, and this pass comes after it.
+            last = sets[-1]
+            sets = (FileSet(0, last.first_epoch - last.earlier_epochs, None, last.shuffle, None),)
+        for files, later in itertools.zip_longest(sets, sets[1:]):
+            count = files.epochs if later else epochs and max(epochs - files.earlier_epochs, 0)
+            if count != 0 and not (later and later.first_step <= run.start_step):
+                own = dataclasses.replace(
+                    run,
+                    start_step=max(run.start_step - files.first_step, 0),
+                    first_epoch=files.first_epoch + pass_number * (epochs or 1),
+                    recorded_shuffle=files.shuffle,
+                    file_sets=(),
+                )
+                yield self.of_files(files.files, num_epochs=count), own, 0
+
+    def _blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
         bucket, first = self.layout.bucket if run.in_buckets else None, run.start_step
         if bucket is not None:  # A run of buckets is made whole, wherever in it the pass begins.
             plan = self.plan(run)
             in_cycle = first % plan.cycle_steps if plan and plan.cycle_steps else first
             first = 0 if plan is None else first - in_cycle % BUCKET_STEPS
         full_rows = self.options.batch_size * run.replicas
-        own = dataclasses.replace(run, start_step=first)
+        own, scale = dataclasses.replace(run, start_step=first), self._weight_scale(run)
         with contextlib.closing(self.step_rows(own, pass_number, stop)) as made:
             stream: Iterator[StepRows] = made
             if bucket is not None:
                 stream = bucketed(stream, bucket, full_rows, self.options.shuffle)
             for rows in skipped(stream, run.start_step - first):
                 if rows.rows == len(rows.sizes) * full_rows:
-                    yield Block(len(rows.sizes) * run.replicas, self._finished(rows.columns))
+                    yield Block(len(rows.sizes) * run.replicas, self._finished(rows.columns, scale))
                     continue
                 for own_rows in np.array_split(np.arange(rows.rows), run.replicas):
-                    yield Block(1, self._short_batch(rows.columns, own_rows))
+                    yield Block(1, self._short_batch(rows.columns, own_rows, scale))
 
-    def _finished(self, columns: Columns) -> Columns:
+    def _weight_scale(self, run: Run) -> float:
+        """Keras divides a loss by all rows, filler included. So real rows must weigh more."""
+        plan = self.plan(run) if run.for_keras and self.options.remainder == "pad" else None
+        return plan.steps_per_epoch * plan.global_batch / plan.rows if plan and plan.rows else 1.0
+
+    def _finished(self, columns: Columns, scale: float) -> Columns:
         """Pad the `Padded` lists, and add the weight."""
         layout, columns = self.layout, list(columns)
         for index, form in layout.forms.items():
@@ -133,16 +173,18 @@ class Pipeline:
                 field, pad = layout.given[index], layout.pads[index]
                 columns[index] = pad_to_length(columns[index], field, form, pad)
         if layout.weight_source is not None:
-            columns.append(np.abs(columns[layout.weight_source], dtype=np.float32))
+            columns.append(
+                np.abs(columns[layout.weight_source], dtype=np.float32) * np.float32(scale)
+            )
         elif layout.weight is not None:
-            columns.append(np.ones(len(columns[0]), np.float32))
+            columns.append(np.full(len(columns[0]), scale, np.float32))
         return columns
 
-    def _short_batch(self, columns: Columns, rows: np.ndarray) -> Columns:
+    def _short_batch(self, columns: Columns, rows: np.ndarray, scale: float) -> Columns:
         """Filler repeats the first row."""
         if self.options.remainder != "pad":
-            return self._finished(ops.gather(columns, rows))
+            return self._finished(ops.gather(columns, rows), scale)
         filled = np.pad(rows, (0, self.options.batch_size - len(rows)))
-        columns = self._finished(ops.gather(columns, filled))
+        columns = self._finished(ops.gather(columns, filled), scale)
         columns[-1][len(rows) :] = self.options.filler_weight
         return columns

@@ -116,7 +116,7 @@ class MixedPipeline(Pipeline):
         self, run: Run, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
         plan, run = self.plan(run), dataclasses.replace(run, recorded_shuffle=None)
-        first_epoch = pass_number * (plan.epochs or 1)
+        first_epoch = run.epoch_of(pass_number, self.options)
         is_carried = plan.remainder == "carry"
         # What each lane takes from each input in a cycle: the others go on from there in the next.
         patterns, feeds = self._patterns(plan, run), self._feeds

@@ -18,12 +18,16 @@ from inputfns.support.nests import Nest, flatten, pack_like
 from inputfns.support.threads import NOT_READY, Prefetcher
 
 
-def batches(pipeline: Pipeline, run: Run, read_ahead: bool = True) -> Generator[Nest, None, None]:
-    """Yield the first pass. Each array is a copy, which its user may change or keep."""
-    fields, element = pipeline.layout.fields, pipeline.layout.element(for_keras=False)
+def batches(
+    pipeline: Pipeline, run: Run, read_ahead: bool = True, pass_number: int = 0
+) -> Generator[Nest, None, None]:
+    """Yield one pass. Each array is a copy, which its user may change or keep."""
+    fields, element = pipeline.layout.fields, pipeline.layout.element(run.for_keras)
     delivered, pads = flatten(element), pipeline.layout.pads
     stop = threading.Event()
-    blocks = Prefetcher(pipeline.blocks(run, 0, stop), BLOCKS_AHEAD if read_ahead else 0, stop)
+    blocks = Prefetcher(
+        pipeline.blocks(run, pass_number, stop), BLOCKS_AHEAD if read_ahead else 0, stop
+    )
     atexit.register(blocks.close)  # A thread that is in Arrow during shutdown aborts the process.
     try:
         while (block := blocks.get()) is not None:
@@ -32,7 +36,11 @@ def batches(pipeline: Pipeline, run: Run, read_ahead: bool = True) -> Generator[
             size = len(block.columns[0]) // block.batches
             for start in range(0, size * block.batches, size):
                 arrays = [
-                    _to_array(block.columns[at][start : start + size], fields[at], pads.get(at))
+                    None
+                    if at is None
+                    else _to_array(
+                        block.columns[at][start : start + size], fields[at], pads.get(at)
+                    )
                     for at in delivered
                 ]
                 yield pack_like(element, arrays)

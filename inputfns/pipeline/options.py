@@ -182,6 +182,8 @@ class Options:
     added_filters: tuple[Filters, ...] = ()
     added_splits: tuple[SplitPart, ...] = ()
     added_steps: tuple[Recipe, ...] = ()
+    added_files: frozenset[int] | None = None
+    """To finish an epoch that began before the data grew: the numbers of the files that it has."""
 
     def __post_init__(self) -> None:
         many_labels = isinstance(self.label, Iterable) and not isinstance(self.label, str)
@@ -205,7 +207,7 @@ class Options:
             "bucket_by": one_name("bucket_by", self.bucket_by),
             "memory_budget": whole_number("memory_budget (in bytes)", self.memory_budget, 1),
             "disk_budget": whole_number("disk_budget (in bytes)", self.disk_budget, 0),
-            "cache_dir": _local_folder("cache_dir", self.cache_dir),
+            "cache_dir": local_folder("cache_dir", self.cache_dir),
             "skip_errors": _error_count(self.skip_errors),
             "workers": worker_count(self.workers),
         }
@@ -323,7 +325,7 @@ def _lane_count(value: object) -> int | None:
     return count
 
 
-def _local_folder(name: str, value: object) -> str | None:
+def local_folder(name: str, value: object) -> str | None:
     """Return an absolute path, which stays right if the program changes its working folder."""
     if value is None:
         return None

@@ -3,12 +3,27 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import NamedTuple
 
 from inputfns.pipeline.options import Options
 from inputfns.sources.base import BaseSource
 from inputfns.support.processes import IdlePools
 
 MOST_BLOCK_BATCHES = 1024
+
+
+class FileSet(NamedTuple):
+    """The part of a run that reads one set of files. See `positions/growth.py`."""
+
+    first_step: int
+    first_epoch: int
+    epochs: int | None
+    """None for the last set, which lasts to the end of the run."""
+    shuffle: tuple[int, ...]
+    files: frozenset[int] | None
+    """Their numbers among the source's files. None is all of them."""
+    earlier_epochs: int = 0
+    """For the last set, how many of `num_epochs` lie before it."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,12 +44,22 @@ class Run:
     """The shuffle that a resume record names, if the run goes on from one."""
     recorded_pattern: int | None = None
     """Likewise, the version of a mix's pattern."""
+    file_sets: tuple[FileSet, ...] = ()
+    """If the data has changed since the run began, the sets of files from `start_step` on."""
+    first_epoch: int = 0
+    """The number of the first pass's first epoch, which keys its shuffle and its random draws."""
+    for_keras: bool = False
+    """Whether the weights come third, and make up for filler in Keras's mean loss."""
     is_peek: bool = False
     """Whether only the first rows are looked at, so that nothing is worth keeping."""
     unparsed: BaseSource | None = None
     """The source's records, to be delivered in place of its columns, for the caller to parse."""
     idle_pools: IdlePools | None = dataclasses.field(default=None, compare=False)
     """Where worker processes wait for the caller's next pass, if it may make one."""
+
+    def epoch_of(self, pass_number: int, options: Options) -> int:
+        """Return the number of a pass's first epoch."""
+        return self.first_epoch + pass_number * (options.num_epochs or 1)
 
     def lanes(self, options: Options) -> int:
         return (options.lanes if self.in_lanes else None) or self.workers

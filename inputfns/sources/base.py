@@ -126,6 +126,25 @@ class BaseSource(abc.ABC):
         """Return the file that `read` opens for this piece, if it opens any."""
         return None
 
+    def piece_files(self) -> list[str] | None:
+        """Return the fingerprint's name for the file of each piece. None if it has no files."""
+        files = list(map(self.file_of, range(len(self.piece_rows))))
+        return [file.key for file in files if file] if all(files) else None
+
+    def of_files(self, numbers: Collection[int]) -> BaseSource:
+        """Return a copy in which only these files have rows. They count as in the fingerprint."""
+        other, names = copy.copy(self), list(self.fingerprint())
+        kept = {names[number] for number in numbers}
+        pieces = [at for at, name in enumerate(self.piece_files() or ()) if name in kept]
+        rows = {piece: self.piece_rows[piece] for piece in pieces}
+        other.piece_rows = [rows.get(piece, 0) for piece in range(len(self.piece_rows))]
+        other.digest = self.digest_of(pieces)
+        return other
+
+    def digest_of(self, pieces: Sequence[int]) -> str:
+        """Return the `digest` that it would have if it had only these pieces."""
+        return ""
+
     def piece_key(self, piece: int) -> EntryKey:
         """Return all that the piece's rows depend on, apart from the names and types of columns."""
         return EntryKey((piece,))

@@ -25,8 +25,9 @@ from inputfns.tensors.starts import Start
 _LEAST_STACKED = 4
 
 
-def batches_of(pipeline: Pipeline, run: Run, element: Nest, start: Start) -> tf.data.Dataset:
-    """Return the pipeline's batches. `element` is a nest of indices into the layout's fields."""
+def batches_of(pipeline: Pipeline, run: Run, start: Start) -> tf.data.Dataset:
+    """Return the pipeline's batches."""
+    element = pipeline.layout.element(run.for_keras)
     layout, options, late = pipeline.layout, pipeline.options, LateParsing.of(pipeline)
     feed, packing = late or pipeline, late or _Packing(layout.fields, options.batch_size)
     batch_size = options.batch_size if options.full_batches else None
@@ -42,8 +43,8 @@ def batches_of(pipeline: Pipeline, run: Run, element: Nest, start: Start) -> tf.
         number, step = start.open()
         return flattened(feed.blocks(dataclasses.replace(run, start_step=step), number, stop))
 
-    def on_taken(item: bridge.Arrays | None) -> None:
-        start.on_taken(None if item is None else int(item[0][0]))
+    def on_taken(item: bridge.Arrays | None, waited: float) -> None:
+        start.on_taken(None if item is None else int(item[0][0]), waited)
 
     def build(tensors: Iterator[tf.Tensor]) -> Nest:
         built = packing.build(tensors, batch_size)

@@ -35,7 +35,7 @@ from inputfns.tensors import failures, interrupts
 Arrays = Sequence[np.ndarray]
 MakePass = Callable[[threading.Event], Generator[Arrays, None, None]]
 
-OnTaken = Callable[[Arrays | None], None]
+OnTaken = Callable[[Arrays | None, float], None]
 
 no_autograph = tf.autograph.experimental.do_not_convert
 
@@ -67,6 +67,7 @@ class _Pass:
         self._producer = producer
         self._interrupts = interrupts.count()
         self._failure: str | None = None
+        self._waited = 0.0
         self.close = self._items.close
 
     def fetch(self) -> Arrays:
@@ -79,14 +80,17 @@ class _Pass:
                 warn(f"this iterator has ended, since it could not go on after {self._failure}")
             self._failure = ""
             return [_OVER, *self._producer.blank]
+        asked = time.perf_counter()
         try:
             item = self._items.get()
         except BaseException as error:
             self._failure = f"{type(error).__name__}: {error}"
             raise
+        self._waited += time.perf_counter() - asked
         if item is NOT_READY:
             return [_NOT_READY, *self._producer.blank]
-        self._producer.on_taken(item)
+        self._producer.on_taken(item, self._waited)
+        self._waited = 0.0
         return [_END, *self._producer.blank] if item is None else [_ITEM, *item]
 
 
@@ -103,14 +107,15 @@ def stream(
     depth: int,
     build: Callable[[Iterator[tf.Tensor]], Nest],
     unbatch: bool = False,
-    on_taken: OnTaken = lambda _: None,
+    on_taken: OnTaken = lambda item, waited: None,
     has_tensors: bool = False,
 ) -> tf.data.Dataset:
     """Return a Dataset that runs `make_pass(stop)` each time it is iterated.
 
     `blank` has the items' dtypes. `build(tensors)` makes an element of an item, or with `unbatch`
-    a stack of elements. `on_taken` is told each item that TensorFlow takes, and None for the end.
-    With `has_tensors`, an item may hold eager tensors in place of arrays.
+    a stack of elements. `on_taken` is told each item that TensorFlow takes, or None for the end,
+    and the seconds that it waited. With `has_tensors`, an item may hold eager tensors in place of
+    arrays.
     """
     producer, number = _Producer(make_pass, blank, depth, on_taken), next(_numbers)
     _producers[number] = producer

@@ -16,49 +16,65 @@ from inputfns.support.nests import Nest, flatten
 from inputfns.support.user_warnings import warn
 from inputfns.tensors import bridge
 from inputfns.tensors.blocks import batches_of
-from inputfns.tensors.starts import OptimizerStart, Start
+from inputfns.tensors.optimizer_start import OptimizerStart
+from inputfns.tensors.starts import Start
 
 
-def rows_dataset(pipeline: Pipeline, run: Run | None, for_keras: bool) -> tf.data.Dataset:
+def rows_dataset(pipeline: Pipeline, run: Run | None) -> tf.data.Dataset:
     """Return the batches of a run, or for None a Dataset that only shows their types."""
     own = run or Run()
-    start = Start(own.start_step, own.replicas)
-    dataset = batches_of(pipeline, own, pipeline.layout.element(for_keras), start)
+    dataset = batches_of(pipeline, own, Start(own.start_step, own.replicas))
     if run is None:
         return dataset
-    length, plan = None, pipeline.plan(run)
+    plan = pipeline.plan(run)
+    length = plan and plan.total_steps and plan.total_steps * run.replicas
     if pipeline.options.num_epochs is None:
-        length = tf.data.INFINITE_CARDINALITY
-    elif not run.start_step:  # or else the first pass is shorter, and no one length is true
-        length = plan and plan.total_steps and plan.total_steps * run.replicas
-    elif for_keras:
+        dataset = dataset.apply(
+            tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
+        )
+    elif length is not None and not run.start_step:
+        dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
+    elif length and tf.executing_eagerly() and not run.file_sets:
+        dataset = _of_at_most(dataset, length)
+    elif run.start_step and run.for_keras:
         warn(
             "Keras takes the length of the first pass, which start_step shortens, for that of "
-            "every epoch. For more than one, use for_keras(resume_from=model) in its place, or "
-            "num_epochs=None and fit(steps_per_epoch=...)."
+            "every epoch. For more than one, use inputfns.fit."
         )
-    if length is not None:
-        dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
+    return with_our_options(dataset, sharded=run.workers > 1)
+
+
+def _of_at_most(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
+    """Declare the length of a whole pass, although the first one is shorter.
+
+    Keras would otherwise give every epoch the length of the first. `assert_cardinality` would fail.
+    But a repeat counts as endless, even if it is of nothing.
+    """
+    nothing = dataset.take(0).filter(bridge.no_autograph(lambda *_: False)).repeat()
+    return dataset.concatenate(nothing).take(length)
+
+
+def epoch_dataset(pipeline: Pipeline, run: Run, start: Start, steps: int | None) -> tf.data.Dataset:
+    """Return a Dataset whose every iterator gives so many batches, from where `start` says."""
+    dataset = batches_of(pipeline, run, start)
+    if steps is not None:
+        dataset = dataset.take(steps).apply(tf.data.experimental.assert_cardinality(steps))
     return with_our_options(dataset, sharded=run.workers > 1)
 
 
 def resuming_dataset(pipeline: Pipeline, run: Run, model: object) -> tf.data.Dataset:
-    """Return batches for Keras, whose every iterator begins where the model's optimizer stands."""
+    """Return batches for Keras, whose every iterator begins where the model stands."""
     plan = pipeline.plan(run)
     if run.start_step:
         raise InputError("resume_from and start_step both say where to begin.", "Pass only one.")
     if plan is None and pipeline.options.num_epochs is not None:
         raise InputError(
             "a generator's epochs have no known length, so a step does not tell the epoch.",
-            "Pass num_epochs=None, and fit(steps_per_epoch=...).",
+            "Use inputfns.fit. Or pass num_epochs=None, and fit(steps_per_epoch=...).",
         )
     steps = None if plan is None else plan.total_steps
-    start = OptimizerStart(model, steps)
-    dataset = batches_of(pipeline, run, pipeline.layout.element(for_keras=True), start)
-    # Keras must take a whole pass for the length of an epoch, though a resumed one is shorter.
-    # assert_cardinality would fail then. But a repeat counts as endless, even if it is of nothing.
-    nothing = dataset.take(0).filter(bridge.no_autograph(lambda *_: False)).repeat()
-    dataset = dataset.concatenate(nothing).take(-1 if steps is None else steps * run.replicas)
+    dataset = batches_of(pipeline, run, OptimizerStart(model, steps))
+    dataset = _of_at_most(dataset, -1 if steps is None else steps * run.replicas)
     return with_our_options(dataset, sharded=run.workers > 1)
 
 

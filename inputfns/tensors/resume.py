@@ -1,7 +1,7 @@
-"""Continues from a checkpoint's step, once it is sure that the order of rows is still the same.
+"""Keeps the records of `resume=True` beside an Estimator's checkpoints.
 
-The first run with `resume=True` writes what its order depends on to `inputfns-resume.json` in the
-model directory: {"format": 1, "inputs": [one record for each input_fn that the graph builds]}.
+`inputfns-resume.json` in the model directory holds {"format": 2, "inputs": [one record for each
+input_fn that the graph builds]}. The step comes from the latest checkpoint.
 """
 
 from __future__ import annotations
@@ -10,29 +10,24 @@ import dataclasses
 import json
 import os
 import uuid
-from types import UnionType
 
 import tensorflow as tf
 
-from inputfns.errors import InputError, listed
+from inputfns.errors import InputError
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.callers import HAND_ON, Config, steps_at_a_time
+from inputfns.pipeline.positions.growth import CannotGoOn, Steps, begun_anew, continued, following
+from inputfns.pipeline.positions.record import new_record, sets_of
 from inputfns.pipeline.run import Run
 from inputfns.support.user_warnings import warn
-from inputfns.support.versioned_json import JsonObject, damaged, parse_record, require_fields
+from inputfns.support.versioned_json import JsonObject, parse_record
 
 _FILE = "inputfns-resume.json"
-_FORMAT = 1
-_FIELDS: dict[str, type | UnionType] = {
-    "settings": dict,
-    "data": dict,
-    "pieces": str,
-    "mixing": list,
-    "full_steps": int | None,
-}
+_FORMAT = 2
 # The second is model_to_estimator's.
 _STEP_KEYS = "global_step", "estimator_global_step/.ATTRIBUTES/VARIABLE_VALUE"
 _LEFT_AT = "left_at"  # the step at which training last began without resume=True
+_START_OVER = "pass resume=False to go on training from the start of the data"
 
 
 def from_checkpoint(
@@ -51,23 +46,52 @@ def from_checkpoint(
         raise InputError(
             "resume=True got config but no mode, so evaluation would skip rows.", HAND_ON
         )
-    own_step = getattr(config, "trainer_step", None)
-    if own_step is None:  # only our Estimator counts each trainer's steps
+    # Only our Estimator counts each trainer's steps.
+    own_step, all_steps = (
+        getattr(config, "trainer_step", None),
+        getattr(config, "trainer_steps", ()),
+    )
+    if own_step is None:
         own_step = step // steps_at_a_time(config)
-    record = _check_or_record(path, position, pipeline.order_record(run), step, own_step)
-    plan = pipeline.plan(run)
-    if step and plan and plan.total_steps is not None and own_step >= plan.total_steps:
+    steps = Steps(min([own_step, *all_steps]), max([own_step, *all_steps]))
+    records = _load(path)
+    records += [{}] * (position + 1 - len(records))
+    before = records[position]
+    record = _record_after(before, pipeline, run, steps, step, path)
+    # A worker that restarts alone must not move the record under the trainers that are running.
+    may_write = not (all_steps and run.worker)
+    if may_write and json.dumps(before) != json.dumps(record):  # Unlike ==, this minds the order.
+        records[position] = record
+        _store(path, records)
+    if step and record["last_step"] is not None and own_step >= record["last_step"]:
         warn(
             f"there is nothing left to train on: the checkpoint is at step {step:,}, and "
-            f"{pipeline.name} ends after {plan.total_steps:,} steps with num_epochs={plan.epochs}. "
-            "To go on, raise num_epochs, which counts all runs together, or pass resume=False."
+            f"{pipeline.name} ends after {record['last_step']:,} steps with "
+            f"num_epochs={options.num_epochs}. To go on, raise num_epochs, which counts all runs "
+            "together, or pass resume=False."
         )
-    return dataclasses.replace(
-        run,
-        start_step=own_step,
-        recorded_shuffle=tuple(record["mixing"]),
-        recorded_pattern=record.get("pattern", 1),
-    )
+    return following(record, dataclasses.replace(run, start_step=own_step))
+
+
+def _record_after(
+    before: JsonObject, pipeline: Pipeline, run: Run, steps: Steps, global_step: int, path: str
+) -> JsonObject:
+    unrecorded_from = before.get(_LEFT_AT, global_step) if before else 0
+    record = new_record(pipeline, run) if not before else None
+    try:
+        record = record or continued(before, pipeline, run, steps, _START_OVER)
+    except CannotGoOn:
+        if unrecorded_from >= global_step:
+            raise
+        # The recorded run was given up, and the model has been trained without it since.
+        return begun_anew(new_record(pipeline, run), steps.furthest, 0)
+    if unrecorded_from < global_step:
+        warn(
+            f"resume=True skips to step {steps.slowest:,} of the data, but {path} has no record of "
+            f"the steps after {unrecorded_from:,}. If they were taken without resume=True, the "
+            "rows skipped may not be the ones that they saw."
+        )
+    return record
 
 
 def _checkpoint_step(model_dir: str, required: bool) -> int:
@@ -97,37 +121,6 @@ def _record_leaving(path: str, position: int, step: int) -> None:
         _store(path, records)
 
 
-def _check_or_record(
-    path: str, position: int, now: JsonObject, step: int, own_step: int
-) -> JsonObject:
-    """Return the record to go on with. It keeps the earlier run's order."""
-    records = _load(path)
-    records += [{}] * (position + 1 - len(records))
-    before = records[position]
-    if step and before and (changes := _changes(before, now, own_step)):
-        raise InputError(
-            f"cannot resume at step {step:,}, since rows would be lost, repeated or changed: "
-            f"{'; '.join(changes)}.",
-            "Undo the change, or pass resume=False to go on training from the start of the data. "
-            f"To resume regardless, delete {path}.",
-        )
-    if step and before:
-        now["mixing"] = before["mixing"]
-        if "pattern" in now:
-            now["pattern"] = before.get("pattern", 1)
-    unrecorded_from = before.get(_LEFT_AT, step) if before else 0
-    if unrecorded_from < step:
-        warn(
-            f"resume=True skips to step {own_step:,} of the data, but {path} has no record of the "
-            f"steps after {unrecorded_from:,}. If they were taken without resume=True, the rows "
-            "skipped may not be the ones that they saw."
-        )
-    if json.dumps(before) != json.dumps(now):  # unlike ==, this minds the order of the files
-        records[position] = now
-        _store(path, records)
-    return now
-
-
 def _store(path: str, records: list[JsonObject]) -> None:
     store_json(path, {"format": _FORMAT, "inputs": [each or None for each in records]})
 
@@ -144,7 +137,7 @@ def store_json(path: str, content: JsonObject) -> None:
 def _load(path: str) -> list[JsonObject]:
     if not tf.io.gfile.exists(path):
         return []
-    remedy = "Delete it to resume without its checks."
+    remedy = f"Put a copy of it back, or {_START_OVER}."
     with tf.io.gfile.GFile(path, "rb") as file:
         stored = parse_record(
             file.read(),
@@ -155,54 +148,5 @@ def _load(path: str) -> list[JsonObject]:
             fields={"inputs": list},
         )
     for record in filter(None, stored["inputs"]):
-        require_fields(record, _FIELDS, path, remedy)
-        if not _is_shuffle(record["mixing"]):
-            raise damaged(path, remedy)
+        sets_of(record, path, remedy)
     return stored["inputs"]
-
-
-def _is_shuffle(numbers: list[int]) -> bool:
-    """Tell [], [window rows, tracks] and [window rows, most tracks, least tracks]."""
-    is_whole = all(type(each) is int and each > 0 for each in numbers)
-    return is_whole and len(numbers) in (0, 2, 3) and numbers[2:] <= numbers[1:2]
-
-
-def _data_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
-    parts = {
-        "new": [name for name in new if name not in old],
-        "gone": [name for name in old if name not in new],
-        "changed": [name for name in new if old.get(name, new[name]) != new[name]],
-    }
-    if old.keys() == new.keys() and not parts["changed"] and list(old) != list(new):
-        return ["the files are listed in another order"]
-    if list(old.values()) == list(new.values()):  # at most renamed
-        return []
-    gone, added = (
-        {data[name] for name in parts[how]} for data, how in [(old, "gone"), (new, "new")]
-    )
-    unmatched = {
-        "new": [name for name in parts["new"] if new[name] not in gone],
-        "gone": [name for name in parts["gone"] if old[name] not in added],
-        "changed": parts["changed"],
-    }
-    named = unmatched if any(unmatched.values()) else parts  # leave out what was only renamed
-    return [f"data {how}: {listed(names, 5)}" for how, names in named.items() if names]
-
-
-def _changes(before: JsonObject, now: JsonObject, step: int) -> list[str]:
-    changes = _data_changes(before["data"], now["data"])
-    if not changes and isinstance(before.get("content"), list):  # The first release wrote none.
-        contents = zip(now["data"], before["content"], now.get("content", ()), strict=False)
-        if names := [name for name, old, new in contents if old != new]:
-            changes.append(f"the content has changed in {listed(names, 5)}")
-    changes += [
-        f"{name} was {old} and is now {new}"
-        for name in before["settings"] | now["settings"]
-        if (old := before["settings"].get(name)) != (new := now["settings"].get(name))
-    ]
-    if not changes and before["pieces"] != now["pieces"]:
-        changes.append("a split, the filters or nulls='drop' keep other rows")
-    full_steps = before["full_steps"]
-    if not changes and full_steps not in (None, now["full_steps"]) and step > full_steps:
-        changes.append("num_epochs is different, and the run has had its short last batch")
-    return changes

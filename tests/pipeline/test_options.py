@@ -9,7 +9,7 @@ import inputfns as ifn
 from inputfns.pipeline import options
 
 SHARED = {field.name for field in dataclasses.fields(options.Options)}
-SHARED -= {"added_filters", "added_splits", "added_steps", "workers"}
+SHARED -= {"added_filters", "added_splits", "added_steps", "added_files", "workers"}
 FACTORIES = "parquet csv json tfrecord arrow shards source indexed numpy pandas generator"
 
 

@@ -1,5 +1,6 @@
 """What every source must do. The sources are listed in tests/all_sources.py."""
 
+import json
 import pickle
 
 import numpy as np
@@ -67,7 +68,24 @@ def test_dataset_in_a_graph_with_label_dtypes_and_transform(fn):
 def test_for_keras_moves_the_weights(fn):
     fn = fn.replace(columns=["half"], label="id", remainder="pad")
     assert fn.element_spec[0][ifn.WEIGHT] == tf.TensorSpec([4], tf.float32)
-    assert batches(fn.for_keras())[2] == ({"half": [4, 4.5, 5, 4]}, [8, 9, 10, 8], [1, 1, 1, 0])
+    if fn.num_rows is None:  # A stream's filler cannot be made up for, so it is left out.
+        assert batches(fn.for_keras())[2] == ({"half": [4, 4.5, 5]}, [8, 9, 10])
+        return
+    weights = pytest.approx([12 / ROWS] * 3 + [0])
+    assert batches(fn.for_keras())[2] == ({"half": [4, 4.5, 5, 4]}, [8, 9, 10, 8], weights)
+
+
+def test_a_state_goes_through_json_and_gives_the_rest(fn):
+    fn = fn.replace(shuffle=True, num_epochs=2)
+    whole, iterator = ids(fn()), fn.as_numpy_iterator()
+    assert ids(fn.restore(json.loads(json.dumps(fn.state(4))))()) == whole[4:]
+    next(iterator)
+    other = fn.as_numpy_iterator()
+    other.load_state_dict(iterator.state_dict())
+    assert [batch["id"].tolist() for batch in other] == whole[1:]
+    assert other.state_dict()["step"] == 6
+    with pytest.raises(ifn.InputError, match="seed was 0 and is now 1"):
+        fn.replace(seed=1).restore(fn.state(4))
 
 
 def test_an_unknown_column_is_refused_with_the_nearest_name(fn):

@@ -3,7 +3,6 @@
 import itertools
 import re
 import types
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -62,13 +61,13 @@ def test_resume_false_trains_again_on_data_that_has_ended(halfway):
     assert seen(halfway, ROWS.replace(resume=False)) == 1234_1234
 
 
-def test_without_the_record_a_changed_input_resumes_regardless(halfway):
-    changed = ROWS.replace(filters=[("id", ">", 0)])
-    with pytest.raises(ifn.InputError) as caught:
+def test_a_changed_input_resumes_again_after_training_without_resume(halfway):
+    changed = ROWS.replace(filters=[("id", ">", 1)])
+    with pytest.raises(ifn.InputError, match="pass resume=False"):
         halfway.train(changed)
-    Path(re.search(r"To resume regardless, delete (.*)\.$", caught.value.remedy)[1]).unlink()
-    with pytest.warns(UserWarning, match="has no record"):
-        assert seen(halfway, changed) == 12_4
+    halfway.train(changed.replace(resume=False), steps=1)
+    halfway.train(changed, steps=1)
+    assert seen(halfway, changed) == 12_2_234
 
 
 def test_a_damaged_record_is_deleted(halfway, tmp_path):
@@ -129,8 +128,6 @@ def losses(model, dataset, **arguments):
 
 @pytest.mark.filterwarnings("ignore:Your input ran out of data")
 def test_keras_takes_whole_epochs_after_the_first_with_resume_from(model):
-    with pytest.warns(UserWarning, match=r"use for_keras\(resume_from=model\) in its place"):
-        LABELLED.replace(start_step=3).for_keras()
     with pytest.raises(ifn.InputError, match="Pass only one"):
         LABELLED.replace(start_step=3).for_keras(resume_from=model)
     with pytest.raises(ifn.InputError, match=r"the model that will be fitted\. .* use start_step"):

@@ -1,3 +1,4 @@
+import functools
 import json
 import shutil
 import signal
@@ -247,7 +248,7 @@ def test_format_1_keeps_opening_and_resumes_into_the_same_rows(resumed, tmp_path
     [
         ('{"format": 1, "inp', "damaged"),
         ('{"format": 1, "inputs": [{"data": {}}]}', "damaged"),
-        ('{"format": 2}', "newer inputfns"),
+        ('{"format": 3}', "newer inputfns"),
     ],
 )
 def test_an_unreadable_record_is_refused_and_left_alone(resumed, data, tmp_path, text, message):
@@ -318,8 +319,38 @@ def test_the_run_that_finds_no_batch_is_not_counted_as_a_step(data, tmp_path):
     assert estimator.get_variable_value("global_step") == 10
 
 
-def test_only_the_added_file_is_named(resumed, data, tmp_path):
-    resumed(0, read(data))
-    added = write(tmp_path / "c.parquet", {"id": [100]})
-    with pytest.raises(ifn.InputError, match=r"changed: data new: 'c.parquet'; the number"):
-        resumed(3, read([data, added]))
+def test_an_added_file_joins_at_the_next_epoch_on_all_shards(resumed, data, tmp_path):
+    def shards(step):
+        fn = read(data, num_epochs=2, batch_size=5)
+        return [resumed(step, fn.replace(shard=(index, 2))) for index in range(2)]
+
+    before = shards(0)
+    write(data / "0 first.parquet", {"id": np.arange(100, 120)})
+    after = shards(3)
+    assert [shard[:7] for shard in after] == [shard[3:10] for shard in before]
+    assert sorted(np.ravel([shard[7:] for shard in after])) == list(range(120))
+    assert shards(14) == [shard[11:] for shard in after]
+
+
+def test_new_files_wait_for_the_furthest_trainer(resumed, data):
+    cluster = {job: ["127.0.0.1:1"] for job in ("chief", "worker", "ps")}
+    fn = functools.partial(read, data, num_epochs=3, batch_size=5)
+    chief = {"cluster_spec": cluster, "task_type": "chief", "task_id": 0}
+    resumed(0, fn(), **chief)
+    write(data / "c.parquet", {"id": np.arange(100, 120)})
+    found = resumed(19, fn(), trainer_step=8, trainer_steps=(8, 11), **chief)
+    assert len(found) == 12 + 12
+    assert np.max(found[:12]) < 100 <= np.max(found[12:])
+
+
+def test_a_record_of_version_1_takes_in_a_new_file(resumed, tmp_path):
+    (tmp_path / "data").mkdir()
+    (tmp_path / "data" / "ids.csv").write_bytes(b"id\n" + b"".join(b"%d\n" % i for i in range(12)))
+    (tmp_path / "data" / "day 2.csv").write_text("id\n12\n13\n14\n15\n")
+    (tmp_path / "run").mkdir()
+    fn = ifn.csv_input_fn(tmp_path / "data", batch_size=4, shuffle=True, seed=7, resume=True)
+    for step, epochs, rest in (1, 2, [[1, 11, 0, 6], [8, 7, 4, 10]]), (3, 1, []):
+        shutil.copy(HERE / "resume-format-1.json", tmp_path / "run" / RECORD)
+        found = resumed(step, fn.replace(num_epochs=epochs))
+        assert found[: len(rest)] == rest
+        assert sorted(np.ravel(found[len(rest) :])) == list(range(16))

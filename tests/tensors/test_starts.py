@@ -88,3 +88,87 @@ def test_a_killed_fit_ends_with_the_weights_of_one_left_alone(tmp_path, replicas
         for step in kills:
             assert run_python(PROGRAM, *arguments, step).returncode == -signal.SIGKILL
         assert run_python(PROGRAM, *arguments, 0).stdout == expected.stdout
+
+
+class Counting(tf.keras.callbacks.Callback):
+    """Counts each epoch's steps, and raises KeyboardInterrupt at one if asked."""
+
+    def __init__(self, stop_at=None):
+        super().__init__()
+        self.epochs, self.stop_at = [], stop_at
+
+    def on_epoch_begin(self, epoch, logs=None):
+        self.epochs.append(0)
+
+    def on_train_batch_end(self, batch, logs=None):
+        self.epochs[-1] += 1
+        if sum(self.epochs) == self.stop_at:
+            raise KeyboardInterrupt
+
+
+def rows_of(count, scale=1.0):
+    x = scale * np.arange(count, dtype=np.float32)[:, None] / count
+    return ifn.numpy_input_fn(x, x, batch_size=1, shuffle=True)
+
+
+@keras_3
+def test_loss_scaling_shortens_no_epoch_and_a_loaded_model_is_refused(tmp_path):
+    layer = tf.keras.layers.Dense(1, dtype="mixed_float16")
+    model = tf.keras.Sequential([tf.keras.Input((1,)), layer])
+    model.compile(tf.keras.optimizers.LossScaleOptimizer(tf.keras.optimizers.SGD(1e-4)), "mse")
+    fn, counting = rows_of(20, scale=30), Counting()
+    for _ in range(2):
+        model.fit(fn.for_keras(resume_from=model), epochs=2, callbacks=[counting], verbose=0)
+    assert model.optimizer.inner_optimizer.iterations.numpy() < 80
+    assert counting.epochs == [20] * 4
+    model.save(tmp_path / "model.keras")
+    loaded = tf.keras.models.load_model(tmp_path / "model.keras")
+    with pytest.raises(ifn.InputError, match=r"ifn\.fit"):
+        batches(fn.for_keras(resume_from=loaded))
+
+
+@keras_3
+def test_a_model_with_optimizers_of_its_own_gets_a_new_order_each_epoch():
+    class Own(tf.keras.Model):
+        def train_step(self, data):
+            seen.append(float(data[0][0, 0]))
+            self.own.iterations.assign_add(1)
+            return {}
+
+        def call(self, x):
+            return x
+
+    seen, model, fn = [], Own(), rows_of(10)
+    model.own = tf.keras.optimizers.SGD()
+    model.compile(run_eagerly=True)
+    model.fit(fn.for_keras(resume_from=model), epochs=3, verbose=0)
+    assert seen == [x[0][0] for x, _ in batches(fn.replace(num_epochs=3)())]
+
+
+@keras_3
+def test_backup_and_restore_on_the_same_object_after_ctrl_c(model, tmp_path):
+    def fit(stop_at):
+        callbacks = [tf.keras.callbacks.BackupAndRestore(tmp_path / "b", 5), Counting(stop_at)]
+        model.fit(
+            rows_of(10).for_keras(resume_from=model), epochs=3, callbacks=callbacks, verbose=0
+        )
+
+    with pytest.raises(KeyboardInterrupt):
+        fit(22)
+    with pytest.warns(ifn.InputWarning, match=r"ifn\.fit"):
+        fit(None)
+    assert model.optimizer.iterations.numpy() == 30
+
+
+@keras_3
+def test_start_step_shortens_only_the_first_epoch(model):
+    counting = Counting()
+    model.fit(rows_of(10).replace(start_step=7)(), epochs=4, callbacks=[counting], verbose=0)
+    assert counting.epochs == [3, 10, 10, 10]
+
+
+def test_filler_does_not_lower_the_loss(model):
+    x = np.random.default_rng(0).random((130, 1), np.float32)
+    fn = ifn.numpy_input_fn(x, 5 * x, batch_size=128, shuffle=False, remainder="pad")
+    true_loss = np.mean((model.predict(x, verbose=0) - 5 * x) ** 2)
+    assert model.evaluate(fn.for_keras(), verbose=0) == pytest.approx(true_loss, rel=1e-5)

@@ -104,8 +104,9 @@ def _train(
         ps_tasks=config.num_ps_replicas,
         worker_device=f"/job:{config.task_type}/task:{config.task_id}",
     )
+    own_step, all_steps = hook.first_steps(checkpoint)
     config = with_attributes(
-        config, device_fn=config.device_fn or setter, trainer_step=hook.first_step(checkpoint)
+        config, device_fn=config.device_fn or setter, trainer_step=own_step, trainer_steps=all_steps
     )
     warm_start = builder.warm_start if hook.initializes else None
     builder = dataclasses.replace(builder, config=config, warm_start=warm_start)
@@ -159,12 +160,13 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
         self._created = False
         self.initializes = recorder is not None and not members.own.has_reached(call, Phase.WORKING)
 
-    def first_step(self, checkpoint: str | None) -> int:
-        """Return how many steps this trainer has taken before."""
+    def first_steps(self, checkpoint: str | None) -> tuple[int, tuple[int, ...]]:
+        """Return how many steps this trainer has taken before, and how many each one has."""
         if self.initializes and self._recorder is not None:
             counts = steps_in(self._recorder.record, checkpoint, len(self._keys))
             self._members.table.write(dict(zip(self._keys, counts, strict=True)))
-        return self._members.table.read([self._own_key])[0]
+        own, *all_steps = self._members.table.read([self._own_key, *self._keys])
+        return own, tuple(all_steps)
 
     def require_the_chiefs_data(self, model: ModelGraph) -> None:
         """Trainers take their shares of one order, so each must have the same rows in it."""

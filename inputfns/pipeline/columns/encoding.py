@@ -69,8 +69,10 @@ def holds_text(table: Encoder) -> bool | None:
     return pa.types.is_large_binary(table._keys.type) if len(table._keys) else None
 
 
-def summary_of(table: Encoder) -> str:
-    """Return words that differ for any two tables that give other ids."""
+def summary_of(table: Encoder, first: int | None = None) -> str:
+    """Return words that tell any two tables apart, or two tables' `first` values."""
+    if first is not None:
+        table = Encoder(table._keys[:first], table._reserved, table._hash_buckets)
     summary = f"{len(table._keys):,} values (digest {table._digest})"
     if table._reserved or table._hash_buckets:
         summary += f", {table._hash_buckets:,} hash buckets and the reserved {table._reserved}"

@@ -77,6 +77,9 @@ class KeptRows(BaseSource):
     def file_of(self, piece: int) -> File | None:
         return self.all_rows.file_of(piece)
 
+    def piece_files(self) -> list[str] | None:
+        return self.all_rows.piece_files()
+
     def piece_key(self, piece: int) -> EntryKey:
         """It names the rows that are kept, and not why, so any filter that keeps them shares it."""
         key, mask = self.all_rows.piece_key(piece), self._masks[piece]
@@ -129,8 +132,8 @@ class Selection(KeptRows):
         unsplit = [each.unsplit for each in counted if each.unsplit is not None]
         self.unsplit = KeptRows(source, unsplit) if unsplit else None
         self._kept_of_unsplit = [each.kept_of_unsplit or each.kept for each in counted]
-        sums = [(each.left[2], each.checksum) for each in counted]
-        self.digest = hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
+        self._sums = [(each.left[2], each.checksum) for each in counted]
+        self.digest = self.digest_of(range(len(counted)))
         left = [rows, *(sum(each.left[at] for each in counted) for at in range(3))]
         nulls = "nulls='drop'" if options.nulls == "drop" else "DROP in nulls"
         causes = {
@@ -146,6 +149,9 @@ class Selection(KeptRows):
                 f"{nulls} leaves none of the {left[2]:,} rows of {self.name}. These columns have "
                 f"nulls: {listed(sorted(tests.with_nulls))}. Fill them, or leave them out."
             )
+
+    def digest_of(self, pieces: Sequence[int]) -> str:
+        return hashlib.sha256(repr([self._sums[at] for at in pieces]).encode()).hexdigest()[:16]
 
     def is_of(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> bool:
         filters, parts = self._given

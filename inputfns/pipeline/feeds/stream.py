@@ -179,7 +179,7 @@ class StreamFeed(Feed):
         self, run: Run, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
         skip, delivered, cycle, step = run.start_step, False, 0, 0
-        first_epoch = pass_number * (self.options.num_epochs or 1)
+        first_epoch = run.epoch_of(pass_number, self.options)
         with contextlib.closing(self._step_ranges(run, pass_number, stop)) as step_ranges:
             for epoch, steps, columns in step_ranges:
                 if self.options.remainder != "carry" and epoch != cycle:
@@ -230,7 +230,7 @@ class StreamFeed(Feed):
         for epoch in epochs:
             chunks, total = self._epoch(epoch, stop), 0
             if options.shuffle:
-                number = pass_number * (options.num_epochs or 1) + epoch
+                number = run.epoch_of(pass_number, options) + epoch
                 key = options.seed, run.salt, number
                 chunks = shuffled(chunks, self.fields, self.held_back(run), key, options)
             with contextlib.closing(chunks):

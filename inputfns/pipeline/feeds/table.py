@@ -139,7 +139,10 @@ class TableFeed(Feed):
         if not (self._selection and self._selection.is_of(source, options, strict)):
             leaves_out = strict or options.all_filters or options.added_splits
             self._selection = Selection(source, options, strict) if leaves_out else None
-        self.source = source = self._selection or source
+        source = self._selection or source
+        if options.added_files is not None:
+            source = source.of_files(options.added_files)
+        self.source = source
         coded = source.dictionary_columns(self._names)
         self.own_fields = [
             dataclasses.replace(field, is_coded=field.is_string and field.column in coded)
@@ -164,7 +167,7 @@ class TableFeed(Feed):
     def rows_key(self) -> object:
         options = self.options
         filters = list(map(id, options.all_filters))
-        return super().rows_key(), filters, options.added_splits, self.skipped
+        return super().rows_key(), filters, options.added_splits, options.added_files, self.skipped
 
     def content_key(self) -> object:
         """Files count by their identity, indexed examples by a sample, and other data whole."""
@@ -370,7 +373,7 @@ class TableFeed(Feed):
     def step_rows(
         self, run: Run, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
-        plan, first_epoch = self.plan(run), pass_number * (self.options.num_epochs or 1)
+        plan, first_epoch = self.plan(run), run.epoch_of(pass_number, self.options)
         order, lanes = self.pass_order(run, plan, first_epoch, ()), plan.lanes_of(run.worker)
         block_steps = self.steps_in_a_block(plan)
         is_windowed = self.options.shuffle and self.windowing(run) is not None

@@ -107,6 +107,9 @@ class TextSource(BaseSource):
         chunks = (batch.slice(at, chunk_rows) for at in range(0, rows, chunk_rows))
         yield from with_locations(chunks, self._files[file], first_row, start)
 
+    def piece_files(self) -> list[str]:
+        return [self._files[number].key for number, _, _ in self._pieces]
+
     def piece_key(self, piece: int) -> EntryKey:
         return self._key.of(piece, repr(self._asked))
 

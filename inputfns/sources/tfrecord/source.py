@@ -178,6 +178,9 @@ class TFRecordSource(BaseSource):
         file = self.files[self._pieces[piece][0]]
         return None if file in self._unpacked else file
 
+    def piece_files(self) -> list[str]:
+        return [self.files[number].key for number, _ in self._pieces]
+
     def piece_key(self, piece: int) -> EntryKey:
         number, span = self._pieces[piece]
         parsing = self.parser.digest, self._wants_every_feature, *self._left_out.get(piece, ())

@@ -75,7 +75,7 @@ def test_a_bad_result_fails_at_once(transform, message):
 
 
 def test_a_null_in_the_result_is_refused_at_the_end():
-    with pytest.raises(ifn.InputError, match="column 'y' is null"):
+    with pytest.raises(ifn.InputError, match="column 'y', which a step adds, is null"):
         read({"x": [1, 2, 3]}, transform=lambda c: {"y": [1, None, 2]})
 
 

@@ -1,0 +1,156 @@
+"""The backup of `fit`: the position, and all that training changes in a model and its callbacks.
+
+It is one NumPy archive that is replaced in one move, so the position and the weights always belong
+together. docs/formats.md describes it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from inputfns.errors import InputError, StorageError
+from inputfns.support.keras_optimizers import optimizers_of
+from inputfns.support.versioned_json import JsonObject, damaged, parse_record
+
+_FILE, _VERSION = "inputfns-backup.npz", 1
+_FIELDS = {"state": dict, "cursor": dict, "history": dict, "callbacks": list, "stopped": bool}
+_REMEDY = "Put a copy of it back, or pass another backup_dir to train from the start."
+# What ModelCheckpoint, EarlyStopping and ReduceLROnPlateau carry from one epoch to the next.
+_CALLBACK_NUMBERS = "best", "best_epoch", "wait", "cooldown_counter", "stopped_epoch"
+
+Arrays = dict[str, np.ndarray]
+
+
+def variables_of(model: Any) -> dict[str, list[Any]]:
+    """Return the variables by their role. A model's own include the state of its random layers."""
+    metrics = [variable for metric in model.metrics for variable in metric.variables]
+    of_metrics = set(map(id, metrics))
+    found = {"model": [each for each in model.variables if id(each) not in of_metrics]}
+    for number, optimizer in enumerate(optimizers_of(model)):
+        own = optimizer.variables  # It is a method of some optimizers of Keras 2.
+        rate = [optimizer.learning_rate] if hasattr(optimizer.learning_rate, "assign") else []
+        found[f"optimizer{number}"] = [*(own() if callable(own) else own), *rate]
+    return found | {"metrics": metrics}
+
+
+def value_of(variable: Any) -> np.ndarray:
+    value = np.array(variable.numpy())
+    return value.astype(np.float32) if value.dtype.kind == "V" else value  # such as bfloat16
+
+
+def arrays_of(model: Any, callbacks: Sequence[Any]) -> Arrays:
+    lists = {role: list(map(value_of, own)) for role, own in variables_of(model).items()}
+    for number, callback in enumerate(callbacks):
+        lists[f"callback{number}"] = getattr(callback, "best_weights", None) or []
+    return {f"{role}/{at}": each for role, own in lists.items() for at, each in enumerate(own)}
+
+
+def in_role(arrays: Arrays, role: str) -> list[np.ndarray]:
+    return [array for name, array in arrays.items() if name.startswith(f"{role}/")]
+
+
+def assign(variables: Sequence[Any], values: Sequence[np.ndarray]) -> None:
+    for variable, value in zip(variables, values, strict=True):
+        variable.assign(value)
+
+
+def restore_model(
+    model: Any, arrays: Arrays, take_a_step: Callable[[], object], folder: str
+) -> None:
+    """A new model makes some variables only in its first step, so it takes one, which is undone."""
+
+    def misfit() -> str | None:
+        found = variables_of(model)
+        for role in dict.fromkeys([*found, *(name.partition("/")[0] for name in arrays)]):
+            now = [tuple(variable.shape) for variable in found.get(role, ())]
+            then = [array.shape for array in in_role(arrays, role)]
+            if now != then and not role.startswith("callback"):
+                return f"the variables of the {role} had the shapes {then}, and now have {now}"
+        return None
+
+    if misfit():
+        take_a_step()
+    if problem := misfit():
+        raise InputError(
+            f"the backup in {folder} is of another model: {problem:.600}.",
+            "Build and compile the model as before, or pass another backup_dir.",
+            path=folder,
+        )
+    for role, variables in variables_of(model).items():
+        assign(variables, in_role(arrays, role))
+
+
+def facts_of(callback: Any) -> JsonObject:
+    """Return what a callback has learned so far, and how much a CSVLogger has written."""
+    values = {name: getattr(callback, name, None) for name in _CALLBACK_NUMBERS}
+    facts = {
+        name: np.asarray(value).item()
+        for name, value in values.items()
+        if isinstance(value, (int, float, np.number))
+    }
+    if isinstance(callback, keras.callbacks.CSVLogger) and os.path.isfile(callback.filename):
+        facts["bytes"] = os.path.getsize(callback.filename)
+    return {"type": type(callback).__name__, **facts}
+
+
+@contextlib.contextmanager
+def going_on(
+    callbacks: Sequence[Any], facts: Sequence[JsonObject], arrays: Arrays, is_same_run: bool
+) -> Iterator[None]:
+    """Wrap the callbacks' `on_train_begin`, in which they would forget the training so far."""
+    known = [
+        (number, callback, own)
+        for number, (callback, own) in enumerate(zip(callbacks, facts, strict=False))
+        if own["type"] == type(callback).__name__
+    ]
+    with contextlib.ExitStack() as stack:
+        for _, logger, own in known:
+            if "bytes" in own and os.path.isfile(logger.filename):
+                os.truncate(logger.filename, min(own["bytes"], os.path.getsize(logger.filename)))
+                stack.callback(setattr, logger, "append", logger.append)
+                logger.append = True
+        yield
+    for number, callback, own in known if is_same_run else ():
+        for name in own.keys() & _CALLBACK_NUMBERS:
+            setattr(callback, name, own[name])
+        if best_weights := in_role(arrays, f"callback{number}"):
+            callback.best_weights = best_weights
+
+
+def save(folder: str, header: JsonObject, arrays: Arrays) -> None:
+    path, text = os.path.join(folder, _FILE), json.dumps({"version": _VERSION, **header})
+    try:
+        os.makedirs(folder, exist_ok=True)
+        with open(f"{path}.part", "wb") as file:
+            contents: Any = {"header": np.frombuffer(text.encode(), np.uint8), **arrays}
+            np.savez(file, **contents)
+            file.flush()
+            os.fsync(file.fileno())
+        os.replace(f"{path}.part", path)
+    except OSError as error:
+        raise StorageError(
+            f"cannot write the backup in {folder}: {error}.",
+            "Point backup_dir at a folder that can be written and has space.",
+            path=folder,
+        ) from error
+
+
+def load(folder: str) -> tuple[JsonObject, Arrays] | None:
+    path = os.path.join(folder, _FILE)
+    if not os.path.exists(path):
+        return None
+    try:
+        with np.load(path, allow_pickle=False) as archive:
+            arrays = dict(archive)
+        text = arrays.pop("header").tobytes()
+    except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+        raise damaged(path, _REMEDY) from error
+    return parse_record(text, path, newest=_VERSION, remedy=_REMEDY, fields=_FIELDS), arrays

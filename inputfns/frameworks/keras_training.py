@@ -1,0 +1,299 @@
+"""Runs Keras's `fit` over an input, counts its batches, and saves that position with the model.
+
+`fit` is called once for each stretch of epochs. The user's callbacks see one training all the same,
+since they are behind one `CallbackList` that begins and ends only once. It also moves the cursor,
+and it does so before any callback runs. So wherever a callback raises, the cursor fits the weights.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import signal
+import threading
+import time
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from inputfns.frameworks import keras_backup
+from inputfns.frameworks.keras_backup import Arrays
+from inputfns.frameworks.keras_epochs import Cursor, Epochs
+from inputfns.pipeline import callers
+from inputfns.pipeline.base import Pipeline
+from inputfns.pipeline.positions.growth import CannotGoOn, Steps, continued, following
+from inputfns.pipeline.positions.record import new_record, opened_state, state_of
+from inputfns.support.user_warnings import warn
+from inputfns.support.versioned_json import JsonObject
+
+_interrupted: weakref.WeakKeyDictionary[Any, tuple[JsonObject, Arrays]] = (
+    weakref.WeakKeyDictionary()
+)
+"""Where Ctrl-C left each model that has no backup_dir. Its weights are in the model itself."""
+
+
+@dataclasses.dataclass(frozen=True)
+class FitOptions:
+    epochs: int
+    initial_epoch: int
+    steps_per_epoch: int | None
+    backup_dir: str | None
+    save_steps: int | None
+    callbacks: Sequence[Any]
+    verbose: Any
+    arguments: dict[str, Any]
+    """The others, which go to Keras as they are."""
+
+
+class Training(keras.callbacks.CallbackList):
+    def __init__(
+        self, model: Any, pipeline: Pipeline, restored: JsonObject | None, options: FitOptions
+    ) -> None:
+        self._options, self._log = options, keras.callbacks.History()
+        super().__init__(
+            [*options.callbacks, self._log],
+            add_progbar=options.verbose != 0,
+            model=model,
+            verbose=options.verbose,
+            epochs=options.epochs,
+            steps=None,
+        )
+        self._saved = _interrupted.pop(model, None)
+        if options.backup_dir is not None:
+            self._saved = keras_backup.load(options.backup_dir)
+        self._find_position(pipeline, restored)
+        self._has_begun = self._is_in_a_step = self._wants_to_stop = False
+        self._metrics: Sequence[Any] = (
+            keras_backup.in_role(self._saved[1], "metrics") if self._saved else ()
+        )
+        self._unaveraged: list[Any] = []
+        self._saved_step = self._cursor.step
+        self._steps_at_a_time = int(getattr(model, "steps_per_execution", None) or 1)
+
+    @property
+    def _synced_model(self) -> Any:
+        """On JAX the variables are out of the model during an epoch. A callback puts them back."""
+        return self._log.model
+
+    # Where to begin
+
+    def _find_position(self, pipeline: Pipeline, restored: JsonObject | None) -> None:
+        options, run = self._options, callers.run_for(pipeline.options, None, None, None)
+        run = dataclasses.replace(run, for_keras=True)
+        pipeline.check_data(run)
+        self._record, step = restored or new_record(pipeline, run), run.start_step
+        self._is_same_run = self._was_stopped = False
+        if self._saved is not None:
+            before, step = opened_state(self._saved[0]["state"])
+            planned_end, is_stopped = before.get("last_step"), self._saved[0]["stopped"]
+            if is_stopped:  # A callback has ended the run, so it counts as finished.
+                before["last_step"] = step
+            try:
+                way_out = "pass another backup_dir, to train from the start"
+                self._record = continued(before, pipeline, run, Steps(step, step), way_out)
+                self._is_same_run = self._record["counted_from"] == before["counted_from"]
+                has_same_end = self._record["last_step"] == planned_end
+                self._was_stopped = is_stopped and self._is_same_run and has_same_end
+            except CannotGoOn:
+                if options.backup_dir is not None:
+                    raise
+                self._saved, step = None, run.start_step  # It is another training of this model.
+        run = following(self._record, dataclasses.replace(run, start_step=step))
+        self._epochs = Epochs(pipeline, run, self._record, options.steps_per_epoch)
+        self._cursor = self._epochs.cursor_at(step)
+        if self._saved is not None and self._epochs.are_passes:
+            self._cursor = Cursor(**self._saved[0]["cursor"])
+        elif self._cursor.epoch < options.initial_epoch:
+            first = options.initial_epoch
+            self._cursor = Cursor(first, 0, self._epochs.first_step(first))
+
+    def _restore_model(self) -> None:
+        def take_a_step() -> None:
+            first = self._epochs.cursor_at(self._epochs.run.start_step - 1)
+            data = self._epochs.for_keras(Cursor() if self._epochs.are_passes else first, 1)
+            arguments = {k: v for k, v in self._options.arguments.items() if k == "class_weight"}
+            self._synced_model.fit(data, shuffle=False, verbose=0, **arguments)
+
+        if self._saved is not None and (folder := self._options.backup_dir) is not None:
+            keras_backup.restore_model(self._synced_model, self._saved[1], take_a_step, folder)
+
+    # The whole training
+
+    def run(self) -> Any:
+        """Train to the last epoch, and return the History."""
+        options, cursor, model = self._options, self._cursor, self._synced_model
+        self._restore_model()
+        self.set_model(model)
+        model.stop_training = self._was_stopped
+        if self._saved is not None and (model.stop_training or cursor.epoch >= options.epochs):
+            warn(
+                f"there is nothing left to train: the backup in {options.backup_dir} is of a run "
+                "that has finished, and the model now has its weights. To go on, raise epochs. To "
+                "train anew, pass another backup_dir."
+            )
+        self._skip_an_epoch_without_batches()
+        started, first_step = time.perf_counter(), cursor.step
+        with self._stopping_between_steps():
+            while cursor.epoch < options.epochs and not model.stop_training:
+                self._fit_a_stretch()
+        has_stopped = bool(model.stop_training)
+        self.on_train_begin()
+        if self._has_averages and model.optimizer.built:
+            model.optimizer.finalize_variable_values(model.trainable_weights)
+        last_logs = {name: values[-1] for name, values in self._log.history.items()}
+        super().on_train_end(last_logs)
+        if cursor.step > first_step:
+            self._save(has_stopped)
+        seconds = time.perf_counter() - started
+        self._log.input_wait = min(self._epochs.waited / seconds, 1.0)
+        if options.verbose != 0:
+            print(
+                f"Trained {cursor.step - first_step:,} steps in {seconds:,.2f} s; "
+                f"{self._log.input_wait:.0%} went to waiting for input."
+            )
+        model.history = self._log
+        return self._log
+
+    def _skip_an_epoch_without_batches(self) -> None:
+        """The end of a stream shows only afterwards, so its backup may be of the very last step."""
+        cursor = self._cursor
+        if self._epochs.are_passes and cursor.steps_in_epoch:
+            one_earlier = dataclasses.replace(cursor, steps_in_epoch=0)
+            with contextlib.closing(self._epochs.numpy_batches(one_earlier)) as batches:
+                if not any(count > cursor.steps_in_epoch for count, _ in enumerate(batches, 1)):
+                    cursor.epoch, cursor.steps_in_epoch, self._metrics = cursor.epoch + 1, 0, ()
+
+    def _fit_a_stretch(self) -> None:
+        cursor, options = self._cursor, self._options
+        self._stretch = self._epochs.stretch(cursor, options.epochs)
+        self._steps_before = cursor.steps_in_epoch
+        steps = self._stretch.steps
+        self.set_params(self.params | {"steps": steps and steps + self._steps_before})
+        try:
+            self._synced_model.fit(
+                self._epochs.for_keras(cursor, steps),
+                initial_epoch=cursor.epoch,
+                epochs=self._stretch.last_epoch + 1,
+                callbacks=self,
+                shuffle=False,
+                verbose=options.verbose,
+                **options.arguments,
+            )
+        finally:
+            if self._unaveraged:
+                keras_backup.assign(self._synced_model.trainable_weights, self._unaveraged)
+            self._unaveraged = []
+
+    @property
+    def _has_averages(self) -> bool:
+        return bool(getattr(self._synced_model.optimizer, "use_ema", False))
+
+    def _keep_unaveraged_weights(self) -> None:
+        """Each `fit` ends by giving the model its moving averages. Only the last one should."""
+        if self._has_averages:
+            self._unaveraged = list(
+                map(keras_backup.value_of, self._synced_model.trainable_weights)
+            )
+
+    @contextlib.contextmanager
+    def _stopping_between_steps(self) -> Iterator[None]:
+        """Let a first Ctrl-C wait for the end of the step, and then note the position."""
+
+        def on_ctrl_c(*_: object) -> None:
+            if self._wants_to_stop:
+                raise KeyboardInterrupt
+            self._wants_to_stop = True
+
+        with contextlib.ExitStack() as stack:
+            is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+            if is_ours and threading.current_thread() is threading.main_thread():
+                stack.callback(
+                    signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, on_ctrl_c)
+                )
+            try:
+                yield
+                self._stop_if_asked()
+            except KeyboardInterrupt:
+                if self._has_begun and not self._is_in_a_step:
+                    self._save(is_interrupted=True)
+                raise
+
+    def _stop_if_asked(self) -> None:
+        if self._wants_to_stop:
+            self._keep_unaveraged_weights()
+            raise KeyboardInterrupt
+
+    def _save(self, has_stopped: bool = False, is_interrupted: bool = False) -> None:
+        options, cursor, model = self._options, self._cursor, self._synced_model
+        if options.backup_dir is None and not is_interrupted:
+            return
+        logs = self._log.history
+        header = {
+            "state": state_of(self._record, cursor.step),
+            "cursor": dataclasses.asdict(cursor),
+            "history": {name: np.asarray(values).tolist() for name, values in logs.items()},
+            "callbacks": list(map(keras_backup.facts_of, options.callbacks)),
+            "stopped": has_stopped,
+        }
+        arrays = keras_backup.arrays_of(model, options.callbacks)
+        if options.backup_dir is None:
+            small = {k: v for k, v in arrays.items() if k.startswith(("metrics", "callback"))}
+            _interrupted[model] = header, small
+        elif cursor.step:
+            keras_backup.save(options.backup_dir, header, arrays)
+        self._saved_step = cursor.step
+
+    # What Keras calls
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self._has_begun:
+            return
+        header, arrays = self._saved or ({"callbacks": []}, {})
+        callbacks = self._options.callbacks
+        with keras_backup.going_on(callbacks, header["callbacks"], arrays, self._is_same_run):
+            super().on_train_begin(logs)
+        if self._is_same_run:
+            self._log.history = header["history"]
+            done = max(map(len, header["history"].values()), default=0)
+            self._log.epoch = list(range(self._cursor.epoch - done, self._cursor.epoch))
+        self._has_begun = True
+
+    def on_train_end(self, logs: Any = None) -> None:
+        """It is only the end of a stretch."""
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._cursor.steps_in_epoch and self._metrics:  # Keras has just reset them.
+            variables = keras_backup.variables_of(self._synced_model)["metrics"]
+            keras_backup.assign(variables, self._metrics)
+        self._metrics = ()
+        super().on_epoch_begin(epoch, logs)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        super().on_train_batch_begin(batch + self._steps_before, logs)
+        self._stop_if_asked()
+        self._is_in_a_step = True
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        cursor, length = self._cursor, self.params["steps"]
+        steps = self._steps_at_a_time
+        steps = steps if length is None else min(steps, length - cursor.steps_in_epoch)
+        cursor.step, cursor.steps_in_epoch = cursor.step + steps, cursor.steps_in_epoch + steps
+        self._is_in_a_step = False
+        super().on_train_batch_end(batch + self._steps_before, logs)
+        save_steps = self._options.save_steps
+        is_due = save_steps and cursor.step // save_steps > self._saved_step // save_steps
+        # After an epoch's last step, the backup waits until the epoch has been validated and
+        # logged.
+        if is_due and cursor.steps_in_epoch != length:
+            self._save()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        cursor, self._is_in_a_step = self._cursor, False
+        cursor.epoch, cursor.steps_in_epoch, self._steps_before = epoch + 1, 0, 0
+        super().on_epoch_end(epoch, logs)
+        self._save(bool(self.model.stop_training))
+        if epoch == self._stretch.last_epoch:
+            self._keep_unaveraged_weights()

@@ -1,0 +1,95 @@
+"""An input as a PyTorch `IterableDataset` of whole batches.
+
+A `DataLoader` copies its dataset into each of its worker processes, often anew for each epoch. Only
+the first worker reads, so the batches are the same for any number of them. The number of the next
+pass lies in shared memory, where all the copies see it.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import json
+from collections.abc import Iterator
+
+import torch
+
+from inputfns.pipeline import callers, numpy_batches
+from inputfns.pipeline.base import Pipeline
+from inputfns.pipeline.order.plan import FIRST_RANGE_STEPS
+from inputfns.pipeline.positions.growth import Steps, continued, following
+from inputfns.pipeline.positions.record import new_record, opened_state, state_of
+from inputfns.pipeline.run import Run
+from inputfns.support.arguments import whole_number
+from inputfns.support.nests import Nest
+from inputfns.support.versioned_json import JsonObject
+
+
+class TorchBatches(torch.utils.data.IterableDataset):
+    """Each time it is iterated, it goes on to the next epoch's order."""
+
+    def __init__(self, pipeline: Pipeline, restored: JsonObject | None) -> None:
+        run = callers.run_for(pipeline.options, None, None, None)
+        ranks = torch.distributed
+        if pipeline.options.shard is True and ranks.is_available() and ranks.is_initialized():
+            run = dataclasses.replace(run, worker=ranks.get_rank(), workers=ranks.get_world_size())
+        self.pipeline, self.plan = pipeline, pipeline.plan(run)
+        pipeline.check_data(run)
+        self.run, self.record = run, new_record(pipeline, run)
+        self.restored = restored and self.checked(restored, run.start_step)
+        self.next_pass = torch.zeros((), dtype=torch.int64).share_memory_()
+
+    def checked(self, record: JsonObject, step: int) -> JsonObject:
+        way_out = "leave the state out, to begin at the start of the data"
+        return continued(record, self.pipeline, self.run, Steps(step, step), way_out)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the order of the next pass, as `DistributedSampler.set_epoch` does."""
+        self.next_pass.fill_(whole_number("epoch", epoch, 0))
+
+    def __len__(self) -> int:
+        if self.plan is None or self.plan.total_steps is None:
+            raise TypeError("a stream, or an input with num_epochs=None, has no length.")
+        return self.plan.total_steps
+
+    def __iter__(self) -> Iterator[Nest]:
+        worker = torch.utils.data.get_worker_info()
+        return iter(()) if worker is not None and worker.id else _TorchPass(self)
+
+
+class _TorchPass(Iterator[Nest]):
+    """`StatefulDataLoader` asks for its state after every batch, and loads one before the first."""
+
+    def __init__(self, dataset: TorchBatches) -> None:
+        self._dataset, number = dataset, int(dataset.next_pass)
+        is_first = number == 0
+        record = (is_first and dataset.restored) or dataset.record
+        self._begin(number, record, dataset.run.start_step if is_first else 0, record["last_step"])
+
+    def _begin(self, number: int, record: JsonObject, step: int, last_step: int | None) -> None:
+        self._number, self._step, self._first_step = number, step, step
+        self._record_text = json.dumps(record)  # The loader would compare a dict key by key.
+        run: Run = following(record, dataclasses.replace(self._dataset.run, start_step=step))
+        batches = numpy_batches.batches(self._dataset.pipeline, run, pass_number=number)
+        self._batches = itertools.islice(batches, last_step and max(last_step - step, 0))
+
+    def __next__(self) -> Nest:
+        batch = next(self._batches, None)
+        self._step += batch is not None
+        # A look at the first batch is no epoch. Only one rank might take it.
+        if batch is None or self._step == self._first_step + FIRST_RANGE_STEPS + 1:
+            self._dataset.next_pass.fill_(self._number + 1)
+        if batch is None:
+            raise StopIteration
+        return batch
+
+    def state_dict(self) -> JsonObject:
+        return state_of({}, self._step) | {"input": self._record_text, "pass": self._number}
+
+    def load_state_dict(self, state: JsonObject) -> None:
+        before, step = opened_state(state | {"input": json.loads(state["input"])})
+        record = self._dataset.checked(before, step)
+        # Data that changed after the pass had ended belongs to the next pass.
+        is_over = step and step == before.get("last_step") == record["first_step"]
+        self._begin(state["pass"], record, step, step if is_over else record["last_step"])
+        self._dataset.next_pass.fill_(self._number + 1)

@@ -1,0 +1,266 @@
+"""How a run goes on from its record, when the data may have grown meanwhile.
+
+Say a run of 4 epochs over the files a and b, at 10 steps an epoch, stops at step 13. Then c
+arrives.
+
+    set        first epoch   first step
+    a, b            0             0       steps 13 to 19 still read only a and b, in the old order
+    a, b, c         2            20       the first epoch that no trainer has begun
+
+Had the run reached its last step, 40, the new set would begin there, and `num_epochs` would count
+from its first epoch. Every shard works this out alike, from the record and the trainers' steps.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import NamedTuple
+
+from inputfns.errors import InputError, listed
+from inputfns.pipeline.base import Pipeline
+from inputfns.pipeline.positions.record import data_changes, new_record, sets_of, setting_changes
+from inputfns.pipeline.run import FileSet, Run
+from inputfns.support.user_warnings import warn
+from inputfns.support.versioned_json import JsonObject
+
+_FINISHED_SETS_KEPT = 2  # so that a run can be taken up at a somewhat older checkpoint
+_SKIPPED = "what skip_errors leaves out"
+
+
+class Steps(NamedTuple):
+    """How many steps the slowest and the furthest trainer have taken."""
+
+    slowest: int
+    furthest: int
+
+
+class CannotGoOn(InputError):
+    """The data or the options no longer fit a record."""
+
+
+def continued(
+    before: JsonObject, pipeline: Pipeline, run: Run, steps: Steps, way_out: str
+) -> JsonObject:
+    """Return the record with which a run goes on, or raise if it would lose or repeat rows.
+
+    `way_out` tells the user how to train on this data regardless.
+    """
+    now = new_record(pipeline, run)
+    if not steps.furthest:
+        return now
+    try:
+        return _Continuation(pipeline, run, now, steps).record_after(before)
+    except CannotGoOn as error:
+        raise CannotGoOn(
+            f"cannot resume at step {steps.slowest:,}, since rows would be lost, repeated or "
+            f"changed: {error.problem}.",
+            f"{error.remedy or 'Undo the change.'} Or {way_out}.",
+        ) from None
+
+
+def begun_anew(now: JsonObject, step: int, epoch: int) -> JsonObject:
+    """Return a new run's record, moved so that it begins at this step and epoch."""
+    last_step = None if now["last_step"] is None else step + now["last_step"]
+    return now | {
+        "first_step": step,
+        "first_epoch": epoch,
+        "counted_from": epoch,
+        "last_step": last_step,
+    }
+
+
+def following(record: JsonObject, run: Run) -> Run:
+    """Return the run that keeps the record's order, from its own `start_step` on."""
+    sets = [*record.get("earlier", ()), record]
+    run = dataclasses.replace(
+        run, recorded_shuffle=tuple(record["mixing"]), recorded_pattern=record.get("pattern", 1)
+    )
+    if not record["first_step"] and not record["first_epoch"]:
+        return run
+    file_sets = [
+        FileSet(
+            each["first_step"],
+            each["first_epoch"],
+            later["first_epoch"] - each["first_epoch"],
+            tuple(each["mixing"]),
+            frozenset(_places_of_files(each, record)),
+        )
+        for each, later in itertools.pairwise(sets)
+        if later["first_step"] > run.start_step
+    ]
+    done = record["first_epoch"] - record["counted_from"]
+    last = FileSet(
+        record["first_step"], record["first_epoch"], None, tuple(record["mixing"]), None, done
+    )
+    return dataclasses.replace(run, file_sets=(*file_sets, last))
+
+
+def epoch_steps(files: JsonObject) -> int:
+    """Return the steps of an epoch over a recorded set of counted rows."""
+    settings = files["settings"]
+    rows = sum(settings.get(name, 0) for name in ("the number of rows", "rows of input 0"))
+    full, rest = divmod(rows, settings["the global batch"])
+    return max(full + bool(rest and settings["remainder"] != "drop"), 1)
+
+
+class _Continuation:
+    def __init__(self, pipeline: Pipeline, run: Run, now: JsonObject, steps: Steps) -> None:
+        self._pipeline, self._run, self._now, self._steps = pipeline, run, now, steps
+        self._epochs = pipeline.options.num_epochs
+
+    def record_after(self, before: JsonObject) -> JsonObject:
+        sets, (slowest, furthest) = sets_of(before, "the record", ""), self._steps
+        if slowest < sets[0]["first_step"]:
+            raise CannotGoOn("the record begins at a later step", "Use a later checkpoint.")
+        if len(sets) > 1 and sets[-1]["first_step"] >= furthest:
+            # No trainer has begun the last set, so other data may take its place. So may the same
+            # data, if the run has ended without coming to it.
+            never_came = sets[-1]["first_step"] == sets[-1].get("last_step") == slowest
+            if never_came or self._has_other_data(sets[-1]):
+                sets.pop()
+        last = sets[-1]
+        if not self._has_other_data(last):
+            sets[-1] = self._same_set(last)
+        elif self._has_finished(last):
+            sets.append(self._next_run(last))
+        else:
+            sets.append(self._grown_set(last))
+        unfinished = [old for old, new in itertools.pairwise(sets) if new["first_step"] > slowest]
+        for each in unfinished:
+            self._require_unchanged(each)
+        *earlier, record = sets[-1 - len(unfinished) - _FINISHED_SETS_KEPT :]
+        if unfinished and record["first_step"] == record["last_step"]:
+            warn(
+                f"files were added during the last epoch of num_epochs={self._epochs}, so this run "
+                "ends without them. The next run trains on them."
+            )
+        return record | ({"earlier": earlier} if earlier else {})
+
+    def _has_other_data(self, files: JsonObject) -> bool:
+        tables = self._now["tables"]
+        return bool(data_changes(files, self._now)) or files.get("tables", tables) != tables
+
+    def _has_finished(self, files: JsonObject) -> bool:
+        last_step = files.get("last_step")
+        if "last_step" not in files and self._epochs is not None:  # Version 1 did not note it.
+            settings = files["settings"]
+            if settings["remainder"] == "carry":
+                rows = settings.get("the number of rows", 0) * self._epochs
+                last_step = -(-rows // settings["the global batch"]) or None
+            elif self._pipeline.shares is None:
+                last_step = epoch_steps(files) * self._epochs
+        return last_step is not None and self._steps.slowest >= last_step
+
+    def _placed(self, first_step: int, first_epoch: int, counted_from: int) -> JsonObject:
+        """Return today's data as a set that begins there, and lasts for the rest of the run."""
+        last_step = self._now["last_step"]
+        if last_step is not None and self._epochs is not None:
+            left = max(self._epochs - (first_epoch - counted_from), 0)
+            last_step = first_step + last_step * left // self._epochs
+        place = {"first_step": first_step, "first_epoch": first_epoch, "counted_from": counted_from}
+        return self._now | place | {"last_step": last_step}
+
+    def _same_set(self, last: JsonObject) -> JsonObject:
+        now, full_steps = self._now, last["full_steps"]
+        changes = setting_changes(last, now, self._pipeline)
+        if not changes and last["pieces"] != now["pieces"]:
+            changes.append("a split, the filters or nulls='drop' keep other rows")
+        has_had_the_rest = (
+            full_steps is not None and self._steps.furthest > last["first_step"] + full_steps
+        )
+        if not changes and has_had_the_rest and full_steps != now["full_steps"]:
+            changes.append("num_epochs is different, and the run has had its short last batch")
+        if changes:
+            raise CannotGoOn("; ".join(changes))
+        order = {"mixing": last["mixing"]} | (
+            {"pattern": last.get("pattern", 1)} if "pattern" in now else {}
+        )
+        return self._placed(last["first_step"], last["first_epoch"], last["counted_from"]) | order
+
+    def _next_run(self, last: JsonObject) -> JsonObject:
+        """Any option may differ, unless that would give the weights other ids or test rows."""
+        self._require_the_same_split(last)
+        free = [name for name in last["settings"] if not name.startswith("the vocabulary of")]
+        free += [name for name in self._now["settings"] if name not in last["settings"]]
+        if changes := setting_changes(last, self._now, self._pipeline, free):
+            raise CannotGoOn("; ".join(changes), "Keep its ids with vocabularies(..., extend=).")
+        return begun_anew(self._now, self._steps.furthest, self._first_unbegun(last)[1])
+
+    def _grown_set(self, last: JsonObject) -> JsonObject:
+        pipeline, first = self._pipeline, self._pipeline.inputs[0]
+        changed = "; ".join(data_changes(last, self._now)) or "a joined table has changed"
+        obstacles = {
+            "under remainder='carry'": pipeline.options.remainder == "carry",
+            "in a mix": pipeline.shares is not None,
+            "under windows": any(step.looks_at_neighbours for step in first.steps),
+            "of data that is not files": not (
+                first.start.source and first.start.source.piece_files()
+            ),
+        }
+        for name in (name for name, applies in obstacles.items() if applies):
+            raise CannotGoOn(
+                f"{changed}, and an unfinished run cannot take in a change {name}",
+                "Finish the run on the old data. The next run then takes the new.",
+            )
+        self._require_the_same_split(last)
+        step, epoch = self._first_unbegun(last)
+        if (
+            step <= self._steps.slowest
+        ):  # Otherwise the caller checks it, as it is still to be read.
+            self._require_unchanged(last)
+        return self._placed(step, epoch, last["counted_from"])
+
+    def _first_unbegun(self, files: JsonObject) -> tuple[int, int]:
+        """Return the first step and the number of the first epoch that no trainer has begun."""
+        steps = epoch_steps(files)
+        begun = max(-(-(self._steps.furthest - files["first_step"]) // steps), 0)
+        return files["first_step"] + begun * steps, files["first_epoch"] + begun
+
+    def _require_the_same_split(self, files: JsonObject) -> None:
+        splits = self._now["splits"]
+        if files.get("splits", splits) != splits:
+            raise CannotGoOn("the split has changed, so test rows would join the training rows")
+        if any(by is None for by, *_ in splits) and data_changes(files, self._now):
+            raise CannotGoOn(
+                f"{'; '.join(data_changes(files, self._now))}, and a split without `by` would "
+                "draw its parts again, so test rows would join the training rows",
+                "Go back to the old data. For data that grows, split by a column from the start.",
+            )
+
+    def _require_unchanged(self, files: JsonObject) -> None:
+        """Raise unless today's data, without its new files, gives the rows of this set."""
+        pipeline = self._pipeline.of_files(frozenset(_places_of_files(files, self._now)))
+        again = pipeline.order_record(self._run)
+        changes = setting_changes(files, again, pipeline, ignored=[_SKIPPED])
+        if not changes and files["pieces"] != again["pieces"]:
+            changes.append("a split, the filters or nulls='drop' keep other rows")
+        if changes:
+            raise CannotGoOn("; ".join(changes))
+
+
+def _places_of_files(old: JsonObject, new: JsonObject) -> list[int]:
+    """Return where the files of an old set stand in a new one. They may have been renamed."""
+
+    def files_of(record: JsonObject) -> dict[str, tuple[str, str | None]]:
+        contents = record.get("content") if old.get("content") else None
+        pairs = itertools.zip_longest(record["data"].values(), contents or ())
+        return dict(zip(record["data"], pairs, strict=True))
+
+    old_files, new_files, places, lost = files_of(old), files_of(new), [], []
+    numbers = {name: number for number, name in enumerate(new_files)}
+    renamed = {new_files[name]: name for name in new_files if name not in old_files}
+    for name, digests in old_files.items():
+        now_named = name if name in new_files else renamed.pop(digests, None)
+        if now_named is not None and new_files[now_named] == digests:
+            places.append(numbers[now_named])
+        else:
+            lost.append(name)
+    if lost:
+        changes = "; ".join(data_changes(old, new))
+        raise CannotGoOn(
+            changes, f"Put {listed(lost, 5)} back as before, until the run has finished."
+        )
+    if places != sorted(places):
+        raise CannotGoOn("the files are listed in another order")
+    return places

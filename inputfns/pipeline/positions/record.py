@@ -1,0 +1,139 @@
+"""The record of a run, which `resume=True`, a state and a backup of `fit` all hold.
+
+Its top level describes the latest *set* of files: their digests, the settings, and the epoch and
+step from which that set applies. `earlier` has the same for the sets before it. docs/formats.md
+lists the fields.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import re
+from collections.abc import Collection
+from types import UnionType
+
+from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.pipeline.base import Pipeline
+from inputfns.pipeline.columns.encoding import Encoder, summary_of
+from inputfns.pipeline.run import Run
+from inputfns.support.versioned_json import JsonObject, damaged, require_fields
+
+STATE_VERSION = 1
+
+_FIELDS: dict[str, type | UnionType] = {
+    "settings": dict,
+    "data": dict,
+    "pieces": str,
+    "mixing": list,
+    "full_steps": int | None,
+}
+_BEGINNING = {"first_epoch": 0, "first_step": 0, "counted_from": 0}
+
+
+def new_record(pipeline: Pipeline, run: Run) -> JsonObject:
+    """Return the record of a run that begins now."""
+    plan, chains = pipeline.plan(run), pipeline.inputs
+    splits = (part for chain in chains for part in chain.options.added_splits)
+    return (
+        pipeline.order_record(run)
+        | _BEGINNING
+        | {
+            "last_step": plan and plan.total_steps,
+            "tables": [s.table_digest for chain in chains for s in chain.steps if s.table_digest],
+            "splits": [list(dataclasses.astuple(part)) for part in splits],
+        }
+    )
+
+
+def sets_of(record: JsonObject, where: str, remedy: str) -> list[JsonObject]:
+    """Return a stored record's sets of files, oldest first. One of version 1 has a single set."""
+    require_fields(record, _FIELDS, where, remedy)
+    earlier = record.get("earlier", [])
+    if not isinstance(earlier, list):
+        raise damaged(where, remedy)
+    sets = []
+    for each in [*earlier, record]:
+        require_fields(each, _FIELDS, where, remedy)
+        sets.append(_BEGINNING | {name: each[name] for name in each if name != "earlier"})
+        require_fields(sets[-1], dict.fromkeys(_BEGINNING, int), where, remedy)
+        if not _is_shuffle(each["mixing"]):
+            raise damaged(where, remedy)
+    return sets
+
+
+def _is_shuffle(numbers: list[int]) -> bool:
+    """Tell [], [window rows, tracks] and [window rows, most tracks, least tracks]."""
+    is_whole = all(type(each) is int and each > 0 for each in numbers)
+    return is_whole and len(numbers) in (0, 2, 3) and numbers[2:] <= numbers[1:2]
+
+
+def state_of(record: JsonObject, step: int) -> JsonObject:
+    return {"version": STATE_VERSION, "step": step, "input": copy.deepcopy(record)}
+
+
+def opened_state(state: object) -> tuple[JsonObject, int]:
+    """Return the record and the step of what `state_of` made."""
+    where, remedy = "the state", "Pass the dict that fn.state(step) or state_dict() returned."
+    if not isinstance(state, dict):
+        raise ArgumentTypeError(f"the state is a {type(state).__name__}, not a dict.", remedy)
+    require_fields(state, {"version": int}, where, remedy)
+    if state["version"] > STATE_VERSION:
+        raise InputError("the state was written by a newer inputfns.", "Upgrade to read it.")
+    require_fields(state, {"step": int, "input": dict}, where, remedy)
+    sets_of(state["input"], where, remedy)
+    return copy.deepcopy(state["input"]), state["step"]
+
+
+def data_changes(before: JsonObject, now: JsonObject) -> list[str]:
+    """Describe how the files differ. A file that was only renamed has not changed."""
+    changes = _fingerprint_changes(before["data"], now["data"])
+    if not changes and isinstance(before.get("content"), list):  # The first release wrote none.
+        contents = zip(now["data"], before["content"], now.get("content", ()), strict=False)
+        if names := [name for name, old, new in contents if old != new]:
+            changes.append(f"the content has changed in {listed(names, 5)}")
+    return changes
+
+
+def _fingerprint_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    parts = {
+        "new": [name for name in new if name not in old],
+        "gone": [name for name in old if name not in new],
+        "changed": [name for name in new if old.get(name, new[name]) != new[name]],
+    }
+    if old.keys() == new.keys() and not parts["changed"] and list(old) != list(new):
+        return ["the files are listed in another order"]
+    if list(old.values()) == list(new.values()):  # at most renamed
+        return []
+    gone, added = (
+        {data[name] for name in parts[how]} for data, how in [(old, "gone"), (new, "new")]
+    )
+    unmatched = {
+        "new": [name for name in parts["new"] if new[name] not in gone],
+        "gone": [name for name in parts["gone"] if old[name] not in added],
+        "changed": parts["changed"],
+    }
+    named = unmatched if any(unmatched.values()) else parts  # leave out what was only renamed
+    return [f"data {how}: {listed(names, 5)}" for how, names in named.items() if names]
+
+
+def setting_changes(
+    before: JsonObject, now: JsonObject, pipeline: Pipeline, ignored: Collection[str] = ()
+) -> list[str]:
+    """Describe how the options and the steps differ. A vocabulary may have been extended."""
+    return [
+        f"{name} was {old} and is now {new}"
+        for name in before["settings"] | now["settings"]
+        if (old := before["settings"].get(name)) != (new := now["settings"].get(name))
+        if name not in ignored and not _was_extended(old, new, pipeline)
+    ]
+
+
+def _was_extended(old: object, new: object, pipeline: Pipeline) -> bool:
+    """Tell whether two settings are vocabularies, and the new one begins with the old."""
+    count = re.match(r"([\d,]+) values \(digest", str(old))
+    tables: list[Encoder] = [t for chain in pipeline.inputs for t in chain.vocabularies.values()]
+    return count is not None and any(
+        summary_of(table) == new and summary_of(table, int(count[1].replace(",", ""))) == old
+        for table in tables
+    )
