@@ -48,7 +48,7 @@ nav:
       - Types, nulls and filters: types.md
       - "Steps: from rows to examples": steps.md
       - From a table to a training set: training-sets.md
-      - Resuming and tf.distribute: resuming.md
+      - Resuming, and data that grows: resuming.md
   - Models:
       - Estimator: estimator.md
       - Old programs: migration.md

@@ -96,3 +96,7 @@ def listed(names: Iterable[object], most: int = 20) -> str:
     quoted = [repr(name) for name in names]
     rest = f" and {len(quoted) - most:,} more" if len(quoted) > most else ""
     return ", ".join(quoted[:most]) + rest
+
+
+class ForkedError(InputError):
+    """Work that needs a new process, since a forked one lacks its parent's threads."""

@@ -233,3 +233,34 @@ def test_text_is_tokenized_once(example):
     counts = [sum(map(int, re.findall(r"Tokenizing (\d+)", each))) for each in (first, second)]
     assert counts == [3016, 16]
     assert first.endswith("accuracy 1.000\n") and second.endswith("accuracy 1.000\n")
+
+
+@pytest.mark.slow
+def test_a_daily_job_takes_in_three_days_one_of_them_in_mid_epoch(example, tmp_path):
+    def arrive(day):
+        items = [f"item {n % (10 * day)}" for n in range(1000)]
+        price = [n % (10 * day) / 10 for n in range(1000)]
+        pd.DataFrame({"item": items, "price": price}).to_parquet(tmp_path / f"log/{day}.parquet")
+
+    def run(*most_steps):
+        output = example("daily.py", "log", "model", *most_steps)
+        return [float(each) for each in re.findall(r"[\d.]+\d|\d", output)]
+
+    (tmp_path / "log").mkdir()
+    arrive(1)
+    assert run()[:2] == [30, 10]  # 3 epochs of 10 steps, and 10 known items
+    arrive(2)
+    assert run(7)[:2] == [37, 20]
+    arrive(3)
+    steps, items, error = run()
+    assert (steps, items) == (30 + 20 + 2 * 30, 30)
+    assert error < 0.01
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not importlib.util.find_spec("torchdata"), reason="needs the test-torch extra")
+def test_the_torch_loop_goes_on_from_its_checkpoint(example, tmp_path):
+    alone = example("torch_loop.py")
+    assert float(alone.split()[-1]) == pytest.approx(3, abs=0.05)
+    assert example("torch_loop.py").split()[-1] == alone.split()[-1]
+    assert (tmp_path / "checkpoint.pt").exists()

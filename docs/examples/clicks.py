@@ -70,7 +70,7 @@ parts = [ads(inputs["ad"]) * taste, country, keras.layers.Reshape((1,))(inputs["
 model = keras.Model(inputs, keras.layers.Dense(1, "sigmoid")(keras.layers.concatenate(parts)))
 auc = keras.metrics.AUC(name="auc")
 model.compile(keras.optimizers.Adam(0.03), "binary_crossentropy", weighted_metrics=[auc])
-model.fit(balanced.for_keras(resume_from=model), epochs=3, shuffle=False, verbose=0)
+ifn.fit(model, balanced, epochs=3, verbose=0)
 print(f"AUC on new users: {model.evaluate(test.for_keras(), verbose=0)[1]:.3f}")
 
 # The served model takes text and raw prices, and prepares them as the input does.

@@ -33,7 +33,7 @@ train, test = examples(early).replace(shuffle=True), examples(late)
 past = keras.Input((PAST,), name="past")
 model = keras.Model({"past": past}, keras.layers.Dense(FUTURE)(past))
 model.compile(keras.optimizers.Adam(0.003), "mse")
-model.fit(train(), epochs=15, shuffle=False, verbose=0)
+ifn.fit(model, train, epochs=15, verbose=0)
 
 yesterday = [(x["past"][:, -24 : FUTURE - 24] - y) ** 2 for x, y in test.as_numpy_iterator()]
 print(f"Squared error of the model: {model.evaluate(test(), verbose=0):.4f}")

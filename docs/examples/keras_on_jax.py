@@ -1,16 +1,13 @@
 """Train Keras on JAX from Parquet, in a process that cannot import TensorFlow.
 
-    pip install jax
-    python docs/examples/keras_on_jax.py
-
-A PyTorch loop takes the same batches, through `torch.as_tensor`.
+pip install jax
+python docs/examples/keras_on_jax.py
 """
 
 # ruff: noqa: E402 (Keras chooses its backend when it is imported.)
 import os
 import sys
 import tempfile
-from contextlib import closing
 
 os.environ["KERAS_BACKEND"] = "jax"
 sys.modules["tensorflow"] = None  # Importing it now fails, to show that nothing here needs it.
@@ -25,19 +22,14 @@ import inputfns as ifn
 def main(folder):
     x = np.random.default_rng(0).standard_normal(1000, np.float32)
     pd.DataFrame({"x": x, "y": 3 * x + 1}).to_parquet(f"{folder}/line.parquet")
-    data = ifn.parquet_input_fn(folder, label="y", batch_size=50)
+    data = ifn.parquet_input_fn(f"{folder}/line.parquet", label="y", batch_size=50)
 
     inputs = keras.Input((), name="x")
     outputs = keras.layers.Dense(1)(keras.layers.Reshape((1,))(inputs))
     model = keras.Model({"x": inputs}, outputs)
     model.compile(keras.optimizers.SGD(0.1), "mse")
 
-    # Keras reads one iterator through all its epochs, so the input repeats and Keras counts steps.
-    train = data.replace(shuffle=True, num_epochs=None)
-    with closing(train.as_numpy_iterator()) as batches:
-        model.fit(
-            batches, epochs=3, steps_per_epoch=train.steps_per_epoch, shuffle=False, verbose=0
-        )
+    ifn.fit(model, data.replace(shuffle=True), epochs=3, backup_dir=f"{folder}/backup", verbose=0)
 
     loss = model.evaluate(data.as_numpy_iterator(), steps=data.steps_per_epoch, verbose=0)
     print(f"Loss on {keras.backend.backend()}: {loss:.6f}")

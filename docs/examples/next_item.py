@@ -43,7 +43,7 @@ taste = keras.layers.concatenate([keras.layers.GlobalAveragePooling1D()(v) for v
 model = keras.Model(inputs, keras.layers.Dense(len(words["movieId"]), "softmax")(taste))
 hits = keras.metrics.SparseTopKCategoricalAccuracy(20)
 model.compile(keras.optimizers.Adam(0.01), "sparse_categorical_crossentropy", metrics=[hits])
-model.fit(train.replace(shuffle=True)(), epochs=4, shuffle=False, verbose=0)
+ifn.fit(model, train.replace(shuffle=True), epochs=4, verbose=0)
 
 labels = np.concatenate([labels for _, labels in test.as_numpy_iterator()])
 print(f"The next film is among the model's 20 in {model.evaluate(test(), verbose=0)[1]:.3f}")

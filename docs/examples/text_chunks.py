@@ -43,5 +43,5 @@ words, size = keras.Input((CHUNK - 1,), dtype="int64", name="words"), len(vocabu
 scores = keras.layers.Dense(size, "softmax")(keras.layers.Embedding(size, 8)(words))
 model = keras.Model({"words": words}, scores)
 model.compile(keras.optimizers.Adam(0.05), "sparse_categorical_crossentropy", metrics=["accuracy"])
-history = model.fit(train(), epochs=2, shuffle=False, verbose=0).history
+history = ifn.fit(model, train, epochs=2, verbose=0).history
 print(f"{train.num_rows:,} chunks, accuracy {history['accuracy'][-1]:.3f}")

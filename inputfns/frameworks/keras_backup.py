@@ -53,6 +53,24 @@ def arrays_of(model: Any, callbacks: Sequence[Any]) -> Arrays:
     return {f"{role}/{at}": each for role, own in lists.items() for at, each in enumerate(own)}
 
 
+def global_random_state() -> list[np.ndarray]:
+    """On PyTorch, dropout draws from the global generators, not from a variable of the model."""
+    if keras.backend.backend() != "torch":
+        return []
+    import torch
+
+    return [each.numpy() for each in (torch.get_rng_state(), *torch.cuda.get_rng_state_all())]
+
+
+def set_global_random_state(arrays: Sequence[np.ndarray]) -> None:
+    if arrays and keras.backend.backend() == "torch":
+        import torch
+
+        of_cpu, *of_gpus = map(torch.from_numpy, arrays)
+        torch.set_rng_state(of_cpu)
+        torch.cuda.set_rng_state_all(of_gpus[: torch.cuda.device_count()])
+
+
 def in_role(arrays: Arrays, role: str) -> list[np.ndarray]:
     return [array for name, array in arrays.items() if name.startswith(f"{role}/")]
 
@@ -72,7 +90,7 @@ def restore_model(
         for role in dict.fromkeys([*found, *(name.partition("/")[0] for name in arrays)]):
             now = [tuple(variable.shape) for variable in found.get(role, ())]
             then = [array.shape for array in in_role(arrays, role)]
-            if now != then and not role.startswith("callback"):
+            if now != then and not role.startswith(("callback", "random")):
                 return f"the variables of the {role} had the shapes {then}, and now have {now}"
         return None
 

@@ -28,6 +28,7 @@ from inputfns.pipeline.positions.growth import CannotGoOn, Steps, continued, fol
 from inputfns.pipeline.positions.record import new_record, opened_state, state_of
 from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject
+from inputfns.tensors import interrupts
 
 _interrupted: weakref.WeakKeyDictionary[Any, tuple[JsonObject, Arrays]] = (
     weakref.WeakKeyDictionary()
@@ -69,6 +70,7 @@ class Training(keras.callbacks.CallbackList):
         self._metrics: Sequence[Any] = (
             keras_backup.in_role(self._saved[1], "metrics") if self._saved else ()
         )
+        self._random_state = keras_backup.in_role(self._saved[1], "random") if self._saved else []
         self._unaveraged: list[Any] = []
         self._saved_step = self._cursor.step
         self._steps_at_a_time = int(getattr(model, "steps_per_execution", None) or 1)
@@ -128,7 +130,11 @@ class Training(keras.callbacks.CallbackList):
         self._restore_model()
         self.set_model(model)
         model.stop_training = self._was_stopped
-        if self._saved is not None and (model.stop_training or cursor.epoch >= options.epochs):
+        if (
+            self._saved
+            and options.backup_dir
+            and (model.stop_training or cursor.epoch >= options.epochs)
+        ):
             warn(
                 f"there is nothing left to train: the backup in {options.backup_dir} is of a run "
                 "that has finished, and the model now has its weights. To go on, raise epochs. To "
@@ -208,8 +214,7 @@ class Training(keras.callbacks.CallbackList):
             self._wants_to_stop = True
 
         with contextlib.ExitStack() as stack:
-            is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
-            if is_ours and threading.current_thread() is threading.main_thread():
+            if interrupts.will_raise() and threading.current_thread() is threading.main_thread():
                 stack.callback(
                     signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, on_ctrl_c)
                 )
@@ -239,8 +244,9 @@ class Training(keras.callbacks.CallbackList):
             "stopped": has_stopped,
         }
         arrays = keras_backup.arrays_of(model, options.callbacks)
+        arrays |= {f"random/{at}": each for at, each in enumerate(self._random_state)}
         if options.backup_dir is None:
-            small = {k: v for k, v in arrays.items() if k.startswith(("metrics", "callback"))}
+            small = {k: v for k, v in arrays.items() if not k.startswith(("model", "optimizer"))}
             _interrupted[model] = header, small
         elif cursor.step:
             keras_backup.save(options.backup_dir, header, arrays)
@@ -274,6 +280,8 @@ class Training(keras.callbacks.CallbackList):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         super().on_train_batch_begin(batch + self._steps_before, logs)
         self._stop_if_asked()
+        if batch == 0:  # Keras draws from it whenever it opens an iterator.
+            keras_backup.set_global_random_state(self._random_state)
         self._is_in_a_step = True
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -281,8 +289,13 @@ class Training(keras.callbacks.CallbackList):
         steps = self._steps_at_a_time
         steps = steps if length is None else min(steps, length - cursor.steps_in_epoch)
         cursor.step, cursor.steps_in_epoch = cursor.step + steps, cursor.steps_in_epoch + steps
-        self._is_in_a_step = False
-        super().on_train_batch_end(batch + self._steps_before, logs)
+        self._is_in_a_step, self._random_state = False, keras_backup.global_random_state()
+        try:
+            super().on_train_batch_end(batch + self._steps_before, logs)
+        except KeyboardInterrupt:
+            if cursor.steps_in_epoch != length or self._wants_to_stop:
+                raise
+            self._wants_to_stop = True  # The epoch is complete, so it is still to be logged.
         save_steps = self._options.save_steps
         is_due = save_steps and cursor.step // save_steps > self._saved_step // save_steps
         # After an epoch's last step, the backup waits until the epoch has been validated and

@@ -7,13 +7,17 @@ pass lies in shared memory, where all the copies see it.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 import json
+import multiprocessing
+import threading
 from collections.abc import Iterator
 
 import torch
 
+from inputfns.errors import ForkedError
 from inputfns.pipeline import callers, numpy_batches
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.order.plan import FIRST_RANGE_STEPS
@@ -22,6 +26,7 @@ from inputfns.pipeline.positions.record import new_record, opened_state, state_o
 from inputfns.pipeline.run import Run
 from inputfns.support.arguments import whole_number
 from inputfns.support.nests import Nest
+from inputfns.support.processes import OrderedCalls, WorkerPool
 from inputfns.support.versioned_json import JsonObject
 
 
@@ -54,7 +59,28 @@ class TorchBatches(torch.utils.data.IterableDataset):
 
     def __iter__(self) -> Iterator[Nest]:
         worker = torch.utils.data.get_worker_info()
+        if worker is not None:
+            # A daemon may have no children, lest they outlive it. Ours end with their parent.
+            multiprocessing.current_process().daemon = False
         return iter(()) if worker is not None and worker.id else _TorchPass(self)
+
+
+def _batches(pipeline: Pipeline, run: Run, number: int) -> Iterator[Nest]:
+    """A forked worker cannot parse TFRecords, so it leaves the pass to a new process."""
+    count = 0
+    with contextlib.suppress(ForkedError):
+        for batch in numpy_batches.batches(pipeline, run, pass_number=number):
+            yield batch
+            count += 1
+        return
+    pool = WorkerPool(numpy_batches.NumberedBatches(pipeline, run, number), 1, "the input")
+    calls = OrderedCalls(pool, pipeline.options.memory_budget, threading.Event())
+    with contextlib.closing(pool), contextlib.closing(calls):
+        for index in itertools.count(count):
+            calls.extend([index])
+            if (batch := calls.take()) is None:
+                return
+            yield batch
 
 
 class _TorchPass(Iterator[Nest]):
@@ -70,7 +96,7 @@ class _TorchPass(Iterator[Nest]):
         self._number, self._step, self._first_step = number, step, step
         self._record_text = json.dumps(record)  # The loader would compare a dict key by key.
         run: Run = following(record, dataclasses.replace(self._dataset.run, start_step=step))
-        batches = numpy_batches.batches(self._dataset.pipeline, run, pass_number=number)
+        batches = _batches(self._dataset.pipeline, run, number)
         self._batches = itertools.islice(batches, last_step and max(last_step - step, 0))
 
     def __next__(self) -> Nest:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import atexit
+import functools
+import itertools
 import threading
 from collections.abc import Generator
 
@@ -47,6 +49,20 @@ def batches(
     finally:
         atexit.unregister(blocks.close)
         blocks.close()
+
+
+class NumberedBatches:
+    """Gives a batch by its number, or None after the last. It is quick in ascending order."""
+
+    def __init__(self, pipeline: Pipeline, run: Run, pass_number: int) -> None:
+        self._open = functools.partial(batches, pipeline, run, pass_number=pass_number)
+        self._next: int | None = None
+
+    def __call__(self, index: int) -> Nest:
+        if index != self._next:
+            self._batches = itertools.islice(self._open(), index, None)
+        self._next = index + 1
+        return next(self._batches, None)
 
 
 def _to_array(column: ops.Column, field: FieldSpec, pad: object) -> np.ndarray:

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from inputfns.errors import InputError, suggest
+from inputfns.errors import ForkedError, InputError, suggest
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.layout import ListDefault
 from inputfns.sources.base import RowLocation
@@ -39,7 +39,7 @@ def require_tensorflows_threads() -> None:
     global _parsing_process
     _parsing_process = _parsing_process or os.getpid()
     if _parsing_process != os.getpid():
-        raise InputError(
+        raise ForkedError(
             "TFRecords cannot be parsed in this process, which was forked after TensorFlow had "
             "started its threads.",
             "Start child processes with multiprocessing.get_context('spawn'), or fork before "
