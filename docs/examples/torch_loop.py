@@ -1,4 +1,4 @@
-"""Train a PyTorch model from Parquet. If it is killed, run it again: it goes on with the next batch.
+"""Train a PyTorch model from Parquet. If it is killed, run it again, and it goes on.
 
 pip install torch torchdata
 """

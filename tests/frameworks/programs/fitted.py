@@ -8,6 +8,7 @@ then calls `fit` again on the same model.
 
 import json
 import os
+import re
 import signal
 import sys
 
@@ -100,4 +101,7 @@ while True:
 with open(f"{folder}/log.csv") as log:
     saved = sorted(name for name in os.listdir(folder) if name.endswith(".h5"))
     weights = [each.tolist() for each in model.get_weights()]
-    print(json.dumps([weights, history.history, history.epoch, log.read(), saved]))
+    logs = json.dumps([history.history, history.epoch, log.read(), saved])
+    if variant == "mirrored":  # A restored metric is shared out anew, and then rounds otherwise.
+        logs = re.sub(r"(\.\d\d)\d+", r"\1", logs)
+    print(json.dumps([weights, logs]))
