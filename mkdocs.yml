@@ -50,6 +50,7 @@ nav:
       - From a table to a training set: training-sets.md
       - Resuming, and data that grows: resuming.md
   - Models:
+      - Serving and scoring: serving.md
       - Estimator: estimator.md
       - Old programs: migration.md
       - WALS: wals.md

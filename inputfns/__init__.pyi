@@ -65,7 +65,9 @@ from .factories import (
 from .fitting import fit as fit
 from .input_fn import InputFn as InputFn
 from .pipeline.options import DROP as DROP, WEIGHT as WEIGHT, Padded as Padded
+from .predicting import predict as predict
 from .public_estimator import Estimator as Estimator, add_metrics as add_metrics
+from .serving.preprocessing import Preprocessing as Preprocessing
 from .sources.custom import Source as Source
 from .statistics import column_stats as column_stats, standardize as standardize
 from .vocabulary import Vocabulary as Vocabulary, vocabularies as vocabularies

@@ -35,7 +35,7 @@ from inputfns.pipeline.options import (
     one_name,
     worker_count,
 )
-from inputfns.pipeline.positions.growth import Steps, continued, following
+from inputfns.pipeline.positions.growth import Steps, continued, following, of_pass_at
 from inputfns.pipeline.positions.record import new_record, opened_state, state_of
 from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.pipeline.report.coverage import describe_pipeline, describe_reader
@@ -64,6 +64,8 @@ if TYPE_CHECKING:
     import torch
     from tensorflow.distribute import InputContext
     from typing_extensions import Unpack
+
+    from inputfns.serving.preprocessing import Preprocessing
 
 _built: weakref.WeakKeyDictionary[tf.Graph, list[tuple[InputFn, Run]]] = weakref.WeakKeyDictionary()
 
@@ -161,11 +163,24 @@ class InputFn(abc.ABC):
         remedy = "Iterate over fn.as_numpy_iterator()."
         return TorchBatches(rows_pipeline(self, "for_torch", remedy), restored_record(self))
 
+    def preprocessing(self) -> Preprocessing:
+        """Return the way from raw columns to this input's features, as TensorFlow ops.
+
+        Labels, weights, filters and splits are left out. A mix gives that of its first input.
+
+        Raises:
+            InputError: If a step cannot be served, or gives other values as ops than in Python.
+        """
+        from inputfns.serving.preprocessing import Preprocessing
+
+        return Preprocessing(rows_pipeline(self, "preprocessing", "Export the model as it is."))
+
     def state(self, step: int) -> dict[str, Any]:
         """Return a position, as a small dict for JSON. Save it together with the model.
 
         Args:
-            step: How many steps have been taken since the run began, before any restart too.
+            step: How many steps have been taken since the run began, through all restarts and all
+                passes over one Dataset.
         """
         raise _has_no_position()
 
@@ -234,7 +249,13 @@ class InputFn(abc.ABC):
             return self._then(Filter, function=filters)
         return self._changed(lambda options: options.with_filter(filters))
 
-    def map(self, function: Callable[..., Nest], *, workers: int = 0) -> InputFn:
+    def map(
+        self,
+        function: Callable[..., Nest],
+        *,
+        workers: int = 0,
+        serving: Callable[[Nest], Nest] | Literal[False] | None = None,
+    ) -> InputFn:
         """Return an input whose rows go through this function, in every epoch.
 
         Args:
@@ -242,8 +263,14 @@ class InputFn(abc.ABC):
                 argument `rng`, it is called for each step and lane, with a `numpy.random.Generator`
                 that follows from the seed, epoch, step and lane.
             workers: How many processes run it. With 0, a thread of this process does.
+            serving: What `preprocessing` does in its place. By default it calls the function on
+                tensors. Pass a twin that does the same with TensorFlow's ops, or False if only
+                training needs the map.
         """
-        return self._then(Map, function=_function("map", function), workers=worker_count(workers))
+        if serving is not False and serving is not None:
+            _function("serving, unless it is False,", serving)
+        function, workers = _function("map", function), worker_count(workers)
+        return self._then(Map, function=function, workers=workers, serving=serving)
 
     def flat_map(
         self, function: Callable[[Nest], Nest], *, workers: int = 0, serving: bool | None = None
@@ -444,7 +471,9 @@ class RowsInputFn(InputFn):
         return self._restored or new_record(self._pipeline, self._own_run)
 
     def state(self, step: int) -> dict[str, Any]:
-        return state_of(self._record, whole_number("step", step, 0))
+        step, plan = whole_number("step", step, 0), self._pipeline.plan(self._own_run)
+        sizes = (None, None) if plan is None else (plan.total_steps, plan.epochs)
+        return state_of(of_pass_at(step, self._record, *sizes), step)
 
     def restore(self, state: dict[str, Any]) -> RowsInputFn:
         record, step = opened_state(state)
@@ -552,7 +581,13 @@ class ReaderInputFn(InputFn):
     def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
         return ReaderInputFn(self._pipeline.replace(options))
 
-    def map(self, function: Callable[..., Nest], *, workers: int = 0) -> InputFn:
+    def map(
+        self,
+        function: Callable[..., Nest],
+        *,
+        workers: int = 0,
+        serving: Callable[[Nest], Nest] | Literal[False] | None = None,
+    ) -> InputFn:
         if worker_count(workers):
             remedy = "Pass workers=0, or read single examples with indexed_input_fn."
             rows_pipeline(self, "map with workers", remedy)

@@ -14,7 +14,7 @@ from inputfns.pipeline.columns.layout import ArraySpec
 from inputfns.pipeline.report.standardize import Standardize
 from inputfns.pipeline.report.statistics import ColumnStats, batch_stats, pipeline_stats
 from inputfns.support.arguments import whole_number
-from inputfns.support.nests import Nest, map_with_paths
+from inputfns.support.nests import map_with_paths
 
 
 def column_stats(input_fn: Callable[..., object], steps: int | None = None) -> ColumnStats:
@@ -47,8 +47,8 @@ def _dataset_stats(input_fn: Callable[..., object], steps: int | None) -> Column
     import tensorflow as tf
 
     from inputfns.estimator.calling import call_input_fn
-    from inputfns.estimator.graph_utils import values_of
     from inputfns.tensors.failures import original_errors
+    from inputfns.tensors.graph_utils import values_of
 
     def array_spec(_: object, spec: tf.TypeSpec | None) -> ArraySpec | None:
         if not hasattr(spec, "dtype") or spec is None:
@@ -76,11 +76,12 @@ def standardize(
     stats: ColumnStats,
     columns: Iterable[Hashable] | None = None,
     exclude: Iterable[Hashable] = (),
-) -> Callable[[Nest], Nest]:
+) -> Standardize:
     """Return a function for `fn.map` that subtracts each column's mean and divides by its std.
 
     Floats keep their type, and integers become float32. A constant column is only centred. Called
     on a dict of tensors, it gives the same values from plain TensorFlow ops, for serving.
+    Its method `inverse({name: predictions})` brings values back to their own units.
 
     Args:
         stats: From `column_stats` of the training data. Use the same ones to evaluate and predict.

@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from inputfns.errors import ArgumentTypeError, InputError, StorageError, listed
 from inputfns.input_fn import InputFn, rows_pipeline
 from inputfns.pipeline.columns import casts
-from inputfns.pipeline.columns.encoding import Encoder, places_of
+from inputfns.pipeline.columns.encoding import Encoder, known_of, places_of
 from inputfns.pipeline.columns.fields import FieldSpec, encoded
 from inputfns.pipeline.options import column_names
 from inputfns.pipeline.report.value_counts import Limits, count_values
@@ -154,7 +154,7 @@ class Vocabulary(Encoder):
     def _tensor_lookup(self) -> TensorLookup:
         from inputfns.tensors.lookup import TensorLookup
 
-        return TensorLookup(*self._known, self.hash_buckets)
+        return TensorLookup(*known_of(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one Parquet file, with the columns `value` and `count`. It replaces an old one."""

@@ -25,7 +25,7 @@ TOP_LEVEL = """
     LoggingTensorHook NanLossDuringTrainingError NanTensorHook ProfilerHook SecondOrStepTimer
     SessionRunArgs SessionRunContext SessionRunHook SessionRunValues StepCounterHook StopAtStepHook
     SummarySaverHook VocabInfo WALSMatrixFactorization WALSModel experimental export inputs shards
-    add_metrics compat fit
+    add_metrics compat fit predict Preprocessing
 """
 MODULES = {
     ifn: TOP_LEVEL,
@@ -46,7 +46,8 @@ MODULES = {
 CLASSES = {
     ifn.InputFn: """
         as_numpy_iterator dataset describe element_spec filter for_keras head map num_rows skipped
-        replace split steps_per_epoch for_torch restore state cache encode flat_map join windows
+        replace split steps_per_epoch preprocessing for_torch restore state cache encode flat_map
+        join windows
     """,
     ifn.Source: "read",
     ifn.Vocabulary: "counts hash_buckets load lookup reserved save values",

@@ -43,7 +43,7 @@ words = ifn.vocabularies(train, ["ad", "country"], min_count=5)
 words["history"] = words["ad"]  # They share an embedding.
 scale = ifn.standardize(ifn.column_stats(train), ["price"])
 train, test = (
-    part.replace(encode=words, ragged={"history": ifn.Padded(4, keep="last")}).map(scale)
+    part.encode(words).map(scale).replace(ragged={"history": ifn.Padded(4, keep="last")})
     for part in (train, test)
 )
 
@@ -73,18 +73,15 @@ model.compile(keras.optimizers.Adam(0.03), "binary_crossentropy", weighted_metri
 ifn.fit(model, balanced, epochs=3, verbose=0)
 print(f"AUC on new users: {model.evaluate(test.for_keras(), verbose=0)[1]:.3f}")
 
-# The served model takes text and raw prices, and prepares them as the input does.
-raw = {
-    name: keras.Input(shape, dtype="string" if name in words else "float32", name=name)
-    for name, shape in shapes.items()
-}
-ids = {name: words[name].lookup(raw[name]) for name in words}
-keras.Model(raw, model(scale(raw | ids))).export(served)
-answer = tf.saved_model.load(served).signatures["serving_default"](
+# The export takes raw requests. Its preprocessing is that of the mix's first input.
+loaded = tf.saved_model.load(balanced.preprocessing().export(model, served))
+answer = loaded.signatures["serving_default"](
     ad=tf.constant(["ad3", "ad4"]),
-    history=tf.constant([["ad11", "ad19", "?", "?"]] * 2),  # Padding is an unknown value.
+    history=tf.constant([["ad11", "ad19"]] * 2),
+    history_lengths=tf.constant([2, 2], tf.int64),
     country=tf.constant(["fr", "nowhere"]),
-    price=tf.constant([80.0, 80.0]),
+    price=tf.constant([80.0, 80.0], tf.float64),
 )
-print("Chances of a click: {:.3f} and {:.3f}".format(*answer["output_0"].numpy().ravel()))
+print(ifn.predict(served, test, keep=["user", "ad"]).head(3).round(2))
+print("Chances of a click: {:.3f} and {:.3f}".format(*answer["prediction"].numpy().ravel()))
 folder.cleanup()

@@ -18,8 +18,8 @@ from typing import Any
 import tensorflow as tf
 
 from inputfns.errors import InputError
-from inputfns.estimator.graph_utils import ancestors
 from inputfns.support.keras_weights import weights_of
+from inputfns.tensors.graph_utils import ancestors
 
 _KEYS = tf.compat.v1.GraphKeys
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")

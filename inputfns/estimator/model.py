@@ -16,7 +16,6 @@ from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.calling import call_input_fn, call_model_fn
 from inputfns.estimator.checkpoints import WarmStartSettings, warm_start
 from inputfns.estimator.contrib.model_fn_ops import MetricSpecs, ModelFnOps, metric_ops
-from inputfns.estimator.graph_utils import GraphTensor
 from inputfns.estimator.hooks.standard import SessionRunHook
 from inputfns.estimator.keras_support import fresh_keras_state, metric_pair
 from inputfns.estimator.run_config import RunConfig
@@ -24,6 +23,7 @@ from inputfns.estimator.spec import EstimatorSpec, ModeKeys
 from inputfns.input_fn import RowsInputFn, built_in, pipeline_of
 from inputfns.pipeline.options import WEIGHT
 from inputfns.support.nests import Nest
+from inputfns.tensors.graph_utils import GraphTensor
 
 
 class ModelInput(SessionRunHook):

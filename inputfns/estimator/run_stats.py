@@ -7,10 +7,10 @@ from collections.abc import Iterable
 
 import tensorflow as tf
 
-from inputfns.estimator.graph_utils import GraphTensor, ancestors, dense_parts, varies
 from inputfns.estimator.model import ModelGraph
 from inputfns.input_fn import built_in
 from inputfns.support.user_warnings import warn
+from inputfns.tensors.graph_utils import GraphTensor, ancestors, dense_parts, varies
 
 _MANY_STEPS = 10  # From this many steps on, an input of constants is probably a mistake.
 

@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.estimator.export.signatures import ExportOutput, with_default_outputs
-from inputfns.estimator.graph_utils import GraphTensor
 from inputfns.estimator.hooks.standard import CheckpointSaverListener, SessionRunHook
+from inputfns.tensors.graph_utils import GraphTensor
 
 T = TypeVar("T")
 Hooks: TypeAlias = Iterable[SessionRunHook] | None

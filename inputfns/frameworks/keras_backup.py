@@ -36,9 +36,14 @@ def variables_of(model: Any) -> dict[str, list[Any]]:
     found = {"model": [each for each in model.variables if id(each) not in of_metrics]}
     for number, optimizer in enumerate(optimizers_of(model)):
         own = optimizer.variables  # It is a method of some optimizers of Keras 2.
-        rate = [optimizer.learning_rate] if hasattr(optimizer.learning_rate, "assign") else []
-        found[f"optimizer{number}"] = [*(own() if callable(own) else own), *rate]
-    return found | {"metrics": metrics}
+        found[f"optimizer{number}"] = list(own() if callable(own) else own)
+    return found | {"rates": learning_rates(model), "metrics": metrics}
+
+
+def learning_rates(model: Any) -> list[Any]:
+    """Return those that are variables, and not schedules."""
+    rates = (optimizer.learning_rate for optimizer in optimizers_of(model))
+    return [rate for rate in rates if hasattr(rate, "assign")]
 
 
 def value_of(variable: Any) -> np.ndarray:
@@ -94,7 +99,8 @@ def restore_model(
                 return f"the variables of the {role} had the shapes {then}, and now have {now}"
         return None
 
-    if misfit():
+    has_all_weights = len(variables_of(model)["model"]) == len(in_role(arrays, "model"))
+    if (problem := misfit()) and not (has_all_weights and " of the model had" in problem):
         take_a_step()
     if problem := misfit():
         raise InputError(

@@ -120,7 +120,11 @@ class Training(keras.callbacks.CallbackList):
             self._synced_model.fit(data, shuffle=False, verbose=0, **arguments)
 
         if self._saved is not None and (folder := self._options.backup_dir) is not None:
+            rates = keras_backup.learning_rates(self._synced_model)
+            compiled = list(map(keras_backup.value_of, rates))
             keras_backup.restore_model(self._synced_model, self._saved[1], take_a_step, folder)
+            if not self._is_same_run:  # The last run may have lowered them.
+                keras_backup.assign(rates, compiled)
 
     # The whole training
 

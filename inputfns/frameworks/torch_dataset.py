@@ -90,14 +90,13 @@ class _TorchPass(Iterator[Nest]):
         self._dataset, number = dataset, int(dataset.next_pass)
         is_first = number == 0
         record = (is_first and dataset.restored) or dataset.record
-        self._begin(number, record, dataset.run.start_step if is_first else 0, record["last_step"])
+        self._begin(number, record, dataset.run.start_step if is_first else 0)
 
-    def _begin(self, number: int, record: JsonObject, step: int, last_step: int | None) -> None:
+    def _begin(self, number: int, record: JsonObject, step: int) -> None:
         self._number, self._step, self._first_step = number, step, step
         self._record_text = json.dumps(record)  # The loader would compare a dict key by key.
         run: Run = following(record, dataclasses.replace(self._dataset.run, start_step=step))
-        batches = _batches(self._dataset.pipeline, run, number)
-        self._batches = itertools.islice(batches, last_step and max(last_step - step, 0))
+        self._batches = _batches(self._dataset.pipeline, run, number)
 
     def __next__(self) -> Nest:
         batch = next(self._batches, None)
@@ -115,7 +114,5 @@ class _TorchPass(Iterator[Nest]):
     def load_state_dict(self, state: JsonObject) -> None:
         before, step = opened_state(state | {"input": json.loads(state["input"])})
         record = self._dataset.checked(before, step)
-        # Data that changed after the pass had ended belongs to the next pass.
-        is_over = step and step == before.get("last_step") == record["first_step"]
-        self._begin(state["pass"], record, step, step if is_over else record["last_step"])
+        self._begin(state["pass"], record, step)
         self._dataset.next_pass.fill_(self._number + 1)

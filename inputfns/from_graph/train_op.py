@@ -15,7 +15,6 @@ import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.divergence.tracing import written
-from inputfns.estimator.graph_utils import ancestors, dense_parts
 from inputfns.estimator.keras_support import (
     constraints_of,
     frozen_weights_hidden,
@@ -25,6 +24,7 @@ from inputfns.estimator.keras_support import (
 from inputfns.from_graph.serialization import SerializedGraph
 from inputfns.from_graph.user_graph import UserGraph
 from inputfns.support.arguments import not_negative
+from inputfns.tensors.graph_utils import ancestors, dense_parts
 
 Gradient: TypeAlias = "tf.Tensor | tf.IndexedSlices"
 ClipValue: TypeAlias = float | tuple[float, float]

@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
-from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
 from inputfns.from_graph.columns import Placeholder
 from inputfns.from_graph.serialization import Weights
 from inputfns.support.nests import Nest
+from inputfns.tensors.graph_utils import PYTHON_OPS, ancestors
 
 TensorList: TypeAlias = "tf.Tensor | Sequence[tf.Tensor]"
 FeedDict: TypeAlias = Mapping["tf.Tensor | str", object]

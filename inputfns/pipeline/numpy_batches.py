@@ -31,6 +31,7 @@ def batches(
         pipeline.blocks(run, pass_number, stop), BLOCKS_AHEAD if read_ahead else 0, stop
     )
     atexit.register(blocks.close)  # A thread that is in Arrow during shutdown aborts the process.
+    unregister = atexit.unregister  # The module may be gone by the time that this pass is dropped.
     try:
         while (block := blocks.get()) is not None:
             if block is NOT_READY:
@@ -47,7 +48,7 @@ def batches(
                 ]
                 yield pack_like(element, arrays)
     finally:
-        atexit.unregister(blocks.close)
+        unregister(blocks.close)
         blocks.close()
 
 

@@ -9,6 +9,8 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from inputfns.support.nests import map_with_paths
+
 
 def is_symbolic(value: object) -> bool:
     return any(kind.__name__ == "KerasTensor" for kind in type(value).__mro__)
@@ -27,3 +29,23 @@ def apply_as_layer(function: Callable[[Any], Any], tensor: Any, dtype: str) -> A
             return keras.KerasTensor(inputs.shape, dtype, **forms)
 
     return Prepare(autocast=False)(tensor)
+
+
+def apply_to_nest(function: Callable[[Any], Any], tensors: dict[str, Any], specs: Any) -> Any:
+    """The same for a function of a dict, whose results have these TensorFlow specs."""
+    some = next(filter(is_symbolic, tensors.values()))
+    keras: Any = sys.modules[type(some).__module__.partition(".")[0]]
+
+    def symbol(_: object, spec: Any) -> object:
+        kind = type(spec).__name__
+        forms = {name: True for name in ("sparse", "ragged") if kind.lower().startswith(name)}
+        return keras.KerasTensor(tuple(spec.shape), spec.dtype.name, **forms)
+
+    class PrepareAll(keras.layers.Layer):
+        def call(self, inputs: object) -> object:
+            return function(inputs)
+
+        def compute_output_spec(self, inputs: Any) -> object:
+            return map_with_paths(symbol, specs)
+
+    return PrepareAll(autocast=False)(tensors)

@@ -135,12 +135,13 @@ def test_a_new_file_joins_at_the_next_epoch_and_a_finished_run_begins_anew(tmp_p
     def add(day):
         write(tmp_path / "log" / f"{day}.parquet", {"x": X[:, 0] + day, "y": X[:, 0]})
 
-    def fit(stop):
+    def fit(stop, rate=0.5):
         x = keras.Input((), name="x")
         model = keras.Model({"x": x}, keras.layers.Dense(1)(keras.layers.Reshape((1,))(x)))
-        model.compile("adam", "mse")
+        model.compile(keras.optimizers.Adam(rate), "mse")
         fn = ifn.parquet_input_fn(tmp_path / "log", label="y", batch_size=4, shuffle=True)
         ifn.fit(model, fn, epochs=3, backup_dir=tmp_path / "b", callbacks=[stop], verbose=0)
+        assert model.optimizer.learning_rate.numpy() == rate
         return stop.steps, int(model.optimizer.iterations.numpy())
 
     add(1)
@@ -149,7 +150,7 @@ def test_a_new_file_joins_at_the_next_epoch_and_a_finished_run_begins_anew(tmp_p
     add(2)
     assert fit(Stop()) == (7 + 20 + 20, 50)
     add(3)
-    assert fit(Stop()) == (90, 140)
+    assert fit(Stop(), rate=0.25) == (90, 140)
 
 
 def test_a_backup_that_does_not_fit_is_refused_and_left_alone(tmp_path):
@@ -159,6 +160,7 @@ def test_a_backup_that_does_not_fit_is_refused_and_left_alone(tmp_path):
     for model, fn in (new_model(2), line()), (new_model(), line(seed=1)):
         with refused("another backup_dir"):
             ifn.fit(model, fn, epochs=2, backup_dir=tmp_path, verbose=0)
+        assert model.optimizer.iterations.numpy() == 0
     assert path.read_bytes() == stored
     path.write_bytes(stored[:500])
     with pytest.raises(ifn.InputError, match="damaged"):

@@ -10,10 +10,10 @@ from collections.abc import Collection
 import numpy as np
 import tensorflow as tf
 
-from inputfns.estimator.graph_utils import values_of
 from inputfns.estimator.model import ModelGraph
 from inputfns.input_fn import built_in, pipeline_of, reader_of
 from inputfns.support.nests import dotted, flatten_with_paths
+from inputfns.tensors.graph_utils import values_of
 
 Batch = dict[str, np.ndarray]
 

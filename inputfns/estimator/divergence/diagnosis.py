@@ -15,13 +15,13 @@ from inputfns.estimator.divergence.causes import numeric_inputs
 from inputfns.estimator.divergence.hessian import Hessian
 from inputfns.estimator.divergence.tracing import Culprit, Tracer, forward_op, user_line, written
 from inputfns.estimator.estimator import ModelFnEstimator, model_builder_of
-from inputfns.estimator.graph_utils import ancestors, dense_parts
 from inputfns.estimator.keras_support import with_layer_updates
 from inputfns.estimator.loops.modes import open_session
 from inputfns.estimator.model import ModelGraph
 from inputfns.estimator.spec import ModeKeys
 from inputfns.support.arguments import whole_number
 from inputfns.support.spill import scratch_folder
+from inputfns.tensors.graph_utils import ancestors, dense_parts
 
 _OUTPUTS = ("checkpoint", "model.ckpt", "events.out.", "graph.pbtxt")
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
+from inputfns.tensors.graph_utils import PYTHON_OPS, ancestors
 
 _MAX_ITERATIONS = 60
 _TOLERANCE = 1e-5

@@ -14,11 +14,11 @@ from inputfns.estimator.divergence.causes import (
     find_cause,
     numeric_inputs,
 )
-from inputfns.estimator.graph_utils import ancestors
 from inputfns.estimator.hooks.checkpoints import training_savers
 from inputfns.estimator.hooks.standard import SessionRunContext, SessionRunHook
 from inputfns.estimator.hooks.steps import StepTracker
 from inputfns.estimator.model import ModelGraph
+from inputfns.tensors.graph_utils import ancestors
 
 
 class DivergenceError(tf.compat.v1.train.NanLossDuringTrainingError):

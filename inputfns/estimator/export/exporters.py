@@ -17,12 +17,13 @@ from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.estimator.calling import named_arguments
 from inputfns.estimator.estimator import ModelFnEstimator
 from inputfns.estimator.event_files import read_history
-from inputfns.estimator.export.saved_model import EXTRA_ASSETS, checked_assets, exports_in
+from inputfns.estimator.export.saved_model import checked_assets
 from inputfns.estimator.export.signatures import Receiver
 from inputfns.estimator.run_config import StrPath
 from inputfns.support.arguments import whole_number
 from inputfns.support.spill import scratch_folder
 from inputfns.support.versioned_json import parse_record
+from inputfns.tensors.export_folders import EXTRA_ASSETS, exports_in
 
 Metrics = Mapping[str, Any]
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import os
-import re
-import time
-import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -18,14 +14,12 @@ from inputfns.errors import ArgumentTypeError, InputError, MissingFileError, lis
 from inputfns.estimator.calling import named_arguments
 from inputfns.estimator.export.signatures import Receiver, signatures
 from inputfns.estimator.export.supervised import EvalOutput, SupervisedInputReceiver, TrainOutput
-from inputfns.estimator.graph_utils import PYTHON_OPS, ancestors
 from inputfns.estimator.keras_support import old_layer_names_explained, with_layer_updates
 from inputfns.estimator.model import ModelBuilder, ModelGraph
 from inputfns.estimator.run_config import StrPath
 from inputfns.estimator.spec import ModeKeys
-from inputfns.support.locks import Busy, locked
-
-EXTRA_ASSETS = "assets.extra"
+from inputfns.tensors.export_folders import EXTRA_ASSETS, new_export
+from inputfns.tensors.graph_utils import PYTHON_OPS, ancestors
 
 AnyReceiver: TypeAlias = Receiver | SupervisedInputReceiver
 ReceiverFns: TypeAlias = Mapping[str, Callable[[], AnyReceiver] | None]
@@ -107,36 +101,6 @@ def _build(
             f"model_fn needs labels in the mode {mode!r}, and the receiver has none.",
             "Use inputfns.experimental.build_raw_supervised_input_receiver_fn.",
         ) from error
-
-
-def new_export(base: str, write: Callable[[str], None]) -> bytes:
-    """Have `write` fill a draft folder, which then takes its timestamped place in `base`."""
-    draft = os.path.join(base, f"temp-{uuid.uuid4().hex}")
-    tf.io.gfile.makedirs(base)
-    _remove_drafts(base)
-    try:
-        with locked(base, shared=True):
-            write(draft)
-            return os.fsencode(_publish(draft, base))
-    finally:
-        if tf.io.gfile.exists(draft):
-            tf.io.gfile.rmtree(draft)
-
-
-def _remove_drafts(base: str) -> None:
-    """Delete what killed processes left, if a lock shows that no live one exports here."""
-    with contextlib.suppress(Busy, tf.errors.OpError), locked(base) as is_held:
-        for name in tf.io.gfile.listdir(base) if is_held else ():
-            if re.fullmatch("temp-[0-9a-f]{32}", name):
-                tf.io.gfile.rmtree(os.path.join(base, name))
-
-
-def exports_in(base: str) -> list[str]:
-    """Return the folders of the finished exports in `base`, oldest first."""
-    names = tf.io.gfile.listdir(base) if tf.io.gfile.isdir(base) else []
-    stamps = [name for name in (each.rstrip("/") for each in names) if name.isdecimal()]
-    # A short number is a version that somebody named by hand, and is not ours to count or delete.
-    return [os.path.join(base, name) for name in sorted(stamps) if len(name) == 10]
 
 
 def checked_assets(assets_extra: Mapping[str, StrPath] | None) -> dict[str, str]:
@@ -243,19 +207,3 @@ def _tensor_names(infos: Iterable[TensorInfo]) -> set[str]:
         names |= {info.name, *(name for _, name in info.coo_sparse.ListFields())} - {""}
         names |= _tensor_names(info.composite_tensor.components)
     return names
-
-
-def _publish(draft: str, base: str) -> str:
-    """Rename the draft to a timestamp above all others, since servers load the highest."""
-    earlier = [int(os.path.basename(path)) for path in exports_in(base)]
-    stamp = max(int(time.time()), max(earlier, default=0) + 1)
-    while True:
-        folder = os.path.join(base, str(stamp))
-        try:
-            tf.io.gfile.rename(draft, folder)
-        except tf.errors.OpError:
-            if not tf.io.gfile.exists(folder):
-                raise
-            stamp += 1  # Another process took this one.
-        else:
-            return folder

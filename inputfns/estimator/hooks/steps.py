@@ -14,7 +14,6 @@ import tqdm
 
 from inputfns.errors import InputError
 from inputfns.estimator.event_files import FileWriter, write_values
-from inputfns.estimator.graph_utils import ancestors
 from inputfns.estimator.hooks.standard import (
     SessionRunArgs,
     SessionRunContext,
@@ -26,6 +25,7 @@ from inputfns.estimator.model import ModelGraph
 from inputfns.estimator.run_stats import InputMeter, RunSummary
 from inputfns.support.progress import progress_bar
 from inputfns.support.user_warnings import warn
+from inputfns.tensors.graph_utils import ancestors
 
 _WARN_AFTER, _FAIL_AFTER = 100, 1000  # Runs of train_op in which the global step stays the same.
 _GLOBAL_STEP_REMEDY = (

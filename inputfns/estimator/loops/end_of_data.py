@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 import tensorflow as tf
 from tensorflow.core.framework.node_def_pb2 import NodeDef
 
-from inputfns.estimator.graph_utils import PYTHON_OPS, GraphTensor, ancestors, ops_behind
+from inputfns.tensors.graph_utils import PYTHON_OPS, GraphTensor, ancestors, ops_behind
 
 _READS = ("IteratorGetNext", "QueueDequeue", "ReaderRead", "CountUpTo", "ResourceCountUpTo")
 _WRITES = (

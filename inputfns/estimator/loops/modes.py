@@ -15,7 +15,6 @@ from inputfns.errors import InputError, suggest
 from inputfns.estimator.distributed.roles import ClusterHook
 from inputfns.estimator.divergence.hook import DivergenceHook
 from inputfns.estimator.event_files import event_writer, write_values
-from inputfns.estimator.graph_utils import dense_parts
 from inputfns.estimator.hooks.checkpoints import RecoverCheckpointsHook, SaveCheckpointsHook
 from inputfns.estimator.hooks.standard import CheckpointSaverListener, SessionRunHook
 from inputfns.estimator.hooks.steps import (
@@ -32,6 +31,7 @@ from inputfns.estimator.run_stats import RunSummary
 from inputfns.estimator.spec import Predictions
 from inputfns.support.nests import Nest
 from inputfns.tensors.failures import original_errors
+from inputfns.tensors.graph_utils import dense_parts
 
 MonitoredSession: TypeAlias = tf.compat.v1.train.MonitoredSession
 EvalResult: TypeAlias = dict[str, Any]

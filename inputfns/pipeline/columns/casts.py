@@ -15,7 +15,7 @@ from inputfns.errors import InputError
 from inputfns.sources.arrays import BYTES, TEXT, dtype_of
 from inputfns.support.casts import BadValue, cast_numbers, first_failure, refuse
 
-_NANOSECONDS = {
+NANOSECONDS = {
     "W": 604_800 * 10**9,
     "D": 86_400 * 10**9,
     "h": 3_600 * 10**9,
@@ -52,10 +52,10 @@ def target(name: str, asked: Any, kind: pa.DataType, own: np.dtype | None) -> tu
     dtype = dtype_of(name, asked)
     if dtype.kind in "Mm":
         unit, count = np.datetime_data(dtype)
-        if not (_is_time(kind) or own is None) or count != 1 or unit not in _NANOSECONDS:
+        if not (_is_time(kind) or own is None) or count != 1 or unit not in NANOSECONDS:
             raise InputError(
                 f"dtypes asks for {dtype} for column {name!r}, which is {kind}. A unit, one of "
-                f"{', '.join(_NANOSECONDS)}, applies to dates, times and durations only."
+                f"{', '.join(NANOSECONDS)}, applies to dates, times and durations only."
             )
         return _INT64, unit
     if own is not None and own.kind in "cV" and own != dtype and dtype.kind != "c":
@@ -131,9 +131,9 @@ def _count_time(values: pa.Array, unit: str) -> np.ndarray:
     own = "D" if pa.types.is_date32(kind) else "ms" if pa.types.is_date64(kind) else kind.unit
     counts = values.view(pa.int32() if kind.bit_width == 32 else pa.int64()).to_numpy()
     counts = counts.astype(np.int64, copy=False)
-    if _NANOSECONDS[own] <= _NANOSECONDS[unit]:
-        return counts if own == unit else counts // (_NANOSECONDS[unit] // _NANOSECONDS[own])
-    factor = _NANOSECONDS[own] // _NANOSECONDS[unit]
+    if NANOSECONDS[own] <= NANOSECONDS[unit]:
+        return counts if own == unit else counts // (NANOSECONDS[unit] // NANOSECONDS[own])
+    factor = NANOSECONDS[own] // NANOSECONDS[unit]
     most = np.iinfo(np.int64).max // factor
     refuse((counts > most) | (counts < -most), counts, f" {own}")
     return counts * factor

@@ -79,6 +79,11 @@ def summary_of(table: Encoder, first: int | None = None) -> str:
     return summary
 
 
+def known_of(table: Encoder) -> tuple[pa.Array, np.ndarray, int]:
+    """Return the values with ids of their own, the null's id and theirs, and the hash buckets."""
+    return *table._known, table._hash_buckets
+
+
 def null_id_of(table: Encoder) -> int:
     return len(table._reserved)
 

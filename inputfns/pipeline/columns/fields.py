@@ -45,6 +45,10 @@ class FieldSpec:
     """Whether its entry in `nulls` is DROP."""
     is_weight: bool = False
     """Whether its values must be finite and not negative."""
+    stored_dtype: np.dtype | None = None
+    """The type that it has without the option `dtypes`, if that casts it."""
+    is_moment: bool = False
+    """Whether it counts dates or times since 1970."""
     is_from_step: bool = False
     """Whether a step has made it, so that the options of the source cannot reach it."""
     vocabulary: Encoder | None = None
@@ -316,8 +320,21 @@ def _field(
     if fill is not None:
         fill = casts.fill_value(name, fill, dtype, unit, kind)
     as_stored = asked is None and fill is None and not path
+    is_moment = (pa.types.is_timestamp(kind) or pa.types.is_date(kind)) and dtype.kind not in "SU"
+    is_cast = (
+        own is not None and own != dtype and not (pa.types.is_temporal(kind) and dtype.kind in "SU")
+    )
     return FieldSpec(
-        column, path, dims, dtype, unit, fill, is_as_stored=as_stored, drops_nulls=drops_nulls
+        column,
+        path,
+        dims,
+        dtype,
+        unit,
+        fill,
+        is_as_stored=as_stored,
+        drops_nulls=drops_nulls,
+        stored_dtype=own if is_cast else None,
+        is_moment=is_moment,
     )
 
 

@@ -228,13 +228,18 @@ class TableFeed(Feed):
         )
 
     def stored_chunks(self, fields: Sequence[FieldSpec], keep_codes: bool) -> Chunks:
+        for piece in np.flatnonzero(self.source.piece_rows).tolist():
+            yield from self.piece_chunks(piece, fields, keep_codes)
+
+    def piece_chunks(
+        self, piece: int, fields: Sequence[FieldSpec], keep_codes: bool = False
+    ) -> Chunks:
         columns, rows = columns_of(fields), max(int(self.block_rows(self.row_bytes)), 1)
         most_bytes, plain = sys.maxsize, columns
         if keep_codes:
             most_bytes, plain = divide(self.options.memory_budget).largest_chunk, []
             rows = max(rows, min(most_bytes // (8 * len(fields)), _MOST_CODED_ROWS))
-        for piece in np.flatnonzero(self.source.piece_rows).tolist():
-            yield from read_piece(self.source, piece, columns, rows, most_bytes, plain)
+        return read_piece(self.source, piece, columns, rows, most_bytes, plain)
 
     @functools.cached_property
     def _groups(self) -> list[ColumnGroup]:

@@ -53,7 +53,7 @@ def continued(
         return _Continuation(pipeline, run, now, steps).record_after(before)
     except CannotGoOn as error:
         raise CannotGoOn(
-            f"cannot resume at step {steps.slowest:,}, since rows would be lost, repeated or "
+            f"cannot go on from step {steps.slowest:,}, since rows would be lost, repeated or "
             f"changed: {error.problem}.",
             f"{error.remedy or 'Undo the change.'} Or {way_out}.",
         ) from None
@@ -68,6 +68,19 @@ def begun_anew(now: JsonObject, step: int, epoch: int) -> JsonObject:
         "counted_from": epoch,
         "last_step": last_step,
     }
+
+
+def of_pass_at(
+    step: int, record: JsonObject, pass_steps: int | None, epochs: int | None
+) -> JsonObject:
+    """Return the record for a step, which may lie in a later pass over the same Dataset."""
+    end = record["last_step"]
+    if end is None or step <= end or not pass_steps or not epochs:
+        return record
+    passes = (step - end - 1) // pass_steps
+    first_epoch = record["counted_from"] + (passes + 1) * epochs
+    alone = {name: record[name] for name in record if name != "earlier"} | {"last_step": pass_steps}
+    return begun_anew(alone, end + passes * pass_steps, first_epoch)
 
 
 def following(record: JsonObject, run: Run) -> Run:
@@ -132,7 +145,7 @@ class _Continuation:
         *earlier, record = sets[-1 - len(unfinished) - _FINISHED_SETS_KEPT :]
         if unfinished and record["first_step"] == record["last_step"]:
             warn(
-                f"files were added during the last epoch of num_epochs={self._epochs}, so this run "
+                f"files were added during the last of {self._epochs:,} epochs, so this run "
                 "ends without them. The next run trains on them."
             )
         return record | ({"earlier": earlier} if earlier else {})
@@ -184,7 +197,10 @@ class _Continuation:
         free = [name for name in last["settings"] if not name.startswith("the vocabulary of")]
         free += [name for name in self._now["settings"] if name not in last["settings"]]
         if changes := setting_changes(last, self._now, self._pipeline, free):
-            raise CannotGoOn("; ".join(changes), "Keep its ids with vocabularies(..., extend=).")
+            raise CannotGoOn(
+                "; ".join(changes),
+                "Pass the vocabulary that was trained with to vocabularies(..., extend=).",
+            )
         return begun_anew(self._now, self._steps.furthest, self._first_unbegun(last)[1])
 
     def _grown_set(self, last: JsonObject) -> JsonObject:

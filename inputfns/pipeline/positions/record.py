@@ -74,9 +74,12 @@ def state_of(record: JsonObject, step: int) -> JsonObject:
 
 def opened_state(state: object) -> tuple[JsonObject, int]:
     """Return the record and the step of what `state_of` made."""
-    where, remedy = "the state", "Pass the dict that fn.state(step) or state_dict() returned."
+    where, remedy = (
+        "the state",
+        "Pass what fn.state(step) or a NumPy iterator's state_dict() returned.",
+    )
     if not isinstance(state, dict):
-        raise ArgumentTypeError(f"the state is a {type(state).__name__}, not a dict.", remedy)
+        raise ArgumentTypeError(f"the state must be a dict, not {type(state).__name__}.", remedy)
     require_fields(state, {"version": int}, where, remedy)
     if state["version"] > STATE_VERSION:
         raise InputError("the state was written by a newer inputfns.", "Upgrade to read it.")

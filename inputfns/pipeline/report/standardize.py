@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -74,20 +75,40 @@ class Standardize:
             )
         return result
 
-    def _scale(self, name: str, values: Nest) -> Nest:
+    def inverse(self, columns: Mapping[Any, Nest]) -> dict[Any, Nest]:
+        """Return these columns in their own units again. Others stay as they are.
+
+        Args:
+            columns: Arrays or tensors by name, such as `{"sales": predictions}`.
+        """
+        if not isinstance(columns, Mapping) or not self._scales.keys() & set(map(str, columns)):
+            raise InputError(
+                "inverse needs a dict with a column that was standardized.",
+                f"Pass for example {{{next(iter(self._scales))!r}: predictions}}.",
+            )
+        return {
+            key: self._scale(str(key), values, is_inverse=True)
+            if str(key) in self._scales
+            else values
+            for key, values in columns.items()
+        }
+
+    def _scale(self, name: str, values: Nest, is_inverse: bool = False) -> Nest:
         mean, std = self._scales[name]
+        if is_inverse:
+            mean, std = -mean / std, np.asarray(1 / std)
         if is_symbolic(values):
             dtype = getattr(values.dtype, "name", values.dtype)
-            scale = functools.partial(self._scale, name)
+            scale = functools.partial(self._scale, name, is_inverse=is_inverse)
             return apply_as_layer(scale, values, dtype if "float" in dtype else "float32")
         tf = sys.modules.get("tensorflow")  # Whoever has a tensor has imported it.
         if tf and isinstance(values, (tf.RaggedTensor, tf.SparseTensor)):
-            return values.with_values(self._scale(name, values.values))
+            return values.with_values(self._scale(name, values.values, is_inverse))
         if tf and tf.is_tensor(values):
             scaled = (tf.cast(values, tf.float64) - np.float64(mean)) / std
             return tf.cast(scaled, values.dtype if values.dtype.is_floating else tf.float32)
         values = np.asarray(values)
-        if std.ndim and values.shape[1:] != std.shape:
+        if std.ndim and values.shape[-std.ndim :] != std.shape:
             raise InputError(
                 f"column {name!r} has rows of shape {values.shape[1:]}, but its figures are for "
                 f"{std.shape}.",

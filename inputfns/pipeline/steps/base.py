@@ -18,7 +18,9 @@ import functools
 import itertools
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
 
 from inputfns.errors import InputError, add_note, suggest
 from inputfns.pipeline.columns.encoding import Encoder
@@ -92,6 +94,9 @@ class Step:
         is_run_once: Whether its result is stored. It must be, if it adds or drops rows.
         needs_all_rows: Whether it is run whole even where only some of its chunks are wanted.
         rewritten: The columns whose values it is known to change.
+        keeps_or_drops: For a step that is run once, whether all its rows are rows that it was
+            given.
+        serving: A function's twin on tensors, or False if a served model leaves the step out.
         only_encodes: Whether a feed can do its work, by applying its `vocabularies`.
     """
 
@@ -105,7 +110,8 @@ class Step:
     workers = 0
     rng_number: int | None = None
     table_digest = ""
-    is_run_once = needs_all_rows = only_encodes = looks_at_neighbours = False
+    is_run_once = needs_all_rows = only_encodes = looks_at_neighbours = keeps_or_drops = False
+    serving: Any = None
 
     def __init__(self, before: Chain, call: str) -> None:
         self.before, self.call, self._shared = before, call, _StepMemory()
@@ -121,6 +127,10 @@ class Step:
     def apply(self, chunk: Chunk) -> Columns:
         """Return the columns of `fields` for these rows."""
         raise NotImplementedError
+
+    def kept_rows(self, chunk: Chunk) -> np.ndarray | None:
+        """If it `keeps_or_drops`, return which of these rows it keeps, or None for all."""
+        return None
 
     def settings(self) -> str | None:
         """Return what a resume must not change about this step, or None if anything may."""

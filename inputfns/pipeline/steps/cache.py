@@ -31,7 +31,7 @@ _MOST_ATTEMPTS = 4
 
 
 class Cache(Step):
-    is_run_once = needs_all_rows = True
+    is_run_once = needs_all_rows = keeps_or_drops = True
 
     def __init__(self, before: Chain, key: str | None) -> None:
         super().__init__(before, "cache()")

@@ -18,7 +18,7 @@ from inputfns.support.nests import Nest
 
 
 class Filter(FunctionStep):
-    is_run_once = True
+    is_run_once = keeps_or_drops = True
 
     def __init__(self, before: Chain, function: Transform) -> None:
         super().__init__(before, "filter", function)
@@ -27,6 +27,12 @@ class Filter(FunctionStep):
             self.columns_of(sample, *self.results_for(sample))
 
     def columns_of(self, chunk: Chunk, calls: Sequence[Call], results: Sequence[Nest]) -> Columns:
+        return ops.gather(chunk.columns, self._rows(chunk, results))
+
+    def kept_rows(self, chunk: Chunk) -> np.ndarray:
+        return self._rows(chunk, self.results_for(chunk)[1])
+
+    def _rows(self, chunk: Chunk, results: Sequence[Nest]) -> np.ndarray:
         is_kept = np.asarray(results[0])
         if is_kept.dtype == object and all(isinstance(x, (bool, np.bool_)) for x in is_kept.flat):
             is_kept = is_kept.astype(bool)
@@ -36,4 +42,4 @@ class Filter(FunctionStep):
                 f"shape {is_kept.shape}.",
                 "Return True or False for each row, as in lambda c: c['price'] > 0.",
             )
-        return ops.gather(chunk.columns, np.flatnonzero(is_kept))
+        return np.flatnonzero(is_kept)

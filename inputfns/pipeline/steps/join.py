@@ -27,12 +27,14 @@ _MOST_SLOTS_A_KEY = 4
 
 
 class Join(Step):
+    keeps_or_drops = True
+
     def __init__(self, before: Chain, table: SideTable, missing: str | Mapping) -> None:
         self.is_run_once = missing == "drop"
         super().__init__(before, f"join(on {', '.join(table.on)})")
         if self.is_run_once:
             self.require_counted_rows()
-        self._table, self._missing = table, missing
+        self.table, self._missing = table, missing
         self._keys = [self.key_field(name, "on") for name in table.on]
         for (_, field), theirs in zip(self._keys, table.key_fields, strict=True):
             if field.name in before.id_columns:
@@ -66,26 +68,31 @@ class Join(Step):
 
     def apply(self, chunk: Chunk) -> Columns:
         columns = chunk.columns
-        rows = self._table.rows_of([columns[index] for index, _ in self._keys])
+        rows = self.table.rows_of([columns[index] for index, _ in self._keys])
         if not isinstance(self._missing, Mapping) and not rows.all():
             if self._missing == "error":
                 raise self._missing_key(chunk, int(np.argmin(rows)))
             kept = np.flatnonzero(rows)
             columns, rows = ops.gather(columns, kept), rows[kept]
-        return [*columns, *self._table.take(rows)]
+        return [*columns, *self.table.take(rows)]
+
+    def kept_rows(self, chunk: Chunk) -> np.ndarray | None:
+        if self._missing != "drop":
+            return None
+        return np.flatnonzero(self.table.rows_of([chunk.columns[at] for at, _ in self._keys]))
 
     def _missing_key(self, chunk: Chunk, row: int) -> InputError:
-        key = _shown([chunk.columns[index] for index, _ in self._keys], row, self._table.on)
+        key = _shown([chunk.columns[index] for index, _ in self._keys], row, self.table.on)
         where = f", as at {chunk.location.at(row)}" if chunk.location else ""
         return InputError(
-            f"{self._table.name} has no row with {key}{where}.",
+            f"{self.table.name} has no row with {key}{where}.",
             "Pass missing='drop' to leave such rows out, or missing={column: fill, ...} to fill "
             "the table's columns.",
             path=chunk.location.path if chunk.location else None,
         )
 
     def settings(self) -> str:
-        return f"{self.call} of a table with the digest {self._table.digest}"
+        return f"{self.call} of a table with the digest {self.table.digest}"
 
 
 class SideTable:
@@ -93,11 +100,13 @@ class SideTable:
 
     Attributes:
         fields: The columns that a join adds.
+        columns: Those columns, each after a first row for a missing key.
         digest: Of its keys, its values and its fills.
     """
 
     def __init__(self, table: Chain, on: Sequence[str], fills: Mapping[str, object] | None) -> None:
         self.name, self.naming, self.on = f"the table of join ({table.name})", table.naming, on
+        self.has_fills = fills is not None
         if not on:
             raise InputError("on is empty.", "Name the column of the key.")
         by_name = {field.name: field for field in table.fields}
@@ -126,8 +135,8 @@ class SideTable:
         whole = Chunk(list(columns.values()))
         self.digest = f"{checksum_of(whole.columns):08x}" + ("" if fills is None else repr(fills))
         self.row_bytes = float(row_sizes(whole.columns, table.fields).mean())
-        self._index = _KeyIndex([columns[name] for name in on], self.key_fields, self.name)
-        self._columns = [
+        self.index = KeyIndex([columns[name] for name in on], self.key_fields, self.name)
+        self.columns = [
             nullable.concatenated([[_fill_row(field, fills)], [columns[field.name]]])[0]
             for field in self.fields
         ]
@@ -136,7 +145,7 @@ class SideTable:
         return {name: value for name, value in vars(self).items() if name != "_gathering"}
 
     def rows_of(self, keys: Columns) -> np.ndarray:
-        return self._index.rows_of(keys)
+        return self.index.rows_of(keys)
 
     def take(self, rows: np.ndarray) -> Columns:
         unpacker, tables, others = self._gathering
@@ -151,14 +160,14 @@ class SideTable:
         self,
     ) -> tuple[Unpacker, list[np.ndarray], dict[int, Callable[[np.ndarray], Column]]]:
         """Numbers lie side by side in records, so that a row costs one cache miss."""
-        plain = [at for at, column in enumerate(self._columns) if isinstance(column, np.ndarray)]
+        plain = [at for at, column in enumerate(self.columns) if isinstance(column, np.ndarray)]
         fields = [self.fields[at].alone() for at in plain]
         schema = pa.schema({field.name: pa.null() for field in fields})
         group = ColumnGroup(fields, range(len(fields)), schema)
-        rows = len(self._columns[0]) if self._columns else 0
+        rows = len(self.columns[0]) if self.columns else 0
         tables = [aligned_empty((rows, table.width), np.uint8) for table in group.tables]
-        group.pack([self._columns[at] for at in plain], tables)
-        others = {at: _gatherer(each) for at, each in enumerate(self._columns) if at not in plain}
+        group.pack([self.columns[at] for at in plain], tables)
+        others = {at: _gatherer(each) for at, each in enumerate(self.columns) if at not in plain}
         return Unpacker(fields, [group]), tables, others
 
 
@@ -192,7 +201,7 @@ def _fill_row(field: FieldSpec, fills: Mapping[str, object] | None) -> Column:
     return ops.wrap(pa.array([value] * len(flat), flat.type), levels)
 
 
-class _KeyIndex:
+class KeyIndex:
     """Finds the row, counted from 1, that has some keys, or 0.
 
     Each column's distinct values get ids. The ids of two columns make one number, and the distinct
@@ -217,6 +226,14 @@ class _KeyIndex:
         ids = self._ids(keys, is_learning=False)
         return ids if self._rows is None else self._rows[ids]
 
+    def distinct_keys(self) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray | None]:
+        """Return the values and the pairs in the order of their ids, and the row of each id."""
+        of_values, of_pairs = (
+            [each.distinct.to_numpy(zero_copy_only=False) for each in own]
+            for own in (self._of_values, self._of_pairs)
+        )
+        return of_values, of_pairs, self._rows
+
     def _ids(self, keys: Columns, is_learning: bool) -> np.ndarray:
         ids = np.zeros(0, np.int64)
         for at, (column, field) in enumerate(zip(keys, self._fields, strict=True)):
@@ -237,7 +254,7 @@ class _Ids:
     """Numbers distinct values from 1, as they first come. Anything else has the id 0."""
 
     def __init__(self, values: pa.Array) -> None:
-        distinct = pc.unique(pc.drop_null(ops.plain(values)))
+        distinct = self.distinct = pc.unique(pc.drop_null(ops.plain(values)))
         self.size, self._encoder = len(distinct) + 1, Encoder(distinct)
         self._slots: np.ndarray | None = None
         if distinct.type == pa.int64() and len(distinct):

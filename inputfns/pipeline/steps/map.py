@@ -23,8 +23,14 @@ class Map(FunctionStep):
     """It learns the result's types from one call on a sample."""
 
     def __init__(
-        self, before: Chain, function: Transform, workers: int = 0, kind: str = "map"
+        self,
+        before: Chain,
+        function: Transform,
+        workers: int = 0,
+        kind: str = "map",
+        serving: object = None,
     ) -> None:
+        self.serving = serving
         if kind == "map" and names_rng(function):
             self.rng_number = before.random_maps
         super().__init__(before, kind, function, workers)

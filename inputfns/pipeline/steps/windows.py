@@ -83,7 +83,7 @@ class Windows(Step):
     ) -> None:
         super().__init__(before, f"windows({shape.length})")
         self.require_counted_rows()
-        self._shape, self._by, self._order_by = shape, by, order_by
+        self.shape, self.by, self._order_by = shape, by, order_by
         self._by_indices = [self.key_field(name, "by")[0] for name in by]
         self._key_indices = [
             *self._by_indices,
@@ -107,11 +107,11 @@ class Windows(Step):
         ]
 
     def settings(self) -> str:
-        return f"windows{(*self._shape, list(self._by), list(self._order_by))}"
+        return f"windows{(*self.shape, list(self.by), list(self._order_by))}"
 
     def check_test_of(self, columns: Collection[str] | None, what: str) -> None:
         changed = {name for step in self.before.steps for name in step.rewritten}
-        by = [name for name in self._by if name not in changed]
+        by = [name for name in self.by if name not in changed]
         if columns is None or not set(columns) <= set(by):
             by_group = f"use {listed(by)}, or " if by else ""
             raise InputError(
@@ -122,7 +122,7 @@ class Windows(Step):
             )
 
     def left_no_rows(self) -> InputError:
-        least = self._shape.min_length or self._shape.length
+        least = self.shape.min_length or self.shape.length
         return InputError(
             f"{self.title} leaves no rows: no group of {self.before.name} has {least:,}.",
             "Pass a smaller length or min_length, or check `by` and `stride`.",
@@ -158,11 +158,11 @@ class Windows(Step):
             )
             chunks = decoded(((RowLocation("", range(len(b))), b) for b in batches), fields)
         # The more the windows overlap, the fewer rows it takes to fill a piece with them.
-        overlap = max(self._shape.length // self._shape.stride, 1)
+        overlap = max(self.shape.length // self.shape.stride, 1)
         stored_bytes = max(CHUNK_BYTES // overlap, _LEAST_STORED_BYTES)
         fields = [*fields, _POSITION]
         stored = recut(self._with_positions(chunks), fields, stored_bytes)
-        return _WindowSource(self, self._shape, self._by, fields, stored)
+        return _WindowSource(self, self.shape, self.by, fields, stored)
 
     def _sortable(self, chunk: Chunk) -> pa.RecordBatch:
         fields = self.before.fields

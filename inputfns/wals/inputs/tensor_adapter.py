@@ -11,12 +11,12 @@ import tensorflow as tf
 
 from inputfns.errors import InputError, listed
 from inputfns.estimator.calling import call_input_fn
-from inputfns.estimator.graph_utils import varies
 from inputfns.estimator.model import ModelInput
 from inputfns.estimator.run_config import RunConfig
 from inputfns.support.nests import Nest
 from inputfns.support.user_warnings import warn
 from inputfns.tensors.failures import original_errors
+from inputfns.tensors.graph_utils import varies
 from inputfns.wals.inputs.adapter import EndOfInput, InputAdapter, RowBatch, RowBatches
 from inputfns.wals.inputs.features import INPUTS, PROJECT_ROW, PROJECTION_WEIGHTS
 from inputfns.wals.matrices.csr import CSRBlock

@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 import tensorflow as tf
 
-from inputfns.estimator.export.saved_model import new_export
+from inputfns.tensors.export_folders import new_export
 from inputfns.wals.matrices.ids import COLS, ROWS, IdTable, encode
 from inputfns.wals.serving.answers import popularity
 from inputfns.wals.serving.exclusions import Exclusions

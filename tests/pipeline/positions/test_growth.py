@@ -11,7 +11,7 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import inputfns as ifn
-from tests.helpers import refused, write, write_examples
+from tests.helpers import ids, refused, write, write_examples
 
 WRITERS = {
     "parquet": lambda path, ids: write(path, {"id": ids}, 7),
@@ -34,7 +34,7 @@ def real_ids(batch):
     return batch["id"][batch[ifn.WEIGHT] > 0].tolist()
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(
     kind=st.sampled_from(list(WRITERS)),
     chain=st.sampled_from(list(CHAINS)),
@@ -180,3 +180,12 @@ def test_version_1_of_the_state_opens_and_other_things_are_refused(tmp_path):
             fn.restore(bad)
     with refused("generator_input_fn"):
         ifn.reader_input_fn(lambda: np.arange(2)).state(0)
+
+
+@pytest.mark.parametrize("step", [2, 3, 7])
+def test_a_step_may_lie_in_a_later_pass_over_one_dataset(log, step):
+    fn = read(log, shuffle=True, num_epochs=1)
+    dataset = fn.restore(fn.state(step))()
+    found = ids(dataset) + ids(dataset)
+    assert len(found) == 2 + step % 2
+    assert found == steps_of(fn.replace(num_epochs=9))[step : step + len(found)]

@@ -1,0 +1,115 @@
+"""Writes a model, behind an input's preprocessing, as a SavedModel."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from inputfns.errors import InputError
+from inputfns.serving import requests
+from inputfns.serving.models import predictor_of, runs_on_tensorflow
+from inputfns.serving.requests import RawColumn
+from inputfns.serving.steps import Values
+from inputfns.support.nests import Nest
+from inputfns.support.versioned_json import parse_record
+from inputfns.tensors.export_folders import EXTRA_ASSETS, new_export
+from inputfns.tensors.tables import arrays_as_variables
+
+_COLUMNS_FILE, _VERSION = "inputfns-requests.json", 1
+
+
+def write(
+    model: Any,
+    base: str,
+    columns: Sequence[RawColumn],
+    prepare: Callable[[Values], Nest],
+    functions: Sequence[object],
+) -> str:
+    """`functions` are the user's, which may own tables or variables."""
+    if not runs_on_tensorflow(model):
+        raise InputError(
+            "only a model on the TensorFlow back end can be exported.",
+            "Save it, and load it in a process with KERAS_BACKEND=tensorflow.",
+        )
+    if not tf.executing_eagerly():
+        raise InputError(
+            "export needs eager execution.",
+            "Call estimator.export_saved_model(folder, preprocessing.serving_input_receiver_fn).",
+        )
+
+    def on_tensors(own: Sequence[RawColumn], then: Callable[[Values], Nest]) -> Any:
+        specs = requests.tensor_specs(own)
+
+        def serve(*tensors: tf.Tensor) -> Nest:
+            by_name = dict(zip(specs, tensors, strict=True))
+            return then({each.name: requests.from_tensors(each, by_name) for each in own})
+
+        named = [tf.TensorSpec(spec.shape, spec.dtype, name) for name, spec in specs.items()]
+        return tf.function(serve, autograph=False).get_concrete_function(*named)
+
+    def on_examples(own: Sequence[RawColumn], then: Callable[[Values], Nest]) -> Any:
+        def serve(examples: tf.Tensor) -> Nest:
+            return then(requests.from_examples(own, examples))
+
+        spec = tf.TensorSpec([None], tf.string, "examples")
+        return tf.function(serve, autograph=False).get_concrete_function(spec)
+
+    scratch = tempfile.TemporaryDirectory()
+    with scratch, arrays_as_variables() as tables:
+        features = on_tensors(columns, prepare).structured_outputs
+        specs = tf.nest.map_structure(tf.type_spec_from_value, features)
+        predictor = predictor_of(model, specs, scratch)
+        # The model may have Python control flow, which needs AutoGraph.
+        predict = tf.function(predictor.call)
+
+        def answer(values: Values) -> Nest:
+            return predict(prepare(values))
+
+        signatures = {
+            "serving_default": on_tensors(columns, answer),
+            "examples": on_examples(columns, answer),
+        }
+        if any(column.unit for column in columns):
+            iso = [column.with_iso_times() for column in columns]
+            signatures["iso_times"] = on_tensors(iso, answer)
+            signatures["examples_iso_times"] = on_examples(iso, answer)
+        root = tf.Module()
+        root.model, root.tables = predictor.state, list(tables.values())
+        root.used = [variable for each in signatures.values() for variable in each.variables]
+        root.functions = [
+            each for each in functions if isinstance(each, tf.Module) or hasattr(each, "weights")
+        ]
+        return os.fsdecode(new_export(base, functools.partial(_save, root, signatures, columns)))
+
+
+def _save(
+    root: tf.Module, signatures: dict[str, Any], columns: Sequence[RawColumn], folder: str
+) -> None:
+    tf.saved_model.save(root, folder, signatures)
+    tf.io.gfile.makedirs(os.path.join(folder, EXTRA_ASSETS))
+    record = {"version": _VERSION, "columns": list(map(dataclasses.asdict, columns))}
+    with tf.io.gfile.GFile(os.path.join(folder, EXTRA_ASSETS, _COLUMNS_FILE), "w") as file:
+        file.write(json.dumps(record))
+
+
+def columns_of_export(folder: str, signature: Any) -> list[RawColumn]:
+    """Return the columns of its requests. For an export that is not ours, the signature tells."""
+    path = os.path.join(folder, EXTRA_ASSETS, _COLUMNS_FILE)
+    if not tf.io.gfile.exists(path):
+        specs = signature.structured_input_signature[1]
+        return [
+            RawColumn(name, spec.dtype.name, tuple(spec.shape[1:]))
+            for name, spec in specs.items()
+            if name.rpartition("_lengths")[0] not in specs
+        ]
+    with tf.io.gfile.GFile(path, "rb") as file:
+        remedy, fields = "Export the model again.", {"columns": list}
+        record = parse_record(file.read(), path, newest=_VERSION, remedy=remedy, fields=fields)
+    return [RawColumn(**each | {"dims": tuple(each["dims"])}) for each in record["columns"]]

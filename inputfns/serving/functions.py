@@ -1,0 +1,251 @@
+"""A `map` as TensorFlow ops: the function itself, traced on tensors, or else its twin.
+
+Nothing is taken on trust. The ops are run on rows of the real data, as those are at the step's
+place in the chain, and must give what the function gave in Python.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from inputfns.errors import InputError
+from inputfns.pipeline.columns import nullable, ops
+from inputfns.pipeline.columns.encoding import null_id_of
+from inputfns.pipeline.columns.fields import FieldSpec
+from inputfns.pipeline.columns.layout import by_column
+from inputfns.pipeline.steps.base import Chain
+from inputfns.pipeline.steps.chunks import Chunk
+from inputfns.pipeline.steps.map import Map
+from inputfns.serving.steps import ServedStep, Values
+from inputfns.serving.values import (
+    AnyTensor,
+    Value,
+    array_specs,
+    arrays_of,
+    blanks,
+    conformed,
+    null_flags,
+    on_flat,
+    parts_of,
+    row_count,
+    tensor_of,
+    tf_dtype,
+    without_nulls,
+)
+from inputfns.support.nests import dotted, flatten_with_paths
+from inputfns.tensors.graph_utils import PYTHON_OPS, ancestors
+from inputfns.tensors.tables import evaluated
+
+_SAMPLED_CHUNKS, _ROWS_OF_A_CHUNK, _ROWS_WITH_A_NULL = 4, 128, 8
+_UNKNOWN_TEXT = b"an unknown value"
+_REMEDY = (
+    "Give that map serving=, a function that does the same with TensorFlow's ops. "
+    "If only training needs the map, pass serving=False."
+)
+
+
+class SkippedMap(ServedStep):
+    """A map that only training needs. A request's columns pass it unchanged."""
+
+    def __init__(self, step: Map, wanted: Collection[str]) -> None:
+        super().__init__(step, wanted)
+        given = {field.name: (field.dtype, field.dims) for field in step.before.fields}
+        for field in step.fields:
+            if field.name in wanted and given.get(field.name) != (field.dtype, field.dims):
+                raise InputError(
+                    f"{step.title} has serving=False, but the features need its {field.name!r}.",
+                    "Give it a twin with serving=, or serve an input that lacks that column.",
+                )
+
+
+class ServedMap(ServedStep):
+    step: Map
+
+    def __init__(self, step: Map, wanted: Collection[str]) -> None:
+        super().__init__(step, wanted)
+        self.function = step.serving or step.function
+        if step.rng_number is not None and not step.serving:
+            raise self._refusal("draws from rng, and a served model must not")
+        self._given = list(step.before.fields)
+        self._made = [field for field in step.fields if field.name in wanted]
+        self._sources = self._traced()
+        self.needed = {name for names in self._sources.values() for name in names}
+        self._keeps_nulls = {field.name for field in self._made if field.is_string}
+        if step.rng_number is None:  # The twin of a random map does something else on purpose.
+            self._check()
+
+    def _refusal(self, problem: str) -> InputError:
+        remedy = _REMEDY if self.step.kind == "map" else f"Make it a call of fn.map. {_REMEDY}"
+        return InputError(f"{self.step.title} cannot be served: it {problem}.", remedy)
+
+    def _call(self, tensors: Sequence[AnyTensor]) -> list[AnyTensor]:
+        """Call the function on a tensor for each given field, and return one for each made."""
+        naming, by_name = self.step.before.naming, by_column(self._given, tensors)
+        result = self.function({naming.given_as(name): each for name, each in by_name.items()})
+        found, made = {dotted(path): each for path, each in flatten_with_paths(result)}, []
+        for field in self._made:
+            if field.name not in found:
+                raise ValueError(f"its result lacks {field.name!r}")
+            tensor = found[field.name]
+            if not isinstance(tensor, (tf.Tensor, tf.RaggedTensor)):
+                raise ValueError(f"its {field.name!r} is no tensor")
+            made.append(conformed(tf.cast(tensor, tf_dtype(field)), field.dims))
+        return made
+
+    def _on_arrays(self, *arrays: tf.Tensor) -> list[list[tf.Tensor]]:
+        given = iter(arrays)
+        made = self._call([tensor_of(given, field.dims) for field in self._given])
+        return [parts_of(each, field.dims) for each, field in zip(made, self._made, strict=True)]
+
+    def _traced(self) -> dict[str, list[str]]:
+        """Return the given columns that each made one depends on."""
+        specs = [(field.name, spec) for field in self._given for spec in array_specs(field)]
+        try:
+            function = tf.function(self._on_arrays, autograph=False)
+            self._concrete = function.get_concrete_function(*(spec for _, spec in specs))
+        except Exception as error:
+            reason = f"{type(error).__name__}: {' '.join(str(error).split())}"
+            whose = "has a twin that fails" if self.step.serving else "fails"
+            raise self._refusal(f"{whose} on tensors ({reason:.300})") from error
+        graph, sources = self._concrete.graph, {}
+        inner = (
+            node.op for each in graph.as_graph_def().library.function for node in each.node_def
+        )
+        outputs = iter(graph.outputs)
+        for field in self._made:
+            behind = ancestors(next(outputs).op for _ in array_specs(field))
+            if set(PYTHON_OPS).intersection([*(op.type for op in behind), *inner]):
+                raise self._refusal("calls Python, which a SavedModel cannot hold")
+            pairs = zip(specs, graph.inputs, strict=False)
+            sources[field.name] = list({name: 0 for (name, _), each in pairs if each.op in behind})
+        return sources
+
+    def __call__(self, values: Values) -> Values:
+        rows, tensors = row_count(next(iter(values.values())).tensor), []
+        for field in self._given:
+            if field.name not in self.needed:
+                tensors.append(blanks(field, rows))
+            elif field.is_string:
+                tensors.append(values[field.name].tensor)
+            else:
+                tensors.append(without_nulls(values[field.name], field.name))
+        pairs = zip(tensors, self._given, strict=True)
+        # These are the very ops that were checked, in whatever kind of graph they now run.
+        made = self._concrete(*(part for each, f in pairs for part in parts_of(each, f.dims)))
+        return {
+            field.name: Value(tensor_of(iter(parts), field.dims), self._nulls(field, values))
+            for field, parts in zip(self._made, made, strict=True)
+        }
+
+    def _null_sources(self, made: FieldSpec) -> list[FieldSpec]:
+        """Text that is made of null text is null, unless the sample shows otherwise."""
+        names = self._sources[made.name] if made.name in self._keeps_nulls else ()
+        sources = [
+            f for f in self._given if f.name in names and f.is_string and f.dims == made.dims
+        ]
+        return [f for f in sources if None not in f.dims or names == [made.name]]
+
+    def _nulls(self, field: FieldSpec, values: Values) -> AnyTensor | None:
+        nulls = None
+        for own in (values[source.name].nulls for source in self._null_sources(field)):
+            if own is not None:
+                nulls = own if nulls is None else on_flat(tf.logical_or, nulls, own)
+        return nulls
+
+    def _check(self) -> None:
+        sample = _sample(self.step.before)
+        expected = self._in_python(sample)
+        with contextlib.suppress(Exception):  # A function may rightly fail on a made-up value.
+            strange = _with_unknown_values(sample, self.step.before)
+            both = nullable.concatenated([expected, self._in_python(strange)])
+            sample, expected = Chunk(nullable.concatenated([sample.columns, strange.columns])), both
+        by_name = dict(zip((field.name for field in self.step.fields), expected, strict=True))
+        for field in self._made:
+            is_null = null_flags(by_name[field.name], field)
+            if (self._inherited_nulls(field, sample, is_null.shape) & ~is_null).any():
+                self._keeps_nulls.discard(field.name)
+        # A row alone must give what it gives among others, as it will in a request.
+        for start, stop in (0, sample.rows), (sample.rows // 2, sample.rows // 2 + 1):
+            some = sample.between(start, stop)
+            arrays = [
+                a for pair in zip(some.columns, self._given, strict=True) for a in arrays_of(*pair)
+            ]
+            try:
+                results = iter(evaluated(self._concrete, arrays))
+            except tf.errors.OpError as error:
+                raise self._refusal(f"fails on real rows ({error.message[-300:]})") from error
+            for field in self._made:
+                found = [next(results) for _ in array_specs(field)]
+                self._compare(field, some, by_name[field.name][start:stop], found)
+
+    def _in_python(self, chunk: Chunk) -> ops.Columns:
+        return self.step.columns_of(chunk, *self.step.results_for(chunk))
+
+    def _inherited_nulls(
+        self, field: FieldSpec, chunk: Chunk, shape: tuple[int, ...]
+    ) -> np.ndarray:
+        flags = np.zeros(shape, bool)
+        for source in self._null_sources(field):
+            own = null_flags(chunk.columns[self._given.index(source)], source)
+            flags |= own if own.shape == shape else False
+        return flags
+
+    def _compare(
+        self, field: FieldSpec, given: Chunk, column: ops.Column, found: list[np.ndarray]
+    ) -> None:
+        values, *splits = arrays_of(column, field)
+        whose = "has a twin that gives" if self.step.serving else "gives"
+        if values.shape != found[0].shape or not all(map(np.array_equal, splits, found[1:])):
+            raise self._refusal(f"{whose} column {field.name!r} another shape on tensors")
+        is_null = null_flags(column, field)
+        is_same = _are_close(values, found[0]) | is_null
+        is_same &= is_null == self._inherited_nulls(field, given, is_null.shape)
+        if not is_same.all():
+            at = np.unravel_index(np.argmin(is_same), is_same.shape)
+            raise self._refusal(
+                f"{whose} {_shown(found[0][at])} for column {field.name!r} on tensors, where the "
+                f"input has {'a null' if is_null[at] else _shown(values[at])}"
+            )
+
+
+def _shown(value: Any) -> str:
+    return f"{value.item() if isinstance(value, np.generic) else value!r:.80}"
+
+
+def _are_close(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
+    if expected.dtype.kind not in "fc":
+        return np.asarray(expected == found)
+    share = max(1e-4, 4 * float(np.finfo(expected.dtype).eps))
+    sizes = np.abs(expected[np.isfinite(expected)])
+    usual = float(np.median(sizes)) if sizes.size else 0.0
+    return np.isclose(found, expected, share, share * usual + 1e-7, equal_nan=True)
+
+
+def _sample(chain: Chain) -> Chunk:
+    """Return some rows from each of the first chunks, with rows of null text among them."""
+    parts = []
+    with contextlib.closing(chain.chunks(stores=False)) as chunks:
+        for chunk in itertools.islice(chunks, _SAMPLED_CHUNKS):
+            rows = [np.arange(0, chunk.rows, chunk.rows // _ROWS_OF_A_CHUNK + 1)]
+            for column, field in zip(chunk.columns, chain.fields, strict=True):
+                rows.append(np.flatnonzero(nullable.null_rows(column, field))[:_ROWS_WITH_A_NULL])
+            parts.append(ops.gather(chunk.columns, np.unique(np.concatenate(rows))))
+    return Chunk(nullable.concatenated(parts)) if parts else chain.sample()
+
+
+def _with_unknown_values(sample: Chunk, chain: Chain) -> Chunk:
+    """Return a row whose texts are new, and whose ids are those of the unknown."""
+    row = sample.between(0, 1).columns
+    for at, field in enumerate(chain.fields):
+        if field.is_string and not field.dims:
+            row[at] = pa.array([_UNKNOWN_TEXT], pa.large_binary())
+        elif field.name in chain.id_columns and field.is_array:
+            row[at] = np.full_like(row[at], null_id_of(chain.vocabularies[field.name]))
+    return Chunk(row)

@@ -1,0 +1,50 @@
+"""Reads ISO 8601 dates and times with TensorFlow's own ops."""
+
+from __future__ import annotations
+
+import tensorflow as tf
+
+from inputfns.pipeline.columns.casts import NANOSECONDS
+from inputfns.serving.values import checked
+
+_DATE = r"\d{4}-\d\d-\d\d"
+# The hour, minute, second and fraction, and then the zone's sign, hours and minutes.
+_TIME = r"(?:[T ](\d\d):(\d\d)(?::(\d\d)(?:[.,](\d+))?)? ?(?:Z|([+-])(\d\d):?(\d\d)?)?)?"
+_MONTH_DAYS = [31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31]
+
+
+def counted_time(texts: tf.Tensor, unit: str, name: str) -> tf.Tensor:
+    """Return int64 units since 1970 in UTC, rounded down. Empty text gives 0."""
+    shape, texts = tf.shape(texts), tf.reshape(texts, [-1])
+    texts = tf.where(tf.equal(texts, ""), "1970-01-01", texts)
+    message = f"column {name!r} must be a date or time such as 2024-05-31T09:30:00Z, not"
+    is_bad = ~tf.strings.regex_full_match(texts, _DATE + _TIME)
+    texts = checked(texts, is_bad, message, tf.boolean_mask(texts, is_bad))
+
+    def number(text: tf.Tensor) -> tf.Tensor:
+        return tf.strings.to_number("0" + text, tf.int64)
+
+    def part(group: int) -> tf.Tensor:
+        return tf.strings.regex_replace(texts, f"^{_DATE}{_TIME}$", f"\\{group}")
+
+    year, month, day = (number(tf.strings.substr(texts, *at)) for at in [(0, 4), (5, 2), (8, 2)])
+    hour, minute, second, zone_hours, zone_minutes = (number(part(n)) for n in (1, 2, 3, 6, 7))
+    is_leap = (year % 4 < 1) & ((year % 100 > 0) | (year % 400 < 1))
+    last_day = tf.gather(tf.constant(_MONTH_DAYS, tf.int64), (month - 1) % 12)
+    last_day += tf.cast(is_leap & tf.equal(month, 2), tf.int64)
+    is_bad = (month < 1) | (month > 12) | (day < 1) | (day > last_day)
+    is_bad |= (hour > 23) | (minute > 59) | (second > 59)
+    day = checked(day, is_bad, message, tf.boolean_mask(texts, is_bad))
+
+    # Years are counted from March, so that a leap day is the last of its year.
+    year, month = year - tf.cast(month < 3, tf.int64), (month + 9) % 12
+    days = 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day
+    zone = 60 * zone_hours + zone_minutes
+    minutes = (
+        1440 * (days - 719_469) + 60 * hour + minute - tf.where(tf.equal(part(5), "-"), -zone, zone)
+    )
+    seconds, size = 60 * minutes + second, NANOSECONDS[unit]
+    if size >= 10**9:
+        return tf.reshape(seconds // (size // 10**9), shape)
+    nanoseconds = number(tf.strings.substr(part(4) + "0" * 9, 0, 9))
+    return tf.reshape(seconds * (10**9 // size) + nanoseconds // size, shape)

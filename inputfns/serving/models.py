@@ -1,0 +1,79 @@
+"""A Keras model or an Estimator as one function, from an input's features to named predictions."""
+
+from __future__ import annotations
+
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from inputfns.errors import ArgumentTypeError, InputError
+from inputfns.support.nests import Nest, dotted, flatten_with_paths
+
+LONE_PREDICTION = "prediction"
+
+
+class Predictor(NamedTuple):
+    call: Callable[[Nest], dict[str, tf.Tensor]]
+    state: object
+    """What a SavedModel must track for it."""
+
+
+class _FeatureReceiver(NamedTuple):
+    features: Nest
+    receiver_tensors: dict[str, tf.Tensor]
+    receiver_tensors_alternatives: None = None
+
+
+def is_keras(model: object) -> bool:
+    return hasattr(model, "compile") and hasattr(model, "layers")
+
+
+def runs_on_tensorflow(model: object) -> bool:
+    return not is_keras(model) or tf.keras.backend.backend() == "tensorflow"
+
+
+def named(outputs: Nest) -> dict[str, Any]:
+    """A lone output is "prediction", and those in a list are "prediction_0" and so on."""
+    found = {dotted(path): each for path, each in flatten_with_paths(outputs)}
+    if isinstance(outputs, Mapping):
+        return found
+    return {
+        f"{LONE_PREDICTION}_{name}" if len(found) > 1 else LONE_PREDICTION: each
+        for name, each in found.items()
+    }
+
+
+def predictor_of(model: Any, specs: Nest, scratch: tempfile.TemporaryDirectory[str]) -> Predictor:
+    """`specs` describes the features. An Estimator's files lie in `scratch` while it is in use."""
+    if is_keras(model):
+        return Predictor(lambda features: named(model(features, training=False)), model)
+    if not hasattr(model, "export_saved_model") or not hasattr(model, "model_fn"):
+        raise ArgumentTypeError(
+            f"the model is a {type(model).__name__}.", "Pass a Keras model or an Estimator."
+        )
+
+    # The Estimator is exported on the dense parts of its features, and loaded again. That turns its
+    # graph into a function, which several signatures can share.
+    def receiver_fn() -> _FeatureReceiver:
+        parts = tf.nest.flatten(specs, expand_composites=True)
+        inputs = {
+            f"part{number}": tf.compat.v1.placeholder(each.dtype, each.shape)
+            for number, each in enumerate(parts)
+        }
+        features = tf.nest.pack_sequence_as(specs, list(inputs.values()), expand_composites=True)
+        return _FeatureReceiver(features, inputs)
+
+    loaded = tf.saved_model.load(model.export_saved_model(scratch.name, receiver_fn))
+    # The canned Estimators call their signature of plain tensors "predict".
+    signature = loaded.signatures.get("predict") or loaded.signatures.get("serving_default")
+    if signature is None:
+        raise InputError("the Estimator exports no predictions.", "Give its spec `predictions`.")
+
+    def call(features: Nest) -> dict[str, tf.Tensor]:
+        parts = tf.nest.flatten(features, expand_composites=True)
+        outputs = signature(**{f"part{number}": each for number, each in enumerate(parts)})
+        return named(outputs["output"] if list(outputs) == ["output"] else outputs)
+
+    return Predictor(call, loaded)

@@ -1,0 +1,216 @@
+"""Scores every row of an input, and writes the results or gathers them."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import dataclasses
+import functools
+import os
+import shutil
+import uuid
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from inputfns.errors import InputError, StorageError, listed
+from inputfns.pipeline.assembly import reassembled
+from inputfns.pipeline.base import Pipeline
+from inputfns.pipeline.one_input import OneInput
+from inputfns.pipeline.report.scored_rows import ScoredRows, scored_rows, steps_before_rows
+from inputfns.serving.scorers import ExportScorer, ModelScorer, Predictions, export_at
+from inputfns.sources.arrays import to_arrow
+from inputfns.sources.schemas import takeable
+from inputfns.support.progress import pass_progress
+
+Tables = Generator[pa.Table, None, None]
+
+_GROUP_BYTES, _FILE_BYTES = 8 << 20, 256 << 20
+_TASKS_A_THREAD = 2
+
+
+def predicted(
+    model: Any, pipeline: Pipeline, to: str | None, keep: Sequence[str], client: Any
+) -> pd.DataFrame | str:
+    """`client` is the active Dask client, if there is one."""
+    if to is not None and os.path.exists(to) and not (os.path.isdir(to) and not os.listdir(to)):
+        raise InputError(f"{to} exists already.", "Name a new folder, or delete that one.", path=to)
+    if isinstance(model, (str, bytes, os.PathLike)):
+        tables = _from_export(export_at(os.fsdecode(model)), pipeline, keep, client)
+    else:
+        tables = _from_model(model, pipeline, keep)
+    counts = [each.row_counts()[-1] if each.has_been_run else None for each in pipeline.inputs]
+    total = None if None in counts else sum(filter(None, counts))
+    with contextlib.closing(tables), pass_progress(total, "row", "Predicting") as bar:
+
+        def counted() -> Iterator[pa.Table]:
+            is_empty = True
+            for table in tables:
+                is_empty = False
+                bar.update(len(table))
+                yield table
+            if is_empty:
+                raise InputError(f"{pipeline.name} has no rows to predict.", "Check its filters.")
+
+        if to is None:
+            whole = pa.concat_tables(counted(), promote_options="permissive")
+            return whole.to_pandas(integer_object_nulls=True)
+        _write(counted(), to)
+        return to
+
+
+def _table(rows: ScoredRows, keep: Sequence[str], predictions: Predictions) -> pa.Table:
+    if clashes := sorted(set(keep) & set(predictions)):
+        raise InputError(
+            f"keep names {listed(clashes)}, and so does the model a prediction.",
+            "Rename that prediction, or leave the column out.",
+        )
+    columns = {name: takeable(rows.kept[name]) for name in keep}
+    for name, values in predictions.items():
+        columns[name] = to_arrow(name, values[:, 0] if values.shape[1:] == (1,) else values, False)
+    return pa.table(columns)
+
+
+def _from_model(model: Any, pipeline: Pipeline, keep: Sequence[str]) -> Tables:
+    with contextlib.closing(ModelScorer(model, pipeline)) as scorer:
+        for chain in pipeline.inputs:
+            with contextlib.closing(scored_rows(chain, keep)) as all_rows:
+                for rows in all_rows:
+                    yield _table(rows, keep, scorer(rows.chunk, chain.fields))
+
+
+@dataclasses.dataclass(frozen=True)
+class _Job:
+    """Scores raw rows with an export, here or on a worker."""
+
+    folder: str
+    keep: Sequence[str]
+    fills: Any
+    batch_size: int
+
+    def table(self, scorer: ExportScorer, rows: ScoredRows) -> pa.Table:
+        assert rows.chunk.location is not None
+        raw = pa.record_batch(rows.kept)
+        return _table(
+            rows, self.keep, scorer(raw, rows.chunk.location, self.fills, self.batch_size)
+        )
+
+    def of_rows(self, rows: ScoredRows) -> list[pa.Table]:
+        return [self.table(_loaded(self.folder), rows)]
+
+    def of_piece(self, pickled_chain: bytes, names: Sequence[str], piece: int) -> list[pa.Table]:
+        rows = scored_rows(cloudpickle.loads(pickled_chain), names, is_raw=True, piece=piece)
+        return [self.table(_loaded(self.folder), each) for each in rows]
+
+
+_loaded = functools.lru_cache(1)(ExportScorer)
+"""A worker loads an export once. Each export has a folder of its own, which never changes."""
+
+
+def _from_export(folder: str, pipeline: Pipeline, keep: Sequence[str], client: Any) -> Tables:
+    scorer, folder = ExportScorer(folder), folder if "://" in folder else os.path.abspath(folder)
+    names = list(dict.fromkeys([*keep, *(column.name for column in scorer.columns)]))
+    for chain in map(_with_raw_windows, pipeline.inputs):
+        job = _Job(folder, keep, chain.options.fills, chain.options.batch_size)
+        source = chain.start.source
+        if (
+            client is not None
+            and source
+            and source.is_portable
+            and not any(s.is_run_once for s in chain.steps)
+        ):
+            [pickled] = client.scatter([cloudpickle.dumps(chain.up_to(0))], hash=False)
+            pieces = np.flatnonzero(source.piece_rows).tolist()
+            yield from _in_order(client, ((job.of_piece, pickled, names, each) for each in pieces))
+            continue
+        with contextlib.closing(scored_rows(chain, names, is_raw=True)) as all_rows:
+            if client is None:
+                yield from (job.table(scorer, rows) for rows in all_rows)
+            else:
+                bare = (ScoredRows(rows.chunk._replace(columns=[]), rows.kept) for rows in all_rows)
+                yield from _in_order(client, ((job.of_rows, rows) for rows in bare))
+
+
+def _with_raw_windows(chain: OneInput) -> OneInput:
+    """An export does the work of the steps before `windows` itself, so those are left out."""
+    count, steps = steps_before_rows(chain), chain.steps
+    if not count or not steps[count - 1].looks_at_neighbours:
+        return chain
+    first = steps_before_rows(chain.up_to(count - 1))
+    repeated = [step for step in steps[first : count - 1] if not step.needs_all_rows]
+    if not repeated:
+        return chain
+    if any(step.is_run_once and not step.needs_all_rows for step in steps[first:]):
+        raise InputError(
+            "an export takes windows of raw rows, but this input filters rows between its steps.",
+            "Pass an input that has only windows(...), after any filters.",
+        )
+    recipes = [step.recipe for step in [*steps[:first], steps[count - 1]]]
+    bare: dict[str, Any] = {
+        "encode": {},
+        "transform": None,
+        "label": None,
+        "weight": None,
+        "ragged": None,
+        "bucket_by": None,
+    }
+    return reassembled(
+        chain, dataclasses.replace(chain.options, added_steps=tuple(recipes), **bare)
+    )
+
+
+def _in_order(client: Any, calls: Iterable[tuple[Any, ...]]) -> Tables:
+    """Keep every worker busy, and only so many results waiting."""
+    most = _TASKS_A_THREAD * max(sum(client.nthreads().values()), 1)
+    waiting: collections.deque[Any] = collections.deque()
+    for call in calls:
+        waiting.append(client.submit(*call, pure=False))
+        if len(waiting) >= most:
+            yield from waiting.popleft().result()
+    while waiting:
+        yield from waiting.popleft().result()
+
+
+def _write(tables: Iterable[pa.Table], to: str) -> None:
+    """Fill a hidden folder beside `to`, which then takes its place."""
+    parent, name = os.path.split(to)
+    draft = os.path.join(parent, f".{name}.{uuid.uuid4().hex}")
+    try:
+        os.makedirs(draft)
+        with contextlib.ExitStack() as open_file:
+            size, number, writer = 0, 0, None
+            for group in _row_groups(tables):
+                if writer is None or size >= _FILE_BYTES or group.schema != writer.schema:
+                    open_file.close()
+                    path = os.path.join(draft, f"part-{number:06}.parquet")
+                    writer = open_file.enter_context(pq.ParquetWriter(path, group.schema))
+                    size, number = 0, number + 1
+                writer.write_table(group)
+                size += group.nbytes
+        os.replace(draft, to)
+    except InputError:
+        raise
+    except OSError as error:
+        raise StorageError(
+            f"cannot write {to}: {error}.",
+            "Name a place that can be written and has space.",
+            path=to,
+        ) from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    held, size = [], 0
+    for table in tables:
+        held.append(table)
+        if (size := size + table.nbytes) >= _GROUP_BYTES:
+            yield pa.concat_tables(held, promote_options="permissive")
+            held, size = [], 0
+    if held:
+        yield pa.concat_tables(held, promote_options="permissive")

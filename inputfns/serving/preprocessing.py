@@ -1,0 +1,210 @@
+"""`Preprocessing`: the way from a raw request to an input's features, as TensorFlow ops.
+
+It is built from the chain's end backwards. Each step is told which of its columns are wanted, and
+says which it needs for those. What the first step needs is what a request must carry.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Mapping
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.pipeline.base import Pipeline
+from inputfns.pipeline.steps.base import Step
+from inputfns.pipeline.steps.cache import Cache
+from inputfns.pipeline.steps.encode import Encode
+from inputfns.pipeline.steps.filter import Filter
+from inputfns.pipeline.steps.flat_map import FlatMap
+from inputfns.pipeline.steps.join import Join
+from inputfns.pipeline.steps.map import Map
+from inputfns.pipeline.steps.select import Select
+from inputfns.pipeline.steps.windows import Windows
+from inputfns.serving import export, requests
+from inputfns.serving.functions import ServedMap, SkippedMap
+from inputfns.serving.requests import RawColumn
+from inputfns.serving.steps import (
+    ServedEncode,
+    ServedJoin,
+    ServedStep,
+    ServedWindows,
+    Values,
+    decoded,
+    exact_cast,
+)
+from inputfns.serving.values import (
+    Value,
+    conformed,
+    feature_indices,
+    features_of,
+    on_flat,
+    spec_of,
+    tf_dtype,
+    without_nulls,
+)
+from inputfns.support.keras_symbols import apply_to_nest, is_symbolic
+from inputfns.support.nests import Nest, dotted, flatten_with_paths, map_with_paths
+from inputfns.tensors.bridge import no_autograph
+
+
+def _served_map(step: Map, wanted: Collection[str]) -> ServedStep:
+    return (SkippedMap if step.serving is False else ServedMap)(step, wanted)
+
+
+_SERVED: dict[type[Step], Callable[[Any, Collection[str]], ServedStep]] = {
+    Cache: ServedStep,
+    Filter: ServedStep,
+    Select: ServedStep,
+    Encode: ServedEncode,
+    Join: ServedJoin,
+    Map: _served_map,
+    Windows: ServedWindows,
+}
+
+
+class _ServingReceiver(NamedTuple):
+    features: Nest
+    receiver_tensors: dict[str, tf.Tensor]
+    receiver_tensors_alternatives: None = None
+
+
+class Preprocessing:
+    """An input's fills, casts, encoding, joins, maps and padding. `InputFn.preprocessing` makes it.
+
+    Call it on a dict of raw tensors, or of Keras `Input`s, for the features that the input gives.
+    """
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        chain, self._layout = pipeline.inputs[0], pipeline.layout
+        self._features = {at: self._layout.given[at] for at in feature_indices(self._layout)}
+        wanted: Collection[str] = {field.name for field in self._features.values()}
+        self._steps: list[ServedStep] = []
+        fields = chain.start.own_fields
+        for step in reversed(chain.steps):
+            if type(step) is FlatMap and step.serving is False:
+                fields = step.fields
+                break
+            if type(step) not in _SERVED:
+                raise InputError(
+                    f"{step.title} cannot be served, since a request must give one answer.",
+                    "Pass it serving=False. Requests are then the rows that it makes."
+                    if type(step) is FlatMap
+                    else "Write it as a map.",
+                )
+            self._steps.insert(0, _SERVED[type(step)](step, wanted))
+            wanted = self._steps[0].needed
+        windows = [each for each in self._steps if isinstance(each, ServedWindows)]
+        if len(windows) > 1:
+            raise InputError("windows of windows cannot be served.", "Cut the inner ones in a map.")
+        self._windows = windows[0] if windows else None
+        self._fields = {field.name: field for field in fields if field.name in wanted}
+        if not self._fields:
+            raise InputError(f"no feature depends on a column of {chain.name}.", "Check the label.")
+        self._columns = [
+            RawColumn.of(field, [each.length for each in windows if name not in each.step.by])
+            for name, field in self._fields.items()
+        ]
+
+    @property
+    def spec(self) -> dict[str, tf.TensorSpec | tf.RaggedTensorSpec]:
+        """The type and shape of each raw column that the features need."""
+        return {column.name: spec_of(column.field) for column in self._columns}
+
+    def __call__(self, raw: Mapping[Any, Any]) -> Nest:
+        """Return the features of some raw rows. Other columns than those of `spec` are ignored.
+
+        Args:
+            raw: A tensor, array or list for each column of `spec`. A time may also be ISO text.
+        """
+        if not isinstance(raw, Mapping) and not hasattr(raw, "columns"):
+            raise ArgumentTypeError(
+                f"preprocessing takes a dict of columns, not {type(raw).__name__}.",
+                f"Pass one with {listed(self.spec)}.",
+            )
+        given: dict[str, Any] = {}
+        map_with_paths(
+            lambda path, each: given.update({dotted(path): each}), dict(raw.items()), sequences=()
+        )
+        if missing := [name for name in self.spec if name not in given]:
+            raise InputError(f"the request lacks {listed(missing)}.", "`spec` lists what it needs.")
+        given = {name: given[name] for name in self.spec}
+        if any(map(is_symbolic, given.values())):
+            return apply_to_nest(self, given, self._feature_specs())
+        return self._prepared({c.name: Value(_as_tensor(given[c.name], c)) for c in self._columns})
+
+    @no_autograph
+    def _prepared(self, values: Values) -> Nest:
+        values = {c.name: decoded(values[c.name], c, self._fields[c.name]) for c in self._columns}
+        if self._windows is not None:
+            values, lengths = self._windows.as_rows(values, self._windows.step.by)
+        for step in self._steps:
+            values = (
+                self._windows.as_windows(values, lengths) if step is self._windows else step(values)
+            )
+        tensors = {at: without_nulls(values[f.name], f.name) for at, f in self._features.items()}
+        return features_of(self._layout, tensors)
+
+    def _feature_specs(self) -> Nest:
+        def spec(_: object, index: int) -> object:
+            field, form = self._layout.fields[index], self._layout.forms.get(index)
+            kind = {"ragged": tf.RaggedTensorSpec, "sparse": tf.SparseTensorSpec}.get(str(form))
+            return (kind or tf.TensorSpec)([None, *field.dims], tf_dtype(field))
+
+        return map_with_paths(spec, self._layout.features)
+
+    def serving_input_receiver_fn(self) -> Any:
+        """Give this method itself to an exporter, or to `Estimator.export_saved_model`."""
+        placeholders = {
+            name: tf.compat.v1.placeholder(spec.dtype, spec.shape)
+            for name, spec in requests.tensor_specs(self._columns).items()
+        }
+        values = {each.name: requests.from_tensors(each, placeholders) for each in self._columns}
+        return _ServingReceiver(self._prepared(values), placeholders)
+
+    def export(self, model: Any, folder: str | os.PathLike[str]) -> str:
+        """Write a SavedModel that takes raw requests, and loads with TensorFlow alone.
+
+        Args:
+            model: A Keras model on the TensorFlow back end, or a trained Estimator.
+            folder: It gets a new subfolder, named by the time, as TensorFlow Serving expects.
+
+        Returns:
+            The path of that subfolder.
+        """
+        functions = [step.function for step in self._steps if isinstance(step, ServedMap)]
+        return export.write(model, os.fspath(folder), self._columns, self._prepared, functions)
+
+    def __repr__(self) -> str:
+        return f"<Preprocessing of {listed(self.spec)}>"
+
+
+def _as_tensor(given: Any, column: RawColumn) -> Any:
+    dtype = tf_dtype(column.field)
+    try:
+        if not isinstance(given, (tf.Tensor, tf.RaggedTensor)):
+            given = given.to_numpy() if hasattr(given, "to_numpy") else given
+            given = given.tolist() if str(getattr(given, "dtype", "")) == "object" else given
+            if column.unit and getattr(getattr(given, "dtype", None), "kind", "") == "M":
+                given = given.astype(f"datetime64[{column.unit}]").astype("int64")
+            make = tf.ragged.constant if None in column.dims else tf.convert_to_tensor
+            first = next((leaf for _, leaf in flatten_with_paths(given)), None)
+            is_text = dtype == tf.string or isinstance(first, (str, bytes))
+            given = (
+                make(given)
+                if hasattr(given, "dtype")
+                else make(given, tf.string if is_text else dtype)
+            )
+        is_iso_text = column.unit and given.dtype == tf.string
+        if (given.dtype == tf.string) != (dtype == tf.string) and not is_iso_text:
+            raise TypeError(f"it is {given.dtype.name}")
+        if not is_iso_text and given.dtype != dtype:
+            given = on_flat(lambda values: exact_cast(values, dtype, column.name), given)
+        return conformed(given, column.dims)
+    except (TypeError, ValueError, tf.errors.InvalidArgumentError) as error:
+        raise InputError(
+            f"column {column.name!r} of the request does not fit: {str(error).strip()[:200]}.",
+            f"Pass {column.dtype} of the shape {(None, *column.dims)}.",
+        ) from error

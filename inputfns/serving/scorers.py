@@ -1,0 +1,225 @@
+"""Turns chunks of rows into predictions, with a model at hand or with an export."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from inputfns.errors import InputError, MissingFileError, listed
+from inputfns.pipeline.base import Pipeline
+from inputfns.pipeline.columns import nullable, ops
+from inputfns.pipeline.columns.fields import FieldSpec, column_of, fields_of
+from inputfns.pipeline.steps.chunks import Chunk
+from inputfns.serving import requests
+from inputfns.serving.export import columns_of_export
+from inputfns.serving.models import named, predictor_of, runs_on_tensorflow
+from inputfns.serving.requests import RawColumn
+from inputfns.serving.values import array_specs, arrays_of, feature_indices, features_of, tensor_of
+from inputfns.sources.base import RowLocation
+from inputfns.sources.schemas import select
+from inputfns.support.nests import Nest
+from inputfns.tensors.export_folders import exports_in
+
+Predictions = dict[str, np.ndarray]
+
+
+def _in_batches(
+    score: Callable[[int, int], Mapping[str, Any]], rows: int, size: int
+) -> Predictions:
+    """Join what `score(start, stop)` gives for each batch of so many rows."""
+    parts = []
+    for start, stop in itertools.pairwise([*range(0, rows, size), rows]):
+        parts.append(score(start, stop))
+        for name, each in parts[-1].items():
+            if (
+                not hasattr(each, "__array__")
+                or hasattr(each, "row_splits")
+                or tuple(each.shape[:1]) != (stop - start,)
+            ):
+                raise InputError(
+                    f"the prediction {name!r} is not a dense tensor with an entry for each row.",
+                    "Have the model return only such predictions.",
+                )
+    try:
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+    except ValueError as error:
+        raise InputError(
+            f"the predictions have another shape in each batch: {error}.",
+            "Give lists one length, with ragged=inputfns.Padded(length).",
+        ) from None
+
+
+class ModelScorer:
+    """Gives a Keras model or an Estimator the features of the rows at a chain's end."""
+
+    def __init__(self, model: Any, pipeline: Pipeline) -> None:
+        self._layout, self._batch_size = pipeline.layout, pipeline.options.batch_size
+        self._fields = {at: self._layout.given[at] for at in feature_indices(self._layout)}
+        self._scratch = tempfile.TemporaryDirectory()
+        specs = [spec for field in self._fields.values() for spec in array_specs(field)]
+        if not runs_on_tensorflow(model):
+            self._score = functools.partial(self._on_another_back_end, model)
+            return
+        features = tf.function(self._features, autograph=False).get_concrete_function(*specs)
+        feature_specs = tf.nest.map_structure(tf.type_spec_from_value, features.structured_outputs)
+        self._predictor = predictor_of(model, feature_specs, self._scratch)
+        function = tf.function(lambda *arrays: self._predictor.call(features(*arrays)))
+        self._score = function.get_concrete_function(*specs)
+
+    def _features(self, *arrays: tf.Tensor) -> Nest:
+        given = iter(arrays)
+        return features_of(
+            self._layout, {at: tensor_of(given, f.dims) for at, f in self._fields.items()}
+        )
+
+    def _on_another_back_end(self, model: Any, *arrays: tf.Tensor) -> Predictions:
+        features = tf.nest.map_structure(np.asarray, self._features(*arrays))
+        return named(model.predict_on_batch(features))
+
+    def __call__(self, chunk: Chunk, fields: Sequence[FieldSpec]) -> Predictions:
+        """`fields` are those of the chunk. The inputs of a mix may differ in their order."""
+        by_name = dict(zip((field.name for field in fields), chunk.columns, strict=True))
+        own = [
+            (nullable.without_nulls(by_name[f.name], f, chunk.location), f)
+            for f in self._fields.values()
+        ]
+
+        def score(start: int, stop: int) -> Mapping[str, Any]:
+            arrays = (
+                array for column, field in own for array in arrays_of(column[start:stop], field)
+            )
+            return self._score(*map(tf.constant, arrays))
+
+        return _in_batches(score, chunk.rows, self._batch_size)
+
+    def close(self) -> None:
+        self._scratch.cleanup()
+
+
+def export_at(path: str) -> str:
+    """Return the path itself if it is a SavedModel, or else the latest export in it."""
+    if tf.saved_model.contains_saved_model(path):
+        return path
+    if not (found := exports_in(path)):
+        raise MissingFileError(
+            f"{path} holds no SavedModel.", "Pass what preprocessing.export returned.", path=path
+        )
+    return found[-1]
+
+
+class ExportScorer:
+    """Sends raw rows to an export: as plain tensors, or as Examples where they have other nulls."""
+
+    def __init__(self, folder: str) -> None:
+        self._model = tf.saved_model.load(folder)
+        self._signatures, self._name = self._model.signatures, os.path.basename(folder)
+        self.columns = columns_of_export(folder, self._signatures["serving_default"])
+
+    def __call__(
+        self,
+        raw: pa.RecordBatch,
+        location: RowLocation,
+        fills: Mapping[str, object],
+        batch_size: int,
+    ) -> Predictions:
+        values = [_decoded(raw, column, location, fills) for column in self.columns]
+        has_null = np.zeros(len(raw), bool)
+        for column, own in zip(self.columns, values, strict=True):
+            if not column.takes_nan and nullable.has_nulls(own):
+                has_null |= _rows_with_null_values(own, column)
+        parts, order = [], []
+        for send, rows in (self._as_tensors, ~has_null), (self._as_examples, has_null):
+            if len(at := np.flatnonzero(rows)):
+                own = values if len(at) == len(raw) else ops.gather(values, at)
+                score = functools.partial(self._answer, send, own, location[at])
+                parts.append(_in_batches(score, len(at), batch_size))
+                order.append(at)
+        if len(parts) == 1:
+            return parts[0]
+        back = np.argsort(np.concatenate(order))
+        return {name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]}
+
+    def _answer(
+        self,
+        send: Callable[[ops.Columns], Any],
+        values: ops.Columns,
+        location: RowLocation,
+        start: int,
+        stop: int,
+    ) -> Mapping[str, Any]:
+        try:
+            return send(ops.between(values, start, stop))
+        except (tf.errors.InvalidArgumentError, ValueError) as error:
+            if stop - start > 1:  # Find the row at fault.
+                for half in (start, (start + stop) // 2), ((start + stop) // 2, stop):
+                    self._answer(send, values, location, *half)
+            message = str(getattr(error, "message", error)).rpartition("assertion failed: ")[2]
+            reason = message.partition("\n")[0].replace("\\'", "'")
+            raise InputError(
+                f"the export refuses {location.at(start)}: {reason}",
+                "Fill such values with nulls=, or leave such rows out with filter.",
+                path=location.path,
+            ) from None
+
+    def _as_tensors(self, values: ops.Columns) -> Any:
+        arrays: dict[str, np.ndarray] = {}
+        for column, own in zip(self.columns, values, strict=True):
+            arrays |= requests.to_tensors(column, own)
+        return self._signatures["serving_default"](**{k: tf.constant(v) for k, v in arrays.items()})
+
+    def _as_examples(self, values: ops.Columns) -> Any:
+        if "examples" not in self._signatures:
+            raise ValueError("it has a null, and this export takes none")
+        rows = (ops.between(values, row, row + 1) for row in range(len(values[0])))
+        examples = [requests.to_example(self.columns, row) for row in rows]
+        return self._signatures["examples"](examples=tf.constant(examples))
+
+
+def _rows_with_null_values(values: pa.Array, column: RawColumn) -> np.ndarray:
+    """A null list is sent as an empty one."""
+    has_null = nullable.null_rows(values, column.field)
+    return (
+        has_null & values.is_valid().to_numpy(zero_copy_only=False)
+        if None in column.dims
+        else has_null
+    )
+
+
+def _decoded(
+    raw: pa.RecordBatch, column: RawColumn, location: RowLocation, fills: Mapping[str, object]
+) -> ops.Column:
+    """Return a stored column in the type that the export takes, with its nulls."""
+    schema = select(raw.schema, [column_of(column.name, raw.schema)])
+    stored = (
+        [f for f in fields_of(schema, {}, {}) if f.name == column.name]
+        if schema.types[0] != pa.null()
+        else []
+    )
+    is_time = bool(column.unit and stored and stored[0].is_moment)
+    dtypes = {column.name: column.unit if is_time else column.dtype}
+    fields = fields_of(schema, dtypes, {})
+    with contextlib.suppress(InputError):  # The fill may suit only the type that `dtypes` gives.
+        fields = fields_of(schema, dtypes, fills)
+    found = [field for field in fields if field.name == column.name]
+    if not found or len(found[0].dims) != len(column.dims):
+        shapes = listed([f"{field.name} {(None, *field.dims)}" for field in fields])
+        raise InputError(
+            f"the export takes {column.name!r} in the shape {(None, *column.dims)}, but the data "
+            f"has {shapes}.",
+            "Give the data the form that it had in training, windows included.",
+        )
+    [values] = nullable.decode_with_nulls(raw, found, location)
+    if found[0].dims == column.dims:
+        return ops.plain(values)
+    # A DataFrame's lists may all have one length by chance, and a file's be stored as lists.
+    kind = nullable.as_arrow(column.field.empty()).type
+    return nullable.as_arrow(values).cast(kind)

@@ -1,0 +1,220 @@
+"""The ops of the steps that are ours. `functions.py` has those of users' functions.
+
+A served step works on a dict of values by name. It first says which columns it needs for those that
+are wanted of it, so that a request carries nothing that only a label or a filter uses.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+import tensorflow as tf
+
+from inputfns.errors import InputError
+from inputfns.pipeline.columns.encoding import known_of, null_id_of
+from inputfns.pipeline.columns.fields import FieldSpec
+from inputfns.pipeline.columns.nullable import has_nulls
+from inputfns.pipeline.steps.base import Step
+from inputfns.pipeline.steps.join import Join
+from inputfns.pipeline.steps.windows import Windows
+from inputfns.serving.iso_times import counted_time
+from inputfns.serving.requests import RawColumn
+from inputfns.serving.values import (
+    AnyTensor,
+    Value,
+    arrays_of,
+    checked,
+    null_flags,
+    on_flat,
+    tensor_of,
+    tf_dtype,
+)
+from inputfns.tensors.lookup import TensorLookup
+from inputfns.tensors.tables import KeyFinder, StoredArray
+
+Values = dict[str, Value]
+
+
+class ServedStep:
+    """This one passes its columns on, as a filter or a cache does for a request."""
+
+    def __init__(self, step: Step, wanted: Collection[str]) -> None:
+        """`wanted` are the step's columns that the features depend on."""
+        self.step, self.wanted = step, wanted
+        self.needed: Collection[str] = wanted
+
+    def __call__(self, values: Values) -> Values:
+        return values
+
+
+def decoded(value: Value, column: RawColumn, field: FieldSpec) -> Value:
+    """Apply the options `dtypes` and `nulls` to a column of a request."""
+    tensor, nulls = value
+    if (unit := column.unit) and tensor.dtype == tf.string:
+        nulls = _either(nulls, on_flat(lambda texts: tf.equal(texts, ""), tensor))
+        tensor = on_flat(lambda texts: counted_time(texts, unit, column.name), tensor)
+    if column.takes_nan:
+        nulls = _either(nulls, on_flat(tf.math.is_nan, tensor))
+    if tensor.dtype != tf_dtype(field):
+        if nulls is not None:
+            tensor = _filled(tensor, nulls, "0" if tensor.dtype == tf.string else 0)
+        tensor = on_flat(lambda given: exact_cast(given, tf_dtype(field), field.name), tensor)
+    if nulls is None or field.fill is None:
+        return Value(tensor, nulls)
+    return Value(_filled(tensor, nulls, field.fill))
+
+
+def _either(one: AnyTensor | None, other: AnyTensor) -> AnyTensor:
+    return other if one is None else on_flat(tf.logical_or, one, other)
+
+
+def _filled(tensor: AnyTensor, nulls: AnyTensor, fill: object) -> AnyTensor:
+    blank = (
+        tf.constant(fill, tensor.dtype)
+        if tensor.dtype == tf.string
+        else tf.cast(fill, tensor.dtype)
+    )
+    return on_flat(lambda values, is_null: tf.where(is_null, blank, values), tensor, nulls)
+
+
+def exact_cast(values: tf.Tensor, dtype: tf.DType, name: str) -> tf.Tensor:
+    """As in the input, a cast to an integer must not change the value."""
+    if dtype == tf.string:
+        return tf.strings.as_string(values)
+    if values.dtype == tf.string:
+        if dtype == tf.bool:
+            return tf.strings.regex_full_match(values, "(?i)true|1")
+        values = tf.strings.to_number(values, tf.int64 if dtype.is_integer else tf.float64)
+    result = tf.cast(values, dtype)
+    if dtype.is_floating or dtype.is_complex:
+        return result
+    message = f"column {name!r} holds a value that is no {dtype.name}."
+    return checked(result, tf.not_equal(tf.cast(result, values.dtype), values), message)
+
+
+class ServedEncode(ServedStep):
+    def __init__(self, step: Step, wanted: Collection[str]) -> None:
+        super().__init__(step, wanted)
+        own = {name: table for name, table in step.vocabularies.items() if name in wanted}
+        lookups = {
+            table: TensorLookup(*known_of(table)) for table in own.values()
+        }  # Some share one.
+        self._lookups = {name: (lookups[table], null_id_of(table)) for name, table in own.items()}
+
+    def __call__(self, values: Values) -> Values:
+        values = dict(values)
+        for name, (lookup, null_id) in self._lookups.items():
+            ids, nulls = lookup(values[name].tensor), values[name].nulls
+            values[name] = Value(ids if nulls is None else _filled(ids, nulls, null_id))
+        return values
+
+
+class ServedJoin(ServedStep):
+    """Finds each key's row as `KeyIndex` in the step does. Row 0 stands for a missing key."""
+
+    def __init__(self, step: Join, wanted: Collection[str]) -> None:
+        super().__init__(step, wanted)
+        table = self._table = step.table
+        self._columns = {}
+        for field, column in zip(table.fields, table.columns, strict=True):
+            if field.name in wanted:
+                flags = StoredArray(null_flags(column, field)) if has_nulls(column) else None
+                self._columns[field.name] = (
+                    field,
+                    [*map(StoredArray, arrays_of(column, field))],
+                    flags,
+                )
+        self.needed = {*wanted, *(table.on if self._columns else ())} - set(self._columns)
+        if self._columns:
+            of_values, of_pairs, rows = table.index.distinct_keys()
+            self._of_values, self._of_pairs = map(_finders, (of_values, of_pairs))
+            self._sizes = [len(keys) + 1 for keys in of_values]
+            self._rows = None if rows is None else StoredArray(rows)
+
+    def __call__(self, values: Values) -> Values:
+        if not self._columns:
+            return values
+        values, rows = dict(values), self._rows_of([values[name] for name in self._table.on])
+        for name, (field, stored, flags) in self._columns.items():
+            first, *splits = (each.tensor() for each in stored)
+            tensor, nulls = (
+                None
+                if own is None
+                else tf.gather(tensor_of(iter([own, *splits]), field.dims), rows)
+                for own in (first, flags and flags.tensor())
+            )
+            values[name] = Value(tensor, nulls)
+        return values
+
+    def _rows_of(self, keys: Sequence[Value]) -> tf.Tensor:
+        ids = None
+        for at, (key, nulls) in enumerate(keys):
+            comparable = key if key.dtype == tf.string else tf.cast(key, tf.int64)
+            own = self._of_values[at].find(comparable, np.int64(0))
+            if key.dtype.is_floating:
+                nulls = _either(nulls, tf.not_equal(tf.cast(comparable, key.dtype), key))
+            own = own if nulls is None else _filled(own, nulls, 0)
+            if ids is not None:
+                own = self._of_pairs[at - 1].find(ids * self._sizes[at] + own, np.int64(0))
+            ids = own
+        rows = ids if self._rows is None else tf.gather(self._rows.tensor(), ids)
+        if self._table.has_fills:
+            return rows
+        is_missing = tf.equal(rows, 0)
+        missing = [tf.boolean_mask(key.tensor, is_missing) for key in keys]
+        return checked(
+            rows, is_missing, f"the joined table has no row for {list(self._table.on)} =", *missing
+        )
+
+
+def _finders(all_keys: Sequence[np.ndarray]) -> list[KeyFinder]:
+    return [KeyFinder(keys, np.arange(1, len(keys) + 1)) for keys in all_keys]
+
+
+class ServedWindows(ServedStep):
+    """A request is one window in each row. The steps before this one get the windows' rows."""
+
+    step: Windows
+
+    def __init__(self, step: Windows, wanted: Collection[str]) -> None:
+        super().__init__(step, wanted)
+        self.length = None if step.shape.min_length else step.shape.length
+        if not set(wanted) - set(step.by):
+            raise InputError(f"no feature depends on the rows of {step.call}.", "Leave it out.")
+
+    def as_rows(self, values: Values, single: Collection[str]) -> tuple[Values, tf.Tensor]:
+        """Return a request's columns as plain rows, and the length of each window."""
+        some = next(value.tensor for name, value in values.items() if name not in single)
+        if isinstance(some, tf.RaggedTensor):
+            lengths = some.row_lengths()
+        else:
+            lengths = tf.fill(tf.shape(some)[:1], np.int64(self.length or 0))
+
+        def rows(name: str, tensor: AnyTensor | None) -> AnyTensor | None:
+            if tensor is None or name in single:
+                return None if tensor is None else tf.repeat(tensor, lengths, axis=0)
+            if isinstance(tensor, tf.RaggedTensor):
+                return tensor.values
+            return tf.reshape(tensor, [-1, *tensor.shape[2:]])
+
+        found = {name: Value(*(rows(name, each) for each in own)) for name, own in values.items()}
+        return found, lengths
+
+    def as_windows(self, values: Values, lengths: tf.Tensor) -> Values:
+        def windows(name: str, tensor: AnyTensor | None) -> AnyTensor | None:
+            if tensor is None or name in self.step.by:
+                return (
+                    None
+                    if tensor is None
+                    else tf.gather(tensor, tf.cumsum(lengths, exclusive=True))
+                )
+            if self.length is None:
+                return tf.RaggedTensor.from_row_lengths(tensor, lengths)
+            if isinstance(tensor, tf.RaggedTensor):
+                return tf.RaggedTensor.from_uniform_row_length(tensor, self.length)
+            return tf.reshape(tensor, [-1, self.length, *tensor.shape[1:]])
+
+        return {
+            name: Value(*(windows(name, each) for each in values[name])) for name in self.wanted
+        }
