@@ -8,15 +8,17 @@ import json
 import os
 import tempfile
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from inputfns.errors import InputError
+from inputfns.pipeline.steps.base import Step
 from inputfns.serving import requests
-from inputfns.serving.models import predictor_of, runs_on_tensorflow
+from inputfns.serving.models import naming_the_features, predictor_of, runs_on_tensorflow
 from inputfns.serving.requests import RawColumn
 from inputfns.serving.steps import Values
+from inputfns.store.entries import digest_of_parts
 from inputfns.support.nests import Nest
 from inputfns.support.versioned_json import parse_record
 from inputfns.tensors.export_folders import EXTRA_ASSETS, new_export
@@ -25,10 +27,22 @@ from inputfns.tensors.tables import arrays_as_variables
 _COLUMNS_FILE, _VERSION = "inputfns-requests.json", 1
 
 
+class ExportRecord(NamedTuple):
+    """What `predict` needs to know of an export."""
+
+    columns: Sequence[RawColumn]
+    maps: Sequence[str] | None
+    """A digest of each map of the input that was exported. None if the export is not ours."""
+
+
+def digest_of_map(step: Step) -> str:
+    return digest_of_parts(step.content_key())
+
+
 def write(
     model: Any,
     base: str,
-    columns: Sequence[RawColumn],
+    record: ExportRecord,
     prepare: Callable[[Values], Nest],
     functions: Sequence[object],
 ) -> str:
@@ -61,13 +75,15 @@ def write(
         spec = tf.TensorSpec([None], tf.string, "examples")
         return tf.function(serve, autograph=False).get_concrete_function(spec)
 
-    scratch = tempfile.TemporaryDirectory()
+    columns, scratch = record.columns, tempfile.TemporaryDirectory()
     with scratch, arrays_as_variables() as tables:
         features = on_tensors(columns, prepare).structured_outputs
         specs = tf.nest.map_structure(tf.type_spec_from_value, features)
         predictor = predictor_of(model, specs, scratch)
         # The model may have Python control flow, which needs AutoGraph.
         predict = tf.function(predictor.call)
+        with naming_the_features(specs):
+            predict.get_concrete_function(specs)
 
         def answer(values: Values) -> Nest:
             return predict(prepare(values))
@@ -86,30 +102,30 @@ def write(
         root.functions = [
             each for each in functions if isinstance(each, tf.Module) or hasattr(each, "weights")
         ]
-        return os.fsdecode(new_export(base, functools.partial(_save, root, signatures, columns)))
+        return os.fsdecode(new_export(base, functools.partial(_save, root, signatures, record)))
 
 
-def _save(
-    root: tf.Module, signatures: dict[str, Any], columns: Sequence[RawColumn], folder: str
-) -> None:
+def _save(root: tf.Module, signatures: dict[str, Any], record: ExportRecord, folder: str) -> None:
     tf.saved_model.save(root, folder, signatures)
     tf.io.gfile.makedirs(os.path.join(folder, EXTRA_ASSETS))
-    record = {"version": _VERSION, "columns": list(map(dataclasses.asdict, columns))}
+    columns = list(map(dataclasses.asdict, record.columns))
     with tf.io.gfile.GFile(os.path.join(folder, EXTRA_ASSETS, _COLUMNS_FILE), "w") as file:
-        file.write(json.dumps(record))
+        file.write(json.dumps({"version": _VERSION, "columns": columns, "maps": record.maps}))
 
 
-def columns_of_export(folder: str, signature: Any) -> list[RawColumn]:
-    """Return the columns of its requests. For an export that is not ours, the signature tells."""
+def record_of(folder: str, signature: Any) -> ExportRecord:
+    """For an export that is not ours, the signature tells the columns."""
     path = os.path.join(folder, EXTRA_ASSETS, _COLUMNS_FILE)
     if not tf.io.gfile.exists(path):
         specs = signature.structured_input_signature[1]
-        return [
+        columns = [
             RawColumn(name, spec.dtype.name, tuple(spec.shape[1:]))
             for name, spec in specs.items()
             if name.rpartition("_lengths")[0] not in specs
         ]
+        return ExportRecord(columns, None)
     with tf.io.gfile.GFile(path, "rb") as file:
-        remedy, fields = "Export the model again.", {"columns": list}
+        remedy, fields = "Export the model again.", {"columns": list, "maps": list}
         record = parse_record(file.read(), path, newest=_VERSION, remedy=remedy, fields=fields)
-    return [RawColumn(**each | {"dims": tuple(each["dims"])}) for each in record["columns"]]
+    columns = [RawColumn(**each | {"dims": tuple(each["dims"])}) for each in record["columns"]]
+    return ExportRecord(columns, record["maps"])

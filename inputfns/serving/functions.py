@@ -83,6 +83,8 @@ class ServedMap(ServedStep):
 
     def _refusal(self, problem: str) -> InputError:
         remedy = _REMEDY if self.step.kind == "map" else f"Make it a call of fn.map. {_REMEDY}"
+        if self.step.serving:
+            remedy = "Mend the function in serving=, so that it returns all that the map does."
         return InputError(f"{self.step.title} cannot be served: it {problem}.", remedy)
 
     def _call(self, tensors: Sequence[AnyTensor]) -> list[AnyTensor]:

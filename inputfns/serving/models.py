@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -45,13 +46,30 @@ def named(outputs: Nest) -> dict[str, Any]:
     }
 
 
+@contextlib.contextmanager
+def naming_the_features(specs: Nest) -> Iterator[None]:
+    """Explain a model's failure on the features that these specs describe."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (ValueError, TypeError, KeyError, tf.errors.UnimplementedError) as error:
+        features = [f"{dotted(path)} ({s.dtype.name})" for path, s in flatten_with_paths(specs)]
+        raise InputError(
+            f"the model fails on the input's features, which are {', '.join(features)}.",
+            "Give the input the columns and the steps that it had in training. The error above is "
+            "the model's own.",
+        ) from error
+
+
 def predictor_of(model: Any, specs: Nest, scratch: tempfile.TemporaryDirectory[str]) -> Predictor:
     """`specs` describes the features. An Estimator's files lie in `scratch` while it is in use."""
     if is_keras(model):
         return Predictor(lambda features: named(model(features, training=False)), model)
     if not hasattr(model, "export_saved_model") or not hasattr(model, "model_fn"):
         raise ArgumentTypeError(
-            f"the model is a {type(model).__name__}.", "Pass a Keras model or an Estimator."
+            f"the model is a {type(model).__name__}.",
+            "Pass a Keras model or an Estimator. predict also takes the path of an export.",
         )
 
     # The Estimator is exported on the dense parts of its features, and loaded again. That turns its

@@ -19,10 +19,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from inputfns.errors import InputError, StorageError, listed
-from inputfns.pipeline.assembly import reassembled
 from inputfns.pipeline.base import Pipeline
-from inputfns.pipeline.one_input import OneInput
-from inputfns.pipeline.report.scored_rows import ScoredRows, scored_rows, steps_before_rows
+from inputfns.pipeline.report.scored_rows import ScoredRows, scored_rows
+from inputfns.serving.raw_rows import Reading, raw_input
 from inputfns.serving.scorers import ExportScorer, ModelScorer, Predictions, export_at
 from inputfns.sources.arrays import to_arrow
 from inputfns.sources.schemas import takeable
@@ -90,14 +89,14 @@ class _Job:
 
     folder: str
     keep: Sequence[str]
-    fills: Any
+    reading: Reading
     batch_size: int
 
     def table(self, scorer: ExportScorer, rows: ScoredRows) -> pa.Table:
         assert rows.chunk.location is not None
         raw = pa.record_batch(rows.kept)
         return _table(
-            rows, self.keep, scorer(raw, rows.chunk.location, self.fills, self.batch_size)
+            rows, self.keep, scorer(raw, rows.chunk.location, self.reading, self.batch_size)
         )
 
     def of_rows(self, rows: ScoredRows) -> list[pa.Table]:
@@ -114,9 +113,10 @@ _loaded = functools.lru_cache(1)(ExportScorer)
 
 def _from_export(folder: str, pipeline: Pipeline, keep: Sequence[str], client: Any) -> Tables:
     scorer, folder = ExportScorer(folder), folder if "://" in folder else os.path.abspath(folder)
-    names = list(dict.fromkeys([*keep, *(column.name for column in scorer.columns)]))
-    for chain in map(_with_raw_windows, pipeline.inputs):
-        job = _Job(folder, keep, chain.options.fills, chain.options.batch_size)
+    for given in pipeline.inputs:
+        chain, reading = raw_input(given, scorer.record)
+        names = list(dict.fromkeys([*keep, *reading.names.values()]))
+        job = _Job(folder, keep, reading, chain.options.batch_size)
         source = chain.start.source
         if (
             client is not None
@@ -134,34 +134,6 @@ def _from_export(folder: str, pipeline: Pipeline, keep: Sequence[str], client: A
             else:
                 bare = (ScoredRows(rows.chunk._replace(columns=[]), rows.kept) for rows in all_rows)
                 yield from _in_order(client, ((job.of_rows, rows) for rows in bare))
-
-
-def _with_raw_windows(chain: OneInput) -> OneInput:
-    """An export does the work of the steps before `windows` itself, so those are left out."""
-    count, steps = steps_before_rows(chain), chain.steps
-    if not count or not steps[count - 1].looks_at_neighbours:
-        return chain
-    first = steps_before_rows(chain.up_to(count - 1))
-    repeated = [step for step in steps[first : count - 1] if not step.needs_all_rows]
-    if not repeated:
-        return chain
-    if any(step.is_run_once and not step.needs_all_rows for step in steps[first:]):
-        raise InputError(
-            "an export takes windows of raw rows, but this input filters rows between its steps.",
-            "Pass an input that has only windows(...), after any filters.",
-        )
-    recipes = [step.recipe for step in [*steps[:first], steps[count - 1]]]
-    bare: dict[str, Any] = {
-        "encode": {},
-        "transform": None,
-        "label": None,
-        "weight": None,
-        "ragged": None,
-        "bucket_by": None,
-    }
-    return reassembled(
-        chain, dataclasses.replace(chain.options, added_steps=tuple(recipes), **bare)
-    )
 
 
 def _in_order(client: Any, calls: Iterable[tuple[Any, ...]]) -> Tables:

@@ -6,10 +6,13 @@ says which it needs for those. What the first step needs is what a request must 
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
+import pandas as pd
 import tensorflow as tf
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
@@ -104,9 +107,14 @@ class Preprocessing:
         if not self._fields:
             raise InputError(f"no feature depends on a column of {chain.name}.", "Check the label.")
         self._columns = [
-            RawColumn.of(field, [each.length for each in windows if name not in each.step.by])
+            dataclasses.replace(
+                RawColumn.of(field, [each.length for each in windows if name not in each.step.by]),
+                is_trimmed=not field.is_from_step and name in chain.start.trimmed,
+                is_declared_text=field.is_string and name in chain.options.dtypes,
+            )
             for name, field in self._fields.items()
         ]
+        self._maps = [export.digest_of_map(step) for step in chain.steps if isinstance(step, Map)]
 
     @property
     def spec(self) -> dict[str, tf.TensorSpec | tf.RaggedTensorSpec]:
@@ -133,7 +141,7 @@ class Preprocessing:
         given = {name: given[name] for name in self.spec}
         if any(map(is_symbolic, given.values())):
             return apply_to_nest(self, given, self._feature_specs())
-        return self._prepared({c.name: Value(_as_tensor(given[c.name], c)) for c in self._columns})
+        return self._prepared({c.name: _as_value(given[c.name], c) for c in self._columns})
 
     @no_autograph
     def _prepared(self, values: Values) -> Nest:
@@ -175,10 +183,20 @@ class Preprocessing:
             The path of that subfolder.
         """
         functions = [step.function for step in self._steps if isinstance(step, ServedMap)]
-        return export.write(model, os.fspath(folder), self._columns, self._prepared, functions)
+        record = export.ExportRecord(self._columns, self._maps)
+        return export.write(model, os.fspath(folder), record, self._prepared, functions)
 
     def __repr__(self) -> str:
         return f"<Preprocessing of {listed(self.spec)}>"
+
+
+def _as_value(given: Any, column: RawColumn) -> Value:
+    """None among plain texts is a null, and so is what pandas has in its place."""
+    if column.dtype == "string" and not column.dims and not tf.is_tensor(given):
+        texts = np.asarray(given, object)
+        if (is_null := np.asarray(pd.isna(texts))).any():
+            return Value(_as_tensor(np.where(is_null, "", texts), column), tf.constant(is_null))
+    return Value(_as_tensor(given, column))
 
 
 def _as_tensor(given: Any, column: RawColumn) -> Any:

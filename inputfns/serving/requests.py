@@ -47,6 +47,10 @@ class RawColumn:
     """For a date or a time, the unit in which it is counted since 1970."""
     takes_nan: bool = False
     """Whether NaN stands for a null, which is then filled."""
+    is_trimmed: bool = False
+    """Whether it is text that a CSV file gave without its outer spaces, as a request now does."""
+    is_declared_text: bool = False
+    """Whether `dtypes` had it read as text, just as it was written."""
 
     @classmethod
     def of(cls, field: FieldSpec, window: Sequence[int | None] = ()) -> RawColumn:
@@ -90,7 +94,8 @@ def tensor_specs(columns: Sequence[RawColumn]) -> dict[str, tf.TensorSpec]:
 
 
 def from_tensors(column: RawColumn, tensors: Mapping[str, tf.Tensor]) -> Value:
-    tensor = tensors[column.key]
+    # A signature does not check shapes, and a later reshape would move values to other rows.
+    tensor = tf.ensure_shape(tensors[column.key], [None, *column.dims], f"shape_of_{column.key}")
     if not (names := column.length_names):
         return Value(tensor)
     given, splits, lengths = iter(tensors[name] for name in names), [], []

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import os
@@ -14,18 +13,18 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
-from inputfns.errors import InputError, MissingFileError, listed
+from inputfns.errors import InputError, MissingFileError
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.columns import nullable, ops
-from inputfns.pipeline.columns.fields import FieldSpec, column_of, fields_of
+from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.steps.chunks import Chunk
 from inputfns.serving import requests
-from inputfns.serving.export import columns_of_export
-from inputfns.serving.models import named, predictor_of, runs_on_tensorflow
+from inputfns.serving.export import record_of
+from inputfns.serving.models import named, naming_the_features, predictor_of, runs_on_tensorflow
+from inputfns.serving.raw_rows import Reading
 from inputfns.serving.requests import RawColumn
 from inputfns.serving.values import array_specs, arrays_of, feature_indices, features_of, tensor_of
 from inputfns.sources.base import RowLocation
-from inputfns.sources.schemas import select
 from inputfns.support.nests import Nest
 from inputfns.tensors.export_folders import exports_in
 
@@ -66,14 +65,16 @@ class ModelScorer:
         self._fields = {at: self._layout.given[at] for at in feature_indices(self._layout)}
         self._scratch = tempfile.TemporaryDirectory()
         specs = [spec for field in self._fields.values() for spec in array_specs(field)]
+        self._specs: Nest = {}
         if not runs_on_tensorflow(model):
             self._score = functools.partial(self._on_another_back_end, model)
             return
         features = tf.function(self._features, autograph=False).get_concrete_function(*specs)
-        feature_specs = tf.nest.map_structure(tf.type_spec_from_value, features.structured_outputs)
-        self._predictor = predictor_of(model, feature_specs, self._scratch)
+        self._specs = tf.nest.map_structure(tf.type_spec_from_value, features.structured_outputs)
+        self._predictor = predictor_of(model, self._specs, self._scratch)
         function = tf.function(lambda *arrays: self._predictor.call(features(*arrays)))
-        self._score = function.get_concrete_function(*specs)
+        with naming_the_features(self._specs):
+            self._score = function.get_concrete_function(*specs)
 
     def _features(self, *arrays: tf.Tensor) -> Nest:
         given = iter(arrays)
@@ -99,7 +100,8 @@ class ModelScorer:
             )
             return self._score(*map(tf.constant, arrays))
 
-        return _in_batches(score, chunk.rows, self._batch_size)
+        with naming_the_features(self._specs):
+            return _in_batches(score, chunk.rows, self._batch_size)
 
     def close(self) -> None:
         self._scratch.cleanup()
@@ -122,16 +124,13 @@ class ExportScorer:
     def __init__(self, folder: str) -> None:
         self._model = tf.saved_model.load(folder)
         self._signatures, self._name = self._model.signatures, os.path.basename(folder)
-        self.columns = columns_of_export(folder, self._signatures["serving_default"])
+        self.record = record_of(folder, self._signatures["serving_default"])
+        self.columns = self.record.columns
 
     def __call__(
-        self,
-        raw: pa.RecordBatch,
-        location: RowLocation,
-        fills: Mapping[str, object],
-        batch_size: int,
+        self, raw: pa.RecordBatch, location: RowLocation, reading: Reading, batch_size: int
     ) -> Predictions:
-        values = [_decoded(raw, column, location, fills) for column in self.columns]
+        values = [reading.decoded(raw, column, location) for column in self.columns]
         has_null = np.zeros(len(raw), bool)
         for column, own in zip(self.columns, values, strict=True):
             if not column.takes_nan and nullable.has_nulls(own):
@@ -192,34 +191,3 @@ def _rows_with_null_values(values: pa.Array, column: RawColumn) -> np.ndarray:
         if None in column.dims
         else has_null
     )
-
-
-def _decoded(
-    raw: pa.RecordBatch, column: RawColumn, location: RowLocation, fills: Mapping[str, object]
-) -> ops.Column:
-    """Return a stored column in the type that the export takes, with its nulls."""
-    schema = select(raw.schema, [column_of(column.name, raw.schema)])
-    stored = (
-        [f for f in fields_of(schema, {}, {}) if f.name == column.name]
-        if schema.types[0] != pa.null()
-        else []
-    )
-    is_time = bool(column.unit and stored and stored[0].is_moment)
-    dtypes = {column.name: column.unit if is_time else column.dtype}
-    fields = fields_of(schema, dtypes, {})
-    with contextlib.suppress(InputError):  # The fill may suit only the type that `dtypes` gives.
-        fields = fields_of(schema, dtypes, fills)
-    found = [field for field in fields if field.name == column.name]
-    if not found or len(found[0].dims) != len(column.dims):
-        shapes = listed([f"{field.name} {(None, *field.dims)}" for field in fields])
-        raise InputError(
-            f"the export takes {column.name!r} in the shape {(None, *column.dims)}, but the data "
-            f"has {shapes}.",
-            "Give the data the form that it had in training, windows included.",
-        )
-    [values] = nullable.decode_with_nulls(raw, found, location)
-    if found[0].dims == column.dims:
-        return ops.plain(values)
-    # A DataFrame's lists may all have one length by chance, and a file's be stored as lists.
-    kind = nullable.as_arrow(column.field.empty()).type
-    return nullable.as_arrow(values).cast(kind)

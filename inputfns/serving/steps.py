@@ -35,6 +35,8 @@ from inputfns.tensors.tables import KeyFinder, StoredArray
 
 Values = dict[str, Value]
 
+_OUTER_SPACES = r"^[\s\p{Z}]+|[\s\p{Z}]+$"
+
 
 class ServedStep:
     """This one passes its columns on, as a filter or a cache does for a request."""
@@ -54,6 +56,8 @@ def decoded(value: Value, column: RawColumn, field: FieldSpec) -> Value:
     if (unit := column.unit) and tensor.dtype == tf.string:
         nulls = _either(nulls, on_flat(lambda texts: tf.equal(texts, ""), tensor))
         tensor = on_flat(lambda texts: counted_time(texts, unit, column.name), tensor)
+    if column.is_trimmed:
+        tensor = on_flat(lambda texts: tf.strings.regex_replace(texts, _OUTER_SPACES, ""), tensor)
     if column.takes_nan:
         nulls = _either(nulls, on_flat(tf.math.is_nan, tensor))
     if tensor.dtype != tf_dtype(field):
@@ -187,7 +191,12 @@ class ServedWindows(ServedStep):
         """Return a request's columns as plain rows, and the length of each window."""
         some = next(value.tensor for name, value in values.items() if name not in single)
         if isinstance(some, tf.RaggedTensor):
-            lengths = some.row_lengths()
+            lengths, most = some.row_lengths(), self.step.shape.length
+            is_bad = lengths > most
+            for name in set(values) - set(single):
+                is_bad |= values[name].tensor.row_lengths() != lengths
+            message = f"the columns of a window must have one length, of at most {most}."
+            lengths = checked(lengths, is_bad, message)
         else:
             lengths = tf.fill(tf.shape(some)[:1], np.int64(self.length or 0))
 

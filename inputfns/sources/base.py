@@ -92,6 +92,8 @@ class BaseSource(abc.ABC):
     """The error of each column that cannot be read. It is raised if the column is selected."""
     column_warnings: Mapping[str, Sequence[str]] = {}
     """The warnings of each column that may be misread, given if the column is selected."""
+    trimmed: Collection[str] = ()
+    """The columns of text whose values have all lost their outer spaces."""
     header_warning: str | None = None
     """A warning that the header may be a row of data, given if the caller names no column."""
     hint_for_columns = ""

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from inputfns.errors import InputError
 from inputfns.support.nests import map_with_paths
 
 
@@ -47,5 +48,11 @@ def apply_to_nest(function: Callable[[Any], Any], tensors: dict[str, Any], specs
 
         def compute_output_spec(self, inputs: Any) -> object:
             return map_with_paths(symbol, specs)
+
+        def get_config(self) -> dict[str, object]:
+            raise InputError(
+                "a model that holds a preprocessing could not be loaded from a Keras file.",
+                "Save the model that takes the features, and call export on this one.",
+            )
 
     return PrepareAll(autocast=False)(tensors)

@@ -2,6 +2,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+import tensorflow as tf
 
 import inputfns as ifn
 from tests.all_sources import SOURCES, row_groups
@@ -133,3 +134,91 @@ def test_ten_times_the_budget_streams_in_bounded_memory(tmp_path):
     assert result.returncode == 0, result.stderr
     small, large = map(float, result.stdout.split())
     assert large - small < 2
+
+
+def exported(fn, tmp_path):
+    return fn.preprocessing().export(Summing(), tmp_path / "served")
+
+
+def scores(model, fn):
+    return ifn.predict(model, fn)["prediction"].tolist()
+
+
+def csv(path, text, **options):
+    path.write_text(text)
+    return ifn.csv_input_fn(path, **options)
+
+
+@pytest.mark.parametrize("cell", ["1.10", "TRUE", "+44", "2024-01-01", " Oslo"])
+def test_text_is_read_as_it_was_for_training(tmp_path, cell):
+    fn = csv(tmp_path / "old.csv", f"n,code\n1,{cell}\n2,beta\n", dtypes={"code": "string"})
+    fn = fn.encode(ifn.vocabularies(fn, ["code"]))
+    new = csv(tmp_path / "new.csv", f"n,code\n1,{cell}\n")
+    assert scores(exported(fn, tmp_path), new) == pytest.approx(offline(fn)[:1])
+
+
+@pytest.mark.parametrize(("quote", "expected"), [("", [1, 1]), ('"', [2, 1])])
+def test_a_request_is_trimmed_if_the_file_was(tmp_path, quote, expected):
+    fn = csv(tmp_path / "t.csv", f"n,city\n1,{quote} Oslo {quote}\n2,Oslo\n")
+    prepare = fn.encode({"city": ifn.Vocabulary(["Oslo", " Oslo "])}).preprocessing()
+    assert prepare({"n": [1, 2], "city": [" Oslo ", "Oslo"]})["city"].numpy().tolist() == expected
+    assert prepare(pd.DataFrame({"n": [1, 2], "city": [None, "Oslo"]}))["city"][0] == 0
+
+
+def test_times_and_numbers_are_not_taken_for_each_other(tmp_path):
+    dates = csv(tmp_path / "dates.csv", "n,day\n1,2024-01-01\n", dtypes={"day": "D"})
+    numbers, served = csv(tmp_path / "n.csv", "n,day\n1,19723\n"), exported(dates, tmp_path)
+    with refused("dtypes={'day': 'int64'}"):
+        scores(served, numbers)
+    assert scores(served, numbers.replace(dtypes={"day": "int64"})) == scores(served, dates)
+    with refused("as it was written for training"):
+        scores(exported(numbers, tmp_path), ifn.csv_input_fn(tmp_path / "dates.csv"))
+
+
+def test_gaps_get_the_fills_of_training(tmp_path):
+    fn = csv(tmp_path / "t.csv", "n,count\n1,\n2,5\n", nulls={"count": 3})
+    served, frame = exported(fn, tmp_path), pd.read_csv(tmp_path / "t.csv")
+    assert scores(served, ifn.pandas_input_fn(frame, shuffle=False)) == pytest.approx(offline(fn))
+    empty = csv(tmp_path / "empty.csv", "n,count\n1,\n", dtypes={"count": "float32"})
+    assert scores(served, empty) == pytest.approx(offline(fn)[:1])
+
+
+def test_a_map_that_the_export_lacks_is_not_dropped(tmp_path):
+    def in_cents(columns):
+        return {"x": columns["x"] * 100}
+
+    fn = ifn.shards_input_fn([pd.DataFrame({"x": [1.0, 2.0]})])
+    served, expected = exported(fn, tmp_path), pytest.approx(offline(fn.map(in_cents)))
+    with refused("make it a flat_map"):
+        scores(served, fn.map(in_cents))
+    assert scores(served, fn.flat_map(in_cents)) == expected
+    assert scores(exported(fn.map(in_cents), tmp_path), fn.map(in_cents)) == expected
+
+
+def test_a_window_of_another_length_is_refused(tmp_path):
+    rows = ifn.shards_input_fn([pd.DataFrame({"x": np.arange(9.0)})])
+    fn = rows.map(lambda c: {"x": c["x"] + 1}).windows(4)
+    served = exported(fn, tmp_path)
+    loaded = tf.saved_model.load(served)
+    with pytest.raises(tf.errors.InvalidArgumentError, match="shape_of_x"):
+        loaded.signatures["serving_default"](x=tf.zeros([4, 3], tf.float64))
+    with refused("windows included"):
+        scores(served, rows.windows(3))
+    with refused("copy them"):
+        ifn.predict(Summing(), fn, keep="x")
+
+
+def test_a_model_that_gets_other_features_is_explained(tmp_path):
+    inputs = {"city": tf.keras.Input((), dtype="int64", name="city")}
+    model = tf.keras.Model(inputs, tf.keras.layers.Embedding(3, 1)(inputs["city"]))
+    with refused("steps that it had in training"):
+        ifn.predict(model, ifn.shards_input_fn([pd.DataFrame({"city": ["Oslo"]})]))
+    with refused("steps that it had in training"):
+        ifn.shards_input_fn([pd.DataFrame({"n": [1]})]).preprocessing().export(model, tmp_path)
+
+
+def test_an_exporters_model_finds_columns_by_their_own_names(fn, tmp_path):
+    fn = fn.replace(columns=["Unit price", "count"])
+    receiver_fn = fn.preprocessing().serving_input_receiver_fn
+    served = summing_estimator(tmp_path / "model").export_saved_model(tmp_path / "out", receiver_fn)
+    assert np.allclose(ifn.predict(served, fn).iloc[:, 0], offline(fn))

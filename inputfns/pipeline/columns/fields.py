@@ -306,8 +306,8 @@ def _field(
     else:
         raise InputError(
             f"column {name!r} holds no value, so it has no type.",
-            f"Give it one with dtypes={{{name!r}: 'float32'}} and fill any nulls with "
-            f"nulls={{{name!r}: 0.0}}, or leave it out with columns=[...].",
+            f"Leave it out with columns=[...], or give it one, as in dtypes={{{name!r}: "
+            f"'float32'}}. To train on it, also fill it, as in nulls={{{name!r}: 0.0}}.",
         )
     if None in dims and (dtype.kind in "cV" or 0 in dims):
         raise _refusal(name, f"a ragged tensor cannot be {casts.dtype_name(dtype)} of shape {dims}")

@@ -65,6 +65,8 @@ class Feed(abc.ABC):
     options: Options
     naming: Naming
     own_fields: list[FieldSpec]
+    trimmed: Collection[str] = ()
+    """The columns of text whose values have all lost their outer spaces."""
     stored_names: Collection[str]
     num_rows: int | None = None
     source: BaseSource | None = None

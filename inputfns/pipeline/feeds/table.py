@@ -116,6 +116,7 @@ class TableFeed(Feed):
             self._store = options.new_store()
         given = options.nulls is not None, options.columns is not None
         source = self._all_rows = source.with_options(ReadOptions(options.dtypes, *given))
+        self.trimmed = source.trimmed
         self._names = choose_columns(source.schema.names, options)
         try:
             require_columns(source, self._names)

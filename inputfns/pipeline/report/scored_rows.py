@@ -72,6 +72,12 @@ def scored_rows(
                 f"column {name!r} is encoded before {start.steps[-1].call}, so it holds ids.",
                 "Encode it after that step.",
             )
+        if first and start.steps[-1].looks_at_neighbours and not is_raw:
+            for step in (each for each in start.steps if name in each.rewritten):
+                raise InputError(
+                    f"{step.title} changes column {name!r} before {start.steps[-1].call}.",
+                    "To keep its stored values, have that map copy them to a new column.",
+                )
     later = [name for name in keep if name not in at_start]
     while is_raw and steps and not _drops_rows(steps[-1]) and not later:
         steps.pop()

@@ -177,7 +177,10 @@ class CsvFormat(TextFormat[CsvProfile]):
                 if (row := quotes.bare_na_row(name)) is not None:
                     cell = Cell("NA", int(lines[row]), file)
                     profile.columns[name].traits.setdefault("bare NA", cell)
-            values |= quotes.trimmed_outside(texts)
+            values |= (spaced := quotes.trimmed_outside(texts))
+            for name in spaced:
+                cell = Cell("", int(lines[0]), file)
+                profile.columns[name].traits.setdefault("quoted spaces", cell)
             cast = pa.record_batch({k: each for k, each in values.items() if each is not None})
             size = sum(len(lines) + (pc.sum(pc.binary_length(c)).as_py() or 0) for c in columns)
             yield ParsedBlock(lines, size, batch, [cast, batch])

@@ -91,6 +91,7 @@ class TextSource(BaseSource):
         )
         self.lacking = schemas.lacking_columns(names, pa.schema(columns.types.items()))
         self.header_warning = columns.header_warning
+        self.trimmed = {name for name, each in columns.inferred.items() if each.is_trimmed}
         if not self.piece_rows:
             remedy = "If that is a row, pass header=False."
             empty = InputError(f"{self.name} has a header and no rows.", remedy)

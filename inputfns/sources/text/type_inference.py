@@ -99,6 +99,12 @@ class InferredType:
         is_plain = self._traits.keys().isdisjoint(["mark", *numbers.CURRENCIES])
         return not self.kind or (pa.types.is_integer(self.type) and is_plain)
 
+    @property
+    def is_trimmed(self) -> bool:
+        """Tell whether it is text of which every value has lost its outer spaces."""
+        is_kept = self._asked is not None or self._options.only_dates
+        return self.type == pa.string() and not is_kept and "quoted spaces" not in self._traits
+
     def accepts(self, cast: pa.DataType) -> bool:
         """Return whether values that were cast while parsing can stand for the converted cells."""
         if cast == TRIMMED:

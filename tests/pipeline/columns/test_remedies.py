@@ -81,7 +81,7 @@ OPTIONS = [
         {"n": [2, 1]},
     ),
     (
-        "dtypes={'x': 'float32'} and fill any nulls with nulls={'x': 0.0}",
+        "dtypes={'x': 'float32'}. To train on it, also fill it, as in nulls={'x': 0.0}",
         {"x": pa.nulls(2)},
         {},
         {"dtypes": {"x": "float32"}, "nulls": {"x": 0.0}},
