@@ -66,7 +66,7 @@ CLASSES = {
         RWSE config evaluate export_saved_model fit get_col_factors get_projections get_row_factors
         get_variable_names get_variable_value history load model_dir partial_fit predict
         ranking_metrics recommend recommend_new score similar_cols similar_rows train
-        col_ids explain row_ids save
+        col_ids explain row_ids save col_embeddings row_embeddings update_cols update_rows
     """,
     ifn.WALSModel: """
         project_col_factors project_row_factors scatter_update update_col_factors update_row_factors

@@ -48,3 +48,21 @@ def locked(folder: str, shared: bool = False) -> Iterator[bool]:
             stack.callback(os.close, handle)
             is_held = stack.enter_context(holding(handle, shared, wait=shared))
         yield is_held
+
+
+@contextlib.contextmanager
+def locked_file(path: str) -> Iterator[None]:
+    """Lock a file, which exists for as long. Unlike a folder's, that lock holds across NFS hosts.
+
+    It raises Busy if another holds the lock.
+    """
+    while True:
+        with open(path, "ab") as file, holding(file.fileno()):
+            # The last holder may have removed the file since it was opened here.
+            if os.path.exists(path) and os.path.samestat(os.stat(path), os.fstat(file.fileno())):
+                try:
+                    yield
+                finally:
+                    with contextlib.suppress(OSError):
+                        os.unlink(path)
+                return

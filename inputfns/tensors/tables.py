@@ -38,7 +38,10 @@ class StoredArray:
         if (variables := _variables.get()) is not None:
             if self not in variables:
                 with tf.init_scope():
-                    variables[self] = tf.Variable(self.array, trainable=False)
+                    first = self.array
+                    if not tf.executing_eagerly():  # Whoever initializes it feeds the array.
+                        first = tf.compat.v1.placeholder(tf.as_dtype(first.dtype), first.shape)
+                    variables[self] = tf.Variable(first, trainable=False)
             # Gather from the value. After a gather from a variable itself, every read copies it.
             return variables[self].value()
         if not tf.executing_eagerly():

@@ -22,7 +22,13 @@ from inputfns.wals.matrices.matrix import Matrix
 from inputfns.wals.resources import require_memory_for_factors
 from inputfns.wals.serving.evaluation import WALSEvaluator
 from inputfns.wals.serving.recommender import Recommender
-from inputfns.wals.solving.objective import Objective, ShardedArray, initial_factors, side_weights
+from inputfns.wals.solving.objective import (
+    Objective,
+    ShardedArray,
+    Weights,
+    initial_factors,
+    side_weights,
+)
 from inputfns.wals.solving.solver import METHODS
 from inputfns.wals.training import checkpoint, loop, starts, state
 from inputfns.wals.training.factors import in_memory
@@ -78,6 +84,7 @@ class WALSMatrixFactorization(Recommender):
         use_factors_weights_cache_for_training: Has no effect: the factors are always local.
         use_gramian_cache_for_training: Has no effect: a sweep computes its Gramian once.
         max_sweeps: Training ends at this many sweeps in all. Each updates one side, rows first.
+            With no limit at all, it ends when it has converged, or after 40 sweeps.
         model_dir: A local folder from which `fit` resumes and to which it saves.
         config: A `RunConfig`, which may supply `model_dir` and the seed.
         solver: "exact", "cg" (conjugate gradient), or "auto": exact at small dimensions.
@@ -88,6 +95,8 @@ class WALSMatrixFactorization(Recommender):
         tolerance: Training ends once a sweep of each side changes the loss by at most this share.
         warm_start_from: Another model, or its folder, which is only read. The first fit starts each
             id from its factors there, and solves new ids from their entries.
+        biases: For ratings. A value is then the mean, plus a bias for its row and one for its
+            column, plus the product of their factors. An unobserved cell pulls that product to 0.
     """
 
     INPUT_ROWS = features.INPUT_ROWS
@@ -124,21 +133,23 @@ class WALSMatrixFactorization(Recommender):
         regularization_exponent: float = 0,
         tolerance: float | None = None,
         warm_start_from: WALSMatrixFactorization | str | os.PathLike[str] | None = None,
+        biases: bool = False,
     ) -> None:
-        self._shape = (whole_number("num_rows", num_rows), whole_number("num_cols", num_cols))
+        shape = (whole_number("num_rows", num_rows), whole_number("num_cols", num_cols))
         self._dimension = whole_number("embedding_dimension", embedding_dimension)
         if client is None:
-            require_memory_for_factors(self._shape, self._dimension)
+            require_memory_for_factors(shape, self._dimension)
         self._shards = (
             whole_number("num_row_shards", num_row_shards),
             whole_number("num_col_shards", num_col_shards),
         )
         coefficient = 0 if regularization_coeff is None else regularization_coeff
-        self._objective = Objective(
+        objective = Objective(
             not_negative("unobserved_weight", unobserved_weight),
             not_negative("regularization_coeff", coefficient),
             not_negative("regularization_exponent", regularization_exponent),
-            side_weights(row_weights, col_weights, self._shape),
+            side_weights(row_weights, col_weights, shape),
+            bool(biases),
         )
         if row_weights is None and not unobserved_weight:
             raise InputError(
@@ -165,11 +176,18 @@ class WALSMatrixFactorization(Recommender):
         self._warm_start = self._checked_warm_start(warm_start_from)
         limits = {"max_sweeps": self._max_sweeps, "tolerance": self._tolerance}
         options = limits | {"solver": self._method, "seed": self._seed}
-        shapes = [(count, self._dimension) for count in self._shape]
+        shapes = [(count, self._dimension) for count in shape]
         self._store = ModelStore(
-            self.model_dir, shapes, self._shards, self._objective, options, client is not None
+            self.model_dir, shapes, self._shards, objective, options, client is not None
         )
         self._clear_caches()
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        """Updates may have added ids since the model was made."""
+        if self._store.state is not None:
+            self._fitted()
+        return self._store.shapes[ROWS][0], self._store.shapes[COLS][0]
 
     @property
     def model_dir(self) -> str | None:
@@ -220,6 +238,7 @@ class WALSMatrixFactorization(Recommender):
         *,
         monitors: Sequence[object] | None = None,
         validation: WALSInputFn | None = None,
+        validation_rows: int | None = None,
         patience: int | None = None,
         callback: Callback | None = None,
     ) -> WALSMatrixFactorization:
@@ -237,6 +256,7 @@ class WALSMatrixFactorization(Recommender):
             monitors: Must be empty, since training runs in no TensorFlow session.
             validation: Held-out entries. After each iteration, which is a sweep of each side,
                 `history` gets `ranking_metrics(validation, 10, exclude=input_fn)`.
+            validation_rows: Validates on only so many rows of `validation`, drawn by the seed.
             patience: Training also ends after so many iterations without a better `ndcg`. However
                 it ends, the model keeps the factors that had the best.
             callback: Gets a dict of `sweep` and its row of `history` after each iteration. It may
@@ -250,9 +270,14 @@ class WALSMatrixFactorization(Recommender):
                 "TF_CONFIG describes a cluster, each of whose processes would train a copy.",
                 "Unset it and pass a Dask client=, or use WALSModel on parameter servers.",
             )
-        watching = Watching.checked(input_fn, validation, patience, callback)
+        watching = Watching.checked(
+            input_fn, validation, patience, callback, (validation_rows, self._seed)
+        )
+        if self._objective.has_biases and adapter.matrix is None:
+            raise InputError("biases need all the entries at once.", "Pass a wals_input_fn.")
         folder = self.model_dir
-        with contextlib.nullcontext() if folder is None else checkpoint.lock_model_dir(folder):
+        lock = contextlib.nullcontext() if folder is None else checkpoint.lock_model_dir(folder)
+        with lock, self._on_its_client():
             try:
                 self._store.state = self._fit(adapter, steps, max_steps, watching)
             finally:
@@ -294,10 +319,15 @@ class WALSMatrixFactorization(Recommender):
         """Yield the best factors for each row of the input, which may be new to the model.
 
         A hand-written input_fn may choose columns with PROJECT_ROW, and give PROJECTION_WEIGHTS.
+        The rows of a `wals_input_fn` have the model's weights.
         """
         adapter, fitted = adapter_for(input_fn, self._shape, self._config), self._fitted()
         batches = adapter.projection_batches(fitted.ids)
-        return WALSEvaluator(self._store.loaded(), self._objective).projections(batches)
+        weights: Weights = 1.0
+        if adapter.matrix is not None:
+            asked = adapter.matrix.ids[ROWS].index
+            weights = self._history_weights(asked, None, ROWS, "recommend_new its row_weights")
+        return WALSEvaluator(self._store.loaded(), self._objective).projections(batches, weights)
 
     def predict(
         self, input_fn: Callable[..., object], *, outputs: Sequence[str] | None = None
@@ -369,7 +399,12 @@ class WALSMatrixFactorization(Recommender):
             return None
         from inputfns.wals.cluster.ranking import recommend_all
 
-        return recommend_all(self._client, self._fitted(), k, excluded, columns)
+        with self._on_its_client():
+            return recommend_all(self._client, self._fitted(), k, excluded, columns)
+
+    def _on_its_client(self) -> contextlib.AbstractContextManager[object]:
+        """Some of Dask's functions look for the current client, which need not be the default."""
+        return contextlib.nullcontext() if self._client is None else self._client.as_current()
 
     def _factor_shards(self, side: int) -> list[np.ndarray]:
         return [shard.copy() for shard in np.array_split(self._factors(side), self._shards[side])]

@@ -14,7 +14,8 @@ from inputfns.estimator.run_config import RunConfig
 from inputfns.support.user_warnings import warn
 from inputfns.wals.inputs.adapter import InputAdapter
 from inputfns.wals.matrices.ids import COLS, ROWS
-from inputfns.wals.solving.objective import Objective, take_weights
+from inputfns.wals.solving.biases import Biases, fitted_biases
+from inputfns.wals.solving.objective import Objective, Rest, gramian, take_weights
 from inputfns.wals.training import loop
 from inputfns.wals.training.factors import BothFactors, Factors, MatchedFactors
 from inputfns.wals.training.loop import LocalSweeper, StopCriteria, Sweeper
@@ -58,8 +59,11 @@ class Submodel:
         save: Save,
     ) -> ModelState:
         """Return the whole model's state, once it is saved."""
-        with self._open_sweeper(method, client, stop) as (sweeper, top):
-            self._warn_if_small(sweeper)
+        with self._open_sweeper(method, client, stop) as (sweeper, top, is_endless):
+            stop = stop.with_an_end(self._progress) if is_endless else stop
+            held_cols = self._held_columns(sweeper)
+            if self._objective.has_biases:
+                sweeper.biases = fitted_biases(sweeper.bias_sums, self._biases(), held_cols)
             if self._start.is_new_col is not None:
                 loop.solve_some(sweeper, COLS, self._start.is_new_col)
             best = self._whole.best and self._part(self._whole.best)
@@ -79,7 +83,7 @@ class Submodel:
                     "patience, or choose another model_dir to start again."
                 )
             else:
-                loop.train(sweeper, self._progress, stop, watcher, config, checkpoint)
+                loop.train(sweeper, self._progress, stop, watcher, config, checkpoint, held_cols)
             if watcher.best:
                 self._progress.begin_sweep()
             return save(self._state(sweeper, watcher.best or sweeper.factors, None))
@@ -134,40 +138,71 @@ class Submodel:
             factors=self._merged(factors),
             progress=progress,
             col_counts=counts,
+            biases=sweeper.biases and self._whole_biases(sweeper.biases),
             best=best and self._merged(best),
             id_names=self._adapter.id_names or whole.id_names,
         )
 
-    def _warn_if_small(self, sweeper: Sweeper) -> None:
+    def _held_columns(self, sweeper: Sweeper) -> np.ndarray | None:
+        """For a small part of the data, mark the columns that have entries outside it."""
         # A hand-written input is not counted until it is read.
-        if self._adapter.matrix is not None and (shortfall := _shortfall(sweeper, self._start)):
-            warn(
-                f"{shortfall}. Each row and column is solved from this input alone, and forgets "
-                "its other entries. To add new entries, refresh: fit a new model on all of them, "
-                "with warm_start_from= this one."
-            )
+        if self._adapter.matrix is None or not (shortfall := _shortfall(sweeper, self._start)):
+            return None
+        warn(
+            f"{shortfall}. Each row is solved from this input alone, so it must have all of that "
+            "row's entries. To add new entries, call update_rows, or fit a new model on all of "
+            "them with warm_start_from= this one."
+        )
+        counts = self._whole.col_counts
+        return None if counts is None else sweeper.counts(COLS) < counts[self._positions[COLS]]
+
+    def _biases(self) -> Biases:
+        """Return those of the input's part."""
+        whole = self._whole_biases()
+        rows, cols = (each[at] for each, at in zip(whole.sides, self._positions, strict=True))
+        return Biases(whole.mean, (rows, cols))
+
+    def _whole_biases(self, part: Biases | None = None) -> Biases:
+        """Return the whole model's, with these for the input's part."""
+        rows, cols = (np.zeros(len(ids), np.float32) for ids in self._whole.ids)
+        for side, each in enumerate((rows, cols)):
+            if self._whole.biases is not None:
+                each[:] = self._whole.biases.sides[side]
+            if part is not None:
+                each[self._positions[side]] = part.sides[side]
+        latest = part or self._whole.biases
+        return Biases(0.0 if latest is None else latest.mean, (rows, cols))
+
+    def _rest(self, side: int) -> Rest:
+        whole, at = self._whole.factors[side], self._positions[side]
+        if isinstance(at, slice):
+            return Rest()
+        others = MatchedFactors(whole, np.setdiff1d(np.arange(len(whole)), at))
+        return Rest(len(others), sum(map(gramian, others.chunks()), 0.0))
 
     @contextlib.contextmanager
     def _open_sweeper(
         self, method: str, client: Client | None, stop: StopCriteria
-    ) -> Iterator[tuple[Sweeper, Top | None]]:
-        """Yield the sweeper, once it is clear that training can end."""
+    ) -> Iterator[tuple[Sweeper, Top | None, bool]]:
+        """Yield the sweeper, its way to rank, and whether the input never runs out."""
+        rest = self._rest(ROWS), self._rest(COLS)
         factors, matrix = self._part(self._whole.factors), self._adapter.matrix
         if client is not None:
             from inputfns.wals.cluster.blocks import remote_sides
             from inputfns.wals.cluster.sweeper import ClusterSweeper
 
-            stop.require_any()
             sides = remote_sides(self._adapter.for_cluster(), client, factors[ROWS].shape[1])
-            sweeper = ClusterSweeper(factors, self._objective, method, client, sides)
-            yield sweeper, sweeper.top
+            sweeper = ClusterSweeper(factors, self._objective, method, client, sides, rest)
+            yield sweeper, sweeper.top, True
             return
         top = None if matrix is None else functools.partial(top_in_this_process, matrix)
         repeat = stop.sweeps is not None or stop.tolerance is not None
         with self._adapter.open_sweeps(repeat) as reader:
-            if reader.is_endless:
-                stop.require_any()
-            yield LocalSweeper(factors, self._objective, method, reader), top
+            yield (
+                LocalSweeper(factors, self._objective, method, reader, rest),
+                top,
+                reader.is_endless,
+            )
 
 
 def _shortfall(sweeper: Sweeper, start: StartingPoint) -> str | None:

@@ -14,10 +14,12 @@ from inputfns.support.arguments import whole_number
 from inputfns.support.user_warnings import warn
 from inputfns.wals.inputs.adapter import ReindexedMatrix
 from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of
-from inputfns.wals.matrices.ids import COLS, ROWS
-from inputfns.wals.matrices.matrix import Matrix
+from inputfns.wals.matrices.entries import Entries
+from inputfns.wals.matrices.ids import COLS, ROWS, IdTable
+from inputfns.wals.matrices.matrix import Matrix, entries_matrix
 from inputfns.wals.serving.answers import top_columns
-from inputfns.wals.serving.exclusions import Exclusions
+from inputfns.wals.serving.choices import Choice
+from inputfns.wals.serving.exclusions import Exclusions, united
 from inputfns.wals.serving.metrics import mean_metrics
 from inputfns.wals.serving.ranking import Ranker
 from inputfns.wals.training.factors import BothFactors, in_memory
@@ -47,12 +49,15 @@ class Watching:
         validation: WALSInputFn | None,
         patience: int | None,
         callback: object,
+        sample: tuple[int | None, int] = (None, 0),
     ) -> Watching:
+        """`sample` is the argument `validation_rows`, and the seed."""
         if not (callback is None or callable(callback)):
             raise ArgumentTypeError(f"callback must be a function, not {type(callback).__name__}.")
         if validation is None:
-            if patience is not None:
-                raise InputError("patience needs metrics to watch.", "Pass validation= too.")
+            if patience is not None or sample[0] is not None:
+                what = "validation_rows" if patience is None else "patience"
+                raise InputError(f"{what} needs metrics to watch.", "Pass validation= too.")
             return cls(None, None, callback)
         if validation is input_fn:
             raise InputError(
@@ -60,10 +65,26 @@ class Watching:
                 "Hold out some entries, such as the last day's.",
             )
         ids = matrix_of(input_fn, "input_fn").ids
-        held_out = ReindexedMatrix(matrix_of(validation, "validation"), "validation", ids)
+        matrix = matrix_of(validation, "validation")
+        if sample[0] is not None:
+            matrix = _some_rows(matrix, whole_number("validation_rows", sample[0]), sample[1])
+        held_out = ReindexedMatrix(matrix, "validation", ids)
         patience = None if patience is None else whole_number("patience", patience)
         mean_metrics(held_out, lambda rows: np.full((len(rows), 1), -1), 1, "miss")  # Fail early.
         return cls(held_out, patience, callback)
+
+
+def _some_rows(matrix: Matrix, count: int, seed: int) -> Matrix:
+    """Return the entries of so many rows, drawn from those that have any."""
+    filled = np.flatnonzero(matrix.counts(ROWS))
+    if count >= len(filled):
+        return matrix
+    rows = np.sort(np.random.default_rng(seed).choice(filled, count, replace=False))
+    selected = ReindexedMatrix(matrix, "validation", matrix.ids).select(rows)
+    block = united(list(selected), (count, matrix.shape[COLS]))
+    ids = IdTable(matrix.ids[ROWS].array.take(rows)), matrix.ids[COLS]
+    entries = Entries(block.entry_rows(), block.indices, block.values, None)
+    return entries_matrix(ids, entries, matrix.options)
 
 
 class Watcher:
@@ -122,7 +143,7 @@ class Watcher:
         assert held_out is not None and self._top is not None
         rows = held_out.model_rows()
         known = np.flatnonzero(rows >= 0)
-        best = self._top(factors, rows[known], _DEPTH)
+        best = self._top(self._sweeper.with_biases(factors), rows[known], _DEPTH)
         found = mean_metrics(
             held_out, lambda own: best[np.searchsorted(known, own)], _DEPTH, "miss"
         )
@@ -132,6 +153,7 @@ class Watcher:
 def top_in_this_process(
     matrix: Matrix, factors: BothFactors, rows: np.ndarray, k: int
 ) -> np.ndarray:
-    ranker, seen = Ranker(in_memory(factors[COLS])), Exclusions([matrix], matrix.ids)
+    cols, seen = in_memory(factors[COLS]), Exclusions([matrix], matrix.ids)
+    ranker = Choice(matrix.ids, None, cols, lambda: Ranker(cols), None, None)
     row_ids = matrix.ids[ROWS].index[rows]
     return top_columns(ranker, in_memory(factors[ROWS]), row_ids, rows, k, seen)[0]

@@ -142,7 +142,6 @@ def test_overflow_is_an_error(solver):
         ({"num_rows": 40, "num_cols": 30}, "transposed"),
         ({"num_rows": 31}, r"shape \(30, 40\) and the model \(31, 40\)"),
         ({"embedding_dimension": 0}, "embedding_dimension must be at least 1"),
-        ({"max_sweeps": None}, "Pass max_sweeps"),
         ({"row_weights": -1}, "row_weights must be finite and not negative"),
         ({"col_weights": [1] * 39 + [-1]}, "negative weight at 39"),
         ({"col_weights": [[1, 2], [3]]}, r"has shape \(3,\)"),

@@ -83,7 +83,6 @@ CASES = {
     "Give 0 or more": (lambda weight: train(row_weights=[weight] * 30), -1, 0),
     "Give finite numbers": (lambda x: train(col_init=np.full((40, 2), x)), np.nan, 1),
     "row_weights.sort_index()": (lambda w: train(row_weights=w), WEIGHTS, WEIGHTS.sort_index()),
-    "max_sweeps=20": (lambda sweeps: train(max_sweeps=sweeps), None, 20),
     "swap num_rows and num_cols": (train, (40, 30), (30, 40)),
     "*input_fn.shape": (train, (31, 40), (30, 40)),
     "Leave out shard=": (lambda shard: train(data=read(TABLE, shard=shard)), (0, 2), None),

@@ -112,7 +112,7 @@ def _build(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
     for side in (COLS, ROWS):  # As in `both_sides`, so that an error names the same duplicate.
         buckets = client.compute(_shuffled(parts, side, edges[side], options.duplicates == "last"))
         own = [slice(*pair) for pair in pairwise(edges[side].tolist())]
-        settings = {"side": side, "edges": edges[1 - side], "rule": options.duplicates}
+        settings = {"side": side, "edges": edges[1 - side], "options": options}
         blocks = [
             submit(client, workers[at % len(workers)], _block, bucket, span=span, **settings)
             for at, (span, bucket) in enumerate(zip(own, buckets, strict=True))
@@ -187,13 +187,16 @@ def _as_frame(items: np.ndarray, side: int, edges: np.ndarray, number: int | Non
 
 
 def _block(
-    bucket: pd.DataFrame, side: int, span: slice, edges: np.ndarray, rule: str
+    bucket: pd.DataFrame, side: int, span: slice, edges: np.ndarray, options: sorting.MatrixOptions
 ) -> WorkerBlock:
     """`edges` are those of the other side's blocks."""
     items = np.stack([bucket[name].to_numpy() for name in bucket if name != "order"], axis=1)
     if "order" in bucket:
         items = items[np.argsort(bucket["order"].to_numpy())]
-    entries, duplicates = sorting.canonical_block(items, side, span, int(edges[-1]), rule)
+    entries, duplicates = sorting.canonical_block(
+        items, side, span, int(edges[-1]), options.duplicates
+    )
+    entries = sorting.damped(entries, options.damping)
     del items
     is_touched = np.zeros((len(edges) - 1, entries.shape[0]), bool)
     places, used = pd.factorize(entries.indices, sort=True)

@@ -37,7 +37,7 @@ def recommend_all(
 
     def placed(side: int, parts: list[slice]) -> tuple[RemoteFactors, list[str]]:
         homes = list(islice(cycle(workers), len(parts)))
-        factors = on_workers(client, state.factors[side], parts, homes)
+        factors = on_workers(client, state.vectors(side), parts, homes)
         assert factors is not None
         return factors, homes
 

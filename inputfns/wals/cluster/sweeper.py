@@ -18,7 +18,8 @@ from inputfns.wals.cluster.tasks import held, submit, tree_sum, workers_of
 from inputfns.wals.kernels.dense import aligned
 from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.solving.basis import Basis
-from inputfns.wals.solving.objective import Objective, gramian, penalty, take_weights
+from inputfns.wals.solving.biases import Biases, bias_sums, residuals
+from inputfns.wals.solving.objective import Objective, Rest, gramian, penalty, take_weights
 from inputfns.wals.solving.solver import Solver, SolveTotals, basis_for, is_exact
 from inputfns.wals.training.factors import BothFactors, read
 from inputfns.wals.training.loop import SolvedRows, Sweep, Sweeper, is_lent, require_finite
@@ -34,7 +35,9 @@ class ClusterSweeper(Sweeper):
         method: str,
         client: Client,
         sides: Sequence[RemoteSide],
+        rest: tuple[Rest, Rest],
     ) -> None:
+        self.rest = rest
         self._client, self._sides, self._dimension = client, sides, factors[ROWS].shape[1]
         self._spans = [[each.span for each in side.blocks] for side in sides]
         self._is_exact, self._objective = is_exact(method, self._dimension), held(client, objective)
@@ -48,6 +51,31 @@ class ClusterSweeper(Sweeper):
 
     def counts(self, side: int) -> np.ndarray:
         return self._sides[side].counts
+
+    def bias_sums(self, side: int, expected: np.ndarray) -> np.ndarray:
+        shared, blocks = (
+            held(self._client, expected),
+            [each.block for each in self._sides[side].blocks],
+        )
+        return np.hstack(
+            self._client.gather(self._each(_bias_sums, blocks, self._homes(side), shared))
+        )
+
+    def with_biases(self, factors: BothFactors) -> BothFactors:
+        if (biases := self.biases) is None:
+            return factors
+
+        def joined(side: int) -> RemoteFactors:
+            own, spans = factors[side], self._spans[side]
+            assert isinstance(own, RemoteFactors)
+            more = biases.added_columns(side, biases.sides[side])
+            futures = [
+                submit(self._client, home, _joined, future, more=more[span])
+                for future, span, home in zip(own.futures, spans, self._homes(side), strict=True)
+            ]
+            return RemoteFactors.of(futures, spans, self._dimension + 2)
+
+        return joined(ROWS), joined(COLS)
 
     def snapshot(self, factors: BothFactors | None = None) -> tuple[RemoteFactors, RemoteFactors]:
         placed = self.factors if factors is None else self._placed(factors, may_send=True)
@@ -79,7 +107,9 @@ class ClusterSweeper(Sweeper):
     def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
         client, homes = self._client, [self._homes(each) for each in (ROWS, COLS)]
         own, fixed = self._futures[side], self._futures[1 - side]
-        products = tree_sum(client, self._gramians[1 - side])
+        rest, biases = self.rest[1 - side], held(client, self.biases)
+        others = [held(client, rest.gramian)] if rest.rows else []
+        products = tree_sum(client, [*self._gramians[1 - side], *others])
         basis = submit(
             client, None, _basis, products, self._objective, side=1 - side, method=self._method
         )
@@ -98,10 +128,10 @@ class ClusterSweeper(Sweeper):
             block = self._sides[side].blocks[number := queues[home].popleft()]
             pieces = self._pieces(1 - side, fixed, homes[1 - side], number)
             rows = np.flatnonzero(~done[block.span]) if done[block.span].any() else None
-            inputs = block.block, own[number], self._objective, products, basis, *pieces
+            inputs = block.block, own[number], self._objective, products, basis, biases, *pieces
             settings = {"side": side, "span": block.span, "rows": rows, "from_zero": from_zero}
             both = submit(
-                client, home, _solve, *inputs, num_cols=len(self.counts(1 - side)), **settings
+                client, home, _solve, *inputs, num_cols=self.size_of(1 - side), **settings
             )
             own[number], totals = (submit(client, home, _part, both, which=at) for at in (0, 1))
             self._gramians[side][number] = submit(client, home, gramian, own[number])
@@ -123,7 +153,7 @@ class ClusterSweeper(Sweeper):
     def fixed_penalty(self, side: int) -> float:
         if not self.objective.regularization_exponent:
             return self.objective.regularization * float(self._fixed_squares.result())
-        size, terms = len(self.counts(1 - side)), []
+        size, terms = self.size_of(1 - side), []
         for block, factors in zip(self._sides[side].blocks, self._futures[side], strict=True):
             inputs = factors, block.block, self._objective
             terms.append(submit(self._client, None, _penalty, *inputs, num_cols=size))
@@ -201,6 +231,14 @@ def _turned_back(factors: np.ndarray, basis: Basis) -> np.ndarray:
     return out
 
 
+def _bias_sums(block: WorkerBlock, expected: np.ndarray) -> np.ndarray:
+    return bias_sums(block.entries, expected[block.touched])
+
+
+def _joined(factors: np.ndarray, more: np.ndarray) -> np.ndarray:
+    return np.hstack([factors, more])
+
+
 def _routed(factors: np.ndarray, routes: list[np.ndarray], to: int) -> np.ndarray:
     return factors.take(routes[to], axis=0)
 
@@ -219,6 +257,7 @@ def _solve(
     objective: Objective,
     products: np.ndarray,
     basis: Basis | None,
+    biases: Biases | None,
     *pieces: np.ndarray,
     side: int,
     span: slice,
@@ -239,6 +278,9 @@ def _solve(
     )
     which = slice(None) if rows is None else rows
     entries, factors = block.entries if rows is None else block.entries.take(rows), read(before)
+    if biases is not None:
+        own = biases.mean + biases.sides[side][span][which]
+        entries = residuals(entries, own, biases.sides[1 - side][block.touched])
     solved = factors[which]
     if from_zero:
         solved[:] = 0

@@ -6,6 +6,7 @@ to a checkpoint, so Dask makes it again if the worker is lost.
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import functools
 import uuid
@@ -26,8 +27,9 @@ def workers_of(client: Client) -> list[str]:
         raise InputError("the model's client is closed.", "Pass an open one, or leave it out.")
     try:
         if not client.nthreads():
-            client.wait_for_workers(1, timeout=60)
-    except TimeoutError:
+            # An adaptive cluster starts a worker only when there is a task.
+            client.submit(int, pure=False).result(timeout=60)
+    except (TimeoutError, asyncio.TimeoutError):
         raise InputError("the Dask cluster has had no worker for a minute.", "Start one.") from None
     return sorted(client.nthreads())
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import pandas as pd
@@ -105,6 +105,7 @@ def wals_input_fn(
     col_ids: IdList | None = None,
     batch_size: int | None = None,
     duplicates: str = "error",
+    damping: Literal["log"] | None = None,
     shard: tuple[int, int] | None = None,
     memory_budget: int = DEFAULT_BUDGET,
 ) -> WALSInputFn:
@@ -124,10 +125,19 @@ def wals_input_fn(
         duplicates: What to do with the values and weights of a pair that occurs more than once:
             "error", "sum", "mean" or "last". For a raw click log, without `value`, "count" gives
             the pair the value 1 and the sum of its weights. A SciPy matrix's are its numbers.
+        damping: With "log", the weight `w` of a pair, such as its number of plays, becomes
+            `log2(1 + w)`. That is done after duplicates are merged.
         shard: `(index, count)` keeps one worker's run of whole rows, and of whole columns.
         memory_budget: Bytes. A larger matrix is sorted and kept in scratch files.
     """
     one_of("duplicates", duplicates, DUPLICATES)
+    if damping is not None:
+        one_of("damping", damping, ("log",))
+        if weight is None and duplicates != "count":
+            raise InputError(
+                "damping acts on the entries' weights, and these have none.",
+                "Name the counts with weight=, or pass duplicates='count' for a raw log.",
+            )
     if batch_size is not None:
         batch_size = whole_number("batch_size", batch_size)
     if not isinstance(shard, tuple | list | None):
@@ -139,7 +149,7 @@ def wals_input_fn(
     is_table = sparse is None or not sparse.issparse(data)
     has_values = value is not None or not is_table
     options = MatrixOptions(
-        duplicates, part if isinstance(part, tuple) else (0, 1), budget, has_values
+        duplicates, part if isinstance(part, tuple) else (0, 1), budget, has_values, damping
     )
     if is_table:
         if duplicates == "count" and has_values:

@@ -8,20 +8,37 @@ from inputfns.wals.kernels.jit import inlined, kernel
 from inputfns.wals.kernels.simd import AHEAD, ONE, at, pointer, prefetch
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_LEAST_SLOTS = 1 << 10
 
 
-def slots_of(ids: np.ndarray) -> np.ndarray:
-    """Return the table of the ids, [a power of two, 2]. A repeated one takes one slot."""
-    slots = np.full((2 << (len(ids) * 3 // 4).bit_length(), 2), -1, np.int64)
-    _insert(np.require(ids, np.int64, ["C", "W"]), slots)
-    return slots
+class NumberIndex:
+    """Gives each distinct number a position, in the order in which they come."""
 
+    def __init__(self) -> None:
+        self._slots, self._count = np.full((_LEAST_SLOTS, 2), -1, np.int64), 0
 
-def positions_in(slots: np.ndarray, ids: np.ndarray) -> np.ndarray:
-    """Return the int32 position of each id, or -1."""
-    positions = np.empty(len(ids), np.int32)
-    _find(np.require(ids, np.int64, ["C", "W"]), slots, positions)
-    return positions
+    def positions(self, ids: np.ndarray) -> np.ndarray:
+        """Return the int32 position of each id, or -1."""
+        found = np.empty(len(ids), np.int32)
+        _find(np.require(ids, np.int64, ["C", "W"]), self._slots, found)
+        return found
+
+    def add(self, ids: np.ndarray) -> np.ndarray:
+        """As `positions`, but a new id takes the next position."""
+        ids, found, done = np.require(ids, np.int64, ["C", "W"]), np.empty(len(ids), np.int32), 0
+        while True:
+            added, self._count = _add(ids[done:], self._slots, self._count, found[done:])
+            if (done := done + added) == len(ids):
+                return found
+            known = self.array()  # The table is too full, so it is made again at twice the size.
+            self._slots = np.full((2 * len(self._slots), 2), -1, np.int64)
+            _add(known, self._slots, 0, np.empty(len(known), np.int32))
+
+    def array(self) -> np.ndarray:
+        """Return the ids, in the order of their positions."""
+        ids, used = np.empty(self._count, np.int64), self._slots[self._slots[:, 1] >= 0]
+        ids[used[:, 1]] = used[:, 0]
+        return ids
 
 
 @inlined
@@ -32,28 +49,31 @@ def _home(key: int, mask: int) -> int:
 
 
 @inlined
-def _fetch_ahead(slots: np.ndarray, ids: np.ndarray, place: int) -> None:
-    coming = ids[min(place + AHEAD, len(ids) - 1)]
-    prefetch(at(pointer(slots), 2 * _home(coming, len(slots) - 1)), ONE)
+def _slot_of(ids: np.ndarray, place: int, slots: np.ndarray) -> int:
+    """Return the slot that holds an id, or else the free one where it belongs."""
+    mask = len(slots) - 1
+    prefetch(at(pointer(slots), 2 * _home(ids[min(place + AHEAD, len(ids) - 1)], mask)), ONE)
+    slot = _home(ids[place], mask)
+    while slots[slot, 0] != ids[place] and slots[slot, 1] >= 0:
+        slot = slot + 1 & mask
+    return slot
 
 
 @kernel
-def _insert(ids: np.ndarray, slots: np.ndarray) -> None:
-    mask = len(slots) - 1
-    for position in range(len(ids)):
-        _fetch_ahead(slots, ids, position)
-        slot = _home(ids[position], mask)
-        while slots[slot, 1] >= 0 and slots[slot, 0] != ids[position]:
-            slot = slot + 1 & mask
-        slots[slot, 0], slots[slot, 1] = ids[position], position
+def _add(ids: np.ndarray, slots: np.ndarray, count: int, found: np.ndarray) -> tuple[int, int]:
+    """Go on until half the slots are in use. Returns how many ids it took, and the new count."""
+    for place in range(len(ids)):
+        slot = _slot_of(ids, place, slots)
+        if slots[slot, 1] < 0:
+            if 2 * count >= len(slots):
+                return place, count
+            slots[slot, 0], slots[slot, 1] = ids[place], count
+            count += 1
+        found[place] = slots[slot, 1]
+    return len(ids), count
 
 
 @kernel
-def _find(ids: np.ndarray, slots: np.ndarray, positions: np.ndarray) -> None:
-    mask = len(slots) - 1
-    for e in range(len(ids)):
-        _fetch_ahead(slots, ids, e)
-        slot = _home(ids[e], mask)
-        while slots[slot, 0] != ids[e] and slots[slot, 1] >= 0:
-            slot = slot + 1 & mask
-        positions[e] = slots[slot, 1]
+def _find(ids: np.ndarray, slots: np.ndarray, found: np.ndarray) -> None:
+    for place in range(len(ids)):
+        found[place] = slots[_slot_of(ids, place, slots), 1]

@@ -6,9 +6,22 @@ import numpy as np
 
 from inputfns.wals.kernels.dense import TILE, store_products
 from inputfns.wals.kernels.jit import inlined, kernel
-from inputfns.wals.kernels.simd import LANES, LINE, ONE, Pointer, any_from, at, load, pointer
+from inputfns.wals.kernels.simd import (
+    LANES,
+    LINE,
+    ONE,
+    Pointer,
+    any_from,
+    at,
+    load,
+    pointer,
+    prefetch,
+    store,
+    zeros,
+)
 
 _PANELS_CACHED = 8  # A panel holds LINE columns. So many stay in the cache while queries go by.
+_PANEL, _LINES_AHEAD = (0,) * (LINE // LANES), 64
 
 
 @inlined
@@ -44,6 +57,19 @@ def _holds(items: Pointer, low: int, end: int, item: int) -> bool:
     return low < end and items[low] == item
 
 
+@inlined
+def _store_one_row(
+    out: Pointer, query: Pointer, panels: Pointer, dimension: int, count: int
+) -> None:
+    """As `store_products`, for a lone query. A whole tile would be eight times the work."""
+    for panel in range(count):
+        sums, columns = zeros(_PANEL), at(panels, panel * dimension * LINE)
+        for step in range(dimension):
+            prefetch(at(columns, (step + _LINES_AHEAD) * LINE), ONE)
+            sums = sums + query[step] * load(at(columns, step * LINE), _PANEL)
+        store(at(out, panel * LINE), sums)
+
+
 @kernel
 def keep_best(
     queries: np.ndarray,
@@ -52,6 +78,7 @@ def keep_best(
     lengths: tuple[np.ndarray, np.ndarray],
     bounds: np.ndarray,
     excluded: np.ndarray,
+    banned: np.ndarray,
     scores: np.ndarray,
     cols: np.ndarray,
 ) -> None:
@@ -60,7 +87,8 @@ def keep_best(
     `queries` is `aligned`. `panels` has the factors of the columns `order`, the longest first.
     `lengths` bounds the norms of the queries, and of each panel's columns, so that columns too
     short to matter are never scored. Query i skips the sorted columns
-    `excluded[bounds[i, 0]:bounds[i, 1]]`. `scores` starts at -inf, and `cols` at -1.
+    `excluded[bounds[i, 0]:bounds[i, 1]]`, and all skip the sorted `banned`. `cols` starts at -1,
+    and `scores` at what a column must exceed.
     """
     count, k = scores.shape
     num_panels, dimension, _ = panels.shape
@@ -78,7 +106,10 @@ def keep_best(
                 continue
             rows = at(pointer(queries), top * width)
             out, columns = pointer(scratch), at(pointer(panels), first * gap)
-            store_products(out, span, rows, width, 1, columns, dimension, gap, last - first)
+            if bottom - top == 1:
+                _store_one_row(out, rows, columns, dimension, last - first)
+            else:
+                store_products(out, span, rows, width, 1, columns, dimension, gap, last - first)
             for i in range(top, bottom):
                 found, heap = at(pointer(scratch), (i - top) * span), at(best, i * k)
                 for start in range(0, real, LANES):
@@ -86,8 +117,9 @@ def keep_best(
                         continue
                     for place in range(start, min(start + LANES, real)):
                         score, col = found[place], order[first * LINE + place]
-                        if _worse(heap[0], chosen[i * k], score, col) and not _holds(
-                            pointer(excluded), bounds[i, 0], bounds[i, 1], col
+                        if _worse(heap[0], chosen[i * k], score, col) and not (
+                            _holds(pointer(excluded), bounds[i, 0], bounds[i, 1], col)
+                            or _holds(pointer(banned), 0, len(banned), col)
                         ):
                             _replace_worst(heap, at(chosen, i * k), k, score, col)
     for i in range(count):

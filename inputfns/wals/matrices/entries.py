@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,7 +13,8 @@ import pyarrow.compute as pc
 from inputfns.errors import InputError
 from inputfns.sources.base import BaseSource, Chunks, RowLocation, scan, with_progress
 from inputfns.wals.matrices.csr import MAX_POSITIONS, CSRBlock
-from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdEncoder, Ids, IdTable, decoded
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, Ids, IdTable, table_and_positions
+from inputfns.wals.matrices.numbering import Numbering, decoded
 from inputfns.wals.resources import parallel_map, read_ahead, require_memory
 
 if TYPE_CHECKING:
@@ -103,18 +104,24 @@ def checked_numbers(
     return np.ones(batch.num_rows, np.float32) if values is None else values, weights
 
 
-def table_entries(table: EntryTable, max_bytes: int) -> tuple[Ids, Entries] | None:
-    """Read a whole table at once, or return None if its id columns would take over `max_bytes`."""
-    names, count, numbers = table.names, int(sum(table.source.piece_rows)), []
-    encoders = [IdEncoder(f"column {name!r}", count) for name in names.ids]
+def numbered(numberings: Sequence[Numbering], columns: Sequence[pa.Array]) -> list[np.ndarray]:
+    """Add a chunk's row ids and col ids, and return their codes."""
+    return parallel_map(lambda side: numberings[side].add(columns[side]), (ROWS, COLS))
+
+
+def table_entries(table: EntryTable) -> tuple[Ids, Entries]:
+    """Read a whole table at once."""
+    names, numbers = table.names, []
+    numberings = [Numbering(f"column {name!r}") for name in names.ids]
+    codes: list[list[np.ndarray]] = []  # [chunk][side]
     for location, batch in read_ahead(table.scan()):
         numbers.append(checked_numbers(batch, location, names))
-        for name, encoder in zip(names.ids, encoders, strict=True):
-            encoder.add(batch.column(name))
-        if sum(encoder.held_bytes for encoder in encoders) > max_bytes:
-            return None
-    (row_ids, rows), (col_ids, cols) = parallel_map(IdEncoder.result, encoders)
-    del encoders
+        codes.append(numbered(numberings, [batch.column(name) for name in names.ids]))
+    (row_ids, rows), (col_ids, cols) = parallel_map(
+        lambda side: table_and_positions(numberings[side], [each[side] for each in codes]),
+        (ROWS, COLS),
+    )
+    codes.clear()
     values, weights = zip(*numbers, strict=True)
     joined = np.concatenate(values), None if names.weight is None else np.concatenate(weights)
     return (row_ids, col_ids), Entries(rows, cols, *joined)

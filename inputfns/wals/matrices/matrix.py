@@ -19,10 +19,18 @@ from inputfns.wals.matrices.entries import (
     MAX_CHUNK_ROWS,
     Entries,
     EntryTable,
+    numbered,
     table_entries,
 )
-from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdCollector, IdList, Ids, IdTable
-from inputfns.wals.matrices.sorting import MatrixOptions, SideBlocks, both_sides, bucket_sort
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdList, Ids, IdTable
+from inputfns.wals.matrices.numbering import Numbering
+from inputfns.wals.matrices.sorting import (
+    MatrixOptions,
+    SideBlocks,
+    both_sides,
+    bucket_sort,
+    damped,
+)
 from inputfns.wals.resources import read_ahead, spans
 
 
@@ -71,7 +79,7 @@ class Matrix:
 def entries_matrix(ids: Ids, entries: Entries, options: MatrixOptions) -> Matrix:
     """Return the matrix of entries that are in memory."""
     if options.shard[1] == 1 and options.fits(len(entries.rows)):
-        blocks = both_sides(ids, entries, options)
+        blocks = [damped(each, options.damping) for each in both_sides(ids, entries, options)]
         sides = [SideBlocks([(slice(0, b.shape[0]), b)], (0, b.shape[0])) for b in blocks]
         return Matrix(ids, sides, options)
     chunks = map(entries.take, spans(len(entries.rows), options.block_entries))
@@ -90,8 +98,8 @@ def table_matrix(
         # The workers will most likely build the blocks, so this process does so only on demand.
         ids, _ = _given_ids(found, given)
         return Matrix(ids, functools.partial(_sort_on_disk, table, ids, options), options)
-    if is_whole and options.fits(count) and (whole := table_entries(table, options.memory_budget)):
-        found, entries = whole
+    if is_whole and options.fits(count):
+        found, entries = table_entries(table)
         pa.default_memory_pool().release_unused()
         ids, positions = _given_ids(found, given)
         rows, cols = (
@@ -121,12 +129,11 @@ def _scan(table: EntryTable, options: MatrixOptions) -> Chunks:
 
 
 def _scan_ids(table: EntryTable, options: MatrixOptions) -> Ids:
-    names, max_bytes = table.names, options.memory_budget // 16
-    collectors = {name: IdCollector(f"column {name!r}", max_bytes) for name in names.ids}
+    numberings = [Numbering(f"column {name!r}") for name in table.names.ids]
     for chunk in _scan(table, options):
-        for name, ids in names.id_columns(chunk).items():
-            collectors[name].add(ids)
-    return collectors[names.row].table(), collectors[names.col].table()
+        numbered(numberings, list(table.names.id_columns(chunk).values()))
+    rows, cols = (IdTable(each.sorted_ids()[0]) for each in numberings)
+    return rows, cols
 
 
 def _ids_for_cluster(table: EntryTable, options: MatrixOptions) -> Ids | None:

@@ -35,6 +35,7 @@ class MatrixOptions(NamedTuple):
     shard: tuple[int, int]
     memory_budget: int
     has_values: bool = True
+    damping: str | None = None
 
     @property
     def block_entries(self) -> int:
@@ -93,6 +94,13 @@ def canonical_block(
     values, *rest = (each.copy().view(np.float32) for each in spare.T[2:])
     block = CSRBlock(indptr, spare[:, 1 - side].copy(), values, rest[0] if rest else None, num_cols)
     return _merged(block, span.start, rule)
+
+
+def damped(block: CSRBlock, damping: str | None) -> CSRBlock:
+    """Apply the argument `damping` to the weights of pairs that have been merged."""
+    if damping is None or block.weights is None:  # A weight of 1 stays 1.
+        return block
+    return dataclasses.replace(block, weights=np.log2(1 + block.weights))
 
 
 def sort_by_key(items: np.ndarray, keys: np.ndarray, size: int, out: np.ndarray) -> np.ndarray:
@@ -158,6 +166,7 @@ def bucket_sort(ids: Ids, chunks: Iterable[Entries], options: MatrixOptions) -> 
         for rows, entries in zip(pairwise(edges.tolist()), pairwise(starts.tolist()), strict=True):
             span = slice(*rows)
             block, duplicates = canonical_block(buckets.read(*entries), side, span, num_cols, rule)
+            block = damped(block, options.damping)
             blocks.append((span, block if in_memory else SpilledCSRBlock(block, disk)))
             found += [duplicates] if duplicates else []
             del block

@@ -12,6 +12,7 @@ import numpy as np
 from inputfns.errors import InputError
 from inputfns.wals.inputs.adapter import RowBatch, RowBatches
 from inputfns.wals.matrices.ids import COLS, ROWS
+from inputfns.wals.solving.biases import residuals
 from inputfns.wals.solving.objective import (
     Objective,
     Weights,
@@ -30,15 +31,18 @@ class WALSEvaluator:
     def __init__(self, state: ModelState, objective: Objective) -> None:
         self._state, self._objective = state, objective
         self._factors = [in_memory(each) for each in state.factors]
-        self._projector = cache(lambda side: Projector(self._factors[1 - side], objective, side))
+        self._projector = cache(
+            lambda side: Projector(self._factors[1 - side], objective, side, state.biases)
+        )
 
-    def projections(self, batches: RowBatches) -> Iterator[np.ndarray]:
-        """Yield the best factors for each row of the batches."""
+    def projections(self, batches: RowBatches, usual: Weights = 1.0) -> Iterator[np.ndarray]:
+        """Yield the best factors for each row. `usual` is for batches that have no weights."""
         for batch in batches:
-            weights: Weights = 1.0 if self._objective.weighs_entries else 0.0
-            if batch.projection_weights is not None and weights:
+            weights = take_weights(usual, batch.rows) if self._objective.weighs_entries else 0.0
+            if batch.projection_weights is not None and self._objective.weighs_entries:
                 weights = projection_weights(batch.projection_weights, batch.block.shape[0])
-            yield from self._projector(batch.side).project(batch.block, weights)
+            projector = self._projector(batch.side)
+            yield from projector.project(projector.without_biases(batch.block)[0], weights)
 
     def evaluate(self, batches: RowBatches, steps: int | None) -> dict[str, float]:
         """Return the means over `steps` steps or, for None, the figures of all rows as one step."""
@@ -72,11 +76,15 @@ class WALSEvaluator:
         side, block, objective = batch.side, batch.block, self._objective
         fixed = self._factors[1 - side]
         weights = take_weights(objective.weights[side], batch.rows)
-        solved = self._projector(side).project(block, weights)
+        anew, as_stored = self._projector(side).without_biases(block)[0], block
+        if (biases := self._state.biases) is not None:
+            own_biases = biases.mean + biases.sides[side][batch.rows]
+            as_stored = residuals(block, own_biases, biases.sides[1 - side])
+        solved = self._projector(side).project(anew, weights)
         against = (fixed, fixed_gramian, len(fixed), objective.unobserved_weight)
         new, old = (
-            squared_errors(block, each, *against, weights, objective.weights[1 - side])
-            for each in (solved, self._factors[side][batch.rows])
+            squared_errors(entries, own, *against, weights, objective.weights[1 - side])
+            for entries, own in ((anew, solved), (as_stored, self._factors[side][batch.rows]))
         )
         own = penalty(solved, objective.row_regularization(block.counts(), len(fixed)))
         return np.array([len(solved), new.weighted, own, new.weights, old.stored, old.entries])

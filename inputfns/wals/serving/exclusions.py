@@ -30,7 +30,7 @@ def excluded_matrices(exclude: Exclude, id_names: tuple[str, str] | None) -> lis
                 "exclude must come from wals_input_fn or be a DataFrame, not "
                 f"{type(part).__name__}.",
                 "Pass exclude=wals_input_fn(data, ...), or a DataFrame of pairs. To rule columns "
-                "out for every row, pass the others as candidates.",
+                "out for every row, pass them as exclude_cols.",
             )
         if isinstance(part, WALSInputFn):
             matrices.append(matrix_of(part, "exclude"))

@@ -14,7 +14,9 @@ from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.resources import parallel_map, spans
 
 _QUERIES = 512  # Rows that one task ranks.
-_ROUNDING = 1.001
+ROUNDING = 1.001
+_FIRST_PANELS = 1 << 10
+_NO_COLUMNS = np.empty(0, np.int32)
 _PAIRS = 1 << 13  # Pairs that one task scores.
 
 
@@ -30,49 +32,79 @@ class Ranker:
         self, factors: np.ndarray, columns: np.ndarray | None = None, cosine: bool = False
     ) -> None:
         order = np.arange(len(factors), dtype=np.int32) if columns is None else columns
-        lengths = _lengths(factors, order)
+        lengths = lengths_of(factors, order)
         if cosine:
-            lengths = np.where(lengths, _ROUNDING, 0)
+            lengths = np.where(lengths, ROUNDING, 0)
         longest_first = np.argsort(-lengths, kind="stable")
         self._order, self._lengths = order[longest_first], lengths[longest_first[::LINE]]
         (self._count,), dimension, num_panels = order.shape, factors.shape[1], len(self._lengths)
         memory = aligned(num_panels * dimension, LINE)[: num_panels * dimension]
         self._panels = memory.reshape(num_panels, dimension, LINE)
-        for offset in range(LINE):
-            every = factors[self._order[offset::LINE]]
-            self._panels[: len(every), :, offset] = unit_rows(every) if cosine else every
-
-    def blank(self, count: int, k: int) -> Ranking:
-        """Return a ranking in which none of so many rows has a column."""
-        shape = (count, min(k, self._count))
-        return np.full(shape, -1, np.int32), np.full(shape, -np.inf, np.float32)
+        for span in spans(num_panels, _PAIRS // LINE):
+            some = factors[self._order[span.start * LINE : span.stop * LINE]]
+            whole = np.zeros(((span.stop - span.start) * LINE, dimension), np.float32)
+            whole[: len(some)] = unit_rows(some) if cosine else some
+            self._panels[span] = whole.reshape(-1, LINE, dimension).swapaxes(1, 2)
 
     def top(
-        self, factors: np.ndarray, rows: np.ndarray, k: int, excluded: CSRBlock | None = None
+        self,
+        factors: np.ndarray,
+        rows: np.ndarray,
+        k: int,
+        excluded: CSRBlock | None = None,
+        banned: np.ndarray = _NO_COLUMNS,
     ) -> Ranking:
-        """Rank for `factors[rows]`, ties by position. Query i skips row i of `excluded`."""
-        cols, scores = self.blank(len(rows), k)
+        """Rank for `factors[rows]`, ties by position.
+
+        Query i skips row i of `excluded`, and all skip the ascending positions `banned`.
+        """
+        cols, scores = blank(len(rows), min(k, self._count))
         if not cols.size:
             return cols, scores
         excluded = excluded or CSRBlock.empty(len(rows), self._count)
-        bounds, skipped = np.c_[excluded.indptr[:-1], excluded.indptr[1:]], excluded.indices
+        bounds = np.stack([excluded.indptr[:-1], excluded.indptr[1:]], axis=1)
 
-        def work(span: slice) -> None:
-            lengths = _lengths(factors, rows[span]), self._lengths
-            given = padded(factors[rows[span]]), self._panels, self._order, lengths
-            keep_best(*given, bounds[span], skipped, scores[span], cols[span])
+        def rank(span: slice, panels: slice, best: Ranking) -> Ranking:
+            lengths = lengths_of(factors, rows[span]), self._lengths[panels]
+            order = self._order[panels.start * LINE : panels.stop * LINE]
+            given = padded(factors[rows[span]]), self._panels[panels], order, lengths
+            keep_best(*given, bounds[span], excluded.indices, banned, best[1], best[0])
+            return best
 
-        parallel_map(work, spans(len(rows), _QUERIES))
-        return cols, scores
+        panels = len(self._lengths)
+        if len(rows) > _QUERIES or panels <= 2 * _FIRST_PANELS:
+            every = slice(0, panels)
+            parallel_map(lambda s: rank(s, every, (cols[s], scores[s])), spans(len(rows), _QUERIES))
+            return cols, scores
+        # A few queries would keep one thread busy. So the longest columns set a bar, and if others
+        # may still pass it, the threads share those out.
+        everyone = slice(0, len(rows))
+        found = [rank(everyone, slice(0, _FIRST_PANELS), (cols, scores))]
+        if not (lengths_of(factors, rows) * self._lengths[_FIRST_PANELS] >= scores[:, -1]).any():
+            return cols, scores
+        bar = np.repeat(np.nextafter(scores[:, -1:], np.float32(-np.inf)), cols.shape[1], axis=1)
+        parts = spans(panels, 8 * _FIRST_PANELS, start=_FIRST_PANELS)
+        found += parallel_map(
+            lambda part: rank(everyone, part, (np.full_like(cols, -1), bar.copy())), parts
+        )
+        all_cols, all_scores = map(np.hstack, zip(*found, strict=True))
+        all_scores[all_cols < 0] = -np.inf
+        order = np.lexsort((all_cols, -all_scores))[:, : cols.shape[1]]
+        return np.take_along_axis(all_cols, order, 1), np.take_along_axis(all_scores, order, 1)
 
 
-def _lengths(factors: np.ndarray, rows: np.ndarray) -> np.ndarray:
+def blank(count: int, k: int) -> Ranking:
+    """Return a ranking in which none of so many rows has a column."""
+    return np.full((count, k), -1, np.int32), np.full((count, k), -np.inf, np.float32)
+
+
+def lengths_of(factors: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Return the norms of some rows, rounded up by more than a float32 product can be."""
     squares = np.empty(len(rows))
     for span in spans(len(rows), _PAIRS):
         part = factors[rows[span]]
         squares[span] = np.einsum("ij,ij->i", part, part, dtype=np.float64)
-    return np.sqrt(squares) * _ROUNDING
+    return np.sqrt(squares) * ROUNDING
 
 
 def unit_rows(factors: np.ndarray) -> np.ndarray:

@@ -3,39 +3,63 @@
 from __future__ import annotations
 
 import abc
+import functools
 import os
-from collections.abc import Hashable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Hashable
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from inputfns.errors import InputError
+from inputfns.errors import ArgumentTypeError, InputError
+from inputfns.pipeline.columns.encoding import Encoder
 from inputfns.support.arguments import one_of, whole_number
+from inputfns.support.threads import T
 from inputfns.support.user_warnings import warn
 from inputfns.wals.inputs.adapter import ReindexedMatrix
 from inputfns.wals.inputs.input_fn import WALSInputFn, matrix_of
 from inputfns.wals.matrices.csr import CSRBlock
-from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, UNKNOWN_ID_REMEDY, IdList, as_index
+from inputfns.wals.matrices.ids import (
+    COLS,
+    ROWS,
+    SIDES,
+    UNKNOWN_ID_REMEDY,
+    IdList,
+    IdTable,
+    as_index,
+)
 from inputfns.wals.matrices.matrix import Matrix
 from inputfns.wals.serving.answers import (
     UNKNOWN,
-    PopularRanker,
-    candidate_columns,
+    most_popular,
+    popularity,
     ranked_table,
     recommendations,
     top_columns,
 )
+from inputfns.wals.serving.choices import (
+    Candidates,
+    Choice,
+    allowed_columns,
+    is_by_row,
+    known_columns,
+)
 from inputfns.wals.serving.exclusions import Exclude, Exclusions, excluded_matrices, united
 from inputfns.wals.serving.metrics import mean_metrics
-from inputfns.wals.serving.ranking import Ranker, pair_scores, unit_rows
+from inputfns.wals.serving.ranking import Ranker, blank, pair_scores, unit_rows
 from inputfns.wals.solving.objective import Objective, Weights, checked_weights, take_weights
 from inputfns.wals.solving.solver import Projector
+from inputfns.wals.training.factors import in_memory
+from inputfns.wals.training.loop import require_finite
 from inputfns.wals.training.state import METRICS, ModelState
 from inputfns.wals.training.store import ModelStore
+from inputfns.wals.training.updates import UpdatedRows
 
 if TYPE_CHECKING:
+    from typing_extensions import Self
+
     from inputfns.shards import Shards
 
 _SKIP_COLS = "Pass unknown='skip' to use the rest of the history."
@@ -44,14 +68,30 @@ _SKIP_COLS = "Pass unknown='skip' to use the rest of the history."
 class Recommender(abc.ABC):
     """The methods of `WALSMatrixFactorization` that read its factors."""
 
-    _objective: Objective
     _store: ModelStore
+
+    @property
+    def _objective(self) -> Objective:
+        return self._store.objective
 
     def _fitted(self) -> ModelState:
         return self._store.fitted()
 
     def _factors(self, side: int) -> np.ndarray:
         return self._store.factors(side)
+
+    def _derived(self, name: str, side: int, make: Callable[[], T]) -> T:
+        """Return something that is made of a side's factors, and keep it until those change."""
+        factors = self._factors(side)
+        if self._cache.get((name, side), [None])[0] is not factors:
+            self._cache[name, side] = factors, make()
+        return self._cache[name, side][1]
+
+    def _vectors(self, side: int) -> np.ndarray:
+        """Return the factors, joined with any biases."""
+        return self._derived(
+            "vectors", side, lambda: in_memory(self._store.fitted([]).vectors(side))
+        )
 
     @abc.abstractmethod
     def _recommend_on_workers(
@@ -61,8 +101,7 @@ class Recommender(abc.ABC):
 
     def _clear_caches(self) -> None:
         """Drop what was derived from the factors, which have changed."""
-        self._rankers: dict[tuple[int, bool], Ranker] = {}
-        self._projector: Projector | None = None
+        self._cache: dict[tuple[str, int], tuple[np.ndarray, Any]] = {}
 
     @property
     def row_ids(self) -> np.ndarray:
@@ -88,7 +127,7 @@ class Recommender(abc.ABC):
                 f"score got {len(rows):,} row ids and {len(cols):,} col ids.",
                 "Give one of each for every pair.",
             )
-        scores = pair_scores((self._factors(ROWS), self._factors(COLS)), rows, cols)
+        scores = pair_scores((self._vectors(ROWS), self._vectors(COLS)), rows, cols)
         scores[(rows < 0) | (cols < 0)] = np.nan
         return scores
 
@@ -98,7 +137,8 @@ class Recommender(abc.ABC):
         k: int = 10,
         exclude: Exclude = None,
         *,
-        candidates: IdList | None = None,
+        candidates: Candidates = None,
+        exclude_cols: IdList | None = None,
         unknown: str = "error",
     ) -> pd.DataFrame | Shards:
         """Return each row's `k` best columns: `row_id`, `col_id`, `score` and `rank`, from 1.
@@ -109,26 +149,64 @@ class Recommender(abc.ABC):
             k: Columns for each row. A row with fewer left gets those.
             exclude: Pairs to leave out: a `wals_input_fn` such as the training input, a DataFrame
                 of pairs, or a list of those.
-            candidates: The only col ids that may be answered. Unknown ones are ignored.
+            candidates: The only col ids that may be answered. Unknown ones are ignored. A dict
+                of lists by row id, or a DataFrame of pairs, gives each row its own.
+            exclude_cols: Col ids that no row may get.
             unknown: For a row id that the model lacks: "error", "skip" it, or give it the most
                 "popular" columns, with the score NaN.
         """
-        state, k = self._fitted(), whole_number("k", k)
+        state = self._store.fitted([ROWS, COLS] if row_ids is None else [COLS])
+        k, excluded = whole_number("k", k), excluded_matrices(exclude, state.id_names)
         one_of("unknown", unknown, UNKNOWN)
-        excluded = excluded_matrices(exclude, state.id_names)
-        if row_ids is None:
-            columns = candidate_columns(state.ids[COLS], candidates)
+        if row_ids is None and not is_by_row(candidates):
+            columns = allowed_columns(state.ids[COLS], candidates, exclude_cols)
             if (shards := self._recommend_on_workers(k, excluded, columns)) is not None:
                 return shards
-        asked = state.ids[ROWS].index if row_ids is None else as_index(row_ids, "row_ids")
-        remedy = "Pass unknown='popular' or 'skip', or use recommend_new."
-        rows = self._positions(ROWS, asked, unknown == "error", remedy)
-        if (rows >= 0).all():  # They are answered in the model's own type.
-            asked = state.ids[ROWS].index[rows]
-        ranker, popular = self._rankers_of(candidates, unknown)
-        seen = Exclusions(excluded, state.ids)
-        best = top_columns(ranker, self._factors(ROWS), asked, rows, k, seen, popular)
+        if row_ids is None:
+            asked, vectors = state.ids[ROWS].index, self._vectors(ROWS)
+            rows = np.arange(len(asked))
+        else:
+            asked, vectors, rows = self._asked_rows(
+                as_index(row_ids, "row_ids"), unknown == "error"
+            )
+        choice = self._choice(candidates, exclude_cols)
+        needs_popular = unknown == "popular" and ((rows < 0).any() or state.col_counts is None)
+        popular = self._popular(candidates, exclude_cols) if needs_popular else None
+        best = top_columns(
+            choice, vectors, asked, rows, k, Exclusions(excluded, state.ids), popular
+        )
         return recommendations(asked, state.ids, best)
+
+    def _asked_rows(self, ids: pd.Index, strict: bool) -> tuple[pd.Index, np.ndarray, np.ndarray]:
+        """Return the ids, their vectors, and each one's row among those or -1 if it is unknown.
+
+        Updates are read where they wait, so that a request need not merge them into the model.
+        """
+        state, updated = self._store.fitted([]), self._store.updates[ROWS].find(ids)
+        known = state.ids[ROWS]
+        rows = known.find(ids)
+        factors, is_known = self._store.factors(ROWS, with_updates=False)[rows], rows >= 0
+        biases = (
+            np.zeros(len(rows), np.float32)
+            if state.biases is None
+            else state.biases.sides[ROWS][rows]
+        )
+        for at, part, row in updated:
+            factors[at], biases[at], is_known[at] = part.factors[row], part.biases[row], True
+        if not is_known.all():
+            remedy = "Pass unknown='popular' or 'skip', or use recommend_new or update_rows."
+            unknown = ids[~is_known]
+            if strict:
+                known.require(unknown, "row", remedy)
+            known.find_of_same_kind(unknown, "row")
+        elif not updated and ids.dtype != known.index.dtype:
+            ids = known.index[rows]  # They are answered in the model's type.
+        return ids, self._joined(factors, biases), np.where(is_known, np.arange(len(ids)), -1)
+
+    def _joined(self, factors: np.ndarray, own: np.ndarray) -> np.ndarray:
+        """Return the vectors of rows with these factors and biases."""
+        biases = self._store.fitted([]).biases
+        return factors if biases is None else np.hstack([factors, biases.added_columns(ROWS, own)])
 
     def recommend_new(
         self,
@@ -137,8 +215,9 @@ class Recommender(abc.ABC):
         *,
         row_weights: ArrayLike | None = None,
         unknown: str = "error",
-        candidates: IdList | None = None,
+        candidates: Candidates = None,
         exclude: Exclude = None,
+        exclude_cols: IdList | None = None,
     ) -> pd.DataFrame:
         """Recommend for rows that are new or have changed, from their entries alone.
 
@@ -153,24 +232,28 @@ class Recommender(abc.ABC):
                 no entry left gets nothing; "popular" skips too, and gives it the popular columns.
             candidates: As in `recommend`.
             exclude: More pairs to leave out, as in `recommend`.
+            exclude_cols: As in `recommend`.
         """
-        state, k = self._fitted(), whole_number("k", k)
+        state, k = self._store.fitted([COLS]), whole_number("k", k)
         matched = self._reindexed(history, "history")
         asked = matched.matrix.ids[ROWS].index
         if one_of("unknown", unknown, UNKNOWN) == "error":
             matched.require_known(COLS, _SKIP_COLS)
         weights = self._history_weights(asked, row_weights)
-        (ranker, popular), more = self._rankers_of(candidates, unknown), self._exclusions(exclude)
-        cols, scores = ranker.blank(len(asked), k)
+        choice, more = self._choice(candidates, exclude_cols), self._exclusions(exclude)
+        popular = self._popular(candidates, exclude_cols) if unknown == "popular" else None
+        (cols, scores), projector = blank(len(asked), min(k, choice.count)), self._projector(ROWS)
         for which, block in matched.select(np.arange(len(asked))):
-            factors = self._row_projector().project(block, take_weights(weights, which))
+            left, biases = projector.without_biases(block)
+            vectors = self._joined(projector.project(left, take_weights(weights, which)), biases)
             queries, empty = np.arange(len(which)), np.flatnonzero(block.counts() == 0)
             if more.parts:
                 block = united([(queries, block), *more.select(asked[which])], block.shape)
-            cols[which], scores[which] = ranker.top(factors, queries, k, block)
-            cols[which[empty]] = -1
+            cols[which], scores[which] = choice.top(vectors, queries, asked[which], k, block)
+            new = which[empty]
+            cols[new] = -1
             if popular is not None:
-                cols[which[empty]], scores[which[empty]] = popular.top(k, block.take(empty))
+                cols[new], scores[new] = most_popular(popular, asked[new], k, block.take(empty))
         return recommendations(asked, state.ids, (cols, scores))
 
     def explain(
@@ -186,6 +269,7 @@ class Recommender(abc.ABC):
         The contributions sum to the pair's score for the row as solved from `history`, which is
         `recommend_new`'s. `score` comes closer to that as training converges. `history` may be the
         whole training input, and columns that the model lacks have no part in the score.
+        With `biases`, a last row whose `col_id` is None holds the mean and the two biases.
         """
         state, matched = self._fitted(), self._reindexed(history, "history")
         asked = as_index([row_id], "row_id")
@@ -193,11 +277,17 @@ class Recommender(abc.ABC):
         remedy = "Pass a history that has its entries."
         [(_, block)] = matched.select(matched.matrix.ids[ROWS].require(asked, "row", remedy))
         weight = take_weights(self._history_weights(asked, row_weights), np.zeros(1, int))
-        parts = self._row_projector().contributions(block, weight, col)
+        left, [bias] = self._projector(ROWS).without_biases(block)
+        parts = self._projector(ROWS).contributions(left, weight, col)
         table = pd.DataFrame(
             {"col_id": state.ids[COLS].index[block.indices], "contribution": parts}
         )
-        return table.sort_values("contribution", ascending=False, kind="stable", ignore_index=True)
+        table = table.sort_values("contribution", ascending=False, kind="stable", ignore_index=True)
+        if state.biases is None:
+            return table
+        rest = state.biases.mean + bias + state.biases.sides[COLS][col]
+        col_ids = pd.Series([*table["col_id"], None], dtype=object)
+        return pd.DataFrame({"col_id": col_ids, "contribution": [*table["contribution"], rest]})
 
     def similar_rows(self, row_ids: IdList, k: int = 10) -> pd.DataFrame:
         """Return each row's `k` nearest others: `row_id`, `similar_id`, `score` and `rank`.
@@ -219,7 +309,8 @@ class Recommender(abc.ABC):
         exclude: Exclude = None,
         *,
         unknown: str = "miss",
-        candidates: IdList | None = None,
+        candidates: Candidates = None,
+        exclude_cols: IdList | None = None,
         baseline: bool = False,
     ) -> dict[str, float]:
         """Compare `recommend(..., k, exclude)` with the pairs in `test`, whatever their values.
@@ -232,13 +323,16 @@ class Recommender(abc.ABC):
         """
         k = whole_number("k", k)
         one_of("unknown", unknown, ("miss", "skip", "popular"))
+        self._fitted()  # The rows of `test` are matched to all the model's, updates included.
         held_out, seen = self._reindexed(test, "test"), self._exclusions(exclude)
         if any(part.matrix is held_out.matrix for part in seen.parts):
             raise InputError(
                 "exclude is test, so nothing could be found.", "Pass the training input."
             )
-        ranker, popular = self._rankers_of(candidates, "popular" if baseline else unknown)
-        ids, factors = held_out.matrix.ids[ROWS].index, self._factors(ROWS)
+        ranker = self._choice(candidates, exclude_cols)
+        is_popular = baseline or unknown == "popular"
+        popular = self._popular(candidates, exclude_cols) if is_popular else None
+        ids, factors = held_out.matrix.ids[ROWS].index, self._vectors(ROWS)
 
         def measured(rows: np.ndarray) -> dict[str, float]:
             def top(own: np.ndarray) -> np.ndarray:
@@ -264,6 +358,7 @@ class Recommender(abc.ABC):
         exclude: Exclude = None,
         *,
         candidates: IdList | None = None,
+        exclude_cols: IdList | None = None,
         unknown: str = "error",
     ) -> bytes:
         """Write `recommend` as a SavedModel in a new timestamped folder, and return that folder.
@@ -275,10 +370,79 @@ class Recommender(abc.ABC):
         from inputfns.wals.serving.saved_model import export_top
 
         state, k = self._fitted(), whole_number("k", k)
-        columns = candidate_columns(state.ids[COLS], candidates)
+        columns = allowed_columns(state.ids[COLS], candidates, exclude_cols)
         asked = k, self._exclusions(exclude), columns, one_of("unknown", unknown, UNKNOWN)
-        factors = self._factors(ROWS), self._factors(COLS)
+        factors = self._vectors(ROWS), self._vectors(COLS)
         return export_top(os.fsdecode(export_dir_base), state, factors, self._objective, *asked)
+
+    def update_rows(
+        self, entries: WALSInputFn, *, weights: ArrayLike | None = None, unknown: str = "error"
+    ) -> Self:
+        """Add these rows or solve them again, and return the model. Nothing else changes.
+
+        Args:
+            entries: All the entries of those rows, with values and weights as in training.
+            weights: A number, or one for each of those rows. None means the model's.
+            unknown: For columns that the model lacks: "error", or "skip" their entries.
+        """
+        return self._update(ROWS, entries, weights, unknown)
+
+    def update_cols(
+        self, entries: WALSInputFn, *, weights: ArrayLike | None = None, unknown: str = "error"
+    ) -> Self:
+        """As `update_rows`, for columns. `row=` and `col=` of `entries` are as in training."""
+        return self._update(COLS, entries, weights, unknown)
+
+    def _update(self, side: int, entries: WALSInputFn, given: object, unknown: str) -> Self:
+        matrix, other = matrix_of(entries, "entries"), 1 - side
+        known, ids = self._store.fitted([other]).ids, matrix.ids[side]
+        for each in ROWS, COLS:
+            known[each].require_same_kind(matrix.ids[each], f"the {SIDES[each]} ids of entries")
+        try:
+            ids = IdTable(ids.array.cast(known[side].array.type))
+        except pa.ArrowException as error:
+            raise InputError(f"the ids of entries do not fit the model's: {error}.") from None
+        if one_of("unknown", unknown, ("error", "skip")) == "error":
+            remedy = f"Add it first with update_{SIDES[other]}s, or pass unknown='skip'."
+            known[other].require(matrix.ids[other].index, SIDES[other], remedy)
+        places = known[other].find(matrix.ids[other].index).astype(np.int32)
+        weights = self._history_weights(ids.index, given, side, "weights")
+        projector, parts = self._projector(side), []
+        for span, block in matrix.blocks(side):
+            left, biases = projector.without_biases(block.renumbered(places, len(known[other])))
+            parts.append(
+                (projector.project(left, take_weights(weights, span)), biases, left.counts())
+            )
+        factors, biases, counts = map(np.concatenate, zip(*parts, strict=True))
+        require_finite(factors, side)
+        all_weights = np.full(len(ids), weights, np.float32)
+        self._store.updates[side].add(UpdatedRows(ids, factors, biases, all_weights, counts))
+        self._store.is_unsaved = True
+        return self
+
+    def row_embeddings(self, vocabulary: Encoder) -> np.ndarray:
+        """Return the row factors in the order of a `Vocabulary`'s ids, with zeros for others."""
+        return self._embeddings(ROWS, vocabulary)
+
+    def col_embeddings(self, vocabulary: Encoder) -> np.ndarray:
+        """As `row_embeddings`, for the columns. It is a start for a Keras `Embedding`."""
+        return self._embeddings(COLS, vocabulary)
+
+    def _embeddings(self, side: int, vocabulary: Any) -> np.ndarray:
+        if not isinstance(vocabulary, Encoder):
+            raise ArgumentTypeError(
+                f"vocabulary is a {type(vocabulary).__name__}.",
+                "Pass one Vocabulary, such as vocabularies(fn, ['item'])['item'].",
+            )
+        whole: Any = vocabulary
+        factors, positions = (
+            self._factors(side),
+            self._positions(side, pd.Index(whole.values), False),
+        )
+        result = np.zeros((len(whole), factors.shape[1]), np.float32)
+        of_values = result[len(whole) - len(positions) :]  # The reserved ids come first.
+        of_values[positions >= 0] = factors[positions[positions >= 0]]
+        return result
 
     def _positions(
         self, side: int, ids: pd.Index, strict: bool = True, remedy: str = UNKNOWN_ID_REMEDY
@@ -287,46 +451,63 @@ class Recommender(abc.ABC):
         return known.require(ids, name, remedy) if strict else known.find_of_same_kind(ids, name)
 
     def _reindexed(self, input_fn: WALSInputFn, name: str) -> ReindexedMatrix:
-        return ReindexedMatrix(matrix_of(input_fn, name), name, self._fitted().ids)
+        return ReindexedMatrix(matrix_of(input_fn, name), name, self._store.fitted([COLS]).ids)
 
     def _exclusions(self, exclude: Exclude) -> Exclusions:
-        state = self._fitted()
+        state = self._store.fitted([COLS])
         return Exclusions(excluded_matrices(exclude, state.id_names), state.ids)
 
-    def _ranker(self, side: int, columns: np.ndarray | None, cosine: bool = False) -> Ranker:
-        if columns is not None:
-            return Ranker(self._factors(side), columns, cosine)
-        if (side, cosine) not in self._rankers:
-            self._rankers[side, cosine] = Ranker(self._factors(side), None, cosine)
-        return self._rankers[side, cosine]
+    def _choice(self, candidates: Candidates, exclude_cols: IdList | None) -> Choice:
+        return self._choice_by("ranker", self._vectors(COLS), candidates, exclude_cols)
 
-    def _rankers_of(
-        self, candidates: IdList | None, unknown: str
-    ) -> tuple[Ranker, PopularRanker | None]:
-        state = self._fitted()
-        columns = candidate_columns(state.ids[COLS], candidates)
-        popular = PopularRanker(state, columns) if unknown == "popular" else None
-        return self._ranker(COLS, columns), popular
+    def _popular(self, candidates: Candidates, exclude_cols: IdList | None) -> Choice:
+        state = self._store.fitted([COLS])
+        counts = self._derived(
+            "counts", COLS, lambda: popularity(state).astype(np.float32)[:, None]
+        )
+        return self._choice_by("popular", counts, candidates, exclude_cols)
 
-    def _row_projector(self) -> Projector:
-        self._projector = self._projector or Projector(self._factors(COLS), self._objective, ROWS)
-        return self._projector
+    def _choice_by(
+        self, name: str, vectors: np.ndarray, candidates: Candidates, exclude_cols: IdList | None
+    ) -> Choice:
+        state = self._store.fitted([COLS])
+        whole = functools.partial(self._derived, name, COLS, lambda: Ranker(vectors))
+        return Choice(state.ids, state.id_names, vectors, whole, candidates, exclude_cols)
 
-    def _history_weights(self, ids: pd.Index, given: object) -> Weights:
+    def _projector(self, side: int) -> Projector:
+        """Return what solves rows of this side."""
+
+        def make() -> Projector:
+            biases = self._store.fitted([]).biases
+            return Projector(self._factors(1 - side), self._objective, side, biases)
+
+        return self._derived("projector", 1 - side, make)
+
+    def _history_weights(
+        self, ids: pd.Index, given: object, side: int = ROWS, argument: str = "row_weights"
+    ) -> Weights:
         if given is not None:
             if not self._objective.weighs_entries:
-                raise InputError("this model gives entries no weights.", "Leave out row_weights.")
-            return checked_weights("row_weights", given, len(ids))
-        own = self._objective.weights[ROWS]
-        if not isinstance(own, np.ndarray):
+                raise InputError("this model gives entries no weights.", f"Leave out {argument}.")
+            return checked_weights(argument, given, len(ids))
+        if not isinstance(own := self._objective.weights[side], np.ndarray):
             return own
-        remedy = "This model has a weight for each row: pass row_weights= for new ones."
-        return own[self._fitted().ids[ROWS].require(ids, "row", remedy)]
+        name, known = SIDES[side], self._store.fitted([]).ids[side]
+        updated = self._store.updates[side].find(ids)
+        remedy = f"This model has a weight for each {name}: pass {argument}= for new ones."
+        known.require(ids.delete([at for at, _, _ in updated]), name, remedy)
+        weights = own[known.find(ids)]
+        for at, part, row in updated:
+            weights[at] = part.weights[row]
+        return weights
 
     def _similar(self, side: int, ids: IdList, k: int, candidates: IdList | None) -> pd.DataFrame:
         known, k, name = self._fitted().ids[side], whole_number("k", k), f"{SIDES[side]}_id"
         asked, factors = self._positions(side, as_index(ids, f"{name}s")), self._factors(side)
-        ranker = self._ranker(side, candidate_columns(known, candidates), cosine=True)
+        if candidates is None:
+            ranker = self._derived("cosine", side, lambda: Ranker(factors, None, cosine=True))
+        else:
+            ranker = Ranker(factors, known_columns(known, candidates, "candidates"), cosine=True)
         queries = np.arange(len(asked))
         itself = CSRBlock.from_entries((len(asked), len(factors)), queries, asked, queries)
         others, cosines = ranker.top(unit_rows(factors[asked]), queries, k, itself)

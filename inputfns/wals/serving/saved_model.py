@@ -8,11 +8,12 @@ import pyarrow as pa
 import tensorflow as tf
 
 from inputfns.tensors.export_folders import new_export
+from inputfns.tensors.tables import arrays_as_variables
 from inputfns.wals.matrices.ids import COLS, ROWS, IdTable, encode
 from inputfns.wals.serving.answers import popularity
 from inputfns.wals.serving.exclusions import Exclusions
-from inputfns.wals.serving.served_graph import ServedGraph
-from inputfns.wals.solving.objective import Objective, gramian
+from inputfns.wals.serving.served_graph import ServedGraph, ServedModel
+from inputfns.wals.solving.objective import Objective
 from inputfns.wals.training.state import ModelState
 
 v1 = tf.compat.v1
@@ -21,7 +22,7 @@ v1 = tf.compat.v1
 def export_top(
     base: str,
     state: ModelState,
-    factors: tuple[np.ndarray, np.ndarray],
+    vectors: tuple[np.ndarray, np.ndarray],
     objective: Objective,
     k: int,
     exclusions: Exclusions,
@@ -29,25 +30,25 @@ def export_top(
     unknown: str,
 ) -> bytes:
     """Write the model to a new timestamped folder in `base`, which appears only when whole."""
-    arrays = {
-        "row_ids": _servable(state.ids[ROWS]),
-        "col_ids": _servable(state.ids[COLS]),
-        "row_factors": factors[ROWS],
-        "col_factors": factors[COLS],
-        "gramian": gramian(factors[COLS]),
-        "col_weights": np.full(len(factors[COLS]), objective.weights[COLS], np.float32),
-    }
-    if columns is not None:
-        arrays["candidates"] = columns
-    if unknown == "popular":
-        arrays["popularity"] = popularity(state).astype(np.float32)
+    other_ids = excluded = None
     if exclusions.parts:
         row_ids = state.ids[ROWS].index
         if unknown == "popular" and (others := _other_rows(exclusions, state.ids[ROWS])):
-            arrays["other_row_ids"], row_ids = _servable(others), row_ids.append(others.index)
-        arrays |= _excluded(exclusions, row_ids)
-    k = min(k, len(state.ids[COLS]))
-    return new_export(base, lambda folder: _write(arrays, objective, k, unknown, folder))
+            other_ids, row_ids = _servable(others), row_ids.append(others.index)
+        excluded = _excluded(exclusions, row_ids)
+    model = ServedModel(
+        ids=(_servable(state.ids[ROWS]), _servable(state.ids[COLS])),
+        vectors=vectors,
+        objective=objective,
+        mean=None if state.biases is None else state.biases.mean,
+        k=min(k, len(state.ids[COLS])),
+        unknown=unknown,
+        candidates=columns,
+        popularity=popularity(state).astype(np.float32) if unknown == "popular" else None,
+        other_row_ids=other_ids,
+        excluded=excluded,
+    )
+    return new_export(base, lambda folder: _write(model, folder))
 
 
 def _servable(ids: IdTable) -> np.ndarray:
@@ -71,41 +72,33 @@ def _other_rows(exclusions: Exclusions, known: IdTable) -> IdTable | None:
     return encode(others, "the row ids of exclude")[0] if len(others) else None
 
 
-def _excluded(exclusions: Exclusions, row_ids: pd.Index) -> dict[str, np.ndarray]:
-    """Return all the columns to leave out, and each row's range of them. A last row has none."""
+def _excluded(exclusions: Exclusions, row_ids: pd.Index) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row's range among the columns to leave out, and those. A last row has none."""
     most = sum(int(part.matrix.counts(ROWS).sum()) for part in exclusions.parts)
     cols, bounds, total = np.empty(most, np.int32), np.zeros((len(row_ids) + 1, 2), np.int64), 0
     for which, block in exclusions.select(row_ids):
         bounds[which, 0], bounds[which, 1] = total + block.indptr[:-1], total + block.indptr[1:]
         cols[total : total + len(block.indices)] = block.indices
         total += len(block.indices)
-    return {"excluded_bounds": bounds, "excluded_cols": cols[:total]}
+    return bounds, cols[:total]
 
 
-def _write(
-    arrays: dict[str, np.ndarray], objective: Objective, k: int, unknown: str, folder: str
-) -> None:
-    with tf.Graph().as_default(), v1.Session() as session:
-        stored, feeds = {}, {}
-        for name, array in arrays.items():
-            # Fed, since a constant would count against the 2 GiB that a graph can hold.
-            value = v1.placeholder(tf.as_dtype(array.dtype), array.shape)
-            stored[name] = v1.Variable(value, trainable=False, name=name, use_resource=True)
-            feeds[name] = {value: array}
-        graph = ServedGraph(stored, objective, k, unknown)
+def _write(model: ServedModel, folder: str) -> None:
+    graph = ServedGraph(model)
+    with tf.Graph().as_default(), v1.Session() as session, arrays_as_variables() as variables:
         signatures = {
             name: v1.saved_model.predict_signature_def(*each)
             for name, each in graph.signatures().items()
         }
-        main_op = tf.group(v1.tables_initializer())  # No op may change once the session has run.
-        for name, feed in feeds.items():
-            session.run(stored[name].initializer, feed)
+        saver = v1.train.Saver(sharded=True)  # No op may be added once the session has run.
+        for stored, variable in variables.items():
+            session.run(variable.initializer, {variable.initial_value: stored.array})
         builder = v1.saved_model.Builder(folder)
         builder.add_meta_graph_and_variables(
             session,
             [tf.saved_model.SERVING],
             signatures,
-            main_op=main_op,
+            saver=saver,
             strip_default_attrs=True,
         )
         builder.save()

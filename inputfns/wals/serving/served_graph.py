@@ -1,15 +1,27 @@
-"""`recommend` and `recommend_new` in TensorFlow's own ops."""
+"""`recommend` and `recommend_new` in TensorFlow's own ops.
+
+Rows and columns are positions in the model, or -1 if they are unknown.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import dataclasses
 from typing import TypeAlias
 
 import numpy as np
 import tensorflow as tf
 
-from inputfns.wals.matrices.ids import ROWS
-from inputfns.wals.solving.objective import Objective
+from inputfns.tensors.tables import KeyFinder, StoredArray
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES
+from inputfns.wals.serving.served_ranking import (
+    MOST_IN_A_STAGE,
+    Best,
+    Cells,
+    ServedRanker,
+    best_among,
+)
+from inputfns.wals.solving.biases import PRIOR_WEIGHT
+from inputfns.wals.solving.objective import Objective, gramian
 
 v1 = tf.compat.v1
 
@@ -18,153 +30,198 @@ Named: TypeAlias = dict[str, tf.Tensor]
 _SCORES = 1 << 22  # Scores that a request holds at once.
 
 
-class ServedGraph:
-    """`stored` has the variables. Rows and columns are positions in them, or -1 if unknown."""
+@dataclasses.dataclass(frozen=True)
+class ServedModel:
+    """All that an export holds. With biases, the vectors have their two columns joined on."""
 
-    def __init__(
-        self, stored: Mapping[str, tf.Variable], objective: Objective, k: int, unknown: str
-    ) -> None:
-        self._stored, self._objective, self._k, self._unknown = stored, objective, k, unknown
-        self._find = {name: _finder(stored[name]) for name in stored if name.endswith("_ids")}
+    ids: tuple[np.ndarray, np.ndarray]
+    vectors: tuple[np.ndarray, np.ndarray]
+    objective: Objective
+    mean: float | None
+    k: int
+    unknown: str
+    candidates: np.ndarray | None
+    popularity: np.ndarray | None
+    other_row_ids: np.ndarray | None
+    """Those that have exclusions and no factors. Their rows follow the model's in `excluded`."""
+    excluded: tuple[np.ndarray, np.ndarray] | None
+    """Each row's start and stop, with an empty last row, and the columns that those index."""
+
+
+class ServedGraph:
+    def __init__(self, model: ServedModel) -> None:
+        self._model, self._k = model, model.k
+        self._finders = list(map(KeyFinder, model.ids))
+        self._other_rows = None if model.other_row_ids is None else KeyFinder(model.other_row_ids)
+        self._ranker = ServedRanker(model.vectors[COLS], model.candidates, model.k)
+        self._row_vectors, self._col_ids = (
+            StoredArray(model.vectors[ROWS]),
+            StoredArray(model.ids[COLS]),
+        )
+        self._dimension = model.vectors[COLS].shape[1] - 2 * (model.mean is not None)
+        self._gramian = gramian(model.vectors[COLS][:, : self._dimension])
+        weights = model.objective.weights[COLS]
+        self._col_weights = StoredArray(weights) if isinstance(weights, np.ndarray) else None
+        self._excluded = model.excluded and list(map(StoredArray, model.excluded))
+        if model.popularity is not None:
+            allowed = (
+                np.arange(len(model.popularity)) if model.candidates is None else model.candidates
+            )
+            order = allowed[np.argsort(-model.popularity[allowed], kind="stable")].astype(np.int32)
+            self._popularity, self._most_popular = StoredArray(model.popularity), StoredArray(order)
 
     def signatures(self) -> dict[str, tuple[Named, Named]]:
         """Return each signature's inputs and outputs."""
-        row_ids, history, candidates = (
-            v1.placeholder(self._stored[kind].dtype, [None], name)
-            for name, kind in [("asked", "row_ids"), ("history", "col_ids"), ("among", "col_ids")]
+        row_ids, history, candidates, col_ids = (
+            v1.placeholder(tf.as_dtype(self._model.ids[side].dtype), [None], name)
+            for name, side in [("asked", ROWS), ("history", COLS), ("among", COLS), ("cols", COLS)]
         )
-        by_id, by_history = {"row_ids": row_ids}, {"history": history}
-        row_weight = self._objective.weights[ROWS]
+        by_id, by_history, among = (
+            {"row_ids": row_ids},
+            {"history": history},
+            {"candidates": candidates},
+        )
+        row_weight = self._model.objective.weights[ROWS]
         if isinstance(row_weight, np.ndarray):
             row_weight = by_history["row_weight"] = v1.placeholder(tf.float32, [], "row_weight")
-        usual, among = self._stored.get("candidates"), {"candidates": candidates}
-        chosen = self._columns_among(candidates)
+        chosen, rows = self._columns_among(candidates), self._positions(ROWS, row_ids)
+        vector, seen = self._solved(history, row_weight)
+        cols, is_known = self._positions(COLS, col_ids), tf.reshape(tf.size(seen) > 0, [1])
+
+        def for_history(columns: tf.Tensor | None) -> Named:
+            excluded = Cells(tf.zeros_like(seen), seen)
+            return self._outputs(self._best(vector, is_known, columns, excluded), is_known)
+
+        def vectors(found: tf.Tensor, is_known: tf.Tensor) -> Named:
+            return {"vectors": tf.where(is_known[:, None], found, 0.0), "known": is_known}
+
+        row_vectors = tf.gather(self._row_vectors.tensor(), tf.maximum(rows, 0))
         return {
-            "serving_default": (by_id, self._for_rows(row_ids, usual)),
-            "with_candidates": (by_id | among, self._for_rows(row_ids, chosen)),
-            "from_history": (by_history, self._for_history(history, row_weight, usual)),
-            "from_history_with_candidates": (
-                by_history | among,
-                self._for_history(history, row_weight, chosen),
+            "serving_default": (by_id, self._for_rows(row_ids, rows, None)),
+            "with_candidates": (by_id | among, self._for_rows(row_ids, rows, chosen)),
+            "from_history": (by_history, for_history(None)),
+            "from_history_with_candidates": (by_history | among, for_history(chosen)),
+            "row_vectors": (by_id, vectors(row_vectors, rows >= 0)),
+            "col_vectors": (
+                {"col_ids": col_ids},
+                vectors(self._ranker.vectors(tf.maximum(cols, 0)), cols >= 0),
             ),
+            "history_vector": (by_history, vectors(vector, is_known)),
         }
 
     def _columns_among(self, ids: tf.Tensor) -> tf.Tensor:
-        cols = tf.unique(self._find["col_ids"](ids)).y
-        if "candidates" in self._stored:
-            cols = tf.boolean_mask(cols, _places(self._stored["candidates"], cols) >= 0)
-        return tf.sort(tf.boolean_mask(cols, cols >= 0))
+        cols = tf.unique(self._finders[COLS].find(ids)).y
+        return tf.sort(
+            tf.boolean_mask(cols, (cols >= 0) & self._ranker.allows(tf.maximum(cols, 0)))
+        )
 
-    def _positions(self, side: str, ids: tf.Tensor) -> tf.Tensor:
-        positions = self._find[f"{side}_ids"](ids)
-        if self._unknown != "error":
+    def _positions(self, side: int, ids: tf.Tensor) -> tf.Tensor:
+        positions = self._finders[side].find(ids)
+        if self._model.unknown != "error":
             return positions
         unknown = tf.boolean_mask(ids, positions < 0)
-        message = [f"unknown {side} id", unknown, "Export with unknown='popular' or 'skip'."]
+        message = [f"unknown {SIDES[side]} id", unknown, "Export with unknown='popular' or 'skip'."]
         check = tf.debugging.Assert(tf.equal(tf.size(unknown), 0), message, summarize=5)
         with tf.control_dependencies([check]):
             return tf.identity(positions)
 
-    def _for_rows(self, ids: tf.Tensor, columns: tf.Tensor | None) -> Named:
-        stored, rows = self._stored, self._positions("row", ids)
-        owners = rows  # Their rows of "excluded_bounds", whose last is empty.
-        if "other_row_ids" in stored:
-            others = self._find["other_row_ids"](ids)
-            owners = tf.where(others >= 0, others + stored["row_ids"].shape[0], rows)
-        step = max(1, _SCORES // stored["col_factors"].shape[0])
+    def _for_rows(self, ids: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor | None) -> Named:
+        owners = rows  # Their rows among the exclusions, whose last is empty.
+        if self._other_rows is not None:
+            others = self._other_rows.find(ids)
+            owners = tf.where(others >= 0, others + len(self._model.ids[ROWS]), rows)
+        width = min(self._ranker.count, MOST_IN_A_STAGE) if columns is None else tf.size(columns)
+        step = tf.maximum(1, _SCORES // (width + 1))
         batches = tf.maximum(1, (tf.size(rows) + step - 1) // step)
 
         def rank(batch: tf.Tensor, scores: tf.TensorArray, cols: tf.TensorArray) -> tuple:
             part, excluded = slice(batch * step, (batch + 1) * step), None
-            if "excluded_cols" in stored:
-                table = stored["excluded_bounds"]
+            if self._excluded:
+                table, all_cols = (each.tensor() for each in self._excluded)
                 bounds = tf.gather(table, owners[part] % table.shape[0])
                 entries = tf.ragged.range(bounds[:, 0], bounds[:, 1])
-                excluded = (
-                    entries.value_rowids(),
-                    tf.gather(stored["excluded_cols"], entries.values),
+                excluded = Cells(
+                    tf.cast(entries.value_rowids(), tf.int32), tf.gather(all_cols, entries.values)
                 )
-            queries = tf.gather(stored["row_factors"], tf.maximum(rows[part], 0))
+            queries = tf.gather(self._row_vectors.tensor(), tf.maximum(rows[part], 0))
             best = self._best(queries, rows[part] >= 0, columns, excluded)
-            return batch + 1, scores.write(batch, best[0]), cols.write(batch, best[1])
+            return batch + 1, scores.write(batch, best.scores), cols.write(batch, best.cols)
 
         parts = [
             tf.TensorArray(dtype, batches, infer_shape=False, element_shape=[None, self._k])
             for dtype in (tf.float32, tf.int32)
         ]
         _, *parts = tf.while_loop(lambda batch, *_: batch < batches, rank, [0, *parts], None, 1)
-        scores, cols = (tf.reshape(part.concat(), [-1, self._k]) for part in parts)
-        return self._outputs(scores, cols, rows >= 0)
+        best = Best(*(tf.reshape(part.concat(), [-1, self._k]) for part in parts))
+        return self._outputs(best, rows >= 0)
 
-    def _for_history(
-        self, ids: tf.Tensor, row_weight: float | tf.Tensor, columns: tf.Tensor | None
-    ) -> Named:
-        """Solve one row, whose entries have the value 1, and weigh as often as they occur."""
-        stored, objective, found = self._stored, self._objective, self._positions("col", ids)
+    def _solved(self, ids: tf.Tensor, row_weight: float | tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """Solve one row, whose entries have the value 1, and weigh as often as they occur.
+
+        Returns its vector, [1, dimension], and the columns of its entries.
+        """
+        objective, mean, found = self._model.objective, self._model.mean, self._positions(COLS, ids)
         cols, _, repeats = tf.unique_with_counts(tf.boolean_mask(found, found >= 0))
-        vectors = tf.cast(tf.gather(stored["col_factors"], cols), tf.float64)
-        extra = row_weight * tf.gather(stored["col_weights"], cols) * tf.cast(repeats, tf.float32)
-        extra = tf.cast(extra, tf.float64)[:, None]
-        (num_cols, dimension), count = stored["col_factors"].shape, tf.size(cols)
-        regularization = objective.row_regularization(tf.cast(count, tf.float64), num_cols)
-        system = objective.unobserved_weight * stored["gramian"]
-        system += regularization * tf.eye(dimension, dtype=tf.float64)
+        vectors, repeats = (
+            tf.cast(each, tf.float64) for each in (self._ranker.vectors(cols), repeats)
+        )
+        values, joined = tf.ones_like(repeats), []
+        if mean is not None:
+            vectors, values = vectors[:, :-2], values - mean - vectors[:, -1]
+            bias = tf.reduce_sum(repeats * values) / (tf.reduce_sum(repeats) + PRIOR_WEIGHT)
+            values, joined = values - bias, [[[mean + bias, 1.0]]]
+        col_weights = objective.weights[COLS]
+        if self._col_weights is not None:
+            col_weights = tf.gather(self._col_weights.tensor(), cols)
+        extra = (tf.cast(row_weight * col_weights, tf.float64) * repeats)[:, None]
+        count = tf.cast(tf.size(cols), tf.float64)
+        regularization = objective.row_regularization(count, len(self._model.ids[COLS]))
+        system = objective.unobserved_weight * tf.constant(self._gramian)
+        system += regularization * tf.eye(self._dimension, dtype=tf.float64)
         system += tf.matmul(vectors, extra * vectors, transpose_a=True)
-        right = tf.matmul(vectors, objective.unobserved_weight + extra, transpose_a=True)
-        query = tf.cast(tf.transpose(tf.linalg.lstsq(system, right, fast=False)), tf.float32)
-        is_known, excluded = tf.reshape(count > 0, [1]), (tf.zeros([count], tf.int64), cols)
-        return self._outputs(*self._best(query, is_known, columns, excluded), is_known)
+        targets = (objective.unobserved_weight + extra) * values[:, None]
+        right = tf.matmul(vectors, targets, transpose_a=True)
+        factors = tf.transpose(tf.linalg.lstsq(system, right, fast=False))
+        return tf.cast(tf.concat([factors, *joined], 1), tf.float32), cols
 
     def _best(
         self,
         queries: tf.Tensor,
         is_known: tf.Tensor,
         columns: tf.Tensor | None,
-        excluded: tuple[tf.Tensor, tf.Tensor] | None,
-    ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Return the k best scores, padded with -inf, and their columns."""
-
-        def of_columns(name: str) -> tf.Tensor:
-            every = self._stored[name]
-            return every if columns is None else tf.gather(every, columns)
-
-        scores = tf.matmul(queries, of_columns("col_factors"), transpose_b=True)
-        if "popularity" in self._stored:
-            scores = tf.where(is_known[:, None], scores, of_columns("popularity"))
-        if excluded is not None:
-            places = excluded[1] if columns is None else _places(columns, excluded[1])
-            cells = tf.stack([excluded[0], tf.cast(places, tf.int64)], 1)
-            cells = tf.boolean_mask(cells, places >= 0)
-            scores = tf.tensor_scatter_nd_update(
-                scores, cells, tf.fill([tf.shape(cells)[0]], -np.inf)
-            )
+        excluded: Cells | None,
+    ) -> Best:
         if columns is None:
-            return tf.math.top_k(scores, self._k)
-        best = tf.math.top_k(
-            tf.pad(scores, [[0, 0], [0, self._k]], constant_values=-np.inf), self._k
-        )
-        return best.values, tf.gather(tf.pad(columns, [[0, self._k]]), best.indices)
+            best = self._ranker.top(queries, is_known, excluded)
+        else:
+            scores = tf.matmul(queries, self._ranker.vectors(columns), transpose_b=True)
+            best = best_among(scores, columns, excluded, self._k)
+        if self._model.popularity is None:
+            return best
 
-    def _outputs(self, scores: tf.Tensor, cols: tf.Tensor, is_known: tf.Tensor) -> Named:
-        real, ids = scores > -np.inf, self._stored["col_ids"]
-        if self._unknown != "popular":
+        def with_popular() -> Best:
+            among = columns
+            if among is None:  # Each excluded pair can push one more column into the answer.
+                most = (
+                    0
+                    if excluded is None
+                    else tf.reduce_max(tf.math.bincount(excluded.queries, minlength=1))
+                )
+                among = tf.sort(self._most_popular.tensor()[: self._k + most])
+            counts = tf.gather(self._popularity.tensor(), among)
+            scores = tf.tile(counts[None], [tf.shape(queries)[0], 1])
+            pairs = zip(best, best_among(scores, among, excluded, self._k), strict=True)
+            return Best(*(tf.where(is_known[:, None], own, popular) for own, popular in pairs))
+
+        return tf.cond(tf.reduce_all(is_known), lambda: best, with_popular)
+
+    def _outputs(self, best: Best, is_known: tf.Tensor) -> Named:
+        real, ids = best.scores > -np.inf, self._col_ids.tensor()
+        if self._model.unknown != "popular":
             real &= is_known[:, None]
         padding = tf.constant("" if ids.dtype == tf.string else -1, ids.dtype)
         return {
-            "col_ids": tf.where(real, tf.gather(ids, cols), padding),
-            "scores": tf.where(real, tf.where(is_known[:, None], scores, np.nan), -np.inf),
+            "col_ids": tf.where(real, tf.gather(ids, best.cols), padding),
+            "scores": tf.where(real, tf.where(is_known[:, None], best.scores, np.nan), -np.inf),
             "counts": tf.math.count_nonzero(real, 1),
         }
-
-
-def _finder(ids: tf.Variable) -> Callable[[tf.Tensor], tf.Tensor]:
-    """Return a function that gives the int32 position of each id."""
-    if ids.dtype != tf.string:
-        return lambda asked: _places(ids, asked)
-    pairs = tf.lookup.KeyValueTensorInitializer(ids, tf.range(ids.shape[0]))
-    return v1.lookup.StaticHashTable(pairs, -1).lookup
-
-
-def _places(ascending: tf.Tensor, asked: tf.Tensor) -> tf.Tensor:
-    left, right = (tf.searchsorted(ascending, asked, side) for side in ("left", "right"))
-    return tf.where(left < right, left, -1)

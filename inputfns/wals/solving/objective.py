@@ -32,6 +32,7 @@ class Objective:
     regularization: float
     regularization_exponent: float
     weights: tuple[Weights, Weights]
+    has_biases: bool = False
 
     @property
     def weighs_entries(self) -> bool:
@@ -55,6 +56,7 @@ class Objective:
             "regularization_exponent": self.regularization_exponent,
             "row_weights": self.weights[0],
             "col_weights": self.weights[1],
+            "biases": self.has_biases,
         }
 
     def row_regularization(self, counts: np.ndarray, num_cols: int) -> Weights:
@@ -63,6 +65,13 @@ class Objective:
             return self.regularization
         mass = counts + self.unobserved_weight * num_cols
         return self.regularization * mass**self.regularization_exponent
+
+
+class Rest(NamedTuple):
+    """The rows of one side that an input lacks. Their unobserved cells still count."""
+
+    rows: int = 0
+    gramian: np.ndarray | float = 0.0
 
 
 def take_weights(weights: Weights, rows: np.ndarray | slice) -> Weights:

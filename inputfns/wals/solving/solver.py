@@ -18,6 +18,7 @@ from inputfns.wals.kernels.simd import LANES
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.resources import parallel_map, spans
 from inputfns.wals.solving.basis import Basis
+from inputfns.wals.solving.biases import Biases, bias_sums, biases_from, residuals
 from inputfns.wals.solving.objective import (
     Objective,
     Weights,
@@ -208,15 +209,25 @@ class Solver:
 class Projector:
     """Solves rows of one side, which may be new, exactly against the factors of the other."""
 
-    def __init__(self, fixed: np.ndarray, objective: Objective, side: int) -> None:
+    def __init__(
+        self, fixed: np.ndarray, objective: Objective, side: int, biases: Biases | None = None
+    ) -> None:
+        self._expected = biases and biases.mean + biases.sides[1 - side]
         self._fixed, self._objective, self._gramian = fixed, objective, gramian(fixed)
         self._col_weights = objective.weights[1 - side]
         self._solver = Solver(
             fixed, self._gramian, objective.unobserved_weight, self._col_weights, "exact"
         )
 
+    def without_biases(self, block: CSRBlock) -> tuple[CSRBlock, np.ndarray]:
+        """Return what is left of a block for the factors to explain, and its rows' own biases."""
+        if self._expected is None:
+            return block, np.zeros(block.shape[0], np.float32)
+        own = biases_from(bias_sums(block, self._expected))
+        return residuals(block, own, self._expected), own
+
     def project(self, block: CSRBlock, weights: Weights) -> np.ndarray:
-        """Return the factors of a block's rows, whose columns are the model's positions."""
+        """Return the factors of a block that is `without_biases`. Its columns are the model's."""
         factors = np.zeros((block.shape[0], self._fixed.shape[1]), np.float32)
         regularization = self._objective.row_regularization(block.counts(), len(self._fixed))
         self._solver.solve(block, factors, weights, regularization)

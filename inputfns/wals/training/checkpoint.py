@@ -13,7 +13,9 @@
 - optionally `col_counts`, `metrics` (rows of a sweep and its METRICS), `best_sweep`,
   `best_row_factors`, `best_col_factors`, and `id_names` in the header: see `ModelState`.
 
-Readers ignore what they do not know, so additions need no new version.
+Readers ignore what they do not know, so an addition needs no new version unless it changes the
+scores. Version 2 adds `mean`, `row_biases` and `col_biases`. A model without biases is saved as
+version 1.
 """
 
 from __future__ import annotations
@@ -33,9 +35,10 @@ from numpy.lib.npyio import NpzFile
 
 from inputfns.errors import InputError, MissingFileError, StorageError, listed
 from inputfns.support.arguments import not_negative, whole_number
-from inputfns.support.locks import Busy, locked
+from inputfns.support.locks import Busy, locked_file
 from inputfns.support.versioned_json import JsonObject, parse_record
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdTable
+from inputfns.wals.solving.biases import Biases
 from inputfns.wals.solving.objective import Objective, side_weights
 from inputfns.wals.training.archive import stored_factors, write_archive
 from inputfns.wals.training.factors import Factors
@@ -49,7 +52,8 @@ from inputfns.wals.training.state import (
 
 _FILE = "wals.npz"
 _FORMAT = "inputfns.wals"
-_VERSION = 1
+_VERSION = 2
+_LOCK = ".wals.lock"
 _OPTIONS = ("max_sweeps", "solver", "seed", "tolerance")
 _REMEDY = "Restore it from a copy, or choose another model_dir."
 
@@ -85,7 +89,7 @@ def lock_model_dir(model_dir: str) -> Iterator[None]:
         )
     with contextlib.ExitStack() as stack:
         try:
-            stack.enter_context(locked(model_dir))
+            stack.enter_context(locked_file(os.path.join(model_dir, _LOCK)))
         except Busy:
             raise InputError(
                 f"another fit is training in {model_dir}, and one would overwrite the other.",
@@ -102,7 +106,7 @@ def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
     state, shards, objective, options = checkpoint
     header: JsonObject = {
         "format": _FORMAT,
-        "version": _VERSION,
+        "version": 1 if state.biases is None else _VERSION,
         "shards": shards,
         "unobserved_weight": objective.unobserved_weight,
         "regularization": objective.regularization,
@@ -232,10 +236,24 @@ def _read(
         not_negative("regularization", header["regularization"]),
         not_negative("regularization_exponent", header["regularization_exponent"]),
         side_weights(archive["row_weights"][()], archive["col_weights"][()], shape),
+        has_biases=header["version"] > 1,
     )
+    biases = None
+    if objective.has_biases:
+        row_biases, col_biases = (
+            _require(name, archive[name], np.float32, (size,))
+            for name, size in zip(("row_biases", "col_biases"), shape, strict=True)
+        )
+        biases = Biases(float(archive["mean"]), (row_biases, col_biases))
     options = {name: each for name, each in header.get("options", {}).items() if name in _OPTIONS}
     state = ModelState(
-        ids, (rows, cols), _read_progress(archive, shape), counts, names and tuple(names), best
+        ids,
+        (rows, cols),
+        _read_progress(archive, shape),
+        counts,
+        names and tuple(names),
+        best,
+        biases,
     )
     return WALSCheckpoint(state, (row_shards, col_shards), objective, options)
 

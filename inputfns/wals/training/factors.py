@@ -16,6 +16,7 @@ import numpy as np
 
 from inputfns.wals.kernels.dense import aligned
 from inputfns.wals.resources import spans
+from inputfns.wals.solving.biases import Biases
 
 _CHUNK_BYTES = 8 << 20
 
@@ -128,3 +129,26 @@ class MatchedFactors(LazyFactors):
             result[inside] = chunk[at[inside] - start]
             start += len(chunk)
         return result
+
+
+class _WiderFactors(LazyFactors):
+    """Factors with some more columns joined on."""
+
+    def __init__(self, factors: Factors, more: np.ndarray) -> None:
+        self.shape = len(factors), factors.shape[1] + more.shape[1]
+        self._factors, self._more = factors, more
+
+    def __getitem__(self, span: slice) -> Factors:
+        return _WiderFactors(self._factors[span], self._more[span])
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        start = 0
+        for chunk in chunks_of(self._factors):
+            yield np.hstack([chunk, self._more[start : start + len(chunk)]])
+            start += len(chunk)
+
+
+def with_biases(factors: Factors, biases: Biases | None, side: int) -> Factors:
+    if biases is None:
+        return factors
+    return _WiderFactors(factors, biases.added_columns(side, biases.sides[side]))

@@ -22,13 +22,15 @@ from inputfns.support.progress import progress_bar
 from inputfns.support.user_warnings import warn
 from inputfns.wals.inputs.adapter import EndOfInput, Positions, SweepReader
 from inputfns.wals.kernels.dense import storage_of
-from inputfns.wals.matrices.ids import ROWS, SIDES
-from inputfns.wals.solving.objective import Objective, gramian, penalty, take_weights
+from inputfns.wals.matrices.ids import COLS, ROWS, SIDES
+from inputfns.wals.solving.biases import Biases, bias_sums, residuals
+from inputfns.wals.solving.objective import Objective, Rest, gramian, penalty, take_weights
 from inputfns.wals.solving.solver import Solver, SolveTotals, basis_for
-from inputfns.wals.training.factors import BothFactors, read
+from inputfns.wals.training.factors import BothFactors, read, with_biases
 from inputfns.wals.training.state import COMPLETED_SWEEPS, TrainingProgress
 
 _MAX_COPIED_BYTES = 32 << 20
+_DEFAULT_SWEEPS, _DEFAULT_TOLERANCE = 40, 1e-3
 
 Write = Callable[[Mapping[str, float], int], None]
 
@@ -46,6 +48,21 @@ class Sweeper(abc.ABC):
     """Solves the sides of one matrix, here or on a cluster."""
 
     objective: Objective
+    rest: tuple[Rest, Rest]
+    biases: Biases | None = None
+    """If they are set, the factors are solved for what these leave of each value."""
+
+    @abc.abstractmethod
+    def bias_sums(self, side: int, expected: np.ndarray) -> np.ndarray:
+        """Return `bias_sums` of all the rows of a side."""
+
+    def with_biases(self, factors: BothFactors) -> BothFactors:
+        rows, cols = (with_biases(factors[side], self.biases, side) for side in (ROWS, COLS))
+        return rows, cols
+
+    def size_of(self, side: int) -> int:
+        """Return the number of a side's rows in the whole model."""
+        return len(self.factors[side]) + self.rest[side].rows
 
     @property
     @abc.abstractmethod
@@ -79,8 +96,14 @@ class Sweeper(abc.ABC):
 
 class LocalSweeper(Sweeper):
     def __init__(
-        self, factors: BothFactors, objective: Objective, method: str, reader: SweepReader
+        self,
+        factors: BothFactors,
+        objective: Objective,
+        method: str,
+        reader: SweepReader,
+        rest: tuple[Rest, Rest],
     ) -> None:
+        self.rest = rest
         self.objective, self._method, self._reader = objective, method, reader
         self._factors = self.snapshot(factors)
 
@@ -95,20 +118,36 @@ class LocalSweeper(Sweeper):
     def counts(self, side: int) -> np.ndarray:
         return self._reader.counts(side)
 
+    def bias_sums(self, side: int, expected: np.ndarray) -> np.ndarray:
+        batches = self._reader.sweep(side, np.zeros(len(self.factors[side]), bool))
+        return np.hstack([bias_sums(batch.block, expected) for batch in batches])
+
     def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
         factors, fixed, objective = self.factors[side], self.factors[1 - side], self.objective
-        require_finite(products := gramian(fixed), 1 - side)
+        require_finite(products := gramian(fixed) + self.rest[1 - side].gramian, 1 - side)
         self._fixed_squares = float(np.trace(products))
         storage = storage_of(fixed) if is_lent(fixed.shape) else None
         weights = objective.unobserved_weight, objective.weights[1 - side]
-        basis = basis_for(products, objective, self._method)
-        solver = Solver(fixed, products, *weights, self._method, storage=storage, basis=basis)
+        basis, num_cols = basis_for(products, objective, self._method), self.size_of(1 - side)
+        solver = Solver(
+            fixed,
+            products,
+            *weights,
+            self._method,
+            storage=storage,
+            basis=basis,
+            whole_side=num_cols,
+        )
         with contextlib.closing(solver):
             for _, rows, block, ends_step, _ in self._reader.sweep(side, done):
                 part = factors[rows]
                 if from_zero:
                     part[:] = 0
-                regularization = objective.row_regularization(block.counts(), len(fixed))
+                if (biases := self.biases) is not None:
+                    block = residuals(
+                        block, biases.mean + biases.sides[side][rows], biases.sides[1 - side]
+                    )
+                regularization = objective.row_regularization(block.counts(), num_cols)
                 totals = solver.solve(
                     block, part, take_weights(objective.weights[side], rows), regularization
                 )
@@ -120,7 +159,7 @@ class LocalSweeper(Sweeper):
     def fixed_penalty(self, side: int) -> float:
         if not self.objective.regularization_exponent:
             return self.objective.regularization * self._fixed_squares
-        each = self.objective.row_regularization(self.counts(side), len(self.factors[1 - side]))
+        each = self.objective.row_regularization(self.counts(side), self.size_of(1 - side))
         return penalty(self.factors[side], each)
 
 
@@ -162,9 +201,11 @@ class StopCriteria:
     tolerance: float | None
     is_watched: bool = False  # Whether `patience` or a callback may end it.
 
-    def require_any(self) -> None:
-        if self == StopCriteria(None, None, None):
-            raise InputError("training would never end.", "Pass max_sweeps, such as max_sweeps=20.")
+    def with_an_end(self, progress: TrainingProgress) -> StopCriteria:
+        """If nothing else would end training, it ends once it has converged, or after 40 sweeps."""
+        if self != StopCriteria(None, None, None):
+            return self
+        return StopCriteria(progress.completed_sweeps + _DEFAULT_SWEEPS, None, _DEFAULT_TOLERANCE)
 
     def reached(self, progress: TrainingProgress) -> bool:
         return (self.sweeps is not None and progress.completed_sweeps >= self.sweeps) or (
@@ -195,8 +236,12 @@ def train(
     watcher: IterationWatcher,
     config: RunConfig,
     save: Callable[[], None],
+    held_cols: np.ndarray | None = None,
 ) -> None:
-    """Sweep until `stop` says so. `save` is called whenever the config asks for a checkpoint."""
+    """Sweep until `stop` says so. `save` is called whenever the config asks for a checkpoint.
+
+    The columns that `held_cols` marks keep their factors.
+    """
     saved_time, saved_step = time.monotonic(), progress.global_step
 
     def save_is_due() -> bool:
@@ -213,6 +258,16 @@ def train(
         contextlib.suppress(EndOfInput),
     ):
         while True:
+            if progress.side == COLS and held_cols is not None:
+                progress.done = (
+                    held_cols.copy() if progress.done is None else progress.done | held_cols
+                )
+                if progress.done.all():  # Nothing is solved, so the loss stays.
+                    progress.history += progress.history[-1:]
+                    progress.completed_sweeps += 1
+                    progress.begin_sweep()
+                    if stop.reached(progress):
+                        break
             if _advance(sweeper, progress, lambda: stop.reached(progress) or save_is_due()):
                 _record_sweep(sweeper, progress)
                 loss, rwse = progress.history[-1]
@@ -249,9 +304,11 @@ def _advance(sweeper: Sweeper, progress: TrainingProgress, pause: Callable[[], b
 def _record_sweep(sweeper: Sweeper, progress: TrainingProgress) -> None:
     side = progress.side
     objective, totals = sweeper.objective, SolveTotals(*progress.sums)
-    solved, fixed = sweeper.factors[side], sweeper.factors[1 - side]
+    solved = sweeper.factors[side]
     error = max(totals.loss - totals.penalty, 0.0)
-    weights = objective.unobserved_weight * len(solved) * len(fixed) + totals.extra_weight
+    weights = (
+        objective.unobserved_weight * len(solved) * sweeper.size_of(1 - side) + totals.extra_weight
+    )
     progress.penalties[[side, 1 - side]] = totals.penalty, sweeper.fixed_penalty(1 - side)
     loss = error + progress.penalties.sum()
     progress.history.append((float(loss), math.sqrt(error / weights) if weights else 0.0))

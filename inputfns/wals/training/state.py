@@ -9,7 +9,8 @@ from itertools import pairwise
 import numpy as np
 
 from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, Ids
-from inputfns.wals.training.factors import BothFactors, Factors, in_memory
+from inputfns.wals.solving.biases import Biases
+from inputfns.wals.training.factors import BothFactors, Factors, in_memory, with_biases
 
 COMPLETED_SWEEPS = "completed_sweeps"
 LOSS = "WALS_loss"
@@ -65,6 +66,11 @@ class ModelState:
     col_counts: np.ndarray | None = None  # Each column's entries in training.
     id_names: tuple[str, str] | None = None  # The columns of the training table.
     best: BothFactors | None = None  # Those of `progress.best_sweep`, unless `factors` are.
+    biases: Biases | None = None
+
+    def vectors(self, side: int) -> Factors:
+        """Return the factors, joined with any biases, so that a product of two is a score."""
+        return with_biases(self.factors[side], self.biases, side)
 
     def loaded(self) -> ModelState:
         """Return this state with all its factors in memory."""
@@ -79,6 +85,9 @@ class ModelState:
             for side in (ROWS, COLS)
             for number, span in enumerate(shard_spans(len(self.ids[side]), shards[side]))
         }
+        if self.biases is not None:
+            variables |= {f"{SIDES[side]}_biases": self.biases.sides[side] for side in (ROWS, COLS)}
+            variables["mean"] = np.array(self.biases.mean)
         progress = self.progress
         is_kept = progress.best_sweep and self.best is None
         since = progress.completed_sweeps - progress.best_sweep if is_kept else 0

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 
 from inputfns.errors import InputError, StorageError, listed
 from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject
-from inputfns.wals.matrices.ids import ROWS
+from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.solving.objective import Objective
 from inputfns.wals.training import checkpoint
 from inputfns.wals.training.checkpoint import WALSCheckpoint
 from inputfns.wals.training.factors import in_memory
 from inputfns.wals.training.state import ModelState
+from inputfns.wals.training.updates import Updates
 
 
 @dataclasses.dataclass(eq=False)
@@ -27,12 +29,20 @@ class ModelStore:
     lazily: bool  # Whether saved factors stay on disk until they are asked for.
     state: ModelState | None = None
     is_unsaved: bool = False
+    updates: list[Updates] = dataclasses.field(default_factory=lambda: [Updates(), Updates()])
 
-    def fitted(self) -> ModelState:
+    def fitted(self, sides: Sequence[int] = (ROWS, COLS)) -> ModelState:
+        """Return the state, once the waiting updates of these sides are in it."""
         if self.state is None and (saved := self._saved()) is not None:
             self.state = self.checked(saved)
         if self.state is None:
             raise InputError("the model has no factors yet.", "Call fit first.")
+        for side in sides:
+            if self.updates[side].parts:
+                self.state, self.objective = self.updates[side].merged(
+                    side, self.state, self.objective
+                )
+                self.updates[side], self.shapes[side] = Updates(), self.state.factors[side].shape
         return self.state
 
     def loaded(self) -> ModelState:
@@ -40,9 +50,9 @@ class ModelStore:
         self.state = self.fitted().loaded()
         return self.state
 
-    def factors(self, side: int) -> np.ndarray:
+    def factors(self, side: int, with_updates: bool = True) -> np.ndarray:
         """Return one side's factors, which from then on stay in memory."""
-        fitted = self.fitted()
+        fitted = self.fitted([side] if with_updates else [])
         (rows, cols), wanted = fitted.factors, in_memory(fitted.factors[side])
         factors = (wanted, cols) if side == ROWS else (rows, wanted)
         self.state = dataclasses.replace(fitted, factors=factors)
@@ -50,7 +60,7 @@ class ModelStore:
 
     def to_train(self) -> ModelState | None:
         """Return the state from which a fit goes on. Another process may have saved a later one."""
-        if self.is_unsaved:
+        if self.is_unsaved:  # It has updates, or the disk was full.
             self.save(self.fitted())
         if (saved := self._saved()) is None:
             return self.state
@@ -84,6 +94,12 @@ class ModelStore:
                 f"{self.shapes}.",
                 "Give it the stored sizes, or choose another model_dir. To take in new ids, also "
                 "pass this one as warm_start_from.",
+                path=self.model_dir,
+            )
+        if saved.objective.has_biases != self.objective.has_biases:
+            raise InputError(
+                f"{self.model_dir} holds a model with biases={saved.objective.has_biases}.",
+                "Pass that too, or choose another model_dir.",
                 path=self.model_dir,
             )
         return saved.state

@@ -153,7 +153,7 @@ def test_a_newer_or_damaged_file_is_refused(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(ifn.InputError, match="damaged"):
             fit(data, model_dir=tmp_path)
-    header = json.dumps({"format": "inputfns.wals", "version": 2}).encode()
+    header = json.dumps({"format": "inputfns.wals", "version": 3}).encode()
     np.savez(path, header=np.frombuffer(header, np.uint8))
     with pytest.raises(ifn.InputError, match="written by a newer inputfns"):
         fit(data, model_dir=tmp_path)

@@ -1,0 +1,111 @@
+"""Which columns one call may answer with: its arguments `candidates` and `exclude_cols`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from inputfns.errors import ArgumentTypeError
+from inputfns.support.user_warnings import warn
+from inputfns.wals.matrices.csr import CSRBlock
+from inputfns.wals.matrices.ids import COLS, IdList, Ids, IdTable, as_index
+from inputfns.wals.serving.exclusions import Exclusions, excluded_matrices, united
+from inputfns.wals.serving.ranking import Ranker, Ranking, blank, pair_scores
+
+Candidates: TypeAlias = IdList | Mapping[object, IdList] | pd.DataFrame | None
+
+
+def is_by_row(candidates: Candidates) -> bool:
+    return isinstance(candidates, (Mapping, pd.DataFrame))
+
+
+def known_columns(ids: IdTable, given: IdList, name: str) -> np.ndarray:
+    """Return the sorted positions of those of the ids that the model knows."""
+    if is_by_row(given):
+        raise ArgumentTypeError(f"{name} must be one list of ids here, for all rows.")
+    found = ids.find_of_same_kind(
+        as_index(list(given) if isinstance(given, set) else given, name), "col"
+    )
+    if name == "candidates" and len(found) and found.max() < 0:
+        warn("the model knows none of the candidates, so nothing is answered.")
+    found = np.sort(found[found >= 0]).astype(np.int32)
+    return found[np.diff(found, prepend=-1) > 0]
+
+
+def allowed_columns(
+    ids: IdTable, candidates: IdList | None, exclude_cols: IdList | None
+) -> np.ndarray | None:
+    """Return the sorted positions that the two arguments leave, or None for all."""
+    columns = None if candidates is None else known_columns(ids, candidates, "candidates")
+    if exclude_cols is None:
+        return columns
+    columns = np.arange(len(ids), dtype=np.int32) if columns is None else columns
+    return columns[~np.isin(columns, known_columns(ids, exclude_cols, "exclude_cols"))]
+
+
+class Choice:
+    """Ranks the allowed columns of one table of vectors, such as the factors or the popularity."""
+
+    def __init__(
+        self,
+        both_ids: Ids,
+        id_names: tuple[str, str] | None,
+        vectors: np.ndarray,
+        whole_ranker: Callable[[], Ranker],
+        candidates: Candidates,
+        exclude_cols: IdList | None,
+    ) -> None:
+        ids, self._vectors = both_ids[COLS], vectors
+        self._banned = np.empty(0, np.int32)
+        if exclude_cols is not None:
+            self._banned = known_columns(ids, exclude_cols, "exclude_cols")
+        self._pairs = self._ranker = None
+        self.count = len(ids)
+        """The most columns that a row can get."""
+        self.is_by_row = is_by_row(candidates)
+        if self.is_by_row:
+            self._pairs = Exclusions(excluded_matrices(_as_pairs(candidates), id_names), both_ids)
+        elif candidates is None:
+            self._ranker = whole_ranker()
+        else:
+            columns = known_columns(ids, candidates, "candidates")
+            self._ranker, self.count = Ranker(vectors, columns), len(columns)
+
+    def top(
+        self, factors: np.ndarray, rows: np.ndarray, row_ids: pd.Index, k: int, excluded: CSRBlock
+    ) -> Ranking:
+        """Rank for `factors[rows]`, which have these ids. Query i skips row i of `excluded`."""
+        if self._ranker is not None:
+            return self._ranker.top(factors, rows, k, excluded, self._banned)
+        assert self._pairs is not None
+        own = united(list(self._pairs.select(row_ids)), excluded.shape)
+        queries, cols = own.entry_rows(), own.indices
+        cells = [
+            each.entry_rows() * np.int64(self.count) + each.indices for each in (own, excluded)
+        ]
+        is_allowed = ~np.isin(*cells) & ~np.isin(cols, self._banned)
+        queries, cols = queries[is_allowed], cols[is_allowed]
+        scores = pair_scores((factors, self._vectors), rows[queries], cols)
+        order = np.lexsort((cols, -scores, queries))
+        ranks = np.arange(len(order)) - np.searchsorted(queries, queries)
+        best, order, ranks = (
+            blank(len(rows), min(k, self.count)),
+            order[ranks < k],
+            ranks[ranks < k],
+        )
+        best[0][queries[order], ranks], best[1][queries[order], ranks] = cols[order], scores[order]
+        return best
+
+
+def _as_pairs(candidates: Candidates) -> pd.DataFrame:
+    if not isinstance(candidates, Mapping):
+        return candidates
+    lists = {
+        row: as_index(list(own) if isinstance(own, set) else own, "candidates")
+        for row, own in candidates.items()
+    }
+    pairs = [(row, col) for row, own in lists.items() for col in own]
+    return pd.DataFrame(pairs, columns=["row_id", "col_id"])
