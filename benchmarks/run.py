@@ -36,7 +36,7 @@ INPUT = [
     "workers",
     "tfrecord",
 ]
-THROUGHPUT = [*INPUT, "end_to_end", "serving", "wals", "estimator"]
+THROUGHPUT = [*INPUT, "end_to_end", "serving", "wals", "wals_online", "estimator"]
 SCRIPTS = [*THROUGHPUT, "scale", "wals_scale", "wals_cluster", "recall", "peers", "table_peers"]
 PACKAGES = ["tensorflow", "numpy", "pyarrow", "numba", "implicit", "irspack"]
 

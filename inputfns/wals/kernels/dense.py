@@ -15,6 +15,7 @@ from inputfns.wals.kernels.simd import (
     Pointer,
     Size,
     at,
+    half_of,
     load,
     load_apart,
     pointer,
@@ -230,3 +231,11 @@ def add_gramian(a: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
                 target, source = at(pointer(out), (top + row) * width), at(sums, row * width)
                 for col in range(left, width):
                     target[col] += source[col]
+
+
+@kernel
+def round_to_halves(matrix: np.ndarray, out: np.ndarray) -> None:
+    """Cast with the processor's own instruction. `out` is float16, seen as uint16."""
+    for row in range(len(matrix)):
+        for col in range(matrix.shape[1]):
+            out[row, col] = half_of(matrix[row, col])

@@ -30,18 +30,19 @@ Values: TypeAlias = Sequence[ir.Value]
 Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]
 
 
-def _register_lanes() -> int:
-    """Return the floats in a register of the processor that Numba compiles, and caches, for."""
-    features = numba.config.CPU_FEATURES
-    if features is None:
-        try:
-            features = binding.get_host_cpu_features().flatten()
-        except RuntimeError:
-            features = ""
-    return 16 if "+avx512f" in features else 8
+def _processor_features() -> str:
+    """Return those of the processor that Numba compiles, and caches, for."""
+    if numba.config.CPU_FEATURES is not None:
+        return str(numba.config.CPU_FEATURES)
+    try:
+        return str(binding.get_host_cpu_features().flatten())
+    except RuntimeError:
+        return ""
 
 
-LANES = _register_lanes()
+LANES = 16 if "+avx512f" in _processor_features() else 8
+HAS_HALVES = "+f16c" in _processor_features()
+"""Whether it converts float16. Numba lacks that type, so such an array is passed as uint16."""
 LINE = 16  # Floats in a cache line.
 AHEAD = 32  # How many lookups before its use a scattered address is fetched.
 ONE = (0,)  # The size of a vector of one register.
@@ -84,9 +85,22 @@ def _address(builder: Builder, base: ir.Value, register: int) -> ir.Value:
     return builder.bitcast(builder.gep(base, [_INT(register * LANES)]), _REGISTER.as_pointer())
 
 
+def _holds_halves(base: ir.Value) -> bool:
+    return bool(base.type.pointee == ir.IntType(16))
+
+
+def _read(builder: Builder, base: ir.Value, register: int) -> ir.Value:
+    """Load a register from float32, or from float16."""
+    if not _holds_halves(base):
+        return builder.load(_address(builder, base, register), align=4)
+    halves = ir.VectorType(ir.HalfType(), LANES).as_pointer()
+    address = builder.bitcast(_address(builder, base, register), halves)
+    return builder.fpext(builder.load(address, align=2), _REGISTER)
+
+
 def _fetch(builder: Builder, base: ir.Value, register: int) -> None:
     """Start to bring a register's cache line into the cache, if it is the first of that line."""
-    if register * LANES % LINE == 0:
+    if register * LANES % (2 * LINE if _holds_halves(base) else LINE) == 0:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         address = builder.bitcast(_address(builder, base, register), cgutils.voidptr_t)
@@ -191,6 +205,16 @@ def store(_: Context, base: Pointer, vector: Vector) -> Intrinsic:
 
 
 @intrinsic
+def half_of(_: Context, number: types.Float) -> Intrinsic:
+    """Return the bits of the nearest float16."""
+
+    def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
+        return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
+
+    return types.uint16(types.float32), emit
+
+
+@intrinsic
 def zeros(_: Context, size: types.UniTuple) -> Intrinsic:
     """Return a vector of zeros."""
     return Vector(len(size))(size), lambda *_: ir.ArrayType(_REGISTER, len(size))(None)
@@ -216,9 +240,7 @@ def four_dots(_: Context, x: Vector, four: Four) -> Intrinsic:
         partial: dict[tuple[int, int], ir.Value] = {}
         for i, own in enumerate(_split(context, builder, args[0], x, x.registers)):
             for which, base in enumerate(bases):
-                term = builder.fmul(
-                    own, builder.load(_address(builder, base, i), align=4), flags=_FUSE
-                )
+                term = builder.fmul(own, _read(builder, base, i), flags=_FUSE)
                 before = partial.get(key := (which, i % chains))
                 partial[key] = term if before is None else builder.fadd(term, before, flags=_FUSE)
         sums = [partial[which, 0] for which in range(4)]
@@ -257,7 +279,7 @@ def add_four(
             sums = builder.load(target := _address(builder, args[0], i), align=4)
             for factor, base, ahead in zip(factors, bases, later, strict=True):
                 _fetch(builder, ahead, i)
-                register = builder.load(_address(builder, base, i), align=4)
+                register = _read(builder, base, i)
                 sums = builder.fadd(builder.fmul(factor, register, flags=_FUSE), sums, flags=_FUSE)
             builder.store(sums, target, align=4)
 

@@ -9,7 +9,17 @@ from __future__ import annotations
 
 import numpy as np
 
-from inputfns.wals.kernels.dense import Panels, batch_scratch, multiply, padded, panels_of, strided
+from inputfns.wals.kernels.dense import (
+    Panels,
+    aligned,
+    batch_scratch,
+    multiply,
+    padded,
+    panels_of,
+    round_to_halves,
+    round_up,
+    strided,
+)
 from inputfns.wals.kernels.least_squares import Turns
 from inputfns.wals.kernels.simd import LINE
 from inputfns.wals.resources import parallel_map, spans
@@ -34,6 +44,7 @@ class Basis:
         self, gramian: np.ndarray, unobserved_weight: float, regularization: float | None
     ) -> None:
         self.diagonal: np.ndarray = np.ones(len(gramian))
+        self.is_bounded = False  # Whether no turned fixed factor exceeds 1.
         self.regularization = 0.0  # The part of each row's that `diagonal` includes.
         if (
             regularization is not None
@@ -41,6 +52,7 @@ class Basis:
             and (found := _cholesky(gramian, regularization / unobserved_weight))
         ):
             (into, back), self.regularization = found, regularization
+            self.is_bounded = True
         else:
             values, into = np.linalg.eigh(gramian)
             # Below this an eigenvalue is rounding, and dividing by it would magnify noise.
@@ -56,6 +68,21 @@ class Basis:
 
     def turn_fixed(self, factors: np.ndarray, out: np.ndarray) -> None:
         _multiply(factors, self._fixed_into, out)
+
+    def turned_halves(self, factors: np.ndarray) -> np.ndarray:
+        """Return the fixed factors, turned and `aligned`, as float16."""
+        rows, width = len(factors), round_up(factors.shape[1], LINE)
+        memory = aligned(rows, width // 2, make=np.empty).ravel().view(np.float16)
+        halves = memory[: rows * width].reshape(rows, width)
+
+        def work(span: slice) -> None:
+            part = strided(factors[span])
+            turned = aligned(*part.shape, make=np.empty)[: len(part)]
+            multiply(part, self._fixed_into, turned, batch_scratch(width))
+            round_to_halves(turned, halves[span].view(np.uint16))
+
+        parallel_map(work, spans(len(factors), DENSE_ROWS))
+        return halves
 
     def turn_fixed_back(self, factors: np.ndarray, out: np.ndarray) -> None:
         _multiply(factors, panels_of(self._fixed_back), out)

@@ -14,7 +14,7 @@ import numpy as np
 from inputfns.wals.kernels import least_squares
 from inputfns.wals.kernels.dense import BATCH, aligned, batch_scratch, padded
 from inputfns.wals.kernels.least_squares import GATHERED, SPARE, RowSystems
-from inputfns.wals.kernels.simd import LANES
+from inputfns.wals.kernels.simd import HAS_HALVES, LANES
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.resources import parallel_map, spans
 from inputfns.wals.solving.basis import Basis
@@ -30,6 +30,7 @@ from inputfns.wals.solving.objective import (
 METHODS = ("auto", "exact", "cg")
 TOLERANCE = 1e-3
 _MAX_EXACT_DIMENSION = 16
+_MOST_PLAIN_DIMENSION, _MOST_HALF_BYTES = 64, 1 << 28
 _TASK_COST = 1 << 18  # The work in one task of solving, counted in entries.
 _ROW_COST = 32  # The work for a row apart from its entries.
 _ONES = np.empty(0, np.float32)  # The kernels read an empty array of weights as ones.
@@ -58,6 +59,15 @@ def basis_for(gramian: np.ndarray, objective: Objective, method: str) -> Basis |
         return None
     shared = None if objective.regularization_exponent else objective.regularization
     return Basis(gramian, objective.unobserved_weight, shared)
+
+
+def _gains_by_halves(fixed: np.ndarray, basis: Basis) -> bool:
+    """Tell whether to read the fixed factors from a copy in float16. The sums stay in float32.
+
+    Wide factors wait for memory, so half the bytes save a tenth to a quarter of a sweep.
+    """
+    is_wide = fixed.shape[1] > _MOST_PLAIN_DIMENSION
+    return HAS_HALVES and is_wide and basis.is_bounded and 2 * fixed.size <= _MOST_HALF_BYTES
 
 
 class Solver:
@@ -109,6 +119,9 @@ class Solver:
 
         self._basis = basis or Basis(gramian, unobserved_weight, None)
         self._gramian64 = np.diag(self._basis.diagonal)
+        if not is_turned and _gains_by_halves(fixed, self._basis):
+            self._fixed, self._borrowed = self._basis.turned_halves(fixed), False
+            return
         self._fixed = aligned(*fixed.shape, make=np.empty) if storage is None else storage
         if not is_turned:
             self._basis.turn_fixed(fixed, self._fixed[: len(fixed)])
@@ -189,7 +202,7 @@ class Solver:
         length, solved = max(longest, width) + SPARE, np.ascontiguousarray(out)
         sums = least_squares.conjugate_gradient(
             rows,
-            self._fixed,
+            self._fixed.view(np.uint16) if self._fixed.dtype == np.float16 else self._fixed,
             self._whole_side,
             self._basis.turns,
             solved,

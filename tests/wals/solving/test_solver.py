@@ -12,6 +12,7 @@ from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.solving.objective import gramian
 from inputfns.wals.solving.solver import Solver
 from tests.wals import plain
+from tests.wals.plain import fit, ratings, read
 
 both = pytest.mark.parametrize("method", ["exact", "cg"])
 
@@ -128,3 +129,11 @@ def test_a_plain_processor_works_and_a_second_process_compiles_nothing(tmp_path,
     )
     assert first > 0
     assert second == 0
+
+
+@pytest.mark.parametrize("dimension", [72, 128])
+def test_fixed_factors_in_float16_cost_next_to_no_loss(dimension, monkeypatch):
+    data = read(ratings(900, 700, 0.05))
+    halves = fit(data, dimension, max_sweeps=6).history["loss"]
+    monkeypatch.setattr("inputfns.wals.solving.solver.HAS_HALVES", False)
+    np.testing.assert_allclose(halves, fit(data, dimension, max_sweeps=6).history["loss"], 1e-3)
