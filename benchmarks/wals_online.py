@@ -12,6 +12,7 @@ os.environ.pop("OPENBLAS_CORETYPE", None)  # It would hold the peer to older ins
 
 import itertools
 import tempfile
+import time
 from collections.abc import Callable
 
 import harness
@@ -40,7 +41,12 @@ def model_of(items: int, spread: float) -> tuple[WALS, np.ndarray]:
 
 def milliseconds(request: Callable[[int], object], calls: int = 10) -> Callable[[], float]:
     request(0)
-    return lambda: harness.timed(lambda: [request(user) for user in range(calls)]) / calls * 1e3
+
+    def measure() -> float:
+        time.sleep(0.2)  # The threads of BLAS spin for a while after the last contender's call.
+        return harness.timed(lambda: [request(user) for user in range(calls)]) / calls * 1e3
+
+    return measure
 
 
 def compare_exports(report: harness.Report, kind: str, model: WALS, seen: np.ndarray) -> None:

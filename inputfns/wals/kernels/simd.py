@@ -157,10 +157,10 @@ def at(_: Context, base: Pointer, offset: types.Integer) -> Intrinsic:
 
 @intrinsic
 def load(_: Context, base: Pointer, size: types.UniTuple) -> Intrinsic:
-    """Read a vector."""
+    """Read a vector, of float32 or float16."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
-        registers = [builder.load(_address(builder, args[0], i), align=4) for i in range(len(size))]
+        registers = [_read(builder, args[0], i) for i in range(len(size))]
         return cgutils.pack_array(builder, registers)
 
     return Vector(len(size))(base, size), emit

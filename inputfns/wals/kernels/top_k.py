@@ -11,6 +11,7 @@ from inputfns.wals.kernels.simd import (
     LINE,
     ONE,
     Pointer,
+    Vector,
     any_from,
     at,
     load,
@@ -22,6 +23,7 @@ from inputfns.wals.kernels.simd import (
 
 _PANELS_CACHED = 8  # A panel holds LINE columns. So many stay in the cache while queries go by.
 _PANEL, _LINES_AHEAD = (0,) * (LINE // LANES), 64
+_SKETCH_ERROR = 2e-3  # Four times what float16 can change a product of two unit vectors by.
 
 
 @inlined
@@ -58,22 +60,28 @@ def _holds(items: Pointer, low: int, end: int, item: int) -> bool:
 
 
 @inlined
-def _store_one_row(
-    out: Pointer, query: Pointer, panels: Pointer, dimension: int, count: int
-) -> None:
-    """As `store_products`, for a lone query. A whole tile would be eight times the work."""
-    for panel in range(count):
-        sums, columns = zeros(_PANEL), at(panels, panel * dimension * LINE)
-        for step in range(dimension):
-            prefetch(at(columns, (step + _LINES_AHEAD) * LINE), ONE)
-            sums = sums + query[step] * load(at(columns, step * LINE), _PANEL)
-        store(at(out, panel * LINE), sums)
+def _panel_scores(query: Pointer, panel: Pointer, dimension: int) -> Vector:
+    sums = zeros(_PANEL)
+    for step in range(dimension):
+        prefetch(at(panel, (step + _LINES_AHEAD) * LINE), ONE)
+        sums = sums + query[step] * load(at(panel, step * LINE), _PANEL)
+    return sums
+
+
+@inlined
+def _reaches(scores: Pointer, bar: float) -> bool:
+    """Tell whether any of a panel's scores does."""
+    found = False
+    for start in range(0, LINE, LANES):
+        found |= any_from(load(at(scores, start), ONE), bar)
+    return found
 
 
 @kernel
 def keep_best(
     queries: np.ndarray,
     panels: np.ndarray,
+    sketch: np.ndarray,
     order: np.ndarray,
     lengths: tuple[np.ndarray, np.ndarray],
     bounds: np.ndarray,
@@ -89,6 +97,9 @@ def keep_best(
     short to matter are never scored. Query i skips the sorted columns
     `excluded[bounds[i, 0]:bounds[i, 1]]`, and all skip the sorted `banned`. `cols` starts at -1,
     and `scores` at what a column must exceed.
+
+    A lone query waits for memory. `sketch` halves that, unless it is empty: it has each panel over
+    its length, in float16, and the panel itself is read only if the sketch comes near the bar.
     """
     count, k = scores.shape
     num_panels, dimension, _ = panels.shape
@@ -107,7 +118,14 @@ def keep_best(
             rows = at(pointer(queries), top * width)
             out, columns = pointer(scratch), at(pointer(panels), first * gap)
             if bottom - top == 1:
-                _store_one_row(out, rows, columns, dimension, last - first)
+                for panel in range(first, last):  # A whole tile would be eight times the work.
+                    own = at(out, (panel - first) * LINE)
+                    if len(sketch):
+                        rough = _panel_scores(rows, at(pointer(sketch), panel * gap), dimension)
+                        store(own, (rough + _SKETCH_ERROR * lengths[0][top]) * lengths[1][panel])
+                        if not _reaches(own, best[top * k]):
+                            continue
+                    store(own, _panel_scores(rows, at(pointer(panels), panel * gap), dimension))
             else:
                 store_products(out, span, rows, width, 1, columns, dimension, gap, last - first)
             for i in range(top, bottom):

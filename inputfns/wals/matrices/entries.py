@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 Chunk: TypeAlias = tuple[RowLocation, pa.RecordBatch]
 
 MAX_CHUNK_ROWS = 1 << 18
+_NUMBERED_AT_ONCE = 1 << 20
 _POSITION_BYTES = 96  # An id, offsets while sorting, and the narrowest factors.
 _NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
 
@@ -113,13 +114,22 @@ def table_entries(table: EntryTable) -> tuple[Ids, Entries]:
     """Read a whole table at once."""
     names, numbers = table.names, []
     numberings = [Numbering(f"column {name!r}") for name in names.ids]
-    codes: list[list[np.ndarray]] = []  # [chunk][side]
+    codes: list[list[np.ndarray]] = [[], []]  # [side][chunk]
+    waiting: list[pa.RecordBatch] = []  # Threads take too long to start for each small chunk.
+
+    def number(side: int) -> None:
+        codes[side] += [numberings[side].add(each.column(names.ids[side])) for each in waiting]
+
     for location, batch in read_ahead(table.scan()):
         numbers.append(checked_numbers(batch, location, names))
-        codes.append(numbered(numberings, [batch.column(name) for name in names.ids]))
+        waiting.append(batch)
+        if sum(map(len, waiting)) >= _NUMBERED_AT_ONCE:
+            parallel_map(number, (ROWS, COLS))
+            waiting.clear()
+    parallel_map(number, (ROWS, COLS))
+    waiting.clear()
     (row_ids, rows), (col_ids, cols) = parallel_map(
-        lambda side: table_and_positions(numberings[side], [each[side] for each in codes]),
-        (ROWS, COLS),
+        lambda side: table_and_positions(numberings[side], codes[side]), (ROWS, COLS)
     )
     codes.clear()
     values, weights = zip(*numbers, strict=True)

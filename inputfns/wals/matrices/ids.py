@@ -70,8 +70,8 @@ class IdTable:
         if {ids.dtype.kind, self.index.dtype.kind} in ({"f", "i"}, {"f", "u"}):
             # As floats, large integers would match their neighbours.
             return self.index.astype(object).get_indexer(ids.astype(object))
-        is_long_text = len(self) > FEW_IDS and self.index[:1].inferred_type == "string"
-        if is_long_text and len(ids) and ids.inferred_type == "string" and not ids.hasnans:
+        is_text = len(ids) and ids.inferred_type == "string" and not ids.hasnans
+        if is_text and len(self) > FEW_IDS and self.index[:1].inferred_type == "string":
             column = pa.table({"id": pa.array(ids, pa.large_string())})["id"].combine_chunks()
             return self._numbering.codes(column).astype(np.intp)
         return self.index.get_indexer(ids)

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from typing import TypeAlias
 
 import numpy as np
 
-from inputfns.wals.kernels.dense import aligned, padded
-from inputfns.wals.kernels.simd import LINE
+from inputfns.wals.kernels.dense import aligned, padded, round_to_halves
+from inputfns.wals.kernels.simd import HAS_HALVES, LINE
 from inputfns.wals.kernels.top_k import keep_best
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS
@@ -17,6 +18,7 @@ _QUERIES = 512  # Rows that one task ranks.
 ROUNDING = 1.001
 _FIRST_PANELS = 1 << 10
 _NO_COLUMNS = np.empty(0, np.int32)
+_NO_SKETCH = np.empty((0, 0), np.uint16 if HAS_HALVES else np.float32)
 _PAIRS = 1 << 13  # Pairs that one task scores.
 
 
@@ -46,6 +48,15 @@ class Ranker:
             whole[: len(some)] = unit_rows(some) if cosine else some
             self._panels[span] = whole.reshape(-1, LINE, dimension).swapaxes(1, 2)
 
+    @functools.cached_property
+    def _sketch(self) -> np.ndarray:
+        """The panels over their lengths, in float16. See `keep_best`."""
+        flat = self._panels.reshape(len(self._panels), -1)
+        sketch, lengths = np.empty(flat.shape, np.uint16), np.where(self._lengths, self._lengths, 1)
+        for span in spans(len(flat), _PAIRS // LINE):
+            round_to_halves((flat[span] / lengths[span, None]).astype(np.float32), sketch[span])
+        return sketch
+
     def top(
         self,
         factors: np.ndarray,
@@ -64,10 +75,18 @@ class Ranker:
         excluded = excluded or CSRBlock.empty(len(rows), self._count)
         bounds = np.stack([excluded.indptr[:-1], excluded.indptr[1:]], axis=1)
 
-        def rank(span: slice, panels: slice, best: Ranking) -> Ranking:
+        def rank(
+            span: slice, panels: slice, best: Ranking, sketch: np.ndarray = _NO_SKETCH
+        ) -> Ranking:
             lengths = lengths_of(factors, rows[span]), self._lengths[panels]
             order = self._order[panels.start * LINE : panels.stop * LINE]
-            given = padded(factors[rows[span]]), self._panels[panels], order, lengths
+            given = (
+                padded(factors[rows[span]]),
+                self._panels[panels],
+                sketch[panels],
+                order,
+                lengths,
+            )
             keep_best(*given, bounds[span], excluded.indices, banned, best[1], best[0])
             return best
 
@@ -83,9 +102,10 @@ class Ranker:
         if not (lengths_of(factors, rows) * self._lengths[_FIRST_PANELS] >= scores[:, -1]).any():
             return cols, scores
         bar = np.repeat(np.nextafter(scores[:, -1:], np.float32(-np.inf)), cols.shape[1], axis=1)
+        sketch = self._sketch if len(rows) == 1 and HAS_HALVES else _NO_SKETCH
         parts = spans(panels, 8 * _FIRST_PANELS, start=_FIRST_PANELS)
         found += parallel_map(
-            lambda part: rank(everyone, part, (np.full_like(cols, -1), bar.copy())), parts
+            lambda part: rank(everyone, part, (np.full_like(cols, -1), bar.copy()), sketch), parts
         )
         all_cols, all_scores = map(np.hstack, zip(*found, strict=True))
         all_scores[all_cols < 0] = -np.inf
