@@ -99,14 +99,15 @@ def test_keras_knows_the_length_and_predicts_each_row(path):
     assert history.history["loss"][-1] < history.history["loss"][0]
     assert len(model.predict(fn(), verbose=0)) == 10
     padded = fn.replace(remainder="pad", shuffle=False)
-    assert batches(padded.for_keras())[2] == ({"x": [8, 9, 8, 8]}, [8, 9, 8, 8], [1, 1, 0, 0])
+    weights = pytest.approx([1.2, 1.2, 0, 0])  # Ten real rows stand for twelve.
+    assert batches(padded.for_keras())[2] == ({"x": [8, 9, 8, 8]}, [8, 9, 8, 8], weights)
     model.fit(padded.for_keras(), verbose=0, shuffle=False)
     assert int(model.optimizer.iterations.numpy()) == 12
 
 
-def test_for_keras_warns_that_keras_would_take_a_short_first_pass_for_an_epoch(path):
-    with pytest.warns(UserWarning, match="steps_per_epoch"):
-        ifn.parquet_input_fn(path, batch_size=4, start_step=1).for_keras()
+def test_start_step_shortens_only_the_first_pass_for_keras(path):
+    dataset = ifn.parquet_input_fn(path, batch_size=4, start_step=1).for_keras()
+    assert [sum(1 for _ in dataset) for _ in range(3)] == [2, 3, 3]
 
 
 def test_the_estimator_predicts_no_filler_and_misses_a_label_clearly(path, tmp_path):

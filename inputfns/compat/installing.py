@@ -6,6 +6,7 @@ import importlib.util
 import os
 import sys
 
+from inputfns.compat import orca
 from inputfns.errors import InputError
 
 _LEGACY_KERAS = "TF_USE_LEGACY_KERAS"
@@ -14,7 +15,8 @@ _LEGACY_KERAS = "TF_USE_LEGACY_KERAS"
 def install(v1: bool = False) -> None:
     """Give TensorFlow its `tf.estimator` back. Call this before TensorFlow or Keras is imported.
 
-    It needs the extra `tf-estimator`, and makes `tf.keras` Keras 2. A second call does no harm.
+    It needs the extra `tf-estimator`, and makes `tf.keras` Keras 2. Orca's imports then give
+    our shards and estimator. A second call does no harm.
 
     Args:
         v1: Also give your own code TensorFlow 1's names, with `tf.contrib`, when it next imports
@@ -32,6 +34,7 @@ def install(v1: bool = False) -> None:
         from inputfns.compat import estimator_wheel
 
         estimator_wheel.attach()
+    orca.enable()
     if v1:
         from inputfns.compat import tensorflow_1
 

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import tensorflow as tf
-from typing_extensions import Unpack
+from typing_extensions import Self, Unpack
 
 from inputfns import factories
+from inputfns.compat.exports import as_receiver_fn
+from inputfns.compat.monitors import attached
+from inputfns.errors import InputError
 from inputfns.estimator import run_config
+from inputfns.estimator.calling import call_model_fn
 from inputfns.estimator.contrib.arrays import Data
 from inputfns.estimator.contrib.model_fn_ops import MetricSpec, MetricSpecs, ModelFnOps
 from inputfns.estimator.contrib.sk_compat import SKCompat
@@ -18,12 +23,14 @@ from inputfns.estimator.estimator import ModelFnEstimator
 from inputfns.estimator.loops.modes import EvalResult
 from inputfns.estimator.spec import Hooks, ModeKeys
 from inputfns.factories import generator_input_fn
+from inputfns.support.nests import Nest
 
 __all__ = [
     "Estimator",
     "MetricSpec",
     "ModeKeys",
     "ModelFnOps",
+    "PredictionKey",
     "RunConfig",
     "SKCompat",
     "generator_input_fn",
@@ -35,17 +42,30 @@ numpy_input_fn = functools.partial(factories.numpy_input_fn, shuffle=True)
 pandas_input_fn = functools.partial(factories.pandas_input_fn, shuffle=True)
 
 
+class PredictionKey:
+    CLASSES, PROBABILITIES, LOGITS = "classes", "probabilities", "logits"
+    LOGISTIC, SCORES = "logistic", "scores"
+
+
 class ContribRunConfig(tf.compat.v1.estimator.RunConfig):
     """Both kinds of Estimator take it."""
 
     def __init__(
         self,
-        *,
+        master: str | None = None,
         num_cores: int = 0,
         log_device_placement: bool = False,
         gpu_memory_fraction: float = 1,
+        *,
+        evaluation_master: str = "",
         **settings: Unpack[run_config.RunSettings],
     ) -> None:
+        if master or evaluation_master:
+            raise InputError(
+                "a master's address cannot be set.", "Pass '', and describe a cluster in TF_CONFIG."
+            )
+        if settings.get("save_checkpoints_steps") and not settings.get("save_checkpoints_secs"):
+            settings["save_checkpoints_secs"] = None
         if settings.get("session_config") is None:
             session = settings["session_config"] = run_config.default_session_config()
             session.inter_op_parallelism_threads = session.intra_op_parallelism_threads = num_cores
@@ -56,6 +76,39 @@ class ContribRunConfig(tf.compat.v1.estimator.RunConfig):
 
 class ContribEstimator(ModelFnEstimator):
     """Data comes first in `evaluate` and `predict`."""
+
+    def __init__(
+        self,
+        model_fn: Callable[..., object],
+        model_dir: run_config.StrPath | None = None,
+        config: Any = None,
+        params: object = None,
+        feature_engineering_fn: Callable[[Nest, Nest], tuple[Nest, Nest]] | None = None,
+        **options: Any,
+    ) -> None:
+        def engineered(features: Nest, labels: Nest, mode: str, params: Any, config: Any) -> object:
+            assert feature_engineering_fn is not None
+            given = feature_engineering_fn(features, labels)
+            return call_model_fn(model_fn, *given, mode, params, config)
+
+        function = engineered if feature_engineering_fn else model_fn
+        super().__init__(function, model_dir, config, params, **options)
+
+    def train(
+        self, input_fn: Callable[..., object], hooks: Hooks = None, *arguments: Any, **options: Any
+    ) -> Self:
+        return super().train(input_fn, attached(hooks, self), *arguments, **options)
+
+    def export_savedmodel(  # type: ignore[override]
+        self,
+        export_dir_base: run_config.StrPath,
+        serving_input_fn: Callable[[], Any] | None = None,
+        default_output_alternative_key: str | None = None,
+        *arguments: Any,
+        **options: Any,
+    ) -> bytes:
+        receiver_fn = as_receiver_fn(serving_input_fn or options.pop("serving_input_receiver_fn"))
+        return super().export_savedmodel(export_dir_base, receiver_fn, *arguments, **options)
 
     def evaluate(  # type: ignore[override]
         self,
@@ -95,6 +148,11 @@ class ContribEstimator(ModelFnEstimator):
         *,
         y: Data | None = None,
     ) -> Any:
+        if input_fn is not None and not as_iterable:  # contrib then gave the first batch.
+            with contextlib.closing(
+                super().predict(input_fn, outputs, None, None, False)
+            ) as batches:
+                return next(batches)
         return super().predict(
             input_fn,
             outputs,

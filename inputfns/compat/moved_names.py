@@ -1,7 +1,8 @@
-"""Puts back the private names of TensorFlow that `tf_slim` and old programs use."""
+"""Puts back private names of TensorFlow, and aliases of NumPy, that old programs use."""
 
 import importlib
 
+import numpy as np
 import tensorflow as tf
 
 _MOVED = {
@@ -13,6 +14,8 @@ _MOVED = {
 
 def fill() -> None:
     v1 = tf.compat.v1
+    for kind in bool, int, float, complex, object, str:
+        vars(np).setdefault(kind.__name__, kind)
     for module, names in _MOVED.items():
         for name in names.split():
             _names_of(module).setdefault(name, getattr(v1, name))

@@ -228,7 +228,10 @@ class WALSMatrixFactorization(Recommender):
         saved = self._store.checkpoint_of(self._fitted())
         folder = _local_folder(os.fspath(model_dir))
         with checkpoint.lock_model_dir(folder):
-            checkpoint.save(folder, saved)
+            if self.model_dir and os.path.realpath(folder) == os.path.realpath(self.model_dir):
+                self._store.save(saved.state)
+            else:
+                checkpoint.save(folder, saved)
 
     def fit(
         self,
@@ -308,6 +311,8 @@ class WALSMatrixFactorization(Recommender):
         """
         adapter = adapter_for(input_fn, self._shape, self._config)
         steps = None if steps is None else whole_number("steps", steps)
+        if adapter.matrix is not None:
+            self._require_values(adapter.matrix, "input_fn")
         fitted, skip = self._fitted(), one_of("unknown", unknown, ("error", "skip")) == "skip"
         batches = adapter.eval_batches(fitted.ids, one_pass=steps is None, skip_unknown=skip)
         results = WALSEvaluator(self._store.loaded(), self._objective).evaluate(batches, steps)
@@ -326,7 +331,7 @@ class WALSMatrixFactorization(Recommender):
         weights: Weights = 1.0
         if adapter.matrix is not None:
             asked = adapter.matrix.ids[ROWS].index
-            weights = self._history_weights(asked, None, ROWS, "recommend_new its row_weights")
+            weights = self._history_weights(asked, None, ROWS, None)
         return WALSEvaluator(self._store.loaded(), self._objective).projections(batches, weights)
 
     def predict(

@@ -141,6 +141,7 @@ class Submodel:
             biases=sweeper.biases and self._whole_biases(sweeper.biases),
             best=best and self._merged(best),
             id_names=self._adapter.id_names or whole.id_names,
+            damping=self._adapter.matrix.options.damping if self._adapter.matrix else None,
         )
 
     def _held_columns(self, sweeper: Sweeper) -> np.ndarray | None:

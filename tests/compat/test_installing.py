@@ -85,14 +85,14 @@ def test_absent_names_of_contrib_say_what_to_do():
         import pytest, inputfns as ifn
         ifn.compat.install(v1=True)
         import tensorflow as tf
-        with pytest.raises(AttributeError, match=r"tensorflow.contrib.lookup.\\n.*tf.lookup"):
-            tf.contrib.lookup
+        with pytest.raises(AttributeError, match=r"tensorflow.contrib.crf.\\n.*1.15.5"):
+            tf.contrib.crf
         with pytest.raises(ImportError, match=r"examples.\\nUse tf.keras.datasets"):
             from tensorflow.examples.tutorials.mnist import input_data
         with pytest.raises(ImportError, match=r"contrib.seq2seq.\\n"):
             from tensorflow.contrib.seq2seq import BasicDecoder
-        with pytest.raises(ImportError, match=r"learn.DNNClassifier.\\n.*are in tf.estimator"):
-            from tensorflow.contrib.learn import DNNClassifier
+        with pytest.raises(ImportError, match=r"learn.DNNEstimator.\\n.*are in tf.estimator"):
+            from tensorflow.contrib.learn import DNNEstimator
         assert tf.keras.datasets.mnist and tf.estimator.DNNClassifier and tf.lookup
         print("passed")
     """)
@@ -131,5 +131,22 @@ def test_tpus_and_strategies_over_machines_raise():
         with pytest.raises(ifn.InputError, match="strategies over several machines"):
             tf.estimator.RunConfig(train_distribute=strategy)
         assert tf.estimator.RunConfig().num_worker_replicas == 2
+        print("passed")
+    """)
+
+
+def test_a_real_orca_is_left_alone(tmp_path):
+    (tmp_path / "zoo").mkdir()
+    (tmp_path / "zoo" / "__init__.py").write_text("is_real = True")
+    passes(f"""
+        import sys, pytest, inputfns as ifn
+        sys.path.append({str(tmp_path)!r})
+        ifn.compat.install()
+        import zoo, bigdl.orca.data.pandas
+        assert zoo.is_real and bigdl.orca.data.pandas.read_json
+        with pytest.raises(ModuleNotFoundError):
+            import zoo.orca
+        with pytest.raises(ImportError, match="install the real package"):
+            import bigdl.orca.learn.pytorch
         print("passed")
     """)

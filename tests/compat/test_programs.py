@@ -91,3 +91,20 @@ def test_bare_keras_private_modules_and_either_config(run):
 def test_a_program_of_tensorflow_1_is_told_of_the_flag(run, name):
     with pytest.raises(AssertionError, match="Put --v1 before the program"):
         run(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("contrib_canned.py", "canned"),
+        ("contrib_experiments.py", "experiments"),
+        ("contrib_moved.py", "[1, 0] (5, 2, 3)"),
+    ],
+)
+def test_more_of_contrib(run, name, output):
+    assert run("--v1", name).stdout == f"{output}\n"
+
+
+@pytest.mark.parametrize("nodes", ["1", "2"])
+def test_an_orca_program(run, nodes):
+    assert run("--v1", "orca_ratings.py", nodes).stdout == "recommended\n"

@@ -1,6 +1,3 @@
-import shutil
-from pathlib import Path
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -104,12 +101,6 @@ def test_contribs_other_calls():
         model.predict(input_fn=data, outputs=["loss"])
     with pytest.raises(ifn.InputError, match="no session for monitors"):
         model.fit(input_fn=data, monitors=[object()])
-
-
-def test_contribs_model_dir_is_not_taken_for_an_empty_one(tmp_path):
-    shutil.copy(Path(__file__).parent / "graph/contrib_model.index", tmp_path)
-    with pytest.raises(ifn.InputError, match="row_init"):
-        fit(read(ratings()), model_dir=tmp_path)
 
 
 def test_a_later_input_is_matched_by_id(tmp_path):

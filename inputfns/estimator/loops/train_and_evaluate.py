@@ -7,6 +7,7 @@ import os
 import time
 from collections import namedtuple
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import tensorflow as tf
 
@@ -97,12 +98,16 @@ def train_and_evaluate(
     Returns the last evaluation's metrics, and what each exporter returned for it. In a
     TF_CONFIG cluster each process plays its role, and returns when that is done. Only an evaluator
     or a master evaluates; the others return `({}, [])`.
+
+    A `WALSMatrixFactorization` is evaluated once, when it has been trained.
     """
     if not isinstance(train_spec, TrainSpec) or not isinstance(eval_spec, EvalSpec):
         raise ArgumentTypeError(
             "train_and_evaluate takes an estimator, a TrainSpec and an EvalSpec, in that order.",
             "Make the two with inputfns.TrainSpec and inputfns.EvalSpec.",
         )
+    if is_wals(estimator):
+        return _with_wals(estimator, train_spec, eval_spec), []
     config = estimator.config
     if not (config.save_checkpoints_steps or config.save_checkpoints_secs):
         raise InputError(
@@ -141,6 +146,21 @@ def train_and_evaluate(
     return evaluator.run(estimator.latest_checkpoint(), is_final=True)
 
 
+def is_wals(estimator: object) -> bool:
+    return hasattr(estimator, "get_row_factors")
+
+
+def _with_wals(model: Any, train_spec: TrainSpec, eval_spec: EvalSpec) -> EvalResult:
+    if train_spec.hooks or train_spec.saving_listeners or eval_spec.hooks or eval_spec.exporters:
+        raise InputError(
+            "WALS runs in no session, so it takes no hooks, listeners or exporters.",
+            "Leave them out. Afterwards, read the model's history and call its export_saved_model.",
+        )
+    model.fit(train_spec.input_fn, max_steps=train_spec.max_steps)
+    steps = None if eval_spec.steps is _STEPS else eval_spec.steps
+    return dict(model.evaluate(eval_spec.input_fn, steps, eval_spec.name))
+
+
 class _Evaluator(CheckpointSaverListener):
     """Evaluates checkpoints and hands them to the exporters, when called or after a save."""
 
@@ -167,7 +187,11 @@ class _Evaluator(CheckpointSaverListener):
         spec, is_new = self._spec, checkpoint != self._checkpoint
         if is_new:
             self._metrics = self._estimator.evaluate(
-                spec.input_fn, spec.steps, spec.hooks, checkpoint, spec.name
+                input_fn=spec.input_fn,
+                steps=spec.steps,
+                hooks=spec.hooks,
+                checkpoint_path=checkpoint,
+                name=spec.name,
             )
             self._checkpoint = checkpoint
         for exporter in spec.exporters:

@@ -206,6 +206,8 @@ class _Continuation:
     def _grown_set(self, last: JsonObject) -> JsonObject:
         pipeline, first = self._pipeline, self._pipeline.inputs[0]
         changed = "; ".join(data_changes(last, self._now)) or "a joined table has changed"
+        if pipeline.shares is not None:  # The input may have become a mix.
+            changed = "; ".join([changed, *setting_changes(last, self._now, pipeline)])
         obstacles = {
             "under remainder='carry'": pipeline.options.remainder == "carry",
             "in a mix": pipeline.shares is not None,

@@ -182,11 +182,24 @@ class WALSModel:
     def _update(self, view: WorkerView, sp_input: object, transposed: bool) -> Update:
         with tf.name_scope(f"update_{view.own.name}_factors"):
             weigh = partial(view.weights, view.own)
-            rows, system, factors = self._solve(view, sp_input, transposed, weigh, known=True)
-            loss, regularization, weights = _numpy_op(
-                partial(numpy_ops.losses, view.shape), [factors, *system], [tf.float32] * 3, []
+            rows, cols, system, factors = self._solve(view, sp_input, transposed, weigh, known=True)
+            loss, regularization = _numpy_op(
+                partial(numpy_ops.losses, view.shape), [factors, *system], [tf.float32] * 2, []
             )
+            weights = self._sum_of_weights(view, rows, cols, *system[:2])
             return factors, view.own.update(rows, factors), loss, regularization, weights
+
+    def _sum_of_weights(
+        self, view: WorkerView, rows: tf.Tensor, cols: tf.Tensor, starts: tf.Tensor, at: tf.Tensor
+    ) -> tf.Tensor:
+        """It reads no cache and no Gramian, so it can be fetched before those are prepared."""
+        total = self._coefficients[0] * view.shape[0] * view.shape[1]
+        if view.own.weights and view.fixed.weights:
+            own = tf.repeat(view.own.gather(view.own.weights, rows), starts[1:] - starts[:-1])
+            fixed = tf.gather(view.fixed.gather(view.fixed.weights, cols), at)
+            scale = view.shape[0] / tf.cast(tf.maximum(tf.size(rows), 1), tf.float64)
+            total += scale * tf.reduce_sum(tf.cast(own * fixed, tf.float64))
+        return tf.where(tf.size(rows) > 0, tf.cast(total, tf.float32), 0.0)
 
     def _project(
         self, view: WorkerView, sp_input: object, transposed: bool, weights: object
@@ -196,12 +209,12 @@ class WALSModel:
             return _numpy_op(numpy_ops.weight_for_each_row, [given, rows], [tf.float32], [None])[0]
 
         with tf.name_scope(f"project_{view.own.name}_factors"):
-            return self._solve(view, sp_input, transposed, weigh, known=False)[2]
+            return self._solve(view, sp_input, transposed, weigh, known=False)[-1]
 
     def _solve(
         self, view: WorkerView, sp_input: object, transposed: bool, weigh: Callable, known: bool
-    ) -> tuple[tf.Tensor, list[tf.Tensor], tf.Tensor]:
-        """Return the batch's rows, the tensors of its `BatchSystem`, and the solution."""
+    ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor], tf.Tensor]:
+        """Return the batch's rows and columns, its `BatchSystem`, and the solution."""
         _require_graph()
         sparse = _matrix(sp_input)
         rows, cols, *block = _numpy_op(
@@ -215,7 +228,7 @@ class WALSModel:
             weights = [weigh(rows), view.weights(view.fixed, cols)]
         system = [*block, *fixed, *weights, *self._coefficients]
         (factors,) = _numpy_op(numpy_ops.solve, system, [tf.float32], [None, view.own.dimension])
-        return rows, system, factors
+        return rows, cols, system, factors
 
 
 def _scalar(name: str, given: float | tf.Tensor) -> tf.Tensor:

@@ -87,13 +87,13 @@ def solve(*arrays: np.ndarray) -> np.ndarray:
 
 
 def losses(shape: tuple[int, int], factors: np.ndarray, *arrays: np.ndarray) -> list[np.float32]:
-    """Return the loss, regularization and sum of weights, scaled up to the whole matrix."""
+    """Return the loss and the regularization, scaled up to the whole matrix."""
     block, fixed, gramian, row_weights, col_weights, w0, regularization = BatchSystem.of(*arrays)
     errors = squared_errors(block, factors, fixed, gramian, shape[1], w0, row_weights, col_weights)
     scale = shape[0] / max(len(factors), 1)
     fixed_penalty = regularization * np.trace(gramian, dtype=np.float64)
     total_penalty = scale * penalty(factors, regularization) + fixed_penalty
-    return list(np.array([scale * errors.weighted, total_penalty, scale * errors.weights], "f4"))
+    return list(np.array([scale * errors.weighted, total_penalty], "f4"))
 
 
 def weight_for_each_row(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:

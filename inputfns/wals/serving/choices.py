@@ -19,6 +19,8 @@ Candidates: TypeAlias = IdList | Mapping[object, IdList] | pd.DataFrame | None
 
 
 def is_by_row(candidates: Candidates) -> bool:
+    if isinstance(candidates, pd.Series):  # as groupby(...).agg(list) gives
+        return len(candidates) > 0 and pd.api.types.is_list_like(candidates.iloc[0])
     return isinstance(candidates, (Mapping, pd.DataFrame))
 
 
@@ -67,7 +69,8 @@ class Choice:
         """The most columns that a row can get."""
         self.is_by_row = is_by_row(candidates)
         if self.is_by_row:
-            self._pairs = Exclusions(excluded_matrices(_as_pairs(candidates), id_names), both_ids)
+            pairs = excluded_matrices(_as_pairs(candidates), id_names, "candidates")
+            self._pairs = Exclusions(pairs, both_ids, "candidates")
         elif candidates is None:
             self._ranker = whole_ranker()
         else:
@@ -101,7 +104,7 @@ class Choice:
 
 
 def _as_pairs(candidates: Candidates) -> pd.DataFrame:
-    if not isinstance(candidates, Mapping):
+    if not isinstance(candidates, (Mapping, pd.Series)):
         return candidates
     lists = {
         row: as_index(list(own) if isinstance(own, set) else own, "candidates")

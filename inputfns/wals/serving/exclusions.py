@@ -20,7 +20,9 @@ Pairs: TypeAlias = WALSInputFn | pd.DataFrame
 Exclude: TypeAlias = Pairs | Sequence[Pairs] | None
 
 
-def excluded_matrices(exclude: Exclude, id_names: tuple[str, str] | None) -> list[Matrix]:
+def excluded_matrices(
+    exclude: Exclude, id_names: tuple[str, str] | None, name: str = "exclude"
+) -> list[Matrix]:
     """`id_names` are the columns that held the ids in training."""
     parts = exclude if isinstance(exclude, list | tuple) else [] if exclude is None else [exclude]
     matrices = []
@@ -35,11 +37,11 @@ def excluded_matrices(exclude: Exclude, id_names: tuple[str, str] | None) -> lis
         if isinstance(part, WALSInputFn):
             matrices.append(matrix_of(part, "exclude"))
         elif len(part):
-            matrices.append(matrix_of(_of_frame(part, id_names), "exclude"))
+            matrices.append(matrix_of(_of_frame(part, id_names, name), name))
     return matrices
 
 
-def _of_frame(frame: pd.DataFrame, id_names: tuple[str, str] | None) -> WALSInputFn:
+def _of_frame(frame: pd.DataFrame, id_names: tuple[str, str] | None, name: str) -> WALSInputFn:
     columns = [str(each) for each in frame.columns]
     for names in (("row_id", "col_id"), id_names or (), columns):
         if len(names) == 2 and set(names) <= set(columns):
@@ -48,9 +50,9 @@ def _of_frame(frame: pd.DataFrame, id_names: tuple[str, str] | None) -> WALSInpu
                 return wals_input_fn(pairs, row=names[ROWS], col=names[COLS], duplicates="last")
             except InputError as error:
                 remedy = "Give each of its two columns ids of one type, and no nulls."
-                raise InputError(f"exclude cannot be read: {error.problem}", remedy) from error
+                raise InputError(f"{name} cannot be read: {error.problem}", remedy) from error
     raise InputError(
-        f"it is not clear which columns of exclude hold the ids, among {listed(columns)}.",
+        f"it is not clear which columns of {name} hold the ids, among {listed(columns)}.",
         "Pass just those two, the row ids first.",
     )
 
@@ -58,9 +60,9 @@ def _of_frame(frame: pd.DataFrame, id_names: tuple[str, str] | None) -> WALSInpu
 class Exclusions:
     """The pairs of several matrices, with their columns at a model's positions."""
 
-    def __init__(self, matrices: Sequence[Matrix], ids: Ids) -> None:
+    def __init__(self, matrices: Sequence[Matrix], ids: Ids, name: str = "exclude") -> None:
         self._num_cols = len(ids[COLS])
-        self.parts = [ReindexedMatrix(each, "exclude", ids) for each in matrices]
+        self.parts = [ReindexedMatrix(each, name, ids) for each in matrices]
         if len(self.parts) > 1:
             self.parts.sort(key=lambda part: -part.matrix.counts(ROWS).sum())
 

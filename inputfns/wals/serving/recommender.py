@@ -13,7 +13,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
-from inputfns.errors import ArgumentTypeError, InputError
+from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.pipeline.columns.encoding import Encoder
 from inputfns.support.arguments import one_of, whole_number
 from inputfns.support.threads import T
@@ -236,6 +236,7 @@ class Recommender(abc.ABC):
         """
         state, k = self._store.fitted([COLS]), whole_number("k", k)
         matched = self._reindexed(history, "history")
+        self._require_like_training(matched.matrix, "history")
         asked = matched.matrix.ids[ROWS].index
         if one_of("unknown", unknown, UNKNOWN) == "error":
             matched.require_known(COLS, _SKIP_COLS)
@@ -272,6 +273,7 @@ class Recommender(abc.ABC):
         With `biases`, a last row whose `col_id` is None holds the mean and the two biases.
         """
         state, matched = self._fitted(), self._reindexed(history, "history")
+        self._require_like_training(matched.matrix, "history")
         asked = as_index([row_id], "row_id")
         [col] = self._positions(COLS, as_index([col_id], "col_id"))
         remedy = "Pass a history that has its entries."
@@ -383,7 +385,8 @@ class Recommender(abc.ABC):
         Args:
             entries: All the entries of those rows, with values and weights as in training.
             weights: A number, or one for each of those rows. None means the model's.
-            unknown: For columns that the model lacks: "error", or "skip" their entries.
+            unknown: For columns that the model lacks: "error", or "skip" their entries. A row with
+                no entry left stays as it is, or is not added.
         """
         return self._update(ROWS, entries, weights, unknown)
 
@@ -395,6 +398,7 @@ class Recommender(abc.ABC):
 
     def _update(self, side: int, entries: WALSInputFn, given: object, unknown: str) -> Self:
         matrix, other = matrix_of(entries, "entries"), 1 - side
+        self._require_like_training(matrix, "entries")
         known, ids = self._store.fitted([other]).ids, matrix.ids[side]
         for each in ROWS, COLS:
             known[each].require_same_kind(matrix.ids[each], f"the {SIDES[each]} ids of entries")
@@ -403,7 +407,11 @@ class Recommender(abc.ABC):
         except pa.ArrowException as error:
             raise InputError(f"the ids of entries do not fit the model's: {error}.") from None
         if one_of("unknown", unknown, ("error", "skip")) == "error":
-            remedy = f"Add it first with update_{SIDES[other]}s, or pass unknown='skip'."
+            remedy = (
+                f"Add it first with update_{SIDES[other]}s, or pass unknown='skip'. If both sides "
+                "have new ids, update the rows with 'skip', then the new columns, then the "
+                "rows again."
+            )
             known[other].require(matrix.ids[other].index, SIDES[other], remedy)
         places = known[other].find(matrix.ids[other].index).astype(np.int32)
         weights = self._history_weights(ids.index, given, side, "weights")
@@ -416,9 +424,28 @@ class Recommender(abc.ABC):
         factors, biases, counts = map(np.concatenate, zip(*parts, strict=True))
         require_finite(factors, side)
         all_weights = np.full(len(ids), weights, np.float32)
-        self._store.updates[side].add(UpdatedRows(ids, factors, biases, all_weights, counts))
-        self._store.is_unsaved = True
+        at = np.flatnonzero(counts)  # A row with no entry to solve it from stays as it is.
+        solved = (each[at] for each in (factors, biases, all_weights, counts))
+        if len(at):
+            update = UpdatedRows(IdTable(ids.array.take(at)), *solved)
+            if side == COLS:
+                self._warn_of_lost_entries(update)
+            self._store.updates[side].add(update)
+            self._store.is_unsaved = True
         return self
+
+    def _warn_of_lost_entries(self, update: UpdatedRows) -> None:
+        """A model has the counts of its columns, and not those of its rows."""
+        state = self._store.fitted([])
+        at = state.ids[COLS].find(update.ids.index)
+        if state.col_counts is not None:
+            is_short = (at >= 0) & (2 * update.counts < state.col_counts[at])
+            if is_short.any():
+                warn(
+                    f"entries has under half of what training had for the columns "
+                    f"{listed(update.ids.index[is_short].tolist(), 5)}, which forget the rest. "
+                    "Give all of their entries."
+                )
 
     def row_embeddings(self, vocabulary: Encoder) -> np.ndarray:
         """Return the row factors in the order of a `Vocabulary`'s ids, with zeros for others."""
@@ -439,10 +466,30 @@ class Recommender(abc.ABC):
             self._factors(side),
             self._positions(side, pd.Index(whole.values), False),
         )
+        if len(positions) and positions.max() < 0:
+            warn(f"the model has none of the vocabulary's values as a {SIDES[side]} id.")
         result = np.zeros((len(whole), factors.shape[1]), np.float32)
         of_values = result[len(whole) - len(positions) :]  # The reserved ids come first.
         of_values[positions >= 0] = factors[positions[positions >= 0]]
         return result
+
+    def _require_values(self, matrix: Matrix, name: str) -> None:
+        if self._objective.has_biases and not matrix.options.has_values:
+            raise InputError(
+                f"this model is for ratings, but {name} has no values, so each would be 1.",
+                "Give its wals_input_fn value=, as in training.",
+            )
+
+    def _require_like_training(self, matrix: Matrix, name: str) -> None:
+        """Raise if a row would be solved from other numbers than training would have got."""
+        self._require_values(matrix, name)
+        damping, options = self._store.fitted([]).damping, matrix.options
+        has_weights = options.duplicates == "count" or (matrix.table and matrix.table.names.weight)
+        if has_weights and options.damping != damping:
+            raise InputError(
+                f"{name} has damping={options.damping!r}, but training had {damping!r}.",
+                f"Give its wals_input_fn damping={damping!r}.",
+            )
 
     def _positions(
         self, side: int, ids: pd.Index, strict: bool = True, remedy: str = UNKNOWN_ID_REMEDY
@@ -484,9 +531,9 @@ class Recommender(abc.ABC):
         return self._derived("projector", 1 - side, make)
 
     def _history_weights(
-        self, ids: pd.Index, given: object, side: int = ROWS, argument: str = "row_weights"
+        self, ids: pd.Index, given: object, side: int = ROWS, argument: str | None = "row_weights"
     ) -> Weights:
-        if given is not None:
+        if given is not None and argument is not None:
             if not self._objective.weighs_entries:
                 raise InputError("this model gives entries no weights.", f"Leave out {argument}.")
             return checked_weights(argument, given, len(ids))
@@ -495,6 +542,10 @@ class Recommender(abc.ABC):
         name, known = SIDES[side], self._store.fitted([]).ids[side]
         updated = self._store.updates[side].find(ids)
         remedy = f"This model has a weight for each {name}: pass {argument}= for new ones."
+        if argument is None:
+            remedy = (
+                "This model has a weight for each row. Add new ones with update_rows(weights=)."
+            )
         known.require(ids.delete([at for at, _, _ in updated]), name, remedy)
         weights = own[known.find(ids)]
         for at, part, row in updated:

@@ -41,6 +41,7 @@ def export_top(
         vectors=vectors,
         objective=objective,
         mean=None if state.biases is None else state.biases.mean,
+        is_damped=state.damping is not None,
         k=min(k, len(state.ids[COLS])),
         unknown=unknown,
         candidates=columns,

@@ -38,6 +38,7 @@ class ServedModel:
     vectors: tuple[np.ndarray, np.ndarray]
     objective: Objective
     mean: float | None
+    is_damped: bool
     k: int
     unknown: str
     candidates: np.ndarray | None
@@ -84,8 +85,11 @@ class ServedGraph:
         row_weight = self._model.objective.weights[ROWS]
         if isinstance(row_weight, np.ndarray):
             row_weight = by_history["row_weight"] = v1.placeholder(tf.float32, [], "row_weight")
+        values = tf.ones(tf.shape(history))
+        if self._model.mean is not None:
+            values = by_history["values"] = v1.placeholder(tf.float32, [None], "values")
         chosen, rows = self._columns_among(candidates), self._positions(ROWS, row_ids)
-        vector, seen = self._solved(history, row_weight)
+        vector, seen = self._solved(history, values, row_weight)
         cols, is_known = self._positions(COLS, col_ids), tf.reshape(tf.size(seen) > 0, [1])
 
         def for_history(columns: tf.Tensor | None) -> Named:
@@ -155,17 +159,22 @@ class ServedGraph:
         best = Best(*(tf.reshape(part.concat(), [-1, self._k]) for part in parts))
         return self._outputs(best, rows >= 0)
 
-    def _solved(self, ids: tf.Tensor, row_weight: float | tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Solve one row, whose entries have the value 1, and weigh as often as they occur.
+    def _solved(
+        self, ids: tf.Tensor, values: tf.Tensor, row_weight: float | tf.Tensor
+    ) -> tuple[tf.Tensor, tf.Tensor]:
+        """Solve one row, whose entries have their mean value, and weigh as often as they occur.
 
         Returns its vector, [1, dimension], and the columns of its entries.
         """
         objective, mean, found = self._model.objective, self._model.mean, self._positions(COLS, ids)
-        cols, _, repeats = tf.unique_with_counts(tf.boolean_mask(found, found >= 0))
+        cols, which, repeats = tf.unique_with_counts(tf.boolean_mask(found, found >= 0))
+        values = tf.math.unsorted_segment_mean(values[found >= 0], which, tf.size(cols))
         vectors, repeats = (
             tf.cast(each, tf.float64) for each in (self._ranker.vectors(cols), repeats)
         )
-        values, joined = tf.ones_like(repeats), []
+        values, joined = tf.cast(values, tf.float64), []
+        if self._model.is_damped:
+            repeats = tf.math.log1p(repeats) / np.log(2)
         if mean is not None:
             vectors, values = vectors[:, :-2], values - mean - vectors[:, -1]
             bias = tf.reduce_sum(repeats * values) / (tf.reduce_sum(repeats) + PRIOR_WEIGHT)

@@ -41,6 +41,7 @@ from inputfns.wals.matrices.ids import COLS, ROWS, SIDES, IdTable
 from inputfns.wals.solving.biases import Biases
 from inputfns.wals.solving.objective import Objective, side_weights
 from inputfns.wals.training.archive import stored_factors, write_archive
+from inputfns.wals.training.contrib_checkpoint import latest_index
 from inputfns.wals.training.factors import Factors
 from inputfns.wals.training.state import (
     COMPLETED_SWEEPS,
@@ -113,6 +114,7 @@ def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
         "regularization_exponent": objective.regularization_exponent,
         "options": options,
         "id_names": state.id_names,
+        "damping": state.damping,
     }
     arrays, progress = state.variables(shards), state.progress
     arrays["history"] = np.array(progress.history).reshape(-1, 2)
@@ -149,11 +151,18 @@ def save(model_dir: str, checkpoint: WALSCheckpoint) -> None:
         temporary.unlink(missing_ok=True)
 
 
+def stamp_of(model_dir: str) -> object:
+    """Return a value that changes whenever the checkpoint is replaced."""
+    with contextlib.suppress(FileNotFoundError):
+        status = Path(model_dir, _FILE).stat()
+        return status.st_ino, status.st_mtime_ns
+    return None
+
+
 def restore(model_dir: str, lazily: bool = False) -> WALSCheckpoint | None:
     """Return the checkpoint in model_dir, if there is one. `lazily` leaves its factors on disk."""
     path = Path(model_dir, _FILE)
     if not path.exists():
-        _refuse_contrib(model_dir)
         return None
     with path.open("rb") as file:
         with _as_damage(path):
@@ -172,7 +181,14 @@ def restore(model_dir: str, lazily: bool = False) -> WALSCheckpoint | None:
 
 
 def require(model_dir: str, lazily: bool) -> WALSCheckpoint:
-    if (saved := restore(model_dir, lazily)) is None:
+    saved = restore(model_dir, lazily)
+    if saved is None and latest_index(model_dir):
+        raise InputError(
+            f"{model_dir} holds a model of tf.contrib, which did not store its arguments.",
+            "Make a WALSMatrixFactorization with those and this model_dir, and use that model.",
+            path=model_dir,
+        )
+    if saved is None:
         raise MissingFileError(
             f"{model_dir} holds no WALS model.",
             f"Give the model_dir of a fit, which is the folder with {_FILE}.",
@@ -191,19 +207,6 @@ def _as_damage(path: Path) -> Iterator[None]:
         cause = error.problem if isinstance(error, InputError) else error
         problem = f"{path} is damaged or is not a WALS checkpoint ({cause})."
         raise InputError(problem, _REMEDY) from error
-
-
-def _refuse_contrib(model_dir: str) -> None:
-    """Keep an old program from silently starting afresh beside its trained factors."""
-    for index in Path(model_dir).glob("*.index"):
-        if index.is_file() and b"_factors_shard_0" in index.read_bytes():
-            raise InputError(
-                f"{model_dir} holds a TensorFlow checkpoint of WALS factors, which this estimator "
-                "does not resume.",
-                "Read them with tf.train.load_checkpoint, pass them as row_init and col_init, and "
-                "choose a new model_dir.",
-                path=model_dir,
-            )
 
 
 def _id_bytes(ids: IdTable) -> np.ndarray:
@@ -254,6 +257,7 @@ def _read(
         names and tuple(names),
         best,
         biases,
+        header.get("damping"),
     )
     return WALSCheckpoint(state, (row_shards, col_shards), objective, options)
 

@@ -67,6 +67,7 @@ class ModelState:
     id_names: tuple[str, str] | None = None  # The columns of the training table.
     best: BothFactors | None = None  # Those of `progress.best_sweep`, unless `factors` are.
     biases: Biases | None = None
+    damping: str | None = None  # That of the training input.
 
     def vectors(self, side: int) -> Factors:
         """Return the factors, joined with any biases, so that a product of two is a score."""

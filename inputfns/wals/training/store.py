@@ -14,6 +14,7 @@ from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.solving.objective import Objective
 from inputfns.wals.training import checkpoint
 from inputfns.wals.training.checkpoint import WALSCheckpoint
+from inputfns.wals.training.contrib_checkpoint import contrib_state
 from inputfns.wals.training.factors import in_memory
 from inputfns.wals.training.state import ModelState
 from inputfns.wals.training.updates import Updates
@@ -29,6 +30,7 @@ class ModelStore:
     lazily: bool  # Whether saved factors stay on disk until they are asked for.
     state: ModelState | None = None
     is_unsaved: bool = False
+    stamp: object = None  # That of the checkpoint which `state` came from, or was saved as.
     updates: list[Updates] = dataclasses.field(default_factory=lambda: [Updates(), Updates()])
 
     def fitted(self, sides: Sequence[int] = (ROWS, COLS)) -> ModelState:
@@ -76,12 +78,20 @@ class ModelStore:
         """Return the state to go on with. If the disk fails, the next fit saves it first."""
         if self.model_dir is None:
             return state
+        if self.is_unsaved and checkpoint.stamp_of(self.model_dir) != self.stamp:
+            raise InputError(
+                f"another model has been saved in {self.model_dir} since this one read it, and "
+                "this one's changes would replace it.",
+                "Open it again with WALSMatrixFactorization.load, and repeat the updates. Or save "
+                "this model in another folder.",
+                path=self.model_dir,
+            )
         try:
             checkpoint.save(self.model_dir, self.checkpoint_of(state))
         except StorageError:
             self.state, self.is_unsaved = state.loaded(), True
             raise
-        self.is_unsaved = False
+        self.is_unsaved, self.stamp = False, checkpoint.stamp_of(self.model_dir)
         return checkpoint.require(self.model_dir, lazily=True).state if self.lazily else state
 
     def checkpoint_of(self, state: ModelState) -> WALSCheckpoint:
@@ -92,8 +102,8 @@ class ModelStore:
             raise InputError(
                 f"{self.model_dir} holds factors of shapes {shapes}, but this model has "
                 f"{self.shapes}.",
-                "Give it the stored sizes, or choose another model_dir. To take in new ids, also "
-                "pass this one as warm_start_from.",
+                "Give it the stored sizes, as WALSMatrixFactorization.load does, or choose another "
+                "model_dir. To take in new ids, also pass this one as warm_start_from.",
                 path=self.model_dir,
             )
         if saved.objective.has_biases != self.objective.has_biases:
@@ -102,7 +112,15 @@ class ModelStore:
                 "Pass that too, or choose another model_dir.",
                 path=self.model_dir,
             )
+        self.stamp = self.model_dir and checkpoint.stamp_of(self.model_dir)
         return saved.state
 
     def _saved(self) -> WALSCheckpoint | None:
-        return None if self.model_dir is None else checkpoint.restore(self.model_dir, self.lazily)
+        if self.model_dir is None:
+            return None
+        if (saved := checkpoint.restore(self.model_dir, self.lazily)) is not None:
+            return saved
+        if (state := contrib_state(self.model_dir)) is None:
+            return None
+        objective = dataclasses.replace(self.objective, has_biases=False)
+        return WALSCheckpoint(state, self.shards, objective, self.options)

@@ -379,3 +379,11 @@ print(peak() - before)
 def test_one_large_batch_needs_little_memory():
     kibibytes = int(subprocess.check_output([sys.executable, "-c", LARGE], cwd=ROOT))
     assert kibibytes < 2**20
+
+
+def test_the_sum_of_weights_needs_no_gramian():
+    with tf.Graph().as_default():
+        model = ifn.WALSModel(2, 3, 1, 0.5, row_weights=[1, 2], col_weights=[1, 10, 100])
+        *_, total = model.update_row_factors(tf.SparseTensor([[1, 0], [1, 2]], [1.0, 1.0], [2, 3]))
+        with start(model) as session:
+            assert session.run(total) == 0.5 * 6 + 2 * (2 + 200)

@@ -93,12 +93,17 @@ def test_no_signature_changes_what_another_answers(tmp_path):
     assert "ResourceGather" not in str(served.graph.as_graph_def())
 
 
-@pytest.mark.parametrize("as_frame", [False, True])
-def test_each_row_may_have_its_own_candidates(as_frame):
+@pytest.mark.parametrize("form", ["dict", "frame", "series"])
+def test_each_row_may_have_its_own_candidates(form):
     model = fit(data := read(ratings()))
     own = {"u0001": [30, 40, 50, 60, 9], "u0002": [70, 80, 90]}
     pairs = pd.DataFrame([(r, c) for r in own for c in own[r]], columns=["user", "item"])
-    found = model.recommend([*own, "u0003"], 2, data, candidates=pairs if as_frame else own)
+    found = model.recommend(
+        [*own, "u0003"],
+        2,
+        data,
+        candidates={"dict": own, "frame": pairs, "series": pd.Series(own)}[form],
+    )
     expected = pd.concat([model.recommend([r], 2, data, candidates=own[r]) for r in own])
     pd.testing.assert_frame_equal(found, expected.reset_index(drop=True), atol=1e-5)
 

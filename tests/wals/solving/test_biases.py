@@ -43,8 +43,10 @@ def test_every_answer_includes_them(tmp_path):
     served = tf.saved_model.load(model.export_saved_model(tmp_path / "export", 3))
     answer = served.signatures["serving_default"](row_ids=tf.constant(list(model.row_ids)))
     np.testing.assert_allclose(answer["scores"].numpy().ravel(), best["score"], atol=1e-5)
-    visitor = pd.DataFrame({"user": "new", "item": [0, 10, 300], "stars": 1.0})
-    answer = served.signatures["from_history"](history=tf.constant(visitor["item"]))
+    visitor = pd.DataFrame({"user": "new", "item": [0, 10, 300], "stars": [1.0, 5, 2]})
+    answer = served.signatures["from_history"](
+        history=tf.constant(visitor["item"]), values=tf.constant(visitor["stars"], tf.float32)
+    )
     expected = model.recommend_new(read(visitor), 3)["score"]
     np.testing.assert_allclose(answer["scores"][0], expected, atol=1e-4)
 

@@ -85,3 +85,39 @@ def test_training_goes_on_after_an_update(tmp_path):
     whole = read(pd.concat([TABLE[TABLE["user"] != "u0003"], NEW]))
     model.fit(whole, steps=2)
     assert list(WALS.load(tmp_path).row_ids) == list(whole.row_ids)
+
+
+def test_a_row_with_no_usable_entry_stays_as_it_is():
+    model = fit(read(TABLE))
+    before = factors(model)
+    model.update_rows(read(NEW.assign(item=[1, 2, 3, 4, 5])), unknown="skip")
+    np.testing.assert_array_equal(factors(model), before)
+    with pytest.warns(ifn.InputWarning, match="under half"):
+        model.update_cols(read(NEW[2:3]))
+
+
+def test_updates_do_not_replace_what_another_model_has_saved(tmp_path):
+    fit(data := read(TABLE), model_dir=tmp_path)
+    stale = WALS.load(tmp_path).update_rows(read(NEW[:2]))
+    WALS.load(tmp_path).update_rows(read(NEW[4:])).save(tmp_path)
+    for call in (lambda: stale.fit(data, steps=2)), (lambda: stale.save(tmp_path)):
+        with refused("repeat the updates"):
+            call()
+    again = WALS.load(tmp_path)
+    for user in "ab":
+        again.update_rows(read(NEW[:2].assign(user=user))).save(tmp_path)
+    assert {"a", "b", "z"} <= set(WALS.load(tmp_path).row_ids)
+
+
+def test_a_history_is_read_as_the_training_data_was(tmp_path):
+    counted = {"value": None, "duplicates": "count"}
+    fit(read(pd.concat([TABLE, TABLE[::3]]), damping="log", **counted)).save(tmp_path / "model")
+    model, log = WALS.load(tmp_path / "model"), pd.DataFrame({"user": "a", "item": [0] + [50] * 9})
+    with refused("damping='log'"):
+        model.update_rows(read(log, **counted))
+    served = tf.saved_model.load(model.export_saved_model(tmp_path / "export", 3))
+    found = served.signatures["from_history"](history=tf.constant(log["item"]))["scores"][0]
+    expected = model.recommend_new(read(log, damping="log", **counted), 3)["score"]
+    np.testing.assert_allclose(found, expected, atol=1e-5)
+    with refused("value="):
+        fit(read(TABLE), biases=True).recommend_new(read(NEW, value=None))

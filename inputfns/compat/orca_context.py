@@ -1,0 +1,63 @@
+"""Orca's context: this process, or a Dask cluster on loopback in place of Spark."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import sys
+import types
+from typing import Any
+
+from inputfns.errors import InputError
+
+_started = contextlib.ExitStack()
+atexit.register(_started.close)
+
+
+class OrcaContext:
+    """Programs set these. They concerned Spark, and have no effect."""
+
+    log_output = False
+    pandas_read_backend = "pandas"
+
+
+def init_orca_context(
+    cluster_mode: str | None = None,
+    cores: int | str = 2,
+    memory: str = "2g",
+    num_nodes: int = 1,
+    **spark_options: object,
+) -> Any:
+    """Work in this process, or with `num_nodes` above 1 on so many workers of this machine.
+
+    Returns their Dask client, or None. A client that is active already is used as it is.
+    """
+    if cluster_mode not in (None, "local"):
+        raise InputError(
+            f"cluster_mode={cluster_mode!r} needs Spark, and this runs on Dask.",
+            "Pass cluster_mode='local'. To use a Dask cluster, first call "
+            "distributed.Client(its scheduler's address).",
+        )
+    stop_orca_context()
+    if num_nodes == 1:
+        return None
+    from distributed import Client, LocalCluster
+
+    threads = cores if isinstance(cores, int) else None
+    # A new process would run the program again, and old ones have no guard against that.
+    program, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        cluster = LocalCluster(
+            host="127.0.0.1",
+            dashboard_address=None,
+            n_workers=num_nodes,
+            threads_per_worker=threads,
+        )
+    finally:
+        sys.modules["__main__"] = program
+    return _started.enter_context(Client(_started.enter_context(cluster)))
+
+
+def stop_orca_context() -> None:
+    """End the cluster that `init_orca_context` started, if it did."""
+    _started.close()

@@ -1,0 +1,185 @@
+"""Orca's `Estimator.from_graph`, which is ours with a session beside it.
+
+Orca trained in a session that the program could use. Here the weights are in checkpoints, so the
+two are kept in step: what the program has changed in the session is saved before each call, and
+what a call has changed is loaded into the session after it. As in Orca, a new estimator starts
+afresh, in a new subfolder of `model_dir`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import datetime
+import os
+import re
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+import tensorflow as tf
+
+from inputfns.errors import InputError, MissingFileError
+from inputfns.estimator.run_config import StrPath
+from inputfns.from_graph.estimator import Data, GraphEstimator
+from inputfns.from_graph.serialization import Weights, read_weights, save_weights
+from inputfns.from_graph.user_graph import UserGraph
+
+v1 = tf.compat.v1
+Names = Sequence[Hashable] | None
+
+
+class EveryEpoch:
+    """A checkpoint is always saved after each epoch."""
+
+
+class SeveralIteration(NamedTuple):
+    """It has no effect: a checkpoint is saved after each epoch."""
+
+    interval: int
+
+
+class OrcaEstimator(GraphEstimator):
+    _session: Any = None
+    _in_session: Weights
+
+    @staticmethod
+    def from_graph(
+        *,
+        inputs: Any,
+        outputs: Any = None,
+        labels: Any = None,
+        loss: tf.Tensor | None = None,
+        optimizer: Any = None,
+        metrics: Mapping[str, tf.Tensor] | None = None,
+        clip_norm: float | None = None,
+        clip_value: Any = None,
+        updates: Any = None,
+        sess: Any = None,
+        model_dir: StrPath | None = None,
+        backend: str = "bigdl",
+    ) -> OrcaEstimator:
+        graph = UserGraph(inputs, outputs, labels, loss, metrics, updates)
+        if model_dir is not None:
+            model_dir = os.path.join(
+                model_dir, datetime.datetime.now().strftime("%Y%m%d_%H%M%S_%f")
+            )
+        estimator = OrcaEstimator(graph, optimizer, clip_norm, clip_value, sess, model_dir)
+        estimator._session, estimator._in_session = sess, estimator._session_weights
+        return estimator
+
+    @staticmethod
+    def from_keras(*arguments: object, **options: object) -> NoReturn:
+        raise InputError(
+            "inputfns.compat cannot restore Orca's Estimator.from_keras.",
+            "Call model.fit(inputfns.shards_input_fn(shards, label=...)()).",
+        )
+
+    @property
+    def sess(self) -> Any:
+        """A session on the program's graph, with the current weights."""
+        if self._session is None:
+            self._session = v1.Session(graph=self._user_graph.graph)
+            self._load_session()
+        return self._session
+
+    def fit(
+        self,
+        data: Data,
+        epochs: int = 1,
+        batch_size: int = 32,
+        feature_cols: Names = None,
+        label_cols: Names = None,
+        validation_data: Data | None = None,
+        session_config: object = None,
+        checkpoint_trigger: object = None,
+        auto_shard_files: bool = False,
+        feed_dict: Mapping[Any, Any] | None = None,
+    ) -> OrcaEstimator:
+        pairs = {key: tuple(pair) for key, pair in (feed_dict or {}).items()}
+        self._save_session()
+        try:
+            arguments = epochs, batch_size, feature_cols, label_cols, validation_data
+            super().fit(data, *arguments, feed_dict=pairs)
+        finally:
+            self._load_session()
+        return self
+
+    def evaluate(self, *arguments: Any, auto_shard_files: bool = False, **options: Any) -> Any:
+        self._save_session()
+        return super().evaluate(*arguments, **options)
+
+    def predict(self, *arguments: Any, auto_shard_files: bool = False, **options: Any) -> Any:
+        self._save_session()
+        return super().predict(*arguments, **options)
+
+    def save_tf_checkpoint(self, path: StrPath) -> None:
+        """Write all the graph's variables, for a `tf.train.Saver` to restore."""
+        self._save_session()
+        self._load_session()
+        tf.io.gfile.makedirs(os.path.dirname(path) or ".")
+        with self._user_graph.graph.as_default():
+            v1.train.Saver().save(self.sess, os.fspath(path))
+
+    save = save_tf_checkpoint
+
+    def load_tf_checkpoint(self, path: StrPath) -> None:
+        self._user_graph.check_weights(weights := read_weights(os.fspath(path)), os.fspath(path))
+        save_weights(weights, int(weights.get("global_step", 0)), self._config)
+        self._load_session()
+
+    load = load_tf_checkpoint
+
+    def load_orca_checkpoint(self, path: StrPath, version: int | None = None) -> None:
+        """Go on from the latest checkpoint in a `model_dir`, or from that of the step `version`."""
+        name = f"model.ckpt-{'*' if version is None else version}.index"
+        found = tf.io.gfile.glob([os.path.join(path, name), os.path.join(path, "*", name)])
+        if not found:
+            raise MissingFileError(
+                f"{path} holds no {name}. BigDL's files, such as model.4, cannot be read.",
+                "Under the real Orca, call save_tf_checkpoint. Then call load_tf_checkpoint here.",
+                path=os.fspath(path),
+            )
+        latest = max(
+            found, key=lambda each: (os.path.dirname(each), int(re.findall(r"\d+", each)[-1]))
+        )
+        self.load_tf_checkpoint(latest.removesuffix(".index"))
+
+    load_latest_orca_checkpoint = load_orca_checkpoint
+
+    def shutdown(self) -> None:
+        """Close the session."""
+        self._save_session()
+        if self._session is not None:
+            self._session.close()
+            self._session = None
+
+    def _session_values(self) -> Weights:
+        """Forget a session that the program has closed."""
+        if self._session is not None:
+            with contextlib.suppress(RuntimeError):
+                self._session.run([])
+                return self._user_graph.weights_in(self._session)
+        self._session = None
+        return {}
+
+    def _save_session(self) -> None:
+        now, before = self._session_values(), self._in_session
+        if not all(np.array_equal(each, before.get(name, ())) for name, each in now.items()):
+            weights = self._weights(warn=False) | now
+            save_weights(weights, int(weights.get("global_step", 0)), self._config)
+            self._in_session = now
+
+    def _load_session(self) -> None:
+        self._session_values()
+        if self._session is None:
+            return
+        weights = self._graph.initial_weights(self._weights(warn=False))
+        for variable in self._user_graph.graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES):
+            feed = {variable.initializer.inputs[1]: weights.get(variable.op.name)}
+            self._session.run(variable.initializer, feed if variable.op.name in weights else None)
+        if not self.latest_checkpoint():  # So that training starts from what the session shows.
+            self._session_weights = weights
+        self._in_session = self._session_values()
+
+
+Estimator = OrcaEstimator
