@@ -77,13 +77,21 @@ PACKAGES = {
             f"{_V1}.train: NanLossDuringTrainingError",
             *(
                 f"{_OURS}.{each}"
-                for each in ("learn", "canned", "datasets", "experiment", "exports", "monitors")
+                for each in (
+                    "learn",
+                    "canned",
+                    "datasets",
+                    "experiment",
+                    "exports",
+                    "monitors",
+                    "text",
+                )
             ),
         ],
         "python learn estimators estimator model_fn run_config metric_spec io learn_io numpy_io "
         "pandas_io generator_io graph_io datasets base experiment learn_runner monitors utils "
         "input_fn_utils saved_model_export_utils export_strategy prediction_key dnn linear "
-        "dnn_linear_combined",
+        "dnn_linear_combined preprocessing text",
     ),
     "lookup": (
         [

@@ -21,9 +21,11 @@ from inputfns.estimator.contrib.model_fn_ops import MetricSpec, MetricSpecs, Mod
 from inputfns.estimator.contrib.sk_compat import SKCompat
 from inputfns.estimator.estimator import ModelFnEstimator
 from inputfns.estimator.loops.modes import EvalResult
+from inputfns.estimator.model import ModelGraph
 from inputfns.estimator.spec import Hooks, ModeKeys
 from inputfns.factories import generator_input_fn
 from inputfns.support.nests import Nest
+from inputfns.tensors.graph_utils import varies
 
 __all__ = [
     "Estimator",
@@ -74,6 +76,11 @@ class ContribRunConfig(tf.compat.v1.estimator.RunConfig):
         super().__init__(**settings)
 
 
+class _OneBatchHook(tf.compat.v1.train.SessionRunHook):
+    def after_run(self, run_context: Any, run_values: Any) -> None:
+        run_context.request_stop()
+
+
 class ContribEstimator(ModelFnEstimator):
     """Data comes first in `evaluate` and `predict`."""
 
@@ -98,6 +105,10 @@ class ContribEstimator(ModelFnEstimator):
         self, input_fn: Callable[..., object], hooks: Hooks = None, *arguments: Any, **options: Any
     ) -> Self:
         return super().train(input_fn, attached(hooks, self), *arguments, **options)
+
+    def _own_prediction_hooks(self, model: ModelGraph) -> list[Any]:
+        """contrib predicted an input of constants once, where `tf.estimator` went on for ever."""
+        return [] if varies(model.input.tensors) else [_OneBatchHook()]
 
     def export_savedmodel(  # type: ignore[override]
         self,

@@ -234,6 +234,7 @@ class ModelFnEstimator(ModelDirMixin):
         hooks = checked_hooks(hooks)
         builder = dataclasses.replace(self._builder, predicts_with_labels=y is not None)
         model = builder.build(input_fn, ModeKeys.PREDICT, self._checkpoint(checkpoint_path))
+        hooks = [*hooks, *self._own_prediction_hooks(model)]
         results = modes.predict(model, hooks, keys, as_iterable and yield_single_examples)
         return results if as_iterable else concatenated(results)
 
@@ -296,6 +297,9 @@ class ModelFnEstimator(ModelDirMixin):
         return export_saved_model(
             self._builder, export_dir_base, input_receiver_fn_map, checkpoint, assets_extra, as_text
         )
+
+    def _own_prediction_hooks(self, model: ModelGraph) -> list[Any]:
+        return []
 
     def _checkpoint(self, path: StrPath | None, warn: bool = True) -> str | None:
         if path:

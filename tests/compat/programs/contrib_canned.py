@@ -1,7 +1,5 @@
 """contrib's canned models, columns, monitors and exports, beside figures recorded on 1.15."""
 
-import itertools
-
 import numpy as np
 import tensorflow as tf
 
@@ -34,6 +32,7 @@ deep = learn.DNNClassifier([8], matrix, config=config, gradient_clip_norm=5.0)
 deep.fit(x, table.target, steps=2000, monitors=[monitor])
 assert monitor.early_stopped and "r" in monitor.best_metrics
 assert deep.get_variable_value("global_step") < 500
+assert len(list(deep.predict(input_fn=lambda: x[:2]))) == 2
 chances = np.array(list(deep.predict_proba(x)))
 assert list(deep.predict(x)) == list(chances.argmax(1))
 
@@ -60,7 +59,7 @@ def constants():
 
 both = learn.DNNLinearCombinedClassifier(**columns).fit(input_fn=constants, steps=100)
 assert both.evaluate(input_fn=constants, steps=1)["accuracy/threshold_0.500000_mean"] == 1
-assert list(itertools.islice(both.predict(input_fn=constants), 4)) == [0, 1, 1, 0]
+assert list(both.predict(input_fn=constants)) == [0, 1, 1, 0]
 for model in learn.DNNLinearCombinedRegressor(**columns), learn.DNNRegressor([4], [size]):
     model.fit(input_fn=constants, steps=100)
     assert abs(model.predict_scores(input_fn=constants, as_iterable=False).mean() - 0.5) < 0.1
