@@ -40,6 +40,7 @@ _OPTIMIZERS = {
     "RMSProp": v1.train.RMSPropOptimizer,
     "SGD": v1.train.GradientDescentOptimizer,
 }
+_CONTRIBS_BIASES = {"linear/bias_weight", "dnn/logits/biases"}
 _METRIC_NAMES = {
     "labels/prediction_mean": "prediction/mean",
     "labels/actual_label_mean": "label/mean",
@@ -78,6 +79,10 @@ def _linear_optimizer(given: Any, columns: Sequence[Column], clip_norm: float | 
     return _optimizer(given, "Ftrl", min(_LINEAR_RATE, 1 / math.sqrt(len(columns) or 1)), clip_norm)
 
 
+def _parses_examples() -> bool:
+    return any(op.type.startswith("ParseExample") for op in v1.get_default_graph().get_operations())
+
+
 class _Canned(ContribEstimator):
     """`arguments` are for the model of `tf.estimator`, and `others` are the rest of contrib's."""
 
@@ -90,6 +95,13 @@ class _Canned(ContribEstimator):
         if unknown := sorted(set(given) - _WITHOUT_EFFECT):
             raise ArgumentTypeError(f"{kind} cannot take {listed(unknown)}.", "Leave that out.")
         super().__init__(self._ops, arguments.pop("model_dir"), config, None, engineer)
+        if self.latest_checkpoint() and _CONTRIBS_BIASES & set(self.get_variable_names()):
+            raise InputError(
+                f"{self.model_dir} holds a canned model of contrib's, whose variables have other "
+                "names than this one's.",
+                "Choose a new model_dir, and train again.",
+                path=self.model_dir,
+            )
         reduction = v1.losses.Reduction.SUM_OVER_BATCH_SIZE
         self._model = getattr(v1.estimator, kind)(
             model_dir=self.model_dir, loss_reduction=reduction, **arguments
@@ -106,6 +118,18 @@ class _Canned(ContribEstimator):
             scores = found.pop("predictions")
             found["scores"] = scores[:, 0] if scores.shape[1] == 1 else scores
         kept = {name: each for name, each in found.items() if not name.startswith("all_")}
+        if mode == "infer" and not _parses_examples():
+            # The default signature of `tf.estimator` takes only Examples. contrib's took any input.
+            default = spec.export_outputs["serving_default"]
+            is_classifier = "classes" in kept
+            outputs = (
+                {"classes": default.classes, "probabilities": default.scores}
+                if is_classifier
+                else kept
+            )
+            signatures = {"predict": spec.export_outputs["predict"]}
+            signatures["serving_default"] = v1.estimator.export.PredictOutput(outputs)
+            spec = spec._replace(export_outputs=signatures)
         return spec._replace(predictions=kept)
 
     def evaluate(self, *arguments: Any, **options: Any) -> EvalResult:

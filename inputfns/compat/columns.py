@@ -11,6 +11,7 @@ import tensorflow as tf
 from inputfns.errors import InputError, listed
 
 __all__ = [
+    "SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY",
     "bucketized_column",
     "create_feature_spec_for_parsing",
     "crossed_column",
@@ -31,7 +32,12 @@ Column = Any
 
 _UNNAMED = "unnamed_features"  # contrib called a bare matrix "", which cannot name a variable.
 _combiners: dict[Column, str] = {}  # TensorFlow's columns have no place for it.
+_KINDS = (
+    *("Bucketized", "Crossed", "Embedding", "Indicator", "Numeric"),
+    *("Hashed", "Identity", "VocabularyList", "VocabularyFile", "Weighted", ""),
+)
 
+SPARSE_FEATURE_CROSS_DEFAULT_HASH_KEY = 0xDECAFCAFFE
 bucketized_column = core.bucketized_column
 
 
@@ -159,9 +165,19 @@ def input_from_feature_columns(
     trainable: bool = True,
     scope: object = None,
 ) -> tf.Tensor:
-    features = named_features(columns_to_tensors)
+    """Return the columns side by side, in contrib's order, on which its checkpoints rely."""
+    features, columns = named_features(columns_to_tensors), list(feature_columns)
+    outputs: dict[Column, tf.Tensor] = {}
     with tf.compat.v1.variable_scope(scope, "input_from_feature_columns"):
-        return core.input_layer(features, list(feature_columns), weight_collections, trainable)
+        core.input_layer(features, columns, weight_collections, trainable, None, outputs)
+        return tf.concat([outputs[each] for each in sorted(outputs, key=_place)], axis=1)
+
+
+def _place(column: Column) -> tuple[object, ...]:
+    """contrib sorted columns by their kind, and then by what they are made of."""
+    kind = next(at for at, word in enumerate(_KINDS) if word in type(column).__name__)
+    source = getattr(column, "source_column", getattr(column, "categorical_column", None))
+    return (kind, column.name) if source is None else (kind, *_place(source))
 
 
 def create_feature_spec_for_parsing(feature_columns: Iterable[Column]) -> dict[str, object]:

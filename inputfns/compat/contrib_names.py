@@ -162,6 +162,7 @@ REMEDIES = {
     "replicate_model_fn|TowerOptimizer": "Leave it out, and give the RunConfig "
     "train_distribute=tf.distribute.MirroredStrategy().",
     "Classifier|Regressor|Estimator|head": "Other canned models and heads are in tf.estimator.",
+    "weighted_sum_from": "Use tf.feature_column.linear_model.",
     "_column|input_from": "Use tf.feature_column, with the canned models of tf.estimator.",
     "monitors": "Use a hook of tf.train, such as LoggingTensorHook.",
     "\\.utils|export": "Use tf.estimator.export, and the estimator's export_saved_model.",

@@ -50,11 +50,14 @@ class HParams:
 
     def parse(self, values: str) -> HParams:
         """Take the values of a text such as "rate=0.1,layers=[64,32],sizes[0]=8"."""
-        rest = values.strip()
+        rest, assigned = values.strip(), set()
         while rest:
             if not (match := _ASSIGNMENT.match(rest)):
                 raise InputError(f"cannot read {rest!r}.", "Write name=value, or name=[1,2].")
             (name, index, items, single), rest = match.groups(), rest[match.end() :]
+            if (name, index) in assigned:
+                raise InputError(f"{name!r} is given twice.", "Give it once.")
+            assigned.add((name, index))
             kind, _ = self._type_of(name)
             if items is not None:
                 value: Any = [_parsed(name, kind, each) for each in re.findall(r"[^,\s]+", items)]

@@ -1,7 +1,7 @@
 """Orca's `Estimator.from_graph`, which is ours with a session beside it.
 
 Orca trained in a session that the program could use. Here the weights are in checkpoints, so the
-two are kept in step: what the program has changed in the session is saved before each call, and
+two are kept in step: what the program has changed in the session is read before each call, and
 what a call has changed is loaded into the session after it. As in Orca, a new estimator starts
 afresh, in a new subfolder of `model_dir`.
 """
@@ -18,7 +18,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 import tensorflow as tf
 
-from inputfns.errors import InputError, MissingFileError
+from inputfns.errors import InputError, MissingFileError, listed
 from inputfns.estimator.run_config import StrPath
 from inputfns.from_graph.estimator import Data, GraphEstimator
 from inputfns.from_graph.serialization import Weights, read_weights, save_weights
@@ -38,9 +38,15 @@ class SeveralIteration(NamedTuple):
     interval: int
 
 
+def _version_of(index: str) -> int:
+    return int(re.findall(r"\d+", index)[-1])
+
+
 class OrcaEstimator(GraphEstimator):
     _session: Any = None
     _in_session: Weights
+    _unsaved: Weights | None = None
+    """Loaded or assigned weights. Only `fit` saves them, or they would pass for the latest run."""
 
     @staticmethod
     def from_graph(
@@ -96,7 +102,10 @@ class OrcaEstimator(GraphEstimator):
         feed_dict: Mapping[Any, Any] | None = None,
     ) -> OrcaEstimator:
         pairs = {key: tuple(pair) for key, pair in (feed_dict or {}).items()}
-        self._save_session()
+        self._read_session()
+        if (weights := self._unsaved) is not None:
+            save_weights(weights, int(weights.get("global_step", 0)), self._config)
+            self._unsaved = None
         try:
             arguments = epochs, batch_size, feature_cols, label_cols, validation_data
             super().fit(data, *arguments, feed_dict=pairs)
@@ -105,16 +114,16 @@ class OrcaEstimator(GraphEstimator):
         return self
 
     def evaluate(self, *arguments: Any, auto_shard_files: bool = False, **options: Any) -> Any:
-        self._save_session()
+        self._read_session()
         return super().evaluate(*arguments, **options)
 
     def predict(self, *arguments: Any, auto_shard_files: bool = False, **options: Any) -> Any:
-        self._save_session()
+        self._read_session()
         return super().predict(*arguments, **options)
 
     def save_tf_checkpoint(self, path: StrPath) -> None:
         """Write all the graph's variables, for a `tf.train.Saver` to restore."""
-        self._save_session()
+        self._read_session()
         self._load_session()
         tf.io.gfile.makedirs(os.path.dirname(path) or ".")
         with self._user_graph.graph.as_default():
@@ -124,7 +133,7 @@ class OrcaEstimator(GraphEstimator):
 
     def load_tf_checkpoint(self, path: StrPath) -> None:
         self._user_graph.check_weights(weights := read_weights(os.fspath(path)), os.fspath(path))
-        save_weights(weights, int(weights.get("global_step", 0)), self._config)
+        self._unsaved = weights
         self._load_session()
 
     load = load_tf_checkpoint
@@ -133,25 +142,42 @@ class OrcaEstimator(GraphEstimator):
         """Go on from the latest checkpoint in a `model_dir`, or from that of the step `version`."""
         name = f"model.ckpt-{'*' if version is None else version}.index"
         found = tf.io.gfile.glob([os.path.join(path, name), os.path.join(path, "*", name)])
+        others = tf.io.gfile.glob(os.path.join(path, "*", "model.ckpt-*.index"))
+        if not found and others:
+            versions = sorted({_version_of(each) for each in others})
+            raise MissingFileError(
+                f"{path} has no version {version}.",
+                f"It has {listed(versions)}.",
+                path=os.fspath(path),
+            )
         if not found:
             raise MissingFileError(
                 f"{path} holds no {name}. BigDL's files, such as model.4, cannot be read.",
                 "Under the real Orca, call save_tf_checkpoint. Then call load_tf_checkpoint here.",
                 path=os.fspath(path),
             )
-        latest = max(
-            found, key=lambda each: (os.path.dirname(each), int(re.findall(r"\d+", each)[-1]))
-        )
+        latest = max(found, key=lambda each: (os.path.dirname(each), _version_of(each)))
         self.load_tf_checkpoint(latest.removesuffix(".index"))
 
     load_latest_orca_checkpoint = load_orca_checkpoint
 
     def shutdown(self) -> None:
         """Close the session."""
-        self._save_session()
+        self._read_session()
         if self._session is not None:
             self._session.close()
             self._session = None
+
+    def get_train_summary(self, tag: str | None = None) -> NoReturn:
+        raise InputError(
+            "inputfns.compat cannot restore Orca's summaries.",
+            "Read the estimator's history for the validation scores, or use TensorBoard.",
+        )
+
+    get_validation_summary = get_train_summary
+
+    def _weights(self, warn: bool) -> Weights:
+        return super()._weights(warn) if self._unsaved is None else self._unsaved
 
     def _session_values(self) -> Weights:
         """Forget a session that the program has closed."""
@@ -162,12 +188,10 @@ class OrcaEstimator(GraphEstimator):
         self._session = None
         return {}
 
-    def _save_session(self) -> None:
+    def _read_session(self) -> None:
         now, before = self._session_values(), self._in_session
         if not all(np.array_equal(each, before.get(name, ())) for name, each in now.items()):
-            weights = self._weights(warn=False) | now
-            save_weights(weights, int(weights.get("global_step", 0)), self._config)
-            self._in_session = now
+            self._unsaved, self._in_session = self._weights(warn=False) | now, now
 
     def _load_session(self) -> None:
         self._session_values()

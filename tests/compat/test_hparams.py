@@ -22,7 +22,7 @@ def test_text_and_json_keep_each_type():
 
 
 @pytest.mark.parametrize(
-    "text", ["steps=1.5", "layers=3", "rate=[1]", "is_deep=2", "step=1", "rate"]
+    "text", ["steps=1.5", "layers=3", "rate=[1]", "is_deep=2", "step=1", "rate", "rate=1,rate=2"]
 )
 def test_a_value_that_does_not_fit_is_refused(text):
     with pytest.raises(ifn.InputError):

@@ -69,4 +69,11 @@ served = tf.contrib.predictor.from_saved_model(
     model.export_savedmodel("export", serving), "predict"
 )
 assert abs(served({"size": [1.0]})["predictions"][0, 0] - 0.5) < 0.1
+served = tf.contrib.predictor.from_contrib_estimator(model, serving)
+assert served({"size": [1.0]})["scores"].shape == (1,)
+served = tf.contrib.predictor.from_contrib_estimator(
+    three,
+    lambda: learn.InputFnOps(rows := tf.placeholder(tf.float32, [None, 4]), None, {"x": rows}),
+)
+assert served({"x": x})["probabilities"].shape == (20, 3)
 print("canned")

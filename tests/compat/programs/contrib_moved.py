@@ -27,7 +27,24 @@ with pytest.raises(AttributeError, match="LSTMCell or GRUCell, with"):
 steps, _ = tf.nn.dynamic_rnn(
     tf.nn.rnn_cell.LSTMCell(3), tf.ones([5, 2, 1]), dtype=tf.float32, time_major=True
 )
+layers = tf.contrib.layers
+given = {"a": [[40.0]], "b": [[3.0]], "k": [["y"]], "z": [["y"]]}
+columns = [
+    layers.real_valued_column("a"),
+    layers.one_hot_column(layers.sparse_column_with_keys("k", ["x", "y", "w"])),
+    layers.one_hot_column(layers.sparse_column_with_hash_bucket("z", 2)),
+    layers.embedding_column(
+        layers.sparse_column_with_hash_bucket("z", 3), 1, initializer=tf.constant_initializer(7)
+    ),
+    layers.bucketized_column(layers.real_valued_column("b"), [5.0]),
+]
+side_by_side = layers.input_from_feature_columns(
+    {k: tf.constant(v) for k, v in given.items()}, columns
+)
 with tf.Session() as session:
     session.run([tf.tables_initializer(), tf.global_variables_initializer()])
     found = session.run(ids)
+    assert session.run(side_by_side).tolist() == [
+        [1.0, 0.0, 7.0, 0.0, 1.0, 0.0, 1.0, 0.0, 40.0]
+    ]  # As recorded on 1.15.
     print(found.tolist(), session.run(steps).shape)

@@ -57,6 +57,10 @@ for restore in "load_orca_checkpoint", "a saver":
     if restore == "a saver":
         tf.train.Saver().restore(later.sess, "saved/model")
     else:
+        with pytest.raises(ValueError, match="It has"):
+            later.load_orca_checkpoint(".", 99)
+        later.load_orca_checkpoint(".", 20)
+        assert later.evaluate(data, **columns)["loss"] > trained
         later.load_orca_checkpoint(".")
     assert later.evaluate(data, **columns)["loss"] == pytest.approx(trained)
     later.shutdown()
