@@ -38,7 +38,10 @@ plugins:
             filters: ["!^_", "^__(call|len|getitem)__$"]
 
 nav:
-  - Tutorial: index.md
+  - Start:
+      - Tutorial: index.md
+      - Recipes: recipes.md
+      - Coming from tf.data, Hugging Face or Grain: coming-from.md
   - Input:
       - Factories and options: input.md
       - Guarantees: guarantees.md

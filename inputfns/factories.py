@@ -18,6 +18,7 @@ from inputfns.pipeline.feeds.base import Feed
 from inputfns.pipeline.feeds.examples import example_feed
 from inputfns.pipeline.feeds.table import TableFeed
 from inputfns.pipeline.mixed import MixedPipeline
+from inputfns.pipeline.option_help import showing
 from inputfns.pipeline.options import (
     AllOptions,
     CommonOptions,
@@ -52,6 +53,7 @@ if TYPE_CHECKING:
     from inputfns.shards import Shards
 
 
+@showing(OptionsWithoutFilters)
 def parquet_input_fn(
     paths: Paths,
     *,
@@ -67,12 +69,19 @@ def parquet_input_fn(
             `[("year", ">=", 2020)]`.
         filesystem: A pyarrow or fsspec file system. By default it follows from the path.
         **options: The options that all factories share.
+
+    Example:
+        >>> pd.DataFrame({"x": [1, 2, 3], "y": [0, 1, 0]}).to_parquet("rows.parquet")
+        >>> fn = ifn.parquet_input_fn("rows.parquet", label="y", batch_size=2)
+        >>> [labels.numpy().tolist() for features, labels in fn()]
+        [[0, 1], [0]]
     """
     checked = Options().replace(filters=filters, **options)
     source = ParquetSource(paths, filesystem, checked.new_store(), checked.skip_errors)
-    return _input_of(TableFeed(source, checked))
+    return input_of(TableFeed(source, checked))
 
 
+@showing(AllOptions)
 def csv_input_fn(
     paths: Paths,
     *,
@@ -132,9 +141,10 @@ def csv_input_fn(
     source = TextSource(
         format, paths, filesystem, checked.dtypes, checked.new_store(), checked.skip_errors
     )
-    return _input_of(TableFeed(source, checked))
+    return input_of(TableFeed(source, checked))
 
 
+@showing(AllOptions)
 def json_input_fn(
     paths: Paths,
     *,
@@ -161,9 +171,10 @@ def json_input_fn(
         checked.new_store(),
         checked.skip_errors,
     )
-    return _input_of(TableFeed(source, checked))
+    return input_of(TableFeed(source, checked))
 
 
+@showing(AllOptions)
 def tfrecord_input_fn(
     paths: Paths,
     features: Mapping[str, object] | None = None,
@@ -193,9 +204,10 @@ def tfrecord_input_fn(
         checked.skip_errors,
         example_types.foreign_records,
     )
-    return _input_of(TableFeed(source, checked, naming))
+    return input_of(TableFeed(source, checked, naming))
 
 
+@showing(AllOptions)
 def arrow_input_fn(
     data: object,
     *,
@@ -213,9 +225,10 @@ def arrow_input_fn(
     """
     checked = Options().replace(**options)
     source = arrow_source(data, filesystem, checked.new_store(), checked.skip_errors)
-    return _input_of(TableFeed(source, checked))
+    return input_of(TableFeed(source, checked))
 
 
+@showing(AllOptions)
 def shards_input_fn(
     shards: Shards | Sequence[pd.DataFrame], **options: Unpack[AllOptions]
 ) -> InputFn:
@@ -228,16 +241,17 @@ def shards_input_fn(
     """
     checked = Options().replace(**options)
     if isinstance(shards, (list, tuple)):
-        return _input_of(TableFeed(frames_source(shards), checked))
+        return input_of(TableFeed(frames_source(shards), checked))
     from inputfns.shards import Shards, source  # It loads Dask.
 
     if not isinstance(shards, Shards):
         raise ArgumentTypeError(
             f"shards must be Shards or a list of DataFrames, not {type(shards)}."
         )
-    return _input_of(TableFeed(source.ShardsSource(shards), checked))
+    return input_of(TableFeed(source.ShardsSource(shards), checked))
 
 
+@showing(AllOptions)
 def source_input_fn(source: Source, **options: Unpack[AllOptions]) -> InputFn:
     """Read a source of your own, with all the guarantees of the built-in ones.
 
@@ -246,9 +260,10 @@ def source_input_fn(source: Source, **options: Unpack[AllOptions]) -> InputFn:
         **options: The options that all factories share.
     """
     checked = Options().replace(**options)
-    return _input_of(TableFeed(CustomSource(source), checked))
+    return input_of(TableFeed(CustomSource(source), checked))
 
 
+@showing(AllOptions)
 def indexed_input_fn(
     examples: Indexable, *, workers: int = 0, **options: Unpack[AllOptions]
 ) -> InputFn:
@@ -260,9 +275,10 @@ def indexed_input_fn(
         workers: How many processes read examples. With 0, a thread of this process does.
         **options: The options that all factories share.
     """
-    return _input_of(example_feed(examples, Options().replace(workers=workers, **options)))
+    return input_of(example_feed(examples, Options().replace(workers=workers, **options)))
 
 
+@showing(OptionsWithoutBatching)
 def numpy_input_fn(
     x: Nest,
     y: Nest = None,
@@ -288,9 +304,10 @@ def numpy_input_fn(
     checked = tf1_compat.options(
         batch_size, num_epochs, shuffle, queue_capacity, num_threads, options
     )
-    return _input_of(tf1_compat.numpy_feed(x, y, checked), tensors_in_graph=True)
+    return input_of(tf1_compat.numpy_feed(x, y, checked), tensors_in_graph=True)
 
 
+@showing(OptionsWithoutBatching)
 def pandas_input_fn(
     x: pd.DataFrame,
     y: pd.Series | pd.DataFrame | None = None,
@@ -318,9 +335,10 @@ def pandas_input_fn(
     checked = tf1_compat.options(
         batch_size, num_epochs, shuffle, queue_capacity, num_threads, options
     )
-    return _input_of(tf1_compat.pandas_feed(x, y, target_column, checked), tensors_in_graph=True)
+    return input_of(tf1_compat.pandas_feed(x, y, target_column, checked), tensors_in_graph=True)
 
 
+@showing(CommonOptions)
 def generator_input_fn(
     x: Callable[[], Iterable[Mapping[Any, object]]],
     target_key: str | Sequence[str] | None = None,
@@ -352,7 +370,7 @@ def generator_input_fn(
         batch_size, num_epochs, shuffle, queue_capacity, num_threads, others
     )
     feed = tf1_compat.generator_feed(x, target_key, queue_capacity, checked)
-    return _input_of(feed, tensors_in_graph=True)
+    return input_of(feed, tensors_in_graph=True)
 
 
 def reader_input_fn(
@@ -411,5 +429,5 @@ def mix(inputs: Sequence[InputFn], weights: Sequence[float]) -> InputFn:
     return RowsInputFn(MixedPipeline(pipelines, shares))
 
 
-def _input_of(feed: Feed, tensors_in_graph: bool = False) -> InputFn:
+def input_of(feed: Feed, tensors_in_graph: bool = False) -> InputFn:
     return RowsInputFn(Pipeline(assembled(feed)), tensors_in_graph)

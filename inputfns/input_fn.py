@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import dataclasses
 import functools
 import itertools
 import os
+import sys
 import weakref
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
@@ -41,6 +43,13 @@ from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.pipeline.report.coverage import describe_pipeline, describe_reader
 from inputfns.pipeline.report.description import Description
 from inputfns.pipeline.report.head import first_rows
+from inputfns.pipeline.report.profile import (
+    STREAM_ROWS,
+    Profile,
+    batch_stages,
+    chain_stages,
+    seconds_a_row,
+)
 from inputfns.pipeline.run import Run
 from inputfns.pipeline.steps.base import Step
 from inputfns.pipeline.steps.cache import Cache
@@ -52,8 +61,8 @@ from inputfns.pipeline.steps.map import Map
 from inputfns.pipeline.steps.windows import Windows, WindowShape
 from inputfns.sources.arrow.choice import arrow_source
 from inputfns.sources.by_suffix import kind_of, source_of
-from inputfns.support.arguments import fractions_of, one_of, whole_number
-from inputfns.support.nests import Nest
+from inputfns.support.arguments import fractions_of, not_negative, one_of, whole_number
+from inputfns.support.nests import Nest, flatten_with_paths
 from inputfns.support.threads import T
 from inputfns.support.user_warnings import note_call
 from inputfns.support.versioned_json import JsonObject
@@ -225,6 +234,39 @@ class InputFn(abc.ABC):
             steps: How many steps to take, from `start_step` on. By default, the whole run.
         """
 
+    def profile(self, seconds: float = 3.0) -> Profile:
+        """Measure where this input's time goes, by stage and by step.
+
+        Any step that runs once is run first, if it has not been. Making tensors is measured only
+        if TensorFlow has been imported. A mix shows the stages of its first input.
+
+        Args:
+            seconds: About how long to measure.
+
+        Returns:
+            A `Profile`, with a `table` of the stages and `advice` on what would help most.
+
+        Raises:
+            InputError: For a reader, since measuring would use up its batches.
+        """
+        remedy = "Time one call of the reader. To hide its time behind training, pass prefetch=2."
+        pipeline = rows_pipeline(self, "profile", remedy)
+        share, rows = not_negative("seconds", seconds) / 3, self.num_rows or STREAM_ROWS
+        stages = chain_stages(pipeline.inputs[0], share)
+        plain = self.replace(resume=False, start_step=0, num_epochs=1, lanes=None)
+
+        def rows_of(batch: Nest) -> int:
+            _, first = next(iter(flatten_with_paths(batch)))
+            return int(first.shape[0])
+
+        with contextlib.closing(plain.as_numpy_iterator()) as batches:
+            as_numpy = rows * seconds_a_row(batches, rows_of, share)
+        as_tensors = None
+        if "tensorflow" in sys.modules and sys.modules["tensorflow"].executing_eagerly():
+            as_tensors = rows * seconds_a_row(plain.dataset(), rows_of, share)
+        stages += batch_stages(pipeline, stages, as_numpy, as_tensors)
+        return Profile.of(stages, rows / (max(as_numpy, as_tensors or 0) or 1))
+
     @abc.abstractmethod
     def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
         """Return an input_fn of the same data with these options changed.
@@ -243,6 +285,11 @@ class InputFn(abc.ABC):
                 chain, to True or False for each row. It is run once. Or else tuples or an
                 expression, as for the option `filters`, which test the stored values before all
                 steps.
+
+        Example:
+            >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
+            >>> fn.filter(lambda columns: columns["x"] > 1).num_rows
+            2
         """
         rows_pipeline(self, "filter", "Leave the rows out in the reader.")
         if callable(filters):
@@ -266,6 +313,11 @@ class InputFn(abc.ABC):
             serving: What `preprocessing` does in its place. By default it calls the function on
                 tensors. Pass a twin that does the same with TensorFlow's ops, or False if only
                 training needs the map.
+
+        Example:
+            >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
+            >>> fn.map(lambda columns: {"x": 2 * columns["x"]}).head()["x"].tolist()
+            [2, 4, 6]
         """
         if serving is not False and serving is not None:
             _function("serving, unless it is False,", serving)
@@ -284,6 +336,11 @@ class InputFn(abc.ABC):
                 thousands of rows at a time, cut where the data alone decides.
             workers: How many processes run it. With 0, this process does.
             serving: False if a served model is to be sent the rows that the function makes.
+
+        Example:
+            >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
+            >>> fn.flat_map(lambda columns: {"x": columns["x"].repeat(2)}).num_rows
+            6
         """
         rows_pipeline(self, "flat_map", "Make the rows in the reader.")
         function, workers = _function("flat_map", function), worker_count(workers)
@@ -294,6 +351,11 @@ class InputFn(abc.ABC):
 
         Args:
             vocabularies: A `Vocabulary` for each column, as `inputfns.vocabularies` returns them.
+
+        Example:
+            >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
+            >>> fn.encode({"x": ifn.Vocabulary([3, 1])}).head()["x"].tolist()
+            [2, 0, 1]
         """
         rows_pipeline(self, "encode", "Look the ids up in the reader, or in a map.")
         return self._then(Encode, vocabularies=checked_vocabularies(vocabularies))
@@ -326,6 +388,12 @@ class InputFn(abc.ABC):
             on: The key's column, or several. They have the same names on both sides.
             missing: What becomes of a row whose key is null or not in the table: an "error", or
                 "drop", or a dict with a fill for each of the table's columns.
+
+        Example:
+            >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
+            >>> prices = pd.DataFrame({"x": [3, 1], "price": [0.5, 2.0]})
+            >>> fn.join(prices, on="x", missing="drop").head()["price"].tolist()
+            [2.0, 0.5]
         """
         rows_pipeline(self, "join", "Look the rows up in the reader, or in a map.")
         keys = [str(name) for name in column_names("on", on)]
@@ -355,6 +423,11 @@ class InputFn(abc.ABC):
             stride: How many rows each window is ahead of the one before.
             min_length: Lets a group's first rows end shorter windows, of this many rows at least.
                 The columns are then ragged.
+
+        Example:
+            >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
+            >>> next(fn.windows(2).as_numpy_iterator())["x"].tolist()
+            [[1, 2], [2, 3]]
         """
         rows_pipeline(self, "windows", "Cut the windows in the reader.")
         shape = WindowShape.checked(length, stride, min_length)
@@ -385,6 +458,11 @@ class InputFn(abc.ABC):
             compare: Needed if `by` holds dates as text, or UUIDs as bytes. With "values", those
                 fall into the parts that dates, and UUIDs as text, do. With "stored", they go as
                 they are.
+
+        Example:
+            >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": range(10)})])
+            >>> [part.num_rows for part in fn.split([0.8, 0.2])]
+            [8, 2]
         """
         rows_pipeline(self, "split", "Write a reader for each part.")
         borders = np.cumsum([0, *fractions_of("fractions", fractions)]).clip(max=1).tolist()

@@ -4,6 +4,7 @@ import ast
 import collections
 import graphlib
 import inspect
+import re
 
 import grimp
 import pytest
@@ -47,7 +48,7 @@ CLASSES = {
     ifn.InputFn: """
         as_numpy_iterator dataset describe element_spec filter for_keras head map num_rows skipped
         replace split steps_per_epoch preprocessing for_torch restore state cache encode flat_map
-        join windows
+        join windows profile
     """,
     ifn.Source: "read",
     ifn.Vocabulary: "counts hash_buckets load lookup reserved save values",
@@ -133,3 +134,42 @@ def test_there_is_no_circle_of_imports():
     imports = {name: graph.find_modules_directly_imported_by(name) for name in graph.modules}
     in_order = graphlib.TopologicalSorter(imports).static_order()  # A CycleError names the circle.
     assert set(in_order) == graph.modules
+
+
+def private_names_of_others():
+    """Yield each file outside compat/ with a private name that it uses and we do not define."""
+    trees = {
+        path.relative_to(ROOT / "inputfns").as_posix(): list(parsed(path))
+        for path in (ROOT / "inputfns").rglob("*.py")
+        if "compat" not in path.parts
+    }
+    ours = {
+        "_asdict",
+        "_fields",
+        "_make",
+        "_replace",
+        "_exit",
+        "_getframe",
+    }  # Python documents these.
+    for node in (node for nodes in trees.values() for node in nodes):
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            ours.add(node.name)
+        elif isinstance(getattr(node, "ctx", None), ast.Store):
+            ours.add(getattr(node, "attr", getattr(node, "id", None)))
+    for file, nodes in trees.items():
+        for node in nodes:
+            name = node.attr if isinstance(node, ast.Attribute) else getattr(node, "module", "")
+            if isinstance(node, ast.Call) and getattr(node.func, "id", "").endswith("attr"):
+                name = getattr(node.args[1], "value", "")
+            elif isinstance(node, ast.Constant | ast.alias):
+                name = getattr(node, "value", None) or getattr(node, "name", "")
+                name = name if re.match(r"(keras\.src|tensorflow\.python)", str(name)) else ""
+            pattern = r"_[a-z]|keras\.src|tensorflow\.python"
+            if isinstance(name, str) and re.match(pattern, name) and name not in ours:
+                yield file, name
+
+
+def test_the_contributors_page_names_each_use_of_private_api():
+    page = (ROOT / "docs" / "contributing.md").read_text()
+    named = re.findall(r"^\| `([\w.]+)` \| `inputfns/([\w/.]+)` \|", page, re.MULTILINE)
+    assert sorted(set(private_names_of_others())) == sorted((file, name) for name, file in named)

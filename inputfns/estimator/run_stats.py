@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from inputfns.estimator.model import ModelGraph
 from inputfns.input_fn import built_in
+from inputfns.pipeline.report.profile import waiting_note
 from inputfns.support.user_warnings import warn
 from inputfns.tensors.graph_utils import GraphTensor, ancestors, dense_parts, varies
 
@@ -40,7 +41,7 @@ class RunSummary:
             line += f" as one of {self.shards} shards" if self.shards > 1 else ""
         elif self.rows is not None:
             line += f" on {self.rows:,} rows"
-        return f"{line} in {self.seconds:,.2f} s; {self.input_wait:.0%} went to waiting for input."
+        return f"{line} in {self.seconds:,.2f} s; {waiting_note(self.input_wait)}"
 
 
 class InputMeter:

@@ -26,6 +26,7 @@ from inputfns.pipeline import callers
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.positions.growth import CannotGoOn, Steps, continued, following
 from inputfns.pipeline.positions.record import new_record, opened_state, state_of
+from inputfns.pipeline.report.profile import waiting_note
 from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject
 from inputfns.tensors import interrupts
@@ -162,7 +163,7 @@ class Training(keras.callbacks.CallbackList):
         if options.verbose != 0:
             print(
                 f"Trained {cursor.step - first_step:,} steps in {seconds:,.2f} s; "
-                f"{self._log.input_wait:.0%} went to waiting for input."
+                f"{waiting_note(self._log.input_wait)}"
             )
         model.history = self._log
         return self._log

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import inspect
+from typing import Any, Literal
 
-from inputfns.errors import InputError
+from inputfns.errors import InputError, listed, suggest
 from inputfns.sources.arrow.files import SUFFIXES, ArrowFilesSource
 from inputfns.sources.base import BaseSource
 from inputfns.sources.parquet.source import ParquetSource
@@ -43,13 +44,24 @@ def kind_of(paths: Paths) -> Kind:
     return "parquet" if files[0].read_at(3, 0) in (b"PAR", b"") else "csv"
 
 
-def source_of(paths: Paths, kind: Kind) -> BaseSource:
-    """Open the files with the default options."""
+def files_of(paths: Paths, kind: Kind) -> list[File]:
+    """Return the files that a source of this kind would read."""
+    return find_files(paths, None, [end for other, ends in _KINDS if other == kind for end in ends])
+
+
+def source_of(paths: Paths, kind: Kind, skip_errors: int | None = None, **text: Any) -> BaseSource:
+    """Open the files. `text` has arguments for a text format, such as `sep`."""
+    if kind in ("csv", "json"):
+        make = CsvFormat if kind == "csv" else JsonFormat
+        known = list(inspect.signature(make).parameters)
+        for name in set(text) - set(known):
+            raise InputError(f"{kind} files have no option {name!r}.", suggest(name, known))
+        return TextSource(make(**text), paths, skip_errors=skip_errors)
+    if text:
+        raise InputError(f"{kind} files have no option {listed(text)}.", "Leave that out.")
     if kind == "parquet":
-        return ParquetSource(paths)
-    if kind == "arrow":
-        return ArrowFilesSource(find_files(paths, None, SUFFIXES), Store())
-    return TextSource(CsvFormat() if kind == "csv" else JsonFormat(), paths)
+        return ParquetSource(paths, skip_errors=skip_errors)
+    return ArrowFilesSource(files_of(paths, kind), Store(), skip_errors=skip_errors)
 
 
 def _with_packed(suffixes: tuple[str, ...]) -> tuple[str, ...]:

@@ -1,0 +1,185 @@
+"""The command `inputfns`: looks at files of any format that a factory reads.
+
+Each command opens the files as their factory would, so what it shows is what training would get.
+TensorFlow is loaded only for TFRecords, which it parses.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import json
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import pandas as pd
+import pyarrow as pa
+
+from inputfns import factories
+from inputfns.errors import InputError, InputWarning
+from inputfns.input_fn import InputFn, rows_pipeline
+from inputfns.pipeline.feeds.table import TableFeed, counted
+from inputfns.pipeline.options import Options
+from inputfns.sources.base import BaseSource, require_columns, scan
+from inputfns.sources.by_suffix import files_of, kind_of, source_of
+from inputfns.statistics import column_stats
+from inputfns.storage.listing import find_files
+
+_FORMATS = ("parquet", "csv", "json", "arrow", "tfrecord")
+_ANY_NUMBER = 1 << 30  # of damaged places, for `check`
+_WIDEST_CELL = 60
+
+
+def _source(paths: Sequence[str], given: argparse.Namespace, skip_errors: int | None) -> BaseSource:
+    if given.format != "tfrecord":
+        return source_of(paths, given.format, skip_errors, **dict(given.option))
+    fn = factories.tfrecord_input_fn(paths, skip_errors=skip_errors or 0, **dict(given.option))
+    return counted(rows_pipeline(fn, "this", "").inputs[0].start).source
+
+
+def _typed_columns(source: BaseSource, given: argparse.Namespace) -> list[str]:
+    """A column that holds only nulls has no type, so no input can read it."""
+    names = given.columns or source.schema.names
+    require_columns(source, names)
+    return [name for name in names if source.schema.field(name).type != pa.null()]
+
+
+def _input(source: BaseSource, given: argparse.Namespace, **options: Any) -> InputFn:
+    columns = _typed_columns(source, given)
+    return factories.input_of(TableFeed(source, Options().replace(columns=columns, **options)))
+
+
+def _as_written(value: object) -> str:
+    """Return a cell as a person would write it: null, 2024-05-31, or [1, 2]."""
+    if isinstance(value, bytes):
+        with contextlib.suppress(UnicodeDecodeError):
+            return _as_written(value.decode())
+        return f"{len(value):,} bytes"
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_as_written, value))}]"
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'{key}: {_as_written(each)}' for key, each in value.items())}}}"
+    if isinstance(value, str):  # Quotes show what would be invisible, or pass for a null.
+        is_plain = value.isprintable() and value == value.strip() and value not in ("", "null")
+        return value if is_plain else json.dumps(value, ensure_ascii=not value.isprintable())
+    return "null" if value is None else str(value).removesuffix(" 00:00:00")
+
+
+def head(given: argparse.Namespace) -> int:
+    """Show the first rows."""
+    source = _source(given.paths, given, None)
+    names = given.columns or source.schema.names
+    rows: list[dict[str, object]] = []
+    require_columns(source, names)
+    with contextlib.closing(scan(source, names, max(given.rows, 1))) as chunks:
+        for _, batch in chunks:
+            rows += batch.slice(0, given.rows - len(rows)).to_pylist()
+            if len(rows) >= given.rows:
+                break
+    cells = [[_as_written(row[name]) for name in names] for row in rows]
+    table = pd.DataFrame(cells, columns=names)
+    print(table.to_string(index=False, max_colwidth=_WIDEST_CELL) if rows else " ".join(names))
+    return 0
+
+
+def describe(given: argparse.Namespace) -> int:
+    """Show the schema, the counts, and each column's statistics. This reads all the rows."""
+    source = _source(given.paths, given, None)
+    files = len(set(source.piece_files() or ())) or 1
+    print(f"{sum(source.piece_rows):,} rows in {files:,} file{'s' * (files > 1)}\n")
+    stats = column_stats(_input(source, given))
+    for name in given.columns or source.schema.names:
+        print(f"{name}: {source.schema.field(name).type}")
+    print(f"\n{stats}")
+    return 0
+
+
+def check(given: argparse.Namespace) -> int:
+    """Read everything, and list every damaged file. The exit status is then 1."""
+    is_records = given.format == "tfrecord"
+    files = (
+        find_files(given.paths, None, None) if is_records else files_of(given.paths, given.format)
+    )
+    problems = [problem for file in files for problem in _problems([file.name], given)]
+    if not problems and len(files) > 1:  # Sound files may still not fit together.
+        problems = _problems(given.paths, given)
+    problems = [" ".join(each.split()) for each in problems]  # Each takes one line.
+    print(*problems or [f"All is well in {len(files):,} file{'s' * (len(files) > 1)}."], sep="\n")
+    return int(bool(problems))
+
+
+def _problems(paths: Sequence[str], given: argparse.Namespace) -> list[str]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "skip_errors leaves out", InputWarning)
+            source = _source(paths, given, _ANY_NUMBER)
+            if not source.is_verified:
+                source = source.without_damage(_ANY_NUMBER)
+        for _ in scan(source, _typed_columns(source, given)):
+            pass
+    except InputError as error:
+        return [f"{error.path or ', '.join(paths)}: {error.problem} {error.remedy}"]
+    return [f"{each.path}: {each.problem} {each.remedy}" for each in source.skipped]
+
+
+def profile(given: argparse.Namespace) -> int:
+    """Show where the time goes in reading shuffled batches. Rows with a null are left out."""
+    source = _source(given.paths, given, None)
+    fn = _input(source, given, batch_size=given.batch_size, shuffle=True, nulls="drop")
+    print(fn.profile())
+    return 0
+
+
+def _option(text: str) -> tuple[str, object]:
+    """Read NAME=VALUE. The value is JSON if it can be, and otherwise text."""
+    name, is_pair, value = text.partition("=")
+    if not is_pair:
+        raise argparse.ArgumentTypeError(f"write NAME=VALUE, such as sep=';', and not {text!r}")
+    with contextlib.suppress(ValueError):
+        return name, json.loads(value)
+    return name, value
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "inputfns", description="Look at data as training would read it."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for run in head, describe, check, profile:
+        command = commands.add_parser(run.__name__, help=run.__doc__, description=run.__doc__)
+        command.set_defaults(run=run)
+        command.add_argument("paths", nargs="+", help="files, folders, globs or URIs")
+        command.add_argument("--format", choices=_FORMATS, help="by default, the names tell")
+        command.add_argument("--columns", nargs="+", metavar="NAME", help="read only these")
+        command.add_argument(
+            "--option",
+            type=_option,
+            action="append",
+            default=[],
+            metavar="NAME=VALUE",
+            help="an argument of csv_input_fn or json_input_fn, such as header=false",
+        )
+        if run is head:
+            command.add_argument("-n", "--rows", type=int, default=10, help="how many (default 10)")
+        if run is profile:
+            command.add_argument("--batch-size", type=int, default=128, help="(default 128)")
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status. Bad data gives its message, and the status 1."""
+    given = _parser().parse_args(arguments)
+    try:
+        if given.format is None:
+            is_records = any(".tfrec" in file.name.lower() for file in find_files(given.paths))
+            given.format = "tfrecord" if is_records else kind_of(given.paths)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"Warning: {message}", file=sys.stderr
+            )
+            return int(given.run(given))
+    except InputError as error:
+        print(error, file=sys.stderr)
+        return 1
