@@ -224,6 +224,9 @@ class InputFn(abc.ABC):
         """Return the first `n` rows as they are delivered, with a column for each tensor.
 
         It uses up no row: a reader's batches are kept for the next pass.
+
+        Args:
+            n: How many rows.
         """
 
     @abc.abstractmethod
@@ -286,6 +289,9 @@ class InputFn(abc.ABC):
                 expression, as for the option `filters`, which test the stored values before all
                 steps.
 
+        Raises:
+            InputError: If a tuple filter names a column that a step makes, or no row is left.
+
         Example:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
             >>> fn.filter(lambda columns: columns["x"] > 1).num_rows
@@ -314,6 +320,10 @@ class InputFn(abc.ABC):
                 tensors. Pass a twin that does the same with TensorFlow's ops, or False if only
                 training needs the map.
 
+        Raises:
+            InputError: If the function gives other rows than it got, or values that no tensor can
+                hold.
+
         Example:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
             >>> fn.map(lambda columns: {"x": 2 * columns["x"]}).head()["x"].tolist()
@@ -337,6 +347,9 @@ class InputFn(abc.ABC):
             workers: How many processes run it. With 0, this process does.
             serving: False if a served model is to be sent the rows that the function makes.
 
+        Raises:
+            InputError: If the function's columns differ in length, or no row is left.
+
         Example:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
             >>> fn.flat_map(lambda columns: {"x": columns["x"].repeat(2)}).num_rows
@@ -351,6 +364,9 @@ class InputFn(abc.ABC):
 
         Args:
             vocabularies: A `Vocabulary` for each column, as `inputfns.vocabularies` returns them.
+
+        Raises:
+            InputError: If a column does not exist, or is of another type than its vocabulary.
 
         Example:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
@@ -369,6 +385,9 @@ class InputFn(abc.ABC):
             key: Keeps the result in `cache_dir` for later runs, until the key, the data or the code
                 of the steps changes. Change it when something else does, such as a tokenizer's
                 file.
+
+        Raises:
+            InputError: If a map with `rng` comes before it.
         """
         rows_pipeline(self, "cache", "Write the reader as a generator, for generator_input_fn.")
         return self._then(Cache, key=None if key is None else str(key))
@@ -388,6 +407,9 @@ class InputFn(abc.ABC):
             on: The key's column, or several. They have the same names on both sides.
             missing: What becomes of a row whose key is null or not in the table: an "error", or
                 "drop", or a dict with a fill for each of the table's columns.
+
+        Raises:
+            InputError: If the table has a key twice, or a column that the input has too.
 
         Example:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
@@ -424,6 +446,9 @@ class InputFn(abc.ABC):
             min_length: Lets a group's first rows end shorter windows, of this many rows at least.
                 The columns are then ragged.
 
+        Raises:
+            InputError: If no group has enough rows, or a generator has not been cached.
+
         Example:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
             >>> next(fn.windows(2).as_numpy_iterator())["x"].tolist()
@@ -458,6 +483,9 @@ class InputFn(abc.ABC):
             compare: Needed if `by` holds dates as text, or UUIDs as bytes. With "values", those
                 fall into the parts that dates, and UUIDs as text, do. With "stored", they go as
                 they are.
+
+        Raises:
+            InputError: If the fractions do not sum to 1, or a part has no rows.
 
         Example:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": range(10)})])

@@ -157,7 +157,11 @@ class Vocabulary(Encoder):
         return TensorLookup(*known_of(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one Parquet file, with the columns `value` and `count`. It replaces an old one."""
+        """Write one Parquet file, with the columns `value` and `count`. It replaces an old one.
+
+        Args:
+            path: A Parquet file to write.
+        """
         counts = pa.nulls(len(self._values)) if self._counts is None else self._counts
         # A vocabulary that version 1 can hold is saved so, and earlier releases then read it.
         record = (
@@ -181,7 +185,14 @@ class Vocabulary(Encoder):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Vocabulary:
-        """Read a file that `save` wrote."""
+        """Read a file that `save` wrote.
+
+        Args:
+            path: A file that `save` wrote.
+
+        Raises:
+            InputError: If it is no vocabulary, or is of a later version.
+        """
         file, *others = find_files(path)
         remedy = "Give the file that Vocabulary.save wrote, or make one with Vocabulary(values)."
         try:

@@ -73,7 +73,14 @@ class ModelDirMixin:
         return [name for name, _ in tf.train.list_variables(checkpoint)]
 
     def get_variable_value(self, name: str) -> Any:
-        """Return a variable's value in the latest checkpoint, as NumPy data."""
+        """Return a variable's value in the latest checkpoint, as NumPy data.
+
+        Args:
+            name: One of `get_variable_names()`.
+
+        Raises:
+            InputError: If there is no checkpoint, or it lacks that variable.
+        """
         reader = tf.train.load_checkpoint(find_checkpoint(self.model_dir, "model_dir"))
         name = name.removesuffix(":0")
         if not reader.has_tensor(name):

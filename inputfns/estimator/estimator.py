@@ -118,6 +118,22 @@ class ModelFnEstimator(ModelDirMixin):
         becomes a matrix. The rows are shuffled and cut into batches of `batch_size`, by default all
         of them. They repeat if `steps` or `max_steps` is given, and are read once otherwise.
         `monitors` is a list of hooks.
+
+        Args:
+            x: The features, in place of `input_fn`: an array, a dict of arrays or pandas data.
+            y: The labels of `x`.
+            input_fn: An input from a factory, or a function that returns a Dataset or `(features,
+                labels)`.
+            steps: How many more steps to take.
+            batch_size: The rows of `x` in one batch. By default, all.
+            monitors: `SessionRunHook`s to run beside it.
+            max_steps: The global step at which to stop.
+
+        Returns:
+            This estimator.
+
+        Raises:
+            DivergenceError: If the loss or a weight stops being finite.
         """
         hooks = checked_hooks(monitors, "monitors")
         endless = bool(steps or max_steps)
@@ -133,7 +149,23 @@ class ModelFnEstimator(ModelDirMixin):
         batch_size: int | None = None,
         monitors: Hooks = None,
     ) -> Self:
-        """As `fit`, but one step by default."""
+        """As `fit`, but one step by default.
+
+        Args:
+            x: The features, in place of `input_fn`: an array, a dict of arrays or pandas data.
+            y: The labels of `x`.
+            input_fn: An input from a factory, or a function that returns a Dataset or `(features,
+                labels)`.
+            steps: How many more steps to take.
+            batch_size: The rows of `x` in one batch. By default, all.
+            monitors: `SessionRunHook`s to run beside it.
+
+        Returns:
+            This estimator.
+
+        Raises:
+            DivergenceError: If the loss or a weight stops being finite.
+        """
         return self.fit(x, y, input_fn, steps, batch_size, monitors)
 
     def train(
@@ -149,6 +181,17 @@ class ModelFnEstimator(ModelDirMixin):
         Training ends after `steps` more steps, when the global step reaches `max_steps`, at the
         end of the data, or when a hook asks. A non-finite loss raises `DivergenceError`.
         In a TF_CONFIG cluster every process but the evaluator makes the same call.
+
+        Args:
+            input_fn: An input from a factory, or a function that returns a Dataset or `(features,
+                labels)`.
+            hooks: `SessionRunHook`s to run beside it.
+            steps: How many more steps to take.
+            max_steps: The global step at which to stop.
+            saving_listeners: `CheckpointSaverListener`s, which are called round each save.
+
+        Raises:
+            DivergenceError: If the loss or a weight stops being finite.
         """
         steps, max_steps = step_count("steps", steps), step_count("max_steps", max_steps)
         if steps is not None and max_steps is not None:
@@ -193,6 +236,21 @@ class ModelFnEstimator(ModelDirMixin):
         They cover `steps` batches or else all the data, and are written to `eval_dir(name)`.
         `x` and `y` are read once, in order. `metrics` maps more names to `MetricSpec`s, or to
         functions of predictions and labels.
+
+        Args:
+            input_fn: An input from a factory, or a function that returns a Dataset or `(features,
+                labels)`.
+            steps: How many batches. By default, all.
+            hooks: `SessionRunHook`s to run beside it.
+            checkpoint_path: The checkpoint to use. By default, the latest.
+            name: Tells this evaluation's folder from others.
+            x: The features, in place of `input_fn`: an array, a dict of arrays or pandas data.
+            y: The labels of `x`.
+            batch_size: The rows of `x` in one batch. By default, all.
+            metrics: More metrics by name: `MetricSpec`s, or functions of predictions and labels.
+
+        Raises:
+            InputError: If the input gives no batch.
         """
         input_fn = resolve_input_fn(input_fn, x, y, batch_size)
         if not isinstance(steps, modes.DefaultSteps):
@@ -221,6 +279,22 @@ class ModelFnEstimator(ModelDirMixin):
 
         `outputs` is the older name of `predict_keys`. `as_iterable=False` returns all those for
         `x` as an array, or a dict of arrays. `y` is for a model_fn that needs labels to predict.
+
+        Args:
+            input_fn: An input from a factory, or a function that returns a Dataset or `(features,
+                labels)`.
+            predict_keys: Which of a dict of predictions to give. By default, all.
+            hooks: `SessionRunHook`s to run beside it.
+            checkpoint_path: The checkpoint to use. By default, the latest.
+            yield_single_examples: False yields whole batches.
+            x: The features, in place of `input_fn`: an array, a dict of arrays or pandas data.
+            y: The labels of `x`.
+            batch_size: The rows of `x` in one batch. By default, all.
+            outputs: The older name of `predict_keys`.
+            as_iterable: False returns all at once, which needs `x`.
+
+        Raises:
+            InputError: If a key names no prediction.
         """
         input_fn = resolve_input_fn(input_fn, x, y, batch_size)
         if outputs is not None and predict_keys is not None:
@@ -247,7 +321,20 @@ class ModelFnEstimator(ModelDirMixin):
         checkpoint_path: StrPath | None = None,
         experimental_mode: str = ModeKeys.PREDICT,
     ) -> bytes:
-        """Write a SavedModel to a new folder in `export_dir_base`, and return that folder."""
+        """Write a SavedModel to a new folder in `export_dir_base`, and return that folder.
+
+        Args:
+            export_dir_base: The folder that gets a new subfolder, named by the time.
+            serving_input_receiver_fn: Builds the placeholders of a request, and the features that
+                they give.
+            assets_extra: Files to copy into `assets.extra`, by their names there.
+            as_text: Whether to write the graph as text.
+            checkpoint_path: The checkpoint to use. By default, the latest.
+            experimental_mode: The mode of the graph that is exported.
+
+        Raises:
+            InputError: If there is no checkpoint, or the graph cannot be served.
+        """
         return export_saved_model(
             self._builder,
             export_dir_base,
@@ -268,7 +355,25 @@ class ModelFnEstimator(ModelDirMixin):
         *,
         strip_default_attrs: bool = True,
     ) -> bytes:
-        """The older `export_saved_model`, whose sixth argument may be `strip_default_attrs`."""
+        """The older `export_saved_model`, whose sixth argument may be `strip_default_attrs`.
+
+        Args:
+            export_dir_base: The folder that gets a new subfolder, named by the time.
+            serving_input_receiver_fn: Builds the placeholders of a request, and the features that
+                they give.
+            assets_extra: Files to copy into `assets.extra`, by their names there.
+            as_text: Whether to write the graph as text.
+            checkpoint_path: The checkpoint to use. By default, the latest.
+            experimental_mode: The mode of the graph that is exported.
+            strip_default_attrs: Whether to leave out the attributes of ops that have their
+                defaults.
+
+        Returns:
+            The new folder.
+
+        Raises:
+            InputError: If there is no checkpoint, or the graph cannot be served.
+        """
         if isinstance(experimental_mode, bool):
             strip_default_attrs, experimental_mode = experimental_mode, ModeKeys.PREDICT
         return export_saved_model(
@@ -292,6 +397,19 @@ class ModelFnEstimator(ModelDirMixin):
         """Write one SavedModel with a graph for each mode, tagged "train", "eval" or "serve".
 
         `input_receiver_fn_map` has a receiver function for each of the `ModeKeys` to export.
+
+        Args:
+            export_dir_base: The folder that gets a new subfolder, named by the time.
+            input_receiver_fn_map: A receiver function for each mode to export.
+            assets_extra: Files to copy into `assets.extra`, by their names there.
+            as_text: Whether to write the graph as text.
+            checkpoint_path: The checkpoint to use. By default, the latest.
+
+        Returns:
+            The new folder.
+
+        Raises:
+            InputError: If there is no checkpoint, or the graph cannot be served.
         """
         checkpoint = self._checkpoint(checkpoint_path, warn=False)
         return export_saved_model(

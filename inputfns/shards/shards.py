@@ -52,7 +52,12 @@ class Shards:
     def from_pandas(
         cls, data: pd.DataFrame | Sequence[pd.DataFrame], num_partitions: int | None = None
     ) -> Shards:
-        """Copy a DataFrame into shards of about 32 MiB, or a list of them into one shard each."""
+        """Copy a DataFrame into shards of about 32 MiB, or a list of them into one shard each.
+
+        Args:
+            data: A DataFrame, or a list of them.
+            num_partitions: How many shards to make.
+        """
         given = list(data) if isinstance(data, (list, tuple)) else [data]
         if not given or not all(isinstance(each, pd.DataFrame) for each in given):
             raise ArgumentTypeError("from_pandas takes a DataFrame, or a list of one or more.")
@@ -70,7 +75,11 @@ class Shards:
 
     @classmethod
     def from_dask(cls, frame: dd.DataFrame) -> Shards:
-        """Take each partition of a Dask DataFrame as a shard."""
+        """Take each partition of a Dask DataFrame as a shard.
+
+        Args:
+            frame: The Dask DataFrame. It is not computed yet.
+        """
         if not (hasattr(frame, "to_delayed") and hasattr(frame, "columns")):
             raise ArgumentTypeError(
                 f"from_dask takes a Dask DataFrame, not {type(frame).__name__}."
@@ -113,7 +122,15 @@ class Shards:
         return [described(Shards(each), f"{self._steps}.split()[{at}]") for at, each in plans]
 
     def random_split(self, weights: Iterable[float], seed: int = 0) -> list[Shards]:
-        """Put each row in one part, with these odds. Only the seed and its position decide."""
+        """Put each row in one part, with these odds. Only the seed and its position decide.
+
+        Args:
+            weights: Each part's odds, such as [0.8, 0.2].
+            seed: Another gives another split.
+
+        Returns:
+            A `Shards` for each weight.
+        """
         if isinstance(weights, str) or not isinstance(weights, Iterable):
             raise ArgumentTypeError(f"weights must be a list such as [0.8, 0.2], not {weights!r}.")
         sums = [0, *itertools.accumulate(not_negative("each weight", each) for each in weights)]
@@ -131,7 +148,11 @@ class Shards:
         ]
 
     def repartition(self, num_partitions: int) -> Shards:
-        """Cut the same rows, in the same order, into this many shards of equal length."""
+        """Cut the same rows, in the same order, into this many shards of equal length.
+
+        Args:
+            num_partitions: How many shards to make.
+        """
         count = whole_number("num_partitions", num_partitions)
         return self._rearranged(
             lambda: repartitioning.evenly(plan_of(self), count), f"repartition({count})"
@@ -140,7 +161,12 @@ class Shards:
     def partition_by(
         self, cols: Hashable | list[Hashable], num_partitions: int | None = None
     ) -> Shards:
-        """Bring rows that are equal in this column, or list of columns, into the same shard."""
+        """Bring rows that are equal in this column, or list of columns, into the same shard.
+
+        Args:
+            cols: A column, or a list of them.
+            num_partitions: How many shards to make. By default, as many as now.
+        """
         keys = list(cols) if isinstance(cols, (list, tuple)) else [cols]
         if not keys:
             raise InputError("cols is empty.", "Name at least one column.")
@@ -208,7 +234,14 @@ class Shards:
         filesystem: FileSystem | None = None,
         compression: str = "zstd",
     ) -> None:
-        """Write a file for each shard in this folder, in place of any shards saved there before."""
+        """Write a file for each shard in this folder, in place of any shards saved there before.
+
+        Args:
+            path: The folder, which may be a URI.
+            storage_options: Settings for the file system of a URI, such as its keys.
+            filesystem: A pyarrow or fsspec file system. By default it follows from the path.
+            compression: A codec that pyarrow knows.
+        """
         filesystem = filesystem_for(path, filesystem, storage_options)
         saving.save(plan_of(self), path, filesystem, compression)
 

@@ -216,7 +216,14 @@ class WALSMatrixFactorization(Recommender):
     def load(
         cls, model_dir: str | os.PathLike[str], **changes: Unpack[LoadChanges]
     ) -> WALSMatrixFactorization:
-        """Open a saved model. `changes` replace its arguments, such as `max_sweeps`."""
+        """Open a saved model. `changes` replace its arguments, such as `max_sweeps`.
+
+        Args:
+            model_dir: The folder of a fit, or one that `save` wrote.
+
+        Raises:
+            InputError: If it holds no model, or a damaged one.
+        """
         saved = checkpoint.require(os.fspath(model_dir), lazily=changes.get("client") is not None)
         arguments: dict[str, Any] = {**saved.arguments(), **changes}
         model = cls(**arguments, model_dir=model_dir)
@@ -224,7 +231,15 @@ class WALSMatrixFactorization(Recommender):
         return model
 
     def save(self, model_dir: str | os.PathLike[str]) -> None:
-        """Write the model to a folder that `load` opens, in place of any model there."""
+        """Write the model to a folder that `load` opens, in place of any model there.
+
+        Args:
+            model_dir: A local folder. It is made if it does not exist.
+
+        Raises:
+            InputError: If this is the model's own folder, and another model has saved there since
+                this one was updated.
+        """
         saved = self._store.checkpoint_of(self._fitted())
         folder = _local_folder(os.fspath(model_dir))
         with checkpoint.lock_model_dir(folder):
@@ -292,7 +307,15 @@ class WALSMatrixFactorization(Recommender):
     def partial_fit(
         self, input_fn: Callable[..., object], steps: int = 1
     ) -> WALSMatrixFactorization:
-        """Train for so many more batches."""
+        """Train for so many more batches.
+
+        Args:
+            input_fn: A `wals_input_fn`, or a function that gives INPUT_ROWS and INPUT_COLS.
+            steps: How many batches.
+
+        Returns:
+            This model.
+        """
         return self.fit(input_fn, steps)
 
     def evaluate(
@@ -308,6 +331,12 @@ class WALSMatrixFactorization(Recommender):
         `rmse` compares the stored entries with the model's scores: use it on held-out data. For
         `loss` and RWSE each batch's rows are solved anew and stand for the whole matrix. An id
         that the model lacks is an "error", unless `unknown` is "skip".
+
+        Args:
+            input_fn: A `wals_input_fn`, or a function that gives INPUT_ROWS and INPUT_COLS.
+            steps: How many batches. By default, each row once.
+            name: Tells this evaluation's folder from others.
+            unknown: "error" or "skip".
         """
         adapter = adapter_for(input_fn, self._shape, self._config)
         steps = None if steps is None else whole_number("steps", steps)
@@ -340,6 +369,10 @@ class WALSMatrixFactorization(Recommender):
         """Yield `{PROJECTION_RESULT: factors}` for each of `get_projections`.
 
         That is the only key that `outputs` can name.
+
+        Args:
+            input_fn: A `wals_input_fn`, or a function that gives INPUT_ROWS and INPUT_COLS.
+            outputs: None, or `[PROJECTION_RESULT]`.
         """
         for name in outputs or ():
             one_of("outputs", name, (self.PROJECTION_RESULT,))
@@ -358,7 +391,14 @@ class WALSMatrixFactorization(Recommender):
         return sorted(self._fitted().variables(self._shards))
 
     def get_variable_value(self, name: str) -> np.ndarray:
-        """Return a copy of one variable."""
+        """Return a copy of one variable.
+
+        Args:
+            name: One of `get_variable_names()`.
+
+        Raises:
+            InputError: If the model has no such variable.
+        """
         variables, name = self._fitted().variables(self._shards), name.removesuffix(":0")
         if name not in variables:
             raise InputError(f"the model has no variable {name!r}.", suggest(name, variables))

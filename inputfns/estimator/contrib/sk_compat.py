@@ -32,7 +32,16 @@ class SKCompat:
         max_steps: int | None = None,
         monitors: Hooks = None,
     ) -> SKCompat:
-        """Train on shuffled rows: up to a limit on steps, or else for one epoch."""
+        """Train on shuffled rows: up to a limit on steps, or else for one epoch.
+
+        Args:
+            x: An array, a dict of arrays or pandas data.
+            y: The labels of `x`.
+            batch_size: The rows in one batch.
+            steps: How many batches.
+            max_steps: The global step at which to stop.
+            monitors: `SessionRunHook`s to run beside it.
+        """
         self.estimator.fit(
             x=x, y=y, batch_size=batch_size, steps=steps, max_steps=max_steps, monitors=monitors
         )
@@ -47,7 +56,16 @@ class SKCompat:
         metrics: MetricSpecs | None = None,
         name: str | None = None,
     ) -> EvalResult:
-        """Return the results of `Estimator.evaluate`."""
+        """Return the results of `Estimator.evaluate`.
+
+        Args:
+            x: An array, a dict of arrays or pandas data.
+            y: The labels of `x`.
+            batch_size: The rows in one batch.
+            steps: How many batches.
+            metrics: More metrics by name: `MetricSpec`s, or functions of predictions and labels.
+            name: Tells this evaluation's folder from others.
+        """
         return self.estimator.evaluate(
             x=x, y=y, batch_size=batch_size, steps=steps, metrics=metrics, name=name
         )
@@ -63,6 +81,12 @@ class SKCompat:
         """Return the predictions for all rows, as an array or a dict of arrays.
 
         `y` is for a model_fn that needs labels to be built, before any `fit` or `score`.
+
+        Args:
+            x: An array, a dict of arrays or pandas data.
+            batch_size: The rows in one batch.
+            outputs: Which of a dict of predictions to give. By default, all.
+            y: The labels of `x`.
         """
         return self.estimator.predict(
             x=x, y=y, batch_size=batch_size, outputs=outputs, as_iterable=False

@@ -49,7 +49,15 @@ class Exporter(abc.ABC):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> bytes | None:
-        """Export the checkpoint into `export_path` and return the new folder, or else None."""
+        """Export the checkpoint into `export_path` and return the new folder, or else None.
+
+        Args:
+            estimator: The estimator that is being trained.
+            export_path: The folder of this exporter, in `model_dir/export`.
+            checkpoint_path: The checkpoint that was evaluated.
+            eval_result: Its metrics.
+            is_the_final_export: Whether training has ended.
+        """
 
 
 class _SavedModelExporter(Exporter):
@@ -101,6 +109,7 @@ class LatestExporter(_SavedModelExporter):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> bytes:
+        """Export the checkpoint, and return the new folder. See `Exporter.export`."""
         return self._save(estimator, export_path, checkpoint_path)
 
 
@@ -124,6 +133,7 @@ class FinalExporter(_SavedModelExporter):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> bytes | None:
+        """Export the checkpoint if training has ended. See `Exporter.export`."""
         return self._save(estimator, export_path, checkpoint_path) if is_the_final_export else None
 
 
@@ -170,6 +180,7 @@ class BestExporter(_SavedModelExporter):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> bytes | None:
+        """Export the checkpoint if it beats the best so far. See `Exporter.export`."""
         base = os.fsdecode(export_path)
         if exports := exports_in(base):
             best = self._best.get(base) or self._stored_best(estimator, exports[-1], eval_result)

@@ -114,6 +114,10 @@ def build_parsing_serving_input_receiver_fn(
     """Return a `serving_input_receiver_fn` whose caller sends serialized `tf.train.Example`s.
 
     They go to the input "examples", and `tf.io.parse_example` reads them by `feature_spec`.
+
+    Args:
+        feature_spec: How to parse each feature, as for `tf.io.parse_example`.
+        default_batch_size: The first dimension of the placeholders. None takes any number of rows.
     """
     _check_builder(feature_spec, "feature_spec", default_batch_size)
 
@@ -151,7 +155,11 @@ class ExportOutput(abc.ABC):
 
     @abc.abstractmethod
     def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
-        """Return the `SignatureDef` from these inputs, or raise ValueError if they do not suit."""
+        """Return the `SignatureDef` from these inputs, or raise ValueError if they do not suit.
+
+        Args:
+            receiver_tensors: The tensors of a request, by name.
+        """
 
 
 Outputs = Mapping[str, ExportOutput]
@@ -170,6 +178,7 @@ class PredictOutput(ExportOutput):
                 raise ArgumentTypeError(f"An exported output needs a str as its name, not {key!r}.")
 
     def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
+        """Return the signature that leads from these tensors of a request to this output."""
         return tf.compat.v1.saved_model.predict_signature_def(receiver_tensors, self.outputs)
 
 
@@ -188,6 +197,7 @@ class ClassificationOutput(ExportOutput):
         self.classes = _value_of(classes)
 
     def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
+        """Return the signature that leads from these tensors of a request to this output."""
         return tf.compat.v1.saved_model.classification_signature_def(
             _examples(receiver_tensors), self.classes, self.scores
         )
@@ -200,6 +210,7 @@ class RegressionOutput(ExportOutput):
         self.value = _floats(value, "value")
 
     def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
+        """Return the signature that leads from these tensors of a request to this output."""
         examples = _examples(receiver_tensors)
         return tf.compat.v1.saved_model.regression_signature_def(examples, self.value)
 

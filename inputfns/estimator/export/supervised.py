@@ -48,6 +48,11 @@ def build_raw_supervised_input_receiver_fn(
     """As `build_raw_serving_input_receiver_fn`, with labels.
 
     Each of the two is a dict, or one tensor or spec, whose input is named "feature" or "label".
+
+    Args:
+        features: A tensor or a dict of them, whose types and shapes the placeholders get.
+        labels: The same for the labels.
+        default_batch_size: The first dimension of the placeholders. None takes any number of rows.
     """
     parts = [(features, "feature"), (labels, "label")]
     named = [dict(part) if isinstance(part, Mapping) else {key: part} for part, key in parts]

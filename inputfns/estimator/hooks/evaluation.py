@@ -38,6 +38,15 @@ def make_early_stopping_hook(
     """Return a hook that ends training once `should_stop_fn()` is true.
 
     It asks after the first step, then every `run_every_secs` or else every `run_every_steps`.
+
+    Args:
+        estimator: The estimator that is being trained.
+        should_stop_fn: Takes no argument, and returns True to stop.
+        run_every_secs: How often to check.
+        run_every_steps: How often to check, in steps. Then pass None for `run_every_secs`.
+
+    Returns:
+        A hook for `train` or a `TrainSpec`.
     """
     _check_estimator(estimator)
     named_arguments(should_stop_fn, "should_stop_fn", ())
@@ -57,6 +66,18 @@ def stop_if_no_decrease_hook(
 
     Like the other `stop_if` hooks, it reads the evaluations in `eval_dir` (by default the unnamed
     evaluation's) from global step `min_steps` on.
+
+    Args:
+        estimator: The estimator that is being trained.
+        metric_name: A key of what `evaluate` returns.
+        max_steps_without_decrease: How many steps may follow the best evaluation.
+        eval_dir: The folder of the evaluations. By default, `estimator.eval_dir()`.
+        min_steps: It stops nothing before this global step.
+        run_every_secs: How often to check.
+        run_every_steps: How often to check, in steps. Then pass None for `run_every_secs`.
+
+    Returns:
+        A hook for `train` or a `TrainSpec`.
     """
     metric = _WatchedMetric(estimator, metric_name, eval_dir, min_steps)
     patience = whole_number("max_steps_without_decrease", max_steps_without_decrease, 0)
@@ -72,7 +93,20 @@ def stop_if_no_increase_hook(
     run_every_secs: float | None = 60,
     run_every_steps: int | None = None,
 ) -> SessionRunHook:
-    """Return a hook that ends training when the metric has had no new high for so many steps."""
+    """Return a hook that ends training when the metric has had no new high for so many steps.
+
+    Args:
+        estimator: The estimator that is being trained.
+        metric_name: A key of what `evaluate` returns.
+        max_steps_without_increase: How many steps may follow the best evaluation.
+        eval_dir: The folder of the evaluations. By default, `estimator.eval_dir()`.
+        min_steps: It stops nothing before this global step.
+        run_every_secs: How often to check.
+        run_every_steps: How often to check, in steps. Then pass None for `run_every_secs`.
+
+    Returns:
+        A hook for `train` or a `TrainSpec`.
+    """
     metric = _WatchedMetric(estimator, metric_name, eval_dir, min_steps)
     patience = whole_number("max_steps_without_increase", max_steps_without_increase, 0)
     return metric.hook(lambda: metric.has_stalled(1, patience), run_every_secs, run_every_steps)
@@ -87,7 +121,20 @@ def stop_if_lower_hook(
     run_every_secs: float | None = 60,
     run_every_steps: int | None = None,
 ) -> SessionRunHook:
-    """Return a hook that ends training once the metric has been below `threshold`."""
+    """Return a hook that ends training once the metric has been below `threshold`.
+
+    Args:
+        estimator: The estimator that is being trained.
+        metric_name: A key of what `evaluate` returns.
+        threshold: The value that the metric must pass.
+        eval_dir: The folder of the evaluations. By default, `estimator.eval_dir()`.
+        min_steps: It stops nothing before this global step.
+        run_every_secs: How often to check.
+        run_every_steps: How often to check, in steps. Then pass None for `run_every_secs`.
+
+    Returns:
+        A hook for `train` or a `TrainSpec`.
+    """
     metric = _WatchedMetric(estimator, metric_name, eval_dir, min_steps)
     return metric.hook(metric.threshold_rule(-1, threshold), run_every_secs, run_every_steps)
 
@@ -101,7 +148,20 @@ def stop_if_higher_hook(
     run_every_secs: float | None = 60,
     run_every_steps: int | None = None,
 ) -> SessionRunHook:
-    """Return a hook that ends training once the metric has been above `threshold`."""
+    """Return a hook that ends training once the metric has been above `threshold`.
+
+    Args:
+        estimator: The estimator that is being trained.
+        metric_name: A key of what `evaluate` returns.
+        threshold: The value that the metric must pass.
+        eval_dir: The folder of the evaluations. By default, `estimator.eval_dir()`.
+        min_steps: It stops nothing before this global step.
+        run_every_secs: How often to check.
+        run_every_steps: How often to check, in steps. Then pass None for `run_every_secs`.
+
+    Returns:
+        A hook for `train` or a `TrainSpec`.
+    """
     metric = _WatchedMetric(estimator, metric_name, eval_dir, min_steps)
     return metric.hook(metric.threshold_rule(1, threshold), run_every_secs, run_every_steps)
 
@@ -112,6 +172,14 @@ def make_stop_at_checkpoint_step_hook(
     """Return a hook that ends training at the global step `last_step`, which is then saved.
 
     The wait has no effect: a chief always saves after its workers' last steps.
+
+    Args:
+        estimator: The estimator that is being trained.
+        last_step: The global step to reach.
+        wait_after_file_check_secs: How long a worker waits between two looks at the checkpoint.
+
+    Returns:
+        A hook for `train` or a `TrainSpec`.
     """
     _check_estimator(estimator)
     not_negative("wait_after_file_check_secs", wait_after_file_check_secs)

@@ -100,6 +100,14 @@ def train_and_evaluate(
     or a master evaluates; the others return `({}, [])`.
 
     A `WALSMatrixFactorization` is evaluated once, when it has been trained.
+
+    Args:
+        estimator: An `Estimator`, or a `WALSMatrixFactorization`.
+        train_spec: The training input, and when to stop.
+        eval_spec: The evaluation's input, its pace and its exporters.
+
+    Raises:
+        InputError: If the config saves no checkpoints.
     """
     if not isinstance(train_spec, TrainSpec) or not isinstance(eval_spec, EvalSpec):
         raise ArgumentTypeError(

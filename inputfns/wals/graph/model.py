@@ -159,7 +159,13 @@ class WALSModel:
         transpose_input: bool = False,
         projection_weights: ShardedArray | None = None,
     ) -> tf.Tensor:
-        """Return the best factors for some columns, as `project_row_factors` does for rows."""
+        """Return the best factors for some columns, as `project_row_factors` does for rows.
+
+        Args:
+            sp_input: A `tf.SparseTensor` of whole columns, as [rows, columns].
+            transpose_input: Whether it is given as [columns, rows].
+            projection_weights: The columns' weights: one number, or one for each. None means 1.
+        """
         return self._project(self._views[COLS], sp_input, not transpose_input, projection_weights)
 
     @classmethod

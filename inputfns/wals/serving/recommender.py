@@ -271,6 +271,15 @@ class Recommender(abc.ABC):
         `recommend_new`'s. `score` comes closer to that as training converges. `history` may be the
         whole training input, and columns that the model lacks have no part in the score.
         With `biases`, a last row whose `col_id` is None holds the mean and the two biases.
+
+        Args:
+            row_id: The row, which may be new to the model.
+            col_id: The column whose score is explained.
+            history: A `wals_input_fn` with all of the row's entries.
+            row_weights: The row's weight. None means the model's.
+
+        Raises:
+            InputError: If the model lacks the column, or `history` the row.
         """
         state, matched = self._fitted(), self._reindexed(history, "history")
         self._require_like_training(matched.matrix, "history")
@@ -295,13 +304,29 @@ class Recommender(abc.ABC):
         """Return each row's `k` nearest others: `row_id`, `similar_id`, `score` and `rank`.
 
         The score is the cosine of their factors, and 0 where either's are all zeros.
+
+        Args:
+            row_ids: The rows to find neighbours of.
+            k: How many answers for each id.
+
+        Raises:
+            InputError: If the model lacks one of the ids.
         """
         return self._similar(ROWS, row_ids, k, None)
 
     def similar_cols(
         self, col_ids: IdList, k: int = 10, *, candidates: IdList | None = None
     ) -> pd.DataFrame:
-        """As `similar_rows`, with `col_id`. Only `candidates` are answered, if they are given."""
+        """As `similar_rows`, with `col_id`. Only `candidates` are answered, if they are given.
+
+        Args:
+            col_ids: The columns to find neighbours of.
+            k: How many answers for each id.
+            candidates: The only col ids that may be answered.
+
+        Raises:
+            InputError: If the model lacks one of the ids.
+        """
         return self._similar(COLS, col_ids, k, candidates)
 
     def ranking_metrics(
@@ -322,6 +347,15 @@ class Recommender(abc.ABC):
         Each such entry is a "miss", so an unknown row scores 0, unless `unknown` is "skip", or
         "popular" to answer those rows too. `baseline` adds `popular_recall` and so on: the metrics
         of giving the most popular columns to the same rows.
+
+        Args:
+            test: The held-out pairs, as a `wals_input_fn`.
+            k: How many answers for each id.
+            exclude: Pairs to leave out, as in `recommend`.
+            unknown: For an id that the model lacks: "miss", "skip" or "popular".
+            candidates: The only col ids that may be answered.
+            exclude_cols: Col ids that no row may get.
+            baseline: Whether to add the metrics of the most popular columns.
         """
         k = whole_number("k", k)
         one_of("unknown", unknown, ("miss", "skip", "popular"))
@@ -368,6 +402,14 @@ class Recommender(abc.ABC):
         It takes `row_ids` and gives `col_ids` and `scores`, [rows, k], of which each row's first
         `counts` are real. Ids are int64 or float64 where they fit, and else strings. The manual
         has its other signatures, which take candidates or a history.
+
+        Args:
+            export_dir_base: The folder that gets a new subfolder, named by the time.
+            k: How many answers for each id.
+            exclude: Pairs to leave out, as in `recommend`.
+            candidates: The only col ids that may be answered.
+            exclude_cols: Col ids that no row may get.
+            unknown: For an id that the model lacks: "error", "skip" or "popular".
         """
         from inputfns.wals.serving.saved_model import export_top
 
@@ -387,13 +429,25 @@ class Recommender(abc.ABC):
             weights: A number, or one for each of those rows. None means the model's.
             unknown: For columns that the model lacks: "error", or "skip" their entries. A row with
                 no entry left stays as it is, or is not added.
+
+        Raises:
+            InputError: If `entries` has an unknown column, or is read otherwise than in training.
         """
         return self._update(ROWS, entries, weights, unknown)
 
     def update_cols(
         self, entries: WALSInputFn, *, weights: ArrayLike | None = None, unknown: str = "error"
     ) -> Self:
-        """As `update_rows`, for columns. `row=` and `col=` of `entries` are as in training."""
+        """As `update_rows`, for columns. `row=` and `col=` of `entries` are as in training.
+
+        Args:
+            entries: All the entries of those columns.
+            weights: A number, or one for each of those columns. None means the model's.
+            unknown: For rows that the model lacks: "error", or "skip" their entries.
+
+        Returns:
+            This model.
+        """
         return self._update(COLS, entries, weights, unknown)
 
     def _update(self, side: int, entries: WALSInputFn, given: object, unknown: str) -> Self:
@@ -448,11 +502,25 @@ class Recommender(abc.ABC):
                 )
 
     def row_embeddings(self, vocabulary: Encoder) -> np.ndarray:
-        """Return the row factors in the order of a `Vocabulary`'s ids, with zeros for others."""
+        """Return the row factors in the order of a `Vocabulary`'s ids, with zeros for others.
+
+        Args:
+            vocabulary: The `Vocabulary` that encodes these ids for the other model.
+
+        Returns:
+            A float32 array of the shape [len(vocabulary), embedding_dimension].
+        """
         return self._embeddings(ROWS, vocabulary)
 
     def col_embeddings(self, vocabulary: Encoder) -> np.ndarray:
-        """As `row_embeddings`, for the columns. It is a start for a Keras `Embedding`."""
+        """As `row_embeddings`, for the columns. It is a start for a Keras `Embedding`.
+
+        Args:
+            vocabulary: The `Vocabulary` that encodes these ids for the other model.
+
+        Returns:
+            A float32 array of the shape [len(vocabulary), embedding_dimension].
+        """
         return self._embeddings(COLS, vocabulary)
 
     def _embeddings(self, side: int, vocabulary: Any) -> np.ndarray:
