@@ -70,7 +70,7 @@ def parquet_input_fn(
         filesystem: A pyarrow or fsspec file system. By default it follows from the path.
         **options: The options that all factories share.
 
-    Example:
+    Examples:
         >>> pd.DataFrame({"x": [1, 2, 3], "y": [0, 1, 0]}).to_parquet("rows.parquet")
         >>> fn = ifn.parquet_input_fn("rows.parquet", label="y", batch_size=2)
         >>> [labels.numpy().tolist() for features, labels in fn()]

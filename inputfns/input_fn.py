@@ -19,6 +19,7 @@ import pandas as pd
 from inputfns.errors import ArgumentTypeError, InputError
 from inputfns.pipeline import callers, numpy_batches
 from inputfns.pipeline.assembly import assembled
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.batch_iterator import Batches, BatchIterator
 from inputfns.pipeline.callers import Config, check_batch_size
@@ -50,7 +51,6 @@ from inputfns.pipeline.report.profile import (
     chain_stages,
     seconds_a_row,
 )
-from inputfns.pipeline.run import Run
 from inputfns.pipeline.steps.base import Step
 from inputfns.pipeline.steps.cache import Cache
 from inputfns.pipeline.steps.encode import Encode, replaced
@@ -76,10 +76,12 @@ if TYPE_CHECKING:
 
     from inputfns.serving.preprocessing import Preprocessing
 
-_built: weakref.WeakKeyDictionary[tf.Graph, list[tuple[InputFn, Run]]] = weakref.WeakKeyDictionary()
+_built: weakref.WeakKeyDictionary[tf.Graph, list[tuple[InputFn, Assignment]]] = (
+    weakref.WeakKeyDictionary()
+)
 
 
-def built_in(graph: tf.Graph) -> list[tuple[InputFn, Run]]:
+def built_in(graph: tf.Graph) -> list[tuple[InputFn, Assignment]]:
     """Return the inputs that a graph holds, also those that a user's input_fn wrapped."""
     return _built.setdefault(graph, [])
 
@@ -131,9 +133,9 @@ class InputFn(abc.ABC):
         import tensorflow as tf
 
         built = [] if tf.executing_eagerly() else built_in(tf.compat.v1.get_default_graph())
-        run = self._run(input_context, mode, config, len(built))
-        built.append((self, run))
-        return self._dataset(run)
+        assignment = self._assignment(input_context, mode, config, len(built))
+        built.append((self, assignment))
+        return self._dataset(assignment)
 
     def for_keras(
         self, input_context: InputContext | None = None, *, resume_from: keras.Model | None = None
@@ -147,19 +149,23 @@ class InputFn(abc.ABC):
             resume_from: The model that it trains. Every iterator then begins at the step that the
                 model's optimizer has reached. `inputfns.fit` resumes more models, and checks more.
         """
-        run = dataclasses.replace(self._run(input_context, None, None, 0), for_keras=True)
+        assignment = dataclasses.replace(
+            self._assignment(input_context, None, None, 0), for_keras=True
+        )
         pipeline = pipeline_of(self)
         is_padded_stream = (
-            pipeline and pipeline.options.remainder == "pad" and not pipeline.plan(run)
+            pipeline and pipeline.options.remainder == "pad" and not pipeline.plan(assignment)
         )
-        if is_padded_stream and run.workers * run.replicas == 1:  # The right scale is not known.
+        if (
+            is_padded_stream and assignment.workers * assignment.replicas == 1
+        ):  # The right scale is not known.
             return self.replace(remainder="keep").for_keras(input_context, resume_from=resume_from)
         if resume_from is None:
-            return self._dataset(run)
+            return self._dataset(assignment)
         from inputfns.tensors.datasets import resuming_dataset
 
         remedy = "Have the reader itself go on from model.optimizer.iterations."
-        return resuming_dataset(rows_pipeline(self, "resume_from", remedy), run, resume_from)
+        return resuming_dataset(rows_pipeline(self, "resume_from", remedy), assignment, resume_from)
 
     def for_torch(self) -> torch.utils.data.IterableDataset:
         """Return a dataset of whole batches, for `DataLoader(..., batch_size=None)`.
@@ -292,7 +298,7 @@ class InputFn(abc.ABC):
         Raises:
             InputError: If a tuple filter names a column that a step makes, or no row is left.
 
-        Example:
+        Examples:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
             >>> fn.filter(lambda columns: columns["x"] > 1).num_rows
             2
@@ -324,7 +330,7 @@ class InputFn(abc.ABC):
             InputError: If the function gives other rows than it got, or values that no tensor can
                 hold.
 
-        Example:
+        Examples:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
             >>> fn.map(lambda columns: {"x": 2 * columns["x"]}).head()["x"].tolist()
             [2, 4, 6]
@@ -350,7 +356,7 @@ class InputFn(abc.ABC):
         Raises:
             InputError: If the function's columns differ in length, or no row is left.
 
-        Example:
+        Examples:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
             >>> fn.flat_map(lambda columns: {"x": columns["x"].repeat(2)}).num_rows
             6
@@ -368,7 +374,7 @@ class InputFn(abc.ABC):
         Raises:
             InputError: If a column does not exist, or is of another type than its vocabulary.
 
-        Example:
+        Examples:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
             >>> fn.encode({"x": ifn.Vocabulary([3, 1])}).head()["x"].tolist()
             [2, 0, 1]
@@ -411,7 +417,7 @@ class InputFn(abc.ABC):
         Raises:
             InputError: If the table has a key twice, or a column that the input has too.
 
-        Example:
+        Examples:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
             >>> prices = pd.DataFrame({"x": [3, 1], "price": [0.5, 2.0]})
             >>> fn.join(prices, on="x", missing="drop").head()["price"].tolist()
@@ -449,7 +455,7 @@ class InputFn(abc.ABC):
         Raises:
             InputError: If no group has enough rows, or a generator has not been cached.
 
-        Example:
+        Examples:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": [1, 2, 3]})])
             >>> next(fn.windows(2).as_numpy_iterator())["x"].tolist()
             [[1, 2], [2, 3]]
@@ -487,7 +493,7 @@ class InputFn(abc.ABC):
         Raises:
             InputError: If the fractions do not sum to 1, or a part has no rows.
 
-        Example:
+        Examples:
             >>> fn = ifn.shards_input_fn([pd.DataFrame({"x": range(10)})])
             >>> [part.num_rows for part in fn.split([0.8, 0.2])]
             [8, 2]
@@ -539,14 +545,14 @@ class InputFn(abc.ABC):
         with tf.Graph().as_default():
             return self._dataset(None).element_spec
 
-    def _run(
+    def _assignment(
         self, context: InputContext | None, mode: str | None, config: Config | None, position: int
-    ) -> Run:
+    ) -> Assignment:
         """Return the caller's run. `position` counts the inputs built before in this graph."""
-        return Run()
+        return Assignment()
 
     @abc.abstractmethod
-    def _dataset(self, run: Run | None) -> tf.data.Dataset:
+    def _dataset(self, assignment: Assignment | None) -> tf.data.Dataset:
         """Return the batches of a run, or for None a Dataset that only shows their types."""
 
 
@@ -562,8 +568,8 @@ class RowsInputFn(InputFn):
         options = pipeline.options
         # Lanes that do not divide one batch may divide that of the workers who will call.
         fit = options.shard is not True or options.batch_size % (options.lanes or 1) == 0
-        run = callers.run_for(options, None, None, None)
-        self._own_run = dataclasses.replace(run, in_lanes=fit)
+        assignment = callers.assignment_for(options, None, None, None)
+        self._own_run = dataclasses.replace(assignment, in_lanes=fit)
         if self._has_been_run:
             pipeline.plan(self._own_run)  # raises if the options cannot work
         self._restored = None
@@ -591,39 +597,39 @@ class RowsInputFn(InputFn):
         return all(each.has_been_run for each in self._pipeline.inputs)
 
     def _batches(self) -> Batches:
-        run = self._run(None, None, None, 0)
+        assignment = self._assignment(None, None, None, 0)
         return Batches(
-            numpy_batches.batches(self._pipeline, run),
-            lambda count: self.state(run.start_step + count),
+            numpy_batches.batches(self._pipeline, assignment),
+            lambda count: self.state(assignment.start_step + count),
             lambda state: self.restore(state)._batches(),
         )
 
     def head(self, n: int = 5) -> pd.DataFrame:
         pipeline, rows = self._pipeline, whole_number("n", n, 0)
-        run = dataclasses.replace(self._from_state(self._own_run), is_peek=True)
-        batches = numpy_batches.batches(pipeline, run, read_ahead=False)
+        assignment = dataclasses.replace(self._from_state(self._own_run), is_peek=True)
+        batches = numpy_batches.batches(pipeline, assignment, read_ahead=False)
         label, filler = pipeline.lone_label, pipeline.options.filler_weight
         return first_rows(batches, pipeline.specs, rows, label, filler)
 
     def describe(self, steps: int | None = None) -> Description:
         parts = list(self._pipeline.parts(self._from_state(self._own_run), 0))
-        pipeline, run, _ = parts[0] if parts else (self._pipeline, self._own_run, 0)
-        found = describe_pipeline(pipeline, run, _step_count(steps))
+        pipeline, assignment, _ = parts[0] if parts else (self._pipeline, self._own_run, 0)
+        found = describe_pipeline(pipeline, assignment, _step_count(steps))
         if len(parts) < 2:
             return found
         later = f"these figures end at step {self._record['first_step']:,}, where new files join"
         return dataclasses.replace(found, details={**found.details, "Growth": later})
 
-    def _from_state(self, run: Run) -> Run:
+    def _from_state(self, assignment: Assignment) -> Assignment:
         if self._restored is None:
-            return run
+            return assignment
         own = self._own_run
-        if "earlier" in self._restored and run.workers * run.replicas != own.workers:
+        if "earlier" in self._restored and assignment.workers * assignment.replicas != own.workers:
             raise InputError(
                 "the data has grown, and the state does not know how many replicas share a step.",
                 "Give each worker's input shard=(index, count), and call it without a context.",
             )
-        return following(self._restored, run)
+        return following(self._restored, assignment)
 
     def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:
         return self._changed(lambda old: replaced(old, options))
@@ -638,28 +644,28 @@ class RowsInputFn(InputFn):
         plan = self._pipeline.plan(self._own_run)
         return None if plan is None else plan.steps_per_epoch
 
-    def _run(
+    def _assignment(
         self, context: InputContext | None, mode: str | None, config: Config | None, position: int
-    ) -> Run:
+    ) -> Assignment:
         note_call()
-        run = callers.run_for(self._pipeline.options, context, mode, config)
-        self._pipeline.plan(run)  # raises before anything is recorded
+        assignment = callers.assignment_for(self._pipeline.options, context, mode, config)
+        self._pipeline.plan(assignment)  # raises before anything is recorded
         if callers.is_training(mode) and config and getattr(config, "model_dir", None):
             from inputfns.tensors.resume import from_checkpoint
 
-            run = from_checkpoint(self._pipeline, run, mode, config, position)
+            assignment = from_checkpoint(self._pipeline, assignment, mode, config, position)
         elif callers.is_training(mode) and self._pipeline.options.resume:
             raise InputError(
                 "resume=True needs the Estimator's mode and config, to find its checkpoint.",
                 f"{callers.HAND_ON} Without an Estimator, use start_step in its place.",
             )
-        self._pipeline.check_data(run)
-        return self._from_state(run)
+        self._pipeline.check_data(assignment)
+        return self._from_state(assignment)
 
-    def _dataset(self, run: Run | None) -> tf.data.Dataset:
+    def _dataset(self, assignment: Assignment | None) -> tf.data.Dataset:
         from inputfns.tensors.datasets import rows_dataset
 
-        return rows_dataset(self._pipeline, run)
+        return rows_dataset(self._pipeline, assignment)
 
     def __repr__(self) -> str:
         rows = "rows that are yet to be counted,"
@@ -699,7 +705,7 @@ class ReaderInputFn(InputFn):
             rows_pipeline(self, "map with workers", remedy)
         return ReaderInputFn(self._pipeline.mapped(_function("map", function)))
 
-    def _dataset(self, run: Run | None) -> tf.data.Dataset:
+    def _dataset(self, assignment: Assignment | None) -> tf.data.Dataset:
         from inputfns.tensors.datasets import reader_dataset
 
         return reader_dataset(self._pipeline)
@@ -711,6 +717,13 @@ class ReaderInputFn(InputFn):
 def pipeline_of(input_fn: object) -> Pipeline | None:
     """Return the pipeline behind an input_fn. A reader has none, nor has a user's own function."""
     return input_fn._pipeline if isinstance(input_fn, RowsInputFn) else None
+
+
+def as_one_share(input_fn: InputFn, rows_elsewhere: int) -> InputFn:
+    """Return a sharded input whose source holds only its own share of the rows, as planned."""
+    return input_fn._changed(
+        lambda options: dataclasses.replace(options, added_rows_elsewhere=rows_elsewhere)
+    )
 
 
 def restored_record(input_fn: InputFn) -> JsonObject | None:

@@ -17,8 +17,8 @@ import pytest
 import tensorflow as tf
 
 from inputfns import InputError
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.batching.decoder import Decoder
-from inputfns.pipeline.run import Run
 from inputfns.tensors.failures import original_errors
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -92,7 +92,7 @@ def ids(dataset, column="id"):
 def pipeline_batches(pipeline, pass_number=0, **run):
     """Return each batch of a feed's first and last columns, without TensorFlow."""
     result = []
-    for block in pipeline.blocks(Run(**run), pass_number, threading.Event()):
+    for block in pipeline.blocks(Assignment(**run), pass_number, threading.Event()):
         first, last = (np.split(block.columns[at], block.batches) for at in (0, -1))
         result += zip(first, last, strict=True)
     return result

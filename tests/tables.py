@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.pipeline.assembly import assembled
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.feeds.table import TableFeed
 from inputfns.pipeline.options import Options
-from inputfns.pipeline.run import Run
 from inputfns.sources.memory import ColumnsSource
 from inputfns.sources.parquet.source import ParquetSource
 
@@ -26,7 +26,7 @@ def pipeline_of(data, filesystem=None, **options):
 def values_of(pipeline, **run):
     """Return a pass as lists by dotted name."""
     result = {field.name: [] for field in pipeline.layout.fields}
-    for block in pipeline.blocks(Run(**run), 0, threading.Event()):
+    for block in pipeline.blocks(Assignment(**run), 0, threading.Event()):
         for values, column in zip(result.values(), block.columns, strict=True):
             values += column.tolist()
     return result

@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 import keras
 
 from inputfns.pipeline import numpy_batches
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.positions.growth import epoch_steps
-from inputfns.pipeline.run import Run
 from inputfns.support.nests import Nest
 from inputfns.support.versioned_json import JsonObject
 from inputfns.tensors.starts import Start
@@ -50,9 +50,17 @@ class Epochs:
     """
 
     def __init__(
-        self, pipeline: Pipeline, run: Run, record: JsonObject, steps_per_epoch: int | None
+        self,
+        pipeline: Pipeline,
+        assignment: Assignment,
+        record: JsonObject,
+        steps_per_epoch: int | None,
     ) -> None:
-        self.pipeline, self.run, self._steps_per_epoch = pipeline, run, steps_per_epoch
+        self.pipeline, self.assignment, self._steps_per_epoch = (
+            pipeline,
+            assignment,
+            steps_per_epoch,
+        )
         self.are_passes = steps_per_epoch is None and not pipeline.inputs[0].is_counted
         """A stream's epochs have no known length, so each is a pass of its own."""
         sets = [*record.get("earlier", ()), record]
@@ -87,8 +95,8 @@ class Epochs:
 
     def numpy_batches(self, cursor: Cursor) -> Generator[Nest, None, None]:
         number, step = self.place(cursor)
-        run = dataclasses.replace(self.run, start_step=step)
-        for batch in numpy_batches.batches(self.pipeline, run, pass_number=number):
+        assignment = dataclasses.replace(self.assignment, start_step=step)
+        for batch in numpy_batches.batches(self.pipeline, assignment, pass_number=number):
             yield batch if isinstance(batch, tuple) else (batch,)
 
     def for_keras(self, cursor: Cursor, steps: int | None) -> Any:
@@ -97,7 +105,7 @@ class Epochs:
             return _NumpyEpoch(self, cursor, steps)
         from inputfns.tensors.datasets import epoch_dataset
 
-        return epoch_dataset(self.pipeline, self.run, _CursorStart(self, cursor), steps)
+        return epoch_dataset(self.pipeline, self.assignment, _CursorStart(self, cursor), steps)
 
 
 def backend() -> str:
@@ -142,8 +150,8 @@ class _NumpyEpoch(keras.utils.Sequence):
 
 def validation_data(pipeline: Pipeline) -> Any:
     """Return data of which each iterator gives the pipeline's first pass."""
-    run = Run(for_keras=True)
-    plan, no_record = pipeline.plan(run), {"counted_from": 0}
-    return Epochs(pipeline, run, no_record, 1).for_keras(
+    assignment = Assignment(for_keras=True)
+    plan, no_record = pipeline.plan(assignment), {"counted_from": 0}
+    return Epochs(pipeline, assignment, no_record, 1).for_keras(
         Cursor(), plan.total_steps if plan else None
     )

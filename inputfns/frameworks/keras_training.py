@@ -84,10 +84,13 @@ class Training(keras.callbacks.CallbackList):
     # Where to begin
 
     def _find_position(self, pipeline: Pipeline, restored: JsonObject | None) -> None:
-        options, run = self._options, callers.run_for(pipeline.options, None, None, None)
-        run = dataclasses.replace(run, for_keras=True)
-        pipeline.check_data(run)
-        self._record, step = restored or new_record(pipeline, run), run.start_step
+        options, assignment = (
+            self._options,
+            callers.assignment_for(pipeline.options, None, None, None),
+        )
+        assignment = dataclasses.replace(assignment, for_keras=True)
+        pipeline.check_data(assignment)
+        self._record, step = restored or new_record(pipeline, assignment), assignment.start_step
         self._is_same_run = self._was_stopped = False
         if self._saved is not None:
             before, step = opened_state(self._saved[0]["state"])
@@ -96,16 +99,19 @@ class Training(keras.callbacks.CallbackList):
                 before["last_step"] = step
             try:
                 way_out = "pass another backup_dir, to train from the start"
-                self._record = continued(before, pipeline, run, Steps(step, step), way_out)
+                self._record = continued(before, pipeline, assignment, Steps(step, step), way_out)
                 self._is_same_run = self._record["counted_from"] == before["counted_from"]
                 has_same_end = self._record["last_step"] == planned_end
                 self._was_stopped = is_stopped and self._is_same_run and has_same_end
             except CannotGoOn:
                 if options.backup_dir is not None:
                     raise
-                self._saved, step = None, run.start_step  # It is another training of this model.
-        run = following(self._record, dataclasses.replace(run, start_step=step))
-        self._epochs = Epochs(pipeline, run, self._record, options.steps_per_epoch)
+                self._saved, step = (
+                    None,
+                    assignment.start_step,
+                )  # It is another training of this model.
+        assignment = following(self._record, dataclasses.replace(assignment, start_step=step))
+        self._epochs = Epochs(pipeline, assignment, self._record, options.steps_per_epoch)
         self._cursor = self._epochs.cursor_at(step)
         if self._saved is not None and self._epochs.are_passes:
             self._cursor = Cursor(**self._saved[0]["cursor"])
@@ -115,7 +121,7 @@ class Training(keras.callbacks.CallbackList):
 
     def _restore_model(self) -> None:
         def take_a_step() -> None:
-            first = self._epochs.cursor_at(self._epochs.run.start_step - 1)
+            first = self._epochs.cursor_at(self._epochs.assignment.start_step - 1)
             data = self._epochs.for_keras(Cursor() if self._epochs.are_passes else first, 1)
             arguments = {k: v for k, v in self._options.arguments.items() if k == "class_weight"}
             self._synced_model.fit(data, shuffle=False, verbose=0, **arguments)

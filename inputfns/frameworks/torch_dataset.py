@@ -19,11 +19,11 @@ import torch
 
 from inputfns.errors import ForkedError
 from inputfns.pipeline import callers, numpy_batches
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.order.plan import FIRST_RANGE_STEPS
 from inputfns.pipeline.positions.growth import Steps, continued, following
 from inputfns.pipeline.positions.record import new_record, opened_state, state_of
-from inputfns.pipeline.run import Run
 from inputfns.support.arguments import whole_number
 from inputfns.support.nests import Nest
 from inputfns.support.processes import OrderedCalls, WorkerPool
@@ -34,19 +34,21 @@ class TorchBatches(torch.utils.data.IterableDataset):
     """Each time it is iterated, it goes on to the next epoch's order."""
 
     def __init__(self, pipeline: Pipeline, restored: JsonObject | None) -> None:
-        run = callers.run_for(pipeline.options, None, None, None)
+        assignment = callers.assignment_for(pipeline.options, None, None, None)
         ranks = torch.distributed
         if pipeline.options.shard is True and ranks.is_available() and ranks.is_initialized():
-            run = dataclasses.replace(run, worker=ranks.get_rank(), workers=ranks.get_world_size())
-        self.pipeline, self.plan = pipeline, pipeline.plan(run)
-        pipeline.check_data(run)
-        self.run, self.record = run, new_record(pipeline, run)
-        self.restored = restored and self.checked(restored, run.start_step)
+            assignment = dataclasses.replace(
+                assignment, worker=ranks.get_rank(), workers=ranks.get_world_size()
+            )
+        self.pipeline, self.plan = pipeline, pipeline.plan(assignment)
+        pipeline.check_data(assignment)
+        self.assignment, self.record = assignment, new_record(pipeline, assignment)
+        self.restored = restored and self.checked(restored, assignment.start_step)
         self.next_pass = torch.zeros((), dtype=torch.int64).share_memory_()
 
     def checked(self, record: JsonObject, step: int) -> JsonObject:
         way_out = "leave the state out, to begin at the start of the data"
-        return continued(record, self.pipeline, self.run, Steps(step, step), way_out)
+        return continued(record, self.pipeline, self.assignment, Steps(step, step), way_out)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the order of the next pass, as `DistributedSampler.set_epoch` does."""
@@ -65,15 +67,15 @@ class TorchBatches(torch.utils.data.IterableDataset):
         return iter(()) if worker is not None and worker.id else _TorchPass(self)
 
 
-def _batches(pipeline: Pipeline, run: Run, number: int) -> Iterator[Nest]:
+def _batches(pipeline: Pipeline, assignment: Assignment, number: int) -> Iterator[Nest]:
     """A forked worker cannot parse TFRecords, so it leaves the pass to a new process."""
     count = 0
     with contextlib.suppress(ForkedError):
-        for batch in numpy_batches.batches(pipeline, run, pass_number=number):
+        for batch in numpy_batches.batches(pipeline, assignment, pass_number=number):
             yield batch
             count += 1
         return
-    pool = WorkerPool(numpy_batches.NumberedBatches(pipeline, run, number), 1, "the input")
+    pool = WorkerPool(numpy_batches.NumberedBatches(pipeline, assignment, number), 1, "the input")
     calls = OrderedCalls(pool, pipeline.options.memory_budget, threading.Event())
     with contextlib.closing(pool), contextlib.closing(calls):
         for index in itertools.count(count):
@@ -90,13 +92,15 @@ class _TorchPass(Iterator[Nest]):
         self._dataset, number = dataset, int(dataset.next_pass)
         is_first = number == 0
         record = (is_first and dataset.restored) or dataset.record
-        self._begin(number, record, dataset.run.start_step if is_first else 0)
+        self._begin(number, record, dataset.assignment.start_step if is_first else 0)
 
     def _begin(self, number: int, record: JsonObject, step: int) -> None:
         self._number, self._step, self._first_step = number, step, step
         self._record_text = json.dumps(record)  # The loader would compare a dict key by key.
-        run: Run = following(record, dataclasses.replace(self._dataset.run, start_step=step))
-        self._batches = _batches(self._dataset.pipeline, run, number)
+        assignment: Assignment = following(
+            record, dataclasses.replace(self._dataset.assignment, start_step=step)
+        )
+        self._batches = _batches(self._dataset.pipeline, assignment, number)
 
     def __next__(self) -> Nest:
         batch = next(self._batches, None)

@@ -80,16 +80,22 @@ def shard_arrays(shard: Shard, name: str, placeholders: Sequence[Placeholder]) -
     ]
 
 
+def row_count(arrays: Sequence[np.ndarray]) -> int:
+    return len(arrays[0])
+
+
+def rows_between(arrays: Sequence[np.ndarray], start: int, stop: int) -> list[np.ndarray]:
+    return [array[start:stop] for array in arrays]
+
+
 def spool(
-    shard: Shard, name: str, number: int, placeholders: Sequence[Placeholder], folder: str
-) -> int:
-    """Write the placeholders' values to a Parquet file in the folder, and return the row count."""
-    arrays = shard_arrays(shard, name, placeholders)
-    if len(arrays[0]):
+    arrays: Sequence[np.ndarray], number: int, placeholders: Sequence[Placeholder], folder: str
+) -> None:
+    """Write the placeholders' values, if there are any, to a numbered Parquet file."""
+    if row_count(arrays):
         table = pa.table([*map(_to_arrow, arrays)], [each.key for each in placeholders])
         with required_space("the rows to train on", " (on Dask, the workers' local_directory)"):
             pq.write_table(table, os.path.join(folder, f"{number:08}.parquet"), _ROW_GROUP_ROWS)
-    return len(arrays[0])
 
 
 def _columns(shard: Shard, name: str, placeholders: Sequence[Placeholder]) -> dict[str, object]:

@@ -19,7 +19,7 @@ from distributed import Client, Future
 from inputfns.estimator.checkpoints import latest_checkpoint
 from inputfns.estimator.run_config import RunConfig
 from inputfns.estimator.run_stats import RunSummary
-from inputfns.from_graph.columns import Placeholder
+from inputfns.from_graph.columns import Placeholder, row_count, rows_between, shard_arrays
 from inputfns.from_graph.dask_worker import (
     TrainerProcess,
     call_trainer,
@@ -27,7 +27,9 @@ from inputfns.from_graph.dask_worker import (
     open_trainer,
 )
 from inputfns.from_graph.serialization import save_weights
-from inputfns.from_graph.training import Job
+from inputfns.from_graph.training import Job, planned
+from inputfns.pipeline.order.plan import Plan
+from inputfns.pipeline.order.windows import Slices
 from inputfns.shards.persisting import ShardPlan
 from inputfns.support.progress import progress_bar
 
@@ -39,32 +41,44 @@ _GRACE_SECONDS = 5  # How long the other trainers have to report, once one has f
 class DaskTrainers:
     """A trainer on each worker that gets rows, until `close`."""
 
-    def __init__(self, client: Client, shards: int) -> None:
+    def __init__(self, client: Client, most: int) -> None:
         self._client, self._fit_id = client, uuid.uuid4().hex
         client.wait_for_workers(1, timeout=_STALL_TIMEOUT)
-        self._opened = self._workers = sorted(client.nthreads())[:shards]
+        self._opened = self._workers = sorted(client.nthreads())[:most]
 
-    def distribute(self, shards: ShardPlan, placeholders: list[Placeholder]) -> list[int]:
-        """Give the shards to the workers in turn, and return each trainer's row count."""
-        workers = self._workers
-        addresses = self._gather([self._submit(each, open_trainer) for each in workers])
-        self._addresses = dict(zip(workers, addresses, strict=True))
-        named = zip(self._client.compute(shards.parts), shards.names, strict=True)
-        stored = [
-            self._call(workers[at % len(workers)], TrainerProcess.store, *each, at, placeholders)
-            for at, each in enumerate(named)
+    def distribute(
+        self, shards: ShardPlan, placeholders: list[Placeholder], batch_size: int, epochs: int
+    ) -> Plan:
+        """Count the rows, send each trainer its share of them, and return the plan of the fit.
+
+        Shares are cut by rows. With shards of 37 and 3 rows, the first of two trainers gets the
+        first 20 rows, and the second gets the other 17 and the second shard.
+        """
+        client = self._client
+        addresses = self._gather([self._submit(each, open_trainer) for each in self._workers])
+        self._addresses = dict(zip(self._workers, addresses, strict=True))
+        arrays = [
+            client.submit(shard_arrays, shard, name, placeholders, pure=False)
+            for shard, name in zip(client.compute(shards.parts), shards.names, strict=True)
         ]
-        counts = self._gather(stored)
-        rows = {worker: sum(counts[at :: len(workers)]) for at, worker in enumerate(workers)}
-        self._workers = [worker for worker in workers if rows[worker]]
-        return [rows[worker] for worker in self._workers]
+        all_rows = Slices.whole(self._gather(client.map(row_count, arrays)))
+        plan = planned(all_rows.rows, batch_size, epochs, len(self._workers))
+        self._workers = self._workers[: plan.workers]
+        stored = []
+        for rank, worker in enumerate(self._workers):
+            share = plan.share(rank, epoch=0)
+            for number, start, stop in all_rows.between(share.start, share.stop):
+                part = client.submit(rows_between, arrays[number], start, stop)
+                stored.append(self._call(worker, TrainerProcess.store, part, number, placeholders))
+        self._gather(stored)
+        return plan
 
     def train(self, job: Job, config: RunConfig, validate: Callable[[int], None]) -> RunSummary:
         """Run the job, and write the first trainer's weights and summaries to `model_dir`."""
         if latest_checkpoint(config.model_dir) is None:
             save_weights(job.step.graph.initial_weights(job.weights), 0, config)
         self._start(job)
-        steps = job.epochs * job.steps_per_epoch
+        steps = job.plan.total_steps or 0
         done: dict[str, RunSummary] = {}
         failures: dict[str, tuple[str, object]] = {}
         last_message = time.monotonic()
@@ -104,7 +118,7 @@ class DaskTrainers:
             sum(run.rows or 0 for run in runs),
             max(run.seconds for run in runs),
             max(run.input_wait for run in runs),
-            sum(job.rows),
+            job.plan.rows,
         )
         print(summary, file=sys.stderr)
         return summary

@@ -17,8 +17,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import distributed
+import numpy as np
 
-from inputfns.from_graph.columns import Placeholder, Shard, spool
+from inputfns.from_graph.columns import Placeholder, spool
 from inputfns.support.spill import scratch_folder
 
 T = TypeVar("T")
@@ -52,8 +53,8 @@ class TrainerProcess:
                 pass_fds=[child_end.fileno()],
             )
 
-    def store(self, shard: Shard, name: str, number: int, placeholders: list[Placeholder]) -> int:
-        return spool(shard, name, number, placeholders, self._rows)
+    def store(self, arrays: list[np.ndarray], number: int, placeholders: list[Placeholder]) -> None:
+        spool(arrays, number, placeholders, self._rows)
 
     def train(self, job: bytes, addresses: list[str], rank: int) -> None:
         with contextlib.suppress(OSError):  # `poll` tells how the trainer ended.

@@ -17,12 +17,20 @@ from inputfns.estimator.divergence.hook import DivergenceError, diverged
 from inputfns.estimator.event_files import event_writer, write_values
 from inputfns.estimator.run_config import RunConfig, StrPath, complete_config
 from inputfns.estimator.run_stats import RunSummary
-from inputfns.from_graph.columns import Placeholder, Shard, spool, with_columns
+from inputfns.from_graph.columns import (
+    Placeholder,
+    Shard,
+    row_count,
+    shard_arrays,
+    spool,
+    with_columns,
+)
 from inputfns.from_graph.inference import Inference, evaluate_shard, predict_shard
 from inputfns.from_graph.serialization import SerializedGraph, Weights, read_weights
 from inputfns.from_graph.train_op import ClipValue, TrainOpBuilder
-from inputfns.from_graph.training import Job, fit
+from inputfns.from_graph.training import Job, fit, planned
 from inputfns.from_graph.user_graph import FeedDict, UserGraph
+from inputfns.pipeline.order.plan import Plan
 from inputfns.shards.frames import own_copy
 from inputfns.shards.persisting import ShardPlan, constant
 from inputfns.shards.scheduling import active_client, client_for, task
@@ -74,7 +82,8 @@ class GraphEstimator(ModelDirMixin):
         Args:
             data: `Shards`, a DataFrame or a list of them. A shard may be a dict of "x" and "y".
             epochs: Passes over the rows, each in a new order.
-            batch_size: Rows in a step, over all workers together.
+            batch_size: Rows in a step, over all workers together. It is rounded up to a multiple of
+                their number.
             feature_cols: A column for each of `inputs`.
             label_cols: A column for each of `labels`.
             validation_data: Evaluated after each epoch, for `history` and TensorBoard.
@@ -85,10 +94,12 @@ class GraphEstimator(ModelDirMixin):
         epochs, batch_size = whole_number("epochs", epochs), whole_number("batch_size", batch_size)
         placeholders = with_columns(self._user_graph.placeholders, x=feature_cols, y=label_cols)
         feeds, self._inference_feeds = map(self._user_graph.feed_arrays, _unzip(feed_dict or {}))
-        shards = _plan(data, "data")
+        shards = _shards_of(data, "data")
         client, fed = client_for(shards.client), [*feeds, *(each.name for each in placeholders)]
         self._user_graph.check_runnable(self._builder.targets, fed, on_cluster=client is not None)
-        held_out = None if validation_data is None else _plan(validation_data, "validation_data")
+        held_out = (
+            None if validation_data is None else _shards_of(validation_data, "validation_data")
+        )
         weights = self._weights(warn=False)
         self.history = []
 
@@ -101,12 +112,11 @@ class GraphEstimator(ModelDirMixin):
 
         if client is not None:
             from inputfns.from_graph.dask_driver import DaskTrainers  # Needs `distributed`.
-        trainers = LocalTrainer() if client is None else DaskTrainers(client, len(shards.parts))
+        trainers = LocalTrainer() if client is None else DaskTrainers(client, most=batch_size)
         with contextlib.closing(trainers):
-            if not sum(rows := trainers.distribute(shards, placeholders)):
-                raise InputError("data has no rows to train on.", "Check its files and filters.")
-            step = self._builder.step(self._graph, len(rows))
-            job = Job(step, weights, placeholders, feeds, rows, batch_size, epochs)
+            plan = trainers.distribute(shards, placeholders, batch_size, epochs)
+            step = self._builder.step(self._graph, plan.workers)
+            job = Job(step, weights, placeholders, feeds, plan)
             try:
                 self.last_run = trainers.train(job, self._config, validate)
             except DivergenceError as error:
@@ -134,7 +144,7 @@ class GraphEstimator(ModelDirMixin):
         if not self._user_graph.scores:
             raise InputError("evaluate needs a loss or metrics.", "Pass them to from_graph.")
         placeholders = with_columns(self._user_graph.placeholders, x=feature_cols, y=label_cols)
-        return self._scores(_plan(data, "data"), placeholders, batch_size, feed_dict)
+        return self._scores(_shards_of(data, "data"), placeholders, batch_size, feed_dict)
 
     def predict(
         self,
@@ -148,7 +158,7 @@ class GraphEstimator(ModelDirMixin):
         if not self._user_graph.outputs:
             raise InputError("predict needs outputs.", "Pass them to from_graph.")
         placeholders = with_columns(self._user_graph.placeholders, x=feature_cols)
-        shards, outputs = _plan(data, "data"), self._user_graph.outputs
+        shards, outputs = _shards_of(data, "data"), self._user_graph.outputs
         parts = self._tasks(predict_shard, shards, outputs, placeholders, batch_size, feed_dict)
         return Shards(lambda: ShardPlan(parts, shards.names, shards.rows, shards.client))
 
@@ -199,22 +209,34 @@ class LocalTrainer:
         self._folder = scratch_folder()
         self.close = self._folder.cleanup
 
-    def distribute(self, shards: ShardPlan, placeholders: list[Placeholder]) -> list[int]:
+    def distribute(
+        self, shards: ShardPlan, placeholders: list[Placeholder], batch_size: int, epochs: int
+    ) -> Plan:
+        """Write the shards to the trainer's folder, and return the plan of the fit."""
         folder = self._folder.name
         tasks = [
-            task(spool, part, name=name, number=at, placeholders=placeholders, folder=folder)
+            task(_spool_shard, part, name=name, number=at, placeholders=placeholders, folder=folder)
             for at, (part, name) in enumerate(zip(shards.parts, shards.names, strict=True))
         ]
-        return [sum(shards.compute(tasks))]
+        return planned(sum(shards.compute(tasks)), batch_size, epochs, workers=1)
 
     def train(self, job: Job, config: RunConfig, validate: Callable[[int], None]) -> RunSummary:
         config = config.replace(
-            save_checkpoints_steps=job.steps_per_epoch, checkpoint_save_graph_def=False
+            save_checkpoints_steps=job.plan.steps_per_epoch, checkpoint_save_graph_def=False
         )
         return fit(job, 0, self._folder.name, config, [], lambda _, step: validate(step))
 
 
-def _plan(data: Data, argument: str) -> ShardPlan:
+def _spool_shard(
+    shard: Shard, name: str, number: int, placeholders: list[Placeholder], folder: str
+) -> int:
+    """Write a whole shard to the folder, and return its row count."""
+    arrays = shard_arrays(shard, name, placeholders)
+    spool(arrays, number, placeholders, folder)
+    return row_count(arrays)
+
+
+def _shards_of(data: Data, argument: str) -> ShardPlan:
     if isinstance(data, pd.DataFrame):
         client = active_client()
         data = Shards.from_pandas(data, (client and len(client.nthreads())) or None)

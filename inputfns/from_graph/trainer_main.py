@@ -47,7 +47,7 @@ def _train(pipe: Connection, folder: str, job: Job, addresses: list[str], rank: 
     config = RunConfig(
         model_dir=os.path.join(folder, "model"),
         session_config=settings,
-        save_checkpoints_steps=None if rank else job.steps_per_epoch,
+        save_checkpoints_steps=None if rank else job.plan.steps_per_epoch,
         keep_checkpoint_max=1,
         checkpoint_save_graph_def=False,
     )

@@ -1,4 +1,9 @@
-"""One trainer's part in a fit: its rows and the graph, handed to the Estimator's training loop."""
+"""One trainer's part in a fit: its rows and the graph, handed to the Estimator's training loop.
+
+Trainers are the shards of one ordinary input with `remainder="pad"`. That input's plan says which
+rows each trainer holds, and gives them all the same number of steps. Trainers share no files, so
+each keeps its own share for the whole fit, and shuffles it anew in each epoch.
+"""
 
 from __future__ import annotations
 
@@ -9,6 +14,7 @@ from typing import TypeAlias
 import numpy as np
 import tensorflow as tf
 
+from inputfns.errors import InputError
 from inputfns.estimator.loops.modes import train
 from inputfns.estimator.model import ModelGraph, ModelInput
 from inputfns.estimator.run_config import RunConfig
@@ -18,7 +24,9 @@ from inputfns.factories import parquet_input_fn
 from inputfns.from_graph.columns import Placeholder
 from inputfns.from_graph.serialization import WeightLoader, Weights
 from inputfns.from_graph.train_op import TrainingStep
+from inputfns.input_fn import as_one_share
 from inputfns.pipeline.options import WEIGHT
+from inputfns.pipeline.order.plan import Plan
 
 EpochCallback: TypeAlias = Callable[[tf.compat.v1.Session, int], None]
 """Gets the session and the global step, once an epoch's checkpoint is saved."""
@@ -32,30 +40,23 @@ class Job:
     weights: Weights
     placeholders: list[Placeholder]
     feed_dict: dict[str, np.ndarray]
-    rows: list[int]  # How many rows each trainer has.
-    batch_size: int
-    epochs: int
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return -(-sum(self.rows) // self.batch_size)
+    plan: Plan
 
     @property
     def first_step(self) -> int:
         return int(self.weights.get(self.step.global_step.removesuffix(":0"), 0))
 
 
-def batch_shares(rows: Sequence[int], batch_size: int, rank: int) -> np.ndarray:
-    """Return how many rows this trainer adds to each batch of an epoch.
+def planned(rows: int, batch_size: int, epochs: int, workers: int) -> Plan:
+    """Return the plan of a fit. Its `workers` are the trainers, which each need a row.
 
-    Each takes part in proportion to its rows, and the parts add up to exactly `batch_size`.
+    The batch is rounded up so that they have equal parts of it: 32 rows for 3 trainers become 33.
     """
-    left = sum(rows)
-    # The rows taken before each step. Python's integers, since the products may pass 2**63.
-    taken = np.array([*range(0, left, batch_size), left], object)
-    for own in rows[:rank]:
-        taken, left = taken - taken * own // left, left - own
-    return np.diff(taken * rows[rank] // left).astype(np.int64)
+    if not rows:
+        raise InputError("data has no rows to train on.", "Check its files and filters.")
+    trainers = min(workers, batch_size, rows)
+    own_batch = -(-batch_size // trainers)
+    return Plan(rows, own_batch, "pad", epochs, workers=trainers, replicas=1, lanes=trainers)
 
 
 def fit(
@@ -87,7 +88,7 @@ def fit(
         )
     model = ModelGraph(graph, model_input, spec, global_step, config, None)
     listeners = [_EpochListener(job.first_step, after_epoch)] if after_epoch else []
-    return train(model, hooks, listeners, job.epochs * job.steps_per_epoch, None)
+    return train(model, hooks, listeners, job.plan.total_steps, None)
 
 
 class _EpochListener(tf.compat.v1.train.CheckpointSaverListener):
@@ -100,37 +101,28 @@ class _EpochListener(tf.compat.v1.train.CheckpointSaverListener):
 
 
 def _batches(job: Job, rank: int, folder: str) -> tf.data.Dataset:
-    labels = [each.key for each in job.placeholders if each.role == "y"]
-    rows = parquet_input_fn(
+    plan, labels = job.plan, [each.key for each in job.placeholders if each.role == "y"]
+    own_rows = parquet_input_fn(
         sorted(tf.io.gfile.join(folder, name) for name in tf.io.gfile.listdir(folder)),
         label=labels or None,
-        batch_size=job.batch_size,
-        num_epochs=job.epochs,
+        batch_size=plan.batch_size,
+        num_epochs=plan.epochs,
         shuffle=True,
-        seed=job.first_step * len(job.rows) + rank,
-        shard=False,
+        seed=job.first_step * plan.workers + rank,
+        shard=(rank, plan.workers),
+        remainder="pad",
     )
-    sizes = batch_shares(job.rows, job.batch_size, rank)
-    dataset = rows.dataset()
-    if len(job.rows) > 1:
-        dataset = dataset.rebatch(sizes[sizes > 0])
-    dataset = dataset.map(_with_weight(1.0))
-    if not sizes.all():
-        # A graph may not cope with no rows, so it gets one that counts for nothing.
-        one_row = rows.replace(batch_size=1, shuffle=False).dataset().take(1)
-        filler = one_row.map(_with_weight(0.0)).cache().repeat()
-        choices = tf.data.Dataset.from_tensor_slices((sizes > 0).astype(np.int64))
-        dataset = tf.data.Dataset.choose_from_datasets(
-            [filler, dataset], choices.repeat(job.epochs)
-        )
-    return dataset.apply(tf.data.experimental.assert_cardinality(job.epochs * len(sizes)))
+    rows_elsewhere = plan.rows - len(plan.share(rank, epoch=0))
+    return as_one_share(own_rows, rows_elsewhere).dataset().map(_without_filler)
 
 
-def _with_weight(weight: float) -> Callable[..., object]:
-    @tf.autograph.experimental.do_not_convert
-    def with_weight(features: dict[str, tf.Tensor], *labels: object) -> object:
-        rows = tf.shape(next(iter(features.values())))[:1]
-        features = features | {WEIGHT: tf.fill(rows, weight)}
-        return (features, *labels) if labels else features
+@tf.autograph.experimental.do_not_convert
+def _without_filler(features: dict[str, tf.Tensor], *labels: dict[str, tf.Tensor]) -> object:
+    """Cut the filler off the end of a batch, since the user's graph averages over all its rows.
 
-    return with_weight
+    A graph may not cope with no rows. So a batch of nothing but filler keeps one row, whose weight
+    of 0 leaves it out of the trainers' average.
+    """
+    rows = tf.maximum(tf.math.count_nonzero(features[WEIGHT]), 1)
+    batch = (features, *labels) if labels else features
+    return tf.nest.map_structure(lambda column: column[:rows], batch)

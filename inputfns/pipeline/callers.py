@@ -6,8 +6,8 @@ from collections.abc import Sized
 from typing import Any, Protocol
 
 from inputfns.errors import InputError
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.options import Options
-from inputfns.pipeline.run import Run
 from inputfns.support.user_warnings import warn
 
 HAND_ON = (
@@ -27,7 +27,9 @@ def is_training(mode: str | None) -> bool:
     return mode in (None, "train")
 
 
-def run_for(options: Options, input_context: Any, mode: str | None, config: Config | None) -> Run:
+def assignment_for(
+    options: Options, input_context: Any, mode: str | None, config: Config | None
+) -> Assignment:
     worker, workers, replicas = 0, 1, 1
     if input_context is not None:
         if not hasattr(input_context, "num_input_pipelines"):
@@ -42,7 +44,7 @@ def run_for(options: Options, input_context: Any, mode: str | None, config: Conf
         worker, workers = _place_in_cluster(config)
     if options.shard is not True:
         worker, workers = options.shard or (0, 1)
-    return Run(
+    return Assignment(
         worker,
         workers,
         replicas,

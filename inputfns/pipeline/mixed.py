@@ -16,6 +16,7 @@ import numpy as np
 
 from inputfns.errors import InputError
 from inputfns.pipeline.assembly import reassembled
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.batching.row_queue import Gather, OpenLanes, take_steps
 from inputfns.pipeline.columns import ops
@@ -26,7 +27,6 @@ from inputfns.pipeline.one_input import OneInput
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.order.mix_pattern import EpochPatterns, MixPattern
 from inputfns.pipeline.order.plan import Plan, StepRange
-from inputfns.pipeline.run import Run
 from inputfns.pipeline.step_rows import StepRows, joined_by_step
 from inputfns.support.versioned_json import JsonObject
 
@@ -62,26 +62,26 @@ class MixedPipeline(Pipeline):
     def pattern(self, plan: Plan) -> MixPattern:
         return _pattern(self.shares, plan.global_batch // plan.lanes)
 
-    def plan(self, run: Run) -> Plan:
+    def plan(self, assignment: Assignment) -> Plan:
         # Padding fits any number of rows, so this plan only checks the lanes.
-        plan = counted_plan(dataclasses.replace(self.options, remainder="pad"), run, 1)
+        plan = counted_plan(dataclasses.replace(self.options, remainder="pad"), assignment, 1)
         pattern, first_rows = self.pattern(plan), self._feeds[0].num_rows
         rows = pattern.rows_for(first_rows, plan.lanes)
         carried = plan.epochs and pattern.rows_for(first_rows * plan.epochs, plan.lanes)
         remainder = self.options.remainder
         return dataclasses.replace(plan, rows=rows, remainder=remainder, carried_rows=carried)
 
-    def _patterns(self, plan: Plan, run: Run) -> EpochPatterns:
+    def _patterns(self, plan: Plan, assignment: Assignment) -> EpochPatterns:
         cycle_rows = plan.rows_before(plan.cycle_steps) if plan.cycle_steps else plan.rows
-        step_rows, may_vary = plan.global_batch // plan.lanes, run.recorded_pattern != 1
+        step_rows, may_vary = plan.global_batch // plan.lanes, assignment.recorded_pattern != 1
         is_carried = plan.remainder == "carry"  # Its one cycle never starts the pattern again.
         return _epoch_patterns(
             self.shares, step_rows, cycle_rows // plan.lanes, may_vary and not is_carried
         )
 
-    def rows_before(self, run: Run, step: int) -> np.ndarray:
-        plan = self.plan(run)
-        patterns = self._patterns(plan, run)
+    def rows_before(self, assignment: Assignment, step: int) -> np.ndarray:
+        plan = self.plan(assignment)
+        patterns = self._patterns(plan, assignment)
 
         def in_cycle(cycle: int, steps: int) -> np.ndarray:
             pattern, (each, extra) = patterns.of(cycle), divmod(plan.rows_before(steps), plan.lanes)
@@ -94,17 +94,17 @@ class MixedPipeline(Pipeline):
             plan.lanes * patterns.counts_before(cycles) + cycles * uneven + in_cycle(cycles, rest)
         )
 
-    def check_data(self, run: Run) -> None:
+    def check_data(self, assignment: Assignment) -> None:
         for each in self.inputs:
-            each.feed.check_data(dataclasses.replace(run, recorded_shuffle=None))
+            each.feed.check_data(dataclasses.replace(assignment, recorded_shuffle=None))
 
-    def order_record(self, run: Run) -> JsonObject:
-        record = self.record_of_batches(run)
-        record["full_steps"] = self.plan(run).full_steps
+    def order_record(self, assignment: Assignment) -> JsonObject:
+        record = self.record_of_batches(assignment)
+        record["full_steps"] = self.plan(assignment).full_steps
         record["settings"]["the weights of the mix"] = list(self.shares)
         record["content"], record["pattern"] = [], 2
         for number, each in enumerate(self.inputs):
-            own = each.data_record(run)
+            own = each.data_record(assignment)
             record["data"] |= {f"{name} (input {number})": v for name, v in own["data"].items()}
             record["content"] += own.get("content") or [""] * len(own["data"])
             record["pieces"] += f"{own['pieces']},"
@@ -113,13 +113,16 @@ class MixedPipeline(Pipeline):
         return record
 
     def step_rows(
-        self, run: Run, pass_number: int, stop: threading.Event
+        self, assignment: Assignment, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
-        plan, run = self.plan(run), dataclasses.replace(run, recorded_shuffle=None)
-        first_epoch = run.epoch_of(pass_number, self.options)
+        plan, assignment = (
+            self.plan(assignment),
+            dataclasses.replace(assignment, recorded_shuffle=None),
+        )
+        first_epoch = assignment.epoch_of(pass_number, self.options)
         is_carried = plan.remainder == "carry"
         # What each lane takes from each input in a cycle: the others go on from there in the next.
-        patterns, feeds = self._patterns(plan, run), self._feeds
+        patterns, feeds = self._patterns(plan, assignment), self._feeds
         per_cycle = patterns.counts_before(1)
         most_steps = min(each.steps_in_a_block(plan) for each in feeds)
         with contextlib.ExitStack() as stack:
@@ -132,23 +135,25 @@ class MixedPipeline(Pipeline):
                 own = dataclasses.replace(
                     plan, rows=each.num_rows, epochs=None, remainder=remainder
                 )
-                order = each.pass_order(run, own, 0 if number else first_epoch, (number,))
+                order = each.pass_order(assignment, own, 0 if number else first_epoch, (number,))
                 is_repeated = plan.epochs != 1 or per_cycle[number] * plan.lanes > each.num_rows
-                readers.append(stack.enter_context(each.open_lanes(run, order, pool, is_repeated)))
+                readers.append(
+                    stack.enter_context(each.open_lanes(assignment, order, pool, is_repeated))
+                )
 
             def blocks() -> Iterator[Callable[[], list[StepRows]]]:
-                for steps in plan.step_ranges(run.start_step, most_steps):
+                for steps in plan.step_ranges(assignment.start_step, most_steps):
                     epoch = first_epoch + steps.cycle
                     taken = patterns.counts_before(pass_number if is_carried else epoch)
                     taken[0] = 0
                     yield from self._rows_of(
-                        steps, plan, run, readers, taken, epoch, patterns.of(epoch)
+                        steps, plan, assignment, readers, taken, epoch, patterns.of(epoch)
                     )
 
             is_slow = any(each.has_workers for each in feeds)
             stream: Iterator[list[StepRows]] = pool.in_order(blocks(), 0 if is_slow else ahead)
             for number, chain in enumerate(self.inputs):
-                made = chain.through_steps(stream, number, run, stop)
+                made = chain.through_steps(stream, number, assignment, stop)
                 stream = stack.enter_context(contextlib.closing(made))
             yield from map(self._blended, stream)
 
@@ -156,7 +161,7 @@ class MixedPipeline(Pipeline):
         self,
         steps: StepRange,
         plan: Plan,
-        run: Run,
+        assignment: Assignment,
         readers: Sequence[OpenLanes],
         taken: np.ndarray,
         epoch: int,
@@ -166,7 +171,7 @@ class MixedPipeline(Pipeline):
 
         `taken` is how many rows a lane has had from each input in earlier cycles.
         """
-        lanes, count = plan.lanes_of(run.worker), len(readers)
+        lanes, count = plan.lanes_of(assignment.worker), len(readers)
         queues, inputs = [], []
         for lane in lanes:
             in_lane = plan.lane_range(lane, steps)
@@ -183,7 +188,7 @@ class MixedPipeline(Pipeline):
         done = 0
         for own_sizes, parts in take_steps(queues, sizes):
             by_input = own_sizes.reshape(len(own_sizes), len(lanes), count)
-            key = self.options.seed, run.salt, epoch
+            key = self.options.seed, assignment.salt, epoch
             of_row = np.hstack([each[done : done + len(own_sizes)] for each in inputs]).ravel()
             rows = StepRows(key, steps.first + done, lanes, by_input.sum(axis=2), [], of_row)
             done += len(own_sizes)

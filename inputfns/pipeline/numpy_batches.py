@@ -10,25 +10,25 @@ from collections.abc import Generator
 
 import numpy as np
 
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import BLOCKS_AHEAD, Pipeline
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
 from inputfns.pipeline.columns.padding import pad_to_longest
 from inputfns.pipeline.columns.to_numpy import to_numpy
-from inputfns.pipeline.run import Run
 from inputfns.support.nests import Nest, flatten, pack_like
 from inputfns.support.threads import NOT_READY, Prefetcher
 
 
 def batches(
-    pipeline: Pipeline, run: Run, read_ahead: bool = True, pass_number: int = 0
+    pipeline: Pipeline, assignment: Assignment, read_ahead: bool = True, pass_number: int = 0
 ) -> Generator[Nest, None, None]:
     """Yield one pass. Each array is a copy, which its user may change or keep."""
-    fields, element = pipeline.layout.fields, pipeline.layout.element(run.for_keras)
+    fields, element = pipeline.layout.fields, pipeline.layout.element(assignment.for_keras)
     delivered, pads = flatten(element), pipeline.layout.pads
     stop = threading.Event()
     blocks = Prefetcher(
-        pipeline.blocks(run, pass_number, stop), BLOCKS_AHEAD if read_ahead else 0, stop
+        pipeline.blocks(assignment, pass_number, stop), BLOCKS_AHEAD if read_ahead else 0, stop
     )
     atexit.register(blocks.close)  # A thread that is in Arrow during shutdown aborts the process.
     unregister = atexit.unregister  # The module may be gone by the time that this pass is dropped.
@@ -55,8 +55,8 @@ def batches(
 class NumberedBatches:
     """Gives a batch by its number, or None after the last. It is quick in ascending order."""
 
-    def __init__(self, pipeline: Pipeline, run: Run, pass_number: int) -> None:
-        self._open = functools.partial(batches, pipeline, run, pass_number=pass_number)
+    def __init__(self, pipeline: Pipeline, assignment: Assignment, pass_number: int) -> None:
+        self._open = functools.partial(batches, pipeline, assignment, pass_number=pass_number)
         self._next: int | None = None
 
     def __call__(self, index: int) -> Nest:

@@ -17,6 +17,7 @@ import posixpath
 import threading
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.columns import nullable
 from inputfns.pipeline.columns.decode import NullError, check_weights
 from inputfns.pipeline.columns.encoding import summary_of
@@ -25,7 +26,6 @@ from inputfns.pipeline.columns.layout import Layout, feature_names, with_weight
 from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.feeds.base import Demands, Feed
 from inputfns.pipeline.feeds.table import TableFeed
-from inputfns.pipeline.run import Run
 from inputfns.pipeline.step_rows import StepRows
 from inputfns.pipeline.steps.base import Chain, Step, Work
 from inputfns.pipeline.steps.chunks import Chunk, ChunkStream
@@ -95,15 +95,19 @@ class OneInput(Chain):
         return {name: value for name, value in vars(self).items() if name not in dropped}
 
     def step_rows(
-        self, run: Run, pass_number: int, stop: threading.Event
+        self, assignment: Assignment, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
-        with contextlib.closing(self.feed.step_rows(run, pass_number, stop)) as given:
-            blocks = self.through_steps(([rows] for rows in given), 0, run, stop)
+        with contextlib.closing(self.feed.step_rows(assignment, pass_number, stop)) as given:
+            blocks = self.through_steps(([rows] for rows in given), 0, assignment, stop)
             with contextlib.closing(blocks):
                 yield from (rows for (rows,) in blocks)
 
     def through_steps(
-        self, blocks: Iterator[list[StepRows]], own: int, run: Run, stop: threading.Event
+        self,
+        blocks: Iterator[list[StepRows]],
+        own: int,
+        assignment: Assignment,
+        stop: threading.Event,
     ) -> Generator[list[StepRows], None, None]:
         """Run the block steps on the entry `own` of each list. A mix has one for each input."""
         if not self.block_steps:
@@ -117,7 +121,7 @@ class OneInput(Chain):
             columns = rows.columns and self.feed.masked.with_nulls(rows.columns)
             return Chunk(columns, draws=list(rows.draws()) if self.random_maps else ())
 
-        work = Work(stop, self.work().most_bytes, self.feed.block_bytes, run.idle_pools)
+        work = Work(stop, self.work().most_bytes, self.feed.block_bytes, assignment.idle_pools)
         try:
             with contextlib.closing(self.after_block_steps(map(chunk_of, blocks), work)) as chunks:
                 for chunk in chunks:
@@ -180,12 +184,12 @@ class OneInput(Chain):
             settings["the chain of steps"] = ", then ".join(steps)
         return settings
 
-    def data_record(self, run: Run) -> JsonObject:
+    def data_record(self, assignment: Assignment) -> JsonObject:
         """Return the part that tells the data and its shuffle."""
         record: JsonObject = {"data": {}, "pieces": ""} | self.start.data_record()
         if self.stored_steps() and self.feed.source is not None:
             record["pieces"] += self.feed.source.digest
-        return record | {"mixing": self.feed.shuffle_record(run)}
+        return record | {"mixing": self.feed.shuffle_record(assignment)}
 
     def is_as_stored(self, names: Collection[str]) -> bool:
         """Tell whether these columns have all the start's rows, with the values that are stored."""

@@ -184,6 +184,8 @@ class Options:
     added_steps: tuple[Recipe, ...] = ()
     added_files: frozenset[int] | None = None
     """To finish an epoch that began before the data grew: the numbers of the files that it has."""
+    added_rows_elsewhere: int = 0
+    """If the source holds only this worker's share of the rows: how many the others hold."""
 
     def __post_init__(self) -> None:
         many_labels = isinstance(self.label, Iterable) and not isinstance(self.label, str)

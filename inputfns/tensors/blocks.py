@@ -11,10 +11,10 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import BLOCKS_AHEAD, Block, Blocks, Pipeline
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
-from inputfns.pipeline.run import Run
 from inputfns.sources.arrays import aligned_empty
 from inputfns.support.nests import Nest, flatten, map_with_paths, pack_like
 from inputfns.tensors import bridge
@@ -25,15 +25,15 @@ from inputfns.tensors.starts import Start
 _LEAST_STACKED = 4
 
 
-def batches_of(pipeline: Pipeline, run: Run, start: Start) -> tf.data.Dataset:
+def batches_of(pipeline: Pipeline, assignment: Assignment, start: Start) -> tf.data.Dataset:
     """Return the pipeline's batches."""
-    element = pipeline.layout.element(run.for_keras)
+    element = pipeline.layout.element(assignment.for_keras)
     layout, options, late = pipeline.layout, pipeline.options, LateParsing.of(pipeline)
     feed, packing = late or pipeline, late or _Packing(layout.fields, options.batch_size)
     batch_size = options.batch_size if options.full_batches else None
 
     if tf.executing_eagerly():  # A graph makes one pass, and is freed only by the collector.
-        run = dataclasses.replace(run, idle_pools={})
+        assignment = dataclasses.replace(assignment, idle_pools={})
 
     def flattened(blocks: Blocks) -> Generator[bridge.Arrays, None, None]:
         with contextlib.closing(blocks):
@@ -41,7 +41,9 @@ def batches_of(pipeline: Pipeline, run: Run, start: Start) -> tf.data.Dataset:
 
     def make_pass(stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
         number, step = start.open()
-        return flattened(feed.blocks(dataclasses.replace(run, start_step=step), number, stop))
+        return flattened(
+            feed.blocks(dataclasses.replace(assignment, start_step=step), number, stop)
+        )
 
     def on_taken(item: bridge.Arrays | None, waited: float) -> None:
         start.on_taken(None if item is None else int(item[0][0]), waited)

@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 
 from inputfns.errors import InputError
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.reader import ReaderPipeline
-from inputfns.pipeline.run import Run
 from inputfns.support.nests import Nest, flatten
 from inputfns.support.user_warnings import warn
 from inputfns.tensors import bridge
@@ -20,28 +20,28 @@ from inputfns.tensors.optimizer_start import OptimizerStart
 from inputfns.tensors.starts import Start
 
 
-def rows_dataset(pipeline: Pipeline, run: Run | None) -> tf.data.Dataset:
+def rows_dataset(pipeline: Pipeline, assignment: Assignment | None) -> tf.data.Dataset:
     """Return the batches of a run, or for None a Dataset that only shows their types."""
-    own = run or Run()
+    own = assignment or Assignment()
     dataset = batches_of(pipeline, own, Start(own.start_step, own.replicas))
-    if run is None:
+    if assignment is None:
         return dataset
-    plan = pipeline.plan(run)
-    length = plan and plan.total_steps and plan.total_steps * run.replicas
+    plan = pipeline.plan(assignment)
+    length = plan and plan.total_steps and plan.total_steps * assignment.replicas
     if pipeline.options.num_epochs is None:
         dataset = dataset.apply(
             tf.data.experimental.assert_cardinality(tf.data.INFINITE_CARDINALITY)
         )
-    elif length is not None and not run.start_step:
+    elif length is not None and not assignment.start_step:
         dataset = dataset.apply(tf.data.experimental.assert_cardinality(length))
-    elif length and tf.executing_eagerly() and not run.file_sets:
+    elif length and tf.executing_eagerly() and not assignment.file_sets:
         dataset = _of_at_most(dataset, length)
-    elif run.start_step and run.for_keras:
+    elif assignment.start_step and assignment.for_keras:
         warn(
             "Keras takes the length of the first pass, which start_step shortens, for that of "
             "every epoch. For more than one, use inputfns.fit."
         )
-    return with_our_options(dataset, sharded=run.workers > 1)
+    return with_our_options(dataset, sharded=assignment.workers > 1)
 
 
 def _of_at_most(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
@@ -54,18 +54,20 @@ def _of_at_most(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
     return dataset.concatenate(nothing).take(length)
 
 
-def epoch_dataset(pipeline: Pipeline, run: Run, start: Start, steps: int | None) -> tf.data.Dataset:
+def epoch_dataset(
+    pipeline: Pipeline, assignment: Assignment, start: Start, steps: int | None
+) -> tf.data.Dataset:
     """Return a Dataset whose every iterator gives so many batches, from where `start` says."""
-    dataset = batches_of(pipeline, run, start)
+    dataset = batches_of(pipeline, assignment, start)
     if steps is not None:
         dataset = dataset.take(steps).apply(tf.data.experimental.assert_cardinality(steps))
-    return with_our_options(dataset, sharded=run.workers > 1)
+    return with_our_options(dataset, sharded=assignment.workers > 1)
 
 
-def resuming_dataset(pipeline: Pipeline, run: Run, model: object) -> tf.data.Dataset:
+def resuming_dataset(pipeline: Pipeline, assignment: Assignment, model: object) -> tf.data.Dataset:
     """Return batches for Keras, whose every iterator begins where the model stands."""
-    plan = pipeline.plan(run)
-    if run.start_step:
+    plan = pipeline.plan(assignment)
+    if assignment.start_step:
         raise InputError("resume_from and start_step both say where to begin.", "Pass only one.")
     if plan is None and pipeline.options.num_epochs is not None:
         raise InputError(
@@ -73,9 +75,9 @@ def resuming_dataset(pipeline: Pipeline, run: Run, model: object) -> tf.data.Dat
             "Use inputfns.fit. Or pass num_epochs=None, and fit(steps_per_epoch=...).",
         )
     steps = None if plan is None else plan.total_steps
-    dataset = batches_of(pipeline, run, OptimizerStart(model, steps))
-    dataset = _of_at_most(dataset, -1 if steps is None else steps * run.replicas)
-    return with_our_options(dataset, sharded=run.workers > 1)
+    dataset = batches_of(pipeline, assignment, OptimizerStart(model, steps))
+    dataset = _of_at_most(dataset, -1 if steps is None else steps * assignment.replicas)
+    return with_our_options(dataset, sharded=assignment.workers > 1)
 
 
 def reader_dataset(pipeline: ReaderPipeline) -> tf.data.Dataset:

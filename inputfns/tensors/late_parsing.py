@@ -17,12 +17,12 @@ import numpy as np
 import pyarrow as pa
 import tensorflow as tf
 
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import Block, Blocks, Pipeline
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode
 from inputfns.pipeline.columns.fields import FieldSpec, columns_of
 from inputfns.pipeline.columns.ops import Columns
-from inputfns.pipeline.run import Run
 from inputfns.sources.base import RowLocation
 from inputfns.sources.tfrecord.records import Records
 from inputfns.sources.tfrecord.source import TFRecordSource
@@ -57,8 +57,8 @@ class LateParsing:
         )
         return cls(pipeline, cast("TFRecordSource", source)) if is_plain else None
 
-    def blocks(self, run: Run, pass_number: int, stop: threading.Event) -> Blocks:
-        unparsed = dataclasses.replace(run, unparsed=UnparsedRecords(self._source))
+    def blocks(self, assignment: Assignment, pass_number: int, stop: threading.Event) -> Blocks:
+        unparsed = dataclasses.replace(assignment, unparsed=UnparsedRecords(self._source))
         return self._pipeline.blocks(unparsed, pass_number, stop)
 
     def blank(self) -> list[np.ndarray]:

@@ -14,11 +14,11 @@ import uuid
 import tensorflow as tf
 
 from inputfns.errors import InputError
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.callers import HAND_ON, Config, steps_at_a_time
 from inputfns.pipeline.positions.growth import CannotGoOn, Steps, begun_anew, continued, following
 from inputfns.pipeline.positions.record import new_record, sets_of
-from inputfns.pipeline.run import Run
 from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject, parse_record
 
@@ -31,8 +31,8 @@ _START_OVER = "pass resume=False to go on training from the start of the data"
 
 
 def from_checkpoint(
-    pipeline: Pipeline, run: Run, mode: str | None, config: Config, position: int
-) -> Run:
+    pipeline: Pipeline, assignment: Assignment, mode: str | None, config: Config, position: int
+) -> Assignment:
     """Return the run as the checkpoint changes it. `position` tells one graph's inputs apart."""
     options, model_dir = pipeline.options, os.fspath(config.model_dir or "")
     path, step = os.path.join(model_dir, _FILE), _checkpoint_step(model_dir, options.resume)
@@ -40,8 +40,8 @@ def from_checkpoint(
         if mode is not None:
             _record_leaving(path, position, step)
         # Shards may see different checkpoints, and must agree on the order.
-        fresh = options.shuffle and run.workers == 1 and not options.start_step
-        return dataclasses.replace(run, salt=step) if fresh else run
+        fresh = options.shuffle and assignment.workers == 1 and not options.start_step
+        return dataclasses.replace(assignment, salt=step) if fresh else assignment
     if mode is None:
         raise InputError(
             "resume=True got config but no mode, so evaluation would skip rows.", HAND_ON
@@ -57,9 +57,9 @@ def from_checkpoint(
     records = _load(path)
     records += [{}] * (position + 1 - len(records))
     before = records[position]
-    record = _record_after(before, pipeline, run, steps, step, path)
+    record = _record_after(before, pipeline, assignment, steps, step, path)
     # A worker that restarts alone must not move the record under the trainers that are running.
-    may_write = not (all_steps and run.worker)
+    may_write = not (all_steps and assignment.worker)
     if may_write and json.dumps(before) != json.dumps(record):  # Unlike ==, this minds the order.
         records[position] = record
         _store(path, records)
@@ -70,21 +70,26 @@ def from_checkpoint(
             f"num_epochs={options.num_epochs}. To go on, raise num_epochs, which counts all runs "
             "together, or pass resume=False."
         )
-    return following(record, dataclasses.replace(run, start_step=own_step))
+    return following(record, dataclasses.replace(assignment, start_step=own_step))
 
 
 def _record_after(
-    before: JsonObject, pipeline: Pipeline, run: Run, steps: Steps, global_step: int, path: str
+    before: JsonObject,
+    pipeline: Pipeline,
+    assignment: Assignment,
+    steps: Steps,
+    global_step: int,
+    path: str,
 ) -> JsonObject:
     unrecorded_from = before.get(_LEFT_AT, global_step) if before else 0
-    record = new_record(pipeline, run) if not before else None
+    record = new_record(pipeline, assignment) if not before else None
     try:
-        record = record or continued(before, pipeline, run, steps, _START_OVER)
+        record = record or continued(before, pipeline, assignment, steps, _START_OVER)
     except CannotGoOn:
         if unrecorded_from >= global_step:
             raise
         # The recorded run was given up, and the model has been trained without it since.
-        return begun_anew(new_record(pipeline, run), steps.furthest, 0)
+        return begun_anew(new_record(pipeline, assignment), steps.furthest, 0)
     if unrecorded_from < global_step:
         warn(
             f"resume=True skips to step {steps.slowest:,} of the data, but {path} has no record of "

@@ -8,11 +8,13 @@ import runpy
 import sys
 import threading
 import time
+import warnings
 from unittest import mock
 
 import numpy as np
 import pandas as pd
 import psutil
+import pyarrow as pa
 import pytest
 import tensorflow.compat.v1 as tf
 from distributed import Client, LocalCluster
@@ -20,7 +22,8 @@ from hypothesis import given, strategies as st
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import inputfns as ifn
-from inputfns.from_graph.training import batch_shares
+from inputfns.from_graph.training import planned
+from inputfns.input_fn import as_one_share
 from inputfns.shards import Shards
 from tests.helpers import ROOT, run_python
 
@@ -283,13 +286,29 @@ def test_a_call_names_what_from_graph_lacked():
             call(data)
 
 
-@given(st.lists(st.integers(1, 200), min_size=1, max_size=5), st.integers(1, 64))
-def test_the_shares_make_full_batches_of_all_rows(rows, batch_size):
-    table = np.array([batch_shares(rows, batch_size, rank) for rank in range(len(rows))])
-    assert table.min() >= 0
-    assert table.sum(axis=1).tolist() == rows
-    assert (table.sum(axis=0)[:-1] == batch_size).all()
-    assert 0 < table[:, -1].sum() <= batch_size
+@given(st.integers(1, 200), st.integers(1, 64), st.integers(1, 5), st.sampled_from([200, 1 << 20]))
+def test_trainers_that_hold_only_their_shares_keep_in_step(rows, batch_size, workers, budget):
+    plan = planned(rows, batch_size, 2, workers)
+    assert batch_size <= plan.global_batch < batch_size + workers
+    seen = []
+    for rank in range(plan.workers):
+        share = plan.share(rank, epoch=0)
+        own = ifn.arrow_input_fn(
+            pa.table({"id": share}),
+            batch_size=plan.batch_size,
+            num_epochs=2,
+            shuffle=True,
+            shard=(rank, plan.workers),
+            remainder="pad",
+            memory_budget=budget,
+        )
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ifn.InputWarning)  # So small a budget shuffles poorly.
+            batches = list(as_one_share(own, rows - len(share)).as_numpy_iterator())
+        assert len(batches) == plan.total_steps
+        for batch in batches:
+            seen += batch["id"][: np.count_nonzero(batch[ifn.WEIGHT])].tolist()
+    assert sorted(seen) == sorted([*range(rows)] * 2)
 
 
 @pytest.mark.slow
@@ -369,11 +388,19 @@ def test_a_cluster_gives_the_weights_of_one_process(cluster, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("sizes", [(37, 3), (40,)], ids=["steps without a row", "one shard"])
+@pytest.mark.parametrize("sizes", [(37, 3), (40,)], ids=["uneven shards", "one shard"])
 def test_a_cluster_trains_on_each_row_once_in_global_batches(client, sizes):
     estimator = ifn.Estimator.from_graph(**counter()).fit(frames(*sizes), 2, 4, ["id"])
     np.testing.assert_allclose(weights(estimator)["seen"], -2 / 4)
     assert (estimator.last_run.steps, estimator.last_run.rows) == (20, 80)
+
+
+@pytest.mark.slow
+def test_a_trainer_without_a_row_in_the_last_step_adds_nothing(client):
+    """A batch of 3 becomes 4 for two trainers, so 5 rows make steps of 4 rows and of 1."""
+    estimator = ifn.Estimator.from_graph(**counter()).fit(frames(5), 1, 3, ["id"])
+    assert sorted(-weights(estimator)["seen"]) == [0] * 35 + [1 / 4] * 4 + [1]
+    assert (estimator.last_run.steps, estimator.last_run.rows) == (2, 5)
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ PROGRAM = """
 import contextlib, multiprocessing, os, sys, threading
 import numpy as np, pandas as pd, pyarrow as pa
 import inputfns as ifn
-from inputfns.pipeline.run import Run
+from inputfns.pipeline.assignment import Assignment
 from inputfns.wals.inputs.input_fn import matrix_of
 
 KIND, PATH = sys.argv[1:]
@@ -30,7 +30,7 @@ else:
 def read(shard):
     if KIND == "wals":
         return np.concatenate([block.indices for _, block in matrix.blocks(0)])
-    blocks = fn._pipeline.blocks(Run(shard, SHARDS), 0, threading.Event())
+    blocks = fn._pipeline.blocks(Assignment(shard, SHARDS), 0, threading.Event())
     return np.concatenate([block.columns[0] for block in blocks])
 
 

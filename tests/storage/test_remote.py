@@ -18,7 +18,7 @@ from pyarrow import fs as pafs
 from werkzeug.serving import WSGIRequestHandler, make_server
 
 import inputfns as ifn
-from inputfns.pipeline.run import Run
+from inputfns.pipeline.assignment import Assignment
 from inputfns.shards import Shards, read_csv, read_json, read_parquet
 from inputfns.sources.parquet.source import ParquetSource
 from inputfns.storage import file_systems, retries
@@ -284,7 +284,7 @@ def test_with_cache_dir_a_second_run_fetches_nothing(server, store, tmp_path, na
         fn = getattr(ifn, f"{kind}_input_fn")(folder, filters=[("id", ">", 4)], **options)
         train = fn.split([0.8, 0.2], by="id")[0]
         train = train.replace(encode=ifn.vocabularies(train, ["word"])).map(lambda given: given)
-        return rows(train), train._pipeline.order_record(Run())
+        return rows(train), train._pipeline.order_record(Assignment())
 
     first = run()
     assert server.fetched

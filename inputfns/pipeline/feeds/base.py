@@ -13,13 +13,13 @@ from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from inputfns.errors import InputError
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.columns.encoding import Encoder
 from inputfns.pipeline.columns.fields import FieldSpec, encoded
 from inputfns.pipeline.columns.layout import Naming
 from inputfns.pipeline.columns.nullable import Masked
 from inputfns.pipeline.options import Options
 from inputfns.pipeline.order.plan import Plan
-from inputfns.pipeline.run import Run
 from inputfns.pipeline.step_rows import StepRows
 from inputfns.pipeline.steps.chunks import Chunk
 from inputfns.sources.base import BaseSource, Chunks
@@ -80,7 +80,7 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def step_rows(
-        self, run: Run, pass_number: int, stop: threading.Event
+        self, assignment: Assignment, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
         """Yield one pass, with the columns of `fields`."""
 
@@ -93,18 +93,18 @@ class Feed(abc.ABC):
         """Return the first few rows, with the columns of `own_fields`."""
 
     @abc.abstractmethod
-    def check_data(self, run: Run) -> None:
+    def check_data(self, assignment: Assignment) -> None:
         """Raise now what is already known to spoil this run."""
 
     @abc.abstractmethod
-    def shuffle_record(self, run: Run) -> list[int]:
+    def shuffle_record(self, assignment: Assignment) -> list[int]:
         """Return the numbers by which a resume record keeps this run's shuffle."""
 
     @abc.abstractmethod
     def content_key(self) -> object:
         """Return plain data that tells these rows from others, in any process, as far as known."""
 
-    def plan(self, run: Run) -> Plan | None:
+    def plan(self, assignment: Assignment) -> Plan | None:
         return None
 
     def data_record(self) -> JsonObject:

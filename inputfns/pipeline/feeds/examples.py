@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inputfns.errors import InputError
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.batching.row_queue import OpenLanes, Part, ready_part
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode
@@ -22,7 +23,6 @@ from inputfns.pipeline.options import Options
 from inputfns.pipeline.order import shuffle_choice
 from inputfns.pipeline.order.pass_order import PassOrder
 from inputfns.pipeline.order.plan import LaneRows, round_robin_count
-from inputfns.pipeline.run import Run
 from inputfns.pipeline.steps.chunks import Chunk, decoded, joined
 from inputfns.sources.base import Chunks, RowLocation
 from inputfns.sources.examples import MOST_SECONDS, Example, Indexable
@@ -99,12 +99,12 @@ class ExampleFeed(TableFeed):
 
     @contextlib.contextmanager
     def open_lanes(
-        self, run: Run, order: PassOrder, pool: ThreadPool, is_repeated: bool
+        self, assignment: Assignment, order: PassOrder, pool: ThreadPool, is_repeated: bool
     ) -> Iterator[OpenLanes]:
         """Nothing goes to the store, since an example may be drawn anew at each read."""
-        numbers = order.plan.lanes_of(run.worker)
+        numbers = order.plan.lanes_of(assignment.worker)
         part_bytes = self.part_bytes(len(numbers))
-        with self._examples.fetcher(pool.stop, run.idle_pools) as fetch:
+        with self._examples.fetcher(pool.stop, assignment.idle_pools) as fetch:
             ahead = self._examples.most_bytes // len(numbers)
             shared = _Shared(
                 self._examples, self.fields, order, self._indices, fetch, ahead, part_bytes

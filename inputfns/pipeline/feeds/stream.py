@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 
 from inputfns.errors import InputError, MissingKeyError, suggest
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.batching.generator_pool import shuffled
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.decode import decode, rows_with_null
@@ -26,7 +27,6 @@ from inputfns.pipeline.columns.ops import Columns
 from inputfns.pipeline.feeds.base import Feed
 from inputfns.pipeline.options import DROP, Options, Padded
 from inputfns.pipeline.order.plan import Plan
-from inputfns.pipeline.run import Run
 from inputfns.pipeline.step_rows import StepRows
 from inputfns.pipeline.steps.chunks import Chunk
 from inputfns.sources.arrays import differ_in_shape
@@ -106,25 +106,25 @@ class StreamFeed(Feed):
         outlier = float(sizes[-1] - sizes[:-1].mean()) / len(sizes) if len(sizes) > 1 else 0.0
         return row_bytes, max(row_bytes - outlier, 1)
 
-    def held_back(self, run: Run) -> int:
+    def held_back(self, assignment: Assignment) -> int:
         """Return how many rows a shuffle holds back. It decides the order, so it may not change.
 
         Version 1 of the order, whose record names no number, goes by the mean of the sample. That
         stays, unless one large row makes up most of it.
         """
-        if run.recorded_shuffle:
-            return run.recorded_shuffle[0]
+        if assignment.recorded_shuffle:
+            return assignment.recorded_shuffle[0]
         row_bytes, usual_bytes = self._sample_sizes
         if (
-            run.recorded_shuffle is None
+            assignment.recorded_shuffle is None
             and self.options.disk_budget
             and row_bytes > 2 * usual_bytes
         ):
             row_bytes = usual_bytes
         return max(min(self._capacity, int(self.options.memory_budget / 8 / row_bytes)), 1)
 
-    def shuffle_record(self, run: Run) -> list[int]:
-        return [self.held_back(run), 1] if self.options.shuffle else []
+    def shuffle_record(self, assignment: Assignment) -> list[int]:
+        return [self.held_back(assignment), 1] if self.options.shuffle else []
 
     def _batch(self, examples: list[Example], first: int) -> tuple[RowLocation, pa.RecordBatch]:
         location = RowLocation(self.name, range(first, first + len(examples)))
@@ -176,11 +176,11 @@ class StreamFeed(Feed):
             raise Stopped
 
     def step_rows(
-        self, run: Run, pass_number: int, stop: threading.Event
+        self, assignment: Assignment, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
-        skip, delivered, cycle, step = run.start_step, False, 0, 0
-        first_epoch = run.epoch_of(pass_number, self.options)
-        with contextlib.closing(self._step_ranges(run, pass_number, stop)) as step_ranges:
+        skip, delivered, cycle, step = assignment.start_step, False, 0, 0
+        first_epoch = assignment.epoch_of(pass_number, self.options)
+        with contextlib.closing(self._step_ranges(assignment, pass_number, stop)) as step_ranges:
             for epoch, steps, columns in step_ranges:
                 if self.options.remainder != "carry" and epoch != cycle:
                     cycle, step = epoch, 0
@@ -188,28 +188,31 @@ class StreamFeed(Feed):
                 skip, step = skip - skipped, step + steps
                 if left := steps - skipped:
                     columns, delivered = ops.between(columns, skipped * size, steps * size), True
-                    key = self.options.seed, run.salt, first_epoch + cycle
-                    yield StepRows(key, step - left, *self._own_share(columns, left, run))
-        if run.start_step and not delivered:
+                    key = self.options.seed, assignment.salt, first_epoch + cycle
+                    yield StepRows(key, step - left, *self._own_share(columns, left, assignment))
+        if assignment.start_step and not delivered:
             warn(
-                f"{self.name} ended before step {run.start_step:,}, where this run begins, so it "
-                "gives no batch. Raise num_epochs to go on."
+                f"{self.name} ended before step {assignment.start_step:,}, where this run "
+                "begins, so it gives no batch. Raise num_epochs to go on."
             )
 
-    def _lanes(self, run: Run) -> int:
+    def _lanes(self, assignment: Assignment) -> int:
         """Lanes matter only to random draws and buckets. Without those, each worker has one."""
         has_lanes = self.demands.has_lanes or self.options.bucket_by is not None
-        return run.lanes(self.options) if has_lanes else run.workers
+        return assignment.lanes(self.options) if has_lanes else assignment.workers
 
-    def check_data(self, run: Run) -> None:
-        self._plan(0, 1, run)  # raises if the lanes do not fit
+    def check_data(self, assignment: Assignment) -> None:
+        self._plan(0, 1, assignment)  # raises if the lanes do not fit
 
     def _own_share(
-        self, columns: Columns, steps: int, run: Run
+        self, columns: Columns, steps: int, assignment: Assignment
     ) -> tuple[range, np.ndarray, Columns]:
         """Return a worker's lanes, sizes and columns, from the rows of all workers."""
-        count = self._lanes(run)
-        lanes, rows = range(run.worker, count, run.workers), np.arange(len(columns[0]))
+        count = self._lanes(assignment)
+        lanes, rows = (
+            range(assignment.worker, count, assignment.workers),
+            np.arange(len(columns[0])),
+        )
         if count == 1:
             return lanes, np.full((steps, 1), len(rows) // steps), columns
         by_lane = [rows.reshape(steps, -1)[:, lane::count] for lane in lanes]
@@ -218,21 +221,21 @@ class StreamFeed(Feed):
         return lanes, sizes, ops.gather(columns, own if len(own) else rows[:1])
 
     def _step_ranges(
-        self, run: Run, pass_number: int, stop: threading.Event
+        self, assignment: Assignment, pass_number: int, stop: threading.Event
     ) -> Generator[tuple[int, int, Columns], None, None]:
         """Yield the epoch, a number of steps, and the rows of all workers for them."""
-        options, batches = self.options, run.workers * run.replicas
+        options, batches = self.options, assignment.workers * assignment.replicas
         size = options.batch_size * batches
         # The last step may need to borrow from the one before it.
-        held_back = size if batches > 1 or self._lanes(run) > 1 else 0
+        held_back = size if batches > 1 or self._lanes(assignment) > 1 else 0
         epochs = itertools.count() if options.num_epochs is None else range(options.num_epochs)
         waiting: list[Columns] = []
         for epoch in epochs:
             chunks, total = self._epoch(epoch, stop), 0
             if options.shuffle:
-                number = run.epoch_of(pass_number, options) + epoch
-                key = options.seed, run.salt, number
-                chunks = shuffled(chunks, self.fields, self.held_back(run), key, options)
+                number = assignment.epoch_of(pass_number, options) + epoch
+                key = options.seed, assignment.salt, number
+                chunks = shuffled(chunks, self.fields, self.held_back(assignment), key, options)
             with contextlib.closing(chunks):
                 for chunk in chunks:
                     waiting.append(chunk)
@@ -242,16 +245,18 @@ class StreamFeed(Feed):
                         waiting = [ops.between(rows, steps * size, count)]
                         yield epoch, steps, ops.between(rows, 0, steps * size)
             if total < (size if options.remainder == "drop" else 1):
-                self._plan(total, options.num_epochs, run)  # raises if no batch can ever come
+                self._plan(
+                    total, options.num_epochs, assignment
+                )  # raises if no batch can ever come
             if options.remainder != "carry" or epoch + 1 == options.num_epochs:
                 count, rest, waiting = _rows(waiting), waiting, []
                 if count >= (size if options.remainder == "drop" else 1):
                     rows = ops.join(rest)
-                    for step_range in self._plan(count, 1, run).step_ranges(0, 1):
+                    for step_range in self._plan(count, 1, assignment).step_ranges(0, 1):
                         yield epoch, 1, ops.between(rows, step_range.start, step_range.stop)
 
-    def _plan(self, rows: int, epochs: int | None, run: Run) -> Plan:
-        sizes = run.workers, run.replicas, self._lanes(run)
+    def _plan(self, rows: int, epochs: int | None, assignment: Assignment) -> Plan:
+        sizes = assignment.workers, assignment.replicas, self._lanes(assignment)
         return Plan(rows, self.options.batch_size, self.options.remainder, epochs, *sizes)
 
 

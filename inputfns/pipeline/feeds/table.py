@@ -14,6 +14,7 @@ from typing import cast
 import numpy as np
 
 from inputfns.errors import InputError, add_note, listed
+from inputfns.pipeline.assignment import MOST_BLOCK_BATCHES, Assignment
 from inputfns.pipeline.batching.dictionaries import SharedDictionaries
 from inputfns.pipeline.batching.lanes import ArrayLane, SharedByLanes, WindowedLane
 from inputfns.pipeline.batching.pieces import Outlook, Pieces
@@ -41,7 +42,6 @@ from inputfns.pipeline.order.pass_order import PassOrder
 from inputfns.pipeline.order.permutations import Key
 from inputfns.pipeline.order.plan import Plan
 from inputfns.pipeline.order.windows import Windowing
-from inputfns.pipeline.run import MOST_BLOCK_BATCHES, Run
 from inputfns.pipeline.step_rows import StepRows, joined_by_step
 from inputfns.pipeline.steps.chunks import SAMPLE_ROWS, Chunk, checksum_of, decoded, regular
 from inputfns.sources.base import (
@@ -67,15 +67,15 @@ _MOST_BLOCK_EPOCHS = 64
 _MOST_CODED_ROWS = 1 << 17  # each chunk comes with a copy of its dictionaries
 
 
-def counted_plan(options: Options, run: Run, rows: int) -> Plan:
+def counted_plan(options: Options, assignment: Assignment, rows: int) -> Plan:
     return Plan(
         rows=rows,
         batch_size=options.batch_size,
         remainder=options.remainder,
         epochs=options.num_epochs,
-        workers=run.workers,
-        replicas=run.replicas,
-        lanes=run.lanes(options),
+        workers=assignment.workers,
+        replicas=assignment.replicas,
+        lanes=assignment.lanes(options),
     )
 
 
@@ -183,8 +183,10 @@ class TableFeed(Feed):
         chunks = regular(decoded(self.stored_chunks(fields, keep_codes=True), fields), fields)
         return [checksum_of(chunk.columns) for chunk in chunks]
 
-    def plan(self, run: Run) -> Plan:
-        return counted_plan(self.options, run, self.num_rows)
+    def plan(self, assignment: Assignment) -> Plan:
+        return counted_plan(
+            self.options, assignment, self.num_rows + self.options.added_rows_elsewhere
+        )
 
     def data_record(self) -> JsonObject:
         source = self.source
@@ -194,17 +196,17 @@ class TableFeed(Feed):
             "pieces": source.digest,
         }
 
-    def shuffle_record(self, run: Run) -> list[int]:
-        windowing = self.windowing(run) if self.options.shuffle else None
+    def shuffle_record(self, assignment: Assignment) -> list[int]:
+        windowing = self.windowing(assignment) if self.options.shuffle else None
         return [each for each in windowing or () if each is not None]
 
-    def check_data(self, run: Run) -> None:
+    def check_data(self, assignment: Assignment) -> None:
         """A null that the footers show is raised before the first step, not hours into a run."""
         strict = [field for field in self.fields if field.fill is None]
         names = columns_of(strict)
         estimate = self._estimate if names == self._names else self.source.estimate_size(names)
         if (piece := estimate.piece_with_null) is not None:
-            tuning = self._tuning(run, self._groups)
+            tuning = self._tuning(assignment, self._groups)
             for group in self._groups:
                 if fields := [
                     self.fields[at] for at in group.indices if self.fields[at].fill is None
@@ -215,7 +217,7 @@ class TableFeed(Feed):
                         for location, batch in chunks:
                             decode(batch, fields, location, keep_codes=True)
         is_poor = self.options.shuffle and self.shuffle.places < shuffle_choice.FEW_PLACES
-        if is_poor and self.windowing(run) == self.shuffle.windowing:
+        if is_poor and self.windowing(assignment) == self.shuffle.windowing:
             warn(self._poor_shuffle_warning())
 
     def _poor_shuffle_warning(self) -> str:
@@ -311,36 +313,43 @@ class TableFeed(Feed):
             data, rough, options.memory_budget, options.disk_budget
         )
 
-    def windowing(self, run: Run) -> Windowing | None:
+    def windowing(self, assignment: Assignment) -> Windowing | None:
         """Return how this run's rows are cut into windows, or None if they all make one."""
-        if self._is_random_access and not run.recorded_shuffle:
+        if self._is_random_access and not assignment.recorded_shuffle:
             return None
         if not self.options.shuffle:
             windowing = unshuffled_windowing(self._data, self.options.memory_budget)
-        elif run.recorded_shuffle is None:
+        elif assignment.recorded_shuffle is None:
             windowing = self.shuffle.windowing
         else:
-            windowing = Windowing(*run.recorded_shuffle) if run.recorded_shuffle else None
-        if windowing is None and self._given.is_costly and run.lanes(self.options) > 1:
+            windowing = (
+                Windowing(*assignment.recorded_shuffle) if assignment.recorded_shuffle else None
+            )
+        if windowing is None and self._given.is_costly and assignment.lanes(self.options) > 1:
             return Windowing(max(self.num_rows, 1), 1)
         return windowing
 
-    def _tuning(self, run: Run, groups: Sequence[ColumnGroup]) -> Tuning:
-        windowing = self.windowing(run)
+    def _tuning(self, assignment: Assignment, groups: Sequence[ColumnGroup]) -> Tuning:
+        windowing = self.windowing(assignment)
         return tune(groups, self._data, self._estimate, windowing, self.options.memory_budget)
 
-    def needs_store(self, run: Run) -> bool:
+    def needs_store(self, assignment: Assignment) -> bool:
         """Tell whether even a single epoch writes its decoded pieces to scratch space."""
-        if self.windowing(run) is None or self.source.is_live:
+        if self.windowing(assignment) is None or self.source.is_live:
             return False
         # Each lane that has a share of a piece would decode it from its start.
-        lanes = run.lanes(self.options)
-        is_shared = lanes > run.workers and self._data.piece_bytes > self._data.total_bytes / lanes
-        return is_shared or self._tuning(run, self._groups).needs_store
+        lanes = assignment.lanes(self.options)
+        is_shared = (
+            lanes > assignment.workers and self._data.piece_bytes > self._data.total_bytes / lanes
+        )
+        return is_shared or self._tuning(assignment, self._groups).needs_store
 
-    def pass_order(self, run: Run, plan: Plan, first_epoch: int, key: Key) -> PassOrder:
-        seed = (self.options.seed, run.salt, *key) if self.options.shuffle else None
-        return PassOrder(self.source.piece_rows, plan, self.windowing(run), seed, first_epoch)
+    def pass_order(
+        self, assignment: Assignment, plan: Plan, first_epoch: int, key: Key
+    ) -> PassOrder:
+        seed = (self.options.seed, assignment.salt, *key) if self.options.shuffle else None
+        windowing, is_one_share = self.windowing(assignment), self.options.added_rows_elsewhere > 0
+        return PassOrder(self.source.piece_rows, plan, windowing, seed, first_epoch, is_one_share)
 
     def part_bytes(self, lanes: int) -> int:
         """Return how many bytes of text and lists a lane hands on at a time."""
@@ -348,28 +357,30 @@ class TableFeed(Feed):
 
     @contextlib.contextmanager
     def open_lanes(
-        self, run: Run, order: PassOrder, pool: ThreadPool, is_repeated: bool
+        self, assignment: Assignment, order: PassOrder, pool: ThreadPool, is_repeated: bool
     ) -> Iterator[OpenLanes]:
         """Open this worker's lanes. `is_repeated` says that the pass goes over the rows again."""
-        numbers = order.plan.lanes_of(run.worker)
+        numbers = order.plan.lanes_of(assignment.worker)
         part_bytes, source, fields = self.part_bytes(len(numbers)), self.source, self.fields
-        if self._is_random_access and self.windowing(run) is None:
+        if self._is_random_access and self.windowing(assignment) is None:
             arrays = {lane: ArrayLane(source, fields, order, lane, part_bytes) for lane in numbers}
             yield OpenLanes(order.plan, arrays, part_bytes)
             return
-        if run.unparsed is None:
+        if assignment.unparsed is None:
             groups = self._groups
         else:
-            source, fields = run.unparsed, fields_of(run.unparsed.schema, {}, {})
+            source, fields = assignment.unparsed, fields_of(assignment.unparsed.schema, {}, {})
             groups = [ColumnGroup(fields, range(len(fields)), source.schema)]
         # Data that is all one window stays in memory for every epoch of the pass.
-        is_repeated = (is_repeated and self.windowing(run) is not None) or order.follows_a_pass
-        outlook, tuning = Outlook(is_repeated, run.is_peek), self._tuning(run, groups)
+        is_repeated = (
+            is_repeated and self.windowing(assignment) is not None
+        ) or order.follows_a_pass
+        outlook, tuning = Outlook(is_repeated, assignment.is_peek), self._tuning(assignment, groups)
         shares = divide(self.options.memory_budget)
         maker = WindowMaker(fields, groups, SharedDictionaries(fields, shares.dictionaries))
         pieces = Pieces(source, maker, self._store, self.options, tuning, outlook, pool)
         shared = SharedByLanes(
-            order, pieces, maker, shares, len(numbers), part_bytes, self.needs_store(run)
+            order, pieces, maker, shares, len(numbers), part_bytes, self.needs_store(assignment)
         )
         lanes = OpenLanes(order.plan, {n: WindowedLane(shared, n) for n in numbers}, part_bytes)
         # The pool ends first, so that no task is using a decoder when that is closed.
@@ -377,39 +388,47 @@ class TableFeed(Feed):
             yield lanes
 
     def step_rows(
-        self, run: Run, pass_number: int, stop: threading.Event
+        self, assignment: Assignment, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
-        plan, first_epoch = self.plan(run), run.epoch_of(pass_number, self.options)
-        order, lanes = self.pass_order(run, plan, first_epoch, ()), plan.lanes_of(run.worker)
+        plan, first_epoch = self.plan(assignment), assignment.epoch_of(pass_number, self.options)
+        order, lanes = (
+            self.pass_order(assignment, plan, first_epoch, ()),
+            plan.lanes_of(assignment.worker),
+        )
         block_steps = self.steps_in_a_block(plan)
-        is_windowed = self.options.shuffle and self.windowing(run) is not None
-        if is_windowed and self._tuning(run, self._groups).is_crowded:
+        is_windowed = self.options.shuffle and self.windowing(assignment) is not None
+        if is_windowed and self._tuning(assignment, self._groups).is_crowded:
             block_steps = max(block_steps // 3, 1)
 
         def blocks() -> Iterator[Callable[[], StepRows]]:
             """A range of steps is one block, unless its rows turn out larger than planned."""
-            for steps in plan.step_ranges(run.start_step, block_steps):
-                key, first = (self.options.seed, run.salt, first_epoch + steps.cycle), steps.first
+            for steps in plan.step_ranges(assignment.start_step, block_steps):
+                key, first = (
+                    (self.options.seed, assignment.salt, first_epoch + steps.cycle),
+                    steps.first,
+                )
                 queues = [opened.queue(lane, steps) for lane in lanes]
-                all_sizes = np.tile(plan.lane_sizes(run.worker, steps), (steps.steps, 1))
+                all_sizes = np.tile(plan.lane_sizes(assignment.worker, steps), (steps.steps, 1))
                 for sizes, parts in take_steps(queues, all_sizes):
                     rows = StepRows(key, first, lanes, sizes, [])
-                    yield functools.partial(self._gathered, rows, parts, run)
+                    yield functools.partial(self._gathered, rows, parts, assignment)
                     del parts  # or its window would stay while the next one is loaded
                     first += len(sizes)
 
         pool, ahead = pass_threads(self.options, self.block_bytes, stop)
-        with pool, self.open_lanes(run, order, pool, plan.epochs != 1) as opened:
+        with pool, self.open_lanes(assignment, order, pool, plan.epochs != 1) as opened:
             yield from pool.in_order(blocks(), 0 if self.has_workers else ahead)
 
-    def _gathered(self, rows: StepRows, parts: Sequence[Sequence[Gather]], run: Run) -> StepRows:
+    def _gathered(
+        self, rows: StepRows, parts: Sequence[Sequence[Gather]], assignment: Assignment
+    ) -> StepRows:
         """A step that has no row for this worker gets a spare one, for its filler to repeat."""
         if rows.rows:
             return rows._replace(columns=joined_by_step(parts, rows.sizes))
-        if run.unparsed is None:
+        if assignment.unparsed is None:
             return rows._replace(columns=self.spare_row())
-        fields = fields_of(run.unparsed.schema, {}, {})
-        return rows._replace(columns=decode_head(run.unparsed, 0, fields, 1))
+        fields = fields_of(assignment.unparsed.schema, {}, {})
+        return rows._replace(columns=decode_head(assignment.unparsed, 0, fields, 1))
 
     def steps_in_a_block(self, plan: Plan) -> int:
         most = min(

@@ -36,8 +36,14 @@ class PassOrder:
         windowing: Windowing | None,
         seed: Key | None,
         first_epoch: int,
+        is_one_share: bool = False,
     ) -> None:
-        """With no `windowing`, all the data is one window. With no `seed`, it keeps its order."""
+        """With no `windowing`, all the data is one window. With no `seed`, it keeps its order.
+
+        `is_one_share` says that the pieces hold only the share of the lane that reads them. It then
+        shuffles those same rows in each epoch, where lanes otherwise trade rows.
+        """
+        self._is_one_share = is_one_share
         self.plan, self._data, self._windowing = plan, Slices.whole(piece_rows), windowing
         self._seed, self._first_epoch = seed, first_epoch
         self.follows_a_pass = first_epoch > 0
@@ -46,12 +52,17 @@ class PassOrder:
     def _key(self, epoch: int) -> Key | None:
         return None if self._seed is None else (*self._seed, self._first_epoch + epoch)
 
+    def _share(self, lane: int, epoch: int) -> range:
+        """Return the part of an epoch's order of the pieces' rows that a lane reads."""
+        share = self.plan.share(lane, epoch)
+        return range(len(share)) if self._is_one_share else share
+
     def whole(self, lane: int, epoch: int, row: int) -> PlannedWindow:
         """Return a lane's share, from this row on, of a permutation of all the data."""
-        key, share = self._key(epoch), self.plan.share(lane, epoch)[row:]
+        key, share = self._key(epoch), self._share(lane, epoch)[row:]
         if key is not None and epoch not in self._permutations:  # The lanes share the latest few.
             self._permutations = dict(list(self._permutations.items())[-2:])
-            self._permutations[epoch] = Permutation(self.plan.rows, key)
+            self._permutations[epoch] = Permutation(self._data.rows, key)
         order = self._permutations.get(epoch)
         return PlannedWindow(epoch, row, len(share), self._data, order, share.start, is_whole=True)
 
@@ -62,7 +73,7 @@ class PassOrder:
             if self._windowing is None:
                 yield self.whole(lane, epoch, row)
                 continue
-            windows = EpochWindows(self._data, self.plan.share(lane, epoch), self._windowing, key)
+            windows = EpochWindows(self._data, self._share(lane, epoch), self._windowing, key)
             for number in range(row // max(windows.window_rows, 1), windows.count):
                 slices = windows.window(number)
                 order = None if key is None else window_order(slices.rows, (*key, lane, number))

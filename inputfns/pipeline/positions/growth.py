@@ -18,9 +18,9 @@ import itertools
 from typing import NamedTuple
 
 from inputfns.errors import InputError, listed
+from inputfns.pipeline.assignment import Assignment, FileSet
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.positions.record import data_changes, new_record, sets_of, setting_changes
-from inputfns.pipeline.run import FileSet, Run
 from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject
 
@@ -40,17 +40,17 @@ class CannotGoOn(InputError):
 
 
 def continued(
-    before: JsonObject, pipeline: Pipeline, run: Run, steps: Steps, way_out: str
+    before: JsonObject, pipeline: Pipeline, assignment: Assignment, steps: Steps, way_out: str
 ) -> JsonObject:
     """Return the record with which a run goes on, or raise if it would lose or repeat rows.
 
     `way_out` tells the user how to train on this data regardless.
     """
-    now = new_record(pipeline, run)
+    now = new_record(pipeline, assignment)
     if not steps.furthest:
         return now
     try:
-        return _Continuation(pipeline, run, now, steps).record_after(before)
+        return _Continuation(pipeline, assignment, now, steps).record_after(before)
     except CannotGoOn as error:
         raise CannotGoOn(
             f"cannot go on from step {steps.slowest:,}, since rows would be lost, repeated or "
@@ -83,14 +83,16 @@ def of_pass_at(
     return begun_anew(alone, end + passes * pass_steps, first_epoch)
 
 
-def following(record: JsonObject, run: Run) -> Run:
+def following(record: JsonObject, assignment: Assignment) -> Assignment:
     """Return the run that keeps the record's order, from its own `start_step` on."""
     sets = [*record.get("earlier", ()), record]
-    run = dataclasses.replace(
-        run, recorded_shuffle=tuple(record["mixing"]), recorded_pattern=record.get("pattern", 1)
+    assignment = dataclasses.replace(
+        assignment,
+        recorded_shuffle=tuple(record["mixing"]),
+        recorded_pattern=record.get("pattern", 1),
     )
     if not record["first_step"] and not record["first_epoch"]:
-        return run
+        return assignment
     file_sets = [
         FileSet(
             each["first_step"],
@@ -100,13 +102,13 @@ def following(record: JsonObject, run: Run) -> Run:
             frozenset(_places_of_files(each, record)),
         )
         for each, later in itertools.pairwise(sets)
-        if later["first_step"] > run.start_step
+        if later["first_step"] > assignment.start_step
     ]
     done = record["first_epoch"] - record["counted_from"]
     last = FileSet(
         record["first_step"], record["first_epoch"], None, tuple(record["mixing"]), None, done
     )
-    return dataclasses.replace(run, file_sets=(*file_sets, last))
+    return dataclasses.replace(assignment, file_sets=(*file_sets, last))
 
 
 def epoch_steps(files: JsonObject) -> int:
@@ -118,8 +120,10 @@ def epoch_steps(files: JsonObject) -> int:
 
 
 class _Continuation:
-    def __init__(self, pipeline: Pipeline, run: Run, now: JsonObject, steps: Steps) -> None:
-        self._pipeline, self._run, self._now, self._steps = pipeline, run, now, steps
+    def __init__(
+        self, pipeline: Pipeline, assignment: Assignment, now: JsonObject, steps: Steps
+    ) -> None:
+        self._pipeline, self._assignment, self._now, self._steps = pipeline, assignment, now, steps
         self._epochs = pipeline.options.num_epochs
 
     def record_after(self, before: JsonObject) -> JsonObject:
@@ -249,7 +253,7 @@ class _Continuation:
     def _require_unchanged(self, files: JsonObject) -> None:
         """Raise unless today's data, without its new files, gives the rows of this set."""
         pipeline = self._pipeline.of_files(frozenset(_places_of_files(files, self._now)))
-        again = pipeline.order_record(self._run)
+        again = pipeline.order_record(self._assignment)
         changes = setting_changes(files, again, pipeline, ignored=[_SKIPPED])
         if not changes and files["pieces"] != again["pieces"]:
             changes.append("a split, the filters or nulls='drop' keep other rows")

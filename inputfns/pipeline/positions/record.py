@@ -14,9 +14,9 @@ from collections.abc import Collection
 from types import UnionType
 
 from inputfns.errors import ArgumentTypeError, InputError, listed
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.columns.encoding import Encoder, summary_of
-from inputfns.pipeline.run import Run
 from inputfns.support.versioned_json import JsonObject, damaged, require_fields
 
 STATE_VERSION = 1
@@ -31,12 +31,12 @@ _FIELDS: dict[str, type | UnionType] = {
 _BEGINNING = {"first_epoch": 0, "first_step": 0, "counted_from": 0}
 
 
-def new_record(pipeline: Pipeline, run: Run) -> JsonObject:
+def new_record(pipeline: Pipeline, assignment: Assignment) -> JsonObject:
     """Return the record of a run that begins now."""
-    plan, chains = pipeline.plan(run), pipeline.inputs
+    plan, chains = pipeline.plan(assignment), pipeline.inputs
     splits = (part for chain in chains for part in chain.options.added_splits)
     return (
-        pipeline.order_record(run)
+        pipeline.order_record(assignment)
         | _BEGINNING
         | {
             "last_step": plan and plan.total_steps,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.columns.casts import dtype_name
 from inputfns.pipeline.columns.encoding import summary_of
@@ -14,7 +15,6 @@ from inputfns.pipeline.options import DROP, WEIGHT
 from inputfns.pipeline.order.plan import Plan, round_robin_count
 from inputfns.pipeline.order.shuffle_choice import PLACES
 from inputfns.pipeline.report.description import Description, TensorInfo
-from inputfns.pipeline.run import Run
 from inputfns.pipeline.step_rows import BUCKET_STEPS
 from inputfns.support.nests import Nest, dotted, features_and_labels, flatten_with_paths
 
@@ -47,16 +47,16 @@ def describe_reader(specs: Nest, steps: int | None) -> Description:
     )
 
 
-def describe_pipeline(pipeline: Pipeline, run: Run, steps: int | None) -> Description:
+def describe_pipeline(pipeline: Pipeline, assignment: Assignment, steps: int | None) -> Description:
     """Describe `steps` steps from the run's start, or for None the whole run."""
     columns = _tensors(pipeline.specs, pipeline.lone_label)
     first = pipeline.inputs[0]
     if pipeline.shares is not None:
-        found = _describe_mix(pipeline, pipeline.shares, run, columns, steps)
+        found = _describe_mix(pipeline, pipeline.shares, assignment, columns, steps)
     elif first.is_counted:
-        found = _Coverage(first, run, steps).description(columns)
+        found = _Coverage(first, assignment, steps).description(columns)
     else:
-        found = _describe_stream(first, run, columns, steps)
+        found = _describe_stream(first, assignment, columns, steps)
     return dataclasses.replace(found, details={**found.details, **_preparation(pipeline)})
 
 
@@ -83,26 +83,31 @@ def _preparation(pipeline: Pipeline) -> dict[str, str]:
     return details
 
 
-def _steps_within(plan: Plan, run: Run, asked: int | None) -> int | None:
-    left = None if plan.total_steps is None else max(plan.total_steps - run.start_step, 0)
+def _steps_within(plan: Plan, assignment: Assignment, asked: int | None) -> int | None:
+    left = None if plan.total_steps is None else max(plan.total_steps - assignment.start_step, 0)
     return min((each for each in (asked, left) if each is not None), default=None)
 
 
 def _describe_mix(
     pipeline: Pipeline,
     shares: Sequence[float],
-    run: Run,
+    assignment: Assignment,
     columns: Sequence[TensorInfo],
     asked: int | None,
 ) -> Description:
-    plan, sizes = pipeline.plan(run), [counted(each.feed).num_rows for each in pipeline.inputs]
+    plan, sizes = (
+        pipeline.plan(assignment),
+        [counted(each.feed).num_rows for each in pipeline.inputs],
+    )
     assert plan is not None
-    steps = _steps_within(plan, run, asked)
+    steps = _steps_within(plan, assignment, asked)
     taken = _ENDLESS if steps is None else f"{steps:,}"
     details = {"Steps": f"{taken}. An epoch, one pass over input 0, takes {plan.steps_per_epoch:,}"}
     seen = missed = None
     if steps is not None:
-        first, last = (pipeline.rows_before(run, run.start_step + at) for at in (0, steps))
+        first, last = (
+            pipeline.rows_before(assignment, assignment.start_step + at) for at in (0, steps)
+        )
         seen = (last - first).tolist()
         missed = sum(max(size - rows, 0) for size, rows in zip(sizes, seen, strict=True))
     for number, each in enumerate(pipeline.inputs):
@@ -119,10 +124,10 @@ def _describe_mix(
 
 
 def _describe_stream(
-    pipeline: OneInput, run: Run, columns: Sequence[TensorInfo], steps: int | None
+    pipeline: OneInput, assignment: Assignment, columns: Sequence[TensorInfo], steps: int | None
 ) -> Description:
     options = pipeline.options
-    size, epochs = options.batch_size * run.workers, options.num_epochs
+    size, epochs = options.batch_size * assignment.workers, options.num_epochs
     end = _ENDLESS if epochs is None else f"until the stream has ended {_counted(epochs, 'time')}"
     details = {"Steps": end, "Rows seen": f"at most {size:,} a step"}
     if steps is not None:
@@ -137,13 +142,17 @@ def _describe_stream(
         details["Dropped"] = f"up to {_counted(size - 1, 'row')} an epoch, by remainder='drop'"
     if pads:
         details["Filler"] = f"up to {_counted(size - 1, 'row')} of weight 0 an epoch"
-    if run.start_step:
-        details["Start"] = f"at step {run.start_step:,}; earlier rows are made and thrown away"
-    if run.workers > 1:
-        details["Shards"] = f"each of {run.workers:,} runs the whole stream and keeps its share"
+    if assignment.start_step:
+        details["Start"] = (
+            f"at step {assignment.start_step:,}; earlier rows are made and thrown away"
+        )
+    if assignment.workers > 1:
+        details["Shards"] = (
+            f"each of {assignment.workers:,} runs the whole stream and keeps its share"
+        )
     details["Order"] = "the stream's own"
     if options.shuffle:
-        held_back = _counted(pipeline.feed.shuffle_record(run)[0], "row")
+        held_back = _counted(pipeline.feed.shuffle_record(assignment)[0], "row")
         details["Order"] = (
             f"shuffled only among neighbours, {held_back} being "
             "held back (queue_capacity, or what an eighth of memory_budget holds); "
@@ -163,15 +172,17 @@ def _describe_stream(
 class _Coverage:
     """The rows of all epochs stand in one line, of which the steps take `first` up to `last`."""
 
-    def __init__(self, chain: OneInput, run: Run, asked: int | None) -> None:
-        self.feed, self.run, self.asked = counted(chain.feed), run, asked
-        self.plan = plan = self.feed.plan(run)
-        self.steps = _steps_within(plan, run, asked)
+    def __init__(self, chain: OneInput, assignment: Assignment, asked: int | None) -> None:
+        self.feed, self.assignment, self.asked = counted(chain.feed), assignment, asked
+        self.plan = plan = self.feed.plan(assignment)
+        self.steps = _steps_within(plan, assignment, asked)
         self.spare = plan.rows % plan.global_batch if plan.remainder == "drop" else 0
         self.short = -plan.rows % plan.global_batch if plan.remainder == "pad" else 0
         self.epoch_rows = plan.rows - self.spare
-        self.first = plan.rows_before(run.start_step)
-        self.last = None if self.steps is None else plan.rows_before(run.start_step + self.steps)
+        self.first = plan.rows_before(assignment.start_step)
+        self.last = (
+            None if self.steps is None else plan.rows_before(assignment.start_step + self.steps)
+        )
         self.seen = None if self.last is None else self.last - self.first
         self.name, self.start_rows = chain.name, chain.row_counts()[0] or 0
         self.excluded = chain.start.source.excluded if chain.start.source else {}
@@ -224,8 +235,8 @@ class _Coverage:
         return f"{taken}. An epoch takes {epoch}, at {plan.global_batch:,} a step"
 
     def _shards(self) -> str:
-        run, plan = self.run, self.plan
-        text = f"the rows above are those of all {run.workers:,} shards together"
+        assignment, plan = self.assignment, self.plan
+        text = f"the rows above are those of all {assignment.workers:,} shards together"
         if self.last is None or not plan.rows:
             return text
         cycle = plan.rows_before(plan.cycle_steps) if plan.cycle_steps else self.last + 1
@@ -233,17 +244,18 @@ class _Coverage:
         def mine(position: int) -> int:
             cycles, rest = divmod(position, cycle)
             whole, part = (
-                round_robin_count(rows, run.worker, run.workers) for rows in (cycle, rest)
+                round_robin_count(rows, assignment.worker, assignment.workers)
+                for rows in (cycle, rest)
             )
             return cycles * whole + part
 
-        return f"{text}; shard {run.worker} gets {mine(self.last) - mine(self.first):,}"
+        return f"{text}; shard {assignment.worker} gets {mine(self.last) - mine(self.first):,}"
 
     def _order(self) -> str:
         if not self.feed.options.shuffle:
             return "not shuffled"
         windowing = self.feed.shuffle.windowing
-        if windowing is None and self.feed.windowing(self.run):
+        if windowing is None and self.feed.windowing(self.assignment):
             return "each shard permutes its share, which is drawn anew each epoch"
         if windowing is None:
             return "a full permutation, new each epoch"
@@ -255,13 +267,13 @@ class _Coverage:
             f"shuffled in windows of up to {windowing.rows:,} rows, each from about "
             f"{_counted(places, 'place')} in {share}the data"
         )
-        if self.feed.options.disk_budget and self.feed.needs_store(self.run):
+        if self.feed.options.disk_budget and self.feed.needs_store(self.assignment):
             text += ", whose decoded rows wait in scratch space, within disk_budget"
         is_short_of_disk = self.feed.shuffle.places < PLACES // 2
         return f"{text}; a larger {'disk' if is_short_of_disk else 'memory'}_budget mixes more"
 
     def description(self, columns: Sequence[TensorInfo]) -> Description:
-        plan, run, seen = self.plan, self.run, self.seen
+        plan, assignment, seen = self.plan, self.assignment, self.seen
         missed, exact = self._missed()
         epochs = None if seen is None else seen / max(plan.rows, 1)
         dropped, filler = self._at_epoch_ends(self.spare), self._at_epoch_ends(self.short)
@@ -280,13 +292,13 @@ class _Coverage:
             details["Dropped"] = f"{_each_epoch(self.spare, dropped)}, by remainder='drop': {which}"
         if self.short:
             details["Filler"] = f"{_each_epoch(self.short, filler)}, with weight 0"
-        if run.start_step:
+        if assignment.start_step:
             details["Start"] = (
-                f"at step {run.start_step:,}, which skips {_counted(self.first, 'row')}"
+                f"at step {assignment.start_step:,}, which skips {_counted(self.first, 'row')}"
             )
         if self.feed.options.resume:
             details["Start"] = "at the checkpoint's step; these numbers count from step 0"
-        if run.workers > 1:
+        if assignment.workers > 1:
             details["Shards"] = self._shards()
         details["Order"] = self._order()
         return Description(

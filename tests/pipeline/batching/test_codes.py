@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import inputfns as ifn
-from inputfns.pipeline.run import Run
+from inputfns.pipeline.assignment import Assignment
 from tests.helpers import rows, write
 
 ROWS = 30_000
@@ -39,7 +39,7 @@ def check(fn, words=WORDS):
 
 def coded_in_blocks(fn, name):
     place = [field.name for field in fn._pipeline.inputs[0].fields].index(name)
-    blocks = fn._pipeline.blocks(Run(), 0, threading.Event())
+    blocks = fn._pipeline.blocks(Assignment(), 0, threading.Event())
     return {isinstance(block.columns[place], pa.DictionaryArray) for block in blocks}
 
 

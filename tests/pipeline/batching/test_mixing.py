@@ -12,7 +12,7 @@ import pytest
 import tensorflow as tf
 
 import inputfns as ifn
-from inputfns.pipeline.run import Run
+from inputfns.pipeline.assignment import Assignment
 from tests.helpers import pipeline_batches, write
 
 ROWS = 1_000_000
@@ -106,7 +106,7 @@ def test_a_file_has_one_order_wherever_it_is_stored(tmp_path):
             ifn.parquet_input_fn(str(path), filesystem=system, batch_size=1000, **options)._pipeline
             for system in (None, remote)
         )
-        assert here.order_record(Run()) == there.order_record(Run())
+        assert here.order_record(Assignment()) == there.order_record(Assignment())
         assert np.array_equal(pipeline_batches(here)[0][0], pipeline_batches(there)[0][0])
 
 
@@ -150,5 +150,5 @@ def test_one_large_example_does_not_shrink_a_generators_pool():
     assert "3,000 rows being held back" in fn.describe().details["Order"]
     assert np.ptp(next(iter(fn()))["id"]) > 5000
     assert (
-        fn._pipeline.inputs[0].feed.held_back(Run(recorded_shuffle=())) == 8
+        fn._pipeline.inputs[0].feed.held_back(Assignment(recorded_shuffle=())) == 8
     )  # as version 1 recorded it

@@ -17,8 +17,8 @@ import pytest
 from hypothesis import given, settings, strategies as st
 
 import inputfns as ifn
+from inputfns.pipeline.assignment import Assignment
 from inputfns.pipeline.batching import generator_pool
-from inputfns.pipeline.run import Run
 from inputfns.store import budget
 from inputfns.support.spill import SpillFile
 from tests.helpers import batches, open_scratch, pipeline_batches, run_python, scratch_bytes, write
@@ -41,7 +41,7 @@ def cells_of(row):
 def delivered(fn, **run):
     """Return each batch's row numbers, having checked every other value against them."""
     result = []
-    for block in fn._pipeline.blocks(Run(**run), 0, threading.Event()):
+    for block in fn._pipeline.blocks(Assignment(**run), 0, threading.Event()):
         names = [field.name for field in fn._pipeline.inputs[0].fields]
         found = dict(zip(names, (each.tolist() for each in block.columns), strict=True))
         expected = [cells_of(row) for row in found["id"]]
@@ -219,7 +219,7 @@ def test_scratch_space_stays_within_its_budget_and_goes_with_the_input(tmp_path,
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     budgets = {"memory_budget": 4 << 20, "disk_budget": 16 << 20}  # the data takes 39 MB
     fn = ifn.parquet_input_fn(tmp_path / "data", batch_size=1000, shuffle=True, **budgets)
-    blocks = fn.replace(num_epochs=2)._pipeline.blocks(Run(), 0, threading.Event())
+    blocks = fn.replace(num_epochs=2)._pipeline.blocks(Assignment(), 0, threading.Event())
     assert 4 << 20 < max(scratch_bytes(scratch) for _ in blocks) <= 16 << 20
     del fn, blocks
     assert not open_scratch(scratch)
@@ -230,6 +230,6 @@ def test_a_null_in_a_spilled_row_is_named_by_its_place(tmp_path):
     lists[43_210] = [None]
     path = write(tmp_path / "t.parquet", {"id": range(50_000), "list": lists})
     fn = ifn.parquet_input_fn(path, shuffle=True, memory_budget=1 << 16)
-    assert fn._pipeline.inputs[0].feed.needs_store(Run())
+    assert fn._pipeline.inputs[0].feed.needs_store(Assignment())
     with pytest.raises(ifn.InputError, match=r"'list' is null at row 43,210 of .*t\.parquet"):
         batches(fn())

@@ -27,7 +27,7 @@ class FileSet(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Run:
+class Assignment:
     """The caller's place among the workers, and where it begins."""
 
     worker: int = 0
