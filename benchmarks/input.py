@@ -22,15 +22,15 @@ import inputfns as ifn
 
 # A name, its table and rows, the rows in a row group, and the batch sizes.
 CASES = [
-    ("3 columns", tables.narrow, 20_000_000, tables.ROW_GROUP, [128, 1024, 8192]),
-    ("40 columns", tables.wide, 5_000_000, tables.ROW_GROUP, [128, 1024, 8192]),
-    ("text", tables.text, 8_000_000, tables.ROW_GROUP, [1024]),
-    ("ragged lists", tables.ragged, 6_000_000, tables.ROW_GROUP, [1024]),
-    ("784 floats", tables.vectors, 400_000, 5_000, [128, 1024]),
+    ("3 columns", tables.narrow, 10_000_000, tables.ROW_GROUP, [128, 1024, 8192]),
+    ("40 columns", tables.wide, 3_000_000, tables.ROW_GROUP, [128, 1024, 8192]),
+    ("text", tables.text, 4_000_000, tables.ROW_GROUP, [1024]),
+    ("ragged lists", tables.ragged, 4_000_000, tables.ROW_GROUP, [1024]),
+    ("784 floats", tables.vectors, 300_000, 5_000, [1024]),
 ]
-MOST_STEPS = 20_000  # Small batches read a part of the table, to keep the run short.
+MOST_STEPS = 10_000  # Small batches read a part of the table, to keep the run short.
 GRAPH_BATCH = 1024  # From this size on, a case is also timed in a session loop.
-BASELINE_SECONDS = 2  # The baseline's pace is steady, so it may stop after this long.
+BASELINE_SECONDS = 1  # The baseline's pace is steady, so it may stop after this long.
 
 
 def case_name(name: str, batch_size: int) -> str:

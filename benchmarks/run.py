@@ -26,18 +26,12 @@ import chart
 import harness
 
 ROUNDS = 3
-INPUT = [
-    "input",
-    "shuffle",
-    "epochs",
-    "steps",
-    "vocabularies",
-    "python_data",
-    "workers",
-    "tfrecord",
+# The scripts behind docs/performance.md. Together they take less than 45 minutes on 2 cores.
+USUAL = [
+    *("epochs", "shuffle", "input", "tfrecord", "python_data", "workers", "steps", "vocabularies"),
+    *("scale", "end_to_end", "serving", "estimator", "wals", "wals_online", "wals_cluster"),
 ]
-THROUGHPUT = [*INPUT, "end_to_end", "serving", "wals", "wals_online", "estimator"]
-SCRIPTS = [*THROUGHPUT, "scale", "wals_scale", "wals_cluster", "recall", "peers", "table_peers"]
+SCRIPTS = [*USUAL, "wals_scale", "recall", "peers", "table_peers"]
 PACKAGES = ["tensorflow", "numpy", "pyarrow", "numba", "implicit", "irspack"]
 
 
@@ -47,7 +41,7 @@ def chosen(args: argparse.Namespace) -> list[str]:
     skipped = set(args.skip)
     if not importlib.util.find_spec("tensorflow_estimator"):  # The extra tf-estimator.
         skipped.add("estimator")
-    return [each for each in (SCRIPTS if args.all else THROUGHPUT) if each not in skipped]
+    return [each for each in (SCRIPTS if args.all else USUAL) if each not in skipped]
 
 
 def run(script: str, args: argparse.Namespace) -> list[dict[str, Any]]:
@@ -80,7 +74,7 @@ def setting(args: argparse.Namespace) -> dict[str, object]:
 def main() -> None:
     flags = harness.parser(__doc__, ROUNDS)
     flags.epilog = f"--only also takes the name of a script: {', '.join(SCRIPTS)}."
-    flags.add_argument("--all", action="store_true", help="also scale, clusters, recall and peers")
+    flags.add_argument("--all", action="store_true", help="also wals_scale, recall and peers")
     flags.add_argument("--skip", nargs="+", choices=SCRIPTS, default=[], metavar="SCRIPT")
     flags.add_argument("--chart", type=Path, help="draw the ratios to the peers in this SVG file")
     flags.add_argument("--load", nargs="+", type=Path, help="show these --json files; run nothing")

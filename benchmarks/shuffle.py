@@ -69,29 +69,18 @@ def one_epoch(folder: Path, options: dict[str, int]) -> dict[tuple[str, str], fl
 
 
 def measure_days(report: harness.Report, scratch: Path, rows: int) -> None:
-    few, many = "Ten daily files", "A hundred files of ten days"
-    if not (report.wants(few) or report.wants(many)):
+    if not report.wants(case := "Ten daily files"):
         return
     write_days(scratch / "days", rows)
-    (scratch / "links").mkdir()
-    for number in range(10 * DAYS):  # Links spare the disk, and are decoded like any other files.
-        (scratch / "links" / f"{number}.parquet").hardlink_to(
-            scratch / "days" / f"{number // 10}.parquet"
-        )
     contenders = {
         "inputfns": speed(scratch / "days", DAYS * rows),
         "inputfns, disk_budget=0": speed(scratch / "days", DAYS * rows, disk_budget=0),
     }
-    report.compare(few, contenders, "M rows/s", memory=False)
-    for case, folder, options in (
-        (few, "days", {}),
-        (f"{few}, disk_budget=0", "days", {"disk_budget": 0}),
-        (many, "links", {}),
-    ):
-        if report.wants(case):
-            figures = harness.in_new_process(one_epoch, scratch / folder, options)
-            for (name, unit), value in figures.items():
-                report.note(case, name, value, unit)
+    report.compare(case, contenders, "M rows/s", memory=False)
+    for title, options in (case, {}), (f"{case}, disk_budget=0", {"disk_budget": 0}):
+        figures = harness.in_new_process(one_epoch, scratch / "days", options)
+        for (name, unit), value in figures.items():
+            report.note(title, name, value, unit)
 
 
 def arrow_speed(path: Path, rows: int, by_row_group: bool) -> float:

@@ -75,7 +75,6 @@ def vectors(rows: int) -> pa.Table:
 LARGE = {
     "40 columns, small row groups": (wide, 10_000_000, ROW_GROUP),
     "40 columns": (wide, 10_000_000, None),
-    "200 columns, small row groups": (functools.partial(wide, columns=200), 2_000_000, ROW_GROUP),
     "200 columns": (functools.partial(wide, columns=200), 2_000_000, None),
     "click log": (clicks, 5_000_000, None),
 }

@@ -104,7 +104,7 @@ def count_distinct(path: Path, repeated: int, min_count: int) -> tuple[float, fl
 
 
 def measure_distinct(report: harness.Report, scratch: Path, most: int) -> None:
-    for distinct, min_count in (most // 4, 2), (most, 2), (most, 1):
+    for distinct, min_count in (most // 4, 2), (most, 2), (most // 4, 1):
         if report.wants(case := f"Counting {distinct:,} distinct texts, min_count={min_count}"):
             numbers = np.random.default_rng(0).permutation(distinct + distinct // 100) % distinct
             texts = pa.array(numbers + 10**11).cast(pa.string())
@@ -118,8 +118,8 @@ def main() -> None:
     args = harness.parser(__doc__).parse_args()
     report, shrink = harness.Report(args), 400 if args.quick else 1
     with tempfile.TemporaryDirectory() as scratch:
-        compare_reading(report, Path(scratch), 5_000_000 // shrink)
-        compare_counting(report, Path(scratch), 1_000_000 // shrink)
+        compare_reading(report, Path(scratch), 3_000_000 // shrink)
+        compare_counting(report, Path(scratch), 500_000 // shrink)
         measure_distinct(report, Path(scratch), 20_000_000 // shrink)
 
 

@@ -4,8 +4,8 @@ All minimise one objective from one start, except that rusket takes no start. Wi
 `unobserved_weight=1` and `row_weights=alpha - 1` equal a confidence `alpha`.
 
 A time is a whole fit over its iterations, each a sweep of both sides. Losses come from one function
-here. The peers are slow on the large matrix, so there a fit has 3 iterations and ranking is left
-out, unless you pass --long.
+here. The peers are slow on the large matrix, so there a fit has 3 iterations, and ranking and
+dimension 128 are left out, unless you pass --long.
 """
 
 from __future__ import annotations
@@ -274,12 +274,12 @@ def main() -> None:
     sizes = [20_000] if args.quick else [1_000_000, 10_000_000]
     for entries in sizes:
         small = entries == sizes[0]
-        for dimension in [64] if args.quick else [64, 128]:
+        for dimension in [64, 128] if not args.quick and (small or args.long) else [64]:
             compare_fits(report, entries, dimension, "cg", 10 if small or args.long else 3)
             if small:
                 compare_fits(report, entries, dimension, "exact", 2 if dimension == 64 else 1)
         if small and not args.quick:
-            compare_fits(report, entries, 512, "cg", 5)
+            compare_fits(report, entries, 512, "cg", 2)
         if small or args.long:
             compare_top_10(report, entries)
             compare_whole_job(report, entries)

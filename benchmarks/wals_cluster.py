@@ -102,7 +102,7 @@ def speeds(client: Client) -> tuple[float, float]:
 
 
 def measure_scaling(report: harness.Report, folder: Path, quick: bool) -> None:
-    entries, shape = (100_000, (4000, 1000)) if quick else (16_000_000, (600_000, 20_000))
+    entries, shape = (100_000, (4000, 1000)) if quick else (8_000_000, (300_000, 10_000))
     if not report.wants(name := f"wals scaling on Dask, {entries:,} entries"):
         return
     write_clicks(path := folder / "clicks.parquet", entries, shape)
