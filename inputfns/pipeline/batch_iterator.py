@@ -1,4 +1,9 @@
-"""The iterator that `as_numpy_iterator` returns."""
+"""The iterator that `as_numpy_iterator` returns.
+
+It wraps the generator of one pass and counts the batches that it has handed out. That count is its
+whole position, so batches that were only read ahead never enter a state. It runs on the user's
+thread.
+"""
 
 from __future__ import annotations
 
@@ -12,13 +17,13 @@ from inputfns.support.versioned_json import JsonObject
 
 
 class Batches(NamedTuple):
-    """One pass, and its positions."""
+    """The batches of one pass, with the functions that save and restore a position in it."""
 
     items: Generator[Nest, None, None]
     state_after: Callable[[int], JsonObject]
-    """Gives the state after so many of the items."""
+    """Returns the state after this many of the items have been delivered."""
     restored: Callable[[JsonObject], Batches]
-    """Gives the pass from a state on."""
+    """Returns a new pass that begins at a state."""
 
 
 class BatchIterator(Generator[Nest, None, None]):
@@ -29,7 +34,7 @@ class BatchIterator(Generator[Nest, None, None]):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        """Keras takes only what passes for a plain generator."""
+        """Make `isinstance` see a plain generator, since Keras accepts no other iterator."""
         return types.GeneratorType
 
     def __init__(self, batches: Batches) -> None:
@@ -40,12 +45,21 @@ class BatchIterator(Generator[Nest, None, None]):
         return self._batches.state_after(self._count)
 
     def load_state_dict(self, state: JsonObject) -> None:
-        """Go on from a position, after the checks of `InputFn.restore`."""
+        """Go on from a position, after the checks of `InputFn.restore`.
+
+        Args:
+            state: What `state_dict` or `InputFn.state` returned.
+
+        Raises:
+            InputError: If the state is damaged, or no longer fits the data and the options. The
+                iterator then stays where it was.
+        """
         batches = self._batches.restored(state)
         self._batches.items.close()
         self._batches, self._count, self._failure = batches, 0, ""
 
     def send(self, value: None) -> Nest:
+        """Return the next batch. The base class's `__next__` calls this."""
         if self._failure:
             raise InputError(
                 f"this iterator cannot go on: {self._failure} ended it after {self._count:,} "

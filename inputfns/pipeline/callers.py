@@ -1,4 +1,9 @@
-"""Works out from the caller which shard to read."""
+"""Works out from the caller which shard to read.
+
+An input function may be called with a `tf.distribute.InputContext`, with an Estimator's `mode` and
+`config`, or with nothing. This module turns each of those into an `Assignment`. It reads the
+objects by their attributes, so it need not import TensorFlow.
+"""
 
 from __future__ import annotations
 
@@ -30,6 +35,11 @@ def is_training(mode: str | None) -> bool:
 def assignment_for(
     options: Options, input_context: Any, mode: str | None, config: Config | None
 ) -> Assignment:
+    """Return the caller's assignment.
+
+    The option `shard` decides if it is given, then the input context, and then the config's
+    cluster. The cluster counts only in training, so that an evaluation sees all the rows.
+    """
     worker, workers, replicas = 0, 1, 1
     if input_context is not None:
         if not hasattr(input_context, "num_input_pipelines"):
@@ -55,7 +65,7 @@ def assignment_for(
 
 
 def check_batch_size(options: Options, config: Config | None, params: object) -> None:
-    """A `TPUEstimator` tells its model_fn a batch size, and expects the input to have it."""
+    """Warn if a `TPUEstimator` tells its model_fn another batch size than the input has."""
     if hasattr(config, "tpu_config") and isinstance(params, dict):
         size = params.get("batch_size", options.batch_size)
         if size != options.batch_size:
@@ -79,7 +89,11 @@ def _jobs_of(config: Config | None) -> dict[str, Sized]:
 
 
 def _place_in_cluster(config: Config | None) -> tuple[int, int]:
-    """The chief trains too, and shares its task index with worker 0."""
+    """Return this task's index among the trainers, and their count. Any other task gets (0, 1).
+
+    The task index will not do, because the chief trains too and shares its index with worker 0.
+    With a chief and two workers, the chief gets (0, 3) and worker 0 gets (1, 3).
+    """
     jobs = _jobs_of(config)
     trainers = [
         (job, index)

@@ -1,4 +1,8 @@
-"""Cuts a pipeline's blocks into NumPy batches, as `tensors/blocks.py` cuts them into tensors."""
+"""Cuts a pipeline's blocks into NumPy batches, as `tensors/blocks.py` cuts them into tensors.
+
+This is the way out of a pipeline that needs no TensorFlow. A prefetcher's thread makes the blocks,
+and the caller's thread cuts them. Closing the generator stops that thread and ends the pass.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +28,7 @@ def batches(
     pipeline: Pipeline, assignment: Assignment, read_ahead: bool = True, pass_number: int = 0
 ) -> Generator[Nest, None, None]:
     """Yield one pass. Each array is a copy, which its user may change or keep."""
+    # `element` has the structure of a batch, with a column's index in place of each array.
     fields, element = pipeline.layout.fields, pipeline.layout.element(assignment.for_keras)
     delivered, pads = flatten(element), pipeline.layout.pads
     stop = threading.Event()
@@ -40,11 +45,11 @@ def batches(
             for start in range(0, size * block.batches, size):
                 arrays = [
                     None
-                    if at is None
+                    if index is None
                     else _to_array(
-                        block.columns[at][start : start + size], fields[at], pads.get(at)
+                        block.columns[index][start : start + size], fields[index], pads.get(index)
                     )
-                    for at in delivered
+                    for index in delivered
                 ]
                 yield pack_like(element, arrays)
     finally:
@@ -53,7 +58,11 @@ def batches(
 
 
 class NumberedBatches:
-    """Gives a batch by its number, or None after the last. It is quick in ascending order."""
+    """Gives a batch by its number, or None after the last.
+
+    It lets a worker process serve a pass, one call for each batch. Consecutive numbers go on with
+    the open pass. Any other number opens the pass again and reads up to that batch, which is slow.
+    """
 
     def __init__(self, pipeline: Pipeline, assignment: Assignment, pass_number: int) -> None:
         self._open = functools.partial(batches, pipeline, assignment, pass_number=pass_number)
@@ -67,6 +76,7 @@ class NumberedBatches:
 
 
 def _to_array(column: ops.Column, field: FieldSpec, pad: object) -> np.ndarray:
+    """Return one batch of a column. Lists that have a `pad` are padded to the batch's longest."""
     if pad is None or None not in field.dims:
         return to_numpy(column, field)
     return pad_to_longest(column, field, pad)

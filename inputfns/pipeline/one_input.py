@@ -2,7 +2,7 @@
 
 Take `parquet_input_fn(...).map(f).filter(g).encode(words).map(h)`. `filter` is run once, with `f`
 before it, and its result is stored. From then on a pass reads that result: a feed shuffles it and
-applies `encode` as it decodes, and `h` runs on each block. So a chain has three stretches:
+applies `encode` as it decodes, and `h` runs on each block. So a chain has three parts:
 
     start -> the steps up to the last that is run once -> feed -> the block steps -> batches
 """
@@ -36,10 +36,15 @@ _MOST_SLOW_ROWS = 4096  # of a block, if a function is slow enough to need worke
 
 
 class OneInput(Chain):
-    """`assembly.py` builds one from the options."""
+    """A chain that can be read in passes. `assembly.py` builds one from the options.
+
+    Its parts are worked out when they are first needed, since asking for the feed runs the steps
+    that are run once.
+    """
 
     @functools.cached_property
     def layout(self) -> Layout:
+        """Which columns a batch has, and in what form. Working it out runs no step."""
         options, fields = self.options, self.fields
         if self.stored_steps():
             fields = [dataclasses.replace(field, is_coded=False) for field in fields]
@@ -58,7 +63,10 @@ class OneInput(Chain):
 
     @functools.cached_property
     def own_feed(self) -> Feed:
-        """The feed of the last stored rows, apart from what the batches need. This runs steps."""
+        """The feed of the last stored result, or else the start, without any `demands`.
+
+        Asking for it runs the steps that are run once.
+        """
         count = self.stored_steps()
         if not count:
             return self.start
@@ -67,8 +75,9 @@ class OneInput(Chain):
 
     @functools.cached_property
     def demands(self) -> Demands:
-        """What the steps ask of the feed."""
+        """What the block steps ask of the feed."""
         rest, steps = self.steps[self.stored_steps() :], self.block_steps
+        # `rest` is longer than `steps` if it begins with an `encode` that is left to the feed.
         texts = (
             field.name for step in steps[:1] for field in step.before.fields if field.is_string
         )
@@ -84,21 +93,23 @@ class OneInput(Chain):
 
     @functools.cached_property
     def feed(self) -> Feed:
-        padded = sum(self.layout.fields[at].row_bytes for at in self.layout.pads)
+        """The feed that a pass reads. It meets the demands of the block steps and the batches."""
+        padded = sum(self.layout.fields[index].row_bytes for index in self.layout.pads)
+        # A block step may change the weights, so in that case `finished` checks them instead.
         weight = None if self.block_steps else self.options.weight
         demands = dataclasses.replace(self.demands, padded_row_bytes=padded, weight=weight)
         return self.own_feed.under(demands)
 
     def __getstate__(self) -> dict[str, object]:
-        """The result of a step stays behind, and so must the feed that reads it."""
+        """Leave out the feeds that read a step's stored result, since that is not pickled."""
         dropped = ("feed", "own_feed") if self.stored_steps() else ()
         return {name: value for name, value in vars(self).items() if name not in dropped}
 
     def step_rows(
         self, assignment: Assignment, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
-        with contextlib.closing(self.feed.step_rows(assignment, pass_number, stop)) as given:
-            blocks = self.through_steps(([rows] for rows in given), 0, assignment, stop)
+        with contextlib.closing(self.feed.step_rows(assignment, pass_number, stop)) as feed_rows:
+            blocks = self.through_steps(([rows] for rows in feed_rows), 0, assignment, stop)
             with contextlib.closing(blocks):
                 yield from (rows for (rows,) in blocks)
 
@@ -109,13 +120,19 @@ class OneInput(Chain):
         assignment: Assignment,
         stop: threading.Event,
     ) -> Generator[list[StepRows], None, None]:
-        """Run the block steps on the entry `own` of each list. A mix has one for each input."""
+        """Yield the blocks, after running the block steps on the entry `own` of each.
+
+        A block is a list because a mix has an entry for each input. The steps see only chunks, and
+        may read several ahead, but they give one chunk for each and keep the order. So the rest of
+        each block waits in a queue until its chunk comes out.
+        """
         if not self.block_steps:
             yield from blocks
             return
         waiting: collections.deque[list[StepRows]] = collections.deque()
 
         def chunk_of(block: list[StepRows]) -> Chunk:
+            # The waiting block gives up its columns, so that they can be freed once they are used.
             rows, block[own] = block[own], block[own]._replace(columns=[])
             waiting.append(block)
             columns = rows.columns and self.feed.masked.with_nulls(rows.columns)
@@ -139,7 +156,7 @@ class OneInput(Chain):
             yield from chunks
 
     def finished(self, chunk: Chunk) -> Columns:
-        """Return the columns for the batches, which may have no null and no bad weight."""
+        """Return a chunk's columns for the batches. Raise if a null or a bad weight is left."""
         columns = list(chunk.columns)
         for index, field in enumerate(self.layout.given if columns else ()):
             columns[index] = nullable.without_nulls(columns[index], field, chunk.location)
@@ -148,7 +165,11 @@ class OneInput(Chain):
         return columns
 
     def _located(self, error: NullError, stop: threading.Event) -> NullError:
-        """A shuffled row's place is not known, so the rows are gone through again, in order."""
+        """Return an error that names the null's row, or the given error if none is found.
+
+        A shuffled block does not know where its rows came from. So the chain is read again in
+        stored order, until the null turns up. A generator is not read again.
+        """
         try:
             with contextlib.closing(self.chunks()) as chunks:
                 for chunk in chunks if self.is_counted else ():
@@ -185,7 +206,7 @@ class OneInput(Chain):
         return settings
 
     def data_record(self, assignment: Assignment) -> JsonObject:
-        """Return the part that tells the data and its shuffle."""
+        """Return the part of a resume record that identifies the data and its shuffle."""
         record: JsonObject = {"data": {}, "pieces": ""} | self.start.data_record()
         if self.stored_steps() and self.feed.source is not None:
             record["pieces"] += self.feed.source.digest

@@ -58,13 +58,13 @@ def showing(options: Any) -> Callable[[Factory], Factory]:
 
     def decorate(factory: Factory) -> Factory:
         signature = inspect.signature(factory)
-        *own, rest = signature.parameters.values()
+        *named, rest = signature.parameters.values()
         shared = [name for name in names if name not in signature.parameters]
         added = [
             inspect.Parameter(name, rest.KEYWORD_ONLY, default=defaults[name]) for name in shared
         ]
         # `**options` stays, since the factory itself explains a name that is no option.
-        vars(factory)["__signature__"] = signature.replace(parameters=[*own, *added, rest])
+        vars(factory)["__signature__"] = signature.replace(parameters=[*named, *added, rest])
         lines = "\n".join(f"{name}: {MEANINGS[name]}" for name in shared)
         text = inspect.getdoc(factory) or ""
         factory.__doc__ = f"{text}\n\nShared options:\n{textwrap.indent(lines, '    ')}{_ENDING}"

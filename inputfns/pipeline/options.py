@@ -1,4 +1,10 @@
-"""The options that the factories of rows share. They check themselves."""
+"""The options that the factories of rows share, and their checks.
+
+An `Options` is immutable. It checks and normalizes its values whenever one is made, so the rest of
+the library can trust them. Only what needs no data is checked here: whether a column exists is up
+to the feed. The options also list what methods such as `map` and `split` have added, so a source
+and its options are enough for `assembly.py` to build an input again.
+"""
 
 from __future__ import annotations
 
@@ -36,6 +42,7 @@ DEFAULT_BUDGET = 256 << 20
 _MOST_WORKERS, _MOST_LANES = 256, 1 << 16
 _LIST_FORMS = ("ragged", "padded", "sparse")
 
+# Hints for names that users may try as options, where the nearest spelling would not help.
 _ELSEWHERE = {
     "filesystem": "Only the factories of files take it, and replace cannot change it.",
     "delimiter": "csv_input_fn calls it sep.",
@@ -60,6 +67,9 @@ class Padded:
         length: The static length.
         value: The padding. By default `pad_value`, or else 0 or empty text.
         keep: Which end of a longer list stays: "first" or "last".
+
+    Raises:
+        InputError: If `length` is not a positive whole number, or `keep` is neither of those.
     """
 
     length: int
@@ -76,7 +86,12 @@ ListForm: TypeAlias = Literal["ragged", "padded", "sparse"] | Padded
 
 @dataclasses.dataclass(frozen=True)
 class SplitPart:
-    """Each row has a point in [0, 1), by its value in `by` or at random. These are in the part."""
+    """One part of a split.
+
+    Each row gets a point from 0 up to 1, from its value in the column `by` or else at random. The
+    part has the rows whose points lie from `low` up to `high`. `compare` is that of
+    `InputFn.split`.
+    """
 
     by: str | None
     seed: int
@@ -141,7 +156,7 @@ class AllOptions(OptionsWithoutBatching, OptionsWithoutFilters, total=False):
 
 
 class ReplaceOptions(AllOptions, total=False):
-    """Also those that only a reader or indexed examples have."""
+    """The options of `replace`, which include those that only a reader or indexed examples have."""
 
     workers: int
     spec: Nest
@@ -177,7 +192,7 @@ class Options:
     cache_dir: str | None = None
     skip_errors: int = 0
     workers: int = 0
-    """Only indexed examples have any."""
+    """How many processes read indexed examples. Other sources refuse this option."""
     # What methods such as `split` and `map` have added. `replace` cannot change these.
     added_filters: tuple[Filters, ...] = ()
     added_splits: tuple[SplitPart, ...] = ()
@@ -230,6 +245,7 @@ class Options:
             raise InputError("label is an empty list.", "Name a column, or pass label=None.")
 
     def replace(self, **changes: Any) -> Options:
+        """Return a copy with the user's changes. A name that is no option raises, with a hint."""
         names = (field.name for field in dataclasses.fields(self))
         known = [name for name in names if not name.startswith("added_")]
         for name in changes:
@@ -248,10 +264,17 @@ class Options:
         return dataclasses.replace(self, added_steps=(*self.added_steps, recipe))
 
     def with_split(self, part: SplitPart) -> Options:
-        """A part that is split again by the same points is subdivided."""
+        """Return a copy that keeps only this part of a split.
+
+        A split with the same `by` and `seed` as an earlier one gives each row the same point, so it
+        subdivides the earlier part. The first half of the part from 0 to 0.8 is the part from 0 to
+        0.4.
+        """
         parts = {(each.by, each.seed): each for each in self.added_splits}
         if old := parts.get((part.by, part.seed)):
-            low, high = (old.low * (1 - at) + old.high * at for at in (part.low, part.high))
+            low, high = (
+                old.low * (1 - fraction) + old.high * fraction for fraction in (part.low, part.high)
+            )
             part = dataclasses.replace(part, low=low, high=high)
         parts[part.by, part.seed] = part
         return dataclasses.replace(self, added_splits=tuple(parts.values()))
@@ -275,7 +298,11 @@ class Options:
 
     @property
     def filler_weight(self) -> float | None:
-        """Where a row may weigh 0 too, filler is told by its sign. None if there is no weight."""
+        """The weight of filler rows, or None if the batches have no weight.
+
+        With the option `weight` it is -0.0. A real row may then have the weight 0.0, and the sign
+        bit tells the two apart. Otherwise real rows are never 0, and it is plain 0.0.
+        """
         return -0.0 if self.weight is not None else 0.0 if self.remainder == "pad" else None
 
     @property
@@ -284,10 +311,15 @@ class Options:
 
     @property
     def fills(self) -> Mapping[str, object]:
+        """The entries of `nulls` by column, each a fill or `DROP`. Empty unless it is a dict."""
         return self.nulls if isinstance(self.nulls, Mapping) else {}
 
 
 def check_shard(shard: object) -> tuple[int, int] | bool:
+    """Return `(index, count)`, True to take the shard from the caller, or False for all rows.
+
+    None means the same as True.
+    """
     if shard is None or isinstance(shard, bool):
         return shard is not False
     if not isinstance(shard, (tuple, list)) or len(shard) != 2:
@@ -351,6 +383,7 @@ def _flag(name: str, value: object) -> bool:
 
 
 def column_names(option: str, value: object) -> tuple[Hashable, ...]:
+    """Return one name or several as a tuple. A set is sorted, so that all processes agree."""
     if isinstance(value, (set, frozenset)):
         value = sorted(value, key=str)
     names = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
@@ -383,10 +416,10 @@ def _list_form(form: object) -> object:
 
 def checked_vocabularies(value: object) -> dict[str, object]:
     by_column = _by_column("encode", {} if value is None else value)
-    for column, each in by_column.items():
-        if not isinstance(each, Encoder):
+    for column, vocabulary in by_column.items():
+        if not isinstance(vocabulary, Encoder):
             raise ArgumentTypeError(
-                f"encode gives a {type(each).__name__} for column {column!r}.",
+                f"encode gives a {type(vocabulary).__name__} for column {column!r}.",
                 "Give inputfns.Vocabulary(values), or what inputfns.vocabularies returns.",
             )
     return by_column

@@ -1,4 +1,10 @@
-"""The batches of a Python reader: transformed, held to one set of specs, and split for labels."""
+"""The batches of a Python reader: transformed, held to one set of specs, and split for labels.
+
+A reader makes its own batches, so there is no plan, shuffle or shard here. TensorFlow must know the
+types and shapes before the first batch. They come from the user's `spec`, or else from a peek at
+the first batch, which the reader keeps for its next pass. Every later batch is checked against
+them. `sources/reader.py` calls the reader and reads ahead.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +43,8 @@ _OPTIONS = ("label", "spec", "prefetch", "transform")
 
 @dataclasses.dataclass(eq=False)
 class ReaderPipeline:
+    """A reader with its options. It takes the place of a `Pipeline` in `reader_input_fn`."""
+
     reader: Reader
     label: Names | None
     spec: Nest
@@ -84,6 +92,7 @@ class ReaderPipeline:
         first = self._transformed(first)
         if not flatten(first):
             raise InputError(f"the reader returned {first!r}, which holds no array.")
+        # The first dimension may differ from batch to batch. A scalar has none.
         return map_with_paths(
             lambda _, a: ArraySpec(a.dtype, (None, *a.shape[1:])[: a.ndim]), first
         )
@@ -120,7 +129,10 @@ class ReaderPipeline:
                 yield batch if batch is NOT_READY else self._transformed(batch)
 
     def flat_batches(self, peek: bool = False) -> Generator[list[np.ndarray], None, None]:
-        """Yield each batch's arrays, in the order of `read_specs` and held to them."""
+        """Yield each batch's arrays, checked against `read_specs` and in their order.
+
+        It yields NOT_READY while the reader takes long.
+        """
         checks = {
             path: _ArrayCheck(path, spec, self.spec is not None)
             for path, spec in flatten_with_paths(self.read_specs)
@@ -160,6 +172,10 @@ def _declared_spec(path: KeyPath, spec: Nest) -> ArraySpec:
 
 
 def _split_labels(batch: Nest, label: Names | None) -> Nest:
+    """Return `(features, labels)`, or the batch as it is if there is no `label`.
+
+    One key gives the labels as they are, and a list of keys gives a dict. It also splits specs.
+    """
     if label is None:
         return batch
     if not isinstance(batch, Mapping):
@@ -174,13 +190,17 @@ def _split_labels(batch: Nest, label: Names | None) -> Nest:
 
 
 class _ArrayCheck:
-    """Holds one array of each batch to its spec. A declared spec also casts numbers that fit."""
+    """Checks one array of each batch against its spec.
+
+    If the user declared the spec, numbers of another type are cast where their values fit.
+    """
 
     def __init__(self, path: KeyPath, spec: ArraySpec, is_declared: bool) -> None:
         self._name, self._spec, self._is_declared = field_name(path), spec, is_declared
         self._last_shape: tuple[int, ...] | None = None
 
     def __call__(self, array: np.ndarray, count: int) -> np.ndarray:
+        """Return the array in the spec's type, or raise. `count` numbers the batch in messages."""
         shape, dtype = self._spec.shape, self._spec.dtype
         if array.shape != self._last_shape:
             sizes = zip(shape, array.shape, strict=False)
@@ -189,7 +209,7 @@ class _ArrayCheck:
             self._last_shape = array.shape
         if array.dtype == dtype:
             return array
-        if not array.size:
+        if not array.size:  # An empty array has no value that could be of the wrong type.
             return array.astype(dtype)
         if self._is_declared and array.dtype.kind in "biuf" and dtype.kind != "O":
             try:

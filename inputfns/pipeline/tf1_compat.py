@@ -1,4 +1,9 @@
-"""The arguments of TensorFlow 1's input functions: their defaults, and the forms of x and y."""
+"""The arguments of TensorFlow 1's input functions: their defaults, and the forms of x and y.
+
+`numpy_input_fn`, `pandas_input_fn` and `generator_input_fn` keep their old signatures. The
+factories call this module to turn those arguments into ordinary options and a feed. The labels `y`
+become further columns of the source, which the option `label` then names.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +33,11 @@ def options(
     num_threads: int,
     others: Mapping[str, object],
 ) -> Options:
+    """Return the options for TensorFlow 1's arguments.
+
+    `queue_capacity` and `num_threads` are only checked here. As in TensorFlow 1, batches run on
+    across the end of an epoch, and the data is not sharded unless the caller asks for it.
+    """
     if shuffle is None:
         raise ArgumentTypeError(
             "shuffle must be provided and explicitly set as boolean.",
@@ -41,6 +51,7 @@ def options(
 
 
 def pandas_feed(x: Nest, y: Nest, target_column: object, options: Options) -> TableFeed:
+    """Return the feed of a DataFrame `x`. A Series `y` becomes the column `target_column`."""
     if not isinstance(x, pd.DataFrame):
         raise ArgumentTypeError(
             f"x must be a DataFrame, not {type(x).__name__}.", "Use numpy_input_fn for arrays."
@@ -79,13 +90,14 @@ def pandas_feed(x: Nest, y: Nest, target_column: object, options: Options) -> Ta
 
 
 def numpy_feed(x: Nest, y: Nest, options: Options) -> TableFeed:
+    """Return the feed of arrays. If `x` is one plain array, the features are one array too."""
     if isinstance(x, np.ndarray) and x.dtype.names:
         x = {name: x[name] for name in x.dtype.names}
     if not isinstance(x, (Mapping, np.ndarray)):
         hint = " Use pandas_input_fn for a DataFrame." if isinstance(x, pd.DataFrame) else ""
         raise ArgumentTypeError(f"x must be a dict or array, not {type(x).__name__}.", hint)
-    for name, given in (("x", x), ("y", y)):
-        if isinstance(given, Mapping) and not given:
+    for name, value in (("x", x), ("y", y)):
+        if isinstance(value, Mapping) and not value:
             raise InputError(f"{name} cannot be empty.", "Give it an array for each key.")
     features = x if isinstance(x, Mapping) else {"x": x}
     keys = named_keys(features)
@@ -112,7 +124,10 @@ def numpy_feed(x: Nest, y: Nest, options: Options) -> TableFeed:
 
 
 def _as_array(values: Nest) -> Nest:
-    """Nested lists are dense if they can be. NumPy would mangle lists of text."""
+    """Return the values as an array, or as they are if they are lists of different lengths.
+
+    Text becomes an array of objects, because NumPy's own string types would mangle it.
+    """
     if isinstance(values, (np.ndarray, pd.Series)):
         return values
     with contextlib.suppress(ValueError):
@@ -126,7 +141,7 @@ def generator_feed(x: Nest, target_key: object, capacity: int, options: Options)
         keys = [target_key] if isinstance(target_key, str) else target_key
         if not isinstance(keys, Collection) or not all(isinstance(key, str) for key in keys):
             raise ArgumentTypeError(f"target_key must be str or Container of str, not {keys!r}.")
-        # A list of one key gave a tensor, not a dict.
+        # As in TensorFlow 1, a list of one key gives a tensor, not a dict.
         options = _with_label(options, next(iter(keys)) if len(keys) == 1 else list(keys))
     return StreamFeed(GeneratorSource(x), options, whole_number("queue_capacity", capacity, 1))
 
@@ -134,7 +149,11 @@ def generator_feed(x: Nest, target_key: object, capacity: int, options: Options)
 def _add_labels(
     labels: Mapping[Hashable, Nest], columns: dict[str, Nest], keys: dict[str, Hashable]
 ) -> list[str]:
-    """Add the labels to the columns, under names that are free, and return those names."""
+    """Add the labels to the columns, under names that are free, and return those names.
+
+    If the features already have a column "y", the label "y" is stored as "y_label". `keys` maps
+    that name back to the user's key.
+    """
     names = []
     for key, values in labels.items():
         name = str(key)
