@@ -19,6 +19,7 @@ import numpy as np
 
 from inputfns.errors import InputError
 
+# A pattern repeats after `_PERIOD` steps. Borders and shifts count in units of 1 / `_PERIOD` rows.
 _PERIOD_BITS = 12
 _PERIOD = 1 << _PERIOD_BITS
 # With their bits reversed, any few consecutive numbers are spread over the whole range.
@@ -28,6 +29,13 @@ _MOST_ERROR = 0.05  # of an input's share in an epoch, up to which every epoch i
 
 
 class MixPattern:
+    """The input of each of a lane's rows, in steps of `step_rows` rows.
+
+    With the shares 0.7 and 0.3 and 4 rows a step, the border lies at 2.8. The first shifts are 0,
+    1/2, 1/4 and 3/4, and the sum is rounded down. So the first input gets 2, 3, 3 and 3 rows in
+    those steps, and the second gets the rest. Variant 0 is this plain pattern.
+    """
+
     def __init__(self, shares: Sequence[float], step_rows: int, variant: int = 0) -> None:
         self._step_rows = step_rows
         borders = np.rint(np.cumsum([0, *shares]) * step_rows * _PERIOD).astype(np.int64)
@@ -36,8 +44,8 @@ class MixPattern:
         turn = _PERIOD - borders[1] % _PERIOD
         low, size = np.where(turn > _SHIFTS, [[0], [turn]], [[turn], [_PERIOD - turn]])
         shifts = low + (_SHIFTS - low + (_SHIFTS[variant] * size >> _PERIOD_BITS)) % size
+        # [step, input]: the rows in each step. `_before` sums them over the earlier steps.
         self._counts = np.diff((borders + shifts[:, None]) >> _PERIOD_BITS)
-        """[step, input]"""
         self._before = np.cumsum([np.zeros(len(shares), np.int64), *self._counts], axis=0)
         self._orders: dict[bytes, np.ndarray] = {}
         if not self._before[-1].all():
@@ -47,11 +55,15 @@ class MixPattern:
             )
 
     def _inputs_in(self, step: int) -> np.ndarray:
-        """Return each row's input. They are evenly interleaved, so a part of a step is fair too."""
+        """Return the input of each row of a step.
+
+        The inputs are evenly interleaved, so that a part of a step is fair too. The first input's
+        rows lie where the plain pattern has them, and the variant fills the other positions.
+        """
         plain, counts = self._plain_counts[step % _PERIOD], self._counts[step % _PERIOD]
         if (order := self._orders.get(plain.tobytes() + counts.tobytes())) is None:
-            order, own = _interleaved(plain), _interleaved(counts)
-            order[order > 0] = own[own > 0]
+            order, variant_order = _interleaved(plain), _interleaved(counts)
+            order[order > 0] = variant_order[variant_order > 0]
             self._orders[plain.tobytes() + counts.tobytes()] = order
         return order
 
@@ -69,39 +81,58 @@ class MixPattern:
         return periods * self._before[-1] + self._before[step] + in_step
 
     def _row_of(self, number: int) -> int:
-        """Return which of a lane's rows is the first input's row of this number."""
+        """Return where the first input's row of this number lies among a lane's rows.
+
+        In the pattern `[0, 0, 1, 0]`, the first input's row 2 is the lane's row 3.
+        """
         periods, number = divmod(number, int(self._before[-1, 0]))
         step = int(np.searchsorted(self._before[:, 0], number, side="right")) - 1
         within = np.flatnonzero(self._inputs_in(step) == 0)[number - self._before[step, 0]]
         return (periods * _PERIOD + step) * self._step_rows + int(within)
 
     def rows_for(self, first_rows: int, lanes: int) -> int:
-        """Return how many rows of the mix, over all lanes, hold so many of the first input.
+        """Return how many rows of the mix, over all lanes, hold `first_rows` of the first input.
 
-        The lanes that have one more row of the first input end with it, and the others just before.
+        The lanes that have one more row of the first input end with it, and the others end just
+        before it. Take the pattern `[0, 0, 1, 0]`, 2 lanes and 7 such rows. Lane 0 needs 5 rows to
+        hold 4 of them, and lane 1 has 3 of them in 4 rows, which makes 9.
         """
-        each, extra = divmod(first_rows, lanes)
-        end = self._row_of(each)
+        lane_rows, extra = divmod(first_rows, lanes)
+        end = self._row_of(lane_rows)
         if not extra:
-            end = min(end, (self._row_of(each - 1) // self._step_rows + 1) * self._step_rows)
+            # Do not go on into a step that would have no row of the first input.
+            end = min(end, (self._row_of(lane_rows - 1) // self._step_rows + 1) * self._step_rows)
         return end * lanes + extra
 
 
 def _interleaved(counts: np.ndarray) -> np.ndarray:
+    """Return each input's number `counts[input]` times, spread evenly.
+
+    The counts `[3, 1]` give `[0, 0, 1, 0]`.
+    """
     positions = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
     return np.repeat(np.arange(len(counts)), counts)[np.argsort(positions, kind="stable")]
 
 
 class EpochPatterns:
-    """The pattern of each epoch, in which a lane has so many rows."""
+    """Chooses the variant of the pattern for each epoch, in which a lane has `rows` rows.
+
+    If the plain pattern gives every later input its share to within 5%, all epochs use it.
+    Otherwise each epoch takes the variant that brings the totals so far closest to the shares.
+    Those choices repeat after 1,024 epochs.
+    """
 
     def __init__(self, shares: Sequence[float], step_rows: int, rows: int, may_vary: bool) -> None:
         self._variant = functools.lru_cache(4)(functools.partial(MixPattern, shares, step_rows))
         first = self._variant(0).counts_before(rows)
         fair = first[1:].sum() * np.divide(shares[1:], sum(shares[1:]))
+        # Each epoch's variant, and each input's rows before each epoch.
         self._chosen, self._sums = [0], [0 * first, first]
         if may_vary and (np.abs(first[1:] - fair) > _MOST_ERROR * fair).any():
-            counts = np.array([self._variant(at).counts_before(rows) for at in range(_VARIANTS)])
+            # [variant, input]: the rows in one epoch.
+            counts = np.array(
+                [self._variant(variant).counts_before(rows) for variant in range(_VARIANTS)]
+            )
             for epochs in range(2, _VARIANTS + 1):
                 errors = (self._sums[-1] + counts)[:, 1:] - np.rint(epochs * fair).astype(np.int64)
                 self._chosen.append(int(np.argmin((errors**2).sum(axis=1))))

@@ -1,4 +1,10 @@
-"""The order of one pass over a counted source, as each lane's windows. Integers only."""
+"""The order of one pass over a counted source, as each lane's windows. Integers only.
+
+The plan says how many of an epoch's rows a lane has, and this module says which rows they are. The
+lanes in `batching/` ask it for their windows, and then load them. An epoch's order depends only on
+the seed and the epoch's number, so a pass can begin at any row without working through those before
+it.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +18,11 @@ from inputfns.pipeline.order.windows import EpochWindows, Slices, Windowing
 
 
 class PlannedWindow(NamedTuple):
-    """A lane's row `first + n` of an epoch is the row `order[offset + n]` of the slices."""
+    """A window that is not loaded yet: which rows it holds, and in what order it gives them.
+
+    It serves a lane's `rows` rows of an epoch from `first` on. The lane's row `first + n` is the
+    row `order[offset + n]` of the slices.
+    """
 
     epoch: int
     first: int
@@ -29,6 +39,8 @@ class PlannedWindow(NamedTuple):
 
 
 class PassOrder:
+    """Gives each lane's windows. Its methods count epochs from 0 at the beginning of the pass."""
+
     def __init__(
         self,
         piece_rows: Sequence[int],
@@ -80,4 +92,5 @@ class PassOrder:
                 yield PlannedWindow(epoch, number * windows.window_rows, slices.rows, slices, order)
 
     def _epochs_from(self, epoch: int) -> int | None:
+        """Return how many epochs are left, this one included, or None if there is no end."""
         return None if self.plan.epochs is None else self.plan.epochs - epoch

@@ -1,6 +1,10 @@
 """Permutations, each a function of a key. Integers only.
 
 All randomness comes from the raw output of PCG64, which NumPy keeps the same in every release.
+
+So a key gives the same order on every machine. An order is read with `between(start, stop)`, from
+any thread, and a large one computes only the stretch that is asked for. The constants below shape
+the orders, apart from `_CACHED_NUMBERS`, and so may not change.
 """
 
 from __future__ import annotations
@@ -11,8 +15,10 @@ import numpy as np
 
 Key = tuple[int, ...]
 
-_MOST_SORTED = 1 << 16
+_MOST_SORTED = 1 << 16  # A permutation up to this size is made by sorting, and stored.
 _CACHED_NUMBERS = 1 << 15  # so many stay in the processor's cache through all the moves
+# For `PooledPermutation`: the rows of a stretch, those of a pool, and the fewest pools worth
+# having.
 _RUN_ROWS, _POOL_ROWS, _LEAST_POOLS = 8, 1 << 17, 4
 
 
@@ -44,9 +50,11 @@ class Permutation:
         width = 1 << self._bits
         self._height = -(-size // width)
         tables = random_integers(key, 4 * max(width, self._height)).reshape(2, 2, -1)
+        # Two rounds, each with a table that moves x by y and a table that moves y by x.
         self._moves = [(of_y % width, of_x % self._height) for of_y, of_x in tables]
 
     def between(self, start: int, stop: int) -> np.ndarray:
+        """Return the numbers at the positions from `start` up to `stop`."""
         if self._stored is not None:
             return self._stored[start:stop]
         result = np.arange(start, stop, dtype=np.int64)
@@ -61,6 +69,7 @@ class Permutation:
         return result
 
     def _scramble(self, x: np.ndarray) -> np.ndarray:
+        """Return where the network sends these numbers, perhaps past `size`. It overwrites `x`."""
         y = x >> self._bits
         x &= (1 << self._bits) - 1
         scratch = np.empty_like(x)
@@ -78,9 +87,9 @@ class Permutation:
 class PooledPermutation:
     """A permutation of a large range with few cache misses.
 
-    Runs of 8 neighbours go at random into pools of 131,072, and each pool is shuffled. So
-    a gather fetches each line of memory once, where a plain permutation would fetch it 8 times.
-    The last pool also takes whatever is left over.
+    Stretches of 8 neighbours (`run` in the code) go at random into pools of 131,072 rows, and each
+    pool is shuffled. So a gather fetches each line of memory once, where a plain permutation would
+    fetch it 8 times. The last pool also takes whatever is left over.
     """
 
     def __init__(self, size: int, key: Key) -> None:
@@ -91,29 +100,37 @@ class PooledPermutation:
         self._last_pool_runs: tuple[int, np.ndarray] | None = None
 
     def between(self, start: int, stop: int) -> np.ndarray:
+        """Return the numbers at the positions from `start` up to `stop`, a pool at a time."""
         result = np.empty(stop - start, np.int64)
-        at = start
-        while at < stop:
-            pool = min(at // _POOL_ROWS, self._last)
+        position = start
+        while position < stop:
+            pool = min(position // _POOL_ROWS, self._last)
             first = pool * _POOL_ROWS
             rows = self._size - first if pool == self._last else _POOL_ROWS
-            places = slice(at - first, min(stop - first, rows))
-            run, within = (each[places] for each in self._shuffle(rows))
-            out = result[at - start : at - start + len(run)]
+            in_pool = slice(position - first, min(stop - first, rows))
+            run, within = (each[in_pool] for each in self._shuffle(rows))
+            out = result[position - start : position - start + len(run)]
             self._first_rows(pool, rows).take(run, out=out, mode="wrap")
             out += within
-            at += len(run)
+            position += len(run)
         return result
 
     def _shuffle(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
-        """Return each place's run, and its row in that. Pools differ by their runs alone."""
+        """Return, for each position in a pool of this size, a stretch and a row within it.
+
+        Pools of one size share this shuffle, and differ only in which stretches they hold.
+        """
         if rows not in self._shuffles:
             order = Permutation(rows, (*self._key, 1)).between(0, rows)
             self._shuffles[rows] = order // _RUN_ROWS, order % _RUN_ROWS
         return self._shuffles[rows]
 
     def _first_rows(self, pool: int, rows: int) -> np.ndarray:
-        """Return where each of the pool's runs begins. A short run is the last of all."""
+        """Return the first row of each of a pool's stretches.
+
+        If the size is no multiple of 8, the data ends in a short stretch. Its first row is appended
+        for every pool, but only the last pool's shuffle refers to it.
+        """
         latest = self._last_pool_runs  # It is read once, since another thread may replace it.
         if latest is None or latest[0] != pool:
             first = pool * _POOL_ROWS // _RUN_ROWS
@@ -125,6 +142,8 @@ class PooledPermutation:
 
 @dataclasses.dataclass(frozen=True)
 class StoredOrder:
+    """An order that is given as an array."""
+
     rows: np.ndarray
 
     def between(self, start: int, stop: int) -> np.ndarray:
@@ -135,6 +154,7 @@ Order = Permutation | PooledPermutation | StoredOrder
 
 
 def window_order(rows: int, key: Key) -> Order:
+    """Return the shuffle of a window's rows, which is pooled if the window is large."""
     return (PooledPermutation if rows >= _LEAST_POOLS * _POOL_ROWS else Permutation)(rows, key)
 
 
@@ -142,12 +162,17 @@ def scattered(count: int, key: Key) -> np.ndarray:
     """Return a random order of range(count) in which any neighbours are spread over the range.
 
     It visits the two halves by turns, and so within each half, tossing a coin for which is first.
+
+    For 8 numbers, one result is `[4, 1, 6, 2, 5, 0, 7, 3]`: each pair has one from each half, and
+    each four have one from each quarter.
     """
     depth = max(count - 1, 0).bit_length()
-    place = (np.arange(count, dtype=np.int64) << depth) // max(count, 1)
+    # The numbers are leaves of a binary tree, which has a coin at each node. A number's rank is its
+    # path from the root, flipped by the coins and with the first turn as the lowest bit.
+    leaf = (np.arange(count, dtype=np.int64) << depth) // max(count, 1)
     coins = random_integers(key, 1 << depth) & 1
     rank = np.zeros(count, np.int64)
     for level in range(depth):
-        node = (1 << level) + (place >> (depth - level))
-        rank |= ((place >> (depth - level - 1) & 1) ^ coins[node]) << level
+        node = (1 << level) + (leaf >> (depth - level))
+        rank |= ((leaf >> (depth - level - 1) & 1) ^ coins[node]) << level
     return np.argsort(rank)

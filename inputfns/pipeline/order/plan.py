@@ -45,6 +45,8 @@ def round_robin_count(items: int, taker: int, takers: int) -> int:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """The steps of a run over a known number of rows. Making one raises if they cannot be dealt."""
+
     rows: int
     batch_size: int
     remainder: str
@@ -84,6 +86,7 @@ class Plan:
 
     @property
     def _batches(self) -> int:
+        """How many batches make one step, over all workers."""
         return self.workers * self.replicas
 
     @property
@@ -98,6 +101,7 @@ class Plan:
 
     @functools.cached_property
     def _cycle_rows(self) -> int | None:
+        """The rows that one cycle delivers, or None if it never ends."""
         if self.remainder == "carry":
             return None if self.epochs is None else self.carried_rows or self.rows * self.epochs
         return self.steps_per_epoch * self.global_batch if self.remainder == "drop" else self.rows
@@ -121,7 +125,13 @@ class Plan:
 
     @functools.cached_property
     def _last_step_rows(self) -> int:
-        """A last step with too few rows for all borrows from the one before it."""
+        """The number of rows in a cycle's last step.
+
+        A last step with too few rows for every lane and replica borrows from the step before it,
+        though never more than would make the two equal. With 9 rows, 4 workers and batches of 2,
+        the steps have 5 and 4 rows instead of 8 and 1. Under `remainder="pad"`, filler makes
+        borrowing needless.
+        """
         if self._cycle_rows is None:
             return self.global_batch
         rest = (self._cycle_rows - 1) % self.global_batch + 1
@@ -143,7 +153,11 @@ class Plan:
         return cycle * (self._cycle_rows or 0) + self._position(step)
 
     def step_ranges(self, step: int, most_steps: int) -> Iterator[StepRange]:
-        """Cover the run from `step` on. A short step is a range of its own."""
+        """Yield ranges that cover the run from `step` on.
+
+        They have 8 steps, then 32, and so on up to `most_steps`. None crosses the end of a cycle,
+        and a short step is a range of its own.
+        """
         limit = FIRST_RANGE_STEPS
         while self.total_steps is None or step < self.total_steps:
             cycle, first = divmod(step, self.cycle_steps) if self.cycle_steps else (0, step)
@@ -165,11 +179,21 @@ class Plan:
         return [len(self.lane_range(lane, steps)) // steps.steps for lane in self.lanes_of(worker)]
 
     def lane_range(self, lane: int, steps: StepRange) -> range:
-        """Return which of a lane's rows of the cycle these steps take."""
-        return range(*(round_robin_count(at, lane, self.lanes) for at in (steps.start, steps.stop)))
+        """Return which of a lane's rows of the cycle these steps take.
+
+        With 4 lanes, the positions 8 up to 16 hold each lane's rows 2 and 3.
+        """
+        return range(
+            *(round_robin_count(edge, lane, self.lanes) for edge in (steps.start, steps.stop))
+        )
 
     def share(self, lane: int, epoch: int) -> range:
-        """Return the part of an epoch's order that a lane owns."""
+        """Return the part of an epoch's order that a lane owns.
+
+        The lanes own consecutive stretches, each as long as the lane has positions in that epoch.
+        With 10 rows and 4 lanes, those have 3, 3, 2 and 2 rows. If tails are carried, the next
+        epoch begins at position 10, which is lane 2's, and so they have 2, 2, 3 and 3.
+        """
         first = epoch * self.rows if self.remainder == "carry" else 0
 
         def below(lanes: int) -> int:
@@ -181,7 +205,11 @@ class Plan:
         return range(below(lane), below(lane + 1))
 
     def lane_rows(self, lane: int, step_range: StepRange) -> Iterator[LaneRows]:
-        """Yield the lane's rows in these steps, epoch by epoch."""
+        """Yield the lane's rows in these steps, epoch by epoch.
+
+        Take 10 rows, 4 lanes and carried tails. Of the positions 8 up to 16, lane 0 has 8 and 12.
+        Those are its row 2 of epoch 0, and its row 0 of epoch 1.
+        """
         for epoch in range(step_range.start // self.rows, (step_range.stop - 1) // self.rows + 1):
             first = epoch * self.rows  # more than one epoch only when tails are carried
             edges = first, max(step_range.start, first), min(step_range.stop, first + self.rows)
