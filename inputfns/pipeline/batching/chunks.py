@@ -2,8 +2,8 @@
 
 Each *chunk* of rows that the decoder gave is one segment. It holds the group's tables, and then the
 flat arrays of each column of text or lists: the offsets of each level, outermost first, and the
-values. So any run of rows can be read alone, with one read for each of those arrays. A run that is
-most of its chunk takes one read in all.
+values. So any stretch of rows can be read alone, with one read for each of those arrays. Where
+there are several such columns, a stretch that is most of its chunk takes one read in all.
 
 Coded text has only its codes there. Its dictionary is a segment of its own, which the chunks share.
 """
@@ -34,6 +34,8 @@ _ALIGNMENT = 8
 
 @storable
 class StoredDictionary(NamedTuple):
+    """Where the dictionary of a coded column lies in an entry."""
+
     segment: int
     size: int
     """The number of its texts."""
@@ -42,6 +44,8 @@ class StoredDictionary(NamedTuple):
 
 @storable
 class StoredChunk(NamedTuple):
+    """Where one chunk lies in an entry. Positions count bytes from the beginning of its segment."""
+
     segment: int
     positions: list[list[int]]
     """For each column of text or lists, where each of its arrays begins."""
@@ -51,13 +55,18 @@ class StoredChunk(NamedTuple):
 
 @storable
 class PieceIndex(NamedTuple):
+    """The index of an entry, by which a reader finds the chunk of any row."""
+
     first_rows: list[int]
     """The number of each chunk's first row, and then the number of all rows."""
     chunks: list[StoredChunk]
 
 
 Translate = Callable[[int, StoredDictionary, Callable[[], pa.Array]], np.ndarray | None]
-"""From a field's index, and a dictionary of it with a way to read that, to its shared codes."""
+"""Returns the shared codes for a stored dictionary, or None.
+
+Its arguments are the field's index, the dictionary, and a function that reads its texts.
+"""
 
 
 class PieceWriter:
@@ -80,6 +89,7 @@ class PieceWriter:
         self.index.chunks.append(StoredChunk(segment, positions, dictionaries))
 
     def _tables(self, columns: Columns) -> Iterator[memoryview]:
+        """Yield the bytes of each of the group's tables. They are valid until the next chunk."""
         for table in self._group.tables:
             if len(table.members) == 1:  # A lone field's values are its records already.
                 yield ops.byte_view(columns[table.members[0]])
@@ -91,6 +101,7 @@ class PieceWriter:
             yield self._memory[:size].data
 
     def _dictionary_of(self, member: int, column: pa.Array) -> StoredDictionary | None:
+        """Return a coded column's stored dictionary, and write it if it has changed."""
         if not ops.is_coded(column):
             return None
         texts, latest = column.dictionary, self._latest
@@ -103,7 +114,11 @@ class PieceWriter:
 def varying_buffers(
     columns: Sequence[pa.Array], position: int
 ) -> tuple[list[memoryview], list[list[int]]]:
-    """Return the bytes of these columns, and where their arrays lie if written at `position`."""
+    """Return the bytes of these columns, and where their arrays lie if written at `position`.
+
+    Each array begins at a multiple of 8 bytes, and offsets are shifted to begin at 0. A coded
+    column has one array, its codes.
+    """
     buffers: list[memoryview] = []
     all_positions: list[list[int]] = []
     for column in columns:
@@ -136,10 +151,11 @@ def read_varying(
 ) -> pa.Array:
     """Return some rows of a column of text or lists that is not coded.
 
-    Take the lists [[a, b], [c], [d, e]], whose offsets are [0, 2, 3, 5]. Rows 1 up to 3 have the
-    offsets [2, 3, 5], and those say to read the values 2 up to 5.
+    Take the lists `[[a, b], [c], [d, e]]`, whose offsets are `[0, 2, 3, 5]`. Rows 1 up to 3 have
+    the offsets `[2, 3, 5]`, and those say to read the values 2 up to 5.
     """
     rows, arrays, dtypes = stop - start, list[np.ndarray](), field.flat_dtypes
+    # None is a level with offsets. Text has one more of those, for the bytes of each value.
     for size in (*field.dims, None) if field.is_string else field.dims:
         if size is None:
             level = len(arrays)
@@ -154,6 +170,7 @@ def read_varying(
 def _read_array(
     segment: Segment, position: int, dtype: np.dtype, start: int, stop: int
 ) -> np.ndarray:
+    """Return the items from `start` up to `stop` of the array that begins at byte `position`."""
     position += start * dtype.itemsize
     if isinstance(segment, _ReadSegment):
         return np.frombuffer(segment.data, dtype, stop - start, position)
@@ -171,7 +188,11 @@ def read_rows(
     at: int,
     translate: Translate,
 ) -> None:
-    """Copy these rows of a piece, which ascend, into the sink from its row `at` on."""
+    """Copy these rows of a piece, which ascend, into the sink from its row `at` on.
+
+    Each stretch that `_runs` names is read whole, and the chosen rows are then picked from it. It
+    raises OSError if the entry is lost or damaged.
+    """
     first_rows, chunks = entry.contents
     for number, start, stop, chosen in _runs(entry, rows):
         if sink.is_full:
@@ -180,7 +201,7 @@ def read_rows(
         segment = entry.segments[chunk.segment]
         chunk_rows = first_rows[number + 1] - first_rows[number]
         if len(group.varying) > 1 and 2 * (stop - start) > chunk_rows:
-            segment = _ReadSegment(segment)
+            segment = _ReadSegment(segment)  # One read is cheaper than one for each array.
         count, position = stop - start if chosen is None else len(chosen), 0
         for table, target in zip(group.tables, sink.tables(group, at, count), strict=False):
             records = target if chosen is None else aligned_empty((stop - start, table.width), "u1")
@@ -197,8 +218,8 @@ def read_rows(
                 )
                 continue
             codes = _read_array(segment, positions[0], ops.CODE, start, stop)
-            place = entry.segments[stored.segment], stored.positions
-            texts = functools.partial(read_varying, *place, field, 0, stored.size)
+            where_stored = entry.segments[stored.segment], stored.positions
+            texts = functools.partial(read_varying, *where_stored, field, 0, stored.size)
             dictionary = PieceDictionary(texts, translate(index, stored, texts))
             sink.put_coded(index, at, codes if chosen is None else codes[chosen], dictionary)
         at += count
@@ -207,7 +228,12 @@ def read_rows(
 def _runs(
     entry: Entry, rows: range | np.ndarray
 ) -> Iterator[tuple[int, int, int, np.ndarray | None]]:
-    """Yield each read: a chunk, a start and stop in it, and the chosen rows or None for all."""
+    """Yield each read: a chunk, a start and a stop in it, and the chosen rows or None for all.
+
+    With chunks of 100 rows, `range(90, 120)` gives (0, 90, 100, None) and (1, 0, 20, None). The
+    rows `[3, 5]` give `(0, 3, 6, [0, 2])`, so the chosen rows count from the start. Rows that lie
+    more than about 128 KiB apart are read separately.
+    """
     first_rows, chunks = entry.contents
     while len(rows):
         chunk = bisect.bisect_right(first_rows, rows[0]) - 1
@@ -217,9 +243,9 @@ def _runs(
             rows = range(end, rows.stop)
             continue
         count = int(rows.searchsorted(end))
-        own, rows = rows[:count] - first, rows[count:]
+        in_chunk, rows = rows[:count] - first, rows[count:]
         size = entry.segments[chunks[chunk].segment].size
         widest_gap = _MOST_SKIPPED_BYTES * (end - first) // max(size, 1) + 1
-        for run in np.split(own, np.flatnonzero(np.diff(own) > widest_gap) + 1):
-            start, stop = int(run[0]), int(run[-1]) + 1
-            yield chunk, start, stop, None if stop - start == len(run) else run - start
+        for stretch in np.split(in_chunk, np.flatnonzero(np.diff(in_chunk) > widest_gap) + 1):
+            start, stop = int(stretch[0]), int(stretch[-1]) + 1
+            yield chunk, start, stop, None if stop - start == len(stretch) else stretch - start

@@ -1,4 +1,10 @@
-"""Decodes one column group of one piece from its source, a chunk at a time."""
+"""Decodes one column group of one piece from its source, a chunk at a time.
+
+A `Decoder` turns the source's Arrow batches into columns, with fills, casts and vocabularies
+applied. It can stop in the middle of a chunk and go on later, so that a track takes slice after
+slice without reading its piece again. Only one thread uses it at a time, though not always the same
+one. A chunk here is the rows that the source gives at once.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +26,8 @@ from inputfns.sources.base import BaseSource
 
 
 class ChunkSize(NamedTuple):
+    """How many rows to ask the source for at a time."""
+
     rows: int
     most_bytes: int
     """A chunk has fewer rows where they would take more than about this."""
@@ -50,7 +58,12 @@ class Decoder:
         self.row, self.close = start, self._chunks.close
 
     def decoded(self, rows: range | np.ndarray) -> Iterator[Columns]:
-        """Yield these rows, which ascend."""
+        """Yield the columns of these rows of the piece, which ascend, a chunk at a time.
+
+        Chunks without a wanted row are read and passed over. Say the first chunk has 100 rows, and
+        `[3, 5]` are wanted. The rows 3 to 5 are decoded and two of them picked. The rows from 6 on
+        wait for the next call.
+        """
         while len(rows):
             self._check_stop()
             chunk = self._rest or next(self._chunks, None)
@@ -70,8 +83,8 @@ class Decoder:
             if isinstance(rows, range):
                 rows = range(self.row, rows.stop)
             else:
-                own, rows = np.split(rows, [rows.searchsorted(self.row)])
-                columns = ops.gather(columns, own - own[0])
+                in_chunk, rows = np.split(rows, [rows.searchsorted(self.row)])
+                columns = ops.gather(columns, in_chunk - in_chunk[0])
             yield columns
 
     def copy_rows(
@@ -95,7 +108,10 @@ class Decoder:
     def _translated(
         self, index: int, texts: pa.Array, dictionaries: SharedDictionaries
     ) -> PieceDictionary:
-        """The chunks of a piece mostly have equal dictionaries, so the latest one is remembered."""
+        """Return a chunk's dictionary, with its translation into the shared codes.
+
+        The chunks of a piece mostly have equal dictionaries, so the latest one is remembered.
+        """
         latest = self._latest.get(index)
         if latest is None or not latest.texts().equals(texts):
             translation = dictionaries.translation(index, texts, self._piece_rows)
@@ -110,5 +126,6 @@ def whole_piece(
     size: ChunkSize,
     check_stop: Callable[[], None],
 ) -> Generator[Columns, None, None]:
+    """Yield all the rows of a piece in one column group, a chunk at a time."""
     with contextlib.closing(Decoder(source, piece, group, 0, size, check_stop)) as decoder:
         yield from decoder.decoded(range(source.piece_rows[piece]))

@@ -1,8 +1,11 @@
 """One dictionary for each coded column of a pass, so that codes from different pieces can be mixed.
 
 Each piece comes with dictionaries of its own, and the store keeps it so. Its codes are translated
-as they enter a window. If the pass has seen ["a", "b"] and a piece brings ["c", "a"], the shared
-dictionary becomes ["a", "b", "c"], and the piece's translation is [2, 0].
+as they enter a window. If the pass has seen `["a", "b"]` and a piece brings `["c", "a"]`, the
+shared dictionary becomes `["a", "b", "c"]`, and the piece's translation is `[2, 0]`.
+
+Any thread of the pass may ask for a translation. It may be refused, for lack of memory or because
+it would not pay. The window then holds those rows as plain text, so the values are the same.
 """
 
 from __future__ import annotations
@@ -39,16 +42,25 @@ class SharedDictionary:
 
 
 class SharedDictionaries:
-    """The dictionaries take `most_bytes` at most, and the translations that are held as much."""
+    """The shared dictionaries of a pass, by field, and the translations of stored pieces into them.
+
+    The dictionaries together take at most `most_bytes`, and the held translations as much again.
+    """
 
     def __init__(self, fields: Sequence[FieldSpec], most_bytes: int) -> None:
-        self.by_field = {at: SharedDictionary() for at, each in enumerate(fields) if each.is_coded}
+        self.by_field = {
+            index: SharedDictionary() for index, field in enumerate(fields) if field.is_coded
+        }
         self._text_bytes_left = self._translation_bytes_left = most_bytes
         self._translations: dict[tuple[int, Hashable], np.ndarray | None] = {}
         self._lock = threading.Lock()
 
     def translation(self, index: int, texts: pa.Array, rows: int) -> np.ndarray | None:
-        """Return the shared codes for a dictionary that serves so many rows, if that pays."""
+        """Return each text's shared code, after adding new texts to the field's dictionary.
+
+        It returns None if the field is not coded, if the new texts do not fit, or if the shared
+        dictionary is so large that a search of it would not pay for a piece of only `rows` rows.
+        """
         shared = self.by_field.get(index)
         if shared is None or len(shared.values) > _MOST_VALUES_A_ROW * max(rows, 1024):
             return None
@@ -78,6 +90,9 @@ class SharedDictionaries:
         """Return the translation of a stored dictionary of `size` texts, which is made only once.
 
         `place` is its piece, and whatever tells it from that piece's other dictionaries.
+
+        If there is no room to hold it, the translations of pieces that are not in use are dropped.
+        If there is still none, the result is None.
         """
         with self._lock:
             if place in self._translations:
@@ -94,6 +109,6 @@ class SharedDictionaries:
         return translation
 
     def _forget_all_but(self, pieces: Collection[int]) -> None:
-        for place in [place for place in self._translations if place[0] not in pieces]:
-            translation = self._translations.pop(place)
+        for key in [key for key in self._translations if key[0] not in pieces]:
+            translation = self._translations.pop(key)
             self._translation_bytes_left += 0 if translation is None else translation.nbytes

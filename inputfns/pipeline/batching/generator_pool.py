@@ -1,4 +1,10 @@
-"""Shuffles a stream through a pool, in which only neighbours meet."""
+"""Shuffles a stream through a pool, in which only neighbours meet.
+
+A generator cannot be counted or read out of order, so it gets this local shuffle in place of
+windows. The pool's size is a number of rows, and the order depends only on that and on the key. It
+does not depend on how the rows are cut into chunks, or on their sizes: if the pool takes too much
+memory, its text and lists wait in scratch space.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +34,12 @@ def shuffled(
     key: Key,
     options: Options,
 ) -> Generator[Columns, None, None]:
-    """Pass on a random half of a full pool at a time, however the rows arrive."""
+    """Yield the same rows, shuffled through a pool of `2 * half` rows.
+
+    Each time the pool is full, it is shuffled and its first half leaves. With `half=2`, two of the
+    rows 0 to 3 leave, and the other two are shuffled with the rows 4 and 5. At the end, all that
+    are left are shuffled and leave.
+    """
     pool: list[Columns] = []
     rounds, count = itertools.count(), 0
     with contextlib.closing(chunks), contextlib.closing(_Overflow(fields, options)) as overflow:
@@ -36,19 +47,23 @@ def shuffled(
             pool.append(overflow.admit(chunk))
             count += len(chunk[0])
             if count >= 2 * half:
-                rows, places, cut = ops.join(pool), np.arange(count), 0
+                # A large chunk fills the pool several times. Those rounds move only indices, and
+                # the rows before `cut` have left.
+                rows, row_order, cut = ops.join(pool), np.arange(count), 0
                 while cut + 2 * half <= count:
                     order = Permutation(2 * half, (*key, next(rounds))).between(0, 2 * half)
-                    places[cut : cut + 2 * half] = places[cut + order]
+                    row_order[cut : cut + 2 * half] = row_order[cut + order]
                     cut += half
-                pool, count = [ops.gather(rows, places[cut:])], count - cut
-                yield from overflow.release(rows, places[:cut])
+                pool, count = [ops.gather(rows, row_order[cut:])], count - cut
+                yield from overflow.release(rows, row_order[:cut])
         if count:
             order = Permutation(count, (*key, next(rounds))).between(0, count)
             yield from overflow.release(ops.join(pool), order)
 
 
 class _SpilledRow(NamedTuple):
+    """Where a row's text and lists lie in scratch space: their chunk, and the row within it."""
+
     extent: Extent
     positions: Sequence[Sequence[int]]
     row: int
@@ -93,6 +108,11 @@ class _Overflow:
         return [_SpilledRow(extent, positions, row) for row in range(len(columns[0]))]
 
     def admit(self, chunk: Columns) -> Columns:
+        """Return a chunk as the pool holds it, with the two extra columns.
+
+        If it does not fit in memory, its text and lists go to scratch space, and blanks stand in
+        for them. If there are no such columns, the chunk stays as it is.
+        """
         if not self._indices:
             return chunk
         rows, sizes, stored = len(chunk[0]), ops.total_row_sizes(chunk), None
@@ -109,7 +129,7 @@ class _Overflow:
         return columns
 
     def release(self, pool: Columns, rows: np.ndarray) -> Iterator[Columns]:
-        """Yield these rows of the pool, whole again."""
+        """Yield these rows of the pool as they came, with their text and no extra columns."""
         if not self._indices:
             yield ops.gather(pool, rows)
             return
@@ -117,6 +137,8 @@ class _Overflow:
             *columns, sizes, numbers = ops.gather(pool, rows[start:stop])
             self._bytes_left += int(sizes[numbers < 0].sum())
             if len(spilled := np.flatnonzero(numbers >= 0)):
+                # The rows that are read back are appended, and then gathered in place of their
+                # blanks.
                 parts = [[columns[index] for index in self._indices]]
                 parts += map(self._read, numbers[spilled].tolist())
                 order = np.arange(len(numbers))
@@ -127,10 +149,14 @@ class _Overflow:
             yield columns
 
     def _read(self, number: int) -> Columns:
+        """Return the text and lists of one spilled row, and let go of its scratch space."""
         extent, positions, row = self._spilled.pop(number)
         try:
             pairs = zip(positions, self._fields, strict=True)
-            return [read_varying(extent, own, field, row, row + 1) for own, field in pairs]
+            return [
+                read_varying(extent, field_positions, field, row, row + 1)
+                for field_positions, field in pairs
+            ]
         except OSError as error:
             raise InputError(
                 f"cannot read rows of the generator back from scratch space: {error}.",

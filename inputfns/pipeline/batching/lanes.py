@@ -1,4 +1,10 @@
-"""Serves a lane's rows in their planned order, from one window after another."""
+"""Serves a lane's rows in their planned order, from one window after another.
+
+A lane is called only by the thread that drives the pass. It yields `Part`s, which say where rows
+are without copying them, and the pool's threads gather those later. A part keeps its window alive,
+and a window's memory is recycled once its last part is gone. That is why the code takes care to
+drop its references to a window early.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +34,8 @@ from inputfns.store.budget import MemoryShares
 
 
 class _Loading(NamedTuple):
+    """A window that the pool is filling, and the function that waits until it is done."""
+
     window: Window
     wanted: Sequence[WantedRows]
     wait: Callable[[], None]
@@ -48,8 +56,9 @@ class SharedByLanes:
     shares: MemoryShares
     lanes: int
     part_bytes: int
-    """A part holds about so many bytes of text and lists at most."""
+    """A part holds about this many bytes of text and lists at most."""
     needs_store: bool
+    """Whether the pass comes back to pieces that it cannot hold open."""
     whole: Window | None = None
     """Under a full permutation, the one window that serves every lane and epoch."""
     whole_sizes: np.ndarray | None = None
@@ -67,11 +76,15 @@ class WindowedLane:
         self._shared, self._lane, self._loader = shared, lane, Loader(shared.pieces)
         self._windows: Iterator[_HeldWindow] | None = None
         self._held: _HeldWindow | None = None
+        # A weak reference to the window before the held one. It is dead once all its parts are
+        # gone.
         self._earlier: Callable[[], Window | None] = lambda: None
+        # The window that may be loaded ahead, and its loading once that has begun.
         self._upcoming: PlannedWindow | None = None
         self._loading: _Loading | None = None
 
     def parts(self, wanted: LaneRows) -> Iterator[Part]:
+        """Yield the wanted rows, and move on to the next window whenever one is used up."""
         epoch, row, stop = wanted
         self._windows = self._windows or self._all_windows(epoch, row)
         while row < stop:
@@ -83,11 +96,18 @@ class WindowedLane:
                 self._loading = self._start(self._upcoming)
             planned = self._held.planned
             end = min(stop, planned.first + planned.rows)
+            # This turns a row of the lane into a position in the window's order.
             shift = planned.offset - planned.first
             yield from _parts_of(self._held, row + shift, end + shift, self._shared.part_bytes)
             row = end
 
     def _all_windows(self, epoch: int, row: int) -> Iterator[_HeldWindow]:
+        """Yield the lane's loaded windows, from the one that holds this row to the end of the pass.
+
+        A window of all the data is loaded once, and shared by all lanes and epochs. One that turns
+        out too large is yielded as several sections. Otherwise this names the next window in
+        `_upcoming`, and `parts` begins to load it when there is room.
+        """
         shared = self._shared
         windows = shared.order.windows(self._lane, epoch, row)
         planned = next(windows, None)
@@ -101,9 +121,12 @@ class WindowedLane:
             if window.is_full:
                 yield from self._sections(planned)
             else:
-                # Lanes that each held their share of two epochs would hold the data twice.
-                is_all = planned.first == 0 and following and following.epoch != planned.epoch
-                if not planned.is_whole and not (is_all and shared.lanes > 1):
+                # If a window is a lane's whole share, several lanes do not load ahead. With their
+                # shares of two epochs, they would hold the data twice.
+                is_whole_share = (
+                    planned.first == 0 and following and following.epoch != planned.epoch
+                )
+                if not planned.is_whole and not (is_whole_share and shared.lanes > 1):
                     self._upcoming = following
                 held, window = [_HeldWindow(planned, window)], None
                 yield held.pop()  # This frame must not keep the window alive.
@@ -115,11 +138,13 @@ class WindowedLane:
         return self._load(wanted_rows(planned.slices), most_bytes, self._shared.needs_store)
 
     def _load(self, wanted: Sequence[WantedRows], most_bytes: int, is_needed: bool) -> _Loading:
+        """Begin to load rows into a new window. Nothing is read if they clearly cannot fit."""
         window = Window(self._shared.maker, sum(len(each.rows) for each in wanted), most_bytes)
         wanted = [] if window.is_full else wanted
         return _Loading(window, wanted, self._loader.start(wanted, window, is_needed))
 
     def _finished(self, loading: _Loading) -> Window:
+        """Wait for a window to be loaded, check its weights, and return it."""
         loading.wait()
         loading.window.finish()
         for index, field in enumerate(self._shared.maker.fields):
@@ -128,12 +153,18 @@ class WindowedLane:
         return loading.window
 
     def _check_weights(self, loading: _Loading, index: int, field: FieldSpec) -> None:
-        """A window does not know a row's file, so a bad row is decoded again to name it."""
+        """Raise if the window holds a bad weight.
+
+        A window does not know a row's file. So the source is read again from the bad row on, and
+        `decode` raises the error that names it.
+        """
         is_good = are_weights(loading.window.column(index, field.dtype))
         if not is_good.all():
-            at = int(np.argmin(is_good))
-            wanted = next(each for each in loading.wanted if 0 <= at - each.at < len(each.rows))
-            row = int(wanted.rows[at - wanted.at])
+            bad_row = int(np.argmin(is_good))
+            wanted = next(
+                each for each in loading.wanted if 0 <= bad_row - each.at < len(each.rows)
+            )
+            row = int(wanted.rows[bad_row - wanted.at])
             chunks = self._shared.pieces.source.read(wanted.piece, [field.column], row, 1024)
             with contextlib.closing(chunks):
                 for location, batch in chunks:
@@ -143,7 +174,8 @@ class WindowedLane:
         """Serve a window that is too large for memory as several smaller ones, in the same order.
 
         The rows are measured, and the order is cut into sections that fit. If a section's order is
-        [7, 2, 5], its window holds the rows [2, 5, 7], and gives them out in the order [2, 0, 1].
+        `[7, 2, 5]`, its window holds the rows `[2, 5, 7]`, and gives them out in the order
+        `[2, 0, 1]`.
         """
         shared, is_shuffled = self._shared, planned.order is not None
         sizes = shared.whole_sizes
@@ -154,15 +186,15 @@ class WindowedLane:
             shared.whole_sizes = sizes if planned.is_whole else None
         rows = _rows_at(planned.order, planned.offset, planned.offset + planned.rows)
         for start, stop, _ in ops.split_by_size(sizes[rows], shared.shares.section):
-            own, order = rows[start:stop], None
-            if isinstance(own, range):
-                wanted = wanted_rows(planned.slices.between(own.start, own.stop))
+            section_rows, order = rows[start:stop], None
+            if isinstance(section_rows, range):
+                wanted = wanted_rows(planned.slices.between(section_rows.start, section_rows.stop))
             else:
-                members = np.sort(own)
+                members = np.sort(section_rows)
                 wanted = wanted_rows(planned.slices, members)
-                order = StoredOrder(np.searchsorted(members, own))
+                order = StoredOrder(np.searchsorted(members, section_rows))
             section = planned._replace(
-                first=planned.first + start, rows=len(own), order=order, offset=0
+                first=planned.first + start, rows=len(section_rows), order=order, offset=0
             )
             yield _HeldWindow(section, self._finished(self._load(wanted, sys.maxsize, is_shuffled)))
 
@@ -180,7 +212,11 @@ def _take(window: Window, order: Order | None, start: int, stop: int) -> Columns
 
 
 def _parts_of(held: _HeldWindow, start: int, stop: int, most_bytes: int) -> Iterator[Part]:
-    """Yield these positions of a window's order. Rows are measured only if they may be large."""
+    """Yield these positions of a window's order, in parts of about `most_bytes` of text and lists.
+
+    The rows are measured only if the window's largest row shows that they might not fit in one
+    part.
+    """
     window, order = held.window, held.planned.order
     if (stop - start) * window.largest_row <= most_bytes:
         take = functools.partial(_take, window, order)
@@ -206,6 +242,7 @@ class ArrayLane:
         self._lane, self._part_bytes = lane, part_bytes
 
     def parts(self, wanted: LaneRows) -> Iterator[Part]:
+        """Yield the wanted rows. Text and lists are taken at once, since they must be measured."""
         planned = self._order.whole(self._lane, wanted.epoch, 0)
         take = functools.partial(self._take, planned.order)
         start, stop = planned.offset + wanted.start, planned.offset + wanted.stop

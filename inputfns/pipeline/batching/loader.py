@@ -1,4 +1,9 @@
-"""Copies the rows of a lane's next window into memory: from the store, or else from the source."""
+"""Copies the rows of a lane's next window into memory: from the store, or else from the source.
+
+A lane calls `Loader.start` on the thread that drives the pass, and the copying is done by tasks in
+the pass's pool. Each task writes other rows or other columns of the sink, so they may finish in any
+order. An entry that the store has lost is decoded again, which changes no row.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +21,19 @@ from inputfns.pipeline.order.windows import Slices
 
 
 def wanted_rows(slices: Slices, chosen: np.ndarray | None = None) -> list[WantedRows]:
-    """Return all the rows of the slices, or those at the `chosen` positions, which ascend."""
+    """Return the rows to load: all those of the slices, or the ascending `chosen` positions.
+
+    Take the slices (0, 3, 5) and (2, 0, 4), each a piece, a start and a stop. The positions
+    `[1, 2, 5]` are row 4 of piece 0, which goes to row 0 of the sink, and the rows 0 and 3 of piece
+    2, which go to its rows 1 and 2.
+    """
     firsts = [0, *slices.ends.tolist()]
     if chosen is None:
         pairs = zip(slices, firsts, strict=False)
-        return [WantedRows(piece, range(start, stop), at) for (piece, start, stop), at in pairs]
+        return [
+            WantedRows(piece, range(start, stop), sink_row)
+            for (piece, start, stop), sink_row in pairs
+        ]
     cuts = np.searchsorted(chosen, firsts).tolist()
     return [
         WantedRows(piece, chosen[low:high] + (start - first), low)
@@ -54,19 +67,23 @@ class Loader:
             by_piece.setdefault(each.piece, []).append(each)
         self._pieces.set_in_use(id(self), self._earlier_pieces | by_piece.keys())
         self._earlier_pieces = set(by_piece)
+        # An open decoder is of use only if a slice of this window begins just where it stands.
         starts = {(each.piece, each.rows[0]) for each in wanted}
-        for place in [place for place in self._open if place[:2] not in starts]:
-            self._open.pop(place).close()
+        for key in [key for key in self._open if key[:2] not in starts]:
+            self._open.pop(key).close()
         groups = list(filter(sink.wants, self._pieces.groups))
+        # Stored rows can be read in any order, so each slice is a task. A decoder goes only
+        # forward, so one task serves all of a piece's slices in a column group.
         reads, decodes = [], []
-        for piece, own in by_piece.items():
+        for piece, piece_slices in by_piece.items():
             found = {group: self._pieces.find(piece, group) for group in groups}
             if held := {group: each for group, each in found.items() if each is not None}:
                 reads += [
-                    functools.partial(self._read, each, held, sink, is_needed) for each in own
+                    functools.partial(self._read, each, held, sink, is_needed)
+                    for each in piece_slices
                 ]
             decodes += [
-                functools.partial(self._decode, own, group, sink, is_needed)
+                functools.partial(self._decode, piece_slices, group, sink, is_needed)
                 for group in groups
                 if group not in held
             ]
@@ -80,7 +97,7 @@ class Loader:
         def wait() -> None:
             for tasks in started:
                 tasks.results()
-            if has_decodes:  # Or the allocator would keep the decoders' pages for long.
+            if has_decodes:  # Arrow's allocator would otherwise keep the decoders' pages for long.
                 pa.default_memory_pool().release_unused()
 
         return wait
@@ -88,31 +105,41 @@ class Loader:
     def _read(
         self, wanted: WantedRows, held: dict[ColumnGroup, HeldPiece], sink: Sink, is_needed: bool
     ) -> None:
+        """Copy one slice from the store, and decode any column group whose entry has been lost."""
         self._pool.check_stop()
         self._pieces.require_unchanged(wanted.piece)
-        for group, each in held.items():
-            if not self._pieces.copy_rows(each, group, wanted, sink):
+        for group, held_piece in held.items():
+            if not self._pieces.copy_rows(held_piece, group, wanted, sink):
                 self._decode([wanted], group, sink, is_needed)
 
     def _decode(
         self, wanted: Sequence[WantedRows], group: ColumnGroup, sink: Sink, is_needed: bool
     ) -> None:
-        """Serve the slices of one piece, which ascend, in one group."""
+        """Copy the ascending slices of one piece into the sink, for one column group.
+
+        The piece is first offered to the store, and read from there if it is kept. Any slices that
+        are left are decoded directly, by a decoder that already stands at their first row if there
+        is one.
+        """
         if sink.is_full:
             return
         held = self._pieces.keep(wanted[0].piece, group, is_needed)
-        left = wanted
+        remaining = wanted
         if held is not None:
-            left = [each for each in wanted if not self._pieces.copy_rows(held, group, each, sink)]
+            remaining = [
+                piece_slice
+                for piece_slice in wanted
+                if not self._pieces.copy_rows(held, group, piece_slice, sink)
+            ]
         decoder = None
         try:
-            for each in left:
-                place = each.piece, int(each.rows[0]), group
-                if place in self._open:
-                    self._keep_open(decoder, each.piece, group)
-                    decoder = self._open.pop(place)
-                decoder = decoder or self._pieces.open(each.piece, group, place[1])
-                decoder.copy_rows(each.rows, sink, each.at, self._pieces.dictionaries)
+            for piece_slice in remaining:
+                key = piece_slice.piece, int(piece_slice.rows[0]), group
+                if key in self._open:
+                    self._keep_open(decoder, piece_slice.piece, group)
+                    decoder = self._open.pop(key)
+                decoder = decoder or self._pieces.open(piece_slice.piece, group, key[1])
+                decoder.copy_rows(piece_slice.rows, sink, piece_slice.at, self._pieces.dictionaries)
                 if sink.is_full:
                     return
             self._keep_open(decoder, wanted[0].piece, group)
@@ -122,6 +149,7 @@ class Loader:
                 decoder.close()
 
     def _keep_open(self, decoder: Decoder | None, piece: int, group: ColumnGroup) -> None:
+        """Hold a decoder for the next window, or close it if it is done or too many are open."""
         if decoder is not None:
             has_rows = decoder.row < self._pieces.source.piece_rows[piece]
             if has_rows and len(self._open) < self._pieces.tuning.most_open:

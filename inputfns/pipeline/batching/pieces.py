@@ -7,9 +7,9 @@ A piece is kept only if it will be read again, since writing it costs about as m
   if the other parts of a split will want it.
 - Data that is small altogether stays in memory in any case.
 
-When scratch space is full, a needed piece pushes out the pieces that this pass has used last, and a
+When scratch space is full, a needed piece pushes out this input's most recently used pieces, and a
 repeated one pushes out none of this input's. So for data beyond the budget, the pieces that came
-first stay for the later epochs. Evicting the oldest would leave none by the time that it is wanted.
+first stay for the later epochs. Evicting the oldest would drop each piece before it is read again.
 """
 
 from __future__ import annotations
@@ -59,7 +59,7 @@ class HeldPiece:
 
 @dataclasses.dataclass
 class WantedRows:
-    """Some rows of one piece, which ascend, and the row of the sink from which on they go."""
+    """Some ascending rows of one piece. They go to the sink's rows from `at` on."""
 
     piece: int
     rows: range | np.ndarray
@@ -69,7 +69,7 @@ class WantedRows:
 
 
 class Pieces:
-    """Any thread of the pass may call it."""
+    """Finds, keeps and opens the pieces for all the lanes of a pass. Any thread may call it."""
 
     def __init__(
         self,
@@ -93,7 +93,9 @@ class Pieces:
         self._digests = {group.digest for group in self.groups}
         self._in_use: dict[Hashable, Collection[int]] = {}
         self._keys: dict[tuple[int, bool], EntryKey] = {}
+        # Pieces that are stored for this part of a split alone, since the whole has a bad value.
         self._not_shared: set[int] = set()
+        # Entries for which the store had no room. They are offered again only if they are needed.
         self._refused: set[EntryKey] = set()
         self._decoded: set[EntryKey] = set()
         self._checked_files: set[File] = set()
@@ -109,6 +111,7 @@ class Pieces:
         return self._keys[piece, is_unsplit]
 
     def _key(self, piece: int, group: ColumnGroup) -> tuple[EntryKey, bool]:
+        """Return the store's key for a column group of a piece, and whether it is unsplit."""
         is_unsplit = self._is_unsplit(piece)
         return self._piece_key(piece, is_unsplit).of(group.digest), is_unsplit
 
@@ -125,7 +128,12 @@ class Pieces:
         return None if entry is None else HeldPiece(key, entry, is_unsplit)
 
     def keep(self, piece: int, group: ColumnGroup, is_needed: bool) -> HeldPiece | None:
-        """Decode it into the store, if that is worth while and there is room."""
+        """Decode a column group of a piece into the store, and return it.
+
+        It returns None if there is no room, or if keeping it is not worth while by the rules at the
+        top of this module. The user's own arrays are never kept, and a peek keeps only what it
+        needs.
+        """
         key, is_unsplit = self._key(piece, group)
         if self.source.is_live or (
             not is_needed and (self._outlook.is_peek or key in self._refused)
@@ -166,14 +174,20 @@ class Pieces:
         return None if entry is None else HeldPiece(key, entry, is_unsplit)
 
     def _eviction_order(self, is_needed: bool, keys: Sequence[EntryKey]) -> list[EntryKey]:
-        """Other inputs' columns go first, oldest first. A key ends in its group's digest."""
+        """Return the keys that may be evicted from scratch space, first to go first.
+
+        `keys` has the least recently used first. Other inputs' columns go first, in that order.
+        They are told by the group's digest, in which a key ends. Only a needed piece also evicts
+        this input's own pieces, the most recently used first, and never those of the lanes' latest
+        windows.
+        """
         others = [key for key in keys if key.parts[-1] not in self._digests]
         if not is_needed:
             return others
         pieces = self._pieces_in_use()
         in_use = {self._piece_key(piece, self._is_unsplit(piece)).parts for piece in pieces}
-        own = (key for key in reversed(keys) if key.parts[-1] in self._digests)
-        return [*others, *(key for key in own if key.parts[:-1] not in in_use)]
+        newest_first = (key for key in reversed(keys) if key.parts[-1] in self._digests)
+        return [*others, *(key for key in newest_first if key.parts[:-1] not in in_use)]
 
     def copy_rows(
         self, held: HeldPiece, group: ColumnGroup, wanted: WantedRows, sink: Sink

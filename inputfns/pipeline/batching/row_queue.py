@@ -1,6 +1,10 @@
 """Collects the lanes' rows until they make whole steps.
 
 Only numbers are moved here. The rows themselves are gathered later, by whichever thread is free.
+
+A lane yields parts that end wherever a window does, whereas a block needs the same whole steps from
+every lane. So the thread that drives the pass queues each lane's parts, and cuts them at the ends
+of steps. Sizes and timing decide how many steps make a block, but never which rows a step has.
 """
 
 from __future__ import annotations
@@ -24,13 +28,13 @@ Gather = Callable[[], Columns]
 
 
 class Part(NamedTuple):
-    """Rows on their way to a block: `take(start, stop)` gives them, or any run among them."""
+    """Rows on their way to a block. `take(start, stop)` gives them, or any stretch of them."""
 
     take: Callable[[int, int], Columns]
     start: int
     stop: int
     varying_bytes: int
-    """At least the size of their text and lists."""
+    """An upper bound on the bytes of their text and lists."""
 
 
 def ready_part(columns: Columns, varying_bytes: int) -> Part:
@@ -39,13 +43,15 @@ def ready_part(columns: Columns, varying_bytes: int) -> Part:
 
 
 class Lane(Protocol):
+    """Gives one lane's rows as parts, in their planned order."""
+
     def parts(self, wanted: LaneRows) -> Iterator[Part]: ...
 
     def close(self) -> None: ...
 
 
 class RowQueue:
-    """One lane's next rows. Where they are larger than planned or slow, fewer are held."""
+    """One lane's next rows. It holds fewer if they are larger than planned, or slow to come."""
 
     def __init__(self, parts: Iterator[Part], most_bytes: int, most_seconds: float) -> None:
         self._coming, self._most_bytes, self._most_seconds = parts, most_bytes, most_seconds
@@ -53,7 +59,7 @@ class RowQueue:
         self._rows = self._bytes = 0
 
     def fill(self, least_rows: int) -> int:
-        """Fetch at least so many rows, and more while they are small. Returns the rows held."""
+        """Fetch `least_rows` rows, and more while bytes and time allow. Return the rows held."""
         deadline = time.monotonic() + self._most_seconds
         while self._rows < least_rows or (
             self._bytes < self._most_bytes and time.monotonic() < deadline
@@ -66,6 +72,10 @@ class RowQueue:
         return self._rows
 
     def take(self, rows: int) -> Iterator[Gather]:
+        """Remove the first `rows` rows, and yield the functions that gather them.
+
+        A part that reaches further is cut, and its bytes are divided in proportion.
+        """
         self._rows -= rows
         while rows:
             take, start, stop, size = self._parts.popleft()
@@ -100,9 +110,10 @@ class OpenLanes:
 def take_steps(
     queues: Sequence[RowQueue], sizes: np.ndarray
 ) -> Iterator[tuple[np.ndarray, list[list[Gather]]]]:
-    """Take `sizes[step, queue]` rows, as many steps at a time as all the queues hold.
+    """Take `sizes[step, queue]` rows from the queues, as many steps at a time as they all hold.
 
-    Yields the sizes of those steps, and each queue's parts.
+    It yields the sizes of those steps, and for each queue the functions that gather its rows. If
+    two queues each give 2 rows a step, and hold 7 and 4 rows, the next yield has 2 steps.
     """
     while len(sizes):
         ends = np.cumsum(sizes, axis=0)

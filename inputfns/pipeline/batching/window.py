@@ -2,6 +2,10 @@
 
 A window is filled by several threads at once, each of which writes other rows or other columns.
 Once it is `finish`ed it never changes, and any thread may gather from it.
+
+Fields of a fixed size lie in the tables that `columns/groups.py` describes, and text and lists each
+in a `_VaryingColumn`. The size of those is known only once they are loaded, so a window may turn
+out too large. It then sets `is_full`, and its lane loads the rows in smaller sections instead.
 """
 
 from __future__ import annotations
@@ -32,12 +36,16 @@ _POSITION = np.dtype(np.int32)
 
 
 class Sink:
-    """Takes the rows of some slices, in any order and on any thread."""
+    """Where a loader puts rows. They come in any order and on any thread.
+
+    In each method, `at` is the sink's row at which the given rows begin.
+    """
 
     is_full = False
     """Set to end the loading early."""
 
     def wants(self, group: ColumnGroup) -> bool:
+        """Tell whether this column group need be loaded at all."""
         return True
 
     def tables(self, group: ColumnGroup, at: int, rows: int) -> Sequence[np.ndarray]:
@@ -51,7 +59,7 @@ class Sink:
     def put_coded(
         self, index: int, at: int, codes: np.ndarray, dictionary: PieceDictionary
     ) -> None:
-        """The same for text that comes as codes."""
+        """Take some rows of the field of this index, whose text comes as codes."""
         raise NotImplementedError
 
 
@@ -82,28 +90,33 @@ def fixed_bytes(fields: Sequence[FieldSpec]) -> int:
 
 
 class Recycler:
-    """Lends memory, and takes it back when the last view of it is gone. Fresh pages are slow."""
+    """Lends memory, and takes it back when the last view of it is gone.
+
+    Fresh pages are slow to touch, so each window takes over the memory of an earlier one.
+    """
 
     def __init__(self) -> None:
         self._spare = collections.defaultdict[Hashable, list[np.ndarray]](list)
 
     def lend(self, purpose: Hashable, size: int) -> np.ndarray:
-        """Return at least so many bytes, which have served the same purpose if they are not new."""
+        """Return at least `size` bytes, either new or last used for the same `purpose`."""
         if size < _LEAST_RECYCLED_BYTES:
             return aligned_empty([size], np.uint8)
         spare = self._spare[purpose]
         try:
+            # Spares that are too small are dropped.
             while len(memory := spare.pop()) < size:
                 pass
         except IndexError:
             memory = aligned_empty([size + size // 64], np.uint8)  # The next may be a bit larger.
+        # Every view of `lent` keeps it alive, so it is finalized only after the last of them.
         lent = np.frombuffer(memory.data, np.uint8)
         weakref.finalize(lent, spare.append, memory).atexit = False
         return lent
 
 
 class WindowMaker:
-    """Makes the windows of one pass, which share a layout and take over each other's memory."""
+    """What the windows of one pass share: their layout, the dictionaries and recycled memory."""
 
     def __init__(
         self,
@@ -116,7 +129,11 @@ class WindowMaker:
 
 
 class Window(Sink):
-    """Unless it `is_full`, because its rows exceed `most_bytes`, it holds them all."""
+    """The decoded rows of one window, in the order in which its slices list them.
+
+    If they would exceed `most_bytes`, it sets `is_full` and is of no use. Otherwise it holds them
+    all.
+    """
 
     def __init__(self, maker: WindowMaker, rows: int, most_bytes: int) -> None:
         self.rows, self._unpacker, self._dictionaries = rows, maker.unpacker, maker.dictionaries
@@ -166,7 +183,7 @@ class Window(Sink):
                 self.put_varying(index, at + start, ops.plain(column[start:stop]))
 
     def finish(self) -> None:
-        """All the rows have come, or too many. In that case the memory is given back."""
+        """End the loading, so that rows can be taken. If it `is_full`, its memory is given back."""
         if self.is_full:
             self._tables, self._varying = {}, {}
         for index, column in self._varying.items():
@@ -183,7 +200,7 @@ class Window(Sink):
         return self._tables[group][0][:, offset : offset + dtype.itemsize].view(dtype)[:, 0]
 
     def take(self, rows: range | np.ndarray) -> Columns:
-        """Return these rows. Nothing that they hold is written again while they are in use."""
+        """Return the columns of these rows. Their memory is not reused while they are held."""
         columns = self._unpacker.take(self._all_tables, rows)
         for index, column in self._varying.items():
             columns[index] = column.take(rows)
@@ -209,6 +226,7 @@ class _VaryingColumn:
         self._field, self._rows, self._most_bytes = field, rows, most_bytes
         size = rows * _POSITION.itemsize
         self._positions = recycler.lend((field.name, "positions"), size)[:size].view(_POSITION)
+        # The offsets of each level, outermost first, and then the values. Offsets begin with a 0.
         self._arrays = [
             _GrowingArray(dtype, recycler, (field.name, level))
             for level, dtype in enumerate(field.flat_dtypes)
@@ -219,6 +237,11 @@ class _VaryingColumn:
         self._has_codes, self._lock = False, threading.Lock()
 
     def put(self, at: int, part: pa.Array) -> None:
+        """Store the values of the rows from `at` on.
+
+        If 5 values are there already, two new rows get the positions `[~5, ~6]`, which is
+        `[-6, -7]`.
+        """
         with self._lock:
             self._rows_put += len(part)
             first = self._append(part)
@@ -230,7 +253,11 @@ class _VaryingColumn:
         ops.take_codes(translation, codes, self._positions[at : at + len(codes)])
 
     def _append(self, values: pa.Array) -> int:
-        """Store more values, and return the position of the first."""
+        """Store more values, and return the position of the first.
+
+        The new offsets are shifted to go on from the stored ones. After `[0, 2, 3]`, values with
+        the offsets `[4, 6]` make `[0, 2, 3, 5]`.
+        """
         *levels, flat = ops.flat_arrays(values)
         growth = self._rows / max(self._rows_put, 1)
         for offsets, level in zip(self._arrays, levels, strict=False):
@@ -241,6 +268,12 @@ class _VaryingColumn:
         return self._value_count - len(values)
 
     def finish(self, shared: SharedDictionary | None) -> None:
+        """Set `values`, and make every position a plain index into them.
+
+        If all rows came as codes, the column stays coded and `values` is the shared dictionary. If
+        only some did, that dictionary is appended to the window's own values, and their positions
+        move up.
+        """
         self._stays_coded = self._has_codes and not self._value_count
         if self._stays_coded and shared is not None:
             self.values, self.largest_row = shared.values, shared.largest_row
@@ -258,6 +291,7 @@ class _VaryingColumn:
             self.largest_row = max(self.largest_row, int(sizes.max()))
 
     def positions_of(self, rows: range | np.ndarray) -> np.ndarray:
+        """Return these rows' indices into `values`, as a new array."""
         if isinstance(rows, range):
             return self._positions[rows.start : rows.stop].copy()
         return self._positions.take(rows, mode="wrap")
@@ -268,6 +302,8 @@ class _VaryingColumn:
 
 
 class _GrowingArray:
+    """A flat array that is filled from the front, in memory from the recycler."""
+
     def __init__(self, dtype: np.dtype, recycler: Recycler, purpose: Hashable) -> None:
         self._array: np.ndarray = np.empty(0, dtype)
         self._recycler, self._purpose = recycler, purpose
@@ -277,7 +313,11 @@ class _GrowingArray:
         return self._array[: self.length]
 
     def extend(self, count: int, growth: float, most_bytes: int) -> np.ndarray:
-        """Return space for `count` more. In the end there will be about `growth` times as many."""
+        """Lengthen the array by `count` items, and return those for the caller to fill.
+
+        `growth` is the expected final length as a multiple of the new length. No more than
+        `most_bytes` is asked for in advance.
+        """
         needed, item_bytes = self.length + count, self._array.itemsize
         if needed > len(self._array):
             # Untouched pages cost nothing, and growing a large array would hold it twice. So ask
