@@ -1,4 +1,11 @@
-"""The interface of a feed. One stands at a chain's start, and after a step that is run once."""
+"""The interface of a feed. One stands at a chain's start, and after a step that is run once.
+
+A feed gives its rows in two ways. `step_rows` yields one worker's rows in the order of a pass, for
+batches. `stored_chunks` yields all rows in their stored order, for steps that are run once.
+
+A feed holds no position, so it can serve several passes at once. Other options or demands make a
+new feed, through `changed` or `under`, which shares the work that has been done.
+"""
 
 from __future__ import annotations
 
@@ -38,15 +45,19 @@ class Demands:
     encode: Mapping[str, Encoder] = dataclasses.field(default_factory=dict)
     """The vocabularies of the very next step. The feed applies them, so the store holds ids."""
     encode_later: Mapping[str, Encoder] = dataclasses.field(default_factory=dict)
-    """Those of later steps. Saved orders count such a column at the size of its ids."""
+    """The vocabularies of later steps. A shuffle counts such a column at the size of its ids."""
     nullable: Collection[str] = ()
     """The columns whose nulls a step may have a use for."""
     weight: str | None = None
+    """The column of weights, if the feed is to check it."""
     has_lanes: bool = False
     """Whether a step draws random numbers, which go by lane."""
     has_text: bool = False
+    """Whether the batches have text that is not coded, which calls for smaller blocks."""
     largest_row_bytes: float = 0
+    """The largest size that a step expects its rows to have."""
     padded_row_bytes: float = 0
+    """The size of a row's padded lists."""
     most_block_rows: float = math.inf
 
 
@@ -102,22 +113,26 @@ class Feed(abc.ABC):
 
     @abc.abstractmethod
     def content_key(self) -> object:
-        """Return plain data that tells these rows from others, in any process, as far as known."""
+        """Return plain data that identifies these rows in any process, as far as is known."""
 
     def plan(self, assignment: Assignment) -> Plan | None:
+        """Return the plan of a run, or None if the rows cannot be counted."""
         return None
 
     def data_record(self) -> JsonObject:
-        """Return the part of a resume record that tells the data."""
+        """Return the part of a resume record that identifies the data."""
         return {}
 
     def rows_key(self) -> object:
-        """Return what two feeds of one source have in common if they give the same rows."""
+        """Return a value that is equal for two feeds of one source if they give the same rows.
+
+        `assembly.py` compares these to decide whether a chain's steps can be reused.
+        """
         options = self.options
         return sorted(map(repr, self.own_fields)), repr(options.nulls), options.cache_dir
 
     def under(self, demands: Demands) -> Self:
-        """Return a copy that meets these demands."""
+        """Return a copy that meets these demands. Its cached properties are worked out anew."""
         other = copy.copy(self)
         other.demands = demands
         for name in vars(self):
@@ -127,6 +142,7 @@ class Feed(abc.ABC):
 
     @functools.cached_property
     def encoded_fields(self) -> list[FieldSpec]:
+        """The fields with the next step's vocabularies applied, and the weight marked."""
         encode, weight = self.demands.encode, self.demands.weight
         fields = (encoded(field, encode.get(field.name)) for field in self.own_fields)
         return [dataclasses.replace(f, is_weight=True) if f.name == weight else f for f in fields]
@@ -155,7 +171,7 @@ class Feed(abc.ABC):
         return budget.block_bytes(self.options.memory_budget, has_text or self.demands.has_text)
 
     def block_rows(self, row_bytes: float) -> float:
-        """Return how many rows fit in a block, at every step."""
+        """Return how many rows fit in a block, at whichever step of the chain they are largest."""
         demands = self.demands
         size = max(row_bytes, demands.largest_row_bytes) + 2 * demands.padded_row_bytes
         return min(self.block_bytes / size, demands.most_block_rows)

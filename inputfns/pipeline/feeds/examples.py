@@ -1,4 +1,9 @@
-"""The feed of indexed examples: a full permutation, of which each lane reads its own rows."""
+"""The feed of indexed examples: a full permutation, of which each lane reads its own rows.
+
+Any example can be fetched by its index, so there are no shuffle windows and nothing is stored. The
+plan and the order are those of a `TableFeed`. Only the lanes differ: each hands the source its
+coming indices, so that worker processes can fetch examples ahead of the pass.
+"""
 
 from __future__ import annotations
 
@@ -34,6 +39,7 @@ _INDICES_AT_ONCE = _MOST_CHUNK_ROWS = 4096
 
 
 def example_feed(examples: Indexable, options: Options) -> ExampleFeed:
+    """Return the feed of these examples. If they are pairs, their second parts are the labels."""
     source = IndexedSource(examples, options.workers, _read_ahead_bytes(options))
     if source.labels is not None:
         if options.label is not None:
@@ -67,11 +73,15 @@ class ExampleFeed(TableFeed):
         return super().content_key(), self._examples.code_key()
 
     def _indices(self, rows: np.ndarray) -> list[int]:
-        """Return the examples that stand at these rows, once others are left out."""
+        """Return the examples' indices for these rows. They differ if some are left out.
+
+        If a filter keeps the examples 0, 2 and 5, the rows `[2, 0]` are the examples `[5, 0]`.
+        """
         return (self._kept[rows] if self._selection else rows).tolist()
 
     @functools.cached_property
     def _kept(self) -> np.ndarray:
+        """The index of each example that the filters, splits and dropped nulls keep."""
         rows = range(self.num_rows)
         return np.asarray(self.source.stored_rows(0, rows) if rows else rows, np.int64)
 
@@ -80,6 +90,7 @@ class ExampleFeed(TableFeed):
         return self._examples.read_at(indices, columns_of(fields), _MOST_CHUNK_ROWS)
 
     def first_rows(self, rows: int) -> Chunk:
+        """Return a few first rows, if possible from the examples that were already sampled."""
         source, sample = self._examples, self._examples.sample
         indices = self._indices(np.arange(min(rows, len(sample), self.num_rows)))
         known = [(index, sample[index]) for index in indices if index < len(sample)]
@@ -101,13 +112,16 @@ class ExampleFeed(TableFeed):
     def open_lanes(
         self, assignment: Assignment, order: PassOrder, pool: ThreadPool, is_repeated: bool
     ) -> Iterator[OpenLanes]:
-        """Nothing goes to the store, since an example may be drawn anew at each read."""
+        """Open this worker's lanes, which share one fetcher and divide its bytes for reading ahead.
+
+        Nothing goes to the store, since an example may be drawn anew at each read.
+        """
         numbers = order.plan.lanes_of(assignment.worker)
         part_bytes = self.part_bytes(len(numbers))
         with self._examples.fetcher(pool.stop, assignment.idle_pools) as fetch:
-            ahead = self._examples.most_bytes // len(numbers)
+            ahead_bytes = self._examples.most_bytes // len(numbers)
             shared = _Shared(
-                self._examples, self.fields, order, self._indices, fetch, ahead, part_bytes
+                self._examples, self.fields, order, self._indices, fetch, ahead_bytes, part_bytes
             )
             lanes = {lane: _ExamplesLane(shared, lane) for lane in numbers}
             with contextlib.closing(
@@ -137,14 +151,17 @@ class _ExamplesLane:
         self._next = -1, -1  # the epoch and the row
 
     def parts(self, wanted: LaneRows) -> Iterator[Part]:
+        """Yield the wanted rows. Fetching starts afresh unless they follow the last ones."""
         shared, (epoch, start, stop) = self._shared, wanted
         if self._coming is None or self._next != (epoch, start):
             self.close()
             self._coming = shared.fetch(self._all_from(epoch, start), shared.ahead_bytes)
         self._next = (epoch + 1, 0) if stop == len(self._share(epoch)) else (epoch, stop)
         examples, names = itertools.islice(self._coming, stop - start), columns_of(shared.fields)
-        for at, batch in shared.source.chunks(examples, names, _MOST_CHUNK_ROWS, shared.part_bytes):
-            columns = decode(batch, shared.fields, at)
+        for location, batch in shared.source.chunks(
+            examples, names, _MOST_CHUNK_ROWS, shared.part_bytes
+        ):
+            columns = decode(batch, shared.fields, location)
             yield ready_part(columns, int(ops.total_row_sizes(columns).sum()))
 
     def _share(self, epoch: int) -> range:
@@ -156,6 +173,7 @@ class _ExamplesLane:
         return share[: round_robin_count(plan.rows_before(plan.steps_per_epoch), lane, plan.lanes)]
 
     def _all_from(self, first_epoch: int, row: int) -> Iterator[int]:
+        """Yield the index of each of the lane's examples, from this row to the end of the pass."""
         order = self._shared.order
         for epoch in itertools.islice(itertools.count(), first_epoch, order.plan.epochs):
             permutation = order.whole(self._lane, epoch, 0).order
@@ -173,5 +191,9 @@ def _in_stretches(
     rows_between: Callable[[int, int], np.ndarray],
     indices: Callable[[np.ndarray], list[int]],
 ) -> Iterator[int]:
+    """Yield the examples' indices at these positions of an order, working out 4,096 at a time.
+
+    `rows_between` turns positions into rows, and `indices` turns rows into the examples' indices.
+    """
     for start in places[::_INDICES_AT_ONCE]:
         yield from indices(rows_between(start, min(start + _INDICES_AT_ONCE, places.stop)))

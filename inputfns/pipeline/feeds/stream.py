@@ -2,6 +2,10 @@
 
 Every worker runs the whole stream in the same order and keeps its own part of each global batch,
 so all take the same number of steps.
+
+There is no plan for the whole run. Full steps are cut off as the rows arrive, and a `Plan` is made
+only for the rows that are left at the end. To begin at a later step, the stream is run up to there.
+A "step" is a training step throughout this module.
 """
 
 from __future__ import annotations
@@ -44,7 +48,12 @@ _CHUNK_ROWS = 4096
 
 
 def varying_columns(options: Options, sample: Mapping[str, Sequence[object]]) -> set[str]:
-    """Return the keys under which examples may have arrays of any shape."""
+    """Return the keys under which examples may have arrays of any shape.
+
+    If `pad_value` or `ragged` gives one form for all lists, those are all the keys. If `ragged` or
+    `bucket_by` names keys, they are those and any whose shapes differ in the sample. Otherwise
+    there are none.
+    """
     if options.pad_value is not None or isinstance(options.ragged, (str, Padded)):
         return set(sample)
     if not (named := {*(options.ragged or ()), options.bucket_by} - {None}):
@@ -53,6 +62,8 @@ def varying_columns(options: Options, sample: Mapping[str, Sequence[object]]) ->
 
 
 class StreamFeed(Feed):
+    """Reads a generator. The columns' types are learned from its first examples."""
+
     def __init__(self, source: GeneratorSource, options: Options, capacity: int) -> None:
         """`capacity` is how many rows a shuffle holds back."""
         if options.skip_errors:
@@ -98,7 +109,7 @@ class StreamFeed(Feed):
 
     @functools.cached_property
     def _sample_sizes(self) -> tuple[float, float]:
-        """The mean size of the sample's rows, and the same without the largest."""
+        """The mean bytes of the sample's rows, and that mean without the largest row."""
         location, batch = self._kept(self._source.sample, 0)
         sample = decode(batch, [field.with_blank_fill() for field in self.sized_fields], location)
         row_bytes = max(sum(map(ops.size_of, sample)) / max(len(sample[0]), 1), 1)
@@ -109,8 +120,12 @@ class StreamFeed(Feed):
     def held_back(self, assignment: Assignment) -> int:
         """Return how many rows a shuffle holds back. It decides the order, so it may not change.
 
-        Version 1 of the order, whose record names no number, goes by the mean of the sample. That
-        stays, unless one large row makes up most of it.
+        It is the capacity, or fewer if those would take more than an eighth of `memory_budget`. A
+        resumed run takes the number from its record.
+
+        Version 1 of the order, whose record names no number, goes by the mean size of the sample's
+        rows. A new run does too, unless one large row makes up most of that mean and there is
+        scratch space.
         """
         if assignment.recorded_shuffle:
             return assignment.recorded_shuffle[0]
@@ -134,6 +149,10 @@ class StreamFeed(Feed):
         return self._read(threading.Event())
 
     def _kept(self, examples: list[Example], first: int) -> tuple[RowLocation, pa.RecordBatch]:
+        """Return the location and the batch of these examples, less the rows that `nulls` drops.
+
+        `first` is the number of the first example in its epoch.
+        """
         location, batch = self._batch(examples, first)
         self._require_shapes(batch.schema, location)
         if self._dropping:
@@ -154,12 +173,13 @@ class StreamFeed(Feed):
             )
 
     def _read(self, stop: threading.Event) -> Chunks:
+        """Run the generator once, and yield its rows as Arrow batches of about a block's size."""
         rows, first = max(min(_CHUNK_ROWS, int(self.block_rows(self._sample_sizes[0]))), 1), 0
         varying = {field.column for field in self.fields if not field.is_array}
         # An example is held whole, so the keys that are not read count too.
         measured = [
-            place
-            for place, name in enumerate(self._source.keys)
+            index
+            for index, name in enumerate(self._source.keys)
             if name in varying or name not in self._names
         ]
         limit = ChunkLimit(rows, max(self.block_bytes, budget.LEAST_BYTES), measured)
@@ -169,6 +189,7 @@ class StreamFeed(Feed):
                 first += len(examples)
 
     def _epoch(self, epoch: int, stop: threading.Event) -> ColumnChunks:
+        """Yield one epoch's decoded rows. Raise Stopped if `stop` may have cut it short."""
         with contextlib.closing(self._read(stop)) as chunks:
             for location, batch in chunks:
                 yield decode(batch, self.fields, location)
@@ -178,14 +199,15 @@ class StreamFeed(Feed):
     def step_rows(
         self, assignment: Assignment, pass_number: int, stop: threading.Event
     ) -> Generator[StepRows, None, None]:
-        skip, delivered, cycle, step = assignment.start_step, False, 0, 0
+        """Yield this worker's rows of one pass. Steps before `start_step` are made and dropped."""
+        steps_to_skip, delivered, cycle, step = assignment.start_step, False, 0, 0
         first_epoch = assignment.epoch_of(pass_number, self.options)
         with contextlib.closing(self._step_ranges(assignment, pass_number, stop)) as step_ranges:
             for epoch, steps, columns in step_ranges:
                 if self.options.remainder != "carry" and epoch != cycle:
                     cycle, step = epoch, 0
-                size, skipped = len(columns[0]) // steps, min(skip, steps)
-                skip, step = skip - skipped, step + steps
+                size, skipped = len(columns[0]) // steps, min(steps_to_skip, steps)
+                steps_to_skip, step = steps_to_skip - skipped, step + steps
                 if left := steps - skipped:
                     columns, delivered = ops.between(columns, skipped * size, steps * size), True
                     key = self.options.seed, assignment.salt, first_epoch + cycle
@@ -197,7 +219,10 @@ class StreamFeed(Feed):
             )
 
     def _lanes(self, assignment: Assignment) -> int:
-        """Lanes matter only to random draws and buckets. Without those, each worker has one."""
+        """Return the number of lanes.
+
+        Lanes matter only to random draws and buckets. Without those, each worker has one.
+        """
         has_lanes = self.demands.has_lanes or self.options.bucket_by is not None
         return assignment.lanes(self.options) if has_lanes else assignment.workers
 
@@ -207,7 +232,12 @@ class StreamFeed(Feed):
     def _own_share(
         self, columns: Columns, steps: int, assignment: Assignment
     ) -> tuple[range, np.ndarray, Columns]:
-        """Return a worker's lanes, sizes and columns, from the rows of all workers."""
+        """Return a worker's lanes, sizes and columns, from the rows of all workers.
+
+        Each step's rows are dealt to the lanes in turn. With 2 workers, 2 lanes and steps of 4
+        rows, worker 1 gets the rows 1 and 3 of each step. A worker that gets none is given a spare
+        row for its filler.
+        """
         count = self._lanes(assignment)
         lanes, rows = (
             range(assignment.worker, count, assignment.workers),
@@ -216,18 +246,23 @@ class StreamFeed(Feed):
         if count == 1:
             return lanes, np.full((steps, 1), len(rows) // steps), columns
         by_lane = [rows.reshape(steps, -1)[:, lane::count] for lane in lanes]
-        own = np.hstack(by_lane).ravel()
+        worker_rows = np.hstack(by_lane).ravel()
         sizes = np.tile([each.shape[1] for each in by_lane], (steps, 1))
-        return lanes, sizes, ops.gather(columns, own if len(own) else rows[:1])
+        return lanes, sizes, ops.gather(columns, worker_rows if len(worker_rows) else rows[:1])
 
     def _step_ranges(
         self, assignment: Assignment, pass_number: int, stop: threading.Event
     ) -> Generator[tuple[int, int, Columns], None, None]:
-        """Yield the epoch, a number of steps, and the rows of all workers for them."""
+        """Yield the epoch, a number of steps, and the rows of all workers for them.
+
+        Full steps are yielded as soon as their rows have come. With several batches or lanes to a
+        step, one step's rows are held back. At the end of an epoch, or of the run if tails are
+        carried, a `Plan` cuts the rest as it would cut the end of a table.
+        """
         options, batches = self.options, assignment.workers * assignment.replicas
-        size = options.batch_size * batches
+        global_batch = options.batch_size * batches
         # The last step may need to borrow from the one before it.
-        held_back = size if batches > 1 or self._lanes(assignment) > 1 else 0
+        held_back = global_batch if batches > 1 or self._lanes(assignment) > 1 else 0
         epochs = itertools.count() if options.num_epochs is None else range(options.num_epochs)
         waiting: list[Columns] = []
         for epoch in epochs:
@@ -240,17 +275,16 @@ class StreamFeed(Feed):
                 for chunk in chunks:
                     waiting.append(chunk)
                     total += len(chunk[0])
-                    if (steps := ((count := _rows(waiting)) - held_back) // size) > 0:
+                    if (steps := ((count := _rows(waiting)) - held_back) // global_batch) > 0:
                         rows = ops.join(waiting)
-                        waiting = [ops.between(rows, steps * size, count)]
-                        yield epoch, steps, ops.between(rows, 0, steps * size)
-            if total < (size if options.remainder == "drop" else 1):
-                self._plan(
-                    total, options.num_epochs, assignment
-                )  # raises if no batch can ever come
+                        waiting = [ops.between(rows, steps * global_batch, count)]
+                        yield epoch, steps, ops.between(rows, 0, steps * global_batch)
+            if total < (global_batch if options.remainder == "drop" else 1):
+                # Making the plan raises if no batch can ever come.
+                self._plan(total, options.num_epochs, assignment)
             if options.remainder != "carry" or epoch + 1 == options.num_epochs:
                 count, rest, waiting = _rows(waiting), waiting, []
-                if count >= (size if options.remainder == "drop" else 1):
+                if count >= (global_batch if options.remainder == "drop" else 1):
                     rows = ops.join(rest)
                     for step_range in self._plan(count, 1, assignment).step_ranges(0, 1):
                         yield epoch, 1, ops.between(rows, step_range.start, step_range.stop)

@@ -1,4 +1,11 @@
-"""The feed of a source whose rows can be counted. It keeps all six guarantees."""
+"""The feed of a source whose rows can be counted. It keeps all six guarantees.
+
+This is where the parts of a pass are put together. The constructor applies the options to the
+source, and so fixes the columns and the row counts. From the counts, `order/` gives the plan and
+the shuffle. `open_lanes` sets up `batching/` to load the shuffle windows, and `step_rows` drives
+it: its thread works out which rows make each block, and the pass's pool of threads gathers them.
+Blocks are yielded in their planned order, whichever is ready first.
+"""
 
 from __future__ import annotations
 
@@ -63,7 +70,7 @@ from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject
 
 _ABOUT_STEPS = "Options name stored columns. For a label that a step makes, call replace after it."
-_MOST_BLOCK_EPOCHS = 64
+_MOST_BLOCK_EPOCHS = 64  # A block of a tiny table spans at most this many epochs.
 _MOST_CODED_ROWS = 1 << 17  # each chunk comes with a copy of its dictionaries
 
 
@@ -93,6 +100,13 @@ def _skipped_warning(skipped: Sequence[Skipped]) -> str:
 
 
 class TableFeed(Feed):
+    """Reads a source of counted pieces.
+
+    Attributes:
+        source: The source after the options, with only the rows that filters, splits and dropped
+            nulls keep.
+    """
+
     source: BaseSource
     num_rows: int
 
@@ -103,7 +117,11 @@ class TableFeed(Feed):
         naming: Naming | None = None,
         earlier: TableFeed | None = None,
     ) -> None:
-        """It shares the store of an `earlier` feed, which may also spare it a counting pass."""
+        """Apply the options to the source, and check the columns that they name.
+
+        It shares the store of an `earlier` feed of the same source. If that feed leaves out the
+        same rows, they need not be counted again.
+        """
         self.options, self.name, self.naming = options, source.name, naming or Naming()
         if options.skip_errors and not source.is_verified:
             source = source.without_damage(options.skip_errors)
@@ -114,8 +132,10 @@ class TableFeed(Feed):
         self._store: Store = source.store if earlier is None else earlier._store
         if self._store.cache_dir != options.cache_dir:
             self._store = options.new_store()
-        given = options.nulls is not None, options.columns is not None
-        source = self._all_rows = source.with_options(ReadOptions(options.dtypes, *given))
+        has_nulls_and_columns = options.nulls is not None, options.columns is not None
+        source = self._all_rows = source.with_options(
+            ReadOptions(options.dtypes, *has_nulls_and_columns)
+        )
         self.trimmed = source.trimmed
         self._names = choose_columns(source.schema.names, options)
         try:
@@ -131,15 +151,18 @@ class TableFeed(Feed):
         fields = fields_of(select(source.schema, self._names), options.dtypes, options.fills)
         check_names("dtypes", options.dtypes, source.schema, fields)
         check_names("nulls", options.fills, source.schema, fields)
+        # Find the fields in which a null drops the row. They need not be among those that are read.
         keys = (key for key, fill in options.fills.items() if fill is DROP)
         dropping = list(dict.fromkeys(column_of(key, source.schema) for key in keys))
         require_columns(source, set(dropping) - set(self._names))
-        strict = fields_of(select(source.schema, dropping), options.dtypes, options.fills)
-        strict = fields if options.nulls == "drop" else [f for f in strict if f.drops_nulls]
+        drop_fields = fields_of(select(source.schema, dropping), options.dtypes, options.fills)
+        drop_fields = (
+            fields if options.nulls == "drop" else [f for f in drop_fields if f.drops_nulls]
+        )
         self._selection: Selection | None = earlier._selection if earlier else None
-        if not (self._selection and self._selection.is_of(source, options, strict)):
-            leaves_out = strict or options.all_filters or options.added_splits
-            self._selection = Selection(source, options, strict) if leaves_out else None
+        if not (self._selection and self._selection.is_of(source, options, drop_fields)):
+            leaves_out = drop_fields or options.all_filters or options.added_splits
+            self._selection = Selection(source, options, drop_fields) if leaves_out else None
         source = self._selection or source
         if options.added_files is not None:
             source = source.of_files(options.added_files)
@@ -171,7 +194,11 @@ class TableFeed(Feed):
         return super().rows_key(), filters, options.added_splits, options.added_files, self.skipped
 
     def content_key(self) -> object:
-        """Files count by their identity, indexed examples by a sample, and other data whole."""
+        """Return plain data that identifies these rows in any process.
+
+        Files are known by their identity, indexed examples by a sample, and other data by checksums
+        of all its rows.
+        """
         pieces = np.flatnonzero(self.source.piece_rows).tolist()
         data: object = (keys := list(map(self.source.piece_key, pieces)))
         if not all(key.is_lasting for key in keys):
@@ -201,7 +228,11 @@ class TableFeed(Feed):
         return [each for each in windowing or () if each is not None]
 
     def check_data(self, assignment: Assignment) -> None:
-        """A null that the footers show is raised before the first step, not hours into a run."""
+        """Raise for a null that the files' footers show, and warn of a poor shuffle.
+
+        The piece with the null is decoded now, so that the error names its row before the first
+        training step, and not hours into a run.
+        """
         strict = [field for field in self.fields if field.fill is None]
         names = columns_of(strict)
         estimate = self._estimate if names == self._names else self.source.estimate_size(names)
@@ -209,7 +240,7 @@ class TableFeed(Feed):
             tuning = self._tuning(assignment, self._groups)
             for group in self._groups:
                 if fields := [
-                    self.fields[at] for at in group.indices if self.fields[at].fill is None
+                    self.fields[index] for index in group.indices if self.fields[index].fill is None
                 ]:
                     limits = tuning.chunk_size(group, stays_open=False)
                     chunks = self.source.read_compact(piece, columns_of(fields), 0, *limits)
@@ -237,6 +268,7 @@ class TableFeed(Feed):
     def piece_chunks(
         self, piece: int, fields: Sequence[FieldSpec], keep_codes: bool = False
     ) -> Chunks:
+        """Yield the rows of one piece, not yet decoded. `keep_codes` keeps coded text coded."""
         columns, rows = columns_of(fields), max(int(self.block_rows(self.row_bytes)), 1)
         most_bytes, plain = sys.maxsize, columns
         if keep_codes:
@@ -246,7 +278,12 @@ class TableFeed(Feed):
 
     @functools.cached_property
     def _groups(self) -> list[ColumnGroup]:
-        """They go by the rows as stored, so that all the parts of a split have the same groups."""
+        """The groups of columns that are decoded and stored together.
+
+        They are sized by the rows as stored, so that all the parts of a split have the same groups.
+        Columns that are read although `columns` does not list them, such as the label, are set
+        apart.
+        """
         source, listed = self._all_rows, self.options.columns
         apart = [] if listed is None else sorted(set(self._names) - set(map(str, listed)))
         names = [name for name in self._names if name not in apart]
@@ -257,7 +294,7 @@ class TableFeed(Feed):
 
     @property
     def _estimate(self) -> SizeEstimate:
-        """The copies that `under` makes share it."""
+        """The source's size estimate. It is held in a list, which copies from `under` share."""
         if not self._estimates:
             self._estimates.append(self.source.estimate_size(self._names))
         return self._estimates[0]
@@ -266,7 +303,7 @@ class TableFeed(Feed):
         return self.under(Demands()).first_rows(SAMPLE_ROWS)
 
     def first_rows(self, rows: int) -> Chunk:
-        """Return at most so many, with the columns of `fields` and any nulls."""
+        """Return at most `rows` first rows, with the columns of `fields`. A null does not raise."""
         columns, location = [field.empty() for field in self.fields], None
         if self.num_rows:
             piece = int(np.flatnonzero(self.source.piece_rows)[0])
@@ -299,12 +336,13 @@ class TableFeed(Feed):
 
     @property
     def _is_random_access(self) -> bool:
+        """Whether any row can be taken straight from the source, within the memory budget."""
         size = self.source.take_bytes
         return size is not None and size <= self.options.memory_budget
 
     @functools.cached_property
     def shuffle(self) -> shuffle_choice.Shuffle:
-        """How a run that begins now is shuffled, if it is."""
+        """The shuffle that a new run would get. A resumed run may have another: see `windowing`."""
         if self._is_random_access:
             return shuffle_choice.FULL
         data, options = self._data, self.options
@@ -314,7 +352,10 @@ class TableFeed(Feed):
         )
 
     def windowing(self, assignment: Assignment) -> Windowing | None:
-        """Return how this run's rows are cut into windows, or None if they all make one."""
+        """Return how this run's rows are cut into shuffle windows, or None if they all make one.
+
+        A resumed run keeps the shuffle in its record, where an empty one is a full permutation.
+        """
         if self._is_random_access and not assignment.recorded_shuffle:
             return None
         if not self.options.shuffle:
@@ -325,6 +366,7 @@ class TableFeed(Feed):
             windowing = (
                 Windowing(*assignment.recorded_shuffle) if assignment.recorded_shuffle else None
             )
+        # One shuffle window for each lane's share, so that no worker decodes the others' rows.
         if windowing is None and self._given.is_costly and assignment.lanes(self.options) > 1:
             return Windowing(max(self.num_rows, 1), 1)
         return windowing
@@ -347,6 +389,7 @@ class TableFeed(Feed):
     def pass_order(
         self, assignment: Assignment, plan: Plan, first_epoch: int, key: Key
     ) -> PassOrder:
+        """Return the order of one pass. `key` extends the seed, to tell a mix's inputs apart."""
         seed = (self.options.seed, assignment.salt, *key) if self.options.shuffle else None
         windowing, is_one_share = self.windowing(assignment), self.options.added_rows_elsewhere > 0
         return PassOrder(self.source.piece_rows, plan, windowing, seed, first_epoch, is_one_share)
@@ -371,7 +414,8 @@ class TableFeed(Feed):
         else:
             source, fields = assignment.unparsed, fields_of(assignment.unparsed.schema, {}, {})
             groups = [ColumnGroup(fields, range(len(fields)), source.schema)]
-        # Data that is all one window stays in memory for every epoch of the pass.
+        # Data that is all one shuffle window stays in memory for every epoch of the pass, so it is
+        # read again only by a later pass.
         is_repeated = (
             is_repeated and self.windowing(assignment) is not None
         ) or order.follows_a_pass
@@ -401,7 +445,10 @@ class TableFeed(Feed):
             block_steps = max(block_steps // 3, 1)
 
         def blocks() -> Iterator[Callable[[], StepRows]]:
-            """A range of steps is one block, unless its rows turn out larger than planned."""
+            """Yield a task for each block, which gathers its rows.
+
+            A range of training steps is one block, unless its rows turn out larger than planned.
+            """
             for steps in plan.step_ranges(assignment.start_step, block_steps):
                 key, first = (
                     (self.options.seed, assignment.salt, first_epoch + steps.cycle),
@@ -412,17 +459,20 @@ class TableFeed(Feed):
                 for sizes, parts in take_steps(queues, all_sizes):
                     rows = StepRows(key, first, lanes, sizes, [])
                     yield functools.partial(self._gathered, rows, parts, assignment)
-                    del parts  # or its window would stay while the next one is loaded
+                    del parts  # Otherwise its shuffle window would stay while the next is loaded.
                     first += len(sizes)
 
-        pool, ahead = pass_threads(self.options, self.block_bytes, stop)
+        pool, blocks_ahead = pass_threads(self.options, self.block_bytes, stop)
         with pool, self.open_lanes(assignment, order, pool, plan.epochs != 1) as opened:
-            yield from pool.in_order(blocks(), 0 if self.has_workers else ahead)
+            yield from pool.in_order(blocks(), 0 if self.has_workers else blocks_ahead)
 
     def _gathered(
         self, rows: StepRows, parts: Sequence[Sequence[Gather]], assignment: Assignment
     ) -> StepRows:
-        """A step that has no row for this worker gets a spare one, for its filler to repeat."""
+        """Return `rows` with their columns gathered. This runs on a thread of the pool.
+
+        A training step that has no row for this worker gets a spare one, for its filler to repeat.
+        """
         if rows.rows:
             return rows._replace(columns=joined_by_step(parts, rows.sizes))
         if assignment.unparsed is None:
@@ -431,6 +481,7 @@ class TableFeed(Feed):
         return rows._replace(columns=decode_head(assignment.unparsed, 0, fields, 1))
 
     def steps_in_a_block(self, plan: Plan) -> int:
+        """Return the most training steps in a block, as limited by bytes, batches and epochs."""
         most = min(
             self.block_rows(self.row_bytes) / (plan.batch_size * plan.replicas),
             MOST_BLOCK_BATCHES / plan.replicas,
@@ -440,7 +491,7 @@ class TableFeed(Feed):
 
 
 def counted(feed: Feed) -> TableFeed:
-    """Return the feed itself, if its rows are counted."""
+    """Return the feed itself, typed as a `TableFeed`. Raise if its rows are not counted."""
     if feed.num_rows is None:
         raise InputError(
             f"the rows of {feed.name} cannot be counted.", "If it ends, call .cache() on it first."
