@@ -3,6 +3,11 @@
 Its top level describes the latest *set* of files: their digests, the settings, and the epoch and
 step from which that set applies. `earlier` has the same for the sets before it. docs/formats.md
 lists the fields.
+
+The record holds no rows and no random state. The order follows from what it lists, so a run can go
+on from any training step if today's record matches the stored one. This module makes records,
+checks stored ones for damage, and puts their differences into words. `growth.py` decides which
+differences a run can go on with.
 """
 
 from __future__ import annotations
@@ -28,6 +33,7 @@ _FIELDS: dict[str, type | UnionType] = {
     "mixing": list,
     "full_steps": int | None,
 }
+# Where a new run's set of files begins. A record of version 1 lacks these fields.
 _BEGINNING = {"first_epoch": 0, "first_step": 0, "counted_from": 0}
 
 
@@ -53,22 +59,26 @@ def sets_of(record: JsonObject, where: str, remedy: str) -> list[JsonObject]:
     if not isinstance(earlier, list):
         raise damaged(where, remedy)
     sets = []
-    for each in [*earlier, record]:
-        require_fields(each, _FIELDS, where, remedy)
-        sets.append(_BEGINNING | {name: each[name] for name in each if name != "earlier"})
+    for file_set in [*earlier, record]:
+        require_fields(file_set, _FIELDS, where, remedy)
+        sets.append(_BEGINNING | {name: file_set[name] for name in file_set if name != "earlier"})
         require_fields(sets[-1], dict.fromkeys(_BEGINNING, int), where, remedy)
-        if not _is_shuffle(each["mixing"]):
+        if not _is_shuffle(file_set["mixing"]):
             raise damaged(where, remedy)
     return sets
 
 
 def _is_shuffle(numbers: list[int]) -> bool:
-    """Tell [], [window rows, tracks] and [window rows, most tracks, least tracks]."""
+    """Tell whether the field `mixing` has one of its three forms.
+
+    Those are `[]`, `[window rows, tracks]` and `[window rows, most tracks, least tracks]`.
+    """
     is_whole = all(type(each) is int and each > 0 for each in numbers)
     return is_whole and len(numbers) in (0, 2, 3) and numbers[2:] <= numbers[1:2]
 
 
 def state_of(record: JsonObject, step: int) -> JsonObject:
+    """Return the state that a user saves: a record and a training step."""
     return {"version": STATE_VERSION, "step": step, "input": copy.deepcopy(record)}
 
 
@@ -89,7 +99,7 @@ def opened_state(state: object) -> tuple[JsonObject, int]:
 
 
 def data_changes(before: JsonObject, now: JsonObject) -> list[str]:
-    """Describe how the files differ. A file that was only renamed has not changed."""
+    """Return phrases that say how the files differ, or none. A renamed file has not changed."""
     changes = _fingerprint_changes(before["data"], now["data"])
     if not changes and isinstance(before.get("content"), list):  # The first release wrote none.
         contents = zip(now["data"], before["content"], now.get("content", ()), strict=False)
@@ -99,6 +109,11 @@ def data_changes(before: JsonObject, now: JsonObject) -> list[str]:
 
 
 def _fingerprint_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
+    """Return phrases for the differences between two dicts from a file's name to its digest.
+
+    If the digests are the same and in the same order, there are none, whatever the names. If a was
+    renamed to b and c was added, the result is only that c is new.
+    """
     parts = {
         "new": [name for name in new if name not in old],
         "gone": [name for name in old if name not in new],
@@ -123,7 +138,10 @@ def _fingerprint_changes(old: dict[str, str], new: dict[str, str]) -> list[str]:
 def setting_changes(
     before: JsonObject, now: JsonObject, pipeline: Pipeline, ignored: Collection[str] = ()
 ) -> list[str]:
-    """Describe how the options and the steps differ. A vocabulary may have been extended."""
+    """Return phrases that say how the options and the chain of steps differ.
+
+    A vocabulary that has only been extended does not count, since the old values keep their ids.
+    """
     return [
         f"{name} was {old} and is now {new}"
         for name in before["settings"] | now["settings"]
@@ -133,7 +151,11 @@ def setting_changes(
 
 
 def _was_extended(old: object, new: object, pipeline: Pipeline) -> bool:
-    """Tell whether two settings are vocabularies, and the new one begins with the old."""
+    """Tell whether two settings are vocabularies, and the new one begins with the old.
+
+    A record holds only a vocabulary's summary, with its count and digest. So that many of today's
+    first values are summarized again, and compared with it.
+    """
     count = re.match(r"([\d,]+) values \(digest", str(old))
     tables: list[Encoder] = [t for chain in pipeline.inputs for t in chain.vocabularies.values()]
     return count is not None and any(
