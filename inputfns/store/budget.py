@@ -18,9 +18,9 @@ class MemoryShares(NamedTuple):
     whole: int
     """All the data, under a full permutation, which is planned for at most one budget."""
     window: int
-    """One window. They are planned at 0.35 budgets at most, and two are held at a time."""
+    """One shuffle window. It is planned at 0.35 budgets at most, and two are held at a time."""
     section: int
-    """One part of a window whose rows turned out larger than planned."""
+    """One part of a shuffle window whose rows turned out larger than planned."""
     held_pieces: int
     """Decoded pieces that the store keeps in memory, where that spares it the disk altogether."""
     dictionaries: int
@@ -32,7 +32,7 @@ class MemoryShares(NamedTuple):
     chunk: int
     """The rows that a decoder makes at a time, if they are as large as expected."""
     largest_chunk: int
-    """The same, if they are larger."""
+    """The most that a decoder makes at a time, if the rows are larger than expected."""
     blocks_ahead: int
     """The blocks that threads are gathering."""
     examples_ahead: int
@@ -48,6 +48,8 @@ class MemoryShares(NamedTuple):
 
 
 def divide(budget: int) -> MemoryShares:
+    """Return each part's limit. They overlap, so they add up to more than the budget."""
+
     def share(fraction: float, most: float = float("inf")) -> int:
         return max(int(min(fraction * budget, most)), LEAST_BYTES)
 

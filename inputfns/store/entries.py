@@ -1,7 +1,10 @@
-"""What the store holds: entries, each of which is some runs of bytes and an index to them.
+"""What the store holds: entries, each of which is some blobs of bytes and an index to them.
 
 An entry never changes once it is made. Its maker writes one *segment* after another, and then
 returns the index: any plain data that a reader needs to make sense of them.
+
+A maker is a function that is given `write`. It does not know whether its bytes go to memory, to
+scratch space or to `cache_dir`, and it may be called again if the first choice has no room.
 """
 
 from __future__ import annotations
@@ -23,7 +26,7 @@ class EntryKey(NamedTuple):
     parts: tuple[object, ...]
     """Text, numbers and tuples of them, whose `repr` is the same in every process."""
     is_lasting: bool = False
-    """Whether the parts tell the content in any process, and not only within one store."""
+    """Whether the parts identify the content in any process, and not only within one store."""
 
     def of(self, *more: object) -> EntryKey:
         """Return the key of something that is made from this key's content."""
@@ -36,7 +39,7 @@ def digest_of_parts(*parts: object) -> str:
 
 
 class Segment(Protocol):
-    """A run of bytes in memory or in a file. Any thread may read it."""
+    """A sequence of bytes in memory or in a file. Any thread may read it."""
 
     size: int
 
@@ -51,8 +54,8 @@ class Entry:
     """Segments, and the index that their maker returned.
 
     Attributes:
-        number: Tells it from one that was made again under the same key, which may be cut
-            otherwise.
+        number: Unique in this process. An entry that is made again under the same key may be cut
+            into other segments, and this tells the two apart.
     """
 
     def __init__(self, segments: Sequence[Segment], contents: Any) -> None:
@@ -71,7 +74,10 @@ Fill = Callable[[Write], Any]
 
 
 class NoRoom(Exception):
-    """The store cannot write an entry. Unlike an OSError, this cannot have come from its maker."""
+    """The store cannot write an entry.
+
+    It is not an OSError, so that it cannot be confused with the maker's failure to read its source.
+    """
 
     def __init__(self, cause: OSError) -> None:
         super().__init__(cause.strerror or str(cause))
@@ -80,6 +86,7 @@ class NoRoom(Exception):
 
 @contextlib.contextmanager
 def writing() -> Iterator[None]:
+    """Turn an OSError from the store's own writing into `NoRoom`."""
     try:
         yield
     except OSError as error:
@@ -87,7 +94,7 @@ def writing() -> Iterator[None]:
 
 
 def filled(fill: Fill, put: Callable[[Sequence[memoryview]], Segment]) -> Entry:
-    """Return the entry that `fill` makes. `put` finds the place for each of its segments."""
+    """Return the entry that `fill` makes. `put` stores each of its segments."""
     segments: list[Segment] = []
 
     def write(buffers: Sequence[memoryview]) -> int:

@@ -45,9 +45,12 @@ _SECONDS_FULL = 60  # A folder that is found full is not searched again for so l
 
 
 class CacheFolder:
+    """One process's access to the folder. Any thread may use it."""
+
     def __init__(self, cache_dir: str) -> None:
         self.path = Path(cache_dir, _SUBFOLDER)
         self._opened_at = time.time_ns()
+        # Until when the folder counts as full, and up to which budget.
         self._full_until, self._full_budget = 0.0, 0
         try:
             self._create()
@@ -87,7 +90,11 @@ class CacheFolder:
         return Entry(found, contents)
 
     def make(self, key: EntryKey, fill: Fill, budget: int, check_stop: Callable[[], None]) -> Entry:
-        """Return the entry, which this process or another fills, or raise NoRoom."""
+        """Return the entry, which this process or another fills, or raise NoRoom.
+
+        It first takes the lock on `NAME.part`. If another process has finished the entry by then,
+        that one is returned and `fill` is not called.
+        """
         path = self._path_of(key)
         segments: list[tuple[int, int]] = []
 
@@ -95,9 +102,9 @@ class CacheFolder:
             size = sum(map(len, buffers))
             with writing():
                 self._reserve(file, size, budget)
-                for each in buffers:
-                    while len(each):
-                        each = each[file.write(each) :]
+                for buffer in buffers:
+                    while len(buffer):
+                        buffer = buffer[file.write(buffer) :]
             segments.append((size, _checksum(buffers)))
             return len(segments) - 1
 
@@ -127,44 +134,56 @@ class CacheFolder:
             yield count
 
     def _reserve(self, file: io.FileIO, size: int, budget: int) -> None:
-        """Lengthen the file by so many bytes, and evict entries if they would exceed the budget."""
+        """Lengthen the file by `size` bytes and count them, or raise OverBudget.
+
+        If they would exceed the budget, entries are evicted first. That frees a sixteenth of the
+        budget more than is needed, so that the next segments need not search the folder again.
+        """
         if budget <= self._full_budget and time.monotonic() < self._full_until:
             raise OverBudget(budget)
         require_free_space(str(self.path), size)
         with self._count() as count:
             text = count.read(20)
-            used = int(text) if text.isdigit() else budget
-            if used + size > budget:
-                used = self._evict(budget - size - budget // 16)
-            fits = used + size <= budget
+            # A count that is missing or damaged is taken as full, which forces a recount.
+            folder_bytes = int(text) if text.isdigit() else budget
+            if folder_bytes + size > budget:
+                folder_bytes = self._evict(budget - size - budget // 16)
+            fits = folder_bytes + size <= budget
             count.seek(0)
-            count.write(b"%020d" % (used + size * fits))
+            count.write(b"%020d" % (folder_bytes + size * fits))
             file.truncate(file.tell() + size * fits)
         if not fits:
             self._full_until, self._full_budget = time.monotonic() + _SECONDS_FULL, budget
             raise OverBudget(budget)
 
     def _evict(self, most_bytes: int) -> int:
-        """Unlink entries, least recently used first, until so few bytes are left. Returns them.
+        """Unlink entries, least recently used first, down to `most_bytes`. Return the bytes left.
 
-        An entry that any process has used since this one began stays. Data that exceeds the budget
-        would otherwise push out, in each epoch, the very entries that the next one needs.
+        An entry that any process has used since this one opened the folder stays, so more may be
+        left. Data that exceeds the budget would otherwise push out, in each epoch, the very entries
+        that the next one needs.
         """
         files = []
-        for each in os.scandir(self.path):
+        for dir_entry in os.scandir(self.path):
             with contextlib.suppress(FileNotFoundError):
-                if _OURS.fullmatch(each.name) and not _remove_if_abandoned(each.path):
-                    status = each.stat()
-                    files.append((status.st_atime_ns, status.st_size, each.path))
-        used = sum(size for _, size, _ in files)
+                if _OURS.fullmatch(dir_entry.name) and not _remove_if_abandoned(dir_entry.path):
+                    status = dir_entry.stat()
+                    files.append((status.st_atime_ns, status.st_size, dir_entry.path))
+        folder_bytes = sum(size for _, size, _ in files)
         for accessed, size, path in sorted(files):
-            if used > most_bytes and accessed < self._opened_at and not path.endswith(".part"):
+            if (
+                folder_bytes > most_bytes
+                and accessed < self._opened_at
+                and not path.endswith(".part")
+            ):
                 Path(path).unlink(missing_ok=True)
-                used -= size
-        return used
+                folder_bytes -= size
+        return folder_bytes
 
 
 class _FileSegment:
+    """A segment of an entry's file. It is valid only while the file is the one that was found."""
+
     def __init__(
         self, path: Path, version: tuple[int, ...], start: int, size: int, checksum: int
     ) -> None:
@@ -172,6 +191,11 @@ class _FileSegment:
         self.size, self.is_checked = size, False
 
     def read(self, at: int, target: memoryview) -> None:
+        """Fill the target with the bytes from `at` on, or raise OSError if they are lost.
+
+        The first read takes the whole segment, to compare its checksum. A damaged file is unlinked,
+        so that it will be made again.
+        """
         with open(self._path, "rb", buffering=0) as file:
             if _version(os.fstat(file.fileno())) != self._version:
                 raise OSError(errno.ESTALE, "the entry was made again")
@@ -191,6 +215,7 @@ class _FileSegment:
 
 
 def _version(status: os.stat_result) -> tuple[int, ...]:
+    """Return what tells a file from another that was later made under its name."""
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
@@ -224,7 +249,10 @@ def _checksum(buffers: Sequence[memoryview]) -> int:
 
 @contextlib.contextmanager
 def _claimed(path: Path, check_stop: Callable[[], None]) -> Iterator[io.FileIO]:
-    """Wait until no other process writes this file, and yield it, empty. It is then removed."""
+    """Wait until no other process writes this file, and yield it, empty and locked.
+
+    Afterwards it is removed, unless the caller has renamed it.
+    """
     while True:
         with _opened_to_write(path) as file, contextlib.ExitStack() as stack:
             try:
@@ -249,6 +277,7 @@ def _opened_to_write(path: Path) -> io.FileIO:
 
 
 def _is_still(path: Path | str, handle: int) -> bool:
+    """Tell whether the path still names the file that is open as `handle`."""
     try:
         return os.path.samestat(os.stat(path), os.fstat(handle))
     except FileNotFoundError:
@@ -256,7 +285,10 @@ def _is_still(path: Path | str, handle: int) -> bool:
 
 
 def _remove_if_abandoned(path: str) -> bool:
-    """Remove a half-written entry whose writer was killed, and tell whether it was one."""
+    """Remove a half-written entry whose writer was killed, and tell whether it was one.
+
+    A living writer holds the file's lock, so a lock that can be taken shows that it is gone.
+    """
     if path.endswith(".part"):
         with contextlib.suppress(Busy), open(path, "rb") as file, holding(file.fileno()) as is_held:
             if is_held and _is_still(path, file.fileno()):
@@ -267,7 +299,10 @@ def _remove_if_abandoned(path: str) -> bool:
 
 @functools.cache
 def _code_digest() -> str:
-    """Another version of this library or of Arrow may decode otherwise, so it shares no entry."""
+    """Return a digest of this library's code and of Arrow's version.
+
+    Another version of either may decode differently, so it must share no entry.
+    """
     digest = hashlib.sha256(pa.__version__.encode())
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())

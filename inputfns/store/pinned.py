@@ -1,4 +1,9 @@
-"""Entries that the store may not evict, because no part of them can be made again alone."""
+"""Entries that the store may not evict, because no part of them can be made again alone.
+
+A text file or a stream has no pieces that can be read alone, so its source copies it here once and
+then reads the segments as its pieces. Row counts and orders rest on how it was cut. So content that
+has to be made again must come out with the same index, or reading it raises.
+"""
 
 from __future__ import annotations
 
@@ -49,6 +54,7 @@ class Pinned(Generic[T]):
         self._digest = "" if key is None else _digest_of(entry)
 
     def _made(self, fill: Callable[[Write], T]) -> Entry:
+        """Return the entry, in `cache_dir` if possible and else in memory or scratch space."""
         entry = self._key and self._store.lasting(self._key, fill)
         return entry or filled(fill, functools.partial(self._store.put_pinned, what=self._what))
 
@@ -68,7 +74,11 @@ class Pinned(Generic[T]):
         return batch.select([column for column in columns if column in present])
 
     def _with_segment(self, number: int, read: Callable[[Segment], U]) -> U:
-        """An entry that stands in for a lost one may be another process's, and damaged too."""
+        """Return `read(segment)`. If the segment is lost, make the entry again if possible.
+
+        It tries several times, because the entry that stands in for a lost one may be another
+        process's, and damaged too.
+        """
         segments, attempts = self._segments or self._made_again(None), _MOST_ATTEMPTS
         while True:
             try:
@@ -86,6 +96,7 @@ class Pinned(Generic[T]):
             segments = self._made_again(segments)
 
     def _made_again(self, lost: Sequence[Segment] | None) -> Sequence[Segment]:
+        """Return segments in place of the `lost` ones, which are None in a pickled copy."""
         assert self._key is not None and self._fill is not None
         with self._lock:
             # Another thread may have come first.
@@ -115,6 +126,7 @@ class Pinned(Generic[T]):
 
 
 def _digest_of(entry: Entry) -> str:
+    """Return a digest of an entry's index and its number of segments. Its bytes are not read."""
     return digest_of_parts(plain_data.dumps(entry.contents), len(entry.segments))
 
 

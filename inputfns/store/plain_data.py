@@ -39,6 +39,7 @@ def loads(text: bytes) -> Any:
 
 
 def _plain(value: Any) -> object:
+    """Return the value as JSON data, in which every list begins with the name of its kind."""
     value = value.item() if isinstance(value, np.generic) else value
     kind = type(value).__name__
     if value is None or isinstance(value, (bool, int, float, str)):
@@ -61,6 +62,7 @@ def _plain(value: Any) -> object:
 
 
 def _restored(plain: Any) -> Any:
+    """Undo `_plain`. An instance that is no tuple is made without calling its `__init__`."""
     if not isinstance(plain, list):
         return plain
     kind, *parts = plain

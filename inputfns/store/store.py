@@ -51,17 +51,20 @@ class Placement:
     disk_budget: int
     """It goes to scratch space, if the entries there then take no more than this."""
     cache_budget: int
-    """The same for `cache_dir`, which is tried first."""
+    """It goes to `cache_dir`, which is tried first, if that then holds no more than this."""
     is_needed: bool
     """Whether this very pass will decode the rows many times over if they find no room."""
     eviction_order: Callable[[Sequence[EntryKey]], Sequence[EntryKey]]
-    """From the keys in scratch space, least recently used first, to those that may go, in turn."""
+    """Gets the keys in scratch space, least recently used first, and returns those to evict."""
     check_stop: Callable[[], None]
     """Called while waiting for another thread or process to make the same entry."""
 
 
 class Store:
-    """Any thread may use it. A pickled copy is empty, and has the same `cache_dir`."""
+    """Holds entries by key. Any thread may use it.
+
+    A pickled copy is empty, and has the same `cache_dir`.
+    """
 
     def __init__(
         self, cache_dir: str | None = None, disk_budget: int = DEFAULT_DISK_BUDGET
@@ -78,7 +81,11 @@ class Store:
         mend_after_fork(self)
 
     def after_fork(self) -> None:
-        """The parent goes on using its scratch files, so a child needs new ones."""
+        """Start with empty scratch space and a new lock.
+
+        The constructor calls this, and so does a forked child, whose parent goes on using the old
+        files.
+        """
         self._changed = threading.Condition()
         self._being_made: set[EntryKey] = set()
         self._scratch = SpillCache()
@@ -101,6 +108,7 @@ class Store:
         return key in self._read_before
 
     def find(self, key: EntryKey) -> Entry | None:
+        """Return the entry from wherever it is held, or None. Eviction counts this as a use."""
         with self._changed:
             if key in self._in_scratch:
                 self._in_scratch.move_to_end(key)
@@ -113,7 +121,10 @@ class Store:
         return entry
 
     def keep(self, key: EntryKey, fill: Fill, placement: Placement) -> Entry | None:
-        """Return the entry, which is made unless it is held. None means that there is no room."""
+        """Return the entry, which is made unless it is held. None means that there is no room.
+
+        It tries `cache_dir`, then memory, then scratch space, and `fill` may be called for each.
+        """
         with self._making(key, placement.check_stop):
             entry = self.find(key) or self._to_folder(
                 key, fill, placement.cache_budget, placement.check_stop
@@ -133,7 +144,7 @@ class Store:
 
     @contextlib.contextmanager
     def _making(self, key: EntryKey, check_stop: Callable[[], None]) -> Iterator[None]:
-        """Wait until no other thread is making this entry."""
+        """Wait until no other thread is making this entry, and then keep the others waiting."""
         with self._changed:
             while key in self._being_made:
                 check_stop()
@@ -149,6 +160,7 @@ class Store:
     def _to_folder(
         self, key: EntryKey, fill: Fill, budget: int, check_stop: Callable[[], None]
     ) -> Entry | None:
+        """Make the entry in `cache_dir`. Return None if it does not belong or fit there."""
         if self._folder is None or not key.is_lasting or not budget:
             return None
         with self._warning_of(f"cache_dir, {self.cache_dir}", "Free some space there."):
@@ -157,6 +169,11 @@ class Store:
         return None
 
     def _to_memory(self, key: EntryKey, fill: Fill, most_bytes: int) -> Entry | None:
+        """Make the entry in memory. Return None if all entries there would exceed `most_bytes`.
+
+        Each segment is counted as it is written, since other threads are filling entries too.
+        `taken` is what must be given back if this entry is not completed.
+        """
         taken = 0
 
         def put(buffers: Sequence[memoryview]) -> Segment:
@@ -180,6 +197,12 @@ class Store:
                 self._memory_bytes -= taken
 
     def _to_scratch(self, key: EntryKey, fill: Fill, placement: Placement) -> Entry | None:
+        """Make the entry in scratch space, evicting others as the placement allows, or return None.
+
+        Room for the expected size is made first, so that nothing is decoded for an entry that
+        cannot fit.
+        """
+
         def put(buffers: Sequence[memoryview]) -> Segment:
             while True:
                 try:
@@ -205,7 +228,7 @@ class Store:
         return None
 
     def _evict(self, size: float, placement: Placement) -> bool:
-        """Free so many bytes of scratch space. If there are not so many to free, free none."""
+        """Free `size` bytes of scratch space and return True. If that many cannot go, free none."""
         with self._changed:
             victims = []
             for key in placement.eviction_order(list(self._in_scratch)) if size > 0 else ():
@@ -245,7 +268,10 @@ class Store:
         return compute() if entry is None else entry.contents
 
     def put_pinned(self, buffers: Sequence[memoryview], what: str) -> Segment:
-        """Hold a segment of a pinned entry. `what` names it, in the error for a lack of room."""
+        """Hold a segment of a pinned entry. `what` names it, in the error for a lack of room.
+
+        A store's first 8 MiB of them stay in memory, and the rest go to a scratch file.
+        """
         size = sum(map(len, buffers))
         with required_space(what):
             with self._changed:
