@@ -1,4 +1,10 @@
-"""Brings flat Arrow values to a tensor's type, and refuses any change that would spoil one."""
+"""Brings flat Arrow values to a tensor's type, and refuses any change that would spoil one.
+
+`fields.py` asks here which dtype a column gets, and `decode.py` has the values converted. A value
+that does not fit raises `BadValue` with its index, from which `decode.py` works out the row. Dates,
+times and durations become int64 counts of a unit, which is the microsecond unless `dtypes` names
+another.
+"""
 
 from __future__ import annotations
 
@@ -48,7 +54,12 @@ def natural_dtype(kind: pa.DataType) -> np.dtype | None:
 
 
 def target(name: str, asked: Any, kind: pa.DataType, own: np.dtype | None) -> tuple[np.dtype, str]:
-    """Return the dtype and time unit that an entry of `dtypes` asks for."""
+    """Return the dtype and time unit that an entry of `dtypes` asks for.
+
+    `kind` is the column's Arrow type, and `own` the dtype that it gets by default. For a column of
+    timestamps, "datetime64" with the unit D gives int64 and "D". Where no unit is asked for, it is
+    "us". Bytes that are asked for as a string stay bytes.
+    """
     dtype = dtype_of(name, asked)
     if dtype.kind in "Mm":
         unit, count = np.datetime_data(dtype)
@@ -64,7 +75,11 @@ def target(name: str, asked: Any, kind: pa.DataType, own: np.dtype | None) -> tu
 
 
 def fill_value(name: str, fill: Any, dtype: np.dtype, unit: str, kind: pa.DataType) -> Any:
-    """Return the fill as a value of the column's type."""
+    """Return a fill or a padding as a value of `dtype`, or raise if that cannot hold it.
+
+    Text is returned as bytes. If the Arrow type `kind` is a time, the fill may be one too:
+    "1970-01-03" for a column of dates with the unit "D" gives 2.
+    """
     try:
         if dtype.kind in "SU":
             if isinstance(fill, (str, bytes)):
@@ -94,12 +109,17 @@ def _as_time(value: Any, kind: pa.DataType) -> Any:
 
 
 def dtype_name(dtype: np.dtype) -> str:
-    """Return TensorFlow's name for it."""
+    """Return TensorFlow's name for a dtype. Text and bytes are both "string"."""
     return "string" if dtype.kind in "SUO" else dtype.name
 
 
 def convert(values: pa.Array, dtype: np.dtype, unit: str) -> Any:
-    """Return values without nulls as a flat NumPy array or, for strings, as large_binary."""
+    """Return values without nulls as a flat NumPy array or, for strings, as large_binary.
+
+    Times are counted in `unit`. Text and decimals are first parsed as the widest type of the right
+    kind, such as int64 for int8, and then narrowed like any other numbers. Raises `BadValue` for a
+    value that does not fit.
+    """
     kind = values.type
     if pa.types.is_null(kind):
         return pa.array([], pa.large_binary()) if dtype.kind in "SU" else np.empty(0, dtype)
@@ -117,6 +137,7 @@ def convert(values: pa.Array, dtype: np.dtype, unit: str) -> Any:
 
 
 def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Return Arrow's cast of the values, or raise `BadValue` for the first that it fails on."""
     try:
         return values.cast(kind)
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
@@ -127,13 +148,24 @@ def _cast(values: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def _count_time(values: pa.Array, unit: str) -> np.ndarray:
+    """Return dates, times or durations as int64 counts of `unit`.
+
+    A coarser unit rounds down: 1,500 ms are 1 s, and -1,500 ms are -2 s. A finer unit raises
+    `BadValue` where the count would overflow.
+    """
     kind = values.type
-    own = "D" if pa.types.is_date32(kind) else "ms" if pa.types.is_date64(kind) else kind.unit
+    stored_unit = (
+        "D" if pa.types.is_date32(kind) else "ms" if pa.types.is_date64(kind) else kind.unit
+    )
     counts = values.view(pa.int32() if kind.bit_width == 32 else pa.int64()).to_numpy()
     counts = counts.astype(np.int64, copy=False)
-    if NANOSECONDS[own] <= NANOSECONDS[unit]:
-        return counts if own == unit else counts // (NANOSECONDS[unit] // NANOSECONDS[own])
-    factor = NANOSECONDS[own] // NANOSECONDS[unit]
+    if NANOSECONDS[stored_unit] <= NANOSECONDS[unit]:
+        return (
+            counts
+            if stored_unit == unit
+            else counts // (NANOSECONDS[unit] // NANOSECONDS[stored_unit])
+        )
+    factor = NANOSECONDS[stored_unit] // NANOSECONDS[unit]
     most = np.iinfo(np.int64).max // factor
-    refuse((counts > most) | (counts < -most), counts, f" {own}")
+    refuse((counts > most) | (counts < -most), counts, f" {stored_unit}")
     return counts * factor

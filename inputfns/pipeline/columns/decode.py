@@ -1,4 +1,12 @@
-"""Decodes Arrow chunks into columns, under the null rule."""
+"""Decodes a source's Arrow batches into columns, one for each field.
+
+Decoding flattens a field's values, casts them, and nests them again in the form that `ops.py`
+describes. The result never holds a null. A null becomes the field's fill, a null list then becomes
+empty, and a vocabulary gives a null its own id. Any other null raises a `NullError` that names the
+row.
+
+Nothing is kept here from one call to the next, so any thread may decode.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +45,7 @@ from inputfns.sources.remote_reads import read_head
 from inputfns.sources.schemas import is_text_dictionary, takeable
 from inputfns.support.casts import BadValue
 
-_MOST_TEXTS_A_ROW = 8
+_MOST_TEXTS_A_ROW = 8  # A dictionary with more texts for each row is spelled out.
 _INT64 = np.dtype(np.int64)
 
 DictionaryIds = dict[str, tuple[pa.Array, np.ndarray]]
@@ -45,7 +53,7 @@ DictionaryIds = dict[str, tuple[pa.Array, np.ndarray]]
 
 
 class NullError(InputError):
-    """A null where none may be."""
+    """A null in a column that has no fill."""
 
 
 def null_error(field: FieldSpec, location: RowLocation | None, row: int) -> NullError:
@@ -93,7 +101,12 @@ def decode(
 
 
 def _mask(array: pa.Array, field: FieldSpec, location: RowLocation) -> Column:
-    """Return where a column has nulls. A null list inside another list cannot be told so."""
+    """Return the column of a field with `mask_of`: True for each null value, or each null list.
+
+    For the rows `[1, None]` and None, the mask of "values" is `[False, True]` and `[]`, and the
+    mask of "lists" is False and True. Neither can express a null list inside another list, so the
+    mask of "values" raises for one.
+    """
     if is_text_dictionary(array.type) and not array.dictionary.null_count:
         array = array.indices  # so that the text is not spelled out
     flat = _Flat.of(array, field)
@@ -101,6 +114,7 @@ def _mask(array: pa.Array, field: FieldSpec, location: RowLocation) -> Column:
         is_null = np.zeros(len(array), bool)
         is_null[flat.null_lists] = True
         return is_null
+    # `null_rows` goes from the outermost depth inward. Skip the two depths that the masks cover.
     if inner := flat.null_rows[bool(len(flat.null_lists)) : -1 if flat.values.null_count else None]:
         raise null_error(field, location, inner[0][0])
     is_null = (
@@ -125,7 +139,12 @@ def present_values(batch: pa.RecordBatch, field: FieldSpec, location: RowLocatio
 def _keys(
     array: pa.Array, field: FieldSpec, location: RowLocation
 ) -> tuple[pa.Array, list[Level], np.ndarray | None]:
-    """Return flat values as a vocabulary holds them, their nesting, and a mask of any blanks."""
+    """Return what a vocabulary looks up: a field's flat values, their levels, and their nulls.
+
+    The values are int64, or text that may be coded. A null that has no fill is replaced by a blank,
+    and marked in the mask, so that it is not taken for a real 0 or empty text. The mask is None if
+    there is no such null. A NumPy column comes without levels.
+    """
     filled = field.with_blank_fill()
     if not field.is_string:
         filled = dataclasses.replace(filled, dtype=_INT64)
@@ -142,6 +161,11 @@ def _keys(
 def _ids(
     array: pa.Array, field: FieldSpec, location: RowLocation, known: DictionaryIds | None
 ) -> Column:
+    """Return the column of an encoded field: the id of each of its values.
+
+    For coded text, the dictionary is looked up instead of the rows, if it is no longer than they
+    are or if `known` can keep its ids for the next chunk.
+    """
     assert field.unencoded is not None and field.vocabulary is not None
     values, levels, is_null = _keys(array, field.unencoded, location)
     if is_coded(values) and (known is not None or len(values.dictionary) <= len(values)):
@@ -181,7 +205,12 @@ def decode_head(source: BaseSource, piece: int, fields: Sequence[FieldSpec], row
 
 
 def _as_coded(array: pa.Array, field: FieldSpec, any_size: bool = False) -> pa.Array | None:
-    """Return None unless it is a dictionary of text that is not much longer than the array."""
+    """Return a dictionary of text as a coded column, or None if it must be decoded as plain text.
+
+    That is so for any other type, for a null that is in the dictionary or has no fill, and, without
+    `any_size`, for a dictionary that is much longer than the array. Null rows get the code of the
+    fill, which is added to the dictionary.
+    """
     if not is_text_dictionary(array.type):
         return None
     texts, codes = array.dictionary, array.indices
@@ -218,12 +247,17 @@ def find_nulls(batch: pa.RecordBatch, field: FieldSpec) -> tuple[int, np.ndarray
 
 @dataclasses.dataclass
 class _Flat:
-    """A field's values in one flat array, and how they nest. A null list counts as empty."""
+    """A field's values in one flat array, and how they nest. A null list counts as empty.
+
+    The rows `[1, None]`, None and `[3]` give the values `[1, None, 3]` and one level with the
+    offsets `[0, 2, 2, 3]`. `null_rows` is `[[1], [0]]`: row 1 has a null list, and row 0 a null
+    value.
+    """
 
     values: pa.Array
     levels: list[Level] = dataclasses.field(default_factory=list)
     null_rows: list[np.ndarray] = dataclasses.field(default_factory=list)
-    """The rows with a null, for each depth that has any."""
+    """The rows with a null, for each depth that has any, outermost first. A row may repeat."""
     null_lists: np.ndarray = dataclasses.field(default_factory=lambda: np.zeros(0, np.int64))
     """The rows whose outermost list is null."""
 
@@ -236,6 +270,10 @@ class _Flat:
         return flat
 
     def _descend(self, path: list[str]) -> bool:
+        """Take one layer of nesting or encoding off `values`. Returns False if none was left.
+
+        A struct or a map uses up the first name of `path`, to choose the field.
+        """
         array, kind = self.values, self.values.type
         if pa.types.is_primitive(kind):
             return False
@@ -265,23 +303,30 @@ class _Flat:
         return True
 
     def _enter_list(self, array: pa.Array) -> None:
+        """Replace lists of varying length by their values, and add their offsets as a level."""
         self._note_nulls(array)
         if array.null_count and not self.levels:
             self.null_lists = self.null_rows[-1]
-        plain = pa.types.is_list(array.type) or pa.types.is_large_list(array.type)
-        if plain and len(array) and not array.null_count:
-            own = array.offsets.to_numpy()
-            offsets = np.subtract(own, own[0], dtype=np.int64)
+        has_offsets = pa.types.is_list(array.type) or pa.types.is_large_list(array.type)
+        if has_offsets and len(array) and not array.null_count:
+            stored_offsets = array.offsets.to_numpy()
+            offsets = np.subtract(stored_offsets, stored_offsets[0], dtype=np.int64)
         else:
             offsets = np.zeros(len(array) + 1, np.int64)
             lengths = (
-                array.value_lengths() if plain else pc.if_else(array.is_valid(), array.sizes, 0)
+                array.value_lengths()
+                if has_offsets
+                else pc.if_else(array.is_valid(), array.sizes, 0)
             )
             np.cumsum(lengths.fill_null(0).to_numpy(), out=offsets[1:])
         self.levels.append(offsets)
         self.values = array.flatten()
 
     def _enter_fixed(self, array: pa.Array, shape: Sequence[int]) -> None:
+        """Replace fixed-size lists by their values, and add a level for each size in `shape`.
+
+        A null list keeps its size, and all its values become null.
+        """
         size, length = array.type.list_size, len(array)
         self.values = array.values.slice(array.offset * size, length * size)
         if not size:
@@ -291,16 +336,19 @@ class _Flat:
             self.values = takeable(self.values).take(
                 pa.array(np.arange(length * size), mask=under_null)
             )
-        for each in shape:
-            self.levels.append((length, each))
-            length *= each
+        for dim in shape:
+            self.levels.append((length, dim))
+            length *= dim
 
     def _note_nulls(self, array: pa.Array) -> None:
         if array.null_count:
             self.null_rows.append(self.rows_of(np.flatnonzero(_null_mask(array))))
 
     def rows_of(self, indices: np.ndarray) -> np.ndarray:
-        """Return the rows that hold these of the values."""
+        """Return the row that holds each of these indices into the values.
+
+        Under the offsets `[0, 2, 2, 3]`, the values 1 and 2 lie in the rows 0 and 2.
+        """
         for level in reversed(self.levels):
             if isinstance(level, tuple):
                 indices = indices // level[1]
@@ -310,6 +358,12 @@ class _Flat:
 
 
 def _decode(array: pa.Array, field: FieldSpec, location: RowLocation) -> Column:
+    """Return one field's column, cast to its dtype and with its nulls filled.
+
+    Numbers, and lists of numbers, that need neither are used where they lie. Anything else is
+    flattened and converted without its nulls, which are filled afterwards, since the fill has the
+    new type already.
+    """
     if (
         len(array)
         and not field.dims
@@ -377,11 +431,16 @@ def _as_stored(dtype: np.dtype) -> pa.DataType:
 
 
 def _filled(values: Column, present: np.ndarray, field: FieldSpec) -> Column:
+    """Return the values at the positions that are `present`, and the fill at the others.
+
+    The values 7 and 8 under the mask True, False, True give 7, the fill, and 8.
+    """
     if isinstance(values, np.ndarray):
         result = np.full(len(present), field.fill, field.dtype)
         result[present] = values
         return result
     choices = pa.concat_arrays([pa.array([field.fill], values.type), values])
+    # Choice 0 is the fill, and choice n is the n-th value.
     return choices.take(np.cumsum(present) * present)
 
 

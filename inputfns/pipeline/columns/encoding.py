@@ -1,4 +1,9 @@
-"""Turns text or integers into ids. `Vocabulary` adds what users call."""
+"""Turns text or integers into ids.
+
+`Encoder` is the base class of the public `Vocabulary`, which adds the methods that users call. What
+the pipeline needs is in functions here, so that it does not show among those methods. An encoder's
+values never change, and its lookup tables are built on first use.
+"""
 
 from __future__ import annotations
 
@@ -35,18 +40,25 @@ class Encoder:
 
     @functools.cached_property
     def _known(self) -> tuple[pa.Array, np.ndarray]:
-        """The values that have ids of their own, and after the null's id, each of theirs.
+        """The values that have ids of their own, and a table of ids.
 
-        Reserved text in a vocabulary of integers only holds its place, and the other way round.
+        Entry 0 of the table is the null's id, and entry n that of the n-th value. In the example
+        above, the values are "<pad>", "a" and "b", and the table is `[1, 0, 4, 5]`.
+
+        Reserved text in a vocabulary of integers uses up its id but matches no value. So does a
+        reserved integer in a vocabulary of text.
         """
-        is_text, first = pa.types.is_large_binary(self._keys.type), len(self._reserved) + 1
-        own = [at for at, each in enumerate(self._reserved) if isinstance(each, int) != is_text]
-        reserved = pa.array([self._reserved[at] for at in own], self._keys.type)
-        value_ids = np.arange(len(self._keys)) + first + self._hash_buckets
-        ids = np.concatenate([np.array([len(self._reserved), *own]), value_ids])
-        return pa.concat_arrays([reserved, self._keys]) if own else self._keys, ids
+        is_text, after_null = pa.types.is_large_binary(self._keys.type), len(self._reserved) + 1
+        reserved_ids = [
+            at for at, each in enumerate(self._reserved) if isinstance(each, int) != is_text
+        ]
+        reserved = pa.array([self._reserved[at] for at in reserved_ids], self._keys.type)
+        value_ids = np.arange(len(self._keys)) + after_null + self._hash_buckets
+        ids = np.concatenate([np.array([len(self._reserved), *reserved_ids]), value_ids])
+        return pa.concat_arrays([reserved, self._keys]) if reserved_ids else self._keys, ids
 
     def __getstate__(self) -> dict[str, object]:
+        """Leave out the cached properties, which a copy builds again."""
         cached = vars(Encoder) | vars(type(self))
         return {name: value for name, value in vars(self).items() if name not in cached}
 
@@ -65,12 +77,16 @@ class Encoder:
 
 
 def holds_text(table: Encoder) -> bool | None:
-    """Return None for an empty table, which fits any column."""
+    """Tell whether the values are text. Returns None for an empty table, which fits any column."""
     return pa.types.is_large_binary(table._keys.type) if len(table._keys) else None
 
 
 def summary_of(table: Encoder, first: int | None = None) -> str:
-    """Return words that tell any two tables apart, or two tables' `first` values."""
+    """Return a short description that differs between any two tables.
+
+    With `first`, it describes the table as if it had only its first so many values. A resume uses
+    that to recognize a vocabulary that has only grown.
+    """
     if first is not None:
         table = Encoder(table._keys[:first], table._reserved, table._hash_buckets)
     summary = f"{len(table._keys):,} values (digest {table._digest})"
@@ -80,7 +96,10 @@ def summary_of(table: Encoder, first: int | None = None) -> str:
 
 
 def known_of(table: Encoder) -> tuple[pa.Array, np.ndarray, int]:
-    """Return the values with ids of their own, the null's id and theirs, and the hash buckets."""
+    """Return the values with ids of their own, the table of ids, and the number of hash buckets.
+
+    The table holds the null's id, and then the id of each value.
+    """
     return *table._known, table._hash_buckets
 
 
@@ -89,24 +108,32 @@ def null_id_of(table: Encoder) -> int:
 
 
 def places_of(table: Encoder, values: pa.Array) -> np.ndarray:
-    """Return where each value stands among those with ids of their own, from 1, or else 0."""
+    """Return each value's position among the values with ids of their own, or 0 if it is unknown.
+
+    Positions count from 1. In the example of `Encoder`, "b", "zebra" and "<pad>" give 3, 0 and 1.
+    """
     keys, _ = table._known
     if not len(keys) or not len(values) or keys.type != values.type:
         return np.zeros(len(values), np.int64)
     seed, index = table._index
-    places = index.get_indexer(hash_values(values, seed)).astype(np.int64, copy=False) + 1
-    if pa.types.is_large_binary(keys.type):  # The hash of an integer is one-to-one.
-        places *= ops.numbers_of(pc.equal(keys.take(np.maximum(places - 1, 0)), values))
-    return places
+    positions = index.get_indexer(hash_values(values, seed)).astype(np.int64, copy=False) + 1
+    # An unknown text may share a known one's hash. The hash of an integer is one-to-one.
+    if pa.types.is_large_binary(keys.type):
+        positions *= ops.numbers_of(pc.equal(keys.take(np.maximum(positions - 1, 0)), values))
+    return positions
 
 
 def ids_of(table: Encoder, values: pa.Array) -> np.ndarray:
-    """Return the int64 ids of values that have the keys' type, and no nulls."""
-    places = places_of(table, values)
+    """Return the int64 ids of values that have the keys' type, and no nulls.
+
+    Without reserved values and hash buckets, a value's id is its position from `places_of`.
+    """
+    positions = places_of(table, values)
     if not (table._reserved or table._hash_buckets):
-        return places
-    ids = table._known[1][places]
-    if table._hash_buckets and len(unknown := np.flatnonzero(places == 0)):
+        return positions
+    ids = table._known[1][positions]
+    if table._hash_buckets and len(unknown := np.flatnonzero(positions == 0)):
         hashes = (hash_values(values.take(unknown)) >> np.uint64(1)).view(np.int64)
+        # These hold the null's id so far, and the buckets come right after that.
         ids[unknown] += 1 + hashes % table._hash_buckets
     return ids

@@ -1,4 +1,13 @@
-"""The type table: which tensors an Arrow column becomes. Each has a FieldSpec."""
+"""The type table: which tensors an Arrow column becomes.
+
+Each such tensor is a *field*, described by a `FieldSpec`. A plain column is one field, a struct has
+one for each of its leaves, and a map has "keys" and "values". Each list on the way adds a
+dimension. So a column `cart` that holds lists of structs of `item` and `price` has the fields
+"cart.item" and "cart.price", both with the `dims` `(None,)`.
+
+Fields follow from the schema and the options alone. So a type that cannot become a tensor is
+refused here, before any row is decoded.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +30,15 @@ from inputfns.sources.schemas import MAX_NESTING
 
 T = TypeVar("T")
 
+# Extension types that are stored as integers, and the type that each stands for.
 _LOGICAL_TYPES = {"arrow.bool8": pa.bool_(), "pandas.period": pa.timestamp("us")}
 pa.array(pd.array([], "period[D]"))  # This has pandas register its types, so that files show them.
 
 
 @dataclasses.dataclass(frozen=True)
 class FieldSpec:
+    """One tensor of a column: where its values lie, their type and shape, and their options."""
+
     column: str
     path: tuple[str, ...]
     """The struct fields that lead from the column to the values."""
@@ -37,6 +49,7 @@ class FieldSpec:
     unit: str = "us"
     """The unit in which a date, time or duration is counted."""
     fill: object = None
+    """The value that stands in for a null, or None if there is none."""
     is_coded: bool = False
     """Whether it is dictionary-encoded text, which is carried as codes until the last moment."""
     is_as_stored: bool = False
@@ -63,7 +76,7 @@ class FieldSpec:
 
     @property
     def names(self) -> list[str]:
-        """The names under which an option may mean it: from its column's down to its own."""
+        """The names by which an option can refer to it: "a", "a.b" and "a.b.c" for "a.b.c"."""
         return _names(self.column, self.path)
 
     @property
@@ -91,11 +104,17 @@ class FieldSpec:
         )
 
     def alone(self) -> FieldSpec:
-        """The same, for values that are a column of their own, and no longer part of a struct."""
+        """As `as_made`, for values that have been taken out of their struct.
+
+        The field "b" of the column "a" becomes a column of its own, with the name "a.b".
+        """
         return FieldSpec(self.name, (), self.dims, self.dtype, is_from_step=self.is_from_step)
 
     def with_blank_fill(self) -> FieldSpec:
-        """Return a field that refuses nothing. Unless it has a fill, it gets 0 or empty text."""
+        """Return a copy that decodes any null, and does not check weights.
+
+        Unless it has a fill already, a null becomes a *blank*: 0, or empty text.
+        """
         blank = b"" if self.is_string else 0
         fill = blank if self.fill is None else self.fill
         return dataclasses.replace(self, fill=fill, is_weight=False)
@@ -104,6 +123,7 @@ class FieldSpec:
         """Return so many rows of zeros, empty text or empty lists."""
         if self.is_array:
             return np.zeros((rows, *self.shape), self.dtype)
+        # How many outermost ragged lists there are or, if no dimension is ragged, how many texts.
         cells = rows * math.prod(self.shape[: (*self.dims, None).index(None)])
         first, *others, values = self.flat_dtypes
         inner = [np.zeros(1, dtype) for dtype in others]
@@ -111,12 +131,16 @@ class FieldSpec:
 
     @property
     def flat_dtypes(self) -> list[np.dtype]:
-        """The dtypes of the `flat_arrays` of a column of text or lists."""
+        """The dtypes of the arrays that `ops.flat_arrays` gives for its text or lists."""
         offsets = [np.dtype(np.int64)] * (self.dims.count(None) + self.is_string)
         return [*offsets, np.dtype(np.uint8) if self.is_string else self.dtype]
 
     def from_flat(self, rows: int, arrays: Sequence[np.ndarray]) -> Column:
-        """Undo `flat_arrays`."""
+        """Return the column of so many rows that `ops.flat_arrays` took apart.
+
+        For lists of numbers, the offsets `[0, 2, 3]` and the values `[7, 8, 9]` give the rows `[7,
+        8]` and `[9]`. Offsets count from their first, so `[5, 7, 8]` gives the same.
+        """
         offsets = (each - each[0] if each[0] else each for each in arrays[:-1])
         levels: list[Level] = []
         for size in self.dims:
@@ -131,7 +155,10 @@ class FieldSpec:
 
 
 def column_of(name: str, schema: pa.Schema) -> str:
-    """Return the struct column that a dotted name lies in, and otherwise the name."""
+    """Return the struct column that a dotted name lies in, and otherwise the name.
+
+    "user.age" gives "user" if that column is nested, and no column is itself called "user.age".
+    """
     first = name.partition(".")[0]
     is_dotted = name not in schema.names and first in schema.names
     return first if is_dotted and pa.types.is_nested(schema.field(first).type) else name
@@ -155,7 +182,10 @@ def fields_of(
 
 
 def encoded(field: FieldSpec, vocabulary: Encoder | None) -> FieldSpec:
-    """Return the field of its ids, if there is a vocabulary. A null then needs no fill."""
+    """Return the field that holds this field's ids, or without a vocabulary the field itself.
+
+    A null has an id of its own, so an encoded field needs no fill from the user.
+    """
     if vocabulary is None:
         return field
     require_encodable(field)
@@ -222,7 +252,11 @@ def tensor_shape(kind: pa.DataType) -> list[int] | None:
 
 
 def foreign_dtype(kind: pa.DataType) -> np.dtype | None:
-    """Return the NumPy dtype that this type stands in for, if it does."""
+    """Return the NumPy dtype that this type stands in for, or None.
+
+    Values that Arrow has no type for, such as complex numbers, travel as fixed-size lists whose
+    metadata names their dtype.
+    """
     metadata = kind.value_field.metadata if pa.types.is_fixed_size_list(kind) else None
     name = (metadata or {}).get(NUMPY_DTYPE)
     return np.dtype(name.decode()) if name else None
@@ -231,6 +265,12 @@ def foreign_dtype(kind: pa.DataType) -> np.dtype | None:
 def _walk(
     column: str, kind: pa.DataType, path: tuple[str, ...], dims: tuple[int | None, ...]
 ) -> Iterator[tuple[tuple[str, ...], tuple[int | None, ...], pa.DataType]]:
+    """Yield the path, the dimensions and the Arrow type of each leaf within a type.
+
+    `path` and `dims` are those of the way down to `kind`. A map from text to lists of floats yields
+    the path `("keys",)` with the dimensions `(None,)`, and `("values",)` with `(None, None)`.
+    Dictionaries and other encodings are looked through.
+    """
     if len(path) + len(dims) > MAX_NESTING:
         raise _refusal(column, f"it is nested more than {MAX_NESTING} deep, which is the limit")
     if (shape := tensor_shape(kind)) is not None:
@@ -265,13 +305,20 @@ def _walk(
 
 
 def _require_known(column: str, arrow_field: pa.Field) -> None:
-    """An extension type that no loaded library has registered shows only in the metadata."""
+    """Raise if the field has an unregistered extension type whose storage would be misread.
+
+    An extension type that no loaded library has registered shows only in the metadata.
+    """
     if name := (arrow_field.metadata or {}).get(b"ARROW:extension:name"):
         _require_plain_storage(column, name.decode(errors="replace"), arrow_field.type)
 
 
 def _require_plain_storage(column: str, extension: str, storage: pa.DataType) -> None:
-    """Text, floats and lists mean what they hold. A whole number may be any kind of code."""
+    """Raise unless the values of an extension type can be read as they are stored.
+
+    Stored text, floats and lists mean what they hold. A stored integer may be any kind of code, so
+    it is refused, as are opaque and variant types.
+    """
     if extension == "arrow.opaque":
         raise _refusal(column, "only its maker can read its type")
     if pa.types.is_integer(storage) or "variant" in extension:
@@ -290,19 +337,24 @@ def _field(
     dtypes: Mapping[str, object],
     fills: Mapping[str, object],
 ) -> FieldSpec:
+    """Return the `FieldSpec` of one leaf that `_walk` found, under `dtypes` and `fills`.
+
+    Its dtype is the one that `dtypes` asks for, or else that of its Arrow type. A column of nothing
+    but nulls has no such type, and takes that of its fill.
+    """
     names = _names(column, path)
     name = names[-1]
     asked, fill = most_specific(dtypes, names), most_specific(fills, names)
     drops_nulls, fill = fill is DROP, None if fill is DROP else fill
-    own = foreign_dtype(kind) or casts.natural_dtype(kind)
-    if own is None and not pa.types.is_null(kind):
+    natural = foreign_dtype(kind) or casts.natural_dtype(kind)
+    if natural is None and not pa.types.is_null(kind):
         raise _refusal(name, f"TensorFlow has nothing like its type, {kind}")
     if asked is not None:
-        dtype, unit = casts.target(name, asked, kind, own)
-    elif own is not None:
-        dtype, unit = own, "us"
+        dtype, unit = casts.target(name, asked, kind, natural)
+    elif natural is not None:
+        dtype, unit = natural, "us"
     elif fill is not None:
-        dtype, unit = casts.target(name, np.asarray(fill).dtype, kind, own)
+        dtype, unit = casts.target(name, np.asarray(fill).dtype, kind, natural)
     else:
         raise InputError(
             f"column {name!r} holds no value, so it has no type.",
@@ -322,7 +374,9 @@ def _field(
     as_stored = asked is None and fill is None and not path
     is_moment = (pa.types.is_timestamp(kind) or pa.types.is_date(kind)) and dtype.kind not in "SU"
     is_cast = (
-        own is not None and own != dtype and not (pa.types.is_temporal(kind) and dtype.kind in "SU")
+        natural is not None
+        and natural != dtype
+        and not (pa.types.is_temporal(kind) and dtype.kind in "SU")
     )
     return FieldSpec(
         column,
@@ -333,7 +387,7 @@ def _field(
         fill,
         is_as_stored=as_stored,
         drops_nulls=drops_nulls,
-        stored_dtype=own if is_cast else None,
+        stored_dtype=natural if is_cast else None,
         is_moment=is_moment,
     )
 

@@ -1,4 +1,9 @@
-"""The `filters` argument: which rows pass. Inputs and shards both go by it."""
+"""The `filters` argument: tells which rows pass.
+
+Filters come as a `pyarrow.compute` expression or as tuples, and tuples are turned into an
+expression. A filter is tried on an empty table when it is made, so a wrong column or type is
+reported before any row is read. Inputs and shards both use this module, so they keep the same rows.
+"""
 
 from __future__ import annotations
 
@@ -34,12 +39,16 @@ _RELATIONS: dict[str, Callable[..., pc.Expression]] = {
 
 
 class RowFilter:
-    """Filters that fit a source. `columns` are the ones that they read."""
+    """One filter, checked against a source's schema.
+
+    Attributes:
+        columns: The columns that must be read to apply it.
+    """
 
     def __init__(self, filters: Filters, source: BaseSource) -> None:
         self._schema = schema = source.schema
         self._as_numbers: set[str] = set()
-        """Folders such as month=01 give text, which is compared with a number as a number."""
+        """Columns of text such as "01", from the folder month=01, to be compared as numbers."""
         if isinstance(filters, pc.Expression):
             self._test, text = filters, str(filters)  # an expression does not list its columns
             if "FieldPath(" in text:
@@ -60,7 +69,9 @@ class RowFilter:
                 f"{str(problem).splitlines()[0]}.",
                 f"Compare each column with a value of its own type: {kinds}.",
             )
-        if isinstance(filters, pc.Expression):  # a name may be in the text by chance
+        if isinstance(filters, pc.Expression):
+            # A name may be in the text by chance, so drop each column that the filter works
+            # without.
             for name in list(self.columns):
                 if self._failure(others := [n for n in self.columns if n != name]) is None:
                     self.columns = others
@@ -78,12 +89,19 @@ class RowFilter:
             ) from error
 
     def _typed(self, rows: pa.RecordBatch, name: str) -> pa.Array:
-        """A chunk of Python's examples has no type if all its values are None."""
+        """Return a column of the rows, with the schema's type if it has none of its own.
+
+        A chunk of examples that come from Python has no type where all its values are None.
+        """
         column = rows.column(name)
         is_untyped = pa.types.is_null(column.type)
         return pa.nulls(len(rows), self._schema.field(name).type) if is_untyped else column
 
     def _passing(self, columns: dict[str, pa.Array], count: int) -> np.ndarray:
+        """Return the ascending numbers of the rows that pass, out of `count` rows.
+
+        Arrow returns the rows that pass and no mask, so a column of row numbers goes along.
+        """
         arrays = {
             name: array.cast(pa.int64()) if name in self._as_numbers else takeable(array)
             for name, array in columns.items()
@@ -92,6 +110,7 @@ class RowFilter:
         return np.sort(table.filter(self._test).column(_ROW_NUMBER).to_numpy())
 
     def _failure(self, names: Sequence[str]) -> Exception | None:
+        """Return the error that the filter gives on an empty table of these columns, if any."""
         try:
             self._passing({name: pa.nulls(0, self._schema.field(name).type) for name in names}, 0)
         except (pa.ArrowException, TypeError) as error:
@@ -100,7 +119,11 @@ class RowFilter:
 
 
 def names_tested(filters: Any, known: Collection[str]) -> list[str]:
-    """Return those of the known names that the filters mention."""
+    """Return those of the known names that the filters mention.
+
+    An expression does not list its columns, so its text is searched for whole names. Quoted values
+    and names of functions do not count.
+    """
     if isinstance(filters, pc.Expression):
         text = re.sub(r'"[^"]*"', "", str(filters))
         return [name for name in known if re.search(rf"(?<![\w.]){re.escape(name)}(?![\w(])", text)]
@@ -108,13 +131,21 @@ def names_tested(filters: Any, known: Collection[str]) -> list[str]:
 
 
 def _compares_with_number(name: str, text: str) -> bool:
-    """Go by an expression's text, such as `(month < 2)` or `is_in(month, {value_set=int64:`."""
+    """Tell whether the text of an expression compares this column with a number.
+
+    It looks for the forms `(month < 2)`, `(2 > month)` and `is_in(month, {value_set=int64:`.
+    """
     column = re.escape(name)
     forms = rf"\({column} \S+ -?\d", rf"\d \S+ {column}\)", rf"is_in\({column}, \{{value_set=u?int"
     return any(re.search(form, text) for form in forms)
 
 
 def _from_tuples(filters: Any, schema: pa.Schema) -> tuple[pc.Expression, list[str]]:
+    """Return the expression that a list of tuples stands for, and the columns that it reads.
+
+    All the tuples of a list must hold. Of a list of such lists, one must hold: with the tuples a, b
+    and c, `[[a, b], [c]]` means (a and b) or c.
+    """
     try:
         groups = [filters] if isinstance(filters[0][0], str) else filters
         columns = list(dict.fromkeys(column_of(a, schema) for group in groups for a, _, _ in group))
@@ -138,7 +169,11 @@ def _from_tuples(filters: Any, schema: pa.Schema) -> tuple[pc.Expression, list[s
 
 
 def _term(column: str, relation: str, value: Any, schema: pa.Schema) -> pc.Expression:
-    """Refuse or mend what pyarrow would take, and then match with the wrong rows."""
+    """Return the expression for one tuple, such as `("year", ">=", 2020)`.
+
+    pyarrow accepts some values and then matches the wrong rows. Those are refused here, or brought
+    to the column's type.
+    """
     is_list = relation in ("in", "not in")
     if value is None:
         raise ValueError("nothing compares with None: use pc.field(name).is_null() or .is_valid()")

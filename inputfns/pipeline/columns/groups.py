@@ -1,4 +1,4 @@
-"""How decoded rows are laid out, in the store and in a window alike.
+"""How decoded rows are laid out, in the store and in a shuffle window alike.
 
 The columns are split into *groups*, each of which is decoded and stored apart from the others. So
 several cores can work on one piece, and few of a wide table's pages are open at a time.
@@ -35,7 +35,7 @@ _LEAST_ALONE_BYTES = 64  # A field that fills a cache line gains nothing from a 
 _CACHED_BYTES = 384 << 10  # So many bytes of records stay in a core's cache while they are split.
 _TILE_ROWS = 128  # The records of so many rows stay in the fastest cache.
 _MANY_FIELDS = 12  # Fewer are copied fastest one by one.
-_LARGE_READER_BYTES = 4 << 20
+_LARGE_READER_BYTES = 4 << 20  # Columns whose open pages take no more are not split.
 
 
 class RecordTable(NamedTuple):
@@ -54,6 +54,8 @@ class ColumnGroup:
     Attributes:
         indices: The indices of its fields among all the input's fields.
         varying: The indices, within the group, of its text and lists.
+        tables: One table for all the small fields, if any, and then one for each large field.
+        record_bytes: The bytes of one row in all the tables together.
         digest: Differs between any two groups whose decoded rows could differ.
     """
 
@@ -61,12 +63,14 @@ class ColumnGroup:
         self, fields: Sequence[FieldSpec], indices: Sequence[int], schema: pa.Schema
     ) -> None:
         self.indices = indices
-        # A window checks the weights, so that stored rows serve whichever column is the weight.
+        # Weights are checked later, in the shuffle window. So the same stored rows serve
+        # whichever column is the weight.
         self.fields = [dataclasses.replace(fields[at], is_weight=False) for at in indices]
         self.columns = columns_of(self.fields)
         self.varying = [at for at, field in enumerate(self.fields) if not field.is_array]
         sizes = {at: field.row_bytes for at, field in enumerate(self.fields) if field.is_array}
         small = [at for at, size in sizes.items() if 0 < size < _LEAST_ALONE_BYTES]
+        # Fields of one size and type become neighbours, so that one copy can move them all.
         small.sort(key=lambda at: (sizes[at], self.fields[at].dtype.name))
         alone = [[at] for at, size in sizes.items() if size >= _LEAST_ALONE_BYTES]
         self.tables = []
@@ -79,7 +83,7 @@ class ColumnGroup:
         )
 
     def pack(self, columns: Columns, targets: Sequence[np.ndarray]) -> None:
-        """Write the columns of a fixed size into the tables, each of which is [rows, bytes]."""
+        """Write the columns of a fixed size into `targets`, one `[rows, bytes]` array a table."""
         for table, target in zip(self.tables, targets, strict=False):
             offset = 0
             for size, members in itertools.groupby(table.members, self._size_of):
@@ -92,7 +96,7 @@ class ColumnGroup:
 
 
 def _interleave(columns: Sequence[memoryview], target: np.ndarray) -> None:
-    """Set `target` [row, field] from each field's bytes.
+    """Fill `target`, of the shape `[row, field]`, from the bytes of each field's column.
 
     Copying one field touches every record, so many fields are stacked, and then copied all at once.
     """
@@ -103,13 +107,14 @@ def _interleave(columns: Sequence[memoryview], target: np.ndarray) -> None:
             target[:, field] = array
         return
     # Rows of the stack that lay a power of two apart would compete for one place in the cache.
+    # So their length is rounded up to an odd multiple of 16.
     stack = aligned_empty((count, rows // 32 * 32 + 48), target.dtype)[:, :rows]
     target[...] = np.stack(arrays, out=stack).T
 
 
 def _meaning(field: FieldSpec) -> tuple[object, ...]:
     """Return all that a field's decoded values depend on, beside the stored column."""
-    own: tuple[object, ...] = (
+    parts: tuple[object, ...] = (
         field.column,
         field.path,
         field.dims,
@@ -117,10 +122,10 @@ def _meaning(field: FieldSpec) -> tuple[object, ...]:
         field.unit,
         repr(field.fill),
     )
-    own += (field.mask_of,)
+    parts += (field.mask_of,)
     if field.vocabulary is None or field.unencoded is None:
-        return own
-    return *own, summary_of(field.vocabulary), _meaning(field.unencoded)
+        return parts
+    return *parts, summary_of(field.vocabulary), _meaning(field.unencoded)
 
 
 @functools.cache
@@ -130,7 +135,11 @@ def _cell_type(size: int) -> np.dtype:
 
 
 def _cells(records: np.ndarray, offset: int, size: int, count: int) -> np.ndarray:
-    """Return a view [rows, count] of so many neighbouring fields of one size."""
+    """Return a `[rows, count]` view of neighbouring fields of `size` bytes each in the records.
+
+    With records of 20 bytes, the offset 8, the size 4 and the count 3 give bytes 8 to 19 of each
+    record as three uint32.
+    """
     return records[:, offset : offset + size * count].view(_cell_type(size))
 
 
@@ -146,21 +155,25 @@ def column_groups(
     Stored rows serve only the same group, so the groups should change as seldom as they can. They
     follow the schema's order, their size is a power of two, and each column that is `apart`, such
     as a label that `columns` does not list, is a group of its own.
+
+    For example, 100 columns of numbers take 100 MiB, and `most_bytes` is 20 MiB. Then 20 columns
+    would fit, so there are six groups of 16 and one of 4. A source that is not columnar gains
+    nothing from reading fewer columns, and gets a single group.
     """
     position = {name: at for at, name in enumerate(schema.names)}
     names = sorted(set(columns_of(fields)) - set(apart), key=position.__getitem__)
     reader_bytes = (estimate.reader_bytes or 0) + estimate.buffer_bytes
-    size, kinds = max(len(names), 1), [names]
+    group_size, kinds = max(len(names), 1), [names]
     if not estimate.is_columnar:
         kinds, apart = [sorted([*names, *apart], key=position.__getitem__)], ()
-        size = len(kinds[0])
+        group_size = len(kinds[0])
     elif reader_bytes > _LARGE_READER_BYTES:
         # Text and lists are read in cautious steps, which would slow the numbers beside them.
         varying = {field.column for field in fields if not field.is_array and not field.is_coded}
         kinds = [[name for name in names if (name in varying) == each] for each in (True, False)]
         if reader_bytes > most_bytes:
-            size = 1 << (max(int(len(names) * most_bytes / reader_bytes), 1).bit_length() - 1)
-    parts = [kind[at : at + size] for kind in kinds for at in range(0, len(kind), size)]
+            group_size = 1 << (max(int(len(names) * most_bytes / reader_bytes), 1).bit_length() - 1)
+    parts = [kind[at : at + group_size] for kind in kinds for at in range(0, len(kind), group_size)]
     indices: dict[str, list[int]] = {}
     for index, field in enumerate(fields):
         indices.setdefault(field.column, []).append(index)
@@ -171,7 +184,14 @@ def column_groups(
 
 
 class _Move(NamedTuple):
-    """Fields that are neighbours both in a record and in a stack, so that one copy moves them."""
+    """Fields that are neighbours both in a record and in a stack, so that one copy moves them.
+
+    Attributes:
+        offset: Where the first field begins in the record.
+        size: The bytes of each field.
+        stack: The number of the stack that they go to.
+        first: The first field's index within that stack.
+    """
 
     offset: int
     size: int
@@ -191,7 +211,7 @@ class Unpacker:
         self._fields = fields
         kinds = [(field.dtype, field.dims) if field.is_array else None for field in fields]
         self._stacks = ops.group_indices(kinds, 1)
-        places = {
+        stack_and_row = {
             index: (stack, row)
             for stack, indices in enumerate(self._stacks)
             for row, index in enumerate(indices)
@@ -201,7 +221,7 @@ class Unpacker:
             for table in group.tables:
                 moves: list[_Move] = []
                 for member, offset in zip(table.members, table.offsets, strict=True):
-                    stack, row = places[group.indices[member]]
+                    stack, row = stack_and_row[group.indices[member]]
                     last = moves[-1] if moves else None
                     if last and (last.stack, last.first + last.count_of_fields) == (stack, row):
                         moves[-1] = last._replace(count_of_fields=last.count_of_fields + 1)
@@ -212,7 +232,11 @@ class Unpacker:
         self._scratch_bytes = max(_CACHED_BYTES, _TILE_ROWS * max(widths, default=0))
 
     def take(self, tables: Sequence[np.ndarray], rows: range | np.ndarray) -> Columns:
-        """Return a copy of these rows of the groups' tables. Text and lists are left as None."""
+        """Return a copy of these rows, as one column for each field. Text and lists are None.
+
+        `tables` holds every table of every group, in order. Records are gathered a few hundred
+        kilobytes at a time, and split into their fields while they are still in the cache.
+        """
         columns: Columns = [None] * len(self._fields)
         stacks = []  # [field, row], of whole cells
         for indices in self._stacks:
@@ -229,24 +253,27 @@ class Unpacker:
                 out = stacks[first.stack][first.first].view(np.uint8).reshape(len(rows), width)
                 _gather(table, rows, out)
                 continue
-            step = max(_CACHED_BYTES // width // _TILE_ROWS, 1) * _TILE_ROWS
-            for start in range(0, len(rows), step):
-                some = rows[start : start + step]
-                if isinstance(some, range):
-                    records = table[some.start : some.stop]
+            rows_at_once = max(_CACHED_BYTES // width // _TILE_ROWS, 1) * _TILE_ROWS
+            for start in range(0, len(rows), rows_at_once):
+                some_rows = rows[start : start + rows_at_once]
+                if isinstance(some_rows, range):
+                    records = table[some_rows.start : some_rows.stop]
                 else:
-                    records = _gather(table, some, scratch[: len(some) * width].reshape(-1, width))
+                    records = _gather(
+                        table, some_rows, scratch[: len(some_rows) * width].reshape(-1, width)
+                    )
                 for offset, size, stack_number, row, count in moves:
-                    target = stacks[stack_number][row : row + count, start : start + step]
+                    target = stacks[stack_number][row : row + count, start : start + rows_at_once]
                     _transpose(_cells(records, offset, size, count), target, tiles)
         return columns
 
 
 def _transpose(cells: np.ndarray, target: np.ndarray, scratch: np.ndarray) -> None:
-    """Set `target` [field, row] from `cells` [row, field].
+    """Copy `cells`, of the shape `[row, field]`, into `target`, of the shape `[field, row]`.
 
     NumPy fills one field at a time, and with wide records fetches a cache line for every value. It
-    is a third faster to turn one small tile of rows after another, and then copy whole runs.
+    is a third faster to transpose one small tile of rows after another in `scratch`, and then copy
+    whole stretches of each field.
     """
     rows, count = cells.shape
     if count < _MANY_FIELDS or rows % _TILE_ROWS:

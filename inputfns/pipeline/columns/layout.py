@@ -1,4 +1,9 @@
-"""Which columns are read, and where each lands in an element: features, labels and weights."""
+"""Which columns are read, and where each lands in an element: features, labels and weights.
+
+All of this follows from the fields and the options, without any rows and without TensorFlow. A
+`Layout` describes a batch as a nest of indices into a flat list of fields. So the pipeline carries
+plain lists of columns, and they are nested only when a batch is delivered.
+"""
 
 from __future__ import annotations
 
@@ -54,16 +59,22 @@ class Naming:
     bare: bool = False
     """A single feature stands alone, not in a dict."""
     lists: Mapping[str, ListDefault] = dataclasses.field(default_factory=dict)
+    """By a field's name, the source's own default for its lists."""
 
     def list_default(self, field: FieldSpec, pad_value: object) -> ListDefault:
-        own = self.lists.get(field.name, ListDefault())
-        return own if pad_value is None else ListDefault("padded", pad_value)
+        """Return the form and padding that hold without `ragged`. A `pad_value` means padded."""
+        default = self.lists.get(field.name, ListDefault())
+        return default if pad_value is None else ListDefault("padded", pad_value)
 
     def key(self, column: str) -> Hashable:
         return self.keys.get(column, column)
 
     def given_as(self, column: str) -> Hashable:
-        """A label may share its key with a feature; among all columns it goes by its name."""
+        """Return the key under which a user's function gets this column.
+
+        That is its usual key, unless it is a label that shares its key with a feature. A function
+        gets both in one dict, so such a label goes by its column's name, such as "a_label".
+        """
         return self.key(column) if str(self.key(column)) == column else column
 
 
@@ -131,6 +142,12 @@ class Layout:
         return map_with_paths(spec, self.element(for_keras=False))
 
     def element(self, for_keras: bool) -> Nest:
+        """Return the nest of a batch, with an index into `fields` for each tensor.
+
+        It is the features alone, or (features, labels). A weight is one more feature, so a lone
+        feature is then put into a dict. With `for_keras`, a weight makes it (features, labels,
+        weight) instead.
+        """
         features = self.features
         if self.weight is not None:
             if for_keras:
@@ -141,7 +158,7 @@ class Layout:
 
 
 def with_weight(fields: Sequence[FieldSpec], name: str | None) -> list[FieldSpec]:
-    """Mark the field that the option `weight` names."""
+    """Return the fields, with `is_weight` set on the one that the option `weight` names."""
     if name is not None:
         _require_column("weight", name, fields)
         field = next(field for field in fields if name in field.names)
@@ -173,6 +190,7 @@ def _require_column(option: str, name: str, fields: Sequence[FieldSpec]) -> None
 
 
 def _bucket_index(fields: Sequence[FieldSpec], name: str | None) -> int | None:
+    """Return the index of the first field of lists that `bucket_by` names, or None without it."""
     if name is None:
         return None
     for index, field in enumerate(fields):
@@ -188,6 +206,12 @@ def _bucket_index(fields: Sequence[FieldSpec], name: str | None) -> int | None:
 def _list_forms(
     fields: Sequence[FieldSpec], options: Options, defaults: Sequence[ListDefault]
 ) -> dict[int, ListForm]:
+    """Return the form of each field of lists, by the field's index.
+
+    A form comes from the field's entry in `ragged`, else from a `ragged` that is one form for all,
+    else from `defaults`. Lists of a fixed size need none, and get one only if `ragged` names them
+    with a `Padded`.
+    """
     by_name = options.ragged if isinstance(options.ragged, Mapping) else {}
     for_all = None if isinstance(options.ragged, Mapping) else options.ragged
     forms: dict[int, ListForm] = {}
@@ -202,15 +226,19 @@ def _list_forms(
                     f"Pass ragged={{{field.name!r}: 'padded'}}, which pads each batch.",
                 )
     for name in by_name:
-        if (own := [each for each in fields if name in each.names]) and not any(
-            f.dims for f in own
+        if (named_fields := [each for each in fields if name in each.names]) and not any(
+            f.dims for f in named_fields
         ):
             raise InputError(f"ragged names {name!r}, which holds no lists.", "Leave it out.")
     return forms
 
 
 def _pad_value(field: FieldSpec, form: ListForm, pad: object) -> object:
-    """`pad_value` pads text only if it is text, and numbers only if it is a number."""
+    """Return the value that pads a field, in the field's type.
+
+    The value of a `Padded` comes first. Otherwise it is `pad`, which pads text only if it is text,
+    and numbers only if it is a number. Failing that, it is empty text or 0.
+    """
     if isinstance(form, Padded) and form.value is not None:
         pad = form.value
     elif pad is None or isinstance(pad, (str, bytes)) != field.is_string:
@@ -226,7 +254,10 @@ def _pad_value(field: FieldSpec, form: ListForm, pad: object) -> object:
 
 
 def by_column(fields: Sequence[FieldSpec], values: Sequence[object]) -> dict[str, Nest]:
-    """Put each field's value at its place in a dict by column, with a dict for each struct."""
+    """Return the fields' values in a dict by column, with an inner dict for each struct.
+
+    The fields "id" and "user.age" with the values 0 and 1 give `{"id": 0, "user": {"age": 1}}`.
+    """
     root: dict[str, Nest] = {}
     for field, value in zip(fields, values, strict=True):
         *parents, last = field.column, *field.path
@@ -258,7 +289,10 @@ def feature_names(available: Sequence[str], options: Options) -> list[str]:
 
 
 def choose_columns(available: Sequence[str], options: Options) -> list[str]:
-    """Return the columns to read: the features, and any label or weight that is stored."""
+    """Return the columns to read: the features, and any label or weight that is stored.
+
+    With steps, a label or weight that is not stored may be made later, so it is not asked for.
+    """
     others = [*map(str, options.labels), *([] if options.weight is None else [options.weight])]
     features = feature_names(available, options)
     if options.columns is not None:

@@ -2,8 +2,8 @@
 
 A later step may have a use for a null: `encode` gives it an id, and a function gets null text as
 None. Such a column is an Arrow array, even if it holds numbers. Its nulls are among its innermost
-values, or are whole lists. The store and the windows hold no nulls, so there a column travels
-filled with blanks, beside masks that tell where the nulls were.
+values, or are whole lists. The store and the shuffle windows hold no nulls, so there a column
+travels filled with blanks, beside masks that tell where the nulls were.
 """
 
 from __future__ import annotations
@@ -24,7 +24,12 @@ from inputfns.sources.base import RowLocation
 
 
 class Masked:
-    """Some fields, of which the `nullable` ones are filled with blanks, and then their masks."""
+    """The fields to decode so that nulls can travel as blanks, and be put back afterwards.
+
+    `fields` has the given fields, and then the masks of those that are `nullable` and have no fill.
+    With "age" and the lists "tags" both nullable, it is: age, tags, the mask of age's values, the
+    mask of tags' values, and the mask of tags' lists.
+    """
 
     def __init__(self, fields: Sequence[FieldSpec], nullable: Container[str]) -> None:
         self.fields, self._count = list(fields), len(fields)
@@ -47,9 +52,11 @@ class Masked:
 
 
 def _with_nulls(column: Column, values: Column, lists: np.ndarray | None = None) -> Column:
+    """Return the column with a null wherever the mask of `values` or that of `lists` is True."""
     is_null = values if isinstance(values, np.ndarray) else ops.numbers_of(ops.unwrap(values)[0])
     if is_null.any():
         flat, levels = ops.unwrap(as_arrow(column))
+        # Taking by a null index gives a null.
         column = ops.wrap(flat.take(pa.array(np.arange(len(flat)), mask=is_null.ravel())), levels)
     if lists is not None and lists.any():
         column = column.take(pa.array(np.arange(len(lists)), mask=lists))
@@ -68,6 +75,7 @@ def decode_with_nulls(
 
 
 def as_arrow(column: Column) -> pa.Array:
+    """Return any column as an Arrow array, with coded text spelled out."""
     return to_arrow("", column, False) if isinstance(column, np.ndarray) else ops.plain(column)
 
 
@@ -104,9 +112,14 @@ def without_nulls(column: Column, field: FieldSpec, location: RowLocation | None
 
 
 def concatenated(parts: Sequence[Columns]) -> Columns:
-    """As `ops.join`, for columns of which some parts may have nulls."""
+    """As `ops.join`, for columns of which some parts may have nulls.
+
+    A column of numbers is an Arrow array only in the parts where it has nulls. Its other parts are
+    then converted to match.
+    """
     is_mixed = [
-        len({isinstance(each, np.ndarray) for each in own}) > 1 for own in zip(*parts, strict=True)
+        len({isinstance(each, np.ndarray) for each in column_parts}) > 1
+        for column_parts in zip(*parts, strict=True)
     ]
     if any(is_mixed):
         parts = [
@@ -117,7 +130,12 @@ def concatenated(parts: Sequence[Columns]) -> Columns:
 
 
 def flat_parts(column: Column) -> list[np.ndarray]:
-    """Return arrays that are equal for any two columns of equal rows, however those are held."""
+    """Return arrays that are equal for any two columns of equal rows, however those are held.
+
+    They are the positions of null rows and null values, the offsets of the lists, the lengths of
+    any texts, and the values. Checksums are taken of these, so that they do not depend on whether a
+    column is coded, is a slice, or is a NumPy array.
+    """
     array = as_arrow(column)
     values, levels = ops.unwrap(array)
     nulls = [np.flatnonzero(ops.numbers_of(pc.is_null(each))) for each in (array, values)]

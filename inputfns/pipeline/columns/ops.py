@@ -3,6 +3,12 @@
 A column is a NumPy array when every row has one shape and holds numbers. Otherwise it is an Arrow
 array without nulls: numbers or large_binary, inside large or fixed-size lists. Text that is
 in no list may also be *coded*: a dictionary array of int32 codes into large_binary.
+
+Lists are taken apart into flat values and *levels*, one for each depth of nesting. The rows `[7,
+8]` and `[9]` are the values `[7, 8, 9]` under one level with the offsets `[0, 2, 3]`.
+
+These functions run on the threads of a pass. Several read Arrow's buffers directly, because Arrow's
+own calls release the GIL, and getting it back takes longer than the work.
 """
 
 from __future__ import annotations
@@ -23,16 +29,21 @@ Level: TypeAlias = "np.ndarray | tuple[int, int]"
 
 CODE = np.dtype(np.int32)
 
-_SHORT_COPY = 256 << 10
+_SHORT_COPY = 256 << 10  # A copy of up to so many bytes keeps the GIL.
 _UNCHECKED: Final = "wrap"  # the fastest mode of `take`; "raise" would buffer
 
 
 def group_indices(kinds: Sequence[Hashable], least: int) -> list[list[int]]:
-    """Return the indices of each kind that occurs at least so often. None is no kind."""
-    places: dict[Hashable, list[int]] = {}
+    """Return the indices of each kind that occurs at least `least` times. None is left out.
+
+    The kinds a, b, None, a give `[[0, 3], [1]]` if `least` is 1, and `[[0, 3]]` if it is 2.
+    """
+    by_kind: dict[Hashable, list[int]] = {}
     for index, kind in enumerate(kinds):
-        places.setdefault(kind, []).append(index)
-    return [each for kind, each in places.items() if kind is not None and len(each) >= least]
+        by_kind.setdefault(kind, []).append(index)
+    return [
+        indices for kind, indices in by_kind.items() if kind is not None and len(indices) >= least
+    ]
 
 
 def _alike(columns: Columns) -> list[list[int]]:
@@ -42,7 +53,10 @@ def _alike(columns: Columns) -> list[list[int]]:
 
 
 def empty_like(columns: Columns, rows: int) -> Columns:
-    """Return so many empty rows for each NumPy column. Those of one kind lie back to back."""
+    """Return an uninitialized array of so many rows for each NumPy column, and None for others.
+
+    Those of one dtype and shape lie back to back in memory, so `stacked` need not copy them.
+    """
     result: Columns = [None] * len(columns)
     for indices in _alike(columns):
         first = columns[indices[0]]
@@ -53,7 +67,10 @@ def empty_like(columns: Columns, rows: int) -> Columns:
 
 
 def _as_one(arrays: Sequence[np.ndarray]) -> np.ndarray | None:
-    """Return a view of arrays of one dtype and shape as one, if they lie back to back."""
+    """Return one view `[array, ...]` of arrays that lie back to back in memory, or else None.
+
+    The arrays must have one dtype and shape.
+    """
     first = arrays[0]
     if first.base is None or not first.size or first.dtype.kind not in "biuf":
         return None
@@ -121,12 +138,14 @@ def _numbers_in(column: Column) -> pa.DataType | None:
 
 
 def _as_bytes(lists: pa.Array) -> pa.Array:
+    """Return lists of numbers as a binary array over the same values, one cell for each list."""
     values = lists.values
     offsets = (offsets_of(lists) + values.offset) * values.type.byte_width
     return binary(offsets, values.buffers()[1] or b"")
 
 
 def _as_lists(cells: pa.Array, kind: pa.DataType) -> pa.Array:
+    """Undo `_as_bytes`, for numbers of the type `kind`."""
     ends = offsets_of(cells) // kind.byte_width
     return wrap(pa.Array.from_buffers(kind, ends[-1], [None, cells.buffers()[2]]), [ends])
 
@@ -136,7 +155,11 @@ def between(columns: Columns, start: int, stop: int) -> Columns:
 
 
 def join(parts: Sequence[Columns]) -> Columns:
-    """Put the rows of the parts one after another."""
+    """Return the columns that hold the rows of all the parts, one part after another.
+
+    A single part is returned as it is. Otherwise NumPy columns of one dtype and shape are written
+    into one array, with one copy for each part in which they lie back to back already.
+    """
     if len(parts) == 1:
         return parts[0]
     joined: Columns = [
@@ -160,6 +183,11 @@ def join(parts: Sequence[Columns]) -> Columns:
 
 
 def _join_varying(parts: Sequence[pa.Array]) -> pa.Array:
+    """Concatenate text or lists.
+
+    Coded text stays coded if each dictionary is a prefix of the longest, since a code then means
+    the same in every part. Otherwise the text is spelled out.
+    """
     if all(map(is_coded, parts)):
         texts = max((part.dictionary for part in parts), key=len)
         if all(part.dictionary.equals(texts[: len(part.dictionary)]) for part in parts):
@@ -187,7 +215,11 @@ def offsets_of(array: pa.Array) -> np.ndarray:
 
 
 def wrap(values: pa.Array, levels: Sequence[Level]) -> pa.Array:
-    """Nest flat values. The outermost level comes first."""
+    """Return flat values nested in lists. The outermost level comes first.
+
+    The values 1 to 6 with the levels `[0, 1, 3]` and `(3, 2)` are three pairs, in two rows: `[[1,
+    2]]` and `[[3, 4], [5, 6]]`.
+    """
     for level in reversed(levels):
         if isinstance(level, tuple):
             kind = pa.list_(values.type, level[1])
@@ -200,7 +232,7 @@ def wrap(values: pa.Array, levels: Sequence[Level]) -> pa.Array:
 
 
 def unwrap(array: pa.Array) -> tuple[pa.Array, list[Level]]:
-    """Undo `wrap`."""
+    """Undo `wrap`: return the flat values, and the levels, whose offsets begin at 0."""
     levels: list[Level] = []
     while pa.types.is_nested(array.type):
         if pa.types.is_fixed_size_list(array.type):
@@ -226,7 +258,10 @@ def flat_arrays(column: pa.Array) -> list[np.ndarray]:
 
 
 def numbers_of(array: pa.Array) -> np.ndarray:
-    """Return numbers without nulls. Unlike to_numpy, this keeps the GIL."""
+    """Return an Arrow array of numbers without nulls as NumPy's, mostly over the same memory.
+
+    Unlike `to_numpy`, this keeps the GIL.
+    """
     if not len(array) or array.type == pa.bool_():
         return array.to_numpy(zero_copy_only=False)
     dtype = np.dtype(array.type.to_pandas_dtype())
@@ -238,6 +273,7 @@ def is_coded(column: Column) -> bool:
 
 
 def coded(codes: np.ndarray, texts: pa.Array) -> pa.Array:
+    """Return a coded column over this memory. `codes` must be int32 indices into `texts`."""
     buffers = [None, pa.py_buffer(codes)]
     kind = pa.dictionary(pa.int32(), texts.type)
     return pa.DictionaryArray.from_buffers(kind, len(codes), buffers, texts)
@@ -250,19 +286,22 @@ def codes_of(column: pa.Array) -> tuple[np.ndarray, pa.Array]:
 
 
 def take_codes(table: np.ndarray, codes: np.ndarray, out: np.ndarray | None = None) -> np.ndarray:
-    """Return `table[codes]`."""
+    """Return `table[codes]`, in `out` if that is given. The codes are not checked."""
     out = aligned_empty(codes.shape, table.dtype) if out is None else out
     return table.take(codes, 0, out, _UNCHECKED)
 
 
 def without_unused_texts(column: pa.Array) -> pa.Array:
-    """Return a coded column whose dictionary has only the texts that its rows hold."""
+    """Return a coded column whose dictionary has only the texts that its rows hold.
+
+    The codes 2, 0, 2 into "a", "b", "c" become 1, 0, 1 into "a", "c".
+    """
     codes, texts = codes_of(column)
     is_used = np.zeros(len(texts), bool)
     is_used[codes] = True
-    used, new_codes = np.flatnonzero(is_used), np.empty(len(texts), CODE)
-    new_codes[used] = np.arange(len(used))
-    return coded(take_codes(new_codes, codes), texts.take(used))
+    used_codes, new_codes = np.flatnonzero(is_used), np.empty(len(texts), CODE)
+    new_codes[used_codes] = np.arange(len(used_codes))
+    return coded(take_codes(new_codes, codes), texts.take(used_codes))
 
 
 def plain(column: Column) -> Column:
@@ -273,7 +312,11 @@ def plain(column: Column) -> Column:
 
 
 def row_sizes(column: pa.Array, rows: np.ndarray | None = None) -> np.ndarray:
-    """Return the bytes of text and lists in these rows, or in all. Codes count as their text."""
+    """Return the bytes of each of these rows of text or lists, or of each row if none are named.
+
+    Every text and every ragged list counts 8 bytes for its offset, and a code counts as its text.
+    So the row `["ab", "c"]` takes 8 + 2 * 8 + 3 = 27 bytes.
+    """
     if is_coded(column):
         codes, texts = codes_of(column)
         return row_sizes(texts, codes if rows is None else codes[rows])
@@ -281,6 +324,7 @@ def row_sizes(column: pa.Array, rows: np.ndarray | None = None) -> np.ndarray:
         return np.diff(offsets_of(column)) + 8
     if rows is None and (numbers := _numbers_in(column)) is not None:
         return np.diff(offsets_of(column)) * numbers.byte_width + 8
+    # Go down one level at a time. Each row owns that level's items from `starts` up to `stops`.
     starts = np.arange(len(column)) if rows is None else rows.astype(np.int64, copy=False)
     stops, sizes = starts + 1, np.zeros(len(starts), np.int64)
     while not pa.types.is_primitive(kind := column.type):
@@ -296,6 +340,7 @@ def row_sizes(column: pa.Array, rows: np.ndarray | None = None) -> np.ndarray:
 
 
 def total_row_sizes(columns: Columns) -> np.ndarray:
+    """Return the bytes of text and lists in each row. NumPy columns are not counted."""
     sizes = np.zeros(len(columns[0]), np.int64)
     for column in columns:
         if not isinstance(column, np.ndarray):
@@ -304,13 +349,17 @@ def total_row_sizes(columns: Columns) -> np.ndarray:
 
 
 def split_by_size(sizes: np.ndarray, most_bytes: int) -> list[tuple[int, int, int]]:
-    """Cut rows of these sizes into runs of `most_bytes`, or one row. Returns start, stop, size."""
-    ends, found, start, before = np.cumsum(sizes), [], 0, 0
+    """Cut rows of these sizes into stretches, and return the start, stop and bytes of each.
+
+    A stretch takes at most `most_bytes`, unless it is a single row. With a limit of 10, the sizes
+    4, 5, 20, 3 give (0, 2, 9), (2, 3, 20) and (3, 4, 3).
+    """
+    ends, stretches, start, bytes_before = np.cumsum(sizes), [], 0, 0
     while start < len(ends):
-        stop = max(int(np.searchsorted(ends, before + most_bytes, side="right")), start + 1)
-        found.append((start, stop, int(ends[stop - 1]) - before))
-        start, before = stop, int(ends[stop - 1])
-    return found
+        stop = max(int(np.searchsorted(ends, bytes_before + most_bytes, side="right")), start + 1)
+        stretches.append((start, stop, int(ends[stop - 1]) - bytes_before))
+        start, bytes_before = stop, int(ends[stop - 1])
+    return stretches
 
 
 def size_of(column: Column) -> int:

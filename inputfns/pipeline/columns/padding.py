@@ -1,4 +1,8 @@
-"""Pads lists: to a static length, or to the longest in a batch."""
+"""Pads lists: to a static length, or to the longest in a batch.
+
+A static length gives every row one shape, so `pad_to_length` works on a whole block. The longest
+list differs from batch to batch, so `pad_to_longest` works on one batch.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,12 @@ from inputfns.sources.arrays import TEXT, aligned_empty
 
 
 def pad_to_length(column: ops.Column, field: FieldSpec, form: Padded, pad: object) -> ops.Column:
-    """Cut or fill up each row's list at its end. Only that list may vary in length."""
+    """Return the column with each row's list cut or padded to `form.length`.
+
+    With the length 2 and the pad 0, the rows `[1, 2, 3]` and `[4]` become `[1, 2]` and `[4, 0]`. If
+    `form.keep` is "last", the first becomes `[2, 3]`. Padding always goes at the end. Only the
+    outermost list may vary in length.
+    """
     rows, inner = len(column), field.shape[1:]
     if isinstance(column, np.ndarray):
         values, offsets = column.reshape(-1), np.arange(rows + 1) * field.shape[0]
@@ -39,9 +48,14 @@ def pad_to_length(column: ops.Column, field: FieldSpec, form: Padded, pad: objec
 
 
 def pad_to_longest(column: pa.Array, field: FieldSpec, pad: object) -> np.ndarray:
-    """Return one batch as a dense array, as TensorFlow pads a ragged tensor."""
+    """Return one batch as a dense array, as TensorFlow pads a ragged tensor.
+
+    Each ragged dimension gets the length of its longest list. With the pad 0, the rows `[1, 2]` and
+    `[3]` give `[[1, 2], [3, 0]]`.
+    """
     values, levels = ops.unwrap(column)
-    shape, index = [len(column)], [np.arange(len(column))]  # index: [axis][value]
+    # `index` is [axis][item]: the coordinates of each item of the current level in the result.
+    shape, index = [len(column)], [np.arange(len(column))]
     for level in levels:
         if isinstance(level, tuple):
             lengths, longest = np.full(*level), level[1]

@@ -1,4 +1,7 @@
-"""Remembers which rows of a piece are kept, in one bit a row, so that no test is made twice."""
+"""Remembers which rows of a piece are kept, in one bit a row, so that no test is made twice.
+
+`selection.py` makes a mask for each piece. A mask never changes afterwards.
+"""
 
 from __future__ import annotations
 
@@ -9,11 +12,13 @@ import numpy as np
 from inputfns.store.pinned import Pinned
 from inputfns.store.store import Store
 
-_BLOCK_ROWS = 1 << 14  # The kept rows are counted for each block, to find one without a search.
+# The kept rows are counted for each stretch of so many rows. Finding a kept row then takes only
+# the bits of its stretch.
+_BLOCK_ROWS = 1 << 14
 
 
 class RowMask:
-    """Its bits lie in the store, unless it keeps all of the rows or none.
+    """Which rows of a piece are kept. The bits lie in the store, unless it keeps all or none.
 
     Attributes:
         count: How many rows are kept.
@@ -33,7 +38,10 @@ class RowMask:
             self._kept_before = np.cumsum([0, *counts])
 
     def kept_between(self, start: int, stop: int) -> np.ndarray:
-        """Return those of these rows that are kept, counted from `start`."""
+        """Return the kept rows from `start` up to `stop`, counted from `start`.
+
+        If the rows 1, 2 and 5 are kept, the rows from 2 up to 6 give `[0, 3]`.
+        """
         if self.keeps_all or not self.count:
             return np.arange(stop - start if self.count else 0)
         stop = min(stop, self._rows)
@@ -44,13 +52,15 @@ class RowMask:
     def positions(self, rows: range | np.ndarray) -> range | np.ndarray:
         """Return where these of the kept rows, which ascend, lie among all the rows.
 
-        If the rows 1, 2 and 5 are kept, the kept rows [0, 2] have the positions [1, 5].
+        If the rows 1, 2 and 5 are kept, the kept rows `[0, 2]` have the positions `[1, 5]`.
         """
         if self.keeps_all:
             return rows
-        first, last = np.searchsorted(self._kept_before, [rows[0], rows[-1]], side="right") - 1
-        start, skipped = int(first) * _BLOCK_ROWS, int(self._kept_before[first])
-        kept = start + self.kept_between(start, (int(last) + 1) * _BLOCK_ROWS)
+        first_stretch, last_stretch = (
+            np.searchsorted(self._kept_before, [rows[0], rows[-1]], side="right") - 1
+        )
+        start, kept_before = int(first_stretch) * _BLOCK_ROWS, int(self._kept_before[first_stretch])
+        kept = start + self.kept_between(start, (int(last_stretch) + 1) * _BLOCK_ROWS)
         if isinstance(rows, range):
-            return kept[rows.start - skipped : rows.stop - skipped]
-        return kept[rows - skipped]
+            return kept[rows.start - kept_before : rows.stop - kept_before]
+        return kept[rows - kept_before]

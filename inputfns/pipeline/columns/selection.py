@@ -1,4 +1,9 @@
-"""Leaves rows out, by a split, by filters or for nulls. One pass counts the rest."""
+"""Leaves rows out of a source: by a split, by filters, or because they hold nulls.
+
+The plan needs the number of rows in each piece. So a `Selection` reads the tested columns once when
+it is made, on a few threads, and keeps a mask of each piece. From then on it is a source like any
+other. It has the same pieces with fewer rows, and no row is tested again.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +38,7 @@ from inputfns.support.progress import pass_progress
 from inputfns.support.threads import thread_map
 from inputfns.support.user_warnings import warn
 
-_COUNTING_BYTES = 2 << 20
+_COUNTING_BYTES = 2 << 20  # About so many bytes of a piece are tested at a time.
 _CHECKSUM_ROWS = 1 << 18
 
 
@@ -58,6 +63,7 @@ class KeptRows(BaseSource):
         chunk_bytes: int,
         plain: Collection[str] = (),
     ) -> Chunks:
+        """Yield the piece's kept rows. `start` counts kept rows, and locations name stored rows."""
         mask, sizes = self._masks[piece], (chunk_rows, chunk_bytes, plain)
         if mask.keeps_all:
             yield from self.all_rows.read_compact(piece, columns, start, *sizes)
@@ -81,7 +87,7 @@ class KeptRows(BaseSource):
         return self.all_rows.piece_files()
 
     def piece_key(self, piece: int) -> EntryKey:
-        """It names the rows that are kept, and not why, so any filter that keeps them shares it."""
+        """Return a key that names the kept rows, so all filters that keep those share it."""
         key, mask = self.all_rows.piece_key(piece), self._masks[piece]
         return key if mask.keeps_all else key.of("kept", mask.digest)
 
@@ -96,17 +102,23 @@ class KeptRows(BaseSource):
 
 
 class _CountedPiece(NamedTuple):
+    """What testing the rows of one piece has found."""
+
     left: tuple[int, int, int]
     """The rows that are left after the split, then after the filters, and then after the nulls."""
     checksum: int
+    """Of the numbers of the kept rows."""
     kept: RowMask
     unsplit: RowMask | None
     """Under a split, the rows that the filters and the nulls leave of all its parts."""
     kept_of_unsplit: RowMask | None
+    """Which rows of `unsplit` are kept. None without a split, or where it would equal `kept`."""
 
 
 class Selection(KeptRows):
-    """The rows that are in the split's part, pass the filters, and have no `strict` null.
+    """The rows that are in the split's part, pass the filters, and have no forbidden null.
+
+    `strict` lists the fields in which a null makes the row drop out.
 
     Attributes:
         unsplit: Under a split, the rows of all its parts together.
@@ -134,6 +146,7 @@ class Selection(KeptRows):
         self._kept_of_unsplit = [each.kept_of_unsplit or each.kept for each in counted]
         self._sums = [(each.left[2], each.checksum) for each in counted]
         self.digest = self.digest_of(range(len(counted)))
+        # The rows at first, after the split, after the filters, and after the nulls.
         left = [rows, *(sum(each.left[at] for each in counted) for at in range(3))]
         nulls = "nulls='drop'" if options.nulls == "drop" else "DROP in nulls"
         causes = {
@@ -154,6 +167,10 @@ class Selection(KeptRows):
         return hashlib.sha256(repr([self._sums[at] for at in pieces]).encode()).hexdigest()[:16]
 
     def is_of(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> bool:
+        """Tell whether these arguments would select the same rows, so that it can be used again.
+
+        Filters are compared by identity, since `==` on Arrow's expressions builds an expression.
+        """
         filters, parts = self._given
         return (
             source is self.all_rows
@@ -179,7 +196,12 @@ class Selection(KeptRows):
 
 
 class _RowTests:
-    """Tests the rows of one piece after another, on any thread."""
+    """Tests the rows of a source, a piece at a time, on any thread.
+
+    Attributes:
+        needed: All the columns that the tests read.
+        with_nulls: The columns in which a null has been found so far.
+    """
 
     def __init__(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> None:
         self._source, parts = source, options.added_splits
@@ -200,20 +222,26 @@ class _RowTests:
         self.with_nulls: set[str] = set()
 
     def count(self, piece: int) -> _CountedPiece:
+        """Test every row of a piece, and return its masks and counts.
+
+        Say that a piece has 4 rows. The split's part has rows 0, 1 and 3, and row 1 fails a filter.
+        Then `left` is (3, 2, 2), `kept` has rows 0 and 3, and `unsplit` has rows 0, 2 and 3.
+        `kept_of_unsplit` has the first and the third of those.
+        """
         rows, first_row = self._source.piece_rows[piece], int(self._first_rows[piece])
         in_part = _all_of((each.holds(first_row, rows) for each in self._random_splits), rows)
         passes = np.ones(rows, bool)
         if self._filters or self._column_splits:
-            for own, location, batch in self._scan(piece, self._tested):
+            for stretch, location, batch in self._scan(piece, self._tested):
                 splits = (each.holds(batch, location) for each in self._column_splits)
-                in_part[own] &= _all_of(splits, len(batch))
-                passes[own] = self._pass_filters(location, batch)
+                in_part[stretch] &= _all_of(splits, len(batch))
+                passes[stretch] = self._pass_filters(location, batch)
         left = [np.count_nonzero(in_part), np.count_nonzero(in_part & passes)]
         for group in self._groups:
-            for own, _, batch in self._scan(piece, group.columns):
+            for stretch, _, batch in self._scan(piece, group.columns):
                 for field in group.fields:
                     if (is_null := rows_with_null(batch, [field])).any():
-                        passes[own] &= ~is_null
+                        passes[stretch] &= ~is_null
                         self.with_nulls.add(field.column)
         is_kept, checksum = in_part & passes, 0
         for first in range(0, rows, _CHECKSUM_ROWS):
@@ -234,6 +262,7 @@ class _RowTests:
     def _scan(
         self, piece: int, columns: Sequence[str]
     ) -> Iterator[tuple[slice, RowLocation, pa.RecordBatch]]:
+        """Yield each chunk of a piece: its rows' slice of the piece, its location, and its data."""
         if not self._source.piece_rows[piece]:
             return
         limits, first = (self._chunk_rows, 4 * _COUNTING_BYTES), 0
@@ -244,10 +273,11 @@ class _RowTests:
                 first += len(batch)
 
     def _pass_filters(self, location: RowLocation, batch: pa.RecordBatch) -> np.ndarray:
+        """Return a mask of the rows that pass every filter."""
         place = location.at(0) if len(batch) else self._source.name
         counts = np.zeros(len(batch), np.int32)
-        for each in self._filters:
-            counts[each.passing(batch, place)] += 1
+        for row_filter in self._filters:
+            counts[row_filter.passing(batch, place)] += 1
         return counts == len(self._filters)
 
 

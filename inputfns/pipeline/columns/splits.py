@@ -1,4 +1,9 @@
-"""Tells which rows belong to a part of a split."""
+"""Tells which rows belong to a part of a split.
+
+A part is an interval within 0 to 1. Each row gets a point there, from the seed and either its
+number or its value in one column. So parts whose intervals do not overlap share no row, and every
+process finds the same parts. `selection.py` calls `holds`, from several threads.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +24,17 @@ from inputfns.sources.base import BaseSource, RowLocation, require_columns
 from inputfns.sources.schemas import select
 from inputfns.sources.text import dates
 
-_HASH_BITS = 53
-_SAMPLED_TEXTS = 64
+_HASH_BITS = 53  # A float64 holds so many bits exactly.
+_SAMPLED_TEXTS = 64  # So many of a chunk's texts are looked at, to notice dates.
 _ISO_DATE = r"^\d{4}-\d\d-\d\d([T ]\d\d:[\d:.+Z-]+)?$"
 
 
 class RandomSplit:
-    """Each row has a rank in a permutation of all the source's rows, whatever filters leave out."""
+    """A part that is drawn at random, and has an exact size.
+
+    Each row has a rank in a permutation of all the source's rows, including those that filters
+    leave out. Of 10 rows, the part from 0.8 to 1 has the two with the ranks 8 and 9.
+    """
 
     def __init__(self, part: SplitPart, source: BaseSource) -> None:
         rows = int(sum(source.piece_rows))
@@ -33,14 +42,16 @@ class RandomSplit:
         self._low, self._high = round(part.low * rows), round(part.high * rows)
 
     def holds(self, first_row: int, count: int) -> np.ndarray:
+        """Return a mask of the part's rows among `count` rows of the source from `first_row` on."""
         ranks = self._ranks.between(first_row, first_row + count)
         return (self._low <= ranks) & (ranks < self._high)
 
 
 class ColumnSplit:
-    """Each row goes by a hash of its value as text, so 7, 7.0 and "7" stay together.
+    """A part that is chosen by a hash of one column, so that equal values stay together.
 
-    A column's type may change as data is added. A null goes with zero or empty text.
+    The value is hashed as text, because a column's type may change as data is added: 7, 7.0 and "7"
+    all fall into one part. A null goes with zero or empty text.
     """
 
     def __init__(self, part: SplitPart, source: BaseSource) -> None:
@@ -64,6 +75,7 @@ class ColumnSplit:
             raise self._two_forms("UUIDs as 16 bytes", "as text")
 
     def _two_forms(self, form: str, other: str) -> InputError:
+        """Return the error for values that can be stored in two forms, which hash differently."""
         return InputError(
             f"column {self._part.by!r} of {self._name} holds {form}. In a table that has the same "
             f"values {other}, they could fall into other parts of the split.",
@@ -72,7 +84,9 @@ class ColumnSplit:
         )
 
     def holds(self, batch: pa.RecordBatch, location: RowLocation) -> np.ndarray:
+        """Return a mask of the batch's rows that are in the part."""
         [column] = decode(batch, [self._field], location, keep_codes=True)
+        # Hash each distinct text once, unless there are more of those than rows.
         if ops.is_coded(column) and len(column.dictionary) <= len(column):
             codes, texts = ops.codes_of(column)
             return self._holds_texts(self._by_value(texts))[codes]
@@ -81,7 +95,12 @@ class ColumnSplit:
         return self._holds_texts(self._by_value(ops.plain(column)))
 
     def _by_value(self, texts: pa.Array) -> pa.Array:
-        """Write a UUID as its usual text, and a date in text as the number that a date is."""
+        """Return the texts to hash, as the argument `compare` asks.
+
+        With "stored", they stay as they are. With "values", a UUID of 16 bytes is written as its
+        usual text, and a date in text as the number that a stored date decodes to. So both forms of
+        a value fall into one part. Without `compare`, dates in text are an error.
+        """
         if self._part.compare == "stored":
             return texts
         if self._is_uuid:
@@ -96,13 +115,17 @@ class ColumnSplit:
         return pc.coalesce(times.cast(pa.large_utf8()).view(pa.large_binary()), texts)
 
     def _holds_texts(self, texts: pa.Array) -> np.ndarray:
+        """Return a mask of the texts whose hash, as a point from 0 to 1, lies in the part."""
         hashes = hash_values(texts, self._part.seed) >> np.uint64(64 - _HASH_BITS)
         points = hashes / (1 << _HASH_BITS)
         return (self._part.low <= points) & (points < self._part.high)
 
 
 def _as_text(numbers: np.ndarray) -> pa.Array:
-    """A whole float is written as the integer is: Arrow would give a large one an exponent."""
+    """Return numbers as large_binary text. A whole float is written as an integer: 7.0 as "7".
+
+    Arrow alone would write a large one with an exponent, unlike the integer of the same value.
+    """
     if numbers.dtype.kind != "f":
         return pa.array(numbers).cast(pa.large_utf8()).view(pa.large_binary())
     floats = numbers.astype(np.float64)

@@ -1,4 +1,7 @@
-"""Turns decoded columns into the NumPy arrays that users get."""
+"""Turns decoded columns into the NumPy arrays that users get.
+
+The arrays are always copies, so a user's function may change them.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +16,14 @@ from inputfns.sources.arrays import TEXT
 
 
 def to_numpy(column: Column, field: FieldSpec) -> np.ndarray:
-    """Return a copy. Strings are objects, and each ragged level is an object array of arrays.
+    """Return a copy of a column as a NumPy array.
 
-    Null text, and a null list of it, are None.
+    Strings are objects, and each ragged level is an object array of arrays. Null text, and a null
+    list of it, are None.
     """
     if isinstance(column, np.ndarray):
         return column.copy()
+    # Make each distinct string once, unless there are more of those than rows.
     if is_coded(column) and len(column.dictionary) <= len(column):
         codes, texts = codes_of(column)
         return to_numpy(texts, field)[codes]
