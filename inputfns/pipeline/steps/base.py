@@ -53,17 +53,27 @@ Tallies = Mapping[int, collections.Counter[int]]
 
 
 class Work(NamedTuple):
-    """What a step needs to know of the pass or the scan that it is part of."""
+    """What a step needs to know of the pass or the scan that it is part of.
+
+    Attributes:
+        stop: Is set when the pass ends early.
+        most_bytes: How much memory the step's calls to worker processes may hold.
+        chunk_bytes: About how large a chunk is.
+        idle_pools: Keeps worker processes between passes, if given.
+    """
 
     stop: threading.Event
     most_bytes: int
-    """What its calls of worker processes may hold."""
     chunk_bytes: int = CHUNK_BYTES
     idle_pools: IdlePools | None = None
 
 
 class _StepMemory:
-    """What the copies of a step have in common. A pickled copy has to run the step again."""
+    """What the copies of a step have in common: its sample and its stored result.
+
+    A pickled copy has neither, and has to run the step again. It keeps the result's digest, to
+    check that the same rows come out.
+    """
 
     def __init__(self) -> None:
         self.lock = ForkSafeLock()
@@ -129,7 +139,11 @@ class Step:
         raise NotImplementedError
 
     def kept_rows(self, chunk: Chunk) -> np.ndarray | None:
-        """If it `keeps_or_drops`, return which of these rows it keeps, or None for all."""
+        """Return the indices of the chunk's rows that it keeps, or None for all.
+
+        A step that `keeps_or_drops` defines this, so that `predict` can drop the same rows from the
+        columns that it shows beside the predictions.
+        """
         return None
 
     def settings(self) -> str | None:
@@ -141,10 +155,16 @@ class Step:
         return self.settings()
 
     def check_test_of(self, columns: Collection[str] | None, what: str) -> None:
-        """Raise if a later filter or split may not test these stored columns, or (None) none."""
+        """Raise if a filter or split that the user adds after this step would spoil its result.
+
+        Tuple filters and splits act on the stored rows, before all steps, wherever they are
+        written. `columns` are those that it tests, or None if it picks rows at random. `what` names
+        it in the error.
+        """
 
     @property
     def title(self) -> str:
+        """The step's name within a message, with a closing comma: "step 2, filter(is_long),"."""
         return f"step {len(self.before.steps) + 1}, {self.call},"
 
     def field(self, name: str, argument: str) -> tuple[int, FieldSpec]:
@@ -159,7 +179,7 @@ class Step:
         return names.index(name), self.before.fields[names.index(name)]
 
     def key_field(self, name: str, argument: str) -> tuple[int, FieldSpec]:
-        """The same, for a column that must have one number or text in each row."""
+        """As `field`, for a column that must have one number or text in each row."""
         index, field = self.field(name, argument)
         if field.dims or field.dtype.kind not in "biufSU":
             raise InputError(
@@ -182,7 +202,10 @@ class Step:
         return other
 
     def applied(self, chunks: Iterable[Chunk], work: Work) -> ChunkStream:
-        """Yield a chunk for each chunk. One without columns has no rows, and is passed on."""
+        """Yield the step's result for each chunk, in order.
+
+        A chunk without columns has no rows, and is passed on as it is.
+        """
         for chunk in chunks:
             try:
                 made = chunk._replace(columns=self.apply(chunk)) if chunk.columns else chunk
@@ -192,11 +215,17 @@ class Step:
             yield made
 
     def add_place(self, error: Exception, chunk: Chunk) -> None:
+        """Add a note to the error that names this step and, if they are known, the chunk's rows."""
         rows = f" on {chunk.location.span()}" if chunk.location and chunk.rows else ""
         add_note(error, f"It was raised in {self.title}{rows}".rstrip(",") + ".")
 
     def stream(self, chunks: Iterable[Chunk], work: Work) -> ChunkStream:
-        """As `applied`. If the step is run once, chunks get new places and are cut to size."""
+        """Yield the step's results as the next step gets them.
+
+        For a step that runs on each block, this is `applied`. A step that is run once may have
+        changed the number of rows. So its empty results are left out, large ones are cut to size,
+        and their location becomes "what filter(f) made of rows 0 to 1,023 of ...".
+        """
         with contextlib.closing(self.applied(chunks, work)) as results:
             for chunk in results:
                 if not self.is_run_once:
@@ -213,6 +242,11 @@ class Step:
         return self._shared.sample
 
     def first_rows(self) -> Chunk:
+        """Return the first chunk that the step gives, without storing its result.
+
+        The sample of the chain before it is tried first. The data is read only if the step leaves
+        nothing of that.
+        """
         work = Work(threading.Event(), 1 << 26)
         with contextlib.closing(self.before.chunks(stores=False)) as all_rows:
             chunks = itertools.chain([self.before.sample()], all_rows)
@@ -226,7 +260,11 @@ class Step:
         return self._shared.result is not None
 
     def result(self) -> Result:
-        """Return the stored rows of a step that is run once. The first call runs it."""
+        """Return the stored rows of a step that is run once. The first call runs it.
+
+        Other threads wait for that call. A pickled copy runs the step again, and raises if it gets
+        other rows than the original did.
+        """
         shared = self._shared
         with shared.lock:
             if shared.result is None:
@@ -322,14 +360,21 @@ class Chain:
         return self.steps[-1].sample() if self.steps else self.start.sample()
 
     def stored_steps(self, stores: bool = True) -> int:
-        """Return how many steps lie before the last stored result. See `chunks` for `stores`."""
+        """Return how many steps there are up to and including the last whose result is stored.
+
+        For map, filter, map it is 2, and without a step that is run once it is 0. If `stores` is
+        False, such a step counts only if it has been run already or `needs_all_rows`.
+        """
         for count, step in reversed(list(enumerate(self.steps, 1))):
             if step.is_run_once and (stores or step.has_result or step.needs_all_rows):
                 return count
         return 0
 
     def work(self, more_workers: int = 0) -> Work:
-        """Return the share of the budget for each step that has worker processes."""
+        """Return a `Work` with an even share of the budget for each step that has workers.
+
+        If `more_workers` is not 0, one more such step is counted, which is not in this chain.
+        """
         pools = max(sum(bool(step.workers) for step in self.steps) + bool(more_workers), 1)
         size = budget.divide(self.options.memory_budget).map_calls // pools
         return Work(threading.Event(), max(size, budget.LEAST_BYTES), CHUNK_BYTES)
@@ -343,27 +388,29 @@ class Chain:
     ) -> ChunkStream:
         """Yield every row once, in chunks whose borders follow from the data alone.
 
+        It reads the last stored result, or else the start, and passes that through the later steps.
+
         Args:
             task: The title of a progress bar, if there is to be one.
-            stores: Without it, a step such as `filter` that has not been run is applied chunk by
+            stores: If False, a step such as `filter` that has not been run is applied chunk by
                 chunk, and its result is not kept. The chunks are the same.
             is_wanted: Tells by its number whether a chunk is to go through the steps.
-            tallies: Is filled with the counts of rows.
+            tallies: If given, it is filled with each chunk's number of rows after each step.
         """
-        count, start = self.stored_steps(stores), self.start
-        if count:
-            result = self.steps[count - 1].result()
-            first, rows = result.chunks(), result.row_counts[-1]
+        stored_count, start = self.stored_steps(stores), self.start
+        if stored_count:
+            result = self.steps[stored_count - 1].result()
+            inputs, rows = result.chunks(), result.row_counts[-1]
         else:
             stored = start.stored_chunks(start.own_fields, keep_codes=True)
-            first, rows = (
+            inputs, rows = (
                 regular(decoded(stored, start.own_fields), start.own_fields),
                 start.num_rows,
             )
 
         def wanted() -> ChunkStream:
             with pass_progress(rows, "row", task) if task else contextlib.nullcontext() as bar:
-                for chunk in first:
+                for chunk in inputs:
                     if is_wanted(chunk.number):
                         yield chunk
                     if bar is not None:
@@ -375,15 +422,19 @@ class Chain:
                     tallies[chunk.number][steps] += chunk.rows
                 yield chunk
 
-        with contextlib.closing(first), contextlib.ExitStack() as stack:
-            stream = tallied(stack.enter_context(contextlib.closing(wanted())), count)
-            for steps, step in enumerate(self.steps[count:], count + 1):
+        with contextlib.closing(inputs), contextlib.ExitStack() as stack:
+            stream = tallied(stack.enter_context(contextlib.closing(wanted())), stored_count)
+            for steps, step in enumerate(self.steps[stored_count:], stored_count + 1):
                 made = stack.enter_context(contextlib.closing(step.stream(stream, self.work())))
                 stream = tallied(made, steps)
             yield from stream
 
     def row_counts(self) -> list[int | None]:
-        """Return the rows of the start, and then those after each step. A stream's are None."""
+        """Return the number of rows at the start, and then after each step. This may run steps.
+
+        With 100 rows, and map, filter, map where the filter keeps 40, it is `[100, 100, 40, 40]`. A
+        generator's counts are all None, unless a `cache` has counted its rows.
+        """
         count = self.stored_steps()
         counts = self.steps[count - 1].result().row_counts if count else [self.start.num_rows]
         known = next((each for each in counts if each is not None), None)

@@ -1,8 +1,8 @@
 """`cache`: runs the steps so far once, and with a key keeps their result in `cache_dir`.
 
-There, what the steps make of each chunk is an entry of its own, so a killed run keeps all that it
-had finished. One more entry lists them. It is written last, under a lock that is held for the whole
-run, so a second process waits for the first and does none of the work.
+There, what the steps make of each chunk is an entry of its own, so a killed process keeps all that
+it had finished. One more entry lists them. It is written last, under a lock that is held while the
+steps work, so a second process waits for the first and does none of the work.
 """
 
 from __future__ import annotations
@@ -27,10 +27,12 @@ from inputfns.store.pinned import batch_in
 from inputfns.store.plain_data import storable
 from inputfns.support.threads import ForkSafeLock
 
-_MOST_ATTEMPTS = 4
+_MOST_ATTEMPTS = 4  # A chunk that cannot be read back is tried so often.
 
 
 class Cache(Step):
+    """Changes no row, but is run once, so the result of the steps before it is stored."""
+
     is_run_once = needs_all_rows = keeps_or_drops = True
 
     def __init__(self, before: Chain, key: str | None) -> None:
@@ -56,6 +58,11 @@ class Cache(Step):
         return super().run()
 
     def _entry_key(self) -> EntryKey:
+        """Return the key of the result in `cache_dir`.
+
+        Beside the user's key, it covers the data, the steps, the fields, and the values of the
+        sample. So a change in any of those gives new entries.
+        """
         before = self.before
         if before.options.cache_dir is None:
             raise InputError(
@@ -81,7 +88,11 @@ class _Part(NamedTuple):
 
 
 class _KeyedRows(StoredRows):
-    """Rows in `cache_dir`. What finds no room there is pinned, and what is lost is made again."""
+    """Stored rows in `cache_dir`, with one entry for each chunk that the steps were given.
+
+    An entry that finds no room there is pinned in this process's own store. One that is lost is
+    made again, and must come out the same.
+    """
 
     def __init__(self, step: Cache, key: EntryKey) -> None:
         super().__init__(step.call, step.fields)
@@ -90,6 +101,7 @@ class _KeyedRows(StoredRows):
         self._entries: dict[int, Entry] = {}
 
     def found_or_made(self) -> Result:
+        """Return the result, after running the steps on whatever `cache_dir` lacks."""
         made = []
 
         def make(write: Write | None = None) -> tuple[dict[int, _Part], list[int | None]]:
@@ -97,8 +109,10 @@ class _KeyedRows(StoredRows):
             return made[0]
 
         listing = self._folder.lasting(self._key, make)
+        # It was made just now, or was found, or cannot be in `cache_dir` and is made without it.
         parts, row_counts = made[0] if made else listing.contents if listing else make()
         self._parts = parts
+        # For each stored chunk: the number of its entry, and its segment within that entry.
         self._places = [(n, at) for n in sorted(parts) for at in range(len(parts[n].chunks))]
         self.chunks = [parts[number].chunks[at] for number, at in self._places]
         if not all(self._entry(number) for number, part in parts.items() if part.chunks):
@@ -106,6 +120,7 @@ class _KeyedRows(StoredRows):
         return self.result(row_counts)
 
     def _entry(self, number: int) -> Entry | None:
+        """Return the entry for the chunk of this number, or None if it has yet to be made."""
         if number not in self._entries and (entry := self._folder.find(self._key.of(number))):
             self._entries[number] = entry
         return self._entries.get(number)
@@ -116,12 +131,17 @@ class _KeyedRows(StoredRows):
         tallies = collections.defaultdict[int, collections.Counter[int]](collections.Counter)
 
         def is_wanted(number: int) -> bool:
+            """Tell whether a chunk lacks its entry, and if so note that one is to be written."""
             if self._entry(number) is None and number not in unwritten:
                 unwritten.append(number)
             return number not in self._entries
 
         def write_up_to(last: float, chunks: Sequence[Chunk] = ()) -> None:
-            """The steps may have left nothing of the chunks before the `last`."""
+            """Write the entries up to the number `last`, which gets these chunks.
+
+            The steps left no rows of any earlier number that is still unwritten. It gets an empty
+            entry, so that it is not run again.
+            """
             while unwritten and unwritten[0] <= last:
                 number = unwritten.popleft()
                 self._write(number, chunks if number == last else (), dict(tallies.pop(number, {})))
@@ -144,6 +164,7 @@ class _KeyedRows(StoredRows):
         )
 
     def _make_again(self) -> None:
+        """Make the entries that were lost, and raise if their rows are not the same as before."""
         parts, _ = self._make()
         for number, part in self._parts.items():
             now = parts[number].chunks if number in parts else []
@@ -152,6 +173,7 @@ class _KeyedRows(StoredRows):
                 raise InputError(error.problem, f"{error.remedy} Then give cache another key.")
 
     def batch(self, index: int) -> pa.RecordBatch:
+        """Return a stored chunk. If reading fails, the lost entries are made again first."""
         number, at = self._places[index]
         for attempts_left in reversed(range(_MOST_ATTEMPTS)):
             with self._lock:
@@ -172,7 +194,11 @@ class _KeyedRows(StoredRows):
 
 
 def _row_counts(before: Chain, parts: Iterable[_Part]) -> list[int | None]:
-    """Return the rows after each step, without running any that was run only chunk by chunk."""
+    """Return the number of rows at the start, and then after each step before the cache.
+
+    `Chain.row_counts` would run, and store, a step such as `filter` that was only applied chunk by
+    chunk. So the counts after the last stored result are summed from the parts.
+    """
     totals: collections.Counter[int] = collections.Counter()
     for part in parts:
         totals.update(part.row_counts)

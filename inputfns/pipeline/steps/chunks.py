@@ -1,4 +1,9 @@
-"""Chunks of rows, as steps get them, and borders for them that follow from the rows alone."""
+"""Chunks of rows, as steps get them, and borders for them that follow from the rows alone.
+
+A source cuts its rows into batches as it likes. But what a `flat_map` gets at a time, and so the
+pieces of its stored result, must be the same in every process. So `regular` cuts the rows anew, by
+nothing but their sizes, their number and their files.
+"""
 
 from __future__ import annotations
 
@@ -19,13 +24,15 @@ from inputfns.sources.base import Chunks, RowLocation
 
 SAMPLE_ROWS = 16
 
-# These decide what a `flat_map` gets at a time, and the pieces of a step's result. Saved steps rely
+# These decide what a `flat_map` gets at a time, and the pieces of a step's result. Resuming relies
 # on those, so they may not change. Chunks grow, so that small data has several and large not many.
 CHUNK_BYTES = 1 << 20
 _FIRST_ROWS, _MOST_ROWS, _CHUNKS_OF_A_SIZE = 1024, 16384, 16
 
 
 class Chunk(NamedTuple):
+    """The rows that a step gets at a time, as one column for each field."""
+
     columns: Columns
     """They may hold nulls, as `columns/nullable.py` describes."""
     location: RowLocation | None = None
@@ -33,7 +40,7 @@ class Chunk(NamedTuple):
     number: int = 0
     """Counts the chunks as they are read. What a step makes of one has the same number."""
     draws: Sequence[tuple[int, Key]] = ()
-    """For a random map: runs of rows, as their length and the key of their generator."""
+    """For a map with `rng`: the length of each stretch of rows, and the key of its generator."""
 
     @property
     def rows(self) -> int:
@@ -57,6 +64,7 @@ def row_sizes(columns: Columns, fields: Sequence[FieldSpec]) -> np.ndarray:
 
 
 def decoded(stored: Chunks, fields: Sequence[FieldSpec]) -> ChunkStream:
+    """Yield a chunk for each of a source's batches that has rows. Unfilled nulls are kept."""
     with contextlib.closing(stored):
         for location, batch in stored:
             if len(batch):
@@ -64,7 +72,11 @@ def decoded(stored: Chunks, fields: Sequence[FieldSpec]) -> ChunkStream:
 
 
 def regular(chunks: ChunkStream, fields: Sequence[FieldSpec]) -> ChunkStream:
-    """Cut the rows anew and number the chunks. Each has rows of one file."""
+    """Yield the same rows in chunks with fixed borders, numbered from 0.
+
+    The first 16 chunks have up to 1,024 rows, the next 16 up to 2,048, and so on to 16,384. A chunk
+    also ends where it would exceed `CHUNK_BYTES`, and at the end of a file.
+    """
 
     def most_rows() -> int:
         return min(_FIRST_ROWS << min(number // _CHUNKS_OF_A_SIZE, 8), _MOST_ROWS)
@@ -85,29 +97,36 @@ def recut(
 ) -> ChunkStream:
     """Yield the same rows in chunks that are as large as the limits allow, and of one row at least.
 
-    So the new borders do not depend on the old ones.
+    So the new borders do not depend on the old ones. With a limit of 4 rows, chunks of 3, 3 and 3
+    rows become 4, 4 and 1. `most_rows` is a function, so that the limit can grow along the way.
     """
     held: list[Chunk] = []
-    rows = size = 0
+    held_rows = held_bytes = 0
     for chunk in chunks:
         ends, start = np.cumsum(row_sizes(chunk.columns, fields)), 0
         while start < len(ends):
-            before = int(ends[start - 1]) if start else 0
-            fitting = int(np.searchsorted(ends, before + most_bytes - size, side="right"))
-            stop = max(min(fitting, start + most_rows() - rows), start + (not rows))
+            bytes_before = int(ends[start - 1]) if start else 0
+            fitting = int(
+                np.searchsorted(ends, bytes_before + most_bytes - held_bytes, side="right")
+            )
+            # If nothing is held, one row is taken even if it is too large.
+            stop = max(min(fitting, start + most_rows() - held_rows), start + (not held_rows))
             if stop > start:
                 held.append(chunk.between(start, stop))
-                rows, size = rows + stop - start, size + int(ends[stop - 1]) - before
-            if stop < len(ends) or rows == most_rows():
+                held_rows, held_bytes = (
+                    held_rows + stop - start,
+                    held_bytes + int(ends[stop - 1]) - bytes_before,
+                )
+            if stop < len(ends) or held_rows == most_rows():
                 yield joined(held)
-                held, rows, size = [], 0, 0
+                held, held_rows, held_bytes = [], 0, 0
             start = stop
     if held:
         yield joined(held)
 
 
 def joined(chunks: Sequence[Chunk]) -> Chunk:
-    """Put chunks one after another. The first gives the result its number and its place's name."""
+    """Return the chunks as one. It takes its number, and its location's name, from the first."""
     first = chunks[0]
     if len(chunks) == 1:
         return first

@@ -1,4 +1,9 @@
-"""`encode`: ids in place of values, from this point of the chain on."""
+"""`encode`: ids in place of values, from this point of the chain on.
+
+The lookup itself is in `columns/decode.py`. An `encode` that directly follows the source or a
+stored result is left to the feed in a pass, so that the store and the shuffle hold ids and not
+text.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +27,8 @@ from inputfns.sources.base import RowLocation
 
 
 class Encode(Step):
+    """Replaces the values of some columns by their ids in a vocabulary."""
+
     only_encodes = True
 
     def __init__(self, before: Chain, vocabularies: Mapping[str, Encoder]) -> None:
@@ -42,6 +49,7 @@ class Encode(Step):
             _require_in_every_file(before, name)
             self.fields[index] = encoded(field, vocabularies[name])
             self._indices.append(index)
+        # In a chunk, each field is a column of its own. These fields decode such a column to ids.
         self._alone = [
             encoded(before.fields[index].alone(), vocabularies[name])
             for index, name in zip(self._indices, names, strict=True)
@@ -57,7 +65,7 @@ class Encode(Step):
         return columns
 
     def settings(self) -> None:
-        """The record lists the vocabularies by column."""
+        """Return None, since the resume record lists the vocabularies by column itself."""
         return None
 
     def content_key(self) -> object:
@@ -65,7 +73,11 @@ class Encode(Step):
 
 
 def _require_in_every_file(before: Chain, name: str) -> None:
-    """A null needs no fill to be encoded, so a renamed column would go unnoticed."""
+    """Raise if some file lacks the column, unless `nulls` says what is to happen then.
+
+    Such a file's rows are null there. A null needs no fill to be encoded, so a column that was
+    renamed in some files would otherwise go unnoticed.
+    """
     source, options = before.start.source, before.options
     file = source and source.lacking.get(name)
     if file and name not in options.fills and options.nulls != "drop":
@@ -78,12 +90,17 @@ def _require_in_every_file(before: Chain, name: str) -> None:
 
 
 def replaced(options: Options, changes: Mapping[str, Any]) -> Options:
-    """Return the options under `replace(**changes)`, for which `encode` may be a step."""
+    """Return the options under `replace(**changes)`, where `encode` may be an option or a step.
+
+    New vocabularies go where the old ones were: into the option, or into the one `encode` step. If
+    there were none, they become the option of an input without steps or a transform, and otherwise
+    a last step. Empty vocabularies remove the step.
+    """
     if "encode" not in changes:
         return options.replace(**changes)
     changes, steps = dict(changes), options.added_steps
-    found = [at for at, recipe in enumerate(steps) if recipe.make is Encode]
-    if len(found) + bool(options.encode) > 1:
+    encode_indices = [index for index, recipe in enumerate(steps) if recipe.make is Encode]
+    if len(encode_indices) + bool(options.encode) > 1:
         raise InputError(
             "replace(encode=...) cannot tell which of the input's several encode steps is meant.",
             "Build the chain again with the new vocabularies, or add a step with fn.encode(...).",
@@ -91,7 +108,9 @@ def replaced(options: Options, changes: Mapping[str, Any]) -> Options:
     if options.encode or not (steps or options.transform):
         return options.replace(**changes)
     vocabularies = checked_vocabularies(changes.pop("encode"))
-    at = found[0] if found else len(steps)
-    new = [Recipe(Encode, {"vocabularies": vocabularies}, waits=True)] if vocabularies else []
-    options = dataclasses.replace(options, added_steps=(*steps[:at], *new, *steps[at + 1 :]))
+    index = encode_indices[0] if encode_indices else len(steps)
+    new_steps = [Recipe(Encode, {"vocabularies": vocabularies}, waits=True)] if vocabularies else []
+    options = dataclasses.replace(
+        options, added_steps=(*steps[:index], *new_steps, *steps[index + 1 :])
+    )
     return options.replace(**changes)

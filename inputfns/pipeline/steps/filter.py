@@ -1,4 +1,8 @@
-"""`filter` with a function: keeps the rows for which it gives True."""
+"""`filter` with a function: keeps the rows for which it gives True.
+
+The plan needs to know how many rows there are, so the step is run once, and its result is stored.
+Filters that are tuples or expressions are no step: see `columns/selection.py`.
+"""
 
 from __future__ import annotations
 
@@ -33,6 +37,7 @@ class Filter(FunctionStep):
         return self._rows(chunk, self.results_for(chunk)[1])
 
     def _rows(self, chunk: Chunk, results: Sequence[Nest]) -> np.ndarray:
+        """Return the indices of the rows to keep. The function must have given one bool a row."""
         is_kept = np.asarray(results[0])
         if is_kept.dtype == object and all(isinstance(x, (bool, np.bool_)) for x in is_kept.flat):
             is_kept = is_kept.astype(bool)

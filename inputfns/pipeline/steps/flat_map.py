@@ -1,4 +1,7 @@
-"""`flat_map`: a function of the columns that may return any number of rows."""
+"""`flat_map`: a function of the columns that may return any number of rows.
+
+The plan needs to know how many rows there are, so the step is run once, and its result is stored.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +20,11 @@ from inputfns.support.nests import Nest
 
 
 class FlatMap(FunctionStep):
-    """It learns the result's types from the first rows that show them."""
+    """Applies a function that may add or drop rows.
+
+    The constructor calls it on the sample, and then on one chunk after another, until a result has
+    rows and shows a type for every column.
+    """
 
     is_run_once = True
 
@@ -47,6 +54,9 @@ class FlatMap(FunctionStep):
         return self._first_rows
 
     def columns_of(self, chunk: Chunk, calls: Sequence[Call], results: Sequence[Nest]) -> Columns:
-        """Columns without rows may be of any type, as empty lists are."""
+        """Return the result's columns, or none at all if it has no rows.
+
+        An empty result is not checked against the learned types, since empty lists show none.
+        """
         batch, _ = self._returned.batch(calls, results)
         return self._returned.decode(batch) if batch.num_rows else []

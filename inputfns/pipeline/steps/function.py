@@ -1,4 +1,10 @@
-"""What the steps that call a user's function have in common: its arguments, errors and results."""
+"""What the steps that call a user's function have in common: its arguments, errors and results.
+
+`FunctionStep` turns a chunk into calls, each with a dict of NumPy columns, and makes them on the
+current thread or in worker processes. Results come in the order of the chunks either way.
+`ReturnedColumns` turns what the function returns back into columns. It learns their types from the
+first result, and holds every later one to those.
+"""
 
 from __future__ import annotations
 
@@ -42,6 +48,7 @@ def names_rng(function: Transform) -> bool:
 
 
 def run_transform(function: Callable[[Nest], Nest], batch: Nest) -> Nest:
+    """Return `function(batch)`. A StopIteration becomes an error, or it could pass for the end."""
     try:
         return function(batch)
     except StopIteration as error:
@@ -75,24 +82,34 @@ class FunctionStep(Step):
         raise NotImplementedError
 
     def calls(self, chunk: Chunk, workers: MapWorkers | None) -> list[Call]:
-        """Return the calls for these rows. Of all nulls, only those of text may reach them."""
+        """Return the calls for a chunk: by default a single one, with all its rows.
+
+        Null text reaches the function as None. Any other null is an error.
+        """
         fields, naming = self.before.fields, self.before.naming
         arrays = [
             to_numpy(each if field.is_string else without_nulls(each, field, chunk.location), field)
             for each, field in zip(chunk.columns, fields, strict=True)
         ]
-        given = {naming.given_as(name): each for name, each in by_column(fields, arrays).items()}
-        return [Call(given, chunk.rows)]
+        columns = {naming.given_as(name): each for name, each in by_column(fields, arrays).items()}
+        return [Call(columns, chunk.rows)]
 
     def settings(self) -> str | None:
-        """A function may be renamed or mended. The record notices if it then keeps other rows."""
+        """Return only the step's kind, since a function may be renamed or mended for a resume.
+
+        The resume record still notices if the function then keeps other rows.
+        """
         return self.kind
 
     def content_key(self) -> object:
         return self.kind, code_digest(self.function)
 
     def results_for(self, chunk: Chunk) -> tuple[list[Call], list[Nest]]:
-        """Call the function for one chunk, before its types are known."""
+        """Return the calls for one chunk and their raw results, outside any pass.
+
+        This serves before the results' types are known. If the step has workers, one is started
+        just for these calls.
+        """
         work = Work(threading.Event(), DEFAULT_BUDGET)
         with self._started(min(self.workers, 1), work) as workers:
             calls = self.calls(chunk, None)
@@ -101,11 +118,17 @@ class FunctionStep(Step):
             return calls, self._results(chunk, calls, workers)
 
     def applied(self, chunks: Iterable[Chunk], work: Work) -> ChunkStream:
-        """Workers get the next chunks while the first is collected. An error keeps its place."""
+        """Yield the step's result for each chunk, in order.
+
+        With workers, later chunks are submitted before the first is collected, as far as the budget
+        allows. If reading a chunk fails, the results of all earlier ones are yielded first, so the
+        error comes at the same point as it would without workers.
+        """
         waiting: collections.deque[tuple[Chunk, list[Call]]] = collections.deque()
         most_waiting, coming = work.most_bytes // max(work.chunk_bytes, 1), iter(chunks)
 
         def finished() -> Chunk:
+            """Return the result of the oldest waiting chunk."""
             chunk, calls = waiting.popleft()
             if not calls:
                 return chunk
@@ -113,6 +136,7 @@ class FunctionStep(Step):
             return chunk._replace(columns=self.columns_of(chunk, calls, results))
 
         def is_first_due() -> bool:
+            """Tell whether the oldest waiting chunk must be finished before another is read."""
             if workers is None or not waiting:
                 return bool(waiting)
             return len(waiting) > 1 and (len(waiting) >= most_waiting or not workers.has_room)
@@ -129,6 +153,7 @@ class FunctionStep(Step):
                     raise
                 if workers is not None:
                     workers.submit(calls)
+                # The calls hold copies of the columns, so a block's own are let go while it waits.
                 waiting.append((chunk if self.is_run_once else chunk._replace(columns=[]), calls))
                 del chunk, calls
                 while is_first_due():
@@ -139,6 +164,7 @@ class FunctionStep(Step):
     def _started(
         self, count: int, work: Work
     ) -> contextlib.AbstractContextManager[MapWorkers | None]:
+        """Return a context that gives so many worker processes, or None if `count` is 0."""
         if not count:
             return contextlib.nullcontext()
         what, key = f"the function of {self.kind}", id(self._shared)
@@ -156,7 +182,10 @@ class FunctionStep(Step):
             raise
 
     def _call_here(self, call: Call) -> Nest:
-        """Arrays are copied, since the function may fill them again while these are in use."""
+        """Return the result of one call in this process.
+
+        Its arrays are copied, since the function may fill them again while these are in use.
+        """
 
         def copy(_: object, values: Nest) -> Nest:
             return values.copy() if isinstance(values, (np.ndarray, pd.Series)) else values
@@ -174,10 +203,13 @@ def as_dict(result: Nest) -> Nest:
 
 
 class ReturnedColumns:
-    """Holds the dicts that a function returns to the types and shapes of the first.
+    """Turns a function's results into columns of the same types and shapes as the first.
+
+    `batch` makes Arrow data of some results. The first such batch goes to `learn`, and from then on
+    `decode` checks each batch and returns its columns.
 
     Attributes:
-        fields: Those of the first. Until `learn` is called, those that the function was given.
+        fields: Those of the first result. Before `learn`, those that the function is given.
     """
 
     def __init__(self, kind: str, given: Sequence[FieldSpec], keeps_rows: bool) -> None:
@@ -194,7 +226,7 @@ class ReturnedColumns:
         return pa.RecordBatch.from_pydict(made), {str(key): key for key in result}
 
     def learn(self, batch: pa.RecordBatch, keys: Mapping[str, Hashable], given: Naming) -> Naming:
-        """Take this batch's types for good, and return how its columns are to be shown."""
+        """Fix `fields` by this batch's types, and return the keys under which users see them."""
         for name in untyped_columns(batch) if batch.num_rows else ():
             raise InputError(
                 f"{self._kind} returned no value for column {name!r} on the first "
@@ -213,6 +245,11 @@ class ReturnedColumns:
         return Naming({name: given.keys.get(name, key) for name, key in keys.items()}, given.bare)
 
     def decode(self, batch: pa.RecordBatch) -> Columns:
+        """Return a batch's columns in the learned types.
+
+        Numbers of another dtype are cast. Other columns or shapes than at first are an error, and
+        so is text in place of numbers, or the reverse.
+        """
         if not batch.schema.equals(self._schema):
             found, expected = _forms(fields_of(batch.schema, {}, {})), _forms(self.fields)
             for name in (
@@ -235,6 +272,7 @@ class ReturnedColumns:
             ) from None
 
     def _checked(self, result: Nest, call: Call) -> Mapping[Hashable, Nest]:
+        """Return one call's result as a dict, once the lengths of its arrays have been checked."""
         result = as_dict(result)
         if not isinstance(result, Mapping) or (self._keeps_rows and not result):
             raise ArgumentTypeError(
@@ -259,11 +297,15 @@ class ReturnedColumns:
 
 
 def untyped_columns(batch: pa.RecordBatch) -> Iterator[str]:
+    """Yield the names of the columns that show no type, as they hold only empty lists or nulls."""
     return (field.name for field in batch.schema if _holds_no_type(field.type))
 
 
 def _joined(parts: Sequence[Nest], kind: str) -> Nest:
-    """Join the results of several calls, or one column of each."""
+    """Return the results of several calls as one. For a dict, each column is joined in turn.
+
+    NumPy arrays whose rows have one shape are concatenated. Anything else becomes a list of rows.
+    """
     first = parts[0]
     if len(parts) == 1:
         return first
@@ -281,6 +323,7 @@ def _joined(parts: Sequence[Nest], kind: str) -> Nest:
 
 
 def _forms(fields: Sequence[FieldSpec]) -> dict[str, str]:
+    """Return each field's kind and shape in words, which serve to compare results and in errors."""
     return {
         field.name: f"{'text' if field.is_string else 'numbers'} of shape {(None, *field.dims)}"
         for field in fields
@@ -288,7 +331,11 @@ def _forms(fields: Sequence[FieldSpec]) -> dict[str, str]:
 
 
 def _to_arrow(name: str, values: Nest, known: Mapping[str, FieldSpec]) -> pa.Array:
-    """Convert a result. One that shows no type, as its lists are all empty, takes the known one."""
+    """Return one column of a function's result as an Arrow array. A dict becomes a struct.
+
+    A column may show no type, as when all its lists are empty. It then takes the type of the
+    `known` field of that name.
+    """
     if isinstance(values, Mapping):
         values = {key: _to_arrow(f"{name}.{key}", each, known) for key, each in values.items()}
     if np.isscalar(values):

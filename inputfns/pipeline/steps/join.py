@@ -1,4 +1,11 @@
-"""`join`: each row gains the columns of the one row of a table that has its key."""
+"""`join`: each row gains the columns of the one row of a table that has its key.
+
+The table is read into memory once, as a `SideTable`, and a `KeyIndex` finds its rows. Those count
+from 1, and row 0 holds the fills. So a missing key needs no special case: it gathers row 0.
+
+A join keeps every row and runs on each block, unless `missing="drop"` makes it a step that is run
+once.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +29,13 @@ from inputfns.pipeline.steps.base import Chain, Step
 from inputfns.pipeline.steps.chunks import Chunk, checksum_of, row_sizes
 from inputfns.sources.arrays import aligned_empty
 
-_MOST_CODED_TEXTS = 1 << 16
-_MOST_SLOTS_A_KEY = 4
+_MOST_CODED_TEXTS = 1 << 16  # A column with more distinct texts is gathered as plain text.
+_MOST_SLOTS_A_KEY = 4  # Integer keys that are spread more thinly than this are hashed.
 
 
 class Join(Step):
+    """Adds the table's columns. `missing` is "error", "drop", or a dict of fills by column."""
+
     keeps_or_drops = True
 
     def __init__(self, before: Chain, table: SideTable, missing: str | Mapping) -> None:
@@ -36,27 +45,27 @@ class Join(Step):
             self.require_counted_rows()
         self.table, self._missing = table, missing
         self._keys = [self.key_field(name, "on") for name in table.on]
-        for (_, field), theirs in zip(self._keys, table.key_fields, strict=True):
+        for (_, field), table_field in zip(self._keys, table.key_fields, strict=True):
             if field.name in before.id_columns:
                 raise InputError(
                     f"join is on {field.name!r}, which holds ids here, while the table has values.",
                     "Join first, and encode afterwards.",
                 )
-            if field.is_string != theirs.is_string:
+            if field.is_string != table_field.is_string:
                 raise InputError(
                     f"the key {field.name!r} is {casts.dtype_name(field.dtype)} in {before.name}, "
-                    f"but {casts.dtype_name(theirs.dtype)} in {table.name}.",
+                    f"but {casts.dtype_name(table_field.dtype)} in {table.name}.",
                     f"Give both one type, with dtypes={{{field.name!r}: ...}}.",
                 )
-            if field.unit != theirs.unit:
+            if field.unit != table_field.unit:
                 raise InputError(
                     f"the key {field.name!r} counts time in {field.unit!r} in {before.name}, but "
-                    f"in {theirs.unit!r} in {table.name}.",
+                    f"in {table_field.unit!r} in {table.name}.",
                     f"Give both the same dtypes={{{field.name!r}: ...}}. For that, pass the table "
                     "as an input, such as arrow_input_fn(table, dtypes=...).",
                 )
-        own = {field.column for field in before.fields}
-        if clashes := sorted(own.intersection(field.column for field in table.fields)):
+        columns_before = {field.column for field in before.fields}
+        if clashes := sorted(columns_before.intersection(field.column for field in table.fields)):
             raise InputError(
                 f"{before.name} and {table.name} both have {listed(clashes)}.",
                 "Rename or leave out those columns on one side, or add them to `on`.",
@@ -145,9 +154,11 @@ class SideTable:
         return {name: value for name, value in vars(self).items() if name != "_gathering"}
 
     def rows_of(self, keys: Columns) -> np.ndarray:
+        """Return the table's row for each key, counted from 1, or 0 where it has none."""
         return self.index.rows_of(keys)
 
     def take(self, rows: np.ndarray) -> Columns:
+        """Return the columns of `fields` for these rows, as `rows_of` numbers them."""
         unpacker, tables, others = self._gathering
         from_records = iter(unpacker.take(tables, rows))
         return [
@@ -159,20 +170,24 @@ class SideTable:
     def _gathering(
         self,
     ) -> tuple[Unpacker, list[np.ndarray], dict[int, Callable[[np.ndarray], Column]]]:
-        """Numbers lie side by side in records, so that a row costs one cache miss."""
-        plain = [at for at, column in enumerate(self.columns) if isinstance(column, np.ndarray)]
-        fields = [self.fields[at].alone() for at in plain]
+        """What `take` needs: an unpacker, its tables of records, and gatherers for other columns.
+
+        Numbers lie side by side in records, so that a row costs one cache miss. Text, lists and
+        columns with nulls each have a function that gathers them, by the column's index.
+        """
+        numeric = [at for at, column in enumerate(self.columns) if isinstance(column, np.ndarray)]
+        fields = [self.fields[at].alone() for at in numeric]
         schema = pa.schema({field.name: pa.null() for field in fields})
         group = ColumnGroup(fields, range(len(fields)), schema)
         rows = len(self.columns[0]) if self.columns else 0
         tables = [aligned_empty((rows, table.width), np.uint8) for table in group.tables]
-        group.pack([self.columns[at] for at in plain], tables)
-        others = {at: _gatherer(each) for at, each in enumerate(self.columns) if at not in plain}
+        group.pack([self.columns[at] for at in numeric], tables)
+        others = {at: _gatherer(each) for at, each in enumerate(self.columns) if at not in numeric}
         return Unpacker(fields, [group]), tables, others
 
 
 def _gatherer(column: pa.Array) -> Callable[[np.ndarray], Column]:
-    """Text of few distinct values is gathered as codes."""
+    """Return a function that gathers a column's rows. Text of few distinct values gives codes."""
     if nullable.has_nulls(column):
         return column.take
     if pa.types.is_large_binary(column.type):
@@ -183,7 +198,11 @@ def _gatherer(column: pa.Array) -> Callable[[np.ndarray], Column]:
 
 
 def _fill_row(field: FieldSpec, fills: Mapping[str, object] | None) -> Column:
-    """Return a missing key's row: its fill, which for lists is an empty one, or else a null."""
+    """Return a field's row 0, which a missing key gets.
+
+    It holds the field's fill, or a null if `fills` has none for it. For ragged lists, any fill
+    means an empty list. If `fills` is None, the row is never used, and is a blank.
+    """
     fill, blank = most_specific(fills or {}, field.names), field.empty(1)
     if fills is None or (None in field.dims and fill is not None):
         return blank
@@ -202,10 +221,18 @@ def _fill_row(field: FieldSpec, fills: Mapping[str, object] | None) -> Column:
 
 
 class KeyIndex:
-    """Finds the row, counted from 1, that has some keys, or 0.
+    """Finds the row that has a key of one or more columns. Rows count from 1, and 0 means none.
 
     Each column's distinct values get ids. The ids of two columns make one number, and the distinct
-    numbers get ids again. As all keys differ, the last ids follow the order of the rows.
+    numbers get ids again. As all keys differ, the last ids follow the order of the rows:
+
+        key                      (a, x)  (a, y)  (b, x)
+        ids of the values         1, 1    1, 2    2, 1
+        pair, 3 * first + second   4       5       7
+        id of the pair             1       2       3
+
+    The factor 3 is the number of the second column's ids, with 0. The key (b, y) makes the pair 8,
+    which has no id. A third column would be paired with the ids of these pairs.
     """
 
     def __init__(self, keys: Columns, fields: Sequence[FieldSpec], name: str) -> None:
@@ -214,12 +241,14 @@ class KeyIndex:
         ids = self._ids(keys, is_learning=True)
         rows = np.flatnonzero(ids)  # A null key is never found.
         if len(rows) > ids.max():
+            # There are fewer ids than keys. The first repeat is where the ids stop counting up.
             second = int(rows[np.argmax(ids[rows] != np.arange(1, len(rows) + 1))])
             raise InputError(
                 f"{name} has {_shown(keys, second, [field.name for field in fields])} in row "
                 f"{int(np.argmax(ids == ids[second])):,}, and again in row {second:,}.",
                 "A join needs one row for each key. Drop the repeats, or add a column to `on`.",
             )
+        # A row with a null key has no id, so ids and rows then differ, and need a table.
         self._rows = None if len(rows) == len(ids) else np.concatenate([[0], rows + 1])
 
     def rows_of(self, keys: Columns) -> np.ndarray:
@@ -227,31 +256,46 @@ class KeyIndex:
         return ids if self._rows is None else self._rows[ids]
 
     def distinct_keys(self) -> tuple[list[np.ndarray], list[np.ndarray], np.ndarray | None]:
-        """Return the values and the pairs in the order of their ids, and the row of each id."""
+        """Return the index as plain arrays, from which a served model builds its own.
+
+        They are each column's values in the order of their ids, the pairs likewise, and the row of
+        each last id. That is None if the ids are the rows.
+        """
         of_values, of_pairs = (
-            [each.distinct.to_numpy(zero_copy_only=False) for each in own]
-            for own in (self._of_values, self._of_pairs)
+            [each.distinct.to_numpy(zero_copy_only=False) for each in numberings]
+            for numberings in (self._of_values, self._of_pairs)
         )
         return of_values, of_pairs, self._rows
 
     def _ids(self, keys: Columns, is_learning: bool) -> np.ndarray:
+        """Return the last id of each key, or 0 if any part of it is null or unknown.
+
+        With `is_learning`, these are the table's own keys, and the ids are assigned on the way.
+        """
         ids = np.zeros(0, np.int64)
-        for at, (column, field) in enumerate(zip(keys, self._fields, strict=True)):
+        for number, (column, field) in enumerate(zip(keys, self._fields, strict=True)):
             values = _comparable(column, field)
             if is_learning:
                 self._of_values.append(_Ids(values))
-            own = self._of_values[at].of(values)
-            if at:
-                pairs = pa.array(ids * self._of_values[at].size + own, mask=(ids == 0) | (own == 0))
+            next_ids = self._of_values[number].of(values)
+            if number:
+                pairs = pa.array(
+                    ids * self._of_values[number].size + next_ids, mask=(ids == 0) | (next_ids == 0)
+                )
                 if is_learning:
                     self._of_pairs.append(_Ids(pairs))
-                own = self._of_pairs[at - 1].of(pairs)
-            ids = own
+                next_ids = self._of_pairs[number - 1].of(pairs)
+            ids = next_ids
         return ids
 
 
 class _Ids:
-    """Numbers distinct values from 1, as they first come. Anything else has the id 0."""
+    """Numbers distinct values from 1, in the order in which they first come.
+
+    Any other value, and a null, has the id 0. Integers that lie close together are looked up in an
+    array of *slots*, by their distance from the lowest. The values 12, 10, 13 have the slots `[2,
+    0, 1, 3, 0]`, of which the last serves every number out of range.
+    """
 
     def __init__(self, values: pa.Array) -> None:
         distinct = self.distinct = pc.unique(pc.drop_null(ops.plain(values)))
@@ -265,6 +309,7 @@ class _Ids:
                 self._slots[numbers - self._low] = np.arange(1, self.size)
 
     def of(self, values: pa.Array) -> np.ndarray:
+        """Return the id of each value, as int64."""
         if values.null_count:
             ids = np.zeros(len(values), np.int64)
             ids[ops.numbers_of(values.is_valid())] = self.of(values.drop_null())
@@ -296,6 +341,7 @@ def _comparable(column: Column, field: FieldSpec) -> pa.Array:
 
 
 def _shown(keys: Columns, row: int, names: Sequence[str]) -> str:
+    """Return one row's key for a message, such as "shop=3 and day='mon'"."""
     values = (nullable.as_arrow(column[row : row + 1])[0].as_py() for column in keys)
     texts = (each.decode(errors="replace") if isinstance(each, bytes) else each for each in values)
     return " and ".join(f"{name}={each!r}" for name, each in zip(names, texts, strict=True))

@@ -1,4 +1,9 @@
-"""`map`, and the option `transform`: a function of the columns that keeps every row."""
+"""`map`, and the option `transform`: a function of the columns that keeps every row.
+
+As the number of rows stays the same, a map is not stored. It runs on each block in every epoch,
+unless a later step is run once. A function with an argument `rng` gets generators whose keys come
+with the chunk, so its draws do not depend on which process makes the call.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +21,15 @@ from inputfns.pipeline.steps.function import FunctionStep, ReturnedColumns, name
 from inputfns.pipeline.steps.workers import Call, MapWorkers
 from inputfns.support.nests import Nest
 
-_CALLS_A_WORKER = 4
+_CALLS_A_WORKER = 4  # A chunk is cut into about so many calls for each worker process, or more.
 
 
 class Map(FunctionStep):
-    """It learns the result's types from one call on a sample."""
+    """Applies a function that returns as many rows as it gets.
+
+    The constructor calls it once on a sample. That shows the result's types, about how large its
+    rows are, and which columns it rewrites.
+    """
 
     def __init__(
         self,
@@ -46,11 +55,15 @@ class Map(FunctionStep):
         self.naming = self._returned.learn(batch, keys, before.naming)
         self.fields = self._returned.fields
         self._sample = sample._replace(columns=self._returned.decode(batch))
-        given = dict(zip((field.name for field in before.fields), sample.columns, strict=True))
+        columns_before = dict(
+            zip((field.name for field in before.fields), sample.columns, strict=True)
+        )
         self.rewritten = [
             field.name
             for field, column in zip(self.fields, self._sample.columns, strict=True)
-            if field.name in given and not field.dims and not _is_equal(column, given[field.name])
+            if field.name in columns_before
+            and not field.dims
+            and not _is_equal(column, columns_before[field.name])
         ]
         self.row_bytes = row_sizes(self._sample.columns, self.fields).sum() / max(sample.rows, 1)
 
@@ -58,10 +71,16 @@ class Map(FunctionStep):
         return self._sample
 
     def settings(self) -> None:
+        """Return None, since a map keeps every row, and so may change before a resume."""
         return None
 
     def calls(self, chunk: Chunk, workers: MapWorkers | None) -> list[Call]:
-        """Return one call for each draw, or some for each worker, or else one for all the rows."""
+        """Return the calls for a chunk.
+
+        A function with `rng` gets one call for each of the chunk's `draws`. Otherwise there is one
+        call for all the rows or, with workers, several for each: 800 rows and 2 workers give 8
+        calls of 100 rows. The calls are smaller if the chunk exceeds the workers' budget.
+        """
         [whole], rows = super().calls(chunk, workers), chunk.rows
         if self.rng_number is not None:
             calls, start = [], 0

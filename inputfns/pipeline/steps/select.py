@@ -1,4 +1,8 @@
-"""The splits and tuple filters of a generator, which act once `cache` has counted its rows."""
+"""The splits and tuple filters of a generator, which act once `cache` has counted its rows.
+
+For a table, the feed selects rows from the source. A generator has no source to select from, so
+`assembly.py` adds this step, which selects from the cached rows and stores no copy of them.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,16 @@ from inputfns.sources.base import scan
 
 
 class Select(Step):
+    """Keeps the cached rows that the splits and filters select. It is run as it is made."""
+
     is_run_once = needs_all_rows = True
 
     def __init__(self, before: Chain, tests: object) -> None:
-        """`tests` are those of the chain's options. With others, the step is made anew."""
+        """Select the rows, by the splits and filters in the chain's options.
+
+        `tests` is not read. It repeats those options among the step's arguments, so that the step
+        is made anew when they change.
+        """
         super().__init__(before, "the splits and filters")
         self._selection = self.result().source.digest
 

@@ -1,4 +1,9 @@
-"""The result of a step that is run once, as a source of counted pieces."""
+"""The result of a step that is run once, as a source of counted pieces.
+
+Each chunk is written as one segment, and is pinned, so the store never evicts it. Neighbouring
+chunks are then grouped into pieces. A feed can plan, shuffle and shard those as it does the row
+groups of a file.
+"""
 
 from __future__ import annotations
 
@@ -37,6 +42,15 @@ class Result(NamedTuple):
 
 @storable
 class ChunkFacts(NamedTuple):
+    """What is known of a stored chunk without reading it.
+
+    Attributes:
+        number: The chunk's `number`, which several may share.
+        size: Its bytes when decoded.
+        place: The name of its location, for error messages.
+        null_columns: The names of the fields in which it holds a null.
+    """
+
     number: int
     rows: int
     size: int
@@ -46,7 +60,7 @@ class ChunkFacts(NamedTuple):
 
 
 def write_chunk(write: Write, chunk: Chunk, fields: Sequence[FieldSpec]) -> ChunkFacts:
-    """Write a chunk as one segment."""
+    """Write a chunk as one segment, and return the facts about it."""
     write_batch(write, nullable.as_batch(chunk.columns, fields))
     checksum = checksum_of(chunk.columns)
     pairs = zip(fields, chunk.columns, strict=True)
@@ -81,12 +95,20 @@ class StoredRows(BaseSource):
         self.segments += entry.segments
 
     def result(self, counts_before: Sequence[int | None]) -> Result:
+        """Group the chunks into pieces, and return the finished result.
+
+        A piece ends once it has half of `CHUNK_BYTES`. So chunks of 0.2, 0.4, 1.0 and 0.1 MiB make
+        three pieces: the first two, the third, and the last. `counts_before` are the row counts up
+        to the step before this one.
+        """
         self._pieces: list[range] = []
-        size = first = 0
+        piece_bytes = first = 0
         for at, chunk in enumerate(self.chunks, 1):
-            if (size := size + chunk.size) >= CHUNK_BYTES // 2 or at == len(self.chunks):
+            if (piece_bytes := piece_bytes + chunk.size) >= CHUNK_BYTES // 2 or at == len(
+                self.chunks
+            ):
                 self._pieces.append(range(first, at))
-                size, first = 0, at
+                piece_bytes, first = 0, at
         self.piece_rows = [sum(self.chunks[at].rows for at in piece) for piece in self._pieces]
         self.digest = digest_of_parts([chunk.rows for chunk in self.chunks])
         values = digest_of_parts(self.digest, [chunk.checksum for chunk in self.chunks])

@@ -1,4 +1,6 @@
-"""`windows`: an example for each run of neighbouring rows of one group.
+"""`windows`: an example for each stretch of neighbouring rows of one group.
+
+A window here is such an example, and has nothing to do with a shuffle window.
 
 The rows are sorted by group and stored once, each with its *position* in its group. A window is
 known by its last row, and is gathered when it is read. With length 3 and min_length 2:
@@ -43,8 +45,9 @@ from inputfns.store.budget import divide
 from inputfns.store.entries import digest_of_parts
 from inputfns.support.arguments import whole_number
 
+# The null character keeps its name apart from the user's columns.
 _POSITION = FieldSpec("\0position", (), (), np.dtype(np.int64))
-_SAMPLED_CHUNKS = 16
+_SAMPLED_CHUNKS = 16  # The sample's windows are made of so many chunks.
 _MOST_LENGTH = 1 << 24
 
 # These decide the pieces, and so the order of a shuffle. They may not change.
@@ -52,6 +55,8 @@ _PIECE_BYTES, _LEAST_STORED_BYTES = 2 << 20, 64 << 10
 
 
 class WindowShape(NamedTuple):
+    """The arguments of `windows`. Without a `min_length`, every window has `length` rows."""
+
     length: int
     stride: int
     min_length: int | None
@@ -68,7 +73,11 @@ class WindowShape(NamedTuple):
         return shape
 
     def ends(self, positions: np.ndarray) -> np.ndarray:
-        """Return the rows that end a window. The stride counts from a group's first full one."""
+        """Return the indices of the rows that end a window, from their positions in their groups.
+
+        The stride counts from a group's first full window. With length 3 and stride 2, windows end
+        at the positions 2, 4, 6 and so on. A `min_length` of 1 adds position 0.
+        """
         is_end = positions + 1 >= (self.min_length or self.length)
         if self.stride > 1:
             is_end &= (positions + 1 - self.length) % self.stride == 0
@@ -76,6 +85,12 @@ class WindowShape(NamedTuple):
 
 
 class Windows(Step):
+    """Makes an example of each window.
+
+    The columns of `by` keep one value in each example. Every other column gains a dimension, which
+    is ragged if there is a `min_length`.
+    """
+
     is_run_once = needs_all_rows = looks_at_neighbours = True
 
     def __init__(
@@ -110,6 +125,10 @@ class Windows(Step):
         return f"windows{(*self.shape, list(self.by), list(self._order_by))}"
 
     def check_test_of(self, columns: Collection[str] | None, what: str) -> None:
+        """Raise unless the test keeps or drops whole groups.
+
+        It does so if it reads only columns of `by` that no earlier step has rewritten.
+        """
         changed = {name for step in self.before.steps for name in step.rewritten}
         by = [name for name in self.by if name not in changed]
         if columns is None or not set(columns) <= set(by):
@@ -129,7 +148,10 @@ class Windows(Step):
         )
 
     def first_rows(self) -> Chunk:
-        """The first rows alone mostly make some windows. Those serve to learn types from."""
+        """Return a few windows from which later steps learn their types.
+
+        The first chunks alone mostly make some. The whole step is run only if they make none.
+        """
         with contextlib.closing(self.before.chunks(stores=False)) as chunks:
             source: BaseSource = self._source(itertools.islice(chunks, _SAMPLED_CHUNKS))
         if not sum(source.piece_rows):
@@ -149,6 +171,7 @@ class Windows(Step):
         return Result(source, all_chunks, counts, source.values_digest)
 
     def _source(self, chunks: Iterable[Chunk]) -> _WindowSource:
+        """Sort these rows, store them with their positions, and return their windows."""
         fields = [field.alone() for field in self.before.fields]
         if self._key_indices:
             keys = [fields[index].name for index in self._key_indices]
@@ -165,6 +188,7 @@ class Windows(Step):
         return _WindowSource(self, self.shape, self.by, fields, stored)
 
     def _sortable(self, chunk: Chunk) -> pa.RecordBatch:
+        """Return a chunk as an Arrow batch, or raise if one of its keys is null or NaN."""
         fields = self.before.fields
         for index in self._key_indices:
             values = nullable.without_nulls(chunk.columns[index], fields[index], chunk.location)
@@ -179,6 +203,10 @@ class Windows(Step):
         return nullable.as_batch(chunk.columns, fields)
 
     def _with_positions(self, chunks: Iterable[Chunk]) -> Iterator[Chunk]:
+        """Yield the sorted chunks with one more column: each row's position in its group.
+
+        A group may go on in the next chunk. The chunks a, a, b and b, c get 0, 1, 0 and 1, 0.
+        """
         last_keys: list[pa.Array] = []
         position = 0  # of the next row, if its group goes on
         for chunk in chunks:
@@ -189,6 +217,8 @@ class Windows(Step):
                     pc.not_equal(values, pa.concat_arrays([last, values[:-1]]))
                 )
             rows = np.arange(chunk.rows)
+            # Subtract the row at which each row's group began. For a group that goes on from the
+            # chunk before, that row is `-position`.
             positions = rows - np.maximum.accumulate(np.where(is_first, rows, -position))
             last_keys, position = [each[-1:] for each in keys], int(positions[-1]) + 1
             yield Chunk([*chunk.columns, positions])
@@ -204,7 +234,11 @@ class _WindowsPiece(NamedTuple):
 
 
 class _WindowSource(BaseSource):
-    """Its rows are the windows. Keeping them would store each row many times, so it is live."""
+    """A source whose rows are the windows. It gathers them from the stored rows on each read.
+
+    It is marked as live, so that the store keeps no copy: that would hold each row many times. The
+    windows that end in one stored chunk are cut evenly into pieces of about `_PIECE_BYTES` at most.
+    """
 
     is_live = is_verified = True
 
@@ -219,32 +253,40 @@ class _WindowSource(BaseSource):
         self.name, self._shape, self._by = f"the result of {step.call}", shape, by
         self.schema = StoredRows(step.call, step.fields).schema
         self._rows, self._pieces = StoredRows(step.call, fields), list[_WindowsPiece]()
-        count = size = 0.0
+        count = total_bytes = 0.0
         for number, chunk in enumerate(chunks):
             self._rows.append(chunk)
             positions = chunk.columns[-1]
             lengths = np.minimum(positions[shape.ends(positions)] + 1, shape.length)
             row_bytes = max(self._rows.chunks[-1].size / chunk.rows - _POSITION.row_bytes, 1)
-            own_size = float(lengths.sum()) * row_bytes
-            step_size = max(-(-len(lengths) // (int(own_size) // _PIECE_BYTES + 1)), 1)
-            for start in range(0, len(lengths), step_size):
-                windows = range(len(lengths))[start : start + step_size]
+            windows_bytes = float(lengths.sum()) * row_bytes
+            # The chunk's windows divided by the number of its pieces, rounded up.
+            piece_windows = max(-(-len(lengths) // (int(windows_bytes) // _PIECE_BYTES + 1)), 1)
+            for start in range(0, len(lengths), piece_windows):
+                windows = range(len(lengths))[start : start + piece_windows]
                 self._pieces.append(_WindowsPiece(number, windows, int(count) + start))
-            count, size = count + len(lengths), size + own_size
+            count, total_bytes = count + len(lengths), total_bytes + windows_bytes
         self.piece_rows = [len(piece.windows) for piece in self._pieces]
         self.digest = digest_of_parts(self.piece_rows)
         self.values_digest = self._rows.result([]).digest
-        self._window_bytes = size / max(count, 1)
+        self._window_bytes = total_bytes / max(count, 1)
         self.take_bytes = sum(chunk.size for chunk in self._rows.chunks) + 8 * count
 
     def _gathered(self, rows: Columns, ends: np.ndarray, columns: Sequence[str]) -> pa.RecordBatch:
-        """Return the windows that end at these of the rows."""
+        """Return these columns of the windows that end at the indices `ends` of `rows`.
+
+        The last column of `rows` holds the positions, which tell how long each window is.
+        """
         length, names = self._shape.length, self.schema.names
         lengths = np.minimum(rows[-1][ends] + 1, length)
         offsets = np.concatenate([[0], np.cumsum(lengths)])
 
         @functools.cache
         def members() -> np.ndarray:
+            """Return the rows of all the windows, back to back.
+
+            Windows of 2 and 3 rows that end at the rows 1 and 2 give 0, 1, 0, 1, 2.
+            """
             return np.arange(offsets[-1]) + np.repeat(ends + 1 - offsets[1:], lengths)
 
         def windows_of(name: str) -> pa.Array:
@@ -260,14 +302,23 @@ class _WindowSource(BaseSource):
         return pa.record_batch(list(map(windows_of, columns)), list(columns))
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
-        last, windows, first_window = self._pieces[piece]
+        """Yield a piece's windows from `start` on.
+
+        They all end in one stored chunk, but may begin in earlier ones. So the chunks that hold the
+        `length - 1` rows before it are read too.
+        """
+        last_chunk, windows, first_window = self._pieces[piece]
         first_rows = self._rows.first_rows
-        first = (
-            bisect.bisect_right(first_rows, max(first_rows[last] - self._shape.length + 1, 0)) - 1
+        first_chunk = (
+            bisect.bisect_right(first_rows, max(first_rows[last_chunk] - self._shape.length + 1, 0))
+            - 1
         )
-        parts = [self._rows.chunk(at).columns for at in range(first, last + 1)]
-        rows, skipped = nullable.concatenated(parts), first_rows[last] - first_rows[first]
-        ends = skipped + self._shape.ends(parts[-1][-1])[windows.start : windows.stop]
+        parts = [self._rows.chunk(at).columns for at in range(first_chunk, last_chunk + 1)]
+        rows, earlier_rows = (
+            nullable.concatenated(parts),
+            first_rows[last_chunk] - first_rows[first_chunk],
+        )
+        ends = earlier_rows + self._shape.ends(parts[-1][-1])[windows.start : windows.stop]
         for at in range(start, len(ends), chunk_rows):
             batch = self._gathered(rows, ends[at : at + chunk_rows], columns)
             numbers = range(first_window + at, first_window + at + len(batch))
@@ -280,6 +331,7 @@ class _WindowSource(BaseSource):
 
     @functools.cached_property
     def _in_memory(self) -> tuple[Columns, np.ndarray]:
+        """All the stored rows, and the index of the row that ends each window."""
         rows = nullable.concatenated([chunk.columns for chunk in self._rows.all_chunks()])
         return rows, self._shape.ends(rows[-1])
 
@@ -292,6 +344,9 @@ class _WindowSource(BaseSource):
 
 
 def _sliding(column: np.ndarray, length: int) -> Column:
-    """Return a view [first row, row, ...] of all runs of this length."""
+    """Return a view `[first row, row, ...]` of every stretch of this length, without a copy.
+
+    The column 1, 2, 3 and the length 2 give `[[1, 2], [2, 3]]`.
+    """
     shape = (len(column) - length + 1, length, *column.shape[1:])
     return np.lib.stride_tricks.as_strided(column, shape, (column.strides[0], *column.strides))

@@ -1,4 +1,9 @@
-"""Runs the calls of one step in worker processes, and finds the row on which one fails."""
+"""Runs the calls of one step in worker processes, and finds the row on which one fails.
+
+The processes themselves, and the order of their results, are the business of
+`support/processes.py`. This module adds what only a step knows: a call is made of rows, so a failed
+one can be tried again row by row, and the error can show the row at fault.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +43,7 @@ class Call(NamedTuple):
 
 
 class MapWorkers:
-    """Calls are submitted ahead, and collected in the same order."""
+    """The worker processes of one step. Calls are submitted ahead, and collected in that order."""
 
     def __init__(self, pool: WorkerPool, most_bytes: int, stop: threading.Event) -> None:
         self._pool, self.most_bytes, self._stop = pool, most_bytes, stop
@@ -53,6 +58,7 @@ class MapWorkers:
         self._calls.extend((call.columns, call.keywords) for call in calls)
 
     def collect(self, calls: Sequence[Call]) -> Iterator[Nest]:
+        """Yield the results of these calls, which must be the oldest that were submitted."""
         for call in calls:
             try:
                 result = self._calls.take()
@@ -68,7 +74,11 @@ class MapWorkers:
             yield result
 
     def _at_fault(self, call: Call) -> str:
-        """Give the function each row alone, and describe the first on which it fails."""
+        """Return words for the first row of a failed call on which the function fails alone.
+
+        The calls that are still pending are given up. If no row fails alone, the words name all the
+        call's rows together.
+        """
         self.close()
         rows = [call.between(row, row + 1) for row in range(call.rows)]
         with contextlib.closing(OrderedCalls(self._pool, self.most_bytes, self._stop)) as alone:
@@ -82,13 +92,19 @@ class MapWorkers:
 
 
 def _shown(row: Call) -> str:
+    """Return a call of one row as a dict in text, with large arrays and long values cut short."""
+
     def short(cell: object) -> str:
         if isinstance(cell, np.ndarray) and cell.size > 8:
             return f"an array of shape {cell.shape}"
         return f"{cell.tolist() if isinstance(cell, (np.ndarray, np.generic)) else cell!r:.200}"
 
     cells = flatten_with_paths(row.columns)
-    return "{" + ", ".join(f"{dotted(at)!r}: {short(each[0])}" for at, each in cells)[:2000] + "}"
+    return (
+        "{"
+        + ", ".join(f"{dotted(path)!r}: {short(column[0])}" for path, column in cells)[:2000]
+        + "}"
+    )
 
 
 @contextlib.contextmanager
@@ -101,6 +117,11 @@ def map_workers(
     idle: IdlePools | None = None,
     key: Hashable = None,
 ) -> Iterator[MapWorkers]:
+    """Yield `count` workers that run the function. `what` names it in errors.
+
+    `idle` may keep the processes under `key` for the next pass.
+    """
+
     def call(arguments: tuple[Nest, dict[str, object]]) -> Nest:
         """A nested function is pickled by value, so a worker need not import this module."""
         return function(arguments[0], **arguments[1])
