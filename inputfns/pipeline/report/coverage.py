@@ -1,4 +1,9 @@
-"""Works out how much of the data some steps cover, from the plan alone, and puts it in words."""
+"""Works out how much of the data some training steps cover, and puts it in words.
+
+This is the text of `InputFn.describe`. The numbers come from the plan alone, so no batch is made,
+though a step of the chain that is run once is run to count its rows. One table, a mix, a stream and
+a reader each have their own function or class. Rows are counted over all shards.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,7 @@ _ENDLESS = "no end, as num_epochs=None; pass steps= to see how far a run gets"
 
 
 def _tensors(specs: Nest, label: str = "") -> list[TensorInfo]:
-    """`label` names a label that is in no dict."""
+    """Return a line for each tensor of a batch. `label` names a label that is in no dict."""
     features, labels = features_and_labels(specs)
     parts = ("feature", features, "(feature)"), ("label", labels, label or "(label)")
     return [
@@ -48,7 +53,7 @@ def describe_reader(specs: Nest, steps: int | None) -> Description:
 
 
 def describe_pipeline(pipeline: Pipeline, assignment: Assignment, steps: int | None) -> Description:
-    """Describe `steps` steps from the run's start, or for None the whole run."""
+    """Describe so many training steps from `start_step` on, or for None the rest of the run."""
     columns = _tensors(pipeline.specs, pipeline.lone_label)
     first = pipeline.inputs[0]
     if pipeline.shares is not None:
@@ -61,7 +66,7 @@ def describe_pipeline(pipeline: Pipeline, assignment: Assignment, steps: int | N
 
 
 def _preparation(pipeline: Pipeline) -> dict[str, str]:
-    """Tell what is done to the columns. In a mix, the first input speaks for all."""
+    """Return the details on what is done to the columns. In a mix, input 0 speaks for all."""
     first, options, details = pipeline.inputs[0], pipeline.options, {}
     if skipped := sum(len(each.start.skipped) for each in pipeline.inputs):
         details["Skipped"] = f"{_counted(skipped, 'unreadable part')}, which `skipped` lists"
@@ -84,6 +89,10 @@ def _preparation(pipeline: Pipeline) -> dict[str, str]:
 
 
 def _steps_within(plan: Plan, assignment: Assignment, asked: int | None) -> int | None:
+    """Return the training steps that were asked for, or fewer if the data ends first.
+
+    It is None if neither sets an end.
+    """
     left = None if plan.total_steps is None else max(plan.total_steps - assignment.start_step, 0)
     return min((each for each in (asked, left) if each is not None), default=None)
 
@@ -95,9 +104,10 @@ def _describe_mix(
     columns: Sequence[TensorInfo],
     asked: int | None,
 ) -> Description:
+    """Describe a mix: each input's share, and how many passes over it the training steps make."""
     plan, sizes = (
         pipeline.plan(assignment),
-        [counted(each.feed).num_rows for each in pipeline.inputs],
+        [counted(one_input.feed).num_rows for one_input in pipeline.inputs],
     )
     assert plan is not None
     steps = _steps_within(plan, assignment, asked)
@@ -110,9 +120,9 @@ def _describe_mix(
         )
         seen = (last - first).tolist()
         missed = sum(max(size - rows, 0) for size, rows in zip(sizes, seen, strict=True))
-    for number, each in enumerate(pipeline.inputs):
+    for number, one_input in enumerate(pipeline.inputs):
         share = f"{shares[number]:.1%} of each batch"
-        text = f"{share}, from the {sizes[number]:,} rows of {each.name}"
+        text = f"{share}, from the {sizes[number]:,} rows of {one_input.name}"
         if seen is not None:
             text += f": {seen[number]:,} rows, or {seen[number] / sizes[number]:,.2f} passes"
         details[f"Input {number}"] = text
@@ -126,6 +136,7 @@ def _describe_mix(
 def _describe_stream(
     pipeline: OneInput, assignment: Assignment, columns: Sequence[TensorInfo], steps: int | None
 ) -> Description:
+    """Describe an input whose rows are not counted, so that most numbers are only bounds."""
     options = pipeline.options
     size, epochs = options.batch_size * assignment.workers, options.num_epochs
     end = _ENDLESS if epochs is None else f"until the stream has ended {_counted(epochs, 'time')}"
@@ -170,7 +181,18 @@ def _describe_stream(
 
 
 class _Coverage:
-    """The rows of all epochs stand in one line, of which the steps take `first` up to `last`."""
+    """The coverage of one input whose rows are counted.
+
+    Think of the rows of all epochs as one line, without dropped rows and filler. The training steps
+    take the stretch from `first` up to `last`. With 10 rows, batches of 4 and `remainder="drop"`,
+    an epoch adds 8 rows to the line. Three steps from step 1 on take the rows from 4 up to 16.
+
+    Attributes:
+        spare: The rows that `remainder="drop"` skips in each epoch.
+        short: The filler rows that `remainder="pad"` adds to each epoch.
+        epoch_rows: The rows that one epoch adds to the line.
+        seen: The length of the stretch. Like `last`, it is None if the run has no end.
+    """
 
     def __init__(self, chain: OneInput, assignment: Assignment, asked: int | None) -> None:
         self.feed, self.assignment, self.asked = counted(chain.feed), assignment, asked
@@ -196,7 +218,12 @@ class _Coverage:
         return rows * (self.last // self.epoch_rows - self.first // self.epoch_rows)
 
     def _missed(self) -> tuple[int, bool]:
-        """Return the most rows that are never reached, and whether that is the exact number."""
+        """Return the most rows that are never reached, and whether that is the exact number.
+
+        Say that there are 100 rows, and the steps take the last 30 of one epoch and the first 50 of
+        the next. In a fixed order those are 80 different rows, so exactly 20 are missed. Under a
+        shuffle the two stretches may overlap, so only the longer counts: at most 50 are missed.
+        """
         plan, size = self.plan, self.epoch_rows
         if self.seen == 0:
             return plan.rows, True
@@ -205,9 +232,9 @@ class _Coverage:
         shifts = plan.remainder == "carry" and plan.rows % plan.lanes
         if not self.feed.options.shuffle and not shifts:
             return plan.rows - min(seen, size), True
-        in_first = min(size - self.first % size, seen)
-        missed = plan.rows - max(in_first, min(seen - in_first, size))
-        return missed, not missed or in_first == seen
+        in_first_epoch = min(size - self.first % size, seen)
+        missed = plan.rows - max(in_first_epoch, min(seen - in_first_epoch, size))
+        return missed, not missed or in_first_epoch == seen
 
     def _summary(self, missed: int, exact: bool) -> str:
         rows, excluded = self.plan.rows, sum(self.excluded.values())
@@ -235,13 +262,16 @@ class _Coverage:
         return f"{taken}. An epoch takes {epoch}, at {plan.global_batch:,} a step"
 
     def _shards(self) -> str:
+        """Return the detail on shards, with this shard's number of rows if the run has an end."""
         assignment, plan = self.assignment, self.plan
         text = f"the rows above are those of all {assignment.workers:,} shards together"
         if self.last is None or not plan.rows:
             return text
+        # Dealing starts anew in each cycle. An endless cycle is any length that is never reached.
         cycle = plan.rows_before(plan.cycle_steps) if plan.cycle_steps else self.last + 1
 
         def mine(position: int) -> int:
+            """Return how many of the line's rows before this position go to this shard."""
             cycles, rest = divmod(position, cycle)
             whole, part = (
                 round_robin_count(rows, assignment.worker, assignment.workers)
@@ -252,6 +282,7 @@ class _Coverage:
         return f"{text}; shard {assignment.worker} gets {mine(self.last) - mine(self.first):,}"
 
     def _order(self) -> str:
+        """Return the detail on the shuffle, and on which budget would make it mix more."""
         if not self.feed.options.shuffle:
             return "not shuffled"
         windowing = self.feed.shuffle.windowing

@@ -1,4 +1,7 @@
-"""What `InputFn.describe` returns, and how it is shown."""
+"""What `InputFn.describe` returns, and how it is shown.
+
+It is plain data, which `coverage.py` fills in. It prints as text, and a notebook shows it as HTML.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Shows the first rows of NumPy batches as a DataFrame."""
+"""Shows the first rows of NumPy batches as a DataFrame.
+
+`InputFn.head` passes real batches, so the table shows what a model would get.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +24,19 @@ def first_rows(
     label: str,
     filler_weight: float | None = None,
 ) -> pd.DataFrame:
-    """Return so many rows, without filler. `label` names a label that is in no dict."""
+    """Return the first so many rows of the batches, and close their generator.
+
+    Args:
+        specs: Name the columns if there is no batch at all.
+        label: The name for a label that is in no dict.
+        filler_weight: If given, the rows with exactly this weight are filler, and are left out.
+    """
     frames = []
     with contextlib.closing(batches):
         while rows and (batch := next(batches, None)) is not None:
             frame = _frame({name: array for _, name, array in named_columns(batch, label)})
             if filler_weight is not None:
+                # Bits are compared, since filler may weigh -0.0 where a real row weighs 0.0.
                 bits = frame[WEIGHT].to_numpy().view(np.int32)
                 frame = frame[bits != np.float32(filler_weight).view(np.int32)]
             frames.append(frame[:rows])
@@ -37,7 +47,11 @@ def first_rows(
 
 
 def _frame(arrays: dict[str, np.ndarray]) -> pd.DataFrame:
-    """A cell holds its row's array. A reader's scalar is repeated in each row."""
+    """Return one batch as a DataFrame.
+
+    A column with more dimensions has an array in each cell. A scalar, which only a reader's batch
+    may hold, is repeated in each row.
+    """
     if len({len(array) for array in arrays.values() if array.ndim}) > 1:
         shapes = {name: array.shape for name, array in arrays.items()}
         raise InputError(

@@ -32,11 +32,13 @@ T = TypeVar("T")
 
 STREAM_ROWS = 1_000_000
 """A generator's rows are not counted, so its times are scaled to this many."""
-_LONG_WAIT = 0.2
+_LONG_WAIT = 0.2  # From this share of a run's time on, the note points to `profile`.
 _EVERY_EPOCH, _FIRST_EPOCH, _ONCE = "in every epoch", "in the first epoch", "once"
 
 
 class Stage(NamedTuple):
+    """One line of a profile. `runs` says when: in every epoch, in the first epoch, or once."""
+
     name: str
     seconds: float
     """For all the rows."""
@@ -106,6 +108,7 @@ class _Stopwatch(Generic[T]):
 
 
 def _run_for(seconds: float, items: Iterable[object]) -> None:
+    """Take items until they end, or until so many seconds have passed."""
     deadline = time.perf_counter() + seconds
     for _ in items:
         if time.perf_counter() > deadline:
@@ -113,7 +116,10 @@ def _run_for(seconds: float, items: Iterable[object]) -> None:
 
 
 def seconds_a_row(batches: Iterable[T], rows_of: Callable[[T], int], seconds: float) -> float:
-    """Time batches for so long. The first also pays for the start, so it counts only alone."""
+    """Return the seconds that a row takes, from timing the batches for about `seconds`.
+
+    The first batch also pays for the start, so it counts only if there is no other.
+    """
     watch = _Stopwatch(batches, rows_of)
     timed = iter(watch)
     next(timed, None)
@@ -126,8 +132,8 @@ def seconds_a_row(batches: Iterable[T], rows_of: Callable[[T], int], seconds: fl
 
 def chain_stages(chain: Chain, seconds: float) -> list[Stage]:
     """Return the stages of the source and of each step, measured for about so many seconds."""
-    # A step that needs all rows hands on nothing until it has had them, so a new stretch begins
-    # there.
+    # A step that needs all rows hands on nothing until it has had them. So the chain is cut at
+    # each such step, and the sections between them are timed apart.
     borders = [at for at, step in enumerate(chain.steps, 1) if step.needs_all_rows]
     stages = []
     for first, stop in zip([0, *borders], [*borders, len(chain.steps) + 1], strict=True):
@@ -138,14 +144,20 @@ def chain_stages(chain: Chain, seconds: float) -> list[Stage]:
 
 
 def _stretch(chain: Chain, first: int, steps: Sequence[Step], seconds: float) -> list[Stage]:
-    """Time some steps, and where their rows come from: the source, or the step number `first`."""
+    """Return the stages of one section of the chain: reading its rows, then each of `steps`.
+
+    If `first` is 0, the rows come from the source, and reading and decoding are two stages.
+    Otherwise they come from the stored result of the step with that number, counted from 1.
+    """
     feed, stored_steps = chain.start, chain.stored_steps()
     labels: list[tuple[str, str, str]] = []
     watches: list[_Stopwatch] = []
     with contextlib.ExitStack() as stack:
 
         def watched(stream: Iterator, *label: str) -> _Stopwatch:
+            """Put a stopwatch on a stream. `label` is the stage's name, `runs` and advice."""
             stack.callback(stream.close)  # type: ignore[attr-defined]
+            # The source yields pairs of a location and a batch, and every other stage chunks.
             is_stored = not watches and not first
             watches.append(
                 _Stopwatch(stream, lambda item: len(item[1]) if is_stored else item.rows)
@@ -178,10 +190,10 @@ def _stretch(chain: Chain, first: int, steps: Sequence[Step], seconds: float) ->
     # The source may be some rows ahead of the stages after it, so each time has its own scale.
     measured = watches[0 if first else 1]
     scale = (rows or STREAM_ROWS) / max(measured.rows, 1)
-    own = [now.seconds - before.seconds for before, now in itertools.pairwise(watches)]
+    own_seconds = [now.seconds - before.seconds for before, now in itertools.pairwise(watches)]
     times = [
         watches[0].seconds * (rows or STREAM_ROWS) / max(watches[0].rows, 1),
-        *(each * scale for each in own),
+        *(each * scale for each in own_seconds),
     ]
     return [
         Stage(name, max(each, 0), runs, advice)
@@ -193,6 +205,7 @@ _FEWER = "Read only the columns that the model uses, with columns=[...]."
 
 
 def _for_reading(chain: Chain) -> str:
+    """Return the advice for an input whose slowest stage is reading."""
     feed = chain.start
     if feed.has_workers:
         return "Read the examples in more processes, with workers=."
@@ -204,6 +217,10 @@ def _for_reading(chain: Chain) -> str:
 
 
 def _for_step(step: Step, runs: str) -> str:
+    """Return the advice for an input whose slowest stage is this step.
+
+    A `cache` is no remedy after a map with `rng`, which must draw anew in each epoch.
+    """
     in_processes = "Run it in more processes, with workers=."
     if not hasattr(step, "function"):
         return "Call .cache() after it, so that it runs once." if runs == _EVERY_EPOCH else _FEWER
@@ -217,7 +234,11 @@ def _for_step(step: Step, runs: str) -> str:
 def batch_stages(
     pipeline: Pipeline, before: Sequence[Stage], as_numpy: float, as_tensors: float | None
 ) -> list[Stage]:
-    """Return the last stages. `as_numpy` and `as_tensors` are the seconds of a whole epoch."""
+    """Return the stages after the chain: shuffling and batching, and making tensors.
+
+    `as_numpy` and `as_tensors` are the seconds that a whole epoch takes in each form. Batching is
+    what `as_numpy` takes beyond the stages `before`, apart from those that run only once.
+    """
     larger = f"Raise batch_size from {pipeline.options.batch_size:,}, if the model allows."
     rest = as_numpy - sum(stage.seconds for stage in before if stage.runs != _ONCE)
     stages = [Stage("shuffling and batching", max(rest, 0), _EVERY_EPOCH, larger)]

@@ -1,4 +1,9 @@
-"""Reads every row of a chain once, in order, for statistics, vocabularies and WALS."""
+"""Reads every row of a chain once, in order, for statistics, vocabularies and WALS.
+
+There is no plan, shuffle, shard or batch here. The rows come from the last stored result, or else
+the source, and go through the steps that a pass would run on each block. They are yielded as Arrow
+data, beside the fields that decode it, so that each caller can treat nulls in its own way.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +26,8 @@ from inputfns.sources.base import Chunks, RowLocation, with_progress
 
 
 class ScannedRows(NamedTuple):
+    """Some rows of a scan, and what it takes to decode them."""
+
     location: RowLocation
     batch: pa.RecordBatch
     """The rows before they are decoded."""
@@ -28,7 +35,7 @@ class ScannedRows(NamedTuple):
     """By name, those that decode the batch."""
 
     def columns(self, allow_nulls: bool = False) -> dict[str, Column]:
-        """With `allow_nulls`, a null that has no fill becomes a blank."""
+        """Return the decoded columns by name. With `allow_nulls`, an unfilled null is a blank."""
         fields = [f.with_blank_fill() if allow_nulls else f for f in self.fields.values()]
         return dict(zip(self.fields, decode(self.batch, fields, self.location), strict=True))
 
@@ -40,9 +47,16 @@ def scan(
     left_out: collections.Counter[str] | None = None,
     keep_codes: bool = False,
 ) -> Generator[ScannedRows, None, None]:
-    """Yield these columns as they are at the chain's end. Without block steps, no other is read.
+    """Yield these columns as they are at the chain's end.
 
-    With `left_out`, rows with a null do not reach those steps, and their nulls are counted there.
+    If no step runs on each block, no other column is read.
+
+    Args:
+        task: The title of the progress bar.
+        left_out: If given, a row with an unfilled null does not reach the steps that run on each
+            block, and the nulls before those steps are counted in it, by field. Columns that one
+            of those steps encodes are exempt, since a null has an id.
+        keep_codes: Whether text may stay dictionary-encoded, where there are no such steps.
     """
     feed = chain.own_feed.under(dataclasses.replace(chain.demands, nullable=()))
     if not chain.block_steps:
@@ -51,13 +65,15 @@ def scan(
         with contextlib.closing(with_progress(stored, feed.num_rows, task)) as batches:
             yield from (ScannedRows(location, batch, fields) for location, batch in batches)
         return
-    later = chain.demands.encode_later
-    strict = [field for field in feed.fields if field.fill is None and field.name not in later]
+    encoded_later = chain.demands.encode_later
+    strict = [
+        field for field in feed.fields if field.fill is None and field.name not in encoded_later
+    ]
 
     def chunks(batches: Chunks) -> Iterator[Chunk]:
         for number, (location, batch) in enumerate(batches):
             if left_out is not None:
-                counted = (field for field in feed.fields if field.name not in later)
+                counted = (field for field in feed.fields if field.name not in encoded_later)
                 left_out.update({field.name: find_nulls(batch, field)[0] for field in counted})
                 kept = np.flatnonzero(~rows_with_null(batch, strict))
                 if len(kept) < len(batch):

@@ -3,6 +3,8 @@
 A prediction should stand next to a user's id, not next to what `encode` has made of it. So those
 columns travel with each chunk, and lose the rows that it loses. They start where the rows do: at
 the source, or after the last step that makes new rows, such as `windows`.
+
+`serving/predicting.py` is the caller.
 """
 
 from __future__ import annotations
@@ -28,10 +30,13 @@ from inputfns.sources.schemas import map_type, takeable
 
 
 class ScoredRows(NamedTuple):
+    """A chunk for the model, and the same rows of the columns that are kept beside it."""
+
     chunk: Chunk
     kept: dict[str, pa.Array]
 
     def gathered(self, rows: np.ndarray) -> ScoredRows:
+        """Return only these rows, of both the chunk and the kept columns."""
         columns, location, *_ = self.chunk
         chunk = Chunk(columns and ops.gather(columns, rows), location and location[rows])
         return ScoredRows(
@@ -40,7 +45,11 @@ class ScoredRows(NamedTuple):
 
 
 def steps_before_rows(chain: Chain) -> int:
-    """Return how many steps lie before the rows that get a prediction."""
+    """Return how many steps there are up to and including the last that makes new rows.
+
+    Its rows are the ones that get a prediction. For map, windows, filter it is 2, and for a chain
+    that only keeps or drops the source's rows it is 0.
+    """
     makers = (
         at for at, step in enumerate(chain.steps, 1) if step.is_run_once and not step.keeps_or_drops
     )
@@ -53,7 +62,8 @@ def scored_rows(
     """Yield the rows at the chain's end.
 
     Args:
-        keep: Each is taken from the first place that has it.
+        keep: The columns to keep. Each is taken from where the rows start or, if it is not there,
+            from the first step that makes it.
         is_raw: Whether only the kept columns matter, so that a step runs only to drop rows.
         piece: Limits it to one piece of the source.
     """
@@ -78,32 +88,39 @@ def scored_rows(
                     f"{step.title} changes column {name!r} before {start.steps[-1].call}.",
                     "To keep its stored values, have that map copy them to a new column.",
                 )
-    later = [name for name in keep if name not in at_start]
-    while is_raw and steps and not _drops_rows(steps[-1]) and not later:
+    made_later = [name for name in keep if name not in at_start]
+    # Steps after the last that drops rows cannot matter, unless a kept column is made by a step.
+    while is_raw and steps and not _drops_rows(steps[-1]) and not made_later:
         steps.pop()
-    stored = [name for name in keep if name in at_start]
+    kept_from_start = [name for name in keep if name in at_start]
     with contextlib.ExitStack() as stack:
         rows = (
-            _of_steps(start, stored)
+            _of_steps(start, kept_from_start)
             if first
-            else _of_source(chain, stored, bool(steps) or not is_raw, piece)
+            else _of_source(chain, kept_from_start, bool(steps) or not is_raw, piece)
         )
         stream: Iterator[ScoredRows] = stack.enter_context(contextlib.closing(rows))
         for step in steps:
-            stream = stack.enter_context(contextlib.closing(_through(step, stream, later)))
+            stream = stack.enter_context(contextlib.closing(_through(step, stream, made_later)))
         yield from stream
 
 
 def _drops_rows(step: Step) -> bool:
+    """Tell whether a step after `steps_before_rows` may drop rows. A `cache` does not."""
     return step.is_run_once and not step.needs_all_rows
 
 
 def _of_source(
     chain: Chain, keep: Sequence[str], decodes: bool, piece: int | None
 ) -> Generator[ScoredRows, None, None]:
+    """Yield the source's rows, with the kept columns as they are stored.
+
+    If `decodes` is False, only the kept columns are read, and the chunks have no columns.
+    """
     feed, fields = chain.start, chain.start.own_fields if decodes else []
     schema = pa.schema([]) if feed.source is None else feed.source.schema
     columns = {name: column_of(name, schema) for name in keep}
+    # The added fields only name the columns to read. They are never decoded.
     wanted = [*fields, *(FieldSpec(column, (), (), TEXT) for column in columns.values())]
     batches: Chunks = (
         feed.stored_chunks(wanted, False)
@@ -123,6 +140,7 @@ def _of_source(
 
 
 def _of_steps(chain: Chain, keep: Sequence[str]) -> Generator[ScoredRows, None, None]:
+    """Yield the rows at this chain's end, with the kept columns as they are there."""
     with contextlib.closing(chain.chunks()) as chunks:
         for chunk in chunks:
             yield ScoredRows(chunk, _taken(chunk, chain.fields, keep))
@@ -138,20 +156,30 @@ def _taken(
             return nest
         return pa.StructArray.from_arrays(list(map(as_array, nest.values())), list(nest))
 
-    own = [(f, c) for f, c in zip(fields, chunk.columns, strict=True) if set(f.names) & set(names)]
-    arrays = [nullable.as_arrow(column) for _, column in own]
+    chosen = [
+        (f, c) for f, c in zip(fields, chunk.columns, strict=True) if set(f.names) & set(names)
+    ]
+    arrays = [nullable.as_arrow(column) for _, column in chosen]
     arrays = [
         array.cast(map_type(array.type, lambda _: pa.large_utf8()))
         if field.dtype == TEXT
         else array
-        for (field, _), array in zip(own, arrays, strict=True)
+        for (field, _), array in zip(chosen, arrays, strict=True)
     ]
-    return {name: as_array(each) for name, each in by_column([f for f, _ in own], arrays).items()}
+    return {
+        name: as_array(each) for name, each in by_column([f for f, _ in chosen], arrays).items()
+    }
 
 
 def _through(
     step: Step, stream: Iterable[ScoredRows], keep: Collection[str]
 ) -> Generator[ScoredRows, None, None]:
+    """Yield the rows after one more step, with the kept columns still beside them.
+
+    Rows that the step drops are first taken out of both, so the step returns as many as it gets. It
+    may read ahead, so the kept columns wait in a queue for its results. A column of `keep` that the
+    step is the first to make joins them.
+    """
     waiting: collections.deque[ScoredRows] = collections.deque()
 
     def chunks() -> Iterator[Chunk]:
@@ -163,6 +191,7 @@ def _through(
                 draws = [(rows.chunk.rows, (step.before.options.seed, rows.chunk.number))]
                 yield rows.chunk._replace(draws=draws)
 
+    # A filter or a cache has nothing left to do once the rows are dropped.
     is_unchanged = step.is_run_once and step.fields is step.before.fields
     made = chunks() if is_unchanged else step.applied(chunks(), step.before.work(step.workers))
     with contextlib.closing(made):  # type: ignore[type-var]
@@ -174,8 +203,12 @@ def _through(
 
 
 def _without_changes(step: Step, before: Chunk, after: Chunk) -> Chunk:
-    """A map that only training needs may add columns, but the others stay as a request has them."""
+    """Return `after` with the old values of each column that kept its name, dtype and shape.
+
+    This is for a map that only training needs. It may add columns, but the others must stay as a
+    request to the served model has them.
+    """
     pairs = zip(step.before.fields, before.columns, strict=True)
-    given = {(field.name, field.dtype, field.dims): column for field, column in pairs}
+    old_columns = {(field.name, field.dtype, field.dims): column for field, column in pairs}
     pairs = zip(step.fields, after.columns, strict=True)
-    return after._replace(columns=[given.get((f.name, f.dtype, f.dims), c) for f, c in pairs])
+    return after._replace(columns=[old_columns.get((f.name, f.dtype, f.dims), c) for f, c in pairs])

@@ -1,4 +1,9 @@
-"""The transform that brings columns to a mean of 0 and a standard deviation of 1."""
+"""The transform that brings columns to a mean of 0 and a standard deviation of 1.
+
+The public `standardize` returns it. One object serves as a `map` on NumPy columns, and on
+TensorFlow's and Keras's tensors, so a served model can scale as training did. The arithmetic is in
+float64. Floats keep their dtype, and integers become float32.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,10 @@ from inputfns.support.nests import KeyPath, Nest, dotted, features_and_labels, m
 
 
 class Standardize:
-    """Holds only means and spreads, so it pickles."""
+    """A function of a batch that scales the chosen columns, and leaves the others as they are.
+
+    It holds only their means and spreads, so it pickles. A constant column is divided by 1.
+    """
 
     def __init__(self, stats: ColumnStats, columns: Names | None, exclude: Names) -> None:
         if not isinstance(stats, ColumnStats):
@@ -29,8 +37,10 @@ class Standardize:
         if columns is None:
             columns = [
                 name
-                for name, each in stats.items()
-                if each.role == "feature" and each.mean is not None and each.dtype != "bool"
+                for name, figures in stats.items()
+                if figures.role == "feature"
+                and figures.mean is not None
+                and figures.dtype != "bool"
                 if name != WEIGHT
             ]
         excluded = _names(exclude, stats)
@@ -39,21 +49,35 @@ class Standardize:
             raise InputError(
                 "there is no numeric feature to standardize.", "Name one with columns=."
             )
-        for name, each in chosen.items():
-            if each.mean is None or not np.isfinite([each.mean, each.std]).all():
+        for name, figures in chosen.items():
+            if figures.mean is None or not np.isfinite([figures.mean, figures.std]).all():
                 raise InputError(
                     f"column {name!r} has no finite mean and spread to standardize by.",
                     f"Leave it out with exclude=[{name!r}].",
                 )
         self._scales = {
-            name: (each.mean, np.where(each.std > 0, each.std, 1.0))
-            for name, each in chosen.items()
+            name: (figures.mean, np.where(figures.std > 0, figures.std, 1.0))
+            for name, figures in chosen.items()
         }
-        self.columns_with_values = [name for name, each in chosen.items() if each.role != "id"]
-        """`map` refuses it where one of these has been encoded since."""
-        self._required = {name for name, each in chosen.items() if each.role == "feature"}
+        self.columns_with_values = [
+            name for name, figures in chosen.items() if figures.role != "id"
+        ]
+        """The columns whose figures are of values. `map` raises if one of them holds ids."""
+        self._required = {name for name, figures in chosen.items() if figures.role == "feature"}
 
     def __call__(self, batch: Nest) -> Nest:
+        """Return the batch with the chosen columns standardized.
+
+        Args:
+            batch: The features, or a pair of features and labels, as arrays or tensors.
+
+        Returns:
+            A batch of the same structure.
+
+        Raises:
+            InputError: If a chosen feature is absent, or a NumPy column's rows do not have the
+                shape of its figures. A chosen label may be absent.
+        """
         seen: set[str] = set()
 
         def scaled(part: Nest, lone_name: str) -> Nest:
@@ -80,6 +104,12 @@ class Standardize:
 
         Args:
             columns: Arrays or tensors by name, such as `{"sales": predictions}`.
+
+        Returns:
+            A dict with the same keys.
+
+        Raises:
+            InputError: If `columns` is no dict, or has no column that was standardized.
         """
         if not isinstance(columns, Mapping) or not self._scales.keys() & set(map(str, columns)):
             raise InputError(
@@ -94,8 +124,10 @@ class Standardize:
         }
 
     def _scale(self, name: str, values: Nest, is_inverse: bool = False) -> Nest:
+        """Return `(values - mean) / std`, or its inverse, as the same kind of array or tensor."""
         mean, std = self._scales[name]
         if is_inverse:
+            # With these, the same formula gives values * std + mean.
             mean, std = -mean / std, np.asarray(1 / std)
         if is_symbolic(values):
             dtype = getattr(values.dtype, "name", values.dtype)
@@ -129,6 +161,7 @@ def _scaled(values: np.ndarray, mean: float | np.ndarray, std: np.ndarray) -> np
 
 
 def _names(names: Names, stats: ColumnStats) -> list[str]:
+    """Return one name or several as a list of text. Raises for a name that `stats` lacks."""
     many = names if isinstance(names, Iterable) and not isinstance(names, str) else [names]
     found = [str(name) for name in many]
     for name in found:

@@ -1,4 +1,9 @@
-"""Sums up columns in one pass, a chunk at a time."""
+"""Sums up columns in one pass, a chunk at a time.
+
+This is the work behind `column_stats`. `pipeline_stats` reads an input's rows directly, and so can
+count nulls. `batch_stats` takes any NumPy batches. Both keep a `RunningStats` for each column, so
+memory does not grow with the number of rows.
+"""
 
 from __future__ import annotations
 
@@ -26,12 +31,21 @@ _FIGURES = ("min", "max", "mean", "std")
 
 @dataclasses.dataclass(frozen=True)
 class Stats:
-    """One column. `count` is of its values, finite or not; an unfilled null is no value.
+    """The statistics of one column.
 
-    `role` is "feature" or "label", or "id" and "weight" for the columns of `encode` and `weight`.
+    `min`, `max`, `mean` and `std` cover the finite values. They are NaN if there is none, None for
+    text, and arrays with a figure for each position if rows have one fixed shape.
 
-    `min`, `max`, `mean` and `std` (divided by n) cover the finite values. They are NaN if there is
-    none, None for text, and arrays with a figure for each position if rows have one fixed shape.
+    Attributes:
+        role: "feature" or "label", or "id" and "weight" for the columns of `encode` and `weight`.
+        dtype: TensorFlow's name for the column's type.
+        count: The number of its values, finite or not. A null that has no fill is no value.
+        nulls: The number of its nulls, filled or not.
+        non_finite: The number of its values that are NaN or infinite.
+        min: The least value.
+        max: The greatest value.
+        mean: The mean.
+        std: The standard deviation, with the squares divided by n and not by n - 1.
     """
 
     role: str
@@ -74,6 +88,7 @@ class ColumnStats(Mapping[str, Stats]):
 
 
 def _shown(value: object) -> str:
+    """Return a figure as a cell of the table. An array is shown as the range of its figures."""
     if isinstance(value, np.ndarray):
         known = value[~np.isnan(value)]
         return f"{known.min():.4g} to {known.max():.4g}" if known.size else "nan"
@@ -83,7 +98,13 @@ def _shown(value: object) -> str:
 
 
 class RunningStats:
-    """Merges the means and squared deviations of chunks, so a large mean costs no precision."""
+    """The statistics of one column so far. `shape` is that of its figures.
+
+    It merges each chunk's mean and squared deviations, and keeps no sum of raw squares, so a large
+    mean costs no precision. The values 1, 3 have the mean 2 and the squares 2, and the values 5, 7
+    have 6 and 2. The means are 4 apart, which adds `4 * 4 * (2 * 2 / 4)` = 16. So all four have the
+    mean 4 and the squares 20.
+    """
 
     def __init__(self, role: str, dtype: np.dtype, shape: tuple[int, ...]) -> None:
         self.count = self.nulls = self._non_finite = 0
@@ -93,7 +114,7 @@ class RunningStats:
         self._min, self._max = np.full(shape, np.inf), np.full(shape, -np.inf)
 
     def add(self, values: np.ndarray, null: np.ndarray | None = None) -> None:
-        """Add flat values or whole rows, but for those that the flat mask `null` marks."""
+        """Add flat values or whole rows. Those that the flat mask `null` marks are left out."""
         count = values.size - (0 if null is None else int(null.sum()))
         self.count += count
         if not count or not self.is_real:
@@ -126,7 +147,11 @@ class RunningStats:
 
 
 def pipeline_stats(pipeline: Pipeline) -> ColumnStats:
-    """Sum up all the rows as they would be delivered. A step gets those without a null."""
+    """Return the statistics of all the rows, as they would be delivered.
+
+    A null is counted here, and is no error. A row with an unfilled null is kept from the steps that
+    run on each block, since they might refuse it, but its nulls are still counted.
+    """
     options, inputs = pipeline.options, pipeline.inputs
     roles = dict.fromkeys(inputs[0].id_columns, "id")
     if options.weight is not None:
@@ -140,17 +165,19 @@ def pipeline_stats(pipeline: Pipeline) -> ColumnStats:
         )
         for field in pipeline.layout.given
     }
-    left_out = collections.Counter[str]()
+    nulls_before_steps = collections.Counter[str]()
     for each in inputs:
-        with contextlib.closing(scan(each, "Taking statistics", running, left_out)) as chunks:
+        with contextlib.closing(
+            scan(each, "Taking statistics", running, nulls_before_steps)
+        ) as chunks:
             for rows in chunks:
                 for name, column in rows.columns(allow_nulls=True).items():
                     count, mask = find_nulls(rows.batch, rows.fields[name])
                     running[name].nulls += count
                     blanks = mask if count and rows.fields[name].fill is None else None
                     running[name].add(_flat_values(column, running[name].is_real), blanks)
-    for name in left_out.keys() & running.keys():
-        running[name].nulls += left_out[name]
+    for name in nulls_before_steps.keys() & running.keys():
+        running[name].nulls += nulls_before_steps[name]
     return ColumnStats({name: each.stats() for name, each in running.items()})
 
 
@@ -180,7 +207,10 @@ def batch_stats(
 
 
 def _flat_values(column: Column, is_real: bool) -> np.ndarray:
-    """Text is only counted, so it is not converted."""
+    """Return a column's values as a NumPy array, without their lists.
+
+    Text is only counted, so it gives an uninitialized array of the right length.
+    """
     if isinstance(column, np.ndarray):
         return column
     flat = unwrap(column)[0]

@@ -1,4 +1,9 @@
-"""Counts each distinct value of some columns: exactly, in one pass, and in bounded memory."""
+"""Counts each distinct value of some columns: exactly, in one pass, and in bounded memory.
+
+Vocabularies are built from these counts. The columns share a part of `memory_budget` evenly, and
+counts that outgrow their share go to scratch space. Values with equal counts are sorted by value,
+so the result depends neither on the budget nor on the order of the rows.
+"""
 
 from __future__ import annotations
 
@@ -23,11 +28,13 @@ from inputfns.store import budget
 from inputfns.support.spill import SpillFile, required_space
 from inputfns.support.threads import one_ahead
 
-_PARTITION_BITS = 8
+_PARTITION_BITS = 8  # The top bits of a value's hash choose one of 256 partitions.
 _COMMONEST_FIRST = [("count", "descending"), ("value", "ascending")]
 
 
 class Limits(NamedTuple):
+    """Which of a column's values are wanted."""
+
     min_count: int
     max_size: int | None
     """The most values to find, beside those that are `known`."""
@@ -90,6 +97,7 @@ class _Counter(contextlib.AbstractContextManager):
         self._text_counts = np.zeros(0, np.int64)
         """The counts for the latest dictionary, which the chunks of a row group share."""
         self._file: SpillFile | None = None
+        # For each partition: the position and size of each of its batches in the file.
         self._partitions: list[list[tuple[int, int]]] = [[] for _ in range(1 << _PARTITION_BITS)]
 
     def __exit__(self, *error: object) -> None:
@@ -97,9 +105,10 @@ class _Counter(contextlib.AbstractContextManager):
             self._file.close()
 
     def add(self, values: pa.Array) -> None:
+        """Count some values. Coded text is counted by code, until its dictionary changes."""
         if not ops.is_coded(values):
-            distinct, counts = pc.value_counts(values).flatten()
-            self._keep(pa.table({"value": distinct, "count": counts}))
+            distinct_values, counts = pc.value_counts(values).flatten()
+            self._keep(pa.table({"value": distinct_values, "count": counts}))
             return
         codes, texts = ops.codes_of(values)
         if self._texts is None or not texts.equals(self._texts):
@@ -108,12 +117,18 @@ class _Counter(contextlib.AbstractContextManager):
         self._text_counts += np.bincount(codes, minlength=len(texts))
 
     def _end_dictionary(self) -> None:
+        """Turn the counts by code into a table of partial counts, and forget the dictionary."""
         if self._texts is not None:
             table = pa.table({"value": self._texts, "count": self._text_counts})
             self._keep(table.filter(pa.array(self._text_counts > 0)))
             self._texts = None
 
     def _keep(self, table: pa.Table) -> None:
+        """Hold a table of partial counts.
+
+        Once the tables outgrow the budget, they are summed into one. If that still takes more than
+        half of the budget, it goes to scratch space.
+        """
         self._tables.append(table)
         self._bytes += table.nbytes
         if self._bytes > self._most_bytes:
@@ -123,6 +138,7 @@ class _Counter(contextlib.AbstractContextManager):
                 self._spill()
 
     def _spill(self) -> None:
+        """Move the counts in memory to scratch space, as one batch for each partition."""
         table = pa.concat_tables(self._tables).combine_chunks()
         self._tables, self._bytes = [], 0
         hashes = hash_values(table["value"].chunk(0)) >> np.uint64(64 - _PARTITION_BITS)
@@ -152,6 +168,10 @@ class _Counter(contextlib.AbstractContextManager):
             yield _summed([pa.Table.from_batches(batches)])
 
     def top(self, field: FieldSpec, limits: Limits) -> pa.Table:
+        """Return the counts of the known values, then of the commonest others within the limits.
+
+        The candidates are cut back to `max_size` whenever there are more than twice as many.
+        """
         kind, most = pa.large_binary() if field.is_string else pa.int64(), limits.max_size
         kept, known = [pa.schema({"value": kind, "count": pa.int64()}).empty_table()], []
         for table in self._sums():
@@ -166,7 +186,10 @@ class _Counter(contextlib.AbstractContextManager):
 
 
 def _summed(tables: Sequence[pa.Table]) -> pa.Table:
-    """Arrow's group_by is several times slower on large text."""
+    """Return one table with each value once, and the sum of its counts.
+
+    Arrow's `group_by` would do the same, but is several times slower on large text.
+    """
     table = pa.concat_tables(tables).combine_chunks()
     values = table["value"].combine_chunks().dictionary_encode()
     sums = np.zeros(len(values.dictionary), np.int64)
@@ -175,7 +198,10 @@ def _summed(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def _commonest(tables: list[pa.Table], most: int | None) -> pa.Table:
-    """Empty the list, so that the rows are not held three times."""
+    """Return the `most` commonest values of the tables, or for None all, commonest first.
+
+    The list is emptied, so that the rows are not held three times.
+    """
     table = pa.concat_tables(tables).combine_chunks()
     tables.clear()
     return table.take(pc.sort_indices(table, _COMMONEST_FIRST)[:most])
