@@ -1,4 +1,9 @@
-"""Reads a file's contents in blocks, decompressed. The first bytes tell the compression."""
+"""Reads a file's contents in order, decompressed. The first bytes tell the compression.
+
+The name's suffix plays no part, and a file that is not compressed is read as it is. A compressed
+file that is cut short or damaged must raise, and never just end early, which would lose rows.
+Retries happen below the decompressor, so a failed read does not start the file over.
+"""
 
 from __future__ import annotations
 
@@ -18,13 +23,14 @@ from inputfns.storage.file import File, RetryingReader
 
 BLOCK_BYTES = 1 << 20
 COMPRESSED = ("", ".gz", ".bz2", ".xz", ".zst", ".lz4", ".zip")
+"""What may follow a format's own suffix in a file's name."""
 
 _BZIP2_MARKS = (b"1AY&SY", b"\x17rE8P\x90")  # of a first block, and of the end of an empty stream
 _ZLIB_MARKS = (b"\x78\x01", b"\x78\x5e", b"\x78\x9c", b"\x78\xda")
 
 
 def read_blocks(file: File, may_be_zlib: bool = False) -> Iterator[bytes]:
-    """Yield BLOCK_BYTES at a time.
+    """Yield the decompressed contents, `BLOCK_BYTES` at a time.
 
     The two bytes that mark zlib could also begin a text, so it is expected only if `may_be_zlib`.
     """
@@ -53,8 +59,13 @@ def is_compressed(file: File, may_be_zlib: bool = False) -> bool:
 def _decompressed(
     raw: io.BufferedReader[RetryingReader], name: str, may_be_zlib: bool
 ) -> IO[bytes]:
-    """Python's own readers of bzip2 and xz end without a word at a later stream that is damaged."""
+    """Return a stream of the decompressed contents, or `raw` itself if it is not compressed.
+
+    Python's own readers of bzip2 and xz end without a word at a later stream that is damaged, so
+    other readers are used for those. A zip archive must hold exactly one file.
+    """
     start = raw.peek(10)[:10]
+    # A text could begin with these letters too, so the mark after them is checked.
     if start.startswith(b"BZh"):
         return pa.CompressedInputStream(raw, "bz2") if start[4:] in _BZIP2_MARKS else raw
     if start.startswith(b"\xfd7zXZ\0"):
@@ -64,7 +75,7 @@ def _decompressed(
     if start.startswith(b"\x50\x2a\x4d\x18"):  # pzstd begins with a frame that holds no data.
         return pa.CompressedInputStream(raw, "zstd")
     if may_be_zlib and start.startswith(_ZLIB_MARKS):
-        return pa.CompressedInputStream(raw, "gzip")  # It tells the two apart.
+        return pa.CompressedInputStream(raw, "gzip")  # Arrow's gzip reader also reads zlib.
     if not start.startswith(b"PK\x03\x04"):
         return xopen(raw, "rb", threads=0)  # With threads, it would start external programs.
     archive = zipfile.ZipFile(raw)
@@ -88,9 +99,11 @@ class _XzStreams(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
+        """Read into the buffer, and return the number of bytes, which is 0 only at the end."""
         while True:
             more = b""
             if self._stream.eof:
+                # One stream has ended. Skip any zeros, and begin the next if there is one.
                 more = self._stream.unused_data
                 while not (more := more.lstrip(b"\0")):
                     if not (more := self._packed.read(BLOCK_BYTES)):

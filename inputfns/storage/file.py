@@ -1,4 +1,12 @@
-"""One file, and whether it is still the one that was listed."""
+"""One file, and whether it is still the one that was listed.
+
+Rows are counted once and read many times, so a file that changed in between would lose or repeat
+rows. Listing therefore *pins* each file: it records the file's version. For a local file that is
+its size, time and inode, and for a remote one an ETag or the like. Reads compare the version again,
+and raise if it differs.
+
+A `File` holds no open handle, so threads can share it, and it can be pickled for a worker.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +27,10 @@ from inputfns.storage.file_systems import version_of
 from inputfns.storage.retries import with_retries
 from inputfns.support.threads import T, thread_map
 
-# The resume record holds a digest of these samples, so they may not change.
+# A file of up to 128 KiB is digested whole, and a larger one by 8 samples of 4 KiB. The resume
+# record holds such digests, so these numbers may not change.
 _WHOLE_BYTES, _SAMPLES, _SAMPLE_BYTES = 1 << 17, 8, 1 << 12
+# Remote files are visited on so many threads, and so many files before any result is yielded.
 _THREADS, _FILES_AT_ONCE = 16, 512
 
 
@@ -31,7 +41,7 @@ class _LocalVersion(NamedTuple):
 
 
 class _SampledVersion(NamedTuple):
-    """Stands in where a remote store tells neither an ETag nor a time."""
+    """A digest that stands in for the version where a remote store tells no ETag and no time."""
 
     digest: str
 
@@ -53,7 +63,7 @@ class File:
     _digest: str | None = None
     _is_unpickled: bool = False
     _changed_at: int = 0
-    """Of a local file, when its inode last changed. Unlike its time, no program can set that."""
+    """When a local file's inode last changed. Unlike the modification time, it cannot be set."""
 
     @property
     def is_local(self) -> bool:
@@ -73,7 +83,11 @@ class File:
 
     @property
     def identity(self) -> tuple[object, ...] | None:
-        """What tells this content from any other, in every process. None if nothing does."""
+        """A key for this content that is the same in every process, or None if there is none.
+
+        `cache_dir` keeps entries under it. A digest of samples alone could miss a change, so a
+        remote file that has no version has no identity.
+        """
         self.pin()
         if isinstance(version := self._version, _LocalVersion):
             return self.path, self.size, version.modified, self._changed_at, self._digest
@@ -82,6 +96,11 @@ class File:
         return self.filesystem.type_name, self.name, self.size, version
 
     def open(self) -> pa.NativeFile:
+        """Return a new handle, or raise if the file has visibly changed.
+
+        A local file's version is compared here, and a copy with the same content is accepted as the
+        new version. Of a remote file only the size is compared, and `check` does the rest.
+        """
         self.pin()
         if self.is_local and (version := self._current_version()) != self._version:
             if not self._is_copy(version):
@@ -94,6 +113,7 @@ class File:
         return handle
 
     def check(self) -> None:
+        """Raise if the file's version is no longer the pinned one."""
         if self._current_version() != self._version:
             raise self.changed()
 
@@ -137,23 +157,29 @@ class File:
         return _LocalVersion(status.st_size, status.st_mtime_ns, (status.st_dev, status.st_ino))
 
     def _is_copy(self, now: Hashable) -> bool:
-        """Tell a copy of the pinned file, which has another modification time, by its digest.
+        """Tell whether a local file with the new version `now` still has the pinned content.
 
-        A large file is only sampled, so it passes only as another process's own copy.
+        A copy has another modification time, so the digests are compared. That is exact for a small
+        file. A large one is only sampled, which could miss an edit. So it passes only as another
+        process's own copy: this object was unpickled, and the inode is a different one.
         """
-        then = self._version
-        assert isinstance(now, _LocalVersion) and isinstance(then, _LocalVersion)
-        is_elsewhere = self._is_unpickled and now.inode != then.inode
+        pinned = self._version
+        assert isinstance(now, _LocalVersion) and isinstance(pinned, _LocalVersion)
+        is_elsewhere = self._is_unpickled and now.inode != pinned.inode
         is_comparable = now.size == self.size and (self.size <= _WHOLE_BYTES or is_elsewhere)
         return is_comparable and self._sample_digest() == self._digest
 
     def _sample_digest(self) -> str:
-        last = self.size - _SAMPLE_BYTES
+        """Return a digest of the whole file if it is small, or else of evenly spaced samples.
+
+        The first sample begins at the file's start, and the last ends at its end.
+        """
+        last_start = self.size - _SAMPLE_BYTES
         with self.filesystem.open_input_file(self.path) as handle:
             if self.size <= _WHOLE_BYTES:
                 return short_digest(handle.read_at(self.size, 0))
-            starts = (last * number // (_SAMPLES - 1) for number in range(_SAMPLES))
-            return short_digest(b"".join(handle.read_at(_SAMPLE_BYTES, at) for at in starts))
+            starts = (last_start * number // (_SAMPLES - 1) for number in range(_SAMPLES))
+            return short_digest(b"".join(handle.read_at(_SAMPLE_BYTES, start) for start in starts))
 
     def changed(self) -> InputError:
         return InputError(
@@ -163,13 +189,20 @@ class File:
         )
 
     def partitions(self) -> dict[str, str]:
-        """Return the `key=value` folders on the way to this file."""
+        """Return the `key=value` folders on the way to this file.
+
+        The key "year=2020/city=New%20York/a.parquet" gives `{"year": "2020", "city": "New York"}`.
+        """
         pairs = (folder.partition("=") for folder in self.key.split("/")[:-1])
         return {unquote(key): unquote(value) for key, equals, value in pairs if equals and key}
 
 
 class CarefulFile(File):
-    """Reads through Python, which is slow, and so knows whether the store has ever failed it."""
+    """A stand-in for a file that tells damaged data from a store that failed to deliver it.
+
+    `skip_errors` may skip only what is really damaged, but Arrow's errors do not tell the two
+    apart. This reads through Python, which is slow, and so it knows whether any read has failed.
+    """
 
     _plain: File
     _failure: InputError | None = None
@@ -177,7 +210,11 @@ class CarefulFile(File):
     @classmethod
     @contextlib.contextmanager
     def of(cls, file: File) -> Iterator[CarefulFile]:
-        """Yield a stand-in for the file. A failure of the store replaces whatever it led to."""
+        """Yield a stand-in for the file.
+
+        If the body raises after a read has failed, that failure is raised instead. So is a change
+        of the file. Any other error passes through, and is then due to the file's content.
+        """
         file.pin()
         careful = cls(**vars(file))
         careful._plain = file

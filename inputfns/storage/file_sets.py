@@ -1,5 +1,9 @@
 """Checks that the files of a folder or a glob are one whole data set, as far as names tell.
 
+A folder may mix training and test files, hold the remains of an earlier export, or lack a part.
+Reading it would work, and give the wrong rows without a word. `listing.py` runs these checks on
+what each folder or glob finds, and the sources call `refuse_if_empty`.
+
 A list of files is the user's own choice, so it passes as it stands.
 """
 
@@ -27,7 +31,10 @@ _OR_A_LIST = "To read them all as they are, pass a list of the files."
 
 
 def without_stale_shards(files: Sequence[File]) -> list[File]:
-    """Leave out the shards that an earlier `save_to_disk` of Hugging Face left in a folder."""
+    """Return the files without those that an earlier `save_to_disk` of Hugging Face left behind.
+
+    The folder's `state.json` lists the current ones. Without that file, all are kept.
+    """
     by_folder = collections.defaultdict[str, list[File]](list)
     for file in files:
         if _SAVED_SHARD.fullmatch(posixpath.basename(file.path)):
@@ -43,11 +50,19 @@ def without_stale_shards(files: Sequence[File]) -> list[File]:
 
 
 def require_one_split(files: Sequence[File], root: str) -> None:
-    """Raise if names below `root` agree, apart from numbers, up to words such as `train`."""
+    """Raise if the files below `root` belong to several splits, such as training and test data.
+
+    Paths are compared up to their first word such as `train` or `test`, without their numbers. Two
+    that agree up to there, and differ in that word, are of two splits. So `2020/train.csv` beside
+    `2021/test.csv` is an error, and `blood_test.csv` beside `night_train.csv` is not.
+    """
+    # By the text before the word, without numbers: the first file that has each word.
     splits = collections.defaultdict[str, dict[str, File]](dict)
+    # By word: the exact texts before it, from which the remedy's glob is made.
     starts = collections.defaultdict[str, set[str]](set)
     for file in files:
-        # A folder such as split=test is a column, so its rows can be told apart.
+        # A folder such as split=test is a column, so its rows can be told apart. It is blanked out
+        # at the same length, so that positions in the path stay the same.
         below = re.sub(r"[^/]*=[^/]*/", lambda hive: "=" * len(hive[0]), file.path[len(root) :])
         if found := _SPLIT.search(below):
             splits[re.sub(r"\d+|=+", "", below[: found.start()])].setdefault(found[0], file)
@@ -67,10 +82,13 @@ def require_one_split(files: Sequence[File], root: str) -> None:
 
 
 def require_whole_sets(files: Sequence[File], pattern: str) -> None:
-    """Names such as `train-00002-of-00004` tell which files belong together, and how many.
+    """Raise if numbered files are missing from their set, or if two sets of one name are mixed.
 
-    A file that the glob `pattern` would not have matched is left out on purpose.
+    A name such as `train-00002-of-00004` tells which files belong together, and how many there are.
+    Two sets show in a number that comes twice, in different counts, or in too many files. A missing
+    file whose name the glob `pattern` would not have matched is left out on purpose.
     """
+    # The files by their stem, then by their count, and then by their number.
     sets = collections.defaultdict[str, dict[int, dict[int, File]]](dict)
     for file in files:
         if name := _NUMBERED.fullmatch(file.path):
@@ -85,6 +103,7 @@ def require_whole_sets(files: Sequence[File], pattern: str) -> None:
             raise _two_sets(file, other, _glob_of(file) if len(sets) == 1 else None)
         if len(found) > count:
             raise _two_sets(file, found[max(found)])
+        # A set is numbered from 1 if it has a file such as 00004-of-00004, and otherwise from 0.
         first, last_found = int(count in found), max(found)
         absent = (number for number in range(first, first + count) if number not in found)
         for number in absent if len(found) < count else ():
@@ -109,10 +128,12 @@ def _two_sets(one: File, other: File, pattern: str | None = None) -> InputError:
 
 
 def _glob_of(file: File) -> str:
+    """Return a glob for the file's set: `a-00002-of-00004.csv` gives `a-*-of-00004.csv`."""
     return re.sub(r"-\d+(-of-\d+[^/]*)$", r"-*\1", glob.escape(file.name))
 
 
 def _with_number(name: str, number: int) -> str:
+    """Return the name of the file with this number in the same set, padded to the same width."""
     return re.sub(r"\d+(?=-of-\d+[^/]*$)", lambda old: str(number).zfill(len(old[0])), name)
 
 
@@ -123,6 +144,7 @@ def refuse_if_empty(file: File, files: Sequence[File]) -> None:
     """
     if file.size or len(files) == 1:
         return
+    # The folder above any key=value folders, which is where a partitioned job puts its mark.
     job = re.sub(r"(/[^/]+=[^/]*)*/[^/]*$", "", file.path)
     marks = {f"{job}/_SUCCESS", f"{posixpath.dirname(file.path)}/_SUCCESS"}
     if not any(info.is_file for info in file.filesystem.get_file_info(list(marks))):

@@ -1,4 +1,12 @@
-"""Works out which file system a path is on, and keeps a URI's credentials out of messages."""
+"""Works out which file system a path is on, and keeps a URI's credentials out of messages.
+
+All other code sees only Arrow's file systems. Local paths, and the schemes in `_ARROW_SCHEMES`, use
+Arrow's own. Any other scheme, and any fsspec file system that a user passes, is wrapped in
+`_Uncached`.
+
+A URI may hold a password or a token. So it goes through `redacted` before it is shown, and another
+library's error that may quote it is not chained to ours.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +24,13 @@ from pyarrow import fs as pafs
 from inputfns.errors import ArgumentTypeError, InputError
 
 _SCHEME = re.compile(r"^[A-Za-z][\w+.-]+://")
+# "user:secret@" or "user@" after a scheme. A secret may hold slashes, but "host:80/" is a port.
 _LOGIN = re.compile(r"(?<=://)(?:[^\s/:@]*:(?!\d+/)\S*|[^\s/@]*)@")
+# A "?" begins a query string only before "name=". Any other is a glob's wildcard.
 _QUERY = re.compile(r"\?[\w.-]+=[^\s'\"]*")
 _ARROW_SCHEMES = ("s3://", "gs://", "gcs://", "hdfs://", "viewfs://", "abfs://", "abfss://")
 _TIME_KEYS = ("mtime", "lastmodified", "last-modified", "created")
+# The metadata that can serve as a remote file's version, in order of preference.
 _VERSION_KEYS = ("etag", "generation", "md5hash", *_TIME_KEYS)
 
 
@@ -54,12 +65,15 @@ class _Uncached(pafs.FSSpecHandler):
         return infos
 
     def open_input_file(self, path: str) -> pa.NativeFile:
-        """fsspec would read up to 50 MB ahead for each open file, which no memory budget allows."""
+        """Open a file without read-ahead.
+
+        fsspec would read up to 50 MB ahead for each open file, which no memory budget allows.
+        """
         with _real_http_errors():
             return pa.PythonFile(self.fs.open(path, "rb", cache_type="none"), mode="r")
 
     def get_file_info_selector(self, selector: pafs.FileSelector) -> list[pafs.FileInfo]:
-        """A cached listing would hide the files that other processes write."""
+        """List a folder, and forget the listing, which would hide files that others write later."""
         try:
             return super().get_file_info_selector(selector)
         finally:
@@ -96,7 +110,11 @@ def version_of(system: pafs.FileSystem, path: str) -> Hashable:
 
 
 def spellings_of(text: str, filesystem: FileSystem | None) -> list[str]:
-    """Return the paths to try. A % in a URI begins an escape, or else is part of a name."""
+    """Return the paths to try for what the user wrote, in order.
+
+    A % in a URI begins an escape, or else is part of a name. So `s3://b/a%20b` is tried as it is,
+    which means the name "a b", and then as `s3://b/a%2520b`, which means "a%20b".
+    """
     text = re.sub("^file:/(?!/)", "file:///", text)  # as Hadoop and Spark print it
     is_uri = filesystem is None and text.startswith(("file://", *_ARROW_SCHEMES))
     if not is_uri or "%" not in text:
@@ -128,7 +146,11 @@ def filesystem_for(
 
 
 def resolve(text: str, filesystem: FileSystem | None) -> tuple[pafs.FileSystem, str, str]:
-    """Return the file system, the path within it, and the URI scheme to show in messages."""
+    """Return the file system, the path within it, and the URI scheme to show in messages.
+
+    Without a `filesystem`, "s3://bucket/a" gives Arrow's S3 file system, "bucket/a" and "s3://". A
+    local path is made absolute, and has no scheme.
+    """
     if filesystem and type(filesystem).__module__ == "fsspec.implementations.local":
         text, filesystem = filesystem._strip_protocol(text), None
     scheme = _SCHEME.match(text)
@@ -155,6 +177,7 @@ def resolve(text: str, filesystem: FileSystem | None) -> tuple[pafs.FileSystem, 
 
 
 def _from_uri(uri: str, prefix: str) -> tuple[pafs.FileSystem, str, str]:
+    """As `resolve`, for a URI that must tell its own file system."""
     try:
         if prefix in _ARROW_SCHEMES:
             system, path = pafs.FileSystem.from_uri(_escaped(uri, prefix))
@@ -169,7 +192,12 @@ def _from_uri(uri: str, prefix: str) -> tuple[pafs.FileSystem, str, str]:
 
 
 def _escaped(uri: str, prefix: str) -> str:
-    """Escape what users leave unescaped: a path's spaces and wildcards, a secret's slashes."""
+    """Return the URI in a form that Arrow can parse.
+
+    Users leave a path's spaces and wildcards unescaped, and a secret's slashes. So
+    `s3://id:a/b@bucket/my *.csv` becomes `s3://id:a%2Fb@bucket/my%20%2A.csv`. Escapes that are
+    there already, and the query string, stay as they are.
+    """
     start, end = _path_span(uri)
     path = re.sub("%(?![0-9A-Fa-f]{2})", "%25", uri[start:end])
     return prefix + quote(uri[len(prefix) : start], ":@%") + quote(path, "/:%") + uri[end:]

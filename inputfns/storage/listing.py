@@ -1,5 +1,9 @@
 """Finds the files that a user's paths name, on any file system.
 
+Every worker lists the files for itself, and all must get the same order. So folders and globs are
+sorted, and a list keeps the user's order. Each file is pinned as it is found, so that a later
+change is noticed.
+
 The folder of a table format is refused, since its log says which files and rows still count.
 """
 
@@ -48,33 +52,39 @@ _TABLE_FORMATS = {
 
 _SORTED = "Let key name a column of unique values, which gives every worker the same order. "
 
+# The names that a table format gives its data files.
 _DATA_FILE = re.compile(r"part-.*|.*\.(parquet|orc|avro)")
+# The end of a path that leads from a table's folder into it, such as /data/year=2020.
 _INSIDE_A_TABLE = re.compile(r"(/data)?(/[^/]+=[^/]*)*/?$")
 
 
 def find_files(
     paths: Paths, filesystem: FileSystem | None = None, suffixes: Sequence[str] | None = ()
 ) -> list[File]:
-    """List the files that a path, folder, glob, URI or a list of them names.
+    """Return the files that a path, folder, glob, URI or a list of them names.
 
     Folders and globs are sorted, and leave out names that start with `.` or `_`. In a folder that
-    holds files with one of the `suffixes`, documents such as a README are left out too. None is
-    for a format whose files may have any name, and always leaves them out.
+    holds files with one of the `suffixes`, documents such as a README are left out too.
+    `suffixes=None` is for a format whose files may have any name, and always leaves documents out.
+
+    Each file's `key` is its path below the deepest folder that all the paths share. For the folders
+    /data/a and /data/b, the file /data/a/1.csv has the key "a/1.csv".
     """
-    given: Iterable[object] = [paths] if isinstance(paths, (str, os.PathLike)) else paths
-    if isinstance(given, (bytes, dict)) or not isinstance(given, Iterable):
-        given = [given]
-    elif isinstance(given, (set, frozenset)):  # Their order differs from process to process.
-        given = sorted(given, key=str)
+    entries: Iterable[object] = [paths] if isinstance(paths, (str, os.PathLike)) else paths
+    if isinstance(entries, (bytes, dict)) or not isinstance(entries, Iterable):
+        entries = [entries]
+    elif isinstance(entries, (set, frozenset)):  # Their order differs from process to process.
+        entries = sorted(entries, key=str)
     files: list[File] = []
     roots = []
-    for each in given:
-        if not isinstance(each, (str, os.PathLike)) or hasattr(given, "columns"):
+    for entry in entries:
+        # A DataFrame would pass for a list of paths, since iterating it gives its columns' names.
+        if not isinstance(entry, (str, os.PathLike)) or hasattr(entries, "columns"):
             raise ArgumentTypeError(
                 f"paths must be a path or a list of paths, not {type(paths).__name__}.",
                 "For data in memory, use pandas_input_fn, numpy_input_fn or arrow_input_fn.",
             )
-        if not (text := os.fspath(each)):
+        if not (text := os.fspath(entry)):
             raise MissingFileError("a path is empty text.", "Pass '.' for the current folder.")
         for spelling in spellings_of(text, filesystem):
             system, path, prefix = resolve(spelling, filesystem)
@@ -102,6 +112,7 @@ def find_files(
 
 
 def _refuse_repeats(files: Sequence[File]) -> None:
+    """Raise if a file is listed twice, under one name or through a local link."""
     seen: dict[str, File] = {}
     for file in files:
         first = seen.setdefault(os.path.realpath(file.path) if file.is_local else file.name, file)
@@ -123,6 +134,7 @@ class _Search:
         self, system: pafs.FileSystem, path: str, prefix: str, suffixes: Sequence[str] | None
     ) -> None:
         self._system, self._path, self._prefix, self._suffixes = system, path, prefix, suffixes
+        # What the search has come across that has the name of a table format's marker.
         self._markers: list[pafs.FileInfo] = []
 
     def run(self) -> tuple[str, list[File]]:
@@ -131,6 +143,7 @@ class _Search:
         if info.type == pafs.FileType.File:
             return posixpath.dirname(path), [self._file(info, in_folder=False)]
         root, matches = path, [info] * (info.type == pafs.FileType.Directory)
+        # A path is taken as a glob only if nothing has that very name.
         if wildcard := info.type == pafs.FileType.NotFound and _WILDCARD.search(path):
             root = path[: wildcard.start()].rpartition("/")[0]
             matches = list(self._glob(root or "/", path[len(root) :].strip("/").split("/")))
@@ -145,7 +158,11 @@ class _Search:
         return root, files
 
     def _refuse_tables(self, root: str, found: Iterable[pafs.FileInfo]) -> None:
-        """Raise if a file found from `root` is a table's, by the markers in and above it."""
+        """Raise if one of the files lies in the folder of a table format, such as Delta Lake.
+
+        Markers below `root` were noted during the search. But `root` may itself lie inside a table,
+        as `sales/year=2020` does, so they are also looked for in `sales`.
+        """
         paths = [info.path for info in found if _DATA_FILE.fullmatch(info.base_name)]
         system, markers = self._system, list(self._markers)
         if paths and (above := _INSIDE_A_TABLE.sub("", root, count=1)) not in ("", root):
@@ -166,6 +183,10 @@ class _Search:
                 )
 
     def _file(self, info: pafs.FileInfo, in_folder: bool) -> File:
+        """Return the `File` for a listed entry, or raise if that is a dangling link.
+
+        A local file below the current folder is named relative to that.
+        """
         name = redacted(self._prefix + info.path)
         if isinstance(self._system, pafs.LocalFileSystem):
             name = info.path.removeprefix(os.getcwd().replace(os.sep, "/").rstrip("/") + "/")
@@ -179,6 +200,7 @@ class _Search:
         return File(self._system, info.path, name, info.size, in_folder)
 
     def _children(self, folder: str, recursive: bool) -> list[pafs.FileInfo]:
+        """Return a folder's entries, with any dangling links, and note the markers among them."""
         children = self._system.get_file_info(pafs.FileSelector(folder, True, recursive))
         self._markers += [info for info in children if info.base_name in _TABLE_FORMATS]
         if isinstance(self._system, pafs.LocalFileSystem):
@@ -187,6 +209,11 @@ class _Search:
         return children
 
     def _walk(self, folder: str) -> list[pafs.FileInfo]:
+        """Return the data files at any depth of a folder, without hidden files and documents.
+
+        If no file has one of the suffixes, it is unclear what the data looks like. Then only a
+        README or a license is left out, and not even those if there is nothing else.
+        """
         files = [
             info
             for info in self._children(folder, recursive=True)
@@ -201,6 +228,11 @@ class _Search:
         return [info for info in files if not _is_document(info.base_name.lower(), suffixes)]
 
     def _glob(self, folder: str, parts: list[str]) -> Iterator[pafs.FileInfo]:
+        """Yield the matches below a folder of the pattern `parts`, which is split at its slashes.
+
+        `**` stands for any number of folders, or none. A hidden name matches only a part that
+        itself starts with `.` or `_`.
+        """
         part, *rest = parts
         if part == "**" and rest:
             yield from self._glob(folder, rest)
@@ -208,6 +240,7 @@ class _Search:
             hidden = _is_hidden(child.base_name) and not part.startswith((".", "_"))
             if hidden or not fnmatch.fnmatchcase(child.base_name, part):
                 continue
+            # A dangling link that might have been a folder is yielded, so that it is reported.
             may_be_folder = part != "**" or "." not in child.base_name
             if not rest or (child.type == pafs.FileType.NotFound and may_be_folder):
                 yield child
@@ -228,11 +261,17 @@ def _dangling_links(folders: Sequence[str]) -> Iterator[pafs.FileInfo]:
 
 
 def _is_hidden(name: str) -> bool:
+    """Tell whether folders and globs leave this name out. A folder such as `_key=1` stays."""
     return bool(_UNFINISHED.search(name)) or (name.startswith((".", "_")) and "=" not in name)
 
 
 def _is_document(name: str, suffixes: Sequence[str]) -> bool:
-    """Tell a file that is plainly not data of this kind. Any other is read, or is an error."""
+    """Tell whether a file is plainly not data of the format that has these suffixes.
+
+    Any other file is read, and is an error if it is not of the format. `notes.json` is a document
+    among Parquet files, but not among JSON files. `readme.txt` is always one, and `licenses.csv`
+    among CSV files is not.
+    """
     if name.startswith(_NOTICES):
         return not name.endswith(tuple(set(suffixes) - {".txt"}))
     others = (".md", ".txt", ".crc", ".json", ".yaml", ".yml", ".log", ".html", ".pdf")
@@ -240,13 +279,16 @@ def _is_document(name: str, suffixes: Sequence[str]) -> bool:
 
 
 def _natural_order(path: str) -> tuple[list[int | str], str]:
-    """Sort part-2 before part-10."""
+    """Return a sort key that compares digits as numbers, so that part-2 comes before part-10."""
     parts = re.split(r"([0-9]+)", path)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], path
 
 
 def _marks_a_table(system: pafs.FileSystem, marker: pafs.FileInfo) -> bool:
-    """Any folder may be called metadata, so Iceberg's is told by the files in it."""
+    """Tell whether an entry with a marker's name exists, and really marks a table.
+
+    Any folder may be called metadata, so Iceberg's is told by the files in it.
+    """
     if marker.type == pafs.FileType.NotFound:
         return False
     if marker.base_name != "metadata":

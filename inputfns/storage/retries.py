@@ -1,4 +1,9 @@
-"""Tries a failed read again, a bounded number of times."""
+"""Tries a failed read again, a bounded number of times.
+
+The waits between the attempts block the calling thread. An error that waiting cannot mend, such as
+a missing file or invalid data, is not tried again. Whatever fails in the end becomes an
+`InputError` that names the file, and shows no credentials.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +56,12 @@ def with_retries(path: str, work: Callable[[], T], part: str = "") -> T:
 def resumed_on_failure(
     path: str, part: str, remaining: Callable[[], Generator[T, None, None]]
 ) -> Generator[T, None, None]:
-    """Yield each item with retries. `remaining()` must go on after the last item that it gave."""
+    """Yield the items of `remaining()`, and after a failure go on with a new call of it.
+
+    A generator is finished once it has raised, so it cannot be tried again itself. `remaining()`
+    must therefore go on after the last item that it gave. Each item gets the full number of
+    attempts. No item may be None.
+    """
     items = remaining()
 
     def advance() -> T | None:
