@@ -1,4 +1,11 @@
-"""Calls a user's function with only the arguments that it names."""
+"""Calls a user's function with only the arguments that it names.
+
+A model_fn or an input_fn may declare any subset of the arguments on offer, in any order.
+`named_arguments` matches its signature against the offer, and `call` passes what was matched. The
+matching calls nothing, so constructors also use it to refuse a wrong function early.
+
+This module also adds a remedy to the errors that common mistakes cause inside a model_fn.
+"""
 
 from __future__ import annotations
 
@@ -28,9 +35,15 @@ INPUT_FN_ARGUMENTS = ("mode", "params", "config")
 def named_arguments(
     function: object, role: str, offered: Collection[str], leading: Sequence[str] = ()
 ) -> Parameters:
-    """Return the parameter that takes each `offered` argument. The function may need no other.
+    """Return the function's parameters, by the name of the offered argument that each takes.
 
-    A `leading` argument that is not named goes to the parameter in its position.
+    Parameters are matched by name. A `leading` argument that no parameter names goes to the
+    parameter in its position instead, unless that has a default other than None. With the leading
+    arguments "features" and "labels", `def f(x, y, mode, rate=0.1)` gives
+    `{"features": x, "labels": y, "mode": mode}`, and `rate` keeps its default.
+
+    It raises if the function requires an argument that is not on offer. `role` is what the error
+    calls the function.
     """
     if not callable(function):
         raise ArgumentTypeError(
@@ -39,17 +52,17 @@ def named_arguments(
         )
     bound = function.keywords if isinstance(function, functools.partial) else {}
     parameters = inspect.signature(function).parameters
-    unnamed = {at: name for at, name in enumerate(leading) if name not in parameters}
+    unnamed = {position: name for position, name in enumerate(leading) if name not in parameters}
     named = {}
-    for at, (name, parameter) in enumerate(parameters.items()):
+    for position, (name, parameter) in enumerate(parameters.items()):
         if name in bound or parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
         needed = parameter.default is parameter.empty
         positional = parameter.kind != parameter.KEYWORD_ONLY
         if name in offered:
             named[name] = parameter
-        elif at in unnamed and positional and (needed or parameter.default is None):
-            named[unnamed[at]] = parameter
+        elif position in unnamed and positional and (needed or parameter.default is None):
+            named[unnamed[position]] = parameter
         elif needed:
             raise InputError(
                 f"{role} needs an argument {name!r}, but can be given only {listed(offered)}.",
@@ -79,6 +92,7 @@ def check_model_fn(model_fn: Callable[..., object], params: object) -> None:
 def call_input_fn(
     input_fn: Callable[..., T], mode: str, params: object, config: RunConfig | None
 ) -> T:
+    """Return what the input_fn returns, given those of the three arguments that it names."""
     named = named_arguments(input_fn, "input_fn", INPUT_FN_ARGUMENTS)
     return call(input_fn, named, {"mode": mode, "params": params, "config": config})
 
@@ -111,12 +125,18 @@ def call_model_fn(
 
 
 def _fails_on(error: Exception, name: str) -> bool:
-    """Tell whether the error arose in an expression that reads this argument, while it is None."""
+    """Return whether the error arose in an expression that reads the variable `name` as None.
+
+    This tells a model_fn that used `labels=None` from one that failed on some other None. It looks
+    at each frame of the traceback in which `name` is None. There it searches the bytecode for a
+    load of `name` between the start of the failing line and the failing instruction.
+    """
     trace = error.__traceback__
     while trace is not None:
         frame, line = trace.tb_frame, 0
         if name in frame.f_locals and frame.f_locals[name] is None:
             for code in dis.get_instructions(frame.f_code):
+                # Python 3.13 has `line_number`. Before, `starts_line` was a number or None.
                 line = getattr(code, "line_number", code.starts_line) or line
                 is_read = code.opname.startswith("LOAD_") and name in nests.flatten(code.argval)
                 if is_read and code.offset <= trace.tb_lasti and line >= trace.tb_lineno:
@@ -130,6 +150,11 @@ def _model_fn_arguments(model_fn: Callable[..., object]) -> Parameters:
 
 
 def _remedy_for_types(features: Nest, labels: Nest, message: str) -> str | None:
+    """Return a remedy if the error message points to a mistake in the data's types, or None.
+
+    It knows two mistakes: looking up a column by name in features that are one tensor, and giving
+    float64 data to a float32 model.
+    """
     if isinstance(features, tf.Tensor) and re.search("valid indices, got ['\"]", message):
         return (
             "The features are one tensor, not a dict. A DataFrame of numbers as x= becomes a "

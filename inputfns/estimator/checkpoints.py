@@ -1,4 +1,9 @@
-"""Finds and reads checkpoints: those in a model_dir, and those that a warm start begins from."""
+"""Finds and reads checkpoints: those in a model_dir, and those that a warm start begins from.
+
+A checkpoint is known by its prefix, such as "run/model.ckpt-100", and counts as present if its
+".index" file is. The text file "checkpoint" in a model_dir names the newest one. Another process
+may be saving while this one reads. Checkpoints are written by `hooks/checkpoints.py`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,11 @@ from inputfns.support.user_warnings import warn
 
 
 def latest_checkpoint(model_dir: str) -> str | None:
-    """Return the prefix of the newest checkpoint, or None if none was ever written."""
+    """Return the prefix of the newest checkpoint, or None if none was ever written.
+
+    If the file "checkpoint" names one that is missing, that file is read again, since a trainer may
+    just have replaced it. The same missing name twice in a row is an error.
+    """
     missing = None
     while (state := tf.train.get_checkpoint_state(model_dir)) is not None:
         path: str = state.model_checkpoint_path
@@ -27,7 +36,7 @@ def latest_checkpoint(model_dir: str) -> str | None:
                 "afresh.",
                 path=path,
             )
-        missing = path  # Another process may have just replaced it with a newer one.
+        missing = path
     return None
 
 
@@ -60,7 +69,14 @@ class ModelDirMixin:
         def model_dir(self) -> str: ...
 
     def eval_dir(self, name: str | None = None) -> str:
-        """Return the folder for the summaries of the evaluation with this name."""
+        """Return the folder for the summaries of the evaluation with this name.
+
+        Args:
+            name: The `name` that was given to `evaluate`, if any.
+
+        Returns:
+            "eval_NAME" inside `model_dir`, or "eval" without a name.
+        """
         return os.path.join(self.model_dir, f"eval_{name}" if name else "eval")
 
     def latest_checkpoint(self) -> str | None:
@@ -68,7 +84,11 @@ class ModelDirMixin:
         return latest_checkpoint(self.model_dir)
 
     def get_variable_names(self) -> list[str]:
-        """Return the names of the variables in the latest checkpoint."""
+        """Return the names of the variables in the latest checkpoint.
+
+        Raises:
+            InputError: If there is no checkpoint.
+        """
         checkpoint = find_checkpoint(self.model_dir, "model_dir")
         return [name for name, _ in tf.train.list_variables(checkpoint)]
 
@@ -90,7 +110,19 @@ class ModelDirMixin:
 
 
 class WarmStartSettings(NamedTuple):
-    """The arguments of `tf.compat.v1.train.warm_start`. By default: all trainable variables."""
+    """Which variables start from another model's weights, as in `tf.compat.v1.train.warm_start`.
+
+    The settings apply only while `model_dir` has no checkpoint of its own.
+
+    Attributes:
+        ckpt_to_initialize_from: A checkpoint's prefix, or the folder of a trained model or of a
+            SavedModel.
+        vars_to_warm_start: A regular expression for the names of trainable variables, which by
+            default matches them all. A list of expressions or of variables may also choose
+            variables that are not trainable. None chooses only those in `var_name_to_vocab_info`.
+        var_name_to_vocab_info: A `VocabInfo` for each variable whose vocabulary has changed.
+        var_name_to_prev_var_name: The name in the checkpoint of each variable that was renamed.
+    """
 
     ckpt_to_initialize_from: str | os.PathLike[str]
     vars_to_warm_start: str | Sequence[str | tf.Variable] | None = ".*"
@@ -117,7 +149,11 @@ def warm_start(settings: WarmStartSettings, training: bool) -> None:
 
 
 def _check_patterns(chosen: object, training: bool) -> None:
-    """A single pattern chooses from the trainable variables, and a list of them from all."""
+    """Raise if a pattern in `vars_to_warm_start` matches no variable of the default graph.
+
+    A single pattern chooses from the trainable variables, and a list of them from all variables. In
+    training every pattern must match. In the other modes one match is enough.
+    """
     keys, single = tf.compat.v1.GraphKeys, isinstance(chosen, str)
     key, kind = (keys.TRAINABLE_VARIABLES, "trainable ") if single else (keys.GLOBAL_VARIABLES, "")
     patterns = [each for each in nests.flatten(chosen) if isinstance(each, str)]

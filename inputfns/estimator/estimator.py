@@ -1,4 +1,9 @@
-"""The Estimator's methods. Each checks its arguments, builds a graph and hands it to a loop."""
+"""The Estimator's methods. Each checks its arguments, builds a graph and hands it to a loop.
+
+An estimator keeps no graph, session or weights between calls. It holds a `ModelBuilder`, and the
+weights are in the checkpoints of `model_dir`. So each call starts from the latest checkpoint,
+whichever process wrote it. The public class in `inputfns/public_estimator.py` adds `from_graph`.
+"""
 
 from __future__ import annotations
 
@@ -35,11 +40,17 @@ from inputfns.support.nests import Nest
 
 
 def _part_of_builder(name: str, kind: type = object) -> Any:
-    """A value of another kind, or one set before `__init__`, is the subclass's own."""
+    """Return a property that reads and replaces the field `name` of the estimator's builder.
+
+    A subclass that sets `self._params` thus changes the models that are built afterwards. But a
+    subclass may also use such a name for a purpose of its own. So a value that is not a `kind`, or
+    that is set before `__init__`, is stored on the instance, as are all later values of that name.
+    The builder is then left alone.
+    """
 
     def get(self: ModelFnEstimator) -> object:
-        own = vars(self)
-        return own[f"_{name}"] if f"_{name}" in own else getattr(self._builder, name)
+        attributes = vars(self)
+        return attributes[f"_{name}"] if f"_{name}" in attributes else getattr(self._builder, name)
 
     def put(self: ModelFnEstimator, value: object) -> None:
         if hasattr(self, "_builder") and isinstance(value, kind) and f"_{name}" not in vars(self):
@@ -112,7 +123,7 @@ class ModelFnEstimator(ModelDirMixin):
         monitors: Hooks = None,
         max_steps: int | None = None,
     ) -> Self:
-        """Train on `input_fn`, or on the data `x` and its labels `y`; see `train`.
+        """Train on `input_fn`, or on the data `x` and its labels `y`, as `train` does.
 
         Each of `x` and `y` is an array, a dict of arrays or pandas data; a DataFrame of numbers
         becomes a matrix. The rows are shuffled and cut into batches of `batch_size`, by default all
@@ -126,7 +137,7 @@ class ModelFnEstimator(ModelDirMixin):
                 labels)`.
             steps: How many more steps to take.
             batch_size: The rows of `x` in one batch. By default, all.
-            monitors: `SessionRunHook`s to run beside it.
+            monitors: `SessionRunHook`s, which are called around each step.
             max_steps: The global step at which to stop.
 
         Returns:
@@ -149,7 +160,7 @@ class ModelFnEstimator(ModelDirMixin):
         batch_size: int | None = None,
         monitors: Hooks = None,
     ) -> Self:
-        """As `fit`, but one step by default.
+        """Train as `fit` does, but for one step by default.
 
         Args:
             x: The features, in place of `input_fn`: an array, a dict of arrays or pandas data.
@@ -158,7 +169,7 @@ class ModelFnEstimator(ModelDirMixin):
                 labels)`.
             steps: How many more steps to take.
             batch_size: The rows of `x` in one batch. By default, all.
-            monitors: `SessionRunHook`s to run beside it.
+            monitors: `SessionRunHook`s, which are called around each step.
 
         Returns:
             This estimator.
@@ -185,10 +196,13 @@ class ModelFnEstimator(ModelDirMixin):
         Args:
             input_fn: An input from a factory, or a function that returns a Dataset or `(features,
                 labels)`.
-            hooks: `SessionRunHook`s to run beside it.
+            hooks: `SessionRunHook`s, which are called around each step.
             steps: How many more steps to take.
             max_steps: The global step at which to stop.
-            saving_listeners: `CheckpointSaverListener`s, which are called round each save.
+            saving_listeners: `CheckpointSaverListener`s, which are called around each save.
+
+        Returns:
+            This estimator.
 
         Raises:
             DivergenceError: If the loss or a weight stops being finite.
@@ -241,7 +255,7 @@ class ModelFnEstimator(ModelDirMixin):
             input_fn: An input from a factory, or a function that returns a Dataset or `(features,
                 labels)`.
             steps: How many batches. By default, all.
-            hooks: `SessionRunHook`s to run beside it.
+            hooks: `SessionRunHook`s, which are called around each step.
             checkpoint_path: The checkpoint to use. By default, the latest.
             name: Tells this evaluation's folder from others.
             x: The features, in place of `input_fn`: an array, a dict of arrays or pandas data.
@@ -284,7 +298,7 @@ class ModelFnEstimator(ModelDirMixin):
             input_fn: An input from a factory, or a function that returns a Dataset or `(features,
                 labels)`.
             predict_keys: Which of a dict of predictions to give. By default, all.
-            hooks: `SessionRunHook`s to run beside it.
+            hooks: `SessionRunHook`s, which are called around each step.
             checkpoint_path: The checkpoint to use. By default, the latest.
             yield_single_examples: False yields whole batches.
             x: The features, in place of `input_fn`: an array, a dict of arrays or pandas data.
@@ -355,7 +369,9 @@ class ModelFnEstimator(ModelDirMixin):
         *,
         strip_default_attrs: bool = True,
     ) -> bytes:
-        """The older `export_saved_model`, whose sixth argument may be `strip_default_attrs`.
+        """Write a SavedModel, under the older name of `export_saved_model`.
+
+        A bool as the sixth argument is taken for `strip_default_attrs`.
 
         Args:
             export_dir_base: The folder that gets a new subfolder, named by the time.
@@ -417,9 +433,14 @@ class ModelFnEstimator(ModelDirMixin):
         )
 
     def _own_prediction_hooks(self, model: ModelGraph) -> list[Any]:
+        """Return the hooks that a subclass adds to each `predict`."""
         return []
 
     def _checkpoint(self, path: StrPath | None, warn: bool = True) -> str | None:
+        """Return the checkpoint at `path`, or else the latest one, or None if there is none.
+
+        With `warn`, it warns if the model would be untrained, having no warm start either.
+        """
         if path:
             return find_checkpoint(path, "checkpoint_path")
         latest = self.latest_checkpoint()

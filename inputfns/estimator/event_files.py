@@ -1,4 +1,9 @@
-"""Writes the event files that TensorBoard reads, and reads evaluations back from them."""
+"""Writes the event files that TensorBoard reads, and reads evaluations back from them.
+
+Each call of `train` or `evaluate` writes a file of its own. The early stopping hooks and
+`BestExporter` read the evaluations back, perhaps while another process is still writing them. So a
+file that ends in the middle of a record is no error.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,12 @@ def event_writer(folder: str) -> FileWriter:
 
 
 def write_values(writer: FileWriter, values: Mapping[str, object], step: int) -> None:
-    """Write numbers as scalars, arrays as tensors, text as text, and summaries as they are."""
+    """Write each value under its name, as of the global step `step`.
+
+    Numbers become scalars, arrays become tensors, and strings become text. Bytes that hold a
+    serialized summary are unpacked, under the tags "NAME/0", "NAME/1" and so on. Dicts, lists and
+    tuples are left out.
+    """
     summary = tf.compat.v1.Summary()
     for tag, value in values.items():
         if isinstance(value, bytes) and (parts := _parsed_summary(value)):
@@ -65,7 +75,11 @@ def read_history(paths: Iterable[str]) -> dict[int, dict[str, float]]:
 
 @functools.lru_cache(maxsize=4096)
 def _scalars(path: str, size: int) -> list[tuple[int, float, str, float]]:
-    """Event files only grow, so one of the same `size` need not be read again."""
+    """Return `(step, wall time, name, value)` for each scalar in an event file.
+
+    `size` serves only as a part of the cache's key. Event files only grow, so one that has the same
+    size need not be read again.
+    """
     records = []
     with contextlib.suppress(tf.errors.DataLossError):  # Its writer is mid-record, or was killed.
         for event in tf.compat.v1.train.summary_iterator(path):

@@ -3,6 +3,10 @@
 Keras 3 assumes eager execution. It numbers layers across the whole process, so each graph would
 name its variables differently, and it drops the ops that write to variables, so they never run.
 It also keeps constraints and `trainable` to itself, where TensorFlow's optimizers do not see them.
+
+So `model.py` calls each model_fn inside `fresh_keras_state`, and the loops run each step through
+`with_layer_updates`. A dropped write is still in the graph, but nothing depends on it. It is
+recognized by the Keras file in its traceback, and a copy of it is made to run after the step.
 """
 
 from __future__ import annotations
@@ -25,13 +29,20 @@ _KEYS = tf.compat.v1.GraphKeys
 _WRITES = ("AssignVariableOp", "AssignAddVariableOp", "AssignSubVariableOp")
 _OPTIMIZER_OPS = ("ResourceApply", "ResourceSparseApply", "ResourceScatter")
 _KERAS_3_BACKEND = os.path.join("keras", "src", "backend", "")
+# Parts of the messages with which TensorFlow fails when it needs Keras 2 and has none.
 _NO_LEGACY_KERAS = ("is not available with Keras 3", "Keras cannot be imported", "tf_keras")
+# The entries of Keras's global state that hold its counts of names and its seed generator.
 _PER_GRAPH_STATE = ("object_name_uids", "global_seed_generator")
 
 
 @contextlib.contextmanager
 def fresh_keras_state(seed: int | None) -> Iterator[None]:
-    """Number layers from the start, seed them, and keep frozen ones so; then put all back."""
+    """Let a model_fn build its layers as if it were the first in the process.
+
+    Inside the block, layers are numbered from the start, their default seeds follow `seed`, and
+    frozen weights are hidden from optimizers. Afterwards, Keras's state and Python's random
+    generator are as they were.
+    """
     before = _swap_state(dict.fromkeys(_PER_GRAPH_STATE))
     random_state = random.getstate()
     if seed is not None:
@@ -87,6 +98,10 @@ def frozen_weights_hidden() -> Iterator[None]:
 
 
 def _swap_state(values: dict[str, object]) -> dict[str, object]:
+    """Set these entries of Keras 3's global state, and return the values that they had.
+
+    If Keras 3 has not been imported, there is no state to set, and `values` is returned.
+    """
     # The public way, clear_session(), would also wipe the user's settings.
     state = sys.modules.get("keras.src.backend.common.global_state")
     if state is None:
@@ -132,7 +147,12 @@ def old_layer_names_explained() -> Iterator[None]:
 
 
 def metric_pair(name: str, metric: Any, loss: tf.Tensor | None) -> tuple[tf.Tensor, tf.Operation]:
-    """Return a Keras metric as `(value, update_op)`, and keep its totals out of checkpoints."""
+    """Return a Keras metric as `(value, update_op)`, and keep its totals out of checkpoints.
+
+    The model_fn has called `update_state`, which left writes in the graph that nothing runs. The
+    update op runs copies of them. The totals become local variables, which start afresh in each
+    evaluation.
+    """
     graph = tf.compat.v1.get_default_graph()
     variables = [v if isinstance(v, tf.Variable) else v.value for v in metric.variables]
     updates = [op for op, _ in _writes(variables)]
@@ -145,7 +165,7 @@ def metric_pair(name: str, metric: Any, loss: tf.Tensor | None) -> tuple[tf.Tens
             "Call its update_state once, on the values joined with tf.concat.",
         )
     saved = graph.get_collection_ref(_KEYS.GLOBAL_VARIABLES)
-    saved[:] = [each for each in saved if not any(each is own for own in variables)]
+    saved[:] = [each for each in saved if not any(each is total for total in variables)]
     for variable in variables:
         graph.add_to_collection(_KEYS.LOCAL_VARIABLES, variable)
     # No update may run before the batch is in: a row count would grow at the end of the data too.
@@ -154,9 +174,13 @@ def metric_pair(name: str, metric: Any, loss: tf.Tensor | None) -> tuple[tf.Tens
 
 
 def with_layer_updates(step: tf.Operation, training: bool) -> tf.Operation:
-    """Return an op that runs `step`, then updates moving averages and dropout seeds.
+    """Return an op that runs `step`, and then the writes that Keras 3 made and dropped.
 
-    In training it also applies the weights' constraints.
+    A dropped write is run if it derives a non-trainable variable's new value from its old one, as
+    for a moving average or a dropout seed. Any other comes from something like a Keras optimizer or
+    `set_weights`. That raises in training, and is ignored otherwise.
+
+    In training, the op also applies the weights' constraints.
     """
     dropped = [
         (op, variable)
@@ -180,7 +204,7 @@ def with_layer_updates(step: tf.Operation, training: bool) -> tf.Operation:
 
 
 def _with_constraints(step: tf.Operation) -> tf.Operation:
-    """Constrain the weights that the step trains."""
+    """Return an op that runs `step`, and then applies the constraints of the weights it trained."""
     constraints = constraints_of(step.graph)
     ops = ancestors([step]) if constraints else set()
     trained = {op.inputs[0].op for op in ops if op.type.startswith(_OPTIMIZER_OPS)}
@@ -203,10 +227,12 @@ def _writes(variables: Iterable[tf.Variable]) -> Iterator[tuple[tf.Operation, tf
 
 
 def _copy_after(earlier: list[tf.Tensor | tf.Operation], write: tf.Operation) -> tf.Operation:
+    """Return a new op that makes the same write as `write`, once all of `earlier` have run."""
     with tf.control_dependencies(earlier):
         return getattr(tf.raw_ops, write.type)(resource=write.inputs[0], value=write.inputs[1])
 
 
 def _reads_old_value(write: tf.Operation) -> bool:
+    """Return whether the write adds, subtracts, or assigns a value computed from the variable."""
     handle, value = write.inputs
     return write.type != "AssignVariableOp" or handle.op in ancestors([value.op])

@@ -1,4 +1,12 @@
-"""Builds the graph of one mode from an input_fn and a model_fn."""
+"""Builds the graph of one mode from an input_fn and a model_fn.
+
+A `ModelBuilder` holds what stays the same between an Estimator's calls. Each call has it build a
+`ModelGraph`, which is a new `tf.Graph` with its input and its checked spec. Nothing here opens a
+session: the loops and the export do that.
+
+Variables are restored by name. So the ops that this package adds must never change the name that a
+variable of the model gets.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +35,15 @@ from inputfns.tensors.graph_utils import GraphTensor
 
 
 class ModelInput(SessionRunHook):
-    """The input of one graph. As a hook, it starts and stops a Dataset's iterator."""
+    """The input of one graph, made from what the input_fn returned.
+
+    As a hook, it starts a Dataset's iterator when the session opens. `close` stops it.
+
+    Attributes:
+        tensors: All the tensors among the features and the labels.
+        arrays: The NumPy arrays among them, which an input_fn may return in place of tensors.
+        weights: The feature that holds the rows' weights and marks filler, or None.
+    """
 
     def __init__(self, result: Nest) -> None:
         self._session = self._stop = None
@@ -57,16 +73,20 @@ class ModelInput(SessionRunHook):
         self.weights = self.features.get(WEIGHT) if isinstance(self.features, dict) else None
 
     def is_row(self) -> tf.Tensor:
-        """Tell rows from filler, by `weights`. A row of the option `weight` may weigh 0 too."""
+        """Return a tensor of bools, which is true for the batch's real rows and false for filler.
+
+        Filler has the weight zero. With the input's option `weight`, a real row may weigh 0.0 too.
+        There filler weighs -0.0, and the sign bit tells the two apart.
+        """
         weights = tf.convert_to_tensor(self.weights)
         pipelines = [pipeline_of(fn) for fn, _ in built_in(weights.graph)]
         if any(each is not None and each.options.weight for each in pipelines):
-            return tf.bitcast(tf.cast(weights, tf.float32), tf.int32) >= 0  # Filler is minus zero.
+            return tf.bitcast(tf.cast(weights, tf.float32), tf.int32) >= 0
         return tf.cast(weights, tf.bool)
 
     @property
     def features(self) -> Nest:
-        """A dict is copied each time, since a model_fn may pop from it."""
+        """The features. A dict is copied each time, since a model_fn may pop from it."""
         return copy.copy(self._features) if isinstance(self._features, dict) else self._features
 
     @property
@@ -111,7 +131,10 @@ class ModelGraph:
     checkpoint: str | None  # Where the variables come from; None runs their initializers.
 
     def scope(self) -> contextlib.AbstractContextManager[None]:
-        """Add ops to this graph. Never hold this across a `yield` to the user."""
+        """Return a context in which new ops go to this graph, on the config's devices.
+
+        Never hold it across a `yield` to the user, whose own ops would then go there too.
+        """
         return _scope(self.graph, self.config)
 
     def with_metrics(self, metrics: MetricSpecs) -> ModelGraph:
@@ -140,10 +163,11 @@ class ModelBuilder:
     def build(
         self, input_fn: Callable[..., object], mode: str, checkpoint: str | None
     ) -> ModelGraph:
-        """Call both functions in a new graph.
+        """Call the input_fn and the model_fn in a new graph, and return the model.
 
-        An op of the input, such as a placeholder, may take the name of a variable, which then gets
-        another than it has in the checkpoint. The input's ops then move into a scope of their own.
+        An op of the input may take the name of a variable. After a placeholder named "w", the
+        model's variable "w" is named "w_1", which the checkpoint lacks. The graph is then built a
+        second time, with the input's ops in a name scope of their own.
         """
         model = self._build(input_fn, mode, checkpoint, "")
         if checkpoint is not None and _has_lost_a_name(model, checkpoint):
@@ -180,6 +204,10 @@ class ModelBuilder:
         return ModelGraph(graph, inputs, spec, global_step, self.config, checkpoint)
 
     def _labels(self, inputs: ModelInput, mode: str) -> Nest:
+        """Return the labels for the model_fn. To predict, they are None or placeholders as a rule.
+
+        The input's own labels are used in prediction only if the caller gave `y=`.
+        """
         if mode != ModeKeys.PREDICT or self.predicts_with_labels:
             return inputs.labels
         if not self._contrib_labels:
@@ -188,7 +216,10 @@ class ModelBuilder:
 
 
 def _has_lost_a_name(model: ModelGraph, checkpoint: str) -> bool:
-    """Tell whether the checkpoint lacks a variable that was numbered to avoid an input's op."""
+    """Return whether the checkpoint lacks a variable that was numbered to avoid an input's op.
+
+    Such a variable has a name like "dense_1/kernel", where the input has taken the name "dense".
+    """
     variables = model.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES)
     numbered = (re.match(r"([^/]+)_\d+(/|$)", variable.op.name) for variable in variables)
     names = [each.string for each in numbered if each and each[1].lower() in model.input.scopes]
@@ -206,11 +237,12 @@ def _scope(graph: tf.Graph, config: RunConfig) -> Iterator[None]:
 
 
 def _is_triple(result: object) -> bool:
+    """Return whether a model_fn's result has contrib's form `(predictions, loss, train_op)`."""
     return isinstance(result, tuple | list) and len(result) == 3
 
 
 def checked_spec(mode: str, result: Any) -> EstimatorSpec:
-    """Return what a model_fn returned as a spec."""
+    """Return a model_fn's result as an `EstimatorSpec`, with every metric as a pair of ops."""
     if _is_triple(result):
         result = ModelFnOps(mode, *result)
     # Comparing the fields also admits tf.estimator's own EstimatorSpec, where that exists.

@@ -1,4 +1,9 @@
-"""Where an estimator keeps its files, and how often it writes them."""
+"""Where an estimator keeps its files, and how often it writes them.
+
+A `RunConfig` is read-only once it is made. It holds the user's settings, and this process's task as
+TF_CONFIG gave it at that moment. `replace` makes a checked copy for users, and `with_attributes` an
+unchecked one for this package. TensorFlow is imported only by the functions that need it.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +26,7 @@ if TYPE_CHECKING:
 
 StrPath = str | os.PathLike[str]
 
+# Tells a checkpoint period that was left out from one that was given as None.
 _UNSET: Any = object()
 _CHECKPOINT_PERIODS = ("save_checkpoints_steps", "save_checkpoints_secs")
 _NOT_NEGATIVE = ("save_summary_steps", *_CHECKPOINT_PERIODS, "keep_checkpoint_max")
@@ -57,8 +63,32 @@ class RunConfig:
     Checkpoints are written every 600 seconds unless `save_checkpoints_steps` or
     `save_checkpoints_secs` is given. Giving `None` for either, and no other, turns them off.
 
-    TF_CONFIG, as it is when the config is made, gives this process its place in a cluster.
-    `cluster_timeout_secs` is how long the others wait for a process that has no heartbeat.
+    TF_CONFIG, as it is when the config is made, gives this process its task in a cluster.
+
+    Args:
+        model_dir: The folder for checkpoints and summaries. By default it is TF_CONFIG's or the
+            estimator's, or else a temporary one.
+        tf_random_seed: Seeds the graph and Keras layers.
+        save_summary_steps: How many steps lie between two summaries. None or 0 writes none.
+        save_checkpoints_steps: How many steps lie between two checkpoints.
+        save_checkpoints_secs: How many seconds lie between two checkpoints.
+        session_config: A `tf.compat.v1.ConfigProto` for the sessions.
+        keep_checkpoint_max: How many of the newest checkpoints stay. None or 0 keeps all.
+        keep_checkpoint_every_n_hours: One older checkpoint also stays for each so many hours.
+        log_step_count_steps: How many steps lie between two logs of the loss and the speed. None
+            turns them off, and the summary line at the end of training too.
+        train_distribute: Not supported. It must be None.
+        device_fn: A function from an op to the name of its device.
+        protocol: Not supported. It must be None.
+        eval_distribute: Not supported. It must be None.
+        experimental_distribute: Not supported. It must be None.
+        experimental_max_worker_delay_secs: Not supported. It must be None.
+        session_creation_timeout_secs: How long a worker waits for the chief to begin training.
+        checkpoint_save_graph_def: Whether to write `graph.pbtxt` and the `.meta` files.
+        cluster_timeout_secs: How long the others wait for a process that has no heartbeat.
+
+    Raises:
+        InputError: If a setting or TF_CONFIG is invalid, or both checkpoint periods are given.
     """
 
     model_dir: Any = None  # It is given as a path or None, and is a str in an estimator.
@@ -80,7 +110,7 @@ class RunConfig:
     checkpoint_save_graph_def: bool = True
     cluster_timeout_secs: float = 600
 
-    # This process's place in the cluster. A lone process is worker 0 and its own chief.
+    # This process's task in the cluster. A lone process is worker 0 and its own chief.
     task_type: str = dataclasses.field(default="worker", init=False)
     task_id: int = dataclasses.field(default=0, init=False)
     global_id_in_cluster: int | None = dataclasses.field(default=0, init=False)
@@ -97,9 +127,9 @@ class RunConfig:
     _jobs: Jobs = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
-        place = read_tf_config()
-        shared_dir = place.pop("model_dir")
-        vars(self).update(place)
+        from_tf_config = read_tf_config()
+        shared_dir = from_tf_config.pop("model_dir")
+        vars(self).update(from_tf_config)
         if self.model_dir is None:
             self.model_dir = shared_dir
         if self.save_checkpoints_secs is _UNSET:
@@ -129,7 +159,8 @@ class RunConfig:
             raise ArgumentTypeError("device_fn must be a function from an op to a device name.")
         if self.session_config is not None and type(self.session_config).__name__ != "ConfigProto":
             raise ArgumentTypeError("session_config must be a tf.compat.v1.ConfigProto.")
-        for field in dataclasses.fields(self):  # Those of the type None only keep their position.
+        # Fields of the type None exist only to keep tf.estimator's order of arguments.
+        for field in dataclasses.fields(self):
             if field.type == "None" and getattr(self, field.name) is not None:
                 raise InputError(f"RunConfig does not support {field.name}.", "Leave it out.")
         not_negative("cluster_timeout_secs", self.cluster_timeout_secs)
@@ -147,7 +178,15 @@ class RunConfig:
         return tf.train.ClusterSpec(dict(self._jobs))
 
     def replace(self, **changes: Unpack[RunSettings]) -> RunConfig:
-        """Return a changed copy. Setting one checkpoint period clears the other."""
+        """Return a copy with other settings, and the same task in the cluster.
+
+        Args:
+            **changes: New values for any arguments of `RunConfig`. Setting one of
+                `save_checkpoints_steps` and `save_checkpoints_secs` clears the other.
+
+        Raises:
+            InputError: If a name is not a setting, or a value is invalid.
+        """
         settings = [field.name for field in dataclasses.fields(self) if field.init]
         for name in changes:
             if name not in settings:

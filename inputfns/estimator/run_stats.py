@@ -1,4 +1,9 @@
-"""Measures a training run: how many rows it saw, and how long it waited for them."""
+"""Measures a training run: how many rows it saw, and how long it waited for them.
+
+The measuring is done by ops in the graph, so it works for any input_fn. `StepTracker` fetches them
+with each step and adds them up. The totals become the `RunSummary` that is printed at the end and
+kept as `estimator.last_run`.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +27,7 @@ class RunSummary:
 
     steps: int = 0
     rows: int | None = 0
-    """It leaves out filler rows. It is None if no input that is read has a batch dimension."""
+    """The rows trained on, without filler. None if the model reads no input that has rows."""
     seconds: float = 0.0
     input_wait: float = 0.0
     """The share of `seconds` that was spent waiting for data."""
@@ -45,7 +50,12 @@ class RunSummary:
 
 
 class InputMeter:
-    """Ops that measure a step's batch. They read only what the step reads anyway."""
+    """Ops that measure a step's batch. They read only what the step reads anyway.
+
+    Attributes:
+        rows: The number of real rows in the batch, as a float64 tensor.
+        wait: The seconds from the start of the step until the batch is there.
+    """
 
     def __init__(self, model: ModelGraph, step: Iterable[tf.Operation]) -> None:
         needed = ancestors(step)
@@ -58,6 +68,7 @@ class InputMeter:
         if batches and model.input.weights is not None:
             rows = tf.math.count_nonzero(model.input.is_row())
         self.rows = tf.cast(rows, tf.float64)
+        # This op has no inputs, so it runs as the step starts. The second one waits for the batch.
         asked = tf.timestamp()
         with tf.control_dependencies([asked, *(dense_parts(each)[0] for each in self._inputs)]):
             self.wait = tf.timestamp() - asked
@@ -74,12 +85,13 @@ class InputMeter:
             )
 
     def summary(self, steps: int, rows: int, seconds: float, waited: float) -> RunSummary:
+        """Return the summary of these totals. It has the data's size if the graph has one input."""
         share = min(waited / seconds, 1.0) if seconds else 0.0
         summary = RunSummary(steps, rows if self._counts_rows else None, seconds, share)
         if len(self._built) != 1:
             return summary
-        [(input_fn, run)] = self._built
-        return dataclasses.replace(summary, data_rows=input_fn.num_rows, shards=run.workers)
+        [(input_fn, assignment)] = self._built
+        return dataclasses.replace(summary, data_rows=input_fn.num_rows, shards=assignment.workers)
 
 
 def _rows(batch: GraphTensor) -> tf.Tensor:

@@ -1,4 +1,9 @@
-"""What a `model_fn` is asked for, and what it returns."""
+"""What a `model_fn` is asked for, and what it returns.
+
+An `EstimatorSpec` is a named tuple with the fields of `tf.estimator`'s. It checks its arguments as
+it is made, so that a mistake raises inside the user's model_fn. Afterwards its hooks are tuples,
+its metrics are a dict and it has a scaffold, even where none were given.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +49,23 @@ _Fields = namedtuple(
 class EstimatorSpec(_Fields):
     """The ops that a `model_fn` built.
 
-    Training needs `loss` and `train_op`, evaluation `loss`, and prediction `predictions`.
+    Args:
+        mode: The `mode` that the model_fn was given.
+        predictions: A tensor or a dict of tensors. Prediction needs it.
+        loss: A tensor of one element. Training and evaluation need it.
+        train_op: The op that takes one training step and advances the global step. Training needs
+            it.
+        eval_metric_ops: Keras metrics or `(value, update_op)` pairs, by name.
+        export_outputs: An `ExportOutput` for each signature of a SavedModel, by name. By default,
+            the predictions are the signature "serving_default".
+        training_chief_hooks: Hooks that run during training, on the chief alone.
+        training_hooks: Hooks that run during training, on every trainer.
+        scaffold: A `tf.compat.v1.train.Scaffold`, to initialize or save in another way.
+        evaluation_hooks: Hooks that run during evaluation.
+        prediction_hooks: Hooks that run during prediction.
+
+    Raises:
+        InputError: If something that the mode needs is missing, or has the wrong type or shape.
     """
 
     __slots__ = ()

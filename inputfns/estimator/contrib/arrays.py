@@ -1,4 +1,8 @@
-"""Data that is given as `x=` and `y=`, in place of an input_fn."""
+"""Data that is given as `x=` and `y=`, in place of an input_fn.
+
+The Estimator's `fit`, `evaluate` and `predict` wrap such data in `numpy_input_fn` or
+`pandas_input_fn`, so the rest of the package sees only input_fns.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +31,12 @@ def resolve_input_fn(
     shuffle: bool = False,
     endless: bool = False,
 ) -> Callable[..., object]:
-    """Return `input_fn`, or else one for `x` and `y`, whose default batch is all the rows."""
+    """Return `input_fn` if it is given, and otherwise an input_fn that reads `x` and `y`.
+
+    A DataFrame of numbers or bools becomes one matrix, except that a `y` of one column becomes a
+    vector. Any other DataFrame becomes a dict of columns. Without a `batch_size`, one batch holds
+    all the rows. The rows repeat for ever if `endless`, and are read once otherwise.
+    """
     if isinstance(input_fn, _DATA):
         raise ArgumentTypeError(
             f"input_fn must be a function, not {type(input_fn).__name__}.",
@@ -76,11 +85,15 @@ def _is_numeric_frame(data: object) -> bool:
 
 
 def _matrix(frame: pd.DataFrame) -> np.ndarray:
-    """`frame.values` would hold objects where bools and numbers are mixed."""
+    """Return the frame as an array of shape `[rows, columns]`, in the columns' common type.
+
+    `frame.values` would hold objects where bools and numbers are mixed.
+    """
     return np.column_stack([column.to_numpy() for _, column in frame.items()])
 
 
 def _arrays(data: object, name: str) -> Data | None:
+    """Return the data as `numpy_input_fn` takes it: an array, a dict of columns, or None."""
     if isinstance(data, pd.DataFrame):
         return dict(data.items())
     if isinstance(data, np.ndarray | Mapping | None):
@@ -94,5 +107,6 @@ def _arrays(data: object, name: str) -> Data | None:
 
 
 def _rows(x: Data) -> int:
+    """Return the length of `x`, or of its first column if it is a dict. A scalar gives 0."""
     column = next(iter(x.values()), ()) if isinstance(x, Mapping) else x
     return len(column) if isinstance(column, Sized) and getattr(column, "ndim", 1) != 0 else 0

@@ -1,4 +1,8 @@
-"""How `tf.contrib.learn` described a model's ops and its metrics."""
+"""How `tf.contrib.learn` described a model's ops and its metrics.
+
+Both forms are converted while the graph is built. A `ModelFnOps` is an `EstimatorSpec` with its
+arguments in another order, and a `MetricSpec` becomes one more entry of `eval_metric_ops`.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,22 @@ from inputfns.support.nests import Nest
 
 
 class ModelFnOps(EstimatorSpec):
-    """An `EstimatorSpec` with the arguments of `tf.contrib.learn.ModelFnOps`."""
+    """An `EstimatorSpec` with the arguments of `tf.contrib.learn.ModelFnOps`.
+
+    Args:
+        mode: The `mode` that the model_fn was given.
+        predictions: A tensor or a dict of tensors. Prediction needs it.
+        loss: A scalar tensor. Training and evaluation need it.
+        train_op: The op that takes one training step. Training needs it.
+        eval_metric_ops: Keras metrics or `(value, update_op)` pairs, by name.
+        output_alternatives: Must be None. Use an `EstimatorSpec` with `export_outputs`.
+        training_chief_hooks: Hooks that run during training, on the chief alone.
+        training_hooks: Hooks that run during training, on every trainer.
+        scaffold: A `tf.compat.v1.train.Scaffold`, to initialize or save in another way.
+
+    Raises:
+        InputError: If something that the mode needs is missing, or `output_alternatives` is given.
+    """
 
     __slots__ = ()
 
@@ -64,7 +83,22 @@ class MetricSpec:
     weight_key: str | None = None
 
     def create_metric_ops(self, inputs: Nest, labels: Nest, predictions: Predictions) -> Nest:
-        """Call `metric_fn` on the chosen parts of the features, labels and predictions."""
+        """Call `metric_fn` on the chosen parts of the features, labels and predictions.
+
+        A dict with only one entry needs no key to choose from it.
+
+        Args:
+            inputs: The features, from which `weight_key` chooses.
+            labels: A tensor, or a dict from which `label_key` chooses.
+            predictions: A tensor, or a dict from which `prediction_key` chooses.
+
+        Returns:
+            What `metric_fn` returns.
+
+        Raises:
+            InputError: If a key is needed or names nothing, or if `metric_fn` takes other arguments
+                than there are to give.
+        """
         offered = {
             "predictions": _select(predictions, self.prediction_key, "prediction"),
             "labels": _select(labels, self.label_key, "label"),
@@ -87,22 +121,28 @@ MetricSpecs: TypeAlias = Mapping[Any, MetricSpec | Callable[..., object]]
 def metric_ops(
     metrics: MetricSpecs, features: Nest, labels: Nest, predictions: Predictions
 ) -> dict[str, object]:
+    """Build the `metrics=` of `evaluate` in the default graph, and return their ops by name.
+
+    A plain function is wrapped in a `MetricSpec`. So `{("accuracy", "classes"): f}` means
+    `{"accuracy": MetricSpec(f, prediction_key="classes")}`.
+    """
     if not isinstance(metrics, Mapping):
         raise ArgumentTypeError("metrics must be a dict from names to functions or MetricSpecs.")
     built = {}
     for key, metric in metrics.items():
-        name, *chosen = key if isinstance(key, tuple) else [key]
-        if len(chosen) > (0 if isinstance(metric, MetricSpec) else 1):
+        name, *prediction_keys = key if isinstance(key, tuple) else [key]
+        if len(prediction_keys) > (0 if isinstance(metric, MetricSpec) else 1):
             raise InputError(
                 f"metrics has the key {key!r}.",
                 "Use a name, or for a function (name, prediction_key).",
             )
-        spec = metric if isinstance(metric, MetricSpec) else MetricSpec(metric, *chosen)
+        spec = metric if isinstance(metric, MetricSpec) else MetricSpec(metric, *prediction_keys)
         built[name] = spec.create_metric_ops(features, labels, predictions)
     return built
 
 
 def _select(tensors: Nest, key: str | None, kind: str) -> Nest:
+    """Return the tensor at `key`. With no key, return a lone tensor or a dict's only entry."""
     if not isinstance(tensors, Mapping):
         if key is not None:
             raise InputError(f"{kind}_key is {key!r}, but there is no dict to choose from.")

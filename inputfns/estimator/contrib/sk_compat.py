@@ -1,4 +1,8 @@
-"""An estimator that takes and returns arrays."""
+"""An estimator that takes and returns arrays.
+
+`SKCompat` keeps no state of its own. Each method hands its data on to the wrapped Estimator as `x=`
+and `y=`.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,11 @@ from inputfns.support.nests import Nest
 
 
 class SKCompat:
-    """Wraps an `Estimator` in the manner of scikit-learn, as `tf.contrib.learn.SKCompat` did."""
+    """Wraps an `Estimator` in the manner of scikit-learn, as `tf.contrib.learn.SKCompat` did.
+
+    Args:
+        estimator: The `inputfns.Estimator` to wrap.
+    """
 
     def __init__(self, estimator: ModelFnEstimator) -> None:
         if not isinstance(estimator, ModelFnEstimator):
@@ -40,7 +48,13 @@ class SKCompat:
             batch_size: The rows in one batch.
             steps: How many batches.
             max_steps: The global step at which to stop.
-            monitors: `SessionRunHook`s to run beside it.
+            monitors: `SessionRunHook`s to run during training.
+
+        Returns:
+            This object.
+
+        Raises:
+            DivergenceError: If the loss or a weight stops being finite.
         """
         self.estimator.fit(
             x=x, y=y, batch_size=batch_size, steps=steps, max_steps=max_steps, monitors=monitors
@@ -65,6 +79,9 @@ class SKCompat:
             steps: How many batches.
             metrics: More metrics by name: `MetricSpec`s, or functions of predictions and labels.
             name: Tells this evaluation's folder from others.
+
+        Raises:
+            InputError: If `x` has no rows.
         """
         return self.estimator.evaluate(
             x=x, y=y, batch_size=batch_size, steps=steps, metrics=metrics, name=name
@@ -87,6 +104,9 @@ class SKCompat:
             batch_size: The rows in one batch.
             outputs: Which of a dict of predictions to give. By default, all.
             y: The labels of `x`.
+
+        Raises:
+            InputError: If `x` has no rows, or `outputs` names no prediction.
         """
         return self.estimator.predict(
             x=x, y=y, batch_size=batch_size, outputs=outputs, as_iterable=False

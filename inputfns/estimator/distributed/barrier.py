@@ -1,4 +1,9 @@
-"""`Barrier`: lets the trainers of a TensorFlow cluster wait for each other."""
+"""`Barrier`: lets the trainers of a TensorFlow cluster wait for each other.
+
+It rests on `Membership`, with a table of its own for each barrier's name. A trainer publishes how
+often it has called `wait`, and polls until every trainer's count is at least as high. The counts
+only grow, so nothing needs resetting between one wait and the next.
+"""
 
 from __future__ import annotations
 
@@ -72,7 +77,8 @@ class Barrier:
 
         Raises:
             TimeoutError: Some have not come in time. It names them.
-            RuntimeError: Some have left their `with` block, and never will.
+            RuntimeError: Some have left their `with` block, and so will never come.
+            InputError: This is called outside the `with` block.
         """
         if not self._is_open:
             raise InputError("Call wait() inside `with Barrier() as barrier:`.")
@@ -80,26 +86,29 @@ class Barrier:
             return
         call, deadline = members.own.call + 1, time.monotonic() + self._timeout
         members.publish(call=call)
-        place = f"wait {call} of the barrier {self._name!r}"
+        meeting = f"wait {call} of the barrier {self._name!r}"
         for _ in backoff():
             missing = {name: each for name, each in members.read().items() if each.call < call}
             if not missing:
                 return
             if gone := [name for name, each in missing.items() if each.phase >= Phase.DONE]:
                 raise RuntimeError(
-                    f"{', '.join(gone)} failed or finished before {place}. See their output, and "
+                    f"{', '.join(gone)} failed or finished before {meeting}. See their output, and "
                     "check that all trainers wait equally often."
                 )
             if time.monotonic() >= deadline:
                 raise TimeoutError(
-                    f"{', '.join(missing)} did not reach {place} within {self._timeout:g} s. "
+                    f"{', '.join(missing)} did not reach {meeting} within {self._timeout:g} s. "
                     "Check that they run, or raise timeout_secs."
                 )
 
     def join(self) -> None:
         """On a parameter server, return once every trainer has left its `with` block.
 
-        It raises if one of them failed, or has shown no life for the time-out.
+        Raises:
+            TimeoutError: All the trainers that remain have shown no life for the time-out.
+            RuntimeError: A trainer left its `with` block through an exception.
+            InputError: This process is not a parameter server.
         """
         if self._config.task_type != "ps":
             raise InputError("join() is for parameter servers.", "A trainer calls wait().")
@@ -107,6 +116,7 @@ class Barrier:
             for _ in backoff():
                 statuses = members.read()
                 present = [name for name, each in statuses.items() if each.phase < Phase.DONE]
+                # This also holds once no trainer is present.
                 if members.timed_out(present) == present:
                     break
         if present:

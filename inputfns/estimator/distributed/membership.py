@@ -3,6 +3,10 @@
 The table is TensorFlow's own, and needs no initializer, so whoever comes first may write to it.
 Each trainer writes only its own status. No clocks are compared: a trainer has timed out once its
 status has stayed the same for too long by the reader's clock.
+
+Each trainer has a heartbeat thread, which counts up a number in its status and reads the others'. A
+trainer writes to every parameter server, so that each server can learn from its own table when to
+end. Trainers read from the first server only.
 """
 
 from __future__ import annotations
@@ -22,11 +26,16 @@ from inputfns.support.threads import Heartbeat
 
 RESTART = "Restart every process of the cluster."
 
+# In seconds: the heartbeat's period, the limit on one request to a parameter server, and how long a
+# server stays up after it has seen the end.
 _HEARTBEAT_SECONDS, _RPC_TIMEOUT, _LINGER_SECONDS = 0.25, 5, 1.0
+# In seconds: the pauses of `backoff`.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.002, 0.1
 
 
 class Phase(enum.IntEnum):
+    """How far a trainer is in one call. The values are ordered, so `>= DONE` includes FAILED."""
+
     STARTING, WORKING, STOPPING, DONE, FAILED = range(5)
 
 
@@ -35,15 +44,16 @@ class Status(NamedTuple):
 
     call: int = 0  # Which call of `train`, or of a barrier's `wait`, from 1.
     phase: int = Phase.STARTING
-    last_step: int = 0  # The chief's limit on the global step, if any.
+    last_step: int = 0  # The chief's limit on the global step, or 0 for none.
     heartbeats: int = 0
 
     def has_reached(self, call: int, phase: Phase) -> bool:
+        """Return whether the trainer is at least at this phase of this call, or in a later call."""
         return (self.call, self.phase) >= (call, phase)
 
 
 def backoff() -> Iterator[None]:
-    """Yield at once, then for ever after pauses that grow."""
+    """Yield at once, and then for ever with growing pauses between. It paces a polling loop."""
     pause = _FIRST_PAUSE
     while True:
         yield
@@ -99,6 +109,12 @@ class RemoteTable:
             self._session.close()
 
     def _run(self, fetch: tf.Tensor | tf.Operation, feeds: dict[tf.Tensor, object]) -> Any:
+        """Return the fetch's value, and keep trying while the server does not answer.
+
+        The server may not have started yet. This gives up after the time-out, or at the first
+        failure once the `stop` event is set. A restarted server has lost its table and its
+        variables, so that raises at once.
+        """
         deadline = time.monotonic() + self._timeout
         for _ in backoff():
             try:
@@ -120,6 +136,7 @@ class Membership:
         name: This process's task, such as "worker 0".
         statuses: Each trainer's, the chief's first, as last read.
         table: The table that they are read from.
+        own: This process's own status, as last published.
     """
 
     def __init__(self, config: RunConfig, name: str, timeout: float) -> None:
@@ -140,7 +157,7 @@ class Membership:
             self._heartbeat.start()
 
     def read(self) -> dict[str, Status]:
-        """Renew and return the statuses."""
+        """Read the statuses from the table, note which have changed, and return them."""
         with self._lock:
             self.check()
             keys = [f"{name}/{field}" for name in self.statuses for field in Status._fields]
@@ -154,14 +171,14 @@ class Membership:
             return self.statuses
 
     def publish(self, **changes: int) -> None:
-        """Change this trainer's status."""
+        """Change these fields of this trainer's status, and count one more heartbeat."""
         with self._lock:
             self.own = self.own._replace(heartbeats=self.own.heartbeats + 1, **changes)
             for table in reversed(self._tables):  # The one that trainers read comes last.
                 self._write(table, self.own)
 
     def check(self) -> None:
-        """Raise if a parameter server was lost in the background."""
+        """Raise the heartbeat thread's error, if it has lost a parameter server."""
         if self._heartbeat.error is not None:
             raise self._heartbeat.error
 

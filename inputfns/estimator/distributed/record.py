@@ -2,6 +2,10 @@
 
 It holds {"format": 1, "state": "running" | "ended" | "failed", "written": a time that only has to
 change, "checkpoint": a checkpoint's name, "steps": [each trainer's steps in that checkpoint]}.
+
+The chief rewrites the file regularly, so a change in it is a sign of life. The evaluator needs
+nothing else, and so connects to no server. A later run uses "steps" to resume each trainer's input
+where that trainer stopped.
 """
 
 from __future__ import annotations
@@ -23,6 +27,7 @@ from inputfns.tensors.resume import store_json
 _FILE, _FORMAT = "inputfns-cluster.json", 1
 _FIELDS = {"state": str, "checkpoint": str, "steps": list}
 _REMEDY = "Put it back, or delete it to resume each trainer at the mean step."
+# How often the chief rewrites the record within `cluster_timeout_secs`.
 _WRITES_IN_A_TIMEOUT = 10
 _POLL_SECONDS = 0.5
 
@@ -42,9 +47,10 @@ def read_record(model_dir: str) -> JsonObject:
 
 
 def steps_to_skip(model_dir: str, checkpoint: str | None) -> int | None:
-    """Return the steps of its data that a lone trainer is to skip, if a cluster trained before it.
+    """Return how many steps of its input a lone trainer skips, or None if no cluster came before.
 
-    The global step would not do, since it counts the steps of all that cluster's trainers.
+    The global step would not do, since it counts the steps of all that cluster's trainers. If there
+    is no checkpoint, this also clears the counts in the record.
     """
     record = read_record(model_dir)
     if not record["steps"]:
@@ -55,21 +61,31 @@ def steps_to_skip(model_dir: str, checkpoint: str | None) -> int | None:
 
 
 def steps_in(record: JsonObject, checkpoint: str | None, trainers: int) -> list[int]:
-    """Return each trainer's steps to skip: as recorded, or else a share of the global step."""
+    """Return how many steps of its input each trainer skips, to resume from the checkpoint.
+
+    Say that the record has the steps `[60, 40]` for the checkpoint of global step 100.
+
+    - From that checkpoint, two trainers get `[60, 40]`. Three get `[40, 40, 40]`: they go on from
+      the slowest one's step, so rows may repeat but none is lost.
+    - From a later checkpoint, the steps since the record are split evenly. At global step 120, two
+      trainers get `[50, 50]`.
+    - From an earlier one, or with no counts on record, the whole global step is split evenly. At
+      global step 80, two trainers get `[40, 40]`.
+    """
     if checkpoint is None:
         return [0] * trainers
     steps, recorded = record["steps"], record["checkpoint"]
     if steps and recorded == os.path.basename(checkpoint):
         return steps if len(steps) == trainers else [min(steps)] * trainers
-    now = int(tf.train.load_variable(checkpoint, "global_step"))
-    then = recorded.rpartition("-")[2]  # A checkpoint's name ends in its global step.
-    if steps and then.isdecimal() and int(then) <= now:
-        return [min(steps) + (now - int(then)) // trainers] * trainers
-    return [now // trainers] * trainers
+    global_step = int(tf.train.load_variable(checkpoint, "global_step"))
+    recorded_step = recorded.rpartition("-")[2]  # A checkpoint's name ends in its global step.
+    if steps and recorded_step.isdecimal() and int(recorded_step) <= global_step:
+        return [min(steps) + (global_step - int(recorded_step)) // trainers] * trainers
+    return [global_step // trainers] * trainers
 
 
 class RecordWriter:
-    """Keeps the record fresh while the chief is in its `with` block."""
+    """Keeps the record fresh, from a thread of its own, while the chief is in its `with` block."""
 
     def __init__(self, config: RunConfig) -> None:
         self._folder, self._lock = config.model_dir, threading.Lock()
@@ -97,23 +113,27 @@ class RecordWriter:
 def checkpoints_to_evaluate(
     config: RunConfig, max_steps: int | None, delay: float, throttle: float
 ) -> Iterator[tuple[str, bool]]:
-    """Yield new checkpoints `throttle` seconds apart, and the last at once, flagged as final.
+    """Yield `(checkpoint, is_final)` for the evaluator, until the chief has ended training.
 
-    An end that is on record from the start may be an earlier run's, whose successor is about to
-    begin. It counts once `max_steps` is reached, or no chief has shown up for the time-out.
+    New checkpoints come after `delay` seconds at the earliest, and at least `throttle` seconds
+    apart. The final one comes at once, even if it has been yielded before.
+
+    A record that says "ended" from the start may be left from an earlier run, while the new chief
+    is about to begin. So it is believed only if `max_steps` is reached, or if no chief has shown up
+    for the time-out.
     """
     if config.task_id:
         raise InputError(f"A cluster has one evaluator, with index 0, not {config.task_id}.")
     folder, timeout = config.model_dir, config.cluster_timeout_secs
-    first = known = read_record(folder)
+    first_record = last_seen = read_record(folder)
     changed_at, due, evaluated = time.monotonic(), time.monotonic() + delay, None
     while True:
         # The record is read first, so that an end on record comes with the last checkpoint.
         record, checkpoint = read_record(folder), latest_checkpoint(folder)
-        if record != known:
-            known, changed_at = record, time.monotonic()
+        if record != last_seen:
+            last_seen, changed_at = record, time.monotonic()
         has_timed_out = time.monotonic() - changed_at > timeout
-        is_current = has_timed_out or record != first
+        is_current = has_timed_out or record != first_record
         if record["state"] == "failed" and is_current:
             raise RuntimeError("The chief failed, so training has ended. See its output.")
         has_ended = record["state"] == "ended"

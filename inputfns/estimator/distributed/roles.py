@@ -1,4 +1,17 @@
-"""Runs this process's role in a TF_CONFIG cluster: it serves variables, or trains in step."""
+"""Plays this process's role in a TF_CONFIG cluster: it serves variables, or it trains.
+
+Every process but the evaluator calls `train` equally often, and the calls are numbered from 1.
+Within one call, the trainers go through the phases of `membership.py`:
+
+1. STARTING. The chief initializes or restores the variables, while the workers wait.
+2. WORKING, which the chief publishes with its limit on steps. All train at their own pace.
+3. STOPPING, which the chief publishes to end training for all.
+4. DONE. The chief waits until every worker is done, and then saves the last checkpoint. The
+   parameter servers return once the chief is done.
+
+The statuses and each trainer's count of steps live on the parameter servers. So a trainer that is
+killed and started again finds them, and rejoins the same call.
+"""
 
 from __future__ import annotations
 
@@ -34,9 +47,10 @@ from inputfns.support.user_warnings import warn
 TrainingLoop = Callable[[ModelGraph, "ClusterHook"], RunSummary]
 
 _TABLE = "training"
-_CLOSE_TIMEOUT = 5
+_CLOSE_TIMEOUT = 5  # In seconds.
 
-# By address. TensorFlow cannot stop a server, so one serves all the calls of a process.
+# This process's servers, and how often each has been used by `train`, both by address.
+# TensorFlow cannot stop a server, so one serves all the calls of a process.
 _servers: dict[str, tf.distribute.Server] = {}
 _calls: collections.Counter[str] = collections.Counter()
 
@@ -62,11 +76,17 @@ def check_role(config: RunConfig) -> None:
 
 
 def train(builder: ModelBuilder, input_fn: Callable[..., object], loop: TrainingLoop) -> RunSummary:
-    """Serve variables until training ends, or run the loop on this trainer's model."""
+    """Take part in one call of `train` on the cluster, and return what this process did.
+
+    A parameter server only waits until the chief is done. A trainer builds its model and runs
+    `loop` on it, unless the call turns out to be over already. A process that takes no step returns
+    an empty summary.
+    """
     config = builder.config
     address = _start_server(config)
     members = Membership(config, _TABLE, config.cluster_timeout_secs)
-    _calls[address] += 1  # A call that reached no parameter server is unknown to the others.
+    # The call counts only now: one that reached no parameter server is unknown to the others.
+    _calls[address] += 1
     call, final_phase = _calls[address], None
     try:
         if config.task_type == "ps":
@@ -81,6 +101,7 @@ def train(builder: ModelBuilder, input_fn: Callable[..., object], loop: Training
                 "so it takes no step. To train anew, restart them too."
             )
             return RunSummary()
+        # A trainer that rejoins this call keeps the status that it had.
         if members.own.call < call:
             members.publish(call=call, phase=Phase.STARTING, last_step=0)
         # A worker that fails publishes nothing, so that it can be started again.
@@ -98,6 +119,10 @@ def train(builder: ModelBuilder, input_fn: Callable[..., object], loop: Training
 def _train(
     builder: ModelBuilder, input_fn: Callable[..., object], loop: TrainingLoop, hook: ClusterHook
 ) -> RunSummary:
+    """Build this trainer's model, with its variables on the parameter servers, and run `loop`.
+
+    The config that the input_fn sees carries the trainers' counts of steps, to resume from.
+    """
     config = builder.config
     checkpoint = latest_checkpoint(config.model_dir)
     setter = tf.compat.v1.train.replica_device_setter(
@@ -146,14 +171,19 @@ def _start_server(config: RunConfig) -> str:
 
 
 class ClusterHook(tf.compat.v1.train.SessionRunHook):
-    """Keeps this trainer in step with the others. As a hook, it comes right after `StepTracker`.
+    """Coordinates this trainer with the others during one call of `train`.
+
+    It is both a hook, which comes right after `StepTracker`, and the creator of the session. The
+    training loop calls `attach` while it builds the graph, `start` once the session is open,
+    `should_stop` before each step, and `stop_workers` after the last.
 
     Attributes:
-        initializes: Whether this process sets the variables: true of a chief, unless it rejoins.
+        initializes: Whether this process sets the variables. That is true of a chief, unless it is
+            rejoining a call in which it has set them already.
     """
 
     def __init__(self, members: Membership, call: int, recorder: RecordWriter | None) -> None:
-        """Only the chief has a recorder."""
+        """`recorder` is None on a worker, which is how the methods tell it from the chief."""
         self._members, self._call, self._recorder = members, call, recorder
         self._keys = [f"{name}/steps" for name in members.statuses]
         self._own_key = f"{members.name}/steps"
@@ -161,21 +191,29 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
         self.initializes = recorder is not None and not members.own.has_reached(call, Phase.WORKING)
 
     def first_steps(self, checkpoint: str | None) -> tuple[int, tuple[int, ...]]:
-        """Return how many steps this trainer has taken before, and how many each one has."""
+        """Return how many steps this trainer has taken before, and how many each one has.
+
+        A chief that initializes first writes the counts that belong to the checkpoint. Every
+        trainer then reads them from the parameter server.
+        """
         if self.initializes and self._recorder is not None:
             counts = steps_in(self._recorder.record, checkpoint, len(self._keys))
             self._members.table.write(dict(zip(self._keys, counts, strict=True)))
-        own, *all_steps = self._members.table.read([self._own_key, *self._keys])
-        return own, tuple(all_steps)
+        own_steps, *all_steps = self._members.table.read([self._own_key, *self._keys])
+        return own_steps, tuple(all_steps)
 
     def require_the_chiefs_data(self, model: ModelGraph) -> None:
-        """Trainers take their shares of one order, so each must have the same rows in it."""
+        """Raise if a sharded input differs from the chief's in its rows or their order.
+
+        Trainers take their shards of one order, so all must agree on it. The chief writes its
+        digests to the shared table. A digest of 0 means that it wrote none, and is not compared.
+        """
         for position, (name, digests) in enumerate(shared_orders(model.graph)):
             keys = {aspect: f"input/{self._call}/{position}/{aspect}" for aspect in digests}
             if self.initializes:
                 self._members.table.write({keys[aspect]: digests[aspect] for aspect in keys})
-            chiefs = self._members.table.read(list(keys.values()))
-            for aspect, digest in zip(keys, chiefs, strict=True):
+            chief_digests = self._members.table.read(list(keys.values()))
+            for aspect, digest in zip(keys, chief_digests, strict=True):
                 if digest and digest != digests[aspect]:
                     raise InputError(
                         f"{self._members.name} and the chief differ in {aspect} of {name}, so "
@@ -195,11 +233,15 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
                 count = table.insert(keys, table.look_up(keys) + 1)
         steps.also_run(count)
         if self._recorder is not None:
-            for each in training_savers(model):
-                each.save = self._with_record(each.save, self._recorder)
+            for graph_saver in training_savers(model):
+                graph_saver.save = self._with_record(graph_saver.save, self._recorder)
 
     def create_session(self) -> tf.compat.v1.Session:
-        """Act as a `SessionCreator` that refuses to recover, as that would restart the input."""
+        """Return a session on the cluster, as a `SessionCreator` does, but only once.
+
+        A `MonitoredSession` asks again when it has lost its session. That is refused, because a new
+        session would restart the input.
+        """
         if self._created:
             raise ConnectionError(
                 f"{self._members.name} lost its session with the parameter servers. {RESTART} "
@@ -212,14 +254,15 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
         if not settings.device_filters:  # Otherwise a session needs every worker to be up.
             own_task = f"/job:{config.task_type}/task:{config.task_id}"
             settings.device_filters.extend(["/job:ps", own_task])
-        shared = self._model.spec.scaffold, config.master, settings
+        creator_arguments = self._model.spec.scaffold, config.master, settings
         if self.initializes:
-            creator = v1.train.ChiefSessionCreator(*shared, None, self._model.checkpoint)
+            creator = v1.train.ChiefSessionCreator(*creator_arguments, None, self._model.checkpoint)
         else:
-            creator = v1.train.WorkerSessionCreator(*shared, self._members.timeout)
+            creator = v1.train.WorkerSessionCreator(*creator_arguments, self._members.timeout)
         return _with_close_timeout(creator.create_session())
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
+        """Adopt the limit on steps that the chief published, so that all stop at the same one."""
         if not self.initializes:
             self._steps.last_step = self._members.chief(self._call).last_step or None
 
@@ -235,12 +278,18 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
         return stopped or self._steps.is_at_limit
 
     def stop_workers(self) -> None:
-        """Have a chief end training for all. The end of its own data is no reason to."""
+        """On the chief, tell all workers to stop. On a worker, do nothing.
+
+        The loop skips this when the chief's own data runs out, since the workers may have more.
+        """
         if self._recorder is not None:
             self._members.publish(phase=Phase.STOPPING)
 
     def end(self, session: tf.compat.v1.Session) -> None:
-        """The chief waits for every worker's last step, and saves on schedule meanwhile."""
+        """On the chief, wait for every worker's last step, and save on schedule meanwhile.
+
+        If all the workers that are still busy have timed out, it saves what they did and raises.
+        """
         if self._recorder is None:
             return
         for _ in backoff():
@@ -263,6 +312,8 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
         return self._members.table.read(self._keys)
 
     def _with_record(self, save: Callable[..., str], recorder: RecordWriter) -> Callable[..., str]:
+        """Return a saver's `save`, wrapped so that it also records each trainer's steps."""
+
         def save_and_record(*args: object, **kwargs: object) -> str:
             counts = self._counts()  # Read first: a step during the save is repeated, not lost.
             checkpoint = save(*args, **kwargs)
@@ -273,10 +324,13 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
 
 
 def _with_close_timeout(session: tf.compat.v1.Session) -> tf.compat.v1.Session:
-    """Closing a session waits for each parameter server, even a dead one, so limit the wait."""
+    """Return the session, changed so that its `close` waits a few seconds at most.
+
+    Closing a session waits for each parameter server, even a dead one.
+    """
 
     def close() -> None:
-        del session.close
+        del session.close  # This uncovers the class's own method.
         start_thread("close", session.close).join(_CLOSE_TIMEOUT)
 
     session.close = close

@@ -25,11 +25,15 @@ def new_server(
     config: tf.compat.v1.ConfigProto | None = None,
     start: bool = True,
 ) -> tf.distribute.Server:
-    """As `tf.distribute.Server`. One with a loopback address serves this machine alone."""
+    """Return a `tf.distribute.Server` with these arguments.
+
+    If every address in the cluster is a loopback address, the server takes connections from this
+    machine alone. Where that cannot be arranged, this raises and does not start it.
+    """
     cluster = tf.train.ClusterSpec(cluster)
     server = tf.distribute.Server(cluster, job_name, task_index, protocol, config, start=False)
     address = cluster.task_address(job_name, task_index)
-    # Other machines may know a task by another name than it has for itself.
+    # This task's own address is not enough: other machines may know it by another name.
     if all(_is_loopback(each) for job in cluster.jobs for each in cluster.job_tasks(job)):
         try:
             _tie_to_loopback(int(server.target.rpartition(":")[2]))
@@ -54,27 +58,37 @@ def _is_loopback(address: str) -> bool:
 
 
 def _tie_to_loopback(port: int) -> None:
-    """Tie the listening socket, and then any connection that it has taken in the meantime."""
+    """Bind this process's sockets on the port to the loopback device, or raise OSError.
+
+    The first round binds the listening socket. The second binds any connection that it accepted in
+    the meantime.
+    """
     for _ in range(2):
         is_found = False
-        for each in _sockets_on(port):
-            if not each.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
-                each.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        for sock in _sockets_on(port):
+            # This reads the name of the device that it is bound to, in at most 16 bytes.
+            if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16):
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
             is_found = True
         if not is_found:
             raise OSError("its socket was not found")
 
 
 def _sockets_on(port: int) -> Iterator[socket.socket]:
+    """Yield this process's internet sockets whose local port is `port`.
+
+    They belong to TensorFlow. Each is wrapped only until the next is asked for, and is then
+    detached so that Python does not close it.
+    """
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.ExitStack() as stack:
             try:  # Most are no sockets, and some are closed by now.
                 # This type keeps Python from applying its default timeout to another's socket.
-                each = socket.socket(type=socket.SOCK_NONBLOCK, fileno=descriptor)
-                stack.callback(each.detach)
-                is_internet = each.family in (socket.AF_INET, socket.AF_INET6)
-                is_ours = is_internet and each.getsockname()[1] == port
+                sock = socket.socket(type=socket.SOCK_NONBLOCK, fileno=descriptor)
+                stack.callback(sock.detach)
+                is_internet = sock.family in (socket.AF_INET, socket.AF_INET6)
+                is_ours = is_internet and sock.getsockname()[1] == port
             except OSError:
                 continue
             if is_ours:
-                yield each
+                yield sock

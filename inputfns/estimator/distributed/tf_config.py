@@ -1,4 +1,12 @@
-"""Reads this process's place in a cluster from the environment variable TF_CONFIG."""
+"""Reads this process's task in a cluster from the environment variable TF_CONFIG.
+
+TF_CONFIG is JSON, such as:
+
+    {"cluster": {"chief": ["a:2220"], "ps": ["b:2220"]}, "task": {"type": "ps", "index": 0}}
+
+Each `RunConfig` reads it once, as it is made. A cluster has exactly one chief, which may be called
+"master". Nothing here needs TensorFlow or the network.
+"""
 
 from __future__ import annotations
 
@@ -25,49 +33,55 @@ def task_names(jobs: Jobs, kinds: tuple[str, ...] = _TRAINERS) -> list[str]:
 
 
 def read_tf_config() -> dict[str, object]:
-    """Return the attributes that TF_CONFIG gives to a `RunConfig`."""
+    """Return the attributes that TF_CONFIG gives to a `RunConfig`.
+
+    Those left out keep the defaults of a lone process. `global_id_in_cluster` numbers the chief
+    first, then the other jobs by name, and the parameter servers last. With a chief, two workers
+    and a ps, worker 1 gets 2 and the ps gets 3. An evaluator gets no number and no jobs.
+    """
     try:
-        given = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        tf_config = json.loads(os.environ.get("TF_CONFIG") or "{}")
     except ValueError:
-        given = None
-    if not isinstance(given, dict):
+        tf_config = None
+    if not isinstance(tf_config, dict):
         raise InputError("TF_CONFIG is not a JSON object.", "Correct it or unset it.")
-    found = {
-        "model_dir": given.get("model_dir"),
-        "service": given.get("service"),
-        "evaluation_master": given.get("eval_session_master", ""),
+    attributes = {
+        "model_dir": tf_config.get("model_dir"),
+        "service": tf_config.get("service"),
+        "evaluation_master": tf_config.get("eval_session_master", ""),
     }
-    if not given.get("cluster"):
-        if given.get("task") and _task(given) != ("worker", 0):
+    if not tf_config.get("cluster"):
+        if tf_config.get("task") and _task(tf_config) != ("worker", 0):
             raise InputError('TF_CONFIG has a "task" but no "cluster".', "Add one, or unset it.")
-        return found
-    jobs, (job, index) = _jobs(given["cluster"]), _task(given)
-    found |= {"task_type": job, "task_id": index, "is_chief": job in _CHIEFS}
+        return attributes
+    jobs, (job, index) = _jobs(tf_config["cluster"]), _task(tf_config)
+    attributes |= {"task_type": job, "task_id": index, "is_chief": job in _CHIEFS}
     if job == "evaluator":
         if "master" in jobs:
             raise InputError(
                 "TF_CONFIG has an evaluator and a master, which evaluates too.",
                 'Rename "master" to "chief".',
             )
-        return found | {"global_id_in_cluster": None, "num_worker_replicas": 0}
-    others = sorted(jobs.keys() - {*_CHIEFS, "ps", "evaluator"})
-    everyone = task_names(jobs, (*_CHIEFS, *others, "ps"))
+        return attributes | {"global_id_in_cluster": None, "num_worker_replicas": 0}
+    other_jobs = sorted(jobs.keys() - {*_CHIEFS, "ps", "evaluator"})
+    everyone = task_names(jobs, (*_CHIEFS, *other_jobs, "ps"))
     if f"{job} {index}" not in everyone:
         raise InputError(
             f"TF_CONFIG's task is {job} {index}, but its cluster has only {listed(everyone)}.",
             "Indexes start at 0.",
         )
     own_server = f"grpc://{jobs[job][index]}" if len(everyone) > 1 else ""
-    return found | {
+    return attributes | {
         "_jobs": jobs,
         "global_id_in_cluster": everyone.index(f"{job} {index}"),
         "num_worker_replicas": len(task_names(jobs)),
         "num_ps_replicas": len(jobs.get("ps", ())),
-        "master": given.get("session_master", own_server),
+        "master": tf_config.get("session_master", own_server),
     }
 
 
 def _jobs(cluster: object) -> Jobs:
+    """Check TF_CONFIG's "cluster", and return the addresses of each job that has any."""
     if not isinstance(cluster, dict):
         raise InputError('TF_CONFIG\'s "cluster" must map jobs to lists of "host:port".')
     jobs = {}
@@ -90,6 +104,7 @@ def _jobs(cluster: object) -> Jobs:
             f'TF_CONFIG\'s cluster must have one "chief" (or "master"), and has {chiefs}.',
             'List one trainer under "chief", and the others under "worker".',
         )
+    # Port 0 stands for any free port, so several tasks may name it.
     addresses = [each for tasks in jobs.values() for each in tasks if not each.endswith(":0")]
     if shared := sorted({address for address in addresses if addresses.count(address) > 1}):
         raise InputError(f"TF_CONFIG gives {listed(shared)} to several tasks.", "Give each a port.")
@@ -102,6 +117,7 @@ def _is_address(address: object) -> bool:
 
 
 def _task(given: JsonObject) -> tuple[str, int]:
+    """Check TF_CONFIG's "task", and return its job and its index."""
     task = given.get("task")
     job, index = (task.get("type"), task.get("index")) if isinstance(task, dict) else (None, None)
     if not isinstance(job, str) or not re.fullmatch("[0-9]+", str(index)):

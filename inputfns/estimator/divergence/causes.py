@@ -1,4 +1,9 @@
-"""Keeps the losses and the last two batches of a run, and tells from them why it diverged."""
+"""Keeps the losses and the last two batches of a run, and tells from them why it diverged.
+
+`DivergenceHook` does the keeping at every step, so it must be cheap: the batches stay inside the
+session, and are fetched only after a failure. The verdict comes from rules of thumb, whose
+thresholds are the constants below.
+"""
 
 from __future__ import annotations
 
@@ -17,9 +22,10 @@ from inputfns.tensors.graph_utils import values_of
 
 Batch = dict[str, np.ndarray]
 
-_RECENT = 6
+_RECENT = 6  # How many of the latest losses are kept.
+# How far a loss must grow to have blown up: in any manner, or by rising at every recent step.
 _BLOW_UP_FACTOR, _STEADY_GROWTH_FACTOR = 1e3, 10.0
-_HUGE = 1e6
+_HUGE = 1e6  # The size of a huge loss, and the factor by which an outlier exceeds the batch before.
 _WELL_SCALED = 5.0  # Standardized inputs seldom go beyond this.
 
 _SMALLER_STEP = (
@@ -30,7 +36,11 @@ _FIX_DATA = "Fill or drop such rows; inputfns.column_stats(input_fn) shows each 
 
 
 def numeric_inputs(model: ModelGraph, step: Collection[tf.Operation]) -> dict[str, tf.Tensor]:
-    """Return the inputs that the step computes with. Integers that stay integers are ids."""
+    """Return the features and labels that the ops of `step` compute with, by a name for messages.
+
+    A name is like "feature 'age'" or "the labels". An integer input counts only if the step casts
+    it to a float. Otherwise it is taken for an id, whose size means nothing.
+    """
     found = {}
     for role, nest in (("feature", model.input.features), ("label", model.input.labels)):
         for path, part in flatten_with_paths(nest):
@@ -46,15 +56,21 @@ def numeric_inputs(model: ModelGraph, step: Collection[tf.Operation]) -> dict[st
 
 
 def _label_name(model: ModelGraph) -> str:
+    """Return the column that a lone label came from, or "" if the input cannot tell."""
     pipelines = [pipeline_of(fn) or reader_of(fn) for fn, _ in built_in(model.graph)]
     return pipelines[0].lone_label if len(pipelines) == 1 and pipelines[0] else ""
 
 
 class RecentBatches:
-    """Holds on to two batches inside the session, since an input cannot always be read again.
+    """Holds on to the last two batches inside the session, since an input cannot always be reread.
 
-    Two, because an input may make the weights non-finite while its step's loss is finite. They
-    are held by reference, in the same few ops for any number of columns.
+    Two are needed because a bad input may make the weights non-finite while its own step's loss is
+    still finite. Each batch is packed into one Optional value and stored in a variable. That holds
+    it by reference, and takes the same few ops for any number of columns.
+
+    Attributes:
+        clear: The ops that empty both slots. They must run before the first step.
+        keep: The op that moves the latest batch to the other slot, and stores this step's.
     """
 
     def __init__(self, columns: dict[str, tf.Tensor]) -> None:
@@ -82,7 +98,8 @@ class RecentBatches:
                 for slot in slots
             ]
             batch = ops.OptionalFromValue(components=list(columns.values()))
-            with tf.control_dependencies([batch]):  # The end of the data must push nothing out.
+            # Wait for the new batch, so that a step that finds no data leaves both slots alone.
+            with tf.control_dependencies([batch]):
                 old = ops.ReadVariableOp(resource=latest, dtype=tf.variant)
             with tf.control_dependencies([ops.AssignVariableOp(resource=previous, value=old)]):
                 self.keep = ops.AssignVariableOp(resource=latest, value=batch)
@@ -107,7 +124,13 @@ class LossHistory:
         self.first = self.first or (step, loss)
 
     def blew_up(self) -> bool:
-        """Noise seldom takes a loss far above its start, or up many times in a row."""
+        """Return whether the size of the loss has grown by more than noise would explain.
+
+        That is so if it is over 1,000 times the first loss. It is also so if the last six losses
+        rose one after another, to over 10 times both the first of them and the run's first. After a
+        first loss of 1, the losses 1, 2, 4, 8, 16, 32 have blown up, and 1, 2, 4, 3, 16, 32 have
+        not.
+        """
         if self.first is None:
             return False
         sizes = [abs(loss) for _, loss in self.recent]
@@ -132,9 +155,18 @@ class LossHistory:
 def find_cause(
     losses: LossHistory, loss: float, step: int, batches: list[Batch]
 ) -> tuple[str, str]:
-    """Return the cause and an explanation. `batches` are those of `step` and the step before."""
+    """Return the cause, which is "step", "input" or "unknown", and an explanation for the user.
+
+    `loss` is that of the global step `step`, and `batches` are those of that step and the one
+    before. The first of these findings decides:
+
+    1. The loss blew up, so the optimizer's step is too large.
+    2. One of the two batches holds a NaN or an infinity.
+    3. A column is over a million in size, and over a million times its size in the batch before.
+    4. The loss went from over a million to infinity, so again the step is too large.
+    """
     non_finite = _non_finite(batches, step)
-    sizes, earlier = (_magnitudes(batch) for batch in batches)
+    sizes, previous_sizes = (_magnitudes(batch) for batch in batches)
     largest = max(sizes, key=sizes.__getitem__, default=None)
     size = 0.0 if largest is None else sizes[largest]
     scale = "" if largest is None else f" ({largest} reaches {size:.3g} in size)"
@@ -147,11 +179,11 @@ def find_cause(
         return "step", f"The cause is {too_large}{also}"
     if non_finite:
         return "input", f"The cause is a non-finite input: {non_finite}. {_FIX_DATA}"
-    for name in earlier.keys() & sizes.keys():
-        if sizes[name] > _HUGE * max(earlier[name], 1.0):
+    for name in previous_sizes.keys() & sizes.keys():
+        if sizes[name] > _HUGE * max(previous_sizes[name], 1.0):
             return "input", (
                 f"The likely cause is an outlier: {name} reaches {sizes[name]:.3g} in size, after "
-                f"{earlier[name]:.3g} in the batch before. {_FIX_DATA}"
+                f"{previous_sizes[name]:.3g} in the batch before. {_FIX_DATA}"
             )
     if math.isinf(loss) and losses.recent and abs(losses.recent[-1][1]) > _HUGE:
         return "step", f"The likely cause is {too_large}"
@@ -169,6 +201,11 @@ def find_cause(
 
 
 def _non_finite(batches: list[Batch], step: int) -> str:
+    """Return text such as "nan in feature 'x' at step 7" for each bad column, or "" if none is.
+
+    The latest batch comes first in `batches`. A column that is bad in both is reported at the
+    earlier step.
+    """
     found: dict[str, str] = {}
     for age, batch in enumerate(batches):
         for name, values in batch.items():
@@ -178,5 +215,6 @@ def _non_finite(batches: list[Batch], step: int) -> str:
 
 
 def _magnitudes(batch: Batch) -> dict[str, float]:
+    """Return the largest absolute finite value of each column that has one."""
     finite = {name: values[np.isfinite(values)] for name, values in batch.items()}
     return {name: float(np.abs(values).max()) for name, values in finite.items() if values.size}

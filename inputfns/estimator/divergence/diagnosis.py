@@ -1,4 +1,9 @@
-"""`diagnose`: trains a copy of a model while it checks every tensor, and saves nothing."""
+"""`diagnose`: trains a copy of a model while it checks every tensor, and saves nothing.
+
+It builds the training graph with a scratch folder as its model_dir, restores the latest checkpoint,
+and measures the Hessian on the first batch. Then it trains under a `Tracer` until something turns
+non-finite. The real model_dir is only read.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +28,7 @@ from inputfns.support.arguments import whole_number
 from inputfns.support.spill import scratch_folder
 from inputfns.tensors.graph_utils import ancestors, dense_parts
 
+# The names of the files that training writes start like this. They are not copied.
 _OUTPUTS = ("checkpoint", "model.ckpt", "events.out.", "graph.pbtxt")
 
 
@@ -58,6 +64,20 @@ def diagnose(
 
     This trains on from the latest checkpoint in memory, without hooks, and writes nothing to
     `model_dir`. It ends at the first non-finite step, after `steps`, or with the data.
+
+    Args:
+        estimator: An `Estimator` with a `model_fn`.
+        input_fn: The training input, as for `train`.
+        steps: The most steps to take.
+
+    Returns:
+        A result that prints as a report. Its `step` and `op` say what turned non-finite first, and
+            its `file` and `line` where that op was made. `top_eigenvalue` is that of the loss's
+            Hessian, at the starting weights on the first batch, and `max_learning_rate` is 2 /
+            `top_eigenvalue`. What was not found is None.
+
+    Raises:
+        InputError: If the input gives no batch.
     """
     builder = model_builder_of(estimator, "diagnose")
     steps = whole_number("steps", steps)
@@ -71,7 +91,11 @@ def diagnose(
 
 @contextlib.contextmanager
 def _scratch_model_dir(model_dir: str, checkpoint: str | None) -> Iterator[str]:
-    """Yield a folder in which an input_fn finds what it would in `model_dir`, and may write."""
+    """Yield a folder in which an input_fn finds what it would in `model_dir`, and may write.
+
+    It has copies of the files that are not training's own output, such as an input's resume record.
+    Its file "checkpoint" points to the real checkpoint, which is not copied.
+    """
     with scratch_folder() as folder:
         for name in tf.io.gfile.listdir(model_dir) if tf.io.gfile.isdir(model_dir) else []:
             path = os.path.join(model_dir, name)
@@ -87,6 +111,11 @@ def _scratch_model_dir(model_dir: str, checkpoint: str | None) -> Iterator[str]:
 
 
 def _trace_training(model: ModelGraph, steps: int) -> Diagnosis:
+    """Measure the Hessian, train for at most `steps` steps, and return what was found.
+
+    The first batch is fetched once. It is fed to every product with the Hessian and then to the
+    first training step, so that training does not skip it.
+    """
     loss = model.spec.loss
     train_op = with_layer_updates(tf.group(model.spec.train_op), training=True)
     ops = ancestors([train_op, loss.op])
@@ -96,12 +125,12 @@ def _trace_training(model: ModelGraph, steps: int) -> Diagnosis:
     tracer = Tracer(loss, train_op, ops, trained)
     hessian = Hessian(loss, trained)
     losses: list[float] = []
-    start, top, culprit = 0, math.nan, None
+    start, top_eigenvalue, culprit = 0, math.nan, None
     with open_session(model, []) as session:
         start, values = session.run([model.global_step, varying])
         batch = dict(zip(varying, values, strict=True))
         if hessian.variables:
-            top = hessian.top_eigenvalue(session, batch)
+            top_eigenvalue = hessian.top_eigenvalue(session, batch)
         while culprit is None and len(losses) < steps:
             _, value, finite = session.run(
                 [train_op, loss, tracer.finite], None if losses else batch
@@ -121,9 +150,9 @@ def _trace_training(model: ModelGraph, steps: int) -> Diagnosis:
         found = _describe(culprit, int(start) + len(losses), columns)
     return dataclasses.replace(
         found,
-        report=f"{found.report}\n{_learning_rate_advice(hessian, top)}",
-        top_eigenvalue=top if math.isfinite(top) else None,
-        max_learning_rate=2 / top if top > 0 else None,
+        report=f"{found.report}\n{_learning_rate_advice(hessian, top_eigenvalue)}",
+        top_eigenvalue=top_eigenvalue if math.isfinite(top_eigenvalue) else None,
+        max_learning_rate=2 / top_eigenvalue if top_eigenvalue > 0 else None,
     )
 
 
@@ -141,6 +170,10 @@ def _varying_tensors(model: ModelGraph, ops: Collection[tf.Operation]) -> list[t
 
 
 def _describe(culprit: Culprit, step: int, columns: dict[str, str]) -> Diagnosis:
+    """Return a diagnosis that names the culprit: an input column, or an op and the user's line.
+
+    `columns` has the description of each input, by the name of its tensor.
+    """
     op = culprit if isinstance(culprit, tf.Operation) else culprit.op
     if culprit.name in columns:
         text = f"At step {step:,}, the input itself is non-finite: {columns[culprit.name]}."
@@ -148,9 +181,9 @@ def _describe(culprit: Culprit, step: int, columns: dict[str, str]) -> Diagnosis
     text = f"At step {step:,}, the first op to turn non-finite is {op.name!r} ({op.type})"
     if (forward := forward_op(op)) is not None:
         text += f", in the gradient of {forward.name!r}"
-    if (place := user_line(forward or op)) is None:
+    if (source_line := user_line(forward or op)) is None:
         return Diagnosis(f"{text}.", step=step, op=op.name)
-    file, line, code = place
+    file, line, code = source_line
     text += f':\n  File "{file}", line {line}\n    {code}'
     return Diagnosis(text, step=step, op=op.name, file=file, line=line)
 

@@ -1,4 +1,9 @@
-"""Finds the top eigenvalue of the loss's Hessian, without ever forming the Hessian."""
+"""Finds the top eigenvalue of the loss's Hessian, without ever forming the Hessian.
+
+Plain gradient descent is stable only at learning rates below 2 / that eigenvalue, which is what
+`diagnose` reports. The Lanczos method finds it from products of the Hessian with vectors. A vector
+here is all the trained variables, flattened and joined into one float64 array.
+"""
 
 from __future__ import annotations
 
@@ -11,14 +16,21 @@ import tensorflow as tf
 from inputfns.tensors.graph_utils import PYTHON_OPS, ancestors
 
 _MAX_ITERATIONS = 60
+# The error allowed in the eigenvalue, as a share of the largest eigenvalue in size.
 _TOLERANCE = 1e-5
+# The most that a finite difference moves a weight, as a share of the weights' mean size.
 _DIFFERENCE_STEP = 1e-2
-# In a gradient, these lose their share of the second derivative without raising.
+# Where a gradient holds one of these ops, TensorFlow gives a wrong second derivative and no error.
 _OPAQUE = (*PYTHON_OPS, "StopGradient")
 
 
 class Hessian:
-    """Hessian-vector products: exact, or by differences if an op has no second derivative."""
+    """Hessian-vector products: exact, or by differences if an op has no second derivative.
+
+    Attributes:
+        variables: Those of the given variables in which the loss has a gradient.
+        is_exact: Whether the products come from second derivatives.
+    """
 
     def __init__(self, loss: tf.Tensor, variables: Sequence[tf.Variable]) -> None:
         try:
@@ -36,6 +48,10 @@ class Hessian:
         self.is_exact = self._products is not None
 
     def _exact_products(self, loss: tf.Tensor) -> list[tf.Tensor] | None:
+        """Return the Hessian times `_inputs`, a tensor for each variable, or None if it is unknown.
+
+        The product is the gradient of the gradients, weighted by the vector.
+        """
         backward = ancestors(each.op for each in self._gradients) - ancestors([loss.op])
         if any(op.type in _OPAQUE for op in backward):
             return None
@@ -48,7 +64,12 @@ class Hessian:
     def top_eigenvalue(
         self, session: tf.compat.v1.Session, batch: dict[tf.Tensor, np.ndarray]
     ) -> float:
-        """Return the largest eigenvalue at the session's weights, which stay as they are."""
+        """Return the largest eigenvalue at the session's weights, which stay as they are.
+
+        `batch` is fed to every product, so that all belong to one Hessian. Without second
+        derivatives, the product with v is (gradient(w + h v) - gradient(w - h v)) / 2h. That moves
+        the weights w, which are put back afterwards.
+        """
         weights = _flat(session.run(self.variables))
         if self._products is not None:
             return _lanczos(
@@ -69,12 +90,14 @@ class Hessian:
         return top
 
     def _feed_dict(self, vector: np.ndarray) -> dict[tf.Tensor, np.ndarray]:
+        """Cut a flat vector into the variables' shapes, and return the parts by placeholder."""
         ends = np.cumsum([each.shape.num_elements() for each in self._inputs])
         parts = zip(self._inputs, np.split(vector, ends[:-1]), strict=True)
         return {placeholder: part.reshape(placeholder.shape) for placeholder, part in parts}
 
 
 def _dense(gradient: tf.Tensor | tf.IndexedSlices | None, variable: tf.Variable) -> tf.Tensor:
+    """Return the gradient as a tensor of the variable's shape. None becomes zeros."""
     if isinstance(gradient, tf.IndexedSlices):
         return tf.math.unsorted_segment_sum(gradient.values, gradient.indices, variable.shape[0])
     return tf.zeros(variable.shape, variable.dtype.base_dtype) if gradient is None else gradient
@@ -85,7 +108,14 @@ def _flat(arrays: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _lanczos(multiply: Callable[[np.ndarray], np.ndarray], size: int) -> float:
-    """Unlike the power method, this is not drawn to a large negative eigenvalue."""
+    """Return the top eigenvalue of the symmetric matrix that `multiply` applies to a vector.
+
+    The result is 0.0 if no eigenvalue is clearly positive, and NaN if a product is not finite.
+
+    Each product adds a row to a small tridiagonal matrix, whose extreme eigenvalues soon approach
+    those of the large one. For the eigenvalues -10 and 3 this gives 3, where the power method would
+    be drawn to -10.
+    """
     vector = np.random.default_rng(0).standard_normal(size)
     vector, previous = vector / np.linalg.norm(vector), np.zeros(size)
     diagonal: list[float] = []
@@ -95,6 +125,7 @@ def _lanczos(multiply: Callable[[np.ndarray], np.ndarray], size: int) -> float:
         if not np.isfinite(product).all():
             return math.nan
         diagonal.append(float(product @ vector))
+        # `eigh` reads only the lower triangle, and returns the eigenvalues in rising order.
         values, vectors = np.linalg.eigh(np.diag(diagonal) + np.diag(off_diagonal[1:], -1))
         residual = product - diagonal[-1] * vector - off_diagonal[-1] * previous
         off_diagonal.append(float(np.linalg.norm(residual)))

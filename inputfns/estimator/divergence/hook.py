@@ -1,4 +1,9 @@
-"""Stops a run that turns non-finite, before that reaches a checkpoint."""
+"""Stops a run that turns non-finite, before that reaches a checkpoint.
+
+The training loop always adds `DivergenceHook`, ahead of the hooks that save or report. It also
+wraps `save` of the graph's savers, so the check holds whoever asks for the checkpoint. The latest
+checkpoint is therefore one that training can go on from.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +64,8 @@ def diverged(
 class DivergenceHook(SessionRunHook):
     """Checks the loss after each step, and the variables before each save.
 
-    A step's loss comes from the weights before the step, so it cannot vouch for those after it.
+    Both checks are needed. A step's loss comes from the weights before the step, so it may be
+    finite while the weights after the step are not.
     """
 
     def __init__(self, model: ModelGraph, steps: StepTracker) -> None:
@@ -99,6 +105,8 @@ class DivergenceHook(SessionRunHook):
         self._losses.add(self._steps.step, loss)
 
     def _checked(self, save: Callable[..., str]) -> Callable[..., str]:
+        """Return a saver's `save`, wrapped so that it raises rather than save non-finite values."""
+
         def checked_save(sess: tf.compat.v1.Session, *args: object, **kwargs: object) -> str:
             if names := self._non_finite(sess) - self._exempt:
                 raise self._error(sess, f"there are non-finite values in {listed(sorted(names))}")
@@ -108,9 +116,14 @@ class DivergenceHook(SessionRunHook):
         return checked_save
 
     def _non_finite(self, session: tf.compat.v1.Session) -> set[str]:
+        """Return the names of the variables that now hold a NaN or an infinity."""
         return {name for name, finite in session.run(self._is_finite).items() if not finite}
 
     def _error(self, session: tf.compat.v1.Session, finding: str) -> DivergenceError:
+        """Return the error for this finding, with its likely cause.
+
+        If trainable variables were non-finite before the first step, it blames those instead.
+        """
         step = self._steps.step
         if self._non_finite_at_start:
             error = DivergenceError(

@@ -1,4 +1,9 @@
-"""Traces a non-finite loss or weight back to the op that began it, and to the user's line."""
+"""Traces a non-finite loss or weight back to the op that began it, and to the user's line.
+
+`diagnose` adds a finiteness test to the float tensors of a training step, and fetches the results
+with each step. The search itself runs in Python, on the graph's structure. An argument named `step`
+is the set of the ops that one training step runs.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,9 @@ Culprit: TypeAlias = "tf.Tensor | tf.Operation"
 
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "inputfns")
 _WRITES = re.compile("Apply|Assign|Scatter")
+# The ops that route values through TensorFlow 1's conds and loops. Their outputs are not tested.
 _BRANCHES = re.compile("(Ref)?(Switch|Enter|Merge|NextIteration)")
+# TensorFlow names the ops of the gradient of "dense/MatMul" like "gradients/dense/MatMul_grad/...".
 _GRADIENT = re.compile(r"gradients(?:_\d+)?/(.+?)_grad(?:_\d+)?/")
 
 
@@ -33,7 +40,12 @@ def written(variables: Sequence[tf.Variable], step: Collection[tf.Operation]) ->
 
 
 class Tracer:
-    """Tests every float tensor of a step, and the weights after it. Fetch `finite` to run one."""
+    """Tests every float tensor of a training step, and the weights after it.
+
+    Attributes:
+        finite: Two vectors of bools, with an entry for each tensor and for each variable. Fetching
+            them takes a training step. Pass their values to `culprit`.
+    """
 
     def __init__(
         self,
@@ -60,11 +72,18 @@ class Tracer:
     def culprit(self, finite: list[np.ndarray], inputs: Collection[str]) -> Culprit | None:
         """Return the first tensor or update to turn non-finite, or None if the step was good.
 
-        Only what reaches the loss or a weight counts: a mask of -inf harms nothing. The search
-        ends at the tensors that `inputs` names.
+        A step is good if its loss and its weights are finite. Whatever else is non-finite in a good
+        step, such as a mask of -inf, is remembered as harmless.
+
+        Otherwise the search walks back through non-finite tensors, from the loss or else from the
+        updates of the bad weights. A path ends at one of the tensors that `inputs` names, or at a
+        newly non-finite tensor whose own inputs are finite or harmless. The oldest of those ends is
+        the culprit. For `loss = mean(log(x))` with a 0 in x, that is the output of log. If the
+        updates got only finite values, the culprit is the first such update op itself.
         """
-        bad = {self._tensors[at].name: at for at in np.flatnonzero(~finite[0])}
-        updates = [op for at in np.flatnonzero(~finite[1]) for op in self._writers[at]]
+        # The non-finite tensors by name, each with its position in the graph's order.
+        bad = {self._tensors[index].name: index for index in np.flatnonzero(~finite[0])}
+        updates = [op for index in np.flatnonzero(~finite[1]) for op in self._writers[index]]
         if self._loss.name in bad:
             waiting = [self._loss]
         elif updates:
@@ -79,6 +98,7 @@ class Tracer:
                 causes = [each for each in tensor.op.inputs if each.name in bad]
                 is_new = tensor.name not in self._harmless
                 if is_new and all(each.name in self._harmless for each in causes):
+                    # A harmless tensor is not to blame, unless it is a column of the input.
                     causes = [each for each in causes if each.name in inputs]
                 if causes and tensor.name not in inputs:
                     waiting += causes

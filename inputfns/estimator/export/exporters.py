@@ -1,4 +1,10 @@
-"""Exporters decide which evaluated checkpoints become SavedModels, and how many stay."""
+"""Exporters decide which evaluated checkpoints become SavedModels, and how many stay.
+
+`train_and_evaluate` calls each exporter after every evaluation, in the process that evaluates. Each
+exporter has a folder of its own, with a subfolder for each export. `BestExporter` exports only
+improvements, so its newest export is its best. It stores that model's metrics inside the export,
+where a later run finds them.
+"""
 
 from __future__ import annotations
 
@@ -61,6 +67,8 @@ class Exporter(abc.ABC):
 
 
 class _SavedModelExporter(Exporter):
+    """The arguments and the writing that the three public exporters share."""
+
     def __init__(
         self,
         name: str,
@@ -80,11 +88,16 @@ class _SavedModelExporter(Exporter):
 
     @property
     def name(self) -> str:
+        """The name of this exporter's folder in `model_dir/export`."""
         return self._name
 
     def _save(
         self, estimator: ModelFnEstimator, base: str, checkpoint: str, **assets: str
     ) -> bytes:
+        """Export the checkpoint into `base`, delete the surplus exports, and return the new folder.
+
+        `assets` are more files for `assets.extra`, by their names there.
+        """
         folder = estimator.export_saved_model(
             base,
             self._receiver_fn,
@@ -99,7 +112,16 @@ class _SavedModelExporter(Exporter):
 
 
 class LatestExporter(_SavedModelExporter):
-    """Exports after every evaluation, and keeps the newest `exports_to_keep` (None keeps all)."""
+    """Exports after every evaluation, and keeps the newest exports.
+
+    Args:
+        name: The name of its folder in `model_dir/export`.
+        serving_input_receiver_fn: Builds the placeholders of a request, and the features that they
+            give.
+        assets_extra: Files to copy into `assets.extra`, by their names there.
+        as_text: Whether to write the graph as text.
+        exports_to_keep: How many exports stay. None keeps all.
+    """
 
     def export(
         self,
@@ -109,12 +131,28 @@ class LatestExporter(_SavedModelExporter):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> bytes:
-        """Export the checkpoint, and return the new folder. See `Exporter.export`."""
+        """Export the checkpoint, and return the new folder.
+
+        Args:
+            estimator: The estimator that is being trained.
+            export_path: The folder of this exporter, in `model_dir/export`.
+            checkpoint_path: The checkpoint that was evaluated.
+            eval_result: Its metrics, which this exporter ignores.
+            is_the_final_export: Whether training has ended, which this exporter ignores.
+        """
         return self._save(estimator, export_path, checkpoint_path)
 
 
 class FinalExporter(_SavedModelExporter):
-    """Exports once, when training has ended."""
+    """Exports once, when training has ended.
+
+    Args:
+        name: The name of its folder in `model_dir/export`.
+        serving_input_receiver_fn: Builds the placeholders of a request, and the features that they
+            give.
+        assets_extra: Files to copy into `assets.extra`, by their names there.
+        as_text: Whether to write the graph as text.
+    """
 
     def __init__(
         self,
@@ -133,11 +171,20 @@ class FinalExporter(_SavedModelExporter):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> bytes | None:
-        """Export the checkpoint if training has ended. See `Exporter.export`."""
+        """Export the checkpoint if training has ended, and return the new folder or else None.
+
+        Args:
+            estimator: The estimator that is being trained.
+            export_path: The folder of this exporter, in `model_dir/export`.
+            checkpoint_path: The checkpoint that was evaluated.
+            eval_result: Its metrics, which this exporter ignores.
+            is_the_final_export: Whether training has ended.
+        """
         return self._save(estimator, export_path, checkpoint_path) if is_the_final_export else None
 
 
 def _has_lower_loss(best_eval_result: Metrics, current_eval_result: Metrics) -> bool:
+    """Return whether the current loss is lower than the best. Any number beats NaN."""
     if "loss" not in best_eval_result or "loss" not in current_eval_result:
         raise InputError("BestExporter compares 'loss', which is missing.", "Pass a compare_fn.")
     best, current = best_eval_result["loss"], current_eval_result["loss"]
@@ -147,10 +194,19 @@ def _has_lower_loss(best_eval_result: Metrics, current_eval_result: Metrics) -> 
 class BestExporter(_SavedModelExporter):
     """Exports each model that beats the best one exported so far, also across restarts.
 
-    `compare_fn(best_eval_result, current_eval_result)` says whether the current one is better; by
-    default, whether its loss is lower. Each export records its metrics. For older exports that do
-    not, the best is taken from the event files at `event_file_pattern` in `model_dir`. With
-    `event_file_pattern=None`, earlier runs are forgotten.
+    Each export records its metrics, for a later run to compare with.
+
+    Args:
+        name: The name of its folder in `model_dir/export`.
+        serving_input_receiver_fn: Builds the placeholders of a request, and the features that they
+            give. It is required.
+        event_file_pattern: The event files in `model_dir` from which the best metrics are taken if
+            the newest export has no record of its own. With None, earlier runs are forgotten.
+        compare_fn: Takes `best_eval_result` and `current_eval_result` by those names, and returns
+            whether the current one is better. By default, a lower loss is better.
+        assets_extra: Files to copy into `assets.extra`, by their names there.
+        as_text: Whether to write the graph as text.
+        exports_to_keep: How many exports stay. None keeps all.
     """
 
     def __init__(
@@ -180,7 +236,21 @@ class BestExporter(_SavedModelExporter):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> bytes | None:
-        """Export the checkpoint if it beats the best so far. See `Exporter.export`."""
+        """Export the checkpoint if it beats the best so far, or if there is no export yet.
+
+        Args:
+            estimator: The estimator that is being trained.
+            export_path: The folder of this exporter, in `model_dir/export`.
+            checkpoint_path: The checkpoint that was evaluated.
+            eval_result: Its metrics.
+            is_the_final_export: Whether training has ended, which this exporter ignores.
+
+        Returns:
+            The new folder, or None if nothing was exported.
+
+        Raises:
+            InputError: If there is no `compare_fn`, and no "loss" to compare.
+        """
         base = os.fsdecode(export_path)
         if exports := exports_in(base):
             best = self._best.get(base) or self._stored_best(estimator, exports[-1], eval_result)
@@ -200,6 +270,11 @@ class BestExporter(_SavedModelExporter):
     def _stored_best(
         self, estimator: ModelFnEstimator, newest: str, current: Metrics
     ) -> Metrics | None:
+        """Return the best metrics of earlier runs, or None if they are unknown or to be forgotten.
+
+        They come from the record in the export `newest`. If it has none, they are the best in the
+        event files, apart from the `current` evaluation.
+        """
         if not self._pattern:
             return None
         record = os.path.join(newest, EXTRA_ASSETS, _RECORD)
@@ -216,6 +291,7 @@ class BestExporter(_SavedModelExporter):
 
 
 def _write_record(path: str, metrics: Metrics) -> None:
+    """Write the metrics that are numbers, or arrays of numbers, as JSON."""
     arrays = {name: np.asarray(value) for name, value in metrics.items()}
     numbers = {name: each.tolist() for name, each in arrays.items() if each.dtype.kind in "biuf"}
     Path(path).write_text(json.dumps({"version": _RECORD_VERSION, "metrics": numbers}))
@@ -227,4 +303,5 @@ def _read_record(path: str) -> Metrics:
         record = parse_record(
             file.read(), path, newest=_RECORD_VERSION, remedy=remedy, fields={"metrics": dict}
         )
+    # `[()]` turns an array of no dimensions into a scalar, and leaves any other as it is.
     return {name: np.asarray(value)[()] for name, value in record["metrics"].items()}

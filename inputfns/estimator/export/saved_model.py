@@ -1,4 +1,10 @@
-"""Writes a model's graphs and weights as a SavedModel."""
+"""Writes a model's graphs and weights as a SavedModel.
+
+Each mode to export gets a new graph, built with the receiver function in place of an input_fn. A
+SavedModel holds the variables only once, so the first graph saves them, and the others may have no
+variable that it lacks. What would fail only at serving time, such as a call to Python, is refused
+here.
+"""
 
 from __future__ import annotations
 
@@ -56,6 +62,7 @@ def export_saved_model(
             path=builder.config.model_dir,
         )
     extras = checked_assets(assets_extra)
+    # A mode whose function is None is skipped. If all are None, `_build` raises for the first.
     modes = [mode for mode in _TAGS if receiver_fns.get(mode) is not None] or receiver_fns
     graphs = [_build(builder, receiver_fns[mode], mode, checkpoint) for mode in modes]
 
@@ -77,6 +84,11 @@ def export_saved_model(
 def _build(
     builder: ModelBuilder, receiver_fn: Any, mode: str, checkpoint: str | None
 ) -> tuple[ModelGraph, AnyReceiver]:
+    """Return the model of one mode, built on the receiver's tensors, and that receiver.
+
+    The builder may call the input_fn twice, each time in a new graph. The last receiver is the one
+    that belongs to the model.
+    """
     named_arguments(receiver_fn, "serving_input_receiver_fn", ())
     receivers = []
 
@@ -122,10 +134,11 @@ def checked_assets(assets_extra: Mapping[str, StrPath] | None) -> dict[str, str]
 
 
 def _check_variables(models: Sequence[ModelGraph]) -> None:
+    """Raise if a model has a variable that the first lacks, since only the first's are saved."""
     key = tf.compat.v1.GraphKeys.GLOBAL_VARIABLES
     names = [{each.op.name for each in model.graph.get_collection(key)} for model in models]
-    for model, own in zip(models, names, strict=True):
-        if unsaved := sorted(own - names[0]):
+    for model, model_names in zip(models, names, strict=True):
+        if unsaved := sorted(model_names - names[0]):
             raise InputError(
                 f"The mode {model.spec.mode!r} has variables that {models[0].spec.mode!r} lacks, "
                 f"so the export could not be loaded: {listed(unsaved)}.",
@@ -134,6 +147,7 @@ def _check_variables(models: Sequence[ModelGraph]) -> None:
 
 
 def _signatures(model: ModelGraph, receiver: AnyReceiver) -> dict[str, SignatureDef]:
+    """Return the model's signatures by name. Training and evaluation each have just one."""
     spec = model.spec
     if spec.mode == ModeKeys.PREDICT:
         groups = getattr(receiver, "receiver_tensors_alternatives", None)
@@ -150,6 +164,10 @@ def _add(
     with_variables: bool,
     strip: bool,
 ) -> None:
+    """Add the model's graph to the SavedModel, and its weights too if `with_variables`.
+
+    Call it in `model.scope()`. `strip` leaves out the attributes of ops that have their defaults.
+    """
     v1, spec = tf.compat.v1, model.spec
     signature_defs = _signatures(model, receiver)
     if spec.mode != ModeKeys.PREDICT and spec.train_op is not None:

@@ -1,4 +1,10 @@
-"""The inputs and outputs of an exported model, and the signatures that join them."""
+"""The inputs and outputs of an exported model, and the signatures that join them.
+
+A *receiver* holds the tensors that a request feeds, and the features that the model_fn gets from
+them. An `ExportOutput` holds the tensors of a response. A *signature* pairs one group of a
+receiver's tensors with one output. The public classes and functions keep the names and arguments of
+`tf.estimator.export`.
+"""
 
 from __future__ import annotations
 
@@ -65,7 +71,14 @@ class ServingInputReceiver(Receiver):
 
 
 class TensorServingInputReceiver(Receiver):
-    """A `ServingInputReceiver` for a `model_fn` whose `features` is one tensor, not a dict."""
+    """A `ServingInputReceiver` for a `model_fn` whose `features` is one tensor, not a dict.
+
+    Args:
+        features: The tensor for `model_fn`.
+        receiver_tensors: A dict of the placeholders that a caller feeds. A lone one gets the key
+            "input".
+        receiver_tensors_alternatives: Other groups of tensors that a caller may feed, by name.
+    """
 
     __slots__ = ()
 
@@ -84,22 +97,28 @@ def build_raw_serving_input_receiver_fn(
 ) -> Callable[[], ServingInputReceiver]:
     """Return a `serving_input_receiver_fn` whose caller sends each feature as a tensor.
 
-    `features` has a tensor or a `tf.TensorSpec` for each, which gives its type and shape. The
-    first dimension becomes `default_batch_size`, by default any size.
+    Args:
+        features: A dense tensor or a `tf.TensorSpec` for each feature, which gives its type and
+            shape. The shape includes the batch dimension.
+        default_batch_size: The first dimension of the placeholders. None takes any number of rows.
+
+    Raises:
+        InputError: If `features` is not a dict of dense tensors or specs.
     """
     _check_builder(features, "features", default_batch_size)
     placeholders = {}
-    for key, like in features.items():
-        if not isinstance(like, tf.Tensor | tf.TensorSpec):
+    for key, template in features.items():
+        if not isinstance(template, tf.Tensor | tf.TensorSpec):
             raise ArgumentTypeError(
                 f"features[{key!r}] must be a dense tensor or a tf.TensorSpec, not "
-                f"{type(like).__name__}.",
+                f"{type(template).__name__}.",
                 "For other kinds, write a serving_input_receiver_fn.",
             )
-        shape = None if like.shape.rank is None else [default_batch_size, *like.shape[1:]]
+        shape = None if template.shape.rank is None else [default_batch_size, *template.shape[1:]]
+        # A feature's key may hold characters that the name of an op may not.
         op_name = re.sub(r"^[^A-Za-z0-9]+|[^\w.-]", "", str(key), flags=re.ASCII) or "input"
-        name = like.op.name if tf.is_symbolic_tensor(like) else op_name
-        placeholders[key] = like.dtype, shape, name
+        name = template.op.name if tf.is_symbolic_tensor(template) else op_name
+        placeholders[key] = template.dtype, shape, name
 
     def serving_input_receiver_fn() -> ServingInputReceiver:
         inputs = {key: tf.compat.v1.placeholder(*each) for key, each in placeholders.items()}
@@ -166,7 +185,12 @@ Outputs = Mapping[str, ExportOutput]
 
 
 class PredictOutput(ExportOutput):
-    """Any tensors, by name. A lone tensor gets the name "output"."""
+    """Any tensors, by name. A lone tensor gets the name "output".
+
+    Args:
+        outputs: A tensor, or a dict of tensors. A key that is a tuple of strings is joined with
+            "/".
+    """
 
     def __init__(self, outputs: Tensors) -> None:
         self.outputs = {
@@ -178,12 +202,24 @@ class PredictOutput(ExportOutput):
                 raise ArgumentTypeError(f"An exported output needs a str as its name, not {key!r}.")
 
     def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
-        """Return the signature that leads from these tensors of a request to this output."""
+        """Return the Predict signature that leads from a request to these outputs.
+
+        Args:
+            receiver_tensors: The tensors of a request, by name.
+        """
         return tf.compat.v1.saved_model.predict_signature_def(receiver_tensors, self.outputs)
 
 
 class ClassificationOutput(ExportOutput):
-    """Float `scores`, string `classes` or both, for TensorFlow Serving's Classify call."""
+    """Float `scores`, string `classes` or both, for TensorFlow Serving's Classify call.
+
+    Args:
+        scores: A float tensor with the score of each class, for each example.
+        classes: A string tensor with the names of the classes, for each example.
+
+    Raises:
+        InputError: If neither is given, or one has another type.
+    """
 
     def __init__(self, scores: tf.Tensor | None = None, classes: tf.Tensor | None = None) -> None:
         if scores is None and classes is None:
@@ -197,30 +233,58 @@ class ClassificationOutput(ExportOutput):
         self.classes = _value_of(classes)
 
     def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
-        """Return the signature that leads from these tensors of a request to this output."""
+        """Return the Classify signature that leads from a request to these classes and scores.
+
+        Args:
+            receiver_tensors: The tensors of a request, by name.
+
+        Raises:
+            InputError: Unless the request is one string tensor, of serialized examples.
+        """
         return tf.compat.v1.saved_model.classification_signature_def(
             _examples(receiver_tensors), self.classes, self.scores
         )
 
 
 class RegressionOutput(ExportOutput):
-    """A float `value` for each example, for TensorFlow Serving's Regress call."""
+    """A float `value` for each example, for TensorFlow Serving's Regress call.
+
+    Args:
+        value: A float tensor.
+
+    Raises:
+        InputError: If it has another type.
+    """
 
     def __init__(self, value: tf.Tensor) -> None:
         self.value = _floats(value, "value")
 
     def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
-        """Return the signature that leads from these tensors of a request to this output."""
+        """Return the Regress signature that leads from a request to this value.
+
+        Args:
+            receiver_tensors: The tensors of a request, by name.
+
+        Raises:
+            InputError: Unless the request is one string tensor, of serialized examples.
+        """
         examples = _examples(receiver_tensors)
         return tf.compat.v1.saved_model.regression_signature_def(examples, self.value)
 
 
 class _DefaultOutputs(dict[str, ExportOutput]):
-    """Outputs made from a spec's predictions. They are made anew if those are replaced."""
+    """Marks outputs that were made from a spec's predictions, and not given by the user.
+
+    A spec may be copied with other predictions. Outputs of this type are then made anew.
+    """
 
 
 def with_default_outputs(outputs: Outputs | None, predictions: Tensors) -> Outputs | None:
-    """Return a spec's `export_outputs`. Predictions that cannot be exported have none."""
+    """Return a spec's `export_outputs`: the user's own, or else one output of the predictions.
+
+    Default outputs to which the user has added an entry count as the user's own. The result is None
+    if the predictions cannot be exported, which is no error until an export is asked for.
+    """
     if outputs is not None and not (isinstance(outputs, _DefaultOutputs) and len(outputs) == 1):
         return outputs
     try:
@@ -235,7 +299,12 @@ def signatures(
     outputs: Outputs | None,
     predictions: Tensors,
 ) -> dict[str, SignatureDef]:
-    """Return a `SignatureDef` for each output with each group of inputs that suits it."""
+    """Return a `SignatureDef` for each output with each group of inputs that suits it.
+
+    With the outputs "serving_default" and "top", and an alternative group "raw", the signatures are
+    named "serving_default", "top", "raw:serving_default" and "raw:top". A pair that does not suit
+    is left out with a warning. If none suits, this raises.
+    """
     outputs = {_DEFAULT: PredictOutput(predictions)} if outputs is None else _checked(outputs)
     groups = {"": tensors}
     for name, group in (alternatives or {}).items():
@@ -276,6 +345,7 @@ def _checked(outputs: Outputs) -> Outputs:
 
 
 def _examples(inputs: Mapping[str, tf.Tensor]) -> tf.Tensor:
+    """Return the request's one string tensor of serialized examples, or raise if it is not that."""
     if [tensor.dtype for tensor in inputs.values()] != [tf.string]:
         raise InputError(
             f"It takes one input of serialized examples, but the receiver has {listed(inputs)}.",
@@ -293,5 +363,8 @@ def _floats(tensor: tf.Tensor, argument: str) -> tf.Tensor:
 
 
 def _value_of(tensor: tf.Tensor | tf.Variable) -> tf.Tensor:
-    """A signature would name a variable's handle, which no caller can read."""
+    """Return a variable's value as a tensor, and anything else as it is.
+
+    A signature would otherwise name the variable's handle, which no caller can read.
+    """
     return tf.convert_to_tensor(tensor) if isinstance(tensor, tf.Variable) else tensor

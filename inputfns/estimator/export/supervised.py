@@ -1,4 +1,8 @@
-"""The inputs and outputs of an exported graph that trains or evaluates."""
+"""The inputs and outputs of an exported graph that trains or evaluates.
+
+Such a graph needs labels, so its receiver has them too. It has one signature, whose outputs are the
+loss, the predictions and the metrics. `saved_model.py` makes that from the model's spec.
+"""
 
 from __future__ import annotations
 
@@ -45,14 +49,18 @@ class SupervisedInputReceiver(namedtuple("_Fields", "features labels receiver_te
 def build_raw_supervised_input_receiver_fn(
     features: Examples, labels: Examples, default_batch_size: int | None = None
 ) -> Callable[[], SupervisedInputReceiver]:
-    """As `build_raw_serving_input_receiver_fn`, with labels.
+    """Return a receiver function whose caller sends the features and the labels as tensors.
 
-    Each of the two is a dict, or one tensor or spec, whose input is named "feature" or "label".
+    It is `build_raw_serving_input_receiver_fn` with labels. A lone tensor or spec in place of a
+    dict gives an input named "feature" or "label".
 
     Args:
         features: A tensor or a dict of them, whose types and shapes the placeholders get.
         labels: The same for the labels.
         default_batch_size: The first dimension of the placeholders. None takes any number of rows.
+
+    Raises:
+        InputError: If a feature and a label have the same name.
     """
     parts = [(features, "feature"), (labels, "label")]
     named = [dict(part) if isinstance(part, Mapping) else {key: part} for part, key in parts]
@@ -62,19 +70,24 @@ def build_raw_supervised_input_receiver_fn(
 
     def supervised_input_receiver_fn() -> SupervisedInputReceiver:
         inputs = make_inputs().receiver_tensors
-        for_model, its_labels = (
+        model_features, model_labels = (
             {name: inputs[name] for name in part} if isinstance(part, Mapping) else inputs[key]
             for part, key in parts
         )
-        return SupervisedInputReceiver(for_model, its_labels, inputs)
+        return SupervisedInputReceiver(model_features, model_labels, inputs)
 
     return supervised_input_receiver_fn
 
 
 class EvalOutput(ExportOutput):
-    """The outputs "loss", "predictions/KEY", "metrics/NAME/value" and "metrics/NAME/update_op".
+    """The outputs of an exported graph that evaluates.
 
-    A metric is a `(value, update_op)` pair.
+    They are named "loss", "predictions/KEY", "metrics/NAME/value" and "metrics/NAME/update_op".
+
+    Args:
+        loss: A tensor, or a dict of tensors.
+        predictions: A tensor, or a dict of tensors.
+        metrics: A `(value, update_op)` pair for each metric, by name.
     """
 
     _METHOD = "tensorflow/supervised/eval"
@@ -96,6 +109,11 @@ class EvalOutput(ExportOutput):
         self.metrics = _under("metrics", parts or None)
 
     def as_signature_def(self, receiver_tensors: Mapping[str, tf.Tensor]) -> SignatureDef:
+        """Return the signature that leads from a request to the loss, predictions and metrics.
+
+        Args:
+            receiver_tensors: The tensors of a request, by name.
+        """
         everything = PredictOutput(self.loss | self.predictions | self.metrics)
         signature = everything.as_signature_def(receiver_tensors)
         signature.method_name = self._METHOD
@@ -103,10 +121,17 @@ class EvalOutput(ExportOutput):
 
 
 class TrainOutput(EvalOutput):
+    """The same outputs as `EvalOutput`, in a signature that is marked as one for training."""
+
     _METHOD = "tensorflow/supervised/training"
 
 
 def _under(prefix: str, tensors: Tensors | None) -> dict[str, tf.Tensor]:
+    """Return the tensors by names that start with `prefix`.
+
+    With the prefix "loss", a lone tensor is named "loss" and the key "l2" becomes "loss/l2". The
+    key "loss_l2" starts with the prefix already, and stays as it is.
+    """
     if not isinstance(tensors, Mapping):
         return {} if tensors is None else {prefix: tensors}
     outputs = PredictOutput(tensors).outputs if tensors else {}

@@ -1,4 +1,9 @@
-"""The hooks that write checkpoints during training."""
+"""The hooks that write checkpoints during training.
+
+Only the chief runs them. `SaveCheckpointsHook` is last among the training hooks, so a step is saved
+only after every other hook has accepted it. It takes the global step from `StepTracker`, and
+fetches nothing itself.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +24,7 @@ from inputfns.estimator.hooks.standard import (
 from inputfns.estimator.hooks.steps import StepTracker
 from inputfns.estimator.model import ModelGraph
 
+# The temporary folders and files that TensorFlow leaves behind if it is killed while saving.
 _PARTIAL_SAVE = re.compile(
     r"model\.ckpt-\d+_temp(_[0-9a-f]+)?"
     r"|(checkpoint|graph\.pbtxt|model\.ckpt-\d+\.meta)\.tmp[0-9a-f]{32}"
@@ -28,8 +34,8 @@ _PARTIAL_SAVE = re.compile(
 def training_savers(model: ModelGraph) -> list[tf.compat.v1.train.Saver]:
     """Return the graph's savers, after adding one that obeys the config if there is none."""
     savers = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVERS)
-    if (own := model.spec.scaffold.saver) is not None:
-        return savers if own in savers else [own, *savers]
+    if (scaffold_saver := model.spec.scaffold.saver) is not None:
+        return savers if scaffold_saver in savers else [scaffold_saver, *savers]
     if not savers:
         saver = tf.compat.v1.train.Saver(
             sharded=True,  # Writes to a temporary folder and renames, so a checkpoint is whole.
@@ -73,7 +79,9 @@ class SaveCheckpointsHook(SessionRunHook):
         self._tracker = tracker
         self._listeners = listeners
         self._writer = writer
-        self._saved = 0, 0  # This process's runs and the global step, at the last save.
+        # At the last save: how often this process had run train_op, and the global step. Both are
+        # needed, as train_op may leave the global step alone, and other trainers may move it.
+        self._saved = 0, 0
         self._timer = tf.compat.v1.train.SecondOrStepTimer(
             every_secs=model.config.save_checkpoints_secs or None,
             every_steps=model.config.save_checkpoints_steps or None,
@@ -102,7 +110,10 @@ class SaveCheckpointsHook(SessionRunHook):
             listener.end(session, self._tracker.step)
 
     def save_if_due(self, session: tf.compat.v1.Session, now: bool) -> bool:
-        """Save other trainers' steps, if due or `now`. Return whether a listener asked to stop."""
+        """Save any unsaved steps if a save is due or `now`. Return whether a listener says stop.
+
+        The chief calls this after its own last step, while the workers are still training.
+        """
         due = now or self._timer.should_trigger_for_step(self._tracker.step)
         return due and self._has_unsaved_steps() and self._save(session)
 

@@ -1,4 +1,10 @@
-"""Hooks that evaluate during training, and that end it when its evaluations say so."""
+"""Hooks that evaluate during training, and that end it when its evaluations say so.
+
+The `stop_if` hooks evaluate nothing themselves. At each check they read the event files that
+evaluations have written, so they also see those of another process or an earlier run.
+`InMemoryEvaluatorHook` does evaluate: it copies the weights from the training session into a graph
+of its own.
+"""
 
 from __future__ import annotations
 
@@ -42,7 +48,7 @@ def make_early_stopping_hook(
     Args:
         estimator: The estimator that is being trained.
         should_stop_fn: Takes no argument, and returns True to stop.
-        run_every_secs: How often to check.
+        run_every_secs: How often to check, in seconds.
         run_every_steps: How often to check, in steps. Then pass None for `run_every_secs`.
 
     Returns:
@@ -72,8 +78,8 @@ def stop_if_no_decrease_hook(
         metric_name: A key of what `evaluate` returns.
         max_steps_without_decrease: How many steps may follow the best evaluation.
         eval_dir: The folder of the evaluations. By default, `estimator.eval_dir()`.
-        min_steps: It stops nothing before this global step.
-        run_every_secs: How often to check.
+        min_steps: Evaluations before this global step are ignored.
+        run_every_secs: How often to check, in seconds.
         run_every_steps: How often to check, in steps. Then pass None for `run_every_secs`.
 
     Returns:
@@ -100,8 +106,8 @@ def stop_if_no_increase_hook(
         metric_name: A key of what `evaluate` returns.
         max_steps_without_increase: How many steps may follow the best evaluation.
         eval_dir: The folder of the evaluations. By default, `estimator.eval_dir()`.
-        min_steps: It stops nothing before this global step.
-        run_every_secs: How often to check.
+        min_steps: Evaluations before this global step are ignored.
+        run_every_secs: How often to check, in seconds.
         run_every_steps: How often to check, in steps. Then pass None for `run_every_secs`.
 
     Returns:
@@ -128,8 +134,8 @@ def stop_if_lower_hook(
         metric_name: A key of what `evaluate` returns.
         threshold: The value that the metric must pass.
         eval_dir: The folder of the evaluations. By default, `estimator.eval_dir()`.
-        min_steps: It stops nothing before this global step.
-        run_every_secs: How often to check.
+        min_steps: Evaluations before this global step are ignored.
+        run_every_secs: How often to check, in seconds.
         run_every_steps: How often to check, in steps. Then pass None for `run_every_secs`.
 
     Returns:
@@ -155,8 +161,8 @@ def stop_if_higher_hook(
         metric_name: A key of what `evaluate` returns.
         threshold: The value that the metric must pass.
         eval_dir: The folder of the evaluations. By default, `estimator.eval_dir()`.
-        min_steps: It stops nothing before this global step.
-        run_every_secs: How often to check.
+        min_steps: Evaluations before this global step are ignored.
+        run_every_secs: How often to check, in seconds.
         run_every_steps: How often to check, in steps. Then pass None for `run_every_secs`.
 
     Returns:
@@ -171,12 +177,12 @@ def make_stop_at_checkpoint_step_hook(
 ) -> SessionRunHook:
     """Return a hook that ends training at the global step `last_step`, which is then saved.
 
-    The wait has no effect: a chief always saves after its workers' last steps.
+    No worker needs to wait for that checkpoint: a chief always saves after its workers' last steps.
 
     Args:
         estimator: The estimator that is being trained.
         last_step: The global step to reach.
-        wait_after_file_check_secs: How long a worker waits between two looks at the checkpoint.
+        wait_after_file_check_secs: Accepted because `tf.estimator` had it. It has no effect.
 
     Returns:
         A hook for `train` or a `TrainSpec`.
@@ -199,6 +205,12 @@ def warn_of_other_folders(hooks: Iterable[SessionRunHook], eval_dir: str, name: 
 
 
 class _EarlyStoppingHook(SessionRunHook):
+    """Asks `rule` after the first step and then periodically, and stops training if it says so.
+
+    Attributes:
+        eval_dir: The folder that the rule reads, if that is known, for `warn_of_other_folders`.
+    """
+
     eval_dir: str | None = None
 
     def __init__(self, rule: Callable[[], bool], secs: float | None, steps: int | None) -> None:
@@ -251,17 +263,25 @@ class _WatchedMetric:
         return hook
 
     def has_stalled(self, direction: int, patience: int) -> bool:
+        """Return whether an evaluation came `patience` or more steps after the best one before it.
+
+        An evaluation that is a new best starts the count again. Say that a loss is 5, 3, 4 and 3 at
+        the steps 100, 200, 300 and 400. The best is at step 200, since a tie is no improvement. So
+        the loss has stalled for a patience of 200, and not for one of 201.
+        """
         best, best_step = -math.inf, None
         for step, value in self._values():
             if direction * value > best:  # This is false for NaN.
                 best, best_step = direction * value, step
             elif best_step is None:
+                # The first value is NaN or as bad as can be. The count starts from it even so.
                 best_step = step
             if step - best_step >= patience:
                 return True
         return False
 
     def threshold_rule(self, direction: int, threshold: object) -> Callable[[], bool]:
+        """Return a test of whether any evaluation so far is past the threshold in `direction`."""
         if not isinstance(threshold, numbers.Real) or math.isnan(threshold):
             raise ArgumentTypeError(f"threshold must be a number, not {threshold!r}.")
         limit = direction * float(threshold)
@@ -286,8 +306,16 @@ def _check_estimator(estimator: object) -> None:
 class InMemoryEvaluatorHook(SessionRunHook):
     """A training hook that evaluates at the start, every `every_n_iter` steps and at the end.
 
-    It needs no checkpoint. The other arguments are those of `Estimator.evaluate`, and the metrics
-    go to `estimator.eval_dir(name)`.
+    It needs no checkpoint, since it copies the weights from the training session. The metrics go to
+    `estimator.eval_dir(name)`.
+
+    Args:
+        estimator: The estimator whose model is evaluated.
+        input_fn: The input to evaluate on.
+        steps: How many batches each evaluation reads. By default, all.
+        hooks: `SessionRunHook`s to run during each evaluation.
+        name: Tells this evaluation's folder from others.
+        every_n_iter: How many training steps lie between two evaluations.
     """
 
     def __init__(
@@ -309,18 +337,22 @@ class InMemoryEvaluatorHook(SessionRunHook):
         self._runs_since_eval = 0
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
+        """Evaluate the weights that training starts from. The training session calls this."""
         self._evaluate(session)
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        """Count a training step, and evaluate if it is time to. The training session calls this."""
         self._runs_since_eval += 1
         if self._runs_since_eval == self._period:
             self._evaluate(run_context.session)
 
     def end(self, session: tf.compat.v1.Session) -> None:
+        """Evaluate the final weights, unless that is done. The training session calls this."""
         if self._runs_since_eval:
             self._evaluate(session)
 
     def _evaluate(self, session: tf.compat.v1.Session) -> None:
+        """Build an evaluation graph, give it the session's weights by name, and evaluate it."""
         self._runs_since_eval = 0
         model = self._builder.build(self._input_fn, ModeKeys.EVAL, None)
         if model.spec.scaffold.saver is not None:
@@ -347,7 +379,8 @@ class _LoadWeightsHook(SessionRunHook):
         self._values = values
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
-        for initializer, value in self._values.items():  # Two may share one initial tensor.
+        # Each runs alone, since two variables may share the tensor of their initial value.
+        for initializer, value in self._values.items():
             session.run(initializer, {initializer.inputs[1]: value})
 
 

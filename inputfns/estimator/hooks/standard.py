@@ -1,4 +1,8 @@
-"""The classes that `tf.estimator` shared with `tf.compat.v1.train`, where they live on."""
+"""The classes that `tf.estimator` shared with `tf.compat.v1.train`, where they live on.
+
+They are named here so that `inputfns.LoggingTensorHook` can stand for
+`tf.estimator.LoggingTensorHook`, and so on. All but `ProfilerHook` are TensorFlow's very classes.
+"""
 
 import tensorflow as tf
 
@@ -22,7 +26,15 @@ VocabInfo = tf.compat.v1.train.VocabInfo
 
 
 class ProfilerHook(tf.compat.v1.train.ProfilerHook):
-    """`tf.compat.v1.train.ProfilerHook`, with its arguments, that can be made in eager mode."""
+    """A `tf.compat.v1.train.ProfilerHook` that can also be made in eager mode.
+
+    Args:
+        save_steps: How many steps lie between two profiles. Give this or `save_secs`.
+        save_secs: How many seconds lie between two profiles.
+        output_dir: The folder for the files "timeline-STEP.json".
+        show_dataflow: Whether the trace connects the producers and consumers of tensors.
+        show_memory: Whether the trace shows the sizes and lifetimes of tensors.
+    """
 
     def __init__(
         self,

@@ -27,7 +27,8 @@ from inputfns.support.progress import progress_bar
 from inputfns.support.user_warnings import warn
 from inputfns.tensors.graph_utils import ancestors
 
-_WARN_AFTER, _FAIL_AFTER = 100, 1000  # Runs of train_op in which the global step stays the same.
+# How often train_op may run without moving the global step, before a warning and before an error.
+_WARN_AFTER, _FAIL_AFTER = 100, 1000
 _GLOBAL_STEP_REMEDY = (
     "Pass global_step=tf.compat.v1.train.get_global_step() to the optimizer's minimize."
 )
@@ -35,7 +36,16 @@ _REFRESH_SECONDS = 0.2
 
 
 class StepTracker(SessionRunHook):
-    """Knows the global step, the loss and the rows so far, and stops at the last step."""
+    """Keeps count of training, and asks it to stop at the last step.
+
+    Attributes:
+        step: The global step after the latest training step. On a cluster it counts all trainers.
+        runs: How often this process has run train_op in this call.
+        rows: How many rows those steps had, without filler.
+        last_step: The global step at which to stop, or None for no limit.
+        loss: The loss of the latest step.
+        train_op: The op for the loop to run: the user's, followed by Keras's updates.
+    """
 
     def __init__(self, model: ModelGraph, steps: int | None, max_steps: int | None) -> None:
         self.step = self.runs = self.rows = 0
@@ -55,7 +65,11 @@ class StepTracker(SessionRunHook):
         self._fetched = [step_after, model.spec.loss, self._meter.rows, self._meter.wait]
 
     def also_run(self, op: tf.Operation) -> None:
-        """Run one more op in each step, without the cost of one more fetch."""
+        """Run one more op in each step, without the cost of one more fetch.
+
+        The fetched vector gets one more element, a zero that waits for the op. Call this before
+        `begin`, which packs that vector.
+        """
         with tf.control_dependencies([op]):
             self._fetched.append(tf.zeros([], tf.float64))
 
@@ -92,6 +106,7 @@ class StepTracker(SessionRunHook):
         return self._request
 
     def after_run(self, run_context: SessionRunContext, run_values: SessionRunValues) -> None:
+        # Any further elements are the zeros of `also_run`.
         step, self.loss, rows, waited = run_values.results.tolist()[:4]
         self._finished = time.perf_counter()
         self.runs += 1
@@ -104,6 +119,7 @@ class StepTracker(SessionRunHook):
                 f"The global step has stayed at {self.step} for {_WARN_AFTER} runs of train_op, "
                 f"so a limit on steps may never be reached. {_GLOBAL_STEP_REMEDY}"
             )
+        # A global step that has moved once, or that something may yet move, gets only the warning.
         is_stuck = self._stalled_runs == self.runs == _FAIL_AFTER and not self._may_advance
         if is_stuck and self.last_step:
             raise InputError(
@@ -116,7 +132,11 @@ class StepTracker(SessionRunHook):
 
 
 def _may_advance(model: ModelGraph, train_op: tf.Operation) -> bool:
-    """Return whether the step may yet move: by a rare update in train_op, or by the chief."""
+    """Return whether a global step that has stood still so far may yet move.
+
+    It may if train_op holds an op that could write to it, as when gradients are applied only now
+    and then. On a worker it also may, since the chief can move it.
+    """
     users = ancestors([train_op]).intersection(model.global_step.op.outputs[0].consumers())
     writes = any(op.type not in ("ReadVariableOp", "Identity") for op in users)
     return writes or not model.config.is_chief
@@ -147,8 +167,12 @@ class ProgressBarHook(SessionRunHook):
 
     def _show(self) -> None:
         if self._bar is not None and self._tracker.step != self._shown_step:
-            run = self._tracker.summary()
-            speed = f", {run.rows / run.seconds:,.0f} rows/s" if run.rows and run.seconds else ""
+            summary = self._tracker.summary()
+            speed = (
+                f", {summary.rows / summary.seconds:,.0f} rows/s"
+                if summary.rows and summary.seconds
+                else ""
+            )
             self._bar.set_postfix_str(f"loss={self._tracker.loss:.4g}{speed}", refresh=False)
             self._bar.update(self._tracker.step - self._shown_step)
         self._shown_step = self._tracker.step
@@ -188,6 +212,7 @@ class SaveSummariesHook(SessionRunHook):
 
 
 def _tag(summary: tf.Tensor) -> str | None:
+    """Return the tag of a scalar summary, or None for another kind or a tag that may vary."""
     if summary.op.type != "ScalarSummary":
         return None
     tag = np.asarray(tf.get_static_value(summary.op.inputs[0]), object).ravel()[0]

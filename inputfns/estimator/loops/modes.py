@@ -1,4 +1,10 @@
-"""The loop of each mode (training, evaluation and prediction), and the session that it runs in."""
+"""The loop of each mode (training, evaluation and prediction), and the session that it runs in.
+
+Each loop takes a built `ModelGraph`, adds the ops and hooks that it needs, and opens one session
+for the whole call. The data has ended when a step raises `OutOfRangeError`, which `open_session`
+takes for a normal end. However a loop ends, its input is closed, so that no threads or files
+outlive the call.
+"""
 
 from __future__ import annotations
 
@@ -37,11 +43,15 @@ MonitoredSession: TypeAlias = tf.compat.v1.train.MonitoredSession
 EvalResult: TypeAlias = dict[str, Any]
 """Each metric's value as NumPy data, by its name."""
 
+# Hooks that write files. Only the chief runs them.
 _WRITING_HOOKS = tf.compat.v1.train.CheckpointSaverHook, tf.compat.v1.train.SummarySaverHook
 
 
 class DefaultSteps(int):
-    """A limit on an evaluation that holds only for an input whose length is not known."""
+    """A limit on an evaluation's batches that holds only if the input's length is not known.
+
+    It marks the default of `EvalSpec.steps`, so that `evaluate` can tell it from a user's number.
+    """
 
 
 def train(
@@ -52,7 +62,12 @@ def train(
     max_steps: int | None,
     cluster: ClusterHook | None = None,
 ) -> RunSummary:
-    """Run train_op `steps` more steps, up to step `max_steps`, or to the end of the data."""
+    """Run train_op for `steps` more steps, up to the global step `max_steps`, or to the data's end.
+
+    It returns a summary of what this process did. A hook may also end training. The order of the
+    hooks matters: the tracker is first because the others read its attributes, and the saver is
+    last so that any hook can raise before a step is saved. `cluster` is None in a lone process.
+    """
     spec, config = model.spec, model.config
     user_hooks = [*hooks, *spec.training_hooks]
     if config.is_chief:
@@ -127,6 +142,7 @@ def evaluate(
         final = tf.compat.v1.train.FinalOpsHook(values | {"global_step": model.global_step})
         batches = 0
         with open_session(model, [*hooks, *model.spec.evaluation_hooks, final]) as session:
+            # The input's length is known only now that the session is open.
             if isinstance(steps, DefaultSteps) and model.input.length is not None:
                 steps = None
             while batches != steps and not session.should_stop():
@@ -153,7 +169,11 @@ def predict(
     keys: Iterable[str] | None,
     single_examples: bool,
 ) -> Iterator[Nest]:
-    """Yield predictions. The caller's code between two of them runs outside the graph."""
+    """Yield the predictions named by `keys`, by example or else by batch.
+
+    The model's graph is the default graph only while a batch is computed. So the caller's code
+    between two predictions runs outside it, and stays eager if it was.
+    """
     batches = _batches(model, hooks, _selected(model.spec.predictions, keys))
     try:
         with model.scope():
@@ -170,15 +190,18 @@ def predict(
 def _batches(
     model: ModelGraph, hooks: Sequence[SessionRunHook], predictions: Predictions
 ) -> Generator[Nest, None, None]:
+    """Yield each batch of predictions without its filler rows, from a session that stays open."""
     step = with_layer_updates(tf.group(dense_parts(predictions)), training=False)
     fetches = [predictions, step, *([] if model.input.weights is None else [model.input.is_row()])]
     with open_session(model, [*hooks, *model.spec.prediction_hooks]) as session:
         while not session.should_stop():
+            # `is_row` is a list of one mask, or is empty if the input has no weights.
             batch, _, *is_row = session.run(fetches)
             yield _without_filler(batch, is_row[0]) if is_row and not is_row[0].all() else batch
 
 
 def _without_filler(batch: Nest, is_row: np.ndarray) -> Nest:
+    """Return the rows that `is_row` marks. A value without an entry for each row stays whole."""
     if isinstance(batch, dict):
         return {key: _without_filler(column, is_row) for key, column in batch.items()}
     return batch[is_row] if getattr(batch, "shape", ())[:1] == is_row.shape else batch
@@ -199,6 +222,7 @@ def _selected(predictions: Predictions, keys: Iterable[str] | None) -> Predictio
 
 
 def _examples(batch: Nest) -> Iterable[Nest]:
+    """Return a batch's rows: `{"a": [1, 2]}` gives `{"a": 1}` and then `{"a": 2}`."""
     columns = batch if isinstance(batch, dict) else {"predictions": batch}
     lengths = {
         len(column) if isinstance(column, np.ndarray) and column.ndim else None

@@ -1,8 +1,10 @@
 """A `MonitoredSession` that takes less time over a step like an earlier one.
 
-On a small model, working out a step's fetches and calling idle hooks takes longer than the step.
-So we ask the hooks ourselves. If they want no feeds and no options, and an earlier step had the
-same fetches, that step is repeated. Any other step is left to TensorFlow, with their answers.
+On a small model, working out a step's fetches and calling idle hooks takes longer than the step. So
+this session calls the hooks' `before_run` itself. If they want no feeds and no options, and an
+earlier step had the same fetches, a prepared `RepeatedStep` runs them. Any other step is left to
+TensorFlow, which gets the hooks' requests through a `_Relay` for each. Either way, a hook sees one
+`before_run` and one `after_run` for each step.
 """
 
 from __future__ import annotations
@@ -21,12 +23,13 @@ from inputfns.estimator.loops.repeated_step import RepeatedStep
 from inputfns.support.nests import Nest
 
 _GRAPH_ELEMENTS = tf.Tensor, tf.Operation, tf.Variable, tf.SparseTensor, tf.RaggedTensor
+# The most sets of fetches that get a prepared step. Further ones are left to TensorFlow.
 _MOST_KINDS_OF_STEP = 64
 _RunOptions, _RunMetadata = tf.compat.v1.RunOptions, tf.compat.v1.RunMetadata
 
 
 class QuickSession(tf.compat.v1.train.SingularMonitoredSession):
-    """It is not made again if it is lost, as that would restart the input."""
+    """A session that is not reopened if it is lost, as that would restart the input."""
 
     def __init__(
         self,
@@ -50,36 +53,47 @@ class QuickSession(tf.compat.v1.train.SingularMonitoredSession):
         return self._is_told_to_stop or super().should_stop()
 
     def run(self, fetches: Nest, feed_dict: Nest = None) -> Nest:
+        """Run one step with the hooks, and return the values of `fetches`.
+
+        The first step with a given set of fetches goes through TensorFlow, and is then prepared for
+        the next time.
+        """
         context = SessionRunContext(SessionRunArgs(fetches, feed_dict), self.raw_session())
-        wanted, fetching, is_plain = [fetches], [], not (feed_dict or self._needs_metadata)
+        all_fetches, fetching, is_plain = [fetches], [], not (feed_dict or self._needs_metadata)
         for relay in self._asked:
             relay.answer = None
             relay.request = request = relay.hook.before_run(context)
             if request is not None:
                 is_plain = is_plain and not request.feed_dict and not request.options
                 if request.fetches is not None:
-                    wanted.append(request.fetches)
+                    all_fetches.append(request.fetches)
                     fetching.append(relay)
-        key = _key(wanted) if is_plain else None
+        key = _key(all_fetches) if is_plain else None
         if step := self._steps.get(key):
             result = self._repeat(step, context, fetching)
         else:
-            kept = None if key is None else _copied(wanted)  # A hook may change its own.
+            # A hook may later change the list or dict that it asked for, so keep a copy.
+            fetches_copy = None if key is None else _copied(all_fetches)
             for relay in self._relays:
                 relay.context = context
             result = super().run(fetches, feed_dict)
-            if kept and len(self._steps) < _MOST_KINDS_OF_STEP:
-                self._steps[key] = RepeatedStep(context.session, kept)
+            if fetches_copy and len(self._steps) < _MOST_KINDS_OF_STEP:
+                self._steps[key] = RepeatedStep(context.session, fetches_copy)
         self._is_told_to_stop |= context.stop_requested
         return result
 
     def _repeat(
         self, step: RepeatedStep, context: SessionRunContext, fetching: Sequence[_Relay]
     ) -> Nest:
+        """Run a prepared step, call the hooks' `after_run`, and return the caller's own values.
+
+        The step gives the caller's values first, and then those of each relay in `fetching`.
+        """
         try:
             result, *answers = step()
         except tf.errors.OpError:
-            self._relays[0].coordinator.raise_requested_exception()  # a queue runner's
+            # If a queue runner has failed, its error is the cause of this one.
+            self._relays[0].coordinator.raise_requested_exception()
             raise
         for relay, answer in zip(fetching, answers, strict=True):
             relay.answer = answer
@@ -90,7 +104,11 @@ class QuickSession(tf.compat.v1.train.SingularMonitoredSession):
 
 
 class _Relay(SessionRunHook):
-    """Stands for a hook that has already been asked about the step."""
+    """Stands in for a hook whose `before_run` has already been called for this step.
+
+    When TensorFlow asks, it repeats the hook's `request`. All other calls go on to the hook. In a
+    prepared step, `answer` holds the values that the hook asked for.
+    """
 
     def __init__(self, hook: SessionRunHook) -> None:
         self.hook = hook
@@ -118,11 +136,16 @@ class _Relay(SessionRunHook):
 
 
 def _defines(hook: SessionRunHook, method: str) -> bool:
+    """Return whether the hook overrides this method, which does nothing in `SessionRunHook`."""
     return getattr(getattr(hook, method), "__func__", None) is not getattr(SessionRunHook, method)
 
 
 def _key(fetches: Nest) -> object:
-    """Return what equal fetches share, or None if they hold a container of another kind."""
+    """Return a hashable key that is equal for the same fetches in the same structure.
+
+    Tensors and ops count by their identity, and names by their text. The key is None if the fetches
+    hold anything else, such as a container that is not a plain list, tuple or dict.
+    """
     kind = type(fetches)
     if kind is list or kind is tuple or kind is dict:
         if not fetches:
@@ -135,6 +158,7 @@ def _key(fetches: Nest) -> object:
 
 
 def _copied(fetches: Nest) -> Nest:
+    """Return the same fetches in new lists, tuples and dicts."""
     if type(fetches) is dict:
         return {name: _copied(each) for name, each in fetches.items()}
     return type(fetches)(map(_copied, fetches)) if type(fetches) in (list, tuple) else fetches

@@ -1,4 +1,9 @@
-"""Runs the same fetches again and again, without looking them up each time."""
+"""Runs the same fetches again and again, without looking them up each time.
+
+`Session.run` flattens, checks and names its fetches on every call. `QuickSession` makes a
+`RepeatedStep` to do that once. Its values have the same structure as those of `Session.run`, and
+its errors name their op in the same way.
+"""
 
 from __future__ import annotations
 
@@ -11,15 +16,20 @@ from tensorflow.core.protobuf.config_pb2 import CallableOptions
 
 from inputfns.support.nests import Nest, flatten
 
+# How TensorFlow's error messages name the op that failed.
 _NODE = re.compile(r"\[\[\{\{node ([^}]+)\}\}")
 
 
 class RepeatedStep:
-    """It runs on the session's own threads, as any other step does, so its results are the same."""
+    """A prepared call of `session.run(fetches)`.
+
+    It runs on the session's own threads, as any other step does, so its results are the same.
+    """
 
     def __init__(self, session: tf.compat.v1.Session, fetches: Nest) -> None:
         self._graph = session.graph
-        self._fetches = fetches  # While they are kept, their ids stay theirs.
+        # QuickSession finds this step by the fetches' ids. Holding them keeps those from reuse.
+        self._fetches = fetches
         self._run = _callable(session, fetches)
 
     def __call__(self) -> Nest:
@@ -30,7 +40,11 @@ class RepeatedStep:
 
 
 def _callable(session: tf.compat.v1.Session, fetches: Nest) -> Callable[[], Nest]:
-    """Where it can, it uses a private call that spares TensorFlow looking up the fetches."""
+    """Return a function of no arguments that runs the fetches and returns their values.
+
+    Where it can, it uses a private method of the session that spares TensorFlow looking up the
+    fetches. That takes only dense tensors and ops, and gives a flat list of the tensors' values.
+    """
     prepare, leaves = getattr(session, "_make_callable_from_options", None), flatten(fetches)
     if prepare is None or not all(map(_is_plain, leaves)):
         return session.make_callable(fetches, accept_options=True)
@@ -46,7 +60,11 @@ def _is_plain(fetch: object) -> bool:
 
 
 def _packer(fetches: Nest, names: Sequence[str]) -> Callable[[Sequence[object]], Nest]:
-    """Return a function from the values of the named tensors to what `Session.run` gives."""
+    """Return a function from the values of the named tensors to what `Session.run` gives.
+
+    For the fetches `[train_op, {"loss": loss}]` and the names `["loss:0"]`, that function turns
+    `[0.5]` into `[None, {"loss": 0.5}]`.
+    """
     if isinstance(fetches, dict):
         entries = [(key, _packer(each, names)) for key, each in fetches.items()]
         return lambda values: {key: pack(values) for key, pack in entries}
@@ -59,7 +77,7 @@ def _packer(fetches: Nest, names: Sequence[str]) -> Callable[[Sequence[object]],
 
 
 def _with_op(error: tf.errors.OpError, graph: tf.Graph) -> tf.errors.OpError:
-    """Give the error its op, and so the place where that was made, as `Session.run` does."""
+    """Return the error with its op attached, as `Session.run` does, to show where that was made."""
     names = _NODE.findall(error.message)
     for op in graph.get_operations() if names else ():
         if op.name in names:

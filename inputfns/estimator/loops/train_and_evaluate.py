@@ -1,4 +1,10 @@
-"""Trains a model while evaluating and exporting its checkpoints."""
+"""Trains a model while evaluating and exporting its checkpoints.
+
+A lone process, or a cluster's "master", trains in one session. It evaluates from a listener after a
+save, so training waits meanwhile and its input is not restarted. In any other cluster the trainers
+only train, and the evaluator process follows the checkpoints in `model_dir`. In both cases the last
+checkpoint is evaluated, whatever the throttle says.
+"""
 
 from __future__ import annotations
 
@@ -37,7 +43,15 @@ _EvalFields = namedtuple(
 
 
 class TrainSpec(_TrainFields):
-    """The arguments that `train_and_evaluate` gives to `Estimator.train`."""
+    """The arguments that `train_and_evaluate` gives to `Estimator.train`.
+
+    Args:
+        input_fn: The training input.
+        max_steps: The global step at which to stop. By default, training goes on until the data
+            ends or a hook stops it.
+        hooks: `SessionRunHook`s to run during training.
+        saving_listeners: `CheckpointSaverListener`s, which are called around each save.
+    """
 
     __slots__ = ()
 
@@ -57,7 +71,11 @@ class EvalSpec(_EvalFields):
     """The arguments that `train_and_evaluate` gives to `Estimator.evaluate`, and when it does.
 
     Args:
-        steps: How many batches. By default all, if the input's length is known, and else 100.
+        input_fn: The input to evaluate on.
+        steps: How many batches. By default all, if the input's length is known, and else 100. None
+            reads until the input ends.
+        name: Tells this evaluation's folder from others.
+        hooks: `SessionRunHook`s to run during each evaluation.
         exporters: One `Exporter` or several, called after each evaluation.
         start_delay_secs: How long a cluster's evaluator waits at first. A lone process does not.
         throttle_secs: The least time from the start of one evaluation to the start of the next.
@@ -95,16 +113,17 @@ def train_and_evaluate(
 ) -> tuple[EvalResult, list[bytes | None]]:
     """Train, and evaluate and export after checkpoints: as often as allowed, and after the last.
 
-    Returns the last evaluation's metrics, and what each exporter returned for it. In a
-    TF_CONFIG cluster each process plays its role, and returns when that is done. Only an evaluator
-    or a master evaluates; the others return `({}, [])`.
-
-    A `WALSMatrixFactorization` is evaluated once, when it has been trained.
+    In a TF_CONFIG cluster each process plays its role, and returns when that is done. A
+    `WALSMatrixFactorization` is evaluated once, when it has been trained.
 
     Args:
         estimator: An `Estimator`, or a `WALSMatrixFactorization`.
         train_spec: The training input, and when to stop.
         eval_spec: The evaluation's input, its pace and its exporters.
+
+    Returns:
+        The last evaluation's metrics, and what each exporter returned for it. In a cluster only an
+            evaluator or a master evaluates, and the others return `({}, [])`.
 
     Raises:
         InputError: If the config saves no checkpoints.
@@ -159,6 +178,7 @@ def is_wals(estimator: object) -> bool:
 
 
 def _with_wals(model: Any, train_spec: TrainSpec, eval_spec: EvalSpec) -> EvalResult:
+    """Fit a WALS model, evaluate it once, and return its metrics."""
     if train_spec.hooks or train_spec.saving_listeners or eval_spec.hooks or eval_spec.exporters:
         raise InputError(
             "WALS runs in no session, so it takes no hooks, listeners or exporters.",
@@ -215,7 +235,11 @@ class _Evaluator(CheckpointSaverListener):
 
 
 class _MidTrainingHook(SessionRunHook):
-    """Tells the saves during training from those at its start and its end."""
+    """Tells the saves during training from those at its start and its end.
+
+    `_Evaluator.after_save` skips those two. The first has no new step in it, and
+    `train_and_evaluate` evaluates the last itself, as the final one.
+    """
 
     is_under_way = False
 
