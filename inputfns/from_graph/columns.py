@@ -1,4 +1,10 @@
-"""Turns a shard's columns into the arrays that placeholders take. It needs no TensorFlow."""
+"""Turns a shard's columns into the arrays that placeholders take. It needs no TensorFlow.
+
+It runs in whichever process holds the shard, which may be a Dask worker. The columns go through the
+same decoding as an input_fn's, so a null or an overflow raises, and the error names the shard. A
+list of arrays here has one for each placeholder, in the placeholders' order, and all have the same
+number of rows.
+"""
 
 from __future__ import annotations
 
@@ -23,6 +29,7 @@ Shard: TypeAlias = pd.DataFrame | Mapping[str, object]
 """A dict has an array, or a list of arrays, under "x" and under "y"."""
 
 _ROW_GROUP_ROWS = 1 << 16
+# For messages: the arguments that name each role's columns, and its placeholders.
 _ROLES = {"x": ("feature_cols", "inputs"), "y": ("label_cols", "labels")}
 
 
@@ -41,20 +48,25 @@ class Placeholder:
 def with_columns(
     placeholders: Sequence[Placeholder], **columns: Sequence[Hashable] | None
 ) -> list[Placeholder]:
-    """Return the placeholders of each role that is given, with that role's columns."""
+    """Return copies of the placeholders with their `column` and a unique `key` filled in.
+
+    The keywords are roles, and the placeholders of a role that is left out are dropped. With
+    `x=["a", "b"], y=["a"]`, the keys are "a", "b" and "a again". With `x=None`, as for shards that
+    are dicts, the inputs have no column and get the keys `x[0]`, `x[1]` and so on.
+    """
     result: list[Placeholder] = []
     for role, names in columns.items():
-        own = [each for each in placeholders if each.role == role]
-        names = [None] * len(own) if names is None else names
+        of_role = [each for each in placeholders if each.role == role]
+        names = [None] * len(of_role) if names is None else names
         names = [names] if isinstance(names, str | int) else list(names)
-        if len(names) != len(own):
+        if len(names) != len(of_role):
             argument, tensors = _ROLES[role]
             raise InputError(
-                f"{argument} names {len(names)} of the columns, but {tensors} has {len(own)}: "
-                f"{listed(each.name for each in own)}.",
+                f"{argument} names {len(names)} of the columns, but {tensors} has {len(of_role)}: "
+                f"{listed(each.name for each in of_role)}.",
                 "Name one column for each, in order.",
             )
-        for index, (placeholder, name) in enumerate(zip(own, names, strict=True)):
+        for index, (placeholder, name) in enumerate(zip(of_role, names, strict=True)):
             column = None if name is None else str(name)
             key = column or f"{role}[{index}]"
             while any(key == other.key for other in result):
@@ -99,6 +111,7 @@ def spool(
 
 
 def _columns(shard: Shard, name: str, placeholders: Sequence[Placeholder]) -> dict[str, object]:
+    """Return a shard's columns: a DataFrame's by name, and a dict's by their placeholders' keys."""
     if isinstance(shard, pd.DataFrame):
         if unnamed := [_ROLES[each.role][0] for each in placeholders if each.column is None]:
             raise InputError(f"{name} is a DataFrame, so pass {unnamed[0]} to name its columns.")
@@ -109,21 +122,27 @@ def _columns(shard: Shard, name: str, placeholders: Sequence[Placeholder]) -> di
         )
     columns: dict[str, object] = {}
     for role, (argument, tensors) in _ROLES.items():
-        own = [each for each in placeholders if each.role == role]
-        if any(each.column is not None for each in own):
+        of_role = [each for each in placeholders if each.role == role]
+        if any(each.column is not None for each in of_role):
             raise InputError(f"{name} is a dict, which has no columns.", f"Leave out {argument}.")
-        arrays = shard.get(role, ()) if own else ()
+        arrays = shard.get(role, ()) if of_role else ()
         arrays = arrays if isinstance(arrays, list | tuple) else [arrays]
-        if len(arrays) != len(own):
+        if len(arrays) != len(of_role):
             raise InputError(
                 f"{name} must have an array under {role!r} for each of the {tensors}: "
-                f"{len(own)}, not {len(arrays)}."
+                f"{len(of_role)}, not {len(arrays)}."
             )
-        columns |= {each.key: np.asarray(array) for each, array in zip(own, arrays, strict=True)}
+        columns |= {
+            each.key: np.asarray(array) for each, array in zip(of_role, arrays, strict=True)
+        }
     return columns
 
 
 def _decoded(batch: pa.RecordBatch, target: Placeholder, location: RowLocation) -> np.ndarray:
+    """Return the batch's one column as an array of the placeholder's type.
+
+    Lists become further dimensions, so they must have the same shape in every row.
+    """
     [column] = batch.schema.names
     try:
         fields = fields_of(batch.schema, {column: target.dtype}, {})
@@ -149,7 +168,11 @@ def _decoded(batch: pa.RecordBatch, target: Placeholder, location: RowLocation) 
 
 
 def _reshaped(values: np.ndarray, target: Placeholder, name: str) -> np.ndarray:
-    """Add or drop dimensions of 1 to fit the placeholder. No other change of shape is safe."""
+    """Return the values in the placeholder's shape, by adding or dropping dimensions of 1.
+
+    Values of the shape `[rows]` fit a placeholder of `[None, 1]`, and `[rows, 1, 3]` fits
+    `[None, 3]`. No other change of shape is safe, so `[rows, 6]` for `[None, 2, 3]` raises.
+    """
     have, want = values.shape[1:], target.row_shape
     if want is None or (
         len(have) == len(want) and all(b in (a, None) for a, b in zip(have, want, strict=True))
@@ -165,6 +188,7 @@ def _reshaped(values: np.ndarray, target: Placeholder, name: str) -> np.ndarray:
 
 
 def _to_arrow(values: np.ndarray) -> pa.Array:
+    """Return an Arrow array with an entry for each row. Further dimensions become nested lists."""
     array = pa.array(values.ravel())
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)

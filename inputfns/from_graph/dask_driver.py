@@ -1,4 +1,10 @@
-"""The driver's side of a fit on a Dask cluster. It sees weights and counts, and never a row."""
+"""The driver's side of a fit on a Dask cluster. It sees weights and counts, and never a row.
+
+A fit calls `distribute`, `train` and `close`, in that order. The driver reaches a trainer only
+through tasks that are pinned to its Dask worker, and polls it for the messages that
+`trainer_main.py` lists. All trainers hold the same weights, so only the first sends them. The
+driver alone writes to `model_dir`, so the machines need no shared files.
+"""
 
 from __future__ import annotations
 
@@ -33,13 +39,17 @@ from inputfns.pipeline.order.windows import Slices
 from inputfns.shards.persisting import ShardPlan
 from inputfns.support.progress import progress_bar
 
-_CHECK_SECONDS = 0.5
-_STALL_TIMEOUT = 600
+_CHECK_SECONDS = 0.5  # How often a wait for tasks checks that the workers are still there.
+_STALL_TIMEOUT = 600  # The longest wait for a first worker, or for any trainer's message.
 _GRACE_SECONDS = 5  # How long the other trainers have to report, once one has failed.
 
 
 class DaskTrainers:
-    """A trainer on each worker that gets rows, until `close`."""
+    """A trainer on each worker that gets rows, until `close`.
+
+    It uses at most `most` workers. `distribute` may drop some again if there are few rows, but
+    `close` ends the trainers of them all.
+    """
 
     def __init__(self, client: Client, most: int) -> None:
         self._client, self._fit_id = client, uuid.uuid4().hex
@@ -68,13 +78,17 @@ class DaskTrainers:
         for rank, worker in enumerate(self._workers):
             share = plan.share(rank, epoch=0)
             for number, start, stop in all_rows.between(share.start, share.stop):
-                part = client.submit(rows_between, arrays[number], start, stop)
-                stored.append(self._call(worker, TrainerProcess.store, part, number, placeholders))
+                rows = client.submit(rows_between, arrays[number], start, stop)
+                stored.append(self._call(worker, TrainerProcess.store, rows, number, placeholders))
         self._gather(stored)
         return plan
 
     def train(self, job: Job, config: RunConfig, validate: Callable[[int], None]) -> RunSummary:
-        """Run the job, and write the first trainer's weights and summaries to `model_dir`."""
+        """Run the job, and write the first trainer's weights and summaries to `model_dir`.
+
+        `validate` is called with the global step after each epoch's checkpoint. Once a trainer has
+        failed, the others get a few seconds to report, so that the error can name the real cause.
+        """
         if latest_checkpoint(config.model_dir) is None:
             save_weights(job.step.graph.initial_weights(job.weights), 0, config)
         self._start(job)
@@ -112,12 +126,12 @@ class DaskTrainers:
                 self._check_workers()
                 raise _cause(failures)
             bar.update(steps - bar.n)
-        runs = done.values()
+        summaries = done.values()
         summary = RunSummary(
             steps,
-            sum(run.rows or 0 for run in runs),
-            max(run.seconds for run in runs),
-            max(run.input_wait for run in runs),
+            sum(part.rows or 0 for part in summaries),
+            max(part.seconds for part in summaries),
+            max(part.input_wait for part in summaries),
             job.plan.rows,
         )
         print(summary, file=sys.stderr)
@@ -130,12 +144,16 @@ class DaskTrainers:
                 self._client.run(close_trainer, self._fit_id, workers=alive, on_error="ignore")
 
     def _start(self, job: Job) -> None:
+        """Send each trainer the job, the addresses of all the trainers, and its own rank."""
         addresses = [self._addresses[worker] for worker in self._workers]
         [sent] = self._client.scatter([pickle.dumps(job)], hash=False)
         ranks = enumerate(self._workers)
-        self._gather([self._call(w, TrainerProcess.train, sent, addresses, at) for at, w in ranks])
+        self._gather(
+            [self._call(w, TrainerProcess.train, sent, addresses, rank) for rank, w in ranks]
+        )
 
     def _call(self, worker: str, method: Callable[..., object], *args: object) -> Future:
+        """Return the future of a `TrainerProcess` method, called on this worker's trainer."""
         return self._submit(worker, call_trainer, method, *args)
 
     def _submit(self, worker: str, task: Callable[..., object], *args: object) -> Future:
@@ -172,7 +190,12 @@ def _write(files: dict[str, bytes], folder: str) -> None:
 
 
 def _cause(failures: dict[str, tuple[str, object]]) -> Exception:
-    """One trainer's failure makes the others fail or crash, and the first is hard to tell."""
+    """Return the error that best explains the failures, which are `(kind, detail)` by worker.
+
+    One trainer's failure makes the others fail or crash, and it is hard to tell which came first.
+    An exception of this package is preferred. Otherwise all the reports are joined, with those of
+    crashed trainers last.
+    """
     if errors := [value for _, value in failures.values() if isinstance(value, Exception)]:
         # All trainers see a loss diverge, but only the one with the bad batch can name it.
         return max(errors, key=lambda error: getattr(error, "cause", "") == "input")

@@ -1,6 +1,9 @@
 """What a Dask worker does for a fit: it keeps the rows, and runs the trainer as its child.
 
-A `tf.distribute.Server` stops only with its process, hence the child. It ends when its pipe closes.
+The trainer is a child process because a `tf.distribute.Server` stops only with its process. The
+child ends when its pipe closes, so it cannot outlive the worker. The driver calls the functions
+here on the worker, and they find their `TrainerProcess` by the id of the fit. This module does not
+import TensorFlow.
 """
 
 from __future__ import annotations
@@ -25,7 +28,7 @@ from inputfns.support.spill import scratch_folder
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.2
-_LOG_TAIL = 2000
+_LOG_TAIL = 2000  # How many characters of a dead trainer's output go into the error.
 _processes: dict[str, TrainerProcess] = {}  # By the id of their fit.
 
 
@@ -57,11 +60,16 @@ class TrainerProcess:
         spool(arrays, number, placeholders, self._rows)
 
     def train(self, job: bytes, addresses: list[str], rank: int) -> None:
+        """Send the child its pickled job, which starts training. This does not wait for it."""
         with contextlib.suppress(OSError):  # `poll` tells how the trainer ended.
             self._pipe.send((job, addresses, rank))
 
     def poll(self) -> bytes:
-        """Return the trainer's next message, still pickled, since it may need TensorFlow."""
+        """Return the trainer's next message, still pickled, since it may need TensorFlow.
+
+        A message is `(kind, value)`. Besides the trainer's own kinds, there is "quiet" if none came
+        in time, and "died" if the child has gone.
+        """
         with contextlib.suppress(OSError):
             self._pipe.send(None)  # The driver is still there.
         try:

@@ -1,4 +1,10 @@
-"""The estimator that `Estimator.from_graph` returns."""
+"""The estimator that `Estimator.from_graph` returns.
+
+It runs in the driver, and keeps no session. The weights come from the latest checkpoint in
+`model_dir`, or else from the user's session and the initializers. `fit` hands a `Job` to a
+`LocalTrainer` or to `DaskTrainers`. `evaluate` and `predict` make one task for each shard, which
+runs wherever that shard is.
+"""
 
 from __future__ import annotations
 
@@ -81,13 +87,22 @@ class GraphEstimator(ModelDirMixin):
 
         Args:
             data: `Shards`, a DataFrame or a list of them. A shard may be a dict of "x" and "y".
-            epochs: Passes over the rows, each in a new order.
+            epochs: How often to train on all the rows, each time in a new order.
             batch_size: Rows in a step, over all workers together. It is rounded up to a multiple of
                 their number.
             feature_cols: A column for each of `inputs`.
             label_cols: A column for each of `labels`.
             validation_data: Evaluated after each epoch, for `history` and TensorBoard.
             feed_dict: For each other placeholder: (its value in training, its value otherwise).
+
+        Returns:
+            This estimator.
+
+        Raises:
+            InputError: If there is no optimizer, or the data does not fit the placeholders.
+            DivergenceError: If the loss or a weight stops being finite.
+            RuntimeError: If a Dask worker dies or its trainer fails.
+            TimeoutError: If the trainers on a cluster take no step in ten minutes.
         """
         if self._builder is None:
             raise InputError("fit needs a loss and an optimizer.", "Pass them to from_graph.")
@@ -139,7 +154,17 @@ class GraphEstimator(ModelDirMixin):
     ) -> dict[str, float]:
         """Return the `loss` and the metrics, as means over all rows.
 
-        `feed_dict` has one value for each placeholder; by default the second one given to `fit`.
+        Args:
+            data: `Shards`, a DataFrame or a list of them. A shard may be a dict of "x" and "y".
+            batch_size: The most rows of a shard that are computed at a time.
+            feature_cols: A column for each of `inputs`.
+            label_cols: A column for each of `labels`.
+            feed_dict: One value for each other placeholder. By default, the second of the two
+                values that `fit` was given.
+
+        Raises:
+            InputError: If there is no loss or metric, or the data is empty or does not fit the
+                placeholders.
         """
         if not self._user_graph.scores:
             raise InputError("evaluate needs a loss or metrics.", "Pass them to from_graph.")
@@ -154,7 +179,21 @@ class GraphEstimator(ModelDirMixin):
         *,
         feed_dict: FeedDict | None = None,
     ) -> Shards:
-        """Return lazy shards with one more column, `prediction`. The weights are read now."""
+        """Return the same rows as lazy shards, with one more column, `prediction`.
+
+        The weights are read now, so later training does not change the result. With several
+        outputs, a DataFrame's column holds tuples.
+
+        Args:
+            data: `Shards`, a DataFrame or a list of them. A shard may be a dict with an "x".
+            batch_size: The most rows of a shard that are computed at a time.
+            feature_cols: A column for each of `inputs`.
+            feed_dict: One value for each other placeholder. By default, the second of the two
+                values that `fit` was given.
+
+        Raises:
+            InputError: If there are no `outputs`, or a placeholder that they need is not fed.
+        """
         if not self._user_graph.outputs:
             raise InputError("predict needs outputs.", "Pass them to from_graph.")
         placeholders = with_columns(self._user_graph.placeholders, x=feature_cols)
@@ -165,6 +204,7 @@ class GraphEstimator(ModelDirMixin):
     def _scores(
         self, shards: ShardPlan, inputs: list[Placeholder], batch_size: int, feeds: FeedDict | None
     ) -> dict[str, float]:
+        """Return the loss and each metric as a mean over all the shards' rows, by name."""
         scores = self._user_graph.scores
         tasks = self._tasks(evaluate_shard, shards, scores.values(), inputs, batch_size, feeds)
         rows, *sums = map(sum, zip(*shards.compute(tasks), strict=True))
@@ -193,6 +233,10 @@ class GraphEstimator(ModelDirMixin):
         return [task(function, part, shared, name=name) for part, name in named]
 
     def _weights(self, warn: bool) -> Weights:
+        """Return the latest checkpoint's weights, or else the session's and the initializers'.
+
+        With `warn`, it warns if there is neither a checkpoint nor a weight from the user's session.
+        """
         if checkpoint := self.latest_checkpoint():
             weights = read_weights(checkpoint)
             self._user_graph.check_weights(weights, checkpoint)
@@ -221,6 +265,7 @@ class LocalTrainer:
         return planned(sum(shards.compute(tasks)), batch_size, epochs, workers=1)
 
     def train(self, job: Job, config: RunConfig, validate: Callable[[int], None]) -> RunSummary:
+        """Run the job on this thread. After each epoch it saves, and then calls `validate`."""
         config = config.replace(
             save_checkpoints_steps=job.plan.steps_per_epoch, checkpoint_save_graph_def=False
         )
@@ -237,6 +282,7 @@ def _spool_shard(
 
 
 def _shards_of(data: Data, argument: str) -> ShardPlan:
+    """Return the plan of the data's shards. A DataFrame is cut into one for each Dask worker."""
     if isinstance(data, pd.DataFrame):
         client = active_client()
         data = Shards.from_pandas(data, (client and len(client.nthreads())) or None)

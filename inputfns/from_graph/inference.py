@@ -1,4 +1,8 @@
-"""Evaluates and predicts on one shard, in whichever process holds it."""
+"""Evaluates and predicts on one shard, in whichever process holds it.
+
+Each task loads its own copy of the graph and the weights, and feeds it the shard's rows in order.
+Tasks share no state, so they can run on any thread or Dask worker. A batch never spans two shards.
+"""
 
 from __future__ import annotations
 
@@ -33,15 +37,19 @@ class Inference:
         names, results = [each.name for each in self.placeholders], []
         with self.graph.session(self.weights) as session:
             session.run(tf.compat.v1.train.Scaffold.default_local_init_op())
-            for at in range(0, len(arrays[0]), self.batch_size):
-                batch = [each[at : at + self.batch_size] for each in arrays]
+            for start in range(0, len(arrays[0]), self.batch_size):
+                batch = [each[start : start + self.batch_size] for each in arrays]
                 feed_dict = dict(zip(names, batch, strict=True)) | self.feed_dict
                 results.append((len(batch[0]), session.run(self.fetches, feed_dict)))
         return results
 
 
 def evaluate_shard(shard: Shard, inference: Inference, name: str) -> np.ndarray:
-    """Return the shard's row count, then the sum over its rows of each mean that is fetched."""
+    """Return the shard's row count, then the sum over its rows of each mean that is fetched.
+
+    Batches of 4 and 2 rows with the mean losses 1.0 and 4.0 give `[6, 12.0]`. The driver adds these
+    up over the shards, and divides by the rows.
+    """
     sums = np.zeros(1 + len(inference.fetches))
     for rows, means in inference.batches(shard, name):
         sums += rows * np.array([1, *map(float, means)])
@@ -49,7 +57,11 @@ def evaluate_shard(shard: Shard, inference: Inference, name: str) -> np.ndarray:
 
 
 def predict_shard(shard: Shard, inference: Inference, name: str) -> Shard:
-    """Return a copy of the shard, with its predictions."""
+    """Return a copy of the shard, with its predictions.
+
+    A dict gets an array, or a list of arrays for several outputs. A DataFrame gets one column. Its
+    cells are scalars or arrays for one output, and tuples for several.
+    """
     if isinstance(shard, pd.DataFrame | Mapping) and PREDICTION in shard:
         raise InputError(f"{name} already has a {PREDICTION!r}.", "Rename or drop it.")
     batches = inference.batches(shard, name)
@@ -61,8 +73,8 @@ def predict_shard(shard: Shard, inference: Inference, name: str) -> Shard:
                     "Give outputs that have one value for each row.",
                 )
     outputs = [
-        np.concatenate([values[at] for _, values in batches] or [np.empty(0)])
-        for at in range(len(inference.fetches))
+        np.concatenate([values[index] for _, values in batches] or [np.empty(0)])
+        for index in range(len(inference.fetches))
     ]
     if isinstance(shard, Mapping):
         return {**shard, PREDICTION: outputs[0] if len(outputs) == 1 else outputs}

@@ -1,4 +1,9 @@
-"""A graph and its weights as plain data, which any process can load around its own input."""
+"""A graph and its weights as plain data, which any process can load around its own input.
+
+Everything is known by name, since a tensor or a variable belongs to one graph. A `GraphDef` holds
+only ops, so the variables and the collections that training needs travel beside it. Weights are
+NumPy arrays, and are loaded through placeholders so that they do not become a part of the graph.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +29,14 @@ Weights = dict[str, np.ndarray]
 
 @dataclasses.dataclass(frozen=True)
 class SerializedGraph:
+    """A graph that can be pickled.
+
+    Attributes:
+        graph_def: Its ops, as a serialized `GraphDef`.
+        variables: What it takes to rebuild each variable around its ops, by a name such as "w:0".
+        collections: The names of the members of each collection that is kept.
+    """
+
     graph_def: bytes
     variables: dict[str, VariableDef]
     collections: dict[str, list[str]]
@@ -37,7 +50,11 @@ class SerializedGraph:
         return cls(graph.as_graph_def().SerializeToString(), variables, names)
 
     def build(self, inputs: Mapping[str, tf.Tensor] | None = None) -> dict[str, tf.Variable]:
-        """Add the ops to the default graph, reading `inputs` for the tensors of those names."""
+        """Add the ops to the default graph, and return the copies of the variables by name.
+
+        `inputs` replaces tensors by name. With `{"x:0": batch}`, the ops that read the placeholder
+        "x" read `batch` instead.
+        """
         graph = tf.compat.v1.get_default_graph()
         graph_def = tf.compat.v1.GraphDef.FromString(self.graph_def)
         tf.graph_util.import_graph_def(graph_def, dict(inputs or {}), name="")
@@ -96,7 +113,11 @@ def read_weights(checkpoint: str) -> Weights:
 
 
 def save_weights(weights: Weights, step: int, config: RunConfig) -> None:
-    """Add a checkpoint to `model_dir`, as training in this process would."""
+    """Add a checkpoint to `model_dir`, as training in this process would.
+
+    The driver has only the arrays. So this makes a throwaway graph with a variable for each, and
+    saves those under the arrays' names.
+    """
     with tf.Graph().as_default(), without_saver_notices():
         variables = {}
         for name, value in weights.items():

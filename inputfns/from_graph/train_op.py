@@ -2,6 +2,11 @@
 
 The optimizer's variables go in the copy, so that they have the same names however many estimators
 were made from the graph.
+
+The gradients are built once, in the user's graph. Each fit then copies that graph and adds the
+rest: averaging over the trainers, clipping, the optimizer's update and the constraints. Every
+trainer starts from the same weights and applies the same averaged gradients, so all stay equal
+without ever exchanging weights.
 """
 
 from __future__ import annotations
@@ -29,7 +34,9 @@ from inputfns.tensors.graph_utils import ancestors, dense_parts
 Gradient: TypeAlias = "tf.Tensor | tf.IndexedSlices"
 ClipValue: TypeAlias = float | tuple[float, float]
 
-_KEYS_PER_OP = 64  # A key is bound to one shape, and a gather has a shape for each power of two.
+# The instance keys that each collective op gets. TensorFlow binds a key to one shape, and a gather
+# of sparse gradients needs a shape for each power of two.
+_KEYS_PER_OP = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,11 +90,16 @@ class TrainOpBuilder:
         """What a step runs of the user's graph. The optimizer may add a decaying learning rate."""
 
     def step(self, original: SerializedGraph, trainers: int) -> TrainingStep:
-        """Return the step that each of so many trainers takes."""
+        """Return a copy of the graph with the training step that each of `trainers` takes.
+
+        The step first runs the loss, the gradients and the updates. With several trainers it
+        averages them. Then it clips and applies the gradients, and last the constraints.
+        """
         with tf.Graph().as_default() as graph:
             variables = original.build()
 
             def copied(value: Any) -> Any:
+                """Return a tensor's, op's or variable's twin in the copy, and all else as it is."""
                 if isinstance(value, tf.IndexedSlices):
                     parts = value.values, value.indices, value.dense_shape
                     return tf.IndexedSlices(*map(copied, parts))
@@ -97,7 +109,10 @@ class TrainOpBuilder:
                 return graph.as_graph_element(value.name) if in_graph else value
 
             def reuse(create: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
-                """The graph has the optimizer's variables already if the user called minimize."""
+                """Return the optimizer's variable of this name, creating it only if it is new.
+
+                The graph has those variables already if the user called `minimize`.
+                """
                 name = str(arguments["name"]).rstrip("/")
                 made = [each for each in self._slot_names if each.endswith(f"/{name}:0")]
                 found = variables.get(f"{name}:0", variables[made[0]] if len(made) == 1 else None)
@@ -106,6 +121,7 @@ class TrainOpBuilder:
             global_step = copied(tf.compat.v1.train.get_global_step(self._loss.graph))
             if global_step is None:
                 global_step = tf.compat.v1.train.create_global_step()
+            # The optimizer may hold tensors of the user's graph, such as its learning rate.
             optimizer = copy.copy(self._optimizer)
             vars(optimizer).update({key: copied(each) for key, each in vars(optimizer).items()})
             loss, before = copied(self._loss), [copied(self._updates)]
@@ -121,17 +137,18 @@ class TrainOpBuilder:
                 applied = optimizer.apply_gradients(pairs, global_step)
             with tf.control_dependencies([applied]):
                 constraints = (self._constraints.get(v.name, v.constraint) for _, v in self._pairs)
-                limits = [
+                constrained = [
                     variable.assign(constraint(variable.read_value()))
                     for variable, constraint in zip(trained, constraints, strict=True)
                     if constraint is not None
                 ]
-                train_op = tf.group(applied, limits)
+                train_op = tf.group(applied, constrained)
         return TrainingStep(
             SerializedGraph.of(graph), train_op.name, loss.name, global_step.name, rows.name
         )
 
     def _clipped(self, gradients: list[Gradient]) -> list[Gradient]:
+        """Return the gradients, each clipped by its own norm and then by value, where asked for."""
         if self._norm is not None or self._bounds is not None:
             gradients = [_deduplicated(each) for each in gradients]
         if self._norm is not None:
@@ -144,7 +161,11 @@ class TrainOpBuilder:
 def _averaged(
     all_reduce: AllReduce, loss: tf.Tensor, gradients: list[Gradient], updates: list[tf.Operation]
 ) -> tuple[tf.Tensor, list[Gradient], list[tf.Operation]]:
-    """Average the loss, the gradients and what the updates wrote, so the trainers stay equal."""
+    """Return the mean loss, the mean gradients, and the ops that must run before they are applied.
+
+    Those ops are the `updates`, and writes that set each variable that they changed, such as a
+    moving average, to its mean over the trainers. That keeps the trainers equal.
+    """
     moving = written(tf.compat.v1.global_variables(), ancestors(updates))
     # The all-reduce waits too: a trainer whose own step fails must report that, not an abort.
     with tf.control_dependencies(updates):
@@ -155,11 +176,15 @@ def _averaged(
 
 
 def _deduplicated(gradient: Gradient) -> Gradient:
-    """Sum the slices of an id that a batch holds twice, since a clip applies to their sum."""
+    """Return the gradient with the slices of each repeated id summed into one.
+
+    A batch may hold an id twice, and a clip must apply to the sum of its slices. The ids
+    `[7, 2, 7]` with the values `[1, 5, 3]` become the ids `[7, 2]` with the values `[4, 5]`.
+    """
     if not isinstance(gradient, tf.IndexedSlices):
         return gradient
-    ids, places = tf.unique(gradient.indices)
-    values = tf.math.unsorted_segment_sum(gradient.values, places, tf.size(ids))
+    ids, positions = tf.unique(gradient.indices)
+    values = tf.math.unsorted_segment_sum(gradient.values, positions, tf.size(ids))
     return tf.IndexedSlices(values, ids, gradient.dense_shape)
 
 
@@ -179,14 +204,25 @@ def _bounds(clip_value: ClipValue) -> tuple[float, float]:
 
 
 class AllReduce:
-    """Averages over the trainers, weighing each by `rows`, the real rows in its batch."""
+    """Averages over the trainers, weighing each by `rows`, the real rows in its batch.
+
+    A trainer with 3 rows and the value 1.0, and one with 1 row and the value 5.0, both get (3 * 1.0
+    + 1 * 5.0) / 4 = 2.0. That is the mean over the whole global batch.
+
+    Collective ops find their peers by key. All trainers load the same graph, so their keys agree.
+    """
 
     def __init__(self, trainers: int, rows: tf.Tensor) -> None:
         self._trainers, self._rows = trainers, rows
         self._key = 0
 
     def mean(self, values: Sequence[Gradient]) -> list[Gradient]:
-        """Return the mean of each value. `IndexedSlices` stay sparse: only their rows travel."""
+        """Return the mean of each value. `IndexedSlices` stay sparse: only their rows travel.
+
+        Dense values are weighted and summed. Sparse ones are weighted and concatenated, which
+        amounts to a sum, since slices with the same index add up. Both are then divided by the
+        total of the rows, which travels with the dense values.
+        """
         sparse = [each for each in values if isinstance(each, tf.IndexedSlices)]
         dense = [each for each in values if not isinstance(each, tf.IndexedSlices)]
         weighted = [self._rows, *map(self._weighted, dense)]
@@ -201,10 +237,13 @@ class AllReduce:
         return [next(slices if isinstance(each, tf.IndexedSlices) else means) for each in values]
 
     def _weighted(self, value: tf.Tensor) -> tf.Tensor:
+        """Return the value times this trainer's rows. With no rows that is 0, even for a NaN."""
         return tf.math.multiply_no_nan(value, tf.cast(self._rows, value.dtype))
 
     def _summed(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        # Sessions agree on the id of a step only if it holds a collective op of this first version.
+        """Return each tensor's sum over the trainers. They have one type, and travel as one."""
+        # This is not CollectiveReduceV2, because the trainers' sessions agree on the id of a step
+        # only if it holds a collective op of the first version.
         total = tf.raw_ops.CollectiveReduce(
             input=_flat(tensors), merge_op="Add", final_op="Id", subdiv_offsets=[0], **self._group()
         )
@@ -212,27 +251,37 @@ class AllReduce:
         return [tf.reshape(part, tf.shape(like)) for part, like in zip(parts, tensors, strict=True)]
 
     def _concatenated(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        """Concatenate each tensor with the other trainers', whose lengths may differ."""
-        own = tf.stack([tf.size(each) for each in tensors])
-        sizes = self._gathered(own[None], 0)  # [trainer, tensor]
-        used = tf.reduce_sum(sizes, axis=1, keepdims=True)
+        """Return each tensor concatenated with the other trainers', whose lengths may differ.
+
+        A gather needs the same shape from every trainer. So they first exchange their sizes. Then
+        each flattens its tensors into one message, and pads that to the smallest power of two that
+        holds the longest message. Powers of two keep the shapes, and so the keys, few.
+
+        Say that two trainers have two tensors each, of the sizes `[2, 1]` and `[4, 2]`. Both pad to
+        8. The 16 gathered values are split into the lengths `[2, 1, 5, 4, 2, 2]`, where every third
+        part is padding. The results have 2 + 4 and 1 + 2 values.
+        """
+        own_sizes = tf.stack([tf.size(each) for each in tensors])
+        sizes = self._gathered(own_sizes[None], 0)  # [trainer, tensor]
+        message_sizes = tf.reduce_sum(sizes, axis=1, keepdims=True)  # [trainer, 1]
         powers = tf.constant([1 << power for power in range(31)])
-        power = tf.reduce_sum(tf.cast(powers < tf.reduce_max(used), tf.int32))
+        power = tf.reduce_sum(tf.cast(powers < tf.reduce_max(message_sizes), tf.int32))
         capacity = powers[power]
-        padded = tf.pad(_flat(tensors), [[0, capacity - tf.reduce_sum(own)]])
+        padded = tf.pad(_flat(tensors), [[0, capacity - tf.reduce_sum(own_sizes)]])
         gathered = self._gathered(padded, power)
-        lengths = tf.reshape(tf.concat([sizes, capacity - used], axis=1), [-1])
+        lengths = tf.reshape(tf.concat([sizes, capacity - message_sizes], axis=1), [-1])
         stride = len(tensors) + 1
-        pieces = tf.split(gathered, lengths, num=self._trainers * stride)
+        parts = tf.split(gathered, lengths, num=self._trainers * stride)
         return [
-            tf.reshape(tf.concat(pieces[at::stride], 0), tf.concat([[-1], tf.shape(like)[1:]], 0))
-            for at, like in enumerate(tensors)
+            tf.reshape(tf.concat(parts[index::stride], 0), tf.concat([[-1], tf.shape(like)[1:]], 0))
+            for index, like in enumerate(tensors)
         ]
 
     def _gathered(self, tensor: tf.Tensor, offset: int | tf.Tensor) -> tf.Tensor:
         return tf.raw_ops.CollectiveGatherV2(input=tensor, ordering_token=[], **self._group(offset))
 
     def _group(self, offset: int | tf.Tensor = 0) -> dict[str, object]:
+        """Return the arguments of one more collective op. `offset` picks one of that op's keys."""
         self._key += _KEYS_PER_OP
         return {"group_size": self._trainers, "group_key": 1, "instance_key": self._key + offset}
 
@@ -242,7 +291,10 @@ def _flat(tensors: list[tf.Tensor]) -> tf.Tensor:
 
 
 def _by_dtype(send: Callable[..., list[tf.Tensor]], tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Send the tensors of each type in one message, since a message costs more than its bytes."""
+    """Call `send` once for the tensors of each type, and return the results in the first order.
+
+    Tensors travel together because a message costs more than its bytes.
+    """
     dtypes = dict.fromkeys(each.dtype for each in tensors)
     sent = {dtype: iter(send([t for t in tensors if t.dtype == dtype])) for dtype in dtypes}
     return [next(sent[each.dtype]) for each in tensors]

@@ -1,4 +1,16 @@
-"""The program of a trainer's process. It pipes (kind, value) messages to its Dask worker."""
+"""The program of a trainer's process. It pipes (kind, value) messages to its Dask worker.
+
+`dask_worker.py` starts it with a pipe and a scratch folder. It receives its job, starts a
+TensorFlow server for the collective ops, and trains on the rows in that folder. It sends:
+
+- "steps", with the number of steps so far.
+- "epoch", with the global step and the weights, and "events", with the event files by name. Only
+  the trainer of rank 0 sends these two.
+- "done", with its `RunSummary`, or "failed", with an error or the text of a traceback.
+
+Afterwards the process stays until it is killed or abandoned, since other trainers may still need
+its server.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +63,7 @@ def _train(pipe: Connection, folder: str, job: Job, addresses: list[str], rank: 
         keep_checkpoint_max=1,
         checkpoint_save_graph_def=False,
     )
-    # Without TF_CONFIG, this is where every session opens.
+    # Without TF_CONFIG every session opens on `evaluation_master`, even one that trains.
     config = with_attributes(config, evaluation_master=server.target)
 
     def send_events() -> None:
@@ -70,6 +82,10 @@ def _train(pipe: Connection, folder: str, job: Job, addresses: list[str], rank: 
 
 
 def _exit_when_abandoned(pipe: Connection, folder: str) -> None:
+    """Delete the folder and end the process, once the pipe closes or the driver falls silent.
+
+    This runs on a thread of its own. Each of the driver's polls arrives here as a sign of life.
+    """
     with contextlib.suppress(EOFError, OSError):
         while pipe.poll(_DRIVER_TIMEOUT):
             pipe.recv()
@@ -78,6 +94,7 @@ def _exit_when_abandoned(pipe: Connection, folder: str) -> None:
 
 
 def main(descriptor: str, folder: str) -> None:
+    """Run the job that arrives on the pipe with this file descriptor, and report how it ended."""
     pipe = Connection(int(descriptor))
     job, addresses, rank = pipe.recv()
     watchdog = start_thread("watchdog", _exit_when_abandoned, pipe, folder)

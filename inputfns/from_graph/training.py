@@ -44,6 +44,7 @@ class Job:
 
     @property
     def first_step(self) -> int:
+        """The global step at which this fit begins."""
         return int(self.weights.get(self.step.global_step.removesuffix(":0"), 0))
 
 
@@ -67,7 +68,11 @@ def fit(
     hooks: Sequence[tf.compat.v1.train.SessionRunHook],
     after_epoch: EpochCallback | None,
 ) -> RunSummary:
-    """Train on the Parquet files in `folder`, as the trainer of this rank."""
+    """Train on the Parquet files in `folder`, as the trainer of this rank.
+
+    It builds a graph in which the batches take the place of the user's placeholders, and returns
+    the summary of this trainer's steps. The weights come from the job, and not from a checkpoint.
+    """
     with tf.Graph().as_default() as graph:
         with tf.name_scope("inputfns_feed"):
             model_input = ModelInput(_batches(job, rank, folder))
@@ -92,6 +97,8 @@ def fit(
 
 
 class _EpochListener(tf.compat.v1.train.CheckpointSaverListener):
+    """Calls `report` after each epoch's checkpoint, but not after the save as training starts."""
+
     def __init__(self, first_step: int, report: EpochCallback) -> None:
         self._first_step, self._report = first_step, report
 
@@ -101,6 +108,12 @@ class _EpochListener(tf.compat.v1.train.CheckpointSaverListener):
 
 
 def _batches(job: Job, rank: int, folder: str) -> tf.data.Dataset:
+    """Return this trainer's batches for all the epochs of the fit.
+
+    The folder holds only its own share. The input is told how many rows the others have, so that it
+    plans the same number of steps as they do. The seed differs for each trainer, and for each fit
+    that goes on from a later step.
+    """
     plan, labels = job.plan, [each.key for each in job.placeholders if each.role == "y"]
     own_rows = parquet_input_fn(
         sorted(tf.io.gfile.join(folder, name) for name in tf.io.gfile.listdir(folder)),

@@ -1,4 +1,8 @@
-"""Checks the arguments of `from_graph`, and what each call needs of their graph."""
+"""Checks the arguments of `from_graph`, and what each call needs of their graph.
+
+The checks run in the driver, before any row is read. So a placeholder that nothing feeds raises
+here with a remedy, and not inside a trainer's process.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,14 @@ FeedDict: TypeAlias = Mapping["tf.Tensor | str", object]
 
 
 class UserGraph:
-    """The user's graph, and what its tensors are for."""
+    """The user's graph, and what its tensors are for.
+
+    Attributes:
+        placeholders: Descriptions of the inputs, and then of the labels.
+        outputs: The tensors that `predict` computes.
+        scores: The scalar tensors that `evaluate` reports, by name: the loss and the metrics.
+        updates: The ops that the user wants run with each training step.
+    """
 
     def __init__(
         self,
@@ -30,18 +41,24 @@ class UserGraph:
         metrics: Mapping[str, tf.Tensor] | None,
         updates: Nest,
     ) -> None:
-        given = {"x": _tensors("inputs", inputs), "y": _tensors("labels", labels)}
-        if not given["x"]:
+        by_role = {"x": _tensors("inputs", inputs), "y": _tensors("labels", labels)}
+        if not by_role["x"]:
             raise InputError("inputs is empty.", "Pass the placeholders that the features go to.")
-        self.graph: tf.Graph = given["x"][0].graph
-        self.placeholders = [_placeholder(each, role) for role in given for each in given[role]]
+        self.graph: tf.Graph = by_role["x"][0].graph
+        self.placeholders = [_placeholder(each, role) for role in by_role for each in by_role[role]]
         if len({each.name for each in self.placeholders}) < len(self.placeholders):
             raise InputError("A tensor is in inputs and labels more than once.", "Give each once.")
         self.outputs = _tensors("outputs", outputs)
         self.loss, self.scores = loss, _scores(loss, metrics)
         self.updates = tf.nest.flatten([] if updates is None else updates)  # Also dict.values().
-        named = [*given["x"], *given["y"], *self.outputs, *self.scores.values(), *self.updates]
-        for each in named:
+        elements = [
+            *by_role["x"],
+            *by_role["y"],
+            *self.outputs,
+            *self.scores.values(),
+            *self.updates,
+        ]
+        for each in elements:
             if getattr(each, "graph", None) is not self.graph:
                 raise InputError(
                     f"{each!r} is not in the graph of inputs.", "Build all in one graph."
@@ -88,6 +105,7 @@ class UserGraph:
             )
 
     def check_weights(self, weights: Weights, checkpoint: str) -> None:
+        """Raise if the checkpoint lacks a trainable variable, or has any in another shape."""
         trainable = self.graph.get_collection(tf.compat.v1.GraphKeys.TRAINABLE_VARIABLES)
         for variable in self.graph.get_collection(tf.compat.v1.GraphKeys.GLOBAL_VARIABLES):
             name = variable.op.name
@@ -138,6 +156,7 @@ def _placeholder(tensor: tf.Tensor, role: str) -> Placeholder:
 
 
 def _scores(loss: tf.Tensor | None, metrics: object) -> dict[str, tf.Tensor]:
+    """Check that the loss and the metrics are scalars, and return them by name, the loss first."""
     if not isinstance(metrics, Mapping | None):
         raise ArgumentTypeError("metrics must be a dict from a name to a tensor.")
     scores = dict(metrics or {})
