@@ -1,4 +1,9 @@
-"""Delimited text, with pandas' labels for columns and pandas' missing values."""
+"""Delimited text, with pandas' labels for columns and pandas' missing values.
+
+The parser is that of `csv_input_fn`, and this module adds the rules of `pandas.read_csv`. The
+parser knows a column by its *name*, which is always text. pandas knows it by its *label*, which may
+be a number. A column's name is the text of its label.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +29,7 @@ from inputfns.support.user_warnings import warn
 
 Usecols = list[Key] | Callable[[Key], bool] | None
 
+# The cells that pandas takes for missing in a column of text.
 _NULL_IN_TEXT = MISSING - {"Null", "NaT", "\\N"} | {"NaN", "nan", "-NaN", "-nan"}
 
 
@@ -35,6 +41,11 @@ class PandasCsvFormat(CsvFormat):
     given_labels: list[Key] | None = None
 
     def column_names(self, dialect: Dialect, file: str) -> tuple[list[str], set[str]]:
+        """Return the columns' names, and the set of those whose cell in the header is empty.
+
+        It raises for a position in `usecols` that the file lacks, and for a name in `usecols` that
+        is not among the given `names`.
+        """
         labels = self.labels(dialect, file)
         for key in self.usecols if isinstance(self.usecols, list) else ():
             keys = range(len(labels)) if isinstance(key, int) else labels
@@ -50,24 +61,32 @@ class PandasCsvFormat(CsvFormat):
         return names, {name for name, text in zip(names, header, strict=False) if not text}
 
     def labels(self, dialect: Dialect, file: str) -> list[Key]:
-        given, usecols, width = self.given_labels, self.usecols, dialect.width
-        if given and len(given) == width:
-            return given
-        if given and isinstance(usecols, list) and len(usecols) == len(given):
-            places = sorted(usecols) if isinstance(usecols[0], int) else range(len(given))
-            named = dict(zip(places, given, strict=True))
-            return [named.get(place, f"Unnamed: {place}") for place in range(width)]
-        if given:
+        """Return the label that pandas would give each of the file's columns.
+
+        - Given `names` label all columns, or only those in `usecols`. In a file of three columns,
+          `names=["x", "y"]` with `usecols=[0, 2]` gives "x", "Unnamed: 1" and "y".
+        - Without names or a header, the labels are 0, 1, 2 and so on.
+        - A header's repeated and empty cells are made distinct: `a,a,` gives "a", "a.1" and
+          "Unnamed: 2".
+        """
+        names, usecols, width = self.given_labels, self.usecols, dialect.width
+        if names and len(names) == width:
+            return names
+        if names and isinstance(usecols, list) and len(usecols) == len(names):
+            positions = sorted(usecols) if isinstance(usecols[0], int) else range(len(names))
+            named = dict(zip(positions, names, strict=True))
+            return [named.get(position, f"Unnamed: {position}") for position in range(width)]
+        if names:
             raise InputError(
-                f"names has {len(given):,} entries, but {file} has {width:,} when split at "
+                f"names has {len(names):,} entries, but {file} has {width:,} when split at "
                 f"{dialect.sep!r}.",
                 "Name each column, or each one in usecols, or pass sep=.",
             )
         if dialect.header is None:
             return list(range(width))
         labels: dict[Key, None] = {}
-        for place, text in enumerate(dialect.header):
-            label, copies = text or f"Unnamed: {place}", 0
+        for position, text in enumerate(dialect.header):
+            label, copies = text or f"Unnamed: {position}", 0
             while label in labels or (copies and label in dialect.header):
                 copies += 1
                 label = f"{text}.{copies}"
@@ -76,7 +95,11 @@ class PandasCsvFormat(CsvFormat):
 
 
 class CsvReader(TextReader[CsvProfile, set[str]]):
-    """A block's summary is the columns that are text because they hold a cell such as NA."""
+    """Reads delimited text by pandas' rules.
+
+    With `keep_default_na=False`, a cell such as NA is no null, and so makes its column text. A
+    block's summary is the set of columns that hold such a cell.
+    """
 
     _format: PandasCsvFormat
 
@@ -103,18 +126,20 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
         }
 
     def _is_wanted(self, label: Key, place: int | None = None) -> bool:
+        """Return whether `usecols` picks the column with this label and position."""
         usecols = self._format.usecols
         if isinstance(usecols, list):
             return (place if isinstance(usecols[0], int) else label) in usecols
         return usecols is None or bool(usecols(label))
 
     def _select(self, summaries: Sequence[set[str]]) -> None:
+        """Set the labels, check the arguments that name columns, and warn if the files differ."""
         self._literal = set().union(*summaries)
-        self._stored = {  # the label and the place of each column that the files hold
-            str(label): (label, place)
+        self._stored = {  # by name, the label and position of each column that the files hold
+            str(label): (label, position)
             for file in self._profiles
             if file.dialect
-            for place, label in enumerate(self._format.labels(file.dialect, file.name))
+            for position, label in enumerate(self._format.labels(file.dialect, file.name))
         }
         self._labels = {name: key[0] for name, key in self._stored.items() if self._is_wanted(*key)}
         for name in filter(self._is_wanted, self._partitions.names):
@@ -143,6 +168,7 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
 
     def _infer(self, files: Sequence[ParsedFile], dtype: Mapping[Hashable, Dtype]) -> None:
         super()._infer(files, dtype)
+        # A caller who names a column in an argument has settled any doubt about the header.
         names_a_column = any(isinstance(key, str) for key in [*dtype, *self._usecols, *self._dates])
         if self._columns.header_warning and not names_a_column:
             warn(self._columns.header_warning)
@@ -156,14 +182,18 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
         return TEXT if name in self._literal else super()._default_type(name)
 
     def _convert(self, name: str, cells: pa.Array, file: str) -> pa.Array:
+        """Return the cells as values. In a column of text, pandas' rules decide which are null."""
         inferred = self._columns.inferred[name]
         if inferred.kind or inferred.type != pa.string():
             return inferred.convert(cells, file)
+        # Text that `dtype` asks for keeps its spaces. A column that only `_default_type` made text,
+        # such as one of dates, is trimmed like any other.
         is_text_by_default = name in self._asked and self._dtypes[name] is None
         values = inferred.convert(trimmed(cells) if is_text_by_default else cells, file)
         if self._keep_default_na:
             return null_if_in(values, _NULL_IN_TEXT)
         if "" in self._format.options.na_values:
             return values
+        # Nothing says that a blank cell is missing, so it stays the text that it was.
         cells = cells.cast(pa.string()).fill_null("")
         return pc.if_else(pc.equal(pc.utf8_trim_whitespace(cells), ""), cells, values)

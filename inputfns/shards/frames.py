@@ -1,4 +1,9 @@
-"""Operations on the DataFrames of shards, which run inside tasks."""
+"""Operations on the DataFrames of shards, most of which run inside tasks.
+
+None of them changes the frame that it gets, since other tasks may share it. They refuse what pandas
+would do silently when frames are joined, such as padding absent columns or rounding large integers.
+A `name` argument is what the shard is called in messages.
+"""
 
 from __future__ import annotations
 
@@ -28,11 +33,15 @@ def as_frame(value: object, name: str) -> pd.DataFrame:
 
 
 def holds_objects(column: pd.Series) -> bool:
+    """Return whether the cells are Python objects other than plain text, such as lists."""
     return column.dtype == object and pd.api.types.infer_dtype(column) not in ("string", "empty")
 
 
 def own_copy(value: T) -> T:
-    """Copy the lists and arrays in cells too, which pandas' own deep copy shares."""
+    """Return a copy that shares nothing mutable with the value.
+
+    The lists and arrays in cells are copied too, which pandas' own deep copy would share.
+    """
     if not isinstance(value, pd.DataFrame):
         return copy.deepcopy(value)
     frame = value.copy()
@@ -45,7 +54,11 @@ def own_copy(value: T) -> T:
 
 
 def transformed(value: T, call: Callable[[T], object], title: str, name: str) -> object:
-    """Return what the user's function makes of a copy of the shard."""
+    """Return what the user's function makes of a copy of the shard.
+
+    An exception becomes the cause of an `InputError` that names the function, by its `title`, and
+    the shard. If the exception cannot be pickled, its traceback goes into the message instead.
+    """
     copied = own_copy(value)
     try:
         result = call(copied)
@@ -61,7 +74,7 @@ def transformed(value: T, call: Callable[[T], object], title: str, name: str) ->
 
 
 def _survives_pickling(error: Exception) -> bool:
-    """Only such an exception can be sent back from a worker."""
+    """Return whether the exception can be pickled and loaded, as it must to leave a worker."""
     try:
         pickle.loads(pickle.dumps(error))
     except Exception:
@@ -75,14 +88,14 @@ def digest(value: object) -> str:
         return hashlib.sha256("".join(map(digest, value)).encode()).hexdigest()
     if not isinstance(value, pd.DataFrame):
         return hashlib.sha256(pickle.dumps(value)).hexdigest()
-    found = hashlib.sha256(repr([*value.columns, len(value)]).encode())
+    hasher = hashlib.sha256(repr([*value.columns, len(value)]).encode())
     for _, column in value.items():
         try:
-            found.update(pd.util.hash_pandas_object(column, index=False).to_numpy().tobytes())
+            hasher.update(pd.util.hash_pandas_object(column, index=False).to_numpy().tobytes())
         except (TypeError, ValueError, NotImplementedError):  # cells that are lists or arrays
             for cell in column:
-                found.update(pickle.dumps(cell))
-    return found.hexdigest()
+                hasher.update(pickle.dumps(cell))
+    return hasher.hexdigest()
 
 
 def only_an_index(column: Hashable, name: str) -> InputError:
@@ -122,6 +135,11 @@ def joined(*frames: FrameOrSeries) -> FrameOrSeries:
 
 
 def _refuse_rounding(frame: pd.DataFrame, floats: set[Hashable]) -> None:
+    """Raise if an integer column among `floats` holds a number that float64 may round.
+
+    `floats` are the columns that the join has made floats. float64 holds every whole number only up
+    to 2**53.
+    """
     for position, (name, kind) in enumerate(frame.dtypes.items()):
         if name in floats and kind.kind in "iu":
             column = frame.iloc[:, position].dropna()
@@ -134,7 +152,10 @@ def _refuse_rounding(frame: pd.DataFrame, floats: set[Hashable]) -> None:
 
 
 def column_mismatch(named: Iterable[tuple[str, Sequence[Hashable]]]) -> str | None:
-    """Describe the first two (name, columns) pairs that differ in more than order."""
+    """Describe the first two neighbours whose columns differ in more than order, or return None.
+
+    `named` has each shard's or file's name, and its columns.
+    """
     for one, other in itertools.pairwise(named):
         for (name, columns), (other_name, other_columns) in ((one, other), (other, one)):
             known = set(other_columns)
@@ -155,24 +176,29 @@ def require_same_columns(named: Iterable[tuple[str, Sequence[Hashable]]]) -> Non
 
 
 def stacked(*frames: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    """Join rows of several shards, where pandas would pad columns and drop categories."""
+    """Return the rows of several shards as one frame.
+
+    pandas would pad columns that some frames lack, which is an error here. It would also drop the
+    categorical dtype where the categories differ. Here they are united, so `["a", "b"]` and
+    `["b", "c"]` give `["a", "b", "c"]`. Ordered categories must be equal. Empty frames have no say.
+    """
     filled = {name: frame for name, frame in zip(names, frames, strict=True) if len(frame)}
     if len(filled) < 2:
         return joined(*frames)
     require_same_columns((name, frame.columns) for name, frame in filled.items())
     kinds = {name: dict(frame.dtypes.items()) for name, frame in filled.items()}
     first, united = next(iter(kinds)), {}
-    for column, own in kinds[first].items():
-        found = {name: each[column] for name, each in kinds.items()}
-        if not all(isinstance(kind, pd.CategoricalDtype) for kind in found.values()):
+    for column, first_kind in kinds[first].items():
+        column_kinds = {name: each[column] for name, each in kinds.items()}
+        if not all(isinstance(kind, pd.CategoricalDtype) for kind in column_kinds.values()):
             continue
-        if others := {name: kind for name, kind in found.items() if kind != own}:
-            if any(kind.ordered for kind in found.values()):
+        if others := {name: kind for name, kind in column_kinds.items() if kind != first_kind}:
+            if any(kind.ordered for kind in column_kinds.values()):
                 raise InputError(
                     f"column {column!r} has other ordered categories in {first} than in "
                     f"{next(iter(others))}.",
                     "Give all shards one pd.CategoricalDtype([...], True).",
                 )
-            values = own.categories.append([kind.categories for kind in others.values()])
+            values = first_kind.categories.append([kind.categories for kind in others.values()])
             united[column] = pd.CategoricalDtype(values.unique())
     return joined(*(frame.astype(united) if united else frame for frame in filled.values()))

@@ -1,4 +1,9 @@
-"""JSON records, with pandas' choice of the columns that hold dates."""
+"""JSON records, with pandas' choice of the columns that hold dates.
+
+The parser is that of `json_input_fn`. pandas also takes numbers for dates if their column has a
+name such as "created_at", and guesses their unit from their size. All shards must make the same
+guess, so it goes by the least and greatest numbers of the whole column.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +30,8 @@ class PandasJsonFormat(JsonFormat):
 
 
 class JsonReader(TextReader[JsonProfile, _Extremes]):
+    """Reads JSON by pandas' rules. A block's summary is its `_Extremes`."""
+
     def __init__(
         self,
         format: JsonFormat,
@@ -52,6 +59,7 @@ class JsonReader(TextReader[JsonProfile, _Extremes]):
         return name in self._dates or (self._by_name and is_named)
 
     def _select(self, summaries: Sequence[_Extremes]) -> None:
+        """Merge the blocks' extremes, check the arguments that name columns, and set the labels."""
         self._extremes: _Extremes = {}
         for name, ends in (item for each in summaries for item in each.items()):
             ends = [*ends, *self._extremes.get(name, ())]
@@ -65,7 +73,13 @@ class JsonReader(TextReader[JsonProfile, _Extremes]):
         self._labels = {n: n for n in names if self._usecols is None or n in self._usecols}
 
     def _finish(self, name: str, array: pa.Array) -> pa.Array:
-        """Numbers in a column of dates count from 1970, in the largest unit that they all fit."""
+        """Return the numbers in a column of dates as timestamps, and any other column as it is.
+
+        The numbers count from 1970. Unless `date_unit` gives the unit, it is the largest in which
+        the whole column fits int64 nanoseconds. So 1,700,000,000 is in seconds, and
+        1,700,000,000,000 in milliseconds. Numbers that fit no unit stay numbers. So do small ones,
+        unless `convert_dates` names their column.
+        """
         ends, asked = self._extremes.get(name), self._asked.get(name)
         if not ends or not _is_number(array.type) or (asked is not None and asked.kind != "M"):
             return array

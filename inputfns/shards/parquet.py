@@ -1,4 +1,9 @@
-"""Shards of Parquet files: runs of row groups, or slices of a large one."""
+"""Shards of Parquet files. A shard is neighbouring row groups, or a slice of a large one.
+
+Planning takes two stages. A task for each file first profiles it, mostly from its footer. From all
+the profiles the driver then makes one `_FrameSpec`, so that every shard gets the same dtypes and
+categories whatever its own rows hold. No shard spans two files. A piece here is a row group.
+"""
 
 from __future__ import annotations
 
@@ -26,6 +31,8 @@ from inputfns.sources.parquet.source import ParquetSource
 
 
 class _Slice(NamedTuple):
+    """The rows from `start` up to `stop` of one piece."""
+
     piece: int
     start: int
     stop: int
@@ -35,8 +42,8 @@ class _FileProfile(NamedTuple):
     """What one file shows that its shards must agree on with all others."""
 
     pandas_metadata: bytes
-    group_bytes: list[int]
-    with_nulls: set[str]
+    group_bytes: list[int]  # about how much memory each row group takes
+    with_nulls: set[str]  # the columns that hold a null, of those whose dtype depends on that
     categories: dict[str, list[object]]
 
 
@@ -45,33 +52,42 @@ class _FrameSpec(NamedTuple):
 
     schema: pa.Schema
     index_columns: list[str]
-    dtypes: dict[str, dtypes.Dtype | None]
-    labels: dict[str, float]
+    dtypes: dict[str, dtypes.Dtype | None]  # only for columns whose dtype could differ by shard
+    labels: dict[str, float]  # by name, the labels that were numbers when the shards were saved
 
 
 class ShardedParquet(ParquetSource):
+    """A Parquet source that can plan shards, and whose methods their tasks call."""
+
     def plan(
         self, columns: Sequence[str] | None, filters: RowFilter | None, shard_bytes: int | None
     ) -> ShardPlan:
+        """Profile the files, and return a task for each shard.
+
+        A file of saved shards is one shard, unless `shard_bytes` is given. The row counts are known
+        from the footers, unless there are filters.
+        """
         pieces: list[list[int]] = [[] for _ in self.files]
         for piece, group in enumerate(self.groups):
             pieces[group.file].append(piece)
         shared, wanted = constant(self), list(self.schema.names if columns is None else columns)
         require_columns(self, wanted)
         tasks = [
-            task(ShardedParquet._profile, shared, file=number, pieces=own, columns=wanted)
-            for number, own in enumerate(pieces)
+            task(ShardedParquet._profile, shared, file=number, pieces=file_pieces, columns=wanted)
+            for number, file_pieces in enumerate(pieces)
         ]
         profiles = compute(tasks, active_client())
         spec = self._frame_spec(profiles, wanted)
         read = functools.partial(task, ShardedParquet._frame, shared, spec=spec, filters=filters)
         parts: list[Delayed] = []
         names, rows, first = [], [], 0
-        for file, profile, own, stamp in zip(
+        for file, profile, file_pieces, stamp in zip(
             self.files, profiles, pieces, self.stamps, strict=True
         ):
-            most = sys.maxsize if stamp and shard_bytes is None else shard_bytes or SHARD_BYTES
-            shards = list(self._slices(own, profile.group_bytes, most))
+            most_bytes = (
+                sys.maxsize if stamp and shard_bytes is None else shard_bytes or SHARD_BYTES
+            )
+            shards = list(self._slices(file_pieces, profile.group_bytes, most_bytes))
             if not shards and (stamp or not (parts or any(self.piece_rows))):
                 shards = [[]]  # an empty shard that was saved, or one to show the columns
             for slices in shards:
@@ -82,6 +98,11 @@ class ShardedParquet(ParquetSource):
         return ShardPlan(parts, names, rows if filters is None else None)
 
     def _profile(self, file: int, pieces: Sequence[int], columns: Sequence[str]) -> _FileProfile:
+        """Return the profile of one file. This runs in a task.
+
+        Rows are read only to list a column's categories, or to look for nulls where the footer does
+        not count them.
+        """
         footer = self.footer(file).metadata
         profile = _FileProfile((footer.metadata or {}).get(b"pandas", b"{}"), [], set(), {})
         kinds = {name: self.schema.field(name).type for name in columns}
@@ -109,26 +130,36 @@ class ShardedParquet(ParquetSource):
         return profile
 
     def _frame_spec(self, profiles: Sequence[_FileProfile], wanted: list[str]) -> _FrameSpec:
+        """Return the spec that all shards share.
+
+        The index and pandas' own dtypes are those that the first file records. A categorical column
+        gets the categories of all files, in order of first appearance.
+        """
         written = json.loads(profiles[0].pandas_metadata)
         index = [name for name in written.get("index_columns", ()) if name in self.schema.names]
+        # The index columns are converted as ordinary ones, and `_frame` sets the index last.
         metadata = {b"pandas": json.dumps({**written, "index_columns": []})} if written else {}
         columns = list(dict.fromkeys([*wanted, *index]))
         schema = schemas.select(self.schema, columns).with_metadata(metadata)
-        with_nulls, found = set().union(*(each.with_nulls for each in profiles)), {}
+        with_nulls, column_dtypes = set().union(*(each.with_nulls for each in profiles)), {}
         for name, dtype in zip(
             columns, _to_pandas(schema.empty_table(), self.name).dtypes, strict=True
         ):
             kind = schema.field(name).type
             if seen := [each.categories[name] for each in profiles if name in each.categories]:
                 values = list(dict.fromkeys(value for each in seen for value in each))
-                found[name] = pd.CategoricalDtype(values, getattr(kind, "ordered", False))
+                column_dtypes[name] = pd.CategoricalDtype(values, getattr(kind, "ordered", False))
             elif name in with_nulls and isinstance(dtype, np.dtype) and dtype.kind in "biu":
-                found[name] = dtypes.for_whole_column(kind, True)
+                column_dtypes[name] = dtypes.for_whole_column(kind, True)
         labels = {k: v for each in self.stamps if each for k, v in each.get("labels", {}).items()}
-        return _FrameSpec(schema, index, found, labels)
+        return _FrameSpec(schema, index, column_dtypes, labels)
 
     def _slices(self, pieces: list[int], sizes: list[int], most: int) -> Iterator[Sequence[_Slice]]:
-        """Yield the slices of each shard of a file, which together have about `most` bytes."""
+        """Yield the slices of each shard of a file, which together have about `most` bytes.
+
+        With `most=32`, a row group of 100 bytes is cut into three slices of 33. If two row groups
+        of 10 bytes come before it, they share a shard with its first slice.
+        """
         slices, weights = [], []
         for piece, size in zip(pieces, sizes, strict=True):
             if count := min(max(size // most, 1), self.piece_rows[piece]):
@@ -146,6 +177,11 @@ class ShardedParquet(ParquetSource):
     def _frame(
         self, slices: Sequence[_Slice], first: int, spec: _FrameSpec, filters: RowFilter | None
     ) -> pd.DataFrame:
+        """Return one shard. This runs in a task.
+
+        `first` is the number of its first row over all files. Unless the files have a named index,
+        those numbers are the index, and a row keeps its number when others are filtered out.
+        """
         columns = list(dict.fromkeys([*spec.schema.names, *(filters.columns if filters else ())]))
         batches, kept, row = [], [np.empty(0, np.int64)], first
         for batch in self._batches(slices, columns):
@@ -175,6 +211,7 @@ class ShardedParquet(ParquetSource):
 
 
 def _to_pandas(table: pa.Table, file: str) -> pd.DataFrame:
+    """Convert the table. If that fails, try each column alone, to name the one at fault."""
     try:
         return table.to_pandas()
     except dtypes.FAILURES as error:

@@ -44,16 +44,22 @@ class _Holder:
 
 
 class _Remote(NamedTuple):
+    """A handle on a `_Holder`, and the address of its worker."""
+
     actor: Any
     address: str
 
     def batch(self, number: int, columns: Sequence[str] | None) -> pa.RecordBatch | None:
-        """Return None if the actor is lost. Dask would wait for it for ever."""
+        """Fetch a stored batch from the actor, or return None if the actor is lost.
+
+        Dask would wait for a lost actor for ever. So this waits a second at a time, and in between
+        checks that the worker is still in the cluster.
+        """
         with contextlib.suppress(OSError, RuntimeError, KeyError):
-            coming = self.actor.batch(number, columns)
+            answer = self.actor.batch(number, columns)
             while True:
                 with contextlib.suppress(asyncio.TimeoutError):
-                    return coming.result(timeout=_PATIENCE_SECONDS)
+                    return answer.result(timeout=_PATIENCE_SECONDS)
                 if self.address not in sys.modules["distributed"].get_client().nthreads():
                     break
         return None
@@ -65,7 +71,10 @@ class ParsedText:
     def __init__(
         self, own: Pinned[ParsedFile], holder: _Remote | None = None, future: Future | None = None
     ) -> None:
-        """The actor lives for as long as the driver has its future."""
+        """`own` has the rows if this process parsed the file, and else can parse it again.
+
+        `future` is kept because the actor lives only for as long as the driver has its future.
+        """
         self.contents, self._own, self._holder, self._future = own.contents, own, holder, future
 
     def batch(self, number: int, columns: Sequence[str] | None = None) -> pa.RecordBatch:
@@ -76,6 +85,7 @@ class ParsedText:
         return self._own.batch(number, columns)
 
     def _reachable_holder(self) -> _Remote | None:
+        """Return the actor, unless there is none or its Client is no longer the active one."""
         is_over = self._future is not None and self._future.client is not active_client()
         return None if is_over else self._holder
 
@@ -88,6 +98,7 @@ def _parse(parse: Parse, file: File) -> Pinned[ParsedFile]:
 
 
 def parse_files(parse: Parse, files: Sequence[File], client: Client | None) -> list[ParsedText]:
+    """Parse the files in parallel, here or on the client's workers, and return each result."""
     if client is None:
         parsed = compute(
             [task(_parse, parse=parse, file=file) for file in files], None, "Parsing text"

@@ -1,4 +1,12 @@
-"""Runs tasks once and keeps their results, so that every later reader sees the same rows."""
+"""Runs tasks once and keeps their results, so that every later reader sees the same rows.
+
+A user's function may be random, so a shard that is run twice may differ. `run_once` stores what
+each shard gave: on a cluster's workers, or else in a spill file or the memory of this process.
+`persist` wraps the stored shards in a new `ShardPlan`, the form in which all shards are planned.
+
+If a worker dies, Dask silently computes its results again. So the driver keeps a digest of each
+shard that a worker holds, and every task that reads the shard checks it first.
+"""
 
 from __future__ import annotations
 
@@ -34,8 +42,9 @@ class ShardPlan:
 
     parts: list[Delayed]
     names: list[str]
+    """What each shard is called in messages."""
     rows: list[int] | None = None
-    """Known only if the parts are DataFrames that are the same on every run."""
+    """Each shard's length. It is set only if the parts are DataFrames that never differ."""
     client: Client | None = None
     """The client whose workers hold rows that the parts need."""
 
@@ -49,11 +58,15 @@ class ShardPlan:
         parts: Sequence[Delayed] | None = None,
         **settings: object,
     ) -> list[Delayed]:
-        """Return a task `function(frame, name=..., **settings)` for each shard."""
+        """Return a task `function(frame, name=..., **settings)` for each shard.
+
+        The frames are this plan's own, checked to be DataFrames, unless `parts` are given.
+        """
         named = zip(self.frames() if parts is None else parts, self.names, strict=True)
         return [task(function, part, name=name, **settings) for part, name in named]
 
     def with_parts(self, parts: list[Delayed]) -> ShardPlan:
+        """Return a plan of as many other tasks, under the same names, without row counts."""
         return ShardPlan(parts, self.names, None, self.client)
 
     def starts(self) -> list[int]:
@@ -70,7 +83,10 @@ def shard_names(count: int) -> list[str]:
 
 
 class Spilled:
-    """A value in a spill file. Pickled, it becomes that value, without the rest of the file."""
+    """A value in a spill file.
+
+    A pickled copy is loaded as the value itself, so it takes nothing else of the file along.
+    """
 
     def __init__(self, value: object, file: SpillFile) -> None:
         data = memoryview(cloudpickle.dumps(value))
@@ -86,15 +102,19 @@ class Spilled:
 
 
 def load(value: object) -> object:
+    """Return the value that a `Spilled` stands for, and anything else as it is."""
     return pickle.loads(value.read()) if isinstance(value, Spilled) else value
 
 
 def constant(value: object) -> Delayed:
+    """Return a task that computes to this value, which is read back if it is `Spilled`."""
     return task(load, value=value)
 
 
 @dataclasses.dataclass(frozen=True)
 class _WorkerResult:
+    """What a worker holds for one stored shard."""
+
     values: Sequence[object]
     digest: str
     summary: object
@@ -110,9 +130,10 @@ class PersistedShard(Generic[S]):
 
     name: str
     values: list[object] | Delayed
-    """A list, of values or Spilled ones, if they are in this process. Else a worker has them."""
+    """In this process, a list of the values, perhaps `Spilled`. Else a worker's `_WorkerResult`."""
     summary: S
     digest: str = ""
+    """The digest that the worker's result had when it was first computed."""
 
     def apply(self, function: Callable[..., object], **settings: object) -> Delayed:
         """Return a task `function(*values, **settings)`."""
@@ -122,6 +143,7 @@ class PersistedShard(Generic[S]):
         return task(_checked_call, self.values, call=call, digest=self.digest, name=self.name)
 
     def pick(self, index: int) -> Delayed:
+        """Return a task that computes to one of the values."""
         if isinstance(self.values, list):
             return constant(self.values[index])
         return self.apply(_nth, index=index)
@@ -132,7 +154,10 @@ def _nth(*values: object, index: int) -> object:
 
 
 def _checked_call(result: _WorkerResult, call: Callable[..., S], digest: str, name: str) -> S:
-    """Dask computes a lost result again, which is right only if it comes out the same."""
+    """Return `call(*values)`, unless the worker's result has changed since it was first stored.
+
+    Dask computes a lost result again, which is right only if it comes out the same.
+    """
     if result.digest != digest:
         raise InputError(
             f"{name} was lost with its worker, and making it again gave other rows, so rows could "
@@ -146,7 +171,11 @@ def _checked_call(result: _WorkerResult, call: Callable[..., S], digest: str, na
 def run_once(
     plan: ShardPlan, split: Splitter[S], client: Client | None, in_memory: bool = False
 ) -> list[PersistedShard[S]]:
-    """Keep what `split` makes of each shard: on the workers, or else in a spill file or memory."""
+    """Run the shards now, store what `split` makes of each, and return a handle on each.
+
+    With a client, the values stay on the workers. Otherwise they go to one spill file, or with
+    `in_memory` stay in this process's memory.
+    """
     if client is None:
         with required_space("scratch data"):
             file = None if in_memory else SpillFile()
@@ -185,24 +214,28 @@ def _parts(shard: object, name: str, several: bool) -> tuple[Sequence[object], l
 
 
 def persist(plan: ShardPlan, several: bool = False, in_memory: bool = False) -> list[ShardPlan]:
-    """Run the shards now. With `several`, each is a list, and each position in it gets a plan."""
+    """Run and store the shards now, and return a list of one plan that reads them back.
+
+    With `several`, each shard is a list, and each position in the lists gets a plan. The shards
+    `[a0, b0]` and `[a1, b1]` give one plan of `a0` and `a1`, and another of `b0` and `b1`.
+    """
     client = client_for(plan.client)
     shards = run_once(plan, functools.partial(_parts, several=several), client, in_memory)
     first = shards[0]
-    for each in shards:
-        if len(each.summary) != len(first.summary):
+    for shard in shards:
+        if len(shard.summary) != len(first.summary):
             raise InputError(
-                f"{first.name} has {len(first.summary)} parts but {each.name} has "
-                f"{len(each.summary)}.",
+                f"{first.name} has {len(first.summary)} parts but {shard.name} has "
+                f"{len(shard.summary)}.",
                 "Return as many for every shard, with empty frames where need be.",
             )
     plans = []
-    for index, rows in enumerate(zip(*(each.summary for each in shards), strict=True)):
-        parts = [each.pick(index) for each in shards]
+    for index, rows in enumerate(zip(*(shard.summary for shard in shards), strict=True)):
+        parts = [shard.pick(index) for shard in shards]
         plans.append(ShardPlan(parts, plan.names, None if None in rows else list(rows), client))
     return plans
 
 
 def with_row_counts(plan: ShardPlan) -> ShardPlan:
-    """Return the shards with known row counts, persisting them if another run could differ."""
+    """Return a plan whose row counts are known. If they are not yet, the shards are stored."""
     return plan if plan.rows is not None else persist(plan.with_parts(plan.frames()))[0]

@@ -1,4 +1,9 @@
-"""The readers: pandas' arguments, checked at once. Files are read when rows are first needed."""
+"""The public readers: `read_csv`, `read_json` and `read_parquet`.
+
+Each takes pandas' arguments, checks them at once, finds the files and returns lazy `Shards`. The
+rows are read when they are first needed. An argument of pandas that is not supported is never
+ignored if it would change the result: `_check_pandas_arguments` refuses it.
+"""
 
 from __future__ import annotations
 
@@ -74,14 +79,54 @@ def read_csv(
 ) -> Shards:
     """Read delimited text, plain or compressed. What is not given is worked out from each file.
 
+    Arguments that `pandas.read_csv` also has mean the same here.
+
     Args:
         paths: A file, folder, glob or URI, or a list of them. `key=value` folders become columns.
+        sep: The separator, of one character or more. Of patterns, only the one for any whitespace
+            is supported.
+        delimiter: Another name for `sep`.
+        header: The number of the row that names the columns, or None if there is no such row.
+        names: The columns' labels: one for each column, or for each one in `usecols`.
+        index_col: The column that becomes the index, or a list of them, by label or position. By
+            default the index counts the rows over all files.
+        usecols: The columns to read: all names or all positions, or a function that tells from a
+            label whether to read it.
+        dtype: One type for all columns, or a dict of types by column.
+        skiprows: How many lines to skip at the top of each file, or a list of line numbers from 0.
+            A dict gives them for single files, by name.
+        skipfooter: How many rows to skip at the end of each file, or such a dict.
+        nrows: The most rows to return, over all files. The files are still parsed whole.
+        na_values: More texts that mean a missing value.
+        keep_default_na: Whether empty cells, "NA" and the like are missing values.
+        na_filter: With False, `na_values` and `keep_default_na` are both turned off.
+        parse_dates: The columns to parse as dates, or True for those of `index_col`. Other dates
+            stay text.
+        dayfirst: Whether 01/02/2024 is in February.
+        thousands: The mark between thousands.
+        decimal: The decimal mark.
+        quotechar: The quote mark.
+        escapechar: The mark that makes the next character ordinary.
+        empty_rows: What to do with a row of only empty cells above the last row of data, as in
+            `csv_input_fn`.
+        quoting: `csv.QUOTE_MINIMAL` or `csv.QUOTE_ALL`, which read alike, or `csv.QUOTE_NONE` if
+            quotes are ordinary characters.
+        encoding: The text encoding, unless it is UTF-8, UTF-16 or UTF-32; or a dict by file.
+        storage_options: Settings for the file system of a URI, such as its keys.
         filesystem: A pyarrow or fsspec file system. By default it follows from the path.
         shard_bytes: About how much text makes a shard. A shard is cut at a whole mebibyte.
-        empty_rows: As in `csv_input_fn`.
         types: With "input_fn", columns have the names, types and nulls that `csv_input_fn` gives.
+            That rules out `usecols`, `parse_dates`, `keep_default_na` and `na_filter`.
+        **others: Other arguments of `pandas.read_csv`. One is accepted only if it would not change
+            the result, as with `engine`.
 
-    The rest are as in `pandas.read_csv`. Any of its other arguments is refused if it would matter.
+    Returns:
+        Lazy shards of the files' rows, in order. All shards have the same dtypes.
+
+    Raises:
+        InputError: If no file is found, or an argument has a value that is not supported. Errors in
+            the rows are raised later, when the shards are first needed.
+        ArgumentTypeError: For an argument that pandas does not have either.
     """
     _check_pandas_arguments(pd.read_csv, others)
     if sep is not None and delimiter is not None:
@@ -153,8 +198,37 @@ def read_json(
 ) -> Shards:
     """Read JSON Lines, or an array of records, plain or compressed.
 
-    `paths`, `usecols`, `filesystem`, `shard_bytes`, `types` and `dayfirst` are as in `read_csv`,
-    and the rest as in `pandas.read_json`. Any other argument is refused if it would matter.
+    Arguments that `pandas.read_json` also has mean the same here.
+
+    Args:
+        paths: A file, folder, glob or URI, or a list of them. `key=value` folders become columns.
+        usecols: The names of the columns to read. By default, all.
+        dtype: One type for all columns, or a dict of types by column. True and False both leave the
+            types to be inferred.
+        convert_dates: The columns to parse as dates, besides those of `keep_default_dates`. With
+            False, none is parsed.
+        keep_default_dates: Whether a column's name marks it as dates. Such a name ends in "_at" or
+            "_time", begins with "timestamp", or is "modified", "date" or "datetime".
+        date_unit: The unit of dates that are written as numbers: "s", "ms", "us" or "ns". By
+            default it follows from the size of the whole column's numbers.
+        dayfirst: Whether 01/02/2024 is in February.
+        encoding: The text encoding, unless it is UTF-8, UTF-16 or UTF-32; or a dict by file.
+        nrows: The most rows to return, over all files. The files are still parsed whole.
+        storage_options: Settings for the file system of a URI, such as its keys.
+        filesystem: A pyarrow or fsspec file system. By default it follows from the path.
+        shard_bytes: About how much text makes a shard, as in `read_csv`.
+        types: With "input_fn", columns have the names, types and nulls that `json_input_fn` gives.
+            That rules out `usecols`, `convert_dates` and `date_unit`.
+        **others: Other arguments of `pandas.read_json`. One is accepted only if it would not change
+            the result, as with `lines=True` or `orient="records"`.
+
+    Returns:
+        Lazy shards of the files' rows, in order. All shards have the same dtypes.
+
+    Raises:
+        InputError: If no file is found, or an argument has a value that is not supported. Errors in
+            the rows are raised later, when the shards are first needed.
+        ArgumentTypeError: For an argument that pandas does not have either.
     """
     _check_pandas_arguments(pd.read_json, others)
     format, dtype = PandasJsonFormat(encoding, dayfirst), None if isinstance(dtype, bool) else dtype
@@ -188,8 +262,26 @@ def read_parquet(
 ) -> Shards:
     """Read Parquet files, in order.
 
-    `paths` and `filesystem` are as in `read_csv`, and the rest as in `pandas.read_parquet`.
-    Without `shard_bytes`, saved shards come back as they were, and other files in shards of 32 MiB.
+    Args:
+        paths: A file, folder, glob or URI, or a list of them. `key=value` folders become columns.
+        columns: The labels of the columns to read. By default, all.
+        filters: Which rows to keep, as in `pandas.read_parquet`: tuples such as
+            `[("year", ">", 2020)]`, or a pyarrow expression.
+        storage_options: Settings for the file system of a URI, such as its keys.
+        filesystem: A pyarrow or fsspec file system. By default it follows from the path.
+        shard_bytes: About how much uncompressed data makes a shard. Without it, saved shards come
+            back as they were, and other files in shards of 32 MiB.
+        **others: Other arguments of `pandas.read_parquet`. One is accepted only if it would not
+            change the result, as with `engine`.
+
+    Returns:
+        Lazy shards of the files' rows. All shards have the same dtypes. A named index is restored.
+            Without one, the index counts the rows over all files.
+
+    Raises:
+        InputError: If no file is found, `columns` is empty, `filters` do not fit the columns, or
+            another argument has a value that is not supported.
+        ArgumentTypeError: For an argument that pandas does not have either.
     """
     _check_pandas_arguments(pd.read_parquet, others)
     wanted = None if columns is None else list(map(str, _keys("columns", columns)))
@@ -203,6 +295,7 @@ def read_parquet(
 
 
 def _check_pandas_arguments(reader: Callable[..., object], others: Mapping[str, object]) -> None:
+    """Raise unless each of `others` is an argument of `reader` with a default or harmless value."""
     known = inspect.signature(reader).parameters
     for name, value in others.items():
         if name == "skip_errors":
@@ -215,6 +308,7 @@ def _check_pandas_arguments(reader: Callable[..., object], others: Mapping[str, 
                 f"{reader.__name__} has no argument {name!r}.", suggest(name, known)
             )
         allowed = (known[name].default, *_HARMLESS.get(name, ()))
+        # The types must match too, since 0 == False and 1 == True.
         if not any(type(value) is type(each) and value == each for each in allowed):
             raise InputError(
                 f"{reader.__name__} cannot honour {name}={value!r} across shards.",
@@ -228,7 +322,10 @@ class _InputCsvFormat(CsvFormat):
 
 
 def _is_like_input(types: str, **pandas_rules: object) -> bool:
-    """Tell whether `types` asks for those of an input_fn, which rules out these arguments."""
+    """Return whether `types` asks for the types of an input_fn.
+
+    `pandas_rules` tells, for each argument that this rules out, whether the caller gave it.
+    """
     if one_of("types", types, ("pandas", "input_fn")) == "pandas":
         return False
     for name in (name for name, is_given in pandas_rules.items() if is_given):
@@ -252,7 +349,12 @@ def _date_keys(argument: str, given: object) -> list[Key]:
 
 
 def _literal_separator(sep: str | None) -> str | None:
-    """pandas takes a long separator for a regular expression."""
+    """Return the separator as plain text, without the escapes that pandas needs.
+
+    pandas takes a separator of two or more characters for a regular expression, so its users write
+    `||` with a backslash before each bar. Those are removed. The patterns for whitespace and for a
+    tab pass as they are, and any real pattern is refused.
+    """
     if not isinstance(sep, str) or len(sep) < 2 or sep in (SPACES, r"\t"):
         return sep
     if re.search(r"[\\*+?\[(]", re.sub(r"\\\W", "", sep)):
@@ -272,6 +374,6 @@ def _text_shards(
     index: list[Key],
 ) -> Shards:
     nrows = None if nrows is None else whole_number("nrows", nrows, 0)
-    given, size = dtypes.checked(dtype), whole_number("shard_bytes", shard_bytes)
-    shards = Shards(lambda: reader.plan(given, nrows, size, index))
+    column_dtypes, size = dtypes.checked(dtype), whole_number("shard_bytes", shard_bytes)
+    shards = Shards(lambda: reader.plan(column_dtypes, nrows, size, index))
     return described(shards, f"{call}({reader.name})")

@@ -1,4 +1,9 @@
-"""Moves rows between shards. Shards that another run could change are persisted first."""
+"""Moves rows between shards, for `repartition`, `partition_by` and `random_split`.
+
+`evenly`, `by_keys` and `at_random` each turn one `ShardPlan` into another, on the driver. Several
+new shards draw on the same old one, and must all see the same rows in it, or a row could be
+repeated or lost. So shards that could come out differently when run again are stored first.
+"""
 
 from __future__ import annotations
 
@@ -17,18 +22,26 @@ from inputfns.shards.scheduling import task
 
 T = TypeVar("T")
 
-_MAX_FAN_OUT = 16
+_MAX_FAN_OUT = 16  # the most buckets that `by_keys` cuts a shard into, except in its last round
 
 
 def even_bounds(rows: int, count: int) -> list[tuple[int, int]]:
+    """Return the start and stop of `count` stretches of rows whose lengths differ by at most 1.
+
+    10 rows in 3 stretches give `[(0, 3), (3, 6), (6, 10)]`.
+    """
     return list(itertools.pairwise(rows * number // count for number in range(count + 1)))
 
 
 def grouped(items: Sequence[T], sizes: Sequence[float], most: int) -> Iterator[Sequence[T]]:
-    """Yield runs of items, each of which ends once it reaches the size `most`."""
+    """Yield groups of neighbouring items. A group ends as soon as its size reaches `most`.
+
+    So a group may exceed `most`. With `most=5`, items of the sizes 3, 3, 5 and 1 are grouped as (3,
+    3), (5) and (1).
+    """
     start, size = 0, 0.0
-    for end, each in enumerate(sizes, 1):
-        size += each
+    for end, item_size in enumerate(sizes, 1):
+        size += item_size
         if size >= most or end == len(items):
             yield items[start:end]
             start, size = end, 0.0
@@ -39,16 +52,23 @@ def _cut(frame: pd.DataFrame, start: int, stop: int) -> pd.DataFrame:
 
 
 def evenly(plan: ShardPlan, count: int) -> ShardPlan:
+    """Return a plan of the same rows, in order, in `count` shards of equal length.
+
+    Old shards of 4 and 6 rows become three of 3, 3 and 4. The second of these is the last row of
+    old shard 0, followed by the first two rows of old shard 1.
+    """
     plan = with_row_counts(plan)
     starts = plan.starts()
     bounds = even_bounds(starts[-1], count)
     parts = []
     for start, stop in bounds:
+        # The old shards from `first` up to `end` overlap this one. An empty new shard still takes a
+        # cut of one of them, to get the columns.
         first = min(int(np.searchsorted(starts, start, "right")), len(plan.parts)) - 1
         end = max(int(np.searchsorted(starts, stop)), first + 1)
         cuts = [
-            task(_cut, plan.parts[at], start=max(start - starts[at], 0), stop=stop - starts[at])
-            for at in range(first, end)
+            task(_cut, plan.parts[old], start=max(start - starts[old], 0), stop=stop - starts[old])
+            for old in range(first, end)
         ]
         parts.append(task(frames.stacked, *cuts, names=plan.names[first:end]))
     rows = [stop - start for start, stop in bounds]
@@ -56,9 +76,17 @@ def evenly(plan: ShardPlan, count: int) -> ShardPlan:
 
 
 def by_keys(plan: ShardPlan, keys: Sequence[Hashable], count: int) -> ShardPlan:
-    """Hash-partition in rounds, as a piece of every shard for every new one would be quadratic.
+    """Return a plan of `count` shards, in which rows with equal keys share a shard.
 
-    A round cuts each range of new shards into a few, and joins as many neighbouring old shards.
+    The hash of a row's keys gives the number of its new shard. To cut every old shard into a bucket
+    for every new one would be quadratic, so rows move in rounds. A *group* is a range of new
+    shards, with the shards that now hold their rows. A round cuts each group's range into a few,
+    splits its shards to match, stores the buckets, and joins those of neighbouring shards.
+
+    Take 100 old and 100 new shards. The first round cuts each old shard into 10 buckets, for the
+    new shards 0 to 9, 10 to 19 and so on. Joining 10 neighbours at a time leaves 10 groups of 10
+    shards. The second round cuts each of those shards into 10 buckets, and joins all that are for
+    the same new shard. That makes 2,000 buckets in place of 10,000.
     """
     rounds = 1
     while _MAX_FAN_OUT**rounds < min(count, len(plan.parts)):
@@ -73,8 +101,8 @@ def by_keys(plan: ShardPlan, keys: Sequence[Hashable], count: int) -> ShardPlan:
             edges = [each.start for each in ranges]
             split = group.each(_buckets, group.parts, keys=keys, count=count, edges=edges)
             buckets = persist(group.with_parts(split), several=True)
-            step = fan_out if rounds_left else len(group.parts)
-            cut_groups += zip(ranges, (_joined(each, step) for each in buckets), strict=True)
+            join_count = fan_out if rounds_left else len(group.parts)
+            cut_groups += zip(ranges, (_joined(each, join_count) for each in buckets), strict=True)
         groups = cut_groups
     parts, rows = [each.parts[0] for _, each in groups], [each.starts()[-1] for _, each in groups]
     return ShardPlan(parts, shard_names(count), rows, groups[0][1].client)
@@ -83,7 +111,12 @@ def by_keys(plan: ShardPlan, keys: Sequence[Hashable], count: int) -> ShardPlan:
 def _buckets(
     frame: pd.DataFrame, keys: Sequence[Hashable], count: int, edges: Sequence[int], name: str
 ) -> list[pd.DataFrame]:
-    """Hash each row's keys to a number below `count`, and split the rows at those `edges`."""
+    """Return the frame's rows in one bucket for each of `edges`, in their old order.
+
+    A row's keys are hashed to the number of a new shard, below `count`. Each edge is the first
+    number of a bucket. With `count=6` and the edges `[0, 2, 4]`, a row that hashes to 3 goes into
+    the second bucket.
+    """
     hashes = np.zeros(len(frame), np.uint64)
     for key in keys:
         column = frames.column_of(frame, key, name)
@@ -100,16 +133,22 @@ def _buckets(
 
 
 def _hashes(column: pd.Series) -> np.ndarray:
-    """Equal values hash alike whatever their dtype: 1 in one shard may be 1.0 in the next."""
+    """Return a uint64 for each cell, and 0 for a null.
+
+    Equal values hash alike whatever their dtype, since 1 in one shard may be 1.0 in the next. So
+    numbers are hashed as float64, and all else by its text.
+    """
     codes, values = pd.factorize(column)
     if values.dtype.kind in "biuf":
-        found = _number_hashes(values.to_numpy(np.float64))
+        value_hashes = _number_hashes(values.to_numpy(np.float64))
     else:
         cells = np.asarray(values.astype(object))
-        found = pd.util.hash_array(np.array(list(map(_text, cells)), object), categorize=False)
+        value_hashes = pd.util.hash_array(
+            np.array(list(map(_text, cells)), object), categorize=False
+        )
         numeric = np.array([isinstance(v, (int, float, np.number, np.bool_)) for v in cells], bool)
-        found[numeric] = _number_hashes(cells[numeric].astype(np.float64))
-    return np.append(found, np.uint64(0))[codes]  # a null has the code -1
+        value_hashes[numeric] = _number_hashes(cells[numeric].astype(np.float64))
+    return np.append(value_hashes, np.uint64(0))[codes]  # a null has the code -1
 
 
 def _number_hashes(values: np.ndarray) -> np.ndarray:
@@ -117,29 +156,39 @@ def _number_hashes(values: np.ndarray) -> np.ndarray:
 
 
 def _text(value: Any) -> str:
+    """Return the text to hash. One instant has the same text in every time zone."""
     is_zoned = isinstance(value, pd.Timestamp) and value.tz is not None
     return str(value.tz_convert("UTC") if is_zoned else value)
 
 
 def _joined(plan: ShardPlan, step: int) -> ShardPlan:
-    """Join each run of so many shards."""
+    """Return a plan in which every `step` neighbouring shards are joined into one."""
     starts, count = plan.starts(), len(plan.parts)
-    runs = [slice(at, min(at + step, count)) for at in range(0, count, step)]
-    parts = [task(frames.stacked, *plan.parts[run], names=plan.names[run]) for run in runs]
-    rows = [starts[run.stop] - starts[run.start] for run in runs]
-    return ShardPlan(parts, [plan.names[run.start] for run in runs], rows, plan.client)
+    groups = [slice(at, min(at + step, count)) for at in range(0, count, step)]
+    parts = [task(frames.stacked, *plan.parts[group], names=plan.names[group]) for group in groups]
+    rows = [starts[group.stop] - starts[group.start] for group in groups]
+    return ShardPlan(parts, [plan.names[group.start] for group in groups], rows, plan.client)
 
 
 def _draw(frame: pd.DataFrame, first: int, seed: int, low: float, high: float) -> pd.DataFrame:
-    """Row n gets the generator's nth raw number, which NumPy keeps the same in all releases."""
+    """Return the rows whose draw is at least `low` and below `high`.
+
+    `first` is the number of the frame's first row among all rows. Row n draws the generator's nth
+    raw number, which NumPy keeps the same in all releases. So the draws do not depend on how the
+    rows are cut into shards.
+    """
     generator = np.random.PCG64(seed)
     generator.advance(first)
+    # The top 53 of the 64 bits fit a float64 exactly, and give a number from 0 up to 1.
     draws = (generator.random_raw(len(frame)) >> np.uint64(11)) / 2**53
     return frame[(low <= draws) & (draws < high)]
 
 
 def at_random(plan: ShardPlan, seed: int, low: float, high: float) -> ShardPlan:
-    """Keep the rows whose draw, from 0 up to 1, is in this range. Row counts must be known."""
+    """Return a plan of the rows whose draw, from 0 up to 1, is in this range.
+
+    The row counts of `plan` must be known.
+    """
     parts = [
         task(_draw, part, first=first, seed=seed, low=low, high=high)
         for part, first in zip(plan.parts, plan.starts(), strict=False)

@@ -1,4 +1,11 @@
-"""Saved shards: a folder of plain Parquet files, one a shard, all with one schema."""
+"""Saves shards as a folder of plain Parquet files, one for each shard, all with one schema.
+
+`save` runs on the driver, and tasks write the files. Each file is first *staged* under a hidden
+name. The common schema is known only once all are written, so files that differ from it are then
+rewritten. Only after that are they renamed, so a failure until then leaves an earlier save whole.
+Each file carries a stamp, by which a reader notices a save that was cut off during the renaming
+(see `sources/parquet/saved_shards.py`).
+"""
 
 from __future__ import annotations
 
@@ -25,7 +32,7 @@ from inputfns.sources.parquet.saved_shards import KEY, PART, STAGED, VERSION, St
 from inputfns.storage.file_systems import FileSystem, reason_of, redacted, resolve
 from inputfns.support.arguments import one_of
 
-_GROUP_ROWS = 1 << 17
+_GROUP_ROWS = 1 << 17  # the most rows in one Parquet row group
 
 
 def _listing(system: pafs.FileSystem, folder: str) -> list[pafs.FileInfo]:
@@ -41,7 +48,11 @@ def _is_saved_shard(system: pafs.FileSystem, info: pafs.FileInfo) -> bool:
 
 
 def _holds_map(cell: object) -> bool:
-    """pandas has a map as a list of tuples, which Arrow would take for a list of lists."""
+    """Return whether a cell holds a map, at any depth.
+
+    pandas has a map as a list of pairs, such as `[("a", 1)]`, which Arrow would take for a list of
+    lists.
+    """
     if isinstance(cell, dict):
         return any(map(_holds_map, cell.values()))
     if isinstance(cell, list) or (isinstance(cell, np.ndarray) and cell.dtype == object):
@@ -92,6 +103,10 @@ class _StagedFile(NamedTuple):
 
 
 def _write(frame: pd.DataFrame, file: _StagedFile, stamp: Stamp) -> tuple[pa.Schema, int]:
+    """Write one shard's staged file, and return the schema and the row count that it has.
+
+    An index is saved only if all its levels have names.
+    """
     _refuse_maps(frame, file.name)
     if numbers := _number_labels(frame):  # Parquet's names are text.
         stamp = stamp | {"labels": {str(value): value for value in numbers.values()}}
@@ -108,6 +123,7 @@ def _write(frame: pd.DataFrame, file: _StagedFile, stamp: Stamp) -> tuple[pa.Sch
 
 
 def _rewrite(file: _StagedFile, schema: pa.Schema) -> None:
+    """Write a staged file again in the common schema, keeping its stamp."""
     with file.system.open_input_file(file.path) as handle:
         table = pq.ParquetFile(handle).read()
     batches = [schemas.conform(batch, schema, file.name) for batch in table.to_batches()]
@@ -116,6 +132,11 @@ def _rewrite(file: _StagedFile, schema: pa.Schema) -> None:
 
 
 def _common_schema(names: Sequence[str], written: Sequence[tuple[pa.Schema, int]]) -> pa.Schema:
+    """Return the schema that all files will have, given each shard's own schema and row count.
+
+    Empty shards have no say, unless all are empty. The metadata, which holds pandas' dtypes, is
+    that of the first shard whose types already fit.
+    """
     filled = [(n, schema) for n, (schema, rows) in zip(names, written, strict=True) if rows]
     filled = filled or [(names[0], written[0][0])]
     frames.require_same_columns((name, each.names) for name, each in filled)
@@ -145,6 +166,7 @@ def _prepare(
 
 
 def save(plan: ShardPlan, path: object, filesystem: FileSystem | None, compression: str) -> None:
+    """Check the arguments, and then stage, unify and rename the files."""
     if not isinstance(path, (str, os.PathLike)) or not os.fspath(path):
         raise ArgumentTypeError(f"path must name a folder, not {path!r}.")
     one_of("compression", compression, ("zstd", "snappy", "gzip", "lz4", "brotli", "none"))
@@ -174,10 +196,12 @@ def save(plan: ShardPlan, path: object, filesystem: FileSystem | None, compressi
                 f"the workers see another {shown}.", "Save in a folder that all share."
             )
         schema = _common_schema(plan.names, written)
-        odd = [
-            file for file, (own, _) in zip(files, written, strict=True) if not own.equals(schema)
+        misfits = [
+            file
+            for file, (file_schema, _) in zip(files, written, strict=True)
+            if not file_schema.equals(schema)
         ]
-        plan.compute([task(_rewrite, file=file, schema=schema) for file in odd])
+        plan.compute([task(_rewrite, file=file, schema=schema) for file in misfits])
     except BaseException:
         _remove_staged(system, folder, STAGED + token)
         raise

@@ -1,4 +1,9 @@
-"""Where tasks run: on the threads of this process, or on a Dask cluster."""
+"""Where tasks run: on the threads of this process, or on a Dask cluster.
+
+The shards build their graphs with `task` and run them with `compute`, so one code path serves both
+cases. A `client` of None means this process. This module never imports `distributed`: a program
+that has not imported it cannot have a Client.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +23,7 @@ if TYPE_CHECKING:
     from distributed import Client, Future
 
 T = TypeVar("T")
-_BRANCHES = 8
+_BRANCHES = 8  # how many results one task of `in_tree` combines
 
 
 def active_client() -> Client | None:
@@ -55,14 +60,21 @@ class OpaqueCall:
 
 
 def task(function: Callable[..., object], /, *inputs: Delayed, **settings: object) -> Delayed:
-    """Return `function(*results of inputs, **settings)`, to be run later."""
+    """Return a task that computes `function(*results of inputs, **settings)`.
+
+    Only `inputs` are dependencies. `settings` reach the function as they are, unseen by Dask. Every
+    task gets a key of its own, so Dask never takes two tasks for the same one.
+    """
     name = function.__name__.strip("_")
     call = dask.delayed(OpaqueCall(functools.partial(function, **settings)), name=name, pure=False)
     return call(*inputs, dask_key_name=f"{name}-{uuid.uuid4().hex}")
 
 
 def in_tree(items: Sequence[T], combine: Callable[[Sequence[T]], T]) -> T:
-    """Combine tasks a few at a time, in order, until one is left."""
+    """Combine tasks a few at a time, in order, and return the one that is left.
+
+    20 items are combined in groups of 8, 8 and 4, and then those three results are.
+    """
     while len(items) > 1:
         items = [combine(items[at : at + _BRANCHES]) for at in range(0, len(items), _BRANCHES)]
     return items[0]
@@ -80,7 +92,7 @@ def compute(
 
 
 def gather(futures: Sequence[Future], client: Client, description: str) -> list[Any]:
-    """Wait for the results, under a progress bar, or for the first failure."""
+    """Wait under a progress bar and return the results, or raise as soon as one task fails."""
     with pass_progress(len(futures), "task", description) as bar:
         waiting = sys.modules["distributed"].as_completed(futures, raise_errors=False)
         for future in waiting:

@@ -1,4 +1,10 @@
-"""Shards as a source of rows. They are run once, so a random function cannot repeat a row."""
+"""Shards as a source of rows, for `shards_input_fn` and `wals_input_fn`.
+
+A source must know its pieces' row counts, and give the same rows at every read. A user's function
+may be random, so the shards are run exactly once, when the source is made. Each is converted to
+Arrow, cut into pieces and stored. The driver gets a summary of each shard, from which it works out
+the common schema.
+"""
 
 from __future__ import annotations
 
@@ -24,6 +30,8 @@ from inputfns.storage.file import short_digest
 
 
 class _ShardSummary(NamedTuple):
+    """What the driver learns of a shard. `problems` has an error for each unusable column."""
+
     schema: pa.Schema
     problems: dict[str, InputError]
     piece_rows: list[int]
@@ -32,7 +40,10 @@ class _ShardSummary(NamedTuple):
 
 
 class ShardsSource(BaseSource):
-    """The rows stay on a cluster's workers, or else in a spill file. A pickle carries them."""
+    """Stored shards, whose rows stay on a cluster's workers, or else in a spill file.
+
+    A pickled copy carries all the rows, and so needs neither.
+    """
 
     name = "the sharded data"
 
@@ -57,6 +68,7 @@ class ShardsSource(BaseSource):
         self.lacking = schemas.lacking_columns(columns, self.schema)
 
     def _batch(self, number: int, index: int, columns: Sequence[str]) -> pa.RecordBatch:
+        """Return piece `index` of shard `number`. From a cluster, only `columns` are fetched."""
         shard = self._shards[number]
         if self._client is None:
             return load(shard.values[index])
@@ -89,10 +101,12 @@ class ShardsSource(BaseSource):
 
 
 def _to_pieces(shard: object, name: str) -> tuple[list[pa.RecordBatch], _ShardSummary]:
+    """Return a shard's pieces, to be stored, and its summary. This runs in a task."""
     frame = frames.as_frame(shard, name)
     schema, batch, problems = frame_batch(frame, name)
     # A slice would take all of the shard's memory with it when it is pickled.
     pieces = [compacted(piece) for piece in in_pieces(batch)]
+    # The source's fingerprint goes by the shard's length and a sample of 16 rows.
     sample = batch.take(pa.array(base.evenly_spaced(len(batch), 16), pa.int64()))
     index = [str(level) for level in frame.index.names if level is not None]
     rows = list(map(len, pieces))
@@ -100,7 +114,10 @@ def _to_pieces(shard: object, name: str) -> tuple[list[pa.RecordBatch], _ShardSu
 
 
 def _piece(*pieces: pa.RecordBatch, index: int, columns: Sequence[str]) -> pa.RecordBatch:
-    """One column always stays, as a batch without any would lose its length."""
+    """Return those of `columns` that one piece has.
+
+    One column always stays, since a batch without any would lose its length.
+    """
     names = pieces[index].schema.names
     return pieces[index].select([name for name in names if name in columns] or names[:1])
 
@@ -108,6 +125,7 @@ def _piece(*pieces: pa.RecordBatch, index: int, columns: Sequence[str]) -> pa.Re
 def _whole(
     *pieces: pa.RecordBatch, schema: pa.Schema, name: str
 ) -> tuple[RowLocation, pa.RecordBatch]:
+    """Return the location of a shard's rows, and all its pieces as one batch of this schema."""
     table = pa.Table.from_batches([schemas.conform(each, schema, name) for each in pieces], schema)
     batch = pa.RecordBatch.from_arrays([c.combine_chunks() for c in table.columns], schema=schema)
     return RowLocation(name, range(len(batch))), batch

@@ -1,7 +1,11 @@
 """Shards of text files.
 
 Each file is parsed once, into the store, as for `csv_input_fn`. The driver then infers the types
-from all the files' profiles, and each shard's task turns some stored blocks into a DataFrame.
+from all the files' profiles, so that all shards have the same dtypes. Each shard's task turns some
+stored blocks into a DataFrame. A *block* here is a `StoredBlock`: a stretch of one file's rows that
+was parsed together. No shard spans two files.
+
+`TextReader.plan` drives all this. Its subclasses hold the rules of each format.
 """
 
 from __future__ import annotations
@@ -49,7 +53,7 @@ class _Span(NamedTuple):
     file: int
     blocks: Sequence[StoredBlock]
     rows: range
-    """Their numbers over all files."""
+    """The rows' numbers, counted over all files. `nrows` may end them before the blocks end."""
 
 
 class TextReader(abc.ABC, Generic[P, S]):
@@ -82,9 +86,14 @@ class TextReader(abc.ABC, Generic[P, S]):
         return {name: [label] for name, label in self._labels.items()}
 
     def _default_type(self, name: str) -> np.dtype | None:
-        """Return the type for a column that `dtype` leaves open. Dates stay text, as in pandas."""
-        found = [each.columns[name] for each in self._profiles if name in each.columns]
-        dates, numbers = (sum(each.most_matches(k) for each in found) for k in (DATES, NUMBERS))
+        """Return the type to parse a column as if `dtype` gives none, or None to infer it.
+
+        Dates stay text unless the caller asks for them, as in pandas.
+        """
+        column_profiles = [each.columns[name] for each in self._profiles if name in each.columns]
+        dates, numbers = (
+            sum(each.most_matches(k) for each in column_profiles) for k in (DATES, NUMBERS)
+        )
         return TEXT if dates > numbers and not self._is_date(name) else None
 
     def _convert(self, name: str, cells: pa.Array, file: str) -> pa.Array:
@@ -97,7 +106,11 @@ class TextReader(abc.ABC, Generic[P, S]):
     def plan(
         self, dtype: Mapping[Hashable, Dtype], nrows: int | None, size: int, index: list[Key]
     ) -> ShardPlan:
-        """Parse the files, and return tasks for shards of about `size` bytes."""
+        """Parse the files, and return tasks for shards of about `size` bytes of text.
+
+        `index` has the columns of `index_col`. If `dtype` asks for categories without listing them,
+        the shards are run once here, so that all can be given the same ones.
+        """
         client, reader = active_client(), copy.copy(self)
         parse = functools.partial(self._parse, Store())
         files = parse_files(parse, self._files, client)
@@ -108,8 +121,12 @@ class TextReader(abc.ABC, Generic[P, S]):
         parts = [task(TextReader._read, shared, stored[span.file], span=span) for span in spans]
         labels, categories = reader._open_categories(), {}
         if labels:
-            found = compute([task(_categories, part, labels=labels) for part in parts], client)
-            for label, (first, *rest) in zip(labels, zip(*found, strict=True), strict=True):
+            shard_categories = compute(
+                [task(_categories, part, labels=labels) for part in parts], client
+            )
+            for label, (first, *rest) in zip(
+                labels, zip(*shard_categories, strict=True), strict=True
+            ):
                 categories[label] = first.append(rest).unique().sort_values()
         if labels or index:
             keys = reader._index_labels(index)
@@ -126,6 +143,12 @@ class TextReader(abc.ABC, Generic[P, S]):
             return parse_file(self._format, file, store, summarize=self._summarize)
 
     def _infer(self, files: Sequence[ParsedFile], dtype: Mapping[Hashable, Dtype]) -> None:
+        """Settle the columns and their types from all files' profiles. This runs on the driver.
+
+        Afterwards, `_asked` has the types that the parser was told to use, `_schema` the Arrow
+        types of the columns to deliver, and `_dtypes` their pandas dtypes. A dtype of None leaves
+        the choice to Arrow.
+        """
         self._profiles: list[P] = [file.profile for file in files]
         for error in self._format.strays(self._profiles):
             raise error
@@ -163,9 +186,10 @@ class TextReader(abc.ABC, Generic[P, S]):
         }
 
     def _usual_dtype(self, field: pa.Field) -> Dtype | None:
-        """Return the dtype that pandas would give the whole column."""
+        """Return the dtype that pandas would give the whole column, or None if Arrow's will do."""
         if not any(self._rows):
             return np.dtype(object)
+        # A file that lacks the column has only nulls in it, unless its folder gives the value.
         has_nulls = any(
             rows > (file.columns[field.name].count if field.name in file.columns else 0)
             for file, constants, rows in zip(
@@ -185,6 +209,7 @@ class TextReader(abc.ABC, Generic[P, S]):
         return schemas.conform(batch, self._schema, file, self._constants[number])
 
     def _read(self, parsed: ParsedText, span: _Span) -> pd.DataFrame:
+        """Return one shard, indexed by its rows' numbers over all files. This runs in a task."""
         batches = [self._batch(parsed, span.file, block) for block in span.blocks]
         table = pa.Table.from_batches(batches, self._schema)[: len(span.rows)]
 
@@ -201,6 +226,7 @@ class TextReader(abc.ABC, Generic[P, S]):
         return pd.DataFrame(columns).set_axis(pd.RangeIndex.from_range(span.rows))
 
     def _open_categories(self) -> list[Key]:
+        """Return the labels of the categorical columns whose categories `dtype` does not list."""
         return [
             self._labels[name]
             for name, dtype in self._dtypes.items()
@@ -208,6 +234,7 @@ class TextReader(abc.ABC, Generic[P, S]):
         ]
 
     def _index_labels(self, keys: Sequence[Key]) -> list[Key]:
+        """Return the labels of `index_col`. A number is a position among the delivered columns."""
         labels = list(self._labels.values())
         for key in keys:
             if not (-len(labels) <= key < len(labels) if isinstance(key, int) else key in labels):
@@ -216,6 +243,11 @@ class TextReader(abc.ABC, Generic[P, S]):
 
 
 def _spans(files: Sequence[ParsedFile], nrows: int | None, size: int) -> Iterator[_Span]:
+    """Yield each shard's blocks: neighbours in one file that have about `size` bytes together.
+
+    Shards beyond `nrows` are left out. If there is no row at all, one empty shard is yielded, which
+    still shows the columns.
+    """
     row = 0
     for number, file in enumerate(files):
         for blocks in grouped(file.blocks, [block.size for block in file.blocks], size):
@@ -242,7 +274,11 @@ class InputTypesReader(TextReader[Any, None]):
         return True
 
     def _usual_dtype(self, field: pa.Field) -> Dtype | None:
-        """Whole numbers and booleans keep their type beside a null, and NaN does not become one."""
+        """Return a dtype that keeps the column's type and its nulls, or None if Arrow's does.
+
+        Whole numbers and booleans get pandas' nullable dtypes. Floats stay in Arrow's form, in
+        which NaN and null are distinct, and so do nested values.
+        """
         nullable = {pa.int64(): "Int64", pa.uint64(): "UInt64", pa.bool_(): "boolean"}
         if field.type in nullable:
             return pd.api.types.pandas_dtype(nullable[field.type])
