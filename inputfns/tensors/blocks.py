@@ -1,4 +1,10 @@
-"""Hands a block of many batches to TensorFlow as a few flat arrays, and slices it there."""
+"""Hands a block of many batches to TensorFlow as a few flat arrays, and slices it there.
+
+A call across the bridge costs time, and so does each array in it. So `_Packing.flatten` packs a
+whole block into few arrays, in Python. `_Packing.build` makes the ops that unpack them into one
+tensor for each field, whose first axis tf.data then cuts into batches. The arrays have no names, so
+the two methods must go through them in the same order.
+"""
 
 from __future__ import annotations
 
@@ -22,14 +28,16 @@ from inputfns.tensors.bridge import in_batches, shaped
 from inputfns.tensors.late_parsing import LateParsing
 from inputfns.tensors.starts import Start
 
-_LEAST_STACKED = 4
+_LEAST_STACKED = 4  # Scalar columns of one dtype share an array if there are at least so many.
 
 
 def batches_of(pipeline: Pipeline, assignment: Assignment, start: Start) -> tf.data.Dataset:
-    """Return the pipeline's batches."""
+    """Return a Dataset of the pipeline's batches, whose iterators begin where `start` says."""
+    # A nest of the form of one batch, with a field's index at each leaf.
     element = pipeline.layout.element(assignment.for_keras)
     layout, options, late = pipeline.layout, pipeline.options, LateParsing.of(pipeline)
     feed, packing = late or pipeline, late or _Packing(layout.fields, options.batch_size)
+    # The static size of a batch, or None if a batch may be short.
     batch_size = options.batch_size if options.full_batches else None
 
     if tf.executing_eagerly():  # A graph makes one pass, and is freed only by the collector.
@@ -46,6 +54,7 @@ def batches_of(pipeline: Pipeline, assignment: Assignment, start: Start) -> tf.d
         )
 
     def on_taken(item: bridge.Arrays | None, waited: float) -> None:
+        # An item's first array is the block's shape, which begins with the number of batches.
         start.on_taken(None if item is None else int(item[0][0]), waited)
 
     def build(tensors: Iterator[tf.Tensor]) -> Nest:
@@ -82,9 +91,11 @@ class _Packing:
         self._others = sorted(set(range(len(fields))).difference(self._coded, *self._stacks))
 
     def blank(self) -> list[np.ndarray]:
+        """Return the arrays of an empty block, which show the bridge their number and dtypes."""
         return self.flatten(Block(0, [field.empty() for field in self._fields]))
 
     def flatten(self, block: Block) -> list[np.ndarray]:
+        """Return a block's arrays, in the order that the class describes."""
         batches, columns = block
         shape = batches, len(columns[0]) // batches if batches else self._batch_size
         arrays = [np.array(shape, np.int64)]
@@ -100,6 +111,7 @@ class _Packing:
             if field.is_array:
                 arrays.append(column.reshape(*shape, *field.dims))
                 continue
+            # Text and lists cross as flat values, and then their row splits, innermost first.
             values, levels = ops.unwrap(ops.plain(column))
             is_text = field.is_string
             arrays += _strings(values) if is_text else [ops.numbers_of(values)]
@@ -124,13 +136,20 @@ class _Packing:
 
 
 def _one_dictionary(columns: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:
-    """Return the texts that these columns use, and their codes as [column, row]."""
+    """Return one dictionary of texts for these columns, and their codes as `[column, row]`.
+
+    The columns' dictionaries are put end to end, and a plain column serves as its own. A coded
+    column a, b, a and a plain one x, y, x give the texts a, b, x, y, x and the codes
+    `[[0, 1, 0], [2, 3, 4]]`.
+    """
     stack, parts, count = aligned_empty((len(columns), len(columns[0])), ops.CODE), [], 0
     for column, out in zip(columns, stack, strict=True):
         if not ops.is_coded(column):
             texts, out[:] = column, np.arange(count, count + len(column))
         else:
             codes, texts = ops.codes_of(column)
+            # The dictionary crosses with every block, so one that is large beside the block is
+            # first cut down to the texts in use.
             if 4 * len(texts) > len(codes) or len(ops.bytes_of(texts)) > codes.nbytes:
                 codes, texts = ops.codes_of(ops.without_unused_texts(column))
             np.add(codes, count, out=out)
@@ -140,7 +159,10 @@ def _one_dictionary(columns: Sequence[pa.Array]) -> tuple[pa.Array, np.ndarray]:
 
 
 def _strings(values: pa.Array) -> list[np.ndarray]:
-    """Many strings cross as one, with starts and lengths, so Python makes no object for each."""
+    """Return the strings as three arrays: all their bytes as one string, starts and lengths.
+
+    "ab" and "c" give `[b"abc"]`, `[0, 2]` and `[2, 1]`. So Python makes no object for each string.
+    """
     offsets = ops.offsets_of(values)
     first, size = int(offsets[0]), int(offsets[-1] - offsets[0])
     joined = np.empty(1, object)
@@ -149,6 +171,7 @@ def _strings(values: pa.Array) -> list[np.ndarray]:
 
 
 def _build_strings(tensors: Iterator[tf.Tensor]) -> tf.Tensor:
+    """Undo `_strings`: take its three tensors, and return the vector of strings."""
     return tf.strings.substr(*(shaped(next(tensors), [None]) for _ in range(3)))
 
 
@@ -162,6 +185,8 @@ def _build(
     dims = list(field.dims)
     if None not in dims:
         return in_batches(values, shape, batch_size, dims)
+    # The dimensions after the last ragged one stay dense: [3] of [None, 3]. The others are wrapped
+    # round the values, from the inside out.
     dense = dims[len(dims) - dims[::-1].index(None) :]
     values = tf.reshape(values, [-1, *dense])
     for size in reversed(dims[: len(dims) - len(dense)]):
@@ -176,7 +201,11 @@ def _build(
 def _without_ragged(
     batch_size: int | None, forms: Sequence[tuple[object, object]]
 ) -> Callable[..., Nest]:
-    """Return a function that gives each tensor its form and pad: padded, sparse or as it is."""
+    """Return a function that turns a batch's ragged tensors into padded or sparse ones.
+
+    `forms` has the form and the pad value of each leaf of a batch, in order. Tensors of any other
+    form stay as they are.
+    """
 
     def convert(tensor: tf.Tensor, form: object, pad: object) -> tf.Tensor | tf.SparseTensor:
         if form not in ("padded", "sparse"):

@@ -36,19 +36,22 @@ Arrays = Sequence[np.ndarray]
 MakePass = Callable[[threading.Event], Generator[Arrays, None, None]]
 
 OnTaken = Callable[[Arrays | None, float], None]
+"""Is told each item that TensorFlow takes, or None for the end, and the seconds that it waited."""
 
 no_autograph = tf.autograph.experimental.do_not_convert
 
+# At exit: how often to look for calls from TensorFlow, and how long to wait for them in all.
 _QUIET_SECONDS, _MOST_EXIT_SECONDS = 0.05, 2.0
 
-# A status is three flags: is sound, is ready, has more.
+# A status is three flags: is sound, is ready, has more. `_END` is the regular end of a pass, and
+# `_OVER` is its end after an error or Ctrl-C.
 _ITEM, _NOT_READY = np.array([True, True, True]), np.array([True, False, True])
 _END, _OVER = np.array([True, True, False]), np.array([False, True, False])
 _WHY_OVER = "An inputfns iterator cannot go on after an error or Ctrl-C. Make a new one."
 
 
 class _Producer:
-    """Opens one pass after another."""
+    """Holds what one Dataset needs to open a pass. It owns the data, through `make_pass`."""
 
     def __init__(self, make_pass: MakePass, blank: Arrays, depth: int, on_taken: OnTaken) -> None:
         self.make_pass, self.blank, self.depth, self.on_taken = make_pass, blank, depth, on_taken
@@ -56,7 +59,7 @@ class _Producer:
 
 
 class _Pass:
-    """What one iterator reads."""
+    """What one iterator reads: the items of one pass, prefetched up to the producer's depth."""
 
     def __init__(self, producer: _Producer) -> None:
         stop = threading.Event()
@@ -66,27 +69,32 @@ class _Pass:
         self._items = Prefetcher(items, 0 if stop.is_set() else producer.depth, stop)
         self._producer = producer
         self._interrupts = interrupts.count()
+        # None while the pass is sound. After that it is the error to warn of once, or "" if there
+        # is nothing to say.
         self._failure: str | None = None
         self._waited = 0.0
         self.close = self._items.close
 
     def fetch(self) -> Arrays:
-        """Return a status, and an item or the blank."""
-        interrupts_so_far, self._interrupts = self._interrupts, interrupts.count()
-        if self._interrupts > interrupts_so_far and interrupts.will_raise():
+        """Return a status, followed by the arrays of the next item or, without one, of the blank.
+
+        An error of the pass is raised once. Every later call returns the status `_OVER`.
+        """
+        interrupts_before, self._interrupts = self._interrupts, interrupts.count()
+        if self._interrupts > interrupts_before and interrupts.will_raise():
             self._failure = ""
         if self._failure is not None:
             if self._failure:
                 warn(f"this iterator has ended, since it could not go on after {self._failure}")
             self._failure = ""
             return [_OVER, *self._producer.blank]
-        asked = time.perf_counter()
+        asked_at = time.perf_counter()
         try:
             item = self._items.get()
         except BaseException as error:
             self._failure = f"{type(error).__name__}: {error}"
             raise
-        self._waited += time.perf_counter() - asked
+        self._waited += time.perf_counter() - asked_at
         if item is NOT_READY:
             return [_NOT_READY, *self._producer.blank]
         self._producer.on_taken(item, self._waited)
@@ -94,6 +102,7 @@ class _Pass:
         return [_END, *self._producer.blank] if item is None else [_ITEM, *item]
 
 
+# A handle's value is one of these numbers, under which Python finds its producer or its pass.
 _numbers = itertools.count(1)
 _producers: weakref.WeakValueDictionary[int, _Producer] = weakref.WeakValueDictionary()
 _passes: dict[int, _Pass] = {}
@@ -151,6 +160,7 @@ def stream(
 
     @no_autograph
     def run_pass(pass_handle: tf.Tensor) -> tf.data.Dataset:
+        # Fetch again and again, drop the blanks, and stop at the first status without more.
         handles = tf.data.Dataset.from_tensors(pass_handle).repeat()
         items = handles.map(fetch).filter(no_autograph(lambda ready, *_: ready))
         has_more = no_autograph(lambda _, has_more, *others: has_more)
@@ -161,6 +171,7 @@ def stream(
         return items.map(no_autograph(lambda *flags_and_item: build(iter(flags_and_item[3:]))))
 
     if tf.executing_eagerly():
+        # The callback does nothing, but it refers to the producer until the handle is released.
         handle = _handle(number, lambda: producer)
     else:
         handle = tf.constant(number, tf.int64)
@@ -174,7 +185,12 @@ def stream(
 
 
 def _cancel_unless(is_sound: tf.Tensor) -> tf.Operation:
-    """A py_func cannot raise that kind of error. A closed queue does if it is given any item."""
+    """Return an op that fails as *cancelled* unless `is_sound` is true.
+
+    A py_func cannot raise that kind of error, but a closed queue does if it is given any item. So
+    the op gives a closed queue one item on failure, and none otherwise. The queue's name is the
+    explanation, so that it shows in the error's message.
+    """
     queue = tf.raw_ops.FIFOQueueV2(component_types=[tf.bool], shapes=[[]], shared_name=_WHY_OVER)
     items = tf.fill([1 - tf.cast(is_sound, tf.int32)], True)
     with tf.control_dependencies(
@@ -195,7 +211,11 @@ def in_batches(
     batch_size: int | None,
     dims: Sequence[int | None] = (),
 ) -> tf.Tensor | tf.RaggedTensor:
-    """Return a block's ragged rows, or its dense values, as [batches, batch_size, *dims]."""
+    """Return a block's ragged rows, or its dense values, as `[batches, batch_size, *dims]`.
+
+    `shape` holds the number of batches and the rows in each, as known when the graph runs.
+    `batch_size` is the latter if it is known statically, and otherwise None.
+    """
     if isinstance(rows, tf.RaggedTensor):
         length = batch_size or shape[1]
         return tf.RaggedTensor.from_uniform_row_length(rows, length, shape[0], validate=False)
@@ -209,6 +229,7 @@ def _keep_alive(owner: object, producer: _Producer) -> None:
 
 
 def _handle(number: int, when_released: Callable[[], object]) -> tf.Tensor:
+    """Return a scalar tensor of `number`. `when_released` is called once its last user is gone."""
     memory = aligned_empty((), np.int64)
     memory[...] = number
     weakref.finalize(memory, when_released).atexit = False
@@ -217,6 +238,7 @@ def _handle(number: int, when_released: Callable[[], object]) -> tf.Tensor:
 
 @contextlib.contextmanager
 def _called_by_tensorflow() -> Generator[None, None, None]:
+    """Note this thread as inside a py_func, and wrap any error so that it survives TensorFlow."""
     _calls.add(threading.get_ident())
     try:
         yield
@@ -242,11 +264,14 @@ def _fetch(pass_handle: np.ndarray) -> Arrays:
 
 @atexit.register
 def _end_all_passes() -> None:
-    """A TensorFlow thread that enters Python during shutdown aborts the process, so drain them."""
+    """Close every open pass at exit, and wait briefly until TensorFlow has stopped calling.
+
+    A TensorFlow thread that enters Python during shutdown aborts the process.
+    """
     _exiting.set()
     open_passes = list(_passes.values())
-    for each in open_passes:
-        each.close()
+    for open_pass in open_passes:
+        open_pass.close()
     deadline = time.monotonic() + _MOST_EXIT_SECONDS
     while open_passes and time.monotonic() < deadline:
         time.sleep(_QUIET_SECONDS)

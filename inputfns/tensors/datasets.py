@@ -1,4 +1,10 @@
-"""Builds the Dataset of a pipeline, with its length and our options."""
+"""Builds the Dataset of a pipeline, with its length and our options.
+
+There is one function for each caller: `rows_dataset` for an input_fn, `epoch_dataset` for
+`inputfns.fit`, `resuming_dataset` for `for_keras(resume_from=...)`, and `reader_dataset` for a
+reader. tf.data cannot see the length of what comes over the bridge, and Keras needs it to size an
+epoch. So the length is declared here wherever the plan gives one.
+"""
 
 from __future__ import annotations
 
@@ -21,12 +27,13 @@ from inputfns.tensors.starts import Start
 
 
 def rows_dataset(pipeline: Pipeline, assignment: Assignment | None) -> tf.data.Dataset:
-    """Return the batches of a run, or for None a Dataset that only shows their types."""
-    own = assignment or Assignment()
-    dataset = batches_of(pipeline, own, Start(own.start_step, own.replicas))
+    """Return one worker's batches. Without an assignment, the Dataset only shows their types."""
+    assigned = assignment or Assignment()
+    dataset = batches_of(pipeline, assigned, Start(assigned.start_step, assigned.replicas))
     if assignment is None:
         return dataset
     plan = pipeline.plan(assignment)
+    # The batches in a whole pass, or None if that is not known.
     length = plan and plan.total_steps and plan.total_steps * assignment.replicas
     if pipeline.options.num_epochs is None:
         dataset = dataset.apply(
@@ -45,10 +52,11 @@ def rows_dataset(pipeline: Pipeline, assignment: Assignment | None) -> tf.data.D
 
 
 def _of_at_most(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
-    """Declare the length of a whole pass, although the first one is shorter.
+    """Return a Dataset that declares `length` batches, but may end sooner. -1 means endless.
 
-    Keras would otherwise give every epoch the length of the first. `assert_cardinality` would fail.
-    But a repeat counts as endless, even if it is of nothing.
+    A resumed first pass is shorter than a whole one. Keras would give every epoch the length of
+    that first pass, and `assert_cardinality` would fail on it. But tf.data counts a repeat as
+    endless, even a repeat of nothing. So with one appended, `take(length)` has that very length.
     """
     nothing = dataset.take(0).filter(bridge.no_autograph(lambda *_: False)).repeat()
     return dataset.concatenate(nothing).take(length)
@@ -81,6 +89,7 @@ def resuming_dataset(pipeline: Pipeline, assignment: Assignment, model: object) 
 
 
 def reader_dataset(pipeline: ReaderPipeline) -> tf.data.Dataset:
+    """Return a reader's batches. Nothing reads ahead, so each is read when it is asked for."""
     specs = flatten(pipeline.read_specs)
     pack = pipeline.packer()  # TensorFlow keeps `build`, which must not keep the reader.
 
@@ -98,6 +107,7 @@ def reader_dataset(pipeline: ReaderPipeline) -> tf.data.Dataset:
 
 
 def with_our_options(dataset: tf.data.Dataset, sharded: bool) -> tf.data.Dataset:
+    """Turn off tf.data's own prefetching and, if the rows are already `sharded`, its sharding."""
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False  # reading ahead is up to us
     if sharded:

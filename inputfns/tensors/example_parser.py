@@ -31,6 +31,7 @@ _Run = Callable[[Records], list[np.ndarray]]
 FAILURES = (tf.errors.InvalidArgumentError, UnicodeDecodeError)  # Its text may quote the record.
 
 
+# The id of the first process to parse. A fork inherits it, and so can tell that it is one.
 _parsing_process: int | None = None
 
 
@@ -59,7 +60,17 @@ def list_defaults(features: Mapping[str, Feature] | None) -> dict[str, ListDefau
 
 
 class ExampleParser:
-    """Every feature is parsed as ragged and shaped here, so that a misfit names its record."""
+    """Parses records into the columns of `schema`. Any thread may call it.
+
+    Every feature is parsed as ragged, and given its shape here. So when a record has the wrong
+    number of values, the error can name that record.
+
+    Attributes:
+        schema: The columns, from `features` or else inferred from the sample.
+        problems: An error for each inferred column that has several types.
+        warnings: Messages for each column that no sampled record has, and that has no default.
+        digest: A digest of all the settings that the parsed rows depend on.
+    """
 
     def __init__(self, features: Mapping[str, Feature] | None, sample: Sample) -> None:
         wanted = None if features is None else set(map(_stored_key, features, features.values()))
@@ -97,11 +108,11 @@ class ExampleParser:
         """Raise for a feature that the sample lacked, if the features follow from the sample."""
         if not self._is_inferred or example_types.keys_in(found) <= self._features.keys():
             return
-        for at, record in enumerate(found):
-            for key, dtype, *_ in example_types.stored_features(record, location.at(at)):
+        for index, record in enumerate(found):
+            for key, dtype, *_ in example_types.stored_features(record, location.at(index)):
                 if key not in self._features:
                     raise InputError(
-                        f"{location.at(at)} has the feature {key!r}, which none of the sampled "
+                        f"{location.at(index)} has the feature {key!r}, which none of the sampled "
                         "records has.",
                         f"To read it, pass features= with {key!r}: "
                         f"tf.io.RaggedFeature(tf.{dtype.name}). To leave it out, name the others "
@@ -116,6 +127,10 @@ class ExampleParser:
     def parse(
         self, found: Records, columns: Sequence[str], location: RowLocation
     ) -> pa.RecordBatch:
+        """Return these columns of the records, or raise an error that names a record at fault.
+
+        Each list of columns gets a Session of its own, which is built on first use.
+        """
         require_tensorflows_threads()
         with self._lock:
             if (key := tuple(columns)) not in self._runs:
@@ -126,13 +141,19 @@ class ExampleParser:
         try:
             results = iter(run(found))
         except FAILURES as error:
-            at = first_failure(run, found, FAILURES)
-            record = next(iter(found[at : at + 1]))
-            raise self._misfit(record, columns, location.at(at)) from error
+            culprit = first_failure(run, found, FAILURES)
+            record = next(iter(found[culprit : culprit + 1]))
+            raise self._misfit(record, columns, location.at(culprit)) from error
         arrays = [self._column(column, results, location) for column in columns]
         return pa.RecordBatch.from_arrays(arrays, list(columns))
 
     def _column(self, name: str, results: Iterator[np.ndarray], location: RowLocation) -> pa.Array:
+        """Take one feature's row splits and values from `results`, and return them as a column.
+
+        A record that lacks a feature of fixed shape gets the default, or else a null. With the
+        shape `[2]`, the values 1, 2, 3, 4 and the splits `[0, 2, 2, 4]` give three rows: `[1, 2]`,
+        the default, and `[3, 4]`.
+        """
         feature = self._features[name]
         dims = dims_of(feature, name in self._lists)
         splits = [next(results) for _ in range(_split_count(feature) + (name in self._lists))]
@@ -147,14 +168,16 @@ class ExampleParser:
         if name in self._lists:
             return self._steps(name, values, splits, location)
         size, is_fixed = math.prod(filter(None, dims)), None not in dims
+        # The usual case: every record has exactly `size` values.
         if is_fixed and splits[0].tobytes() == _even_splits(len(splits[0]), size):
             return _nested(values, dims, [])
         counts = np.diff(splits[0])
-        for at in np.flatnonzero((counts != size) * counts if is_fixed else counts % size)[:1]:
+        # Raise for the first record with a wrong count. To have no values at all is allowed.
+        for bad in np.flatnonzero((counts != size) * counts if is_fixed else counts % size)[:1]:
             wanted = f"{size:,}" if is_fixed else f"a multiple of {size:,}"
             reason = "as in the sampled records" if self._is_inferred else "as features= says"
             raise InputError(
-                f"feature {name!r} has {counts[at]:,} values in {location.at(at)}, not {wanted} "
+                f"feature {name!r} has {counts[bad]:,} values in {location.at(bad)}, not {wanted} "
                 f"{reason}.",
                 f"For any number of values, pass features= with {name!r}: "
                 f"tf.io.RaggedFeature(tf.{feature.dtype.name}).",
@@ -163,6 +186,8 @@ class ExampleParser:
         column = _nested(values, dims, [splits[0] // size])
         if not is_fixed:
             return column
+        # `column` has rows only for the records that have the feature. The others take the default,
+        # which is put after its last row.
         default = self._defaults[name] or pa.nulls(1, column.type)
         rows = np.where(counts, splits[0][:-1] // size, len(column))
         return pa.concat_arrays([column, default]).take(rows)
@@ -170,7 +195,10 @@ class ExampleParser:
     def _steps(
         self, name: str, values: pa.Array, splits: list[np.ndarray], location: RowLocation
     ) -> pa.Array:
-        """Return a feature list. `splits` cut its steps into records, and its values into steps."""
+        """Return the column of a feature list, whose *steps* are the items of its sequence.
+
+        `splits[0]` cuts the steps into records, and `splits[1]` cuts the values into steps.
+        """
         feature = self._features[name]
         dims, counts = dims_of(feature, is_list=True), np.diff(splits[1])
         if None in dims[1:]:
@@ -188,6 +216,7 @@ class ExampleParser:
         return _nested(values, dims, splits[:1])
 
     def _misfit(self, record: bytes, columns: Sequence[str], where: str) -> InputError:
+        """Return the error for a record that TensorFlow refused: a wrong type, or partitions."""
         wanted = {
             _stored_key(key, self._features[key]): self._features[key].dtype for key in columns
         }
@@ -209,15 +238,15 @@ def _feature_lists(features: Mapping[str, Feature], seen: Mapping[str, Seen]) ->
 
     Among SequenceExamples, so is a FixedLenSequenceFeature that no sampled record has.
     """
-    has_lists, found = any(each.is_list for each in seen.values()), set()
+    has_lists, list_columns = any(each.is_list for each in seen.values()), set()
     for key, feature in features.items():
-        if own := seen.get(_stored_key(key, feature)):
-            is_list = own.is_list
+        if sampled := seen.get(_stored_key(key, feature)):
+            is_list = sampled.is_list
         else:
             is_list = has_lists and isinstance(feature, tf.io.FixedLenSequenceFeature)
         if is_list:
-            found.add(key)
-    return found
+            list_columns.add(key)
+    return list_columns
 
 
 def _stored_key(column: str, feature: Feature) -> str:
@@ -231,8 +260,8 @@ def _default(key: str, feature: Feature) -> pa.Array | None:
     dims = dims_of(feature)
     try:
         with tf.Graph().as_default():
-            given = tf.convert_to_tensor(tf.get_static_value(feature.default_value), feature.dtype)
-            cells = np.asarray(tf.get_static_value(given)).reshape(math.prod(filter(None, dims)))
+            tensor = tf.convert_to_tensor(tf.get_static_value(feature.default_value), feature.dtype)
+            cells = np.asarray(tf.get_static_value(tensor)).reshape(math.prod(filter(None, dims)))
     except (TypeError, ValueError) as error:
         raise InputError(
             f"the default_value of feature {key!r} is no {feature.dtype.name} of shape {dims}.",
@@ -242,7 +271,11 @@ def _default(key: str, feature: Feature) -> pa.Array | None:
 
 
 def _nested(values: pa.Array, dims: Sequence[int | None], splits: list[np.ndarray]) -> pa.Array:
-    """Give flat values their shape. `splits` has the offsets of each dimension that varies."""
+    """Give flat values their shape. `splits` has the offsets of each dimension that varies.
+
+    The values 1 to 6 with the dims `[None, 2]` and the splits `[[0, 1, 3]]` give two rows,
+    `[[1, 2]]` and `[[3, 4], [5, 6]]`.
+    """
     offsets = reversed(splits)
     for size in reversed(dims):
         if size is None:
@@ -254,16 +287,25 @@ def _nested(values: pa.Array, dims: Sequence[int | None], splits: list[np.ndarra
 
 @functools.lru_cache(16)
 def _even_splits(count: int, size: int) -> bytes:
-    """As bytes they compare without releasing the GIL, which another thread would then take."""
+    """Return the bytes of `count` row splits, if every record has `size` values.
+
+    Bytes compare without releasing the GIL, which another thread would then take.
+    """
     return (np.arange(count, dtype=np.int32) * size).tobytes()
 
 
 def _split_count(feature: Feature) -> int:
+    """Return how many arrays of row splits a feature has. A fixed one is parsed with one too."""
     return max(dims_of(feature).count(None), 1)
 
 
 def _session_run(features: Mapping[str, Feature], lists: Container[str]) -> _Run:
-    """Return a function to each feature's row splits and values. Text comes as ends and bytes."""
+    """Build a Session, and return a function that parses records with it.
+
+    The function returns a flat list of arrays: for each feature in turn, the row splits of each
+    dimension that varies, and then the values. Text values take two arrays, which are Arrow's
+    layout: their offsets, and all their bytes as one string. `lists` names the feature lists.
+    """
     specs = {
         key: each._replace(row_splits_dtype=tf.int32, validate=True)
         if isinstance(each, tf.io.RaggedFeature)
@@ -291,7 +333,7 @@ def _session_run(features: Mapping[str, Feature], lists: Container[str]) -> _Run
             fetches.append(values)
         # A fetch costs more than a small array does, so those of one dtype are joined.
         groups = ops.group_indices([each.dtype for each in fetches], 1)
-        joined = [tf.concat([fetches[at] for at in group], 0) for group in groups]
+        joined = [tf.concat([fetches[index] for index in group], 0) for group in groups]
         lengths = tf.stack([tf.size(each) for each in fetches])
     config = tf.compat.v1.ConfigProto(
         device_count={"GPU": 0},
@@ -306,8 +348,8 @@ def _session_run(features: Mapping[str, Feature], lists: Container[str]) -> _Run
         counts, *arrays = session.run([lengths, *joined], feeds)
         counts, results = counts.tolist(), {}
         for group, array in zip(groups, arrays, strict=True):
-            for at in group:
-                results[at], array = array[: counts[at]], array[counts[at] :]
-        return [results[at] for at in range(len(counts))]
+            for index in group:
+                results[index], array = array[: counts[index]], array[counts[index] :]
+        return [results[index] for index in range(len(counts))]
 
     return run

@@ -1,4 +1,10 @@
-"""The features of `tf.train.Example`s: found from records or checked, and their Arrow types."""
+"""The features of `tf.train.Example`s: found from records or checked, and their Arrow types.
+
+TFRecord files have no schema. So `survey` notes what a sample of records holds, and `inferred`
+makes features of that, unless the user gives them and they are `checked`. Records are read here
+with protobuf, in Python, which serves for samples and error messages. `example_parser.py` parses
+the bulk. A *step* here is one item of a feature list.
+"""
 
 from __future__ import annotations
 
@@ -38,10 +44,10 @@ class Seen(NamedTuple):
 
 
 def stored_features(record: bytes, where: str) -> Iterator[tuple[str, tf.DType, int, bool]]:
-    """Yield the key, type and number of values of each feature that has a type.
+    """Yield `(key, dtype, number of values, is_list)` for each feature that has a type.
 
-    A feature list comes once for each step, with a last item that is True. An `Example` has the
-    bytes of a `SequenceExample` that has only a context.
+    A feature list comes once for each of its steps, with `is_list` true. One parser reads both
+    kinds of record, since an `Example` has the bytes of a `SequenceExample` with only a context.
     """
     try:
         example = tf.train.SequenceExample.FromString(record)
@@ -60,13 +66,13 @@ def stored_features(record: bytes, where: str) -> Iterator[tuple[str, tf.DType, 
 
 def foreign_records(records: Iterable[bytes]) -> list[int]:
     """Return the indices of the records that are no Examples."""
-    found = []
-    for at, record in enumerate(records):
+    indices = []
+    for index, record in enumerate(records):
         try:
             tf.train.SequenceExample.FromString(record)
         except DecodeError:
-            found.append(at)
-    return found
+            indices.append(index)
+    return indices
 
 
 def keys_in(records: Iterable[bytes]) -> set[str]:
@@ -106,18 +112,21 @@ def _keys_message() -> Any:
 
 
 def survey(sample: Sample, wanted: Set[str] | None) -> dict[str, Seen]:
-    """With `wanted` keys, it ends once it has seen them all."""
+    """Return what the sampled records hold under each key, with the keys sorted.
+
+    With `wanted` keys, it stops reading once it has seen them all.
+    """
     seen: dict[str, Seen] = {}
     for where, record in sample:
         for key, dtype, length, is_list in stored_features(record, where):
-            own = seen.setdefault(key, Seen({}, set(), is_list))
-            if own.is_list != is_list and (wanted is None or key in wanted):
+            of_key = seen.setdefault(key, Seen({}, set(), is_list))
+            if of_key.is_list != is_list and (wanted is None or key in wanted):
                 raise InputError(
                     f"{key!r} is both a feature and a feature list, as {where} shows.",
                     "Give one of them another name, or name only the others in features=.",
                 )
-            own.dtypes.setdefault(dtype, where)
-            own.lengths.add(length)
+            of_key.dtypes.setdefault(dtype, where)
+            of_key.lengths.add(length)
         check_width(len(seen), where)
         if wanted is not None and seen.keys() >= wanted:
             break
@@ -125,7 +134,11 @@ def survey(sample: Sample, wanted: Set[str] | None) -> dict[str, Seen]:
 
 
 def inferred(seen: Mapping[str, Seen]) -> tuple[dict[str, Feature], dict[str, InputError]]:
-    """Return the features of these records, and an error for each key of several types."""
+    """Return the features of these records, and an error for each key of several types.
+
+    A key that always has the same number of values gets a fixed shape: a scalar for 1 value, and
+    `[3]` for 3. Any other key is ragged.
+    """
     features, problems = dict[str, Feature](), {}
     for key, (dtypes, lengths, is_list) in seen.items():
         (dtype, where), *others = dtypes.items()
@@ -142,6 +155,7 @@ def inferred(seen: Mapping[str, Seen]) -> tuple[dict[str, Feature], dict[str, In
 
 
 def checked(features: object) -> dict[str, Feature]:
+    """Return the user's `features` with each dtype as a `tf.DType`, or raise for a bad one."""
     if not isinstance(features, Mapping) or not features:
         raise ArgumentTypeError(
             f"features must be a dict of features, not {features!r:.80}.",
@@ -171,7 +185,12 @@ def checked(features: object) -> dict[str, Feature]:
 
 
 def dims_of(feature: Feature, is_list: bool = False) -> list[int | None]:
-    """Return the shape of one record's values. None is a length that varies."""
+    """Return the shape of one record's values. None is a length that varies.
+
+    `FixedLenFeature([3])` gives `[3]`, `FixedLenSequenceFeature([3])` gives `[None, 3]`, and a
+    `VarLenFeature` gives `[None]`. A feature list adds a dimension for its steps in front, except
+    to a `FixedLenSequenceFeature`, which already has it.
+    """
     if is_list and not isinstance(feature, tf.io.FixedLenSequenceFeature):
         return [None, *dims_of(feature)]
     if isinstance(feature, tf.io.RaggedFeature):

@@ -1,4 +1,9 @@
-"""The folders of exports. Each is named by the time in seconds, and appears only when whole."""
+"""The folders of exports. Each is named by the time in seconds, and appears only when whole.
+
+A server may watch the base folder, so an export is written as a draft and then renamed. Several
+processes may export to one base. Each holds a shared lock on it while it has a draft, so whoever
+gets the exclusive lock knows that any draft there was left by a dead process.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +22,7 @@ EXTRA_ASSETS = "assets.extra"
 
 
 def new_export(base: str, write: Callable[[str], None]) -> bytes:
-    """Have `write` fill a draft folder, which then takes its timestamped place in `base`."""
+    """Have `write` fill a draft folder, give that its timestamp in `base`, and return its path."""
     draft = os.path.join(base, f"temp-{uuid.uuid4().hex}")
     tf.io.gfile.makedirs(base)
     _remove_drafts(base)
@@ -48,8 +53,8 @@ def exports_in(base: str) -> list[str]:
 
 def _publish(draft: str, base: str) -> str:
     """Rename the draft to a timestamp above all others, since servers load the highest."""
-    earlier = [int(os.path.basename(path)) for path in exports_in(base)]
-    stamp = max(int(time.time()), max(earlier, default=0) + 1)
+    earlier_stamps = [int(os.path.basename(path)) for path in exports_in(base)]
+    stamp = max(int(time.time()), max(earlier_stamps, default=0) + 1)
     while True:
         folder = os.path.join(base, str(stamp))
         try:

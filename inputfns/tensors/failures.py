@@ -1,4 +1,10 @@
-"""Carries an exception across TensorFlow, which keeps only its text."""
+"""Carries an exception across TensorFlow, which keeps only its text.
+
+The bridge calls `wrap`, which keeps the exception here and puts a key to it in the text. Code that
+runs a Dataset does so within `original_errors`, which finds the key and raises the exception
+itself. A user's own loop never claims it, so only the latest few are kept, and the text alone tells
+all.
+"""
 
 from __future__ import annotations
 

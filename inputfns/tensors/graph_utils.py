@@ -1,4 +1,8 @@
-"""Walks a graph back from its ops, to find what they depend on."""
+"""Walks a graph back from its ops, to find what they depend on.
+
+The Estimator uses this to learn, for example, whether an export would need Python. Nothing here
+adds to a graph or runs it.
+"""
 
 from __future__ import annotations
 
@@ -28,7 +32,7 @@ def ops_behind(tensors: Iterable[GraphTensor]) -> set[tf.Operation]:
 
 
 def varies(tensors: Iterable[GraphTensor]) -> bool:
-    """Return whether any of the tensors can differ from one run to the next."""
+    """Return whether any of the tensors can differ from one `Session.run` to the next."""
     ops = ops_behind(tensors)
     return any(op.op_def.is_stateful or "Placeholder" in op.type for op in ops)
 

@@ -27,6 +27,7 @@ class _Wakeup:
         self._lock = threading.RLock()
 
     def open(self) -> None:
+        """Make our socket the wakeup fd, unless another is set."""
         with self._lock:
             ends = self._ends = self._ends or socket.socketpair()
             for end in ends:
@@ -34,7 +35,10 @@ class _Wakeup:
             self._replace(-1, ends[1].fileno())
 
     def close(self) -> None:
-        """Whoever took the wakeup fd from us may put ours back later, so then it stays open."""
+        """Unset the wakeup fd and close the sockets, if the wakeup fd is still ours.
+
+        Whoever took it from us may put ours back later, so in that case the sockets stay open.
+        """
         with self._lock:
             if self._ends is not None and self._replace(self._ends[1].fileno(), -1):
                 for end in self._ends:
@@ -42,19 +46,24 @@ class _Wakeup:
                 self._ends = None
 
     def leave_to_parent(self) -> None:
-        """A forked child's signals are not its parent's."""
+        """Stop listening in a forked child, whose signals must not be counted as its parent's."""
         self._lock = threading.RLock()
         self.close()
 
     @staticmethod
     def _replace(old: int, new: int) -> bool:
+        """Set the wakeup fd to `new` unless it is someone else's. Return whether it was `old`.
+
+        -1 means that none is set. Python tells the current one only when it is replaced, so someone
+        else's is put back at once.
+        """
         found = signal.set_wakeup_fd(new, warn_on_full_buffer=False)
         if found not in (old, new, -1):
             signal.set_wakeup_fd(found)
         return found == old
 
     def interrupts(self) -> int:
-        """Return how many have come so far."""
+        """Add the Ctrl-Cs that wait in the socket to the count, and return the count."""
         with self._lock, contextlib.suppress(BlockingIOError):
             while self._ends is not None:
                 self.count += self._ends[0].recv(4096).count(signal.SIGINT)
@@ -68,7 +77,7 @@ if hasattr(os, "register_at_fork"):
 
 
 def listen_for(owner: object) -> None:
-    """Listen for as long as the owner lives."""
+    """Listen for as long as the owner lives. Off the main thread, this does nothing."""
     if threading.current_thread() is threading.main_thread():
         _owners.add(id(owner))
         weakref.finalize(owner, _release, id(owner))
@@ -78,16 +87,20 @@ def listen_for(owner: object) -> None:
 
 
 def count() -> int:
-    """Return a number that grows with each Ctrl-C."""
+    """Return a number that grows with each Ctrl-C, by one or by two.
+
+    Both the wakeup fd and our handler may count the same one.
+    """
     return _wakeup.interrupts()
 
 
 def will_raise() -> bool:
-    """Tell whether Ctrl-C raises. A program's own handler may mean to finish the step."""
+    """Return whether Ctrl-C raises. A program's own handler may let the training step end."""
     return signal.getsignal(signal.SIGINT) in (_raise_interrupt, signal.default_int_handler)
 
 
 def _release(owner: int) -> None:
+    """Forget an owner. After the last one, undo `listen_for` if this is the main thread."""
     _owners.discard(owner)
     if not _owners and threading.get_ident() == threading.main_thread().ident:
         _wakeup.close()
@@ -96,14 +109,18 @@ def _release(owner: int) -> None:
 
 
 class _InterruptWhenDropped:
+    """Interrupts the main thread when it is dropped, as a local is when its function returns."""
+
     __del__ = _thread.interrupt_main  # No Python code, which would take the interrupt itself.
 
 
 def _raise_interrupt(number: int, frame: FrameType | None) -> None:
-    """Raise KeyboardInterrupt, without the error by which the wait for a batch was ended.
+    """Handle Ctrl-C: count it, and raise KeyboardInterrupt.
 
-    The first Python to run after that wait is the constructor of that error. Up to Python 3.11, an
-    exception in there turns into another, so then the interrupt comes again once it has returned.
+    Ctrl-C ends TensorFlow's wait for a batch with an error, which the user need not see. The first
+    Python to run after that wait is the constructor of that error, so this handler may run inside
+    it. Up to Python 3.11, an exception in there turns into another. So in that case nothing is
+    raised yet, and a local in the constructor's frame repeats the interrupt once it has returned.
     """
     _wakeup.count += 1
     if (

@@ -32,7 +32,10 @@ from inputfns.tensors.example_parser import FAILURES, ExampleParser, require_ten
 
 
 class LateParsing:
-    """An item is a block's shape, and then each field's values and, for lists, its row splits."""
+    """Stands in for both the pipeline and the `_Packing` in `blocks.batches_of`.
+
+    An item is a block's shape, and then each field's values and, for lists, its row splits.
+    """
 
     def __init__(self, pipeline: Pipeline, source: TFRecordSource) -> None:
         assert isinstance(source.parser, ExampleParser)
@@ -42,7 +45,11 @@ class LateParsing:
 
     @classmethod
     def of(cls, pipeline: Pipeline) -> LateParsing | None:
-        """Return None unless it pays, and nothing needs the features' values before TensorFlow."""
+        """Return the late parsing of a pipeline, or None if it must be parsed as usual.
+
+        The source says whether it pays. It is possible only if nothing needs the features' values
+        before TensorFlow does, as a step of the chain, a bucket or a cast would.
+        """
         chain, layout = pipeline.inputs[0], pipeline.layout
         fields, stored = chain.fields, chain.start.source
         source = stored and stored.to_parse_late(columns_of(fields))
@@ -58,6 +65,7 @@ class LateParsing:
         return cls(pipeline, cast("TFRecordSource", source)) if is_plain else None
 
     def blocks(self, assignment: Assignment, pass_number: int, stop: threading.Event) -> Blocks:
+        """Return the blocks of one pass, in the usual order, with their records still unparsed."""
         unparsed = dataclasses.replace(assignment, unparsed=UnparsedRecords(self._source))
         return self._pipeline.blocks(unparsed, pass_number, stop)
 
@@ -66,6 +74,8 @@ class LateParsing:
         return [np.zeros(2, np.int64), *_arrays(empty)]
 
     def flatten(self, block: Block) -> list[np.ndarray | tf.Tensor]:
+        """Parse a block's records, and return the item that crosses the bridge."""
+        # For each row: the record with its framing, its file's number, and its number in there.
         framed, files, numbers, *weights = block.columns
         found = Records.of_framed(framed)
         try:
@@ -75,11 +85,18 @@ class LateParsing:
         return [np.array([block.batches, len(found) // block.batches]), *values, *weights]
 
     def _columns(self, found: Records, files: np.ndarray, numbers: np.ndarray) -> Columns:
+        """Return the records' columns from the usual parser, which names a record at fault.
+
+        A location covers one file, so the records are parsed file by file. The rows are then put
+        back in the block's order.
+        """
         parts, names = [], columns_of(self._fields)
         for file in np.unique(files):
-            own = np.flatnonzero(files == file)
-            location = RowLocation(self._source.files[file].name, numbers[own], "record", True)
-            batch = self._source.parser.parse(found[own], names, location)
+            file_rows = np.flatnonzero(files == file)
+            location = RowLocation(
+                self._source.files[file].name, numbers[file_rows], "record", True
+            )
+            batch = self._source.parser.parse(found[file_rows], names, location)
             parts.append(decode(batch, self._fields, location))
         return ops.gather(ops.join(parts), np.argsort(np.argsort(files, kind="stable")))
 
@@ -97,7 +114,10 @@ class LateParsing:
 
 
 class _TensorParser:
-    """Calls the op itself, since `tf.io.parse_example` would make its arguments anew each time."""
+    """Parses records into eager tensors: each field's values and, for a list, its row splits.
+
+    It calls the op itself, since `tf.io.parse_example` would make its arguments anew each time.
+    """
 
     def __init__(self, parser: ExampleParser, fields: Sequence[FieldSpec]) -> None:
         self._parser, self._fields = parser, fields
@@ -112,6 +132,7 @@ class _TensorParser:
                 lists.append((key, dtype))
                 continue
             dense.append((key, field.dims))
+            # To the op, an empty default means that every record must have the feature.
             values = np.empty(0) if default is None else _arrays([default])[0].reshape(field.shape)
             defaults.append(tf.constant(values.tolist(), dtype))
         return {
@@ -141,6 +162,7 @@ class _TensorParser:
 
 
 def _arrays(columns: Columns) -> list[np.ndarray]:
+    """Return the columns as NumPy arrays, laid out as `_TensorParser` lays out its tensors."""
     arrays = []
     for column in columns:
         values, levels = ops.unwrap(column) if isinstance(column, pa.Array) else (column, [])

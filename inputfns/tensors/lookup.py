@@ -1,4 +1,9 @@
-"""A vocabulary's ids from stateless ops, so that any export can hold them."""
+"""A vocabulary's ids from stateless ops, so that any export can hold them.
+
+A served model must give a value the id that it had in training, where NumPy and Arrow look it up.
+So the hash for unknown values repeats `pipeline/columns/hashing.py` bit for bit. It works in int64,
+whose products and sums wrap round to the same bits as those of uint64.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +19,8 @@ from inputfns.tensors.tables import KeyFinder
 
 
 class TensorLookup:
+    """Maps a dense, ragged or sparse tensor of text or integers to ids of the same shape."""
+
     def __init__(self, keys: pa.Array, ids: np.ndarray, hash_buckets: int) -> None:
         """`ids` has the id of the null, and then that of each key."""
         self._null_id, self._hash_buckets, self._is_empty = int(ids[0]), hash_buckets, not len(keys)
@@ -42,13 +49,23 @@ class TensorLookup:
         return tf.ensure_shape(tf.reshape(ids, tf.shape(tensor)), tensor.shape)
 
     def _unknown(self, flat: tf.Tensor) -> tf.Tensor:
+        """Return the ids that the values get if they are no keys.
+
+        That is the null's id or, with hash buckets, one of the ids that follow it. The hash loses
+        its lowest bit, so that it is not negative as an int64.
+        """
         if not self._hash_buckets:
             return tf.constant(self._null_id, tf.int64)
         return self._null_id + 1 + _shifted(_hash_values(flat), 1) % self._hash_buckets
 
 
 def _hash_values(values: tf.Tensor) -> tf.Tensor:
-    """Return the bits of `hashing.hash_values`, for a vector, as int64."""
+    """Return the bits of `hashing.hash_values`, for a vector, as int64.
+
+    A text is cut into words of 8 bytes. Each word is scrambled with the number of bytes before it,
+    and the words are summed. Here all texts are padded to the longest, so the words beyond a text's
+    own are masked out.
+    """
     salt = int(random_integers((0,), 1)[0])
     if values.dtype != tf.string:
         return _scrambled(tf.bitwise.bitwise_xor(tf.cast(values, tf.int64), salt))

@@ -24,16 +24,24 @@ class _Seen:
     first_step: int
     """Its optimizer's step before the `fit` that `BackupAndRestore` may take up again."""
     epochs: int = 0
+    """How many epochs its current `fit` had ended."""
     position: int = 0
+    """The step at which the iterator began, counted over all passes."""
     counters: list[float] | None = None
+    """Its optimizers' steps and loss scales, or None before the first iterator."""
     counts_batches: bool = True
+    """False once an epoch has shown that its optimizer does not step once for each batch."""
     empty_epochs: int = 0
+    """How many of the first epochs of its current `fit` were already finished, and get no batch."""
 
 
+# This is kept by model, so that it outlasts any one Dataset.
 _seen: weakref.WeakKeyDictionary[Any, _Seen] = weakref.WeakKeyDictionary()
 
 
 class OptimizerStart(Start):
+    """Begins each iterator where a Keras model stands in the data."""
+
     def __init__(self, model: Any, steps: int | None) -> None:
         """`steps` is the length of a pass, or None if it has no end."""
         if not hasattr(model, "compile"):
@@ -49,6 +57,7 @@ class OptimizerStart(Start):
         self._seen.epochs = len(getattr(self._history, "epoch", ()))
 
     def _step(self) -> int:
+        """Return how many batches the model's optimizer has been given."""
         optimizer = getattr(self._model, "optimizer", None)
         if optimizer is None:
             raise InputError("the model in resume_from has no optimizer.", "Compile it first.")
@@ -57,13 +66,21 @@ class OptimizerStart(Start):
         return int(getattr(inner, "_iterations", optimizer.iterations).numpy())
 
     def open(self) -> tuple[int, int]:
+        """Return the number of the pass that begins, and its first step.
+
+        With passes of 100 steps, an optimizer at step 250 gives pass 2 and step 50. If the
+        optimizer does not count the batches, the position instead moves to the start of the next
+        pass whenever the model has trained since the last iterator began.
+        """
         seen, step, history = self._seen, self._step(), getattr(self._model, "history", None)
+        # Keras gives the model a new History for each `fit`.
         if history is not self._history:
             self._begin_a_fit(step)
             self._history, seen.epochs = history, 0
         epochs = len(getattr(history, "epoch", ()))
         has_ended_an_epoch, seen.epochs = epochs > seen.epochs, epochs
         if seen.empty_epochs > epochs:
+            # To begin at the end of a pass gives this epoch no batch.
             return 0, self._steps or 0
         if has_ended_an_epoch and epochs > seen.empty_epochs and self._has_miscounted(step):
             seen.counts_batches = False
@@ -85,17 +102,25 @@ class OptimizerStart(Start):
         return divmod(seen.position, self._steps) if self._steps else (0, seen.position)
 
     def _has_miscounted(self, step: int) -> bool:
-        """After a whole epoch, the optimizer should stand at the end of a later pass."""
+        """Return whether the epoch that has just ended shows that `step` does not count batches.
+
+        After a whole epoch, the optimizer should stand at the end of a pass: with passes of 100
+        steps, at 100 or 200, but not at 0 or 150. An epoch that was cut short shows nothing.
+        """
         if not self._steps or self._model.stop_training:
             return False
         is_whole = self._history.params.get("steps") == self._steps
         return is_whole and bool(step % self._steps or not step)
 
     def _restored_epoch(self) -> int | None:
-        """`BackupAndRestore` tells Keras the epoch in this private attribute, and nowhere else."""
+        """Return the epoch that `BackupAndRestore` has restored, or None.
+
+        It tells Keras the epoch in this private attribute, and nowhere else.
+        """
         return getattr(self._model, "_initial_epoch", None)
 
     def _refuse_a_restored_model(self, has_stepped: bool) -> None:
+        """Raise if the model was restored from a backup, or had trained before we first saw it."""
         if self._restored_epoch() is not None or (has_stepped and self._seen.counters is None):
             raise InputError(
                 "resume_from cannot tell where this model stands in the data: under loss scaling, "
@@ -106,13 +131,15 @@ class OptimizerStart(Start):
     def _begin_a_fit(self, step: int) -> None:
         """Note how many finished epochs Keras is about to run again. They get no batch.
 
-        `BackupAndRestore` notes the old epoch when it saves after an epoch's last batch, and epoch
-        0 during one that it restored.
+        `BackupAndRestore` notes too early an epoch in two cases. When it saves after an epoch's
+        last batch, it notes that epoch and not the next. During an epoch that it restored, it notes
+        epoch 0. So with passes of 100 steps, a model at step 300 may be restored to epoch 2. It has
+        finished three epochs, and the first that Keras now runs must be empty.
         """
-        seen, restored, earlier = self._seen, self._restored_epoch(), self._history
+        seen, restored, last_history = self._seen, self._restored_epoch(), self._history
         seen.empty_epochs = 0
-        epochs = getattr(earlier, "epoch", [])
-        has_finished = bool(epochs) and epochs[-1] + 1 == earlier.params.get("epochs")
+        epochs = getattr(last_history, "epoch", [])
+        has_finished = bool(epochs) and epochs[-1] + 1 == last_history.params.get("epochs")
         if restored is None or has_finished or not self._steps:
             seen.first_step = step
             return

@@ -1,7 +1,11 @@
 """Keeps the records of `resume=True` beside an Estimator's checkpoints.
 
-`inputfns-resume.json` in the model directory holds {"format": 2, "inputs": [one record for each
-input_fn that the graph builds]}. The step comes from the latest checkpoint.
+`inputfns-resume.json` in the model directory holds `{"format": 2, "inputs": [...]}`, with one
+record for each input_fn that the graph builds. A record says what the order of the rows depends on,
+so that a change of the data or the options is noticed (see `pipeline/positions/`). The training
+step to go on from is not stored there: it comes from the latest checkpoint.
+
+An input_fn calls `from_checkpoint` while the graph is being built.
 """
 
 from __future__ import annotations
@@ -33,7 +37,13 @@ _START_OVER = "pass resume=False to go on training from the start of the data"
 def from_checkpoint(
     pipeline: Pipeline, assignment: Assignment, mode: str | None, config: Config, position: int
 ) -> Assignment:
-    """Return the run as the checkpoint changes it. `position` tells one graph's inputs apart."""
+    """Return the assignment as the latest checkpoint changes it.
+
+    With `resume=True`, it starts at this trainer's step, and the record is brought up to date.
+    Without, it starts as usual, but a lone worker salts its shuffle with the checkpoint's step, so
+    that further training does not repeat the same order. `position` is this input's number among
+    those of one graph.
+    """
     options, model_dir = pipeline.options, os.fspath(config.model_dir or "")
     path, step = os.path.join(model_dir, _FILE), _checkpoint_step(model_dir, options.resume)
     if not options.resume:
@@ -81,6 +91,13 @@ def _record_after(
     global_step: int,
     path: str,
 ) -> JsonObject:
+    """Return the record to go on with, given the stored one, which is empty if there is none.
+
+    The model may have been trained without `resume=True` for some steps, which no record covers.
+    That gets a warning. If the record also no longer fits the input, a new one is begun, where
+    otherwise `CannotGoOn` is raised.
+    """
+    # The record covers the steps up to this one.
     unrecorded_from = before.get(_LEFT_AT, global_step) if before else 0
     record = new_record(pipeline, assignment) if not before else None
     try:
@@ -100,6 +117,10 @@ def _record_after(
 
 
 def _checkpoint_step(model_dir: str, required: bool) -> int:
+    """Return the latest checkpoint's global step, or 0 if there is no checkpoint.
+
+    A checkpoint without a step also gives 0, unless the step is `required`.
+    """
     checkpoint = tf.train.latest_checkpoint(model_dir)
     if not checkpoint:
         return 0
@@ -116,7 +137,10 @@ def _checkpoint_step(model_dir: str, required: bool) -> int:
 
 
 def _record_leaving(path: str, position: int, step: int) -> None:
-    """Steps taken from here on say nothing about the recorded input's place in its data."""
+    """Note in an input's record the step at which training goes on without `resume=True`.
+
+    Steps taken from here on say nothing about how far the recorded input has come in its data.
+    """
     try:
         records = _load(path)
     except InputError:  # it is raised when a run needs the file
@@ -140,6 +164,7 @@ def store_json(path: str, content: JsonObject) -> None:
 
 
 def _load(path: str) -> list[JsonObject]:
+    """Return the stored records, checked, or an empty list if there is no file."""
     if not tf.io.gfile.exists(path):
         return []
     remedy = f"Put a copy of it back, or {_START_OVER}."

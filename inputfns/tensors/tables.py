@@ -30,18 +30,23 @@ def arrays_as_variables() -> Iterator[dict[StoredArray, tf.Variable]]:
 
 
 class StoredArray:
+    """An array that becomes a constant, or within `arrays_as_variables` a variable."""
+
     def __init__(self, array: np.ndarray) -> None:
         self.array = array
         self._eager: tf.Tensor | None = None
 
     def tensor(self) -> tf.Tensor:
+        """Return the array as a tensor. Its variable or eager tensor is made only once."""
         if (variables := _variables.get()) is not None:
             if self not in variables:
                 with tf.init_scope():
-                    first = self.array
+                    initial = self.array
                     if not tf.executing_eagerly():  # Whoever initializes it feeds the array.
-                        first = tf.compat.v1.placeholder(tf.as_dtype(first.dtype), first.shape)
-                    variables[self] = tf.Variable(first, trainable=False)
+                        initial = tf.compat.v1.placeholder(
+                            tf.as_dtype(initial.dtype), initial.shape
+                        )
+                    variables[self] = tf.Variable(initial, trainable=False)
             # Gather from the value. After a gather from a variable itself, every read copies it.
             return variables[self].value()
         if not tf.executing_eagerly():
@@ -55,8 +60,10 @@ def evaluated(function: Callable[..., object], arrays: Sequence[np.ndarray]) -> 
     if tf.executing_eagerly():
         return [each.numpy() for each in tf.nest.flatten(function(*map(tf.constant, arrays)))]
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
-        given = [tf.compat.v1.placeholder(tf.as_dtype(each.dtype), each.shape) for each in arrays]
-        return session.run(tf.nest.flatten(function(*given)), dict(zip(given, arrays, strict=True)))
+        inputs = [tf.compat.v1.placeholder(tf.as_dtype(each.dtype), each.shape) for each in arrays]
+        return session.run(
+            tf.nest.flatten(function(*inputs)), dict(zip(inputs, arrays, strict=True))
+        )
 
 
 class KeyFinder:
@@ -70,6 +77,7 @@ class KeyFinder:
         self.is_text, self._seed, numbers = keys.dtype == object, 0, keys
         self._count = len(keys)
         if self.is_text and len(keys):
+            # Try seeds until no two keys have the same hash.
             for self._seed in itertools.count():
                 [numbers] = evaluated(self._hashes, [keys])
                 if np.diff(np.sort(numbers)).all():
@@ -87,8 +95,9 @@ class KeyFinder:
         if not self._count:
             return tf.zeros_like(values, self._answers.array.dtype) + otherwise
         numbers = self._numbers.tensor()
-        at = tf.searchsorted(numbers, self._hashes(values) if self.is_text else values)
-        at = tf.minimum(at, self._count - 1)
+        positions = tf.searchsorted(numbers, self._hashes(values) if self.is_text else values)
+        # A value above all keys would point past the end. The comparison below rejects it.
+        positions = tf.minimum(positions, self._count - 1)
         keys = numbers if self._texts is None else self._texts.tensor()
-        is_key = tf.equal(tf.gather(keys, at), values)
-        return tf.where(is_key, tf.gather(self._answers.tensor(), at), otherwise)
+        is_key = tf.equal(tf.gather(keys, positions), values)
+        return tf.where(is_key, tf.gather(self._answers.tensor(), positions), otherwise)
