@@ -1,4 +1,8 @@
-"""Checks of single arguments."""
+"""Checks of single arguments.
+
+Each takes the argument's name, for the message, and returns the value as a plain Python one. A
+value of the wrong kind mostly raises `ArgumentTypeError`, and one out of range `InputError`.
+"""
 
 from __future__ import annotations
 
@@ -43,6 +47,7 @@ def step_count(name: str, value: Any) -> int | None:
 
 
 def positive_numbers(name: str, values: object) -> list[float]:
+    """Return the argument as a list of one or more finite floats above 0."""
     found = list(values) if isinstance(values, Iterable) and not isinstance(values, Mapping) else []
     if not found or not all(isinstance(each, numbers.Real) for each in found):
         raise ArgumentTypeError(f"{name} must be a list of numbers, not {values!r}.")
@@ -54,6 +59,7 @@ def positive_numbers(name: str, values: object) -> list[float]:
 
 
 def fractions_of(name: str, values: object) -> list[float]:
+    """Return the argument as a list of floats above 0 that sum to 1."""
     found = positive_numbers(name, values)
     if not math.isclose(sum(found), 1, abs_tol=1e-6):
         raise InputError(

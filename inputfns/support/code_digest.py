@@ -1,4 +1,8 @@
-"""A digest of a function's code, which is the same in every process that runs that code."""
+"""A digest of a function's code, which is the same in every process that runs that code.
+
+A keyed cache stores it, to notice that the user's function has been edited since. It goes by
+bytecode and constants, so file names, line numbers and comments do not count.
+"""
 
 from __future__ import annotations
 
@@ -13,15 +17,24 @@ _PLAIN = (bool, int, float, str, bytes, type(None))
 
 
 def code_digest(function: object) -> str:
-    """Cover the code, the plain constants that it uses, and what it calls in its own module.
+    """Return a digest of the code, the plain constants that it uses, and what it calls.
 
-    Other objects, such as a tokenizer or a list, count only by their type.
+    Calls are followed only within the function's own module. Other objects, such as a tokenizer or
+    a list, count only by their type.
     """
     module = getattr(getattr(function, "func", function), "__module__", None)
     return hashlib.sha256(repr(_description(function, module, set())).encode()).hexdigest()[:32]
 
 
 def _description(value: object, module: str | None, seen: set[int]) -> object:
+    """Return nested lists of plain values that describe `value`, and whose `repr` is stable.
+
+    A function of `module` is described by its code, its defaults and the outer values that it
+    reads. A class of `module`, or an instance, is described by its methods. What comes from another
+    module counts only by its name or its type's. So does what was `seen` before, which ends
+    recursion.
+    """
+
     def of(*parts: object) -> list[object]:
         return [_description(part, module, seen) for part in parts]
 
@@ -48,7 +61,10 @@ def _description(value: object, module: str | None, seen: set[int]) -> object:
 
 
 def _outer_values(function: types.FunctionType) -> Iterator[object]:
-    """Yield the globals and the closure's values that it reads. A counter that it sets is none."""
+    """Yield the values of the globals and the closure's variables that the function reads.
+
+    One that it also assigns, such as a counter, is state rather than code, and is left out.
+    """
     instructions = list(_instructions(function.__code__))
     written = {
         each.argval for each in instructions if each.opname in ("STORE_GLOBAL", "STORE_DEREF")
@@ -62,6 +78,7 @@ def _outer_values(function: types.FunctionType) -> Iterator[object]:
 
 
 def _instructions(code: types.CodeType) -> Iterator[dis.Instruction]:
+    """Yield the instructions of the code, and of all functions that are defined inside it."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):

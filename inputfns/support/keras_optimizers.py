@@ -1,4 +1,8 @@
-"""Finds a Keras model's optimizers, also those that its own `train_step` steps, as a GAN's does."""
+"""Finds a Keras model's optimizers, also those that its own `train_step` steps, as a GAN's does.
+
+Keras keeps no list of those, so the model's public attributes and layers are searched. Models and
+optimizers are told by their methods, so that no Keras needs to be imported.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +11,7 @@ from typing import Any
 
 
 def optimizers_of(model: Any) -> list[Any]:
-    """Return each once, in an order that is the same for two models that are built alike."""
+    """Return each optimizer once, in an order that is the same for two models built alike."""
     found: dict[int, Any] = {}
     for optimizer in _held_by(model, set()):
         found.setdefault(id(optimizer), optimizer)
@@ -15,6 +19,10 @@ def optimizers_of(model: Any) -> list[Any]:
 
 
 def _held_by(value: Any, seen: set[int]) -> Iterator[Any]:
+    """Yield the optimizers in a value, searching through models, dicts, lists and tuples.
+
+    `seen` has the ids of the values already visited, since they may refer to one another.
+    """
     if id(value) in seen:
         return
     seen.add(id(value))

@@ -14,6 +14,7 @@ from inputfns.support.nests import map_with_paths
 
 
 def is_symbolic(value: object) -> bool:
+    """Return whether the value is a `KerasTensor`. It goes by the name, to suit any Keras."""
     return any(kind.__name__ == "KerasTensor" for kind in type(value).__mro__)
 
 
@@ -33,9 +34,13 @@ def apply_as_layer(function: Callable[[Any], Any], tensor: Any, dtype: str) -> A
 
 
 def apply_to_nest(function: Callable[[Any], Any], tensors: dict[str, Any], specs: Any) -> Any:
-    """The same for a function of a dict, whose results have these TensorFlow specs."""
-    some = next(filter(is_symbolic, tensors.values()))
-    keras: Any = sys.modules[type(some).__module__.partition(".")[0]]
+    """Return the symbolic results of a function of a dict of tensors.
+
+    `specs` is a nest of TensorFlow specs, one for each result. At least one tensor must be
+    symbolic. A model that holds this layer refuses to be saved as a Keras file.
+    """
+    symbolic = next(filter(is_symbolic, tensors.values()))
+    keras: Any = sys.modules[type(symbolic).__module__.partition(".")[0]]
 
     def symbol(_: object, spec: Any) -> object:
         kind = type(spec).__name__

@@ -18,7 +18,10 @@ _WEIGHTS = ("inputfns", "Keras 3 weights")  # A collection is not saved unless i
 
 
 def note_weights_from_now_on() -> None:
-    """It imports nothing: Keras is changed when someone else has imported it."""
+    """Have every Keras 3 weight that is made in a graph noted in a collection of that graph.
+
+    This imports nothing. Keras is changed once someone else has imported it.
+    """
     wrapt.register_post_import_hook(_wrap_constructor, "keras")
 
 

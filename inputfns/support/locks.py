@@ -1,4 +1,8 @@
-"""Locks on a file or a folder. They end with their process, however it ends."""
+"""Locks on a file or a folder. They end with their process, however it ends.
+
+They are advisory `flock` locks. Where a system has none, the caller goes on without one, so a
+caller that deletes others' files must check the flag that says whether the lock is held.
+"""
 
 from __future__ import annotations
 
@@ -52,9 +56,9 @@ def locked(folder: str, shared: bool = False) -> Iterator[bool]:
 
 @contextlib.contextmanager
 def locked_file(path: str) -> Iterator[None]:
-    """Lock a file, which exists for as long. Unlike a folder's, that lock holds across NFS hosts.
+    """Create a file and lock it, and remove it afterwards.
 
-    It raises Busy if another holds the lock.
+    Unlike a folder's lock, this one holds across NFS hosts. It raises Busy if another holds it.
     """
     while True:
         with open(path, "ab") as file, holding(file.fileno()):

@@ -1,4 +1,8 @@
-"""Walks nests: dicts, tuples and lists inside one another, with anything else as a leaf."""
+"""Walks nests: dicts, tuples and lists inside one another, with anything else as a leaf.
+
+It needs no TensorFlow and, unlike `tf.nest`, keeps a dict's own order. All the functions visit the
+leaves in the same order, so `pack_like` undoes `flatten`.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,10 @@ KeyPath: TypeAlias = tuple[Hashable, ...]
 
 
 def flatten_with_paths(nest: Nest, path: KeyPath = ()) -> Iterator[tuple[KeyPath, Nest]]:
-    """Yield each leaf with its path, in the nest's own order. `tf.nest` would sort keys."""
+    """Yield each leaf with its path, in the nest's own order. `tf.nest` would sort keys.
+
+    `{"b": (7, 8)}` gives `(("b", 0), 7)` and `(("b", 1), 8)`.
+    """
     if isinstance(nest, (Mapping, tuple, list)):
         for key, each in nest.items() if isinstance(nest, Mapping) else enumerate(nest):
             yield from flatten_with_paths(each, (*path, key))
@@ -39,6 +46,7 @@ def map_with_paths(
         return {k: map_with_paths(function, v, (*path, k), sequences) for k, v in nest.items()}
     if isinstance(nest, sequences):
         parts = [map_with_paths(function, v, (*path, at), sequences) for at, v in enumerate(nest)]
+        # A named tuple keeps its type.
         return getattr(nest, "_make", tuple)(parts)
     return function(path, nest)
 

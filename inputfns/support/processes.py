@@ -36,6 +36,7 @@ from inputfns.support.worker import Pickle
 MOST_DEATHS = 3
 """How often a worker may die on one item, or on starting."""
 
+# How long a task should take, the most items in one, and how many are under way for each worker.
 _TASK_SECONDS, _MOST_TASK_ITEMS, _TASKS_A_WORKER = 0.04, 256, 4
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # In a small heap, glibc would hand each image's pages back, and then fault them in again.
@@ -45,7 +46,10 @@ _children = threading.Lock()  # Starting one child polls the others, which would
 
 
 class WorkerDied(InputError):
-    """A worker died each time on one item. Its `problem` says how, for the caller to say where."""
+    """A worker process has died. Its `problem` says how, and the caller adds on which item.
+
+    It leaves this module only after `MOST_DEATHS` deaths in a row on one item.
+    """
 
 
 class Reply(NamedTuple):
@@ -57,6 +61,8 @@ class Reply(NamedTuple):
 
 
 class _Task(NamedTuple):
+    """Pickled items for one worker, which stops early once its results reach `most_bytes`."""
+
     items: Sequence[Pickle]
     most_bytes: int
     reply: Future[Reply]
@@ -71,6 +77,7 @@ class _Worker:
         self._is_interrupted = False
 
     def serve(self, tasks: queue.SimpleQueue[_Task | None]) -> None:
+        """Take tasks from the pool's queue until None comes. This is the body of a thread."""
         with contextlib.suppress(Stopped), contextlib.ExitStack() as stack:
             stack.callback(self._end)
             with contextlib.suppress(Exception):  # The first task tries again, and reports it.
@@ -81,10 +88,15 @@ class _Worker:
                         task.reply.set_result(self._run(task))
                     except Exception as error:
                         task.reply.set_result(Reply([], error))
+                # Otherwise its items and results would stay in memory during the wait for the next.
                 del task
 
     def _run(self, task: _Task) -> Reply:
-        """After a death the items are sent one by one, to find out whether one is to blame."""
+        """Return the reply to a task, starting the process anew if it dies.
+
+        After a death the items are sent one by one, to find out whether one is to blame. If one
+        kills the process `MOST_DEATHS` times, the reply has the results before it, and that error.
+        """
         with contextlib.suppress(WorkerDied):
             return self._call(task.items, task.most_bytes)
         results, deaths = list[Pickle](), 0
@@ -106,6 +118,10 @@ class _Worker:
         return self._exchange((most_bytes,), items)
 
     def _exchange(self, header: tuple[int, ...], parts: Sequence[Pickle]) -> Reply:
+        """Send one message and return its reply.
+
+        If the socket fails, this raises Stopped after `interrupt`, and otherwise WorkerDied.
+        """
         assert self._channel is not None
         try:
             if not self._is_interrupted:
@@ -123,6 +139,11 @@ class _Worker:
         raise WorkerDied(how)
 
     def _start(self) -> None:
+        """Start the process and have it load the function.
+
+        A process that dies is tried again, up to `MOST_DEATHS` times in all. An exception from
+        loading the function is raised at once.
+        """
         for _ in range(MOST_DEATHS):
             ours, theirs = socket.socketpair()
             ours.settimeout(None)  # whatever default the program has set
@@ -149,7 +170,10 @@ class _Worker:
         raise error
 
     def _end(self) -> int:
-        """End the process, which leaves when its socket closes, and return its exit code."""
+        """End the process, which leaves when its socket closes, and return its exit code.
+
+        If it has not left after a moment, it is killed.
+        """
         if (channel := self._channel) is None:
             return 0
         self._channel = None
@@ -162,6 +186,7 @@ class _Worker:
         return process.exitcode or 0
 
     def interrupt(self) -> None:
+        """Wake the serving thread if it waits for a reply, and make it stop."""
         self._is_interrupted = True
         if (channel := self._channel) is not None:
             with contextlib.suppress(OSError):
@@ -169,7 +194,10 @@ class _Worker:
 
 
 class WorkerPool(Generic[T, U]):
-    """The processes end on `close`, when this object is dropped, and with their parent."""
+    """`count` processes that take tasks from `tasks`, each through its own thread here.
+
+    The processes end on `close`, when this object is dropped, and with their parent.
+    """
 
     def __init__(self, function: Callable[[T], U], count: int, what: str) -> None:
         """`what` names the user's part of the function, for messages."""
@@ -186,6 +214,7 @@ class WorkerPool(Generic[T, U]):
                 "Open files, connections and models on first use, so that each worker has its "
                 "own, or pass workers=0.",
             ) from error
+        # The workers share the cores out, unless the user has set these variables.
         defaults = dict.fromkeys(_THREAD_LIMITS, str(max(cores() // count, 1))) | _KEPT_PAGES
         environment = {name: os.environ.get(name, value) for name, value in defaults.items()}
         self.count, self.what = count, what
@@ -201,7 +230,10 @@ _open: weakref.WeakSet[WorkerPool] = weakref.WeakSet()
 
 @atexit.register
 def _close_all() -> None:
-    """This runs before multiprocessing kills its children, whom we would then replace."""
+    """Close the pools at exit, before multiprocessing kills their processes.
+
+    We would take that for a death, and start new ones.
+    """
     for pool in list(_open):
         pool.close()
 
@@ -233,7 +265,11 @@ def worker_pool(
     idle: IdlePools | None = None,
     key: Hashable = None,
 ) -> Iterator[WorkerPool[T, U]]:
-    """Lend a pool. If the work comes to its end, the pool waits in `idle` under this key."""
+    """Lend the pool that waits in `idle` under this key, or else a new one.
+
+    If the block ends without an exception, the pool goes into `idle` for the next pass. After an
+    exception, or without `idle`, it is closed.
+    """
     pool = (idle or {}).pop(key, None) or WorkerPool(function, count, what)
     with contextlib.ExitStack() as stack:
         stack.callback(pool.close)
@@ -244,9 +280,11 @@ def worker_pool(
 
 
 class OrderedCalls(Generic[T, U]):
-    """Sends items to a pool ahead of need, in tasks whose size follows from the earlier ones.
+    """Sends items to a pool ahead of need, and returns their results in order.
 
-    Items and results that are under way take at most `most_bytes`, or else there is only one.
+    Items travel in tasks. The first tasks have one item each, and later ones are sized from the
+    time and the bytes that the earlier items took. The items and results that are under way take at
+    most `most_bytes`, unless a single item needs more, and then it is the only one.
     """
 
     def __init__(self, pool: WorkerPool[T, U], most_bytes: int, stop: threading.Event) -> None:
@@ -256,6 +294,8 @@ class OrderedCalls(Generic[T, U]):
         self._tasks: collections.deque[_Task] = collections.deque()
         self._ready: collections.deque[Pickle] = collections.deque()
         self._error: BaseException | None = None
+        # How many items the next task should have, and about how many bytes an item and its result
+        # take. That is 0 until the first reply.
         self._task_items, self._item_bytes = 1, 0.0
         self._has_warned = False
 
@@ -266,12 +306,17 @@ class OrderedCalls(Generic[T, U]):
 
     @property
     def has_room(self) -> bool:
+        """Whether all the items that were added have been sent."""
         return not self._unsent
 
     def _send(self) -> None:
-        most = _TASKS_A_WORKER * self._pool.count if self._item_bytes else self._pool.count
-        most = min(most, max(int(self._most_bytes // max(self._item_bytes, 1)), 1))
-        while self._unsent and len(self._tasks) < most:
+        """Submit tasks of unsent items, until as many are under way as the workers and bytes allow.
+
+        It warns once if the bytes allow fewer tasks than there are workers.
+        """
+        most_tasks = _TASKS_A_WORKER * self._pool.count if self._item_bytes else self._pool.count
+        most_tasks = min(most_tasks, max(int(self._most_bytes // max(self._item_bytes, 1)), 1))
+        while self._unsent and len(self._tasks) < most_tasks:
             count = min(self._task_items, int(self._task_bytes // max(self._item_bytes, 1)) or 1)
             items, size = [], 0
             for item in itertools.islice(self._unsent[0], count):
@@ -282,12 +327,12 @@ class OrderedCalls(Generic[T, U]):
                 self._tasks.append(self._submit(items))
             else:
                 self._unsent.popleft()
-        if most < self._pool.count and self._unsent and not self._has_warned:
+        if most_tasks < self._pool.count and self._unsent and not self._has_warned:
             self._has_warned = True
             factor = int(self._pool.count * self._item_bytes / self._most_bytes) + 1
             warn(
                 f"one call of {self._pool.what} takes {self._item_bytes / 2**20:,.1f} MiB, so "
-                f"memory_budget keeps only {most} of {self._pool.count} workers busy. Pass a "
+                f"memory_budget keeps only {most_tasks} of {self._pool.count} workers busy. Pass a "
                 f"memory_budget {factor:,} times as large."
             )
 
@@ -305,6 +350,11 @@ class OrderedCalls(Generic[T, U]):
         return pickle.loads(self._ready.popleft())
 
     def _collect(self) -> None:
+        """Wait for the oldest task, queue its results, and size the next tasks by it.
+
+        If 8 items took 0.01 seconds, then 32 would fit in `_TASK_SECONDS`. But a task at most
+        doubles, so after tasks of 8 items the next has 16.
+        """
         task = self._tasks[0]
         while not task.reply.done():
             if self._stop.is_set() or not self._pool.close.alive:
@@ -314,13 +364,16 @@ class OrderedCalls(Generic[T, U]):
         results, self._error, seconds = task.reply.result()
         self._ready.extend(results)
         if self._error is None:
+            # The worker stopped early, as its results grew too large. The rest stays first in line.
             if rest := task.items[len(results) :]:
                 self._tasks.appendleft(self._submit(rest))
             size = sum(map(len, [*results, *task.items[: len(results)]])) / len(results)
+            # The estimate rises at once and falls slowly, which errs on the side of less memory.
             self._item_bytes = max(size, 0.75 * self._item_bytes)
             in_time = int(_TASK_SECONDS * len(results) / seconds) if seconds else 1
             self._task_items = max(min(in_time, 2 * self._task_items, _MOST_TASK_ITEMS), 1)
 
     def close(self) -> None:
+        """Cancel the tasks that no worker has begun. The pool stays open."""
         for task in self._tasks:
             task.reply.cancel()

@@ -1,4 +1,4 @@
-"""The progress bar."""
+"""Progress bars. They show only on a terminal or in a notebook, so that logs stay clean."""
 
 from __future__ import annotations
 

@@ -23,17 +23,22 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def pickled_for_workers(function: Callable[[Any], object], workers: int) -> bytes:
-    buffer, found = io.BytesIO(), list[object]()
+    """Return a pickle of the function, which the workers load and call.
+
+    With more than one worker, each random generator that the pickler meets is noted, and the loaded
+    function raises if a call draws from one. `SystemRandom` has no state to copy, and is exempt.
+    """
+    buffer, generators = io.BytesIO(), list[object]()
 
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, value: Any) -> Any:
             is_generator = isinstance(value, _GENERATORS) and type(value) is not random.SystemRandom
             if is_generator and workers > 1:
-                found.append(value)
+                generators.append(value)
             return _as_opened_again(value) or super().reducer_override(value)
 
     # The list is pickled after the function, and so is full by then.
-    Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(_WithoutDraws(function, found))
+    Pickler(buffer, pickle.HIGHEST_PROTOCOL).dump(_WithoutDraws(function, generators))
     return buffer.getvalue()
 
 
@@ -60,7 +65,11 @@ class _WithoutDraws:
 
 
 def _as_opened_again(value: object) -> tuple[Callable[..., np.ndarray], tuple] | None:
-    """Return how to pickle an array that lies in a map of a file, or None for any other."""
+    """Return how to pickle an array that lies in a map of a file, or None for any other.
+
+    The array may be a view, such as `mapped[100:200]`, so its bases are followed down to the map,
+    and its offset in the file is worked out from the addresses.
+    """
     if type(value) not in (np.ndarray, np.memmap):
         return None
     array = whole = np.asanyarray(value)
@@ -68,6 +77,7 @@ def _as_opened_again(value: object) -> tuple[Callable[..., np.ndarray], tuple] |
         whole = whole.base
     if not (isinstance(whole, np.memmap) and isinstance(whole.base, mmap.mmap)):
         return None
+    # A copy-on-write map may hold changes that the file lacks.
     if whole.mode == "c" or not array.size or not os.path.exists(whole.filename or ""):
         return None
     offset = whole.offset + array.ctypes.data - whole.ctypes.data
@@ -77,5 +87,8 @@ def _as_opened_again(value: object) -> tuple[Callable[..., np.ndarray], tuple] |
 def _mapped(
     path: str, offset: int, shape: tuple[int, ...], dtype: np.dtype, strides: tuple[int, ...]
 ) -> np.ndarray:
-    """A worker may write to it, as it could to a copy, and the file stays as it is."""
+    """Return an array over a file, mapped copy-on-write.
+
+    A worker may write to it, as it could to a copy, and the file stays as it is.
+    """
     return np.ndarray(shape, dtype, np.memmap(path, np.uint8, "c"), offset, strides)

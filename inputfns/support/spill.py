@@ -1,4 +1,10 @@
-"""The spill file: private disk space for whatever does not fit in memory."""
+"""Private disk space for whatever does not fit in memory.
+
+A `SpillFile` is one nameless file, whose owner decides what lies where. A `SpillCache` manages
+several within a limit: it hands out `Extent`s, and uses their space again once they are dropped.
+Both raise plain OSError when the disk is full, so that a caller who can make the data again may go
+on without it. A caller who cannot wraps the write in `required_space`.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +26,7 @@ from inputfns.support.user_warnings import warn
 
 _MOST_BUFFERS = 1024  # IOV_MAX
 _MOST_CALL_BYTES = 1 << 30  # macOS refuses to move 2 GiB in one call
-_RESERVE_BYTES = 1 << 30
+_RESERVE_BYTES = 1 << 30  # the most that `require_free_space` keeps free
 _ON_DISK = "/var/tmp"
 
 
@@ -77,21 +83,27 @@ class SpillFile:
 def _transfer(
     move: Callable[[Sequence[memoryview], int], int], position: int, buffers: Sequence[memoryview]
 ) -> int:
-    """Repeat a system call that may move only a part. Returns the position after the last byte."""
-    left = list(filter(None, buffers))
-    while left:
-        some = left[:_MOST_BUFFERS]
-        size = sum(map(len, some))
-        moved = move(some if size <= _MOST_CALL_BYTES else [some[0][:_MOST_CALL_BYTES]], position)
+    """Read or write all the buffers with `move`, and return the position after the last byte.
+
+    `move` is a system call that may move only a part, so it is repeated. If it moves 6 bytes of
+    three buffers of 4, the next call gets the last 2 bytes of the second buffer, and the third.
+    """
+    remaining = list(filter(None, buffers))
+    while remaining:
+        offered = remaining[:_MOST_BUFFERS]
+        size = sum(map(len, offered))
+        moved = move(
+            offered if size <= _MOST_CALL_BYTES else [offered[0][:_MOST_CALL_BYTES]], position
+        )
         if not moved:
             raise OSError(errno.EIO, "the scratch file is cut short")
         position += moved
         if moved == size:
-            del left[:_MOST_BUFFERS]
+            del remaining[:_MOST_BUFFERS]
         else:
-            ends = [0, *itertools.accumulate(map(len, some))]
-            done = bisect.bisect(ends, moved) - 1
-            left[: done + 1] = [left[done][moved - ends[done] :]]
+            ends = [0, *itertools.accumulate(map(len, offered))]
+            finished = bisect.bisect(ends, moved) - 1
+            remaining[: finished + 1] = [remaining[finished][moved - ends[finished] :]]
     return position
 
 
@@ -127,7 +139,10 @@ def scratch_name() -> str:
 
 
 def require_free_space(folder: str, size: int) -> None:
-    """Raise OSError unless a tenth of the disk, or 1 GiB, stays free for checkpoints and logs."""
+    """Raise OSError unless `size` more bytes leave room for checkpoints and logs.
+
+    That room is a tenth of the disk or 1 GiB, whichever is less.
+    """
     disk = shutil.disk_usage(folder)
     if disk.free - size < min(disk.total // 10, _RESERVE_BYTES):
         raise OSError(errno.ENOSPC, "the disk is nearly full")
@@ -142,7 +157,7 @@ class OverBudget(OSError):
 
 @contextlib.contextmanager
 def required_space(what: str, other_remedy: str = "") -> Iterator[None]:
-    """Explain a failure to write data that can be nowhere else."""
+    """Turn an OSError into an InputError with a remedy, for data that can be nowhere else."""
     try:
         yield
     except OSError as error:
@@ -196,7 +211,12 @@ class SpillCache:
         return extent
 
     def _allocate(self, size: int, most_bytes: int) -> tuple[_Arena, Extent]:
-        """Prefer space that has been written before, since fresh pages are slow."""
+        """Return an arena and `size` bytes in it, or raise OSError. The caller holds the lock.
+
+        Space that has been written before comes first, since fresh pages are slow. Failing that, a
+        file grows, and the one with the fewest writers is tried first. A new file is begun if all
+        have a writer.
+        """
         arenas = sorted(self._arenas, key=lambda arena: arena.writers)
         for arena in arenas:
             if extent := arena.allocate(size, 0):
@@ -204,12 +224,12 @@ class SpillCache:
         if is_in_memory(scratch_root()):
             raise OSError(errno.ENOSPC, "that folder is held in memory")
         require_free_space(scratch_root(), size)
-        left = most_bytes - sum(arena.length for arena in arenas)
-        if not arenas or (arenas[0].writers and left >= size):
+        bytes_left = most_bytes - sum(arena.length for arena in arenas)
+        if not arenas or (arenas[0].writers and bytes_left >= size):
             self._arenas.append(_Arena())
             arenas.insert(0, self._arenas[-1])
         for arena in arenas:
-            if extent := arena.allocate(size, left):
+            if extent := arena.allocate(size, bytes_left):
                 return arena, extent
         raise OverBudget(most_bytes)
 
@@ -223,16 +243,22 @@ class _Arena:
 
     def __init__(self) -> None:
         self.file = SpillFile()
+        # The furthest that the file has ever been used, and how many threads are writing to it.
         self.length = self.writers = 0
         self._end = 0  # of the last extent in use
         self._holes: list[tuple[int, int]] = []  # (position, size), ascending, none touching
         self._freed: collections.deque[tuple[int, int]] = collections.deque()
 
     def allocate(self, size: int, most_growth: int) -> Extent | None:
+        """Return `size` bytes from the first hole that fits, or else from the end.
+
+        The result is None if the file would have to grow by more than `most_growth`.
+        """
         while self._freed:
             self._add_hole(*self._freed.popleft())
         for index, (position, free) in enumerate(self._holes):
             if free >= size:
+                # What is left of the hole stays one. An exact fit removes it.
                 self._holes[index : index + 1] = [(position + size, free - size)] * (free > size)
                 return Extent(self.file, position, size, self._freed)
         if self._end + size > self.length + most_growth:
@@ -242,6 +268,11 @@ class _Arena:
         return Extent(self.file, self._end - size, size, self._freed)
 
     def _add_hole(self, position: int, size: int) -> None:
+        """Mark bytes as free, and merge them with the holes that they touch.
+
+        Between the holes `(0, 10)` and `(20, 5)`, freeing `(10, 10)` leaves the one hole `(0, 25)`.
+        A hole that reaches `_end` is not listed: `_end` moves back to its start.
+        """
         if not size:
             return
         index = bisect.bisect(self._holes, (position, 0))

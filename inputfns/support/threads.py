@@ -1,4 +1,13 @@
-"""All of the library's threads. None holds up the process's exit."""
+"""All of the library's threads. None holds up the process's exit.
+
+Every thread is a daemon that `start_thread` starts. A thread may be stuck in a read or in the
+user's code, so closing mostly waits for it only briefly. Background work is ended by an event: a
+long task checks it, and unwinds by raising `Stopped`.
+
+`ThreadPool` runs tasks in parallel, `Prefetcher` runs one generator ahead of its consumer,
+`Heartbeat` repeats a call, and `DedicatedThread` keeps calls on one thread. `mend_after_fork` and
+`ForkSafeLock` serve objects that a forked child may go on using.
+"""
 
 from __future__ import annotations
 
@@ -53,9 +62,9 @@ def one_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
     """Yield the items, none of which is None, making each while the one before it is in use."""
     tasks = [functools.partial(next, items, None)]
     with contextlib.closing(items), ThreadPool(1, patience=None) as pool:
-        coming = pool.start(tasks)
-        while (item := coming.results()[0]) is not None:
-            coming = pool.start(tasks)
+        next_item = pool.start(tasks)
+        while (item := next_item.results()[0]) is not None:
+            next_item = pool.start(tasks)
             yield item
 
 
@@ -84,7 +93,11 @@ class ThreadPool:
     def start(
         self, tasks: Sequence[Callable[[], T]], most_at_once: float = math.inf, urgent: bool = False
     ) -> TaskGroup[T]:
-        """Begin on the tasks, in their order. Urgent ones go before those that are not."""
+        """Begin on the tasks, in their order, and return their group without waiting.
+
+        At most `most_at_once` of them run at a time. A free thread takes an urgent group's tasks
+        before any other's.
+        """
         group = TaskGroup(self, tasks, most_at_once, urgent)
         with self.changed:
             if self.size and tasks:
@@ -115,7 +128,10 @@ class ThreadPool:
             yield started.popleft().results()[0]
 
     def consume(self, items: Iterable[T], use: Callable[[T], object]) -> None:
-        """Use the items in turn. An idle thread may use one while the caller makes the next."""
+        """Call `use` on each item, in order and one at a time.
+
+        An idle thread of the pool may use one item while the caller makes the next.
+        """
         using: TaskGroup[object] = self.start([])
         try:
             for item in items:
@@ -134,6 +150,7 @@ class ThreadPool:
             pass
 
     def _run_one(self) -> bool:
+        """Wait for a task that may begin, and run it. Return False once the pool is closed."""
         with self.changed:
             while not self._is_closed:
                 self._groups = collections.deque(each for each in self._groups if each.waiting)
@@ -194,6 +211,7 @@ class TaskGroup(Generic[T]):
         return self.waiting.popleft()
 
     def run(self, number: int, task: Callable[[], T]) -> None:
+        """Run a claimed task, and keep its result or error. The condition must not be held."""
         try:
             self._results[number] = task()
         except BaseException as error:
@@ -206,7 +224,11 @@ class TaskGroup(Generic[T]):
                 self._changed.notify_all()
 
     def results(self) -> list[T]:
-        """Wait for the results. Tasks start in order, so the error raised is always the same."""
+        """Return the results in the tasks' order, helping to run the tasks until all are done.
+
+        If several fail, the error of the earliest task is raised. Tasks start in order, so that is
+        the same error whatever the timing. Ctrl-C is raised at once, without waiting for others.
+        """
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self.may_begin_one or self.is_done)
@@ -239,6 +261,7 @@ class Prefetcher(Generic[T]):
         self._thread = start_thread("prefetch", self._work) if depth else None
 
     def _advance(self) -> None:
+        """Run the generator for one item, and queue that, or note its end or its error."""
         try:
             self._ready.append(next(self._items))
         except (StopIteration, Stopped):
@@ -286,6 +309,10 @@ class Prefetcher(Generic[T]):
         return None
 
     def close(self) -> None:
+        """Drop the waiting items and end the generator, waiting only briefly if it is running.
+
+        With a thread, it is that thread which closes the generator.
+        """
         if os.getpid() != self._process:  # Its locks may be held by threads that the fork lacks.
             return
         self._stop.set()
@@ -354,7 +381,11 @@ _open: weakref.WeakSet[DedicatedThread] = weakref.WeakSet()
 
 @atexit.register
 def _close_all() -> None:
-    """This runs after the passes have ended, as their module is imported later."""
+    """End the dedicated threads at exit.
+
+    Exit handlers run in reverse order, and the bridge is imported after this module. So the passes
+    that use these threads have ended by now.
+    """
     for each in list(_open):
         each.close()
 
@@ -366,6 +397,7 @@ def _serve(calls: queue.SimpleQueue[Any], cleanup: contextlib.ExitStack) -> None
 
 
 def _run(job: tuple[Callable[[], Any], Future[Any]] | None) -> bool:
+    """Run a job unless it was cancelled, and set its future. Return False for None, the end."""
     if job is not None and job[1].set_running_or_notify_cancel():
         try:
             job[1].set_result(job[0]())

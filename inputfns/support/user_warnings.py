@@ -1,4 +1,9 @@
-"""Gives warnings that point at the user's line, however deep in the library they arise."""
+"""Gives warnings that point at the user's line, however deep in the library they arise.
+
+No fixed `stacklevel` would do, since Keras, TensorFlow or Dask may stand between the user and us.
+So the stack is searched for the nearest frame that belongs to none of them. A background thread has
+no such frame, and uses the line that `note_call` last remembered.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +22,8 @@ _NOT_THE_USERS = {
 
 
 class _Line(NamedTuple):
+    """A line of the user's. `already_given` is its module's registry, which stops repeats."""
+
     file: str
     number: int
     module: str
@@ -39,6 +46,7 @@ def note_call() -> None:
 
 
 def _users_line() -> _Line | None:
+    """Return the innermost line on this thread's stack that is the user's, or None."""
     for frame, number in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "<string>")
         if module.partition(".")[0] not in _NOT_THE_USERS:

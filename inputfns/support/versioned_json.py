@@ -1,4 +1,8 @@
-"""Reads the JSON records that the library stores, each of which names its format's version."""
+"""Reads the JSON records that the library stores, each of which names its format's version.
+
+The version is checked before the other fields. So a record from a newer release, whose fields may
+differ, is reported as newer and not as damaged.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +45,7 @@ def parse_record(
 def require_fields(
     record: object, fields: Mapping[str, type | UnionType], where: str, remedy: str
 ) -> None:
+    """Raise that `where` is damaged, unless the record is a dict with `fields` of these types."""
     if not isinstance(record, dict) or not all(
         name in record and isinstance(record[name], kind) for name, kind in fields.items()
     ):

@@ -33,15 +33,22 @@ Failure = tuple[BaseException, str]
 
 
 def send(channel: socket.socket, header: object, parts: Sequence[Pickle] = ()) -> None:
-    """Send a small object, and pickles that are passed on as they are."""
+    """Send a small object, and pickles that are passed on as they are.
+
+    The message is the size of its head in 8 bytes, the head, and then the parts. The head is a
+    pickle of `header` and the parts' sizes.
+    """
     head = cloudpickle.dumps((header, list(map(len, parts))))
-    pieces = [_SIZE.pack(len(head)) + head, *parts]
-    for piece in [b"".join(pieces)] if sum(map(len, parts)) < _JOINED_BYTES else pieces:
-        channel.sendall(piece)
+    buffers = [_SIZE.pack(len(head)) + head, *parts]
+    for buffer in [b"".join(buffers)] if sum(map(len, parts)) < _JOINED_BYTES else buffers:
+        channel.sendall(buffer)
 
 
 def receive(channel: socket.socket) -> tuple[tuple, list[memoryview]]:
-    """Undo `send`. Raises OSError once the other end has gone, also in mid-message."""
+    """Return the header and the parts of the next message that `send` sent.
+
+    It raises OSError once the other end has gone, also in the middle of a message.
+    """
     (size,) = _SIZE.unpack(_read(channel, _SIZE.size))
     header, sizes = pickle.loads(_read(channel, size))
     data, parts, end = _read(channel, sum(sizes)), [], 0
@@ -60,6 +67,7 @@ def _read(channel: socket.socket, size: int) -> memoryview:
 
 
 def serve(channel: socket.socket) -> None:
+    """Be a worker process: load the function, and then answer tasks until the parent has gone."""
     channel.setblocking(True)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the parent to act on.
     messages: queue.SimpleQueue[tuple[tuple, list[memoryview]]] = queue.SimpleQueue()
@@ -69,6 +77,7 @@ def serve(channel: socket.socket) -> None:
     except BaseException as error:
         _answer(channel, [], _portable(error))
         return
+    # An empty reply tells the parent that the function has been loaded.
     _answer(channel, [])
     while True:
         (most_bytes,), items = messages.get()
@@ -76,7 +85,10 @@ def serve(channel: socket.socket) -> None:
 
 
 def _listen(channel: socket.socket, messages: queue.SimpleQueue) -> None:
-    """End the process once its parent has gone, even in the middle of a task."""
+    """Queue the parent's messages, and end the process once the parent has gone.
+
+    This has a thread of its own, so that the process ends even in the middle of a task.
+    """
     try:
         while True:
             messages.put(receive(channel))
@@ -87,7 +99,7 @@ def _listen(channel: socket.socket, messages: queue.SimpleQueue) -> None:
 def _answer(
     channel: socket.socket, results: list[bytes], failure: Failure | None = None, seconds: float = 0
 ) -> None:
-    sys.stdout.flush()  # The process will not get to, as it ends.
+    sys.stdout.flush()  # The process ends by `os._exit`, which flushes nothing.
     try:
         send(channel, (failure, seconds), results)
     except OSError:
@@ -97,7 +109,11 @@ def _answer(
 def _run(
     function: Callable[[object], object], items: Sequence[memoryview], most_bytes: int
 ) -> tuple[list[bytes], Failure | None, float]:
-    """Each result is pickled at once, so the function may refill its arrays."""
+    """Call the function on a task's items. Return the results, any failure, and the seconds taken.
+
+    It stops at the first failure, or once the results reach `most_bytes`. Each result is pickled at
+    once, so the function may refill its arrays.
+    """
     results, error, start = [], None, time.perf_counter()
     try:
         for item in items:
@@ -110,6 +126,10 @@ def _run(
 
 
 def _portable(error: BaseException) -> Failure:
+    """Return an exception that the parent can load and raise, and the traceback as text.
+
+    StopIteration is replaced, since the parent would take it for the end of the data.
+    """
     trace = "".join(traceback.format_exception(error)).rstrip()
     if isinstance(error, StopIteration):
         error = InputError("the function raised StopIteration. It cannot end the data.")
