@@ -1,4 +1,13 @@
-"""Builds both sides' blocks on the workers, with the tables that say which factors each needs."""
+"""Builds both sides' blocks on the workers, with the tables that say which factors each needs.
+
+Each side is cut into blocks of whole rows, and Dask's shuffle brings each block's entries to one
+worker. So the cluster holds every entry twice, once for each side. `edges` are the first rows of a
+side's blocks, followed by the side's size.
+
+To be solved, a block needs the factors of only those rows of the other side that its entries name.
+It lists them in `touched`, and the blocks that own them list them in `routes`. Both ends work this
+out from their own copy of the entries, so they agree without a message.
+"""
 
 from __future__ import annotations
 
@@ -35,9 +44,16 @@ TASK_SHARE = 0.25  # Of a worker's memory, for one block and the factors that it
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class WorkerBlock:
-    entries: CSRBlock  # Its columns are places in `touched`.
+    """One block on its worker: its entries, the factors that it gets, and those that it sends.
+
+    Take a block of rows 0 to 2 with the entries (0, 1) and (2, 5), where the other side has the
+    blocks 0 to 3 and 4 to 7. Then `touched` is `[1, 5]`, and the entries' columns are 0 and 1.
+    `routes` is `[[0], [2]]`: the other side's first block needs row 0, and its second row 2.
+    """
+
+    entries: CSRBlock  # Its columns are indices into `touched`.
     touched: np.ndarray  # The rows of the other side that it gets, ascending.
-    routes: list[np.ndarray]  # For each block of the other side, the rows here that it gets.
+    routes: list[np.ndarray]  # For each block of the other side, the rows here to send it.
     duplicates: sorting.Duplicates | None
 
 
@@ -48,6 +64,8 @@ def _block_bytes(block: WorkerBlock) -> int:
 
 
 class RemoteBlock(NamedTuple):
+    """What the user's process knows of a `WorkerBlock`. `span` is its rows within the side."""
+
     span: slice
     block: Future
     routes: Future  # Apart from the block, which may then stay on disk while it is held fixed.
@@ -59,11 +77,17 @@ class RemoteSide(NamedTuple):
     counts: np.ndarray  # The entries in each row.
 
 
+# For each matrix: the client, the dimension and number of workers that it was cut for, and its
+# sides.
 _BUILT = weakref.WeakKeyDictionary[Matrix, tuple[Client, tuple[int, int], list[RemoteSide]]]()
 
 
 def remote_sides(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
-    """Return both sides of a matrix on this cluster. They last as long as the matrix does."""
+    """Return both sides of a matrix on this cluster. They last as long as the matrix does.
+
+    They are built again for another client, after a block was cancelled, or for a greater dimension
+    or more workers than they were cut for.
+    """
     wanted = dimension, len(workers_of(client))
     built_on, built_for, sides = _BUILT.get(matrix, (None, wanted, []))
     is_lost = any(each.block.cancelled() for side in sides for each in side.blocks)
@@ -79,10 +103,14 @@ def block_count(
 ) -> int:
     """Return the fewest blocks, as many for each worker, of which one takes at most `max_bytes`.
 
-    Each block fetches its own fixed rows, so more blocks mean more traffic.
+    Each block fetches its own fixed rows, so more blocks mean more traffic. A million entries take
+    64 MB to build. With 4 workers, a limit of 10 MB and small factors, 4 blocks are too large, so
+    the result is 8. The count stops growing, even if blocks are still too large, once there is
+    about one for every `GRAMIAN_ROWS` rows.
     """
     for count in range(workers, rows // GRAMIAN_ROWS + workers + 1, workers):
-        # Fixed rows are held as they came and joined, and its own before and after.
+        # Each float32 row is held twice: a fixed row as it came and in the joined array, and a row
+        # of the block before and after it is solved.
         factors = 8 * dimension * (min(fixed_rows, entries / count) + rows / count)
         if max(_BUILDING_BYTES * entries / count, factors) <= max_bytes:
             break
@@ -90,6 +118,7 @@ def block_count(
 
 
 def _build(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
+    """Cut both sides into blocks of about equal work, build those on the workers, and wait."""
     workers, options, shape = workers_of(client), matrix.options, matrix.shape
     max_bytes = TASK_SHARE * least_memory(client)
     part_entries = int(max_bytes) // (4 * _BUILDING_BYTES) + 1
@@ -100,34 +129,38 @@ def _build(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
         counted = [
             submit(client, None, _counts, part, side=side, rows=shape[side]) for part in parts
         ]
+        # The number of entries before each stretch of GRAMIAN_ROWS rows, and then the total.
         costs = np.r_[0, tree_sum(client, counted).result()].cumsum()
         entries = int(costs[-1])
         count = block_count(
             entries, shape[side], shape[1 - side], dimension, len(workers), max_bytes
         )
+        # Each row costs as much as one more entry.
         costs += GRAMIAN_ROWS * np.arange(len(costs))
         cuts = np.array(sorting.balanced_cuts(costs, 0, len(costs) - 1, count))
         edges.append(np.unique(np.minimum(cuts * GRAMIAN_ROWS, shape[side])))
     sides = {}
     for side in (COLS, ROWS):  # As in `both_sides`, so that an error names the same duplicate.
         buckets = client.compute(_shuffled(parts, side, edges[side], options.duplicates == "last"))
-        own = [slice(*pair) for pair in pairwise(edges[side].tolist())]
+        block_spans = [slice(*pair) for pair in pairwise(edges[side].tolist())]
         settings = {"side": side, "edges": edges[1 - side], "options": options}
         blocks = [
-            submit(client, workers[at % len(workers)], _block, bucket, span=span, **settings)
-            for at, (span, bucket) in enumerate(zip(own, buckets, strict=True))
+            submit(client, workers[number % len(workers)], _block, bucket, span=span, **settings)
+            for number, (span, bucket) in enumerate(zip(block_spans, buckets, strict=True))
         ]
         del buckets
         summaries = [submit(client, None, _summary, each) for each in blocks]
         with pass_progress(len(blocks), "block", "Building blocks") as bar:
             for _ in as_completed(summaries):
                 bar.update()
-        counts, sizes, found = zip(*client.gather(summaries), strict=True)
-        if any(found) and options.duplicates == "error":
-            raise sorting.duplicates_error(matrix.ids, side, list(filter(None, found)), options)
+        counts, sizes, duplicates = zip(*client.gather(summaries), strict=True)
+        if any(duplicates) and options.duplicates == "error":
+            raise sorting.duplicates_error(
+                matrix.ids, side, list(filter(None, duplicates)), options
+            )
         routes = [submit(client, None, _routes, each) for each in blocks]
         sides[side] = RemoteSide(
-            list(map(RemoteBlock, own, blocks, routes, sizes)), np.concatenate(counts)
+            list(map(RemoteBlock, block_spans, blocks, routes, sizes)), np.concatenate(counts)
         )
     return [sides[ROWS], sides[COLS]]
 
@@ -144,6 +177,7 @@ def _packed_partitions(matrix: Matrix, size: int) -> list[Delayed]:
 
 
 def _local_entries(matrix: Matrix, size: int) -> Iterator[np.ndarray]:
+    """Yield the entries of a matrix in this process, packed, at most `size` at a time."""
     for span, block in matrix.blocks(ROWS):
         rows, weights = block.entry_rows() + span.start, block.weights
         if weights is None and matrix.options.duplicates == "count":  # Other blocks may have them.
@@ -154,17 +188,25 @@ def _local_entries(matrix: Matrix, size: int) -> Iterator[np.ndarray]:
 
 
 def _packed(chunks: Iterable[Chunk], ids: Ids, names: ColumnNames) -> np.ndarray:
+    """Return a partition's entries as int32, `[entries, 3]`, or `[entries, 4]` with weights."""
     parts = [names.entries(chunk, ids).packed() for chunk in chunks if chunk[1].num_rows]
     return np.concatenate([np.empty((0, 3 + (names.weight is not None)), np.int32), *parts])
 
 
 def _counts(items: np.ndarray, side: int, rows: int) -> np.ndarray:
-    """Blocks begin at multiples of GRAMIAN_ROWS, so that they give one process's Gramian."""
+    """Return how many of the packed entries fall in each stretch of `GRAMIAN_ROWS` rows.
+
+    Blocks begin only at multiples of that, so that their Gramians sum to what one process gets.
+    """
     return np.bincount(items[:, side] // GRAMIAN_ROWS, minlength=-(-rows // GRAMIAN_ROWS))
 
 
 def _shuffled(parts: list[Future], side: int, edges: np.ndarray, ordered: bool) -> list[Delayed]:
-    """Return each block's entries, through Dask's peer-to-peer shuffle, which keeps no order."""
+    """Return a task for each block, which computes to a frame of its entries.
+
+    Dask's peer-to-peer shuffle keeps no order. With `ordered`, each entry therefore carries its
+    position in the data, which `duplicates="last"` needs.
+    """
     frames = [
         task(_as_frame, delayed(part), side=side, edges=edges, number=number if ordered else None)
         for number, part in enumerate(parts)
@@ -180,6 +222,11 @@ def _without_entries(items: np.ndarray) -> np.ndarray:
 
 
 def _as_frame(items: np.ndarray, side: int, edges: np.ndarray, number: int | None) -> pd.DataFrame:
+    """Return packed entries as a frame for the shuffle, with the block that each belongs to.
+
+    Given the partition's `number`, it also has the column "order". That holds the number above bit
+    36, and the entry's position in the partition below.
+    """
     frame = pd.DataFrame({f"item{at}": column for at, column in enumerate(items.T)})
     if number is not None:
         frame["order"] = np.arange(len(items), dtype=np.int64) + (number << 36)
@@ -189,7 +236,10 @@ def _as_frame(items: np.ndarray, side: int, edges: np.ndarray, number: int | Non
 def _block(
     bucket: pd.DataFrame, side: int, span: slice, edges: np.ndarray, options: sorting.MatrixOptions
 ) -> WorkerBlock:
-    """`edges` are those of the other side's blocks."""
+    """Return the block of the rows in `span`, given a frame of their entries in any order.
+
+    `edges` are those of the other side's blocks. `WorkerBlock` has an example of the result.
+    """
     items = np.stack([bucket[name].to_numpy() for name in bucket if name != "order"], axis=1)
     if "order" in bucket:
         items = items[np.argsort(bucket["order"].to_numpy())]
@@ -198,19 +248,25 @@ def _block(
     )
     entries = sorting.damped(entries, options.damping)
     del items
+    # [block of the other side, row here]: whether the row has an entry in that block.
     is_touched = np.zeros((len(edges) - 1, entries.shape[0]), bool)
-    places, used = pd.factorize(entries.indices, sort=True)
-    is_touched[np.searchsorted(edges[1:], used, "right")[places], entries.entry_rows()] = True
+    # `cols` are the distinct columns, ascending, and `codes` has each entry's index among them.
+    codes, cols = pd.factorize(entries.indices, sort=True)
+    is_touched[np.searchsorted(edges[1:], cols, "right")[codes], entries.entry_rows()] = True
     routes = [_to_send(np.flatnonzero(each), 0, len(each)) for each in is_touched]
-    parts = np.split(used, np.searchsorted(used, edges[1:-1]))
+    parts = np.split(cols, np.searchsorted(cols, edges[1:-1]))
     touched = np.concatenate(list(map(_to_send, parts, edges[:-1], edges[1:])))
-    indices = np.searchsorted(touched, used).astype(np.int32)[places]
+    indices = np.searchsorted(touched, cols).astype(np.int32)[codes]
     entries = dataclasses.replace(entries, indices=indices, num_cols=len(touched))
     return WorkerBlock(entries, touched, routes, duplicates)
 
 
 def _to_send(rows: np.ndarray, start: int, stop: int) -> np.ndarray:
-    """Return which of a block's rows are sent where these are needed. Both ends work it out."""
+    """Return the rows that are sent when `rows` are needed of a block from `start` up to `stop`.
+
+    That is the whole block if nearly all of it is needed. The sender and the receiver both call
+    this, and so agree.
+    """
     is_whole = len(rows) >= _NEARLY_ALL * (stop - start)
     return np.arange(start, stop, dtype=np.int32) if is_whole else rows.astype(np.int32)
 
@@ -220,4 +276,5 @@ def _routes(block: WorkerBlock) -> list[np.ndarray]:
 
 
 def _summary(block: WorkerBlock) -> tuple[np.ndarray, list[int], sorting.Duplicates | None]:
+    """Return the entries in each row, the length of each route, and any duplicates found."""
     return block.entries.counts(), list(map(len, block.routes)), block.duplicates

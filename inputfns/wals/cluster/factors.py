@@ -1,4 +1,8 @@
-"""Factors that lie on the workers, a block on each."""
+"""Factors that lie on the workers, in one array for each block.
+
+The user's process holds only their futures. Slicing them moves no data, and reading them fetches a
+part at a time, so a side never has to fit in one process.
+"""
 
 from __future__ import annotations
 
@@ -15,11 +19,14 @@ from inputfns.wals.training.factors import Factors, LazyFactors, chunk_spans, re
 
 @dataclasses.dataclass(eq=False)
 class RemoteFactors(LazyFactors):
+    """One side's factors, or a stretch of them, as futures of the workers' arrays."""
+
     shape: tuple[int, int]
     parts: list[tuple[Future, slice]]  # Arrays, and the rows of each that belong here.
 
     @classmethod
     def of(cls, futures: Sequence[Future], spans: Sequence[slice], dimension: int) -> RemoteFactors:
+        """Return a whole side's factors, given each block's future and the rows that it covers."""
         wholes = [slice(0, span.stop - span.start) for span in spans]
         return cls((spans[-1].stop, dimension), list(zip(futures, wholes, strict=True)))
 
@@ -28,6 +35,10 @@ class RemoteFactors(LazyFactors):
         return [future for future, _ in self.parts]
 
     def __getitem__(self, span: slice) -> Factors:
+        """Return a stretch of the rows, without fetching any.
+
+        Of two parts with 4 rows each, `3:6` keeps `3:4` of the first and `0:2` of the second.
+        """
         parts, first = [], 0
         for future, rows in self.parts:
             start = rows.start + max(span.start - first, 0)
@@ -54,14 +65,20 @@ def on_workers(
     homes: Sequence[str],
     may_send: bool = True,
 ) -> RemoteFactors | None:
-    """Have each span's worker draw or read its factors. What they cannot read is sent to them, and
-    the scheduler keeps a copy; or without `may_send`, the result is None."""
+    """Return the factors on the workers, with each span's rows at its home.
+
+    Each worker draws or reads its own rows. If it cannot reach their file, this process reads them
+    and sends them inside a task, of which the scheduler keeps a copy. Without `may_send`, the
+    result is None in that case.
+    """
     placed = list(zip(spans, homes, strict=True))
     futures = [submit(client, home, read, factors=factors[span]) for span, home in placed]
     wait(futures)
-    for at, (span, home) in enumerate(placed):
-        if futures[at].status == "error" and isinstance(futures[at].exception(), UnreachableError):
+    for number, (span, home) in enumerate(placed):
+        if futures[number].status == "error" and isinstance(
+            futures[number].exception(), UnreachableError
+        ):
             if not may_send:
                 return None
-            futures[at] = submit(client, home, read, factors=read(factors[span]))
+            futures[number] = submit(client, home, read, factors=read(factors[span]))
     return RemoteFactors.of(futures, spans, factors.shape[1])

@@ -1,4 +1,9 @@
-"""Ranks on the workers: each block of rows meets the blocks of columns one after another."""
+"""Ranks on the workers: each block of rows meets the blocks of columns one after another.
+
+A block of rows stays at its home, and keeps the best `k` columns so far for each row. A chain of
+tasks brings it one block of the columns' factors at a time. So no worker needs all the columns at
+once, and the answers stay on the cluster until they are asked for.
+"""
 
 from __future__ import annotations
 
@@ -25,13 +30,18 @@ from inputfns.wals.serving.ranking import Ranker, Ranking
 from inputfns.wals.training.state import ModelState
 
 _BLOCK_SHARE = 1 / 16  # Of a worker's memory, for a block's factors or its answers.
-_ANSWER_BYTES = 64
+_ANSWER_BYTES = 64  # The memory allowed for one recommended column of one row.
 
 
 def recommend_all(
     client: Client, state: ModelState, k: int, excluded: list[Matrix], columns: np.ndarray | None
 ) -> Shards:
-    """If the one input to exclude has the model's ids, its blocks are the workers' own."""
+    """Return the best `k` columns of every row, as shards that stay on the workers.
+
+    A row's entries in `excluded` are left out, and `columns`, if given, are the only candidates. If
+    there is just one matrix to exclude and it has the model's ids, the workers use their own blocks
+    of it. Otherwise this process selects each block's exclusions, and sends them.
+    """
     workers, max_bytes = workers_of(client), int(least_memory(client) * _BLOCK_SHARE)
     (num_rows, dimension), ids = state.factors[ROWS].shape, state.ids
 
@@ -48,9 +58,9 @@ def recommend_all(
         parts = [each.span for each in blocks]
         seen = [submit(client, None, own_entries, each.block, rows=None) for each in blocks]
     else:
-        most = max_bytes // max(4 * dimension, _ANSWER_BYTES * min(k, len(ids[COLS]))) + 1
+        most_rows = max_bytes // max(4 * dimension, _ANSWER_BYTES * min(k, len(ids[COLS]))) + 1
         parts, exclusions = (
-            spans(num_rows, min(most, -(-num_rows // len(workers)))),
+            spans(num_rows, min(most_rows, -(-num_rows // len(workers)))),
             Exclusions(excluded, ids),
         )
         seen = []
@@ -82,7 +92,11 @@ def top_of_block(
     seen: Future,
     columns: np.ndarray | None = None,
 ) -> Future:
-    """Return the `Ranking` of some of a block's rows, or of all."""
+    """Return a future of the `Ranking` of a block's `rows`, or for None of all its rows.
+
+    `queries` is the block's factors, and `seen` has the entries to leave out for the rows that are
+    ranked. There is one task for each block of `cols`, which takes the ranking of the one before.
+    """
     so_far: list[Future] = []
     first = 0
     for factors, span in cols.parts:
@@ -104,10 +118,16 @@ def _top(
     k: int,
     columns: np.ndarray | None,
 ) -> Ranking:
-    """`factors` are those of the columns from `first` on."""
+    """Rank one block of columns, and return the best `k` of those and of the ranking so far.
+
+    `factors` are those of the columns from `first` on, and `columns` count from there too. The
+    result has the columns' true positions. `so_far` is empty for the first block, and otherwise
+    holds one ranking.
+    """
     seen = dataclasses.replace(seen, indices=seen.indices - np.int32(first))
     asked = np.arange(len(queries)) if rows is None else rows
     cols, scores = Ranker(factors, columns).top(queries, asked, k, seen)
+    # A negative column stands for no answer, and must stay negative.
     cols[cols >= 0] += first
     for earlier in so_far:  # They come first, so a stable sort leaves ties by position.
         cols, scores = np.hstack([earlier[0], cols]), np.hstack([earlier[1], scores])

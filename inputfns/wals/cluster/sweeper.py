@@ -1,6 +1,10 @@
 """Sweeps on a cluster. A block gets from its peers just the fixed rows that it touches.
 
-This process hands out tasks, and gets back only sums.
+`ClusterSweeper` runs in the user's process, which hands out tasks and gets back only sums. It holds
+a future for each block's factors, and one for their Gramian. The functions below it run on the
+workers. They never change their inputs, since Dask may run a task again after a worker is lost.
+
+"Rows" are those of the side in question, whether that is the matrix's rows or its columns.
 """
 
 from __future__ import annotations
@@ -26,7 +30,11 @@ from inputfns.wals.training.loop import SolvedRows, Sweep, Sweeper, is_lent, req
 
 
 class ClusterSweeper(Sweeper):
-    """A sweep is one step. Each worker solves one block at a time, which bounds its memory."""
+    """Solves the sides of one matrix on a cluster.
+
+    A whole sweep is one training step. Each worker solves one block at a time, which bounds its
+    memory.
+    """
 
     def __init__(
         self,
@@ -62,16 +70,19 @@ class ClusterSweeper(Sweeper):
         )
 
     def with_biases(self, factors: BothFactors) -> BothFactors:
+        """Return the factors with two more columns that carry the biases, if there are any."""
         if (biases := self.biases) is None:
             return factors
 
         def joined(side: int) -> RemoteFactors:
-            own, spans = factors[side], self._spans[side]
-            assert isinstance(own, RemoteFactors)
+            side_factors, spans = factors[side], self._spans[side]
+            assert isinstance(side_factors, RemoteFactors)
             more = biases.added_columns(side, biases.sides[side])
             futures = [
                 submit(self._client, home, _joined, future, more=more[span])
-                for future, span, home in zip(own.futures, spans, self._homes(side), strict=True)
+                for future, span, home in zip(
+                    side_factors.futures, spans, self._homes(side), strict=True
+                )
             ]
             return RemoteFactors.of(futures, spans, self._dimension + 2)
 
@@ -83,42 +94,58 @@ class ClusterSweeper(Sweeper):
         return placed
 
     def go_on_from(self, saved: BothFactors) -> bool:
-        """After that, a lost worker costs the sweeps since the checkpoint, and not all."""
+        """Have the workers read their factors from a checkpoint, and return whether they could.
+
+        Dask makes lost factors again by repeating the tasks that led to them. After this call, a
+        lost worker costs only the sweeps since the checkpoint, and not all.
+        """
         placed = self._placed(saved, may_send=False)
         if placed is not None:
             self._start_from(placed)
         return placed is not None
 
     def top(self, factors: BothFactors, rows: np.ndarray, k: int) -> np.ndarray:
-        """Return the best columns of some rows, without their own entries."""
-        own, cols = factors
-        assert isinstance(own, RemoteFactors) and isinstance(cols, RemoteFactors)
+        """Return the `k` best columns for each of `rows`, leaving out the row's own entries.
+
+        The rows are sorted, so that each block ranks those that it holds. The answers are then put
+        back in the order of `rows`.
+        """
+        row_factors, cols = factors
+        assert isinstance(row_factors, RemoteFactors) and isinstance(cols, RemoteFactors)
         order, answers = np.argsort(rows), []
         for block, queries, home in zip(
-            self._sides[ROWS].blocks, own.futures, self._homes(ROWS), strict=True
+            self._sides[ROWS].blocks, row_factors.futures, self._homes(ROWS), strict=True
         ):
             start, stop = np.searchsorted(rows[order], [block.span.start, block.span.stop])
-            asked = rows[order[start:stop]] - block.span.start
-            seen = submit(self._client, home, ranking.own_entries, block.block, rows=asked)
-            answers.append(ranking.top_of_block(home, queries, asked, cols, k, seen))
+            block_rows = rows[order[start:stop]] - block.span.start
+            seen = submit(self._client, home, ranking.own_entries, block.block, rows=block_rows)
+            answers.append(ranking.top_of_block(home, queries, block_rows, cols, k, seen))
         best = np.concatenate([each for each, _ in self._client.gather(answers)])
         return best[np.argsort(order)]
 
     def sweep(self, side: int, done: np.ndarray, from_zero: bool) -> Sweep:
+        """Solve the rows of a side that `done` does not mark, and yield once, at the end.
+
+        The fixed side's Gramian is summed from those of its blocks. For conjugate gradient, each
+        fixed block is then turned into the basis once, at its home. Each worker solves its blocks
+        one after another, and gets the next when the totals of the last are ready.
+        """
         client, homes = self._client, [self._homes(each) for each in (ROWS, COLS)]
-        own, fixed = self._futures[side], self._futures[1 - side]
+        solving, fixed = self._futures[side], self._futures[1 - side]
         rest, biases = self.rest[1 - side], held(client, self.biases)
-        others = [held(client, rest.gramian)] if rest.rows else []
-        products = tree_sum(client, [*self._gramians[1 - side], *others])
+        rest_gramians = [held(client, rest.gramian)] if rest.rows else []
+        products = tree_sum(client, [*self._gramians[1 - side], *rest_gramians])
         basis = submit(
             client, None, _basis, products, self._objective, side=1 - side, method=self._method
         )
         self._fixed_squares = submit(client, None, np.trace, products)
+        # Large fixed factors are kept only in turned form during the sweep, and turned back after.
         comes_back = not self._is_exact and is_lent(self.factors[1 - side].shape)
         if not self._is_exact:
             fixed = self._each(_turned, fixed, homes[1 - side], basis)
-        if comes_back:  # One copy is enough, and one process rounds its factors so too.
+        if comes_back:  # A local sweep does the same, so the factors are rounded alike.
             self._futures[1 - side] = fixed
+        # For each worker, the numbers of its blocks that still have rows to solve.
         queues = {home: deque[int]() for home in homes[side]}
         for number, span in enumerate(self._spans[side]):
             queues[homes[side][number]].extend([number] * (not done[span].all()))
@@ -126,22 +153,32 @@ class ClusterSweeper(Sweeper):
 
         def start(home: str) -> Future:
             block = self._sides[side].blocks[number := queues[home].popleft()]
-            pieces = self._pieces(1 - side, fixed, homes[1 - side], number)
+            fixed_parts = self._pieces(1 - side, fixed, homes[1 - side], number)
             rows = np.flatnonzero(~done[block.span]) if done[block.span].any() else None
-            inputs = block.block, own[number], self._objective, products, basis, biases, *pieces
+            inputs = (
+                block.block,
+                solving[number],
+                self._objective,
+                products,
+                basis,
+                biases,
+                *fixed_parts,
+            )
             settings = {"side": side, "span": block.span, "rows": rows, "from_zero": from_zero}
-            both = submit(
+            solution = submit(
                 client, home, _solve, *inputs, num_cols=self.size_of(1 - side), **settings
             )
-            own[number], totals = (submit(client, home, _part, both, which=at) for at in (0, 1))
-            self._gramians[side][number] = submit(client, home, gramian, own[number])
+            solving[number], totals = (
+                submit(client, home, _part, solution, which=at) for at in (0, 1)
+            )
+            self._gramians[side][number] = submit(client, home, gramian, solving[number])
             running[totals] = home
             return totals
 
         finished, sums = as_completed([start(home) for home in queues if queues[home]]), []
         for future in finished:
             if future.status != "finished":
-                future.result()
+                future.result()  # It raises the task's error.
             sums.append(future)
             if queues[home := running.pop(future)]:
                 finished.add(start(home))
@@ -160,6 +197,7 @@ class ClusterSweeper(Sweeper):
         return float(tree_sum(self._client, terms).result())
 
     def _start_from(self, factors: tuple[RemoteFactors, RemoteFactors]) -> None:
+        """Take these factors as the current ones, and begin on the Gramian of each block."""
         self._futures = [each.futures for each in factors]
         self._gramians = [
             self._each(gramian, self._futures[side], self._homes(side)) for side in (ROWS, COLS)
@@ -168,14 +206,19 @@ class ClusterSweeper(Sweeper):
     def _pieces(
         self, side: int, factors: Sequence[Future], homes: Sequence[str], number: int
     ) -> list[Future]:
-        """Return the rows that one block of the other side touches, from each block of this one."""
-        pieces = []
+        """Return the factors of `side` that block `number` of the other side needs.
+
+        There is one future for each block of `side` that has any. The rows are picked at that
+        block's home, so only they travel. Joined in order, they are the rows that the receiving
+        block lists in `touched`.
+        """
+        parts = []
         for block, whole, home in zip(self._sides[side].blocks, factors, homes, strict=True):
             if block.route_sizes[number] == block.span.stop - block.span.start:
-                pieces.append(whole)
+                parts.append(whole)
             elif block.route_sizes[number]:
-                pieces.append(submit(self._client, home, _routed, whole, block.routes, to=number))
-        return pieces
+                parts.append(submit(self._client, home, _routed, whole, block.routes, to=number))
+        return parts
 
     def _each(
         self,
@@ -184,12 +227,14 @@ class ClusterSweeper(Sweeper):
         homes: Sequence[str],
         *more: Future,
     ) -> list[Future]:
+        """Submit `function(future, *more)` at each future's home, and return the new futures."""
         pairs = zip(homes, futures, strict=True)
         return [submit(self._client, home, function, each, *more) for home, each in pairs]
 
     def _placed(
         self, factors: BothFactors, may_send: bool
     ) -> tuple[RemoteFactors, RemoteFactors] | None:
+        """Return both sides' factors at their blocks' homes, or None as `on_workers` does."""
         rows, cols = (
             on_workers(self._client, factors[side], self._spans[side], self._homes(side), may_send)
             for side in (ROWS, COLS)
@@ -197,7 +242,12 @@ class ClusterSweeper(Sweeper):
         return None if rows is None or cols is None else (rows, cols)
 
     def _homes(self, side: int) -> list[str]:
-        """Leave each block with a worker that holds it, up to that worker's fair share."""
+        """Return the address of the worker that should solve each block of a side.
+
+        A block stays with a worker that holds it, up to that worker's fair share. The blocks that
+        are left then go to the workers with the fewest. If worker A holds blocks 0, 1 and 2, and B
+        holds block 3, the fair share is two, so block 2 moves to B.
+        """
         blocks = [each.block for each in self._sides[side].blocks]
         holders, loads = self._client.who_has(blocks), dict.fromkeys(workers_of(self._client), 0)
         homes, fair = [""] * len(blocks), -(-len(blocks) // len(loads))
@@ -240,6 +290,7 @@ def _joined(factors: np.ndarray, more: np.ndarray) -> np.ndarray:
 
 
 def _routed(factors: np.ndarray, routes: list[np.ndarray], to: int) -> np.ndarray:
+    """Return the rows of a block's factors that block `to` of the other side needs."""
     return factors.take(routes[to], axis=0)
 
 
@@ -265,7 +316,12 @@ def _solve(
     from_zero: bool,
     num_cols: int,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Return a block's new factors and its `SolveTotals`. `rows` are those to solve, if not all."""
+    """Return a block's new factors, and its `SolveTotals` as an array.
+
+    `before` has the block's current factors, and `rows` are those to solve, if not all. `pieces`
+    join into the fixed factors of `block.touched`, and are already turned if there is a `basis`.
+    `products` is the Gramian of the whole fixed side, and `num_cols` that side's size.
+    """
     count, dimension = len(block.touched), before.shape[1]
     storage = aligned(max(count, 1), dimension)
     if pieces:
@@ -279,8 +335,8 @@ def _solve(
     which = slice(None) if rows is None else rows
     entries, factors = block.entries if rows is None else block.entries.take(rows), read(before)
     if biases is not None:
-        own = biases.mean + biases.sides[side][span][which]
-        entries = residuals(entries, own, biases.sides[1 - side][block.touched])
+        row_biases = biases.mean + biases.sides[side][span][which]
+        entries = residuals(entries, row_biases, biases.sides[1 - side][block.touched])
     solved = factors[which]
     if from_zero:
         solved[:] = 0

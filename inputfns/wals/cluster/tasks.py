@@ -45,7 +45,7 @@ def _own_memory(dask_worker: Worker) -> int:
 
 @contextlib.contextmanager
 def sending_arrays() -> Iterator[None]:
-    """Arrays go inside their tasks, of which Dask warns."""
+    """Silence Dask's warning of a large graph. Arrays travel inside their tasks on purpose."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sending large graph")
         yield
@@ -59,7 +59,10 @@ def submit(
     *inputs: Future,
     **settings: object,
 ) -> Future:
-    """Run a task on this worker, or on any if that is None or is lost."""
+    """Submit `function(*results of inputs, **settings)`, and return its future.
+
+    It runs on this worker, or on any if `worker` is None or is lost.
+    """
     placement = {"workers": [worker], "allow_other_workers": True} if worker else {}
     call = functools.partial(_on_own_threads, function, **settings)
     key = f"wals_{function.__name__.strip('_')}-{uuid.uuid4().hex}"
@@ -70,12 +73,13 @@ def submit(
 def _on_own_threads(
     function: Callable[..., object], /, *inputs: object, **settings: object
 ) -> object:
+    """Call the function with no more threads than this Dask worker has been given."""
     with limit_threads(get_worker().state.nthreads):
         return function(*inputs, **settings)
 
 
 def held(client: Client, value: object) -> Future:
-    """Send a value once, for many tasks."""
+    """Return a future of the value, so that it is sent once for many tasks."""
     return submit(client, None, _itself, value=value)
 
 
@@ -84,6 +88,7 @@ def _itself(value: object) -> object:
 
 
 def tree_sum(client: Client, terms: Sequence[Future]) -> Future:
+    """Return a future of the sum, which the workers add up a few terms at a time."""
     return in_tree(terms, lambda some: submit(client, None, _total, *some))
 
 
