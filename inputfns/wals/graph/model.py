@@ -1,4 +1,12 @@
-"""`WALSModel`: weighted alternating least squares as ops in a TensorFlow graph."""
+"""`WALSModel`: weighted alternating least squares as ops in a TensorFlow graph.
+
+An update has three stages. Python groups the batch's entries by row. The graph gathers just the
+fixed factors and weights that they touch. Python then solves the rows, and the graph stores them.
+The Python stages are in `numpy_ops.py`, and run in the process that built the graph.
+
+Rows and columns share all the code. In the private methods, "rows" are the side being solved and
+"columns" the fixed side, and a `WorkerView` says which is which.
+"""
 
 from __future__ import annotations
 
@@ -57,6 +65,10 @@ class WALSModel:
         col_update_prep_gramian_op: Computes that of the rows' factors.
         initialize_row_update_op: Fills this worker's caches for a row sweep.
         initialize_col_update_op: Fills them for a column sweep.
+
+    Raises:
+        InputError: In eager mode; if initial factors or weights have the wrong shape; if only one
+            side's weights are None; or if the factors cannot fit in this machine's memory.
     """
 
     def __init__(
@@ -118,21 +130,36 @@ class WALSModel:
 
         Args:
             sp_input: A `tf.SparseTensor` of whole rows, under their true numbers.
-            transpose_input: Whether it is given as [columns, rows].
+            transpose_input: Whether it is given as `[columns, rows]`.
 
         Returns:
             The new factors, in the order in which the rows first occur; the op that stores them;
-            the unregularized loss; the regularization; and the sum of all cells' weights. The last
-            three are taken at the new factors, and scaled from the batch to the whole matrix.
+                the unregularized loss; the regularization; and the sum of all cells' weights. The
+                last three are taken at the new factors, and scaled from the batch to the whole
+                matrix.
+
+        Raises:
+            ArgumentTypeError: If `sp_input` is not a `tf.SparseTensor` of real numbers.
+            InputError: If it is not a matrix.
         """
         return self._update(self._views[ROWS], sp_input, bool(transpose_input))
 
     def update_col_factors(
         self, sp_input: tf.SparseTensor = None, transpose_input: bool = False
     ) -> Update:
-        """Solve some whole columns, with the five results of `update_row_factors`.
+        """Solve some columns against the rows' factors.
 
-        `sp_input` is [rows, columns], or with `transpose_input`, [columns, rows].
+        Args:
+            sp_input: A `tf.SparseTensor` of whole columns under their true numbers, as
+                `[rows, columns]`.
+            transpose_input: Whether it is given as `[columns, rows]`.
+
+        Returns:
+            The five results of `update_row_factors`, for these columns.
+
+        Raises:
+            ArgumentTypeError: If `sp_input` is not a `tf.SparseTensor` of real numbers.
+            InputError: If it is not a matrix.
         """
         return self._update(self._views[COLS], sp_input, not transpose_input)
 
@@ -150,6 +177,13 @@ class WALSModel:
             sp_input: A `tf.SparseTensor` of whole rows, which may have any numbers.
             transpose_input: Whether it is given as [columns, rows].
             projection_weights: The rows' weights: one number, or one for each. None means 1.
+
+        Returns:
+            A float32 tensor of shape `[rows in sp_input, n_components]`.
+
+        Raises:
+            ArgumentTypeError: If `sp_input` is not a `tf.SparseTensor` of real numbers.
+            InputError: If it is not a matrix.
         """
         return self._project(self._views[ROWS], sp_input, bool(transpose_input), projection_weights)
 
@@ -165,6 +199,13 @@ class WALSModel:
             sp_input: A `tf.SparseTensor` of whole columns, as [rows, columns].
             transpose_input: Whether it is given as [columns, rows].
             projection_weights: The columns' weights: one number, or one for each. None means 1.
+
+        Returns:
+            A float32 tensor of shape `[columns in sp_input, n_components]`.
+
+        Raises:
+            ArgumentTypeError: If `sp_input` is not a `tf.SparseTensor` of real numbers.
+            InputError: If it is not a matrix.
         """
         return self._project(self._views[COLS], sp_input, not transpose_input, projection_weights)
 
@@ -177,15 +218,32 @@ class WALSModel:
         sharding_func: Sharding | None,
         name: str | None = None,
     ) -> tf.Operation:
-        """Return an op that writes `values` to the rows `indices` of the shards `factor`.
+        """Build an op that writes some rows of sharded factors.
 
-        `sharding_func(indices)` gives each row's shard and its place there. One shard needs none.
+        The model does not notice this write. Before the other side's next sweep, run its Gramian op
+        and its initialize op again.
+
+        Args:
+            factor: The shards, a list of variables such as `row_factors`.
+            indices: The numbers of the rows to write.
+            values: The new rows, one for each of `indices`.
+            sharding_func: A function of `indices` that returns each row's shard, and its index
+                within that shard. With one shard it is not called, and may be None.
+            name: The op's name.
+
+        Returns:
+            The op that writes the rows.
+
+        Raises:
+            ArgumentTypeError: If `factor` is not a list or tuple.
+            InputError: If there are several shards, and `sharding_func` is None.
         """
         if not isinstance(factor, list | tuple):
             raise ArgumentTypeError("factor must be a list of shards, such as model.row_factors.")
         return scatter(factor, indices, values, sharding_func, name)
 
     def _update(self, view: WorkerView, sp_input: object, transposed: bool) -> Update:
+        """Return the five results of `update_row_factors`, for the side that `view` solves."""
         with tf.name_scope(f"update_{view.own.name}_factors"):
             weigh = partial(view.weights, view.own)
             rows, cols, system, factors = self._solve(view, sp_input, transposed, weigh, known=True)
@@ -198,18 +256,29 @@ class WALSModel:
     def _sum_of_weights(
         self, view: WorkerView, rows: tf.Tensor, cols: tf.Tensor, starts: tf.Tensor, at: tf.Tensor
     ) -> tf.Tensor:
-        """It reads no cache and no Gramian, so it can be fetched before those are prepared."""
+        """Return the sum of all cells' weights, scaled from the batch to the whole matrix.
+
+        `starts` and `at` are the block's `indptr` and `indices`. Every cell has the unobserved
+        weight, and a stored entry also the product of its row's and its column's weights. A batch
+        of 10 of 100 rows counts those products 10 times. An empty batch gives 0.
+
+        It reads no cache and no Gramian, so it can be fetched before those are prepared.
+        """
         total = self._coefficients[0] * view.shape[0] * view.shape[1]
         if view.own.weights and view.fixed.weights:
-            own = tf.repeat(view.own.gather(view.own.weights, rows), starts[1:] - starts[:-1])
-            fixed = tf.gather(view.fixed.gather(view.fixed.weights, cols), at)
+            row_weights = tf.repeat(
+                view.own.gather(view.own.weights, rows), starts[1:] - starts[:-1]
+            )
+            col_weights = tf.gather(view.fixed.gather(view.fixed.weights, cols), at)
             scale = view.shape[0] / tf.cast(tf.maximum(tf.size(rows), 1), tf.float64)
-            total += scale * tf.reduce_sum(tf.cast(own * fixed, tf.float64))
+            total += scale * tf.reduce_sum(tf.cast(row_weights * col_weights, tf.float64))
         return tf.where(tf.size(rows) > 0, tf.cast(total, tf.float32), 0.0)
 
     def _project(
         self, view: WorkerView, sp_input: object, transposed: bool, weights: object
     ) -> tf.Tensor:
+        """Return the best factors for a batch's rows, with these weights, and store nothing."""
+
         def weigh(rows: tf.Tensor) -> tf.Tensor:
             given = tf.cast(1.0 if weights is None else weights, tf.float32)
             return _numpy_op(numpy_ops.weight_for_each_row, [given, rows], [tf.float32], [None])[0]
@@ -220,7 +289,11 @@ class WALSModel:
     def _solve(
         self, view: WorkerView, sp_input: object, transposed: bool, weigh: Callable, known: bool
     ) -> tuple[tf.Tensor, tf.Tensor, list[tf.Tensor], tf.Tensor]:
-        """Return the batch's rows and columns, its `BatchSystem`, and the solution."""
+        """Return the batch's rows and columns, the tensors of its `BatchSystem`, and the solution.
+
+        `weigh(rows)` gives the rows' weights. `transposed` says that the rows are on the second
+        axis of `sp_input`, and `known` that they must be the model's own.
+        """
         _require_graph()
         sparse = _matrix(sp_input)
         rows, cols, *block = _numpy_op(
@@ -238,7 +311,10 @@ class WALSModel:
 
 
 def _scalar(name: str, given: float | tf.Tensor) -> tf.Tensor:
-    """A number is checked now, and a tensor's value by each op that reads it."""
+    """Return a number or a tensor as a float64 scalar.
+
+    A number is checked now, and a tensor's value by each op that reads it.
+    """
     if not tf.is_tensor(given):
         return tf.constant(not_negative(name, given), tf.float64)
     scalar = tf.cast(given, tf.float64)

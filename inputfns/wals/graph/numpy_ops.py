@@ -45,16 +45,21 @@ class BatchSystem(NamedTuple):
 def group_rows(
     shape: tuple[int, int], transposed: bool, known: bool, *sparse: np.ndarray
 ) -> list[np.ndarray]:
-    """Return a sparse tensor's rows and columns, then the three arrays of its block.
+    """Return a sparse tensor's distinct rows and columns, then the three arrays of its block.
 
-    `transposed` says that the rows are on its second axis, and `known` that they must be the
-    model's own.
+    `sparse` is the tensor's indices, values and dense shape. `transposed` says that the rows are on
+    its second axis, and `known` that they must be the model's own.
+
+    Entries at (7, 10), (7, 40) and (2, 40) give the rows `[7, 2]` and the columns `[10, 40]`. The
+    block's `indptr` is `[0, 2, 3]`, and its `indices` are `[0, 1, 1]`, which point into the
+    columns.
     """
     (indices, values, dense_shape), order = sparse, slice(None, None, -1 if transposed else 1)
     if len(indices) != len(values):
         raise InputError(
             f"sp_input has {len(indices)} indices and {len(values)} values.", "Give one of each."
         )
+    # Only a shape that is the model's own, reversed, is refused: the flag is surely wrong then.
     if known and shape != tuple(dense_shape[order]) == shape[::-1]:
         raise InputError(
             f"sp_input has shape {tuple(dense_shape.tolist())}, where {shape[order]} is needed.",
@@ -87,7 +92,12 @@ def solve(*arrays: np.ndarray) -> np.ndarray:
 
 
 def losses(shape: tuple[int, int], factors: np.ndarray, *arrays: np.ndarray) -> list[np.float32]:
-    """Return the loss and the regularization, scaled up to the whole matrix."""
+    """Return the loss and the regularization, scaled up to the whole matrix.
+
+    `factors` are the batch's solution, and `arrays` its `BatchSystem`. For a batch of 10 of 100
+    rows, the errors and the rows' own penalty count 10 times. The fixed side's penalty counts once,
+    since the Gramian's trace already sums the squares of that whole side.
+    """
     block, fixed, gramian, row_weights, col_weights, w0, regularization = BatchSystem.of(*arrays)
     errors = squared_errors(block, factors, fixed, gramian, shape[1], w0, row_weights, col_weights)
     scale = shape[0] / max(len(factors), 1)
@@ -97,4 +107,5 @@ def losses(shape: tuple[int, int], factors: np.ndarray, *arrays: np.ndarray) -> 
 
 
 def weight_for_each_row(weights: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Return `projection_weights`, a number or a vector, checked and with one for each row."""
     return np.full(len(rows), projection_weights(weights, len(rows)), np.float32)

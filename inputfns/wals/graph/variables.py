@@ -1,4 +1,10 @@
-"""The variables of `WALSModel`: shards and Gramians that workers share, and a worker's caches."""
+"""The variables of `WALSModel`: shards and Gramians that workers share, and a worker's caches.
+
+The user runs the ops of a sweep, and ops in the wrong order would silently solve against old
+factors. Two checks turn that into an error. An update marks its side's Gramian as stale, until the
+Gramian is computed again. And a worker's caches carry a *stamp*, the diagonal of the Gramian when
+they were loaded, which every solve compares with the current one.
+"""
 
 from __future__ import annotations
 
@@ -35,16 +41,21 @@ class SideVariables:
         scoped: bool,
     ) -> None:
         self.name, self.size, self.dimension = name, size, dimension
-        each, longer = divmod(size, num_shards)
-        self._starts = [shard * each + min(shard, longer) for shard in range(num_shards + 1)]
+        # The first shards take one row more: 10 rows in 3 shards start at 0, 4 and 7.
+        shard_rows, longer = divmod(size, num_shards)
+        self._starts = [shard * shard_rows + min(shard, longer) for shard in range(num_shards + 1)]
         start = _initial_factors(f"{name}_init", init, size, dimension)
-        given = 0.0 if weights is None else _weights(f"{name}_weights", weights, size)
+        all_weights = 0.0 if weights is None else _weights(f"{name}_weights", weights, size)
 
         def factors_of(low: int, high: int) -> tf.Tensor:
             return tf.random.normal([high - low, dimension]) if start is None else start[low:high]
 
         def weights_of(low: int, high: int) -> tf.Tensor:
-            return tf.fill([high - low], given) if isinstance(given, float) else given[low:high]
+            return (
+                tf.fill([high - low], all_weights)
+                if isinstance(all_weights, float)
+                else all_weights[low:high]
+            )
 
         self.factors = self._shards("factors", factors_of, scoped)
         self.weights = None if weights is None else self._shards("weights", weights_of, scoped)
@@ -52,6 +63,7 @@ class SideVariables:
         self.variables = [*self.factors, *(self.weights or ()), self.gramian]
 
     def _shards(self, kind: str, part: Callable, scoped: bool) -> list[tf.Variable]:
+        """Return a variable for each shard, which begins as `part(first row, end row)`."""
         name = f"{self.name}_{kind}"
         with tf.name_scope(name) if scoped else contextlib.nullcontext():
             return [
@@ -60,7 +72,10 @@ class SideVariables:
             ]
 
     def locate(self, positions: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        """Return the shard of each position, and its index there."""
+        """Return the shard of each position, and its index there.
+
+        If the shards start at 0, 4 and 7, position 5 is in shard 1 at index 1.
+        """
         starts = tf.constant(self._starts, tf.int64)
         shards = tf.searchsorted(starts[1:], positions, side="right")
         return shards, positions - tf.gather(starts, shards)
@@ -138,14 +153,17 @@ class WorkerView:
             ]
         if sources:
             with tf.control_dependencies(loads):
+                # The stamp comes last, so that it vouches only for caches that are filled.
                 loads = [self._caches["stamp"].assign(diagonal, read_value=False)]
         self.load = tf.group(diagonal, *loads, name=f"initialize_{own.name}_update")
 
     def _cache(self, kind: str, shards: list[tf.Variable]) -> tf.Variable:
+        """Return an empty local variable that can take all the rows of these shards."""
         name, row_shape = f"{self.own.name}_update_cache_{kind}", shards[0].shape[1:]
         return _local(name, lambda: tf.zeros([0, *row_shape]), shape=[None, *row_shape])
 
     def _prepared_diagonal(self) -> tf.Tensor:
+        """Return the diagonal of the fixed side's Gramian. The tensor fails if that is stale."""
         own, fixed, diagonal = self.own.name, self.fixed.name, self.fixed.diagonal()
         check = _fail_if(
             tf.equal(diagonal[0], _STALE),
@@ -183,6 +201,7 @@ class WorkerView:
         return side.gather(self._cached(kind) or side.weights, positions)
 
     def _cached(self, kind: str) -> list[tf.Variable]:
+        """Return a cache as a list of one shard, or an empty list if it is not kept."""
         return [self._caches[kind]] if kind in self._caches else []
 
 
@@ -202,12 +221,14 @@ def scatter(
         owners = tf.cast(owners, tf.int32)
         indices, parts = (tf.dynamic_partition(x, owners, len(shards)) for x in (within, values))
     writes = []
-    for shard, at, part in zip(shards, indices, parts, strict=True):
+    for shard, shard_indices, part in zip(shards, indices, parts, strict=True):
         with tf.device(shard.device):
             # The bare op: reading the variable's new value would copy the whole shard.
             rows = tf.convert_to_tensor(part, shard.dtype)
             writes.append(
-                tf.raw_ops.ResourceScatterUpdate(resource=shard.handle, indices=at, updates=rows)
+                tf.raw_ops.ResourceScatterUpdate(
+                    resource=shard.handle, indices=shard_indices, updates=rows
+                )
             )
     return tf.group(*writes, name=name)
 
