@@ -2,6 +2,9 @@
 
 Each command opens the files as their factory would, so what it shows is what training would get.
 TensorFlow is loaded only for TFRecords, which it parses.
+
+`head`, `describe`, `check` and `profile` are the commands. Each takes the parsed arguments as
+`given` and returns the exit status, and its docstring is its text in `--help`.
 """
 
 from __future__ import annotations
@@ -28,11 +31,12 @@ from inputfns.statistics import column_stats
 from inputfns.storage.listing import find_files
 
 _FORMATS = ("parquet", "csv", "json", "arrow", "tfrecord")
-_ANY_NUMBER = 1 << 30  # of damaged places, for `check`
-_WIDEST_CELL = 60
+_ANY_NUMBER = 1 << 30  # A `skip_errors` so high that `check` gets past all the damage.
+_WIDEST_CELL = 60  # in characters
 
 
 def _source(paths: Sequence[str], given: argparse.Namespace, skip_errors: int | None) -> BaseSource:
+    """Open the files in the given format, with the arguments from `--option`."""
     if given.format != "tfrecord":
         return source_of(paths, given.format, skip_errors, **dict(given.option))
     fn = factories.tfrecord_input_fn(paths, skip_errors=skip_errors or 0, **dict(given.option))
@@ -40,7 +44,10 @@ def _source(paths: Sequence[str], given: argparse.Namespace, skip_errors: int | 
 
 
 def _typed_columns(source: BaseSource, given: argparse.Namespace) -> list[str]:
-    """A column that holds only nulls has no type, so no input can read it."""
+    """Return the chosen columns, less those that hold only nulls.
+
+    Such a column has no type, so no input can read it.
+    """
     names = given.columns or source.schema.names
     require_columns(source, names)
     return [name for name in names if source.schema.field(name).type != pa.null()]
@@ -111,6 +118,11 @@ def check(given: argparse.Namespace) -> int:
 
 
 def _problems(paths: Sequence[str], given: argparse.Namespace) -> list[str]:
+    """Read these files as one source, and return a message for each fault in them.
+
+    Damage is skipped, so that all of it is listed. An error that cannot be skipped ends the
+    reading, and is then the only message.
+    """
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "skip_errors leaves out", InputWarning)
@@ -170,16 +182,16 @@ def _parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. Bad data gives its message, and the status 1."""
-    given = _parser().parse_args(arguments)
+    parsed = _parser().parse_args(arguments)
     try:
-        if given.format is None:
-            is_records = any(".tfrec" in file.name.lower() for file in find_files(given.paths))
-            given.format = "tfrecord" if is_records else kind_of(given.paths)
+        if parsed.format is None:
+            is_records = any(".tfrec" in file.name.lower() for file in find_files(parsed.paths))
+            parsed.format = "tfrecord" if is_records else kind_of(parsed.paths)
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: print(
                 f"Warning: {message}", file=sys.stderr
             )
-            return int(given.run(given))
+            return int(parsed.run(parsed))
     except InputError as error:
         print(error, file=sys.stderr)
         return 1

@@ -1,4 +1,10 @@
-"""The exceptions, and the wording that their messages share."""
+"""The exceptions, and the wording that their messages share.
+
+Bad data or a bad argument raises an `InputError`, which names the problem and a remedy. Several
+subclasses also derive from the built-in exception that a caller would expect, so that
+`except FileNotFoundError`, for example, catches a `MissingFileError`. This module imports nothing
+else of the package, so every layer can use it.
+"""
 
 from __future__ import annotations
 
@@ -59,7 +65,7 @@ class MissingKeyError(InputError, KeyError):
 
 
 class _Note(Exception):
-    """Python 3.10 shows no notes, but it shows an exception's cause."""
+    """Carries a note as an exception's cause, since Python 3.10 shows causes but has no notes."""
 
 
 @contextlib.contextmanager

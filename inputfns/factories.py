@@ -1,4 +1,13 @@
-"""The input_fn factories. Each is a source plus options."""
+"""The factories: the public functions that make an `InputFn` from some kind of data.
+
+Most do the same three things. They check the shared options by making an `Options`, open a source,
+and hand both to a feed, which `input_of` turns into the input. So a bad option or a missing file
+raises in the factory, and not when training begins. `reader_input_fn` and `mix` have pipelines of
+their own.
+
+`@showing` adds the shared options to a factory's signature, and appends the sections "Shared
+options", "Returns" and "Raises" to its docstring.
+"""
 
 from __future__ import annotations
 
@@ -101,7 +110,9 @@ def csv_input_fn(
     filesystem: FileSystem | AbstractFileSystem | None = None,
     **options: Unpack[AllOptions],
 ) -> InputFn:
-    """Read delimited text, plain or compressed. What is not given is worked out from each file.
+    """Read delimited text, such as CSV, plain or compressed.
+
+    Any part of the format that you do not give is worked out from each file.
 
     Args:
         paths: A file, folder, glob or URI, or a list of them. `key=value` folders become columns.
@@ -193,9 +204,9 @@ def tfrecord_input_fn(
     from inputfns.tensors import example_parser, example_types  # They load TensorFlow.
 
     checked = Options().replace(**options)
-    given = None if features is None else example_types.checked(features)
-    parser = functools.partial(example_parser.ExampleParser, given)
-    naming = Naming(lists=example_parser.list_defaults(given))
+    declared = None if features is None else example_types.checked(features)
+    parser = functools.partial(example_parser.ExampleParser, declared)
+    naming = Naming(lists=example_parser.list_defaults(declared))
     source = TFRecordSource(
         paths,
         filesystem,
@@ -267,11 +278,13 @@ def source_input_fn(source: Source, **options: Unpack[AllOptions]) -> InputFn:
 def indexed_input_fn(
     examples: Indexable, *, workers: int = 0, **options: Unpack[AllOptions]
 ) -> InputFn:
-    """Read anything with `len()` and `[i]`, such as a PyTorch dataset. A shuffle is a full one.
+    """Read anything with `len()` and `[i]`, such as a PyTorch dataset.
+
+    A shuffle is a full permutation of the examples.
 
     Args:
         examples: Its `[i]` gives one example: a dict, or `(features, label)`, each a dict or one
-            value. Options know lone features as "x", and a lone label as "y".
+            value. In options, features that are no dict are named "x", and such a label "y".
         workers: How many processes read examples. With 0, a thread of this process does.
         **options: The options that all factories share.
     """
@@ -289,11 +302,13 @@ def numpy_input_fn(
     num_threads: int = 1,
     **options: Unpack[OptionsWithoutBatching],
 ) -> InputFn:
-    """Read arrays where they lie, memory-mapped ones too, as TensorFlow 1's `numpy_input_fn` did.
+    """Read NumPy arrays, as TensorFlow 1's `numpy_input_fn` did.
+
+    The arrays are not copied, and may be memory-mapped.
 
     Args:
-        x: The features: an array, or a dict of arrays. Options know a lone array as "x".
-        y: The labels, likewise. Options know a lone array as "y".
+        x: The features: an array, or a dict of arrays. In options, a lone array is named "x".
+        y: The labels, likewise. In options, a lone array is named "y".
         batch_size: Rows in a batch.
         num_epochs: Passes over the data, or None for no end.
         shuffle: True or False; it must be given.
@@ -322,7 +337,7 @@ def pandas_input_fn(
     """Read a DataFrame, as TensorFlow 1's `pandas_input_fn` did.
 
     Args:
-        x: The features. The index is not one.
+        x: The features. The DataFrame's index does not become a feature.
         y: The labels, with the index of `x`: a Series for a tensor, a DataFrame for a dict.
         batch_size: Rows in a batch.
         num_epochs: Passes over the data, or None for no end.
@@ -364,7 +379,8 @@ def generator_input_fn(
         **options: The options that all factories share.
     """
     others = {**options, "pad_value": pad_value}
-    if shuffle in (None, 0, 1):  # of the three originals, only this one took more than a bool
+    # Of TensorFlow 1's three factories, only this one took a `shuffle` that was no bool.
+    if shuffle in (None, 0, 1):
         shuffle = bool(shuffle)
     checked = tf1_compat.options(
         batch_size, num_epochs, shuffle, queue_capacity, num_threads, others
@@ -391,6 +407,12 @@ def reader_input_fn(
             shapes are those of the first batch, with the leading dimension left open.
         prefetch: How many batches to read ahead. With 0, the reader is called as a step needs it.
         transform: A function from one batch of arrays to another.
+
+    Returns:
+        An `InputFn` that reads the batches once. The only step that it takes is `map`.
+
+    Raises:
+        InputError: If an argument is not valid. A bad batch raises when it is read.
     """
     return ReaderInputFn(ReaderPipeline(Reader(reader), label, spec, prefetch, transform))
 
@@ -405,29 +427,41 @@ def mix(inputs: Sequence[InputFn], weights: Sequence[float]) -> InputFn:
     Args:
         inputs: Inputs whose rows can be counted: any but generators and readers.
         weights: A positive number for each. Only their ratios matter.
+
+    Returns:
+        An `InputFn` of the blended rows.
+
+    Raises:
+        InputError: If there is not one positive weight for each input, an input's rows cannot be
+            counted, or the inputs' columns differ.
     """
     if not isinstance(inputs, (list, tuple)):
         raise ArgumentTypeError(f"inputs must be a list of InputFns, not {type(inputs).__name__}.")
-    given = positive_numbers("weights", weights)
-    if len(given) != len(inputs):
+    ratios = positive_numbers("weights", weights)
+    if len(ratios) != len(inputs):
         raise InputError(
-            f"mix got {len(inputs)} inputs and {len(given)} weights.", "Give one weight for each."
+            f"mix got {len(inputs)} inputs and {len(ratios)} weights.", "Give one weight for each."
         )
     remedy = "Put its rows in a DataFrame or a file, and mix that."
-    pipelines, shares = [], []
-    for fn, weight in zip(inputs, given, strict=True):
+    chains, shares = [], []
+    for fn, weight in zip(inputs, ratios, strict=True):
         pipeline = rows_pipeline(fn, "mix", remedy)
-        inner = pipeline.shares or [1.0]
-        shares += [share * weight / sum(given) for share in inner]
-        for each in pipeline.inputs:
-            if not each.is_counted:
+        # A mix within a mix is flattened: its inputs divide its share among them.
+        inner_shares = pipeline.shares or [1.0]
+        shares += [share * weight / sum(ratios) for share in inner_shares]
+        for chain in pipeline.inputs:
+            if not chain.is_counted:
                 raise InputError(
-                    f"mix cannot count the rows of {each.name}.",
+                    f"mix cannot count the rows of {chain.name}.",
                     f"{remedy} Or call .cache() on it.",
                 )
-            pipelines.append(each)
-    return RowsInputFn(MixedPipeline(pipelines, shares))
+            chains.append(chain)
+    return RowsInputFn(MixedPipeline(chains, shares))
 
 
 def input_of(feed: Feed, tensors_in_graph: bool = False) -> InputFn:
+    """Return the input that reads a feed, through the steps that the feed's options name.
+
+    With `tensors_in_graph`, calling it in a TensorFlow 1 graph gives tensors and not a Dataset.
+    """
     return RowsInputFn(Pipeline(assembled(feed)), tensors_in_graph)

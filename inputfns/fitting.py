@@ -1,4 +1,9 @@
-"""`fit`: Keras's `fit` on an input, with a position that survives a kill."""
+"""`fit`: Keras's `fit` on an input, with a position that survives a kill.
+
+This module checks the arguments, and adapts the input to Keras's idea of an epoch. The training
+itself is in `frameworks/keras_training.py`, which is imported only by the call, since it loads
+Keras.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +18,7 @@ from inputfns.support.arguments import whole_number
 if TYPE_CHECKING:
     import keras
 
+# Arguments of Keras's `fit` whose job the input does, each with the remedy for passing it.
 _OF_THE_INPUT = {
     "x": "Pass the input as the second argument.",
     "y": "Name the label in the input, with label=.",
@@ -48,7 +54,7 @@ def fit(
 
     Returns:
         Keras's `History`, with the epochs of earlier calls. Its `input_wait` is the share of the
-        time that went to waiting for batches.
+            time that went to waiting for batches.
 
     Raises:
         InputError: If the backup is of another model, or the data or the options have changed in a
@@ -96,7 +102,11 @@ def fit(
 
 
 def _in_whole_epochs(fn: InputFn, epochs: int, **changes: Any) -> InputFn:
-    """Return an input of so many epochs, none of which carries rows over to the next."""
+    """Return an input of so many epochs, none of which carries rows over to the next.
+
+    Counted rows give all the epochs in one pass. A generator gets `num_epochs=1`, and is passed
+    over once for each epoch. Under "pad" it ends with a short batch, as it does in `for_keras`.
+    """
     pipeline = rows_pipeline(fn, "fit", "")
     is_counted, remainder = pipeline.inputs[0].is_counted, pipeline.options.remainder
     if not is_counted and pipeline.options.num_epochs is None:
@@ -110,7 +120,7 @@ def _in_whole_epochs(fn: InputFn, epochs: int, **changes: Any) -> InputFn:
 
 
 def _validation_data(fn: Any) -> Any:
-    """Every epoch is validated on one pass over all the rows."""
+    """Return data for Keras that gives every row once, unshuffled and unsharded, in each epoch."""
     from inputfns.frameworks.keras_epochs import validation_data
 
     once = fn.replace(num_epochs=1, shuffle=False, remainder="keep", start_step=0, resume=False)

@@ -1,4 +1,15 @@
-"""`InputFn`: what every factory returns. It imports TensorFlow only when tensors are asked for."""
+"""`InputFn`: what every factory returns, with its public methods.
+
+An input is a recipe, and is never changed: `map`, `filter`, `replace` and the like each return a
+new one. There are two kinds. `RowsInputFn` wraps a `Pipeline`, which makes batches of rows and can
+plan, shard and resume them. `ReaderInputFn` wraps a Python function that makes its own batches, and
+so supports few of the methods. A method that needs rows first calls `rows_pipeline`, which refuses
+a reader with a remedy.
+
+A Dataset is built in two stages. `_assignment` works out which shard the caller reads and at which
+training step it begins, and `_dataset` builds the batches for that. TensorFlow is imported only
+when tensors are asked for.
+"""
 
 from __future__ import annotations
 
@@ -76,13 +87,18 @@ if TYPE_CHECKING:
 
     from inputfns.serving.preprocessing import Preprocessing
 
+# The inputs whose Datasets each graph holds, in the order in which they were built.
 _built: weakref.WeakKeyDictionary[tf.Graph, list[tuple[InputFn, Assignment]]] = (
     weakref.WeakKeyDictionary()
 )
 
 
 def built_in(graph: tf.Graph) -> list[tuple[InputFn, Assignment]]:
-    """Return the inputs that a graph holds, also those that a user's input_fn wrapped."""
+    """Return the list of the inputs that were built in a graph, each with its assignment.
+
+    `InputFn.dataset` appends to it. So an Estimator finds its inputs even where a user's own
+    input_fn has wrapped them.
+    """
     return _built.setdefault(graph, [])
 
 
@@ -92,6 +108,7 @@ class InputFn(abc.ABC):
     It is made by the factories, such as `parquet_input_fn`, and pickles if its data does.
     """
 
+    # Whether a call in a TensorFlow 1 graph returns the next batch's tensors, and not a Dataset.
     _tensors_in_graph = False
 
     def __call__(
@@ -105,7 +122,20 @@ class InputFn(abc.ABC):
 
         In a TensorFlow 1 graph, the input_fns of `numpy_input_fn`, `pandas_input_fn` and
         `generator_input_fn` return the next batch's tensors instead, as the originals did, unless
-        a strategy gives an `input_context`. `params` changes nothing: `TPUEstimator` requires it.
+        a strategy gives an `input_context`.
+
+        Args:
+            input_context: A `tf.distribute.InputContext`, which names the shard.
+            mode: An Estimator's mode. Only training is sharded by `config`.
+            config: An Estimator's `RunConfig`, which names the shard and the checkpoint.
+            params: It does not change the batches. `TPUEstimator` requires the argument, and you
+                get a warning if it names another batch size than the input's.
+
+        Returns:
+            A `tf.data.Dataset` of batches, or the tensors of the next batch.
+
+        Raises:
+            InputError: In the same cases as `dataset`.
         """
         import tensorflow as tf
 
@@ -129,6 +159,13 @@ class InputFn(abc.ABC):
             input_context: A `tf.distribute.InputContext`, which names the shard.
             mode: An Estimator's mode. Only training is sharded by `config`.
             config: An Estimator's `RunConfig`, which names the shard and the checkpoint.
+
+        Returns:
+            A `tf.data.Dataset` of this shard's batches.
+
+        Raises:
+            InputError: If the rows cannot be shared among the workers under these options, or if
+                `resume=True` cannot go on from the checkpoint.
         """
         import tensorflow as tf
 
@@ -148,6 +185,13 @@ class InputFn(abc.ABC):
             input_context: A `tf.distribute.InputContext`, which names the shard.
             resume_from: The model that it trains. Every iterator then begins at the step that the
                 model's optimizer has reached. `inputfns.fit` resumes more models, and checks more.
+
+        Returns:
+            A `tf.data.Dataset` for the model's `fit`, `evaluate` or `predict`.
+
+        Raises:
+            InputError: If `resume_from` cannot tell where to begin: for a reader, for a generator
+                that ends, beside `start_step`, or if the model's optimizer does not count batches.
         """
         assignment = dataclasses.replace(
             self._assignment(input_context, None, None, 0), for_keras=True
@@ -156,9 +200,9 @@ class InputFn(abc.ABC):
         is_padded_stream = (
             pipeline and pipeline.options.remainder == "pad" and not pipeline.plan(assignment)
         )
-        if (
-            is_padded_stream and assignment.workers * assignment.replicas == 1
-        ):  # The right scale is not known.
+        if is_padded_stream and assignment.workers * assignment.replicas == 1:
+            # A stream has no plan, so the right scale for its weights is not known. A lone replica
+            # can do without filler, and gets a short last batch.
             return self.replace(remainder="keep").for_keras(input_context, resume_from=resume_from)
         if resume_from is None:
             return self._dataset(assignment)
@@ -172,6 +216,12 @@ class InputFn(abc.ABC):
 
         Under `torch.distributed` it reads this rank's shard, so call it after `init_process_group`.
         Each pass has a new order, and torchdata's `StatefulDataLoader` resumes it exactly.
+
+        Returns:
+            A `torch.utils.data.IterableDataset`, with the method `set_epoch`.
+
+        Raises:
+            InputError: For a reader, which makes its own batches.
         """
         from inputfns.frameworks.torch_dataset import TorchBatches
 
@@ -179,9 +229,12 @@ class InputFn(abc.ABC):
         return TorchBatches(rows_pipeline(self, "for_torch", remedy), restored_record(self))
 
     def preprocessing(self) -> Preprocessing:
-        """Return the way from raw columns to this input's features, as TensorFlow ops.
+        """Return the conversion of raw columns into this input's features, as TensorFlow ops.
 
         Labels, weights, filters and splits are left out. A mix gives that of its first input.
+
+        Returns:
+            A `Preprocessing`. Call it on raw tensors, or export a model behind it.
 
         Raises:
             InputError: If a step cannot be served, or gives other values as ops than in Python.
@@ -194,8 +247,14 @@ class InputFn(abc.ABC):
         """Return a position, as a small dict for JSON. Save it together with the model.
 
         Args:
-            step: How many steps have been taken since the run began, through all restarts and all
-                passes over one Dataset.
+            step: How many training steps have been taken since the run began, through all restarts
+                and all passes over one Dataset.
+
+        Returns:
+            The step, and a record of the files and options. Pass it to `restore`.
+
+        Raises:
+            InputError: For a reader, which has no position.
         """
         raise _has_no_position()
 
@@ -204,6 +263,9 @@ class InputFn(abc.ABC):
 
         Args:
             state: What `state`, or an iterator's `state_dict`, returned.
+
+        Returns:
+            A new `InputFn`, whose first batch is the one after the saved position.
 
         Raises:
             InputError: If the files or the options have changed so that rows would be lost or
@@ -222,6 +284,9 @@ class InputFn(abc.ABC):
         are padded. Each call begins at the first epoch, or at `start_step`. Closing or dropping
         the generator ends its threads and workers. Once it has raised, so does every later `next`.
         Its `state_dict()` and `load_state_dict(state)` save and restore its position.
+
+        Returns:
+            An iterator over the batches of one pass.
         """
         return BatchIterator(self._batches())
 
@@ -233,6 +298,9 @@ class InputFn(abc.ABC):
 
         Args:
             n: How many rows.
+
+        Returns:
+            A DataFrame of at most `n` rows.
         """
 
     @abc.abstractmethod
@@ -240,11 +308,15 @@ class InputFn(abc.ABC):
         """Return the tensors' types and shapes, and how much of the data training would use.
 
         Args:
-            steps: How many steps to take, from `start_step` on. By default, the whole run.
+            steps: How many training steps to cover, from `start_step` on. By default, the whole
+                run.
+
+        Returns:
+            A `Description`, which prints as a report.
         """
 
     def profile(self, seconds: float = 3.0) -> Profile:
-        """Measure where this input's time goes, by stage and by step.
+        """Measure where this input's time goes, by stage and by step of the chain.
 
         Any step that runs once is run first, if it has not been. Making tensors is measured only
         if TensorFlow has been imported. A mix shows the stages of its first input.
@@ -260,8 +332,9 @@ class InputFn(abc.ABC):
         """
         remedy = "Time one call of the reader. To hide its time behind training, pass prefetch=2."
         pipeline = rows_pipeline(self, "profile", remedy)
-        share, rows = not_negative("seconds", seconds) / 3, self.num_rows or STREAM_ROWS
-        stages = chain_stages(pipeline.inputs[0], share)
+        # The time is divided among three measurements: the chain, NumPy batches and tensors.
+        seconds_each, rows = not_negative("seconds", seconds) / 3, self.num_rows or STREAM_ROWS
+        stages = chain_stages(pipeline.inputs[0], seconds_each)
         plain = self.replace(resume=False, start_step=0, num_epochs=1, lanes=None)
 
         def rows_of(batch: Nest) -> int:
@@ -269,10 +342,11 @@ class InputFn(abc.ABC):
             return int(first.shape[0])
 
         with contextlib.closing(plain.as_numpy_iterator()) as batches:
-            as_numpy = rows * seconds_a_row(batches, rows_of, share)
+            # This and `as_tensors` are the seconds that all the rows would take.
+            as_numpy = rows * seconds_a_row(batches, rows_of, seconds_each)
         as_tensors = None
         if "tensorflow" in sys.modules and sys.modules["tensorflow"].executing_eagerly():
-            as_tensors = rows * seconds_a_row(plain.dataset(), rows_of, share)
+            as_tensors = rows * seconds_a_row(plain.dataset(), rows_of, seconds_each)
         stages += batch_stages(pipeline, stages, as_numpy, as_tensors)
         return Profile.of(stages, rows / (max(as_numpy, as_tensors or 0) or 1))
 
@@ -284,6 +358,15 @@ class InputFn(abc.ABC):
         methods have added stay. A factory's own arguments, such as `sep`, cannot be changed.
 
         `encode` gives the input's one encode step new vocabularies, or adds such a step at the end.
+
+        Args:
+            **options: New values for any of the options that the factories share.
+
+        Returns:
+            A new `InputFn`. This one is not changed.
+
+        Raises:
+            InputError: If a name is no option, or a value does not fit the data.
         """
 
     def filter(self, filters: Filters | Callable[[Nest], object]) -> InputFn:
@@ -294,6 +377,9 @@ class InputFn(abc.ABC):
                 chain, to True or False for each row. It is run once. Or else tuples or an
                 expression, as for the option `filters`, which test the stored values before all
                 steps.
+
+        Returns:
+            A new `InputFn` of the rows that pass.
 
         Raises:
             InputError: If a tuple filter names a column that a step makes, or no row is left.
@@ -319,12 +405,15 @@ class InputFn(abc.ABC):
 
         Args:
             function: From a dict of NumPy columns to another, of the same rows. If it has an
-                argument `rng`, it is called for each step and lane, with a `numpy.random.Generator`
-                that follows from the seed, epoch, step and lane.
+                argument `rng`, it is called for each batch, with a `numpy.random.Generator`. The
+                draws follow from the seed. They are new in each epoch, and the same after a resume.
             workers: How many processes run it. With 0, a thread of this process does.
             serving: What `preprocessing` does in its place. By default it calls the function on
                 tensors. Pass a twin that does the same with TensorFlow's ops, or False if only
                 training needs the map.
+
+        Returns:
+            A new `InputFn`, with the columns that the function returns.
 
         Raises:
             InputError: If the function gives other rows than it got, or values that no tensor can
@@ -349,9 +438,12 @@ class InputFn(abc.ABC):
 
         Args:
             function: From a dict of NumPy columns to another, of any number of rows. It gets some
-                thousands of rows at a time, cut where the data alone decides.
+                thousands of rows at a time. Where those chunks end depends only on the data.
             workers: How many processes run it. With 0, this process does.
             serving: False if a served model is to be sent the rows that the function makes.
+
+        Returns:
+            A new `InputFn`, with the rows and columns that the function returns.
 
         Raises:
             InputError: If the function's columns differ in length, or no row is left.
@@ -371,6 +463,9 @@ class InputFn(abc.ABC):
         Args:
             vocabularies: A `Vocabulary` for each column, as `inputfns.vocabularies` returns them.
 
+        Returns:
+            A new `InputFn`, in which those columns hold int64 ids.
+
         Raises:
             InputError: If a column does not exist, or is of another type than its vocabulary.
 
@@ -385,12 +480,15 @@ class InputFn(abc.ABC):
     def cache(self, key: str | None = None) -> InputFn:
         """Return an input that runs the steps so far once, in place of in every epoch.
 
-        On a generator that ends, it gives an input whose rows are counted, with every option.
+        On a generator that ends, it gives an input whose rows are counted, so every option works.
 
         Args:
             key: Keeps the result in `cache_dir` for later runs, until the key, the data or the code
                 of the steps changes. Change it when something else does, such as a tokenizer's
                 file.
+
+        Returns:
+            A new `InputFn` of the same rows.
 
         Raises:
             InputError: If a map with `rng` comes before it.
@@ -413,6 +511,9 @@ class InputFn(abc.ABC):
             on: The key's column, or several. They have the same names on both sides.
             missing: What becomes of a row whose key is null or not in the table: an "error", or
                 "drop", or a dict with a fill for each of the table's columns.
+
+        Returns:
+            A new `InputFn`, with the table's other columns added.
 
         Raises:
             InputError: If the table has a key twice, or a column that the input has too.
@@ -440,7 +541,7 @@ class InputFn(abc.ABC):
         stride: int = 1,
         min_length: int | None = None,
     ) -> InputFn:
-        """Return an input with an example for each run of `length` neighbouring rows of one group.
+        """Return an input with an example for each stretch of `length` rows of one group.
 
         The columns of `by` stay as they are, and each other column gains a first dimension.
 
@@ -451,6 +552,9 @@ class InputFn(abc.ABC):
             stride: How many rows each window is ahead of the one before.
             min_length: Lets a group's first rows end shorter windows, of this many rows at least.
                 The columns are then ragged.
+
+        Returns:
+            A new `InputFn`, in which each row is one window.
 
         Raises:
             InputError: If no group has enough rows, or a generator has not been cached.
@@ -485,10 +589,13 @@ class InputFn(abc.ABC):
             fractions: Each part's share. They sum to 1.
             by: A stored column. A row's part then follows from its value alone, and so stays as
                 data is added. Without it, rows are drawn at random.
-            seed: Another gives another split.
-            compare: Needed if `by` holds dates as text, or UUIDs as bytes. With "values", those
-                fall into the parts that dates, and UUIDs as text, do. With "stored", they go as
-                they are.
+            seed: A different seed gives a different split.
+            compare: Needed if `by` holds dates as text, or UUIDs as bytes. With "values", such a
+                date gets the same part as a real date, and such a UUID the same as its text. With
+                "stored", the part follows from the text or the bytes as they are.
+
+        Returns:
+            An `InputFn` for each fraction, in the same order.
 
         Raises:
             InputError: If the fractions do not sum to 1, or a part has no rows.
@@ -502,6 +609,8 @@ class InputFn(abc.ABC):
         borders = np.cumsum([0, *fractions_of("fractions", fractions)]).clip(max=1).tolist()
         column, seed = one_name("by", by), whole_number("seed", seed, 0)
         how = compare and one_of("compare", compare, ("values", "stored"))
+        # The fractions 0.8 and 0.2 give the ranges from 0 to 0.8 and from 0.8 to 1. The last ends
+        # at exactly 1, however the sum was rounded.
         parts = []
         for number, (low, high) in enumerate(itertools.pairwise([*borders[:-1], 1.0])):
             part = SplitPart(column, seed, low, high, how)
@@ -509,7 +618,10 @@ class InputFn(abc.ABC):
         return parts
 
     def _changed(self, change: Callable[[Options], Options], part: int | None = None) -> InputFn:
-        """`part` numbers a part of a split, which must not be empty."""
+        """Return an input of the same data, whose options `change` makes from the present ones.
+
+        If the result is a part of a split, `part` is its number, and an empty part is an error.
+        """
         pipeline = rows_pipeline(self, "this", "").changed(change)
         if part is not None and pipeline.inputs[0].start.num_rows == 0:
             raise InputError(
@@ -548,28 +660,42 @@ class InputFn(abc.ABC):
     def _assignment(
         self, context: InputContext | None, mode: str | None, config: Config | None, position: int
     ) -> Assignment:
-        """Return the caller's run. `position` counts the inputs built before in this graph."""
+        """Return which shard the caller reads, and at which training step it begins.
+
+        `position` counts the inputs that were built before this one in the same graph.
+        """
         return Assignment()
 
     @abc.abstractmethod
     def _dataset(self, assignment: Assignment | None) -> tf.data.Dataset:
-        """Return the batches of a run, or for None a Dataset that only shows their types."""
+        """Return an assignment's batches, or for None a Dataset that only shows their types."""
 
 
 class RowsInputFn(InputFn):
-    """The input of every source whose rows we batch ourselves."""
+    """The input of every source whose rows we batch ourselves, which is any but a reader.
+
+    Attributes:
+        _own_run: The assignment that follows from the options alone, without a caller's context or
+            config. `num_rows`, `head`, `describe` and `state` answer for it.
+        _restored: The resume record to go on from, if `restore` made this input or its parent.
+    """
 
     def __init__(
         self, pipeline: Pipeline, tensors_in_graph: bool = False, restored: JsonObject | None = None
     ) -> None:
-        """`restored` is the record of a state. The state's step is the option `start_step`."""
+        """Check that the options can work, and that they fit the saved position if there is one.
+
+        `restored` is the resume record from a saved state. That state's step is already in the
+        pipeline, as the option `start_step`.
+        """
         self._pipeline = pipeline
         self._tensors_in_graph = tensors_in_graph
         options = pipeline.options
-        # Lanes that do not divide one batch may divide that of the workers who will call.
-        fit = options.shard is not True or options.batch_size % (options.lanes or 1) == 0
+        # With shard=True the number of workers is not known yet. Lanes that do not divide one
+        # worker's batch may still divide the global batch, so here they are ignored, not refused.
+        lanes_fit = options.shard is not True or options.batch_size % (options.lanes or 1) == 0
         assignment = callers.assignment_for(options, None, None, None)
-        self._own_run = dataclasses.replace(assignment, in_lanes=fit)
+        self._own_run = dataclasses.replace(assignment, in_lanes=lanes_fit)
         if self._has_been_run:
             pipeline.plan(self._own_run)  # raises if the options cannot work
         self._restored = None
@@ -580,6 +706,7 @@ class RowsInputFn(InputFn):
 
     @functools.cached_property
     def _record(self) -> JsonObject:
+        """The resume record that `state` saves: the restored one, or else that of a new run."""
         return self._restored or new_record(self._pipeline, self._own_run)
 
     def state(self, step: int) -> dict[str, Any]:
@@ -594,6 +721,7 @@ class RowsInputFn(InputFn):
 
     @property
     def _has_been_run(self) -> bool:
+        """Whether every step that runs once has its result, so that planning runs none of them."""
         return all(each.has_been_run for each in self._pipeline.inputs)
 
     def _batches(self) -> Batches:
@@ -612,19 +740,29 @@ class RowsInputFn(InputFn):
         return first_rows(batches, pipeline.specs, rows, label, filler)
 
     def describe(self, steps: int | None = None) -> Description:
+        # If files were added since the state was saved, the run has a part for each set of files.
+        # Only the first part is described.
         parts = list(self._pipeline.parts(self._from_state(self._own_run), 0))
         pipeline, assignment, _ = parts[0] if parts else (self._pipeline, self._own_run, 0)
-        found = describe_pipeline(pipeline, assignment, _step_count(steps))
+        description = describe_pipeline(pipeline, assignment, _step_count(steps))
         if len(parts) < 2:
-            return found
-        later = f"these figures end at step {self._record['first_step']:,}, where new files join"
-        return dataclasses.replace(found, details={**found.details, "Growth": later})
+            return description
+        note = f"these figures end at step {self._record['first_step']:,}, where new files join"
+        return dataclasses.replace(description, details={**description.details, "Growth": note})
 
     def _from_state(self, assignment: Assignment) -> Assignment:
+        """Return the assignment with the restored record's order and sets of files, if any.
+
+        Once the data has grown, the record names the step at which the new files join. That step
+        was worked out for `_own_run`, so a caller with another number of replicas is refused.
+        """
         if self._restored is None:
             return assignment
-        own = self._own_run
-        if "earlier" in self._restored and assignment.workers * assignment.replicas != own.workers:
+        default = self._own_run
+        if (
+            "earlier" in self._restored
+            and assignment.workers * assignment.replicas != default.workers
+        ):
             raise InputError(
                 "the data has grown, and the state does not know how many replicas share a step.",
                 "Give each worker's input shard=(index, count), and call it without a context.",
@@ -720,7 +858,11 @@ def pipeline_of(input_fn: object) -> Pipeline | None:
 
 
 def as_one_share(input_fn: InputFn, rows_elsewhere: int) -> InputFn:
-    """Return a sharded input whose source holds only its own share of the rows, as planned."""
+    """Return a sharded input whose source holds only this worker's share of the rows.
+
+    `rows_elsewhere` is the number of rows that the other workers hold. The plan counts those too,
+    so that all workers take the same number of training steps. `from_graph` trains on such inputs.
+    """
     return input_fn._changed(
         lambda options: dataclasses.replace(options, added_rows_elsewhere=rows_elsewhere)
     )
@@ -743,7 +885,10 @@ def reader_of(input_fn: object) -> ReaderPipeline | None:
 
 
 def rows_pipeline(input_fn: object, what: str, remedy: str) -> Pipeline:
-    """Return the pipeline of an input that we batch ourselves. `remedy` is for a reader."""
+    """Return the pipeline of an input that we batch ourselves, or raise for anything else.
+
+    `what` names the caller's feature in the error, and `remedy` says what to do with a reader.
+    """
     if reader_of(input_fn) is not None:
         raise InputError(
             f"{what} does not work on a reader, which makes its own batches and is read only once.",
@@ -758,7 +903,7 @@ def rows_pipeline(input_fn: object, what: str, remedy: str) -> Pipeline:
 
 
 def _side_chain(table: object) -> OneInput:
-    """Return the chain of the table of a join."""
+    """Return a chain that reads the table of a join: an input, a path, or data in memory."""
     if isinstance(table, InputFn):
         chain, *others = rows_pipeline(table, "join", "Put its rows in a DataFrame.").inputs
         if others:

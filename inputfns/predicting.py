@@ -1,4 +1,8 @@
-"""`predict`: a model's predictions for every row of an input."""
+"""`predict`: a model's predictions for every row of an input.
+
+This is the public call. The work is in `serving/predicting.py`, which is imported only by the call,
+since it loads TensorFlow.
+"""
 
 from __future__ import annotations
 
@@ -20,12 +24,12 @@ def predict(
             export, which gets its raw columns. The workers of an active Dask client then do the
             work.
         fn: The rows. Its `batch_size` is that of the model's calls.
-        to: A new local folder for Parquet files. It appears only when it is whole.
+        to: A new local folder for Parquet files. It appears only when all of them are written.
         keep: Columns to put beside the predictions, as they are stored.
 
     Returns:
         A DataFrame, or with `to` that folder's path. The predictions have the names that the model
-        gives them, and a lone one is "prediction".
+            gives them, and a lone one is "prediction".
 
     Raises:
         InputError: If a row lacks a value that the model needs. It names the row.
@@ -34,6 +38,7 @@ def predict(
 
     pipeline = rows_pipeline(fn, "predict", "Call the model on its batches yourself.")
     client = None
+    # Only a program that has imported Dask can have a client, so no other need load it.
     if "distributed" in sys.modules:
         from inputfns.shards.scheduling import active_client
 

@@ -1,4 +1,8 @@
-"""The public `Estimator`, which joins `estimator/` and `from_graph/` and so lies above both."""
+"""The public `Estimator`, and `add_metrics`.
+
+`Estimator` is `ModelFnEstimator` with one more method, `from_graph`. The package `from_graph/`
+builds on `estimator/`, so a class that offers both must lie above the two.
+"""
 
 from __future__ import annotations
 
@@ -66,6 +70,13 @@ class Estimator(ModelFnEstimator):
             updates: Ops to run at each training step, beside those in `UPDATE_OPS`.
             sess: A session whose variables give the starting weights, until there is a checkpoint.
             model_dir: The folder for checkpoints and summaries; by default a temporary one.
+
+        Returns:
+            An estimator with the methods `fit`, `evaluate` and `predict`.
+
+        Raises:
+            InputError: If the tensors are not all of one graph, a placeholder has a fixed batch
+                size, or the loss or a metric is no scalar.
         """
         from inputfns.from_graph.estimator import GraphEstimator  # Loads Dask.
         from inputfns.from_graph.user_graph import UserGraph
@@ -77,8 +88,18 @@ class Estimator(ModelFnEstimator):
 def add_metrics(estimator: Estimator, metric_fn: Callable[..., Mapping[str, object]]) -> Estimator:
     """Return an estimator of the same model and model_dir, whose `evaluate` has more metrics.
 
-    `metric_fn` gets whichever it names of `predictions`, `features`, `labels` and `config`. It
-    returns a dict as `eval_metric_ops` is, which goes before the model's own.
+    Args:
+        estimator: An `inputfns.Estimator`. It is not changed.
+        metric_fn: Gets whichever it names of `predictions`, `features`, `labels` and `config`. It
+            returns a dict in the form of `eval_metric_ops`. Where the model has a metric of the
+            same name, this one replaces it.
+
+    Returns:
+        A new `Estimator`.
+
+    Raises:
+        InputError: If `estimator` is of another kind, or `metric_fn` needs another argument. If
+            `metric_fn` returns no dict, `evaluate` raises.
     """
     builder = model_builder_of(estimator, "add_metrics")
     named = named_arguments(metric_fn, "metric_fn", ("predictions", "features", "labels", "config"))
@@ -86,13 +107,14 @@ def add_metrics(estimator: Estimator, metric_fn: Callable[..., Mapping[str, obje
     def model_fn(
         features: Nest, labels: Nest, mode: str, params: object, config: RunConfig
     ) -> object:
-        given = {"features": copy.copy(features) if isinstance(features, dict) else features}
+        # The dict is copied first, since the model_fn may change the one that it gets.
+        offered = {"features": copy.copy(features) if isinstance(features, dict) else features}
         result = call_model_fn(builder.model_fn, features, labels, mode, params, config)
         if mode != ModeKeys.EVAL:
             return result
         spec = checked_spec(mode, result)
-        given |= {"predictions": spec.predictions, "labels": labels, "config": config}
-        if not isinstance(added := call(metric_fn, named, given), Mapping):
+        offered |= {"predictions": spec.predictions, "labels": labels, "config": config}
+        if not isinstance(added := call(metric_fn, named, offered), Mapping):
             raise ArgumentTypeError(f"metric_fn must return a dict, not {type(added).__name__}.")
         return spec._replace(eval_metric_ops={**spec.eval_metric_ops, **added})
 

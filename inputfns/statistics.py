@@ -1,4 +1,9 @@
-"""`column_stats` and `standardize`: what scale an input has, and how to even it out."""
+"""`column_stats` and `standardize`: measure the scale of an input's columns, and even it out.
+
+These are the public calls, and `pipeline/report/` does the arithmetic. `column_stats` chooses how
+to read: a factory's input is scanned whole, without batches, unless `steps` is given. Anything else
+is read batch by batch.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +26,18 @@ def column_stats(input_fn: Callable[..., object], steps: int | None = None) -> C
     """Return each column's count, nulls, non_finite, min, max, mean and std, in one pass.
 
     A factory's data is read once and whole, whatever its epochs, shuffle, shard and batches. The
-    figures are of what it delivers: after filters, fills and its transform. Nulls raise nothing.
+    figures are of what it delivers: after filters, fills and its transform. Nulls are counted, and
+    raise no error.
 
     Args:
         input_fn: Any input_fn. A reader, or a function of your own, is read until it ends.
         steps: Read only so many batches, as training would get them: for an endless input.
+
+    Returns:
+        A `ColumnStats`, which holds each column's figures under its name, and prints as a table.
+
+    Raises:
+        InputError: If the data cannot be read, or a Dataset repeats for ever and `steps` is None.
     """
     steps = None if steps is None else whole_number("steps, a number of batches,", steps)
     pipeline, label, ids = pipeline_of(input_fn), "", set()
@@ -43,7 +55,11 @@ def column_stats(input_fn: Callable[..., object], steps: int | None = None) -> C
 
 
 def _dataset_stats(input_fn: Callable[..., object], steps: int | None) -> ColumnStats:
-    """A function of the user's own gives tensors, so only here is TensorFlow loaded."""
+    """Return the statistics of a user's own input_fn, by running the Dataset that it makes.
+
+    Such a function gives tensors, so this is the only case that loads TensorFlow. Tensors that it
+    returns in place of a Dataset count as one batch.
+    """
     import tensorflow as tf
 
     from inputfns.estimator.calling import call_input_fn
@@ -88,5 +104,12 @@ def standardize(
         columns: Which to scale. By default all float and integer features, but not the ids of
             `encode`. A label is scaled only if named here, so that predictions keep their units.
         exclude: Columns to leave as they are, such as ids and row weights.
+
+    Returns:
+        A function from a dict of columns to another. It pickles.
+
+    Raises:
+        InputError: If there is no column to scale, a name is not in `stats`, or a chosen column has
+            no finite mean and std.
     """
     return Standardize(stats, columns, exclude)

@@ -1,4 +1,10 @@
-"""`Vocabulary` and `vocabularies`: ids for text and integers, the same in training and serving."""
+"""`Vocabulary` and `vocabularies`: ids for text and integers, the same in training and serving.
+
+`Encoder`, in `pipeline/columns/encoding.py`, looks ids up for the pipeline, and `TensorLookup` does
+the same with TensorFlow's ops. This module adds what users call: checking, counting, saving and
+loading. A vocabulary never changes. The values have the last ids, so extending one makes a new
+vocabulary in which every earlier id keeps its meaning.
+"""
 
 from __future__ import annotations
 
@@ -38,13 +44,14 @@ _INT64 = np.dtype(np.int64)
 
 
 class _Extras(NamedTuple):
-    """The ids that come before the values', beside that of the null."""
+    """The settings for the ids that come before the values' ids, apart from the null's."""
 
     hash_buckets: int
     reserved: tuple[str | int, ...]
 
     @classmethod
     def of(cls, hash_buckets: object, reserved: Any) -> _Extras:
+        """Check a user's two arguments, and turn NumPy's scalars into Python's."""
         is_list = isinstance(reserved, Iterable) and not isinstance(reserved, (str, bytes, set))
         values = [v.item() if isinstance(v, np.generic) else v for v in reserved] if is_list else []
         if (
@@ -60,16 +67,21 @@ class _Extras(NamedTuple):
 
 
 class Vocabulary(Encoder):
-    """Ids for `encode`. By default the unknown and the null have id 0, and `values[i]` has `i + 1`.
+    """A table from texts or integers to ids, for `encode`.
 
-    In general the ids run in this order: the reserved values, the null, the hash buckets, and the
-    values. `len()` counts them all, so it is the size of an embedding.
+    By default, nulls and unknown values have the id 0, and `values[i]` has `i + 1`. In general the
+    ids come in this order: the reserved values, the null, the hash buckets, and the values. `len()`
+    counts them all, so it is the size of an embedding.
 
     Args:
         values: Distinct texts, or distinct integers.
         hash_buckets: How many ids unknown values share, by their hash. With 0, they get the null's.
         reserved: Values that get the first ids, such as `["<pad>"]`, so that the 0 with which
             lists are padded differs from the unknown.
+
+    Raises:
+        InputError: If the values have no fixed order, are not all texts or all integers, or hold a
+            null, a repeat or a reserved value.
     """
 
     def __init__(
@@ -84,12 +96,16 @@ class Vocabulary(Encoder):
                 f"values is a {type(values).__name__}, but ids need values in a fixed order.",
                 "Pass a list, such as sorted(values). For a file, use Vocabulary.load(path).",
             )
-        given = values if hasattr(values, "dtype") or hasattr(values, "type") else list(values)
+        ordered = values if hasattr(values, "dtype") or hasattr(values, "type") else list(values)
         self._fill(
-            _checked(to_arrow("values", given, True)), None, _Extras.of(hash_buckets, reserved)
+            _checked(to_arrow("values", ordered, True)), None, _Extras.of(hash_buckets, reserved)
         )
 
     def _fill(self, values: pa.Array, counts: np.ndarray | None, extras: _Extras) -> Vocabulary:
+        """Set the attributes from values that are already checked, and return `self`.
+
+        `load` and `vocabularies` call it in place of `__init__`, which takes no counts.
+        """
         is_text = pa.types.is_large_string(values.type)
         keys = values.view(pa.large_binary()) if is_text else values
         super().__init__(keys, extras.reserved, extras.hash_buckets)
@@ -145,6 +161,12 @@ class Vocabulary(Encoder):
 
         It is made of constants and stateless ops, so an export needs no table, asset or inputfns.
         In a functional Keras model, call it on the `Input` itself.
+
+        Args:
+            tensor: Texts or integers, whichever the vocabulary holds.
+
+        Returns:
+            The ids, in a tensor of the same kind and shape.
         """
         if is_symbolic(tensor):
             return apply_as_layer(self._tensor_lookup, tensor, "int64")
@@ -161,9 +183,13 @@ class Vocabulary(Encoder):
 
         Args:
             path: A Parquet file to write.
+
+        Raises:
+            InputError: If the file cannot be written.
         """
         counts = pa.nulls(len(self._values)) if self._counts is None else self._counts
-        # A vocabulary that version 1 can hold is saved so, and earlier releases then read it.
+        # Only buckets and reserved values need version 2. Without them the file says version 1, so
+        # that a release which knows only that version can read it.
         record = (
             {"version": _VERSION, **self._extras._asdict()} if any(self._extras) else {"version": 1}
         )
@@ -171,6 +197,7 @@ class Vocabulary(Encoder):
         table = pa.table({"value": self._values, "count": counts}, metadata=metadata)
         system, file, _ = resolve(os.fspath(path), None)
         folder, _, name = file.rpartition("/")
+        # It is written under a hidden name and then moved, so that nobody reads half a file.
         staged = f"{folder}/.{name}.{os.urandom(8).hex()}"
         try:
             system.create_dir(folder or "/")
@@ -189,6 +216,9 @@ class Vocabulary(Encoder):
 
         Args:
             path: A file that `save` wrote.
+
+        Returns:
+            The vocabulary, with its counts if it had any.
 
         Raises:
             InputError: If it is no vocabulary, or is of a later version.
@@ -239,6 +269,13 @@ def vocabularies(
             hash buckets. New values are appended, up to `max_size` in all.
         hash_buckets: How many ids unknown values share. With 0, they get the id of the null.
         reserved: Values that get the first ids, such as `["<pad>"]`.
+
+    Returns:
+        A dict from each column's name to its `Vocabulary`.
+
+    Raises:
+        InputError: If a column does not exist or holds neither text nor integers, or if
+            `hash_buckets` or `reserved` would move the ids of an extended vocabulary.
     """
     pipeline = rows_pipeline(
         fn, "vocabularies", "Count its values yourself, for Vocabulary(values)."
@@ -257,7 +294,8 @@ def vocabularies(
     for name in names:
         known = earlier.get(name)
         room = most if most is None or known is None else max(most - len(known._values), 0)
-        # A reserved value may be among the commonest, and must not take another's place.
+        # Reserved values may be among the commonest, but do not count towards `max_size`. So a new
+        # vocabulary asks for that many more.
         limits[name] = Limits(
             least, room if known or room is None else room + len(extras.reserved), known
         )
@@ -268,13 +306,14 @@ def vocabularies(
 
 
 def _earlier(extend: object) -> dict[str, Vocabulary]:
-    given = {} if extend is None else extend
-    if not isinstance(given, Mapping) or not all(isinstance(v, Vocabulary) for v in given.values()):
+    """Check the argument `extend`, and return its vocabularies by column name."""
+    named = {} if extend is None else extend
+    if not isinstance(named, Mapping) or not all(isinstance(v, Vocabulary) for v in named.values()):
         raise ArgumentTypeError(
             f"extend must be a dict of Vocabulary objects by column, not {extend!r:.80}.",
             "Pass what vocabularies returned, or {column: Vocabulary.load(path)}.",
         )
-    return {str(name): each for name, each in given.items()}
+    return {str(name): each for name, each in named.items()}
 
 
 def _vocabulary(
@@ -284,19 +323,25 @@ def _vocabulary(
     extras: _Extras,
     most: int | None,
 ) -> Vocabulary:
-    """Return the earlier vocabulary, or an empty one, with the counted values that it lacks."""
+    """Return the earlier vocabulary, or an empty one, with the counted values that it lacks.
+
+    Say the earlier one holds "b", and `counted` has "b" once, "a" 5 times and "c" twice. With
+    `most=2`, the values are "b" and "a", and their counts 1 and 5. So "b" keeps its id although "a"
+    is commoner, and there is no room for "c". All counts are those of the new data.
+    """
     keys, counts = counted["value"].combine_chunks(), counted["count"].to_numpy()
-    old = keys[:0]
+    old_keys = keys[:0]
     if earlier is not None:
         encoded(field, earlier)  # It raises if the column is of another kind now.
-        old, extras = earlier._keys if len(earlier._keys) else old, earlier._extras
-    start = Encoder(old, extras.reserved)
-    places = places_of(start, keys)
+        old_keys, extras = earlier._keys if len(earlier._keys) else old_keys, earlier._extras
+    start = Encoder(old_keys, extras.reserved)
+    positions = places_of(start, keys)
+    # New values all land on entry 0, which is not used. The reserved and the old values follow.
     known_counts = np.zeros(len(start._known[0]) + 1, np.int64)
-    known_counts[places] = counts
-    new = np.flatnonzero(places == 0)[: None if most is None else max(most - len(old), 0)]
-    values = pa.concat_arrays([old, keys.take(new)])
-    counts = np.concatenate([known_counts[len(known_counts) - len(old) :], counts[new]])
+    known_counts[positions] = counts
+    added = np.flatnonzero(positions == 0)[: None if most is None else max(most - len(old_keys), 0)]
+    values = pa.concat_arrays([old_keys, keys.take(added)])
+    counts = np.concatenate([known_counts[len(known_counts) - len(old_keys) :], counts[added]])
     values = values.view(pa.large_utf8()) if field.dtype == TEXT else values
     return Vocabulary.__new__(Vocabulary)._fill(values, counts, extras)
 
