@@ -1,4 +1,10 @@
-"""Writes a model, behind an input's preprocessing, as a SavedModel."""
+"""Writes a model, behind an input's preprocessing, as a SavedModel.
+
+The export loads with TensorFlow alone. All its signatures call one traced model, and differ only in
+how a request is sent. Vocabularies and joined tables are saved as variables, since a graph's
+constants are limited to 2 GiB. A small JSON file among the extra assets holds the `ExportRecord`,
+which `predict` reads back.
+"""
 
 from __future__ import annotations
 
@@ -46,7 +52,16 @@ def write(
     prepare: Callable[[Values], Nest],
     functions: Sequence[object],
 ) -> str:
-    """`functions` are the user's, which may own tables or variables."""
+    """Write a SavedModel to a new subfolder of `base`, and return that subfolder's path.
+
+    Args:
+        model: A Keras model or an Estimator.
+        base: The folder of all the exports.
+        record: The columns of a request, and the digests of the maps.
+        prepare: Turns a request's columns into the model's features.
+        functions: The user's functions that `prepare` calls. They may own tables or variables,
+            which must be saved too.
+    """
     if not runs_on_tensorflow(model):
         raise InputError(
             "only a model on the TensorFlow back end can be exported.",
@@ -59,6 +74,7 @@ def write(
         )
 
     def on_tensors(own: Sequence[RawColumn], then: Callable[[Values], Nest]) -> Any:
+        """Trace a signature that takes the columns `own` as plain tensors, for `then`."""
         specs = requests.tensor_specs(own)
 
         def serve(*tensors: tf.Tensor) -> Nest:
@@ -69,6 +85,8 @@ def write(
         return tf.function(serve, autograph=False).get_concrete_function(*named)
 
     def on_examples(own: Sequence[RawColumn], then: Callable[[Values], Nest]) -> Any:
+        """Trace a signature that takes the columns `own` as serialized Examples, for `then`."""
+
         def serve(examples: tf.Tensor) -> Nest:
             return then(requests.from_examples(own, examples))
 
@@ -77,6 +95,7 @@ def write(
 
     columns, scratch = record.columns, tempfile.TemporaryDirectory()
     with scratch, arrays_as_variables() as tables:
+        # The preprocessing is first traced alone, to learn the features' types and shapes.
         features = on_tensors(columns, prepare).structured_outputs
         specs = tf.nest.map_structure(tf.type_spec_from_value, features)
         predictor = predictor_of(model, specs, scratch)
@@ -96,6 +115,7 @@ def write(
             iso = [column.with_iso_times() for column in columns]
             signatures["iso_times"] = on_tensors(iso, answer)
             signatures["examples_iso_times"] = on_examples(iso, answer)
+        # A SavedModel holds only the variables and tables that can be reached from its root.
         root = tf.Module()
         root.model, root.tables = predictor.state, list(tables.values())
         root.used = [variable for each in signatures.values() for variable in each.variables]
@@ -114,7 +134,11 @@ def _save(root: tf.Module, signatures: dict[str, Any], record: ExportRecord, fol
 
 
 def record_of(folder: str, signature: Any) -> ExportRecord:
-    """For an export that is not ours, the signature tells the columns."""
+    """Return the record that was saved with an export.
+
+    An export that `write` did not make has none. Its columns are then the signature's inputs, less
+    those that hold another's lengths, and its `maps` are None.
+    """
     path = os.path.join(folder, EXTRA_ASSETS, _COLUMNS_FILE)
     if not tf.io.gfile.exists(path):
         specs = signature.structured_input_signature[1]

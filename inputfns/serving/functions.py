@@ -1,7 +1,11 @@
 """A `map` as TensorFlow ops: the function itself, traced on tensors, or else its twin.
 
-Nothing is taken on trust. The ops are run on rows of the real data, as those are at the step's
-place in the chain, and must give what the function gave in Python.
+A *twin* is the function that a user passes as `serving=`, to do the map's work with TensorFlow's
+ops. Neither is taken on trust. When the preprocessing is built, the ops are run on a sample of the
+real rows that reach this step, and must give what the function gives in Python.
+
+The function sees null text as empty text, and cannot return a null. So nulls are tracked beside it:
+text that is made from null text is null, unless the sample shows that in Python it is not.
 """
 
 from __future__ import annotations
@@ -56,9 +60,9 @@ class SkippedMap(ServedStep):
 
     def __init__(self, step: Map, wanted: Collection[str]) -> None:
         super().__init__(step, wanted)
-        given = {field.name: (field.dtype, field.dims) for field in step.before.fields}
+        types_before = {field.name: (field.dtype, field.dims) for field in step.before.fields}
         for field in step.fields:
-            if field.name in wanted and given.get(field.name) != (field.dtype, field.dims):
+            if field.name in wanted and types_before.get(field.name) != (field.dtype, field.dims):
                 raise InputError(
                     f"{step.title} has serving=False, but the features need its {field.name!r}.",
                     "Give it a twin with serving=, or serve an input that lacks that column.",
@@ -66,6 +70,16 @@ class SkippedMap(ServedStep):
 
 
 class ServedMap(ServedStep):
+    """A map that is traced once and checked. Requests then run that same traced function.
+
+    Attributes:
+        function: The twin, or else the map's own function.
+        _given: All the fields that the function gets.
+        _made: The fields of its result that are wanted.
+        _sources: For each made column, the given columns that it depends on.
+        _keeps_nulls: The made columns of text that are null where their sources are.
+    """
+
     step: Map
 
     def __init__(self, step: Map, wanted: Collection[str]) -> None:
@@ -102,12 +116,17 @@ class ServedMap(ServedStep):
         return made
 
     def _on_arrays(self, *arrays: tf.Tensor) -> list[list[tf.Tensor]]:
-        given = iter(arrays)
-        made = self._call([tensor_of(given, field.dims) for field in self._given])
+        """Do as `_call` does, with each column as its arrays. This is the function to trace."""
+        remaining = iter(arrays)
+        made = self._call([tensor_of(remaining, field.dims) for field in self._given])
         return [parts_of(each, field.dims) for each, field in zip(made, self._made, strict=True)]
 
     def _traced(self) -> dict[str, list[str]]:
-        """Return the given columns that each made one depends on."""
+        """Trace the function into `_concrete`, and return the given columns behind each made one.
+
+        Those are read off the graph. For `{"area": c["width"] * c["height"]}`, the output's
+        ancestors include two inputs, so "area" depends on "width" and "height".
+        """
         specs = [(field.name, spec) for field in self._given for spec in array_specs(field)]
         try:
             function = tf.function(self._on_arrays, autograph=False)
@@ -117,19 +136,23 @@ class ServedMap(ServedStep):
             whose = "has a twin that fails" if self.step.serving else "fails"
             raise self._refusal(f"{whose} on tensors ({reason:.300})") from error
         graph, sources = self._concrete.graph, {}
-        inner = (
+        # The bodies of loops, branches and inner functions are in the graph's library.
+        nested_op_types = (
             node.op for each in graph.as_graph_def().library.function for node in each.node_def
         )
         outputs = iter(graph.outputs)
         for field in self._made:
-            behind = ancestors(next(outputs).op for _ in array_specs(field))
-            if set(PYTHON_OPS).intersection([*(op.type for op in behind), *inner]):
+            upstream = ancestors(next(outputs).op for _ in array_specs(field))
+            if set(PYTHON_OPS).intersection([*(op.type for op in upstream), *nested_op_types]):
                 raise self._refusal("calls Python, which a SavedModel cannot hold")
             pairs = zip(specs, graph.inputs, strict=False)
-            sources[field.name] = list({name: 0 for (name, _), each in pairs if each.op in behind})
+            sources[field.name] = list(
+                {name: 0 for (name, _), each in pairs if each.op in upstream}
+            )
         return sources
 
     def __call__(self, values: Values) -> Values:
+        """Return the made columns. The function gets blanks for those that it does not need."""
         rows, tensors = row_count(next(iter(values.values())).tensor), []
         for field in self._given:
             if field.name not in self.needed:
@@ -147,7 +170,12 @@ class ServedMap(ServedStep):
         }
 
     def _null_sources(self, made: FieldSpec) -> list[FieldSpec]:
-        """Text that is made of null text is null, unless the sample shows otherwise."""
+        """Return the given fields whose nulls a made column inherits.
+
+        Those are the text columns of its own shape that it depends on. A ragged column inherits
+        only if its one source is the column of the same name, since other lists may have other
+        lengths.
+        """
         names = self._sources[made.name] if made.name in self._keeps_nulls else ()
         sources = [
             f for f in self._given if f.name in names and f.is_string and f.dims == made.dims
@@ -155,19 +183,25 @@ class ServedMap(ServedStep):
         return [f for f in sources if None not in f.dims or names == [made.name]]
 
     def _nulls(self, field: FieldSpec, values: Values) -> AnyTensor | None:
+        """Return flags that are set where any source of this made column is null, or None."""
         nulls = None
-        for own in (values[source.name].nulls for source in self._null_sources(field)):
-            if own is not None:
-                nulls = own if nulls is None else on_flat(tf.logical_or, nulls, own)
+        for flags in (values[source.name].nulls for source in self._null_sources(field)):
+            if flags is not None:
+                nulls = flags if nulls is None else on_flat(tf.logical_or, nulls, flags)
         return nulls
 
     def _check(self) -> None:
+        """Raise unless the ops give the same values as Python does, on a sample of the rows.
+
+        It also learns from the sample which made columns inherit nulls. If Python gives a value
+        where a source is null, that column is taken out of `_keeps_nulls`.
+        """
         sample = _sample(self.step.before)
         expected = self._in_python(sample)
         with contextlib.suppress(Exception):  # A function may rightly fail on a made-up value.
-            strange = _with_unknown_values(sample, self.step.before)
-            both = nullable.concatenated([expected, self._in_python(strange)])
-            sample, expected = Chunk(nullable.concatenated([sample.columns, strange.columns])), both
+            made_up = _with_unknown_values(sample, self.step.before)
+            both = nullable.concatenated([expected, self._in_python(made_up)])
+            sample, expected = Chunk(nullable.concatenated([sample.columns, made_up.columns])), both
         by_name = dict(zip((field.name for field in self.step.fields), expected, strict=True))
         for field in self._made:
             is_null = null_flags(by_name[field.name], field)
@@ -175,9 +209,9 @@ class ServedMap(ServedStep):
                 self._keeps_nulls.discard(field.name)
         # A row alone must give what it gives among others, as it will in a request.
         for start, stop in (0, sample.rows), (sample.rows // 2, sample.rows // 2 + 1):
-            some = sample.between(start, stop)
+            rows = sample.between(start, stop)
             arrays = [
-                a for pair in zip(some.columns, self._given, strict=True) for a in arrays_of(*pair)
+                a for pair in zip(rows.columns, self._given, strict=True) for a in arrays_of(*pair)
             ]
             try:
                 results = iter(evaluated(self._concrete, arrays))
@@ -185,7 +219,7 @@ class ServedMap(ServedStep):
                 raise self._refusal(f"fails on real rows ({error.message[-300:]})") from error
             for field in self._made:
                 found = [next(results) for _ in array_specs(field)]
-                self._compare(field, some, by_name[field.name][start:stop], found)
+                self._compare(field, rows, by_name[field.name][start:stop], found)
 
     def _in_python(self, chunk: Chunk) -> ops.Columns:
         return self.step.columns_of(chunk, *self.step.results_for(chunk))
@@ -193,15 +227,20 @@ class ServedMap(ServedStep):
     def _inherited_nulls(
         self, field: FieldSpec, chunk: Chunk, shape: tuple[int, ...]
     ) -> np.ndarray:
+        """Return in NumPy, for a chunk of given rows, the flags that `_nulls` makes as ops."""
         flags = np.zeros(shape, bool)
         for source in self._null_sources(field):
-            own = null_flags(chunk.columns[self._given.index(source)], source)
-            flags |= own if own.shape == shape else False
+            source_flags = null_flags(chunk.columns[self._given.index(source)], source)
+            flags |= source_flags if source_flags.shape == shape else False
         return flags
 
     def _compare(
         self, field: FieldSpec, given: Chunk, column: ops.Column, found: list[np.ndarray]
     ) -> None:
+        """Raise unless the arrays `found` by the ops match Python's `column` for the `given` rows.
+
+        The shapes and the nulls must be the same, and the other values must be close.
+        """
         values, *splits = arrays_of(column, field)
         whose = "has a twin that gives" if self.step.serving else "gives"
         if values.shape != found[0].shape or not all(map(np.array_equal, splits, found[1:])):
@@ -210,10 +249,10 @@ class ServedMap(ServedStep):
         is_same = _are_close(values, found[0]) | is_null
         is_same &= is_null == self._inherited_nulls(field, given, is_null.shape)
         if not is_same.all():
-            at = np.unravel_index(np.argmin(is_same), is_same.shape)
+            bad = np.unravel_index(np.argmin(is_same), is_same.shape)
             raise self._refusal(
-                f"{whose} {_shown(found[0][at])} for column {field.name!r} on tensors, where the "
-                f"input has {'a null' if is_null[at] else _shown(values[at])}"
+                f"{whose} {_shown(found[0][bad])} for column {field.name!r} on tensors, where the "
+                f"input has {'a null' if is_null[bad] else _shown(values[bad])}"
             )
 
 
@@ -222,16 +261,24 @@ def _shown(value: Any) -> str:
 
 
 def _are_close(expected: np.ndarray, found: np.ndarray) -> np.ndarray:
+    """Return whether each value is as expected: nearly so for floats, and exactly for the rest.
+
+    A float may be off by 1 part in 10,000, or more in a type of low precision, of its own size plus
+    the column's median size. So among values near 100, a 0 may come out as 0.005.
+    """
     if expected.dtype.kind not in "fc":
         return np.asarray(expected == found)
-    share = max(1e-4, 4 * float(np.finfo(expected.dtype).eps))
+    tolerance = max(1e-4, 4 * float(np.finfo(expected.dtype).eps))
     sizes = np.abs(expected[np.isfinite(expected)])
-    usual = float(np.median(sizes)) if sizes.size else 0.0
-    return np.isclose(found, expected, share, share * usual + 1e-7, equal_nan=True)
+    median_size = float(np.median(sizes)) if sizes.size else 0.0
+    return np.isclose(found, expected, tolerance, tolerance * median_size + 1e-7, equal_nan=True)
 
 
 def _sample(chain: Chain) -> Chunk:
-    """Return some rows from each of the first chunks, with rows of null text among them."""
+    """Return up to 128 evenly spaced rows from each of the first 4 chunks, and rows with nulls.
+
+    Each chunk adds, for each column, its first 8 rows that have a null there.
+    """
     parts = []
     with contextlib.closing(chain.chunks(stores=False)) as chunks:
         for chunk in itertools.islice(chunks, _SAMPLED_CHUNKS):
@@ -243,11 +290,14 @@ def _sample(chain: Chain) -> Chunk:
 
 
 def _with_unknown_values(sample: Chunk, chain: Chain) -> Chunk:
-    """Return a row whose texts are new, and whose ids are those of the unknown."""
+    """Return the sample's first row, with a made-up text in each text column and unknown ids.
+
+    Requests will hold values that training never saw, so the check should meet one too.
+    """
     row = sample.between(0, 1).columns
-    for at, field in enumerate(chain.fields):
+    for index, field in enumerate(chain.fields):
         if field.is_string and not field.dims:
-            row[at] = pa.array([_UNKNOWN_TEXT], pa.large_binary())
+            row[index] = pa.array([_UNKNOWN_TEXT], pa.large_binary())
         elif field.name in chain.id_columns and field.is_array:
-            row[at] = np.full_like(row[at], null_id_of(chain.vocabularies[field.name]))
+            row[index] = np.full_like(row[index], null_id_of(chain.vocabularies[field.name]))
     return Chunk(row)

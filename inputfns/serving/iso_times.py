@@ -1,4 +1,8 @@
-"""Reads ISO 8601 dates and times with TensorFlow's own ops."""
+"""Reads ISO 8601 dates and times with TensorFlow's own ops.
+
+An export cannot call Python, so the text is taken apart by regular expressions, and the calendar is
+integer arithmetic. `steps.decoded` calls this for a time that a request sends as text.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,12 @@ _MONTH_DAYS = [31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31]
 
 
 def counted_time(texts: tf.Tensor, unit: str, name: str) -> tf.Tensor:
-    """Return int64 units since 1970 in UTC, rounded down. Empty text gives 0."""
+    """Return each text's time as an int64 count of `unit` since 1970 in UTC, rounded down.
+
+    In seconds, "1970-01-02" and "1970-01-02T01:00+01:00" both give 86,400. Empty text gives 0, and
+    the caller marks it as a null. Any other text that is no valid time fails the request, with a
+    message that names the column `name`.
+    """
     shape, texts = tf.shape(texts), tf.reshape(texts, [-1])
     texts = tf.where(tf.equal(texts, ""), "1970-01-01", texts)
     message = f"column {name!r} must be a date or time such as 2024-05-31T09:30:00Z, not"
@@ -22,12 +31,15 @@ def counted_time(texts: tf.Tensor, unit: str, name: str) -> tf.Tensor:
     texts = checked(texts, is_bad, message, tf.boolean_mask(texts, is_bad))
 
     def number(text: tf.Tensor) -> tf.Tensor:
+        # The leading zero makes an absent part, which is empty, count as 0.
         return tf.strings.to_number("0" + text, tf.int64)
 
     def part(group: int) -> tf.Tensor:
         return tf.strings.regex_replace(texts, f"^{_DATE}{_TIME}$", f"\\{group}")
 
-    year, month, day = (number(tf.strings.substr(texts, *at)) for at in [(0, 4), (5, 2), (8, 2)])
+    year, month, day = (
+        number(tf.strings.substr(texts, *span)) for span in [(0, 4), (5, 2), (8, 2)]
+    )
     hour, minute, second, zone_hours, zone_minutes = (number(part(n)) for n in (1, 2, 3, 6, 7))
     is_leap = (year % 4 < 1) & ((year % 100 > 0) | (year % 400 < 1))
     last_day = tf.gather(tf.constant(_MONTH_DAYS, tf.int64), (month - 1) % 12)
@@ -38,13 +50,15 @@ def counted_time(texts: tf.Tensor, unit: str, name: str) -> tf.Tensor:
 
     # Years are counted from March, so that a leap day is the last of its year.
     year, month = year - tf.cast(month < 3, tf.int64), (month + 9) % 12
+    # March is now month 0, and (153 * month + 2) // 5 counts the days before a month: 0, 31, 61...
     days = 365 * year + year // 4 - year // 100 + year // 400 + (153 * month + 2) // 5 + day
     zone = 60 * zone_hours + zone_minutes
+    # 719,469 is the value of `days` for 1970-01-01, and a day has 1,440 minutes.
     minutes = (
         1440 * (days - 719_469) + 60 * hour + minute - tf.where(tf.equal(part(5), "-"), -zone, zone)
     )
-    seconds, size = 60 * minutes + second, NANOSECONDS[unit]
-    if size >= 10**9:
-        return tf.reshape(seconds // (size // 10**9), shape)
+    seconds, unit_ns = 60 * minutes + second, NANOSECONDS[unit]
+    if unit_ns >= 10**9:
+        return tf.reshape(seconds // (unit_ns // 10**9), shape)
     nanoseconds = number(tf.strings.substr(part(4) + "0" * 9, 0, 9))
-    return tf.reshape(seconds * (10**9 // size) + nanoseconds // size, shape)
+    return tf.reshape(seconds * (10**9 // unit_ns) + nanoseconds // unit_ns, shape)

@@ -1,4 +1,8 @@
-"""A Keras model or an Estimator as one function, from an input's features to named predictions."""
+"""A Keras model or an Estimator as one function, from an input's features to named predictions.
+
+`export.py` and `scorers.py` both call models through this module, so a prediction has the same name
+in an export as in the result of `predict`.
+"""
 
 from __future__ import annotations
 
@@ -16,9 +20,11 @@ LONE_PREDICTION = "prediction"
 
 
 class Predictor(NamedTuple):
+    """A model as a function from features to its predictions by name."""
+
     call: Callable[[Nest], dict[str, tf.Tensor]]
     state: object
-    """What a SavedModel must track for it."""
+    """The object that owns the variables of `call`. A SavedModel must track it."""
 
 
 class _FeatureReceiver(NamedTuple):
@@ -36,7 +42,11 @@ def runs_on_tensorflow(model: object) -> bool:
 
 
 def named(outputs: Nest) -> dict[str, Any]:
-    """A lone output is "prediction", and those in a list are "prediction_0" and so on."""
+    """Return a model's outputs as a flat dict.
+
+    A dict keeps its names. A lone output is "prediction", and those in a list are "prediction_0",
+    "prediction_1" and so on.
+    """
     found = {dotted(path): each for path, each in flatten_with_paths(outputs)}
     if isinstance(outputs, Mapping):
         return found
@@ -48,7 +58,7 @@ def named(outputs: Nest) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def naming_the_features(specs: Nest) -> Iterator[None]:
-    """Explain a model's failure on the features that these specs describe."""
+    """Turn a model's failure within the block into an `InputError` that lists the features."""
     try:
         yield
     except InputError:
@@ -63,7 +73,10 @@ def naming_the_features(specs: Nest) -> Iterator[None]:
 
 
 def predictor_of(model: Any, specs: Nest, scratch: tempfile.TemporaryDirectory[str]) -> Predictor:
-    """`specs` describes the features. An Estimator's files lie in `scratch` while it is in use."""
+    """Return a Keras model or an Estimator as a function of the features that `specs` describes.
+
+    An Estimator's files are written to `scratch`, which must stay while the predictor is in use.
+    """
     if is_keras(model):
         return Predictor(lambda features: named(model(features, training=False)), model)
     if not hasattr(model, "export_saved_model") or not hasattr(model, "model_fn"):

@@ -1,4 +1,9 @@
-"""Scores every row of an input, and writes the results or gathers them."""
+"""Scores every row of an input, and writes the results or gathers them.
+
+Each chunk of rows becomes an Arrow table of its kept columns and its predictions. The tables come
+in stored order, and are written as they come, so writing to a folder takes bounded memory. A model
+at hand runs in this process. An export runs here too or, with a Dask client, on its workers.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +34,7 @@ from inputfns.support.progress import pass_progress
 
 Tables = Generator[pa.Table, None, None]
 
+# The sizes in memory at which a Parquet row group, and a file, are full.
 _GROUP_BYTES, _FILE_BYTES = 8 << 20, 256 << 20
 _TASKS_A_THREAD = 2
 
@@ -36,7 +42,10 @@ _TASKS_A_THREAD = 2
 def predicted(
     model: Any, pipeline: Pipeline, to: str | None, keep: Sequence[str], client: Any
 ) -> pd.DataFrame | str:
-    """`client` is the active Dask client, if there is one."""
+    """Do the work of `inputfns.predict`, and return the DataFrame or the folder `to`.
+
+    `client` is the active Dask client, or None.
+    """
     if to is not None and os.path.exists(to) and not (os.path.isdir(to) and not os.listdir(to)):
         raise InputError(f"{to} exists already.", "Name a new folder, or delete that one.", path=to)
     if isinstance(model, (str, bytes, os.PathLike)):
@@ -64,6 +73,7 @@ def predicted(
 
 
 def _table(rows: ScoredRows, keep: Sequence[str], predictions: Predictions) -> pa.Table:
+    """Return the kept columns beside the predictions. One of the shape (rows, 1) loses its 1."""
     if clashes := sorted(set(keep) & set(predictions)):
         raise InputError(
             f"keep names {listed(clashes)}, and so does the model a prediction.",
@@ -100,9 +110,11 @@ class _Job:
         )
 
     def of_rows(self, rows: ScoredRows) -> list[pa.Table]:
+        """Score, on a worker, rows that the client has read and sent."""
         return [self.table(_loaded(self.folder), rows)]
 
     def of_piece(self, pickled_chain: bytes, names: Sequence[str], piece: int) -> list[pa.Table]:
+        """Read one piece of the source on a worker, and score its rows there."""
         rows = scored_rows(cloudpickle.loads(pickled_chain), names, is_raw=True, piece=piece)
         return [self.table(_loaded(self.folder), each) for each in rows]
 
@@ -112,9 +124,15 @@ _loaded = functools.lru_cache(1)(ExportScorer)
 
 
 def _from_export(folder: str, pipeline: Pipeline, keep: Sequence[str], client: Any) -> Tables:
+    """Yield the tables of an export's predictions, for each input of the pipeline in turn.
+
+    Without a client, this process reads and scores. With one, the workers score. They also read the
+    pieces themselves, if the source is portable and no step is run once. Otherwise this process
+    reads the rows and sends them.
+    """
     scorer, folder = ExportScorer(folder), folder if "://" in folder else os.path.abspath(folder)
-    for given in pipeline.inputs:
-        chain, reading = raw_input(given, scorer.record)
+    for original in pipeline.inputs:
+        chain, reading = raw_input(original, scorer.record)
         names = list(dict.fromkeys([*keep, *reading.names.values()]))
         job = _Job(folder, keep, reading, chain.options.batch_size)
         source = chain.start.source
@@ -132,12 +150,17 @@ def _from_export(folder: str, pipeline: Pipeline, keep: Sequence[str], client: A
             if client is None:
                 yield from (job.table(scorer, rows) for rows in all_rows)
             else:
+                # The export takes only the raw columns in `kept`, so the others are not sent.
                 bare = (ScoredRows(rows.chunk._replace(columns=[]), rows.kept) for rows in all_rows)
                 yield from _in_order(client, ((job.of_rows, rows) for rows in bare))
 
 
 def _in_order(client: Any, calls: Iterable[tuple[Any, ...]]) -> Tables:
-    """Keep every worker busy, and only so many results waiting."""
+    """Run the calls on the cluster, and yield their tables in the order of the calls.
+
+    At most two calls for each of the workers' threads are submitted and not yet taken. That keeps
+    every worker busy, and bounds the memory of the results that wait.
+    """
     most = _TASKS_A_THREAD * max(sum(client.nthreads().values()), 1)
     waiting: collections.deque[Any] = collections.deque()
     for call in calls:
@@ -149,7 +172,10 @@ def _in_order(client: Any, calls: Iterable[tuple[Any, ...]]) -> Tables:
 
 
 def _write(tables: Iterable[pa.Table], to: str) -> None:
-    """Fill a hidden folder beside `to`, which then takes its place."""
+    """Write the tables as Parquet files to a hidden folder, which is then renamed to `to`.
+
+    So `to` appears only when it is whole. A new file begins when one is full, or the types change.
+    """
     parent, name = os.path.split(to)
     draft = os.path.join(parent, f".{name}.{uuid.uuid4().hex}")
     try:
@@ -178,6 +204,7 @@ def _write(tables: Iterable[pa.Table], to: str) -> None:
 
 
 def _row_groups(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """Join consecutive tables until each result holds `_GROUP_BYTES`. The last may hold less."""
     held, size = [], 0
     for table in tables:
         held.append(table)

@@ -1,7 +1,9 @@
-"""`Preprocessing`: the way from a raw request to an input's features, as TensorFlow ops.
+"""`Preprocessing`: the conversion of a raw request into an input's features, as TensorFlow ops.
 
 It is built from the chain's end backwards. Each step is told which of its columns are wanted, and
-says which it needs for those. What the first step needs is what a request must carry.
+says which it needs for those. What the first step needs is what a request must carry. A request
+then goes forwards: its columns are decoded, pass through the served steps, and are padded and
+nested as a batch's features are.
 """
 
 from __future__ import annotations
@@ -57,6 +59,7 @@ def _served_map(step: Map, wanted: Collection[str]) -> ServedStep:
     return (SkippedMap if step.serving is False else ServedMap)(step, wanted)
 
 
+# What each kind of step becomes in a request. A step that is not listed cannot be served.
 _SERVED: dict[type[Step], Callable[[Any, Collection[str]], ServedStep]] = {
     Cache: ServedStep,
     Filter: ServedStep,
@@ -69,6 +72,8 @@ _SERVED: dict[type[Step], Callable[[Any, Collection[str]], ServedStep]] = {
 
 
 class _ServingReceiver(NamedTuple):
+    """Has the attributes of a `ServingInputReceiver`, for an Estimator's export."""
+
     features: Nest
     receiver_tensors: dict[str, tf.Tensor]
     receiver_tensors_alternatives: None = None
@@ -82,12 +87,15 @@ class Preprocessing:
 
     def __init__(self, pipeline: Pipeline) -> None:
         chain, self._layout = pipeline.inputs[0], pipeline.layout
-        self._features = {at: self._layout.given[at] for at in feature_indices(self._layout)}
+        self._features = {
+            index: self._layout.given[index] for index in feature_indices(self._layout)
+        }
         wanted: Collection[str] = {field.name for field in self._features.values()}
         self._steps: list[ServedStep] = []
         fields = chain.start.own_fields
         for step in reversed(chain.steps):
             if type(step) is FlatMap and step.serving is False:
+                # A request holds the rows that this step makes, so no earlier step is served.
                 fields = step.fields
                 break
             if type(step) not in _SERVED:
@@ -106,6 +114,7 @@ class Preprocessing:
         self._fields = {field.name: field for field in fields if field.name in wanted}
         if not self._fields:
             raise InputError(f"no feature depends on a column of {chain.name}.", "Check the label.")
+        # Under `windows`, every column but those of `by` gains the window as its first dimension.
         self._columns = [
             dataclasses.replace(
                 RawColumn.of(field, [each.length for each in windows if name not in each.step.by]),
@@ -126,25 +135,33 @@ class Preprocessing:
 
         Args:
             raw: A tensor, array or list for each column of `spec`. A time may also be ISO text.
+
+        Returns:
+            The features, nested and padded as in the input's batches.
+
+        Raises:
+            InputError: If a column is missing, or does not fit its type or shape in `spec`.
         """
         if not isinstance(raw, Mapping) and not hasattr(raw, "columns"):
             raise ArgumentTypeError(
                 f"preprocessing takes a dict of columns, not {type(raw).__name__}.",
                 f"Pass one with {listed(self.spec)}.",
             )
-        given: dict[str, Any] = {}
+        columns: dict[str, Any] = {}
+        # Nested dicts are flattened, so that a struct's member is found as "user.age".
         map_with_paths(
-            lambda path, each: given.update({dotted(path): each}), dict(raw.items()), sequences=()
+            lambda path, each: columns.update({dotted(path): each}), dict(raw.items()), sequences=()
         )
-        if missing := [name for name in self.spec if name not in given]:
+        if missing := [name for name in self.spec if name not in columns]:
             raise InputError(f"the request lacks {listed(missing)}.", "`spec` lists what it needs.")
-        given = {name: given[name] for name in self.spec}
-        if any(map(is_symbolic, given.values())):
-            return apply_to_nest(self, given, self._feature_specs())
-        return self._prepared({c.name: _as_value(given[c.name], c) for c in self._columns})
+        columns = {name: columns[name] for name in self.spec}
+        if any(map(is_symbolic, columns.values())):
+            return apply_to_nest(self, columns, self._feature_specs())
+        return self._prepared({c.name: _as_value(columns[c.name], c) for c in self._columns})
 
     @no_autograph
     def _prepared(self, values: Values) -> Nest:
+        """Return the features for a request's columns. Every way of serving comes through here."""
         values = {c.name: decoded(values[c.name], c, self._fields[c.name]) for c in self._columns}
         if self._windows is not None:
             values, lengths = self._windows.as_rows(values, self._windows.step.by)
@@ -152,7 +169,9 @@ class Preprocessing:
             values = (
                 self._windows.as_windows(values, lengths) if step is self._windows else step(values)
             )
-        tensors = {at: without_nulls(values[f.name], f.name) for at, f in self._features.items()}
+        tensors = {
+            index: without_nulls(values[f.name], f.name) for index, f in self._features.items()
+        }
         return features_of(self._layout, tensors)
 
     def _feature_specs(self) -> Nest:
@@ -164,7 +183,13 @@ class Preprocessing:
         return map_with_paths(spec, self._layout.features)
 
     def serving_input_receiver_fn(self) -> Any:
-        """Give this method itself to an exporter, or to `Estimator.export_saved_model`."""
+        """Build the placeholders of a raw request, and the features that follow from them.
+
+        Do not call it. Give the method itself to an exporter, or to `Estimator.export_saved_model`.
+
+        Returns:
+            A receiver, with the attributes `features` and `receiver_tensors`.
+        """
         placeholders = {
             name: tf.compat.v1.placeholder(spec.dtype, spec.shape)
             for name, spec in requests.tensor_specs(self._columns).items()
@@ -181,6 +206,10 @@ class Preprocessing:
 
         Returns:
             The path of that subfolder.
+
+        Raises:
+            InputError: If the model is on another back end or fails on the input's features, or if
+                eager execution is off.
         """
         functions = [step.function for step in self._steps if isinstance(step, ServedMap)]
         record = export.ExportRecord(self._columns, self._maps)
@@ -191,7 +220,10 @@ class Preprocessing:
 
 
 def _as_value(given: Any, column: RawColumn) -> Value:
-    """None among plain texts is a null, and so is what pandas has in its place."""
+    """Return what a caller passed for a column as a `Value`.
+
+    In a plain column of text, None is a null, and so are NaN and pandas's other marks for a gap.
+    """
     if column.dtype == "string" and not column.dims and not tf.is_tensor(given):
         texts = np.asarray(given, object)
         if (is_null := np.asarray(pd.isna(texts))).any():
@@ -200,6 +232,11 @@ def _as_value(given: Any, column: RawColumn) -> Value:
 
 
 def _as_tensor(given: Any, column: RawColumn) -> Any:
+    """Return a tensor, array, Series or list as a tensor of the column's type and shape.
+
+    NumPy's times become counts of the column's unit. A time that is ISO text stays text, for
+    `decoded` to parse. Otherwise text is not taken for numbers, nor numbers for text.
+    """
     dtype = tf_dtype(column.field)
     try:
         if not isinstance(given, (tf.Tensor, tf.RaggedTensor)):

@@ -28,15 +28,26 @@ from inputfns.sources.schemas import select
 
 
 class Reading(NamedTuple):
+    """How to turn an input's stored columns into those that an export takes.
+
+    `fills` and `dtypes` are the input's own options, by column.
+    """
+
     names: Mapping[str, str]
     """The input's name for each column of the export."""
     fills: Mapping[str, object]
     dtypes: Mapping[str, object]
     knows_times: bool
-    """Whether the export tells which of its columns are times, and those are still times here."""
+    """Whether times can be told from numbers on both sides.
+
+    The export must be ours, and no step may have made the rows, since steps see times as integers.
+    """
 
     def decoded(self, raw: pa.RecordBatch, column: RawColumn, location: RowLocation) -> ops.Column:
-        """Return a stored column in the type that the export takes, with its nulls."""
+        """Return a stored column in the type and shape that the export takes.
+
+        The input's own fills are applied. Other nulls stay, for the export to deal with.
+        """
         name = self.names[column.name]
         raw = raw.select([column_of(name, raw.schema)])
         if pa.types.is_floating(raw.schema.types[0]) and column.field.dtype.kind != "f":
@@ -44,9 +55,8 @@ class Reading(NamedTuple):
             raw = pa.record_batch({name: pc.if_else(pc.is_nan(raw[0]), None, raw[0])})
         schema, dtypes = select(raw.schema, raw.schema.names), {name: self._dtype(raw, column)}
         fields = fields_of(schema, dtypes, {})
-        with contextlib.suppress(
-            InputError
-        ):  # The fill may suit only the type that `dtypes` gives.
+        # A fill may suit only the type that the input's `dtypes` gives. It is then left out.
+        with contextlib.suppress(InputError):
             fields = fields_of(schema, dtypes, self.fills)
         found = [field for field in fields if field.name == name]
         if not found or not _can_be(found[0], column):
@@ -59,7 +69,8 @@ class Reading(NamedTuple):
         [values] = nullable.decode_with_nulls(raw, found, location)
         if found[0].dims == column.dims:
             return ops.plain(values)
-        # A DataFrame's lists may all have one length by chance, and a file's be stored as lists.
+        # One side has a fixed length where the other is ragged. A DataFrame's lists may all have
+        # one length by chance, and a file may store rows of a fixed length as lists.
         try:
             return nullable.as_arrow(values).cast(nullable.as_arrow(column.field.empty()).type)
         except pa.ArrowInvalid:
@@ -70,7 +81,12 @@ class Reading(NamedTuple):
             ) from None
 
     def _dtype(self, raw: pa.RecordBatch, column: RawColumn) -> object:
-        """Return the entry of `dtypes` that gives what the export takes."""
+        """Return the entry of `dtypes` that gives what the export takes.
+
+        That is the export's unit for a time, and otherwise its type. A time and a number are not
+        taken for each other, unless the input's `dtypes` names the column or `knows_times` is
+        False.
+        """
         name = self.names[column.name]
         if raw[0].null_count == len(raw):
             return column.dtype
@@ -94,6 +110,7 @@ class Reading(NamedTuple):
 
 
 def _can_be(field: FieldSpec, column: RawColumn) -> bool:
+    """Tell whether two shapes can agree: in each dimension they are equal, or one is ragged."""
     return len(field.dims) == len(column.dims) and all(
         None in sizes or sizes[0] == sizes[1] for sizes in zip(field.dims, column.dims, strict=True)
     )
@@ -103,8 +120,8 @@ def raw_input(chain: OneInput, record: ExportRecord) -> tuple[OneInput, Reading]
     """Return the chain to take the raw rows from, and how to decode those."""
     names = {column.name: column.name for column in record.columns}
     if record.maps is None:  # Its columns are known only by their names in the signature.
-        own = {RawColumn(name, "", ()).key: name for name in chain.start.stored_names}
-        names = {name: own.get(name, name) for name in names}
+        by_key = {RawColumn(name, "", ()).key: name for name in chain.start.stored_names}
+        names = {name: by_key.get(name, name) for name in names}
     else:
         _refuse_other_maps(chain, record.maps, names)
     dtypes = chain.options.dtypes
@@ -114,7 +131,12 @@ def raw_input(chain: OneInput, record: ExportRecord) -> tuple[OneInput, Reading]
 
 
 def _refuse_other_maps(chain: OneInput, exported: Collection[str], names: Collection[str]) -> None:
-    """The export gets the stored values, so a map that it lacks would be dropped unnoticed."""
+    """Raise if a map of this input changes one of the export's columns, but is not in the export.
+
+    The export gets the stored values, so that map would be left out and nobody would notice.
+    `exported` holds the digests of the export's maps. Maps before a step that makes new rows do
+    run, and are not checked, unless that step is `windows`.
+    """
     first = steps_before_rows(chain)
     if first and chain.steps[first - 1].looks_at_neighbours:
         first = steps_before_rows(chain.up_to(first - 1))
@@ -134,7 +156,12 @@ def _refuse_other_maps(chain: OneInput, exported: Collection[str], names: Collec
 def _with_text_as_written(
     chain: OneInput, record: ExportRecord, names: Mapping[str, str]
 ) -> OneInput:
-    """A file whose codes are all like 1.10 would give numbers, and the export would get "1.1"."""
+    """Return the chain, set to read as text the columns that the export takes as text.
+
+    Otherwise a file whose codes all look like 1.10 would give numbers, and the export would get
+    "1.1". A column that training had declared as text is also kept from being trimmed. Columns that
+    the input's own `dtypes` or fills name are left alone.
+    """
     source, options = chain.start.source, chain.options
     if source is None:
         return chain
@@ -147,9 +174,9 @@ def _with_text_as_written(
             or name in {*options.dtypes, *options.fills}
         ):
             continue
-        own = casts.natural_dtype(kinds[name])
+        stored_dtype = casts.natural_dtype(kinds[name])
         is_trimmed = column.is_declared_text and name in chain.start.trimmed
-        if is_trimmed or (own is not None and own.kind not in "SU"):
+        if is_trimmed or (stored_dtype is not None and stored_dtype.kind not in "SU"):
             texts[name] = "string"
     if not texts:
         return chain
@@ -157,13 +184,18 @@ def _with_text_as_written(
 
 
 def _with_raw_windows(chain: OneInput) -> OneInput:
-    """An export does the work of the steps before `windows` itself, so those are left out."""
+    """Return a chain whose windows hold raw rows, since an export does the earlier steps itself.
+
+    A map, an `encode` and then `windows` become `windows` alone. Steps up to an earlier one that
+    makes new rows, such as a `flat_map`, stay. A chain whose rows do not come from `windows` is
+    returned as it is.
+    """
     count, steps = steps_before_rows(chain), chain.steps
     if not count or not steps[count - 1].looks_at_neighbours:
         return chain
     first = steps_before_rows(chain.up_to(count - 1))
-    repeated = [step for step in steps[first : count - 1] if not step.needs_all_rows]
-    if not repeated:
+    done_by_export = [step for step in steps[first : count - 1] if not step.needs_all_rows]
+    if not done_by_export:
         return chain
     if any(step.is_run_once and not step.needs_all_rows for step in steps[first:]):
         raise InputError(
@@ -171,6 +203,7 @@ def _with_raw_windows(chain: OneInput) -> OneInput:
             "Pass an input that has only windows(...), after any filters.",
         )
     recipes = [step.recipe for step in [*steps[:first], steps[count - 1]]]
+    # These options would change the raw rows, or may name columns that are no longer made.
     bare: dict[str, Any] = {
         "encode": {},
         "transform": None,

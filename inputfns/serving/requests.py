@@ -5,6 +5,9 @@ A signature takes only dense tensors. So a column of lists comes padded, beside 
     history = [["a", "b"], ["c", ""]]        history_lengths = [2, 1]
 
 Lists within lists add `history_lengths2`, with the length of each inner list in turn, and so on.
+
+Each form has two functions here. `from_tensors` and `from_examples` are ops in the export, which
+read a request. `to_tensors` and `to_example` run in Python, and make a request for `predict`.
 """
 
 from __future__ import annotations
@@ -38,7 +41,7 @@ from inputfns.sources.arrays import BYTES
 
 @dataclasses.dataclass(frozen=True)
 class RawColumn:
-    """One column of a request."""
+    """One column of a request, as it is before fills, casts and steps. An export saves these."""
 
     name: str
     dtype: str
@@ -48,12 +51,16 @@ class RawColumn:
     takes_nan: bool = False
     """Whether NaN stands for a null, which is then filled."""
     is_trimmed: bool = False
-    """Whether it is text that a CSV file gave without its outer spaces, as a request now does."""
+    """Whether a CSV file's text lost its outer spaces, so that a request's must lose them too."""
     is_declared_text: bool = False
     """Whether `dtypes` had it read as text, just as it was written."""
 
     @classmethod
     def of(cls, field: FieldSpec, window: Sequence[int | None] = ()) -> RawColumn:
+        """Return the column of a request for a field, in the type in which it is stored.
+
+        Under `fn.windows`, `window` holds the window's length, which becomes the first dimension.
+        """
         dtype = field.dtype if field.stored_dtype is None else field.stored_dtype
         takes_nan = dtype.kind == "f" and field.fill is not None
         unit = field.unit if field.is_moment else None
@@ -66,14 +73,21 @@ class RawColumn:
 
     @property
     def key(self) -> str:
-        """Its name in a signature, which takes only what could name a Python argument."""
+        """Its name in a signature, which takes only what could name a Python argument.
+
+        "Unit price" becomes "Unit_price", "class" becomes "class_", and "2nd" becomes "x2nd".
+        """
         name = "".join(each if each.isascii() else f"u{ord(each):x}" for each in self.name)
         name = re.sub(r"\W", "_", name)
         return f"x{name}" if not name[:1].isalpha() else name + "_" * keyword.iskeyword(name)
 
     @property
     def length_names(self) -> list[str]:
-        return [f"{self.key}_lengths{at + 1 if at else ''}" for at in range(self.dims.count(None))]
+        """The names for its ragged dimensions' lengths: "tags_lengths", "tags_lengths2", ..."""
+        return [
+            f"{self.key}_lengths{level + 1 if level else ''}"
+            for level in range(self.dims.count(None))
+        ]
 
     def with_iso_times(self) -> RawColumn:
         return dataclasses.replace(self, dtype="string") if self.unit else self
@@ -83,9 +97,10 @@ class RawColumn:
 
 
 def tensor_specs(columns: Sequence[RawColumn]) -> dict[str, tf.TensorSpec]:
+    """Return the spec of each tensor of a request by its name, those of the lengths included."""
     specs: dict[str, tf.TensorSpec] = {}
     for column in columns:
-        taken = set(map(str.lower, specs))  # TensorFlow minds no case here.
+        taken = set(map(str.lower, specs))  # TensorFlow ignores case in these names.
         if clashes := [key for key in (column.key, *column.length_names) if key.lower() in taken]:
             raise InputError(f"two columns would be {listed(clashes)} in a request.", "Rename one.")
         specs[column.key] = tf.TensorSpec([None, *column.dims], tf_dtype(column.field))
@@ -94,26 +109,36 @@ def tensor_specs(columns: Sequence[RawColumn]) -> dict[str, tf.TensorSpec]:
 
 
 def from_tensors(column: RawColumn, tensors: Mapping[str, tf.Tensor]) -> Value:
+    """Return a column from a request's tensors, with the padding taken off its lists.
+
+    `[["a", "b"], ["c", ""]]` with the lengths `[2, 1]` gives the ragged `[["a", "b"], ["c"]]`.
+    Lengths that do not fit the tensor fail the request.
+    """
     # A signature does not check shapes, and a later reshape would move values to other rows.
     tensor = tf.ensure_shape(tensors[column.key], [None, *column.dims], f"shape_of_{column.key}")
     if not (names := column.length_names):
         return Value(tensor)
-    given, splits, lengths = iter(tensors[name] for name in names), [], []
+    sent_lengths, splits, lengths = iter(tensors[name] for name in names), [], []
+    # `count` is the number of items at the level reached: first rows, and in the end values.
     count = tf.shape(tensor, tf.int64)[0]
     for size in column.dims[: len(column.dims) - len(dense_tail(column.dims))]:
-        lengths.append(next(given) if size is None else tf.fill([count], np.int64(size)))
+        lengths.append(next(sent_lengths) if size is None else tf.fill([count], np.int64(size)))
         count = tf.reduce_sum(lengths[-1])
         if size is None:
             splits.append(tf.pad(tf.cumsum(lengths[-1]), [[1, 0]]))
-    own = lengths[0] if len(lengths) == 1 else tuple(lengths)
-    values = tf.RaggedTensor.from_tensor(tensor, own).flat_values
+    nested_lengths = lengths[0] if len(lengths) == 1 else tuple(lengths)
+    values = tf.RaggedTensor.from_tensor(tensor, nested_lengths).flat_values
     message = f"{names[0]!r} must have a length for each row of {column.name!r}, within its size."
     values = checked(values, tf.not_equal(tf.shape(values, tf.int64)[0], count), message)
     return Value(tensor_of(iter([values, *splits]), column.dims))
 
 
 def to_tensors(column: RawColumn, values: ops.Column) -> dict[str, np.ndarray]:
-    """Return a request's arrays for rows whose only nulls are those that NaN stands for."""
+    """Return the arrays of a request for one column, by name: its padded values and its lengths.
+
+    Plain tensors can express a null only as NaN, in a column that `takes_nan`. The caller sends
+    rows with any other null as Examples.
+    """
     field = column.field
     flat, *splits = arrays_of(values, field)
     if column.takes_nan and not isinstance(values, np.ndarray):
@@ -134,11 +159,15 @@ def _example_dtype(column: RawColumn) -> tf.DType:
 
 
 def _needs_lengths(column: RawColumn) -> bool:
-    """With one ragged dimension in front, the number of values tells its length."""
+    """Tell whether an Example must carry the lengths of this column's lists.
+
+    If only the first dimension is ragged, the number of values already tells its length.
+    """
     return None in column.dims[1:]
 
 
 def from_examples(columns: Sequence[RawColumn], examples: tf.Tensor) -> dict[str, Value]:
+    """Parse a batch of serialized Examples, and return each column by its name."""
     kinds = {column.name: _example_dtype(column) for column in columns}
     for column in filter(_needs_lengths, columns):
         kinds |= dict.fromkeys(column.length_names, tf.int64)
@@ -150,6 +179,11 @@ def from_examples(columns: Sequence[RawColumn], examples: tf.Tensor) -> dict[str
 
 
 def _from_feature(column: RawColumn, parsed: Mapping[str, tf.RaggedTensor]) -> Value:
+    """Return a column in its own type and shape, from the flat values of the parsed Examples.
+
+    With the dims `(None, 2)`, an Example's 6 values become a list of 3 pairs, and an absent feature
+    is an empty list. With the dims `(2,)`, an Example must have 2 values, or none for a null.
+    """
     feature, tail = parsed[column.name], dense_tail(column.dims)
     dtype, size = tf_dtype(column.field), math.prod(tail)
     if dtype != tf.string:

@@ -1,4 +1,9 @@
-"""Turns chunks of rows into predictions, with a model at hand or with an export."""
+"""Turns chunks of rows into predictions, with a model at hand or with an export.
+
+A `ModelScorer` gets rows that have been through the input's steps. An `ExportScorer` gets raw rows,
+since the export holds the steps itself. Both cut a chunk into batches, and return for each
+prediction an array with one entry for each row, in the rows' order.
+"""
 
 from __future__ import annotations
 
@@ -34,15 +39,15 @@ Predictions = dict[str, np.ndarray]
 def _in_batches(
     score: Callable[[int, int], Mapping[str, Any]], rows: int, size: int
 ) -> Predictions:
-    """Join what `score(start, stop)` gives for each batch of so many rows."""
+    """Call `score(start, stop)` for each batch of `size` rows, and return the joined results."""
     parts = []
     for start, stop in itertools.pairwise([*range(0, rows, size), rows]):
         parts.append(score(start, stop))
-        for name, each in parts[-1].items():
+        for name, prediction in parts[-1].items():
             if (
-                not hasattr(each, "__array__")
-                or hasattr(each, "row_splits")
-                or tuple(each.shape[:1]) != (stop - start,)
+                not hasattr(prediction, "__array__")
+                or hasattr(prediction, "row_splits")
+                or tuple(prediction.shape[:1]) != (stop - start,)
             ):
                 raise InputError(
                     f"the prediction {name!r} is not a dense tensor with an entry for each row.",
@@ -62,7 +67,7 @@ class ModelScorer:
 
     def __init__(self, model: Any, pipeline: Pipeline) -> None:
         self._layout, self._batch_size = pipeline.layout, pipeline.options.batch_size
-        self._fields = {at: self._layout.given[at] for at in feature_indices(self._layout)}
+        self._fields = {index: self._layout.given[index] for index in feature_indices(self._layout)}
         self._scratch = tempfile.TemporaryDirectory()
         specs = [spec for field in self._fields.values() for spec in array_specs(field)]
         self._specs: Nest = {}
@@ -77,9 +82,10 @@ class ModelScorer:
             self._score = function.get_concrete_function(*specs)
 
     def _features(self, *arrays: tf.Tensor) -> Nest:
-        given = iter(arrays)
+        """Return the features that are made of these arrays: those of each field in turn."""
+        remaining = iter(arrays)
         return features_of(
-            self._layout, {at: tensor_of(given, f.dims) for at, f in self._fields.items()}
+            self._layout, {index: tensor_of(remaining, f.dims) for index, f in self._fields.items()}
         )
 
     def _on_another_back_end(self, model: Any, *arrays: tf.Tensor) -> Predictions:
@@ -87,16 +93,21 @@ class ModelScorer:
         return named(model.predict_on_batch(features))
 
     def __call__(self, chunk: Chunk, fields: Sequence[FieldSpec]) -> Predictions:
-        """`fields` are those of the chunk. The inputs of a mix may differ in their order."""
+        """Return the predictions for a chunk, whose columns `fields` describes.
+
+        Columns are matched by name, since the inputs of a mix may have them in different orders.
+        """
         by_name = dict(zip((field.name for field in fields), chunk.columns, strict=True))
-        own = [
+        feature_columns = [
             (nullable.without_nulls(by_name[f.name], f, chunk.location), f)
             for f in self._fields.values()
         ]
 
         def score(start: int, stop: int) -> Mapping[str, Any]:
             arrays = (
-                array for column, field in own for array in arrays_of(column[start:stop], field)
+                array
+                for column, field in feature_columns
+                for array in arrays_of(column[start:stop], field)
             )
             return self._score(*map(tf.constant, arrays))
 
@@ -119,7 +130,11 @@ def export_at(path: str) -> str:
 
 
 class ExportScorer:
-    """Sends raw rows to an export: as plain tensors, or as Examples where they have other nulls."""
+    """Sends raw rows to an export, as a client would.
+
+    Rows go as plain tensors where they can. Those can express a null only as NaN, so a row with any
+    other null goes as an Example.
+    """
 
     def __init__(self, folder: str) -> None:
         self._model = tf.saved_model.load(folder)
@@ -130,22 +145,27 @@ class ExportScorer:
     def __call__(
         self, raw: pa.RecordBatch, location: RowLocation, reading: Reading, batch_size: int
     ) -> Predictions:
+        """Return the predictions for some stored rows.
+
+        If only row 1 of three has a null, rows 0 and 2 are sent as tensors, and then row 1 as an
+        Example. The answers are put back into the order 0, 1, 2.
+        """
         values = [reading.decoded(raw, column, location) for column in self.columns]
         has_null = np.zeros(len(raw), bool)
-        for column, own in zip(self.columns, values, strict=True):
-            if not column.takes_nan and nullable.has_nulls(own):
-                has_null |= _rows_with_null_values(own, column)
+        for column, data in zip(self.columns, values, strict=True):
+            if not column.takes_nan and nullable.has_nulls(data):
+                has_null |= _rows_with_null_values(data, column)
         parts, order = [], []
         for send, rows in (self._as_tensors, ~has_null), (self._as_examples, has_null):
-            if len(at := np.flatnonzero(rows)):
-                own = values if len(at) == len(raw) else ops.gather(values, at)
-                score = functools.partial(self._answer, send, own, location[at])
-                parts.append(_in_batches(score, len(at), batch_size))
-                order.append(at)
+            if len(row_numbers := np.flatnonzero(rows)):
+                data = values if len(row_numbers) == len(raw) else ops.gather(values, row_numbers)
+                score = functools.partial(self._answer, send, data, location[row_numbers])
+                parts.append(_in_batches(score, len(row_numbers), batch_size))
+                order.append(row_numbers)
         if len(parts) == 1:
             return parts[0]
-        back = np.argsort(np.concatenate(order))
-        return {name: np.concatenate([part[name] for part in parts])[back] for name in parts[0]}
+        inverse = np.argsort(np.concatenate(order))
+        return {name: np.concatenate([part[name] for part in parts])[inverse] for name in parts[0]}
 
     def _answer(
         self,
@@ -155,6 +175,11 @@ class ExportScorer:
         start: int,
         stop: int,
     ) -> Mapping[str, Any]:
+        """Return the export's answer for the rows from `start` up to `stop`.
+
+        If it refuses them, each half is sent again, and so on down to one row, which the error
+        names.
+        """
         try:
             return send(ops.between(values, start, stop))
         except (tf.errors.InvalidArgumentError, ValueError) as error:
@@ -184,7 +209,10 @@ class ExportScorer:
 
 
 def _rows_with_null_values(values: pa.Array, column: RawColumn) -> np.ndarray:
-    """A null list is sent as an empty one."""
+    """Return a flag for each row that has a null value, and so cannot go as plain tensors.
+
+    A list that is itself null does not count, since it is sent as an empty one.
+    """
     has_null = nullable.null_rows(values, column.field)
     return (
         has_null & values.is_valid().to_numpy(zero_copy_only=False)

@@ -1,7 +1,8 @@
-"""The ops of the steps that are ours. `functions.py` has those of users' functions.
+"""The ops of the built-in steps and options. `functions.py` has those of users' functions.
 
-A served step works on a dict of values by name. It first says which columns it needs for those that
-are wanted of it, so that a request carries nothing that only a label or a filter uses.
+A served step works on a dict of `Value`s by column name. It is told which of its columns are
+*wanted*, and says which columns it *needs* to make those. So a request carries nothing that only a
+label or a filter uses. Each must give a row the same values as the step gives it in training.
 """
 
 from __future__ import annotations
@@ -39,10 +40,15 @@ _OUTER_SPACES = r"^[\s\p{Z}]+|[\s\p{Z}]+$"
 
 
 class ServedStep:
-    """This one passes its columns on, as a filter or a cache does for a request."""
+    """The base of the served steps. It passes columns on unchanged, as a filter or a cache does.
+
+    Attributes:
+        step: The step of the chain that this one stands for.
+        wanted: The columns of its result that the features depend on.
+        needed: The columns that it must be given to make those.
+    """
 
     def __init__(self, step: Step, wanted: Collection[str]) -> None:
-        """`wanted` are the step's columns that the features depend on."""
         self.step, self.wanted = step, wanted
         self.needed: Collection[str] = wanted
 
@@ -51,7 +57,12 @@ class ServedStep:
 
 
 def decoded(value: Value, column: RawColumn, field: FieldSpec) -> Value:
-    """Apply the options `dtypes` and `nulls` to a column of a request."""
+    """Return a column of a request as the input decodes it, under `dtypes` and `nulls`.
+
+    Times that came as text are parsed, text is trimmed if the file's was, and NaN becomes a null if
+    it has a fill. Then the column is cast and filled. Nulls without a fill stay flagged, since a
+    later `encode` or `join` may still deal with them.
+    """
     tensor, nulls = value
     if (unit := column.unit) and tensor.dtype == tf.string:
         nulls = _either(nulls, on_flat(lambda texts: tf.equal(texts, ""), tensor))
@@ -62,6 +73,7 @@ def decoded(value: Value, column: RawColumn, field: FieldSpec) -> Value:
         nulls = _either(nulls, on_flat(tf.math.is_nan, tensor))
     if tensor.dtype != tf_dtype(field):
         if nulls is not None:
+            # A null's NaN or empty text would fail the cast.
             tensor = _filled(tensor, nulls, "0" if tensor.dtype == tf.string else 0)
         tensor = on_flat(lambda given: exact_cast(given, tf_dtype(field), field.name), tensor)
     if nulls is None or field.fill is None:
@@ -83,7 +95,10 @@ def _filled(tensor: AnyTensor, nulls: AnyTensor, fill: object) -> AnyTensor:
 
 
 def exact_cast(values: tf.Tensor, dtype: tf.DType, name: str) -> tf.Tensor:
-    """As in the input, a cast to an integer must not change the value."""
+    """Return the values in another type. As in the input, a cast to an integer must be exact.
+
+    So 2.0 becomes 2, and 2.5 fails the request, with a message that names the column `name`.
+    """
     if dtype == tf.string:
         return tf.strings.as_string(values)
     if values.dtype == tf.string:
@@ -98,13 +113,16 @@ def exact_cast(values: tf.Tensor, dtype: tf.DType, name: str) -> tf.Tensor:
 
 
 class ServedEncode(ServedStep):
+    """Replaces values with their ids. A null gets the null's id, and so is a null no longer."""
+
     def __init__(self, step: Step, wanted: Collection[str]) -> None:
         super().__init__(step, wanted)
-        own = {name: table for name, table in step.vocabularies.items() if name in wanted}
-        lookups = {
-            table: TensorLookup(*known_of(table)) for table in own.values()
-        }  # Some share one.
-        self._lookups = {name: (lookups[table], null_id_of(table)) for name, table in own.items()}
+        tables = {name: table for name, table in step.vocabularies.items() if name in wanted}
+        # Columns that share a vocabulary share its lookup too.
+        lookups = {table: TensorLookup(*known_of(table)) for table in tables.values()}
+        self._lookups = {
+            name: (lookups[table], null_id_of(table)) for name, table in tables.items()
+        }
 
     def __call__(self, values: Values) -> Values:
         values = dict(values)
@@ -115,7 +133,11 @@ class ServedEncode(ServedStep):
 
 
 class ServedJoin(ServedStep):
-    """Finds each key's row as `KeyIndex` in the step does. Row 0 stands for a missing key."""
+    """Adds the wanted columns of a joined table, whose arrays the export holds.
+
+    It finds each key's row as `KeyIndex` does in `pipeline/steps/join.py`. Rows count from 1, and
+    row 0 stands for a missing key. If none of the table's columns is wanted, no key is needed.
+    """
 
     def __init__(self, step: Join, wanted: Collection[str]) -> None:
         super().__init__(step, wanted)
@@ -141,27 +163,37 @@ class ServedJoin(ServedStep):
             return values
         values, rows = dict(values), self._rows_of([values[name] for name in self._table.on])
         for name, (field, stored, flags) in self._columns.items():
-            first, *splits = (each.tensor() for each in stored)
+            table_values, *splits = (each.tensor() for each in stored)
+            # The values and their null flags have the same splits, and are gathered alike.
             tensor, nulls = (
                 None
-                if own is None
-                else tf.gather(tensor_of(iter([own, *splits]), field.dims), rows)
-                for own in (first, flags and flags.tensor())
+                if innermost is None
+                else tf.gather(tensor_of(iter([innermost, *splits]), field.dims), rows)
+                for innermost in (table_values, flags and flags.tensor())
             )
             values[name] = Value(tensor, nulls)
         return values
 
     def _rows_of(self, keys: Sequence[Value]) -> tf.Tensor:
+        """Return the table's row for each key. A missing key gives 0, or fails without fills.
+
+        Each column of the key is looked up alone, for an id from 1, or 0 if it is unknown or null.
+        Two ids then make one number, which is looked up in turn. If the second column has 3
+        distinct values, and so 4 ids, the ids 2 and 3 make 2 * 4 + 3 = 11.
+        """
         ids = None
-        for at, (key, nulls) in enumerate(keys):
+        for index, (key, nulls) in enumerate(keys):
             comparable = key if key.dtype == tf.string else tf.cast(key, tf.int64)
-            own = self._of_values[at].find(comparable, np.int64(0))
+            found_ids = self._of_values[index].find(comparable, np.int64(0))
             if key.dtype.is_floating:
+                # A key such as 2.5 must not match the 2 that it was cast to.
                 nulls = _either(nulls, tf.not_equal(tf.cast(comparable, key.dtype), key))
-            own = own if nulls is None else _filled(own, nulls, 0)
+            found_ids = found_ids if nulls is None else _filled(found_ids, nulls, 0)
             if ids is not None:
-                own = self._of_pairs[at - 1].find(ids * self._sizes[at] + own, np.int64(0))
-            ids = own
+                found_ids = self._of_pairs[index - 1].find(
+                    ids * self._sizes[index] + found_ids, np.int64(0)
+                )
+            ids = found_ids
         rows = ids if self._rows is None else tf.gather(self._rows.tensor(), ids)
         if self._table.has_fills:
             return rows
@@ -173,11 +205,16 @@ class ServedJoin(ServedStep):
 
 
 def _finders(all_keys: Sequence[np.ndarray]) -> list[KeyFinder]:
+    """Return a finder for each array of distinct keys, which numbers them from 1."""
     return [KeyFinder(keys, np.arange(1, len(keys) + 1)) for keys in all_keys]
 
 
 class ServedWindows(ServedStep):
-    """A request is one window in each row. The steps before this one get the windows' rows."""
+    """Serves `fn.windows`. Each row of a request is already one window.
+
+    The steps before this one expect plain rows. So `Preprocessing` calls `as_rows` before the first
+    step, and `as_windows` in this step's turn. `length` is None if windows vary in length.
+    """
 
     step: Windows
 
@@ -188,17 +225,22 @@ class ServedWindows(ServedStep):
             raise InputError(f"no feature depends on the rows of {step.call}.", "Leave it out.")
 
     def as_rows(self, values: Values, single: Collection[str]) -> tuple[Values, tf.Tensor]:
-        """Return a request's columns as plain rows, and the length of each window."""
-        some = next(value.tensor for name, value in values.items() if name not in single)
-        if isinstance(some, tf.RaggedTensor):
-            lengths, most = some.row_lengths(), self.step.shape.length
+        """Return a request's columns as plain rows, and the length of each window.
+
+        The columns in `single` have one value for each window, which is repeated. The windows
+        `[[1, 2], [3]]` of the users `["a", "b"]` give the rows `[1, 2, 3]` of the users
+        `["a", "a", "b"]`, and the lengths `[2, 1]`.
+        """
+        windowed = next(value.tensor for name, value in values.items() if name not in single)
+        if isinstance(windowed, tf.RaggedTensor):
+            lengths, most = windowed.row_lengths(), self.step.shape.length
             is_bad = lengths > most
             for name in set(values) - set(single):
                 is_bad |= values[name].tensor.row_lengths() != lengths
             message = f"the columns of a window must have one length, of at most {most}."
             lengths = checked(lengths, is_bad, message)
         else:
-            lengths = tf.fill(tf.shape(some)[:1], np.int64(self.length or 0))
+            lengths = tf.fill(tf.shape(windowed)[:1], np.int64(self.length or 0))
 
         def rows(name: str, tensor: AnyTensor | None) -> AnyTensor | None:
             if tensor is None or name in single:
@@ -207,10 +249,14 @@ class ServedWindows(ServedStep):
                 return tensor.values
             return tf.reshape(tensor, [-1, *tensor.shape[2:]])
 
-        found = {name: Value(*(rows(name, each) for each in own)) for name, own in values.items()}
-        return found, lengths
+        columns = {
+            name: Value(*(rows(name, each) for each in pair)) for name, pair in values.items()
+        }
+        return columns, lengths
 
     def as_windows(self, values: Values, lengths: tf.Tensor) -> Values:
+        """Return the wanted columns as windows again. A column of `by` keeps its first value."""
+
         def windows(name: str, tensor: AnyTensor | None) -> AnyTensor | None:
             if tensor is None or name in self.step.by:
                 return (

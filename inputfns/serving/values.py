@@ -1,7 +1,11 @@
-"""Columns as tensors.
+"""Moves columns into tensors and back, and holds the small ops that served steps share.
 
 A column crosses as a list of arrays: its innermost values, and then the row splits of each ragged
-dimension. The column [[1, 2], [], [3]] is the values [1, 2, 3] and the splits [0, 2, 2, 3].
+dimension. The column `[[1, 2], [], [3]]` is the values `[1, 2, 3]` and the splits `[0, 2, 2, 3]`.
+`dims` is always the shape of one row, with None for a ragged dimension.
+
+A tensor cannot hold a null. It holds a *blank* there, which is 0 or empty text, and a `Value`
+carries flags that tell blanks from real values.
 """
 
 from __future__ import annotations
@@ -35,12 +39,16 @@ def tf_dtype(field: FieldSpec) -> tf.DType:
 
 
 def dense_tail(dims: Sequence[int | None]) -> list[int]:
-    """Return the dimensions after the last ragged one."""
+    """Return the dimensions after the last ragged one, or all of them if none is ragged.
+
+    They are the shape of each innermost value: `(None, 3)` gives `[3]`, and `(3, None)` gives `[]`.
+    """
     after = len(dims) - list(dims)[::-1].index(None) if None in dims else 0
     return [size or 0 for size in dims[after:]]
 
 
 def spec_of(field: FieldSpec) -> tf.TensorSpec | tf.RaggedTensorSpec:
+    """Return the spec of a column as one tensor, with a first dimension for the rows."""
     shape, rank = [None, *field.dims], len(field.dims) - len(dense_tail(field.dims))
     if rank:
         return tf.RaggedTensorSpec(shape, tf_dtype(field), rank)
@@ -48,6 +56,7 @@ def spec_of(field: FieldSpec) -> tf.TensorSpec | tf.RaggedTensorSpec:
 
 
 def array_specs(field: FieldSpec) -> list[tf.TensorSpec]:
+    """Return the specs of a column's arrays: its values, and the splits of each ragged level."""
     splits = [tf.TensorSpec([None], tf.int64)] * field.dims.count(None)
     return [tf.TensorSpec([None, *dense_tail(field.dims)], tf_dtype(field)), *splits]
 
@@ -70,7 +79,12 @@ def null_flags(column: ops.Column, field: FieldSpec) -> np.ndarray:
 
 
 def tensor_of(arrays: Iterator[tf.Tensor], dims: Sequence[int | None]) -> AnyTensor:
-    """Take one column's arrays, as tensors, and put them together."""
+    """Take one column's arrays from the iterator, and return them as one dense or ragged tensor.
+
+    It takes no more than it needs, so one iterator can serve several columns in turn. The values
+    are wrapped from the innermost dimension outwards, and a dimension of fixed size needs no
+    splits.
+    """
     tensor, splits = next(arrays), [next(arrays) for size in dims if size is None]
     for size in reversed(dims[: len(dims) - len(dense_tail(dims))]):
         if size is None:
@@ -81,14 +95,19 @@ def tensor_of(arrays: Iterator[tf.Tensor], dims: Sequence[int | None]) -> AnyTen
 
 
 def parts_of(tensor: AnyTensor, dims: Sequence[int | None]) -> list[tf.Tensor]:
-    """Undo `tensor_of`."""
+    """Return a tensor's innermost values and row splits. This undoes `tensor_of`."""
     all_splits = getattr(tensor, "nested_row_splits", ())
     splits = [each for each, size in zip(all_splits, dims, strict=False) if size is None]
     return [flat(tensor), *(tf.cast(each, tf.int64) for each in splits)]
 
 
 def conformed(tensor: AnyTensor, dims: Sequence[int | None]) -> AnyTensor:
-    """Return a tensor that is ragged in just the dimensions that a column is."""
+    """Return the tensor in the form that a column of these `dims` has, or raise if it cannot be.
+
+    A function may return a dense tensor for a ragged column, or the other way round. With the dims
+    `(None,)`, the dense `[[1, 2], [3, 4]]` becomes two ragged rows. With `(2,)`, those become
+    dense.
+    """
     rank = len(dims) - len(dense_tail(dims))
     if not isinstance(tensor, tf.RaggedTensor):
         tensor = tf.ensure_shape(tensor, [None, *dims])
@@ -129,6 +148,7 @@ def checked(tensor: AnyTensor, is_bad: AnyTensor, *message: object) -> AnyTensor
 
 
 def without_nulls(value: Value, name: str) -> AnyTensor:
+    """Return a value's tensor, with an op that fails the request if it holds a null."""
     if value.nulls is None:
         return value.tensor
     message = f"column {name!r} is null or absent, and the input has no fill for it."
@@ -136,11 +156,16 @@ def without_nulls(value: Value, name: str) -> AnyTensor:
 
 
 def feature_indices(layout: Layout) -> list[int]:
+    """Return the indices of the layout's fields that are features, in ascending order."""
     return sorted(tf.nest.flatten(layout.features))
 
 
 def features_of(layout: Layout, tensors: dict[int, AnyTensor]) -> Nest:
-    """Give each list its form, as the batches have it, and put the tensors in their places."""
+    """Return the features as a batch has them, given a tensor for each field's index.
+
+    The tensors are nested as the layout says, and lists are padded, cut or made sparse as the
+    option `ragged` says.
+    """
 
     def formed(_: object, index: int) -> object:
         tensor, form, pad = tensors[index], layout.forms.get(index), layout.pads.get(index)
