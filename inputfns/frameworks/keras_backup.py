@@ -1,7 +1,10 @@
 """The backup of `fit`: the position, and all that training changes in a model and its callbacks.
 
 It is one NumPy archive that is replaced in one move, so the position and the weights always belong
-together. docs/formats.md describes it.
+together. docs/formats.md describes it. Beside a JSON header, its arrays are named "role/number",
+such as "model/0" or "optimizer0/3". A role is a group of arrays: the model's variables, an
+optimizer's, the learning rates, the metrics, a callback's best weights, or the random state.
+`Training` decides when to save and load.
 """
 
 from __future__ import annotations
@@ -30,36 +33,48 @@ Arrays = dict[str, np.ndarray]
 
 
 def variables_of(model: Any) -> dict[str, list[Any]]:
-    """Return the variables by their role. A model's own include the state of its random layers."""
+    """Return the variables by their role: "model", "optimizer0" and so on, "rates" and "metrics".
+
+    The model's include the state of its random layers, and leave out those of the metrics.
+    """
     metrics = [variable for metric in model.metrics for variable in metric.variables]
     of_metrics = set(map(id, metrics))
-    found = {"model": [each for each in model.variables if id(each) not in of_metrics]}
+    by_role = {"model": [each for each in model.variables if id(each) not in of_metrics]}
     for number, optimizer in enumerate(optimizers_of(model)):
-        own = optimizer.variables  # It is a method of some optimizers of Keras 2.
-        found[f"optimizer{number}"] = list(own() if callable(own) else own)
-    return found | {"rates": learning_rates(model), "metrics": metrics}
+        variables = optimizer.variables  # It is a method of some optimizers of Keras 2.
+        by_role[f"optimizer{number}"] = list(variables() if callable(variables) else variables)
+    return by_role | {"rates": learning_rates(model), "metrics": metrics}
 
 
 def learning_rates(model: Any) -> list[Any]:
-    """Return those that are variables, and not schedules."""
+    """Return the optimizers' learning rates that are variables. A schedule is left out."""
     rates = (optimizer.learning_rate for optimizer in optimizers_of(model))
     return [rate for rate in rates if hasattr(rate, "assign")]
 
 
 def value_of(variable: Any) -> np.ndarray:
+    """Return a copy of a variable's value. A type that NumPy lacks becomes float32."""
     value = np.array(variable.numpy())
     return value.astype(np.float32) if value.dtype.kind == "V" else value  # such as bfloat16
 
 
 def arrays_of(model: Any, callbacks: Sequence[Any]) -> Arrays:
-    lists = {role: list(map(value_of, own)) for role, own in variables_of(model).items()}
+    """Return the values of all variables, and the callbacks' best weights, by "role/number"."""
+    lists = {role: list(map(value_of, members)) for role, members in variables_of(model).items()}
     for number, callback in enumerate(callbacks):
         lists[f"callback{number}"] = getattr(callback, "best_weights", None) or []
-    return {f"{role}/{at}": each for role, own in lists.items() for at, each in enumerate(own)}
+    return {
+        f"{role}/{index}": each
+        for role, members in lists.items()
+        for index, each in enumerate(members)
+    }
 
 
 def global_random_state() -> list[np.ndarray]:
-    """On PyTorch, dropout draws from the global generators, not from a variable of the model."""
+    """Return the states of PyTorch's generators, the CPU's first, or nothing on other back ends.
+
+    On PyTorch, dropout draws from those global generators, and not from a variable of the model.
+    """
     if keras.backend.backend() != "torch":
         return []
     import torch
@@ -88,15 +103,21 @@ def assign(variables: Sequence[Any], values: Sequence[np.ndarray]) -> None:
 def restore_model(
     model: Any, arrays: Arrays, take_a_step: Callable[[], object], folder: str
 ) -> None:
-    """A new model makes some variables only in its first step, so it takes one, which is undone."""
+    """Give the model's variables their saved values, or raise if the backup is of another model.
+
+    A new model makes some variables, such as the optimizer's, only in its first training step. So
+    if the variables do not fit, it takes one step, whose effect the saved values then overwrite.
+    That is not tried if the model already has as many weights as the backup, but in other shapes.
+    """
 
     def misfit() -> str | None:
-        found = variables_of(model)
-        for role in dict.fromkeys([*found, *(name.partition("/")[0] for name in arrays)]):
-            now = [tuple(variable.shape) for variable in found.get(role, ())]
-            then = [array.shape for array in in_role(arrays, role)]
-            if now != then and not role.startswith(("callback", "random")):
-                return f"the variables of the {role} had the shapes {then}, and now have {now}"
+        """Describe the first role whose shapes differ from the backup's, or return None."""
+        by_role = variables_of(model)
+        for role in dict.fromkeys([*by_role, *(name.partition("/")[0] for name in arrays)]):
+            now = [tuple(variable.shape) for variable in by_role.get(role, ())]
+            saved = [array.shape for array in in_role(arrays, role)]
+            if now != saved and not role.startswith(("callback", "random")):
+                return f"the variables of the {role} had the shapes {saved}, and now have {now}"
         return None
 
     has_all_weights = len(variables_of(model)["model"]) == len(in_role(arrays, "model"))
@@ -129,27 +150,34 @@ def facts_of(callback: Any) -> JsonObject:
 def going_on(
     callbacks: Sequence[Any], facts: Sequence[JsonObject], arrays: Arrays, is_same_run: bool
 ) -> Iterator[None]:
-    """Wrap the callbacks' `on_train_begin`, in which they would forget the training so far."""
-    known = [
-        (number, callback, own)
-        for number, (callback, own) in enumerate(zip(callbacks, facts, strict=False))
-        if own["type"] == type(callback).__name__
+    """Wrap the callbacks' `on_train_begin`, in which they would forget the training so far.
+
+    Before it, a `CSVLogger`'s file is cut back to its size at the backup, and the logger is told to
+    append. After it, the callbacks get back their best values, counters and best weights, unless a
+    new run has begun on changed data. A callback is matched with its saved facts by its position in
+    the list and its type.
+    """
+    matched = [
+        (number, callback, saved)
+        for number, (callback, saved) in enumerate(zip(callbacks, facts, strict=False))
+        if saved["type"] == type(callback).__name__
     ]
     with contextlib.ExitStack() as stack:
-        for _, logger, own in known:
-            if "bytes" in own and os.path.isfile(logger.filename):
-                os.truncate(logger.filename, min(own["bytes"], os.path.getsize(logger.filename)))
+        for _, logger, saved in matched:
+            if "bytes" in saved and os.path.isfile(logger.filename):
+                os.truncate(logger.filename, min(saved["bytes"], os.path.getsize(logger.filename)))
                 stack.callback(setattr, logger, "append", logger.append)
                 logger.append = True
         yield
-    for number, callback, own in known if is_same_run else ():
-        for name in own.keys() & _CALLBACK_NUMBERS:
-            setattr(callback, name, own[name])
+    for number, callback, saved in matched if is_same_run else ():
+        for name in saved.keys() & _CALLBACK_NUMBERS:
+            setattr(callback, name, saved[name])
         if best_weights := in_role(arrays, f"callback{number}"):
             callback.best_weights = best_weights
 
 
 def save(folder: str, header: JsonObject, arrays: Arrays) -> None:
+    """Write the backup. It replaces the old one only when all of it is on the disk."""
     path, text = os.path.join(folder, _FILE), json.dumps({"version": _VERSION, **header})
     try:
         os.makedirs(folder, exist_ok=True)
@@ -168,6 +196,7 @@ def save(folder: str, header: JsonObject, arrays: Arrays) -> None:
 
 
 def load(folder: str) -> tuple[JsonObject, Arrays] | None:
+    """Return the backup's header and arrays, or None if the folder has no backup."""
     path = os.path.join(folder, _FILE)
     if not os.path.exists(path):
         return None

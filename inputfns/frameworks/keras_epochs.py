@@ -4,6 +4,10 @@ Keras gives all the epochs of one `fit` the same length. So a run is cut into *s
 of one length. With 10 steps an epoch, a restart at step 13, and a new file from epoch 2 on:
 
     epoch 1, from its step 3: 7 steps  |  epochs 2 and 3: 15 steps each
+
+In this package a stretch is always one of epochs, and a step is a training step. `Training` moves
+a `Cursor` after each step, and every iterator that Keras opens begins at that cursor. So batches
+that Keras has read ahead, or has only looked at, are not lost.
 """
 
 from __future__ import annotations
@@ -30,20 +34,25 @@ class Cursor:
     """How far training has come. Each iterator that Keras opens begins here."""
 
     epoch: int = 0
-    """As Keras counts them."""
+    """The current epoch, as Keras counts them: from 0."""
     steps_in_epoch: int = 0
     step: int = 0
-    """Of the input's whole run."""
+    """The steps taken in the input's whole run."""
 
 
 class Stretch(NamedTuple):
+    """Consecutive epochs of one length, which one call of Keras's `fit` can train."""
+
     last_epoch: int
     steps: int | None
-    """Of each of its epochs. None for a stream, whose end Keras finds."""
+    """The steps in each of its epochs. None for a stream, whose end Keras finds."""
 
 
 class Epochs:
-    """The epochs of a run.
+    """Converts between Keras's epochs and the steps of a run, and supplies an epoch's batches.
+
+    With counted rows or `steps_per_epoch`, the whole run is one pass, which the epochs divide.
+    Otherwise the input is a stream, and each epoch is a pass of its own.
 
     Attributes:
         waited: The seconds that training has waited for batches.
@@ -62,26 +71,39 @@ class Epochs:
             steps_per_epoch,
         )
         self.are_passes = steps_per_epoch is None and not pipeline.inputs[0].is_counted
-        """A stream's epochs have no known length, so each is a pass of its own."""
+        """Whether each epoch is a pass of its own, because its length is not known."""
         sets = [*record.get("earlier", ()), record]
+        # The record may also hold sets of files from finished runs. Only this run's are kept.
         self._sets = [each for each in sets if each["counted_from"] == record["counted_from"]]
         self.waited = 0.0
 
     def first_step(self, epoch: int) -> int:
+        """Return the step of the run at which an epoch begins, or 0 if each epoch is a pass.
+
+        In the module's example, the second set of files begins with epoch 2 at step 20, and has 15
+        steps an epoch. So epoch 3 begins at step 35.
+        """
         if self._steps_per_epoch is not None or self.are_passes:
             return epoch * (self._steps_per_epoch or 0)
+        # Keras counts epochs from the start of this run, and the record through all runs.
         number = epoch + self._sets[-1]["counted_from"]
         files = [self._sets[0], *(each for each in self._sets if each["first_epoch"] <= number)][-1]
         return int(files["first_step"] + (number - files["first_epoch"]) * epoch_steps(files))
 
     def cursor_at(self, step: int) -> Cursor:
+        """Return the cursor after `step` steps. At 10 an epoch, 13 gives epoch 1, with 3 taken."""
         if self.are_passes:
             return Cursor(0, step, step)
         epoch = next(epoch for epoch in itertools.count() if self.first_step(epoch + 1) > step)
         return Cursor(epoch, step - self.first_step(epoch), step)
 
     def stretch(self, cursor: Cursor, epochs: int) -> Stretch:
-        """Return the stretch that begins at the cursor, within so many epochs in all."""
+        """Return the stretch that begins at the cursor, in a training of `epochs` epochs.
+
+        It goes on while the next epoch has as many steps as the cursor's has left. In the module's
+        example, with 4 epochs, step 13 gives `Stretch(1, 7)` and step 20 gives `Stretch(3, 15)`. A
+        stream's stretch is the rest of an epoch that was begun, or else all the remaining epochs.
+        """
         if self.are_passes:
             return Stretch(cursor.epoch if cursor.steps_in_epoch else epochs - 1, None)
         last, steps = cursor.epoch, self.first_step(cursor.epoch + 1) - cursor.step
@@ -90,17 +112,21 @@ class Epochs:
         return Stretch(last, steps)
 
     def place(self, cursor: Cursor) -> tuple[int, int]:
-        """Return the number of the pass, and the step in it."""
+        """Return the number of the cursor's pass, and its step within that pass."""
         return (cursor.epoch, cursor.steps_in_epoch) if self.are_passes else (0, cursor.step)
 
     def numpy_batches(self, cursor: Cursor) -> Generator[Nest, None, None]:
+        """Yield the rest of the cursor's pass. Each batch is a tuple, even one without labels."""
         number, step = self.place(cursor)
         assignment = dataclasses.replace(self.assignment, start_step=step)
         for batch in numpy_batches.batches(self.pipeline, assignment, pass_number=number):
             yield batch if isinstance(batch, tuple) else (batch,)
 
     def for_keras(self, cursor: Cursor, steps: int | None) -> Any:
-        """Return data of which each iterator gives so many batches, from the cursor on."""
+        """Return data for Keras, whose every iterator gives `steps` batches from the cursor on.
+
+        It is a Dataset on the TensorFlow back end, and a `Sequence` of NumPy batches on the others.
+        """
         if backend() != "tensorflow":
             return _NumpyEpoch(self, cursor, steps)
         from inputfns.tensors.datasets import epoch_dataset
@@ -113,6 +139,8 @@ def backend() -> str:
 
 
 class _CursorStart(Start):
+    """Begins each iterator of a Dataset where the cursor then stands, and adds up the waiting."""
+
     def __init__(self, epochs: Epochs, cursor: Cursor) -> None:
         super().__init__(0, 1)
         self._epochs, self._cursor = epochs, cursor
@@ -125,7 +153,11 @@ class _CursorStart(Start):
 
 
 class _NumpyEpoch(keras.utils.Sequence):
-    """Keras asks for batch 0, 1, 2 and so on in each epoch, which one iterator serves."""
+    """An epoch's batches for the JAX and PyTorch back ends, which ask for them by index.
+
+    Keras asks for batch 0, 1, 2 and so on in each epoch, so one iterator can serve them all. Any
+    index but the expected one opens a new iterator at the cursor, and skips to that batch.
+    """
 
     def __init__(self, epochs: Epochs, cursor: Cursor, steps: int | None) -> None:
         super().__init__()
@@ -152,6 +184,7 @@ def validation_data(pipeline: Pipeline) -> Any:
     """Return data of which each iterator gives the pipeline's first pass."""
     assignment = Assignment(for_keras=True)
     plan, no_record = pipeline.plan(assignment), {"counted_from": 0}
+    # This cursor never moves. A `steps_per_epoch` of 1 only keeps the epochs from being passes.
     return Epochs(pipeline, assignment, no_record, 1).for_keras(
         Cursor(), plan.total_steps if plan else None
     )

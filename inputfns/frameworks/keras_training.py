@@ -1,8 +1,11 @@
 """Runs Keras's `fit` over an input, counts its batches, and saves that position with the model.
 
-`fit` is called once for each stretch of epochs. The user's callbacks see one training all the same,
-since they are behind one `CallbackList` that begins and ends only once. It also moves the cursor,
-and it does so before any callback runs. So wherever a callback raises, the cursor fits the weights.
+Keras's `fit` is called once for each stretch of epochs, as `keras_epochs.py` explains. The user's
+callbacks still see a single training, since they are behind one `CallbackList`, `Training`, which
+passes on only the first beginning and the last end.
+
+`Training` also moves the cursor, and does so before any of the user's callbacks runs. So wherever a
+callback raises, the cursor fits the weights. A step here is always a training step.
 """
 
 from __future__ import annotations
@@ -39,6 +42,8 @@ _interrupted: weakref.WeakKeyDictionary[Any, tuple[JsonObject, Arrays]] = (
 
 @dataclasses.dataclass(frozen=True)
 class FitOptions:
+    """The checked arguments of `inputfns.fit`."""
+
     epochs: int
     initial_epoch: int
     steps_per_epoch: int | None
@@ -47,10 +52,26 @@ class FitOptions:
     callbacks: Sequence[Any]
     verbose: Any
     arguments: dict[str, Any]
-    """The others, which go to Keras as they are."""
+    """The other arguments, which go to Keras's `fit` as they are."""
 
 
 class Training(keras.callbacks.CallbackList):
+    """One call of `inputfns.fit`. `run` drives Keras, which calls back the `on_...` methods.
+
+    Attributes:
+        _saved: The header and arrays to go on from: a backup's, or those that Ctrl-C left. It is
+            None for a fresh start.
+        _is_same_run: Whether this call continues the saved run. It does not if that run had
+            finished and the data has changed, so that the epochs begin anew.
+        _was_stopped: Whether a callback ended the saved run, and this call asks for no more of it.
+        _is_in_a_step: Whether the weights may be ahead of the cursor, so that nothing may be saved.
+        _wants_to_stop: Whether a Ctrl-C is waiting for the step to end.
+        _metrics: The saved values of the metrics, until an unfinished epoch gets them back.
+        _steps_before: The steps that the current epoch had taken before this stretch. Keras counts
+            from 0 again, so they are added to the batch numbers that callbacks get.
+        _unaveraged: The trained weights, while Keras replaces them with their moving averages.
+    """
+
     def __init__(
         self, model: Any, pipeline: Pipeline, restored: JsonObject | None, options: FitOptions
     ) -> None:
@@ -78,12 +99,22 @@ class Training(keras.callbacks.CallbackList):
 
     @property
     def _synced_model(self) -> Any:
-        """On JAX the variables are out of the model during an epoch. A callback puts them back."""
+        """The model, with its current variables in it.
+
+        On JAX the variables are held outside the model during an epoch. Reading a callback's
+        `model` puts them back.
+        """
         return self._log.model
 
     # Where to begin
 
     def _find_position(self, pipeline: Pipeline, restored: JsonObject | None) -> None:
+        """Set the record, the epochs and the cursor with which this call begins.
+
+        A backup, or the position that Ctrl-C left, overrides the input's own `start_step` and
+        restored state. If a backup does not fit the input, that is an error. If the position from
+        Ctrl-C does not, it is dropped. `initial_epoch` can only move the cursor forward.
+        """
         options, assignment = (
             self._options,
             callers.assignment_for(pipeline.options, None, None, None),
@@ -93,33 +124,36 @@ class Training(keras.callbacks.CallbackList):
         self._record, step = restored or new_record(pipeline, assignment), assignment.start_step
         self._is_same_run = self._was_stopped = False
         if self._saved is not None:
-            before, step = opened_state(self._saved[0]["state"])
-            planned_end, is_stopped = before.get("last_step"), self._saved[0]["stopped"]
+            saved_record, step = opened_state(self._saved[0]["state"])
+            planned_end, is_stopped = saved_record.get("last_step"), self._saved[0]["stopped"]
             if is_stopped:  # A callback has ended the run, so it counts as finished.
-                before["last_step"] = step
+                saved_record["last_step"] = step
             try:
                 way_out = "pass another backup_dir, to train from the start"
-                self._record = continued(before, pipeline, assignment, Steps(step, step), way_out)
-                self._is_same_run = self._record["counted_from"] == before["counted_from"]
+                self._record = continued(
+                    saved_record, pipeline, assignment, Steps(step, step), way_out
+                )
+                self._is_same_run = self._record["counted_from"] == saved_record["counted_from"]
                 has_same_end = self._record["last_step"] == planned_end
                 self._was_stopped = is_stopped and self._is_same_run and has_same_end
             except CannotGoOn:
                 if options.backup_dir is not None:
                     raise
-                self._saved, step = (
-                    None,
-                    assignment.start_step,
-                )  # It is another training of this model.
+                # The model is now being trained on something else.
+                self._saved, step = None, assignment.start_step
         assignment = following(self._record, dataclasses.replace(assignment, start_step=step))
         self._epochs = Epochs(pipeline, assignment, self._record, options.steps_per_epoch)
         self._cursor = self._epochs.cursor_at(step)
         if self._saved is not None and self._epochs.are_passes:
+            # A stream's epoch cannot be worked out from the step.
             self._cursor = Cursor(**self._saved[0]["cursor"])
         elif self._cursor.epoch < options.initial_epoch:
-            first = options.initial_epoch
-            self._cursor = Cursor(first, 0, self._epochs.first_step(first))
+            first_epoch = options.initial_epoch
+            self._cursor = Cursor(first_epoch, 0, self._epochs.first_step(first_epoch))
 
     def _restore_model(self) -> None:
+        """Load the backup's values into the model. A new run keeps the compiled learning rates."""
+
         def take_a_step() -> None:
             first = self._epochs.cursor_at(self._epochs.assignment.start_step - 1)
             data = self._epochs.for_keras(Cursor() if self._epochs.are_passes else first, 1)
@@ -128,10 +162,10 @@ class Training(keras.callbacks.CallbackList):
 
         if self._saved is not None and (folder := self._options.backup_dir) is not None:
             rates = keras_backup.learning_rates(self._synced_model)
-            compiled = list(map(keras_backup.value_of, rates))
+            compiled_rates = list(map(keras_backup.value_of, rates))
             keras_backup.restore_model(self._synced_model, self._saved[1], take_a_step, folder)
             if not self._is_same_run:  # The last run may have lowered them.
-                keras_backup.assign(rates, compiled)
+                keras_backup.assign(rates, compiled_rates)
 
     # The whole training
 
@@ -157,6 +191,7 @@ class Training(keras.callbacks.CallbackList):
             while cursor.epoch < options.epochs and not model.stop_training:
                 self._fit_a_stretch()
         has_stopped = bool(model.stop_training)
+        # If there was nothing to train, Keras has not called this. Otherwise it does nothing.
         self.on_train_begin()
         if self._has_averages and model.optimizer.built:
             model.optimizer.finalize_variable_values(model.trainable_weights)
@@ -175,15 +210,20 @@ class Training(keras.callbacks.CallbackList):
         return self._log
 
     def _skip_an_epoch_without_batches(self) -> None:
-        """The end of a stream shows only afterwards, so its backup may be of the very last step."""
+        """Move the cursor to the next epoch if a stream has no batch left in the current one.
+
+        A stream's end shows only after its last batch, so a backup may be of that very step. To
+        find out, the epoch is read from its start until one batch beyond the cursor.
+        """
         cursor = self._cursor
         if self._epochs.are_passes and cursor.steps_in_epoch:
-            one_earlier = dataclasses.replace(cursor, steps_in_epoch=0)
-            with contextlib.closing(self._epochs.numpy_batches(one_earlier)) as batches:
+            epoch_start = dataclasses.replace(cursor, steps_in_epoch=0)
+            with contextlib.closing(self._epochs.numpy_batches(epoch_start)) as batches:
                 if not any(count > cursor.steps_in_epoch for count, _ in enumerate(batches, 1)):
                     cursor.epoch, cursor.steps_in_epoch, self._metrics = cursor.epoch + 1, 0, ()
 
     def _fit_a_stretch(self) -> None:
+        """Call Keras's `fit` once, for the stretch of epochs that begins at the cursor."""
         cursor, options = self._cursor, self._options
         self._stretch = self._epochs.stretch(cursor, options.epochs)
         self._steps_before = cursor.steps_in_epoch
@@ -209,7 +249,11 @@ class Training(keras.callbacks.CallbackList):
         return bool(getattr(self._synced_model.optimizer, "use_ema", False))
 
     def _keep_unaveraged_weights(self) -> None:
-        """Each `fit` ends by giving the model its moving averages. Only the last one should."""
+        """Note the trained weights, for `_fit_a_stretch` to put back.
+
+        With `use_ema`, each call of Keras's `fit` ends by giving the model its moving averages.
+        That should happen only at the end of the whole training, where `run` does it.
+        """
         if self._has_averages:
             self._unaveraged = list(
                 map(keras_backup.value_of, self._synced_model.trainable_weights)
@@ -217,7 +261,10 @@ class Training(keras.callbacks.CallbackList):
 
     @contextlib.contextmanager
     def _stopping_between_steps(self) -> Iterator[None]:
-        """Let a first Ctrl-C wait for the end of the step, and then note the position."""
+        """Let a first Ctrl-C wait for the end of the step, and then save the position.
+
+        A second Ctrl-C raises at once. If that is within a step, nothing is saved.
+        """
 
         def on_ctrl_c(*_: object) -> None:
             if self._wants_to_stop:
@@ -243,6 +290,10 @@ class Training(keras.callbacks.CallbackList):
             raise KeyboardInterrupt
 
     def _save(self, has_stopped: bool = False, is_interrupted: bool = False) -> None:
+        """Write the backup or, without `backup_dir`, keep the position in memory after a Ctrl-C.
+
+        `has_stopped` tells that a callback has ended the run.
+        """
         options, cursor, model = self._options, self._cursor, self._synced_model
         if options.backup_dir is None and not is_interrupted:
             return
@@ -255,10 +306,12 @@ class Training(keras.callbacks.CallbackList):
             "stopped": has_stopped,
         }
         arrays = keras_backup.arrays_of(model, options.callbacks)
-        arrays |= {f"random/{at}": each for at, each in enumerate(self._random_state)}
+        arrays |= {f"random/{index}": each for index, each in enumerate(self._random_state)}
         if options.backup_dir is None:
-            small = {k: v for k, v in arrays.items() if not k.startswith(("model", "optimizer"))}
-            _interrupted[model] = header, small
+            without_weights = {
+                k: v for k, v in arrays.items() if not k.startswith(("model", "optimizer"))
+            }
+            _interrupted[model] = header, without_weights
         elif cursor.step:
             keras_backup.save(options.backup_dir, header, arrays)
         self._saved_step = cursor.step
@@ -266,6 +319,7 @@ class Training(keras.callbacks.CallbackList):
     # What Keras calls
 
     def on_train_begin(self, logs: Any = None) -> None:
+        """Begin the callbacks and restore their state and the history, the first time only."""
         if self._has_begun:
             return
         header, arrays = self._saved or ({"callbacks": []}, {})
@@ -279,7 +333,7 @@ class Training(keras.callbacks.CallbackList):
         self._has_begun = True
 
     def on_train_end(self, logs: Any = None) -> None:
-        """It is only the end of a stretch."""
+        """Do nothing, since only a stretch has ended. `run` tells the callbacks of the real end."""
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._cursor.steps_in_epoch and self._metrics:  # Keras has just reset them.
@@ -291,11 +345,16 @@ class Training(keras.callbacks.CallbackList):
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
         super().on_train_batch_begin(batch + self._steps_before, logs)
         self._stop_if_asked()
-        if batch == 0:  # Keras draws from it whenever it opens an iterator.
+        if batch == 0:  # Keras has opened an iterator, which draws from the global generator.
             keras_backup.set_global_random_state(self._random_state)
         self._is_in_a_step = True
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        """Move the cursor, call the callbacks, and make a backup if one is due.
+
+        Under `steps_per_execution`, one call stands for several steps. So a backup is due when the
+        cursor has passed a multiple of `save_steps`: with 10, and 4 steps a call, at 12, 20 and 32.
+        """
         cursor, length = self._cursor, self.params["steps"]
         steps = self._steps_at_a_time
         steps = steps if length is None else min(steps, length - cursor.steps_in_epoch)

@@ -31,7 +31,13 @@ from inputfns.support.versioned_json import JsonObject
 
 
 class TorchBatches(torch.utils.data.IterableDataset):
-    """Each time it is iterated, it goes on to the next epoch's order."""
+    """What `InputFn.for_torch` returns. Each time it is iterated, it goes on to the next order.
+
+    Attributes:
+        record: The resume record of a run that starts afresh.
+        restored: The record of an input that `restore` made, or None. Only pass 0 follows it.
+        next_pass: The number of the next pass, in memory that the loader's workers share.
+    """
 
     def __init__(self, pipeline: Pipeline, restored: JsonObject | None) -> None:
         assignment = callers.assignment_for(pipeline.options, None, None, None)
@@ -47,6 +53,7 @@ class TorchBatches(torch.utils.data.IterableDataset):
         self.next_pass = torch.zeros((), dtype=torch.int64).share_memory_()
 
     def checked(self, record: JsonObject, step: int) -> JsonObject:
+        """Return the record to go on with at `step`, or raise if the input no longer fits it."""
         way_out = "leave the state out, to begin at the start of the data"
         return continued(record, self.pipeline, self.assignment, Steps(step, step), way_out)
 
@@ -62,13 +69,18 @@ class TorchBatches(torch.utils.data.IterableDataset):
     def __iter__(self) -> Iterator[Nest]:
         worker = torch.utils.data.get_worker_info()
         if worker is not None:
-            # A daemon may have no children, lest they outlive it. Ours end with their parent.
+            # The loader's workers are daemons, which Python forbids to start processes, because
+            # those might outlive them. Ours end with their parent, so the ban can be lifted.
             multiprocessing.current_process().daemon = False
         return iter(()) if worker is not None and worker.id else _TorchPass(self)
 
 
 def _batches(pipeline: Pipeline, assignment: Assignment, number: int) -> Iterator[Nest]:
-    """A forked worker cannot parse TFRecords, so it leaves the pass to a new process."""
+    """Yield the batches of the pass with this number.
+
+    A forked worker cannot parse TFRecords, and raises `ForkedError`. A new process then makes the
+    rest of the pass, from the first batch that has not been yielded.
+    """
     count = 0
     with contextlib.suppress(ForkedError):
         for batch in numpy_batches.batches(pipeline, assignment, pass_number=number):
@@ -86,7 +98,10 @@ def _batches(pipeline: Pipeline, assignment: Assignment, number: int) -> Iterato
 
 
 class _TorchPass(Iterator[Nest]):
-    """`StatefulDataLoader` asks for its state after every batch, and loads one before the first."""
+    """One pass over a `TorchBatches`, whose position can be saved and loaded.
+
+    `StatefulDataLoader` asks for the state after every batch, and loads one before the first.
+    """
 
     def __init__(self, dataset: TorchBatches) -> None:
         self._dataset, number = dataset, int(dataset.next_pass)
@@ -95,8 +110,10 @@ class _TorchPass(Iterator[Nest]):
         self._begin(number, record, dataset.assignment.start_step if is_first else 0)
 
     def _begin(self, number: int, record: JsonObject, step: int) -> None:
+        """Start the pass with this number at `step`, in the order that the record names."""
         self._number, self._step, self._first_step = number, step, step
-        self._record_text = json.dumps(record)  # The loader would compare a dict key by key.
+        # The record is kept as text, since the loader would compare a dict key by key at each step.
+        self._record_text = json.dumps(record)
         assignment: Assignment = following(
             record, dataclasses.replace(self._dataset.assignment, start_step=step)
         )
@@ -105,7 +122,8 @@ class _TorchPass(Iterator[Nest]):
     def __next__(self) -> Nest:
         batch = next(self._batches, None)
         self._step += batch is not None
-        # A look at the first batch is no epoch. Only one rank might take it.
+        # A pass counts once it has ended, or has given more than 8 batches. A mere look at the
+        # first few must not change the next order, since only one rank might take that look.
         if batch is None or self._step == self._first_step + FIRST_RANGE_STEPS + 1:
             self._dataset.next_pass.fill_(self._number + 1)
         if batch is None:
