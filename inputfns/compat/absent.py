@@ -1,4 +1,8 @@
-"""Modules that we make, in which every name that is not given is an error with a remedy."""
+"""Makes stand-ins for old modules, in which a missing name raises an error with a remedy.
+
+The errors are also an `AttributeError` or an `ImportError`, so a program that tests for a name
+still finds it absent.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,10 @@ class AbsentNameError(InputError, AttributeError):
 
 
 class AbsentModuleError(InputError, ImportError):
-    """It is no `ModuleNotFoundError`, whose message `from ... import` would replace."""
+    """A module that cannot be restored.
+
+    It is no `ModuleNotFoundError`, since `from ... import` would replace the message of one.
+    """
 
 
 def module_of(
@@ -23,7 +30,11 @@ def module_of(
     remedy_for: Callable[[str], str],
     children: Collection[str] = (),
 ) -> types.ModuleType:
-    """`children` are its submodules, which are imported on first use."""
+    """Return a new module that has these members.
+
+    `children` names its submodules, which are imported on first use. Any other name raises an
+    `AbsentNameError`, with the remedy that `remedy_for` gives for its whole dotted name.
+    """
 
     def look_up(member: str) -> types.ModuleType:
         if member in children:

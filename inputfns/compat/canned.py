@@ -1,7 +1,9 @@
 """contrib's canned models. Each runs the model of the same name in `tf.estimator`.
 
-What differs is put right here: contrib's loss is a mean where that one's is a sum, some default
-learning rates are higher, and predictions and metrics have other names.
+Each is a `ContribEstimator` whose model_fn calls that model's. The differences are put right here:
+contrib's loss is a mean where `tf.estimator` has a sum, some of its default learning rates are
+higher, and its predictions and metrics have other names. The variables keep the names that
+`tf.estimator` gives them, so a checkpoint of contrib's is refused.
 """
 
 from __future__ import annotations
@@ -40,7 +42,9 @@ _OPTIMIZERS = {
     "RMSProp": v1.train.RMSPropOptimizer,
     "SGD": v1.train.GradientDescentOptimizer,
 }
+# A checkpoint that has one of these variables was written by contrib.
 _CONTRIBS_BIASES = {"linear/bias_weight", "dnn/logits/biases"}
+# contrib's name for each metric of a binary classifier, and the name in `tf.estimator`.
 _METRIC_NAMES = {
     "labels/prediction_mean": "prediction/mean",
     "labels/actual_label_mean": "label/mean",
@@ -61,7 +65,11 @@ _WITHOUT_EFFECT = {
 
 
 def _optimizer(given: Any, default: str, rate: float, clip_norm: float | None) -> Callable[[], Any]:
-    """Return what makes the optimizer in each graph, of a name, an optimizer or a function."""
+    """Return a function that makes the optimizer, to be called in each new graph.
+
+    `given` is a name, an optimizer, a function that makes one, or None for the name `default`.
+    `rate` is the learning rate of an optimizer that is made from a name.
+    """
     if isinstance(given, str) and given not in _OPTIMIZERS:
         raise InputError(f"there is no optimizer {given!r}.", f"Name {listed(_OPTIMIZERS)}.")
 
@@ -76,6 +84,7 @@ def _optimizer(given: Any, default: str, rate: float, clip_norm: float | None) -
 
 
 def _linear_optimizer(given: Any, columns: Sequence[Column], clip_norm: float | None) -> Any:
+    """Do as `_optimizer` does, with contrib's default: Ftrl at 1 / sqrt(columns), at most 0.2."""
     return _optimizer(given, "Ftrl", min(_LINEAR_RATE, 1 / math.sqrt(len(columns) or 1)), clip_norm)
 
 
@@ -84,15 +93,22 @@ def _parses_examples() -> bool:
 
 
 class _Canned(ContribEstimator):
-    """`arguments` are for the model of `tf.estimator`, and `others` are the rest of contrib's."""
+    """The base of the canned models.
+
+    Args:
+        kind: The name of the model's class in `tf.estimator`.
+        others: The arguments of contrib's that the subclass does not name. Any that is neither
+            known here nor without effect is refused, unless it is None.
+        **arguments: Those for the model of `tf.estimator`, under its names.
+    """
 
     def __init__(self, kind: str, others: dict[str, Any], **arguments: Any) -> None:
         config, engineer = others.pop("config", None), others.pop("feature_engineering_fn", None)
-        for ours, theirs in ("label_keys", "label_vocabulary"), ("label_dimension",) * 2:
-            if others.get(ours) is not None:
-                arguments[theirs] = others.pop(ours)
-        given = [name for name, each in others.items() if each is not None]
-        if unknown := sorted(set(given) - _WITHOUT_EFFECT):
+        for contrib_name, core_name in ("label_keys", "label_vocabulary"), ("label_dimension",) * 2:
+            if others.get(contrib_name) is not None:
+                arguments[core_name] = others.pop(contrib_name)
+        unused = [name for name, each in others.items() if each is not None]
+        if unknown := sorted(set(unused) - _WITHOUT_EFFECT):
             raise ArgumentTypeError(f"{kind} cannot take {listed(unknown)}.", "Leave that out.")
         super().__init__(self._ops, arguments.pop("model_dir"), config, None, engineer)
         if self.latest_checkpoint() and _CONTRIBS_BIASES & set(self.get_variable_names()):
@@ -109,15 +125,20 @@ class _Canned(ContribEstimator):
         self._has_label_keys = "label_vocabulary" in arguments
 
     def _ops(self, features: Nest, labels: Nest, mode: str) -> object:
+        """The model_fn. Return the spec of the `tf.estimator` model, with contrib's predictions.
+
+        "classes" holds one id for each row, or one label under `label_keys`. A regressor's
+        "predictions" are called "scores", and are a vector if each row has one.
+        """
         spec = self._model.model_fn(named_features(features), labels, mode, self._model.config)
-        found = dict(spec.predictions)
-        if "class_ids" in found:
-            ids, classes = found.pop("class_ids"), found["classes"]
-            found["classes"] = (classes if self._has_label_keys else ids)[:, 0]
+        predictions = dict(spec.predictions)
+        if "class_ids" in predictions:
+            ids, classes = predictions.pop("class_ids"), predictions["classes"]
+            predictions["classes"] = (classes if self._has_label_keys else ids)[:, 0]
         else:
-            scores = found.pop("predictions")
-            found["scores"] = scores[:, 0] if scores.shape[1] == 1 else scores
-        kept = {name: each for name, each in found.items() if not name.startswith("all_")}
+            scores = predictions.pop("predictions")
+            predictions["scores"] = scores[:, 0] if scores.shape[1] == 1 else scores
+        kept = {name: each for name, each in predictions.items() if not name.startswith("all_")}
         if mode == "infer" and not _parses_examples():
             # The default signature of `tf.estimator` takes only Examples. contrib's took any input.
             default = spec.export_outputs["serving_default"]
@@ -136,12 +157,16 @@ class _Canned(ContribEstimator):
         results = super().evaluate(*arguments, **options)
         results["loss"] = results["average_loss"]
         if "auc" in results:
-            results |= {ours: results[theirs] for ours, theirs in _METRIC_NAMES.items()}
+            results |= {
+                contrib_name: results[core_name]
+                for contrib_name, core_name in _METRIC_NAMES.items()
+            }
         return results
 
     def _one_output(
         self, name: str, x: Data | None, input_fn: InputFn, size: int | None, as_iterable: bool
     ) -> Any:
+        """Return one prediction alone: an iterator over its rows, or else an array."""
         found = ContribEstimator.predict(self, x, input_fn, size, [name], as_iterable)
         return (each[name] for each in found) if as_iterable else found[name]
 
@@ -162,6 +187,8 @@ class _Canned(ContribEstimator):
 
 
 def _predicting(name: str) -> Callable[..., Any]:
+    """Return a method, such as `predict_proba`, that gives only the prediction `name`."""
+
     def predict(
         self: _Canned,
         x: Data | None = None,
@@ -185,6 +212,7 @@ class _Regressor(_Canned):
 
 
 def _linear(columns: Iterable[Column], optimizer: Any, clip_norm: float | None) -> dict[str, Any]:
+    """Return the arguments for a linear model of `tf.estimator`."""
     columns = list(columns)
     return {
         "feature_columns": columns,
@@ -201,6 +229,7 @@ def _deep(
     dropout: float | None,
     clip_norm: float | None,
 ) -> dict[str, Any]:
+    """Return the arguments for a DNN of `tf.estimator`."""
     return {
         "hidden_units": hidden_units,
         "feature_columns": list(columns),
@@ -213,7 +242,10 @@ def _deep(
 
 
 def _combined(options: dict[str, Any]) -> dict[str, Any]:
-    """Take the arguments of the two halves out of `options`."""
+    """Return the arguments for a combined model, and remove those that it used from `options`.
+
+    They are those of `_linear` and `_deep`, with "linear_" or "dnn_" before each name.
+    """
     take, clip_norm = options.pop, options.pop("gradient_clip_norm", None)
     linear = _linear(
         take("linear_feature_columns", None) or (), take("linear_optimizer", None), clip_norm
@@ -241,9 +273,9 @@ class LinearClassifier(_Classifier):
         gradient_clip_norm: float | None = None,
         **others: Any,
     ) -> None:
-        own = _linear(feature_columns, optimizer, gradient_clip_norm)
-        own |= {"n_classes": n_classes, "weight_column": weight_column_name}
-        super().__init__("LinearClassifier", others, model_dir=model_dir, **own)
+        arguments = _linear(feature_columns, optimizer, gradient_clip_norm)
+        arguments |= {"n_classes": n_classes, "weight_column": weight_column_name}
+        super().__init__("LinearClassifier", others, model_dir=model_dir, **arguments)
 
 
 class LinearRegressor(_Regressor):
@@ -256,9 +288,9 @@ class LinearRegressor(_Regressor):
         gradient_clip_norm: float | None = None,
         **others: Any,
     ) -> None:
-        own = _linear(feature_columns, optimizer, gradient_clip_norm)
-        own |= {"weight_column": weight_column_name}
-        super().__init__("LinearRegressor", others, model_dir=model_dir, **own)
+        arguments = _linear(feature_columns, optimizer, gradient_clip_norm)
+        arguments |= {"weight_column": weight_column_name}
+        super().__init__("LinearRegressor", others, model_dir=model_dir, **arguments)
 
 
 class DNNClassifier(_Classifier):
@@ -276,9 +308,9 @@ class DNNClassifier(_Classifier):
         **others: Any,
     ) -> None:
         training = optimizer, activation_fn, dropout, gradient_clip_norm
-        own = _deep(hidden_units, feature_columns, *training)
-        own |= {"n_classes": n_classes, "weight_column": weight_column_name}
-        super().__init__("DNNClassifier", others, model_dir=model_dir, **own)
+        arguments = _deep(hidden_units, feature_columns, *training)
+        arguments |= {"n_classes": n_classes, "weight_column": weight_column_name}
+        super().__init__("DNNClassifier", others, model_dir=model_dir, **arguments)
 
 
 class DNNRegressor(_Regressor):
@@ -295,9 +327,9 @@ class DNNRegressor(_Regressor):
         **others: Any,
     ) -> None:
         training = optimizer, activation_fn, dropout, gradient_clip_norm
-        own = _deep(hidden_units, feature_columns, *training)
-        own |= {"weight_column": weight_column_name}
-        super().__init__("DNNRegressor", others, model_dir=model_dir, **own)
+        arguments = _deep(hidden_units, feature_columns, *training)
+        arguments |= {"weight_column": weight_column_name}
+        super().__init__("DNNRegressor", others, model_dir=model_dir, **arguments)
 
 
 class DNNLinearCombinedClassifier(_Classifier):
@@ -308,13 +340,16 @@ class DNNLinearCombinedClassifier(_Classifier):
         weight_column_name: str | None = None,
         **others: Any,
     ) -> None:
-        own = _combined(others) | {"n_classes": n_classes, "weight_column": weight_column_name}
-        super().__init__("DNNLinearCombinedClassifier", others, model_dir=model_dir, **own)
+        arguments = _combined(others) | {
+            "n_classes": n_classes,
+            "weight_column": weight_column_name,
+        }
+        super().__init__("DNNLinearCombinedClassifier", others, model_dir=model_dir, **arguments)
 
 
 class DNNLinearCombinedRegressor(_Regressor):
     def __init__(
         self, model_dir: str | None = None, weight_column_name: str | None = None, **others: Any
     ) -> None:
-        own = _combined(others) | {"weight_column": weight_column_name}
-        super().__init__("DNNLinearCombinedRegressor", others, model_dir=model_dir, **own)
+        arguments = _combined(others) | {"weight_column": weight_column_name}
+        super().__init__("DNNLinearCombinedRegressor", others, model_dir=model_dir, **arguments)

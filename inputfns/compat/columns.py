@@ -1,4 +1,9 @@
-"""contrib's feature columns, as those of `tf.feature_column`, whose arguments they rename."""
+"""contrib's feature columns, made from those of `tf.feature_column`.
+
+Most functions only rename and reorder arguments. Three things differ beyond that: contrib let a
+column have the empty name, gave each sparse column a combiner of its own, and put columns side by
+side in another order.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +36,8 @@ core = tf.compat.v1.feature_column
 Column = Any
 
 _UNNAMED = "unnamed_features"  # contrib called a bare matrix "", which cannot name a variable.
-_combiners: dict[Column, str] = {}  # TensorFlow's columns have no place for it.
+_combiners: dict[Column, str] = {}  # TensorFlow's columns have no field for a combiner.
+# Words from the columns' class names, in contrib's order of sorting. The last matches any class.
 _KINDS = (
     *("Bucketized", "Crossed", "Embedding", "Indicator", "Numeric"),
     *("Hashed", "Identity", "VocabularyList", "VocabularyFile", "Weighted", ""),
@@ -42,13 +48,16 @@ bucketized_column = core.bucketized_column
 
 
 def named_features(features: Any) -> dict[str, Any]:
-    """Return features under the keys that these columns look for."""
+    """Return features as a dict, with a bare matrix under the key that its column looks for."""
     given = features if isinstance(features, Mapping) else {"": features}
     return {key or _UNNAMED: each for key, each in given.items()}
 
 
 def linear_combiner(columns: Iterable[Column]) -> str:
-    """Return how a linear model sums several values of a row. TensorFlow has one way for all."""
+    """Return how a linear model combines a row's several values, such as "sum" or "mean".
+
+    contrib had a combiner for each column, and TensorFlow has one for the model. So all must agree.
+    """
     found = {_combiners[each] for each in columns if each in _combiners}
     if len(found) > 1:
         raise InputError(
@@ -59,6 +68,7 @@ def linear_combiner(columns: Iterable[Column]) -> str:
 
 
 def _combined(column: Column, combiner: str | None) -> Column:
+    """Note a column's combiner for `linear_combiner`, and return the column."""
     _combiners[column] = combiner or "sum"
     return column
 
@@ -174,8 +184,11 @@ def input_from_feature_columns(
 
 
 def _place(column: Column) -> tuple[object, ...]:
-    """contrib sorted columns by their kind, and then by what they are made of."""
-    kind = next(at for at, word in enumerate(_KINDS) if word in type(column).__name__)
+    """Return the key by which contrib sorted a column: its kind, and then what it is made of.
+
+    A numeric column "age" has the key `(4, "age")`, and its bucketized form `(0, 4, "age")`.
+    """
+    kind = next(rank for rank, word in enumerate(_KINDS) if word in type(column).__name__)
     source = getattr(column, "source_column", getattr(column, "categorical_column", None))
     return (kind, column.name) if source is None else (kind, *_place(source))
 

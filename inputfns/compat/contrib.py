@@ -1,4 +1,8 @@
-"""Makes the modules of `tf.contrib` as they are imported."""
+"""Makes the modules of `tf.contrib` as they are imported.
+
+No such files exist. `tensorflow_1.enable` puts `ContribFinder` first among Python's importers, and
+it fills each module from the table in `contrib_names.py`. `tf.contrib.slim` mirrors `tf_slim`.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,8 @@ _ROOT = "tensorflow.contrib"
 
 
 class ContribFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    """Finds and makes `tensorflow.contrib` and every module below it."""
+
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
     ) -> ModuleSpec | None:
@@ -26,6 +32,11 @@ class ContribFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return ModuleSpec(name, self, is_package=True) if is_ours else None
 
     def create_module(self, spec: ModuleSpec) -> types.ModuleType:
+        """Return a module with all the names of its package, however deep its own path is.
+
+        So `contrib.learn.python.learn.estimators` has the same names as `contrib.learn`. Each word
+        of such a path must be listed for the package.
+        """
         if spec.name == _ROOT:
             return module_of(_ROOT, {}, _remedy_for, [*PACKAGES, "slim"])
         package, *below = spec.name.split(".")[2:]
@@ -38,10 +49,11 @@ class ContribFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return module_of(spec.name, members, _remedy_for, words.split())
 
     def exec_module(self, module: types.ModuleType) -> None:
-        """`create_module` has filled it."""
+        """Do nothing, since `create_module` has filled the module."""
 
 
 def _slim(name: str, path: list[str]) -> types.ModuleType:
+    """Return a module called `name`, with the members of the one at `path` below `tf_slim`."""
     source = ".".join(["tf_slim", *path])
     try:
         module = importlib.import_module(source)
@@ -53,6 +65,11 @@ def _slim(name: str, path: list[str]) -> types.ModuleType:
 
 
 def _public(source: str) -> dict[str, object]:
+    """Return the members that a source in `PACKAGES` supplies, by name.
+
+    "tensorflow:compat.v1.train: Checkpoint" gives only that class. Without ": " and names, a source
+    gives all its public names.
+    """
     path, _, chosen = source.partition(": ")
     module = pkgutil.resolve_name(path)
     if chosen:  # Some names are not in every release of TensorFlow.

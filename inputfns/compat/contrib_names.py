@@ -1,11 +1,16 @@
-"""Where each name of `tf.contrib` is today, and what to do about those that are nowhere."""
+"""Where each name of `tf.contrib` is today, and what to do about those that are nowhere.
+
+This module holds only the two tables, which `contrib.py` reads.
+"""
 
 _V1, _OURS = "tensorflow:compat.v1", "inputfns.compat"
 _SLIM_LAYERS = "initializers layers normalization optimizers regularizers rev_block_lib summaries"
 
-# For each package: its sources, and the words of the old paths below it, such as
-# learn.python.learn.estimators.model_fn. Each such path has all of the package's names. A source is
-# a module, of which all public names count unless some follow ": ". A later source goes first.
+# Each package of contrib has a pair:
+# - Its sources. A source is a module. It supplies the names that follow ": ", or else all its
+#   public ones. Where two sources have a name, the later one wins.
+# - The words that old paths below the package are made of, as in
+#   learn.python.learn.estimators.model_fn. Each such path has all of the package's names.
 PACKAGES = {
     "autograph": ([f"{_V1}.autograph: to_code to_graph"], ""),
     "checkpoint": ([f"{_V1}.train: CheckpointManager"], ""),
@@ -155,7 +160,7 @@ PACKAGES = {
     ),
 }
 
-# The first of these that an absent name matches gives its remedy.
+# An absent name gets the remedy of the first regular expression that is found in it.
 REMEDIES = {
     "LSTMBlock|GRUBlock|Fused|cudnn_rnn": "Use tf.nn.rnn_cell.LSTMCell or GRUCell, with "
     "tf.nn.dynamic_rnn. A fused cell took its input as that does with time_major=True.",

@@ -1,4 +1,8 @@
-"""The ways in which `tf.contrib.learn` read local data."""
+"""The ways in which `tf.contrib.learn` read local data.
+
+CSV files are read whole into NumPy arrays. TFRecords are read through `tf.data`, in place of
+contrib's queues, so the arguments about threads have no effect.
+"""
 
 from __future__ import annotations
 
@@ -38,7 +42,10 @@ class Datasets(NamedTuple):
 def load_csv_with_header(
     filename: str, target_dtype: DTypeLike, features_dtype: DTypeLike, target_column: int = -1
 ) -> Dataset:
-    """The header is contrib's own: it begins with the numbers of rows and of features."""
+    """Return the features and the targets of a CSV file that has contrib's kind of header.
+
+    That header names no columns. It begins with the numbers of rows and of features, as in "120,4".
+    """
     header, *rows = _rows(filename)
     found = _split(rows, target_dtype, features_dtype, target_column)
     if [each.strip() for each in header[:2]] != list(map(str, found.data.shape)):

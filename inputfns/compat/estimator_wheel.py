@@ -1,4 +1,10 @@
-"""Joins Google's last `tensorflow-estimator` wheel to a TensorFlow that has dropped it."""
+"""Joins Google's last `tensorflow-estimator` wheel to a TensorFlow that has dropped it.
+
+The wheel imports private parts of TensorFlow, some of which are gone. Stand-ins are put in their
+place before it is imported. What needed the real ones, which is TPUs and strategies over several
+machines, raises an error with a remedy. `install` calls `attach`, whose changes last for the life
+of the process.
+"""
 
 from __future__ import annotations
 
@@ -27,6 +33,7 @@ _OPTIMIZERS = "Adagrad Adam Ftrl Momentum ProximalAdagrad RMSProp StochasticGrad
 
 @functools.cache
 def attach() -> None:
+    """Make the wheel `tf.estimator`, also under `tf.compat.v1` and `v2`. It acts only once."""
     try:
         _fill_gaps()
         for name, version in [("", 2), (".compat.v2", 2), (".compat.v1", 1)]:
@@ -45,13 +52,20 @@ def attach() -> None:
 
 
 def _use_our_servers() -> None:
-    """The wheel's own would be open to the network even if TF_CONFIG names only loopback."""
+    """Have the wheel start its servers with `new_server`.
+
+    Its own would be open to the network, even if TF_CONFIG names only loopback addresses.
+    """
     training = importlib.import_module("tensorflow_estimator.python.estimator.training")
     vars(training)["server_lib"] = types.SimpleNamespace(Server=new_server)
 
 
 def _register(name: str, module: types.ModuleType) -> None:
-    """TensorFlow may have two modules of the parent's name: one to import, and an attribute."""
+    """Make a module importable under a dotted name, and an attribute of its parent.
+
+    TensorFlow may have two modules for a parent such as `tensorflow.compat.v1`: the one that an
+    import finds, and the attribute of `tf.compat`. Both get the child.
+    """
     parent, _, last = name.rpartition(".")
     sys.modules[name] = module
     setattr(importlib.import_module(parent), last, module)
@@ -83,7 +97,10 @@ def _fill_gaps() -> None:
 
 
 def _init_run_config(config: Any, tf_config: Mapping[str, Any]) -> None:
-    """Finish a `RunConfig` that has a strategy. Only one that spans machines needed more."""
+    """Finish a `RunConfig` that has a strategy, in place of a function that TensorFlow has lost.
+
+    That function did more only for a strategy that spans machines, which is refused here.
+    """
     spans_machines = config.train_distribute and tf_config.get("cluster")
     if spans_machines or config._experimental_distribute:
         raise InputError(
@@ -95,7 +112,10 @@ def _init_run_config(config: Any, tf_config: Mapping[str, Any]) -> None:
 
 
 def _refuse_real_tpus() -> None:
-    """Fail at once, where the wheel would search for TPUs and then miss a part of TensorFlow."""
+    """Make `TPUEstimator` raise at once, unless it has `use_tpu=False`.
+
+    Otherwise the wheel would search for TPUs, and then fail on a part of TensorFlow that is gone.
+    """
     kind = tf.compat.v1.estimator.tpu.TPUEstimator
     make = kind.__init__
 

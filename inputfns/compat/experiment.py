@@ -1,4 +1,8 @@
-"""`Experiment` and `learn_runner.run`, which hand their work to `train_and_evaluate`."""
+"""`Experiment` and `learn_runner.run`, which hand their work to `train_and_evaluate`.
+
+An estimator of `tf.estimator` goes to that module's function, and any other to ours. The export
+strategies run once, on the chief, when training has ended.
+"""
 
 from __future__ import annotations
 
@@ -85,8 +89,10 @@ class Experiment:
     def train(self, delay_secs: float | None = None) -> Any:
         hooks = attached(self._hooks, self.estimator)
         more = {"hooks": hooks, "saving_listeners": self._listeners}
-        given = {name: each for name, each in more.items() if each}
-        return self.estimator.train(input_fn=self._inputs[0], max_steps=self.train_steps, **given)
+        non_empty = {name: each for name, each in more.items() if each}
+        return self.estimator.train(
+            input_fn=self._inputs[0], max_steps=self.train_steps, **non_empty
+        )
 
     def evaluate(self, delay_secs: float | None = None, name: str | None = None) -> EvalResult:
         hooks = {"hooks": self._eval_hooks} if self._eval_hooks else {}
@@ -94,6 +100,7 @@ class Experiment:
         return dict(evaluate(input_fn=self._inputs[1], steps=self.eval_steps, name=name, **hooks))
 
     def _with_metrics(self) -> Any:
+        """Return the estimator, or a copy of it whose `evaluate` also computes `eval_metrics`."""
         if not self.eval_metrics:
             return self.estimator
         estimator = copy.copy(self.estimator)
@@ -119,7 +126,10 @@ def run(
     run_config: object = None,
     hparams: object = None,
 ) -> object:
-    """Make the experiment, of `output_dir` or of the config and `hparams`, and run it."""
+    """Make an experiment, call its method named `schedule`, and return the result.
+
+    `experiment_fn` gets either `output_dir`, or `run_config` and `hparams`.
+    """
     if (output_dir is None) == (run_config is None):
         raise InputError("learn_runner.run takes output_dir or run_config.", "Pass one of them.")
     experiment = experiment_fn(output_dir) if output_dir else experiment_fn(run_config, hparams)

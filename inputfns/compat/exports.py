@@ -1,4 +1,8 @@
-"""The export helpers of `tf.contrib.learn.utils`, on those of `tf.estimator.export`."""
+"""The export helpers of `tf.contrib.learn.utils`, built on those of `tf.estimator.export`.
+
+contrib's serving input functions return `InputFnOps`, where those of `tf.estimator` return a
+receiver. `as_receiver_fn` and `_as_input_fn` convert between the two.
+"""
 
 from __future__ import annotations
 
@@ -30,7 +34,7 @@ class InputFnOps(NamedTuple):
 
 
 def as_receiver_fn(serving_input_fn: Callable[[], Any]) -> Callable[[], Any]:
-    """Return a function that gives a receiver where this one gives `InputFnOps`."""
+    """Wrap a serving input function so that `InputFnOps` become a receiver. Other results pass."""
 
     def receiver_fn() -> Any:
         if not isinstance(found := serving_input_fn(), InputFnOps):
@@ -78,6 +82,7 @@ class ExportStrategy(NamedTuple):
         checkpoint_path: str | None = None,
         eval_result: object = None,
     ) -> object:
+        """Call `export_fn` with whichever of these arguments it names, and return its result."""
         offered = {"estimator": estimator, "export_path": export_path}
         offered |= {"checkpoint_path": checkpoint_path, "eval_result": eval_result}
         named = named_arguments(self.export_fn, "export_fn", offered, ("estimator", "export_path"))

@@ -1,4 +1,8 @@
-"""What `tf.contrib.estimator` has beyond `tf.estimator`."""
+"""What `tf.contrib.estimator` has beyond `tf.estimator`.
+
+That is the heads, whose loss is by default a mean over the batch, and two wrappers: one clips an
+optimizer's gradients, and one adds features to an estimator's predictions.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +25,7 @@ __all__ = [
 
 v1 = tf.compat.v1
 
+# `_with_mean_loss(f)` is `f` with another default for `loss_reduction`.
 _with_mean_loss = functools.partial(
     functools.partial, loss_reduction=v1.losses.Reduction.SUM_OVER_BATCH_SIZE
 )

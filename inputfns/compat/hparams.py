@@ -1,4 +1,8 @@
-"""`tf.contrib.training.HParams`: named values, each of which keeps the type that it began with."""
+"""`tf.contrib.training.HParams`: named values, each of which keeps the type that it began with.
+
+The first value of a name fixes its type, and whether it is a list. `set_hparam` checks later values
+against that, and `parse` uses it to read them from text.
+"""
 
 from __future__ import annotations
 
@@ -20,6 +24,8 @@ _TRUTHS = {"true": True, "1": True, "false": False, "0": False}
 
 
 class HParams:
+    """Hyperparameters as attributes: `HParams(rate=0.1).rate` is 0.1."""
+
     def __init__(self, hparam_def: None = None, model_structure: Any = None, **values: Any) -> None:
         self._types: dict[str, tuple[type, bool]] = {}  # A value's type, and whether it is a list.
         self._model_structure = model_structure
@@ -49,7 +55,7 @@ class HParams:
             delattr(self, name)
 
     def parse(self, values: str) -> HParams:
-        """Take the values of a text such as "rate=0.1,layers=[64,32],sizes[0]=8"."""
+        """Set values from a text like `rate=0.1,layers=[64,32],sizes[0]=8`, and return `self`."""
         rest, assigned = values.strip(), set()
         while rest:
             if not (match := _ASSIGNMENT.match(rest)):
@@ -111,7 +117,11 @@ class HParams:
 
 
 def _cast(name: str, kind: type, value: Any) -> Any:
-    """Only a whole number may become another type, which is a float."""
+    """Return a value as the type `kind`, or raise if it is of another kind.
+
+    A whole number may become a float, but a float never an integer, and a bool is not taken for a
+    number. A name whose first value was None takes anything.
+    """
     if kind is type(None) or (
         isinstance(value, kind) and isinstance(value, bool) == (kind is bool)
     ):

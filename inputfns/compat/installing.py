@@ -1,4 +1,9 @@
-"""Checks what is installed and loaded, before TensorFlow is touched."""
+"""`install`, which checks what is installed and loaded, and then puts the old names back.
+
+The order matters. `tf.estimator` needs Keras 2, and TensorFlow chooses its Keras when it is first
+imported. So this module does not import TensorFlow, and imports those that do only after the choice
+is made.
+"""
 
 from __future__ import annotations
 
@@ -21,6 +26,10 @@ def install(v1: bool = False) -> None:
     Args:
         v1: Also give your own code TensorFlow 1's names, with `tf.contrib`, when it next imports
             `tensorflow`. TensorFlow 1's behaviour, without eager mode, is then on for good.
+
+    Raises:
+        InputError: If a package that it needs is missing, Keras 3 is already loaded, or
+            `tf.estimator` cannot be restored on this TensorFlow.
     """
     has_estimator = _has_own_estimator()
     needed = ["tf_slim"] * v1 + ([] if has_estimator else ["tensorflow_estimator", "tf_keras"])
@@ -42,13 +51,17 @@ def install(v1: bool = False) -> None:
 
 
 def _has_own_estimator() -> bool:
-    """Tell without importing TensorFlow. Its last release with an Estimator still has this file."""
+    """Tell whether the installed TensorFlow still has `tf.estimator`, without importing it.
+
+    It looks for a file that the last release with an Estimator still has.
+    """
     spec = importlib.util.find_spec("tensorflow")
     folders = (spec and spec.submodule_search_locations) or []
     return any(os.path.exists(f"{each}/python/estimator/estimator.py") for each in folders)
 
 
 def _choose_keras_2() -> None:
+    """Have TensorFlow take Keras 2 as `tf.keras`, or raise if it is too late for that."""
     is_chosen = os.environ.get(_LEGACY_KERAS) in ("1", "true", "True") and "tf_keras" in sys.modules
     if not is_chosen and ("tensorflow" in sys.modules or "keras" in sys.modules):
         raise InputError(

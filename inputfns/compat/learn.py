@@ -1,4 +1,8 @@
-"""`tf.contrib.learn`: our classes, with contrib's arguments where those differ."""
+"""`tf.contrib.learn`: our classes, with contrib's arguments where those differ.
+
+`inputfns.Estimator` takes its positional arguments in the order of `tf.estimator`. The subclass
+here takes them in contrib's, and the input functions here shuffle by default, as contrib's did.
+"""
 
 from __future__ import annotations
 
@@ -50,7 +54,10 @@ class PredictionKey:
 
 
 class ContribRunConfig(tf.compat.v1.estimator.RunConfig):
-    """Both kinds of Estimator take it."""
+    """contrib's `RunConfig`. Both our Estimator and that of `tf.estimator` take it.
+
+    Its arguments about cores, devices and GPU memory go into `session_config`, unless one is given.
+    """
 
     def __init__(
         self,
@@ -77,12 +84,17 @@ class ContribRunConfig(tf.compat.v1.estimator.RunConfig):
 
 
 class _OneBatchHook(tf.compat.v1.train.SessionRunHook):
+    """Ends a prediction after its first batch."""
+
     def after_run(self, run_context: Any, run_values: Any) -> None:
         run_context.request_stop()
 
 
 class ContribEstimator(ModelFnEstimator):
-    """Data comes first in `evaluate` and `predict`."""
+    """contrib's `Estimator`. In `evaluate` and `predict`, arrays come before `input_fn`.
+
+    A `feature_engineering_fn` changes the features and labels before the model_fn gets them.
+    """
 
     def __init__(
         self,
@@ -95,8 +107,8 @@ class ContribEstimator(ModelFnEstimator):
     ) -> None:
         def engineered(features: Nest, labels: Nest, mode: str, params: Any, config: Any) -> object:
             assert feature_engineering_fn is not None
-            given = feature_engineering_fn(features, labels)
-            return call_model_fn(model_fn, *given, mode, params, config)
+            features_and_labels = feature_engineering_fn(features, labels)
+            return call_model_fn(model_fn, *features_and_labels, mode, params, config)
 
         function = engineered if feature_engineering_fn else model_fn
         super().__init__(function, model_dir, config, params, **options)
@@ -107,7 +119,10 @@ class ContribEstimator(ModelFnEstimator):
         return super().train(input_fn, attached(hooks, self), *arguments, **options)
 
     def _own_prediction_hooks(self, model: ModelGraph) -> list[Any]:
-        """contrib predicted an input of constants once, where `tf.estimator` went on for ever."""
+        """Return a hook that stops after one batch, if the input is only constants.
+
+        contrib predicted such an input once, where `tf.estimator` went on for ever.
+        """
         return [] if varies(model.input.tensors) else [_OneBatchHook()]
 
     def export_savedmodel(  # type: ignore[override]

@@ -1,4 +1,8 @@
-"""`tf.contrib.learn.monitors.ValidationMonitor`, as a hook."""
+"""`tf.contrib.learn.monitors.ValidationMonitor`, as a hook.
+
+A hook is not told which estimator runs it. So whatever starts the training first passes its hooks
+through `attached`.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,10 @@ v1 = tf.compat.v1
 
 
 class ValidationMonitor(v1.train.SessionRunHook):  # type: ignore[name-defined]
-    """Every so many steps it evaluates the latest checkpoint, if that is new."""
+    """Every `every_n_steps` training steps, evaluates the latest checkpoint if that is new.
+
+    With `early_stopping_rounds`, it stops the training once the best result is that many steps old.
+    """
 
     def __init__(
         self,
@@ -37,8 +44,8 @@ class ValidationMonitor(v1.train.SessionRunHook):  # type: ignore[name-defined]
         check_interval_secs: float = 5,
     ) -> None:
         data = {"x": x, "y": y, "input_fn": input_fn, "batch_size": batch_size, "metrics": metrics}
-        given = data | {"steps": eval_steps, "hooks": hooks, "name": name}
-        self._arguments = {key: each for key, each in given.items() if each is not None}
+        arguments = data | {"steps": eval_steps, "hooks": hooks, "name": name}
+        self._arguments = {key: each for key, each in arguments.items() if each is not None}
         self._period, self._patience = every_n_steps, early_stopping_rounds
         self._metric, self._sign = (
             early_stopping_metric,
@@ -65,6 +72,10 @@ class ValidationMonitor(v1.train.SessionRunHook):  # type: ignore[name-defined]
             run_context.request_stop()
 
     def _record(self, results: Any) -> None:
+        """Note the best result so far, and whether it is time to stop early.
+
+        `_sign` is -1 for a metric that should rise, so that the lower product is always the better.
+        """
         if self._patience is None:
             return
         if self._metric not in results:
@@ -79,7 +90,7 @@ class ValidationMonitor(v1.train.SessionRunHook):  # type: ignore[name-defined]
 
 
 def attached(hooks: Hooks, estimator: Any) -> list[Any]:
-    """Tell the monitors among the hooks which estimator they watch."""
+    """Tell the monitors among the hooks which estimator they watch, and return all as a list."""
     hooks = list(hooks or ())
     for each in hooks:
         if isinstance(each, ValidationMonitor):

@@ -1,10 +1,14 @@
-"""Puts back private names of TensorFlow, and aliases of NumPy, that old programs use."""
+"""Puts back private names of TensorFlow, and aliases of NumPy, that old programs use.
+
+`tensorflow_1.enable` calls `fill` once. The names are added to the real modules, for all importers.
+"""
 
 import importlib
 
 import numpy as np
 import tensorflow as tf
 
+# Modules below `tensorflow.python`, each with its former names that `tf.compat.v1` still has.
 _MOVED = {
     "framework.ops": "IndexedSlices Tensor",
     "ops.array_ops": "stack unstack",

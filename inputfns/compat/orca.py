@@ -1,4 +1,8 @@
-"""Makes the modules of `zoo.orca` and `bigdl.orca` as they are imported, unless real ones exist."""
+"""Makes the modules of `zoo.orca` and `bigdl.orca` as they are imported, unless real ones exist.
+
+`install` calls `enable`, which only adds an importer. The modules that hold Orca's names are loaded
+when a program first imports them.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from importlib.machinery import ModuleSpec
 from inputfns.compat.absent import AbsentModuleError, module_of
 
 _CONTEXT, _READERS = "inputfns.compat.orca_context", "read_csv read_json read_parquet"
-# For each path below `zoo` or `bigdl`: the module of ours that has its names, and those.
+# For each path below `zoo` or `bigdl`: the module of ours to take names from, and which names.
 _MODULES = {
     "": ("", ""),
     "orca": (_CONTEXT, "OrcaContext init_orca_context stop_orca_context"),
@@ -33,7 +37,11 @@ _REMEDY = (
 
 
 class OrcaFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """It is asked last, so whatever else has one of the two names goes first."""
+    """Finds and makes Orca's modules.
+
+    It is the last of Python's importers, so a real package called `zoo` or `bigdl` is found first.
+    It then leaves that package's submodules alone too.
+    """
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None
@@ -56,7 +64,7 @@ class OrcaFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         return module_of(spec.name, members, lambda _: _REMEDY, children)
 
     def exec_module(self, module: types.ModuleType) -> None:
-        """`create_module` has filled it."""
+        """Do nothing, since `create_module` has filled the module."""
 
 
 def enable() -> None:

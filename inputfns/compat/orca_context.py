@@ -1,4 +1,8 @@
-"""Orca's context: this process, or a Dask cluster on loopback in place of Spark."""
+"""Orca's context: this process, or a Dask cluster on loopback in place of Spark.
+
+At most one such cluster exists at a time. It ends with `stop_orca_context`, with the next
+`init_orca_context`, or when the process exits.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ atexit.register(_started.close)
 
 
 class OrcaContext:
-    """Programs set these. They concerned Spark, and have no effect."""
+    """Settings that Orca's programs assign to. They concerned Spark, and have no effect here."""
 
     log_output = False
     pandas_read_backend = "pandas"
@@ -44,7 +48,8 @@ def init_orca_context(
     from distributed import Client, LocalCluster
 
     threads = cores if isinstance(cores, int) else None
-    # A new process would run the program again, and old ones have no guard against that.
+    # Each new worker process would import `__main__`, and so run the program again: old programs
+    # have no guard against that. So an empty module stands in while the workers start.
     program, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
     try:
         cluster = LocalCluster(

@@ -1,4 +1,4 @@
-"""Orca's `XShards`, which are our `Shards`."""
+"""Orca's `XShards`, which are our `Shards`, and its `SharedValue`."""
 
 from __future__ import annotations
 
@@ -15,15 +15,17 @@ from inputfns.support.nests import Nest, flatten_with_paths, map_with_paths
 
 
 class SharedValue(NamedTuple):
-    """Dask sends a function's arguments to the workers by itself."""
+    """A plain holder for a value. Dask sends a function's arguments to the workers by itself."""
 
     value: Any
 
     def unpersist(self) -> None:
-        """Nothing is held."""
+        """Do nothing, since the workers hold no copy to release."""
 
 
 class _AnyShards(type):
+    """Makes `isinstance(shards, XShards)` true for any `Shards`, such as those of `read_csv`."""
+
     def __instancecheck__(cls, instance: object) -> bool:
         return isinstance(instance, Shards)
 

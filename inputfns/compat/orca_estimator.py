@@ -1,7 +1,7 @@
 """Orca's `Estimator.from_graph`, which is ours with a session beside it.
 
 Orca trained in a session that the program could use. Here the weights are in checkpoints, so the
-two are kept in step: what the program has changed in the session is read before each call, and
+two are kept alike: what the program has changed in the session is read before each call, and
 what a call has changed is loaded into the session after it. As in Orca, a new estimator starts
 afresh, in a new subfolder of `model_dir`.
 """
@@ -39,14 +39,26 @@ class SeveralIteration(NamedTuple):
 
 
 def _version_of(index: str) -> int:
+    """Return the training step in a checkpoint's file name: 40 for "model.ckpt-40.index"."""
     return int(re.findall(r"\d+", index)[-1])
 
 
 class OrcaEstimator(GraphEstimator):
+    """A `GraphEstimator` with Orca's arguments, and with a session that shows its weights.
+
+    Attributes:
+        _session: The program's session, or the one that `sess` made. None if there is no open one.
+        _in_session: The session's values when it was last read or loaded. A difference from them
+            shows that the program has assigned to a variable.
+    """
+
     _session: Any = None
     _in_session: Weights
     _unsaved: Weights | None = None
-    """Loaded or assigned weights. Only `fit` saves them, or they would pass for the latest run."""
+    """Weights that the program has loaded or assigned, which override the checkpoint's.
+
+    Only `fit` saves them. Saved sooner, they would pass for those of the latest training run.
+    """
 
     @staticmethod
     def from_graph(
@@ -156,6 +168,7 @@ class OrcaEstimator(GraphEstimator):
                 "Under the real Orca, call save_tf_checkpoint. Then call load_tf_checkpoint here.",
                 path=os.fspath(path),
             )
+        # Subfolders are named by their time, so this is the highest step of the latest run.
         latest = max(found, key=lambda each: (os.path.dirname(each), _version_of(each)))
         self.load_tf_checkpoint(latest.removesuffix(".index"))
 
@@ -180,20 +193,29 @@ class OrcaEstimator(GraphEstimator):
         return super()._weights(warn) if self._unsaved is None else self._unsaved
 
     def _session_values(self) -> Weights:
-        """Forget a session that the program has closed."""
+        """Return the session's weights, or an empty dict if there is no open session.
+
+        A session that the program has closed is forgotten.
+        """
         if self._session is not None:
             with contextlib.suppress(RuntimeError):
-                self._session.run([])
+                self._session.run([])  # It raises if the session is closed.
                 return self._user_graph.weights_in(self._session)
         self._session = None
         return {}
 
     def _read_session(self) -> None:
+        """Take over, as unsaved weights, any values that the program has changed in the session."""
         now, before = self._session_values(), self._in_session
         if not all(np.array_equal(each, before.get(name, ())) for name, each in now.items()):
             self._unsaved, self._in_session = self._weights(warn=False) | now, now
 
     def _load_session(self) -> None:
+        """Give the session's variables the current weights, if there is a session.
+
+        Each variable's initializer is run with the weight fed in place of its initial value, so no
+        op is added to the program's graph. A variable without a weight is simply initialized.
+        """
         self._session_values()
         if self._session is None:
             return

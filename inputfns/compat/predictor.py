@@ -1,4 +1,8 @@
-"""`tf.contrib.predictor`: a signature of a SavedModel as a function of arrays."""
+"""`tf.contrib.predictor`: a signature of a SavedModel as a function of arrays.
+
+Each predictor loads the SavedModel into a session of its own. An estimator is first exported to a
+temporary folder, so its predictor keeps the weights of that moment.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +22,12 @@ v1 = tf.compat.v1
 
 
 class SessionPredictor:
+    """Call it with a dict of arrays, for a dict of results.
+
+    `inputs` and `outputs` map the keys of those dicts to the names of tensors in the session's
+    graph.
+    """
+
     def __init__(self, session: Any, inputs: Mapping[str, str], outputs: Mapping[str, str]) -> None:
         self.session, self.graph = session, session.graph
         self.feed_tensors, self.fetch_tensors = (

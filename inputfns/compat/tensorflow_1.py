@@ -1,7 +1,9 @@
 """Answers `import tensorflow` and `import keras` with TensorFlow 1's names, in the user's code.
 
-TensorFlow, Keras, this package and other installed ones need today's names under the same module,
-so the answer depends on who imports. Only `__import__` is told that.
+TensorFlow, Keras, this package and other installed ones need today's names under the same module
+name, so the answer must depend on who imports. Only `builtins.__import__` is told who that is, so
+it is replaced, and `sys.modules` keeps the real modules. `importlib.import_module` does not go
+through `__import__`, and so always gives today's names.
 """
 
 from __future__ import annotations
@@ -23,6 +25,8 @@ _OWN_MODULES = ("compat", "contrib", "core", "python")  # These are not taken fr
 
 
 class _TensorFlow1(types.ModuleType):
+    """What the user's code gets as `tensorflow`: a view of `tf.compat.v1`, with `contrib`."""
+
     def __getattr__(self, name: str) -> object:
         if name in _OWN_MODULES:
             return importlib.import_module(f"tensorflow.{name}")
@@ -36,11 +40,12 @@ class _TensorFlow1(types.ModuleType):
 
 @functools.cache
 def enable() -> None:
+    """Turn on TensorFlow 1's behaviour and names, for the rest of the process. It acts once."""
     tf.compat.v1.disable_v2_behavior()
     moved_names.fill()
     sys.meta_path.insert(0, ContribFinder())
     old_names = {"tensorflow": _TensorFlow1("tensorflow"), "keras": tf.compat.v1.keras}
-    usual = builtins.__import__
+    real_import = builtins.__import__
 
     def import_by_caller(
         name: str,
@@ -51,15 +56,21 @@ def enable() -> None:
     ) -> types.ModuleType:
         top, _, rest = name.partition(".")
         if top not in old_names or level or not globals or not _is_users(globals):
-            return usual(name, globals, locals, fromlist or (), level)
-        module = usual(_todays_name(top, rest), globals, locals, fromlist or (), level)
+            return real_import(name, globals, locals, fromlist or (), level)
+        module = real_import(_todays_name(top, rest), globals, locals, fromlist or (), level)
+        # As in Python's own `__import__`, only `from a.b import c` gets the submodule. Every other
+        # form gets the top package.
         return module if rest and fromlist else old_names[top]
 
     builtins.__import__ = import_by_caller
 
 
 def _todays_name(top: str, rest: str) -> str:
-    """Return the module to import for `top.rest`."""
+    """Return the module to import for `top.rest`.
+
+    "tensorflow.train" gives "tensorflow.compat.v1.train", and "tensorflow.python.estimator" gives
+    "tensorflow_estimator.python.estimator". "tensorflow.contrib" stays, for `ContribFinder`.
+    """
     first = rest.partition(".")[0]
     if top == "keras":
         top = tf.compat.v1.keras.layers.__name__.removesuffix(".layers")
@@ -71,7 +82,11 @@ def _todays_name(top: str, rest: str) -> str:
 
 
 def _is_users(importer: Mapping[str, object]) -> bool:
-    """Code is the user's unless it is installed. The package that was run is theirs even so."""
+    """Tell whether the module with these globals is the user's code.
+
+    It is, unless it is installed or is part of inputfns. An installed package that was run with
+    `-m` counts as the user's too.
+    """
     package = str(importer.get("__package__") or importer.get("__name__")).partition(".")[0]
     if package == "inputfns":
         return False

@@ -1,4 +1,7 @@
-"""`tf.contrib.learn.preprocessing.VocabularyProcessor`, which turns texts into rows of word ids."""
+"""`tf.contrib.learn.preprocessing.VocabularyProcessor`, which turns texts into rows of word ids.
+
+It numbers words as contrib did. It saves JSON, and does not read the pickles that contrib saved.
+"""
 
 from __future__ import annotations
 
@@ -21,11 +24,11 @@ _WORD = re.compile(r"[A-Z]{2,}(?![a-z])|[A-Z][a-z]+(?=[A-Z])|['\w-]+")
 
 
 class _Words:
-    """0 is the id of any unknown word, and pads a row."""
+    """The ids of the words, from 1. The id 0 stands for any unknown word, and also pads a row."""
 
     def __init__(self, words: Iterable[str] = ()) -> None:
         self._reverse_mapping = [_UNKNOWN, *words]  # Programs read these two by contrib's names.
-        self._mapping = {word: at for at, word in enumerate(self._reverse_mapping)}
+        self._mapping = {word: number for number, word in enumerate(self._reverse_mapping)}
 
     def __len__(self) -> int:
         return len(self._mapping)
@@ -38,6 +41,8 @@ class _Words:
 
 
 class VocabularyProcessor:
+    """Turns each text into `max_document_length` word ids, cut short or padded with 0."""
+
     def __init__(
         self,
         max_document_length: int,
@@ -51,7 +56,11 @@ class VocabularyProcessor:
         self._split = tokenizer_fn or (lambda texts: map(_WORD.findall, texts))
 
     def fit(self, raw_documents: Iterable[str], unused_y: object = None) -> VocabularyProcessor:
-        """Number words as they come, or with `min_frequency` those above it by their count."""
+        """Give the words of these texts their ids, and return `self`.
+
+        Words are numbered in the order in which they first appear. With `min_frequency`, only those
+        that appear more often than that get ids, and the commonest come first.
+        """
         if len(self.vocabulary_) == 1:  # One that has been fitted stays as it is.
             counts = collections.Counter(w for each in self._split(raw_documents) for w in each)
             words = [w for w in counts if counts[w] > self.min_frequency and w != _UNKNOWN]
