@@ -1,4 +1,13 @@
-"""Turns NumPy arrays, pandas columns and lists into Arrow arrays, copying only where it must."""
+"""Turns NumPy arrays, pandas columns and lists into Arrow arrays, copying only where it must.
+
+Every source of Python data converts through `to_arrow`, so they all agree on types. The axes after
+the first become fixed-size lists: an array of the shape (n, 3) is n lists of 3 values. A *cell* is
+one row's value in a column. `from_cells` converts the cells that generators and indexed objects
+give one at a time.
+
+Two helpers that other layers share also live here: `aligned_empty`, and `dtype_of`, which reads the
+option `dtypes`.
+"""
 
 from __future__ import annotations
 
@@ -32,7 +41,7 @@ _DTYPE_ALIASES = {"string": "U", "text": "U", "binary": "S"} | {
 
 
 def is_numeric(values: object) -> TypeGuard[np.ndarray]:
-    """Tell a NumPy array whose bytes can go into a tensor as they are."""
+    """Tell whether this is a NumPy array whose bytes can go into a tensor as they are."""
     if not isinstance(values, np.ndarray) or np.ma.isMaskedArray(values):
         return False
     return values.dtype.kind in "biuf" or values.dtype.name in _NOT_IN_ARROW
@@ -66,7 +75,11 @@ def aligned_empty(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
 
 
 def to_arrow(name: str, values: object, nan_is_null: bool, stack: bool = True) -> pa.Array:
-    """Convert one column. With `stack`, cells that are arrays of one shape become dense."""
+    """Return one column as a single Arrow array, or raise an InputError that names it.
+
+    With `stack`, cells that are arrays of one shape become fixed-size lists. Without it they become
+    lists of any length, for a column whose other rows may have other shapes.
+    """
     try:
         array = _convert(values, nan_is_null, stack)
         return takeable(array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array)
@@ -79,6 +92,7 @@ def to_arrow(name: str, values: object, nan_is_null: bool, stack: bool = True) -
 
 
 def _convert(values: Any, nan_is_null: bool, stack: bool) -> pa.Array | pa.ChunkedArray:
+    """Do the work of `to_arrow`, but raise the libraries' own errors. A dict becomes a struct."""
     if isinstance(values, (pa.Array, pa.ChunkedArray)):
         return values
     if isinstance(values, Mapping):
@@ -96,13 +110,17 @@ def _convert(values: Any, nan_is_null: bool, stack: bool) -> pa.Array | pa.Chunk
     values = np.asarray(values) if isinstance(values, np.matrix) else np.asanyarray(values)
     if values.ndim == 0:
         raise ValueError("it is a single value, not one for each row")
-    if values.dtype.name in _NOT_IN_ARROW:  # A further axis of 1 has a field for the metadata.
+    if values.dtype.name in _NOT_IN_ARROW:
+        # The values travel as raw bytes. Only a field can hold the metadata that names their dtype,
+        # so each is wrapped in a list of one.
         raw = pa.py_buffer(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
         binary = pa.Array.from_buffers(pa.binary(values.itemsize), values.size, [None, raw])
         field = pa.field("item", binary.type, metadata={NUMPY_DTYPE: values.dtype.name})
         flat = pa.FixedSizeListArray.from_arrays(binary, type=pa.list_(field, 1))
     else:
         flat = _from_vector(values.reshape(-1), nan_is_null, stack)
+    # Put the axes back, innermost first. For the shape (n, 2, 3), the 6n values become 2n lists of
+    # 3, and those become n lists of 2.
     for axis in range(values.ndim - 1, 0, -1):
         kind, length = pa.list_(flat.type, values.shape[axis]), math.prod(values.shape[:axis])
         flat = pa.Array.from_buffers(kind, length, [None], children=[flat])
@@ -110,6 +128,7 @@ def _convert(values: Any, nan_is_null: bool, stack: bool) -> pa.Array | pa.Chunk
 
 
 def _from_vector(values: np.ndarray, nan_is_null: bool, stack: bool) -> pa.Array:
+    """Convert a one-dimensional array. Times in a unit that Arrow lacks become microseconds."""
     kind = values.dtype.kind
     if kind in "OT":
         return _from_objects(values.astype(object, copy=False), nan_is_null, stack)
@@ -125,6 +144,7 @@ def _from_vector(values: np.ndarray, nan_is_null: bool, stack: bool) -> pa.Array
 
 
 def _from_objects(cells: _Cells, nan_is_null: bool, stack: bool) -> pa.Array:
+    """Convert cells that are Python objects. The first that is not missing decides how."""
     first = next((cell for cell in cells if not _is_missing(cell)), None)
     _check_nesting(first, MAX_NESTING)
     if isinstance(first, np.ndarray) and first.ndim:
@@ -140,7 +160,10 @@ def _from_objects(cells: _Cells, nan_is_null: bool, stack: bool) -> pa.Array:
 
 
 def _check_nesting(cell: Any, levels_left: int) -> None:
-    """Arrow follows a cell to any depth, and crashes when the stack runs out."""
+    """Raise ValueError if a cell is nested deeper than `levels_left`.
+
+    Arrow would follow it to any depth, and crash the process when the stack runs out.
+    """
     objects = isinstance(cell, np.ndarray) and cell.dtype == object and cell.ndim
     if objects or isinstance(cell, (dict, list, tuple)):
         if not levels_left:
@@ -154,6 +177,12 @@ def _is_missing(cell: object) -> bool:
 
 
 def _from_array_cells(cells: _Cells, first: np.ndarray, nan_is_null: bool, stack: bool) -> pa.Array:
+    """Convert cells that are NumPy arrays or missing. `first` is the first that is an array.
+
+    Cells of one shape are stacked into fixed-size lists, if `stack` allows it. Cells that differ
+    only in length, such as the shapes (2, 3) and (5, 3), become lists of varying length whose items
+    have a fixed shape. Any others go through Python's lists, and may vary in every axis.
+    """
     missing = np.fromiter(map(_is_missing, cells), bool, len(cells))
     arrays = [
         np.asarray(cell) for cell, is_missing in zip(cells, missing, strict=True) if not is_missing
@@ -169,6 +198,7 @@ def _from_array_cells(cells: _Cells, first: np.ndarray, nan_is_null: bool, stack
     else:
         present = pa.array([array.tolist() for array in arrays], from_pandas=nan_is_null)
     if missing.any():
+        # Spread the converted cells over their rows. A masked index gives a null.
         return present.take(pa.array(np.cumsum(~missing) - 1, mask=missing))
     return present
 
@@ -176,7 +206,11 @@ def _from_array_cells(cells: _Cells, first: np.ndarray, nan_is_null: bool, stack
 def from_cells(
     name: str, cells: _Cells, sample: _Cells, location: RowLocation, varying: bool
 ) -> pa.Array:
-    """Convert examples' values. Arrays and lists keep the sample's shape, unless `varying`."""
+    """Convert one column's values from some examples.
+
+    `sample` holds the column's values in the source's first examples. If those are arrays or lists,
+    every cell must have the shape of the first, unless the column is `varying`.
+    """
     first = next((cell for cell in sample if cell is not None), None)
     if isinstance(first, (np.ndarray, list, tuple)):
         return _from_arrays(name, cells, None if varying else _shape(first), location)
@@ -194,7 +228,11 @@ def _shape(cell: object) -> tuple[int, ...]:
 def _from_arrays(
     name: str, cells: _Cells, shape: tuple[int, ...] | None, location: RowLocation
 ) -> pa.Array:
-    """Convert cells that must all have this shape, or with None may have any."""
+    """Convert cells that are arrays or lists. All must have `shape`, unless that is None.
+
+    Numbers of the right shape are stacked in one call. Anything else is checked cell by cell, so
+    that an error can name the example.
+    """
     if shape is None:
         return to_arrow(name, [_nested(cell) for cell in cells], False, stack=False)
     try:
@@ -224,14 +262,18 @@ def _from_arrays(
 
 
 def _nested(cell: object) -> object:
-    """Any dimension may vary, so an array of several becomes a list of lists of vectors."""
+    """Return an array of several axes as nested lists of vectors, so that every axis may vary."""
     if isinstance(cell, np.ndarray) and cell.ndim != 1:
         return [_nested(row) for row in cell] if cell.ndim else cell[()]
     return cell
 
 
 def dtype_of(column: str, asked: Any) -> np.dtype:
-    """Read an entry of `dtypes`: a NumPy, TensorFlow or Arrow type, its name, or a time unit."""
+    """Return the NumPy dtype that an entry of `dtypes` asks for.
+
+    `asked` is a NumPy, TensorFlow or Arrow type, its name, or a time unit such as "ms". Every type
+    of text gives `TEXT`, and NumPy's bytes or the name "binary" give `BYTES`.
+    """
     try:
         if isinstance(asked, pa.DataType):
             unit = "D" if pa.types.is_date32(asked) else getattr(asked, "unit", None)

@@ -1,4 +1,13 @@
-"""What the pipeline needs from any source of rows."""
+"""What the pipeline needs from any source of rows.
+
+A source is a schema and numbered *pieces*, whose row counts are known once it is opened. The
+pipeline plans from those counts alone, and then reads the pieces in any order and from several
+threads. So a piece must give the same rows in the same order each time. It comes as *chunks*:
+record batches, each with a `RowLocation` that lets an error name the file and the row.
+
+Several inputs may share a source. So methods such as `with_options` and `without_damage` return a
+changed copy. A piece that is left out keeps its number, and has 0 rows.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +33,10 @@ from inputfns.support.progress import pass_progress
 from inputfns.support.threads import T, thread_map
 from inputfns.support.user_warnings import warn
 
-_PIECES_AT_ONCE = 64
+_PIECES_AT_ONCE = 64  # pieces that are checked for damage before the findings are reported
 
 Chunks = Generator[tuple["RowLocation", pa.RecordBatch], None, None]
-"""Record batches, each with the place that its rows came from."""
+"""Record batches, each with the location of its rows."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,6 +57,7 @@ class RowLocation:
         return RowLocation(self.name, rows, self.unit, self.is_file)
 
     def at(self, index: int) -> str:
+        """Return the location of the chunk's row `index` in words, as in "row 7 of a.csv"."""
         return f"{self.unit} {int(self.rows[index]):,} of {self.name}"
 
     def span(self) -> str:
@@ -83,7 +93,11 @@ class ReadOptions(NamedTuple):
 
 
 class BaseSource(abc.ABC):
-    """Rows in numbered pieces, each of which can be read alone and from any thread."""
+    """Rows in numbered pieces, each of which can be read alone and from any thread.
+
+    A subclass sets `name`, `schema` and `piece_rows`, and implements `read` and `fingerprint`.
+    Everything else has a default.
+    """
 
     name: str
     schema: pa.Schema
@@ -99,7 +113,7 @@ class BaseSource(abc.ABC):
     hint_for_columns = ""
     """What to add to the error for an unknown column."""
     is_costly = False
-    """Whether a shard reads only its own rows even of data that would all fit in memory."""
+    """Whether decoding is so slow that a worker reads only its own rows, even if all would fit."""
     is_live = False
     """Whether it reads the user's own arrays, so that a copy would save no work and go stale."""
     skipped: Sequence[Skipped] = ()
@@ -111,9 +125,9 @@ class BaseSource(abc.ABC):
     lacking: Mapping[str, str] = {}
     """For each column that some file with rows does not have, the name of the first such file."""
     take_bytes: float | None = None
-    """If it has `take`, how much memory that needs."""
+    """The memory that `take` needs. None means that the source has no `take`."""
     digest = ""
-    """Tells which rows it has, where the fingerprint does not."""
+    """Identifies which of the data's rows it has kept. The fingerprint covers only the data."""
     excluded: Mapping[str, int] = {}
     """How many rows each cause, such as the filters, leaves out."""
     unsplit: BaseSource | None = None
@@ -121,7 +135,7 @@ class BaseSource(abc.ABC):
 
     @functools.cached_property
     def store(self) -> Store:
-        """Holds what the source has parsed or unpacked. A source of files is given its input's."""
+        """The store for what the source parses or unpacks. A source of files sets its input's."""
         return Store()
 
     def file_of(self, piece: int) -> File | None:
@@ -129,15 +143,20 @@ class BaseSource(abc.ABC):
         return None
 
     def piece_files(self) -> list[str] | None:
-        """Return the fingerprint's name for the file of each piece. None if it has no files."""
+        """Return each piece's file, by its key in `fingerprint`. None if a piece has no file."""
         files = list(map(self.file_of, range(len(self.piece_rows))))
         return [file.key for file in files if file] if all(files) else None
 
     def of_files(self, numbers: Collection[int]) -> BaseSource:
-        """Return a copy in which only these files have rows. They count as in the fingerprint."""
+        """Return a copy in which only these files have rows.
+
+        `numbers` counts the files from 0, in the order of `fingerprint`. If the first file has
+        pieces of 5 and 7 rows and the second one of 4, then `of_files([1])` has the `piece_rows`
+        `[0, 0, 4]`.
+        """
         other, names = copy.copy(self), list(self.fingerprint())
         kept = {names[number] for number in numbers}
-        pieces = [at for at, name in enumerate(self.piece_files() or ()) if name in kept]
+        pieces = [index for index, name in enumerate(self.piece_files() or ()) if name in kept]
         rows = {piece: self.piece_rows[piece] for piece in pieces}
         other.piece_rows = [rows.get(piece, 0) for piece in range(len(self.piece_rows))]
         other.digest = self.digest_of(pieces)
@@ -148,7 +167,10 @@ class BaseSource(abc.ABC):
         return ""
 
     def piece_key(self, piece: int) -> EntryKey:
-        """Return all that the piece's rows depend on, apart from the names and types of columns."""
+        """Return the key under which the store keeps the piece's decoded rows.
+
+        It must name all that those rows depend on, apart from the names and types of columns.
+        """
         return EntryKey((piece,))
 
     @abc.abstractmethod
@@ -167,22 +189,29 @@ class BaseSource(abc.ABC):
         chunk_bytes: int,
         plain: Collection[str] = (),
     ) -> Chunks:
-        """As `read`, but text may stay dictionary-encoded, except in the `plain` columns.
+        """Yield rows as `read` does, but let text stay dictionary-encoded, to save memory.
 
-        A chunk has fewer rows where they would take more than about `chunk_bytes`.
+        The `plain` columns keep the schema's types. A chunk has fewer than `chunk_rows` rows where
+        they would take more than about `chunk_bytes`. A source that can do neither just reads.
         """
         return self.read(piece, columns, start, chunk_rows)
 
     def take(self, rows: np.ndarray | range, columns: Sequence[str]) -> pa.RecordBatch:
-        """Return any of its rows, in this order. Only a source that has `take_bytes` can."""
+        """Return these rows, in this order. They are counted over the whole source.
+
+        Only a source that sets `take_bytes` implements it.
+        """
         raise NotImplementedError
 
     def stored_rows(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
-        """Return where these rows, which ascend, lay in the piece before any were left out."""
+        """Return the numbers that these ascending rows had in the piece before any were left out.
+
+        If a filter has dropped row 1, then the rows 0, 1 and 2 were stored as 0, 2 and 3.
+        """
         return rows
 
     def rows_in_unsplit(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
-        """Return where these rows, which ascend, lie in the piece of `unsplit`."""
+        """Return the numbers that these ascending rows have in the same piece of `unsplit`."""
         return rows
 
     def to_parse_late(self, columns: Sequence[str]) -> Any:
@@ -194,7 +223,7 @@ class BaseSource(abc.ABC):
         return None
 
     def dictionary_columns(self, columns: Sequence[str]) -> set[str]:
-        """Return those that `read_compact` will mostly give as dictionaries of text."""
+        """Return the columns that `read_compact` will mostly give as dictionaries of text."""
         return {name for name in columns if is_text_dictionary(self.schema.field(name).type)}
 
     def stored_row_bytes(self, piece: int, columns: Sequence[str]) -> float:
@@ -210,6 +239,7 @@ class BaseSource(abc.ABC):
         return []
 
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
+        """Return what is known about the size of these columns, for dividing the memory budget."""
         return SizeEstimate()
 
     def with_options(self, options: ReadOptions) -> BaseSource:
@@ -217,11 +247,17 @@ class BaseSource(abc.ABC):
         return self
 
     def with_ids_as_written(self, columns: Sequence[str]) -> BaseSource:
-        """Return a source in which these columns keep apart any two values that were written so."""
+        """Return a source in which ids that are written differently stay different.
+
+        This matters only for text files, where the ids 1.1 and 1.10 would become one number.
+        """
         return self
 
     def without_damage(self, limit: int) -> BaseSource:
-        """Read all the data, and return a verified source that has `skipped` so much at most."""
+        """Read all the data, and return a verified copy that leaves out the damaged parts.
+
+        They are listed in the copy's `skipped`. More than `limit` of them is an InputError.
+        """
         raise InputError(
             f"skip_errors is for files that are read in place, and {self.name} is none.",
             "Leave it out.",
@@ -233,8 +269,9 @@ def without_damaged_pieces(
 ) -> BaseSource:
     """Return a copy in which the pieces that cannot be read have no rows.
 
-    `verify(piece)` gives its place in words, and a function that reads it from its file. That reads
-    every column, so that inputs which choose other columns still have the same rows.
+    `verify(piece)` returns the piece's name for messages, such as "row group 3", and a function
+    that reads it from its file. That function must read every column, so that inputs which choose
+    other columns still have the same rows. `cache_dir` remembers each verdict.
     """
     skips, other = SkipList(limit, source.skipped), copy.copy(source)
 
@@ -254,12 +291,15 @@ def without_damaged_pieces(
 
 
 def checked_pieces(source: BaseSource, damage: Callable[[int], T]) -> Iterator[tuple[int, T]]:
-    """Yield each piece in which `damage` finds anything, with what it finds."""
+    """Yield each piece for which `damage` finds anything, with what it finds.
+
+    The pieces that have rows are checked on a pool of threads, and reported in order.
+    """
     pieces = np.flatnonzero(source.piece_rows).tolist()
     with pass_progress(sum(source.piece_rows), "row", f"Checking {source.name}") as bar:
         for start in range(0, len(pieces), _PIECES_AT_ONCE):
-            some = pieces[start : start + _PIECES_AT_ONCE]
-            for piece, found in zip(some, thread_map(damage, some, cores()), strict=True):
+            group = pieces[start : start + _PIECES_AT_ONCE]
+            for piece, found in zip(group, thread_map(damage, group, cores()), strict=True):
                 bar.update(source.piece_rows[piece])
                 if found:
                     yield piece, found
@@ -299,7 +339,12 @@ def with_progress(chunks: Chunks, rows: int | None, task: str) -> Chunks:
 def with_locations(
     batches: Iterable[pa.RecordBatch], origin: File | str, first: int, start: int
 ) -> Chunks:
-    """Skip `start` rows of batches that begin at row `first` of `origin`, and label the rest."""
+    """Yield the batches as chunks, each with its location, without their first `start` rows.
+
+    The batches begin at row `first` of `origin`. With two batches of 4 rows, `first` 100 and
+    `start` 5, the only chunk is the last 3 rows of the second batch, located at the rows 105 to
+    107.
+    """
     name, position = origin.name if isinstance(origin, File) else origin, 0
     for batch in batches:
         skip = max(start - position, 0)
@@ -311,30 +356,41 @@ def with_locations(
 
 
 def evenly_spaced(count: int, most: int) -> list[int]:
-    """Return at most `most` of the numbers below `count`, evenly spaced, both ends included."""
+    """Return at most `most` of the numbers below `count`, evenly spaced, both ends included.
+
+    For example, 4 of the numbers below 10 are 0, 3, 6 and 9.
+    """
     return sorted(set(np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()))
 
 
 def file_key(file: File) -> EntryKey:
-    """Return the key of a file's content."""
+    """Return the store's key for a file's content.
+
+    The key is valid in later runs only if the file has an `identity`.
+    """
     identity = file.identity
     return EntryKey(identity or (file.name,), is_lasting=identity is not None)
 
 
 def fetched_once(file: File, store: Store, what: str, fetch: Callable[[], T]) -> T:
-    """Return `fetch()`, a small fact about a file. For a remote one, `cache_dir` remembers it."""
+    """Return `fetch()`, a small fact about a file, such as its footer.
+
+    If the file is remote, `cache_dir` remembers the fact under the name `what`, so that later runs
+    need not fetch it again.
+    """
     if file.is_local or store.cache_dir is None:
         return fetch()
 
     def checked() -> T:
         found = fetch()
-        file.check()  # or it would be remembered under a version that it is not of
+        file.check()  # A fact about a changed file must not go under the old version's key.
         return found
 
     return store.remembered(file_key(file).of(what), checked)
 
 
 def content_digests(files: Sequence[File], store: Store) -> list[str]:
+    """Return each file's content digest, in order."""
     return list(
         for_each_file(lambda file: fetched_once(file, store, "digest", file.content_digest), files)
     )

@@ -1,4 +1,8 @@
-"""Tells the format of some files, for callers that take paths of any kind."""
+"""Tells the format of some files, for callers that take paths of any kind.
+
+Those are the command line, WALS and `InputFn`'s methods that take a table's path. They call
+`kind_of`, and then open the files with `source_of`. The factories of one format do not come here.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,8 @@ from inputfns.store.store import Store
 
 Kind = Literal["parquet", "csv", "json", "arrow"]
 
-# The first kind that any file has is read. Its source leaves out a folder's documents.
+# The first kind that any file has is read. JSON and .txt come late, since a folder of other data
+# may hold such documents beside it. The chosen kind's source leaves those out.
 _KINDS: list[tuple[Kind, tuple[str, ...]]] = [
     ("parquet", (".parquet", ".parq", ".pq")),
     ("csv", CsvFormat.suffixes),
@@ -30,7 +35,12 @@ _KINDS: list[tuple[Kind, tuple[str, ...]]] = [
 
 
 def kind_of(paths: Paths) -> Kind:
-    """Go by the files' names, or else by the first bytes."""
+    """Return the format of the files, going by their names.
+
+    It is an error if the chosen kind's source would also read a file of another kind. If no name
+    has a known suffix, the first file decides: Parquet if it begins as Parquet does or is empty,
+    and else CSV.
+    """
     files = find_files(paths)
     for kind, suffixes in _KINDS:
         if found := _ending_in(files, suffixes):
@@ -65,6 +75,7 @@ def source_of(paths: Paths, kind: Kind, skip_errors: int | None = None, **text: 
 
 
 def _with_packed(suffixes: tuple[str, ...]) -> tuple[str, ...]:
+    """Return each suffix with each ending of a compressed file, as in ".csv.gz"."""
     return tuple(suffix + packed for suffix in suffixes for packed in COMPRESSED)
 
 

@@ -1,4 +1,10 @@
-"""Users' own sources: the `Source` protocol, and the checks that keep the guarantees over it."""
+"""Users' own sources: the `Source` protocol, and the checks that keep the guarantees over it.
+
+The pipeline plans from `piece_rows` alone, so a piece with another number of rows would make rows
+repeat or go missing. `CustomSource` therefore counts what `read` returns, and casts it to the
+declared schema. The user's code is called from background threads, but by only one at a time unless
+it sets `thread_safe`.
+"""
 
 from __future__ import annotations
 
@@ -35,8 +41,16 @@ class Source(Protocol):
     def read(self, piece: int, columns: list[str]) -> object:
         """Return these columns of one piece, the same rows in the same order each time.
 
-        The result is an Arrow table or record batch, a DataFrame or a dict of columns; or, for a
-        piece too big to hold, an iterator of those. It is called from background threads.
+        It is called from background threads.
+
+        Args:
+            piece: The piece's index in `piece_rows`.
+            columns: The names of the columns that are needed.
+
+        Returns:
+            An Arrow table or record batch, a DataFrame or a dict of columns. For a piece that is
+            too big to hold, it may be an iterator of those. It is cast to `schema`, and must have
+            exactly `piece_rows[piece]` rows in all.
         """
 
 
@@ -65,19 +79,23 @@ class CustomSource(BaseSource):
     def _counted(
         self, piece: int, columns: list[str], name: str
     ) -> Generator[pa.RecordBatch, None, None]:
-        """Hold the last batch back until the count is checked, as readers stop at the last row."""
+        """Yield a piece's batches, and raise if their rows do not add up to its declared count.
+
+        The batch that reaches the count is held back until the user's iterator has ended. A reader
+        stops at the last row that it expects, so it would never see an error that came after it.
+        """
         wanted, expected = schemas.select(self.schema, columns), self.piece_rows[piece]
         with self._lock:
             result = self._source.read(piece, list(columns))
             parts = result if isinstance(result, Iterator) else iter([result])
-        rows, last = 0, []
+        rows, held_back = 0, []
         try:
             while rows <= expected and (batch := self._next(parts, wanted, name)) is not None:
                 rows += batch.num_rows
                 if rows < expected:
                     yield batch
                 else:
-                    last.append(batch)
+                    held_back.append(batch)
         finally:
             if close := getattr(parts, "close", None):
                 with self._lock:
@@ -88,9 +106,10 @@ class CustomSource(BaseSource):
                 f"{expected:,}.",
                 "Count the rows exactly, on data that no longer changes.",
             )
-        yield from last
+        yield from held_back
 
     def _next(self, parts: Iterator[object], wanted: pa.Schema, name: str) -> pa.RecordBatch | None:
+        """Return the user's next part as a batch in the wanted schema, or None at the end."""
         with self._lock:
             for part in parts:
                 return _to_batch(part, wanted, name)
@@ -106,6 +125,7 @@ def _lock_for(source: Source) -> contextlib.AbstractContextManager[object]:
 
 
 def _to_batch(part: object, wanted: pa.Schema, name: str) -> pa.RecordBatch:
+    """Convert what a user's `read` gave to the wanted schema. Only in a DataFrame is NaN a null."""
     if isinstance(part, (pa.Table, pa.RecordBatch)):
         part = dict(zip(part.schema.names, part.columns, strict=True))
     if not isinstance(part, (Mapping, pd.DataFrame)):

@@ -1,6 +1,8 @@
 """The values of one example, as a generator or an indexed object gives them.
 
-Worker processes import this module, so it loads neither pandas nor Arrow.
+An example is held as a flat tuple of values. They are copies, since the user's code may refill the
+same array for the next example. Worker processes import this module, so it loads neither pandas nor
+Arrow.
 """
 
 from __future__ import annotations
@@ -34,18 +36,22 @@ class Indexable(Protocol):
 
 
 Place = tuple[bool, Hashable]
-"""Where a value lies in an example: whether among the labels, and its key, or None in no dict."""
+"""Where a value lies in an example: whether it is a label, and its key (None outside a dict).
+
+The pair `({"a": 1}, 0)` has its values at `(False, "a")` and `(True, None)`.
+"""
 
 
 @dataclasses.dataclass(frozen=True)
 class ExampleReader:
-    """From an index to copies of that example's values."""
+    """Reads the example at an index, and returns copies of its values in the order of `places`."""
 
     examples: Indexable
     places: Sequence[Place] = ()
-    """Those that every example has."""
+    """Where every example must have its values. `by_place` does not need them."""
 
     def by_place(self, index: int) -> dict[Place, object]:
+        """Return a copy of each value of one example, under its `Place`."""
         try:
             return {place: copy_of(value) for place, value in self._items(index)}
         except StopIteration as error:
@@ -62,6 +68,7 @@ class ExampleReader:
         return self.in_order(index, self.by_place(index))
 
     def in_order(self, index: int, values: Mapping[Place, object]) -> Example:
+        """Return the values in the order of `places`. Raise if the example has other keys."""
         if len(values) != len(self.places) or not all(map(values.__contains__, self.places)):
             raise MissingKeyError(
                 f"example {index:,} has {_keys(values)}, but the first has {_keys(self.places)}.",
@@ -70,6 +77,11 @@ class ExampleReader:
         return tuple(map(values.__getitem__, self.places))
 
     def _items(self, index: int) -> list[tuple[Place, object]]:
+        """Read one example, and return each of its values with its `Place`.
+
+        A plain tuple is `(features,)` or `(features, label)`. Anything else, a named tuple too, is
+        the features alone.
+        """
         example = self.examples[index]
         is_tuple = isinstance(example, tuple) and not hasattr(example, "_asdict")
         parts: Any = example if is_tuple else (example,)
@@ -86,6 +98,7 @@ class ExampleReader:
 
 
 def _as_dict(part: Any) -> Mapping[Hashable, object]:
+    """Return a dict's or a named tuple's values by key. A lone value gets the key None."""
     if isinstance(part, Mapping):
         return part
     return part._asdict() if hasattr(part, "_asdict") else {None: part}
@@ -111,7 +124,11 @@ def size_of(value: object) -> int:
 
 
 def copy_of(value: Any) -> object:
-    """Return a value that its maker cannot refill. Tensors and images become arrays."""
+    """Return a copy that the user's code cannot refill. Tensors and images become arrays.
+
+    Masked values become None, and paths become text. Only the first item of a list is looked at to
+    tell whether its items need copies of their own.
+    """
     if value is None or isinstance(value, IMMUTABLE):
         return value
     if type(value) is np.ndarray:

@@ -1,4 +1,10 @@
-"""A generator function that yields one example, a dict, at a time."""
+"""The source of `generator_input_fn`: a function that yields one example, a dict, at a time.
+
+Its examples can be neither counted nor read out of order, so it has no pieces and is not a
+`BaseSource`. The feed in `pipeline/feeds/stream.py` reads it an epoch at a time, and each epoch
+calls the function anew. A generator lives on a dedicated thread from start to end, since what it
+holds, such as an SQLite connection, may serve only the thread that made it.
+"""
 
 from __future__ import annotations
 
@@ -41,11 +47,17 @@ class ChunkLimit(NamedTuple):
     rows: int
     bytes: int = 1
     measured: Sequence[int] = ()
-    """Indices into an example."""
+    """The indices, in an example, of the values whose size counts."""
 
 
 class _GeneratorRun:
-    """One call of the generator function. All of it, its `finally` too, runs on one thread."""
+    """One call of the generator function. All of it, its `finally` too, runs on one thread.
+
+    Attributes:
+        keys: The keys of every example, in the order in which their values are returned. If none
+            are given, the first example decides.
+        count: How many examples have been taken.
+    """
 
     def __init__(self, function: Callable[[], object], keys: Sequence[Hashable] | None) -> None:
         self.keys = keys
@@ -56,6 +68,7 @@ class _GeneratorRun:
         self._examples = self._thread.submit(lambda: self._start(function)).result()
 
     def _start(self, function: Callable[[], object]) -> Iterator[Any]:
+        """Call the function, and have its generator closed on this thread when the thread ends."""
         made = function()
         if not isinstance(made, Iterable) or isinstance(made, (Mapping, np.ndarray, str)):
             raise ArgumentTypeError(
@@ -73,8 +86,13 @@ class _GeneratorRun:
         return self._thread.submit(lambda: self._take(limit, seconds)).result()
 
     def _take(self, limit: ChunkLimit, seconds: float) -> list[Example]:
+        """Return copies of the next examples' values, until `limit` is reached or `seconds` are up.
+
+        This loop runs once for every example, so it copies and measures only the values that need
+        it.
+        """
         taken: list[Example] = []
-        most, bytes_left, measured = limit
+        most_rows, bytes_left, measured = limit
         deadline = time.monotonic() + seconds
         for example in self._examples:
             if not self.count and not taken:
@@ -96,16 +114,18 @@ class _GeneratorRun:
             for index in measured:
                 value = values[index]
                 bytes_left -= len(value) if type(value) is str else size_of(value)
-            if len(taken) == most or bytes_left <= 0 or time.monotonic() > deadline:
+            if len(taken) == most_rows or bytes_left <= 0 or time.monotonic() > deadline:
                 break
         self.count += len(taken)
         return taken
 
     def _learn_keys(self, example: object) -> None:
+        """Work out from the first example how to get the values, and which of them need a copy."""
         if not isinstance(example, Mapping) or not example:
             raise self._bad_example(example, 0)
         self.keys = keys = self.keys or list(named_keys(example).values())
         getter = operator.itemgetter(*keys)
+        # With a single key, `itemgetter` returns the value itself and not a tuple.
         self._values_of = getter if len(keys) > 1 else lambda each: (getter(each),)
         self._mutable = [
             index for index, key in enumerate(keys) if not isinstance(example.get(key), IMMUTABLE)
@@ -125,7 +145,11 @@ class _GeneratorRun:
 
 
 class GeneratorSource:
-    """The first examples give the schema. The first epoch goes on from them, so none is lost."""
+    """The examples of a generator function, an epoch at a time.
+
+    The first examples are read at once, as `sample`, to give the schema. That generator stays open,
+    and the first epoch goes on from it, so no example is lost or made twice.
+    """
 
     name = "the generator"
 
@@ -137,18 +161,19 @@ class GeneratorSource:
                 "again.",
             )
         self.function = function
-        run = _GeneratorRun(function, None)
+        call = _GeneratorRun(function, None)
         try:
-            self.sample = run.take(ChunkLimit(SAMPLE_EXAMPLES), float("inf"))
-            if not run.keys:
+            self.sample = call.take(ChunkLimit(SAMPLE_EXAMPLES), float("inf"))
+            if not call.keys:
                 raise InputError(
                     "the generator yields nothing.", "It must yield at least one dict."
                 )
         except BaseException:
-            run.close()
+            call.close()
             raise
-        self.keys = {str(key): key for key in run.keys}  # in the order of an example's values
-        self._first_run = {os.getpid(): run}  # by process: a fork has no copy of the run's thread
+        self.keys = {str(key): key for key in call.keys}  # in the order of an example's values
+        # It is kept by process id, since a forked child has no copy of the generator's thread.
+        self._first_run = {os.getpid(): call}
 
     def __getstate__(self) -> dict[str, object]:
         return {**self.__dict__, "_first_run": {}}
@@ -156,23 +181,27 @@ class GeneratorSource:
     def epoch(
         self, limit: ChunkLimit, stop: threading.Event
     ) -> Generator[list[Example], None, None]:
-        """Yield all examples, in chunks."""
-        run, taken = self._first_run.pop(os.getpid(), None), self.sample
-        if run is None:
-            run, taken = _GeneratorRun(self.function, list(self.keys.values())), []
+        """Yield all the examples of one call of the function, in lists of at most `limit`.
+
+        The first epoch begins with the sample as one list, whatever the limit.
+        """
+        call, taken = self._first_run.pop(os.getpid(), None), self.sample
+        if call is None:
+            call, taken = _GeneratorRun(self.function, list(self.keys.values())), []
         try:
-            while not stop.is_set() and (taken := taken or run.take(limit, MOST_SECONDS)):
+            while not stop.is_set() and (taken := taken or call.take(limit, MOST_SECONDS)):
                 yield taken
                 taken = []
         finally:
-            run.close()
-        if not run.count and not stop.is_set():
+            call.close()
+        if not call.count and not stop.is_set():
             raise InputError(
                 "the generator yields nothing on being started again: it is spent.",
                 "x must make a new generator at each call, not return one that already exists.",
             )
 
     def cells(self, examples: list[Example]) -> dict[str, Sequence[object]]:
+        """Return the examples' values by column."""
         return dict(zip(self.keys, zip(*examples, strict=True), strict=True))
 
     def to_batch(
@@ -182,6 +211,7 @@ class GeneratorSource:
         location: RowLocation,
         varying: Collection[str],
     ) -> pa.RecordBatch:
+        """Convert these columns. Arrays must have the sample's shape, unless they are `varying`."""
         cells, sample = self.cells(examples), self.cells(self.sample)
         arrays = [from_cells(c, cells[c], sample[c], location, c in varying) for c in columns]
         return pa.RecordBatch.from_arrays(arrays, list(columns))

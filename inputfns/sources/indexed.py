@@ -1,4 +1,12 @@
-"""Anything with `len()` and `[i]`. Examples are read on demand, here or in worker processes."""
+"""The source of `indexed_input_fn`: anything with `len()` and `[i]`.
+
+Examples are read on demand, by index, so a shuffle has only to order the indices. The first few are
+read when the source is made, and decide the columns and their types. The feed in
+`pipeline/feeds/examples.py` opens a `fetcher` to get examples, and converts them with `chunks`.
+
+With `workers=0` the user's object is called in this process, always on the same thread. Otherwise
+worker processes call it. Either way the examples arrive in the order in which they were asked for.
+"""
 
 from __future__ import annotations
 
@@ -49,10 +57,11 @@ from inputfns.support.threads import (
 )
 
 Fetch = Callable[[Iterable[int], int], Generator[tuple[int, T], None, None]]
-"""From indices, and the bytes that may be read ahead, to each index with its example."""
+"""Takes indices and how many bytes it may read ahead, and yields each index with its example."""
 
 _MOST_SAMPLE_BYTES = _MOST_CHUNK_BYTES = 8 << 20
 _WHAT = "the examples"
+# The limits of one turn of the reading thread, after which it hands its examples over.
 _MOST_AT_A_TIME, _SECONDS_AT_A_TIME, _BYTES_AT_A_TIME = 256, 0.005, 1 << 20
 
 
@@ -72,7 +81,10 @@ class _ReadingThread:
         self._thread: DedicatedThread | None = None
 
     def of(self, examples: object) -> DedicatedThread | None:
-        """Return None for a list or the like, which has no code of the user's."""
+        """Return the thread, which now stays for as long as `examples` lives.
+
+        A list or the like has no code of the user's, and gets None: any thread may read it.
+        """
         if not hasattr(examples, "__weakref__"):
             return None
         with self._lock:
@@ -90,16 +102,22 @@ class _ReadingThread:
 
 
 _reading_thread = _ReadingThread()
+# Held while an example is read, so that no two are read at once in this process.
 _in_this_process = ForkSafeLock()
 
 
 class IndexedSource(BaseSource):
-    """It is one piece. Its chunks have the types of their own values, which `decode` casts.
+    """The examples of an indexable object, as one piece.
+
+    A chunk has the types of its own values, which may differ from the schema's, as floats do from
+    integers. The pipeline's `decode` casts them.
 
     Attributes:
         keys: For each column, its key in an example's dict.
         labels: The column of the label in a pair, a list of them if that is a dict, or None.
-        is_bare: Whether the features are in no dict.
+        is_bare: Whether the features are a single value, and not a dict.
+        sample: The first examples, which decide the types.
+        varying: The columns whose arrays may have any shape.
     """
 
     name = "the examples"
@@ -122,6 +140,12 @@ class IndexedSource(BaseSource):
         self._set_schema(())
 
     def _name_columns(self, places: Sequence[Place]) -> None:
+        """Name a column for each of an example's values, and set `keys`, `labels` and `is_bare`.
+
+        Features that are not in a dict are named "x", and such a label "y". A label whose name is
+        taken gets "_label" appended. So the pair `({"y": 1, "a": 2}, 0)` has the columns "a", "y"
+        and "y_label".
+        """
         self._places: dict[str, Place] = {}
         self.keys: dict[str, Hashable] = {}
         for is_label, lone in ((False, "x"), (True, "y")):
@@ -135,6 +159,7 @@ class IndexedSource(BaseSource):
         self.is_bare = (False, None) in places
 
     def _set_schema(self, varying: Collection[str]) -> None:
+        """Infer each column's type from the sample. One that cannot be converted gets a problem."""
         self.varying, fields = frozenset(varying), []
         problems, location = (
             dict[str, InputError](),
@@ -154,7 +179,7 @@ class IndexedSource(BaseSource):
         return dict(zip(self._places, zip(*self.sample, strict=True), strict=True))
 
     def configured(self, varying: Collection[str], workers: int, most_bytes: int) -> IndexedSource:
-        """Return the source with arrays of any shape in the `varying` columns."""
+        """Return the source with these settings. The `varying` columns may have any shape."""
         if (frozenset(varying), workers, most_bytes) == (
             self.varying,
             self.workers,
@@ -169,12 +194,14 @@ class IndexedSource(BaseSource):
     def fetcher(
         self, stop: threading.Event, idle: IdlePools | None = None
     ) -> contextlib.AbstractContextManager[Fetch[Example]]:
+        """Return a context that gives a `Fetch` of these examples. See `_fetcher`."""
         return _fetcher(self._reader.examples, self._reader, self.workers, stop, idle, id(self))
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         return self.read_at(range(start, self.piece_rows[0]), columns, chunk_rows)
 
     def read_at(self, indices: Iterable[int], columns: Sequence[str], chunk_rows: int) -> Chunks:
+        """Yield the examples at these indices as chunks, in the given order."""
         most_bytes = min(self.most_bytes // 4, _MOST_CHUNK_BYTES)
         with self.fetcher(threading.Event()) as fetch:
             examples = fetch(indices, self.most_bytes)
@@ -187,15 +214,23 @@ class IndexedSource(BaseSource):
         most_rows: int,
         most_bytes: int,
     ) -> Chunks:
-        """Convert examples, so many at a time. Slow ones are passed on sooner."""
+        """Gather pairs of an index and its example into chunks.
+
+        A chunk ends at `most_rows` rows, at `most_bytes` of text and arrays, or after
+        `MOST_SECONDS`, so that slow examples do not wait for a full chunk.
+        """
         types = self.schema.types
-        measured = [at for at, kind in enumerate(types) if not pa.types.is_primitive(kind)]
+        measured = [
+            column_index
+            for column_index, kind in enumerate(types)
+            if not pa.types.is_primitive(kind)
+        ]
         while True:
             taken, size, deadline = [], 0, time.monotonic() + MOST_SECONDS
             for index, example in itertools.islice(examples, most_rows):
                 taken.append((index, example))
-                for at in measured:
-                    size += size_of(example[at])
+                for column_index in measured:
+                    size += size_of(example[column_index])
                 if size >= most_bytes or time.monotonic() > deadline:
                     break
             if not taken:
@@ -212,6 +247,10 @@ class IndexedSource(BaseSource):
         return location, pa.RecordBatch.from_arrays(arrays, list(columns))
 
     def _column(self, name: str, cells: Sequence[object], location: RowLocation) -> pa.Array:
+        """Convert one column's cells, and raise unless they are of the same kind as the sample's.
+
+        After a failure each cell is tried alone, so that the error names the example at fault.
+        """
         expected, sample = self.schema.field(name).type, self.sample_cells[name]
         try:
             array = from_cells(name, cells, sample, location, name in self.varying)
@@ -224,18 +263,22 @@ class IndexedSource(BaseSource):
                 path=location.path,
             )
         except InputError:
-            for at in range(len(cells)) if len(cells) > 1 else ():  # to name the one at fault
-                self._column(name, cells[at : at + 1], location[at : at + 1])
+            for index in range(len(cells)) if len(cells) > 1 else ():
+                self._column(name, cells[index : index + 1], location[index : index + 1])
             raise
 
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         return SizeEstimate(sum(map(size_of, self.sample)) / len(self.sample))
 
     def code_key(self) -> str:
+        """Return a digest of the user's code, as a part of the key for rows that are cached."""
         return code_digest(self._reader.examples)
 
     def fingerprint(self) -> dict[str, str]:
-        """The values are left out, since an example may be drawn anew each time it is read."""
+        """Return a digest of the number of examples and of their keys.
+
+        The values are left out, since an example may be drawn anew each time it is read.
+        """
         return {self.name: short_digest(repr([self.piece_rows, list(self._places)]))}
 
 
@@ -266,8 +309,18 @@ def _fetcher(
     idle: IdlePools | None = None,
     key: Hashable = None,
 ) -> Iterator[Fetch[T]]:
+    """Give a `Fetch` that calls `read` in this process or, with `workers`, in so many others.
+
+    Once `stop` is set, fetching raises Stopped. `idle` and `key` go to `worker_pool`, so that a
+    later pass can use the same processes.
+    """
+
     def read_some(indices: Iterator[int]) -> tuple[list[tuple[int, T]], Exception | None]:
-        """Quick examples go several at a time, since a change of threads takes longer than one."""
+        """Read the next few examples. Return them, and the error that cut them short, if any.
+
+        Quick examples go several at a time, since a change of threads takes longer than reading
+        one. The error is returned so that the examples before it are still delivered.
+        """
         found, size, deadline = [], 0, time.monotonic() + _SECONDS_AT_A_TIME
         try:
             for index in itertools.islice(indices, _MOST_AT_A_TIME):
@@ -281,6 +334,7 @@ def _fetcher(
         return found, None
 
     def here(indices: Iterable[int], _: int) -> Generator[tuple[int, T], None, None]:
+        """Fetch on the reading thread, or on the caller's for a list. Nothing is read ahead."""
         call, thread = functools.partial(read_some, iter(indices)), _reading_thread.of(examples)
         while not stop.is_set():
             coming = thread and thread.submit(call)
@@ -296,6 +350,7 @@ def _fetcher(
         raise Stopped
 
     def in_workers(indices: Iterable[int], most_bytes: int) -> Generator[tuple[int, T], None, None]:
+        """Fetch in the worker processes, which read ahead by up to `most_bytes`."""
         sent, coming = itertools.tee(indices)
         with contextlib.closing(OrderedCalls(pool, most_bytes, stop)) as calls:
             calls.extend(sent)

@@ -1,4 +1,9 @@
-"""Columns that are already in memory: NumPy arrays and DataFrames."""
+"""Columns that are already in memory: NumPy arrays and DataFrames.
+
+`ColumnsSource` can `take` any rows at any time, so the pipeline needs no shuffle windows for it.
+Its pieces are just stretches of `_PIECE_ROWS` rows. Numeric arrays are not copied up front: only
+the rows that are asked for are converted to Arrow.
+"""
 
 from __future__ import annotations
 
@@ -49,6 +54,7 @@ class ColumnsSource(BaseSource):
             try:
                 if not (is_numeric(values) and values.ndim):
                     values = to_arrow(column, values, nan == "null")
+                # Converting no rows gives the type without copying a numeric array.
                 fields.append((column, to_arrow(column, values[:0], False).type))
                 self._columns[column] = values
             except InputError as error:
@@ -64,7 +70,7 @@ class ColumnsSource(BaseSource):
                 f"the columns of {name} differ in length: {shapes}.", "Give each a value per row."
             )
         rows = max(lengths, default=0)
-        self.piece_rows = [min(_PIECE_ROWS, rows - at) for at in range(0, rows, _PIECE_ROWS)]
+        self.piece_rows = [min(_PIECE_ROWS, rows - start) for start in range(0, rows, _PIECE_ROWS)]
 
     def with_options(self, options: ReadOptions) -> ColumnsSource:
         is_asked = options.has_nulls and self._nan == "null if asked"
@@ -100,11 +106,12 @@ class ColumnsSource(BaseSource):
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
         first = piece * _PIECE_ROWS
         end = first + self.piece_rows[piece]
-        for at in range(first + start, end, chunk_rows):
-            rows = range(at, min(at + chunk_rows, end))
+        for chunk_start in range(first + start, end, chunk_rows):
+            rows = range(chunk_start, min(chunk_start + chunk_rows, end))
             yield RowLocation(self.name, rows), self.take(rows, columns)
 
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
+        """Report that reading holds no memory, and any piece that is known to hold a null."""
         for values in (self._columns[column] for column in columns):
             if isinstance(values, pa.Array) and values.null_count:
                 row = values.is_null().index(True).as_py()
@@ -112,6 +119,7 @@ class ColumnsSource(BaseSource):
         return SizeEstimate(reader_bytes=0)
 
     def fingerprint(self) -> dict[str, str]:
+        """Return a digest of the row count and of 64 evenly spaced rows."""
         rows = sum(self.piece_rows)
         sample = self.take(np.array(evenly_spaced(rows, 64), np.int64), list(self._columns))
         return {self.name: digest_of(sample, rows)}
@@ -123,7 +131,10 @@ def digest_of(sample: pa.RecordBatch | pa.Table, rows: int) -> str:
 
 
 def _plain_values(column: pa.Array | pa.ChunkedArray) -> list[object]:
-    """Times are taken as numbers: the text of their Python objects differs between versions."""
+    """Return the values as Python objects whose `repr` is the same in every version.
+
+    The text of time objects differs between versions, so times are taken as numbers.
+    """
     if pa.types.is_temporal(column.type) and not pa.types.is_interval(column.type):
         column = column.cast(pa.int32() if column.type.bit_width == 32 else pa.int64())
     return column.to_pylist()

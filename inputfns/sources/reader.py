@@ -1,4 +1,12 @@
-"""A Python function that returns one whole batch a call."""
+"""The source of `reader_input_fn`: a Python function that returns one whole batch a call.
+
+The function cannot be rewound, so a batch that it has returned must not be lost. Every call is a
+future in one queue, and stays there until a pass takes its batch. A batch that was only peeked at,
+or was read ahead by a pass that then stopped, goes to the next pass or into a pickled copy.
+
+The calls are made in order on a dedicated thread, and never overlap. StopIteration or an error ends
+the current pass, and the next pass calls the function again.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +26,7 @@ from inputfns.support.nests import KeyPath, Nest
 from inputfns.support.threads import NOT_READY, POLL_SECONDS, DedicatedThread
 
 END = object()
+"""Stands in for a batch once the function has raised StopIteration."""
 
 
 class Reader:
@@ -37,12 +46,13 @@ class Reader:
         self.name = getattr(function, "__qualname__", type(function).__name__)
         self._function = function
         self._calls: collections.deque[Future[Nest]] = collections.deque()
-        self._ended = threading.Event()
+        self._ended = threading.Event()  # Once the function has raised, queued calls skip it.
         self._lock = threading.RLock()
         self._thread: DedicatedThread | None = None
-        self._passes = 0
+        self._passes = 0  # how many are open
 
     def __getstate__(self) -> dict[str, Nest]:
+        """Keep the batches that no pass has taken. This waits for the calls that are queued."""
         with self._lock:
             read = [future.result() for future in self._calls if future.exception() is None]
         return {"function": self._function, "read": [batch for batch in read if batch is not END]}
@@ -54,7 +64,10 @@ class Reader:
             self._calls[-1].set_result(batch)
 
     def peek(self, index: int = 0) -> Nest:
-        """Return a copy of the batch so far ahead, or END, and leave all to be delivered."""
+        """Return a copy of a coming batch without consuming it, or END if the data ends first.
+
+        `index` 0 is the next batch. This waits until the batch has been read.
+        """
         with self._lock:
             while (batch := self._next(index)) is NOT_READY:
                 pass
@@ -62,9 +75,9 @@ class Reader:
             return batch if batch is END else copy.deepcopy(batch)
 
     def batches(self, ahead: int) -> Generator[Nest, None, None]:
-        """Yield batches up to the reader's StopIteration, reading so many `ahead`.
+        """Yield batches until the function raises StopIteration, with `ahead` more calls queued.
 
-        While the reader takes long, NOT_READY is yielded again and again.
+        While a call takes long, NOT_READY is yielded again and again, so that the caller can stop.
         """
         with self._lock:
             self._passes += 1
@@ -81,6 +94,12 @@ class Reader:
             self._leave()
 
     def _next(self, ahead: int) -> Nest:
+        """Return the oldest batch without removing it, and keep `ahead` calls queued behind it.
+
+        It returns NOT_READY if that batch does not come within a short wait. If the oldest call
+        gave END or an error, that is returned or raised, and the queue is emptied. The caller holds
+        the lock.
+        """
         if self._thread is None:
             if self._calls and _is_pending(self._calls[-1]):  # An earlier pass left it running.
                 return NOT_READY
@@ -92,12 +111,14 @@ class Reader:
         if _is_pending(first):
             return NOT_READY
         if first.exception() is not None or first.result() is END:
-            self._calls[-1].exception()  # The calls behind it do nothing; the next pass asks anew.
+            # Wait out the calls behind it, which do nothing, so that the next pass can ask anew.
+            self._calls[-1].exception()
             self._calls.clear()
             self._ended.clear()
         return first.result()
 
     def _leave(self) -> None:
+        """End a pass. The last one cancels the calls that have not begun, and closes the thread."""
         with self._lock:
             self._passes -= 1
             if not self._passes and self._thread is not None:
@@ -108,6 +129,7 @@ class Reader:
 
 
 def _is_pending(future: Future[Nest]) -> bool:
+    """Wait briefly for the call, and tell whether it is still unfinished."""
     try:
         future.exception(POLL_SECONDS)
     except NotDone:
@@ -116,6 +138,7 @@ def _is_pending(future: Future[Nest]) -> bool:
 
 
 def _call(function: Callable[[], Nest], ended: threading.Event) -> Nest:
+    """Return the function's next batch, or END. While `ended` is set, it is not called."""
     if ended.is_set():
         return END
     try:
@@ -128,7 +151,13 @@ def _call(function: Callable[[], Nest], ended: threading.Event) -> Nest:
 
 
 def as_arrays(batch: Nest, path: KeyPath = ()) -> Nest:
-    """Copy a batch into dicts and tuples of arrays. The reader may refill its own."""
+    """Return a copy of a batch, as dicts and tuples of arrays.
+
+    It must be a copy, since the function may refill its own arrays. `path` is the keys that lead to
+    this part of the batch, for messages. A list is one array, unless it is the whole batch and
+    holds only dicts and arrays. So `[features, labels]` is taken for a tuple, and `[1, 2]` for an
+    array.
+    """
     if is_numeric(batch):
         return np.array(batch, batch.dtype.newbyteorder("="), order="C")
     if isinstance(batch, (Mapping, pd.DataFrame)):
@@ -141,10 +170,15 @@ def as_arrays(batch: Nest, path: KeyPath = ()) -> Nest:
 
 
 def _is_part(value: Nest) -> bool:
+    """Tell whether an item of a list is a dict or an array, and so could be features or labels."""
     return isinstance(value, Mapping) or getattr(value, "ndim", 0) > 0
 
 
 def _as_array(value: Nest, name: str) -> np.ndarray:
+    """Return one value of a batch as a new array of numbers, or of str and bytes objects.
+
+    Times become int64 microseconds. Missing values, uneven rows and other objects are errors.
+    """
     if isinstance(value, Iterator):
         raise ArgumentTypeError(
             f"{name} is a {type(value).__name__}. A reader returns one batch a call.",

@@ -56,17 +56,23 @@ def _through_cache(
     arguments: tuple[object, ...],
     read: Callable[[int], Chunks],
 ) -> Chunks:
-    """`read(start)` yields the chunks from this row on."""
+    """Yield the chunks of `read(0)`, from `cache_dir` if the piece's file is remote.
+
+    `read(start)` yields the chunks from the piece's row `start` on. `arguments` holds whatever else
+    decides them, and goes into the key. If the stored entry is lost midway, the remaining rows come
+    from the file.
+    """
 
     def fill(write: Write) -> list[tuple[str, str]]:
-        places = []
+        """Store each chunk with its row numbers as a last column. Return each name and unit."""
+        origins = []
         for location, batch in read(0):
             numbers = pa.array(np.asarray(location.rows, np.int64))
             write_batch(write, pa.record_batch([*batch.columns, numbers], [*columns, ""]))
-            places.append((location.name, location.unit))
-        return places
+            origins.append((location.name, location.unit))
+        return origins
 
-    file, done = source.file_of(piece), 0
+    file, rows_done = source.file_of(piece), 0
     if file is None or file.is_local or source.store.cache_dir is None:
         yield from read(0)
         return
@@ -81,7 +87,7 @@ def _through_cache(
                 break
             numbers = batch.column(len(columns)).to_numpy()
             yield RowLocation(name, numbers, unit, is_file=True), batch.select(range(len(columns)))
-            done += len(batch)
+            rows_done += len(batch)
         else:
             return
-    yield from read(done)
+    yield from read(rows_done)

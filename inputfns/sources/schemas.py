@@ -1,4 +1,13 @@
-"""Makes one schema out of those of many files, and brings each file's rows to it."""
+"""Makes one schema out of those of many files, and brings each file's rows to it.
+
+`unify` is called once, when a source is opened. It matches columns by name, and widens each to a
+type that holds its values in every file. A column without such a type does not stop the source: its
+error is kept in `problems`, and raised only if the column is selected. `conform` is then called on
+each batch that is read, from any thread.
+
+The module also has the questions about Arrow's types that all sources ask, and turns `key=value`
+folders into columns. Throughout, `kind` is an Arrow type.
+"""
 
 from __future__ import annotations
 
@@ -19,8 +28,8 @@ MAX_NESTING = 32
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError)
 _PADDED = {b"inputfns.padded_number": b""}
 _INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
-_NULL = "__HIVE_DEFAULT_PARTITION__"
-_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_NULL = "__HIVE_DEFAULT_PARTITION__"  # a null, in the name of a folder
+_WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # 18 digits always fit in int64
 
 
 def check_width(count: int, name: str) -> None:
@@ -36,7 +45,7 @@ def check_depth(schema: pa.Schema, name: str) -> None:
     for field in schema:
         kinds = [field.type]
         for _ in range(4 * MAX_NESTING):
-            kinds = [kind.field(at).type for kind in kinds for at in range(kind.num_fields)]
+            kinds = [kind.field(index).type for kind in kinds for index in range(kind.num_fields)]
             if not kinds:
                 break
         else:
@@ -50,7 +59,9 @@ def check_depth(schema: pa.Schema, name: str) -> None:
 def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str, InputError]]:
     """Match the columns of (name, schema) pairs by name, each to a type that holds them all.
 
-    Returns the schema and, for each column that has no such type, an error.
+    Returns the schema and, for each column that has no such type, an error. A column that is int32
+    in one file and int64 in another becomes int64, but one that is a number and text gets an error.
+    Columns come in the order in which they were first seen, and all are nullable.
     """
     fields: dict[str, pa.Field] = {}
     typed_by: dict[str, str] = {}  # the name of the schema that last widened each column
@@ -87,7 +98,10 @@ def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str
 def lacking_columns(
     files: Iterable[tuple[str, Collection[str]]], known: pa.Schema
 ) -> dict[str, str]:
-    """From each file's name and columns, return for each column the first file without it."""
+    """Return, for each `known` column that some file lacks, the name of the first such file.
+
+    `files` gives each file's name and its columns.
+    """
     lacking: dict[str, str] = {}
     names = set(known.names)
     for file, columns in files:
@@ -96,6 +110,7 @@ def lacking_columns(
 
 
 def _merge(left: pa.Field, right: pa.Field) -> pa.Field:
+    """Return a field whose type holds the values of both. Arrow raises if there is none."""
     if left.type == right.type:
         return left
     both = [pa.schema([each.with_type(map_type(each.type, _comparable))]) for each in (left, right)]
@@ -120,6 +135,7 @@ def map_type(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) ->
 
 
 def _without_view(kind: pa.DataType) -> pa.DataType:
+    """Return the large string or binary type in place of a view, and other types as they are."""
     if pa.types.is_dictionary(kind):
         return pa.dictionary(kind.index_type, _without_view(kind.value_type), kind.ordered)
     if pa.types.is_string_view(kind):
@@ -128,7 +144,7 @@ def _without_view(kind: pa.DataType) -> pa.DataType:
 
 
 def is_text(kind: pa.DataType) -> bool:
-    """Tell strings and bytes of any length."""
+    """Tell whether the type is strings or bytes of varying length."""
     return _without_view(kind) in (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
 
 
@@ -137,7 +153,7 @@ def is_text_dictionary(kind: pa.DataType) -> bool:
 
 
 def varies_in_size(kind: pa.DataType) -> bool:
-    """Tell a type whose values may differ in size: it holds text, or lists of no fixed length."""
+    """Tell whether values may differ in size: the type holds text, or lists of no fixed length."""
     if isinstance(kind, pa.BaseExtensionType):
         return varies_in_size(kind.storage_type)
     if pa.types.is_fixed_size_list(kind) or pa.types.is_struct(kind):
@@ -146,7 +162,11 @@ def varies_in_size(kind: pa.DataType) -> bool:
 
 
 def are_alike(one: pa.DataType, other: pa.DataType) -> bool:
-    """Tell types that nest alike, and have text in the same places. A null is like anything."""
+    """Tell whether two types nest in the same way, and agree on which of their values are text.
+
+    A list of int64 is like a list of float32, but not like a list of strings or a bare int64. The
+    null type is like anything.
+    """
     if one == other or pa.null() in (one, other):
         return True
     if pa.types.is_struct(one) and pa.types.is_struct(other):
@@ -160,6 +180,7 @@ def are_alike(one: pa.DataType, other: pa.DataType) -> bool:
 
 
 def holds_dictionary(kind: pa.DataType) -> bool:
+    """Tell whether the type is a dictionary, or has one at any depth."""
     return kind != map_type(kind, lambda each: pa.null() if pa.types.is_dictionary(each) else each)
 
 
@@ -173,6 +194,7 @@ def in_unit(kind: pa.DataType, unit: str) -> pa.DataType:
 
 
 def takeable_type(kind: pa.DataType) -> pa.DataType:
+    """Return the type that `takeable` gives to an array of this type."""
     return map_type(kind.value_type if pa.types.is_run_end_encoded(kind) else kind, _without_view)
 
 
@@ -200,7 +222,10 @@ def takeable(array: pa.Array) -> pa.Array:
 
 
 def _comparable(kind: pa.DataType) -> pa.DataType:
-    """Drop what differs between writers but not in meaning."""
+    """Return the type without what differs between writers but not in meaning.
+
+    That is dictionary encoding, views, and the zone in which a timestamp is shown.
+    """
     if pa.types.is_dictionary(kind):
         return _comparable(kind.value_type)
     if pa.types.is_timestamp(kind) and kind.tz:
@@ -214,7 +239,11 @@ def conform(
     name: str,
     constants: Mapping[str, object] | None = None,
 ) -> pa.RecordBatch:
-    """Return the batch in this schema. An absent column is its entry in `constants`, or null."""
+    """Return the batch with exactly the columns and types of `schema`.
+
+    A column that the batch lacks is filled with its entry in `constants`, which are the values of
+    the file's partition folders, or else with nulls. `name` names the file in errors.
+    """
     if not len(schema) or batch.schema.equals(schema):  # with no column, it would lose its length
         return batch
     present = set(batch.schema.names)
@@ -241,14 +270,22 @@ def conform(
 
 
 def _widen(array: pa.Array, kind: pa.DataType) -> pa.Array:
-    """Cast, matching the fields of structs by name, which older Arrow does not."""
+    """Cast an array to its column's unified type. A value that does not fit is an Arrow error.
+
+    The fields of structs are matched by name, which older Arrow does not do, and an absent field is
+    null. Lists are rebuilt here too, since they may hold structs.
+    """
     if array.type == kind:
         return array
     if pa.types.is_null(array.type):
         return pa.nulls(len(array), kind)
     if pa.types.is_struct(kind) and pa.types.is_struct(array.type):
-        own = dict(zip((field.name for field in array.type), array.flatten(), strict=True))
-        children = [_widen(own.get(f.name, pa.nulls(len(array))), f.type) for f in kind]
+        children_by_name = dict(
+            zip((field.name for field in array.type), array.flatten(), strict=True)
+        )
+        children = [
+            _widen(children_by_name.get(f.name, pa.nulls(len(array))), f.type) for f in kind
+        ]
         return pa.StructArray.from_arrays(children, fields=list(kind), mask=array.is_null())
     if pa.types.is_list(kind) and pa.types.is_list(array.type):
         lengths = pc.list_value_length(array).fill_null(0)
@@ -263,22 +300,31 @@ def _widen(array: pa.Array, kind: pa.DataType) -> pa.Array:
 
 
 def partition_values(files: Sequence[File]) -> tuple[pa.Schema, list[dict[str, object]]]:
-    """Turn `key=value` folders into columns: int64 where all are whole numbers, else text."""
+    """Return the columns that `key=value` folders stand for, and each file's values of them.
+
+    A column is int64 if all its values are plain whole numbers, and else text. So
+    `year=2024/month=01` gives the number 2024 and the text "01". A file has no entry for a key that
+    its path lacks or marks as null.
+    """
     folders, fields = [file.partitions() for file in files], []
     values: list[dict[str, object]] = [{} for _ in files]
-    for key in dict.fromkeys(key for each in folders for key in each):
-        texts = {at: each[key] for at, each in enumerate(folders) if each.get(key, _NULL) != _NULL}
+    for key in dict.fromkeys(key for folder in folders for key in folder):
+        texts = {
+            number: folder[key]
+            for number, folder in enumerate(folders)
+            if folder.get(key, _NULL) != _NULL
+        }
         is_whole = all(map(_WHOLE_NUMBER.fullmatch, texts.values()))
         is_padded = all(re.fullmatch("[0-9]{1,18}", text) for text in texts.values())
         as_text = pa.field(key, pa.string(), metadata=_PADDED if is_padded else None)
         fields.append(pa.field(key, pa.int64()) if is_whole else as_text)
-        for at, text in texts.items():
-            values[at][key] = int(text) if is_whole else text
+        for number, text in texts.items():
+            values[number][key] = int(text) if is_whole else text
     return pa.schema(fields), values
 
 
 def is_padded_number(field: pa.Field) -> bool:
-    """Tell a partition column of text whose values are all digits, such as month=01."""
+    """Tell whether this is a partition column of text that is all digits, such as month=01."""
     return field.metadata == _PADDED
 
 
@@ -294,7 +340,10 @@ def without_index(schema: pa.Schema) -> pa.Schema:
 
 
 def only_rows(count: int) -> pa.RecordBatch:
-    """Return rows with no usable column, for `conform` to fill: an empty batch has no length."""
+    """Return a batch of so many rows and no usable column, for `conform` to fill.
+
+    It has a dummy column, since a batch without any would have no length.
+    """
     return pa.record_batch([pa.nulls(count)], ["\0"])
 
 

@@ -25,7 +25,11 @@ WHOLE_FILE = "the whole file"
 
 @storable
 class Skipped(NamedTuple):
-    """A file, row group, line or record that cannot be read."""
+    """A file, row group, line or record that cannot be read.
+
+    `place` says which in words, such as "row group 3". `problem` and `remedy` are those of the
+    error that it would have raised.
+    """
 
     path: str
     place: str
@@ -41,7 +45,10 @@ class SkipList:
     """Collects what is left out, and raises as soon as that is more than the limit."""
 
     def __init__(self, limit: int | None, entries: Iterable[Skipped] = ()) -> None:
-        """A limit of None is for a caller that has no such option to name in a remedy."""
+        """A limit of None allows nothing, like 0, but its errors do not advise `skip_errors`.
+
+        It is for a caller that has no such option.
+        """
         self.limit, self.entries = limit, list[Skipped]()
         self.extend(entries)
 
@@ -50,6 +57,7 @@ class SkipList:
             self.add(entry)
 
     def add(self, entry: Skipped) -> None:
+        """Note one more damaged part, or raise its error if the limit has been reached."""
         if len(self.entries) < (self.limit or 0):
             self.entries.append(entry)
         elif self.limit:
@@ -69,10 +77,17 @@ class SkipList:
         files: Sequence[File],
         for_each: Callable[..., Iterator[Any]] = for_each_file,
     ) -> Iterator[tuple[File, T]]:
-        """Yield each file with `work(file)`, apart from those that it finds unreadable."""
+        """Yield each file with `work(file)`, apart from those that it finds unreadable.
+
+        A file is unreadable if `work` raises UnreadableError, and it is then added to this list. A
+        lone file is never skipped, and it is an error if all files are. `for_each` applies a
+        function to the files in order. By default it retries, and visits remote files in parallel.
+        """
 
         def attempt(file: File) -> T | Skipped:
             try:
+                # A lost connection may look like damage. So after a failure, the file is read
+                # through a CarefulFile, which raises the failed transfer if there is one.
                 if self.limit and not file.is_local:
                     with contextlib.suppress(UnreadableError, OSError):
                         return work(file)
@@ -100,7 +115,11 @@ class SkipList:
 
 
 def damage_in(file: File, place: str, read: Callable[[File], object]) -> Skipped | None:
-    """Return why Arrow fails in `read(file)`, which reads this place, or None if it does not."""
+    """Return why Arrow fails in `read(file)`, or None if it does not.
+
+    `place` names the part of the file that `read` reads. Only a second failure, through a
+    `CarefulFile`, counts as damage. A failed transfer or a lack of memory is raised instead.
+    """
     with contextlib.suppress(pa.ArrowException, OSError):
         read(file)
         file.check()

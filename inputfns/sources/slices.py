@@ -1,4 +1,8 @@
-"""Measures record batches, and cuts them into pieces that stand alone."""
+"""Measures record batches, and cuts them into pieces that stand alone.
+
+A slice of an Arrow batch still refers to the whole batch's memory. So a slice that is to be kept or
+stored goes through `compacted`.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +17,7 @@ PIECE_BYTES = 1 << 20
 
 
 def size_of(batch: pa.RecordBatch | pa.Array) -> int:
+    """Return about how many bytes the values take."""
     try:
         return int(batch.nbytes)
     except pa.ArrowTypeError:  # Older Arrow cannot measure a slice of views.
@@ -20,7 +25,10 @@ def size_of(batch: pa.RecordBatch | pa.Array) -> int:
 
 
 def in_pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """Cut a batch into equal slices of about PIECE_BYTES."""
+    """Cut a batch into equal slices of about PIECE_BYTES.
+
+    No slice is much above that size: a batch of 2.5 MiB gives three. An empty batch gives none.
+    """
     if batch.num_rows:
         rows = -(-batch.num_rows // (size_of(batch) // PIECE_BYTES + 1))
         for start in range(0, batch.num_rows, rows):
@@ -34,13 +42,20 @@ def compacted(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _with_used_values(array: pa.Array) -> pa.Array:
-    """The array and its children must begin at offset 0."""
+    """Return the array with each dictionary in it cut down to the values that its rows use.
+
+    The codes `[2, 2, 0]` into `[a, b, c]` become `[0, 0, 1]` into `[c, a]`. The array and its
+    children must begin at offset 0, since a nested array is rebuilt from its buffers.
+    """
     kind = array.type
     if not holds_dictionary(kind):
         return array
     if pa.types.is_dictionary(kind):
-        used = array.indices.dictionary_encode()
-        codes, texts = used.indices.cast(kind.index_type), array.dictionary.take(used.dictionary)
+        recoded = array.indices.dictionary_encode()
+        codes, texts = (
+            recoded.indices.cast(kind.index_type),
+            array.dictionary.take(recoded.dictionary),
+        )
         return pa.DictionaryArray.from_arrays(codes, texts, ordered=kind.ordered)
     parts = map(array.field, range(kind.num_fields)) if pa.types.is_struct(kind) else [array.values]
     buffers, children = array.buffers()[: kind.num_buffers], list(map(_with_used_values, parts))
