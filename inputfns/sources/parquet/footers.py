@@ -1,4 +1,10 @@
-"""Reads the footer of a Parquet file: what it says of the whole file, and of each column chunk."""
+"""Reads the footer of a Parquet file: what it says of the whole file, and of each column chunk.
+
+A *column chunk* is Parquet's term for the values of one leaf column in one row group. A nested
+column has several leaves. A file ends with its footer, the footer's length in four bytes, and
+"PAR1". Those bytes are fetched here and handed to pyarrow, so that they can be digested for the
+fingerprint and kept in `cache_dir`.
+"""
 
 from __future__ import annotations
 
@@ -18,12 +24,14 @@ from inputfns.sources.parquet import logical_types, saved_shards
 from inputfns.storage.file import File, short_digest
 from inputfns.store.store import Store
 
+# The read buffer of each column. Remote files get the large one, to need fewer requests.
 LOCAL_BUFFER, LARGE_BUFFER = 1 << 16, 1 << 20
-_VERIFIED_COLUMNS, _VERIFIED_BYTES = 8, 4 << 20
-_TAIL_BYTES = 1 << 16
+_VERIFIED_COLUMNS, _VERIFIED_BYTES = 8, 4 << 20  # decoded at a time, in a check for damage
+_TAIL_BYTES = 1 << 16  # The first read takes so much, in the hope that it holds the footer.
 _SIGNATURE_BYTES = 28  # follow a plain footer, if any column is encrypted
 _REWRITE = "Write or copy the file again."
 _USUAL_DICTIONARY = 5 << 18  # writers give up on a dictionary soon after 1 MiB
+# The bytes that a value takes in Arrow, by its Parquet type. A boolean is only a bit.
 _WIDTHS = {"BOOLEAN": 0, "INT32": 4, "FLOAT": 4, "INT64": 8, "DOUBLE": 8, "INT96": 8}
 _NARROW_WIDTHS = {"INT_8": 1, "UINT_8": 1, "INT_16": 2, "UINT_16": 2}
 
@@ -69,7 +77,9 @@ class ColumnChunk:
         if self.schema.physical_type != "BYTE_ARRAY" or not (chunk.has_dictionary_page and values):
             return False
         dictionary = chunk.data_page_offset - chunk.dictionary_page_offset
+        # The stored bits for each value, outside the dictionary.
         bits = 8 * (chunk.total_compressed_size - dictionary) / values
+        # What is left for the dictionary and for any plain text, if a code takes 3 bytes at most.
         beyond_codes = chunk.total_uncompressed_size - 3 * values
         return bits < math.log2(values) - 1.2 and beyond_codes <= max(
             _USUAL_DICTIONARY, 8 * dictionary
@@ -77,7 +87,10 @@ class ColumnChunk:
 
 
 class Footer:
-    """Finds columns by top-level name: pyarrow's own selection takes a dot in one for nesting."""
+    """A file's metadata, in which columns are found by their top-level names.
+
+    pyarrow's own selection would take a dot in a name for nesting.
+    """
 
     def __init__(self, parquet: pq.ParquetFile) -> None:
         self.metadata = parquet.metadata
@@ -86,18 +99,22 @@ class Footer:
             self._indices.setdefault(path[0], []).append(index)
 
     def leaves(self, columns: Sequence[str]) -> list[int]:
-        return sorted(at for name in columns for at in self._indices.get(name, ()))
+        """Return the sorted indices of these columns' leaves. Absent columns have none."""
+        return sorted(index for name in columns for index in self._indices.get(name, ()))
 
     def chunks(self, group: int, columns: Sequence[str]) -> list[ColumnChunk]:
         """Return the chunks of those columns that the file has, in the file's order."""
         row_group, schema = self.metadata.row_group(group), self.metadata.schema
-        found = sorted((at, name) for name in columns for at in self._indices.get(name, ()))
+        found = sorted((index, name) for name in columns for index in self._indices.get(name, ()))
         return [
-            ColumnChunk(name, at, schema.column(at), row_group.column(at)) for at, name in found
+            ColumnChunk(name, index, schema.column(index), row_group.column(index))
+            for index, name in found
         ]
 
 
 class FileSummary(NamedTuple):
+    """What a source keeps of a footer, which itself is too big to keep for every file."""
+
     schema: pa.Schema
     group_rows: list[int]
     digest: str
@@ -108,6 +125,7 @@ class FileSummary(NamedTuple):
 
 
 def summarise(file: File, store: Store) -> FileSummary:
+    """Return a file's summary. Only Spark's vectors and encryption need more than the footer."""
     parquet, digest, length = read_footer(file, store)
     footer = parquet.metadata
     schemas.check_width(footer.num_columns, file.name)
@@ -142,17 +160,20 @@ def read_whole_group(file: File, footer: Footer, group: int, columns: Sequence[s
         ).reader
         stored = footer.metadata.row_group(group)
         expected, size = stored.num_rows, max(stored.total_byte_size, 1)
-        step = min(max(expected * _VERIFIED_BYTES // size, 1), 1 << 16)
+        batch_rows = min(max(expected * _VERIFIED_BYTES // size, 1), 1 << 16)
         for start in range(0, len(columns), _VERIFIED_COLUMNS):
             # Not `footer.chunks`: pyarrow ends the process if a chunk's description is damaged.
             if not (indices := footer.leaves(columns[start : start + _VERIFIED_COLUMNS])):
                 continue
-            rows = sum(map(len, reader.iter_batches(step, [group], indices, use_threads=False)))
+            rows = sum(
+                map(len, reader.iter_batches(batch_rows, [group], indices, use_threads=False))
+            )
             if rows != expected:
                 raise pa.ArrowInvalid(f"it holds {rows:,} rows where its footer says {expected:,}")
 
 
 def _footer_bytes(file: File) -> bytes:
+    """Return the end of the file from its footer on, or raise if the file is not Parquet."""
     with file.open() as handle:
         tail = handle.read_at(min(file.size, _TAIL_BYTES), max(file.size - _TAIL_BYTES, 0))
         length = int.from_bytes(tail[-8:-4], "little") + 8
@@ -166,6 +187,7 @@ def read_footer(file: File, store: Store) -> tuple[pq.ParquetFile, str, int]:
     """Return the footer, its digest, which covers sizes and statistics, and its length."""
     raw = fetched_once(file, store, "footer", lambda: _footer_bytes(file))
     try:
+        # With the opening mark before it, the footer alone passes for a whole file.
         return parquet_file(pa.BufferReader(b"PAR1" + raw)), short_digest(raw), len(raw) - 8
     except (OSError, pa.ArrowException) as error:
         raise UnreadableError(
@@ -174,6 +196,7 @@ def read_footer(file: File, store: Store) -> tuple[pq.ParquetFile, str, int]:
 
 
 def _not_parquet(name: str, handle: pa.NativeFile, tail: bytes) -> InputError:
+    """Return the error for a file without a plain footer, with the likeliest cause."""
     if not tail:
         return UnreadableError(
             f"{name} is empty (0 bytes).", "Write it again, or remove it.", path=name

@@ -1,4 +1,13 @@
-"""Parquet columns that Arrow hands over as their storage, or with a loss."""
+"""Parquet columns that Arrow hands over as their storage, or with a loss.
+
+There are three cases:
+
+- Intervals and encrypted columns cannot be read. Each gets an error, which is raised if the column
+  is selected.
+- Spark's ML vectors arrive as structs, sparse or dense. They become lists of one fixed size.
+- Spark's INT96 times overflow unnoticed as nanoseconds. They are read as microseconds, and as
+  nanoseconds only on request and with a check.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +27,7 @@ _SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 
 
 def unreadable(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
-    """Return the error for each column whose storage would pass for its value."""
+    """Return an error for each column of intervals, whose raw bytes would pass for its values."""
     schema, paths = parquet.metadata.schema, parquet.reader.column_paths
     return {
         path[0]: InputError(
@@ -33,7 +42,10 @@ def unreadable(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
 
 
 def encrypted(parquet: pq.ParquetFile, name: str) -> dict[str, InputError]:
-    """Return the error for each encrypted column. Asking for its metadata would abort."""
+    """Return an error for each encrypted column.
+
+    They are found by trying to read a row, since asking for their metadata would abort the process.
+    """
     problems = {}
     for index, path in enumerate(parquet.reader.column_paths if parquet.num_row_groups else ()):
         try:
@@ -64,7 +76,10 @@ def spark_vectors(parquet: pq.ParquetFile) -> list[str]:
 
 
 def _is_vector(parquet: pq.ParquetFile, name: str) -> bool:
-    """Another writer may have changed the column, and kept Spark's metadata."""
+    """Tell whether the column really has the fields of Spark's vectors.
+
+    Another writer may have changed the column, and kept Spark's metadata.
+    """
     schema = parquet.schema_arrow
     kind = schema.field(name).type if name in schema.names else pa.null()
     names = [field.name for field in kind] if pa.types.is_struct(kind) else []
@@ -72,7 +87,10 @@ def _is_vector(parquet: pq.ParquetFile, name: str) -> bool:
 
 
 def vector_sizes(vectors: pa.Array) -> pa.Array:
-    """Type 0 is sparse, with a size and indices. Type 1 is dense, with only values."""
+    """Return the size of each of Spark's vectors.
+
+    One of type 0 is sparse, and states its size. One of type 1 is dense, and has only its values.
+    """
     kind, size, _, values = vectors.flatten()
     return pc.if_else(pc.equal(kind, 0), size, pc.list_value_length(values).cast(size.type))
 
@@ -93,6 +111,11 @@ def with_dense_vectors(
 
 
 def _dense(vectors: pa.Array, size: int, column: str, location: RowLocation) -> pa.Array:
+    """Return Spark's vectors as lists of `size` numbers, or raise if one has another size.
+
+    A sparse vector of size 4 with the indices `[1, 3]` and the values `[5, 7]` becomes
+    `[0, 5, 0, 7]`. A null vector stays null.
+    """
     sizes = vector_sizes(vectors)
     if (odd := pc.index(pc.not_equal(sizes, size), True).as_py()) >= 0:
         raise InputError(
@@ -103,6 +126,8 @@ def _dense(vectors: pa.Array, size: int, column: str, location: RowLocation) -> 
         )
     kind, _, indices, values = vectors.flatten()
     counts = pc.list_value_length(values).fill_null(0).to_numpy()
+    # Each stored value gets a row and a position in it. In a dense vector the positions count up
+    # from 0, and in a sparse one they are its indices.
     rows = np.repeat(np.arange(len(vectors)), counts)
     positions = np.arange(len(rows)) - np.repeat(np.cumsum(counts) - counts, counts)
     positions[(kind.fill_null(1).to_numpy() == 0)[rows]] = indices.flatten().to_numpy()
@@ -124,7 +149,11 @@ def with_nanoseconds(
     leaves: list[int],
     name: str,
 ) -> Iterator[pa.RecordBatch]:
-    """Read INT96 columns again as nanoseconds, whose overflow only the microseconds can show."""
+    """Yield the batches with their INT96 columns read again, as nanoseconds.
+
+    `batches` has those columns in microseconds, and `reader` reads the same rows of their `leaves`
+    in nanoseconds. Arrow does not report an overflow, so the two are compared to find one.
+    """
     exact = None
     for batch in batches:
         exact = exact or reader.iter_batches(len(batch), [group], leaves, use_threads=False)
@@ -138,7 +167,10 @@ def with_nanoseconds(
 
 
 def asked_in_nanoseconds(dtypes: Mapping[str, object], schema: pa.Schema) -> set[str]:
-    """Return the columns for which `dtypes` asks for nanoseconds, in whole or in part."""
+    """Return the columns for which `dtypes` asks for nanoseconds.
+
+    A key for a field of a struct, such as "event.time", counts for its whole column "event".
+    """
     return {
         key.partition(".")[0] if key not in schema.names else key
         for key, asked in dtypes.items()
@@ -147,6 +179,7 @@ def asked_in_nanoseconds(dtypes: Mapping[str, object], schema: pa.Schema) -> set
 
 
 def exceeds_nanoseconds(microseconds: pa.Array) -> bool:
+    """Tell whether any of these times would overflow int64 as nanoseconds."""
     counts = (each.drop_null().cast(pa.int64()).to_numpy() for each in _times(microseconds))
     return any(np.abs(each).max(initial=0) > np.iinfo(np.int64).max // 1000 for each in counts)
 
@@ -161,11 +194,13 @@ def beyond_nanoseconds(column: str, path: str, remedy: str) -> InputError:
 
 
 def _has_overflowed(fine: pa.Array, coarse: pa.Array) -> bool:
+    """Tell whether times in nanoseconds disagree with the same times in microseconds."""
     nanos, micros = (each.drop_null().cast(pa.int64()).to_numpy() for each in (fine, coarse))
     return fine.type != coarse.type and not np.array_equal(nanos // 1000, micros)
 
 
 def _times(array: pa.Array) -> Iterator[pa.Array]:
+    """Yield each array of timestamps in this one, at any depth."""
     if pa.types.is_struct(array.type):
         for child in array.flatten():
             yield from _times(child)

@@ -45,9 +45,16 @@ def stamp_of(name: str, metadata: Mapping[bytes, bytes]) -> Stamp | None:
 
 
 def check_whole(files: Sequence[File], stamps: Sequence[Stamp | None], skipped: int = 0) -> None:
-    """Raise for a save that was cut off. A glob or a list may pick some shards of a whole one."""
+    """Raise if some files of a save are missing, unless the caller chose to read only a part.
+
+    A save was cut off if its folder also has the parts of another save, or still has its staged
+    files. That is always an error. Otherwise a glob or a list may pick some shards of a whole save,
+    but a folder must hold them all. `skipped` is how many files `skip_errors` has left out, which
+    do not count as missing.
+    """
+    # For each save: its first file, that file's stamp, and the parts that were found.
     saves: dict[str, tuple[File, Stamp, set[int]]] = {}
-    by_folder: dict[str, set[str]] = {}
+    by_folder: dict[str, set[str]] = {}  # the saves that have parts in each folder
     for file, stamp in zip(files, stamps, strict=True):
         if stamp:
             saves.setdefault(stamp["save"], (file, stamp, set()))[2].add(stamp["part"])
@@ -67,6 +74,7 @@ def check_whole(files: Sequence[File], stamps: Sequence[Stamp | None], skipped: 
 
 
 def _has_staged(file: File, stamp: Stamp) -> bool:
+    """Tell whether the file's folder holds files of the same save that were never renamed."""
     folder = pafs.FileSelector(posixpath.dirname(file.path))
     try:
         infos = with_retries(file.name, lambda: file.filesystem.get_file_info(folder))

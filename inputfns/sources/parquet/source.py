@@ -1,4 +1,12 @@
-"""Parquet files. A piece is a row group."""
+"""Parquet files. A piece is a row group.
+
+Opening the source reads every footer, for the row counts and one schema for all files. Rows are
+decoded only in `read_compact`, on the caller's thread and without Arrow's own threads. Each read
+opens the file anew, so reads share nothing but a few cached footers, and a pickled copy is small.
+
+A file is checked for changes before each chunk is yielded. A read that fails midway is tried again
+from the first row that has not been yielded.
+"""
 
 from __future__ import annotations
 
@@ -36,17 +44,21 @@ from inputfns.store.store import Store
 
 _PAGE_BYTES = 1 << 20  # the usual limit of a data page, and of a dictionary page
 _FOOTERS_KEPT = 16
-_SAMPLED_GROUPS = 32
-_CAUTIOUS_ROWS = 128
+_SAMPLED_GROUPS = 32  # the most row groups that `estimate_size` looks at
+_CAUTIOUS_ROWS = 128  # the most rows that are read at a time while large ones may lie ahead
 
 
 class RowGroup(NamedTuple):
+    """Where a piece lies: its file's index, its number in that file, and its first row there."""
+
     file: int
     number: int
     first_row: int
 
 
 class ParquetSource(BaseSource):
+    """The row groups of some Parquet files, with a column for each `key=value` folder."""
+
     is_portable = True
 
     def __init__(
@@ -83,7 +95,10 @@ class ParquetSource(BaseSource):
     def _summarise_files(
         self, files: Sequence[File], skips: SkipList
     ) -> Iterator[tuple[str, pa.Schema]]:
-        """Note each file's row groups and yield its schema. Footers are too big to keep all."""
+        """Yield each readable file's name and schema, and note its row groups on the way.
+
+        Footers are too big to keep them all, so each is dropped once it has been summarised.
+        """
         summarise = functools.partial(footers.summarise, store=self.store)
         for number, (file, summary) in enumerate(skips.readable(summarise, files)):
             self.files.append(file)
@@ -106,10 +121,14 @@ class ParquetSource(BaseSource):
             yield file.name, schema
 
     def with_options(self, options: ReadOptions) -> ParquetSource:
-        """INT96 times are read as microseconds, unless nanoseconds are asked for."""
+        """Return a source whose INT96 columns are in nanoseconds where `dtypes` asks for that.
+
+        They are otherwise read as microseconds, which reach further in time.
+        """
         in_nanoseconds = logical_types.asked_in_nanoseconds(options.dtypes, self.schema)
         if not in_nanoseconds or not self.groups:
             return self
+        # One piece of each file is enough, since the physical types are the file's.
         pieces = {group.file: piece for piece, group in enumerate(self.groups)}.values()
         int96 = {
             chunk.column
@@ -157,6 +176,10 @@ class ParquetSource(BaseSource):
         return {file.key: digest for file, digest in zip(self.files, self._digests, strict=True)}
 
     def footer(self, number: int) -> Footer:
+        """Return the footer of file `number`. The last few that were read are kept.
+
+        One that is read again must have the digest that it had when the source was opened.
+        """
         footer = self._footers.get(number)
         if footer is None:
             file = self.files[number]
@@ -184,6 +207,7 @@ class ParquetSource(BaseSource):
         file = self.files[group.file]
 
         def remaining() -> Chunks:
+            """Yield the rows from `start` on, and move `start` along, so that a retry goes on."""
             nonlocal start
             if start >= rows:
                 return
@@ -212,13 +236,20 @@ class ParquetSource(BaseSource):
         chunk_bytes: int,
         plain: Collection[str],
     ) -> Generator[pa.RecordBatch, None, None]:
+        """Yield all the rows of a row group, from its first, as the wanted columns.
+
+        Text that is stored as a dictionary stays one, unless its column is in `plain`. Arrow's
+        reader is wrapped in up to three further stages, each only if the columns need it: one
+        bounds the bytes of a batch, one reads INT96 times as nanoseconds, and one makes Spark's
+        vectors dense.
+        """
         group, rows = self.groups[piece], self.piece_rows[piece]
         file, constants = self.files[group.file], self._partition_values[group.file]
         wanted = schemas.select(self.schema, columns)
         stored = (
             [] if self._path_columns.issuperset(columns) else self.column_chunks(piece, columns)
         )
-        if not stored:
+        if not stored:  # Every column comes from the folders' names, or is absent from this file.
             for start in range(0, rows, chunk_rows):
                 batch = schemas.only_rows(min(chunk_rows, rows - start))
                 yield schemas.conform(batch, wanted, file.name, constants)
@@ -252,7 +283,9 @@ class ParquetSource(BaseSource):
                     batches, sizes, file.name, group.first_row
                 )
             for batch in batches:
-                for name in (each.column for each in encoded):  # Keep the reader's dictionaries.
+                # The first batch shows the dictionaries' types. They go into `wanted`, or `conform`
+                # would decode them.
+                for name in (each.column for each in encoded):
                     wanted = wanted.set(wanted.get_field_index(name), batch.schema.field(name))
                 encoded = []
                 yield schemas.conform(batch, wanted, file.name, constants)
@@ -273,6 +306,7 @@ class ParquetSource(BaseSource):
         return with_retries(name, lambda: self.column_chunks(piece, columns))
 
     def _encoded_text(self, stored: Sequence[ColumnChunk]) -> list[ColumnChunk]:
+        """Return the column chunks of text that are worth reading as dictionaries."""
         return [
             each for each in stored if each.column in self._texts and each.is_dictionary_encoded
         ]
@@ -281,6 +315,7 @@ class ParquetSource(BaseSource):
         return schemas.varies_in_size(self.schema.field(chunk.column).type)
 
     def dictionary_columns(self, columns: Sequence[str]) -> set[str]:
+        """Return the columns that come as dictionaries, judging by the largest row group."""
         found, texts = super().dictionary_columns(columns), list(self._texts.intersection(columns))
         if texts and self.piece_rows:
             largest = max(range(len(self.piece_rows)), key=self.piece_rows.__getitem__)
@@ -294,6 +329,11 @@ class ParquetSource(BaseSource):
         return size / self.piece_rows[piece]
 
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
+        """Return the largest sizes that the footers show for some evenly spaced row groups.
+
+        The more columns there are, the fewer row groups are looked at, so that about 4,096 column
+        chunks are the most. A null in any other row group goes unnoticed here.
+        """
         row_bytes, reader_bytes, buffer_bytes, piece_with_null = 0.0, 0.0, 0.0, None
         most_rows = max(self.piece_rows, default=0)
         sampled = max(2, min(_SAMPLED_GROUPS, 4096 // max(len(columns), 1)))
@@ -333,23 +373,32 @@ def _bounded_batches(
     Arrow reads by rows, and nothing shows where the large ones lie. But the footer gives their sum.
     While rows like the last ones would not account for the bytes that are left, large ones are
     still to come, and so only a few are read at a time.
+
+    Say that the last rows took 100 bytes each and 10,000 are left, but the footer leaves 500 MB.
+    Then at most `_CAUTIOUS_ROWS` are read at a time. Small reads are joined before being yielded.
+
+    `varying` has the column chunks whose rows differ in size, and only their bytes count. `rows` is
+    the row group's count. `set_batch_size` sets the length of the next item of `batches`.
     """
     names = list(dict.fromkeys(each.column for each in varying))
-    bytes_left, step = sum(each.decoded_bytes for each in varying), _CAUTIOUS_ROWS
+    bytes_left, next_rows = sum(each.decoded_bytes for each in varying), _CAUTIOUS_ROWS
     held: list[pa.RecordBatch] = []
     held_rows = held_bytes = 0
     while True:
-        set_batch_size(max(min(step, chunk_rows, int(chunk_bytes * rows / max(bytes_left, 1))), 1))
+        set_batch_size(
+            max(min(next_rows, chunk_rows, int(chunk_bytes * rows / max(bytes_left, 1))), 1)
+        )
         if (batch := next(batches, None)) is None:
             break
         size = sum(batch.column(name).get_total_buffer_size() for name in names)
         rows, bytes_left, row_bytes = rows - len(batch), bytes_left - size, size / len(batch) + 1
-        step = int(chunk_bytes / row_bytes)
+        next_rows = int(chunk_bytes / row_bytes)
+        # The remaining rows may be a quarter larger than these without raising suspicion.
         if bytes_left - 1.25 * rows * row_bytes > chunk_bytes:
-            step = min(step, _CAUTIOUS_ROWS)
+            next_rows = min(next_rows, _CAUTIOUS_ROWS)
         held.append(batch)
         held_rows, held_bytes = held_rows + len(batch), held_bytes + size
-        if held_rows + step > chunk_rows or held_bytes > chunk_bytes / 4:
+        if held_rows + next_rows > chunk_rows or held_bytes > chunk_bytes / 4:
             yield from _joined(held)
             held_rows = held_bytes = 0
     yield from _joined(held)
