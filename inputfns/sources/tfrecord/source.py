@@ -1,4 +1,12 @@
-"""TFRecord files. A piece is a span of records, which a parser turns into columns."""
+"""TFRecord files. A piece is a span of records, which a parser turns into columns.
+
+Opening the source walks the headers of every file, to count the records. It then hands a sample of
+them to `make_parser`, whose parser decides the schema. The parser comes from a later layer, so
+nothing here imports TensorFlow.
+
+A piece is read whole, from any thread, and its checksums are verified each time. With
+`skip_errors`, all pieces are verified at the start, and single damaged records are left out.
+"""
 
 from __future__ import annotations
 
@@ -37,22 +45,24 @@ from inputfns.store.entries import EntryKey
 from inputfns.store.store import Store
 from inputfns.support.progress import pass_progress
 
-# These decide the pieces and the windows, and so the order of a shuffle. They may not change.
+# These decide the pieces and the shuffle windows, and so the order of rows. They may not change.
 _MANY_TEXTS, _SMALL_FEATURE_BYTES = 4, 128
 _PIECES, _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 256, 16 << 10, 1 << 20
 _SAMPLED_PIECES, _SAMPLED_RECORDS = 64, 32
 
 Sample = Iterator[tuple[str, bytes]]
-"""Records from all over the data, each with its place in words."""
+"""Records from all over the data, each with its location in words."""
 
 
 class Parser(Protocol):
+    """Turns records into columns. `problems` and `warnings` are by column, as in `BaseSource`."""
+
     schema: pa.Schema
     problems: dict[str, InputError]
     warnings: dict[str, list[str]]
     has_feature_lists: bool
     digest: str
-    """Tells parsers that make other columns of the same records."""
+    """Differs between parsers that would make different columns of the same records."""
 
     def require_no_other_feature(self, found: Records, location: RowLocation) -> None: ...
 
@@ -74,13 +84,18 @@ class TFRecordSource(BaseSource):
         skip_errors: int,
         foreign_records: Callable[[Records], list[int]],
     ) -> None:
-        """`foreign_records` gives the indices of those that are not of the parser's kind."""
+        """Count the records of the files, and make the parser from a sample of them.
+
+        `foreign_records` returns the indices of the records that are not of the parser's kind, so
+        that `skip_errors` can leave them out.
+        """
         self.store, self._wants_every_feature = store, False
         self._foreign_records, self._left_out = foreign_records, dict[int, list[int]]()
         listed, skips = find_files(paths, filesystem, None), SkipList(skip_errors)
         self.files: list[File] = []
         self._unpacked: dict[File, UnpackedFile] = {}
         total = sum(file.size for file in listed)
+        # Aim at `_PIECES` pieces in all, so that even small data has many to shuffle.
         self._piece_bytes = min(max(total // _PIECES, _LEAST_PIECE_BYTES), _MOST_PIECE_BYTES)
         self._pieces: list[tuple[int, Span]] = []
         with pass_progress(total, "B", f"Counting {name_of(listed)}") as bar:
@@ -102,6 +117,7 @@ class TFRecordSource(BaseSource):
         self.schema = schemas.with_partitions(parser.schema, partitions)
 
     def _framing(self, files: Sequence[File], file: File) -> Framing:
+        """Return the spans of one of the files. A compressed file is unpacked into the store."""
         refuse_if_empty(file, files)
         key = file_key(file).of("spans", file.name, self._piece_bytes)
         framing = self.store.remembered(key, lambda: self._framing_in_place(file))
@@ -111,7 +127,11 @@ class TFRecordSource(BaseSource):
         return framing
 
     def _framing_in_place(self, file: File) -> Framing | None:
-        """Return None if it is compressed. A length may look so too, so the checksum decides."""
+        """Return the spans of an uncompressed file, or None if the file is compressed.
+
+        A record's length may happen to look like the opening bytes of a compressed file. So the
+        first header's checksum is tried first.
+        """
         if file.size and not records.is_header(file.read_at(HEADER_BYTES, 0)):
             if not is_compressed(file, may_be_zlib=True):
                 raise records.not_tfrecord(file.name)
@@ -131,23 +151,30 @@ class TFRecordSource(BaseSource):
 
     def without_damage(self, limit: int) -> TFRecordSource:
         other = copy.copy(self)
+        # That cached copy would still have the damaged records.
         vars(other).pop("_wanting_every_feature", None)
         other._leave_out_damage(limit)
         return other
 
     def _leave_out_damage(self, limit: int) -> None:
+        """Verify every piece, and leave out each record that is damaged or is no Example.
+
+        This changes the source itself. `_left_out` gets, for each piece, the indices of those
+        records within its span. More than `limit` skipped parts in all is an error.
+        """
+
         def find(piece: int) -> dict[int, Skipped]:
             number, span = self._pieces[piece]
             name = self.files[number].name
             found, bad = records.sound_records(self._bytes_of(piece), span, name)
-            errors = {at: records.damaged(name, span.first + at, "data") for at in bad}
+            errors = {index: records.damaged(name, span.first + index, "data") for index in bad}
             sound = np.delete(np.arange(len(found)), bad)
-            for at in sound[self._foreign_records(found[sound])].tolist():
-                problem = f"record {span.first + at:,} of {name} is no tf.train.Example."
-                errors[at] = InputError(problem, "Write the file again without it.")
+            for index in sound[self._foreign_records(found[sound])].tolist():
+                problem = f"record {span.first + index:,} of {name} is no tf.train.Example."
+                errors[index] = InputError(problem, "Write the file again without it.")
             return {
-                at: Skipped.of(errors[at], name, f"record {span.first + at:,}")
-                for at in sorted(errors)
+                index: Skipped.of(errors[index], name, f"record {span.first + index:,}")
+                for index in sorted(errors)
             }
 
         def damage(piece: int) -> dict[int, Skipped]:
@@ -163,6 +190,10 @@ class TFRecordSource(BaseSource):
         self.skipped, self.is_verified = skips.entries, True
 
     def with_options(self, options: ReadOptions) -> TFRecordSource:
+        """Return the source, or a copy that refuses unknown features if `columns` is not given.
+
+        The caller then wants every feature, and the sample may have missed a rare one.
+        """
         return self if options.has_columns else self._wanting_every_feature
 
     @functools.cached_property
@@ -175,6 +206,7 @@ class TFRecordSource(BaseSource):
         return self._pieces[piece][0]
 
     def file_of(self, piece: int) -> File | None:
+        """Return the piece's file, or None if it is read from an unpacked copy in the store."""
         file = self.files[self._pieces[piece][0]]
         return None if file in self._unpacked else file
 
@@ -188,6 +220,7 @@ class TFRecordSource(BaseSource):
         return file_key(self.files[number]).of(*span, *parsing, *constants)
 
     def _bytes_of(self, piece: int, is_sample: bool = False) -> bytes:
+        """Return the bytes of a piece's span. Those of a remote sample are kept in `cache_dir`."""
         number, span = self._pieces[piece]
         file = self.files[number]
         fetch = functools.partial(self._unpacked.get(file, file).read_at, span.size, span.position)
@@ -196,13 +229,16 @@ class TFRecordSource(BaseSource):
         return fetch()
 
     def piece(self, piece: int, is_sample: bool = False) -> tuple[int, RowLocation, Records]:
-        """Return the number of a piece's file, and its records."""
+        """Return the number of a piece's file, the location of its records, and the records.
+
+        Those that `skip_errors` has left out are removed. Any other wrong checksum is an error.
+        """
         number, span = self._pieces[piece]
         name, left_out = self.files[number].name, self._left_out.get(piece, [])
         location = RowLocation(name, range(span.first, span.first + span.rows), "record", True)
         found, bad = records.sound_records(self._bytes_of(piece, is_sample), span, name)
-        for at in sorted(set(bad) - set(left_out)):
-            error = records.damaged(name, span.first + at, "data")
+        for index in sorted(set(bad) - set(left_out)):
+            error = records.damaged(name, span.first + index, "data")
             raise InputError(error.problem, f"{error.remedy} {SKIP_REMEDY}", path=name)
         if left_out:
             location = location[np.delete(np.arange(span.rows), left_out)]
@@ -214,29 +250,39 @@ class TFRecordSource(BaseSource):
     def _sample(self) -> Sample:
         for piece in evenly_spaced(len(self._pieces), _SAMPLED_PIECES):
             _, location, found = self.piece(piece, is_sample=True)
-            for at in evenly_spaced(len(found), _SAMPLED_RECORDS):
-                yield location.at(at), next(iter(found[at : at + 1]))
+            for index in evenly_spaced(len(found), _SAMPLED_RECORDS):
+                yield location.at(index), next(iter(found[index : index + 1]))
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
-        (number, whole, found), wanted = self.piece(piece), schemas.select(self.schema, columns)
+        (number, piece_location, found), wanted = (
+            self.piece(piece),
+            schemas.select(self.schema, columns),
+        )
         stored = [column for column in columns if column in self.parser.schema.names]
-        for at in range(start, len(found), chunk_rows):
-            some, location = found[at : at + chunk_rows], whole[at : at + chunk_rows]
+        for first in range(start, len(found), chunk_rows):
+            chunk_records, location = (
+                found[first : first + chunk_rows],
+                piece_location[first : first + chunk_rows],
+            )
             batch = (
-                self.parser.parse(some, stored, location)
+                self.parser.parse(chunk_records, stored, location)
                 if stored
-                else schemas.only_rows(len(some))
+                else schemas.only_rows(len(chunk_records))
             )
             yield (
                 location,
-                schemas.conform(batch, wanted, whole.name, self._partition_values[number]),
+                schemas.conform(batch, wanted, piece_location.name, self._partition_values[number]),
             )
 
     def to_parse_late(self, columns: Sequence[str]) -> TFRecordSource | None:
         return self if self._may_parse_late(columns) else None
 
     def _may_parse_late(self, columns: Sequence[str]) -> bool:
-        """Tell whether many of the columns are text, and the records hold little else."""
+        """Tell whether many of the columns are text, and the records hold little else.
+
+        Such records are faster to parse after the shuffle, straight into tensors, and take little
+        more room in a shuffle window than their columns would.
+        """
         stored = self.parser.schema
         return (
             set(columns) <= set(stored.names)
@@ -246,7 +292,11 @@ class TFRecordSource(BaseSource):
         )
 
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
-        """Windows are planned for whole records wherever they may come to hold those."""
+        """Return the size of a whole record if the columns may be parsed late, and else nothing.
+
+        The shuffle windows may then hold unparsed records. They are planned for those either way,
+        so that the order does not depend on when the parsing is done.
+        """
         is_late = self._may_parse_late(columns)
         return SizeEstimate(self.record_bytes, is_final=True) if is_late else SizeEstimate()
 

@@ -1,4 +1,8 @@
-"""A compressed TFRecord file. It cannot seek, so it is unpacked once, into the store."""
+"""A compressed TFRecord file. It cannot seek, so it is unpacked once, into the store.
+
+The spans are found while the bytes stream by. Their positions count in the unpacked bytes, which
+any thread can then read by position, as it would read an uncompressed file.
+"""
 
 from __future__ import annotations
 
@@ -18,7 +22,10 @@ from inputfns.store.store import Store
 
 
 class UnpackedFile:
-    """Each segment but the last holds BLOCK_BYTES of the unpacked records."""
+    """The unpacked bytes of a file, and their `framing`.
+
+    Each stored segment but the last holds BLOCK_BYTES, so a division finds a position's segment.
+    """
 
     def __init__(self, file: File, span_bytes: int, store: Store) -> None:
         unpack, key = (
@@ -32,15 +39,18 @@ class UnpackedFile:
         data = bytearray(size)
         rest = memoryview(data)
         while rest:
-            number, at = divmod(position, BLOCK_BYTES)
-            count = min(len(rest), BLOCK_BYTES - at)
-            self._stored.read(number, at, rest[:count])
+            number, offset = divmod(position, BLOCK_BYTES)
+            count = min(len(rest), BLOCK_BYTES - offset)
+            self._stored.read(number, offset, rest[:count])
             rest, position = rest[count:], position + count
         return bytes(data)
 
 
 def _unpack(file: File, span_bytes: int, write: Write) -> Framing:
-    """Check the headers as the bytes come, so that a file of anything else is refused at once."""
+    """Write the unpacked bytes to the store, and return their spans.
+
+    The headers are checked as the bytes come, so that a file of anything else is refused at once.
+    """
 
     def stored_blocks() -> Iterator[bytes]:
         try:
@@ -48,6 +58,7 @@ def _unpack(file: File, span_bytes: int, write: Write) -> Framing:
                 write([memoryview(block)])
                 yield block
         except UnreadableError as error:
+            # Unpack it once more, only to tell the user how many records are sound.
             sound = records.count_sound(_ForwardReader(_blocks_up_to_damage(file)).read)
             raise UnreadableError(
                 f"{error.problem} From record {sound:,} on, it could not be verified.",
@@ -73,6 +84,7 @@ class _ForwardReader:
         self._blocks, self._held, self._start = blocks, bytearray(), 0
 
     def read(self, size: int, position: int) -> bytes:
+        """Return `size` bytes from `position` on, or fewer at the end. Drop all earlier bytes."""
         while True:
             passed = min(position - self._start, len(self._held))
             del self._held[:passed]

@@ -1,4 +1,8 @@
-"""The records of TFRecord files as they are stored, so that they can be shuffled before parsing."""
+"""The records of TFRecord files as they are stored, so that they can be shuffled before parsing.
+
+`tensors/late_parsing.py` has the pipeline read this source in place of the parsed one. Both have
+the same pieces, so the rows come in the same order.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +18,10 @@ from inputfns.store.entries import EntryKey
 
 
 class UnparsedRecords(BaseSource):
-    """Has the pieces of its `parsed` source. A row is a record with its framing, and its place."""
+    """The pieces of the `parsed` source, in which a row is one record with its framing.
+
+    A row also has the numbers of its file and of the record, so that an error can still name it.
+    """
 
     schema = pa.schema({"framed": pa.large_binary(), "file": pa.int32(), "number": pa.int64()})
 
@@ -34,7 +41,10 @@ class UnparsedRecords(BaseSource):
         return self._parsed.file_of(piece)
 
     def piece_key(self, piece: int) -> EntryKey:
-        """A row holds its file's number, which differs once other files are listed before it."""
+        """Return a key that also has the file's number, since the rows hold it.
+
+        That number changes once other files are listed before this one.
+        """
         return self._parsed.piece_key(piece).of("unparsed", self._parsed.file_number(piece))
 
     def fingerprint(self) -> dict[str, str]:
