@@ -1,4 +1,9 @@
-"""Tables, streams and lists of DataFrames: record batches in memory or in the store."""
+"""Tables, streams and lists of DataFrames: record batches in memory or in the store.
+
+All the batches are read when the source is made, and cut into pieces of about `PIECE_BYTES`. The
+pieces of a table are slices of its own memory. A stream can be read only once, so its pieces are
+copied into the store, and pinned there.
+"""
 
 from __future__ import annotations
 
@@ -20,7 +25,11 @@ from inputfns.support.progress import pass_progress
 
 
 class BatchesSource(BaseSource):
-    """Named parts, such as shards, under one schema. Unless `in_memory`, they go to the store."""
+    """The batches of named parts, such as shards, under one schema.
+
+    Each of `parts` is a name, a schema and batches. Unless `in_memory`, the batches go to the
+    store.
+    """
 
     def __init__(
         self,
@@ -30,6 +39,7 @@ class BatchesSource(BaseSource):
     ) -> None:
         self.name = name
         self.piece_rows: list[int] = []
+        # For each piece: its part's name, its first row there, and its batch or its stored segment.
         self._pieces: list[tuple[str, int, pa.RecordBatch | int]] = []
         found = []
 
@@ -64,13 +74,17 @@ class BatchesSource(BaseSource):
         return {self.name: sampled_digest(self.piece_rows, self._batch)}
 
     def content_digests(self) -> list[str]:
-        """A query may give its rows in another order each time, so every piece is sampled."""
+        """Return a digest of the first row of every piece.
+
+        A query may give its rows in another order each time, which the fingerprint's few pieces
+        could miss.
+        """
         return [self._digest_of_all_pieces]
 
     @functools.cached_property
     def _digest_of_all_pieces(self) -> str:
-        ends = (self._batch(piece)[:1] for piece in range(len(self.piece_rows)))
-        return short_digest("".join(map(digest_of, ends, self.piece_rows)))
+        first_rows = (self._batch(piece)[:1] for piece in range(len(self.piece_rows)))
+        return short_digest("".join(map(digest_of, first_rows, self.piece_rows)))
 
 
 def sampled_digest(piece_rows: Sequence[int], head: Callable[[int], pa.RecordBatch]) -> str:
@@ -81,6 +95,7 @@ def sampled_digest(piece_rows: Sequence[int], head: Callable[[int], pa.RecordBat
 
 
 def stream_source(stream: pa.RecordBatchReader, name: str) -> BatchesSource:
+    """Read a stream to its end, into the store, and close it."""
     with stream:
         # Each slice of a view would carry all of the text into the store.
         batches = map(schemas.takeable_batch, stream)
@@ -114,6 +129,7 @@ def require_some_columns(schema: pa.Schema) -> None:
 
 
 def frames_source(frames: Iterable[pd.DataFrame]) -> BaseSource:
+    """Return a source of DataFrames, which messages call shard 0, shard 1 and so on."""
     problems: dict[str, InputError] = {}
 
     def parts() -> Iterator[tuple[str, pa.Schema, list[pa.RecordBatch]]]:

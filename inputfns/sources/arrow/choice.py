@@ -1,4 +1,8 @@
-"""Finds the source for whatever `arrow_input_fn` is given."""
+"""Finds the source for whatever `arrow_input_fn` is given.
+
+Files and tables are read where they lie. Anything that can only be streamed is read once, here,
+into the store. No library is imported just to recognise its objects.
+"""
 
 from __future__ import annotations
 
@@ -29,6 +33,11 @@ def arrow_source(
     store: Store | None = None,
     skip_errors: int | None = None,
 ) -> BaseSource:
+    """Return the source for paths, a DataFrame, a table, a data set or an Arrow stream.
+
+    The order of the tests matters. A table or a DataFrame may also offer a stream, but need not be
+    copied as a stream must.
+    """
     store = store or Store()
     is_stream = hasattr(data, "__arrow_c_stream__")
     if isinstance(data, (str, os.PathLike, list, tuple, set, Iterator)) and not is_stream:
@@ -72,5 +81,8 @@ def arrow_source(
 
 
 def _is(data: object, module: str, *classes: str) -> bool:
-    """Whoever has an instance has imported its module."""
+    """Tell whether `data` is an instance of one of a module's classes, without importing it.
+
+    If the module has not been imported, there can be no such instance.
+    """
     return isinstance(data, tuple(getattr(sys.modules.get(module), name, ()) for name in classes))

@@ -22,6 +22,11 @@ _MOST_READERS = 8
 
 
 class DictionaryReaders:
+    """The most recently used readers, one for each file and choice of columns.
+
+    Any thread may read through it. A pickled copy starts empty.
+    """
+
     def __init__(self) -> None:
         self._readers = collections.OrderedDict[tuple[File, tuple[str, ...]], _Reader]()
         self._lock = ForkSafeLock()
@@ -43,13 +48,19 @@ class DictionaryReaders:
 
 
 class _Reader:
+    """Arrow's reader of some columns of one file. It is opened on first use, under a lock."""
+
     def __init__(self, file: File, found: IpcFile, columns: Sequence[str]) -> None:
         self._file, self._columns, self._lock = file, columns, ForkSafeLock()
         self._fields = sorted(map(found.schema.get_field_index, columns))
         self._reader: pa.RecordBatchFileReader | None = None
 
     def read(self, number: int, rows: range) -> pa.RecordBatch:
-        """The format has no checksums, so a dictionary is validated before it is first used."""
+        """Return these rows of the file's batch `number`, with only the texts that they use.
+
+        The format has no checksums, so the data is validated. The first read does that for the
+        whole batch with its dictionaries, and later reads only for their own rows.
+        """
         with self._lock:
             reader = self._reader or open_ipc(
                 pa.PythonFile(RetryingReader(self._file)), self._fields

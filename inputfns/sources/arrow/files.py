@@ -1,4 +1,12 @@
-"""Arrow IPC, Feather and ORC files, read where they lie."""
+"""Arrow IPC, Feather and ORC files, read where they lie.
+
+A file stores its rows in *units*, which `formats` finds: record batches, or ORC's stripes. Their
+sizes are the writer's choice, so `_pieces_of` makes pieces of about `PIECE_BYTES` from them. It
+joins small units, and cuts a large one if that is *plain*: uncompressed and local, so that some of
+its rows can be read alone. A large unit that is not plain stays one piece.
+
+Every read validates the rows that it returns, and checks that the file has not changed.
+"""
 
 from __future__ import annotations
 
@@ -43,9 +51,9 @@ class _Piece(NamedTuple):
     file: int
     units: Sequence[Unit]
     first_row: int
-    """Counted in its file."""
+    """The number of the piece's first row in its file."""
     rows: range
-    """Counted in its units."""
+    """The piece's rows, counted from the start of its first unit."""
 
     @property
     def place(self) -> str:
@@ -61,7 +69,11 @@ class ArrowFilesSource(BaseSource):
         constants: Sequence[Mapping[str, object]] = (),
         skip_errors: int | None = None,
     ) -> None:
-        """A data set gives its own `schema`, and for each file the values of its partition."""
+        """Find the units of the files, and make pieces of them.
+
+        A `pyarrow.dataset` gives its own `schema`, and in `constants` the values of each file's
+        partition. Without a schema, both are worked out from the files and their folders.
+        """
         if schema is None and len(files) > 1:
             refuse_mixed_files(files)
         skips = SkipList(skip_errors)
@@ -87,7 +99,11 @@ class ArrowFilesSource(BaseSource):
             schema = schemas.with_partitions(schemas.without_index(stored), partitions)
         self.schema, self._constants = schemas.takeable_schema(schema), constants
         filled = zip(files, self._formats, constants, strict=True)
-        columns = ((f.name, [*found.schema.names, *own]) for f, found, own in filled if found.units)
+        columns = (
+            (f.name, [*found.schema.names, *partition])
+            for f, found, partition in filled
+            if found.units
+        )
         self.lacking = schemas.lacking_columns(columns, stored)
         self._row_bytes: dict[str, float] = {}
         self._with_dictionaries = DictionaryReaders()
@@ -98,18 +114,22 @@ class ArrowFilesSource(BaseSource):
         read = functools.partial(self._stored, self._pieces[piece], columns)
         stored = with_retries(file.name, read, self._pieces[piece].place)
         chunks = (
-            schemas.conform(batch.slice(at, chunk_rows), wanted, file.name, self._constants[number])
+            schemas.conform(
+                batch.slice(offset, chunk_rows), wanted, file.name, self._constants[number]
+            )
             for batch in stored
-            for at in range(0, len(batch), chunk_rows)
+            for offset in range(0, len(batch), chunk_rows)
         )
         yield from with_locations(chunks, file, first_row, start)
 
     def _stored(
         self, piece: _Piece, columns: Sequence[str], to_measure: bool = False
     ) -> list[pa.RecordBatch]:
-        """Return those of the columns that the file has.
+        """Return a piece's rows as they are stored, in those of the columns that the file has.
 
-        Columns that are read `to_measure` keep their whole dictionaries, as orders go by that size.
+        They come in one batch where Arrow can join them. With `to_measure` the kept readers are
+        bypassed, since they would cut each dictionary down to the texts in use. The order of rows
+        depends on the measured size, which includes the whole dictionaries.
         """
         file, found = self.files[piece.file], self._formats[piece.file]
         stored = set(found.schema.names)
@@ -158,18 +178,21 @@ class ArrowFilesSource(BaseSource):
         as many each time, for as long as they are small.
         """
         sizes, done, count = dict.fromkeys(columns, 0), 0, 1
-        while some := columns[done : done + count]:
-            read = functools.partial(self._stored, piece, some, to_measure=True)
+        while group := columns[done : done + count]:
+            read = functools.partial(self._stored, piece, group, to_measure=True)
             for batch in with_retries(self.files[piece.file].name, read, piece.place):
                 for name, column in zip(batch.schema.names, batch.columns, strict=True):
                     sizes[name] = sizes.get(name, 0) + size_of(column)
             done += count
-            is_small = sum(sizes[name] for name in some) < _MOST_MEASURED_BYTES / 2
+            is_small = sum(sizes[name] for name in group) < _MOST_MEASURED_BYTES / 2
             count = 2 * count if is_small else max(count // 2, 1)
         return {name: sizes[name] / len(piece.rows) for name in columns}
 
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
-        """A large unit is measured by column, so that it can be read in groups of columns."""
+        """Return the memory that reading these columns of the longest piece takes, if it is large.
+
+        A large unit is measured column by column, so that it can be read in groups of columns.
+        """
         sound = itertools.compress(self._pieces, self.piece_rows)
         largest = max(sound, key=lambda piece: len(piece.rows), default=None)
         if largest is None or sum(unit.size for unit in largest.units) < 2 * PIECE_BYTES:
@@ -195,6 +218,10 @@ class ArrowFilesSource(BaseSource):
 def _read_units(
     file: File, found: Format, piece: _Piece, columns: Sequence[str]
 ) -> list[pa.RecordBatch]:
+    """Return the piece's rows of each of its units, validated. Of a plain unit only they are read.
+
+    A piece of several units has all their rows, so the slice by `piece.rows` keeps each one whole.
+    """
     batches = []
     with file.open() as handle:
         sparse = SparseReader(handle) if piece.units[0].is_plain else None
@@ -217,7 +244,14 @@ def _read_units(
 
 
 def _pieces_of(file: int, units: Sequence[Unit]) -> Iterator[_Piece]:
-    """Join small units, and cut those that are plain. This decides the order of a shuffle."""
+    """Yield a file's pieces: join small units, and cut large ones that are plain.
+
+    With the units laid end to end, the small ones that end within the same mebibyte are joined. So
+    four units of 0.3 MiB give a piece of three and a piece of one. A plain unit of 3 MiB and 900
+    rows gives three pieces of 300 rows.
+
+    The pieces decide the order of a shuffle, so this rule may not change.
+    """
     units = [unit for unit in units if unit.rows]
     ends = itertools.accumulate(unit.size for unit in units)
     keys = (
@@ -227,8 +261,8 @@ def _pieces_of(file: int, units: Sequence[Unit]) -> Iterator[_Piece]:
     for _, pairs in itertools.groupby(zip(keys, units, strict=True), key=lambda pair: pair[0]):
         group = [unit for _, unit in pairs]
         rows = range(sum(unit.rows for unit in group))
-        count = group[0].size // PIECE_BYTES if group[0].is_plain else 1
-        step = -(-len(rows) // max(count, 1))
-        for start in rows[::step]:
-            yield _Piece(file, group, first_row + start, rows[start : start + step])
+        piece_count = group[0].size // PIECE_BYTES if group[0].is_plain else 1
+        rows_per_piece = -(-len(rows) // max(piece_count, 1))
+        for start in rows[::rows_per_piece]:
+            yield _Piece(file, group, first_row + start, rows[start : start + rows_per_piece])
         first_row += len(rows)

@@ -1,4 +1,12 @@
-"""Arrow's file and stream formats, and ORC. Each stores rows in units that can be read alone."""
+"""Arrow's file and stream formats, and ORC. Each stores rows in units that can be read alone.
+
+`format_of` looks at a file once, when the source is opened, and returns a `Format`: the file's
+schema, and the row count and address of each unit. A format holds no open file. Each read is given
+a handle, so any thread can use it, and `cache_dir` can remember that of a remote file.
+
+Counting avoids decoding where it can. An uncompressed local file is walked through a
+`SparseReader`, which leaves the values on the disk.
+"""
 
 from __future__ import annotations
 
@@ -24,10 +32,10 @@ from inputfns.store.store import Store
 
 @storable
 class Unit(NamedTuple):
-    """A record batch, or a stripe."""
+    """A record batch of an Arrow file, or a stripe of an ORC file."""
 
     address: int
-    """Its number, or where it begins."""
+    """Its number in the file or in the store. In an `IpcStream`, the byte at which it begins."""
     rows: int
     size: int
     """About how many bytes it holds."""
@@ -36,6 +44,8 @@ class Unit(NamedTuple):
 
 
 class Format(abc.ABC):
+    """The schema and the units of one file, and the way to read them."""
+
     schema: pa.Schema
     units: list[Unit]
 
@@ -43,16 +53,19 @@ class Format(abc.ABC):
     def read(
         self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
     ) -> Iterator[pa.RecordBatch]:
-        """Yield each unit, with these columns at least. There is one or more, and all exist."""
+        """Yield each unit as a batch that has at least these columns.
+
+        The caller names one column or more, and only columns that the file has.
+        """
 
     def blank_batches(
         self, sparse: SparseReader, units: Sequence[Unit]
     ) -> Iterator[pa.RecordBatch]:
-        """Yield each of these plain units, for `sparse` to fetch its rows."""
+        """Yield each of these plain units with blank values, for `sparse.fetch` to fill in."""
         raise NotImplementedError
 
     def _narrowest(self) -> int:
-        """Return the column that is the cheapest to count rows by."""
+        """Return the index of the column that is the cheapest to read just for counting rows."""
         widths = [
             kind.bit_width if pa.types.is_primitive(kind) and kind != pa.null() else 1 << 10
             for kind in self.schema.types
@@ -62,7 +75,11 @@ class Format(abc.ABC):
 
 @storable
 class IpcFile(Format):
-    """Arrow's file format, which is also Feather. Its footer has no row counts."""
+    """Arrow's file format, which is also Feather.
+
+    Its footer has no row counts, so every batch is visited: without its values if it is plain, and
+    else by its narrowest column.
+    """
 
     def __init__(self, handle: pa.NativeFile, is_local: bool) -> None:
         reader = open_ipc(handle, [])
@@ -74,7 +91,8 @@ class IpcFile(Format):
             rows = [len(reader.get_batch(number)) for number in range(count)]
         row_bytes = handle.size() / max(sum(rows), 1)
         self.units = [
-            Unit(at, each, int(each * row_bytes), is_plain) for at, each in enumerate(rows)
+            Unit(index, length, int(length * row_bytes), is_plain)
+            for index, length in enumerate(rows)
         ]
 
     def read(
@@ -92,13 +110,16 @@ class IpcFile(Format):
 
 
 def open_ipc(handle: pa.NativeFile, fields: list[int]) -> pa.RecordBatchFileReader:
-    """No fields means all."""
+    """Return a reader of the columns at these indices. An empty list means all columns."""
     options = pa.ipc.IpcReadOptions(included_fields=fields, use_threads=False)
     return pa.ipc.open_file(handle, options=options)
 
 
 def _plain_batch_rows(handle: pa.NativeFile) -> list[int] | None:
-    """Return the rows of each batch of an IPC file, or None unless all are uncompressed."""
+    """Return the row count of each batch of an IPC file, if all its batches are plain.
+
+    It returns None if a batch is compressed, or if a dictionary grows from batch to batch.
+    """
     sparse = SparseReader(handle)
     reader, rows = open_ipc(pa.PythonFile(sparse, "r"), []), []
     sparse.is_sparse = True
@@ -128,7 +149,11 @@ class IpcStream(Format):
                 start = handle.tell()
 
     def _find_plain_units(self, handle: pa.NativeFile, start: int) -> bool:
-        """Measure the batches without reading their values. Returns False if any is compressed."""
+        """Add a unit for each batch, without reading its values. Return False if any is compressed.
+
+        The first batch begins at the byte `start`. On success the handle is left at the stream's
+        end.
+        """
         sparse = SparseReader(handle)
         try:
             reader = pa.ipc.open_stream(pa.PythonFile(sparse, "r"))
@@ -161,7 +186,10 @@ class IpcStream(Format):
 
 
 class CopiedStream(Format):
-    """A stream with dictionaries. A batch depends on those before it, so all go to the store."""
+    """A stream with dictionaries, whose batches are copied into the store.
+
+    A batch needs the dictionaries that came before it, so it cannot be read alone from the file.
+    """
 
     def __init__(self, file: File, store: Store) -> None:
         copy, key = functools.partial(_copy_stream, file), file_key(file).of("stream")
@@ -175,6 +203,7 @@ class CopiedStream(Format):
 
 
 def _copy_stream(file: File, write: Write) -> tuple[pa.Schema, list[Unit]]:
+    """Write a stream's rows to the store as pieces. Return its schema and a unit for each piece."""
     with file.open() as handle, _damage_explained(file):
         reader, units = pa.ipc.open_stream(handle), []
         for batch in reader:
@@ -188,6 +217,8 @@ def _copy_stream(file: File, write: Write) -> tuple[pa.Schema, list[Unit]]:
 
 @storable
 class Orc(Format):
+    """An ORC file. The rows of its stripes are counted by reading the narrowest column."""
+
     def __init__(self, handle: pa.NativeFile) -> None:
         from pyarrow.orc import ORCFile  # Not every build of Arrow has it.
 
@@ -197,7 +228,9 @@ class Orc(Format):
             column = [self.schema.names[self._narrowest()]]
             counts = [len(file.read_stripe(number, column)) for number in range(file.nstripes)]
         row_bytes = handle.size() / max(file.nrows, 1)
-        self.units = [Unit(at, rows, int(rows * row_bytes)) for at, rows in enumerate(counts)]
+        self.units = [
+            Unit(stripe, rows, int(rows * row_bytes)) for stripe, rows in enumerate(counts)
+        ]
 
     def read(
         self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
@@ -216,6 +249,11 @@ def format_of(file: File, store: Store) -> Format:
 
 @contextlib.contextmanager
 def _damage_explained(file: File) -> Iterator[None]:
+    """Turn Arrow's errors about a file's content into an UnreadableError that names the file.
+
+    An OSError that may come from the system or from a failed transfer is raised as it is, so that
+    the caller tries again.
+    """
     try:
         yield
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError, OSError) as error:
@@ -230,7 +268,7 @@ def _damage_explained(file: File) -> Iterator[None]:
 
 
 def _format_in_place(file: File) -> Format | None:
-    """Return None for a stream with dictionaries, which cannot be read in place."""
+    """Return the file's format, or None for a stream with dictionaries, which must be copied."""
     with file.open() as handle:
         start = handle.read_at(min(8, file.size), 0)
         handle.seek(0)
@@ -268,6 +306,10 @@ def _stream_in_place(handle: pa.NativeFile, file: File) -> IpcStream | None:
 
 
 def _require_end_mark(handle: pa.NativeFile, file: File) -> None:
+    """Raise unless the stream that `handle` has just read ends with its mark, and the file too.
+
+    Arrow would accept a stream that is cut between two batches, and ignore what follows the mark.
+    """
     if handle.read_at(8, handle.tell() - 8) != MESSAGE + bytes(4):
         raise UnreadableError(
             f"{file.name} has no end mark, so it may be cut short or still being written.",

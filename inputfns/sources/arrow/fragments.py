@@ -1,4 +1,12 @@
-"""A `pyarrow.dataset.Dataset`, with its own schema, partitions and choice of files and rows."""
+"""A `pyarrow.dataset.Dataset`, with its own schema, partitions and choice of files and rows.
+
+A *fragment* is Arrow's name for one file of a data set, or for some row groups of one. A data set
+of Parquet, IPC or ORC files is read in place. One with a filter, a scanner and any other kind
+cannot be counted without reading, so they are scanned once into the store.
+
+Arrow's data sets read Spark's INT96 times as nanoseconds, which overflow unnoticed after the year
+2262. So those are read as microseconds where that can be arranged, and are checked where it cannot.
+"""
 
 from __future__ import annotations
 
@@ -41,7 +49,7 @@ if TYPE_CHECKING:
 def dataset_source(
     dataset: ds.Dataset | ds.Scanner, store: Store, skip_errors: int | None
 ) -> BaseSource:
-    """Files are read in place if their rows can be counted unread. All else is copied."""
+    """Return a source that reads the files in place if it can, or else a copy of the rows."""
     import pyarrow.dataset as ds
 
     try:
@@ -65,7 +73,10 @@ def dataset_source(
 
 
 def _scanned(scanner: ds.Scanner) -> Iterator[pa.RecordBatch]:
-    """Yield a scanner's batches. Its options cannot be changed, so an overflow is an error."""
+    """Yield a scanner's batches, and raise if an INT96 time in them has overflowed.
+
+    A scanner's options cannot be changed, so it cannot be made to read microseconds instead.
+    """
     checked = set()
     for batch, fragment in scanner.scan_batches():
         if hasattr(fragment, "row_groups") and fragment.path not in checked:
@@ -80,6 +91,7 @@ def _scanned(scanner: ds.Scanner) -> Iterator[pa.RecordBatch]:
 
 
 def _names_in(file: File, fragment: ds.ParquetFileFragment) -> tuple[str, list[str]]:
+    """Return a file's name and the columns that it has, those of its folders included."""
     import pyarrow.dataset as ds
 
     folders = ds.get_partition_keys(fragment.partition_expression)
@@ -99,10 +111,10 @@ def _in_microseconds(fragment: ds.ParquetFileFragment) -> ds.ParquetFileFragment
     """Return a fragment that reads INT96 as microseconds, which reach past the year 2262."""
     import pyarrow.dataset as ds
 
-    own = fragment.format
-    options = own.read_options
+    given_format = fragment.format
+    options = given_format.read_options
     options.coerce_int96_timestamp_unit = "us"
-    format = ds.ParquetFileFormat(options, own.default_fragment_scan_options)
+    format = ds.ParquetFileFormat(options, given_format.default_fragment_scan_options)
     groups = [group.id for group in fragment.row_groups]
     return format.make_fragment(
         fragment.path, fragment.filesystem, fragment.partition_expression, row_groups=groups
@@ -112,6 +124,7 @@ def _in_microseconds(fragment: ds.ParquetFileFragment) -> ds.ParquetFileFragment
 def _require_nanoseconds_fit(
     fragment: ds.ParquetFileFragment, columns: Iterable[str], path: str, remedy: str
 ) -> None:
+    """Read these INT96 columns as microseconds, and raise if nanoseconds cannot hold a value."""
     for column in sorted(columns):
         for batch in _in_microseconds(fragment).to_batches(columns=[column]):
             if exceeds_nanoseconds(batch.column(0)):
@@ -119,7 +132,11 @@ def _require_nanoseconds_fit(
 
 
 class _RowGroupsSource(BaseSource):
-    """Arrow reads each, since a fragment may have options and a schema that its file has not."""
+    """The row groups of a Parquet data set. Each is a piece, and is read whole.
+
+    They are read through Arrow's fragments and not by `ParquetSource`, since a fragment may have
+    options and a schema that its file has not.
+    """
 
     def __init__(
         self,
@@ -135,6 +152,8 @@ class _RowGroupsSource(BaseSource):
             fragments = list(itertools.compress(fragments, map(sound.__contains__, files)))
             files = [file for file in files if file in sound]
         self.name, self._files, self.skipped = name_of(files), files, skips.entries
+        # For each piece: its file, a fragment of just that row group, and its first row in the
+        # file.
         self._groups: list[tuple[File, ds.ParquetFileFragment, int]] = []
         self.piece_rows: list[int] = []
         self._int96: set[str] = set()
@@ -153,7 +172,7 @@ class _RowGroupsSource(BaseSource):
         self._set_schema()
 
     def _set_schema(self) -> None:
-        """INT96 times are read as microseconds, unless nanoseconds are asked for."""
+        """Set the schema, with INT96 times in microseconds unless nanoseconds are asked for."""
         coarse = self._int96 - self._in_nanoseconds
         fields = [
             field.with_type(schemas.in_unit(field.type, "us")) if field.name in coarse else field
@@ -198,6 +217,7 @@ class _RowGroupsSource(BaseSource):
             )
 
         def table() -> pa.Table:
+            """Read the row group. INT96 columns that are wanted in nanoseconds are checked."""
             try:
                 if self._int96.isdisjoint(columns):
                     return read(fragment, columns)
@@ -213,7 +233,9 @@ class _RowGroupsSource(BaseSource):
 
         batches = [schemas.only_rows(self.piece_rows[piece])]
         if columns:
-            file.open().close()  # It lets a worker's own copy pass.
+            # Arrow opens the file itself, but only `open` accepts a worker's own copy of the file.
+            # Without it, `check` would take that copy for a change.
+            file.open().close()
             batches = with_retries(
                 file.name, table, f"row group {fragment.row_groups[0].id}"
             ).to_batches()

@@ -1,4 +1,9 @@
-"""A Hugging Face `Dataset`. Its rows are read where they lie, through its own selection."""
+"""A Hugging Face `Dataset`. Its rows are read where they lie, through its own selection.
+
+Slicing the `Dataset` itself, and not its files, respects whatever was selected, filtered or
+shuffled in it. A piece is a stretch of rows of about `PIECE_BYTES`. The library `datasets` is never
+imported here.
+"""
 
 from __future__ import annotations
 
@@ -22,11 +27,14 @@ if TYPE_CHECKING:
     from datasets import Dataset
 
 _CACHE = re.compile(r"(.*/)?cache-[0-9a-f]{16}[^/]*\.arrow")
-_MEDIA = pa.struct({"bytes": pa.binary(), "path": pa.string()})
+_MEDIA = pa.struct({"bytes": pa.binary(), "path": pa.string()})  # how images and audio are stored
 
 
 def refuse_mixed_files(files: Sequence[File]) -> None:
-    """Raise for a saved data set's folder, if it holds more than the rows of one split."""
+    """Raise for a saved data set's folder, if it holds more than the rows of one split.
+
+    Such a folder may also hold the cache files of `map`, or the folders of several splits.
+    """
     for file in files:
         if _CACHE.fullmatch(file.path):
             raise InputError(
@@ -35,6 +43,7 @@ def refuse_mixed_files(files: Sequence[File]) -> None:
                 path=file.name,
             )
     folders = {posixpath.dirname(file.path): file for file in files if file.in_folder}
+    # Splits can be mixed only if there is a second folder, and one look at its parent is enough.
     for folder, file in itertools.islice(folders.items(), 1, 2):
         marker = f"{posixpath.dirname(folder)}/dataset_dict.json"
         if file.filesystem.get_file_info(marker).is_file:
@@ -67,6 +76,7 @@ class HuggingFaceSource(BaseSource):
             )
         shown = None if form["output_all_columns"] else form["columns"]
         self._dataset = dataset.with_format("arrow", columns=shown)
+        # The features that are arrays of one fixed shape.
         self._shapes = {
             name: feature.shape
             for name, feature in dataset.features.items()
@@ -84,16 +94,22 @@ class HuggingFaceSource(BaseSource):
         }
         self.schema = schemas.without_index(schemas.takeable_schema(sample.schema))
         stored = dataset.data
+        # The rows of a piece.
         self._step = max(int(PIECE_BYTES * stored.num_rows / max(stored.nbytes, 1)), 1)
         self.piece_rows = [min(self._step, rows - start) for start in range(0, rows, self._step)]
 
     def _table(self, piece: int, start: int, rows: int) -> pa.Table:
+        """Return at most so many rows of a piece, from its row `start` on."""
         first = piece * self._step
         return self._dataset[first + start : first + min(start + rows, self.piece_rows[piece])]
 
     def _completed(self, table: pa.Table) -> pa.Table:
-        """Give arrays their fixed shapes, and an image that has no path an empty one."""
-        for at, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
+        """Return the table with arrays in their fixed shapes, and "" for an image's missing path.
+
+        The library stores an array of the shape (2, 3) as lists of lists of any length. It is cast
+        to lists of 2 lists of 3, so that the schema shows the shape.
+        """
+        for index, (name, column) in enumerate(zip(table.column_names, table.columns, strict=True)):
             if name in self._shapes:
                 kind = column.type.storage_type
                 column = pa.chunked_array([each.storage for each in column.chunks], kind)
@@ -101,18 +117,18 @@ class HuggingFaceSource(BaseSource):
                     kind = kind.value_type
                 for size in reversed(self._shapes[name]):
                     kind = pa.list_(kind, size)
-                table = table.set_column(at, name, column.cast(kind))
+                table = table.set_column(index, name, column.cast(kind))
             elif column.type == _MEDIA:
                 content, path = column.combine_chunks().flatten()
                 filled = pa.StructArray.from_arrays([content, path.fill_null("")], fields=_MEDIA)
-                table = table.set_column(at, name, filled)
+                table = table.set_column(index, name, filled)
         return table.combine_chunks()
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
-        for at in range(start, self.piece_rows[piece], chunk_rows):
-            table = self._completed(self._table(piece, at, chunk_rows).select(columns))
+        for chunk_start in range(start, self.piece_rows[piece], chunk_rows):
+            table = self._completed(self._table(piece, chunk_start, chunk_rows).select(columns))
             batches = map(schemas.takeable_batch, table.to_batches())
-            yield from with_locations(batches, self.name, piece * self._step + at, 0)
+            yield from with_locations(batches, self.name, piece * self._step + chunk_start, 0)
 
     def fingerprint(self) -> dict[str, str]:
         digest = sampled_digest(self.piece_rows, lambda piece: self._table(piece, 0, 4))
