@@ -1,4 +1,9 @@
-"""Options of a text format that may differ from file to file."""
+"""Options of a text format that may differ from file to file.
+
+`skiprows`, `skipfooter` and `encoding` each take one value or a dict, such as
+`skiprows={"b.csv": 2}`. A key is a file's whole name, or its last parts. A file that the dict does
+not name gets the option's default.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +15,7 @@ from inputfns.errors import InputError, listed, suggest
 
 T = TypeVar("T")
 
+# Such an option with its value, as a remedy advises it.
 _ADVISED = re.compile(r"(skiprows|skipfooter|encoding)=(\[[\d, ]+\]|\d+|'[\w-]+')")
 
 
@@ -24,7 +30,10 @@ class ByFile(Generic[T]):
             self._others = check(given)
 
     def match(self, names: Sequence[str]) -> None:
-        """Find the one file that each key names."""
+        """Replace each key by the whole name of the one file that it fits, or raise.
+
+        It must be called before `of`, which looks up whole names only.
+        """
         for key in [key for key in self._own if key not in names]:
             found = [name for name in names if name.endswith(f"/{key}")]
             if not found:
@@ -39,12 +48,15 @@ class ByFile(Generic[T]):
         return self._own.get(name, self._others)
 
     def __repr__(self) -> str:
-        """It is part of the keys in `cache_dir`."""
+        """Show all the values, since this text is part of the keys in `cache_dir`."""
         return repr((self._others, self._own))
 
 
 def for_one_of_several(error: InputError) -> InputError:
-    """Return the error with a remedy that leaves the other files as they are."""
+    """Return the error with a remedy that leaves the other files as they are.
+
+    For an error about b.csv, the advice `skiprows=2` becomes `skiprows={'b.csv': 2}`.
+    """
     remedy = _ADVISED.sub(lambda each: f"{each[1]}={{{error.path!r}: {each[2]}}}", error.remedy)
     if error.path is None or remedy == error.remedy:
         return error

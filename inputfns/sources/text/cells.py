@@ -1,4 +1,22 @@
-"""Profiles a column's cells: which notations they match, and which traits bear on the type."""
+"""Profiles a column's cells: which notations they match, and which traits bear on the type.
+
+A type cannot be chosen until every file has been seen, and the cells are not read twice. So each
+block adds to a small `ColumnProfile`, from which `type_inference` later decides. A *notation* is
+one way to write a kind of value, such as numbers with a decimal comma. A *trait* is something that
+a cell has shown. The profile keeps the first such cell, so that a message can quote it:
+
+- "negative": a number below 0. "mark": a number with a point or a comma.
+- "fraction." and "fraction,": a number that may not be whole, with that decimal mark.
+- "zero": digits with a leading zero. "unpadded": a number that is shorter than those.
+- "hex": an id that is spelled like a number, as 40112e31 is. "point": a number that no such id
+  resembles.
+- "code": a word such as an invoice number.
+- "over 53", "over 63" and "over 64": a whole number too big for float64, int64 and uint64.
+- "%" and each currency sign: a number with that sign.
+- "order": a date that differs by whether the day or the month comes first.
+- "short date": a date such as 24-01-31, which could have the year first.
+- "bare NA" and "quoted spaces": what `quotes` finds. The CSV format adds these two.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +42,7 @@ MISSING = frozenset(
 # A notation is one way to write a kind of value, and a kind is the tuple of its notations.
 POINT, COMMA, BOOL, DAY_FIRST, MONTH_FIRST = ".", ",", "bool", "day first", "month first"
 NUMBERS, BOOLEANS, DATES = (POINT, COMMA), (BOOL,), (DAY_FIRST, MONTH_FIRST)
-MANY_WORDS = 20
+MANY_WORDS = 20  # With more distinct words than this, they are no longer just a few odd cells.
 
 Lines = range | np.ndarray
 """The line, from 1, on which each row starts."""
@@ -46,15 +64,17 @@ class ValueOptions(NamedTuple):
     """What the caller said about how values are written."""
 
     dtypes_name: str
+    """The name of the caller's argument for types, for remedies."""
     dayfirst: bool | None
     decimal: str | None = None
     thousands: str | None = None
     na_values: tuple[str, ...] = ()
     only_dates: bool = False
-    """In JSON, a quoted number is text."""
+    """Whether dates are the only values to look for. In JSON, a quoted number is text."""
 
     @property
     def notations(self) -> list[str]:
+        """The notations that these options still allow."""
         days = [DATES[not self.dayfirst]] if self.dayfirst is not None else DATES
         marks = [m for m in NUMBERS if m != self.thousands and self.decimal in (None, m)]
         return [*days] if self.only_dates else [*marks, BOOL, *days]
@@ -70,7 +90,7 @@ class ColumnProfile:
 
     def __init__(self) -> None:
         self.count = 0  # of the cells that are not missing
-        self.has_text = False  # in any cell, be it only NA
+        self.has_text = False  # whether any cell is not empty, even if it says only NA
         self.matches = Counter[str]()  # how many cells each notation accepts
         self.mismatches: dict[str, Cell] = {}  # the first cell that each notation refuses
         self.traits: dict[str, Cell] = {}  # the first cell with each trait
@@ -79,6 +99,7 @@ class ColumnProfile:
         self.date_ends: list[set[str]] | None = [set(), set()]
 
     def most_matches(self, kind: Sequence[str]) -> int:
+        """Return how many cells the most successful notation of this kind accepts."""
         return max(self.matches[each] for each in kind)
 
     def viable(self, kind: Sequence[str]) -> list[str]:
@@ -86,7 +107,11 @@ class ColumnProfile:
         return [each for each in kind if self.matches[each] and each not in self.mismatches]
 
     def proven(self) -> set[str]:
-        """Return the notations that are the only viable ones of their kind."""
+        """Return the notations that are the only viable ones of their kind.
+
+        A column with 31/01/2024 proves that the day comes first. One with only 01/02/2024 proves
+        nothing.
+        """
         return {each[0] for each in map(self.viable, (NUMBERS, DATES)) if len(each) == 1}
 
     def outlier(self, kind: Sequence[str]) -> Cell:
@@ -97,16 +122,19 @@ class ColumnProfile:
 
 @dataclasses.dataclass
 class FileProfile:
+    """What one file has shown: the profile of each column, and the lines that were left out."""
+
     name: str
     columns: dict[str, ColumnProfile] = dataclasses.field(default_factory=dict)
     skipped: list[Skipped] = dataclasses.field(default_factory=list)  # by `skip_errors`
     wordy_lines: list[int] = dataclasses.field(default_factory=list)
-    """The lines, from 0, of the first rows if those hold no value, as more headers do."""
+    """The lines, from 0, of any first rows that hold no value, and so may be further headers."""
     usual_mark: str | None = POINT
     """The decimal mark to assume for 1.234, where nothing in the data decides it."""
 
     @functools.cached_property
     def proven(self) -> set[str]:
+        """The notations that any column proves. It is cached, so read it only after parsing."""
         return set().union(*(column.proven() for column in self.columns.values()))
 
 
@@ -117,7 +145,12 @@ class TypeInferrer:
         self._file, self._options, self._lines = file, options, lines
 
     def examine(self, name: str, cells: pa.Array) -> pa.Array | None:
-        """Profile the cells. Returns their values too, if a plain cast gives them."""
+        """Add a column's cells to its profile. Return their values if a plain cast gives them.
+
+        The cast is tried on the cells as they are, and again once missing values such as NA are
+        null. Only if both fail are the cells matched against each notation's pattern. The other
+        methods work on the column that this one has set in `_profile` and `_cells`.
+        """
         if cells.null_count == len(cells):
             return None
         self._profile, self._cells = self._file.columns[name], cells
@@ -133,13 +166,17 @@ class TypeInferrer:
         return values
 
     def _note(self, key: str, where: pa.Array, into: dict[str, Cell] | None = None) -> None:
-        """Keep the first cell where this holds: among the traits, unless `into` is given."""
+        """Record under `key` the first cell for which `where` is true, unless one is recorded.
+
+        It goes among the traits, unless `into` is given.
+        """
         into = self._profile.traits if into is None else into
         if key not in into and (index := pc.index(where, True).as_py()) >= 0:
             value = self._cells[index].as_py()[:80]
             into[key] = Cell(value, int(self._lines[index]), self._file.name)
 
     def _all_match(self, notations: tuple[str, ...]) -> None:
+        """Record that these notations accept all the cells, and the others refuse the first."""
         for notation in self._options.notations:
             if notation in notations:
                 self._profile.matches[notation] += len(self._cells) - self._cells.null_count
@@ -147,7 +184,10 @@ class TypeInferrer:
                 self._note(notation, self._cells.is_valid(), self._profile.mismatches)
 
     def _cast(self) -> pa.Array | None:
-        """The fast path: plain numbers and ISO dates need no patterns."""
+        """Profile and return the values if all are plain numbers or ISO dates. Else return None.
+
+        This is the fast path, which spares most columns the patterns.
+        """
         cells, profile, notations = self._cells, self._profile, self._options.notations
         values = None if self._options.only_dates else numbers.cast_simple(cells)
         if values is None:
@@ -160,6 +200,8 @@ class TypeInferrer:
         else:
             if POINT not in notations:
                 return None
+            # With a decimal comma, 1.234 is a whole number. So the cast stands only once some cell,
+            # such as 1.5, has ruled that notation out.
             if COMMA in notations and COMMA not in profile.mismatches:
                 refused = pc.invert(_search(cells[:_PROBE_CELLS], numbers.pattern(COMMA)))
                 self._note(COMMA, refused, profile.mismatches)
@@ -173,6 +215,10 @@ class TypeInferrer:
         return values
 
     def _match_patterns(self) -> None:
+        """Profile the cells by matching each notation's pattern. This is the slow path.
+
+        The patterns see only the distinct cells, and `indices` spreads their answers over the rows.
+        """
         cells, profile, options = self._cells, self._profile, self._options
         most = max(profile.matches.values(), default=0)
         if len(profile.words) > MANY_WORDS and 4 * most < profile.count:
@@ -187,6 +233,7 @@ class TypeInferrer:
             profile.date_ends = found and list(map(set.union, profile.date_ends, found))
             if found:
                 self._note("short date", cells.is_valid())
+        # Which distinct cells any notation accepts, and their dates in each order of day and month.
         accepted, by_order = pa.repeat(False, len(distinct)), []
         for notation in options.notations:
             if notation in DATES:
@@ -211,12 +258,17 @@ class TypeInferrer:
             self._note("code", _search(cells, _CODE))
 
     def _note_exponents(self, cells: pa.Array) -> None:
-        """An id such as 40112e31 is spelled like a number, but none beside it has a point."""
+        """Note the traits "point" and "hex", which tell real exponents from ids.
+
+        An id such as 40112e31 is spelled like a number. But no cell in a column of those has a
+        decimal mark, a signed exponent, nan or inf.
+        """
         for trait, pattern in (("point", "[.,nN]|[eE][-+]"), ("hex", "^[0-9]{3,}[eE][0-9]+$")):
             if "point" not in self._profile.traits:
                 self._note(trait, _search(cells, pattern))
 
     def _note_numbers(self, cells: pa.Array, mark: str) -> None:
+        """Note the traits of cells that are numbers with this decimal mark. The others are null."""
         self._note_exponents(cells)
         traits, zero, fraction = self._profile.traits, "^0[0-9]+$", f"[{mark}a-zA-Z]"
         patterns = {"mark": "[.,]", "zero": zero, "negative": "[-(\u2212]"}
@@ -229,12 +281,14 @@ class TypeInferrer:
         if pc.any(_search(cells, f"[{numbers.CURRENCIES}%]")).as_py():
             for unit in numbers.CURRENCIES + "%":
                 self._note(unit, pc.match_substring(cells, unit))
+        # 2**53 has 16 digits. The numbers may fit no type, so they are compared as text, without
+        # their signs and padded with zeros to one width.
         if pc.max(pc.binary_length(cells)).as_py() >= 16:
             whole = pc.if_else(_search(cells, fraction), None, cells)
             padded = pc.utf8_lpad(pc.utf8_ltrim(numbers.plain(whole, mark), "-0"), 21, "0")
             for bits, most in ((53, 2**53), (63, 2**63 - 1), (64, 2**64 - 1)):
                 is_over = pc.greater(padded, f"{most:021}")
-                if bits == 63:
+                if bits == 63:  # int64 reaches one further below zero than above it.
                     is_over = pc.and_(is_over, pc.not_equal(whole, str(-(2**63))))
                 self._note(f"over {bits}", is_over)
 

@@ -1,4 +1,13 @@
-"""The format of delimited text: checks its options, and joins the steps that parse it."""
+"""The format of delimited text: checks its options, and joins the steps that parse it.
+
+For each file, `dialect.sniff` guesses the separator, the quoting and the header from the first
+lines. `records.cell_blocks` cuts the rest into cells, and a `TypeInferrer` adds them to the file's
+profile. Each block is stored as two batches: the columns that a plain cast could convert, and all
+the cells as text, in case the final type turns out to be another.
+
+Where the text could mean two things, such as a last row that may hold totals, the result is an
+error or a warning that names the option which settles it.
+"""
 
 from __future__ import annotations
 
@@ -38,11 +47,13 @@ from inputfns.support.arguments import one_of, whole_number
 SkippedRows: TypeAlias = int | Iterable[int] | Mapping[str, int | Iterable[int]] | None
 SkippedFooter: TypeAlias = int | Mapping[str, int]
 
-_HEAD_LINES, _HEAD_BYTES = 3, 1 << 16
+_HEAD_LINES, _HEAD_BYTES = 3, 1 << 16  # how much text the dialect is guessed from; see `_head`
 
 
 @storable
 class CsvProfile(FileProfile):
+    """A file's profile, with what only delimited text has: a dialect, a header and totals."""
+
     dialect: Dialect | None = None  # None for a blank file
     names: Sequence[str] = ()
     unnamed: Collection[str] = ()  # the names that were made up
@@ -51,7 +62,7 @@ class CsvProfile(FileProfile):
 
 class CsvFormat(TextFormat[CsvProfile]):
     suffixes = (".csv", ".tsv", ".tab", ".psv", ".dat", ".data")
-    na_is_text = True  # in a column of text, unless na_values lists it
+    na_is_text = True  # In a column of text, "NA" is a value unless na_values lists it.
 
     def __init__(
         self,
@@ -105,15 +116,20 @@ class CsvFormat(TextFormat[CsvProfile]):
         keep: Callable[[ParsedBlock], T],
         skip_errors: int | None,
     ) -> tuple[CsvProfile, list[T]]:
-        """A guess about quotes holds for the whole file, so a late mismatch starts it again.
+        """Parse one file, trying each way of quoting in turn. See `TextFormat.parse`.
 
-        If no way of quoting fits, the line at which the best one failed is damaged. Its quote has
-        swallowed the lines after it, so leaving it out takes a new start too.
+        A guess about quotes holds for the whole file, so a late mismatch starts the file again with
+        the next way, and the same separator.
+
+        If no way fits, the line at which the best one failed is damaged. With `skip_errors` that is
+        the way that got furthest, and otherwise the first. Its quote has swallowed the lines after
+        it, so leaving the line out takes a new start too.
         """
         damaged: dict[int, Skipped] = {}  # by line, from 0
         while True:
             sep, ways, errors = self._sep, self._quotings, list[records.QuotingError]()
             while ways:
+                # This raises once more lines are damaged than `skip_errors` allows.
                 profile, skips = CsvProfile(file), SkipList(skip_errors, damaged.values())
                 profile.skipped = skips.entries
                 try:
@@ -122,6 +138,7 @@ class CsvFormat(TextFormat[CsvProfile]):
                 except records.QuotingError as error:
                     errors.append(error)
                 except InputError:
+                    # After a quoting error, this one may only follow from the next guess.
                     if not errors:
                         raise
                     break
@@ -141,6 +158,12 @@ class CsvFormat(TextFormat[CsvProfile]):
         damaged: Collection[int],
         skips: SkipList,
     ) -> Iterator[ParsedBlock]:
+        """Yield the blocks of one attempt at a file, and fill in its `profile` on the way.
+
+        The `damaged` lines, counted from 0, are left out like those of `skiprows`. A QuotingError
+        means that another of the `ways` may fit. Totals and empty rows are judged after the last
+        block.
+        """
         file, blocks = profile.name, records.whole_lines(text, profile.name)
         skipped, footer = self._skiprows.of(file), self._skipfooter.of(file)
         skipped = {*skipped, *damaged} if damaged else skipped
@@ -153,14 +176,16 @@ class CsvFormat(TextFormat[CsvProfile]):
         dialect = sniff(head, file, sep, self._header, self._names, ways, self.options.na_values)
         if dialect is None:
             return
+        # Semicolons are usual where the comma is the decimal mark, so there 1.234 may mean 1234.
         profile.dialect, profile.usual_mark = dialect, None if dialect.sep == ";" else "."
         profile.names, profile.unnamed = self.column_names(dialect, file)
         profile.columns = {name: ColumnProfile() for name in profile.names}
-        batch, empty = None, list[int]()
-        left_out = None if self._empty_rows == "keep" else empty
+        batch, empty_lines = None, list[int]()
+        left_out = None if self._empty_rows == "keep" else empty_lines
         for columns, lines, data in records.cell_blocks(blocks, dialect, file, left_out, skips):
             cells, is_first = dict(zip(profile.names, columns, strict=True)), batch is None
             inferrer, batch = TypeInferrer(profile, self.options, lines), pa.record_batch(cells)
+            # A column's entry is None unless a plain cast has converted it.
             values = {name: inferrer.examine(name, each) for name, each in cells.items()}
             if joined := records.joined_rows(data, len(lines), dialect):
                 raise InputError(
@@ -186,11 +211,11 @@ class CsvFormat(TextFormat[CsvProfile]):
             yield ParsedBlock(lines, size, batch, [cast, batch])
         if batch is not None:
             profile.total = headers.totals_row(batch, lines, profile, footer)
-            count = bisect.bisect(empty, lines[-1])  # Spreadsheets leave some at the end.
+            count = bisect.bisect(empty_lines, lines[-1])  # Spreadsheets leave some at the end.
             if count and self._empty_rows == "error":
                 raise InputError(
                     f"{file} has {count:,} row{'s' * (count > 1)} of only empty cells, from line "
-                    f"{empty[0]:,} on.",
+                    f"{empty_lines[0]:,} on.",
                     "Pass empty_rows='keep' for rows of missing values, as pandas writes them, or "
                     "empty_rows='skip' for the gaps of a spreadsheet.",
                 )
@@ -204,7 +229,7 @@ class CsvFormat(TextFormat[CsvProfile]):
                 f"at {dialect.sep!r}.",
                 "Name each column, or pass sep=.",
             )
-        names = [label or f"column_{place}" for place, label in enumerate(labels)]
+        names = [label or f"column_{index}" for index, label in enumerate(labels)]
         return names, set(names) - set(labels)
 
     def load(
@@ -214,7 +239,7 @@ class CsvFormat(TextFormat[CsvProfile]):
         names: Sequence[str],
         types: InferredColumns,
     ) -> dict[str, pa.Array]:
-        """Take the values that were cast while parsing where they fit, and else the cells."""
+        """Return each column from the block's cast values if their type fits, and else as cells."""
         cast = parsed.batch(stored[0], [name for name in names if name in types.inferred])
         fitting = (field for field in cast.schema if types.inferred[field.name].accepts(field.type))
         values = {field.name: cast[field.name] for field in fitting}
@@ -224,6 +249,12 @@ class CsvFormat(TextFormat[CsvProfile]):
         return values
 
     def infer(self, files: Sequence[CsvProfile], asked: Mapping[str, np.dtype]) -> InferredColumns:
+        """Return the columns' types, and the problems that only a view of all the files shows.
+
+        A row of totals is a problem of every column, unless its label's column is declared as text.
+        A name that a header has twice is a problem of that column alone.
+        """
+        # The first file with a header, under True, and the first without one, under False.
         headed = {f.dialect.header is not None: f.name for f in reversed(files) if f.dialect}
         if len(headed) == 2 and self._names is None:
             raise InputError(
@@ -256,9 +287,11 @@ class CsvFormat(TextFormat[CsvProfile]):
         return columns
 
     def strays(self, files: Sequence[CsvProfile]) -> list[InputError]:
-        """A server's complaint has none of the table's columns, and no rows or only one column.
+        """Return an error for each file that is a server's complaint, or was cut off in its header.
 
-        A file that was cut off in its header has no rows, and the start of another's header.
+        The *tables* are the files with rows and several columns or, failing those, all files with
+        rows. A complaint has none of their columns. A file that was cut off has no rows, and its
+        header is the start of a table's.
         """
         filled = [file for file in files if any(each.has_text for each in file.columns.values())]
         tables = [file for file in filled if len(file.names) > 1] or filled
@@ -266,27 +299,41 @@ class CsvFormat(TextFormat[CsvProfile]):
         headers = {"\n".join(file.names) for file in tables}
 
         def is_stray(file: CsvProfile) -> bool:
-            own = "\n".join(file.dialect.header or ()).strip() if file.dialect else ""
-            is_cut = own not in headers and any(each.startswith(own) for each in headers)
+            header_text = "\n".join(file.dialect.header or ()).strip() if file.dialect else ""
+            is_cut = header_text not in headers and any(
+                each.startswith(header_text) for each in headers
+            )
             has_rows = any(each.has_text for each in file.columns.values())
-            return bool(own) and (known.isdisjoint(file.names) or (is_cut and not has_rows))
+            return bool(header_text) and (known.isdisjoint(file.names) or (is_cut and not has_rows))
 
         strays = filter(is_stray, files if tables else ())
         return [stray_error(file.name, tables[0].name, file.names) for file in strays]
 
 
 def _without_margins(files: Sequence[CsvProfile]) -> list[str]:
-    """Return the columns but the empty unnamed ones at either end, or that some file lacks."""
+    """Return the names of all the files' columns, without the blank margins of a spreadsheet.
+
+    A column is blank if it has no name and no text in any file. It is dropped if it lies at either
+    end, or if some file lacks it. So the header `,a,,b,` with nothing under its gaps gives "a",
+    "column_2" and "b".
+    """
     unnamed = set[str]().union(*(file.unnamed for file in files))
     empty = unnamed - {name for f in files for name, each in f.columns.items() if each.has_text}
     names = list(dict.fromkeys(name for file in files for name in file.columns))
-    used = [at for at, name in enumerate(names) if name not in empty]
+    filled = [index for index, name in enumerate(names) if name not in empty]
     dropped = empty - empty.intersection(*(file.columns for file in files if file.dialect))
-    return [name for name in names[used[0] : used[-1] + 1] if name not in dropped] if used else []
+    return (
+        [name for name in names[filled[0] : filled[-1] + 1] if name not in dropped]
+        if filled
+        else []
+    )
 
 
 def _header_warning(files: Sequence[CsvProfile]) -> str | None:
-    """Warn of a header that could be a row. A line that opens two files is a header."""
+    """Return a warning for the first header that could be a row of data, or None.
+
+    A line that opens two files is surely a header.
+    """
     counts = Counter(file.dialect.header for file in files if file.dialect)
     for file in files:
         if (dialect := file.dialect) and dialect.header_may_be_row and counts[dialect.header] == 1:
@@ -298,7 +345,11 @@ def _header_warning(files: Sequence[CsvProfile]) -> str | None:
 
 
 def _head(blocks: Iterator[bytes]) -> tuple[str, Iterator[bytes]]:
-    """Return the first lines that hold anything, and all the blocks again."""
+    """Return the start of the text, for guessing the dialect, and all the blocks again.
+
+    The start is whole lines: any blank ones, then `_HEAD_BYTES`, and on to the third line end after
+    that. So even a table with very long lines shows a few of them.
+    """
     head = b""
     for block in blocks:
         head += block
@@ -322,12 +373,17 @@ def _footer_rows(skipfooter: object) -> int:
 
 
 def _skipped_lines(skiprows: object) -> Collection[int]:
+    """Return the lines, from 0, that `skiprows` names. A number stands for so many first lines."""
     if isinstance(skiprows, Iterable) and not isinstance(skiprows, str):
         return frozenset(whole_number("each line in skiprows", line, 0) for line in skiprows)
     return range(0 if skiprows is None else whole_number("skiprows", skiprows, 0))
 
 
 def _na_texts(given: object) -> tuple[str, ...]:
+    """Return the texts that `na_values` marks as missing.
+
+    A whole number is matched in both its spellings, so -999 gives "-999" and "-999.0".
+    """
     if isinstance(given, Mapping):
         raise ArgumentTypeError("na_values applies to all columns.", "Pass a list such as ['?'].")
     if isinstance(given, str) or not isinstance(given, Iterable):

@@ -1,4 +1,9 @@
-"""Turns blocks of a file's bytes into blocks of UTF-8."""
+"""Turns blocks of a file's bytes into blocks of UTF-8.
+
+It is the first stage for every text file, so the later ones see only valid UTF-8. A block ends
+between two characters, but may end in the middle of a line. A file that is plainly something else,
+such as Parquet or a server's error page, is refused here.
+"""
 
 from __future__ import annotations
 
@@ -34,13 +39,18 @@ class CutCharacter(UnreadableError):
 
 
 def decode(file: File, encoding: str | None) -> Iterator[bytes]:
-    """Yield the file's text in blocks of UTF-8, without a byte-order mark."""
+    """Yield the file's text in blocks of UTF-8, without a byte-order mark.
+
+    A byte-order mark decides the encoding, even against `encoding`. With neither, zero bytes at the
+    start show UTF-16 or UTF-32, and anything else is taken for UTF-8.
+    """
     blocks = decompression.read_blocks(file)
     head = next(blocks, b"")
     _refuse_other_formats(head, file.name)
     found = json.detect_encoding(head)
     encoding = found if found in _MARKED else encoding or found
     decoder = codecs.getincrementaldecoder(encoding)()
+    # The empty block at the end makes the decoder report a character that is left unfinished.
     for number, block in enumerate(itertools.chain([head], blocks, [b""])):
         try:
             text = decoder.decode(block, final=not block)
@@ -58,6 +68,11 @@ def _refuse_other_formats(head: bytes, name: str) -> None:
 
 
 def _undecodable(file: File, encoding: str, block: int, error: UnicodeError) -> InputError:
+    """Return the error for bad bytes in the block with this number, naming their line.
+
+    The earlier blocks are read again to count their lines, so that a sound file need not pay for
+    it.
+    """
     before = itertools.islice(decompression.read_blocks(file), block)
     line = 1 + sum(each.count(b"\n") for each in before)
     line += getattr(error, "object", b"")[: getattr(error, "start", 0)].count(b"\n")
@@ -70,7 +85,10 @@ def _undecodable(file: File, encoding: str, block: int, error: UnicodeError) -> 
 
 
 def arrow_reader(text: bytes) -> pa.BufferReader:
-    """Copy text for Arrow's parsers, whose threads hang at exit if they free a Python object."""
+    """Return a reader of a copy of the text, in Arrow's own memory.
+
+    The threads of Arrow's parsers hang at exit if they have to free a Python object.
+    """
     buffer = pa.allocate_buffer(len(text))
     memoryview(buffer).cast("B")[:] = text
     return pa.BufferReader(buffer)

@@ -1,4 +1,12 @@
-"""Finds the separator, the quoting and the header of delimited text from its first lines."""
+"""Finds the separator, the quoting and the header of delimited text from its first lines.
+
+`sniff` splits a sample with each likely separator, and keeps the one that gives the most regular
+table. It asks `headers` where the table begins. An option that the caller gave is never guessed.
+The quoting is only a first guess, which `CsvFormat.parse` gives up if a later line does not fit.
+
+Arrow takes only a separator of one byte. So text with any other is first *normalized*: each
+separator is replaced by `UNIT`.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +25,7 @@ from inputfns.sources.text.headers import JUDGED_COLUMNS, HeadRecord, is_value
 from inputfns.store.plain_data import storable
 
 SPACES = r"\s+"
-"""The separator that stands for any run of spaces and tabs."""
+"""The separator that stands for any number of spaces and tabs."""
 UNIT = "\x1f"  # stands in for a separator that Arrow cannot take
 
 _SEPARATORS = ("\t", "::", ";", ",", "|")  # the earlier wins a tie
@@ -33,7 +41,15 @@ _HINT = re.compile(r'"?sep=(.)"?[ \t]*(?:\r\n?|\n)', re.IGNORECASE)  # Excel's f
 
 @storable
 class Quoting(NamedTuple):
-    """No `quote` means that quotes are ordinary characters."""
+    """One way of quoting cells.
+
+    Attributes:
+        quote: The quote character, or "" if quotes are ordinary characters.
+        escape: The character that escapes the next one, or "". A doubled quote always works.
+        is_given: Whether the caller named the quote character, so that it is no guess.
+        escapes_bare_cells: Whether `escape` also works outside quotes, as it does if the caller
+            named it.
+    """
 
     quote: str
     escape: str = ""
@@ -48,7 +64,12 @@ class Quoting(NamedTuple):
 
 
 def quotings(quotechar: str | None, escapechar: str | None) -> list[Quoting]:
-    """Return the ways of quoting to try, in turn. Spark escapes a quote with a backslash."""
+    """Return the ways of quoting to try, in turn.
+
+    With neither option there are three: quotes that are doubled inside a cell, quotes that a
+    backslash escapes, as Spark writes them, and no quoting at all. An option that is given rules
+    out the guesses that contradict it.
+    """
     quote, is_given = '"' if quotechar is None else quotechar, quotechar is not None
     found = [Quoting(quote, escapechar or "", is_given, bool(escapechar))]
     if quote and escapechar is None:
@@ -57,12 +78,17 @@ def quotings(quotechar: str | None, escapechar: str | None) -> list[Quoting]:
 
 
 def plausible(ways: Sequence[Quoting], sep: str) -> list[Quoting]:
-    """Drop the guess that nothing is quoted for commas and semicolons, whose writers quote."""
+    """Return the ways of quoting that are worth trying with this separator.
+
+    Writers that use commas or semicolons do quote, so for those the guess of no quoting is dropped.
+    """
     return [way for way in ways if way.quote or way.is_given or sep not in ",;"]
 
 
 @storable
 class Dialect(NamedTuple):
+    """How one file is written. `width` is its number of columns, and `header` their labels."""
+
     sep: str
     quoting: Quoting
     width: int = 0
@@ -70,6 +96,7 @@ class Dialect(NamedTuple):
     data_line: int = 0
     """How many lines come before the first row."""
     header_may_be_row: bool = False
+    """Whether the header is a guess that deserves a warning."""
 
     @property
     def delimiter(self) -> str:
@@ -83,18 +110,23 @@ class Dialect(NamedTuple):
         return f"(?<![^{s}\r\n]){pad}(?P<open>{q})(?P<body>{body})(?P<close>{q})?{pad}"
 
     def normalized(self, text: bytes) -> bytes:
-        """Return the text with `delimiter` for each separator."""
+        """Return the text with `delimiter` for each separator.
+
+        With `SPACES`, the spaces at the ends of a line are dropped, and those in quotes are kept.
+        """
         if self.sep == self.delimiter:
             return text
         if self.sep != SPACES:
             return text.replace(self.sep.encode(), UNIT.encode())
         q = self.quoting.quote.replace("|", r"\|")
         quoted = f"{q}{self.quoting.inside}(?:{q}[^\\s{UNIT}]*|\\z)|" if q else ""
+        # Put UNIT after each cell, and then remove it after the last cell of each line.
         text = replaced(text, f"[ \t{UNIT}]*({quoted}[^\\s{UNIT}]+)[ \t{UNIT}]*", f"\\1{UNIT}")
         return replaced(text, f"{UNIT}([\r\n]|\\z)", r"\1")
 
 
 def replaced(text: bytes, pattern: str, replacement: str) -> bytes:
+    """Return the text with each match of the pattern replaced, by Arrow's regular expressions."""
     return pc.replace_substring_regex(pa.scalar(text, pa.binary()), pattern, replacement).as_py()
 
 
@@ -107,8 +139,13 @@ def sniff(
     ways: Sequence[Quoting],
     na_values: Sequence[str],
 ) -> Dialect | None:
-    """Return the dialect of text that starts with these whole lines, or None if they are blank."""
-    if hint := _HINT.match(head):
+    """Return the dialect of text that starts with these whole lines, or None if they are blank.
+
+    `name` is the file's, and `ways` are the quotings to try. The other arguments are the caller's
+    options. It raises for text that is in another format, or whose first lines could mean two
+    things.
+    """
+    if hint := _HINT.match(head):  # Its line is blanked, so that the others keep their numbers.
         sep, head = sep or hint[1], "\n" + head[hint.end() :]
     if re.match(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:', head) and sep is None:
         remedy = "Read it with json_input_fn or shards.read_json, or else pass sep=."
@@ -135,6 +172,7 @@ def sniff(
         if header >= len(records):
             raise InputError(f"header={header} is too far down {name}.", "Use skiprows= instead.")
         records, header = records[header:], True
+    # The records now begin with the table, and `header` is true if the first of them is a header.
     first, *below = records
     width, widths = len(first.cells), {len(row.cells) for row in below}
     # R writes row names in a first column, and leaves that one out of the header.
@@ -162,7 +200,11 @@ def sniff(
 
 
 def _sample(head: str, sep: str, ways: Sequence[Quoting]) -> tuple[Dialect, list[HeadRecord]]:
-    """Split with the first way of quoting that is well formed here, or else the first of all."""
+    """Return a dialect with this separator, and the first records as it splits them.
+
+    It has the first way of quoting that is well formed here, or else the first that was tried. A
+    separator of several bytes, other than `SPACES`, allows no quoting.
+    """
     is_long = len(sep.encode()) > 1 and sep != SPACES
     tried = []
     for way in [Quoting("")] if is_long else plausible(ways, sep) or ways:
@@ -174,41 +216,57 @@ def _sample(head: str, sep: str, ways: Sequence[Quoting]) -> tuple[Dialect, list
 
 
 def _split(head: str, dialect: Dialect) -> tuple[list[HeadRecord], bool]:
-    """Return the first records that hold anything, and whether their quotes are well formed."""
+    """Return the first records that hold anything, and whether their quotes are well formed.
+
+    The records may have any widths, which Arrow's parser would refuse. Their cells are stripped.
+    Quotes are ill formed if a cell is not closed or goes on after its closing quote, or if a bare
+    quote follows what looks like an escaped one.
+    """
     sep, quote = dialect.delimiter, dialect.quoting.quote
     head = dialect.normalized(head.encode()).decode()
     if dialect.quoting.escapes_bare_cells:
-        head = head.replace(dialect.quoting.escape + sep, "_")
+        head = head.replace(dialect.quoting.escape + sep, "_")  # so that it splits no cell
     quoted = re.compile(dialect.quoted_cell()) if quote else None
     bare, whole = re.compile(f"[^{re.escape(sep)}\r\n]*"), re.compile("([^\r\n]*)(?:\r\n?|\n|$)")
     records: list[HeadRecord] = []
-    at, line, seen, is_clean = 0, 0, 0, True
-    while at < len(head) and len(records) < _SAMPLE_RECORDS and seen < _SAMPLE_CELLS:
-        start, rest = at, next(whole.finditer(head, at))
+    position, line, cells_seen, is_clean = 0, 0, 0, True
+    while position < len(head) and len(records) < _SAMPLE_RECORDS and cells_seen < _SAMPLE_CELLS:
+        start, rest = position, next(whole.finditer(head, position))
         cells = rest[1].split(sep)
+        # A line with quotes is walked cell by cell, since a cell may hold separators and line ends.
         if quoted and quote in rest[1] and len(cells) <= 4 * MAX_COLUMNS:
             cells = []
-            while not cells or head[at - 1 : at] == sep:
-                inner = quoted.match(head, at)
-                tail = next(bare.finditer(head, inner.end() if inner else at))
+            while not cells or head[position - 1 : position] == sep:
+                inner = quoted.match(head, position)
+                tail = next(bare.finditer(head, inner.end() if inner else position))
                 is_clean = is_clean and not (inner and (tail[0] or not inner["close"]))
-                is_clean = is_clean and not (quote in tail[0] and "\\" + quote in head[start:at])
+                is_clean = is_clean and not (
+                    quote in tail[0] and "\\" + quote in head[start:position]
+                )
                 body = inner["body"].replace(quote * 2, quote) if inner else ""
                 cells.append(body + tail[0])
-                at = tail.end() + 1
-            rest = next(whole.finditer(head, min(at - 1, len(head))))
-        at = rest.end()
-        end = line + len(head[start:at].encode().splitlines())
+                position = tail.end() + 1
+            rest = next(whole.finditer(head, min(position - 1, len(head))))
+        position = rest.end()
+        end = line + len(head[start:position].encode().splitlines())
         if "".join(cells).strip():
             stripped = cells if len(cells) > MAX_COLUMNS else [cell.strip() for cell in cells]
             records.append(HeadRecord(stripped, line, end))
-            seen += len(cells)
+            cells_seen += len(cells)
         line = end
     return records, is_clean
 
 
 def _choose(head: str, name: str, ways: Sequence[Quoting]) -> tuple[Dialect, list[HeadRecord]]:
-    """Pick the separator that gives the most rows of one width, and then the most values."""
+    """Guess the separator. Return its dialect, and the first records as it splits them.
+
+    Each usual separator is scored by the share of the records that it gives one width, and then by
+    the share of the cells that are values: numbers, dates or booleans. Under the header `a;b`, the
+    row `1,5;2,5` splits at commas too, but only the semicolon gives both lines one width.
+
+    If none is convincing, the text is tried as a single column and as columns between spaces. The
+    last resort is the comma.
+    """
     best, best_score = None, (0.0, 0.0)
     for sep in (each for each in _SEPARATORS if each in head):
         dialect, records = _sample(head, sep, ways)
@@ -221,6 +279,7 @@ def _choose(head: str, name: str, ways: Sequence[Quoting]) -> tuple[Dialect, lis
         table = records[headers.title_rows(records) :]
         if len(table[0].cells) == 1 or (len(split) == 1 and len(records) > 2 and width == 2):
             continue
+        # The table's first record may be one cell short, as R's headers are.
         count = sum(0 <= width - len(row.cells) <= (row is table[0]) for row in split)
         judged = [cell for row in split[-5:] for cell in row.cells[:JUDGED_COLUMNS]]
         score = (count / len(records), sum(map(is_value, judged)) / len(judged))
@@ -244,6 +303,7 @@ def _choose(head: str, name: str, ways: Sequence[Quoting]) -> tuple[Dialect, lis
         return single  # one column, whose commas belong to its numbers
     if not best and _QUOTED_AND_SPACED.match(head):
         return _sample(head, " ", ways)
+    # Spaces separate columns only if all rows have one width, and half of some column is values.
     for column in itertools.islice(zip(*rows[1:], strict=True), JUDGED_COLUMNS * is_grid):
         if 2 * sum(map(is_value, column)) >= len(column):
             return spaced

@@ -1,4 +1,10 @@
-"""The interface of a text format, such as CSV or JSON."""
+"""The interface of a text format, such as CSV or JSON.
+
+A format works in three phases. `parse` reads one file, and gives its blocks and its profile.
+`infer` chooses the types, once the profiles of all files are known. `load` fetches a stored block's
+columns, each time a piece is read. Parsing never depends on the types, so its result can be kept in
+`cache_dir` and used with other `dtypes`.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +44,8 @@ class ParsedBlock(NamedTuple):
 
 
 class StoredBatches(Protocol):
+    """The batches that were stored for one file, by the numbers of their segments."""
+
     def batch(self, number: int, columns: Sequence[str] | None = None) -> pa.RecordBatch:
         """Return a stored batch, or those of `columns` that it has."""
 
@@ -57,6 +65,7 @@ class TextFormat(abc.ABC, Generic[P]):
         self.encoding, self.options = ByFile("encoding", encoding, None, _known_encoding), options
 
     def find(self, paths: Paths, filesystem: FileSystem | None) -> list[File]:
+        """Return the files to read, and match the options that are given by file to them."""
         endings = [suffix + packed for suffix in self.suffixes for packed in COMPRESSED]
         files = find_files(paths, filesystem, endings)
         self.encoding.match([file.name for file in files])
@@ -64,7 +73,11 @@ class TextFormat(abc.ABC, Generic[P]):
 
     @contextlib.contextmanager
     def parsing(self, file: File, files: Sequence[File]) -> Iterator[None]:
-        """Make an error from within name this one of the files."""
+        """Make an error from within name this file.
+
+        If it is one of several `files`, the remedy is reworded so that it applies to this file
+        alone.
+        """
         try:
             with about(file.name):
                 yield
@@ -81,9 +94,11 @@ class TextFormat(abc.ABC, Generic[P]):
         keep: Callable[[ParsedBlock], T],
         skip_errors: int | None,
     ) -> tuple[P, list[T]]:
-        """Return the profile of the UTF-8 that `read()` yields, and `keep(block)` of each block.
+        """Parse one file. Return its profile, and the result of `keep(block)` for each block.
 
-        Up to `skip_errors` lines that cannot be read are left out, and listed in the profile.
+        `read()` yields the file's text as UTF-8, and `file` is its name. A format may start again
+        by calling `read` again, and only the last attempt's blocks are then returned. Up to
+        `skip_errors` lines that cannot be read are left out, and listed in the profile.
         """
 
     @abc.abstractmethod
@@ -94,7 +109,10 @@ class TextFormat(abc.ABC, Generic[P]):
         names: Sequence[str],
         types: InferredColumns,
     ) -> dict[str, pa.Array]:
-        """Return those of the named columns that a stored block has, for `types` to convert."""
+        """Return those of the named columns that a stored block has, for `types` to convert.
+
+        `stored` has the segment in `parsed` of each batch of the block's `to_store`.
+        """
 
     @abc.abstractmethod
     def infer(self, files: Sequence[P], asked: Mapping[str, np.dtype]) -> InferredColumns:
@@ -106,6 +124,7 @@ class TextFormat(abc.ABC, Generic[P]):
 
 
 def stray_error(file: str, table: str, names: Sequence[str]) -> InputError:
+    """Return the error for a file with only these columns, which is unlike the file `table`."""
     return InputError(
         f"{file} is no table like {table}: it has only {listed(names, 5)}.",
         "Write or download it again, or delete it.",

@@ -1,4 +1,13 @@
-"""Tells the rows of delimited text from what surrounds them: titles, a header and totals."""
+"""Tells the rows of delimited text from what surrounds them: titles, a header and totals.
+
+The evidence is mostly where the *values* are: cells that are spelled like a number, a date or a
+boolean. Any other text is a *word*, and a word above a column of values marks a header. Where a
+line could be either of two things, these functions raise and name the option that settles it, since
+a wrong guess would lose a row or invent one.
+
+`dialect.sniff` calls `infer_header` on a file's first records. `CsvFormat` calls `wordy_lines` on
+its first block, and `totals_row` on its last.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +26,7 @@ from inputfns.sources.text import dates, numbers
 from inputfns.sources.text.cells import MISSING, NUMBERS, FileProfile, Lines
 from inputfns.store.plain_data import storable
 
-JUDGED_COLUMNS = 64
+JUDGED_COLUMNS = 64  # Most guesses look at only so many columns of a wide table.
 NUMBER = re.compile("|".join(f"(?:{numbers.pattern(mark)})" for mark in ".,"))
 _VALUE = re.compile(f"{NUMBER.pattern}|{dates.PATTERN}|(?i:true|false)$")
 _ACCOUNTING = re.compile(rf"[{numbers.CURRENCIES}](\s*(\(|-$)|\s\s)|^-\s*[{numbers.CURRENCIES}]$")
@@ -41,16 +50,25 @@ class HeadRecord(NamedTuple):
 
 
 def usual_width(records: Sequence[HeadRecord]) -> int:
+    """Return the most common number of cells. The larger wins a tie."""
     return max(statistics.multimode(len(record.cells) for record in records))
 
 
 def is_value(cell: str) -> bool:
-    """Amounts such as $(5) must not count: they would shift the rows that saved steps rely on."""
+    """Tell whether a cell is spelled like a number, a date or a boolean.
+
+    Accounting amounts such as $(5) must not count, though they are read as numbers. Counting them
+    would change which line is the first row of some files, and so shift the rows that saved
+    training steps rely on.
+    """
     return len(cell) < 64 and bool(_VALUE.match(cell)) and not _ACCOUNTING.search(cell)
 
 
 def _above_values(records: Sequence[HeadRecord]) -> Iterator[tuple[int, str]]:
-    """Yield the first record's cells, and their places, that are no values but stand above some."""
+    """Yield the index and text of each cell of the first record that is no value but heads some.
+
+    A cell heads values if they are at least half of the cells below it that are not missing.
+    """
     first, *below = records[:20]
     for index, cell in enumerate(first.cells[: 16 * JUDGED_COLUMNS]):
         if not is_value(cell):
@@ -66,7 +84,12 @@ def _heads_values(records: Sequence[HeadRecord]) -> bool:
 
 
 def _heads_years(records: Sequence[HeadRecord]) -> bool:
-    """Return whether the first record's only values are years that look like column names."""
+    """Return whether the first record's only values are years that look like column names.
+
+    They do in `country,2019,2020` above `Chad,5,7`. There must be values below the years. Then
+    either the years count up or down by one, or at least half of the cells below them are not
+    years.
+    """
     first, *below = records[:20]
     years = {index: cell for index, cell in enumerate(first.cells) if is_value(cell)}
     under = [cell for row in below for index, cell in enumerate(row.cells) if index in years]
@@ -78,44 +101,60 @@ def _heads_years(records: Sequence[HeadRecord]) -> bool:
 
 
 def _table_size(records: Sequence[HeadRecord]) -> tuple[int, int]:
-    """Return the usual number of cells, and the most that such a record fills."""
+    """Return the table's usual number of cells, and the most that a record of that width fills.
+
+    Records of a single cell, such as titles, count only if there are no others.
+    """
     width = usual_width([each for each in records if len(each.cells) > 1] or records)
     return width, max(record.filled for record in records if len(record.cells) == width)
 
 
 def _check_title(records: Sequence[HeadRecord], start: int, name: str) -> None:
-    """Raise if a partly empty row above a full row of words could be a title or the header."""
-    width, used = _table_size(records)
-    full = next(i for i, row in enumerate(records) if i >= start and row.filled >= used)
+    """Raise if a partly empty row above a full row of words could be a title or the header.
+
+    In `a,,` above `b,c,d` above more words, the first line may be a title that a spreadsheet has
+    padded, or a header with unnamed columns. `start` is the record at which `title_rows` lets the
+    table begin.
+    """
+    width, most_filled = _table_size(records)
+    # The first record of the table that fills all its columns.
+    full = next(i for i, row in enumerate(records) if i >= start and row.filled >= most_filled)
     if not 0 < full < min(len(records) - 1, 20):
         return
-    row, other = records[full], min(start, full - 1)
+    row, doubtful = records[full], min(start, full - 1)
     if any(map(is_value, row.cells)) and not (start < full and _heads_years(records[full:])):
         return
-    above = records[other]
-    if len(above.cells) != width or any(above.cells[used - 1 :]):
+    above = records[doubtful]
+    if len(above.cells) != width or any(above.cells[most_filled - 1 :]):
         return
     if start == full and (above.end < row.line or _heads_values(records[full:])):
         return
     raise InputError(
         f"line {above.line + 1:,} of {name} is partly empty, so it could be a title or the header.",
-        f"Pass header={full} if the header is line {row.line + 1:,}, or header={other} if it is "
+        f"Pass header={full} if the header is line {row.line + 1:,}, or header={doubtful} if it is "
         f"line {above.line + 1:,}.",
     )
 
 
 def title_rows(records: Sequence[HeadRecord]) -> int:
-    """Count the records above the table: comments, and a title that has a header below it."""
-    width, used = _table_size(records)
+    """Return how many records lie above the table: comments, and a title with a header below it.
+
+    For the lines `Sales report`, `name,price` and `tea,3` it is 1. The table begins at the first
+    record that has the usual width and is not mostly empty. The records above it are dropped only
+    if it looks like a header: it heads values or years, or it is all words and set apart from them.
+    Otherwise they could be rows, and only the opening comments are counted.
+    """
+    width, most_filled = _table_size(records)
     comments = 0
     for index, record in enumerate(records):
         cells = record.cells
         following = records[index + 1 : index + 2]
         is_comment = bool(re.match(r"#(\s|$)|#.*\s", cells[0])) and bool(following)
         if is_comment and (len(cells) != width or _heads_values(records[index + 1 :])):
-            comments += comments == index
+            comments += comments == index  # Only those at the very top count.
             continue
-        is_padded = used > 1 and not any(cells[max(used // 2, 1) :])
+        # A spreadsheet pads a title to the table's width, so its second half is empty.
+        is_padded = most_filled > 1 and not any(cells[max(most_filled // 2, 1) :])
         if not is_padded and (len(cells) == width or _is_ragged_header(record, records[-1])):
             break
     else:
@@ -124,7 +163,7 @@ def title_rows(records: Sequence[HeadRecord]) -> int:
         return index
     above = records[comments:index]
     is_apart = above[-1].end < record.line or (width > 2 and max(r.filled for r in above) == 1)
-    is_wordy = record.filled == used and not any(map(is_value, cells))
+    is_wordy = record.filled == most_filled and not any(map(is_value, cells))
     return index if is_apart and is_wordy and following else comments
 
 
@@ -142,7 +181,12 @@ def header_remedy(width: int) -> str:
 def infer_header(
     records: list[HeadRecord], names: Sequence[str] | None, na_values: Sequence[str], name: str
 ) -> tuple[list[HeadRecord], bool, bool]:
-    """Return the table below any title, whether it has a header, and if that is a guess."""
+    """Return the records below any title, whether the first is a header, and if that is a guess.
+
+    The first record is a header if it repeats the caller's `names`, or has a word above values.
+    Without `names`, a record with no such sign is left to `_has_header`. A header is a guess, and
+    gets a warning, unless it repeats `names` or heads values.
+    """
     start = title_rows(records)
     _check_title(records, start, name)
     table = records[start:]
@@ -163,14 +207,19 @@ def infer_header(
 
 
 def _has_header(records: Sequence[HeadRecord], name: str) -> bool:
-    """Judge a first record with no word above values. Raises if it could as well be a row."""
+    """Tell whether a first record with no word above values is a header all the same.
+
+    It is a row if one of its values has a value or an empty cell below it. It raises if the record
+    could be either: it counts up as in `0,1,2`, has only gaps above the values, or has a cell that
+    comes again in its column. Any other record is taken for a header.
+    """
     cells, line = records[0].cells, records[0].line + 1
 
     def ambiguous(sign: str) -> InputError:
         problem = f"line {line:,} of {name} {sign}, so it could be a header or a row."
         return InputError(problem, header_remedy(len(cells)))
 
-    labels = cells[not cells[0] :]
+    labels = cells[not cells[0] :]  # without an empty first cell
     if len(labels) > 1 and all(re.fullmatch("[0-9]{1,5}", label) for label in labels):
         counted = [int(label) - int(labels[0]) for label in labels] == list(range(len(labels)))
         if counted and (labels[0] == "0" or 1900 <= int(labels[0]) <= 2100):
@@ -191,7 +240,11 @@ def _has_header(records: Sequence[HeadRecord], name: str) -> bool:
 
 
 def wordy_lines(cells: pa.RecordBatch, lines: Lines) -> list[int]:
-    """Return the lines, from 0, of the few rows without a value above the first that has one."""
+    """Return the lines, from 0, of the few rows without a value above the first that has one.
+
+    They may be further headers, such as a row of units, and an error's remedy offers to skip them
+    all. The result is empty if none of the first `_MOST_HEADERS` rows has a value.
+    """
     columns = (column[:_MOST_HEADERS].to_pylist() for column in cells.columns[:JUDGED_COLUMNS])
     for count, row in enumerate(zip(*columns, strict=True)):
         if any(is_value((cell or "").strip()) for cell in row):
@@ -201,6 +254,8 @@ def wordy_lines(cells: pa.RecordBatch, lines: Lines) -> list[int]:
 
 @storable
 class TotalsRow(NamedTuple):
+    """A last row that looks like totals, with the `skipfooter` that would leave it out."""
+
     column: str
     """The column of its label. Declaring that as text keeps the row."""
     problem: str
@@ -210,7 +265,13 @@ class TotalsRow(NamedTuple):
 def totals_row(
     cells: pa.RecordBatch, lines: Lines, file: FileProfile, skipfooter: int
 ) -> TotalsRow | None:
-    """Look for totals in the last row of a file's last block, or in the last above footnotes."""
+    """Return the row of totals at the end of a file's last block, or None if there is none.
+
+    A few footnotes, which fill only the first column, may follow it. A row looks like totals if its
+    first text is a word such as "Total" that its column has only once. It also does if it holds the
+    sum of a column, and its first cell is empty or begins with such a word. `skipfooter` is the
+    number of lines that the caller already leaves out.
+    """
     if not any(column.most_matches(NUMBERS) for column in file.columns.values()):
         return None
     for notes in range(min(_MOST_FOOTNOTES + 1, len(cells))):

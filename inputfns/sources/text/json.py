@@ -1,4 +1,12 @@
-"""The format of JSON Lines, or of an array of records."""
+"""The format of JSON Lines, or of an array of records.
+
+`json_records` cuts the text into blocks of whole records. Arrow parses each block, and Python's
+`json` takes over for a block that Arrow refuses or might round. JSON has types of its own, so only
+strings are examined further, to see whether they are dates.
+
+A column whose values fit no one type does not stop the parse. It is stored as text, and is an error
+only if it is selected and `dtypes` does not settle it.
+"""
 
 from __future__ import annotations
 
@@ -33,13 +41,15 @@ from inputfns.sources.text.json_records import BadRecord, JsonRecords, invalid, 
 from inputfns.sources.text.type_inference import InferredColumns
 from inputfns.store.plain_data import storable
 
-_MOST_GROWTH = 3  # of the text, in scratch space
-_LONG_WHOLE = re.compile(rb"[:,\[]\s*-?[0-9]{16,}\s*[,\]}]")
-_HALF_PAIR = re.compile(r"[\ud800-\udfff]")
+_MOST_GROWTH = 3  # A block's columns are stored whole if they take at most this times its text.
+_LONG_WHOLE = re.compile(rb"[:,\[]\s*-?[0-9]{16,}\s*[,\]}]")  # one that float64 may round
+_HALF_PAIR = re.compile(r"[\ud800-\udfff]")  # half of a surrogate pair, which UTF-8 cannot hold
 
 
 @storable
 class JsonProfile(FileProfile):
+    """A file's profile, with the types that JSON's own values have."""
+
     def __init__(self, name: str) -> None:
         super().__init__(name)
         self.schema = pa.schema([])
@@ -65,7 +75,11 @@ class JsonFormat(TextFormat[JsonProfile]):
         keep: Callable[[ParsedBlock], T],
         skip_errors: int | None,
     ) -> tuple[JsonProfile, list[T]]:
-        """A damaged line spoils the brackets after it, so leaving it out takes a second start."""
+        """Parse one file. See `TextFormat.parse`.
+
+        A damaged line spoils the count of brackets after it. So the file is then parsed a second
+        time, with such lines blanked. That is possible only for JSON Lines.
+        """
 
         def check(text: bytes, line: int) -> None:
             for records in record_blocks([text], file, line):
@@ -86,6 +100,7 @@ class JsonFormat(TextFormat[JsonProfile]):
     def _parse(
         self, text: Iterator[bytes], file: str, keep: Callable[[ParsedBlock], T]
     ) -> tuple[JsonProfile, list[T]]:
+        """Make one attempt at a file, and unify the schemas of its blocks in the profile."""
         profile, kept = JsonProfile(file), []
 
         def block_schemas() -> Iterator[tuple[str, pa.Schema]]:
@@ -97,6 +112,10 @@ class JsonFormat(TextFormat[JsonProfile]):
         return profile, kept
 
     def _blocks(self, text: Iterator[bytes], profile: JsonProfile) -> Iterator[ParsedBlock]:
+        """Yield a file's blocks, and fill in its `profile` on the way.
+
+        After the last block, it raises if the file is a single object that holds a whole table.
+        """
         count = 0
         for records in record_blocks(text, profile.name):
             batch, rows = _parsed(records, profile), len(records.lines)
@@ -133,6 +152,10 @@ class JsonFormat(TextFormat[JsonProfile]):
         names: Sequence[str],
         types: InferredColumns,
     ) -> dict[str, pa.Array]:
+        """Return those of the named columns that a stored block has.
+
+        If one of them was too sparse to store (see `_to_store`), the block's text is parsed again.
+        """
         batch = parsed.batch(stored[0], names)
         if stored[1:] and batch.num_columns < len(names):
             [sparse] = parsed.batch(stored[1]).to_pylist()
@@ -142,6 +165,11 @@ class JsonFormat(TextFormat[JsonProfile]):
         return dict(zip(batch.schema.names, batch.columns, strict=True))
 
     def infer(self, files: Sequence[JsonProfile], asked: Mapping[str, np.dtype]) -> InferredColumns:
+        """Return the columns' types: JSON's own, unified, with dates found among the strings.
+
+        A column of mixed types, within a block or between blocks or files, gets an error. It is
+        read as text instead if `asked` gives it a type and it holds no lists or objects.
+        """
         schema, conflicts = schemas.unify((file.name, file.schema) for file in files)
         nested = set().union(*(file.nested for file in files))
         mixed: dict[str, InputError] = {}
@@ -166,7 +194,10 @@ class JsonFormat(TextFormat[JsonProfile]):
         return columns
 
     def strays(self, files: Sequence[JsonProfile]) -> list[InputError]:
-        """A server's complaint is one object, with none of the keys of the files that have more."""
+        """Return an error for each file that seems to be a server's complaint.
+
+        That is one object, with none of the keys of the files that have several rows.
+        """
 
         def rows(file: JsonProfile) -> int:
             return max((column.count for column in file.columns.values()), default=0)
@@ -180,6 +211,7 @@ class JsonFormat(TextFormat[JsonProfile]):
         ]
 
     def _mixed(self, name: str, file: JsonProfile) -> InputError:
+        """Return the error for a column of this file that holds a value of no fitting type."""
         value, line = file.mixed[name]
         reason = "and no one type holds that and its other values exactly"
         as_text = f"pass {self.options.declaring(name)}"
@@ -194,7 +226,12 @@ class JsonFormat(TextFormat[JsonProfile]):
 
 
 def _to_store(batch: pa.RecordBatch, text: bytes) -> list[pa.RecordBatch]:
-    """Each absent key costs a null, so sparse columns are stored as text and parsed again."""
+    """Return the batches to store for a block: the batch itself, unless it is mostly nulls.
+
+    Each absent key costs a null, so records with many different keys take far more room as columns
+    than as text. Then there are two batches. The first has the fullest columns, up to the size of
+    the text. The second has the text and all the columns' names, so that `load` can parse it again.
+    """
     if batch.nbytes <= _MOST_GROWTH * len(text):
         return [batch]
     fullest_first = np.argsort([column.null_count for column in batch.columns], kind="stable")
@@ -204,7 +241,11 @@ def _to_store(batch: pa.RecordBatch, text: bytes) -> list[pa.RecordBatch]:
 
 
 def _parsed(records: JsonRecords, profile: JsonProfile) -> pa.RecordBatch:
-    """Use Arrow, or else go row by row: to name a fault, or keep what it would refuse or round."""
+    """Return the records as a batch. Arrow parses them if it can, and else Python does, row by row.
+
+    The slow way names the record at fault, and keeps values that Arrow would refuse or round. A
+    column that fits no one type becomes text, and is noted in `profile.mixed`.
+    """
     if (batch := _read_fast(records)) is not None:
         return batch
     rows, file = [], profile.name
@@ -233,7 +274,11 @@ def _parsed(records: JsonRecords, profile: JsonProfile) -> pa.RecordBatch:
 
 
 def _is_frame(schema: pa.Schema) -> bool:
-    """Return whether all fields are objects with the same keys, which could be labels of rows."""
+    """Tell whether all fields are objects with the same keys, which could be labels of rows.
+
+    pandas writes `{"a": {"0": 1, "1": 2}, "b": {"0": 3, "1": 4}}` for a table of two rows. If there
+    is only one field, its keys must be digits.
+    """
     if not schema.names or not all(map(pa.types.is_struct, schema.types)):
         return False
     first, *others = ({field.name for field in kind} for kind in schema.types)
@@ -281,6 +326,7 @@ def _as_written(kind: pa.DataType) -> pa.DataType:
 
 
 def _has_huge_float(array: pa.Array) -> bool:
+    """Tell whether the array holds, at any depth, a float that may be a rounded whole number."""
     if pa.types.is_struct(array.type):
         return any(map(_has_huge_float, array.flatten()))
     if pa.types.is_list(array.type):
@@ -289,6 +335,7 @@ def _has_huge_float(array: pa.Array) -> bool:
 
 
 def _object(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    """Return a JSON object as a dict. Raise ValueError for a repeated or unencodable key."""
     found = dict(pairs)
     if len(found) < len(pairs):
         [(key, _)] = Counter(key for key, _ in pairs).most_common(1)
@@ -302,7 +349,10 @@ def _kind(value: object) -> type:
 
 
 def _kinds(value: object, path: tuple[str | None, ...] = ()) -> Iterator[tuple[object, type]]:
-    """Yield the path and the kind of a value, and of each value inside it."""
+    """Yield the path and the kind of a value, and of each value inside it.
+
+    A path is the keys that lead to the value, with None for any item of a list. Nulls are left out.
+    """
     if value is not None:
         yield path, _kind(value)
     if isinstance(value, (list, dict)):
@@ -312,9 +362,9 @@ def _kinds(value: object, path: tuple[str | None, ...] = ()) -> Iterator[tuple[o
 
 
 def _exact(values: list[object]) -> pa.Array | None:
-    """Return the values as one array, if that changes none of them."""
+    """Return the values as one array, or None if no type holds them all unchanged."""
     kinds = {each for value in values for each in _kinds(value)}
-    if len(dict(kinds)) < len(kinds):
+    if len(dict(kinds)) < len(kinds):  # Some path has two kinds.
         return None
     is_whole = all(value is None or type(value) is int for value in values)
     for kind in (None, pa.uint64()) if is_whole else (None,):
@@ -324,7 +374,11 @@ def _exact(values: list[object]) -> pa.Array | None:
 
 
 def _culprit(values: list[object]) -> int:
-    """Return the index of a value of the rarest kind, or the first that fits no type so far."""
+    """Return the index of the value to blame, among values that fit no one type.
+
+    If they are of several kinds, it is the first of the rarest kind: 2 for `[1, 2, "x", 3]`.
+    Otherwise a bisection finds the first value that fits no type together with those before it.
+    """
     kinds = list(map(_kind, values))
     counts = Counter(kind for kind in kinds if kind is not type(None))
     if len(counts) > 1:

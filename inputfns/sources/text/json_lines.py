@@ -1,4 +1,8 @@
-"""Finds the damaged lines of JSON Lines, so that `skip_errors` can leave out just those."""
+"""Finds the damaged lines of JSON Lines, so that `skip_errors` can leave out just those.
+
+It is used only after the ordinary parse has failed. A damaged line is replaced by an empty one, so
+the other lines keep their numbers.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,11 @@ _SAMPLED_LINES = 16
 
 
 def has_a_record_a_line(text: Iterator[bytes], name: str, check: Check) -> bool:
-    """Tell JSON Lines from an array or from indented records, whose lines mean nothing alone."""
+    """Tell whether the text is JSON Lines, and not an array or indented records.
+
+    The lines of those mean nothing alone, so none can be left out. The text counts as JSON Lines if
+    it opens no array of objects, and at least half of its first lines are whole records.
+    """
     lines = (line for block in whole_lines(text, name) for line in block.splitlines())
     sample = list(itertools.islice(filter(bytes.strip, lines), _SAMPLED_LINES))
     if not sample or re.match(rb"\s*\[\s*(\{|$)", sample[0]):
@@ -38,7 +46,10 @@ def sound_lines(text: Iterator[bytes], name: str, check: Check, skips: SkipList)
 
 
 def _faults(lines: list[bytes], first: int, check: Check) -> Iterator[tuple[int, BadRecord]]:
-    """Halve the lines until each fault stands alone, since checking them one by one is slow."""
+    """Yield the number and the error of each line that is no record. The lines begin at `first`.
+
+    A group that fails is halved until each fault stands alone, since checking every line is slow.
+    """
     try:
         check(b"".join(lines), first)
     except BadRecord as error:

@@ -1,4 +1,12 @@
-"""Finds the records in JSON text without parsing it, and keeps them within the limits."""
+"""Finds the records in JSON text without parsing it, and keeps them within the limits.
+
+A record is an object at the top level, or in a top-level array. NumPy finds them by counting the
+brackets outside strings. An array's own brackets and commas are blanked or cut off, so the parser
+always gets bare objects one after another, and every record keeps its line number.
+
+The limits are on a record's size and depth, and on the number of distinct keys. They are checked
+here, before a parser can exhaust the memory or the stack.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +30,10 @@ class BadRecord(UnreadableError):
 
 
 class JsonRecords(NamedTuple):
-    """Whole objects, with only white space between them."""
+    """Whole objects, with only white space between them.
+
+    `starts` has the byte of `text` at which each begins, and `lines` its line in the file.
+    """
 
     text: bytes
     starts: np.ndarray
@@ -31,7 +42,11 @@ class JsonRecords(NamedTuple):
 
 
 def syntax_error(text: bytes, name: str, line: int) -> InputError | None:
-    """Return the fault in a record that starts at this line, unless it merely stops early."""
+    """Return the fault in a record that starts at this line, unless it merely stops early.
+
+    The text may be cut anywhere, so an open string or an error in its last few characters is no
+    fault.
+    """
     decoded = text.decode(errors="ignore")
     try:
         json.JSONDecoder(parse_int=str).raw_decode(decoded)
@@ -42,6 +57,7 @@ def syntax_error(text: bytes, name: str, line: int) -> InputError | None:
 
 
 def invalid(error: json.JSONDecodeError, name: str, line: int) -> InputError:
+    """Return the error for a record that starts at this line and that Python's parser refused."""
     near = error.doc[max(error.pos - 30, 0) : error.pos + 30].strip()
     where = f" at line {line + error.lineno - 1:,}" if error.lineno > 1 else ""
     return BadRecord(
@@ -52,7 +68,11 @@ def invalid(error: json.JSONDecodeError, name: str, line: int) -> InputError:
 
 
 def record_blocks(blocks: Iterable[bytes], name: str, line: int = 1) -> Iterator[JsonRecords]:
-    """Yield the records of JSON Lines, of objects one after another, or of an array of objects."""
+    """Yield the records of JSON Lines, of objects one after another, or of an array of objects.
+
+    `blocks` may be cut anywhere, and begin at `line`. What follows a block's last whole record is
+    carried over to the next block.
+    """
     rest, count = b"", 0
     is_array, waiting = None, b""
     for block in itertools.chain(blocks, [None]):
@@ -69,13 +89,14 @@ def record_blocks(blocks: Iterable[bytes], name: str, line: int = 1) -> Iterator
         rest, line = text[scan.end :], scan.line_at(scan.end)
         if len(rest) > MAX_RECORD_BYTES:
             raise scan.unfinished() or too_long(name, line)
+    # After the last record, only white space and the array's closing bracket may be left.
     scan, tail = _BracketScan(rest, name, line), rest.strip(b" \t\r\n\x1a")
     if tail != (b"]" if is_array else b""):
-        at = scan.line_at(len(rest) - len(rest.lstrip(b" \t\r\n,")))
+        tail_line = scan.line_at(len(rest) - len(rest.lstrip(b" \t\r\n,")))
         if tail.lstrip(b" \t\r\n,")[:1] not in (b"{", b""):
-            raise _no_record(tail, name, at)
+            raise _no_record(tail, name, tail_line)
         raise scan.unfinished() or BadRecord(
-            f"{name} is cut short at line {at:,}: what is open there is never closed.",
+            f"{name} is cut short at line {tail_line:,}: what is open there is never closed.",
             "Write or copy the file again.",
         )
 
@@ -87,34 +108,46 @@ def _no_record(text: bytes, name: str, line: int) -> InputError:
 
 
 class _BracketScan:
-    """The brackets of a text that starts between records."""
+    """Finds the whole records in a text that starts between records.
+
+    In `{"a":[1]} {"b":`, records open at 0 and 10, and only the first is closed. So `starts` is
+    `[0]`, and `end` is 9. An enclosing array's opening bracket must have been blanked.
+
+    Attributes:
+        starts: The position at which each whole record begins.
+        end: The position after the last whole record, or 0 if there is none.
+    """
 
     def __init__(self, text: bytes, name: str, line: int) -> None:
         self._text, self._name, self._line = text, name, line
+        # Hide escaped backslashes and quotes, so that each remaining quote opens or closes a
+        # string.
         masked = text.replace(b"\\\\", b"__").replace(b'\\"', b"__") if b"\\" in text else text
         self._data = data = np.frombuffer(masked, np.uint8)
         self._breaks = np.flatnonzero(data == ord("\n" if b"\n" in text else "\r"))
         self._quotes = np.flatnonzero(data == ord('"'))
         folded = data | 0x20  # [ and ] become { and }
-        places = np.flatnonzero((folded == ord("{")) | (folded == ord("}")))
-        places = places[np.searchsorted(self._quotes, places) % 2 == 0]
-        opens = folded[places] == ord("{")
-        depth = np.cumsum(np.where(opens, 1, -1))
+        brackets = np.flatnonzero((folded == ord("{")) | (folded == ord("}")))
+        # A bracket after an odd number of quotes is inside a string.
+        brackets = brackets[np.searchsorted(self._quotes, brackets) % 2 == 0]
+        opens = folded[brackets] == ord("{")
+        depth = np.cumsum(np.where(opens, 1, -1))  # just after each bracket
         if len(closed := np.flatnonzero(depth < 0)):  # the end of the array
-            places, opens, depth = (each[: closed[0]] for each in (places, opens, depth))
-        self._ends = places[depth == 0] + 1
-        self._opened = places[opens & (depth == 1)]
+            brackets, opens, depth = (each[: closed[0]] for each in (brackets, opens, depth))
+        self._ends = brackets[depth == 0] + 1
+        self._opened = brackets[opens & (depth == 1)]
         self.starts = self._opened[: len(self._ends)]
         self.end = int(self._ends[-1]) if len(self._ends) else 0
-        for place in places[depth > MAX_NESTING + 1][:1]:
-            start = self._opened[self._opened <= place][-1]
-            raise syntax_error(text[start:place], name, self.line_at(start)) or BadRecord(
+        for too_deep in brackets[depth > MAX_NESTING + 1][:1]:
+            start = self._opened[self._opened <= too_deep][-1]
+            raise syntax_error(text[start:too_deep], name, self.line_at(start)) or BadRecord(
                 f"the record at line {self.line_at(start):,} of {name} is nested more than "
                 f"{MAX_NESTING} deep, which is the limit.",
                 "Store it flatter, or as a string.",
             )
 
     def line_at(self, place: int) -> int:
+        """Return the file's line for this position in the text."""
         return self._line + int(np.searchsorted(self._breaks, place))
 
     def unfinished(self) -> InputError | None:
@@ -124,6 +157,10 @@ class _BracketScan:
         return None
 
     def records(self, is_array: bool, is_first: bool) -> Iterator[JsonRecords]:
+        """Yield the whole records, in groups whose rows times keys stay within `_MOST_CELLS`.
+
+        `is_first` tells that no record of the file came before these, so no comma precedes them.
+        """
         starts, ends = self.starts, self._ends
         if not len(starts):
             return
@@ -131,33 +168,42 @@ class _BracketScan:
             raise too_long(self._name, self.line_at(start))
         text = self._without_commas(is_array, is_first)
         lines = self._line + np.searchsorted(self._breaks, starts)
-        step = max(_MOST_CELLS // max(self._distinct_keys(), 1), 1)
-        for first, last in itertools.pairwise([*range(0, len(starts), step), len(starts)]):
-            at, some = int(starts[first]), slice(first, last)
-            part = text[at : ends[last - 1]]
-            yield JsonRecords(part, starts[some] - at, lines[some], is_array)
+        group_rows = max(_MOST_CELLS // max(self._distinct_keys(), 1), 1)
+        for first, last in itertools.pairwise([*range(0, len(starts), group_rows), len(starts)]):
+            offset, group = int(starts[first]), slice(first, last)
+            part = text[offset : ends[last - 1]]
+            yield JsonRecords(part, starts[group] - offset, lines[group], is_array)
 
     def _without_commas(self, is_array: bool, is_first: bool) -> bytes:
-        """Check what lies between the records, and blank the commas of an array."""
+        """Return the text with an array's commas blanked, after checking what lies between records.
+
+        In an array, exactly one comma must precede each record but the file's first. Otherwise only
+        white space may. Every record must be an object. A syntax error in an earlier record is
+        reported in preference, since it may have thrown off the count of brackets.
+        """
         starts, data = self.starts, self._data
-        sizes = starts - np.concatenate([[0], self._ends[:-1]])
-        between = np.arange(sizes.sum()) + np.repeat(starts - np.cumsum(sizes), sizes)
+        gap_sizes = starts - np.concatenate([[0], self._ends[:-1]])
+        # The positions of all bytes in the gaps before the records, and of those that are not
+        # spaces.
+        between = np.arange(gap_sizes.sum()) + np.repeat(starts - np.cumsum(gap_sizes), gap_sizes)
         marks = between[~_IS_SPACE[data[between]]]
+        # The records that need a comma. The n-th mark must lie just before the n-th of them.
         expected = np.arange(is_first, len(starts)) if is_array else marks[:0]
         shared = min(len(marks), len(expected))
         is_wrong = np.ones(len(marks), bool)
         is_wrong[:shared] = np.searchsorted(starts, marks[:shared]) != expected[:shared]
+        # The first of each: a misplaced mark, a record that is no object, and a missing comma.
         faults = [
             *marks[is_wrong | (data[marks] != ord(","))][:1],
             *starts[data[starts] != ord("{")][:1],
             *starts[expected[shared:]][:1],
         ]
         if faults:
-            place = min(faults)
-            for start, end in zip(starts[starts < place], self._ends, strict=False):
+            first_fault = min(faults)
+            for start, end in zip(starts[starts < first_fault], self._ends, strict=False):
                 if error := syntax_error(self._text[start:end], self._name, self.line_at(start)):
                     raise error
-            raise _no_record(self._text[place:], self._name, self.line_at(place))
+            raise _no_record(self._text[first_fault:], self._name, self.line_at(first_fault))
         if not is_array:
             return self._text
         blanked = np.frombuffer(self._text, np.uint8).copy()
@@ -165,12 +211,18 @@ class _BracketScan:
         return blanked.tobytes()
 
     def _distinct_keys(self) -> int:
-        """Count keys by their first and last eight bytes, before Arrow makes a column of each."""
+        """Return about how many distinct keys the records have, and raise if that is too many.
+
+        Arrow would make a column of each, so they are counted first. A key is a string that a colon
+        follows, at any depth. Keys are told apart by a hash of their first and last eight bytes.
+        """
         data, quotes = self._data, self._quotes[self._quotes < self.end]
         padded = np.concatenate([data, np.zeros(8, np.uint8)])
         first, last = quotes[::2] + 1, quotes[1::2]
         is_key = padded[last + 1 + (padded[last + 1] == ord(" "))] == ord(":")
         first, last = first[is_key], last[is_key]
+        # Word i is the eight bytes from position i on. For a shorter key, shifting by `unused` bits
+        # drops the bytes that follow it.
         words = np.ndarray(len(data), "<u8", padded.data, strides=(1,))
         unused = (8 * (8 - np.clip(last - first, 1, 8))).astype(np.uint64)
         hashes = (words[first] << unused) * np.uint64(0x9E3779B97F4A7C16)

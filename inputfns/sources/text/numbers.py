@@ -1,4 +1,9 @@
-"""Reads numbers as people write them."""
+"""Reads numbers as people write them.
+
+That includes thousands separators, either decimal mark, a currency sign, and negatives such as (5)
+and 5-. `pattern` recognises those spellings, and `plain` rewrites them for Arrow's cast.
+`cast_simple` is the fast path, for the usual column that needs neither.
+"""
 
 from __future__ import annotations
 
@@ -13,12 +18,16 @@ import pyarrow.compute as pc
 CURRENCIES = "$€£¥₹"
 _SPACES = " \u00a0\u202f\u2009"
 _MINUS = "\u2212"
-_NEVER_DECIMAL = _SPACES + "'\u2019"
+_NEVER_DECIMAL = _SPACES + "'\u2019"  # marks that can only separate thousands
 _PROBE_CELLS = 32
 
 
 def pattern(decimal: str, thousands: str | None = None) -> str:
-    """Return a pattern, for `re` and Arrow alike, of the numbers with this decimal mark."""
+    """Return a pattern, for `re` and Arrow alike, of the numbers with this decimal mark.
+
+    If `thousands` is None, the thousands may be separated by spaces, apostrophes, or whichever of
+    the point and the comma is not the decimal mark. If it is "", they may not be separated.
+    """
     marks = _NEVER_DECIMAL + ",.".replace(decimal, "") if thousands is None else thousands
     point, whole = re.escape(decimal), "[0-9]+"
     if marks:
@@ -33,7 +42,11 @@ def pattern(decimal: str, thousands: str | None = None) -> str:
 
 
 def plain(cells: pa.Array, decimal: str) -> pa.Array:
-    """Rewrite cells that match `pattern` in the form that Arrow casts."""
+    """Rewrite cells that match `pattern` in the form that Arrow casts.
+
+    With a decimal point, `$1,234.50` becomes `1234.50`, both `(5)` and `5-` become `-5`, and the
+    accountant's `$-` becomes `0`. With a decimal comma, `1.234,5` becomes `1234.5`.
+    """
     cells = pc.replace_substring_regex(cells, f"[({_MINUS}]", "-")
     if pc.ends_with(cells, "-").true_count:
         cells = pc.replace_substring_regex(cells, "^(.*)-$", r"-\1")
@@ -43,7 +56,11 @@ def plain(cells: pa.Array, decimal: str) -> pa.Array:
 
 
 def named(texts: Iterable[str]) -> list[int | float]:
-    """Return the numbers among texts that are written as Python prints them, so not 007."""
+    """Return the numbers among these texts, if they are written as Python prints them.
+
+    "-999" and "1.5" count, but "007" does not. A whole number such as "2.0" is returned as an int.
+    It lets `na_values` match a number however the file spells it.
+    """
     found: list[int | float] = []
     for text in texts:
         with contextlib.suppress(ValueError):
@@ -62,7 +79,10 @@ def representable(found: list[int | float], kind: pa.DataType) -> list[int | flo
 
 
 def try_cast(cells: pa.Array, *kinds: pa.DataType) -> pa.Array | None:
-    """Cast to the first type that fits, if any. Arrow is slow to fail, so a few cells go first."""
+    """Return the cells cast to the first of the types that fits them all, or None.
+
+    Arrow is slow to fail on a long array, so a few cells are tried first.
+    """
     for kind in kinds:
         with contextlib.suppress(pa.ArrowInvalid):
             cells[:_PROBE_CELLS].cast(kind)
@@ -71,7 +91,11 @@ def try_cast(cells: pa.Array, *kinds: pa.DataType) -> pa.Array | None:
 
 
 def cast_simple(cells: pa.Array) -> pa.Array | None:
-    """Return int64 or float64 values if all cells are simple and small numbers, else None."""
+    """Return int64 or float64 values if all cells are simple and small numbers, else None.
+
+    Simple means that Arrow casts them, and none has a leading zero. Small means below 2**53, up to
+    which float64 holds every whole number, so the column can still become float64 without loss.
+    """
     values = try_cast(cells, pa.int64(), pa.float64())
     if values is None or _has_leading_zero(cells):
         return None
@@ -80,7 +104,11 @@ def cast_simple(cells: pa.Array) -> pa.Array | None:
 
 
 def _has_leading_zero(cells: pa.Array) -> bool:
-    """Find cells such as 007, and 0x1F, which Arrow would take for a number."""
+    """Tell whether any cell begins with a 0 that is followed by anything but a point.
+
+    Arrow would take cells such as 007 and 0x1F for numbers. The string array's buffers are read
+    directly: `bounds` has the offset at which each cell begins, and then the end of the last.
+    """
     _, offsets, data = cells.buffers()
     bounds = np.frombuffer(offsets, np.int32, len(cells) + 1, 4 * cells.offset)
     if bounds[0] == bounds[-1]:

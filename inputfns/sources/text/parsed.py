@@ -1,4 +1,9 @@
-"""Parses one text file into the store. Inputs and shards both read its rows from there."""
+"""Parses one text file into the store. Inputs and shards both read its rows from there.
+
+The blocks become the segments of one pinned entry, whose contents are a `ParsedFile`. That is plain
+data, so `cache_dir` can keep it for later runs. Its key names the file and the format's options,
+and no types.
+"""
 
 from __future__ import annotations
 
@@ -28,16 +33,20 @@ Summarize = Callable[[pa.RecordBatch], Any]
 
 @storable
 class StoredBlock(NamedTuple):
+    """What is remembered of a block once its cells are in the store."""
+
     rows: int
     size: int
     segments: list[int]
-    """Those that `TextFormat.load` reads."""
+    """The stored batches that `TextFormat.load` reads."""
     first_line: int
     lines_segment: int | None
-    """Holds each row's line, unless the rows take one line each."""
+    """The stored batch with each row's line. None if the lines count up from `first_line`."""
     summary: Any
+    """What the caller's `Summarize` returned for the block, if there was one."""
 
     def lines(self, parsed: StoredBatches) -> np.ndarray:
+        """Return the line at which each row begins."""
         if self.lines_segment is None:
             return np.arange(self.first_line, self.first_line + self.rows)
         return parsed.batch(self.lines_segment).column(0).to_numpy()
@@ -49,11 +58,14 @@ class ParsedFile(NamedTuple):
     """The format's kind of `FileProfile`."""
     blocks: list[StoredBlock]
     digest: str
-    """Of the text, for the resume record."""
+    """A digest of the file's text, for the resume record."""
 
 
 def parsed_key(format: TextFormat, file: File) -> EntryKey:
-    """The file's name counts too, since a profile holds it for messages."""
+    """Return the store's key for a file as this format parses it, with all the format's options.
+
+    The file's name counts too, since a profile holds it for messages.
+    """
     return file_key(file).of(file.name, digest_of_parts(type(format).__name__, vars(format)))
 
 
@@ -65,7 +77,11 @@ def parse_file(
     summarize: Summarize | None = None,
     count_rows: Callable[[int], object] = int,
 ) -> Pinned[ParsedFile]:
-    """Return the file's blocks. A pickled copy parses the file again when it is first read."""
+    """Return the file's stored blocks, parsing it unless `cache_dir` has them.
+
+    `count_rows` is told each block's rows, for a progress bar. A pickled copy of the result parses
+    the file again when it is first read, and reports no progress.
+    """
     parse = functools.partial(_parse, format, file, skip_errors, summarize)
     with_progress = functools.partial(parse, count_rows=count_rows)
     return Pinned(store, f"the rows of {file.name}", with_progress, parsed_key(format, file), parse)
@@ -79,6 +95,11 @@ def _parse(
     write: Write,
     count_rows: Callable[[int], object] = int,
 ) -> ParsedFile:
+    """Parse a file, store its blocks with `write`, and return what was found.
+
+    A file that ends in the middle of a character is an error, unless `skip_errors` allows leaving
+    out its last line.
+    """
     digest = hashlib.sha256()
     cut: CutCharacter | None = None
 
@@ -95,10 +116,12 @@ def _parse(
         lines, rows = np.asarray(block.lines, np.int64), len(block.lines)
         count_rows(rows)
         segments = [write_batch(write, batch) for batch in block.to_store]
-        is_even = np.array_equal(lines, np.arange(lines[0], lines[0] + rows))
-        of_lines = None if is_even else write_batch(write, pa.record_batch({"line": lines}))
+        is_consecutive = np.array_equal(lines, np.arange(lines[0], lines[0] + rows))
+        lines_segment = (
+            None if is_consecutive else write_batch(write, pa.record_batch({"line": lines}))
+        )
         summary = summarize and summarize(block.batch)
-        return StoredBlock(rows, block.size, segments, int(lines[0]), of_lines, summary)
+        return StoredBlock(rows, block.size, segments, int(lines[0]), lines_segment, summary)
 
     try:
         profile, blocks = format.parse(text, file.name, keep, skip_errors)

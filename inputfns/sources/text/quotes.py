@@ -1,4 +1,9 @@
-"""What the quotes in a block of delimited text say about its cells, which have lost them."""
+"""What the quotes in a block of delimited text say about its cells, which have lost them.
+
+Arrow's parser removes the quotes, but two decisions about a column of text need them. Spaces inside
+quotes are kept, while other cells are trimmed. And a bare NA among quoted cells is R's missing
+value, and not the text "NA".
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,10 @@ from inputfns.sources.text.type_inference import TRIMMED, trimmed
 
 
 class BlockQuotes:
-    """Finding the quoted cells takes a second parse, so that is done only where it matters."""
+    """Answers questions about which cells of one block were quoted.
+
+    Finding those cells takes a second parse, so that is done only once an answer depends on it.
+    """
 
     def __init__(
         self, names: Sequence[str], columns: Sequence[pa.Array], text: bytes, dialect: Dialect
@@ -24,11 +32,16 @@ class BlockQuotes:
 
     @functools.cached_property
     def _is_quoted(self) -> dict[str, pa.Array]:
+        """For each column, which of its cells were quoted. It is empty if no cell was."""
         found = records.quoted_cells(self._text, self._dialect) or ()
         return dict(zip(self._names, found, strict=False))
 
     def bare_na_row(self, name: str) -> int | None:
-        """Return the first NA, if only those lack quotes. That is how R writes missing text."""
+        """Return the row of a column's first bare NA, if all its other cells are quoted or empty.
+
+        That is how R writes missing text. The cells `"a"`, `NA`, `"b"` give 1. The cells `a`, `NA`,
+        `"b"` give None, and so does a column with no quoted cell.
+        """
         cells = self._cells[name]
         is_na = pc.equal(cells, "NA")
         if not is_na.true_count or name not in self._is_quoted:
@@ -40,7 +53,11 @@ class BlockQuotes:
         return pc.index(is_bare_na, True).as_py() if is_from_r else None
 
     def trimmed_outside(self, names: Iterable[str]) -> dict[str, pa.Array]:
-        """Return those columns that may have quoted spaces, with only their other cells trimmed."""
+        """Return the columns in which trimming must spare quoted cells, with the others trimmed.
+
+        Those are the named columns that trimming would change, in a block that has quoted cells.
+        They come in the type `TRIMMED`, so that they are not trimmed again.
+        """
         found, quote = {}, self._dialect.quoting.quote.encode()
         for name in names if quote and quote in self._text else ():
             cells = self._cells[name]

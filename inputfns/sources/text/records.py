@@ -1,4 +1,12 @@
-"""Cuts delimited text into blocks of whole records, and those into cells."""
+"""Cuts delimited text into blocks of whole records, and those into cells.
+
+A *record* is the text of one row. It is one line, unless a quoted cell holds line breaks. Arrow's
+parser splits the cells, and all stay text. This module does what Arrow does not: it knows the line
+on which each row begins, and notices quotes that do not fit the dialect.
+
+The scans work on NumPy arrays of byte positions. A position lies inside a quoted cell if an odd
+number of quotes come before it. A line ends with LF, CRLF or a lone CR.
+"""
 
 from __future__ import annotations
 
@@ -21,7 +29,7 @@ _LF, _CR = b"\n\r"
 
 
 class QuotingError(InputError):
-    """Text that may read with another way of quoting.
+    """An error that another way of quoting may avoid.
 
     Attributes:
         line: Where the record at fault begins, counted from 1.
@@ -37,12 +45,13 @@ class QuotingError(InputError):
 
 
 def whole_lines(blocks: Iterable[bytes], name: str) -> Iterator[bytes]:
-    """Yield the text in blocks of whole lines."""
+    """Yield the text in blocks of whole lines. A last line without an end is given one."""
     rest, line = b"", 1
     for block in blocks:
         text = rest + block
         if len(text) > MAX_RECORD_BYTES and not re.search(rb"[\r\n]", text[:MAX_RECORD_BYTES]):
             raise too_long(name, line)
+        # A CR in the last byte may be the first half of a CRLF, so it does not end the block.
         end = text.rfind(b"\n") + 1 or text.rfind(b"\r", 0, -1) + 1
         text, rest = text[:end], text[end:]
         if text:
@@ -55,7 +64,12 @@ def whole_lines(blocks: Iterable[bytes], name: str) -> Iterator[bytes]:
 def without_lines(
     blocks: Iterable[bytes], skipped: Collection[int], footer: int
 ) -> Iterator[bytes]:
-    """Blank the `skipped` lines (from 0), and drop the last `footer` lines that hold anything."""
+    """Blank the `skipped` lines (from 0), and drop the last `footer` lines that hold anything.
+
+    A skipped line stays as an empty one, so the others keep their numbers. Any block may be the
+    last, so its last `footer` lines are held back until another comes. A line of only spaces,
+    commas and semicolons holds nothing.
+    """
     last = skipped.stop if isinstance(skipped, range) else max(skipped, default=-1) + 1
     line, held = 0, b""
     for block in blocks:
@@ -80,6 +94,9 @@ def cell_blocks(
 
     An unquoted empty cell is null. A row of only those is skipped, and its line added to `empty`,
     unless that is None. A row with too few or too many cells goes to `skips`.
+
+    `blocks` must be whole lines. If one ends inside a quoted cell, that record is carried over to
+    the next block.
     """
     rest, line = b"", 1 + dialect.data_line
     for block in _from_line(blocks, dialect.data_line):
@@ -107,6 +124,7 @@ def cell_blocks(
 
 
 def _from_line(blocks: Iterable[bytes], line: int) -> Iterator[bytes]:
+    """Yield the blocks without the first `line` lines."""
     for block in blocks:
         if line:
             ends = _line_ends(block)[:line]
@@ -120,11 +138,13 @@ def _count_lines(text: bytes) -> int:
     data = np.frombuffer(text, np.uint8)
     is_end = data == _LF
     if b"\r" in text:
+        # For booleans, `a > b` is "a and not b": a CR that no LF follows.
         is_end |= (data == _CR) > np.append(is_end[1:], False)
     return int(np.count_nonzero(is_end))
 
 
 def _line_ends(text: bytes) -> np.ndarray:
+    """Return the position of each line's last byte: its LF, or a CR that no LF follows."""
     data = np.frombuffer(text, np.uint8)
     lone = data == _CR
     lone[:-1] &= data[1:] != _LF
@@ -132,22 +152,34 @@ def _line_ends(text: bytes) -> np.ndarray:
 
 
 def _outside(positions: np.ndarray, quotes: np.ndarray) -> np.ndarray:
+    """Return the positions that lie outside quoted cells, given the result of `_quotes`."""
     return positions[np.searchsorted(quotes, positions) % 2 == 0] if len(quotes) else positions
 
 
 def _quotes(text: bytes, dialect: Dialect, name: str = "", line: int = 0) -> np.ndarray:
-    """Return the places of the quotes that open and close cells. One inside a bare cell is not."""
+    """Return the positions of the quotes that open and close cells, in ascending order.
+
+    A quote inside a bare cell is an ordinary character. So the line `"a,b",5" disk` gives 0 and 4.
+    An odd count means that the last cell is still open. Text that goes on after a closing quote is
+    a QuotingError, which `name` and `line`, the text's first line, help to locate.
+    """
     quote, escape = (each.encode() for each in dialect.quoting[:2])
     if not quote or quote not in text:
         return np.empty(0, np.intp)
     data = np.frombuffer(text, np.uint8)
-    places = np.flatnonzero(data == quote[0])
+    positions = np.flatnonzero(data == quote[0])
     borders = np.zeros(256, bool)
     borders[[_LF, _CR, ord(dialect.delimiter), quote[0]]] = True
-    # The text ends with a line end, which index -1 finds for a quote at its start.
+    # The fast path: every quote counts if each opening one follows a border, and each closing one
+    # precedes one. A doubled quote then closes and reopens its cell, which does no harm. The text
+    # ends with a line end, which index -1 finds for a quote at its start.
     is_plain = not escape or escape not in text
-    if is_plain and borders[data[places[::2] - 1]].all() and borders[data[places[1::2] + 1]].all():
-        return places
+    if (
+        is_plain
+        and borders[data[positions[::2] - 1]].all()
+        and borders[data[positions[1::2] + 1]].all()
+    ):
+        return positions
     found: list[int] = []
     for match in re.finditer(dialect.quoted_cell().encode(), text):
         found.append(match.start("open"))
@@ -166,14 +198,21 @@ def _quotes(text: bytes, dialect: Dialect, name: str = "", line: int = 0) -> np.
 
 
 def joined_rows(text: bytes, rows: int, dialect: Dialect) -> list[int]:
-    """Return the records of several lines, each of which would do as a row."""
+    """Return the indices of the records that span several lines, each of which would do as a row.
+
+    Two stray quotes would otherwise merge rows unnoticed. With two columns, the lines `1,"a` and
+    `2,b"` are one valid record, but more likely two rows. `rows` is the number of records in the
+    text. Nothing is reported if the caller has named the quote character.
+    """
     if dialect.quoting.is_given or dialect.width == 1 or _count_lines(text) == rows:
         return []
     ends = _line_ends(text)
+    # For each line: whether it ends inside quotes, and its cells if quotes are ignored.
     is_joined = np.searchsorted(_quotes(text, dialect), ends) % 2 == 1
     separators = np.flatnonzero(np.frombuffer(text, np.uint8) == ord(dialect.delimiter))
     widths = np.diff(np.searchsorted(separators, ends), prepend=0) + 1
     is_blank = (widths == 1) & np.array([not each.strip() for each in text.splitlines()])
+    # The first line of each record.
     firsts = np.flatnonzero(np.concatenate([[True], ~is_joined[:-1]]))
     is_row = (widths == dialect.width) | is_blank
     is_row[firsts] = widths[firsts] >= dialect.width  # An earlier cell may quote a separator.
@@ -181,9 +220,14 @@ def joined_rows(text: bytes, rows: int, dialect: Dialect) -> list[int]:
 
 
 def _parse(text: bytes, dialect: Dialect) -> list[pa.Array]:
+    """Return the columns of whole records as text. Arrow raises if one has another width.
+
+    An empty cell is null unless it is quoted. Spaces around a quoted cell are dropped.
+    """
     names = [str(index) for index in range(dialect.width)]
     quote, escape = (each.encode() for each in dialect.quoting[:2])
-    if escape and escape in text and not dialect.quoting.escapes_bare_cells:  # as Arrow would
+    if escape and escape in text and not dialect.quoting.escapes_bare_cells:
+        # Arrow obeys the escape character in bare cells too, so there it is doubled.
         data = np.frombuffer(text, np.uint8)
         bare = _outside(np.flatnonzero(data == escape[0]), _quotes(text, dialect))
         text = np.insert(data, bare, escape[0]).tobytes()
@@ -215,7 +259,8 @@ def quoted_cells(text: bytes, dialect: Dialect) -> list[pa.Array] | None:
     """Return, for each column, which cells are in quotes. None means that no cell is."""
     if not len(opened := _quotes(text, dialect)[::2] + 1):
         return None
-    # Arrow drops the quotes, so a byte marks each cell. After a zero it may miss a separator.
+    # Arrow drops the quotes, so the byte 1 is put after each opening quote as a marker. It is not
+    # the byte 0, after which Arrow may miss a separator.
     marked = np.insert(np.frombuffer(text, np.uint8), opened, 1)
     columns = _parse(marked.tobytes(), dialect)
     return [pc.starts_with(cells, "\x01").fill_null(False) for cells in columns]
@@ -230,13 +275,20 @@ def _cells(
     empty: list[int] | None,
     skips: SkipList,
 ) -> tuple[list[pa.Array], Lines, bytes] | None:
-    """Parse whole records. Where they are not one to a line, drop blank ones and check widths."""
+    """Parse whole records. Return their columns, lines and text, or None if no row is left.
+
+    Usually every line is one sound row, and Arrow's parse is the answer. Otherwise the records are
+    found here, the blank ones and those of a wrong width are removed, and the rest is parsed again.
+    `empty` and `skips` are as in `cell_blocks`.
+    """
     with contextlib.suppress(pa.ArrowInvalid):
         first, *others = _parse(text, dialect)
         # A blank row's first cell is null, or starts with white space and so sorts before "!".
         if len(first) == len(lines) == pc.greater_equal(first, "!").true_count:
             return [first, *others], lines, text
     data, breaks = np.frombuffer(text, np.uint8), _line_ends(text)
+    # From here on, the arrays have an entry for each record. `numbers` has its first line, and
+    # `filled` tells whether it holds more than separators and white space.
     ends = _outside(breaks, quotes) + 1
     starts = np.concatenate([[0], ends[:-1]])
     numbers = lines.start + np.searchsorted(breaks, starts)
@@ -261,6 +313,7 @@ def _cells(
             f"skiprows=[{numbers[row] - 1}] (beside any lines that you skip already) or, if it is "
             f"the last, skipfooter=1, or pass sep= if that is not the separator.{hint}",
         )
+        # The width may be wrong only because a backslash escapes quotes, so try that way first.
         if b'\\"' in text:
             raise error
         skips.add(Skipped.of(error, name, f"line {numbers[row]:,}"))

@@ -1,4 +1,9 @@
-"""The source of text files, which are parsed once, into the store."""
+"""The source of text files, which are parsed once, into the store.
+
+All files are parsed when the source is made, so their rows are counted and their damage is known
+from the start. A read loads a block from the store, and converts its cells to the types that were
+inferred from all the files together.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +31,10 @@ from inputfns.support.progress import pass_progress
 
 
 class TextSource(BaseSource):
-    """A piece is a block. The store keeps it as written, so other `dtypes` need no parse."""
+    """The rows of CSV or JSON files. A piece is a block.
+
+    The store keeps the values as they were written, so other `dtypes` need no second parse.
+    """
 
     is_verified = True
 
@@ -79,14 +87,15 @@ class TextSource(BaseSource):
         return {file: parsed for file, parsed in found.items() if file.name not in names}
 
     def _infer(self) -> None:
+        """Set the schema, problems and warnings from the profiles and the types asked for."""
         profiles = [parsed.contents.profile for parsed in self._parsed]
         self._columns = columns = self._format.infer(profiles, self._asked)
         self.schema = columns.schema(self.name, self._partitions)
         self.problems, self.column_warnings = columns.problems, columns.warnings
         filled = zip(self._parsed, profiles, self._constants, strict=True)
         names = (
-            (own.name, [*own.columns, *folders])
-            for parsed, own, folders in filled
+            (profile.name, [*profile.columns, *folders])
+            for parsed, profile, folders in filled
             if parsed.contents.blocks
         )
         self.lacking = schemas.lacking_columns(names, pa.schema(columns.types.items()))
@@ -105,7 +114,7 @@ class TextSource(BaseSource):
         batch = pa.record_batch(values) if values else schemas.only_rows(rows)
         wanted = schemas.select(self.schema, columns)
         batch = schemas.conform(batch, wanted, name, self._constants[file])
-        chunks = (batch.slice(at, chunk_rows) for at in range(0, rows, chunk_rows))
+        chunks = (batch.slice(offset, chunk_rows) for offset in range(0, rows, chunk_rows))
         yield from with_locations(chunks, self._files[file], first_row, start)
 
     def piece_files(self) -> list[str]:
@@ -122,6 +131,7 @@ class TextSource(BaseSource):
         """Return a source in which these columns are text, unless they hold plain whole numbers."""
         types, problems = self._columns.inferred, self._columns.problems
         unplain = [name for name in columns if name in types and not types[name].is_lossless]
+        # These are the columns for which no type could be inferred.
         unclear = [name for name in columns if name in problems and name not in types]
         return self.with_options(ReadOptions(dict.fromkeys([*unplain, *unclear], "string")))
 

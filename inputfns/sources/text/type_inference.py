@@ -1,4 +1,13 @@
-"""Infers each column's type from the profiles of all files, and converts cells to that type."""
+"""Infers each column's type from the profiles of all files, and converts cells to that type.
+
+A column has one *kind* in all files: numbers, booleans, dates or text. Its notation is chosen for
+each file, so one file may write 1.5 and another 1,5. `cells` explains the notations and lists the
+traits that are consulted here.
+
+No value is changed on a mere guess. A column that could be read in two ways gets an error, which is
+raised only if the column is selected. One that stays text, though it looks like values, gets a
+warning. Nothing changes after inference, so any thread may convert.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +32,12 @@ _OTHER_DIGITS = re.compile(r"(?=.*[^\W0-9])\W?\d+(?:\W\d+)*")  # full-width or A
 
 
 class InferredColumns:
-    """What all the files together show about their columns. A format may add to it."""
+    """What all the files together show about their columns. A format may add to it.
+
+    Attributes:
+        types: The type of every column. One that has a problem is listed as text.
+        inferred: How to convert each column whose type could be inferred.
+    """
 
     def __init__(
         self,
@@ -49,6 +63,7 @@ class InferredColumns:
         self.warnings = {name: [*self.warnings.get(name, ()), *messages] for name in self.types}
 
     def schema(self, name: str, partitions: pa.Schema) -> pa.Schema:
+        """Return the schema, with the partition columns added. `name` names the data in errors."""
         if not self.types:
             raise InputError(f"{name} holds no data.", "Write it again, or check the path.")
         schemas.check_width(len(self.types), name)
@@ -67,6 +82,7 @@ class InferredType:
         self._column, self._options, self._asked = name, options, asked
         self._profiles = {file.name: file.columns[name] for file in files if name in file.columns}
         profiles = list(self._profiles.values())
+        # The files go in reverse, so that each trait keeps its cell from the earliest file.
         self._traits = {k: cell for each in reversed(profiles) for k, cell in each.traits.items()}
         self._wordy_lines = {file.name: file.wordy_lines for file in files}
         self._as_text = f"or pass {options.declaring(name)} to read the column as text."
@@ -95,13 +111,13 @@ class InferredType:
 
     @property
     def is_lossless(self) -> bool:
-        """Tell whether cells that differ stay apart: it is text, or plain whole numbers."""
+        """Whether cells that differ stay apart: the column is text, or plain whole numbers."""
         is_plain = self._traits.keys().isdisjoint(["mark", *numbers.CURRENCIES])
         return not self.kind or (pa.types.is_integer(self.type) and is_plain)
 
     @property
     def is_trimmed(self) -> bool:
-        """Tell whether it is text of which every value has lost its outer spaces."""
+        """Whether the column is text of which every value has lost its outer spaces."""
         is_kept = self._asked is not None or self._options.only_dates
         return self.type == pa.string() and not is_kept and "quoted spaces" not in self._traits
 
@@ -122,10 +138,12 @@ class InferredType:
             is_kept = array.type == TRIMMED or self._asked is not None or options.only_dates
             array = array.cast(pa.string()) if is_kept else trimmed(array)
             return cells.null_if_in(array, options.na_values) if options.na_values else array
+        # A number in `na_values` also matches by value, however the file spells it.
         missing = numbers.representable(numbers.named(options.na_values), array.type)
         return cells.null_if_in(array, missing) if missing else array
 
     def _parse(self, texts: pa.Array, notation: str | None) -> pa.Array:
+        """Convert texts in their file's notation. They are trimmed, and null where missing."""
         if notation is None:  # The file has no value in this column.
             return pa.nulls(len(texts), self.type)
         if self.kind == BOOLEANS:
@@ -138,7 +156,13 @@ class InferredType:
         return numbers.plain(texts, notation).cast(self.type) if values is None else values
 
     def _choose_kind(self, profiles: Sequence[cells.ColumnProfile]) -> tuple[str, ...]:
-        """Return the notations that the column may have, or none for text. Sets any warning."""
+        """Return the column's kind, a tuple of notations, or `()` for text. Set any warning.
+
+        A type that is asked for settles whether the column is text. Otherwise the kind that matches
+        the most cells wins, if it matches at least half, and the others are few: at most
+        `MANY_WORDS` distinct words, or 5% of the cells. So 1, 2, 3 and "oops" are numbers, and
+        `_notation` then raises an error that names "oops". Digits that look like ids stay text.
+        """
         asked, is_csv = self._asked, not self._options.only_dates
         count = sum(each.count for each in profiles)
         if not count or (asked is not None and asked.kind in "SU"):
@@ -170,9 +194,11 @@ class InferredType:
         return ()
 
     def _identifier_warning(self) -> str | None:
-        """Return None unless digits would lose something as numbers: 007, 12345X, or 30 of them.
+        """Return the warning for digits that must stay text, or None if they may become numbers.
 
-        Digits that are padded with zeros to one width are surely text, so their warning is empty.
+        They stay text if they would lose something as numbers, as 007, 12345X and a number of 30
+        digits would. Digits that are padded with zeros to one width are surely text, so their
+        warning is "".
         """
         traits = self._traits
         is_digits = "point" not in traits and ("zero" in traits or "hex" in traits)
@@ -200,10 +226,15 @@ class InferredType:
         )
 
     def _is_too_big(self) -> bool:
+        """Tell whether neither int64 nor uint64 holds all the column's whole numbers."""
         return "over 64" in self._traits or {"over 63", "negative"} <= self._traits.keys()
 
     def _check_year_is_last(self, profiles: Sequence[cells.ColumnProfile]) -> None:
-        """Raise for dates such as 24-01-31 that would come from more years than days."""
+        """Raise if dates such as 24-01-31 seem to have the year first, where it is read as last.
+
+        Data usually spans fewer years than days of the month. So it is suspect if the last number
+        takes more distinct values than the first, as in 24-01-30 and 24-01-31.
+        """
         ends = [each.date_ends for each in profiles if each.date_ends is not None]
         if len(ends) < len(profiles):
             return
@@ -217,7 +248,12 @@ class InferredType:
             )
 
     def _notation(self, file: FileProfile) -> str:
-        """Where two fit and differ, the file's other columns decide, and then the other files."""
+        """Return the column's notation in one file, or raise if none or several could be meant.
+
+        Two may fit and give different values, as for 1,234 or 01/02/2024. Then what the file's
+        other columns prove decides or, if they prove nothing, this column in the other files.
+        Failing that, 1.234 gets the file's `usual_mark`, and anything else is an error.
+        """
         profile, kind = file.columns[self._column], self.kind
         if not (viable := profile.viable(kind)):
             raise self._mismatch(profile.outlier(kind))
@@ -254,6 +290,13 @@ class InferredType:
             )
 
     def _number_type(self) -> pa.DataType:
+        """Return the type that holds all the column's numbers exactly, or raise if there is none.
+
+        Whole numbers are int64, or uint64 if they need it, and others are float64. That would round
+        a whole number above 2**53, so such a number beside fractions is an error unless a type is
+        asked for. For an integer type the column then stays text, which the pipeline casts without
+        rounding. Percentages and mixed currencies are always errors.
+        """
         traits, asked = self._traits, self._asked
         if "%" in traits:
             reason = "a percentage, whose scale is unknown"
@@ -276,6 +319,7 @@ class InferredType:
         )
 
     def _mismatch(self, cell: Cell) -> InputError:
+        """Return the error for a cell that does not fit its column's kind, with each remedy."""
         remedy = "Mend the value"
         if not self._options.only_dates:
             wordy = self._wordy_lines[cell.file]
@@ -297,6 +341,9 @@ class InferredType:
 
 
 def trimmed(texts: pa.Array) -> pa.Array:
-    """A cell of spaces is null, like an empty one. A quoted empty text stays."""
+    """Return the texts without their outer spaces.
+
+    A cell of only spaces becomes null, like an empty one. A quoted empty text stays empty.
+    """
     blank = pc.utf8_is_space(texts)
     return pc.utf8_trim_whitespace(pc.if_else(blank, None, texts) if blank.true_count else texts)
