@@ -1,4 +1,11 @@
-"""`WALSMatrixFactorization`: its arguments, training, evaluation and variables."""
+"""`WALSMatrixFactorization`: its arguments, training, evaluation and variables.
+
+The methods that answer in ids, such as `recommend`, are inherited from `Recommender`. The model
+keeps all that it has learnt in a `ModelStore`, which also keeps that in step with `model_dir`.
+`fit` locks that folder, chooses where to start, and leaves the training to `fitting.Submodel`.
+TensorFlow is loaded only for a hand-written input_fn, summaries, an export or a checkpoint of
+`tf.contrib`.
+"""
 
 from __future__ import annotations
 
@@ -44,7 +51,7 @@ if TYPE_CHECKING:
 
 
 class LoadChanges(TypedDict, total=False):
-    """The arguments of a saved model that it is of use to replace."""
+    """The arguments of a saved model that a caller of `load` may want to replace."""
 
     unobserved_weight: float
     regularization_coeff: float | None
@@ -97,6 +104,10 @@ class WALSMatrixFactorization(Recommender):
             id from its factors there, and solves new ids from their entries.
         biases: For ratings. A value is then the mean, plus a bias for its row and one for its
             column, plus the product of their factors. An unobserved cell pulls that product to 0.
+
+    Raises:
+        InputError: If an argument is out of range or contradicts another, or if the factors cannot
+            fit in memory.
     """
 
     INPUT_ROWS = features.INPUT_ROWS
@@ -184,7 +195,7 @@ class WALSMatrixFactorization(Recommender):
 
     @property
     def _shape(self) -> tuple[int, int]:
-        """Updates may have added ids since the model was made."""
+        """The numbers of rows and columns, including any ids that updates have added."""
         if self._store.state is not None:
             self._fitted()
         return self._store.shapes[ROWS][0], self._store.shapes[COLS][0]
@@ -216,10 +227,15 @@ class WALSMatrixFactorization(Recommender):
     def load(
         cls, model_dir: str | os.PathLike[str], **changes: Unpack[LoadChanges]
     ) -> WALSMatrixFactorization:
-        """Open a saved model. `changes` replace its arguments, such as `max_sweeps`.
+        """Open a saved model.
 
         Args:
             model_dir: The folder of a fit, or one that `save` wrote.
+            **changes: Arguments of the constructor that replace the saved ones, such as
+                `max_sweeps`.
+
+        Returns:
+            The model, with that folder as its `model_dir`.
 
         Raises:
             InputError: If it holds no model, or a damaged one.
@@ -260,7 +276,7 @@ class WALSMatrixFactorization(Recommender):
         patience: int | None = None,
         callback: Callback | None = None,
     ) -> WALSMatrixFactorization:
-        """Train on from the checkpoint, save, and return the estimator.
+        """Train, going on from the checkpoint if there is one, and save the model.
 
         Training ends at `max_sweeps`, at the `tolerance`, after `steps` more batches, or at
         `max_steps` in all. The first fit stores the ids of a `wals_input_fn`. A later one is
@@ -269,16 +285,24 @@ class WALSMatrixFactorization(Recommender):
 
         Args:
             input_fn: All the entries, also those that the model has been trained on.
-            steps: So many more batches.
-            max_steps: So many batches in all.
+            steps: How many more batches to train on.
+            max_steps: The number of batches at which training ends, counting earlier fits.
             monitors: Must be empty, since training runs in no TensorFlow session.
             validation: Held-out entries. After each iteration, which is a sweep of each side,
                 `history` gets `ranking_metrics(validation, 10, exclude=input_fn)`.
-            validation_rows: Validates on only so many rows of `validation`, drawn by the seed.
-            patience: Training also ends after so many iterations without a better `ndcg`. However
+            validation_rows: How many rows of `validation` to use. They are drawn by the seed.
+            patience: Training also ends after this many iterations without a better `ndcg`. However
                 it ends, the model keeps the factors that had the best.
             callback: Gets a dict of `sweep` and its row of `history` after each iteration. It may
                 return True to end training.
+
+        Returns:
+            This model.
+
+        Raises:
+            InputError: If the input does not match the model's shape or ids, another fit is using
+                `model_dir`, or the factors overflow.
+            StorageError: If the checkpoint cannot be written. The model then stays in memory.
         """
         adapter = adapter_for(input_fn, self._shape, config := self._config)
         if monitors:
@@ -307,7 +331,7 @@ class WALSMatrixFactorization(Recommender):
     def partial_fit(
         self, input_fn: Callable[..., object], steps: int = 1
     ) -> WALSMatrixFactorization:
-        """Train for so many more batches.
+        """Train for `steps` more batches.
 
         Args:
             input_fn: A `wals_input_fn`, or a function that gives INPUT_ROWS and INPUT_COLS.
@@ -337,6 +361,12 @@ class WALSMatrixFactorization(Recommender):
             steps: How many batches. By default, each row once.
             name: Tells this evaluation's folder from others.
             unknown: "error" or "skip".
+
+        Returns:
+            A dict of those four figures.
+
+        Raises:
+            InputError: If the model is not fitted, or the input has no entry or an unknown id.
         """
         adapter = adapter_for(input_fn, self._shape, self._config)
         steps = None if steps is None else whole_number("steps", steps)
@@ -354,6 +384,15 @@ class WALSMatrixFactorization(Recommender):
 
         A hand-written input_fn may choose columns with PROJECT_ROW, and give PROJECTION_WEIGHTS.
         The rows of a `wals_input_fn` have the model's weights.
+
+        Args:
+            input_fn: A `wals_input_fn`, or a function that gives INPUT_ROWS and INPUT_COLS.
+
+        Returns:
+            An iterator with one vector of `embedding_dimension` factors for each row.
+
+        Raises:
+            InputError: If the model is not fitted, or lacks one of the input's columns.
         """
         adapter, fitted = adapter_for(input_fn, self._shape, self._config), self._fitted()
         batches = adapter.projection_batches(fitted.ids)
@@ -373,21 +412,36 @@ class WALSMatrixFactorization(Recommender):
         Args:
             input_fn: A `wals_input_fn`, or a function that gives INPUT_ROWS and INPUT_COLS.
             outputs: None, or `[PROJECTION_RESULT]`.
+
+        Returns:
+            An iterator with one dict for each row.
         """
         for name in outputs or ():
             one_of("outputs", name, (self.PROJECTION_RESULT,))
         return ({self.PROJECTION_RESULT: each} for each in self.get_projections(input_fn))
 
     def get_row_factors(self) -> list[np.ndarray]:
-        """Return the row factors, in the order of the row ids, as a list of shards."""
+        """Return the row factors, in the order of the row ids, as a list of shards.
+
+        Returns:
+            Copies of the `num_row_shards` shards, each `[its rows, embedding_dimension]`.
+        """
         return self._factor_shards(ROWS)
 
     def get_col_factors(self) -> list[np.ndarray]:
-        """Return the column factors, in the order of the column ids, as a list of shards."""
+        """Return the column factors, in the order of the column ids, as a list of shards.
+
+        Returns:
+            Copies of the `num_col_shards` shards, each `[its columns, embedding_dimension]`.
+        """
         return self._factor_shards(COLS)
 
     def get_variable_names(self) -> list[str]:
-        """Return the names of the factor shards, the counters, LOSS and RWSE."""
+        """Return the names of the factor shards, the counters, LOSS and RWSE.
+
+        Returns:
+            The names that `get_variable_value` takes, sorted.
+        """
         return sorted(self._fitted().variables(self._shards))
 
     def get_variable_value(self, name: str) -> np.ndarray:
@@ -395,6 +449,9 @@ class WALSMatrixFactorization(Recommender):
 
         Args:
             name: One of `get_variable_names()`.
+
+        Returns:
+            Its value as an array, which has no dimensions for a single number.
 
         Raises:
             InputError: If the model has no such variable.
@@ -405,6 +462,7 @@ class WALSMatrixFactorization(Recommender):
         return in_memory(variables[name]).copy()
 
     def _checked_warm_start(self, given: object) -> ModelStore | str | None:
+        """Check `warm_start_from`, and return the other model's store, its folder, or None."""
         if given is None:
             return None
         if not isinstance(given, WALSMatrixFactorization | str | os.PathLike):
@@ -420,18 +478,23 @@ class WALSMatrixFactorization(Recommender):
     def _fit(
         self, adapter: InputAdapter, steps: int | None, max_steps: int | None, watching: Watching
     ) -> ModelState:
-        own, save = self._store.to_train(), self._store.save
-        last_step = loop.last_step(own.progress.global_step if own else 0, steps, max_steps)
+        """Choose where to start, train, and return the new state.
+
+        The model's own state comes first, then `warm_start_from`, and then the initial factors.
+        Only a model with both a client and a `model_dir` leaves the result on disk.
+        """
+        current, save = self._store.to_train(), self._store.save
+        last_step = loop.last_step(current.progress.global_step if current else 0, steps, max_steps)
         is_watched = bool(watching.patience or watching.callback)
         stop = loop.StopCriteria(self._max_sweeps, last_step, self._tolerance, is_watched)
-        if own is not None:
-            start = starts.resumed(own)
+        if current is not None:
+            start = starts.resumed(current)
         elif self._warm_start is not None:
             start = starts.refreshed(adapter.initial_ids(), self._store, self._warm_start)
         else:
             start = starts.fresh(adapter.initial_ids(), self._dimension, self._init, self._seed)
         part = Submodel(adapter, start, self._objective)
-        if own is not None and stop.reached(own.progress):
+        if current is not None and stop.reached(current.progress):
             return part.without_training(save)
         trained = part.train(self._method, self._client, stop, watching, self._config, save)
         self._warm_start = None  # Or each day's model would keep all earlier ones alive.
@@ -448,7 +511,10 @@ class WALSMatrixFactorization(Recommender):
             return recommend_all(self._client, self._fitted(), k, excluded, columns)
 
     def _on_its_client(self) -> contextlib.AbstractContextManager[object]:
-        """Some of Dask's functions look for the current client, which need not be the default."""
+        """Return a context in which the model's Dask client, if it has one, is the current one.
+
+        Some of Dask's functions look for the current client, and ours need not be the default.
+        """
         return contextlib.nullcontext() if self._client is None else self._client.as_current()
 
     def _factor_shards(self, side: int) -> list[np.ndarray]:

@@ -1,4 +1,10 @@
-"""One call of `fit`: the part of the model that the input covers, and its training."""
+"""One call of `fit`: the part of the model that the input covers, and its training.
+
+A later fit may get a table that lacks some of the model's ids. `Submodel` cuts out the factors of
+the ids that the table has, trains those, and puts them back into the whole model for every
+checkpoint. The other ids keep their factors, and still count in the Gramians. The state that a fit
+starts from is never changed in place.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +32,7 @@ from inputfns.wals.validation import Top, Watcher, Watching, top_in_this_process
 if TYPE_CHECKING:
     from distributed import Client
 
-_SMALL_PART = 0.5
+_SMALL_PART = 0.5  # An input with less than this share of the earlier entries gets a warning.
 
 Save = Callable[[ModelState], ModelState]
 """Writes a checkpoint if there is a model_dir, and returns the state to go on with."""
@@ -35,7 +41,9 @@ Save = Callable[[ModelState], ModelState]
 class Submodel:
     """The part of a model that an input covers: a table may lack some of the model's ids.
 
-    Training works in the input's positions.
+    Training works in the input's positions, and `_positions[side]` maps those to the model's. If
+    the model has the ids a, b and c, and the input has a and c, it is `[0, 2]`. It is `slice(None)`
+    where the input has all the ids, and then nothing needs to be mapped.
     """
 
     def __init__(self, adapter: InputAdapter, start: StartingPoint, objective: Objective) -> None:
@@ -47,7 +55,7 @@ class Submodel:
         if (done := progress.done) is not None:
             progress.done = covered = done[self._positions[progress.side]]
             if covered.all() or covered.sum() < done.sum():
-                progress.begin_sweep()  # It was begun on other ids.
+                progress.begin_sweep()  # The unfinished sweep was begun on other ids.
 
     def train(
         self,
@@ -58,7 +66,12 @@ class Submodel:
         config: RunConfig,
         save: Save,
     ) -> ModelState:
-        """Return the whole model's state, once it is saved."""
+        """Train until `stop` or the validation ends it, and return the whole model's saved state.
+
+        The biases are fitted first. Then the columns that a warm start lacks are solved, so that
+        the first sweep of the rows has factors for them. With `patience`, the state that is
+        returned has the factors that validated best.
+        """
         with self._open_sweeper(method, client, stop) as (sweeper, top, is_endless):
             stop = stop.with_an_end(self._progress) if is_endless else stop
             held_cols = self._held_columns(sweeper)
@@ -74,6 +87,7 @@ class Submodel:
                 saved = save(
                     self._state(sweeper, sweeper.factors, None if is_best else watcher.best)
                 )
+                # A cluster's sweeper now draws on the checkpoint, and so must the best factors.
                 if sweeper.go_on_from(self._part(saved.factors)) and watcher.best:
                     watcher.best = sweeper.snapshot(saved.best and self._part(saved.best))
 
@@ -89,7 +103,11 @@ class Submodel:
             return save(self._state(sweeper, watcher.best or sweeper.factors, None))
 
     def without_training(self, save: Save) -> ModelState:
-        """Return the state of a model whose training is over. The input supplies missing counts."""
+        """Return the state of a model whose training is over already.
+
+        If it was saved without the counts of its columns, they are taken from the input and saved.
+        Otherwise there is nothing to do, and the user gets a warning.
+        """
         whole, matrix = self._whole, self._adapter.matrix
         if whole.col_counts is None and matrix is not None:
             return save(dataclasses.replace(whole, col_counts=self._placed(matrix.counts(COLS))))
@@ -100,24 +118,28 @@ class Submodel:
         return whole
 
     def _placed(self, col_counts: np.ndarray) -> np.ndarray:
+        """Return the input's counts at the model's positions, with 0 for the other columns."""
         counts = np.zeros(len(self._whole.ids[COLS]), np.int64)
         counts[self._positions[COLS]] = col_counts
         return counts
 
     def _part(self, factors: BothFactors) -> BothFactors:
+        """Return the input's part of the whole model's factors, without reading them."""
         rows, cols = (
-            each if isinstance(at, slice) else MatchedFactors(each, at)
-            for each, at in zip(factors, self._positions, strict=True)
+            whole if isinstance(positions, slice) else MatchedFactors(whole, positions)
+            for whole, positions in zip(factors, self._positions, strict=True)
         )
         return rows, cols
 
     def _merged(self, factors: BothFactors) -> BothFactors:
+        """Return the whole model's factors, with these in place of the input's part."""
+
         def merged(side: int) -> Factors:
-            whole, at = self._whole.factors[side], self._positions[side]
-            if isinstance(at, slice):
+            whole, in_model = self._whole.factors[side], self._positions[side]
+            if isinstance(in_model, slice):
                 return factors[side]
             positions = np.full(len(whole), -1)
-            positions[at] = np.arange(len(at))
+            positions[in_model] = np.arange(len(in_model))
             return MatchedFactors(factors[side], positions, whole)
 
         return merged(ROWS), merged(COLS)
@@ -145,7 +167,12 @@ class Submodel:
         )
 
     def _held_columns(self, sweeper: Sweeper) -> np.ndarray | None:
-        """For a small part of the data, mark the columns that have entries outside it."""
+        """Return a mask of the columns that must keep their factors, or None to solve them all.
+
+        Columns are held only if the input is a small part of the earlier data, which also gets a
+        warning. A column that has fewer entries here than in training would forget the others if it
+        were solved from this input.
+        """
         # A hand-written input is not counted until it is read.
         if self._adapter.matrix is None or not (shortfall := _shortfall(sweeper, self._start)):
             return None
@@ -158,27 +185,31 @@ class Submodel:
         return None if counts is None else sweeper.counts(COLS) < counts[self._positions[COLS]]
 
     def _biases(self) -> Biases:
-        """Return those of the input's part."""
+        """Return the model's biases for the input's ids, or zeros if it has none yet."""
         whole = self._whole_biases()
-        rows, cols = (each[at] for each, at in zip(whole.sides, self._positions, strict=True))
+        rows, cols = (
+            biases[positions]
+            for biases, positions in zip(whole.sides, self._positions, strict=True)
+        )
         return Biases(whole.mean, (rows, cols))
 
     def _whole_biases(self, part: Biases | None = None) -> Biases:
-        """Return the whole model's, with these for the input's part."""
+        """Return the whole model's biases, with `part` in place of those of the input's ids."""
         rows, cols = (np.zeros(len(ids), np.float32) for ids in self._whole.ids)
-        for side, each in enumerate((rows, cols)):
+        for side, biases in enumerate((rows, cols)):
             if self._whole.biases is not None:
-                each[:] = self._whole.biases.sides[side]
+                biases[:] = self._whole.biases.sides[side]
             if part is not None:
-                each[self._positions[side]] = part.sides[side]
+                biases[self._positions[side]] = part.sides[side]
         latest = part or self._whole.biases
         return Biases(0.0 if latest is None else latest.mean, (rows, cols))
 
     def _rest(self, side: int) -> Rest:
-        whole, at = self._whole.factors[side], self._positions[side]
-        if isinstance(at, slice):
+        """Return the number and the Gramian of the model's rows on a side that the input lacks."""
+        whole, in_model = self._whole.factors[side], self._positions[side]
+        if isinstance(in_model, slice):
             return Rest()
-        others = MatchedFactors(whole, np.setdiff1d(np.arange(len(whole)), at))
+        others = MatchedFactors(whole, np.setdiff1d(np.arange(len(whole)), in_model))
         return Rest(len(others), sum(map(gramian, others.chunks()), 0.0))
 
     @contextlib.contextmanager
@@ -207,7 +238,10 @@ class Submodel:
 
 
 def _shortfall(sweeper: Sweeper, start: StartingPoint) -> str | None:
-    """Describe the input, if it is a small part of what the start has been trained on."""
+    """Return the opening of a warning if the input is under half of the earlier data, or None.
+
+    The two are compared by their entries, or by their rows if the start was saved without counts.
+    """
     has, had, unit = int(sweeper.counts(COLS).sum()), start.entries, "entries"
     if had is None:
         has, had, unit = len(sweeper.factors[ROWS]), start.rows, "rows"

@@ -38,6 +38,7 @@ def limit_threads(threads: int) -> Iterator[None]:
 
 
 def parallel_map(function: Callable[[T], U], items: Sequence[T]) -> list[U]:
+    """Return `function` of each item, in order, computed on up to `thread_count()` threads."""
     return thread_map(function, items, thread_count())
 
 
@@ -47,8 +48,8 @@ def read_ahead(items: Generator[T, None, None]) -> Generator[T, None, None]:
 
 
 def spans(stop: int, step: int, start: int = 0) -> list[slice]:
-    """Cut `range(start, stop)` into slices of `step`."""
-    return [slice(at, min(at + step, stop)) for at in range(start, stop, step)]
+    """Cut `range(start, stop)` into slices of `step`: `spans(5, 2)` is 0:2, 2:4 and 4:5."""
+    return [slice(first, min(first + step, stop)) for first in range(start, stop, step)]
 
 
 def require_memory(size: int, what: str) -> None:

@@ -1,4 +1,9 @@
-"""What `fit` does after each iteration: it validates, keeps the best factors, and calls back."""
+"""What `fit` does after each iteration: it validates, keeps the best factors, and calls back.
+
+`Watching` holds the checked arguments, and `Watcher` acts on them when the training loop calls it.
+Validation asks for the 10 best columns of each held-out row, leaving out that row's training
+entries. The sweeper supplies the function that ranks, so a cluster ranks on its workers.
+"""
 
 from __future__ import annotations
 
@@ -28,10 +33,10 @@ from inputfns.wals.training.state import METRICS, TrainingProgress
 
 Callback: TypeAlias = Callable[[dict[str, float]], object]
 Top: TypeAlias = Callable[[BothFactors, np.ndarray, int], np.ndarray]
-"""Gives the k best columns of some rows of the training matrix, without their own entries."""
+"""`top(factors, rows, k)` gives those rows' k best columns, apart from their training entries."""
 
-_DEPTH = 10
-_DECIDING = "ndcg"
+_DEPTH = 10  # The k at which validation ranks.
+_DECIDING = "ndcg"  # The metric that `patience` watches.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +56,10 @@ class Watching:
         callback: object,
         sample: tuple[int | None, int] = (None, 0),
     ) -> Watching:
-        """`sample` is the argument `validation_rows`, and the seed."""
+        """Check the arguments of `fit`, and match the validation's ids to those of the input.
+
+        `sample` holds the argument `validation_rows`, and the seed that draws those rows.
+        """
         if not (callback is None or callable(callback)):
             raise ArgumentTypeError(f"callback must be a function, not {type(callback).__name__}.")
         if validation is None:
@@ -70,12 +78,13 @@ class Watching:
             matrix = _some_rows(matrix, whole_number("validation_rows", sample[0]), sample[1])
         held_out = ReindexedMatrix(matrix, "validation", ids)
         patience = None if patience is None else whole_number("patience", patience)
-        mean_metrics(held_out, lambda rows: np.full((len(rows), 1), -1), 1, "miss")  # Fail early.
+        # Measuring an empty ranking raises now, before any training, if no entry has known ids.
+        mean_metrics(held_out, lambda rows: np.full((len(rows), 1), -1), 1, "miss")
         return cls(held_out, patience, callback)
 
 
 def _some_rows(matrix: Matrix, count: int, seed: int) -> Matrix:
-    """Return the entries of so many rows, drawn from those that have any."""
+    """Return a matrix of the pairs of `count` rows, drawn from the rows that have entries."""
     filled = np.flatnonzero(matrix.counts(ROWS))
     if count >= len(filled):
         return matrix
@@ -88,7 +97,12 @@ def _some_rows(matrix: Matrix, count: int, seed: int) -> Matrix:
 
 
 class Watcher:
-    """It works in the input's positions. `best` holds the factors of `progress.best_sweep`."""
+    """Validates after each iteration, and tells the training loop when to stop.
+
+    It works in the input's positions. With `patience`, `best` holds a copy of the factors of
+    `progress.best_sweep`. A fit that resumes measures those again. If the score is not the stored
+    one, the data has changed, and the wait for a better score begins anew.
+    """
 
     def __init__(
         self,
@@ -112,12 +126,13 @@ class Watcher:
 
     @property
     def should_stop(self) -> bool:
+        """Whether the callback said so, or `patience` iterations have brought no better score."""
         patience, progress = self._watching.patience, self._progress
         waited = (progress.completed_sweeps - progress.best_sweep) // 2 if self.best else 0
         return self._is_told_to_stop or (patience is not None and waited >= patience)
 
     def after_iteration(self) -> dict[str, float]:
-        """Return the ranking metrics, if there is validation data."""
+        """Validate and call back. Return the ranking metrics, or none without validation."""
         progress, metrics = self._progress, {}
         if self._watching.held_out is not None:
             metrics = self._measure(self._sweeper.factors)
@@ -128,7 +143,7 @@ class Watcher:
                 )
             progress.metrics[progress.completed_sweeps] = metrics
             if self._watching.patience and metrics[_DECIDING] > self._best_score:
-                self.best = None  # Its memory is needed.
+                self.best = None  # Frees the old copy before the new one is made.
                 self.best, self._best_score = self._sweeper.snapshot(), metrics[_DECIDING]
                 progress.best_sweep = progress.completed_sweeps
         if self._watching.callback is not None:
@@ -139,11 +154,13 @@ class Watcher:
         return metrics
 
     def _measure(self, factors: BothFactors) -> dict[str, float]:
+        """Return the METRICS of these factors on the held-out entries."""
         held_out = self._watching.held_out
         assert held_out is not None and self._top is not None
         rows = held_out.model_rows()
         known = np.flatnonzero(rows >= 0)
         best = self._top(self._sweeper.with_biases(factors), rows[known], _DEPTH)
+        # `best` has a row for each known row of `held_out`, and only those are asked for.
         found = mean_metrics(
             held_out, lambda own: best[np.searchsorted(known, own)], _DEPTH, "miss"
         )
@@ -153,6 +170,7 @@ class Watcher:
 def top_in_this_process(
     matrix: Matrix, factors: BothFactors, rows: np.ndarray, k: int
 ) -> np.ndarray:
+    """Return the k best columns of these rows, `[rows, k]`, without their entries in `matrix`."""
     cols, seen = in_memory(factors[COLS]), Exclusions([matrix], matrix.ids)
     ranker = Choice(matrix.ids, None, cols, lambda: Ranker(cols), None, None)
     row_ids = matrix.ids[ROWS].index[rows]
