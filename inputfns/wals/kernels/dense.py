@@ -1,4 +1,11 @@
-"""Dense products. Unlike a BLAS's, their sums run in one order whatever the thread count."""
+"""Dense products. Unlike a BLAS's, their sums run in one order whatever the thread count.
+
+That order is what makes the factors the same for any number of threads. A product is computed a
+*tile* at a time: TILE rows of the result, whose sums stay in registers. Its right-hand matrix is
+stored in *panels*: strips that are one cache line (LINE floats) wide, so that each is read in
+order. The kernels read and write whole tiles and lines, and `aligned` makes arrays with the padding
+for that.
+"""
 
 from __future__ import annotations
 
@@ -26,8 +33,8 @@ from inputfns.wals.kernels.simd import (
 
 TILE = 8  # Rows of a product that are summed at once.
 BATCH = 64  # Rows that meet each panel in turn, while it is in the cache.
-GRAMIAN_ROWS = 128
-_LINE = (0,) * (LINE // LANES)
+GRAMIAN_ROWS = 128  # Rows that `add_gramian` sums in float32, before it adds them to float64.
+_LINE = (0,) * (LINE // LANES)  # The size of a vector of one LINE.
 _TOGETHER = 2 if LANES == LINE else 1  # Panels whose sums fit the registers at once.
 _TWO = (0, 0)
 
@@ -38,22 +45,26 @@ def round_up(count: int, step: int) -> int:
 
 
 def aligned(rows: int, cols: int, *, make: Callable[..., np.ndarray] = np.zeros) -> np.ndarray:
-    """Return float32 zeros, rounded up to whole tiles, with each row on its own cache lines."""
+    """Return float32 zeros, rounded up to whole tiles, with each row on its own cache lines.
+
+    So `aligned(10, 20)` has the shape (16, 32). With `make=np.empty` it is left unfilled.
+    """
     rows, cols = round_up(rows, TILE), round_up(cols, LINE)
     memory = make(rows * cols + LINE, np.float32)
+    # The number of floats before the first cache line begins.
     skip = -(memory.ctypes.data // 4) % LINE
     return memory[skip : skip + rows * cols].reshape(rows, cols)
 
 
 def storage_of(corner: np.ndarray) -> np.ndarray:
-    """Return the whole of an `aligned` array, given a view of its corner."""
+    """Return the whole of an `aligned` array, given a view of its top left corner."""
     shape = (round_up(corner.shape[0], TILE), round_up(corner.shape[1], LINE))
     skip = (corner.ctypes.data - corner.base.ctypes.data) // 4  # type: ignore[union-attr]
     return np.asarray(corner.base)[skip : skip + shape[0] * shape[1]].reshape(shape)
 
 
 def strided(rows: np.ndarray) -> np.ndarray:
-    """Return float32 rows, each contiguous, which are the same array if they can be."""
+    """Return the rows as writable float32, each row contiguous. They are copied only if need be."""
     if rows.dtype != np.float32 or rows.strides[1] != 4 or not rows.flags.writeable:
         return np.array(rows, np.float32, order="C")
     return rows
@@ -70,9 +81,11 @@ def padded(matrix: np.ndarray) -> np.ndarray:
 def _tile(
     a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, count: int, gap: int, size: Size
 ) -> tuple:
-    """Return TILE vectors. The i-th sums `a[i * a_row + k * a_step] * b[k * b_step:]` over k.
+    """Return TILE rows of a matrix product, each as a vector of `size`.
 
-    The registers of `b` lie `gap` apart.
+    Row i is the sum, over k below `count`, of the number `a[i * a_row + k * a_step]` times the
+    vector at `b[k * b_step]`. Swapping `a_row` and `a_step` therefore transposes `a`. The registers
+    of a vector of `b` lie `gap` floats apart, so they may come from two panels.
     """
     s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros(size)
     for _ in range(count):
@@ -106,7 +119,10 @@ def add_outer_products(
 
 @inlined
 def _line_tile(a: Pointer, a_row: int, a_step: int, b: Pointer, b_step: int, count: int) -> tuple:
-    """As `_tile`, for four rows and a whole LINE, in fewer loads where that is two registers."""
+    """Return four rows of a product as `_tile` does, each a whole LINE wide.
+
+    Where a LINE is two registers, this takes fewer loads than `_tile`.
+    """
     s0 = s1 = s2 = s3 = zeros(_LINE)
     for _ in range(count):
         line = load(b, _LINE)
@@ -130,7 +146,12 @@ def store_products(
     gap: int,
     lines: int,
 ) -> None:
-    """Write TILE rows and so many LINEs of a product. `b` has a panel for each, `gap` apart."""
+    """Write a part of the product of `a` and `b` to `out`: TILE rows, each `lines` LINEs wide.
+
+    `b` has a panel of `count` rows for each of those LINEs, and the panels begin `gap` floats
+    apart. Item (i, k) of `a` is `a[i * a_row + k * a_step]`. The rows of `out` are `out_row` floats
+    apart.
+    """
     for line in range(0, lines, _TOGETHER):
         target, panel = at(out, line * LINE), at(b, line * gap)
         if LANES < LINE:
@@ -152,10 +173,11 @@ class Panels(NamedTuple):
     """A matrix, cut into columns that are a LINE wide, which `multiply` reads in order."""
 
     values: np.ndarray  # [panels, rows, LINE]
-    bounds: np.ndarray  # [panels, 2]: the rows outside them are zero, as in a triangle.
+    bounds: np.ndarray  # [panels, 2]: the start and stop of the rows that are not all zero.
 
 
 def panels_of(matrix: np.ndarray) -> Panels:
+    """Return the matrix as panels. Their bounds let a product skip the zeros of a triangle."""
     count, lines = len(matrix), round_up(matrix.shape[1], LINE) // LINE
     values = aligned(lines * count, LINE)[: lines * count].reshape(lines, count, LINE)
     values[:] = padded(matrix)[:count].reshape(count, lines, LINE).swapaxes(0, 1)
@@ -173,8 +195,8 @@ def multiply_batch(a: Pointer, panels: Panels, out: Pointer, count: int, stride:
         depth = max(panels.bounds[line, 1], panels.bounds[last, 1]) - start
         panel, gap = at(pointer(panels.values), (line * inner + start) * LINE), inner * LINE
         for top in range(0, count, TILE):
-            target, own = at(out, top * stride + line * LINE), at(a, top * stride + start)
-            store_products(target, stride, own, stride, 1, panel, depth, gap, last + 1 - line)
+            target, a_tile = at(out, top * stride + line * LINE), at(a, top * stride + start)
+            store_products(target, stride, a_tile, stride, 1, panel, depth, gap, last + 1 - line)
 
 
 def batch_scratch(dimension: int) -> np.ndarray:
@@ -209,8 +231,9 @@ def copy(target: Pointer, source: Pointer, count: int) -> None:
 def add_gramian(a: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
     """Add `a.T @ a` to the upper triangle of `out`, which is float64, square and of whole LINEs.
 
-    Only the sums over GRAMIAN_ROWS rows are float32. So cutting `a` at multiples of that changes
-    no digit that float32 has. `scratch` is `aligned`: GRAMIAN_ROWS + TILE such rows, of zeros.
+    Only the sums over GRAMIAN_ROWS rows are float32. So cutting `a` at multiples of that changes no
+    digit that float32 has. `scratch` is `aligned` zeros, with GRAMIAN_ROWS + TILE rows as wide as
+    `out`. Its first part takes those rows of `a` as panels, and the rest a tile of their product.
     """
     width, dimension, panels = len(out), a.shape[1], pointer(scratch)
     sums = at(panels, GRAMIAN_ROWS * width)
@@ -223,10 +246,10 @@ def add_gramian(a: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
                 copy(target, at(source, col), min(LINE, dimension - col))
         for top in range(0, width, TILE):
             left = top // LINE * LINE
-            own = at(panels, left * GRAMIAN_ROWS + top - left)
+            tile_columns = at(panels, left * GRAMIAN_ROWS + top - left)
             others, gap = at(panels, left * GRAMIAN_ROWS), LINE * GRAMIAN_ROWS
             lines = (width - left) // LINE
-            store_products(at(sums, left), width, own, 1, LINE, others, count, gap, lines)
+            store_products(at(sums, left), width, tile_columns, 1, LINE, others, count, gap, lines)
             for row in range(TILE):
                 target, source = at(pointer(out), (top + row) * width), at(sums, row * width)
                 for col in range(left, width):
@@ -235,7 +258,7 @@ def add_gramian(a: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
 
 @kernel
 def round_to_halves(matrix: np.ndarray, out: np.ndarray) -> None:
-    """Cast with the processor's own instruction. `out` is float16, seen as uint16."""
+    """Write `matrix` to `out` as float16, seen as uint16, by the processor's own instruction."""
     for row in range(len(matrix)):
         for col in range(matrix.shape[1]):
             out[row, col] = half_of(matrix[row, col])

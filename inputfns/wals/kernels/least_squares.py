@@ -6,6 +6,9 @@ weight; c_j is the entry's extra weight, and `t_j = (w0 + c_j) * value_j`.
 
 Both kernels return three sums: the rows' loss at their new factors, the part of it that is their
 own regularization, and their c_j.
+
+`Solver` calls them from several threads, each with its own rows and scratch arrays. In the code,
+`v` points to the fixed factors, whose rows are padded with zeros to whole cache lines.
 """
 
 from __future__ import annotations
@@ -46,12 +49,12 @@ from inputfns.wals.kernels.simd import (
 )
 
 GATHERED = 48  # Entries that the exact solver copies together, to stay in the L1 cache.
-_GROUP = 128  # Summing so many entries by themselves keeps a long row's digits.
+_GROUP = 128  # Entries that get a subtotal of their own, so that a long row keeps its digits.
 _AHEAD_FLOATS, _MOST_AHEAD = 2048, 16  # How far ahead factors are fetched: in floats and entries.
 SPARE = _MOST_AHEAD + LINE  # Entries past a row's last that may be read.
 _LAST_STEP = 5  # A step leaves about a fifth of what there was to gain, or less.
 _NOISE = np.float32(1e-6)  # A share of a float32 sum that rounding can account for.
-_TINY = np.float32(1e-30)
+_TINY = np.float32(1e-30)  # Keeps the preconditioner's zeros from being divided by.
 
 
 class RowSystems(NamedTuple):
@@ -68,12 +71,12 @@ class RowSystems(NamedTuple):
 
 
 class Turns(NamedTuple):
-    """A basis, as the kernel takes it."""
+    """A `Basis`, as the kernel takes it: the matrices that turn solved factors into it and back."""
 
     into: Panels
     back: Panels
     diagonal: np.ndarray  # Of G in that basis, `padded`.
-    regularization: np.float32  # The part of each row's that the diagonal includes.
+    regularization: np.float32  # The part of each row's reg_i that the diagonal includes.
 
 
 class _Row(NamedTuple):
@@ -87,7 +90,11 @@ class _Row(NamedTuple):
 
 @inlined
 def _weigh(c: Pointer, rows: RowSystems, i: int, start: int, count: int) -> None:
-    """Fill in c, which has whole registers, for so many of row i's entries from `start` on."""
+    """Write the extra weights of `count` of row i's entries, from entry `start` on, to `c`.
+
+    Each is the product of the row's, the column's and the entry's weight. `c` must have room for
+    whole registers.
+    """
     for e in range(0, count, LANES):
         store(at(c, e), zeros(ONE) + rows.row_weights[i])
     if len(rows.col_weights):
@@ -116,21 +123,27 @@ def _four(v: Pointer, cols: Pointer, e: int, size: Size) -> Four:
 def _add_entries(
     total: Pointer, x: Vector, v: Pointer, row: _Row, share: np.float32, size: Size
 ) -> float:
-    """Add each entry's `(share t_j - c_j v_j.x) v_j` to `total`. Return the sum of `t_j v_j.x`."""
+    """Add each entry's `(share t_j - c_j v_j.x) v_j` to `total`. Return the sum of `t_j v_j.x`.
+
+    With `share` 1, that is the entries' part of the residual at x. With 0, it is minus their part
+    of the system's matrix times x. The memory after `total` is scratch: a vector for a group's
+    subtotal, and a register for the scales of four entries.
+    """
     width = len(size) * LANES
     sums, scales = at(total, width), at(total, 2 * width)
-    fit, ahead = zeros(ONE), min(max(_AHEAD_FLOATS // width, 4), _MOST_AHEAD)
+    fit, prefetch_distance = zeros(ONE), min(max(_AHEAD_FLOATS // width, 4), _MOST_AHEAD)
     for first in range(0, row.length, _GROUP):
-        its_fit = zeros(ONE)
+        group_fit = zeros(ONE)
         store(sums, zeros(size))
         for e in range(first, min(first + _GROUP, row.length), 4):
             four = _four(v, row.cols, e, size)
             dots, t4 = four_dots(x, four), load_four(at(row.t, e))
             store(scales, share * t4 - load_four(at(row.c, e)) * dots)
-            add_four(sums, scales, four, _four(v, row.cols, e + ahead, size), size)
-            its_fit = its_fit + t4 * dots
+            add_four(sums, scales, four, _four(v, row.cols, e + prefetch_distance, size), size)
+            group_fit = group_fit + t4 * dots
         store(total, load(total, size) + load(sums, size))
-        fit = fit + its_fit
+        fit = fit + group_fit
+    # The register holds each of its four sums LANES / 4 times.
     return dot(fit, zeros(ONE) + 4 / LANES)
 
 
@@ -158,7 +171,14 @@ def _improve(
 ) -> float:
     """Run conjugate gradient from the factors at `out`, and return the loss that it ends at.
 
-    With the preconditioner M, the residual r estimates what is left to gain, as `r^T M^-1 r`.
+    The row's system is `A x = b`, where A is `diagonal` plus the entries' `c_j v_j v_j^T`. A is
+    never formed: each product with it reads the row's entries once. With the residual
+    `r = b - A x`, the loss is `loss_at_zero - b.x - x.r`, and `p` is the direction of the next
+    step.
+
+    With the diagonal preconditioner M, `gain = r^T M^-1 r` estimates how far the loss can still
+    fall. The steps end once that is at most `tolerance` of the loss. `out` gets the new factors,
+    and `total` is scratch.
     """
     x = load(out, size)
     store(total, zeros(size) - diagonal * x)
@@ -167,7 +187,9 @@ def _improve(
     loss, p = loss_at_zero - fit - dot(x, r), inverse * r
     gain = dot(r, p)
     for _ in range(2 * len(size) * LANES):
-        is_last = gain < _LAST_STEP * tolerance * loss  # Then no residual is needed.
+        # If this step is likely to reach the tolerance, it needs no new residual. The curvature
+        # `p.A p` alone is cheaper than the vector `A p`.
+        is_last = gain < _LAST_STEP * tolerance * loss
         if is_last:
             curvature = dot(p, diagonal * p) + _sum_squares(p, v, row, size)
         else:
@@ -194,7 +216,11 @@ def _improve(
 def _read_row(
     rows: RowSystems, i: int, c: Pointer, t: Pointer, ending: Pointer
 ) -> tuple[_Row, float, float]:
-    """Fill in c and t. Return the row, its loss at factors of zero, and the sum of its c_j."""
+    """Fill in c and t. Return the row, its loss at factors of zero, and the sum of its c_j.
+
+    The solver reads up to SPARE entries past a row's end. For a row near the end of the arrays, the
+    columns are therefore copied to `ending`, and the values to `t`.
+    """
     start, length = rows.indptr[i], rows.indptr[i + 1] - rows.indptr[i]
     cols, values = at(pointer(rows.indices), start), at(pointer(rows.values), start)
     if start + length + SPARE > len(rows.indices):  # Too little follows, so a copy is read.
@@ -246,12 +272,13 @@ def conjugate_gradient(
             prefetch(row_pointer(factors, min(first + k + BATCH, len(factors) - 1)), size)
             row, loss_at_zero, extra = _read_row(rows, first + k, c, t, pointer(ending))
             weights, out = weights + extra, at(turned, k * stride)
+            # With no target to fit, as in a row without entries, zeros are the solution.
             if loss_at_zero == 0:
                 store(out, zeros(size))
                 continue
             eigenvalues = load(pointer(turns.diagonal), size)
-            own = rows.regularization[first + k] - turns.regularization
-            diagonal = rows.unobserved_weight * eigenvalues + own
+            unshared_regularization = rows.regularization[first + k] - turns.regularization
+            diagonal = rows.unobserved_weight * eigenvalues + unshared_regularization
             # The stored entries add about their share of G to the diagonal.
             guess = diagonal + extra / num_cols * eigenvalues
             losses += _improve(out, v, row, diagonal, guess, loss_at_zero, tolerance, total, size)
@@ -274,10 +301,15 @@ def _add_scaled(target: Pointer, source: Pointer, scale: float, start: int, end:
 def _solve_system(
     a: Pointer, stride: int, dimension: int, width: int, floor: Pointer, x: Pointer
 ) -> None:
-    """Solve the system whose upper triangle is in `a` and whose right side is column `width`.
+    """Write to `x` the solution of one system, by Cholesky and back substitution.
 
-    `a` becomes R of `R^T R`, a tile of rows at a time. An unknown whose pivot is lost in rounding
-    depends on the earlier ones and is set to zero, so a singular system gets a finite answer.
+    `a` holds the system's upper triangle, with the right side as column `width`. It becomes R of
+    `R^T R`, a tile of rows at a time. The right side is transformed along with it, so no forward
+    substitution is needed.
+
+    An unknown whose pivot is lost in rounding depends on the earlier ones and is set to zero, so a
+    singular system gets a finite answer. `floor[k]` is scratch. It first holds the size at which
+    pivot k counts as lost, and then `1 / R[k, k]`, or 0 if it was lost.
     """
     for k in range(dimension):
         floor[k] = _NOISE * a[k * stride + k]
@@ -310,7 +342,7 @@ def cholesky(
     factors: np.ndarray,
     scratch: np.ndarray,
 ) -> tuple[float, float, float]:
-    """Set `factors` to the exact solutions.
+    """Set `factors` to the exact solutions. Return the loss, regularization and extra weight.
 
     `gramian` is [dimension, width]. `scratch` holds zeros, in `width + 2 * GATHERED + 3` rows
     that are more than `width` and at least GATHERED long.
@@ -319,6 +351,8 @@ def cholesky(
     stride = scratch.shape[1]
     v, indices, values = pointer(fixed), pointer(rows.indices), pointer(rows.values)
     w0, last = rows.unobserved_weight, rows.indptr[-1] - 1
+    # The scratch rows hold the system, GATHERED fixed factors, the same times their c_j, and then
+    # one row each for c, the right side and `floor`.
     a = pointer(scratch)
     plain = at(a, width * stride)
     weighted = at(plain, GATHERED * stride)
@@ -341,12 +375,12 @@ def cholesky(
                 store(at(partial, col), zeros(ONE))
             for e in range(count):
                 source = at(v, np.int64(cols[e]) * width)
-                later = at(v, np.int64(indices[min(start + e + GATHERED, last)]) * width)
+                coming = at(v, np.int64(indices[min(start + e + GATHERED, last)]) * width)
                 t = (w0 + c[e]) * values[start + e]
                 losses += t * values[start + e]
                 weights += c[e]
                 for col in range(0, width, LANES):
-                    prefetch(at(later, col), ONE)
+                    prefetch(at(coming, col), ONE)
                     register = load(at(source, col), ONE)
                     store(at(plain, e * stride + col), register)
                     store(at(weighted, e * stride + col), c[e] * register)
@@ -359,6 +393,7 @@ def cholesky(
         x = at(pointer(factors), i * width)
         _solve_system(a, stride, dimension, width, floor, x)
         for k in range(dimension):
+            # At the solution, the loss is that at zero minus `right . x`.
             losses -= np.float64(right[k]) * x[k]
             penalties += np.float64(rows.regularization[i]) * x[k] * x[k]
     return losses, penalties, weights

@@ -6,6 +6,11 @@ nor checks for negative indices.
 
 An intrinsic runs at compile time. It gets the Numba types of its arguments, and returns its
 signature and the function that emits its instructions.
+
+In this package a *lane* is one float of a register, and has nothing to do with the lanes of an
+input pipeline. A *size* is a tuple with a zero for each register: with 8 lanes, `load(p, (0, 0))`
+reads 16 floats. Numba compiles a function again for each length of tuple, so the loops over
+registers here are unrolled at compile time.
 """
 
 from __future__ import annotations
@@ -31,7 +36,7 @@ Intrinsic: TypeAlias = tuple[Signature, Callable[..., ir.Value | None]]
 
 
 def _processor_features() -> str:
-    """Return those of the processor that Numba compiles, and caches, for."""
+    """Return the features, such as "+f16c", of the processor that Numba compiles for."""
     if numba.config.CPU_FEATURES is not None:
         return str(numba.config.CPU_FEATURES)
     try:
@@ -40,16 +45,16 @@ def _processor_features() -> str:
         return ""
 
 
-LANES = 16 if "+avx512f" in _processor_features() else 8
+LANES = 16 if "+avx512f" in _processor_features() else 8  # Floats in a register.
 HAS_HALVES = "+f16c" in _processor_features()
-"""Whether it converts float16. Numba lacks that type, so such an array is passed as uint16."""
+"""Whether the processor converts float16. Numba lacks that type, so it is passed as uint16."""
 LINE = 16  # Floats in a cache line.
 AHEAD = 32  # How many lookups before its use a scattered address is fetched.
 ONE = (0,)  # The size of a vector of one register.
 
 _INT, _LONG = ir.IntType(32), ir.IntType(64)
 _REGISTER = ir.VectorType(ir.FloatType(), LANES)
-_FUSE = ("contract",)
+_FUSE = ("contract",)  # Lets LLVM fuse a multiplication and an addition into one instruction.
 
 
 class Vector(types.Type):
@@ -67,13 +72,14 @@ class _VectorModel(models.PrimitiveModel):
 
 
 def _shuffle(builder: Builder, a: ir.Value, b: ir.Value, lanes: Sequence[int]) -> ir.Value:
+    """Return the floats at these lanes of `a` and `b`, where those of `b` are numbered after."""
     return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT, len(lanes)), list(lanes)))
 
 
 def _split(
     context: BaseContext, builder: Builder, value: ir.Value, kind: types.Type, count: int
 ) -> Values:
-    """Return a vector's registers, or as many registers filled with a number."""
+    """Return a vector's registers or, for a plain number, `count` registers filled with it."""
     if isinstance(kind, Vector):
         return [builder.extract_value(value, i) for i in range(count)]
     number = context.cast(builder, value, kind, types.float32)
@@ -82,6 +88,7 @@ def _split(
 
 
 def _address(builder: Builder, base: ir.Value, register: int) -> ir.Value:
+    """Return the address of the vector's register of this number, counting from `base`."""
     return builder.bitcast(builder.gep(base, [_INT(register * LANES)]), _REGISTER.as_pointer())
 
 
@@ -104,6 +111,7 @@ def _fetch(builder: Builder, base: ir.Value, register: int) -> None:
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
         address = builder.bitcast(_address(builder, base, register), cgutils.voidptr_t)
+        # The three numbers mean: for reading, into every level of the cache, as data.
         builder.call(function, [address, _INT(0), _INT(3), _INT(1)])
 
 
@@ -232,15 +240,21 @@ def dot(_: Context, a: Vector, b: Vector) -> Intrinsic:
 
 @intrinsic
 def four_dots(_: Context, x: Vector, four: Four) -> Intrinsic:
-    """Return a register that repeats the products of x with the vectors at four addresses."""
+    """Return the dot products of `x` with the vectors at four addresses, in one register.
+
+    If the products are a, b, c and d, a register of 8 lanes holds `[a, b, c, d, a, b, c, d]`. That
+    is also the layout of `load_four`. Adding up the lanes of all four products together takes fewer
+    shuffles than four calls of `dot`.
+    """
 
     def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
-        chains = 2 if x.registers > 8 else 1  # For each sum, so that none waits for itself.
+        # A long sum is split in two, so that an addition need not wait for the one before it.
+        chains = 2 if x.registers > 8 else 1
         bases = cgutils.unpack_tuple(builder, args[1])
         partial: dict[tuple[int, int], ir.Value] = {}
-        for i, own in enumerate(_split(context, builder, args[0], x, x.registers)):
+        for i, x_register in enumerate(_split(context, builder, args[0], x, x.registers)):
             for which, base in enumerate(bases):
-                term = builder.fmul(own, _read(builder, base, i), flags=_FUSE)
+                term = builder.fmul(x_register, _read(builder, base, i), flags=_FUSE)
                 before = partial.get(key := (which, i % chains))
                 partial[key] = term if before is None else builder.fadd(term, before, flags=_FUSE)
         sums = [partial[which, 0] for which in range(4)]
@@ -248,10 +262,13 @@ def four_dots(_: Context, x: Vector, four: Four) -> Intrinsic:
             sums = [builder.fadd(each, partial[which, 1]) for which, each in enumerate(sums)]
 
         def merge(p: ir.Value, q: ir.Value, pattern: list[int], step: int) -> ir.Value:
+            """Return the lanes of p and q that `pattern` picks, plus those `step` further on."""
             lanes = [group + lane for group in range(0, LANES, 4) for lane in pattern]
             others = [lane + step for lane in lanes]
             return builder.fadd(_shuffle(builder, p, q, lanes), _shuffle(builder, p, q, others))
 
+        # Each group of four lanes gets its share of [a, b, a, b] and of [c, d, c, d], and then of
+        # [a, b, c, d]. The loop adds the groups together.
         ab, cd = (merge(sums[i], sums[i + 1], [0, LANES, 1, LANES + 1], 2) for i in (0, 2))
         total = merge(ab, cd, [0, 1, LANES, LANES + 1], 2)
         for step in range(4, LANES // 2 + 1, 4):
@@ -268,17 +285,18 @@ def add_four(
 ) -> Intrinsic:
     """Add the vectors at four addresses, each times its scale, to `total`.
 
-    Four that are `coming` are fetched in between, since a burst of fetches would stall.
+    `coming` has the addresses of four vectors that a later call will read. They are prefetched
+    between the additions, since a burst of fetches would stall.
     """
 
     def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> None:
         numbers = [builder.load(builder.gep(args[1], [_INT(i)])) for i in range(4)]
         factors = [_split(context, builder, each, types.float32, 1)[0] for each in numbers]
-        bases, later = (cgutils.unpack_tuple(builder, each) for each in args[2:4])
+        bases, coming_bases = (cgutils.unpack_tuple(builder, each) for each in args[2:4])
         for i in range(len(size)):
             sums = builder.load(target := _address(builder, args[0], i), align=4)
-            for factor, base, ahead in zip(factors, bases, later, strict=True):
-                _fetch(builder, ahead, i)
+            for factor, base, coming_base in zip(factors, bases, coming_bases, strict=True):
+                _fetch(builder, coming_base, i)
                 register = _read(builder, base, i)
                 sums = builder.fadd(builder.fmul(factor, register, flags=_FUSE), sums, flags=_FUSE)
             builder.store(sums, target, align=4)

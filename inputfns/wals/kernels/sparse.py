@@ -1,4 +1,9 @@
-"""Counting sorts of entries into rows, and the merging of duplicates."""
+"""Counting sorts of entries into rows, and the merging of duplicates.
+
+A counting sort has two parts: `count_entries` finds where each row begins, and `scatter` copies the
+entries there. It is stable, so a row's entries keep their order. Indices are cast to unsigned types
+so that Numba leaves out its check for negative ones.
+"""
 
 from __future__ import annotations
 
@@ -7,12 +12,15 @@ import numpy as np
 from inputfns.wals.kernels.jit import kernel
 from inputfns.wals.kernels.simd import AHEAD, ONE, at, pointer, prefetch
 
-_CACHED_ROWS = 1 << 14  # So many rows' next places stay in the cache.
+_CACHED_ROWS = 1 << 14  # Up to this many rows, the cursors stay in the cache unaided.
 
 
 @kernel
 def count_entries(rows: np.ndarray, indptr: np.ndarray) -> None:
-    """Turn `indptr` from zeros into the offsets of the rows."""
+    """Turn `indptr` from zeros into the offsets of the rows.
+
+    For a matrix of three rows, the entries' rows `[2, 0, 2]` give `[0, 1, 1, 3]`.
+    """
     for e in range(len(rows)):
         if len(indptr) > _CACHED_ROWS:
             prefetch(at(pointer(indptr), rows[min(e + AHEAD, len(rows) - 1)] + 1), ONE)
@@ -23,7 +31,11 @@ def count_entries(rows: np.ndarray, indptr: np.ndarray) -> None:
 
 @kernel
 def scatter(rows: np.ndarray, cursors: np.ndarray, items: np.ndarray, out: np.ndarray) -> None:
-    """Copy each item to the next free place of its row, which `cursors` holds."""
+    """Copy each item to `out`, at the cursor of its row, and advance that cursor.
+
+    `cursors` begins as a copy of the rows' offsets. With the rows `[2, 0, 2]` and the cursors
+    `[0, 1, 1]`, the items a, b, c become b, a, c.
+    """
     fetched = len(rows) - AHEAD if len(cursors) > _CACHED_ROWS else 0
     for e in range(len(rows)):
         if e < fetched:
@@ -55,7 +67,12 @@ def add_counts(rows: np.ndarray, counts: np.ndarray) -> None:
 def merge_runs(
     indptr: np.ndarray, indices: np.ndarray, numbers: np.ndarray, last: bool, mean: bool
 ) -> None:
-    """Move to the front one number for each run of an index in a row: by default, their sum."""
+    """Merge the numbers of neighbouring entries that have one index, and move them to the front.
+
+    A row with the indices `[2, 2, 5]` and the numbers `[1, 3, 7]` gets `[4, 7]`. With `last` it
+    gets `[3, 7]`, and with `mean` `[2, 7]`. `indptr` and `indices` stay as they are, so this can be
+    called for the values and for the weights before `drop_duplicates`.
+    """
     kept = 0
     for row in range(len(indptr) - 1):
         e, stop = indptr[row], indptr[row + 1]
@@ -71,7 +88,10 @@ def merge_runs(
 
 @kernel
 def drop_duplicates(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, int]:
-    """Keep one of each run of an index in a row. Return the row and index of the first run."""
+    """Keep one of each row's equal neighbouring indices, and update `indptr`, both in place.
+
+    Returns the row and the index of the first duplicate, or (-1, -1) if there is none.
+    """
     kept, start, first = 0, 0, (-1, -1)
     for row in range(len(indptr) - 1):
         for e in range(start, indptr[row + 1]):
@@ -79,7 +99,7 @@ def drop_duplicates(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, int]:
                 indices[kept] = indices[e]
                 kept += 1
             elif first[0] < 0:
-                first = (row, indices[e] + 0)  # The sum is int64.
+                first = (row, indices[e] + 0)  # Adding 0 makes it int64, like the -1.
         start, indptr[row + 1] = indptr[row + 1], kept
     return first
 
@@ -88,7 +108,7 @@ def drop_duplicates(indptr: np.ndarray, indices: np.ndarray) -> tuple[int, int]:
 def scatter_items(
     keys: np.ndarray, cursors: np.ndarray, items: np.ndarray, out: np.ndarray
 ) -> None:
-    """As `scatter`, for items of three or four numbers."""
+    """Do as `scatter` does, for packed entries: `items` is `[entries, 3]` or `[entries, 4]`."""
     wide = items.shape[1] == 4
     for e in range(len(keys)):
         key = np.uint32(keys[e])

@@ -1,4 +1,10 @@
-"""Hashes, compares and orders strings as Arrow holds them: bytes, and the offset of each string."""
+"""Hashes, compares and orders strings as Arrow holds them: bytes, and the offset of each string.
+
+Text ids are thus numbered and sorted without becoming Python objects. `TextIndex` is a hash table
+with linear probing. Its `slots` are int32 `[slots, 2]`, each a string's hash of 31 bits and its
+position, which is -1 in a free slot. The strings themselves lie back to back, in the order of their
+positions. `Numbering` uses both the table and `sort_order`.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +24,8 @@ _KINDS = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
 
 
 class _Texts(NamedTuple):
+    """Strings back to back: string i is `data[offsets[i]:offsets[i + 1]]`."""
+
     offsets: np.ndarray
     data: np.ndarray
 
@@ -27,13 +35,17 @@ def is_text(kind: pa.DataType) -> bool:
 
 
 def _texts(array: pa.Array) -> _Texts:
+    """Return an array's bytes and offsets, read-only. Only int32 offsets are copied, to int64."""
     array = array if len(array) else pa.array([], array.type)  # Its buffers may be missing.
     (_, offsets, data), is_wide = array.buffers(), array.type in _KINDS[2:]
-    own = np.frombuffer(offsets, np.int64 if is_wide else np.int32, array.offset + len(array) + 1)
-    texts = _Texts(
-        own[array.offset :].astype(np.int64, copy=False), np.frombuffer(data or b"", np.uint8)
+    all_offsets = np.frombuffer(
+        offsets, np.int64 if is_wide else np.int32, array.offset + len(array) + 1
     )
-    for each in texts:  # One type, so one compilation.
+    texts = _Texts(
+        all_offsets[array.offset :].astype(np.int64, copy=False),
+        np.frombuffer(data or b"", np.uint8),
+    )
+    for each in texts:  # Numba would compile the kernels again for writable arrays.
         each.flags.writeable = False
     return texts
 
@@ -51,7 +63,7 @@ class TextIndex:
         return _find(texts := _texts(array), _hashes(texts), self._texts, self._slots)
 
     def add(self, array: pa.Array) -> np.ndarray:
-        """As `positions`, but a new string takes the next position."""
+        """Return the int32 position of each string. A new string takes the next position."""
         hashes = _hashes(texts := _texts(array))
         found = _find(texts, hashes, self._texts, self._slots)
         if len(new := np.flatnonzero(found < 0)):
@@ -66,6 +78,7 @@ class TextIndex:
         return array.cast(self._kind) if self._texts.offsets[self._count] < 2**31 else array
 
     def _reserve(self, count: int, size: int) -> None:
+        """Make room for `count` more strings, of `size` bytes in all."""
         offsets, data = self._texts
         self._texts = _Texts(
             _grown(offsets, self._count + 1, count), _grown(data, offsets[self._count], size)
@@ -75,7 +88,11 @@ class TextIndex:
 
 
 def _grown(array: np.ndarray, used: int, more: int) -> np.ndarray:
-    """Return an array of our own with room for more. Its unused part takes no memory."""
+    """Return an array of our own, with the `used` items of this one and room for `more`.
+
+    It is the same array if that will do. The unused part of a new one takes no memory until it is
+    written.
+    """
     if array.flags.owndata and used + more <= len(array):
         return array
     grown = np.empty(2 * (used + more), array.dtype)
@@ -85,14 +102,21 @@ def _grown(array: np.ndarray, used: int, more: int) -> np.ndarray:
 
 
 def _slots_of(items: np.ndarray, count: int) -> np.ndarray:
-    """Return a table with room for `count` strings, which holds these slots of distinct ones."""
+    """Return a table with room for `count` strings, filled with the slots in `items`.
+
+    Those belong to distinct strings, so no string needs to be compared.
+    """
     slots = np.full((int(count / _LEAST_LOAD) + 1, 2), -1, np.int32)
     _place(items, slots)
     return slots
 
 
 def sort_order(array: pa.Array) -> np.ndarray:
-    """Sort numbers that stand for the strings' beginnings, and only ties by the whole strings."""
+    """Return the positions of the strings in ascending order.
+
+    Sorting numbers is faster than sorting strings. So each string gets a key that stands for its
+    beginning, and only the strings whose keys tie are compared whole.
+    """
     bits = len(array).bit_length()
     keys = _sort_keys(_texts(array), bits)
     keys.sort()
@@ -100,6 +124,7 @@ def sort_order(array: pa.Array) -> np.ndarray:
     keys >>= np.uint64(bits)
     is_repeat = keys[1:] == keys[:-1]
     ties = np.flatnonzero(np.r_[is_repeat, False] | np.r_[False, is_repeat])
+    # The groups of ties are in order already, so one sort of them all keeps each where it is.
     order[ties] = order[ties][pc.sort_indices(array.take(order[ties])).to_numpy()]
     return order
 
@@ -109,16 +134,17 @@ def _word(data: Pointer, start: int, stop: int) -> np.uint64:
     """Return eight bytes as a number. Those from `stop` on count as 0."""
     word = np.uint64(0)
     if start + 8 <= stop:  # The compiler makes this one load.
-        for place in range(8):
-            word |= np.uint64(data[start + place]) << np.uint64(56 - 8 * place)
+        for byte in range(8):
+            word |= np.uint64(data[start + byte]) << np.uint64(56 - 8 * byte)
     else:
-        for place in range(stop - start):
-            word |= np.uint64(data[start + place]) << np.uint64(56 - 8 * place)
+        for byte in range(stop - start):
+            word |= np.uint64(data[start + byte]) << np.uint64(56 - 8 * byte)
     return word
 
 
 @kernel
 def _hashes(texts: _Texts) -> np.ndarray:
+    """Return a hash of 31 bits for each string."""
     hashes = np.empty(len(texts.offsets) - 1, np.int32)
     data = pointer(texts.data)
     for i in range(len(hashes)):
@@ -149,6 +175,7 @@ def _next(slot: int, size: int) -> int:
 
 @inlined
 def _equals(text: Pointer, size: int, offsets: Pointer, data: Pointer, position: int) -> bool:
+    """Return whether the `size` bytes at `text` are the known string at `position`."""
     other = at(data, offsets[position])
     differs = size != offsets[position + 1] - offsets[position]
     for skip in range(0, 0 if differs else size, 8):
@@ -158,6 +185,7 @@ def _equals(text: Pointer, size: int, offsets: Pointer, data: Pointer, position:
 
 @kernel
 def _place(items: np.ndarray, slots: np.ndarray) -> None:
+    """Copy each of `items` that is in use to the first free slot from its home on."""
     for i in range(len(items)):
         _fetch(slots, max(items[min(i + AHEAD, len(items) - 1), 0], 0))
         if items[i, 1] >= 0:
@@ -181,7 +209,11 @@ def _slot_of(asked: _Texts, i: int, hashed: int, known: _Texts, slots: np.ndarra
 
 @kernel
 def _find(asked: _Texts, hashes: np.ndarray, known: _Texts, slots: np.ndarray) -> np.ndarray:
-    """Go by the hashes first, so that the strings can be fetched before they are compared."""
+    """Return the position of each asked string among the known ones, or -1.
+
+    A first loop goes by the hashes alone. A second compares the strings, and can prefetch them
+    because it knows which are coming. Where two strings only share a hash, it searches again.
+    """
     found = np.empty(len(hashes), np.int32)
     for i in range(len(hashes)):
         _fetch(slots, hashes[min(i + AHEAD, len(hashes) - 1)])
@@ -219,8 +251,8 @@ def _append(
         slot = _slot_of(asked, i, hashes[i], known, slots)
         if slots[slot, 1] < 0:
             start, stop, end = asked.offsets[i], asked.offsets[i + 1], offsets[count]
-            for place in range(stop - start):
-                data[end + place] = source[start + place]
+            for byte in range(stop - start):
+                data[end + byte] = source[start + byte]
             slots[slot, 0], slots[slot, 1], offsets[count + 1] = (
                 hashes[i],
                 count,
@@ -237,6 +269,9 @@ def _sort_keys(texts: _Texts, bits: int) -> np.ndarray:
 
     What all strings begin with is left out. The bytes after it are digits in the least base that
     tells them apart, so that a key holds as many as it can.
+
+    For "id-a", "id-b" and "id-ba", the shared "id-" is dropped. Then a is 1, b is 2 and the end is
+    0, so the keys begin 100, 200 and 210 in base 3.
     """
     offsets, data = texts.offsets, pointer(texts.data)
     keys, shared = np.empty(len(offsets) - 1, np.uint64), offsets[1] - offsets[0]
@@ -247,8 +282,10 @@ def _sort_keys(texts: _Texts, bits: int) -> np.ndarray:
         shared = same
     digit = np.zeros(256, np.uint64)  # Zero stands for the end of a string.
     for i in range(len(keys)):
-        for place in range(offsets[i] + shared, min(offsets[i] + shared + _DIGITS, offsets[i + 1])):
-            digit[data[place]] = 1
+        for offset in range(
+            offsets[i] + shared, min(offsets[i] + shared + _DIGITS, offsets[i + 1])
+        ):
+            digit[data[offset]] = 1
     for byte in range(1, 256):
         digit[byte] += digit[byte - 1]
     base, count = digit[255] + np.uint64(1), _DIGITS
@@ -256,7 +293,7 @@ def _sort_keys(texts: _Texts, bits: int) -> np.ndarray:
         count -= 1
     for i in range(len(keys)):
         key = np.uint64(0)
-        for place in range(offsets[i] + shared, offsets[i] + shared + count):
-            key = key * base + (digit[data[place]] if place < offsets[i + 1] else np.uint64(0))
+        for offset in range(offsets[i] + shared, offsets[i] + shared + count):
+            key = key * base + (digit[data[offset]] if offset < offsets[i + 1] else np.uint64(0))
         keys[i] = key << np.uint64(bits) | np.uint64(i)
     return keys

@@ -1,4 +1,10 @@
-"""Finds each query's k best columns, with a heap, as their scores are computed."""
+"""Finds each query's k best columns, with a heap, as their scores are computed.
+
+Each query has a heap of k columns with the worst at its root, whose score is the *bar* that another
+column must reach. The columns come longest first. A score is at most the product of two lengths, so
+columns that are too short to reach the bar are never scored. Ties go to the lower column. `Ranker`
+lays out the arrays, and calls `keep_best` from several threads.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +34,7 @@ _SKETCH_ERROR = 2e-3  # Four times what float16 can change a product of two unit
 
 @inlined
 def _worse(score: float, col: int, other_score: float, other_col: int) -> bool:
+    """Return whether the first candidate ranks behind the other. The lower column wins a tie."""
     return score < other_score or (score == other_score and col > other_col)
 
 
@@ -61,6 +68,7 @@ def _holds(items: Pointer, low: int, end: int, item: int) -> bool:
 
 @inlined
 def _panel_scores(query: Pointer, panel: Pointer, dimension: int) -> Vector:
+    """Return the scores of one query with the LINE columns of a panel."""
     sums = zeros(_PANEL)
     for step in range(dimension):
         prefetch(at(panel, (step + _LINES_AHEAD) * LINE), ONE)
@@ -70,7 +78,7 @@ def _panel_scores(query: Pointer, panel: Pointer, dimension: int) -> Vector:
 
 @inlined
 def _reaches(scores: Pointer, bar: float) -> bool:
-    """Tell whether any of a panel's scores does."""
+    """Return whether any of a panel's LINE scores is at least `bar`."""
     found = False
     for start in range(0, LINE, LANES):
         found |= any_from(load(at(scores, start), ONE), bar)
@@ -98,17 +106,19 @@ def keep_best(
     `excluded[bounds[i, 0]:bounds[i, 1]]`, and all skip the sorted `banned`. `cols` starts at -1,
     and `scores` at what a column must exceed.
 
-    A lone query waits for memory. `sketch` halves that, unless it is empty: it has each panel over
-    its length, in float16, and the panel itself is read only if the sketch comes near the bar.
+    A lone query spends its time waiting for memory, and `sketch`, unless it is empty, halves what
+    is read. It has each panel divided by its length, in float16. That gives an upper bound of the
+    scores, and the panel itself is read only if the bound reaches the bar.
     """
     count, k = scores.shape
     num_panels, dimension, _ = panels.shape
     width, best, chosen = queries.shape[1], pointer(scores), pointer(cols)
     span, gap = _PANELS_CACHED * LINE, dimension * LINE
+    # [TILE, span]: the scores of a tile of queries with the cached panels.
     scratch = np.empty(TILE * span, np.float32)
     for first in range(0, num_panels, _PANELS_CACHED):
         last = min(first + _PANELS_CACHED, num_panels)
-        real = min(span, len(order) - first * LINE)
+        num_real_cols = min(span, len(order) - first * LINE)
         for top in range(0, count, TILE):
             bottom, may_enter = min(top + TILE, count), False
             for i in range(top, bottom):
@@ -119,31 +129,32 @@ def keep_best(
             out, columns = pointer(scratch), at(pointer(panels), first * gap)
             if bottom - top == 1:
                 for panel in range(first, last):  # A whole tile would be eight times the work.
-                    own = at(out, (panel - first) * LINE)
+                    target = at(out, (panel - first) * LINE)
                     if len(sketch):
                         rough = _panel_scores(rows, at(pointer(sketch), panel * gap), dimension)
-                        store(own, (rough + _SKETCH_ERROR * lengths[0][top]) * lengths[1][panel])
-                        if not _reaches(own, best[top * k]):
+                        store(target, (rough + _SKETCH_ERROR * lengths[0][top]) * lengths[1][panel])
+                        if not _reaches(target, best[top * k]):
                             continue
-                    store(own, _panel_scores(rows, at(pointer(panels), panel * gap), dimension))
+                    store(target, _panel_scores(rows, at(pointer(panels), panel * gap), dimension))
             else:
                 store_products(out, span, rows, width, 1, columns, dimension, gap, last - first)
             for i in range(top, bottom):
                 found, heap = at(pointer(scratch), (i - top) * span), at(best, i * k)
-                for start in range(0, real, LANES):
+                for start in range(0, num_real_cols, LANES):
                     if not any_from(load(at(found, start), ONE), heap[0]):
                         continue
-                    for place in range(start, min(start + LANES, real)):
-                        score, col = found[place], order[first * LINE + place]
+                    for offset in range(start, min(start + LANES, num_real_cols)):
+                        score, col = found[offset], order[first * LINE + offset]
                         if _worse(heap[0], chosen[i * k], score, col) and not (
                             _holds(pointer(excluded), bounds[i, 0], bounds[i, 1], col)
                             or _holds(pointer(banned), 0, len(banned), col)
                         ):
                             _replace_worst(heap, at(chosen, i * k), k, score, col)
+    # Sort each heap, best first, by moving its worst item to the end again and again.
     for i in range(count):
-        heap, its_cols = at(best, i * k), at(chosen, i * k)
+        heap, heap_cols = at(best, i * k), at(chosen, i * k)
         for end in range(k - 1, 0, -1):
-            score, col = heap[end], its_cols[end]
-            heap[end], its_cols[end] = heap[0], its_cols[0]
-            _replace_worst(heap, its_cols, end, score, col)
+            score, col = heap[end], heap_cols[end]
+            heap[end], heap_cols[end] = heap[0], heap_cols[0]
+            _replace_worst(heap, heap_cols, end, score, col)
     scratch[0] = 0  # This keeps it alive for its pointers.
