@@ -1,5 +1,9 @@
 """Compressed sparse rows: the one form in which the solver and the ranking see a matrix.
 
+Row i's entries are those from `indptr[i]` up to `indptr[i + 1]`. So the matrix
+`[[0, 7, 0], [0, 0, 0], [8, 0, 9]]` has the `indptr` `[0, 1, 1, 3]`, the `indices` `[1, 0, 2]` and
+the `values` `[7, 8, 9]`.
+
 A block may wait in a scratch file. That is read, not mapped, so none of it stays in memory.
 """
 
@@ -14,7 +18,7 @@ from inputfns.support.spill import SpillFile, required_space
 from inputfns.wals.kernels.sparse import ascends, count_entries, scatter
 from inputfns.wals.resources import parallel_map
 
-MAX_POSITIONS = 2**31 - 1
+MAX_POSITIONS = 2**31 - 1  # Indices are int32.
 
 _required_space = partial(required_space, "the matrix's blocks", ", or raise memory_budget")
 
@@ -44,9 +48,11 @@ class CSRBlock:
         count_entries(rows, indptr)
 
         def group(items: np.ndarray) -> np.ndarray:
+            # Items that are all equal, such as the values of clicks, need no sorting.
             if items[:1].size and items[0] == items[-1] and (items == items[0]).all():
                 return items.copy()
             out = np.empty_like(items)
+            # Floats are moved as int32 too, so that one compiled kernel serves for all.
             scatter(rows, indptr.copy(), items.view(np.int32), out.view(np.int32))
             return out
 
@@ -88,6 +94,7 @@ class CSRBlock:
             return self.slice(rows[0], rows[-1] + 1)
         counts = self.indptr[rows + 1] - self.indptr[rows]
         indptr = np.r_[0, np.cumsum(counts)]
+        # An entry's old number is its new number plus how far its row has moved.
         entries = np.repeat(self.indptr[rows] - indptr[:-1], counts)
         entries += np.arange(len(entries))
         return self.with_entries(indptr, entries)
@@ -98,7 +105,11 @@ class CSRBlock:
         return CSRBlock(indptr, self.indices[kept], self.values[kept], weights, self.num_cols)
 
     def renumbered(self, places: np.ndarray, num_cols: int) -> CSRBlock:
-        """Move each column to its int32 place among `num_cols`, and drop those at -1."""
+        """Return the block with column j renamed `places[j]`, an int32 below `num_cols`.
+
+        Entries whose column becomes -1 are dropped. With `places` of `[0, -1, 1]`, a row with
+        entries in the columns 1 and 2 keeps only the second, now in column 1.
+        """
         cols = places[self.indices]
         kept = np.flatnonzero(cols >= 0)
         moved = CSRBlock(self.indptr, cols, self.values, self.weights, num_cols)
@@ -111,7 +122,7 @@ class CSRBlock:
 
 
 class DiskArray:
-    """Items of `width` int32s in a spill file, written and read at any place.
+    """Items of `width` int32s in a spill file, written and read at any offset.
 
     Any thread may read. A pickled copy carries the data with it.
     """
@@ -143,7 +154,11 @@ class DiskArray:
 
 
 class SpilledCSRBlock:
-    """A block whose entries are at the end of a DiskArray of width 1."""
+    """A block whose entries are appended to a DiskArray of width 1, until `load` reads them.
+
+    The indices come first, then the values, then any weights. `indptr` stays in memory, so that the
+    rows' entries can be counted without reading.
+    """
 
     def __init__(self, block: CSRBlock, disk: DiskArray) -> None:
         self.indptr, self._num_cols = block.indptr, block.num_cols

@@ -1,4 +1,9 @@
-"""Reads and checks a matrix's entries: from a table, from SciPy, or from a sparse tensor."""
+"""Reads and checks a matrix's entries: from a table, from SciPy, or from a sparse tensor.
+
+The kernels check nothing, so the checks are here: ids are not null, values and weights are finite
+as float32, weights are not negative, and positions lie within the shape. An error names the row of
+the table, or the cell, that is at fault.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,7 @@ if TYPE_CHECKING:
 Chunk: TypeAlias = tuple[RowLocation, pa.RecordBatch]
 
 MAX_CHUNK_ROWS = 1 << 18
-_NUMBERED_AT_ONCE = 1 << 20
+_NUMBERED_AT_ONCE = 1 << 20  # Entries that are gathered before their ids are numbered.
 _POSITION_BYTES = 96  # An id, offsets while sorting, and the narrowest factors.
 _NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
 
@@ -111,7 +116,11 @@ def numbered(numberings: Sequence[Numbering], columns: Sequence[pa.Array]) -> li
 
 
 def table_entries(table: EntryTable) -> tuple[Ids, Entries]:
-    """Read a whole table at once."""
+    """Read a whole table into memory. Return its id tables, and its entries by position.
+
+    The table is read only once. Ids get codes as they come, one thread for each side, and the codes
+    become positions when all the ids are known and sorted.
+    """
     names, numbers = table.names, []
     numberings = [Numbering(f"column {name!r}") for name in names.ids]
     codes: list[list[np.ndarray]] = [[], []]  # [side][chunk]
@@ -169,7 +178,10 @@ def tensor_rows(
 ) -> tuple[np.ndarray, CSRBlock]:
     """Return the rows of the sparse tensor called `name`, as they first occur, and their block.
 
-    A `shape[0]` of None allows any row number, as a projection does.
+    Entries at (7, 1), (3, 0) and (7, 0) give the rows `[7, 3]`, and a block of two rows with the
+    columns `[0, 1]` and `[0]`. A whole row that comes again, with the same values, counts once. Any
+    other repeated pair is an error. A `shape[0]` of None allows any row number, as a projection
+    does.
     """
     rows, cols = indices.T
     outside = (cols < 0) | (cols >= shape[1]) | (rows < 0)
@@ -192,6 +204,7 @@ def tensor_rows(
     codes, cols = codes[starts], cols[starts]
     # A batch that runs from one epoch into the next may hold a whole row again.
     copies = np.diff(starts, append=len(values))
+    # A row has come as often as its rarest pair, so a pair with more copies is a duplicate.
     least = np.minimum.reduceat(copies, np.searchsorted(codes, np.arange(len(distinct))))
     differs = np.minimum.reduceat(values, starts) != np.maximum.reduceat(values, starts)
     if (duplicated := differs | (copies > least[codes])).any():
@@ -218,6 +231,7 @@ def _refuse_nulls(array: pa.Array, name: str, location: RowLocation) -> None:
 
 
 def _numbers(array: pa.Array, name: str, location: RowLocation, signed: bool) -> np.ndarray:
+    """Return a column as finite float32 numbers, which may be negative only if `signed`."""
     array = decoded(array)
     if not any(test(array.type) for test in _NUMERIC):
         raise InputError(f"column {name!r} holds {array.type}.", "Convert it to numbers.")
@@ -233,6 +247,7 @@ def _numbers(array: pa.Array, name: str, location: RowLocation, signed: bool) ->
 
 
 def _finite(numbers: np.ndarray, what: str, place: Callable[[int], str]) -> np.ndarray:
+    """Return the numbers as float32, or raise if one is not finite. `place(i)` says where i is."""
     with np.errstate(over="ignore"):
         narrow = numbers.astype(np.float32, copy=False)
     finite = np.isfinite(narrow)

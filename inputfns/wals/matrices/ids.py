@@ -1,4 +1,9 @@
-"""The user's own ids, and their positions in the matrix."""
+"""The user's own ids, and their positions in the matrix.
+
+Each side has an `IdTable`, whose ids are sorted and distinct. So positions do not depend on the
+order of the data, and mapping one table's positions to another's keeps their order. A table never
+changes, and builds its hash indexes when they are first needed.
+"""
 
 from __future__ import annotations
 
@@ -34,7 +39,7 @@ class IdTable:
         return len(self.array)
 
     def __reduce__(self) -> tuple[object, ...]:
-        """Its hash indexes are not sent to workers."""
+        """Pickle only the ids, so that the hash indexes are not sent to workers."""
         return IdTable, (self.array,)
 
     @classmethod
@@ -58,6 +63,7 @@ class IdTable:
 
     @functools.cached_property
     def index(self) -> pd.Index:
+        """The ids as a pandas index."""
         extension = isinstance(self.array.type, pa.BaseExtensionType)
         return pd.Index(self.array.to_pylist() if extension else self.array.to_pandas())
 
@@ -89,14 +95,18 @@ class IdTable:
         return positions
 
     def find_of_same_kind(self, ids: pd.Index, side: str) -> np.ndarray:
-        """As `find`, but an id of another type is an error, and not just unknown."""
+        """Return each id's position or -1, but raise if the unknown ids are of another type."""
         positions = self.find(ids)
         if (positions < 0).any() and not self.may_hold(unknown := ids[positions < 0]):
             self.require(unknown, side, "")
         return positions
 
     def require_column(self, column: pa.Array, side: str, remedy: str) -> np.ndarray:
-        """Return the int32 position of each id in a column without nulls, as `require` does."""
+        """Return the int32 position of each id in an Arrow column without nulls, or raise.
+
+        Ids of the table's own type are looked up in parallel, without pandas. Other types, and a
+        column with an unknown id, go through `require`, which converts them or words the error.
+        """
         kinds = decoded(column[:0]).type, self.array.type
         if kinds[0] == kinds[1] or all(map(pa.types.is_signed_integer, kinds)):
             parts = [column[span] for span in spans(len(column), FEW_IDS)]
@@ -110,7 +120,7 @@ class IdTable:
 
     @functools.cached_property
     def _numbering(self) -> Numbering:
-        """The ids are distinct, so their codes are their positions."""
+        """A hash table of the ids. They are distinct, so their codes are their positions."""
         numbering = Numbering("the ids")
         numbering.add(self.array)
         return numbering
@@ -148,7 +158,10 @@ def as_index(ids: IdList, name: str) -> pd.Index:
 
 
 def encode(column: pa.ChunkedArray, name: str) -> tuple[IdTable, np.ndarray]:
-    """Return the table of a column's ids, and each one's position. The column has no nulls."""
+    """Return the table of a column's ids, and each one's position. The column has no nulls.
+
+    The column c, a, c, b gives the table a, b, c and the positions `[2, 0, 2, 1]`.
+    """
     numbering = Numbering(name)
     return table_and_positions(numbering, list(map(numbering.add, column.chunks)))
 
@@ -162,7 +175,11 @@ def table_and_positions(
 
 
 def distinct_ids(parts: Sequence[pa.Array], name: str) -> pa.Array:
-    """Return the parts' ids, each once, in their own type. A table's depends on its values."""
+    """Return the ids of all the parts, each once, unsorted and in the parts' own type.
+
+    The type of an `IdTable` depends on its values: uint64 becomes int64 if all of them fit. Keeping
+    the parts' type lets results of this function be merged with each other.
+    """
     numbering = Numbering(name)
     for part in parts:
         numbering.add(part)

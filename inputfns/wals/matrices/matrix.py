@@ -1,6 +1,9 @@
 """A sparse matrix with ids, grouped both by row and by column.
 
-It is built at once where it fits the budget, and otherwise by an external sort.
+Each entry is held twice, so that a sweep of either side reads whole rows and needs no sorting. The
+matrix is built at once where it fits the budget, as one block for each side. Otherwise an external
+sort makes many blocks, which may wait on disk. Either way the blocks are canonical: each row's
+columns ascend, and no pair occurs twice.
 """
 
 from __future__ import annotations
@@ -67,7 +70,12 @@ class Matrix:
         return np.concatenate([np.diff(held.indptr) for _, held in self._side(side).blocks])
 
     def batch_edges(self, side: int, batch_size: int | None) -> np.ndarray:
-        """Return where each batch begins, and the last one ends. All shards have as many."""
+        """Return the row at which each of this shard's batches begins, and where the last ends.
+
+        Without shards, 10 rows in batches of 4 give `[0, 4, 8, 10]`. Every shard has as many
+        batches as the largest needs, and spreads its rows evenly over them. So beside a shard of 10
+        rows, one with the next 6 gets `[10, 12, 14, 16]`.
+        """
         cuts, (index, count) = self._side(side).cuts, self.shard
         start, stop = cuts[index : index + 2]
         if count == 1:
@@ -89,7 +97,12 @@ def entries_matrix(ids: Ids, entries: Entries, options: MatrixOptions) -> Matrix
 def table_matrix(
     table: EntryTable, given: Sequence[IdList | None], options: MatrixOptions
 ) -> Matrix:
-    """Return the matrix of a table. `given` has the arguments `row_ids` and `col_ids`."""
+    """Return the matrix of a table. `given` has the arguments `row_ids` and `col_ids`.
+
+    If Dask's workers can read the table, they find its ids and the blocks are left for later.
+    Otherwise a table that fits the budget is read once, into memory. A larger one, or a shard, is
+    read twice: for its ids, and then for the external sort.
+    """
     require_columns(source := table.source, table.names.used)
     count, is_whole = int(sum(source.piece_rows)), options.shard[1] == 1
     if not count:
@@ -103,8 +116,8 @@ def table_matrix(
         pa.default_memory_pool().release_unused()
         ids, positions = _given_ids(found, given)
         rows, cols = (
-            codes if at is None else at[codes]
-            for codes, at in zip((entries.rows, entries.cols), positions, strict=True)
+            codes if in_given is None else in_given[codes]
+            for codes, in_given in zip((entries.rows, entries.cols), positions, strict=True)
         )
         return entries_matrix(ids, entries._replace(rows=rows, cols=cols), options)
     ids, _ = _given_ids(_scan_ids(table, options), given)
@@ -112,6 +125,8 @@ def table_matrix(
 
 
 def _sort_on_disk(table: EntryTable, ids: Ids, options: MatrixOptions) -> list[SideBlocks]:
+    """Read a table whose ids are known, and return the blocks of both sides."""
+
     def chunks() -> Iterator[Entries]:
         # These copies keep their hash indexes only until the last chunk is read.
         copies = IdTable(ids[ROWS].array), IdTable(ids[COLS].array)
@@ -129,6 +144,7 @@ def _scan(table: EntryTable, options: MatrixOptions) -> Chunks:
 
 
 def _scan_ids(table: EntryTable, options: MatrixOptions) -> Ids:
+    """Read and check a whole table, and keep only its ids."""
     numberings = [Numbering(f"column {name!r}") for name in table.names.ids]
     for chunk in _scan(table, options):
         numbered(numberings, list(table.names.id_columns(chunk).values()))
@@ -145,7 +161,11 @@ def _ids_for_cluster(table: EntryTable, options: MatrixOptions) -> Ids | None:
 
 
 def _given_ids(found: Ids, given: Sequence[IdList | None]) -> tuple[Ids, list[np.ndarray | None]]:
-    """Return the tables to use and, where one was given, the position in it of each id found."""
+    """Return the id tables to use, and for each side a map from the `found` positions to those.
+
+    If the data has the ids b and c, and the user gave a, b and c, the map is `[1, 2]`. Where the
+    user gave no ids, the found table is used and the map is None.
+    """
     tables = list(found)
     positions: list[np.ndarray | None] = [None, None]
     for side, (name, ids) in enumerate(zip(SIDES, given, strict=True)):

@@ -18,7 +18,7 @@ from inputfns.sources.schemas import takeable
 from inputfns.wals.kernels.lookup import NumberIndex
 from inputfns.wals.kernels.texts import TextIndex, is_text, sort_order
 
-FEW_IDS = 1 << 14  # So few texts are sorted sooner by Arrow than by our kernel.
+FEW_IDS = 1 << 14  # Up to this many texts, Arrow sorts them sooner than our kernel.
 
 
 def decoded(array: pa.Array) -> pa.Array:
@@ -49,12 +49,18 @@ class Numbering:
         return self._index.positions(self._keys(decoded(part)))
 
     def ids(self) -> pa.Array:
-        """Return the distinct ids by their codes: as int64 if they fit, or float64 if floats."""
+        """Return the distinct ids, in the order of their codes.
+
+        Integers become int64 if they all fit, and floats become float64.
+        """
         assert self._index is not None, "nothing was added"
         return _ids_of(self._index.array(), self.kind)
 
     def sorted_ids(self) -> tuple[pa.Array, np.ndarray]:
-        """Return the ids in ascending order, and the position there of each code. This ends it."""
+        """Return the ids in ascending order, and the position there of each code.
+
+        This frees the hash table, so the numbering cannot be used afterwards.
+        """
         ids, self._index = self.ids(), None
         plain = ids.storage if isinstance(ids, pa.ExtensionArray) else ids
         is_long_text = is_text(plain.type) and len(plain) > FEW_IDS
@@ -64,6 +70,7 @@ class Numbering:
         return ids.take(order), ranks
 
     def _keys(self, ids: pa.Array) -> np.ndarray | pa.Array:
+        """Return the ids as keys of a hash table: an int64 array, or an Arrow array of strings."""
         ids, types = ids.storage if isinstance(ids, pa.ExtensionArray) else ids, pa.types
         if is_text(kind := ids.type):
             return ids
@@ -82,7 +89,7 @@ class Numbering:
 
 
 def _ids_of(keys: np.ndarray | pa.Array, kind: pa.DataType) -> pa.Array:
-    """Undo `_keys`."""
+    """Return the ids, of the type `kind`, that `Numbering._keys` turned into these keys."""
     types = pa.types
     if isinstance(kind, pa.BaseExtensionType):
         stored = _ids_of(keys, kind.storage_type).cast(kind.storage_type)

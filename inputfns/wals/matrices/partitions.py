@@ -1,4 +1,9 @@
-"""A table in parts that Dask's workers read, and its ids as found by them."""
+"""A table in parts that Dask's workers read, and its ids as found by them.
+
+This module loads Dask, so it is imported only where a client may exist. A part is a task that gives
+an iterable of chunks. For files, that iterable holds only the source and the numbers of some
+pieces, and reads them when a worker iterates over it.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +23,8 @@ from inputfns.wals.matrices.ids import Ids, IdTable, distinct_ids, encode
 
 @dataclasses.dataclass
 class _ParquetPart:
+    """Some pieces of a source, which are read anew by each iteration over it."""
+
     source: BaseSource
     pieces: list[int]
     columns: list[str]
@@ -28,8 +35,11 @@ class _ParquetPart:
 
 
 def partition_tasks(table: EntryTable, size: int) -> list[Delayed] | None:
-    """Return tasks that give iterables of chunks, in the order of the data. Files are read in runs
-    of about `size` rows. None means that only this process can read the table."""
+    """Return a task for each part of the table, or None if only this process can read it.
+
+    Each task gives an iterable of chunks, and the tasks are in the order of the data. Files are cut
+    into parts of neighbouring pieces, with about `size` rows in each.
+    """
     source, columns = table.source, table.names.used
     if (on_workers := source.worker_batches(columns)) is not None:
         return [task(_alone, chunk) for chunk in on_workers]
@@ -37,8 +47,8 @@ def partition_tasks(table: EntryTable, size: int) -> list[Delayed] | None:
         return None
     files, pieces = delayed(source, traverse=False), np.flatnonzero(source.piece_rows)
     first_rows = np.r_[0, np.cumsum(source.piece_rows)][pieces]
-    runs = np.split(pieces, 1 + np.flatnonzero(np.diff(first_rows // size)))
-    return [task(_unread, files, pieces=run.tolist(), columns=columns) for run in runs]
+    stretches = np.split(pieces, 1 + np.flatnonzero(np.diff(first_rows // size)))
+    return [task(_unread, files, pieces=stretch.tolist(), columns=columns) for stretch in stretches]
 
 
 def _alone(chunk: Chunk) -> list[Chunk]:
@@ -50,9 +60,10 @@ def _unread(source: BaseSource, pieces: list[int], columns: list[str]) -> Iterab
 
 
 def ids_from_workers(table: EntryTable, size: int) -> Ids | None:
-    """Check and number a table on the active client's workers, if there are any that can read it.
+    """Return a table's ids as the active client's workers find them, or None if none can read it.
 
-    The distinct ids of each part are merged in a tree, and this process gets only the result.
+    The workers also check the entries. The distinct ids of each part are merged in a tree, and this
+    process gets only the result.
     """
     client = active_client()
     if client is None or (parts := partition_tasks(table, size)) is None:
@@ -67,7 +78,9 @@ def ids_from_workers(table: EntryTable, size: int) -> Ids | None:
             [task(_numbered, merged, names=table.names)], client, "Reading ids"
         )
     except (InputError, OSError):
-        if is_files:  # They may be this machine's alone. Any other fault will show here too.
+        # The workers may not see this machine's files, so the caller reads them itself. Any other
+        # fault will then show again.
+        if is_files:
             return None
         raise
     return rows, cols
@@ -78,6 +91,7 @@ def _ids_of_part(chunks: Iterable[Chunk], names: ColumnNames) -> dict[str, pa.Ar
 
 
 def _merged(*parts: dict[str, pa.Array]) -> dict[str, pa.Array]:
+    """Return the distinct ids of each column, over all the parts. Parts without rows are empty."""
     columns = list(filter(None, parts))
     return {
         name: distinct_ids([each[name] for each in columns], f"column {name!r}")

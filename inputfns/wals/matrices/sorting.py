@@ -2,6 +2,10 @@
 
 Entries end in one order whatever order they came in, so that results do not depend on it. Every
 sort is stable, so the entries of one pair are merged in the order of the data.
+
+`both_sides` sorts a matrix that fits in memory, and `bucket_sort` a larger one, or a shard. The
+latter moves *packed* entries: int32 items of a row, a column, and the bits of the value and of any
+weight. So `items[:, side]` is each entry's position on that side.
 """
 
 from __future__ import annotations
@@ -22,7 +26,7 @@ from inputfns.wals.matrices.ids import COLS, ROWS, Ids
 from inputfns.wals.resources import parallel_map, spans
 
 DUPLICATES = ("error", "sum", "mean", "last", "count")
-_DIGIT_BITS = 11
+_DIGIT_BITS = 11  # The most bits of a column that one round of the radix sort handles.
 _HELD_BYTES = 24  # An entry on both sides, with its weight.
 _SORTING_BYTES = 128  # An entry while its bucket is sorted, and what the allocator keeps of that.
 _MIN_BLOCK_ENTRIES, _MAX_BLOCK_ENTRIES = 16, 1 << 26
@@ -44,7 +48,7 @@ class MatrixOptions(NamedTuple):
         return min(max(entries, _MIN_BLOCK_ENTRIES), _MAX_BLOCK_ENTRIES)
 
     def fits(self, entries: int) -> bool:
-        """Return whether the blocks of so many entries stay in memory."""
+        """Return whether the blocks of this many entries stay in memory."""
         return entries * _HELD_BYTES <= self.memory_budget
 
 
@@ -64,7 +68,11 @@ class Duplicates(NamedTuple):
 
 
 def both_sides(ids: Ids, entries: Entries, options: MatrixOptions) -> tuple[CSRBlock, CSRBlock]:
-    """Return the canonical block of a whole matrix, and that of its transpose."""
+    """Return the canonical block of a whole matrix, and that of its transpose.
+
+    Transposing is a stable sort by column, so it puts the entries of a pair side by side, where
+    they are merged. Transposing back sorts each row, unless the rows were canonical already.
+    """
     by_row = CSRBlock.from_entries((len(ids[ROWS]), len(ids[COLS])), *entries)
     by_col, duplicates = _merged(by_row.transpose(), 0, options.duplicates)
     if duplicates and options.duplicates == "error":
@@ -78,12 +86,17 @@ def both_sides(ids: Ids, entries: Entries, options: MatrixOptions) -> tuple[CSRB
 def canonical_block(
     items: np.ndarray, side: int, span: slice, num_cols: int, rule: str
 ) -> tuple[CSRBlock, Duplicates | None]:
-    """Return the block of a side's rows in `span`, from their packed entries, which it reorders.
+    """Return the block of a side's rows in `span`, and its duplicates, from their packed entries.
 
-    Under the rule "error", the caller passes the duplicates of all blocks to `duplicates_error`.
-    It is a radix sort, so time and memory grow with the digits of `num_cols`, not with its size.
+    `items` is overwritten. Under the rule "error", the caller passes the duplicates of all blocks
+    to `duplicates_error`.
+
+    It is a radix sort, by each digit of the column and last by the row. So time and memory grow
+    with the digits of `num_cols`, not with its size: 100,000 columns have 17 bits, which take two
+    rounds of 9.
     """
     spare, bits = np.empty_like(items), (num_cols - 1).bit_length()
+    # The bits are shared evenly among the fewest rounds. `-(-a // b)` rounds up.
     step = -(-bits // -(-bits // _DIGIT_BITS)) if bits else 1
     for shift in range(0, bits, step):
         digits = items[:, 1 - side] >> shift
@@ -104,7 +117,10 @@ def damped(block: CSRBlock, damping: str | None) -> CSRBlock:
 
 
 def sort_by_key(items: np.ndarray, keys: np.ndarray, size: int, out: np.ndarray) -> np.ndarray:
-    """Put packed entries in the stable order of their int32 keys, and return each key's offset."""
+    """Write packed entries to `out` in the stable order of their int32 keys, all below `size`.
+
+    Returns `size + 1` offsets: where each key's entries begin, and where the last key's end.
+    """
     offsets = np.zeros(size + 1, np.int64)
     sparse.count_entries(keys, offsets)
     sparse.scatter_items(keys, offsets.copy(), items, out)
@@ -115,8 +131,8 @@ def duplicates_error(
     ids: Ids, side: int, duplicates: Sequence[Duplicates], options: MatrixOptions
 ) -> InputError:
     """Return the error for the duplicates in the blocks of a side, given in order."""
-    _, own, other = duplicates[0]
-    row, col = (own, other) if side == ROWS else (other, own)
+    _, on_side, on_other_side = duplicates[0]
+    row, col = (on_side, on_other_side) if side == ROWS else (on_other_side, on_side)
     return InputError(
         f"the pair {(ids[ROWS].at(row), ids[COLS].at(col))} is duplicated (repeats in all: "
         f"{sum(each.total for each in duplicates):,}).",
@@ -127,7 +143,12 @@ def duplicates_error(
 
 
 def _merged(block: CSRBlock, first_row: int, rule: str) -> tuple[CSRBlock, Duplicates | None]:
-    """Merge the entries of each pair, which lie side by side, in the block's own memory."""
+    """Return the block with the entries of each pair merged, and its duplicates if it had any.
+
+    A pair's entries must lie side by side. They are merged in the block's own memory, values and
+    weights by the same rule, except that "count" keeps the last value and sums the weights.
+    `first_row` is the position of the block's first row in its side.
+    """
     if block.is_canonical():
         return block, None
     if rule == "count" and block.weights is None:
@@ -150,15 +171,20 @@ def bucket_sort(ids: Ids, chunks: Iterable[Entries], options: MatrixOptions) -> 
     """
     unsorted, offsets = _write_and_count(ids, chunks)
     rule, (index, count), size = options.duplicates, options.shard, options.block_entries
-    cuts = [balanced_cuts(each, 0, len(each) - 1, count) for each in offsets]
+    cuts = [
+        balanced_cuts(side_offsets, 0, len(side_offsets) - 1, count) for side_offsets in offsets
+    ]
     shard_entries = [
-        int(each[at[index + 1]] - each[at[index]]) for each, at in zip(offsets, cuts, strict=True)
+        int(side_offsets[side_cuts[index + 1]] - side_offsets[side_cuts[index]])
+        for side_offsets, side_cuts in zip(offsets, cuts, strict=True)
     ]
     in_memory = options.fits(sum(shard_entries) // 2)
 
     def build(side: int) -> SideBlocks:
+        """Return this shard's blocks of one side."""
         start, stop = cuts[side][index : index + 2]
         parts = (shard_entries[side] + stop - start) // size + 1
+        # Bucket i has the rows from `edges[i]`, and this shard's entries from `starts[i]`.
         edges = np.unique(balanced_cuts(offsets[side], start, stop, parts))
         starts = offsets[side][edges] - offsets[side][start]
         buckets, disk = _distribute(unsorted, side, edges, starts, size), DiskArray(1)
@@ -181,9 +207,11 @@ def bucket_sort(ids: Ids, chunks: Iterable[Entries], options: MatrixOptions) -> 
 
 
 def balanced_cuts(offsets: np.ndarray, start: int, stop: int, parts: int) -> list[int]:
-    """Cut rows into runs, some perhaps empty, of about equal entries. A row counts as one more.
+    """Return `parts + 1` edges that cut the rows from `start` to `stop` into equal work.
 
-    `offsets` has the number of entries before each row.
+    `offsets` has the number of entries before each row. A row costs its entries plus one. Rows of
+    5, 1, 1 and 1 entries cost 6, 2, 2 and 2, so two parts have the edges `[0, 1, 4]`. A row is
+    never cut, so some stretches may be empty.
     """
     cost = offsets[start : stop + 1] - offsets[start] + np.arange(stop - start + 1)
     goals = [int(cost[-1]) * part // parts for part in range(parts + 1)]
@@ -206,7 +234,11 @@ def _write_and_count(ids: Ids, chunks: Iterable[Entries]) -> tuple[DiskArray, li
 def _distribute(
     unsorted: DiskArray, side: int, edges: np.ndarray, starts: np.ndarray, size: int
 ) -> DiskArray:
-    """Copy each entry to its bucket. Bucket i has the rows from `edges[i]`, at `starts[i]`."""
+    """Return a file of the entries grouped by bucket, reading `size` of them at a time.
+
+    Bucket i has the rows from `edges[i]` up to `edges[i + 1]`, and begins at item `starts[i]` of
+    the file. Entries of other rows, which belong to other shards, are dropped.
+    """
     buckets, cursors, count = DiskArray(unsorted.width), starts.tolist(), len(edges) - 1
     if not count:
         return buckets
