@@ -1,8 +1,12 @@
 """The coordinates that conjugate gradient works in, where the Gramian G is diagonal.
 
-G's eigenvectors always serve. If all rows have one regularization, `G + shift I` is shared by them
-too, and its Cholesky factor L turns it into the identity. That is found sooner, and a product with
-a triangle is half the work.
+There, a product with G costs one multiplication for each factor, and a diagonal serves as the
+preconditioner. To *turn* factors is to multiply them into this basis, or back out of it.
+
+G's eigenvectors always serve. If all rows have one regularization, they also share `G + shift I`,
+where `shift` is that regularization over the unobserved weight. Its Cholesky factor L turns it into
+the identity. L is found sooner than the eigenvectors, and a product with a triangle is half the
+work.
 """
 
 from __future__ import annotations
@@ -26,18 +30,21 @@ from inputfns.wals.resources import parallel_map, spans
 from inputfns.wals.solving.objective import DENSE_ROWS
 
 _MOST_SKEW = 64  # The mean eigenvalue times the mean of their inverses. Rounding grows with it.
-_MOST_SHIFT = 0.25  # Its mean share of an eigenvalue. Beyond, L is a poor preconditioner.
+_MOST_SHIFT = 0.25  # The shift's mean share of an eigenvalue. Beyond it, L preconditions poorly.
 
 
 class Basis:
-    """Each method writes to `out`, which may be `factors`. No row's result depends on another.
+    """The basis of one sweep, and the products that turn factors into it and back.
 
-    Solved and fixed factors turn differently, so that their products stay the same.
+    Solved and fixed factors turn differently, so that their products stay the same: solved ones
+    become `x @ into`, and fixed ones `v @ back.T`, where `back` is the inverse of `into`.
+
+    A method with `out` writes to it, and it may be `factors`. No row's result depends on another.
 
     Args:
-        gramian: That of the fixed factors.
+        gramian: The Gramian of the fixed factors.
         unobserved_weight: The weight that every cell has.
-        regularization: That of every row, or None if they differ.
+        regularization: The coefficient that every row has, or None if they differ.
     """
 
     def __init__(
@@ -45,7 +52,7 @@ class Basis:
     ) -> None:
         self.diagonal: np.ndarray = np.ones(len(gramian))
         self.is_bounded = False  # Whether no turned fixed factor exceeds 1.
-        self.regularization = 0.0  # The part of each row's that `diagonal` includes.
+        self.regularization = 0.0  # The part of each row's coefficient that `diagonal` includes.
         if (
             regularization is not None
             and unobserved_weight
@@ -64,9 +71,11 @@ class Basis:
         self._fixed_back = into.T  # It is used once at most.
 
     def turn_back(self, factors: np.ndarray, out: np.ndarray) -> None:
+        """Turn solved factors out of the basis."""
         _multiply(factors, self.turns.back, out)
 
     def turn_fixed(self, factors: np.ndarray, out: np.ndarray) -> None:
+        """Turn fixed factors into the basis."""
         _multiply(factors, self._fixed_into, out)
 
     def turned_halves(self, factors: np.ndarray) -> np.ndarray:
@@ -85,11 +94,16 @@ class Basis:
         return halves
 
     def turn_fixed_back(self, factors: np.ndarray, out: np.ndarray) -> None:
+        """Turn fixed factors out of the basis, which restores them to within rounding."""
         _multiply(factors, panels_of(self._fixed_back), out)
 
 
 def _cholesky(gramian: np.ndarray, shift: float) -> tuple[np.ndarray, np.ndarray] | None:
-    """Return L and its inverse, unless they would serve poorly."""
+    """Return the Cholesky factor L of `gramian + shift I` and its inverse, or None.
+
+    None means that there is no such factor, or that it would serve poorly by _MOST_SKEW or
+    _MOST_SHIFT.
+    """
     size = len(gramian)
     try:
         lower = np.linalg.cholesky(gramian + shift * np.eye(size))
@@ -97,13 +111,15 @@ def _cholesky(gramian: np.ndarray, shift: float) -> tuple[np.ndarray, np.ndarray
         return None
     with np.errstate(over="ignore", invalid="ignore"):
         inverse = _inverse(lower)
+        # The squares of L add up to the sum of the eigenvalues, and those of its inverse to the sum
+        # of their inverses.
         mean, mean_inverse = (np.einsum("ij,ij", each, each) / size for each in (lower, inverse))
         serves = mean * mean_inverse <= _MOST_SKEW and shift * mean_inverse <= _MOST_SHIFT
     return (lower, inverse) if serves else None
 
 
 def _inverse(lower: np.ndarray) -> np.ndarray:
-    """Invert a triangle by halves. NumPy would treat it as a full matrix."""
+    """Return the inverse of a lower triangle, by halves. NumPy would treat it as a full matrix."""
     if (half := len(lower) // 2) <= LINE:
         return np.tril(np.linalg.inv(lower))
     result = np.zeros_like(lower)

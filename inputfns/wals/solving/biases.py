@@ -18,11 +18,13 @@ from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import COLS, ROWS
 
 PRIOR_WEIGHT = 5.0
-"""Each bias is regularized as if its row had so many more entries, all without any bias."""
+"""Each bias is regularized as if its row had this many more entries, all without any bias."""
 _ITERATIONS = 10
 
 
 class Biases(NamedTuple):
+    """The mean of all values, and a float32 bias for each row and for each column."""
+
     mean: float
     sides: tuple[np.ndarray, np.ndarray]
 
@@ -31,7 +33,7 @@ class Biases(NamedTuple):
         return Biases(self.mean, (rows, cols))
 
     def added_columns(self, side: int, own: np.ndarray) -> np.ndarray:
-        """Return the two numbers that join the factors of rows with these biases."""
+        """Return the two numbers, `[rows, 2]`, that join the factors of rows with `own` biases."""
         ones = np.ones_like(own)
         pair = [self.mean + own, ones] if side == ROWS else [ones, own]
         return np.stack(pair, axis=1).astype(np.float32)
@@ -46,6 +48,10 @@ def bias_sums(block: CSRBlock, expected: np.ndarray) -> np.ndarray:
 
 
 def biases_from(sums: np.ndarray) -> np.ndarray:
+    """Return each row's bias from its `bias_sums`: its mean excess, shrunk toward 0.
+
+    Five entries that each lie 1 above what was expected give 5 / (5 + PRIOR_WEIGHT) = 0.5.
+    """
     return (sums[0] / (sums[1] + PRIOR_WEIGHT)).astype(np.float32)
 
 
@@ -58,9 +64,11 @@ def residuals(block: CSRBlock, own: np.ndarray, expected: np.ndarray) -> CSRBloc
 def fitted_biases(
     sums: Callable[[int, np.ndarray], np.ndarray], start: Biases, is_held: np.ndarray | None
 ) -> Biases:
-    """Solve the two sides in turn. `sums(side, expected)` gives `bias_sums` of a whole side.
+    """Return the biases that fit the data, by solving the columns' and the rows' in turn.
 
-    If only a part of the data is at hand, the mean and the columns that `is_held` marks stay.
+    `sums(side, expected)` gives `bias_sums` of a whole side. Without `is_held`, the mean is
+    computed anew and the biases begin at zero. With it, only a part of the data is at hand. The
+    biases then begin at `start`, and the mean and the columns that it marks stay as they are.
     """
     biases = start
     if is_held is None:

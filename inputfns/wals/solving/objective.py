@@ -1,4 +1,13 @@
-"""A model's objective: the checks of its weights and initial factors, and its value in float64."""
+"""A model's objective: the checks of its weights and initial factors, and its value in float64.
+
+The loss is the weighted squared error over all cells, plus the regularization. A cell without an
+entry has the value 0 and the unobserved weight. A stored entry has an *extra weight* on top of
+that: its row's, times its column's, times its own.
+
+No code visits all the cells. With the factors U and V, the sum of all squared scores is
+`sum((U.T @ U) * (V.T @ V))`. So these two *Gramians* stand for every cell as if it were unobserved,
+and only the stored entries need a correction.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +49,11 @@ class Objective:
         return any(np.any(each) for each in self.weights)
 
     def differences(self, other: Objective, numbers_only: bool = False) -> list[str]:
-        """Return the arguments in which two objectives differ. Weights by id need the same ids."""
+        """Return the names of the arguments in which two objectives differ.
+
+        Arrays of weights can be compared only if both models have the same ids. `numbers_only`
+        leaves them out.
+        """
         pairs = zip(self.arguments().items(), other.arguments().values(), strict=True)
         return [
             name
@@ -60,7 +73,11 @@ class Objective:
         }
 
     def row_regularization(self, counts: np.ndarray, num_cols: int) -> Weights:
-        """Return the regularization coefficient of rows that have `counts` entries."""
+        """Return the regularization coefficient of rows that have `counts` entries.
+
+        With the coefficient 0.1, the exponent 1 and no unobserved weight, a row of 30 entries gets
+        3. With the exponent 0, the result is one number for all rows.
+        """
         if not self.regularization_exponent:
             return self.regularization
         mass = counts + self.unobserved_weight * num_cols
@@ -118,7 +135,11 @@ def checked_weights(name: str, weights: object, count: int) -> Weights:
 
 
 def _joined(name: str, given: object, shape: tuple[int, ...]) -> np.ndarray:
-    """Return a float32 copy of an array, or of a list of its shards."""
+    """Return a float32 copy of an array, or of a list of its shards.
+
+    A list counts as shards if its first item has as many dimensions as `shape`. So for the shape
+    (3,), both `[1, 2, 3]` and `[[1, 2], [3]]` give the same array.
+    """
     if isinstance(given, pd.Series | pd.DataFrame) and not given.index.is_monotonic_increasing:
         raise InputError(
             f"{name} is read in the sorted order of the ids, but its index is not sorted.",
@@ -152,6 +173,7 @@ def gramian(factors: np.ndarray) -> np.ndarray:
         add_gramian(strided(factors[span]), total, aligned(GRAMIAN_ROWS + TILE, width))
         return total[:dimension, :dimension]
 
+    # About 64 tasks at most, since each returns a whole matrix. Only its upper triangle is valid.
     step = max(DENSE_ROWS, round_up(len(factors) // 64, GRAMIAN_ROWS))
     upper = np.triu(
         sum(parallel_map(add_up, spans(len(factors), step)), np.zeros((dimension,) * 2))
@@ -184,7 +206,7 @@ def squared_errors(
     row_weights: Weights,
     col_weights: Weights,
 ) -> SquaredErrors:
-    """Compare a block with `factors @ fixed.T`.
+    """Return the errors of `factors @ fixed.T` against a block's rows, summed in float64.
 
     `fixed` and `col_weights` may be the part of a side that the block's columns index;
     `fixed_gramian` and `num_cols` are those of the whole side.

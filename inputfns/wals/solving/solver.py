@@ -1,7 +1,13 @@
 """The solver of both sides: the best factors for a block of rows, given the other side's.
 
-The kernels work in float32. A row that is too long for their sums, or has a very large weight, is
-solved in float64 instead.
+Each row is a small least squares problem of its own, which `kernels/least_squares.py` states.
+`Solver` cuts a block into stretches of rows, by the data alone, and solves them on several threads.
+Training makes one for each sweep. `Projector` wraps an exact one for rows that are solved outside
+training.
+
+The kernels work in float32. A row with a very large weight is solved in float64 instead, and so is
+a row that is too long for the exact kernel's sums. Conjugate gradient solves a long row itself, and
+only its loss is computed again in float64.
 """
 
 from __future__ import annotations
@@ -30,6 +36,7 @@ from inputfns.wals.solving.objective import (
 METHODS = ("auto", "exact", "cg")
 TOLERANCE = 1e-3
 _MAX_EXACT_DIMENSION = 16
+# Fixed factors that are wider than this are read as float16, if that copy takes at most 256 MiB.
 _MOST_PLAIN_DIMENSION, _MOST_HALF_BYTES = 64, 1 << 28
 _TASK_COST = 1 << 18  # The work in one task of solving, counted in entries.
 _ROW_COST = 32  # The work for a row apart from its entries.
@@ -38,6 +45,7 @@ _ONES = np.empty(0, np.float32)  # The kernels read an empty array of weights as
 _LONG_ROW = 1 << 14  # Beyond so many entries, a kernel's sums lose the fourth digit of a loss.
 _LONG_CG_ROW = 1 << 16  # Conjugate gradient sums larger groups.
 _HEAVY = 1e4  # Beside an entry of so many times the usual weight, the others are lost in rounding.
+# The weights that are sampled to find the usual one, and the entries summed at a time in float64.
 _SAMPLE, _CHUNK = 1024, 4096
 
 
@@ -62,9 +70,10 @@ def basis_for(gramian: np.ndarray, objective: Objective, method: str) -> Basis |
 
 
 def _gains_by_halves(fixed: np.ndarray, basis: Basis) -> bool:
-    """Tell whether to read the fixed factors from a copy in float16. The sums stay in float32.
+    """Return whether to read the fixed factors from a copy in float16. The sums stay in float32.
 
-    Wide factors wait for memory, so half the bytes save a tenth to a quarter of a sweep.
+    With wide factors the kernel mostly waits for memory, so half the bytes save a tenth to a
+    quarter of a sweep. The basis must be bounded, so that no factor overflows float16.
     """
     is_wide = fixed.shape[1] > _MOST_PLAIN_DIMENSION
     return HAS_HALVES and is_wide and basis.is_bounded and 2 * fixed.size <= _MOST_HALF_BYTES
@@ -107,6 +116,7 @@ class Solver:
         self._unobserved_weight = np.float32(unobserved_weight)
         self._tolerance = float(tolerance)
         per_column = np.ndim(col_weights) > 0
+        # One weight for all the columns is folded into the rows' weights.
         self._scale = 1.0 if per_column else col_weights
         self._col_weights = np.full(len(fixed), col_weights, np.float32) if per_column else _ONES
         self._exact = is_exact(method, self._dimension)
@@ -142,6 +152,8 @@ class Solver:
         """Overwrite `factors`, [block rows, dimension], from which conjugate gradient starts.
 
         `row_weights` and `regularization` are one number, or one for each row of the block.
+
+        Returns the sums over all the block's rows.
         """
         if (block.shape[1], factors.shape) != (self._num_cols, (block.shape[0], self._dimension)):
             raise ValueError(
@@ -162,6 +174,7 @@ class Solver:
                 row_weights=weights[span],
                 regularization=penalties[span],
             )
+            # A heavy or long row is always alone in its span.
             if span.start in heavy or (span.start in long and self._exact):
                 return self._solve_precisely(rows, factors[span])
             if self._exact:
@@ -172,7 +185,7 @@ class Solver:
         return SolveTotals(*np.sum([(0.0, 0.0, 0.0), *parts], axis=0))
 
     def _solve_precisely(self, rows: RowSystems, out: np.ndarray) -> SolveTotals:
-        """Solve one row, in the basis that the fixed factors are in."""
+        """Solve one row in float64, in the basis of the fixed factors, and turn it back."""
         found = padded(_precise_factors(self._own(rows), self._fixed, self._gramian64)[None])[:1]
         out[:] = found[:, : self._dimension]
         if not self._exact:
@@ -180,15 +193,17 @@ class Solver:
         return self._precise_totals(rows, found[0], out)
 
     def _own(self, rows: RowSystems) -> RowSystems:
-        """Take out the regularization that the basis has added to the Gramian."""
+        """Return the rows without the regularization that the basis has added to the Gramian."""
         shared = 0 if self._exact else self._basis.turns.regularization
         return rows._replace(regularization=rows.regularization - shared)
 
     def _precise_totals(self, rows: RowSystems, turned: np.ndarray, out: np.ndarray) -> SolveTotals:
+        """Return one row's totals in float64, from its factors in the basis and outside it."""
         loss, weight = _precise_sums(self._own(rows), self._fixed, self._gramian64, turned)
         return SolveTotals(loss, penalty(out, rows.regularization), weight)
 
     def _solve_exactly(self, rows: RowSystems, out: np.ndarray) -> SolveTotals:
+        """Write the rows' factors to `out` by the Cholesky kernel, and return their totals."""
         solved = aligned(*out.shape)
         width = solved.shape[1]
         scratch = aligned(width + 2 * GATHERED + 3, max(width + 1, GATHERED))
@@ -197,7 +212,12 @@ class Solver:
         return SolveTotals(*sums)
 
     def _solve_by_cg(self, rows: RowSystems, out: np.ndarray, longest: int) -> SolveTotals:
-        """`longest` is the most entries of any row. A long row comes alone."""
+        """Improve the factors in `out` by conjugate gradient, and return the rows' totals.
+
+        `longest` is the most entries of any row, which sizes the scratch arrays. A row beyond
+        _LONG_CG_ROW comes alone. Its loss is computed again in float64, from the turned factors
+        that the kernel leaves in `batches`.
+        """
         width, batches = self._fixed.shape[1], batch_scratch(self._dimension)
         length, solved = max(longest, width) + SPARE, np.ascontiguousarray(out)
         sums = least_squares.conjugate_gradient(
@@ -225,6 +245,7 @@ class Projector:
     def __init__(
         self, fixed: np.ndarray, objective: Objective, side: int, biases: Biases | None = None
     ) -> None:
+        # [columns]: the mean plus each column's bias, or None for a model without biases.
         self._expected = biases and biases.mean + biases.sides[1 - side]
         self._fixed, self._objective, self._gramian = fixed, objective, gramian(fixed)
         self._col_weights = objective.weights[1 - side]
@@ -236,20 +257,25 @@ class Projector:
         """Return what is left of a block for the factors to explain, and its rows' own biases."""
         if self._expected is None:
             return block, np.zeros(block.shape[0], np.float32)
-        own = biases_from(bias_sums(block, self._expected))
-        return residuals(block, own, self._expected), own
+        row_biases = biases_from(bias_sums(block, self._expected))
+        return residuals(block, row_biases, self._expected), row_biases
 
     def project(self, block: CSRBlock, weights: Weights) -> np.ndarray:
-        """Return the factors of a block that is `without_biases`. Its columns are the model's."""
+        """Return the best factors for each row of a block, `[rows, dimension]`.
+
+        The block comes from `without_biases`, and its columns are the model's positions.
+        """
         factors = np.zeros((block.shape[0], self._fixed.shape[1]), np.float32)
         regularization = self._objective.row_regularization(block.counts(), len(self._fixed))
         self._solver.solve(block, factors, weights, regularization)
         return factors
 
     def contributions(self, row: CSRBlock, weight: Weights, col: int) -> np.ndarray:
-        """Return each entry's term in the score of the one row, once projected, at a column.
+        """Return how much each entry of one row adds to that row's score at the column `col`.
 
-        Its factors are `system^-1 sum(t_j v_j)`, so the score is a sum over its entries j.
+        The row's projected factors are `system^-1 sum(t_j v_j)`, over its entries j. The system is
+        symmetric, so their product with `v_col` is the sum of `t_j v_j . (system^-1 v_col)`, which
+        has a term for each entry.
         """
         objective, vectors = self._objective, self._fixed[row.indices].astype(np.float64)
         extra = np.ones(len(vectors)) * weight * take_weights(self._col_weights, row.indices)
@@ -263,21 +289,28 @@ class Projector:
 
 
 def _balanced_spans(indptr: np.ndarray, alone: set[int]) -> list[slice]:
-    """Cut rows into runs of about equal work, the largest first so that threads end together.
+    """Cut rows into stretches of about equal work, the largest first so that threads end together.
 
-    Each of the rows `alone` is a run of its own.
+    A row costs its entries plus _ROW_COST, and a stretch about _TASK_COST. If there are several,
+    the last _TASK_COST of work is cut into eighths, for the threads that finish early. Each of the
+    rows `alone` is a stretch of its own.
     """
     cost = indptr - indptr[0] + _ROW_COST * np.arange(len(indptr))
     cuts = np.searchsorted(cost, np.arange(0, cost[-1], _TASK_COST))
     finer = np.searchsorted(cost, np.arange(cost[-1], cost[-1] - _TASK_COST, -_TASK_COST // 8))
     cuts = np.r_[cuts, finer] if len(cuts) > 1 else cuts
     edges = {*cuts.tolist(), len(indptr) - 1, *alone, *(row + 1 for row in alone)}
-    runs = [slice(*pair) for pair in pairwise(sorted(edges))]
-    return sorted(runs, key=lambda run: cost[run.start] - cost[run.stop])
+    stretches = [slice(*pair) for pair in pairwise(sorted(edges))]
+    return sorted(stretches, key=lambda run: cost[run.start] - cost[run.stop])
 
 
 def _heavy_rows(rows: RowSystems) -> np.ndarray:
-    """Return the numbers of the rows that hold an entry of far more than the usual weight."""
+    """Return the numbers of the rows that hold an entry of far more than the usual weight.
+
+    The usual weight is the product of the medians of the rows', the columns' and the entries'
+    weights, or the unobserved weight if that is larger. The entries are searched only if the
+    product of the three maxima is over _HEAVY times that.
+    """
     weights = list(filter(len, (rows.row_weights, rows.col_weights, rows.entry_weights)))
     usual = np.prod([np.median(each[:: len(each) // _SAMPLE + 1]) for each in weights], dtype=float)
     limit = _HEAVY * max(usual, rows.unobserved_weight)
@@ -309,7 +342,11 @@ def _precise_factors(rows: RowSystems, fixed: np.ndarray, gramian: np.ndarray) -
 def _precise_sums(
     rows: RowSystems, fixed: np.ndarray, gramian: np.ndarray, factors: np.ndarray
 ) -> tuple[float, float]:
-    """Return what a kernel does for the one row: its loss, and the sum of its extra weights."""
+    """Return the one row's loss at these factors, and the sum of its extra weights, in float64.
+
+    The Gramian counts every cell as an unobserved zero. Each stored entry then replaces its cell's
+    term, `w0 * score**2`, with its own weighted squared error.
+    """
     x, w0 = factors[: len(gramian)].astype(np.float64), float(rows.unobserved_weight)
     loss, weight = w0 * x @ gramian @ x + float(rows.regularization[0]) * x @ x, 0.0
     for span in spans(rows.indptr[1], _CHUNK, start=rows.indptr[0]):
@@ -321,6 +358,7 @@ def _precise_sums(
 
 
 def _extra_weights(rows: RowSystems, span: slice, row_weights: np.ndarray) -> np.ndarray:
+    """Return c_j for the entries in `span`. `row_weights` is one number, or one for each entry."""
     weights = np.ones(span.stop - span.start) * row_weights
     if len(rows.col_weights):
         weights *= rows.col_weights[rows.indices[span]]
