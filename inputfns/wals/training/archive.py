@@ -1,4 +1,9 @@
-"""Writes and reads the factors in a NumPy archive a chunk at a time."""
+"""Writes and reads the factors in a NumPy archive a chunk at a time.
+
+An `.npz` file is a zip of `.npy` files. Ours is not compressed, so each shard's rows lie back to
+back at a known offset, and `StoredFactors` can read any of them straight from the file. A cluster's
+driver thus saves and restores a model without holding a whole side.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +21,8 @@ from numpy.lib import format as npy
 from inputfns.errors import InputError
 from inputfns.wals.training.factors import Factors, LazyFactors, chunk_spans, chunks_of
 
-_LOCAL_HEADER = struct.Struct("<26xHH")  # It ends with the lengths of the two fields that follow.
+# The 30 bytes before a zip member. They end with the lengths of the two fields that follow.
+_LOCAL_HEADER = struct.Struct("<26xHH")
 
 
 class UnreachableError(InputError):
@@ -24,7 +30,7 @@ class UnreachableError(InputError):
 
 
 def write_archive(file: BinaryIO, arrays: Mapping[str, Factors]) -> None:
-    """Write what `np.savez` writes."""
+    """Write the archive that `np.savez` would, but take lazy factors a chunk at a time."""
     with zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
@@ -38,7 +44,11 @@ def write_archive(file: BinaryIO, arrays: Mapping[str, Factors]) -> None:
 
 
 class _OpenFile:
-    """Stays readable here if the file is replaced. A copy in another process opens it by name."""
+    """A file that this process can still read after it has been replaced on disk.
+
+    A pickled copy has no descriptor, and opens the file by name. It raises `UnreachableError`
+    unless it finds the same size and time of change.
+    """
 
     def __init__(self, path: str, file: BinaryIO) -> None:
         self._path, self._identity = os.path.abspath(path), _identity(file.fileno())
@@ -69,32 +79,37 @@ def _identity(descriptor: int) -> tuple[int, int]:
 
 @dataclasses.dataclass(eq=False)
 class StoredFactors(LazyFactors):
+    """Factors that stay in an archive, as one stretch of rows for each shard that they touch."""
+
     shape: tuple[int, int]
     file: _OpenFile
-    runs: list[tuple[int, int]]  # The place in the file of each run of rows, and their number.
+    runs: list[tuple[int, int]]  # Each stretch's byte offset in the file, and its number of rows.
 
     def __getitem__(self, span: slice) -> Factors:
-        runs, first = [], 0
-        for place, count in self.runs:
+        stretches, first = [], 0
+        for offset, count in self.runs:
             start, stop = max(span.start - first, 0), min(span.stop - first, count)
             if start < stop:
-                runs.append((place + 4 * self.shape[1] * start, stop - start))
+                stretches.append((offset + 4 * self.shape[1] * start, stop - start))
             first += count
-        return StoredFactors(self._shape_of(span), self.file, runs)
+        return StoredFactors(self._shape_of(span), self.file, stretches)
 
     def chunks(self) -> Iterator[np.ndarray]:
         row_bytes = 4 * self.shape[1]
-        for place, count in self.runs:
+        for offset, count in self.runs:
             for span in chunk_spans((count, self.shape[1])):
                 size = row_bytes * (span.stop - span.start)
-                data = self.file.read(place + row_bytes * span.start, size)
+                data = self.file.read(offset + row_bytes * span.start, size)
                 yield np.frombuffer(data, "<f4").reshape(self._shape_of(span))
 
 
 def stored_factors(path: str, file: BinaryIO, names: Sequence[str]) -> StoredFactors | None:
-    """Check these shards of a side, and leave them in the file. None means that they must be read:
-    they are not plain finite float32 rows, as we write them."""
-    runs, widths = [], set()
+    """Check the shards of a side that have these names, and return them as factors left on disk.
+
+    Returns None unless they are as we write them: uncompressed, finite float32 rows of one width.
+    The caller must then read them with NumPy.
+    """
+    stretches, widths = [], set()
     with zipfile.ZipFile(file) as archive:
         for name in names:
             info = archive.getinfo(f"{name}.npy")
@@ -104,15 +119,15 @@ def stored_factors(path: str, file: BinaryIO, names: Sequence[str]) -> StoredFac
                 shape, is_fortran, dtype = npy.read_array_header_1_0(member)
                 if is_fortran or dtype != "<f4" or len(shape) != 2:
                     return None
-                before = member.tell()
+                header_size = member.tell()
                 while data := member.read(8 << 20):  # This verifies the checksum.
                     if not np.isfinite(np.frombuffer(data, dtype)).all():
                         return None
             lengths = _LOCAL_HEADER.unpack(os.pread(file.fileno(), 30, info.header_offset))
-            runs.append((info.header_offset + 30 + sum(lengths) + before, shape[0]))
-            widths.add(shape[1] if info.file_size - before == 4 * shape[0] * shape[1] else 0)
+            stretches.append((info.header_offset + 30 + sum(lengths) + header_size, shape[0]))
+            widths.add(shape[1] if info.file_size - header_size == 4 * shape[0] * shape[1] else 0)
     if len(widths) > 1 or 0 in widths:
         return None
     return StoredFactors(
-        (sum(count for _, count in runs), widths.pop()), _OpenFile(path, file), runs
+        (sum(count for _, count in stretches), widths.pop()), _OpenFile(path, file), stretches
     )

@@ -11,7 +11,8 @@
 - optionally `global_step`, `history`, `penalties`, `done`, `sums` and `random_cols`: see
   `TrainingProgress`. `done` has a flag for each of the model's rows on the side under way;
 - optionally `col_counts`, `metrics` (rows of a sweep and its METRICS), `best_sweep`,
-  `best_row_factors`, `best_col_factors`, and `id_names` in the header: see `ModelState`.
+  `best_row_factors`, `best_col_factors`, and `id_names` and `damping` in the header: see
+  `ModelState`.
 
 Readers ignore what they do not know, so an addition needs no new version unless it changes the
 scores. Version 2 adds `mean`, `row_biases` and `col_biases`. A model without biases is saved as
@@ -181,6 +182,7 @@ def restore(model_dir: str, lazily: bool = False) -> WALSCheckpoint | None:
 
 
 def require(model_dir: str, lazily: bool) -> WALSCheckpoint:
+    """Return the checkpoint in model_dir, or raise an error that says why there is none."""
     saved = restore(model_dir, lazily)
     if saved is None and latest_index(model_dir):
         raise InputError(
@@ -199,6 +201,7 @@ def require(model_dir: str, lazily: bool) -> WALSCheckpoint:
 
 @contextlib.contextmanager
 def _as_damage(path: Path) -> Iterator[None]:
+    """Turn any error in reading `path`, except a lack of memory, into one that calls it damaged."""
     try:
         yield
     except MemoryError:
@@ -219,6 +222,11 @@ def _id_bytes(ids: IdTable) -> np.ndarray:
 def _read(
     archive: NpzFile, header: JsonObject, factors: Callable[[Sequence[str], _Shape], Factors]
 ) -> WALSCheckpoint:
+    """Return the checkpoint in an open archive, with the type and shape of each array checked.
+
+    `factors(names, shape)` gives the side whose shards have these names, read or left on disk. The
+    caller reports any error as damage.
+    """
     if header["format"] != _FORMAT:
         raise ValueError(f"its format is {header['format']!r}")
     if lost := [name for name in header.get("arrays", ()) if name not in archive.files]:
@@ -226,8 +234,10 @@ def _read(
     row_shards, col_shards = (whole_number("shards", each) for each in header["shards"])
     ids = (_read_ids(archive, ROWS), _read_ids(archive, COLS))
     shape = (len(ids[ROWS]), len(ids[COLS]))
-    rows = factors([shard_name(ROWS, at) for at in range(row_shards)], (shape[ROWS], None))
-    cols = factors([shard_name(COLS, at) for at in range(col_shards)], (shape[COLS], rows.shape[1]))
+    rows = factors([shard_name(ROWS, shard) for shard in range(row_shards)], (shape[ROWS], None))
+    cols = factors(
+        [shard_name(COLS, shard) for shard in range(col_shards)], (shape[COLS], rows.shape[1])
+    )
     best = counts = None
     if "best_row_factors" in archive.files:
         best = factors(["best_row_factors"], rows.shape), factors(["best_col_factors"], cols.shape)
@@ -267,7 +277,8 @@ def _read_ids(archive: NpzFile, side: int) -> IdTable:
     ids = pa.concat_arrays(pa.ipc.open_stream(archive[name].tobytes()).read_all()["id"].chunks)
     ids.validate(full=True)
     plain = ids.storage if isinstance(ids, pa.ExtensionArray) else ids
-    with contextlib.suppress(pa.ArrowNotImplementedError):  # It may sort what it cannot compare.
+    # Arrow can sort some types that it cannot compare, and those go unchecked.
+    with contextlib.suppress(pa.ArrowNotImplementedError):
         if ids.null_count or pc.less(plain[:-1], plain[1:]).false_count:
             raise ValueError(f"{name} do not ascend")
     return IdTable(ids)
@@ -283,6 +294,8 @@ def _read_factors(archive: NpzFile, names: Sequence[str], shape: _Shape) -> np.n
 
 
 def _read_progress(archive: NpzFile, shape: tuple[int, int]) -> TrainingProgress:
+    """Return the counters of training. Only the number of sweeps must be in the archive."""
+
     def array(name: str, dtype: type, *shape: int | None) -> np.ndarray:
         return _require(name, archive[name], dtype, shape)
 

@@ -1,4 +1,8 @@
-"""Reads the `model_dir` of `tf.contrib.factorization`. Nothing here changes its files."""
+"""Reads the `model_dir` of `tf.contrib.factorization`. Nothing here changes its files.
+
+`ModelStore` looks here if a folder has no `wals.npz`. Such a checkpoint has neither ids nor
+arguments, so each position becomes its own id. TensorFlow is loaded only if one is found.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,21 @@ from inputfns.wals.training.state import COMPLETED_SWEEPS, ModelState, TrainingP
 
 
 def latest_index(model_dir: str) -> Path | None:
-    """Return the index of the latest TensorFlow checkpoint of WALS factors, if there is one."""
+    """Return the index of the latest TensorFlow checkpoint of WALS factors, if there is one.
+
+    An index lists its variables' names, so its bytes tell whether it has factors. The latest is the
+    one with the highest numbers in its name: `model.ckpt-10` comes after `model.ckpt-9`.
+    """
     files = [each for each in Path(model_dir).glob("*.index") if each.is_file()]
     found = [each for each in files if b"_factors_shard_0" in each.read_bytes()]
     return max(found, key=lambda each: [*map(int, re.findall(r"\d+", each.name))], default=None)
 
 
 def contrib_state(model_dir: str) -> ModelState | None:
-    """Return its factors and counters. A sweep that was under way is begun again."""
+    """Return the factors and counters of contrib's latest checkpoint, or None if there is none.
+
+    A sweep that was under way is begun again.
+    """
     if (index := latest_index(model_dir)) is None:
         return None
     import tensorflow as tf

@@ -2,6 +2,9 @@
 
 Any part of them can be cut out without reading it. So a cluster's driver can hand them to its
 workers, or save them, and never hold a whole side.
+
+`Factors` is either a plain array or a `LazyFactors`, and the functions here take both. A chunk here
+is up to 8 MiB of whole rows.
 """
 
 from __future__ import annotations
@@ -22,6 +25,8 @@ _CHUNK_BYTES = 8 << 20
 
 
 class LazyFactors(abc.ABC):
+    """A float32 matrix, `[rows, dimension]`, whose numbers are made or read only by `chunks`."""
+
     shape: tuple[int, int]
 
     def __len__(self) -> int:
@@ -69,6 +74,8 @@ def in_memory(factors: Factors) -> np.ndarray:
 
 @dataclasses.dataclass(eq=False)
 class FilledFactors(LazyFactors):
+    """Factors that all have one value."""
+
     shape: tuple[int, int]
     value: float = 0.0
 
@@ -80,7 +87,12 @@ class FilledFactors(LazyFactors):
 
 
 class RandomFactors(LazyFactors):
-    """Standard normal numbers, drawn in order. Parts are cheap to cut in ascending order."""
+    """Standard normal numbers, drawn in order, so a part has the numbers it has in the whole.
+
+    To cut out a part, all the rows before it must be drawn and thrown away. `_reached` keeps the
+    last part's first row and the generator as it was there, so parts are cheap to cut in ascending
+    order.
+    """
 
     def __init__(self, shape: tuple[int, int], random: np.random.Generator) -> None:
         self.shape, self._random = shape, random
@@ -103,7 +115,12 @@ class RandomFactors(LazyFactors):
 
 
 class MatchedFactors(LazyFactors):
-    """Row i is `source[positions[i]]`, or `rest[i]` where that is -1. The others ascend."""
+    """Factors picked by position: row i is `source[positions[i]]`, or `rest[i]` where that is -1.
+
+    The positions `[0, -1, 3]` give `source[0]`, `rest[1]` and `source[3]`. `rest` may be one number
+    for all. The positions other than -1 must ascend, so that a stretch of these rows needs only one
+    stretch of the source.
+    """
 
     def __init__(self, source: Factors, positions: np.ndarray, rest: Factors | float = 0.0) -> None:
         self.shape = len(positions), source.shape[1]
@@ -114,8 +131,10 @@ class MatchedFactors(LazyFactors):
         positions = self._positions[span]
         if not len(found := positions[positions >= 0]):
             return self._rest[span]
-        used = slice(int(found[0]), int(found[-1]) + 1)
-        return MatchedFactors(self._source[used], positions - used.start, self._rest[span])
+        source_span = slice(int(found[0]), int(found[-1]) + 1)
+        return MatchedFactors(
+            self._source[source_span], positions - source_span.start, self._rest[span]
+        )
 
     def chunks(self) -> Iterator[np.ndarray]:
         for span in chunk_spans(self.shape):
@@ -123,10 +142,11 @@ class MatchedFactors(LazyFactors):
             yield part._whole() if isinstance(part, MatchedFactors) else read(part)
 
     def _whole(self) -> np.ndarray:
-        result, at, start = read(self._rest), self._positions, 0
+        """Return all the rows as one array, reading the source a chunk at a time."""
+        result, positions, start = read(self._rest), self._positions, 0
         for chunk in chunks_of(self._source):
-            inside = (start <= at) & (at < start + len(chunk))
-            result[inside] = chunk[at[inside] - start]
+            inside = (start <= positions) & (positions < start + len(chunk))
+            result[inside] = chunk[positions[inside] - start]
             start += len(chunk)
         return result
 
@@ -149,6 +169,7 @@ class _WiderFactors(LazyFactors):
 
 
 def with_biases(factors: Factors, biases: Biases | None, side: int) -> Factors:
+    """Return a side's factors with the two columns for its biases joined on, if there are any."""
     if biases is None:
         return factors
     return _WiderFactors(factors, biases.added_columns(side, biases.sides[side]))

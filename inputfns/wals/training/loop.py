@@ -1,6 +1,13 @@
 """The training loop: sweeps, each of which solves one side against the other, and when to stop.
 
-Between steps it asks for checkpoints, and after each sweep it writes TensorBoard's summaries.
+`train` owns the counters, and a `Sweeper` owns the factors and does the solving, in this process or
+on a cluster. A sweep is a generator that yields after each batch of rows. The loop marks those in
+`progress.done`, so it can stop or save in the middle of a sweep, and go on later with the other
+rows. It closes the generator before it saves, since the fixed factors may be turned into another
+basis while that is open.
+
+Between training steps it asks for checkpoints, and after each sweep it writes TensorBoard's
+summaries.
 """
 
 from __future__ import annotations
@@ -36,6 +43,8 @@ Write = Callable[[Mapping[str, float], int], None]
 
 
 class SolvedRows(NamedTuple):
+    """The rows that a sweep has just solved, and whether they complete a training step."""
+
     rows: Positions
     totals: SolveTotals
     ends_step: bool
@@ -90,11 +99,13 @@ class Sweeper(abc.ABC):
         """Return these factors, or else the current ones, in a form that sweeps leave alone."""
 
     def go_on_from(self, saved: BothFactors) -> bool:
-        """Return whether it now draws on this saved copy of its factors."""
+        """Offer the sweeper a saved copy of its factors. Return whether it now draws on that."""
         return False
 
 
 class LocalSweeper(Sweeper):
+    """Sweeps in this process, on its own copy of the factors, which it changes in place."""
+
     def __init__(
         self,
         factors: BothFactors,
@@ -152,23 +163,27 @@ class LocalSweeper(Sweeper):
                     block, part, take_weights(objective.weights[side], rows), regularization
                 )
                 require_finite(totals, side)
+                # Indexing by an array made a copy, where a slice gives a view.
                 if not isinstance(rows, slice):
                     factors[rows] = part
                 yield SolvedRows(rows, totals, ends_step)
 
     def fixed_penalty(self, side: int) -> float:
         if not self.objective.regularization_exponent:
+            # `sweep` kept the trace of the Gramian, which is the sum of the factors' squares.
             return self.objective.regularization * self._fixed_squares
-        each = self.objective.row_regularization(self.counts(side), self.size_of(1 - side))
-        return penalty(self.factors[side], each)
+        coefficients = self.objective.row_regularization(self.counts(side), self.size_of(1 - side))
+        return penalty(self.factors[side], coefficients)
 
 
 def is_lent(shape: tuple[int, ...]) -> bool:
-    """Tell whether fixed factors are turned into their `Basis` in place, which saves a copy."""
+    """Return whether fixed factors are turned into their `Basis` in place, which saves a copy."""
     return 4 * math.prod(shape) > _MAX_COPIED_BYTES
 
 
 class IterationWatcher(Protocol):
+    """What the loop calls after each sweep of the columns. `validation.Watcher` is one."""
+
     @property
     def should_stop(self) -> bool: ...
 
@@ -202,7 +217,10 @@ class StopCriteria:
     is_watched: bool = False  # Whether `patience` or a callback may end it.
 
     def with_an_end(self, progress: TrainingProgress) -> StopCriteria:
-        """If nothing else would end training, it ends once it has converged, or after 40 sweeps."""
+        """Return these criteria or, if nothing would end training, the default ones.
+
+        By default, training ends once it has converged, or after 40 more sweeps.
+        """
         if self != StopCriteria(None, None, None):
             return self
         return StopCriteria(progress.completed_sweeps + _DEFAULT_SWEEPS, None, _DEFAULT_TOLERANCE)
@@ -213,7 +231,10 @@ class StopCriteria:
         )
 
     def converged(self, progress: TrainingProgress) -> bool:
-        """Return whether a sweep of each side has just changed the loss by too little."""
+        """Return whether the last two sweeps together changed the loss by at most `tolerance`.
+
+        The tolerance is a share of the loss before them. In mid-sweep the answer is False.
+        """
         if self.tolerance is None or progress.done is not None or len(progress.history) < 3:
             return False
         before, now = progress.history[-3][0], progress.history[-1][0]
@@ -272,6 +293,7 @@ def train(
                 _record_sweep(sweeper, progress)
                 loss, rwse = progress.history[-1]
                 values = {"loss": loss, "root_weighted_squared_error": rwse}
+                # The rows are next, so an iteration has just ended.
                 if progress.side == ROWS:
                     values |= watcher.after_iteration()
                 write(values | {COMPLETED_SWEEPS: progress.completed_sweeps}, progress.global_step)
@@ -302,6 +324,11 @@ def _advance(sweeper: Sweeper, progress: TrainingProgress, pause: Callable[[], b
 
 
 def _record_sweep(sweeper: Sweeper, progress: TrainingProgress) -> None:
+    """Add the loss and the RWSE of the sweep that has just ended to `history`, and count it.
+
+    The solver's totals cover every cell of the solved rows and their own regularization. So the
+    loss needs only the fixed side's regularization on top, and the entries are not read again.
+    """
     side = progress.side
     objective, totals = sweeper.objective, SolveTotals(*progress.sums)
     solved = sweeper.factors[side]
@@ -328,7 +355,7 @@ def summary_writer(config: RunConfig, folder: str = "") -> Iterator[Write]:
     from inputfns.estimator.event_files import event_writer, write_values
 
     def attempt(work: Callable[[], object]) -> None:
-        """A full disk only ends the summaries, so that no sweep is lost."""
+        """Do the work, and on an error such as a full disk end the summaries but not training."""
         try:
             work()
         except tf.errors.OpError as error:

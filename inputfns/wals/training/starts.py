@@ -1,4 +1,8 @@
-"""Where a fit starts: from nothing, from the model's own state, or from another model's."""
+"""Where a fit starts: from nothing, from the model's own state, or from another model's.
+
+`fresh`, `resumed` and `refreshed` give those three. None of them draws or copies a whole side: they
+describe the factors lazily, so that a cluster's driver never has to hold them.
+"""
 
 from __future__ import annotations
 
@@ -21,14 +25,19 @@ _NEW_ROW = 1e-3
 
 
 class StartingPoint(NamedTuple):
+    """A state to train from, and the size of the data that its factors were trained on.
+
+    `fit` warns if its input is much smaller than that.
+    """
+
     state: ModelState
-    rows: int = 0  # What the factors have been trained on.
-    entries: int | None = 0  # None if they were saved without their counts.
+    rows: int = 0  # The rows of that data.
+    entries: int | None = 0  # Its entries, or None if the model was saved without counts.
     is_new_col: np.ndarray | None = None  # These are solved before the first sweep.
 
 
 def fresh(ids: Ids, dimension: int, init: Sequence[np.ndarray | None], seed: int) -> StartingPoint:
-    """An `init` of None is a random start."""
+    """Return the start of a new model. `init` has each side's factors, or None for random."""
     # Random rows stay zero: the first sweep replaces them unread, and zero is its nearest start.
     zeros = FilledFactors((len(ids[ROWS]), dimension))
     random = RandomFactors((len(ids[COLS]), dimension), np.random.default_rng(seed))
@@ -43,6 +52,7 @@ def resumed(state: ModelState) -> StartingPoint:
 
 
 def require_apart(source: ModelStore | str, model_dir: str | None) -> None:
+    """Raise if the model that a warm start reads lives in the new model's own `model_dir`."""
     folder = source if isinstance(source, str) else source.model_dir
     if folder and model_dir and os.path.realpath(folder) == os.path.realpath(model_dir):
         raise InputError(
@@ -52,17 +62,21 @@ def require_apart(source: ModelStore | str, model_dir: str | None) -> None:
 
 
 def refreshed(ids: Ids, own: ModelStore, source: ModelStore | str) -> StartingPoint:
-    """Each id begins with the factors that it has in another model, or in its folder."""
+    """Return a warm start, in which each id has its factors from another model or its folder.
+
+    `ids` are the input's, so ids that only the other model has are dropped. New rows begin at
+    _NEW_ROW. New columns begin at zero, and are marked to be solved before the first sweep.
+    """
     if isinstance(source, str):
         old, _, objective, _ = checkpoint.require(source, lazily=True)
     else:
         old, objective = source.fitted(), source.objective
     if changed := own.objective.differences(objective, numbers_only=True):
         warn(f"warm_start_from was trained with other {listed(changed)}. This model uses its own.")
-    if (theirs := old.factors[ROWS].shape[1]) != (dimension := own.shapes[ROWS][1]):
+    if (old_dimension := old.factors[ROWS].shape[1]) != (dimension := own.shapes[ROWS][1]):
         raise InputError(
-            f"warm_start_from has the dimension {theirs}, and this model {dimension}.",
-            f"Pass embedding_dimension={theirs}, or leave out warm_start_from.",
+            f"warm_start_from has the dimension {old_dimension}, and this model {dimension}.",
+            f"Pass embedding_dimension={old_dimension}, or leave out warm_start_from.",
         )
     found = []
     for side, name in enumerate(SIDES):

@@ -1,4 +1,9 @@
-"""What a model has learnt, and how far its training has come."""
+"""What a model has learnt, and how far its training has come.
+
+`ModelState` is frozen: a fit or an update makes a new one. Its `TrainingProgress` is changed in
+place by the training loop, so a fit works on a copy. Together they hold all that is needed to
+resume, even in the middle of a sweep.
+"""
 
 from __future__ import annotations
 
@@ -46,10 +51,11 @@ class TrainingProgress:
 
     @property
     def is_at_best(self) -> bool:
+        """Whether the current factors are those that validated best: no row was solved since."""
         return self.best_sweep == self.completed_sweeps and self.done is None
 
     def begin_sweep(self) -> None:
-        """Forget the rows solved so far."""
+        """Forget which rows of the current sweep are solved, and their sums."""
         self.done, self.sums = None, np.zeros(3)
 
     def copy(self) -> TrainingProgress:
@@ -58,16 +64,16 @@ class TrainingProgress:
 
 @dataclass(frozen=True, eq=False)
 class ModelState:
-    """Each pair holds the rows' part and the columns'."""
+    """A model's ids, factors and progress. Each pair holds the rows' part, then the columns'."""
 
     ids: Ids
     factors: BothFactors
     progress: TrainingProgress
     col_counts: np.ndarray | None = None  # Each column's entries in training.
     id_names: tuple[str, str] | None = None  # The columns of the training table.
-    best: BothFactors | None = None  # Those of `progress.best_sweep`, unless `factors` are.
+    best: BothFactors | None = None  # The factors of `progress.best_sweep`, if not `factors`.
     biases: Biases | None = None
-    damping: str | None = None  # That of the training input.
+    damping: str | None = None  # The argument `damping` of the training input.
 
     def vectors(self, side: int) -> Factors:
         """Return the factors, joined with any biases, so that a product of two is a score."""
@@ -90,6 +96,7 @@ class ModelState:
             variables |= {f"{SIDES[side]}_biases": self.biases.sides[side] for side in (ROWS, COLS)}
             variables["mean"] = np.array(self.biases.mean)
         progress = self.progress
+        # If the factors are those of the best sweep, the loss is that sweep's and not the last's.
         is_kept = progress.best_sweep and self.best is None
         since = progress.completed_sweeps - progress.best_sweep if is_kept else 0
         loss, rwse = progress.history[-1 - since] if progress.history else (np.nan, np.nan)
@@ -107,7 +114,7 @@ def shard_name(side: int, number: int) -> str:
 
 
 def shard_spans(count: int, shards: int) -> list[slice]:
-    """The first shards are one row longer than the others."""
+    """Return each shard's rows. The first shards get the spare ones: 10 in 3 are 4, 3 and 3."""
     size, longer = divmod(count, shards)
     edges = [number * size + min(number, longer) for number in range(shards + 1)]
     return [slice(*pair) for pair in pairwise(edges)]

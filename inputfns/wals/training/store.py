@@ -1,4 +1,10 @@
-"""Keeps a model's state in memory and, if it has a model_dir, in step with the checkpoint there."""
+"""Keeps a model's state in memory and, if it has a model_dir, in step with the checkpoint there.
+
+The checkpoint is read when the state is first needed, and again at each fit, since another process
+may have trained on. The state in memory is ahead of the checkpoint only after an update or a failed
+save, which `is_unsaved` records. It is then saved only if the checkpoint is still the one that it
+came from, so that no other model's work is overwritten.
+"""
 
 from __future__ import annotations
 
@@ -22,6 +28,8 @@ from inputfns.wals.training.updates import Updates
 
 @dataclasses.dataclass(eq=False)
 class ModelStore:
+    """One model's state, its waiting updates, and the arguments that are saved with it."""
+
     model_dir: str | None
     shapes: list[tuple[int, int]]  # Of each side's factors.
     shards: tuple[int, int]
@@ -30,11 +38,15 @@ class ModelStore:
     lazily: bool  # Whether saved factors stay on disk until they are asked for.
     state: ModelState | None = None
     is_unsaved: bool = False
-    stamp: object = None  # That of the checkpoint which `state` came from, or was saved as.
+    stamp: object = None  # Identifies the checkpoint that `state` came from, or was saved as.
     updates: list[Updates] = dataclasses.field(default_factory=lambda: [Updates(), Updates()])
 
     def fitted(self, sides: Sequence[int] = (ROWS, COLS)) -> ModelState:
-        """Return the state, once the waiting updates of these sides are in it."""
+        """Return the state, once the waiting updates of these sides are merged into it.
+
+        Merging takes time in proportion to a side, so callers name only the sides that they need:
+        `fitted([])` merges nothing. It raises if the model has not been fitted.
+        """
         if self.state is None and (saved := self._saved()) is not None:
             self.state = self.checked(saved)
         if self.state is None:
@@ -61,7 +73,10 @@ class ModelStore:
         return wanted
 
     def to_train(self) -> ModelState | None:
-        """Return the state from which a fit goes on. Another process may have saved a later one."""
+        """Return the state from which a fit goes on, or None for a model that is new.
+
+        The checkpoint is read again, since another process may have saved a later one.
+        """
         if self.is_unsaved:  # It has updates, or the disk was full.
             self.save(self.fitted())
         if (saved := self._saved()) is None:
@@ -75,7 +90,11 @@ class ModelStore:
         return state
 
     def save(self, state: ModelState) -> ModelState:
-        """Return the state to go on with. If the disk fails, the next fit saves it first."""
+        """Write a checkpoint if there is a `model_dir`, and return the state to go on with.
+
+        With `lazily`, that state's factors are read from the new file. If the disk fails, the state
+        is kept in memory, and the next fit saves it first.
+        """
         if self.model_dir is None:
             return state
         if self.is_unsaved and checkpoint.stamp_of(self.model_dir) != self.stamp:
@@ -98,6 +117,7 @@ class ModelStore:
         return WALSCheckpoint(state, self.shards, self.objective, self.options)
 
     def checked(self, saved: WALSCheckpoint) -> ModelState:
+        """Return a checkpoint's state if it suits this model, and note the file's stamp."""
         if (shapes := [factors.shape for factors in saved.state.factors]) != self.shapes:
             raise InputError(
                 f"{self.model_dir} holds factors of shapes {shapes}, but this model has "
@@ -116,6 +136,7 @@ class ModelStore:
         return saved.state
 
     def _saved(self) -> WALSCheckpoint | None:
+        """Return the checkpoint in `model_dir`: ours, or else one of `tf.contrib`, or else None."""
         if self.model_dir is None:
             return None
         if (saved := checkpoint.restore(self.model_dir, self.lazily)) is not None:

@@ -22,7 +22,7 @@ from inputfns.wals.training.state import ModelState
 
 
 class UpdatedRows(NamedTuple):
-    """Rows of either side."""
+    """The result of one call of `update_rows` or `update_cols`. Each array is by `ids`."""
 
     ids: IdTable
     factors: np.ndarray
@@ -32,7 +32,7 @@ class UpdatedRows(NamedTuple):
 
 
 class Updates:
-    """Those of one side. A later update of an id replaces an earlier one."""
+    """The waiting updates of one side. A later update of an id replaces an earlier one."""
 
     def __init__(self) -> None:
         self.parts: list[UpdatedRows] = []
@@ -40,25 +40,33 @@ class Updates:
 
     def add(self, part: UpdatedRows) -> None:
         self.parts.append(part)
-        self._places.update((each, (part, at)) for at, each in enumerate(part.ids.index))
+        self._places.update((each, (part, row)) for row, each in enumerate(part.ids.index))
 
     def find(self, ids: pd.Index) -> list[tuple[int, UpdatedRows, int]]:
-        """Return the number of each id that has an update, with that update and its row there."""
+        """Return `(i, update, row)` for each `ids[i]` that has an update, at that row of it."""
         places = self._places
         return (
-            [(at, *places[each]) for at, each in enumerate(ids) if each in places] if places else []
+            [(i, *places[each]) for i, each in enumerate(ids) if each in places] if places else []
         )
 
     def merged(
         self, side: int, state: ModelState, objective: Objective
     ) -> tuple[ModelState, Objective]:
+        """Return the state and the objective with these updates in them. The old ones stay.
+
+        The ids are sorted anew, so every array of this side moves. If the model has the ids a and
+        c, an update of b and c gives a, b and c: a keeps its factors, and the other two take the
+        update's. The objective changes only if it has a weight for each row of this side.
+        """
         known = state.ids[side]
         arrays = [known.array, *(part.ids.array.cast(known.array.type) for part in self.parts)]
         ids, positions = encode(pa.chunked_array(arrays), "the ids")
         old, new = positions[: len(known)], positions[len(known) :]
+        # For each updated id, its last occurrence among the rows of all the updates.
         latest = len(new) - 1 - np.unique(new[::-1], return_index=True)[1]
 
         def placed(before: np.ndarray, field: str | None) -> np.ndarray:
+            """Return an array at the new positions, overwritten with this field of the updates."""
             after = np.zeros((len(ids), *before.shape[1:]), before.dtype)
             after[old] = before
             if field is not None:
