@@ -1,4 +1,8 @@
-"""The best columns for row ids, known or not, and the tables in which answers are given."""
+"""The best columns for row ids, known or not, and the tables in which answers are given.
+
+`top_columns` joins a call's exclusions to its choice of columns. It serves `recommend`,
+`ranking_metrics` and the validation in `fit`, so all three rank alike.
+"""
 
 from __future__ import annotations
 
@@ -35,15 +39,21 @@ def top_columns(
     exclusions: Exclusions,
     popular: Choice | None = None,
 ) -> Ranking:
-    """`rows` has each id's position in `factors`. Where it is -1, only `popular` answers."""
+    """Return the k best columns for each of `row_ids`, without its exclusions.
+
+    `rows` has each id's position in `factors`, or -1 if it is unknown. An unknown id gets the
+    columns that `popular` ranks first or, without `popular`, none.
+    """
     cols, scores = blank(len(rows), min(k, choice.count))
     for which, excluded in exclusions.select(row_ids):
         is_known = rows[which] >= 0
         if not is_known.all():
             new, known = np.flatnonzero(~is_known), np.flatnonzero(is_known)
             if popular is not None:
-                own = which[new]
-                cols[own], scores[own] = most_popular(popular, row_ids[own], k, excluded.take(new))
+                unknown = which[new]
+                cols[unknown], scores[unknown] = most_popular(
+                    popular, row_ids[unknown], k, excluded.take(new)
+                )
             which, excluded = which[known], excluded.take(known)
         ids = row_ids[which] if choice.is_by_row else row_ids
         cols[which], scores[which] = choice.top(factors, rows[which], ids, k, excluded)
@@ -51,7 +61,10 @@ def top_columns(
 
 
 def most_popular(popular: Choice, row_ids: pd.Index, k: int, excluded: CSRBlock) -> Ranking:
-    """Rank columns by their entries. The scores are NaN, as they are no model's."""
+    """Rank columns by their entries. The scores are NaN, since the model did not give them.
+
+    `popular` has each column's count as a vector of one number, so the query is just 1.
+    """
     one, rows = np.ones((1, 1), np.float32), np.zeros(len(row_ids), np.intp)
     cols, scores = popular.top(one, rows, row_ids, k, excluded)
     return cols, np.full_like(scores, np.nan)
@@ -64,7 +77,10 @@ def recommendations(asked: pd.Index, ids: tuple[IdTable, IdTable], best: Ranking
 def ranked_table(
     asked_name: str, asked: pd.Index, name: str, ids: pd.Index, best: Ranking
 ) -> pd.DataFrame:
-    """Return a row for each position in the ranking that is not -1."""
+    """Return a ranking as a table of the asked id, the answered id, `score` and `rank`, from 1.
+
+    The -1s that fill up a short ranking are left out.
+    """
     positions, scores = best
     query, rank = np.nonzero(positions >= 0)
     pairs = {asked_name: asked[query], name: ids[positions[query, rank]]}

@@ -1,4 +1,9 @@
-"""Which columns one call may answer with: its arguments `candidates` and `exclude_cols`."""
+"""Which columns one call may answer with: its arguments `candidates` and `exclude_cols`.
+
+One list of candidates for all rows gets a `Ranker` of just those columns. Candidates that differ by
+row are scored pair by pair. `exclude_cols` is skipped while ranking, so the model's cached ranker
+of all columns still serves. Ids that the model lacks are ignored.
+"""
 
 from __future__ import annotations
 
@@ -19,6 +24,7 @@ Candidates: TypeAlias = IdList | Mapping[object, IdList] | pd.DataFrame | None
 
 
 def is_by_row(candidates: Candidates) -> bool:
+    """Return whether `candidates` gives each row its own, and is not one list for all."""
     if isinstance(candidates, pd.Series):  # as groupby(...).agg(list) gives
         return len(candidates) > 0 and pd.api.types.is_list_like(candidates.iloc[0])
     return isinstance(candidates, (Mapping, pd.DataFrame))
@@ -80,18 +86,25 @@ class Choice:
     def top(
         self, factors: np.ndarray, rows: np.ndarray, row_ids: pd.Index, k: int, excluded: CSRBlock
     ) -> Ranking:
-        """Rank for `factors[rows]`, which have these ids. Query i skips row i of `excluded`."""
+        """Return the k best allowed columns for each of `factors[rows]`.
+
+        Query i skips the columns in row i of `excluded`. `row_ids` are the queries' ids, and are
+        read only if each row has its own candidates.
+        """
         if self._ranker is not None:
             return self._ranker.top(factors, rows, k, excluded, self._banned)
         assert self._pairs is not None
-        own = united(list(self._pairs.select(row_ids)), excluded.shape)
-        queries, cols = own.entry_rows(), own.indices
+        candidates = united(list(self._pairs.select(row_ids)), excluded.shape)
+        queries, cols = candidates.entry_rows(), candidates.indices
         cells = [
-            each.entry_rows() * np.int64(self.count) + each.indices for each in (own, excluded)
+            each.entry_rows() * np.int64(self.count) + each.indices
+            for each in (candidates, excluded)
         ]
         is_allowed = ~np.isin(*cells) & ~np.isin(cols, self._banned)
         queries, cols = queries[is_allowed], cols[is_allowed]
         scores = pair_scores((factors, self._vectors), rows[queries], cols)
+        # Sort by query, best first, ties by column. `queries` ascends already, so a pair's rank is
+        # its distance from its query's first pair.
         order = np.lexsort((cols, -scores, queries))
         ranks = np.arange(len(order)) - np.searchsorted(queries, queries)
         best, order, ranks = (
@@ -104,11 +117,12 @@ class Choice:
 
 
 def _as_pairs(candidates: Candidates) -> pd.DataFrame:
+    """Return candidates by row as a DataFrame with a row for each pair."""
     if not isinstance(candidates, (Mapping, pd.Series)):
         return candidates
     lists = {
-        row: as_index(list(own) if isinstance(own, set) else own, "candidates")
-        for row, own in candidates.items()
+        row: as_index(list(col_ids) if isinstance(col_ids, set) else col_ids, "candidates")
+        for row, col_ids in candidates.items()
     }
-    pairs = [(row, col) for row, own in lists.items() for col in own]
+    pairs = [(row, col) for row, col_ids in lists.items() for col in col_ids]
     return pd.DataFrame(pairs, columns=["row_id", "col_id"])

@@ -1,4 +1,8 @@
-"""A fitted model on any input: its losses and projections."""
+"""A fitted model on any input: its losses and projections.
+
+`evaluate` and `get_projections` come here with batches in the model's positions. Each batch's rows
+are solved anew, exactly, against the other side's factors. The model does not change.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +32,8 @@ from inputfns.wals.training.state import RWSE, ModelState
 
 
 class WALSEvaluator:
+    """Solves and scores batches of either side against one state of a model."""
+
     def __init__(self, state: ModelState, objective: Objective) -> None:
         self._state, self._objective = state, objective
         self._factors = [in_memory(each) for each in state.factors]
@@ -36,7 +42,7 @@ class WALSEvaluator:
         )
 
     def projections(self, batches: RowBatches, usual: Weights = 1.0) -> Iterator[np.ndarray]:
-        """Yield the best factors for each row. `usual` is for batches that have no weights."""
+        """Yield the best factors for each row. A batch without weights gets the `usual` ones."""
         for batch in batches:
             weights = take_weights(usual, batch.rows) if self._objective.weighs_entries else 0.0
             if batch.projection_weights is not None and self._objective.weighs_entries:
@@ -45,10 +51,16 @@ class WALSEvaluator:
             yield from projector.project(projector.without_biases(batch.block)[0], weights)
 
     def evaluate(self, batches: RowBatches, steps: int | None) -> dict[str, float]:
-        """Return the means over `steps` steps or, for None, the figures of all rows as one step."""
+        """Return `loss`, RWSE and `rmse`, over `steps` steps or, for None, all rows as one step.
+
+        A step's rows stand for their whole side: if it has 100 of 1,000 rows, their error and their
+        regularization count ten times. `loss` and RWSE are the means over the steps. `rmse` is over
+        all the entries that were read, and uses the model's own factors.
+        """
         factors = self._factors
         gramians = [gramian(each) for each in factors]
         penalties = [self._penalty(side) for side in (ROWS, COLS)]
+        # Each step's side and `_sums`. Until a step has `ended`, batches are added to its sums.
         step_sums: list[tuple[int, np.ndarray]] = []
         ended = True
         with contextlib.closing(batches):
@@ -65,14 +77,20 @@ class WALSEvaluator:
             raise InputError("input_fn gave no entry to evaluate.", "Check its data and filters.")
         losses = []
         for side, sums in step_sums:
-            error, own, weight = sums[1:4] * len(factors[side]) / sums[0]
-            losses.append((error + own + penalties[1 - side], math.sqrt(error / (weight or 1))))
+            error, row_penalty, weight = sums[1:4] * len(factors[side]) / sums[0]
+            losses.append(
+                (error + row_penalty + penalties[1 - side], math.sqrt(error / (weight or 1)))
+            )
         loss, rwse = np.mean(losses, axis=0).tolist()
         return {"loss": loss, RWSE: rwse, "rmse": math.sqrt(stored / entries)}
 
     def _sums(self, batch: RowBatch, fixed_gramian: np.ndarray) -> np.ndarray:
-        """Return the number of rows; their error, regularization and weights when solved anew;
-        and the squared error and number of their entries under the model's own factors."""
+        """Return six sums over a batch, as one array so that batches can be added.
+
+        The first is the number of rows. The next three are their weighted error, regularization and
+        total weight when they are solved anew. The last two are the squared error of their entries
+        under the model's own factors, and the number of those entries.
+        """
         side, block, objective = batch.side, batch.block, self._objective
         fixed = self._factors[1 - side]
         weights = take_weights(objective.weights[side], batch.rows)

@@ -1,4 +1,9 @@
-"""The argument `exclude`: the pairs that are not to be recommended."""
+"""The argument `exclude`: the pairs that are not to be recommended.
+
+Each part of the argument becomes a `Matrix` with its own ids, which may be larger than memory.
+`Exclusions` reads just the rows that a call asks for. It finds them by id, so a row that the model
+lacks can have exclusions too. Candidates that differ by row are read in the same way.
+"""
 
 from __future__ import annotations
 
@@ -23,7 +28,10 @@ Exclude: TypeAlias = Pairs | Sequence[Pairs] | None
 def excluded_matrices(
     exclude: Exclude, id_names: tuple[str, str] | None, name: str = "exclude"
 ) -> list[Matrix]:
-    """`id_names` are the columns that held the ids in training."""
+    """Return a matrix for each part of `exclude`, apart from empty DataFrames.
+
+    `id_names` are the columns that held the ids in training, and `name` is the argument's.
+    """
     parts = exclude if isinstance(exclude, list | tuple) else [] if exclude is None else [exclude]
     matrices = []
     for part in parts:
@@ -42,6 +50,11 @@ def excluded_matrices(
 
 
 def _of_frame(frame: pd.DataFrame, id_names: tuple[str, str] | None, name: str) -> WALSInputFn:
+    """Return a DataFrame of pairs as an input.
+
+    Its ids are the columns `row_id` and `col_id`, or else those named as in training, or else its
+    only two, rows first.
+    """
     columns = [str(each) for each in frame.columns]
     for names in (("row_id", "col_id"), id_names or (), columns):
         if len(names) == 2 and set(names) <= set(columns):
@@ -63,11 +76,16 @@ class Exclusions:
     def __init__(self, matrices: Sequence[Matrix], ids: Ids, name: str = "exclude") -> None:
         self._num_cols = len(ids[COLS])
         self.parts = [ReindexedMatrix(each, name, ids) for each in matrices]
+        # The largest comes first, since `select` lets it decide how many rows to take at a time.
         if len(self.parts) > 1:
             self.parts.sort(key=lambda part: -part.matrix.counts(ROWS).sum())
 
     def select(self, row_ids: pd.Index) -> Iterator[tuple[np.ndarray, CSRBlock]]:
-        """Yield `(which, the pairs of row_ids[which])`, in bounded memory. Any id may be asked."""
+        """Yield `(which, block)`, where row i of the block has the pairs of `row_ids[which[i]]`.
+
+        Every id comes once, in no set order, and in blocks of bounded size. An id that no matrix
+        has gets an empty row.
+        """
         if not self.parts:
             for span in spans(len(row_ids), SELECTION_ROWS):
                 which = np.arange(span.start, span.stop)
@@ -83,11 +101,11 @@ class Exclusions:
     def cover(self, pairs: ReindexedMatrix) -> bool:
         """Return whether all of these pairs are excluded."""
         ids = pairs.matrix.ids[ROWS].index
-        for rows, own in pairs.select(np.arange(len(ids))):
-            excluded = united(list(self.select(ids[rows])), own.shape)
+        for rows, asked in pairs.select(np.arange(len(ids))):
+            excluded = united(list(self.select(ids[rows])), asked.shape)
             cells = [
                 each.entry_rows() * np.int64(self._num_cols) + each.indices
-                for each in (own, excluded)
+                for each in (asked, excluded)
             ]
             if not np.isin(*cells).all():
                 return False
@@ -95,7 +113,12 @@ class Exclusions:
 
 
 def united(parts: Sequence[tuple[np.ndarray, CSRBlock]], shape: tuple[int, int]) -> CSRBlock:
-    """Return the cells that any part has. A part is the numbers of some rows, and their block."""
+    """Return one block of the cells of all the parts, with sorted columns and the value 1.
+
+    A part is `(rows, block)`, and its row i goes to row `rows[i]` of the result. A cell that is in
+    two parts occurs twice.
+    """
+    # A cell is numbered `row * columns + column`, so one sort orders both.
     cells = [rows[block.entry_rows()] * np.int64(shape[1]) + block.indices for rows, block in parts]
     rows, cols = np.divmod(np.sort(np.concatenate([np.empty(0, np.int64), *cells])), shape[1])
     return CSRBlock.from_entries(shape, rows, cols, np.ones(len(rows), np.float32))

@@ -1,4 +1,9 @@
-"""The metrics of a ranking, against held-out entries."""
+"""The metrics of a ranking, against held-out entries.
+
+`ranking_metrics` and the validation in `fit` share this code, and each passes its own function that
+ranks. Every held-out pair counts as relevant, whatever its value. Rows are ranked and compared a
+bounded number at a time.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +23,11 @@ _MAX_RANKED = 1 << 18  # Ranked columns that are compared at once.
 def mean_metrics(
     test: ReindexedMatrix, top: Callable[[np.ndarray], np.ndarray], k: int, unknown: str
 ) -> dict[str, float]:
-    """Return means over the test's rows. `top` gives the best columns of some of those rows.
+    """Return the means of METRICS over the test's rows, and counts of rows and of unknown ids.
 
-    It is asked about rows that the model lacks only if `unknown` is "popular".
+    `top(rows)` gives the best columns, `[rows, at most k]`, for positions in the test's matrix. It
+    is asked about rows that the model lacks only if `unknown` is "popular". With "miss", such rows
+    score 0, and entries in unknown columns count as not found. With "skip", both are left out.
     """
     counts, skip = test.matrix.counts(ROWS), unknown == "skip"
     is_known = test.model_rows() >= 0
@@ -47,6 +54,8 @@ def mean_metrics(
 
 def _hits(cols: np.ndarray, held_out: CSRBlock) -> np.ndarray:
     """Return whether each of `cols`, [rows, ranks], is an entry of its row. -1 is not."""
+    # Cells are numbered `row * columns + column`, so they ascend. One more cell, beyond all the
+    # others, keeps the search within the array.
     starts = np.arange(len(cols), dtype=np.int64) * held_out.num_cols
     cells = np.r_[starts[held_out.entry_rows()] + held_out.indices, len(cols) * held_out.num_cols]
     ranked = starts[:, None] + cols
@@ -54,7 +63,12 @@ def _hits(cols: np.ndarray, held_out: CSRBlock) -> np.ndarray:
 
 
 def _metric_sums(hits: np.ndarray, sizes: np.ndarray, k: int) -> list[float]:
-    """Return each metric's sum over rows that hold out `sizes` entries."""
+    """Return the sum over rows of each of METRICS. Row i holds out `sizes[i]` entries.
+
+    `hits` is `[rows, ranks]`. Take k = 3, and a row that holds out 4 entries and has hits at the
+    ranks 1 and 3. Its recall is 2/4, its precision 2/3, its NDCG (1 + 0.5) / (1 + 0.63 + 0.5), its
+    average precision (1/1 + 2/3) / 3, and its hit rate 1.
+    """
     depth, found, possible = hits.shape[1], hits.sum(1), np.minimum(sizes, k)
     ranks = np.arange(1, max(depth, possible.max(initial=0)) + 1)
     gains = 1 / np.log2(ranks + 1)

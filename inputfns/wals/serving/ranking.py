@@ -1,4 +1,10 @@
-"""Scores and top columns, by position and in memory that follows the size of the answer."""
+"""Scores and top columns, by position and in memory that follows the size of the answer.
+
+The full matrix of scores is never held. A `Ranker` keeps a copy of the columns' factors, longest
+first. A score is at most the product of two lengths, so the kernel skips columns that are too short
+to reach a query's k-th best score, which is its *bar*. Lengths are rounded up, so the answers are
+exact all the same. Ties go to the lower position.
+"""
 
 from __future__ import annotations
 
@@ -15,8 +21,8 @@ from inputfns.wals.matrices.ids import COLS, ROWS
 from inputfns.wals.resources import parallel_map, spans
 
 _QUERIES = 512  # Rows that one task ranks.
-ROUNDING = 1.001
-_FIRST_PANELS = 1 << 10
+ROUNDING = 1.001  # Lengths are multiplied by this, so that they bound rounded scores too.
+_FIRST_PANELS = 1 << 10  # The panels of longest columns that set the bar for a few queries.
 _NO_COLUMNS = np.empty(0, np.int32)
 _NO_SKETCH = np.empty((0, 0), np.uint16 if HAS_HALVES else np.float32)
 _PAIRS = 1 << 13  # Pairs that one task scores.
@@ -27,8 +33,14 @@ Ranking: TypeAlias = tuple[np.ndarray, np.ndarray]
 
 
 class Ranker:
-    """Finds the columns whose factors have the highest products with a query, or with `cosine`
-    the least angles. `columns` are the ascending positions of those that may be answered."""
+    """Finds the columns whose factors have the highest products with a query.
+
+    `columns` are the ascending positions of those that may be answered. With `cosine`, each is
+    scaled to length 1, so the best have the least angles.
+
+    `_order` has the columns' positions, longest first. `_panels` has their factors in that order,
+    as `[panels, dimension, LINE]`, and `_lengths` the length of each panel's longest column.
+    """
 
     def __init__(
         self, factors: np.ndarray, columns: np.ndarray | None = None, cosine: bool = False
@@ -50,7 +62,7 @@ class Ranker:
 
     @functools.cached_property
     def _sketch(self) -> np.ndarray:
-        """The panels over their lengths, in float16. See `keep_best`."""
+        """Each panel divided by its length, in float16. `keep_best` reads it for a lone query."""
         flat = self._panels.reshape(len(self._panels), -1)
         sketch, lengths = np.empty(flat.shape, np.uint16), np.where(self._lengths, self._lengths, 1)
         for span in spans(len(flat), _PAIRS // LINE):
@@ -65,7 +77,7 @@ class Ranker:
         excluded: CSRBlock | None = None,
         banned: np.ndarray = _NO_COLUMNS,
     ) -> Ranking:
-        """Rank for `factors[rows]`, ties by position.
+        """Return the k best columns for each of the queries `factors[rows]`, ties by position.
 
         Query i skips row i of `excluded`, and all skip the ascending positions `banned`.
         """
@@ -78,16 +90,17 @@ class Ranker:
         def rank(
             span: slice, panels: slice, best: Ranking, sketch: np.ndarray = _NO_SKETCH
         ) -> Ranking:
+            """Fill and return `best`, for the queries in `span` and the columns in `panels`."""
             lengths = lengths_of(factors, rows[span]), self._lengths[panels]
             order = self._order[panels.start * LINE : panels.stop * LINE]
-            given = (
+            arrays = (
                 padded(factors[rows[span]]),
                 self._panels[panels],
                 sketch[panels],
                 order,
                 lengths,
             )
-            keep_best(*given, bounds[span], excluded.indices, banned, best[1], best[0])
+            keep_best(*arrays, bounds[span], excluded.indices, banned, best[1], best[0])
             return best
 
         panels = len(self._lengths)
@@ -101,6 +114,7 @@ class Ranker:
         found = [rank(everyone, slice(0, _FIRST_PANELS), (cols, scores))]
         if not (lengths_of(factors, rows) * self._lengths[_FIRST_PANELS] >= scores[:, -1]).any():
             return cols, scores
+        # The bar is just below the k-th score, since a tie may still win by its position.
         bar = np.repeat(np.nextafter(scores[:, -1:], np.float32(-np.inf)), cols.shape[1], axis=1)
         sketch = self._sketch if len(rows) == 1 and HAS_HALVES else _NO_SKETCH
         parts = spans(panels, 8 * _FIRST_PANELS, start=_FIRST_PANELS)
@@ -119,7 +133,7 @@ def blank(count: int, k: int) -> Ranking:
 
 
 def lengths_of(factors: np.ndarray, rows: np.ndarray) -> np.ndarray:
-    """Return the norms of some rows, rounded up by more than a float32 product can be."""
+    """Return the norms of some rows, rounded up by more than the error of a float32 product."""
     squares = np.empty(len(rows))
     for span in spans(len(rows), _PAIRS):
         part = factors[rows[span]]

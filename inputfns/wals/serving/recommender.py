@@ -1,4 +1,12 @@
-"""A fitted model's answers, in the user's own ids."""
+"""A fitted model's answers, in the user's own ids.
+
+`Recommender` is the base class of `WALSMatrixFactorization`. Its methods check their arguments,
+turn ids into positions, and leave the work to the other modules of this package.
+
+Two things keep a request cheap. What is derived from a side's factors, such as a `Ranker`, is
+cached until those factors are replaced. And updates wait in the store until a call needs their
+whole side, so `self._store.fitted(sides)` names only the sides that a method must have merged.
+"""
 
 from __future__ import annotations
 
@@ -81,7 +89,10 @@ class Recommender(abc.ABC):
         return self._store.factors(side)
 
     def _derived(self, name: str, side: int, make: Callable[[], T]) -> T:
-        """Return something that is made of a side's factors, and keep it until those change."""
+        """Return `make()`, cached under `name` for as long as the side has the same factors.
+
+        A fit or a merge of updates makes a new array, so its identity tells whether they changed.
+        """
         factors = self._factors(side)
         if self._cache.get((name, side), [None])[0] is not factors:
             self._cache[name, side] = factors, make()
@@ -116,7 +127,16 @@ class Recommender(abc.ABC):
     def score(self, row_ids: IdList, col_ids: IdList, *, unknown: str = "error") -> np.ndarray:
         """Return the model's value for each pair `(row_ids[i], col_ids[i])`.
 
-        An id that the model lacks is an "error", or with `unknown="skip"` gives NaN.
+        Args:
+            row_ids: The row of each pair.
+            col_ids: The column of each pair.
+            unknown: For an id that the model lacks: "error", or "skip" to give its pair NaN.
+
+        Returns:
+            A float32 array with a score for each pair.
+
+        Raises:
+            InputError: If the two lists differ in length, or an id is unknown and not skipped.
         """
         strict = one_of("unknown", unknown, ("error", "skip")) == "error"
         remedy = "Pass unknown='skip' to get NaN for such pairs."
@@ -154,6 +174,13 @@ class Recommender(abc.ABC):
             exclude_cols: Col ids that no row may get.
             unknown: For a row id that the model lacks: "error", "skip" it, or give it the most
                 "popular" columns, with the score NaN.
+
+        Returns:
+            A table with a row for each recommendation, each asked id's best first.
+
+        Raises:
+            InputError: If a row id is unknown and `unknown` is "error", or if ids are of another
+                type than the model's.
         """
         state = self._store.fitted([ROWS, COLS] if row_ids is None else [COLS])
         k, excluded = whole_number("k", k), excluded_matrices(exclude, state.id_names)
@@ -191,8 +218,8 @@ class Recommender(abc.ABC):
             if state.biases is None
             else state.biases.sides[ROWS][rows]
         )
-        for at, part, row in updated:
-            factors[at], biases[at], is_known[at] = part.factors[row], part.biases[row], True
+        for i, part, row in updated:
+            factors[i], biases[i], is_known[i] = part.factors[row], part.biases[row], True
         if not is_known.all():
             remedy = "Pass unknown='popular' or 'skip', or use recommend_new or update_rows."
             unknown = ids[~is_known]
@@ -233,6 +260,13 @@ class Recommender(abc.ABC):
             candidates: As in `recommend`.
             exclude: More pairs to leave out, as in `recommend`.
             exclude_cols: As in `recommend`.
+
+        Returns:
+            A table of `row_id`, `col_id`, `score` and `rank`, as from `recommend`.
+
+        Raises:
+            InputError: If `history` has an unknown column and `unknown` is "error", or if it is
+                read otherwise than in training.
         """
         state, k = self._store.fitted([COLS]), whole_number("k", k)
         matched = self._reindexed(history, "history")
@@ -241,20 +275,24 @@ class Recommender(abc.ABC):
         if one_of("unknown", unknown, UNKNOWN) == "error":
             matched.require_known(COLS, _SKIP_COLS)
         weights = self._history_weights(asked, row_weights)
-        choice, more = self._choice(candidates, exclude_cols), self._exclusions(exclude)
+        choice, exclusions = self._choice(candidates, exclude_cols), self._exclusions(exclude)
         popular = self._popular(candidates, exclude_cols) if unknown == "popular" else None
         (cols, scores), projector = blank(len(asked), min(k, choice.count)), self._projector(ROWS)
         for which, block in matched.select(np.arange(len(asked))):
-            left, biases = projector.without_biases(block)
-            vectors = self._joined(projector.project(left, take_weights(weights, which)), biases)
+            residual, biases = projector.without_biases(block)
+            vectors = self._joined(
+                projector.project(residual, take_weights(weights, which)), biases
+            )
             queries, empty = np.arange(len(which)), np.flatnonzero(block.counts() == 0)
-            if more.parts:
-                block = united([(queries, block), *more.select(asked[which])], block.shape)
+            if exclusions.parts:
+                block = united([(queries, block), *exclusions.select(asked[which])], block.shape)
             cols[which], scores[which] = choice.top(vectors, queries, asked[which], k, block)
-            new = which[empty]
-            cols[new] = -1
+            unsolved = which[empty]
+            cols[unsolved] = -1
             if popular is not None:
-                cols[new], scores[new] = most_popular(popular, asked[new], k, block.take(empty))
+                cols[unsolved], scores[unsolved] = most_popular(
+                    popular, asked[unsolved], k, block.take(empty)
+                )
         return recommendations(asked, state.ids, (cols, scores))
 
     def explain(
@@ -278,6 +316,9 @@ class Recommender(abc.ABC):
             history: A `wals_input_fn` with all of the row's entries.
             row_weights: The row's weight. None means the model's.
 
+        Returns:
+            A table of `col_id` and `contribution`.
+
         Raises:
             InputError: If the model lacks the column, or `history` the row.
         """
@@ -288,8 +329,8 @@ class Recommender(abc.ABC):
         remedy = "Pass a history that has its entries."
         [(_, block)] = matched.select(matched.matrix.ids[ROWS].require(asked, "row", remedy))
         weight = take_weights(self._history_weights(asked, row_weights), np.zeros(1, int))
-        left, [bias] = self._projector(ROWS).without_biases(block)
-        parts = self._projector(ROWS).contributions(left, weight, col)
+        residual, [bias] = self._projector(ROWS).without_biases(block)
+        parts = self._projector(ROWS).contributions(residual, weight, col)
         table = pd.DataFrame(
             {"col_id": state.ids[COLS].index[block.indices], "contribution": parts}
         )
@@ -309,6 +350,9 @@ class Recommender(abc.ABC):
             row_ids: The rows to find neighbours of.
             k: How many answers for each id.
 
+        Returns:
+            A table with a row for each neighbour, each asked id's nearest first.
+
         Raises:
             InputError: If the model lacks one of the ids.
         """
@@ -317,12 +361,15 @@ class Recommender(abc.ABC):
     def similar_cols(
         self, col_ids: IdList, k: int = 10, *, candidates: IdList | None = None
     ) -> pd.DataFrame:
-        """As `similar_rows`, with `col_id`. Only `candidates` are answered, if they are given.
+        """Return each column's `k` nearest others, by the cosine of their factors.
 
         Args:
             col_ids: The columns to find neighbours of.
             k: How many answers for each id.
             candidates: The only col ids that may be answered.
+
+        Returns:
+            A table of `col_id`, `similar_id`, `score` and `rank`, as from `similar_rows`.
 
         Raises:
             InputError: If the model lacks one of the ids.
@@ -342,7 +389,7 @@ class Recommender(abc.ABC):
     ) -> dict[str, float]:
         """Compare `recommend(..., k, exclude)` with the pairs in `test`, whatever their values.
 
-        Returns `recall`, `precision`, `ndcg`, `map` and `hit_rate`, as means over `rows` rows.
+        It measures `recall`, `precision`, `ndcg`, `map` and `hit_rate`, as means over `rows` rows.
         `unknown_rows` and `unknown_entries` count what in `test` has an id that the model lacks.
         Each such entry is a "miss", so an unknown row scores 0, unless `unknown` is "skip", or
         "popular" to answer those rows too. `baseline` adds `popular_recall` and so on: the metrics
@@ -356,6 +403,13 @@ class Recommender(abc.ABC):
             candidates: The only col ids that may be answered.
             exclude_cols: Col ids that no row may get.
             baseline: Whether to add the metrics of the most popular columns.
+
+        Returns:
+            A dict of the five metrics, the three counts and any baseline.
+
+        Raises:
+            InputError: If `exclude` is `test` itself, or if the model knows no pair of `test` and
+                `unknown` is not "popular".
         """
         k = whole_number("k", k)
         one_of("unknown", unknown, ("miss", "skip", "popular"))
@@ -371,6 +425,11 @@ class Recommender(abc.ABC):
         ids, factors = held_out.matrix.ids[ROWS].index, self._vectors(ROWS)
 
         def measured(rows: np.ndarray) -> dict[str, float]:
+            """Return the metrics when the test's rows have these positions in the model.
+
+            A row at -1 gets the popular columns, so the baseline passes -1 for all.
+            """
+
             def top(own: np.ndarray) -> np.ndarray:
                 return top_columns(ranker, factors, ids[own], rows[own], k, seen, popular)[0]
 
@@ -399,7 +458,7 @@ class Recommender(abc.ABC):
     ) -> bytes:
         """Write `recommend` as a SavedModel in a new timestamped folder, and return that folder.
 
-        It takes `row_ids` and gives `col_ids` and `scores`, [rows, k], of which each row's first
+        It takes `row_ids` and gives `col_ids` and `scores`, `[rows, k]`, of which each row's first
         `counts` are real. Ids are int64 or float64 where they fit, and else strings. The manual
         has its other signatures, which take candidates or a history.
 
@@ -410,6 +469,9 @@ class Recommender(abc.ABC):
             candidates: The only col ids that may be answered.
             exclude_cols: Col ids that no row may get.
             unknown: For an id that the model lacks: "error", "skip" or "popular".
+
+        Returns:
+            The path of the new folder, as bytes.
         """
         from inputfns.wals.serving.saved_model import export_top
 
@@ -430,6 +492,9 @@ class Recommender(abc.ABC):
             unknown: For columns that the model lacks: "error", or "skip" their entries. A row with
                 no entry left stays as it is, or is not added.
 
+        Returns:
+            This model.
+
         Raises:
             InputError: If `entries` has an unknown column, or is read otherwise than in training.
         """
@@ -438,19 +503,27 @@ class Recommender(abc.ABC):
     def update_cols(
         self, entries: WALSInputFn, *, weights: ArrayLike | None = None, unknown: str = "error"
     ) -> Self:
-        """As `update_rows`, for columns. `row=` and `col=` of `entries` are as in training.
+        """Add these columns or solve them again, as `update_rows` does for rows.
 
         Args:
-            entries: All the entries of those columns.
+            entries: All the entries of those columns, with `row=` and `col=` as in training.
             weights: A number, or one for each of those columns. None means the model's.
             unknown: For rows that the model lacks: "error", or "skip" their entries.
 
         Returns:
             This model.
+
+        Raises:
+            InputError: If `entries` has an unknown row, or is read otherwise than in training.
         """
         return self._update(COLS, entries, weights, unknown)
 
     def _update(self, side: int, entries: WALSInputFn, given: object, unknown: str) -> Self:
+        """Solve one side's rows in `entries` against the other side, and return the model.
+
+        The result waits in the store's updates, so the cost follows the entries and not the model.
+        `given` is the argument `weights`.
+        """
         matrix, other = matrix_of(entries, "entries"), 1 - side
         self._require_like_training(matrix, "entries")
         known, ids = self._store.fitted([other]).ids, matrix.ids[side]
@@ -467,21 +540,27 @@ class Recommender(abc.ABC):
                 "rows again."
             )
             known[other].require(matrix.ids[other].index, SIDES[other], remedy)
-        places = known[other].find(matrix.ids[other].index).astype(np.int32)
+        in_model = known[other].find(matrix.ids[other].index).astype(np.int32)
         weights = self._history_weights(ids.index, given, side, "weights")
         projector, parts = self._projector(side), []
         for span, block in matrix.blocks(side):
-            left, biases = projector.without_biases(block.renumbered(places, len(known[other])))
+            residual, biases = projector.without_biases(
+                block.renumbered(in_model, len(known[other]))
+            )
             parts.append(
-                (projector.project(left, take_weights(weights, span)), biases, left.counts())
+                (
+                    projector.project(residual, take_weights(weights, span)),
+                    biases,
+                    residual.counts(),
+                )
             )
         factors, biases, counts = map(np.concatenate, zip(*parts, strict=True))
         require_finite(factors, side)
         all_weights = np.full(len(ids), weights, np.float32)
-        at = np.flatnonzero(counts)  # A row with no entry to solve it from stays as it is.
-        solved = (each[at] for each in (factors, biases, all_weights, counts))
-        if len(at):
-            update = UpdatedRows(IdTable(ids.array.take(at)), *solved)
+        filled = np.flatnonzero(counts)  # A row with no entry to solve it from stays as it is.
+        solved = (each[filled] for each in (factors, biases, all_weights, counts))
+        if len(filled):
+            update = UpdatedRows(IdTable(ids.array.take(filled)), *solved)
             if side == COLS:
                 self._warn_of_lost_entries(update)
             self._store.updates[side].add(update)
@@ -489,11 +568,14 @@ class Recommender(abc.ABC):
         return self
 
     def _warn_of_lost_entries(self, update: UpdatedRows) -> None:
-        """A model has the counts of its columns, and not those of its rows."""
+        """Warn of updated columns that now have under half of the entries they had in training.
+
+        Rows get no such warning, since a model keeps only the counts of its columns.
+        """
         state = self._store.fitted([])
-        at = state.ids[COLS].find(update.ids.index)
+        positions = state.ids[COLS].find(update.ids.index)
         if state.col_counts is not None:
-            is_short = (at >= 0) & (2 * update.counts < state.col_counts[at])
+            is_short = (positions >= 0) & (2 * update.counts < state.col_counts[positions])
             if is_short.any():
                 warn(
                     f"entries has under half of what training had for the columns "
@@ -513,7 +595,9 @@ class Recommender(abc.ABC):
         return self._embeddings(ROWS, vocabulary)
 
     def col_embeddings(self, vocabulary: Encoder) -> np.ndarray:
-        """As `row_embeddings`, for the columns. It is a start for a Keras `Embedding`.
+        """Return the column factors in the order of a `Vocabulary`'s ids, with zeros for others.
+
+        It is a start for a Keras `Embedding`.
 
         Args:
             vocabulary: The `Vocabulary` that encodes these ids for the other model.
@@ -562,6 +646,7 @@ class Recommender(abc.ABC):
     def _positions(
         self, side: int, ids: pd.Index, strict: bool = True, remedy: str = UNKNOWN_ID_REMEDY
     ) -> np.ndarray:
+        """Return the model's position of each id. An unknown one raises if `strict`, or is -1."""
         known, name = self._fitted().ids[side], SIDES[side]
         return known.require(ids, name, remedy) if strict else known.find_of_same_kind(ids, name)
 
@@ -585,6 +670,7 @@ class Recommender(abc.ABC):
     def _choice_by(
         self, name: str, vectors: np.ndarray, candidates: Candidates, exclude_cols: IdList | None
     ) -> Choice:
+        """Return a choice that ranks by `vectors`. Its ranker of all columns is cached."""
         state = self._store.fitted([COLS])
         whole = functools.partial(self._derived, name, COLS, lambda: Ranker(vectors))
         return Choice(state.ids, state.id_names, vectors, whole, candidates, exclude_cols)
@@ -601,12 +687,18 @@ class Recommender(abc.ABC):
     def _history_weights(
         self, ids: pd.Index, given: object, side: int = ROWS, argument: str | None = "row_weights"
     ) -> Weights:
+        """Return the weights with which to solve these rows: one number, or one for each id.
+
+        They are `given`, if the user passed any as the argument called `argument`. Otherwise they
+        are the model's. If the model has a weight for each row, every id must be in it or in a
+        waiting update. `argument` is None for a method that takes no weights.
+        """
         if given is not None and argument is not None:
             if not self._objective.weighs_entries:
                 raise InputError("this model gives entries no weights.", f"Leave out {argument}.")
             return checked_weights(argument, given, len(ids))
-        if not isinstance(own := self._objective.weights[side], np.ndarray):
-            return own
+        if not isinstance(model_weights := self._objective.weights[side], np.ndarray):
+            return model_weights
         name, known = SIDES[side], self._store.fitted([]).ids[side]
         updated = self._store.updates[side].find(ids)
         remedy = f"This model has a weight for each {name}: pass {argument}= for new ones."
@@ -614,13 +706,14 @@ class Recommender(abc.ABC):
             remedy = (
                 "This model has a weight for each row. Add new ones with update_rows(weights=)."
             )
-        known.require(ids.delete([at for at, _, _ in updated]), name, remedy)
-        weights = own[known.find(ids)]
-        for at, part, row in updated:
-            weights[at] = part.weights[row]
+        known.require(ids.delete([i for i, _, _ in updated]), name, remedy)
+        weights = model_weights[known.find(ids)]
+        for i, part, row in updated:
+            weights[i] = part.weights[row]
         return weights
 
     def _similar(self, side: int, ids: IdList, k: int, candidates: IdList | None) -> pd.DataFrame:
+        """Return the table of each id's k nearest others on its side, by cosine."""
         known, k, name = self._fitted().ids[side], whole_number("k", k), f"{SIDES[side]}_id"
         asked, factors = self._positions(side, as_index(ids, f"{name}s")), self._factors(side)
         if candidates is None:
@@ -628,6 +721,7 @@ class Recommender(abc.ABC):
         else:
             ranker = Ranker(factors, known_columns(known, candidates, "candidates"), cosine=True)
         queries = np.arange(len(asked))
+        # Each query excludes its own position. The values of this block are never read.
         itself = CSRBlock.from_entries((len(asked), len(factors)), queries, asked, queries)
         others, cosines = ranker.top(unit_rows(factors[asked]), queries, k, itself)
         best = others, cosines.clip(-1, 1)

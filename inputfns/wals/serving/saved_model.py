@@ -1,4 +1,9 @@
-"""Writes a model's recommendations as a SavedModel: what it stores, and its signatures."""
+"""Writes a model's recommendations as a SavedModel: what it stores, and its signatures.
+
+`export_top` gathers the model into plain arrays, and `ServedGraph` builds the ops. The arrays are
+saved as variables, not as constants, so a graph's limit of 2 GiB does not apply. This module loads
+TensorFlow, and is imported only by `export_saved_model`.
+"""
 
 from __future__ import annotations
 
@@ -74,7 +79,10 @@ def _other_rows(exclusions: Exclusions, known: IdTable) -> IdTable | None:
 
 
 def _excluded(exclusions: Exclusions, row_ids: pd.Index) -> tuple[np.ndarray, np.ndarray]:
-    """Return each row's range among the columns to leave out, and those. A last row has none."""
+    """Return `(bounds, cols)`: row i leaves out the columns `cols[bounds[i, 0]:bounds[i, 1]]`.
+
+    `bounds` has one more row than there are ids. That last one is empty, and serves unknown ids.
+    """
     most = sum(int(part.matrix.counts(ROWS).sum()) for part in exclusions.parts)
     cols, bounds, total = np.empty(most, np.int32), np.zeros((len(row_ids) + 1, 2), np.int64), 0
     for which, block in exclusions.select(row_ids):

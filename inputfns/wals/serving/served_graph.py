@@ -1,6 +1,10 @@
 """`recommend` and `recommend_new` in TensorFlow's own ops.
 
-Rows and columns are positions in the model, or -1 if they are unknown.
+The graph calls no Python, so an export loads without inputfns. It must answer as those two methods
+do: `_solved` mirrors `Projector`, and `ServedRanker` mirrors `Ranker`.
+
+Rows and columns are positions in the model, or -1 if they are unknown. A gather cannot take -1, so
+an unknown id reads position 0, and its result is masked afterwards.
 """
 
 from __future__ import annotations
@@ -44,12 +48,14 @@ class ServedModel:
     candidates: np.ndarray | None
     popularity: np.ndarray | None
     other_row_ids: np.ndarray | None
-    """Those that have exclusions and no factors. Their rows follow the model's in `excluded`."""
+    """Row ids that have exclusions and no factors. They follow the model's rows in `excluded`."""
     excluded: tuple[np.ndarray, np.ndarray] | None
     """Each row's start and stop, with an empty last row, and the columns that those index."""
 
 
 class ServedGraph:
+    """Builds the ops of every signature of an export, in the current graph."""
+
     def __init__(self, model: ServedModel) -> None:
         self._model, self._k = model, model.k
         self._finders = list(map(KeyFinder, model.ids))
@@ -114,12 +120,14 @@ class ServedGraph:
         }
 
     def _columns_among(self, ids: tf.Tensor) -> tf.Tensor:
+        """Return the sorted, distinct positions of the col ids that are known and allowed."""
         cols = tf.unique(self._finders[COLS].find(ids)).y
         return tf.sort(
             tf.boolean_mask(cols, (cols >= 0) & self._ranker.allows(tf.maximum(cols, 0)))
         )
 
     def _positions(self, side: int, ids: tf.Tensor) -> tf.Tensor:
+        """Return each id's position, or -1. With `unknown="error"`, an unknown id raises."""
         positions = self._finders[side].find(ids)
         if self._model.unknown != "error":
             return positions
@@ -130,6 +138,11 @@ class ServedGraph:
             return tf.identity(positions)
 
     def _for_rows(self, ids: tf.Tensor, rows: tf.Tensor, columns: tf.Tensor | None) -> Named:
+        """Return the outputs for the row ids `ids`, whose positions are `rows`.
+
+        `columns` are the request's candidates, or None for all. The rows are ranked in batches, one
+        after another, so that a large request holds only about _SCORES scores at a time.
+        """
         owners = rows  # Their rows among the exclusions, whose last is empty.
         if self._other_rows is not None:
             others = self._other_rows.find(ids)
@@ -142,6 +155,7 @@ class ServedGraph:
             part, excluded = slice(batch * step, (batch + 1) * step), None
             if self._excluded:
                 table, all_cols = (each.tensor() for each in self._excluded)
+                # The remainder turns -1 into the empty last row.
                 bounds = tf.gather(table, owners[part] % table.shape[0])
                 entries = tf.ragged.range(bounds[:, 0], bounds[:, 1])
                 excluded = Cells(
@@ -162,9 +176,11 @@ class ServedGraph:
     def _solved(
         self, ids: tf.Tensor, values: tf.Tensor, row_weight: float | tf.Tensor
     ) -> tuple[tf.Tensor, tf.Tensor]:
-        """Solve one row, whose entries have their mean value, and weigh as often as they occur.
+        """Solve one row from its history. Return its vector, `[1, width]`, and its known columns.
 
-        Returns its vector, [1, dimension], and the columns of its entries.
+        A column that occurs several times is one entry, with the mean of its values and the number
+        of its repeats as its weight. The history `[7, 7, 9]` thus has two entries, which weigh 2
+        and 1 before any damping. The system is that of `kernels/least_squares.py`, in float64.
         """
         objective, mean, found = self._model.objective, self._model.mean, self._positions(COLS, ids)
         cols, which, repeats = tf.unique_with_counts(tf.boolean_mask(found, found >= 0))
@@ -176,6 +192,7 @@ class ServedGraph:
         if self._model.is_damped:
             repeats = tf.math.log1p(repeats) / np.log(2)
         if mean is not None:
+            # A column's vector ends with 1 and its bias.
             vectors, values = vectors[:, :-2], values - mean - vectors[:, -1]
             bias = tf.reduce_sum(repeats * values) / (tf.reduce_sum(repeats) + PRIOR_WEIGHT)
             values, joined = values - bias, [[[mean + bias, 1.0]]]
@@ -200,6 +217,11 @@ class ServedGraph:
         columns: tf.Tensor | None,
         excluded: Cells | None,
     ) -> Best:
+        """Return each query's k best columns, among `columns` or else among all that are allowed.
+
+        If the export has `unknown="popular"`, a query that is not known gets the most popular
+        columns instead. Otherwise its answer means nothing, and `_outputs` blanks it.
+        """
         if columns is None:
             best = self._ranker.top(queries, is_known, excluded)
         else:
@@ -220,11 +242,18 @@ class ServedGraph:
             counts = tf.gather(self._popularity.tensor(), among)
             scores = tf.tile(counts[None], [tf.shape(queries)[0], 1])
             pairs = zip(best, best_among(scores, among, excluded, self._k), strict=True)
-            return Best(*(tf.where(is_known[:, None], own, popular) for own, popular in pairs))
+            return Best(
+                *(tf.where(is_known[:, None], by_score, popular) for by_score, popular in pairs)
+            )
 
         return tf.cond(tf.reduce_all(is_known), lambda: best, with_popular)
 
     def _outputs(self, best: Best, is_known: tf.Tensor) -> Named:
+        """Return a ranking as the signature's `col_ids`, `scores` and `counts`.
+
+        A short row is filled up with the id -1 or "", and the score -inf. Popular columns that
+        stand in for an unknown row's have the score NaN.
+        """
         real, ids = best.scores > -np.inf, self._col_ids.tensor()
         if self._model.unknown != "popular":
             real &= is_known[:, None]

@@ -35,6 +35,13 @@ class Best(NamedTuple):
 
 
 class ServedRanker:
+    """Holds the columns' vectors by stage, and builds the ops that rank them.
+
+    The stages have 2,048 columns, then 2,048, 4,096, 8,192 and so on, up to MOST_IN_A_STAGE.
+    `_edges` has their bounds, and `_longest` the greatest length in each. `_order` maps a stored
+    row to its column, and `_places` a column to its stored row.
+    """
+
     def __init__(self, vectors: np.ndarray, columns: np.ndarray | None, k: int) -> None:
         """`columns` are the only ones that `top` may give. The others are stored behind them."""
         every = np.arange(len(vectors), dtype=np.int32)
@@ -58,10 +65,15 @@ class ServedRanker:
         return tf.gather(self._vectors.tensor(), tf.gather(self._places.tensor(), cols))
 
     def allows(self, cols: tf.Tensor) -> tf.Tensor:
+        """Return whether each of these columns is among those that `top` may give."""
         return tf.gather(self._places.tensor(), cols) < self.count
 
     def top(self, queries: tf.Tensor, is_wanted: tf.Tensor, excluded: Cells | None) -> Best:
-        """Rank all the allowed columns. The answer for a query that is not wanted is any."""
+        """Return each query's k best allowed columns.
+
+        A query that `is_wanted` does not mark never keeps the search going, so its answer is
+        arbitrary.
+        """
         vectors, order, k = self._vectors.tensor(), self._order.tensor(), self._k
         edges, longest, lengths = (
             tf.constant(self._edges),
@@ -79,9 +91,10 @@ class ServedRanker:
             scores = tf.matmul(queries, vectors[start:stop], transpose_b=True)
             if excluded is not None:
                 scores = _without(scores, excluded.queries, places - start)
-            own = tf.math.top_k(scores, tf.minimum(k, stop - start))
-            scores = tf.concat([best.scores, own.values], 1)
-            cols = tf.concat([best.cols, tf.gather(order, start + own.indices)], 1)
+            stage_best = tf.math.top_k(scores, tf.minimum(k, stop - start))
+            scores = tf.concat([best.scores, stage_best.values], 1)
+            cols = tf.concat([best.cols, tf.gather(order, start + stage_best.indices)], 1)
+            # `top_k` gives a tie to the earlier item, so the two lists are put in column order.
             by_position = tf.argsort(cols)
             merged = tf.math.top_k(tf.gather(scores, by_position, batch_dims=1), k)
             chosen = tf.gather(by_position, merged.indices, batch_dims=1)
@@ -101,12 +114,13 @@ def best_among(scores: tf.Tensor, columns: tf.Tensor, excluded: Cells | None, k:
     if excluded is not None:
         left, right = (tf.searchsorted(columns, excluded.cols, side) for side in ("left", "right"))
         scores = _without(scores, excluded.queries, tf.where(left < right, left, -1))
+    # The padding lets `top_k` give k answers even if there are fewer columns.
     best = tf.math.top_k(tf.pad(scores, [[0, 0], [0, k]], constant_values=-np.inf), k)
     return Best(best.values, tf.gather(tf.pad(columns, [[0, k]]), best.indices))
 
 
 def _without(scores: tf.Tensor, queries: tf.Tensor, places: tf.Tensor) -> tf.Tensor:
-    """Set these cells to -inf. Places outside the scores are ignored."""
+    """Return the scores with -inf at each `(queries[i], places[i])` that lies within them."""
     inside = tf.where((places >= 0) & (places < tf.shape(scores)[1]))[:, 0]
     cells = tf.gather(tf.stack([queries, places], 1), inside)
     return tf.tensor_scatter_nd_update(scores, cells, tf.fill(tf.shape(inside), -np.inf))
