@@ -1,6 +1,12 @@
 """What training and evaluation need from an input, and how a `wals_input_fn` gives it.
 
-Its rows and columns are matched to the model's by id. `adapter_for` chooses the implementation.
+A model reads every input through an `InputAdapter`, as batches of whole rows. `MatrixAdapter`
+serves a `wals_input_fn` straight from its blocks, without TensorFlow, and `TensorAdapter` serves a
+hand-written input_fn. `adapter_for` chooses between them.
+
+A matrix's rows and columns are matched to the model's by id. Training stays in the input's
+positions, and `fitting.Submodel` maps the factors. Everything else reads the matrix through a
+`ReindexedMatrix`, which maps its columns to the model's.
 """
 
 from __future__ import annotations
@@ -25,9 +31,10 @@ from inputfns.wals.resources import spans
 
 Positions: TypeAlias = np.ndarray | slice
 
+# The most rows and entries that `select` yields at a time. A longer row still comes whole.
 SELECTION_ROWS = 1 << 14
 _SELECTION_ENTRIES = 1 << 20
-_FEW_RUNS = 8  # Rows that lie in more runs are copied together.
+_FEW_RUNS = 8  # Unsolved rows that lie in more stretches are copied into one batch.
 
 
 class RowBatch(NamedTuple):
@@ -48,6 +55,8 @@ class EndOfInput(Exception):
 
 
 class SweepReader(Protocol):
+    """An input that is open for training."""
+
     is_endless: bool  # Whether it is certain that the input never runs out.
 
     def sweep(self, side: int, done: np.ndarray) -> RowBatches:
@@ -136,19 +145,25 @@ class MatrixAdapter(InputAdapter):
         return contextlib.nullcontext(self)
 
     def sweep(self, side: int, done: np.ndarray) -> RowBatches:
+        """Yield the rows that `done` does not mark, as batches that lie within one block each.
+
+        Training steps end at multiples of `batch_size`, wherever the blocks end. With a
+        `batch_size` of 4 and blocks of the rows 0:6 and 6:10, the batches are 0:4, 4:6, 6:8 and
+        8:10, and all but the second end a step. Without a `batch_size`, the sweep is one step.
+        """
         step = self.batch_size or len(done)
         for span, block in self.matrix.blocks(side, int(np.argmin(done))):
-            runs = unsolved_spans(done, span)
-            if len(runs) > _FEW_RUNS and not self.batch_size:
+            stretches = unsolved_spans(done, span)
+            if len(stretches) > _FEW_RUNS and not self.batch_size:
                 rows = np.flatnonzero(~done[span])
                 is_last = bool(done[span.stop :].all())
                 yield RowBatch(side, span.start + rows, block.take(rows), is_last)
                 continue
-            for run in runs:
-                start = run.start
-                while start < run.stop:
+            for stretch in stretches:
+                start = stretch.start
+                while start < stretch.stop:
                     step_end = min(start - start % step + step, len(done))
-                    stop = min(step_end, run.stop)
+                    stop = min(step_end, stretch.stop)
                     part = block.slice(start - span.start, stop - span.start)
                     yield RowBatch(side, slice(start, stop), part, bool(done[stop:step_end].all()))
                     start = stop
@@ -173,7 +188,10 @@ class MatrixAdapter(InputAdapter):
 
 
 def unsolved_spans(done: np.ndarray, span: slice) -> list[slice]:
-    """Return the runs of rows in a span that are not done."""
+    """Return the stretches of rows in a span that are not done.
+
+    If only the rows 0 and 3 of five are done, those are 1:3 and 4:5.
+    """
     changes = span.start + np.flatnonzero(np.diff(done[span], prepend=True, append=True))
     return [slice(*pair) for pair in changes.reshape(-1, 2).tolist()]
 
@@ -181,9 +199,8 @@ def unsolved_spans(done: np.ndarray, span: slice) -> list[slice]:
 class ReindexedMatrix:
     """The matrix of the argument called `name`, matched by id to a model's id tables.
 
-    Rows are selected in bounded memory. Their columns
-    are the model's positions, and entries in columns that it lacks are dropped. Both tables are
-    sorted, so each row's columns still ascend.
+    Rows are selected in bounded memory. Their columns are the model's positions, and entries in
+    columns that it lacks are dropped. Both tables are sorted, so each row's columns still ascend.
     """
 
     def __init__(self, matrix: Matrix, name: str, ids: Ids) -> None:
@@ -209,7 +226,12 @@ class ReindexedMatrix:
     def select(
         self, rows: np.ndarray, max_rows: int = SELECTION_ROWS
     ) -> Iterator[tuple[np.ndarray, CSRBlock]]:
-        """Yield `(which, the entries of rows[which])` by ascending row, where -1 has none."""
+        """Yield `(which, block)`, where row i of the block is the matrix's row `rows[which[i]]`.
+
+        The rows come in ascending order, so each of the matrix's blocks is loaded at most once. A
+        row of -1 has no entries, and those come first. For the rows `[5, -1, 2]`, `which` is `[1]`
+        with an empty row, and then `[2, 0]` with the rows 2 and 5 if one block has both.
+        """
         order = np.argsort(rows, kind="stable")
         wanted = rows[order]
         done = int(np.searchsorted(wanted, 0))

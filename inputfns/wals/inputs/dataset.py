@@ -1,4 +1,9 @@
-"""A matrix as the sparse tensors of `tf.contrib.factorization`."""
+"""A matrix as the sparse tensors of `tf.contrib.factorization`.
+
+This is what `WALSInputFn.dataset` returns, for code that wants tensors, such as a `WALSModel`.
+`WALSMatrixFactorization` reads the blocks directly. Each element has a batch of rows and a batch of
+columns, and each side starts again by itself when it ends.
+"""
 
 from __future__ import annotations
 

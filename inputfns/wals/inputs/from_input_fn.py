@@ -1,6 +1,8 @@
 """The rows that an `InputFn` delivers, as a source: each once, with ids in their own types.
 
-Its epochs, shuffle, shard and batches play no part.
+Its epochs, shuffle, shard and batches play no part. WALS may read a table twice, for its ids and
+for its entries, and both readings must give the same rows. So unless the input passes on its
+source's rows unchanged, they are read once and copied.
 """
 
 from __future__ import annotations
@@ -33,6 +35,8 @@ def delivered_source(fn: object, names: ColumnNames, budget: int) -> BaseSource:
     """Return the input's own source if that has the rows as they are, and otherwise a copy.
 
     A copy reads the input once, so a stream or a random transform gives one set of rows.
+
+    An input whose rows are not counted may be endless, and is refused after `budget` rows.
     """
     if (reader := reader_of(fn)) is not None:
         return _copy(reader.name, _reader_chunks(reader, names), names, budget)
@@ -57,11 +61,16 @@ def _require(name: str, names: ColumnNames, known: Collection[str]) -> None:
 
 
 def _chunks(pipeline: Pipeline, wanted: list[FieldSpec]) -> Chunks:
-    """A column that no option changes keeps its stored type, so a date stays a date."""
+    """Yield the wanted columns of every row of a pipeline, as Arrow batches.
+
+    A column that no option changes keeps its stored type, so a date stays a date.
+    """
     inputs, names = pipeline.inputs, [field.name for field in wanted]
-    as_stored = [name for name in names if all(each.is_as_stored([name]) for each in inputs)]
-    for each in inputs:
-        with contextlib.closing(scan(each, "Reading entries", names)) as scanned:
+    as_stored = [
+        name for name in names if all(one_input.is_as_stored([name]) for one_input in inputs)
+    ]
+    for one_input in inputs:
+        with contextlib.closing(scan(one_input, "Reading entries", names)) as scanned:
             for rows in (rows for rows in scanned if len(rows.batch)):
                 columns = rows.columns()
                 arrays = {
@@ -84,13 +93,14 @@ def _as_arrow(column: Column, field: FieldSpec) -> pa.Array:
 
 
 def _reader_chunks(pipeline: ReaderPipeline, names: ColumnNames) -> Chunks:
+    """Yield the named arrays of each of a reader's batches, as an Arrow batch."""
     name, first = pipeline.name, 0
     with contextlib.closing(pipeline.unchecked_batches()) as batches:
         for batch in batches:
             if batch is NOT_READY:
                 continue
             found = {
-                # The place in a pair of features and labels is no part of a name.
+                # Whether it is among the features or the labels is no part of a column's name.
                 dotted(tuple(key for key in path if isinstance(key, str)) or path): array
                 for path, array in flatten_with_paths(batch)
             }
@@ -112,6 +122,7 @@ def _reader_chunks(pipeline: ReaderPipeline, names: ColumnNames) -> Chunks:
 
 
 def _copy(name: str, chunks: Chunks, names: ColumnNames, most_rows: int | None) -> BaseSource:
+    """Return a source that holds a copy of the chunks. It raises after `most_rows` rows."""
     with contextlib.closing(chunks):
         pieces = _pieces(name, chunks, names, most_rows)
         first = next(pieces, None)
@@ -123,7 +134,10 @@ def _copy(name: str, chunks: Chunks, names: ColumnNames, most_rows: int | None) 
 def _pieces(
     name: str, chunks: Chunks, names: ColumnNames, most_rows: int | None
 ) -> Iterator[pa.RecordBatch]:
-    """Check the chunks while their location is known, and join small ones."""
+    """Yield the chunks joined into pieces of at least _PIECE_ROWS rows, apart from the last.
+
+    Each chunk is checked first, while an error can still name where its rows came from.
+    """
     waiting: list[pa.RecordBatch] = []
     schema, total, sent = None, 0, 0
     for location, batch in chunks:

@@ -1,4 +1,10 @@
-"""`wals_input_fn`: a table of any kind, or a sparse matrix, as the input of WALS."""
+"""`wals_input_fn`: a table of any kind, or a sparse matrix, as the input of WALS.
+
+It checks its arguments, opens the data as a source, and reads that into a `Matrix` at once, so that
+bad data raises here and not in `fit`. The `WALSInputFn` that it returns wraps this matrix. Models
+take the matrix out with `adapter_for` or `matrix_of`, and only a call or `dataset()` makes tensors
+of it.
+"""
 
 from __future__ import annotations
 
@@ -63,6 +69,12 @@ class WALSInputFn:
 
         Both are sparse tensors of up to `batch_size` rows, or of all, with true row numbers and
         the whole matrix's shape. INPUT_COLS is the transpose. Each side repeats by itself.
+
+        Returns:
+            A Dataset of dicts, each with those two sparse tensors.
+
+        Raises:
+            InputError: If the entries have weights, which sparse tensors cannot hold.
         """
         if (table := self._matrix.table) is not None and (weight := table.names.weight) is not None:
             raise InputError(
@@ -79,7 +91,12 @@ class WALSInputFn:
         return sparse_batches(self._matrix, self._batch_size)
 
     def __call__(self) -> tuple[dict[str, tf.SparseTensor], None]:
-        """Return `(features, None)`. In a graph, each run gives the next element of `dataset()`."""
+        """Return `(features, None)`. In a graph, each fetch gives the next element of `dataset()`.
+
+        Raises:
+            InputError: If there is a `batch_size` and no graph, since only the first batch would be
+                given.
+        """
         import tensorflow as tf
 
         if self._batch_size is not None and tf.executing_eagerly():
@@ -124,11 +141,19 @@ def wals_input_fn(
         batch_size: The most rows in a sparse tensor, or in a step. By default, all.
         duplicates: What to do with the values and weights of a pair that occurs more than once:
             "error", "sum", "mean" or "last". For a raw click log, without `value`, "count" gives
-            the pair the value 1 and the sum of its weights. A SciPy matrix's are its numbers.
+            the pair the value 1 and the sum of its weights. A SciPy matrix's numbers then
+            serve as the weights.
         damping: With "log", the weight `w` of a pair, such as its number of plays, becomes
             `log2(1 + w)`. That is done after duplicates are merged.
-        shard: `(index, count)` keeps one worker's run of whole rows, and of whole columns.
+        shard: `(index, count)` keeps one worker's stretch of whole rows, and of whole columns.
         memory_budget: Bytes. A larger matrix is sorted and kept in scratch files.
+
+    Returns:
+        The input for `fit` and the model's other methods, with `shape`, `row_ids` and `col_ids`.
+
+    Raises:
+        InputError: If a column is missing, or holds a null, a NaN, an infinite number or a negative
+            weight, or if a pair is repeated and `duplicates` is "error".
     """
     one_of("duplicates", duplicates, DUPLICATES)
     if damping is not None:
@@ -162,8 +187,10 @@ def wals_input_fn(
         matrix.table = table
         return WALSInputFn(matrix, batch_size)
     for_tables = columns | {"row_ids": row_ids, "col_ids": col_ids}
-    if given := [name for name, argument in for_tables.items() if argument is not None]:
-        raise InputError("a sparse matrix keeps its own positions.", f"Leave out {listed(given)}.")
+    if needless := [name for name, argument in for_tables.items() if argument is not None]:
+        raise InputError(
+            "a sparse matrix keeps its own positions.", f"Leave out {listed(needless)}."
+        )
     ids, entries = scipy_entries(data)
     if duplicates == "count":  # Its numbers are counts.
         if (entries.values < 0).any():
@@ -254,6 +281,9 @@ def _files_source(paths: Paths) -> BaseSource:
 
 
 def _via_factory(error: InputError) -> InputError:
-    """A source's remedy may name options that only the factories have."""
+    """Return a source's error with a hint to pass an input such as `csv_input_fn` as the data.
+
+    Its remedy may name options for reading, which only those factories have.
+    """
     way = "To give options for reading, pass an input such as csv_input_fn(paths, ...) as the data."
     return type(error)(error.problem, f"{error.remedy} {way}", path=error.path)

@@ -1,4 +1,10 @@
-"""Reads a hand-written input_fn, whose sparse tensors give rows and columns by position."""
+"""Reads a hand-written input_fn, whose sparse tensors give rows and columns by position.
+
+The input_fn runs in a graph and a session of its own, and its batches are fetched as NumPy arrays.
+Such an input may repeat for ever and shuffle, and does not say where a pass over the matrix ends. A
+row without entries never comes at all. So `TensorSweepReader` learns which rows to expect during
+the first sweep of each side, and checks that the two tensors are one matrix and its transpose.
+"""
 
 from __future__ import annotations
 
@@ -31,6 +37,8 @@ _Feature = TypeVar("_Feature")
 
 
 class TensorAdapter(InputAdapter):
+    """The adapter of a hand-written input_fn. It has no ids, so each position is its own."""
+
     def __init__(
         self, input_fn: Callable[..., object], shape: tuple[int, int], config: RunConfig
     ) -> None:
@@ -57,6 +65,7 @@ class TensorAdapter(InputAdapter):
         return contextlib.closing(InputSession(self._input_fn, mode, self._config, self._shape))
 
     def _batches(self, mode: str) -> RowBatches:
+        """Yield batches until the input ends. A constant input gives just one."""
         with self._open(mode) as session:
             while batch := session.chosen_batch():
                 yield batch
@@ -64,6 +73,7 @@ class TensorAdapter(InputAdapter):
                     return
 
     def _each_row_once(self) -> RowBatches:
+        """Yield each row once, on the side that the first batch asks for."""
         with self._open("eval") as session, contextlib.suppress(EndOfInput):
             side = session.peek_side()
             done = np.zeros(self._shape[side], bool)
@@ -90,6 +100,7 @@ class TensorSweepReader:
         return self._cross_counts[side]
 
     def sweep(self, side: int, done: np.ndarray) -> RowBatches:
+        """Yield the unsolved rows as the input gives them, and last those that never came."""
         yield from self.new_rows(side, done)
         # Another process may have begun the sweep, and solved rows that this one has not met.
         if not self._swept[side] and self._own_counts[side][done].all():
@@ -100,11 +111,22 @@ class TensorSweepReader:
             yield RowBatch(side, absent, block, ends_step=False)
 
     def new_rows(self, side: int, done: np.ndarray) -> RowBatches:
-        """Yield the rows that `done` does not mark, until no more are to be expected."""
+        """Yield the rows that `done` does not mark, until no more are to be expected.
+
+        Once a side has been swept, the rows that came then are expected. Before that all are,
+        though empty ones never come. So it also gives up when the input has ended twice, after many
+        empty batches, or when solved rows have come _ROUNDS times over with no new one between
+        them. With 100 rows solved, that is after 300 repeats. It waits for 3,000 if an absent row
+        is known to have entries.
+
+        It raises `EndOfInput` if the input ends and is not to be repeated.
+        """
         expected = self._own_counts[side] > 0 if self._swept[side] else np.ones(len(done), bool)
-        left, solved = int((expected & ~done).sum()), int(done.sum())
+        awaited, solved = int((expected & ~done).sum()), int(done.sum())
+        # The rows that came again and the empty batches, both since the last new row, and how often
+        # the input has ended.
         repeats = empties = ends = 0
-        while left and ends < 2 and empties <= _ROUNDS * len(done):
+        while awaited and ends < 2 and empties <= _ROUNDS * len(done):
             batch = self._session.batch(side)
             if batch is None:
                 if not self._repeat:
@@ -118,7 +140,7 @@ class TensorSweepReader:
                 if not new.all():
                     kept = np.flatnonzero(new)
                     batch = RowBatch(side, np.asarray(batch.rows)[kept], batch.block.take(kept))
-                left -= int(expected[batch.rows].sum())
+                awaited -= int(expected[batch.rows].sum())
                 solved, repeats, empties = solved + batch.block.shape[0], 0, 0
                 yield batch
                 continue
@@ -134,6 +156,11 @@ class TensorSweepReader:
             )
 
     def _count_entries(self, side: int, batch: RowBatch) -> None:
+        """Count the entries of rows that come for the first time, for both sides.
+
+        It warns once if a row comes again with another number of entries, which suggests that the
+        row was split over batches or misnumbered.
+        """
         counts, before = batch.block.counts(), self._own_counts[side][batch.rows]
         first = before == 0
         if first.any():
@@ -142,10 +169,10 @@ class TensorSweepReader:
             np.add.at(self._cross_counts[1 - side], cols, 1)
         changed = ~first & (counts != before)
         if changed.any() and not self._warned:
-            self._warned, at = True, int(np.argmax(changed))
+            self._warned, row = True, int(np.argmax(changed))
             warn(
-                f"row {np.asarray(batch.rows)[at]} of {INPUTS[side]} came with {before[at]} "
-                f"entries, then with {counts[at]}. A row is solved from one batch: give it whole "
+                f"row {np.asarray(batch.rows)[row]} of {INPUTS[side]} came with {before[row]} "
+                f"entries, then with {counts[row]}. A row is solved from one batch: give it whole "
                 "and under its true number, as wals_input_fn does."
             )
 
@@ -224,6 +251,7 @@ class InputSession:
         return batch._replace(projection_weights=values.get(PROJECTION_WEIGHTS))
 
     def _fetch(self, tensors: Nest) -> Nest:
+        """Return the next values of these tensors, or None at the end of the input."""
         with contextlib.suppress(tf.errors.OutOfRangeError), original_errors():
             if not self._session.should_stop():
                 return self._session.run(tensors)
