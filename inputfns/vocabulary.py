@@ -8,6 +8,7 @@ vocabulary in which every earlier id keeps its meaning.
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import json
 import os
@@ -204,6 +205,8 @@ class Vocabulary(Encoder):
             pq.write_table(table, staged, filesystem=system, write_page_checksum=True)
             system.move(staged, file)
         except OSError as error:
+            with contextlib.suppress(OSError):
+                system.delete_file(staged)
             raise StorageError(
                 f"cannot write {redacted(os.fspath(path))}: {reason_of(error)}.",
                 "Give the path of a file, in a place that can be written and has space.",

@@ -69,6 +69,10 @@ class HParams:
                 value: Any = [_parsed(name, kind, each) for each in re.findall(r"[^,\s]+", items)]
             elif index is not None:
                 value = list(getattr(self, name))
+                if int(index) >= len(value):
+                    raise InputError(
+                        f"{name!r} has no item {index}.", f"Give the whole list, as {name}=[1,2]."
+                    )
                 value[int(index)] = _parsed(name, kind, single)
             else:
                 value = _parsed(name, kind, single)

@@ -99,7 +99,9 @@ def bucketed(
     longest rows, where they cause the least padding. In a mix, rows are exchanged only within their
     input, so each batch keeps its shares.
     """
-    for (key, number), bucket_group in itertools.groupby(_cut_at_runs(stream), _run_of):
+    for (key, number), bucket_group in itertools.groupby(
+        _cut_at_bucket_groups(stream), _bucket_group_of
+    ):
         parts = list(bucket_group)
         sizes = np.concatenate([part.sizes for part in parts])
         if filled := [part.columns for part in parts if part.rows]:
@@ -126,12 +128,12 @@ def bucketed(
             )
 
 
-def _run_of(rows: StepRows) -> tuple[Key, int]:
+def _bucket_group_of(rows: StepRows) -> tuple[Key, int]:
     """Return what identifies the bucket group in which these steps begin."""
     return rows.key, rows.first // BUCKET_STEPS
 
 
-def _cut_at_runs(stream: Iterator[StepRows]) -> Iterator[StepRows]:
+def _cut_at_bucket_groups(stream: Iterator[StepRows]) -> Iterator[StepRows]:
     """Yield the same rows, cut so that nothing crosses a border between bucket groups.
 
     The steps 60 to 69 become 60 to 63, and 64 to 69.

@@ -101,14 +101,15 @@ def exact_cast(values: tf.Tensor, dtype: tf.DType, name: str) -> tf.Tensor:
     """
     if dtype == tf.string:
         return tf.strings.as_string(values)
+    message = f"column {name!r} holds a value that is no {dtype.name}."
     if values.dtype == tf.string:
         if dtype == tf.bool:
-            return tf.strings.regex_full_match(values, "(?i)true|1")
+            is_bad = ~tf.strings.regex_full_match(values, "(?i)true|1|false|0")
+            return checked(tf.strings.regex_full_match(values, "(?i)true|1"), is_bad, message)
         values = tf.strings.to_number(values, tf.int64 if dtype.is_integer else tf.float64)
     result = tf.cast(values, dtype)
     if dtype.is_floating or dtype.is_complex:
         return result
-    message = f"column {name!r} holds a value that is no {dtype.name}."
     return checked(result, tf.not_equal(tf.cast(result, values.dtype), values), message)
 
 

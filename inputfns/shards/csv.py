@@ -86,7 +86,8 @@ class PandasCsvFormat(CsvFormat):
             return list(range(width))
         labels: dict[Key, None] = {}
         for position, text in enumerate(dialect.header):
-            label, copies = text or f"Unnamed: {position}", 0
+            text = text or f"Unnamed: {position}"
+            label, copies = text, 0
             while label in labels or (copies and label in dialect.header):
                 copies += 1
                 label = f"{text}.{copies}"

@@ -11,7 +11,7 @@ import functools
 import json
 import sys
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -105,7 +105,8 @@ class ShardedParquet(ParquetSource):
         """
         footer = self.footer(file).metadata
         profile = _FileProfile((footer.metadata or {}).get(b"pandas", b"{}"), [], set(), {})
-        kinds = {name: self.schema.field(name).type for name in columns}
+        index = self._index_columns(json.loads(profile.pandas_metadata))
+        kinds = {name: self.schema.field(name).type for name in [*columns, *index]}
         stored = footer.schema.to_arrow_schema()
         categorical = [f.name for f in stored if pa.types.is_dictionary(f.type) and f.name in kinds]
         # The dtype of these columns depends on whether they hold a null anywhere.
@@ -129,6 +130,11 @@ class ShardedParquet(ParquetSource):
                     profile.categories[name] = list(dict.fromkeys([*seen, *values.to_pylist()]))
         return profile
 
+    def _index_columns(self, pandas_metadata: dict[str, Any]) -> list[str]:
+        """Return the stored columns of the index, which shards have whether or not it is wanted."""
+        named = pandas_metadata.get("index_columns", ())
+        return [name for name in named if name in self.schema.names]
+
     def _frame_spec(self, profiles: Sequence[_FileProfile], wanted: list[str]) -> _FrameSpec:
         """Return the spec that all shards share.
 
@@ -136,7 +142,7 @@ class ShardedParquet(ParquetSource):
         gets the categories of all files, in order of first appearance.
         """
         written = json.loads(profiles[0].pandas_metadata)
-        index = [name for name in written.get("index_columns", ()) if name in self.schema.names]
+        index = self._index_columns(written)
         # The index columns are converted as ordinary ones, and `_frame` sets the index last.
         metadata = {b"pandas": json.dumps({**written, "index_columns": []})} if written else {}
         columns = list(dict.fromkeys([*wanted, *index]))

@@ -25,7 +25,7 @@ from dask.delayed import Delayed
 from inputfns.errors import ArgumentTypeError, InputError, listed
 from inputfns.shards import frames, repartitioning, saving
 from inputfns.shards.persisting import ShardPlan, constant, persist, shard_names, with_row_counts
-from inputfns.shards.scheduling import task
+from inputfns.shards.scheduling import in_tree, task
 from inputfns.storage.file_systems import FileSystem, StorageOptions, filesystem_for
 from inputfns.support.arguments import not_negative, whole_number
 
@@ -405,10 +405,8 @@ class ShardsColumn:
         """Return the distinct values in order of first appearance, as pandas does."""
         plan = plan_of(self._shards)
         found = plan.each(_distinct, column=self._column)
-        # Merge 8 neighbours at a time, which keeps the order, until one task is left.
-        while len(found) > 1:
-            found = [task(_merged, *found[at : at + 8]) for at in range(0, len(found), 8)]
-        return plan.compute(found)[0].unique()
+        merged = in_tree(found, lambda neighbours: task(_merged, *neighbours))
+        return plan.compute([merged])[0].unique()
 
 
 def _distinct(frame: pd.DataFrame, column: Hashable, name: str) -> pd.Series:

@@ -9,14 +9,16 @@ import inputfns as ifn
 from inputfns.pipeline import options
 
 SHARED = {field.name for field in dataclasses.fields(options.Options)}
-SHARED -= {"added_filters", "added_splits", "added_steps", "added_files", "workers"}
+SHARED = {name for name in SHARED if not name.startswith("added_")} - {"workers"}
 FACTORIES = "parquet csv json tfrecord arrow shards source indexed numpy pandas generator"
 
 
 @pytest.mark.parametrize("name", FACTORIES.split())
 def test_each_option_is_an_argument_or_a_typed_key_and_not_both(name):
-    parameters = inspect.signature(getattr(ifn, f"{name}_input_fn")).parameters
-    typed = getattr(options, parameters["options"].annotation.removeprefix("Unpack[")[:-1])
+    factory = getattr(ifn, f"{name}_input_fn")
+    # An editor reads the code. `help` shows another signature, which has the shared options too.
+    parameters = inspect.getargs(factory.__code__).args
+    typed = getattr(options, factory.__annotations__["options"].removeprefix("Unpack[")[:-1])
     refused = {"filters"} if name == "generator" else set()
     assert typed.__optional_keys__ == SHARED - set(parameters) - refused
 

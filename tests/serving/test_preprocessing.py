@@ -180,3 +180,10 @@ def test_standardize_has_an_inverse():
         assert np.allclose(scale.inverse(each)["x"], [10, 35])
     with refused("'x': predictions"):
         scale.inverse(scaled["x"])
+
+
+def test_text_that_is_no_truth_value_fails_the_request():
+    preprocessing = input_of({"dtypes": {"b": "bool"}}, b=["true", "0"]).preprocessing()
+    assert plain(preprocessing({"b": ["TRUE", "false"]})) == {"b": [True, False]}
+    with pytest.raises(tf.errors.InvalidArgumentError, match="'b' holds a value that is no bool"):
+        preprocessing({"b": ["yes"]})

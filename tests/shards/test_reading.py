@@ -388,3 +388,11 @@ def test_saving_guards_the_folder_and_the_format(tmp_path):
         len(read_parquet(tmp_path))
     with pytest.raises(InputError, match=r"holds other\.parquet"):
         shards.to_parquet(tmp_path)
+
+
+def test_an_index_that_is_not_asked_for_has_one_type_in_all_shards(tmp_path):
+    for name, shops in ("a", ["north"]), ("b", ["south"]):
+        frame = pd.DataFrame({"shop": pd.Categorical(shops), "x": [1]}).set_index("shop")
+        frame.to_parquet(tmp_path / f"{name}.parquet")
+    first, second = read_parquet(tmp_path, columns=["x"]).collect()
+    assert list(first.index.categories) == list(second.index.categories) == ["north", "south"]

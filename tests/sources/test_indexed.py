@@ -15,6 +15,7 @@ from PIL import Image
 import inputfns as ifn
 from inputfns.support.sending import pickled_for_workers
 from tests.helpers import batches, rows
+from tests.sources.holding import Holding
 
 
 class Examples:
@@ -202,19 +203,6 @@ def test_a_grey_image_among_coloured_ones_is_not_told_to_pad():
     assert (
         len(rows(ifn.indexed_input_fn([{"x": each.convert("RGB")} for each in images]))["x"]) == 40
     )
-
-
-class Holding:
-    """Its examples are what `read(held, index)` gives."""
-
-    def __init__(self, held, read, length=40):
-        self.held, self.read, self.length = held, read, length
-
-    def __len__(self):
-        return self.length
-
-    def __getitem__(self, index):
-        return {"x": self.read(self.held, index)}
 
 
 def values_of(fn):

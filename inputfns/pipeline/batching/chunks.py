@@ -190,11 +190,11 @@ def read_rows(
 ) -> None:
     """Copy these rows of a piece, which ascend, into the sink from its row `at` on.
 
-    Each stretch that `_runs` names is read whole, and the chosen rows are then picked from it. It
-    raises OSError if the entry is lost or damaged.
+    Each stretch that `_stretches` names is read whole, and the chosen rows are then picked from
+    it. It raises OSError if the entry is lost or damaged.
     """
     first_rows, chunks = entry.contents
-    for number, start, stop, chosen in _runs(entry, rows):
+    for number, start, stop, chosen in _stretches(entry, rows):
         if sink.is_full:
             return
         chunk: StoredChunk = chunks[number]
@@ -225,7 +225,7 @@ def read_rows(
         at += count
 
 
-def _runs(
+def _stretches(
     entry: Entry, rows: range | np.ndarray
 ) -> Iterator[tuple[int, int, int, np.ndarray | None]]:
     """Yield each read: a chunk, a start and a stop in it, and the chosen rows or None for all.

@@ -100,7 +100,7 @@ class FieldSpec:
     def as_made(self) -> FieldSpec:
         """Return the field of its decoded values, without the options that made them."""
         return FieldSpec(
-            self.column, self.path, self.dims, self.dtype, is_from_step=self.is_from_step
+            self.column, self.path, self.dims, self.dtype, self.unit, is_from_step=self.is_from_step
         )
 
     def alone(self) -> FieldSpec:
@@ -108,7 +108,7 @@ class FieldSpec:
 
         The field "b" of the column "a" becomes a column of its own, with the name "a.b".
         """
-        return FieldSpec(self.name, (), self.dims, self.dtype, is_from_step=self.is_from_step)
+        return dataclasses.replace(self.as_made(), column=self.name, path=())
 
     def with_blank_fill(self) -> FieldSpec:
         """Return a copy that decodes any null, and does not check weights.

@@ -19,7 +19,7 @@ _MOST_SORTED = 1 << 16  # A permutation up to this size is made by sorting, and 
 _CACHED_NUMBERS = 1 << 15  # so many stay in the processor's cache through all the moves
 # For `PooledPermutation`: the rows of a stretch, those of a pool, and the fewest pools worth
 # having.
-_RUN_ROWS, _POOL_ROWS, _LEAST_POOLS = 8, 1 << 17, 4
+_STRETCH_ROWS, _POOL_ROWS, _LEAST_POOLS = 8, 1 << 17, 4
 
 
 def random_generator(key: Key) -> np.random.Generator:
@@ -87,17 +87,17 @@ class Permutation:
 class PooledPermutation:
     """A permutation of a large range with few cache misses.
 
-    Stretches of 8 neighbours (`run` in the code) go at random into pools of 131,072 rows, and each
-    pool is shuffled. So a gather fetches each line of memory once, where a plain permutation would
-    fetch it 8 times. The last pool also takes whatever is left over.
+    Stretches of 8 neighbours go at random into pools of 131,072 rows, and each pool is shuffled.
+    So a gather fetches each line of memory once, where a plain permutation would fetch it 8 times.
+    The last pool also takes whatever is left over.
     """
 
     def __init__(self, size: int, key: Key) -> None:
         self._size, self._key = size, key
         self._last = size // _POOL_ROWS - 1
-        self._runs = Permutation(size // _RUN_ROWS, (*key, 0))
+        self._stretches = Permutation(size // _STRETCH_ROWS, (*key, 0))
         self._shuffles: dict[int, tuple[np.ndarray, np.ndarray]] = {}
-        self._last_pool_runs: tuple[int, np.ndarray] | None = None
+        self._last_pool_starts: tuple[int, np.ndarray] | None = None
 
     def between(self, start: int, stop: int) -> np.ndarray:
         """Return the numbers at the positions from `start` up to `stop`, a pool at a time."""
@@ -108,11 +108,11 @@ class PooledPermutation:
             first = pool * _POOL_ROWS
             rows = self._size - first if pool == self._last else _POOL_ROWS
             in_pool = slice(position - first, min(stop - first, rows))
-            run, within = (each[in_pool] for each in self._shuffle(rows))
-            out = result[position - start : position - start + len(run)]
-            self._first_rows(pool, rows).take(run, out=out, mode="wrap")
+            stretch, within = (each[in_pool] for each in self._shuffle(rows))
+            out = result[position - start : position - start + len(stretch)]
+            self._first_rows(pool, rows).take(stretch, out=out, mode="wrap")
             out += within
-            position += len(run)
+            position += len(stretch)
         return result
 
     def _shuffle(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
@@ -122,7 +122,7 @@ class PooledPermutation:
         """
         if rows not in self._shuffles:
             order = Permutation(rows, (*self._key, 1)).between(0, rows)
-            self._shuffles[rows] = order // _RUN_ROWS, order % _RUN_ROWS
+            self._shuffles[rows] = order // _STRETCH_ROWS, order % _STRETCH_ROWS
         return self._shuffles[rows]
 
     def _first_rows(self, pool: int, rows: int) -> np.ndarray:
@@ -131,12 +131,12 @@ class PooledPermutation:
         If the size is no multiple of 8, the data ends in a short stretch. Its first row is appended
         for every pool, but only the last pool's shuffle refers to it.
         """
-        latest = self._last_pool_runs  # It is read once, since another thread may replace it.
+        latest = self._last_pool_starts  # It is read once, since another thread may replace it.
         if latest is None or latest[0] != pool:
-            first = pool * _POOL_ROWS // _RUN_ROWS
-            runs = self._runs.between(first, first + rows // _RUN_ROWS)
-            latest = pool, np.append(runs, self._size // _RUN_ROWS) * _RUN_ROWS
-            self._last_pool_runs = latest
+            first = pool * _POOL_ROWS // _STRETCH_ROWS
+            stretches = self._stretches.between(first, first + rows // _STRETCH_ROWS)
+            latest = pool, np.append(stretches, self._size // _STRETCH_ROWS) * _STRETCH_ROWS
+            self._last_pool_starts = latest
         return latest[1]
 
 

@@ -137,13 +137,13 @@ def chain_stages(chain: Chain, seconds: float) -> list[Stage]:
     borders = [at for at, step in enumerate(chain.steps, 1) if step.needs_all_rows]
     stages = []
     for first, stop in zip([0, *borders], [*borders, len(chain.steps) + 1], strict=True):
-        stages += _stretch(
+        stages += _timed_steps(
             chain, first, chain.steps[first : stop - 1], seconds / (len(borders) + 1)
         )
     return stages
 
 
-def _stretch(chain: Chain, first: int, steps: Sequence[Step], seconds: float) -> list[Stage]:
+def _timed_steps(chain: Chain, first: int, steps: Sequence[Step], seconds: float) -> list[Stage]:
     """Return the stages of one section of the chain: reading its rows, then each of `steps`.
 
     If `first` is 0, the rows come from the source, and reading and decoding are two stages.

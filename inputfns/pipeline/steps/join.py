@@ -213,7 +213,7 @@ def _fill_row(field: FieldSpec, fills: Mapping[str, object] | None) -> Column:
         return ops.wrap(pa.nulls(len(flat), flat.type), levels)
     is_time = isinstance(fill, (datetime.date, np.datetime64))
     value = casts.fill_value(
-        field.name, fill, field.dtype, "us", pa.timestamp("us") if is_time else pa.null()
+        field.name, fill, field.dtype, field.unit, pa.timestamp("us") if is_time else pa.null()
     )
     if field.is_array:
         return np.full((1, *field.shape), value, field.dtype)

@@ -272,6 +272,9 @@ def train(
             or (seconds and time.monotonic() - saved_time >= seconds)
         )
 
+    def must_pause() -> bool:
+        return stop.reached(progress) or save_is_due()
+
     total = None if stop.sweeps is None else stop.sweeps - progress.completed_sweeps
     with (
         summary_writer(config) as write,
@@ -279,18 +282,14 @@ def train(
         contextlib.suppress(EndOfInput),
     ):
         while True:
-            if progress.side == COLS and held_cols is not None:
-                progress.done = (
-                    held_cols.copy() if progress.done is None else progress.done | held_cols
-                )
-                if progress.done.all():  # Nothing is solved, so the loss stays.
+            is_skipped = progress.side == COLS and _hold(progress, held_cols)
+            if is_skipped or _advance(sweeper, progress, must_pause):
+                if is_skipped:  # Nothing is solved, so the loss stays.
                     progress.history += progress.history[-1:]
                     progress.completed_sweeps += 1
                     progress.begin_sweep()
-                    if stop.reached(progress):
-                        break
-            if _advance(sweeper, progress, lambda: stop.reached(progress) or save_is_due()):
-                _record_sweep(sweeper, progress)
+                else:
+                    _record_sweep(sweeper, progress)
                 loss, rwse = progress.history[-1]
                 values = {"loss": loss, "root_weighted_squared_error": rwse}
                 # The rows are next, so an iteration has just ended.
@@ -304,6 +303,14 @@ def train(
             if save_is_due():
                 save()
                 saved_time, saved_step = time.monotonic(), progress.global_step
+
+
+def _hold(progress: TrainingProgress, held_cols: np.ndarray | None) -> bool:
+    """Mark the held columns as done in this sweep, and return whether that leaves none to solve."""
+    if held_cols is None:
+        return False
+    progress.done = held_cols.copy() if progress.done is None else progress.done | held_cols
+    return bool(progress.done.all())
 
 
 def _advance(sweeper: Sweeper, progress: TrainingProgress, pause: Callable[[], bool]) -> bool:

@@ -102,3 +102,16 @@ def test_times_in_two_units_are_refused():
     with refused("arrow_input_fn(table, dtypes="):
         fn.join(holidays, on="day", missing={"h": 0})
     assert column_of(fn.join(ifn.arrow_input_fn(holidays, dtypes={"day": "D"}), "day"), "h") == [1]
+
+
+def test_a_joined_date_keeps_its_unit_for_its_fill_and_for_the_next_join():
+    day, in_days = datetime.date(1970, 1, 3), {"day": "datetime64[D]"}
+    days = ifn.arrow_input_fn(pa.table({"item": ["a"], "day": [day]}), dtypes=in_days)
+    joined = sales().join(days, "item", missing={"day": day})
+    assert column_of(joined, "day") == [2, 2, 2]
+    holidays = pa.table({"day": [day], "is_free": [True]})
+    for fn in joined, joined.cache():
+        fitting = fn.join(ifn.arrow_input_fn(holidays, dtypes=in_days), "day")
+        assert column_of(fitting, "is_free") == [True] * 3
+        with pytest.raises(ifn.InputError, match="counts time in 'D'"):
+            fn.join(holidays, "day", missing={"is_free": False})

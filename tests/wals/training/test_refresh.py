@@ -143,3 +143,13 @@ def test_any_part_of_lazy_factors_equals_that_part_of_the_whole(data):
         for _ in range(3):
             span = slice(*sorted(data.draw(st.integers(0, len(positions))) for _ in range(2)))
             np.testing.assert_array_equal(lazy.read(matched[span]), expected[span])
+
+
+def test_a_callback_ends_a_fit_that_solves_no_column():
+    table = pd.DataFrame([(u, f) for u in range(10) for f in range(4)], columns=["u", "f"])
+    whole, few = (ifn.wals_input_fn(each, row="u", col="f") for each in (table, table[table.u < 2]))
+    model = ifn.WALSMatrixFactorization(*whole.shape, 2, regularization_coeff=0.1).fit(whole)
+    cols, calls = model.get_col_factors()[0].copy(), []
+    model.fit(few, callback=lambda figures: calls.append(figures) or len(calls) == 2)
+    assert len(calls) == 2
+    np.testing.assert_array_equal(model.get_col_factors()[0], cols)
