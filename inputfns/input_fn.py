@@ -319,7 +319,8 @@ class InputFn(abc.ABC):
         """Measure where this input's time goes, by stage and by step of the chain.
 
         Any step that runs once is run first, if it has not been. Making tensors is measured only
-        if TensorFlow has been imported. A mix shows the stages of its first input.
+        if TensorFlow has been imported. A mix shows the stages of its first input. The times are
+        scaled to all the rows, or to a million if the rows are not counted.
 
         Args:
             seconds: About how long to measure.
@@ -335,6 +336,7 @@ class InputFn(abc.ABC):
         # The time is divided among three measurements: the chain, NumPy batches and tensors.
         seconds_each, rows = not_negative("seconds", seconds) / 3, self.num_rows or STREAM_ROWS
         stages = chain_stages(pipeline.inputs[0], seconds_each)
+        # Batches are timed from the start of the data, wherever training would go on.
         plain = self.replace(resume=False, start_step=0, num_epochs=1, lanes=None)
 
         def rows_of(batch: Nest) -> int:
@@ -348,6 +350,7 @@ class InputFn(abc.ABC):
         if "tensorflow" in sys.modules and sys.modules["tensorflow"].executing_eagerly():
             as_tensors = rows * seconds_a_row(plain.dataset(), rows_of, seconds_each)
         stages += batch_stages(pipeline, stages, as_numpy, as_tensors)
+        # The rate that is reported is the slower one of NumPy batches and tensors.
         return Profile.of(stages, rows / (max(as_numpy, as_tensors or 0) or 1))
 
     @abc.abstractmethod

@@ -84,10 +84,13 @@ class VocabularyProcessor:
         return (" ".join(map(self.vocabulary_.reverse, ids)) for ids in documents)
 
     def save(self, filename: str) -> None:
-        """Write JSON. A `tokenizer_fn` is not stored, so such a processor is refused."""
+        """Write the words and the length to a local JSON file, which `restore` reads.
+
+        A `tokenizer_fn` cannot be stored, so a processor that has one is refused.
+        """
         if self._has_own_tokenizer:
             raise InputError("a tokenizer_fn cannot be saved.", "Fit the processor in each run.")
-        words = self.vocabulary_._reverse_mapping[1:]
+        words = self.vocabulary_._reverse_mapping[1:]  # `_Words` puts "<UNK>" back at the id 0.
         record = {"version": _VERSION, "length": self.max_document_length, "words": words}
         Path(filename).write_text(json.dumps(record))
 

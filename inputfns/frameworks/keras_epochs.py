@@ -91,7 +91,11 @@ class Epochs:
         return int(files["first_step"] + (number - files["first_epoch"]) * epoch_steps(files))
 
     def cursor_at(self, step: int) -> Cursor:
-        """Return the cursor after `step` steps. At 10 an epoch, 13 gives epoch 1, with 3 taken."""
+        """Return the cursor after `step` steps. At 10 an epoch, 13 gives epoch 1, with 3 taken.
+
+        A stream's epochs have no known length, so all the steps are put in epoch 0. When a stream
+        is resumed, `Training` uses the saved cursor instead.
+        """
         if self.are_passes:
             return Cursor(0, step, step)
         epoch = next(epoch for epoch in itertools.count() if self.first_step(epoch + 1) > step)

@@ -3,7 +3,7 @@
 It runs in whichever process holds the shard, which may be a Dask worker. The columns go through the
 same decoding as an input_fn's, so a null or an overflow raises, and the error names the shard. A
 list of arrays here has one for each placeholder, in the placeholders' order, and all have the same
-number of rows.
+number of rows. For training, `spool` writes those arrays to Parquet files, which the trainer reads.
 """
 
 from __future__ import annotations
@@ -188,7 +188,10 @@ def _reshaped(values: np.ndarray, target: Placeholder, name: str) -> np.ndarray:
 
 
 def _to_arrow(values: np.ndarray) -> pa.Array:
-    """Return an Arrow array with an entry for each row. Further dimensions become nested lists."""
+    """Return a placeholder's decoded values as a column, for `spool` to write to Parquet.
+
+    It has an entry for each row. Further dimensions become nested lists of fixed size.
+    """
     array = pa.array(values.ravel())
     for size in reversed(values.shape[1:]):
         array = pa.FixedSizeListArray.from_arrays(array, size)

@@ -193,8 +193,11 @@ class ServedMap(ServedStep):
     def _check(self) -> None:
         """Raise unless the ops give the same values as Python does, on a sample of the rows.
 
-        It also learns from the sample which made columns inherit nulls. If Python gives a value
-        where a source is null, that column is taken out of `_keeps_nulls`.
+        One made-up row joins the sample, unless the function fails on it in Python. It has text and
+        ids that training never saw, as a request may.
+
+        The check also learns which made columns inherit nulls. If Python gives a value where one of
+        a column's `_sources` is null, that column is taken out of `_keeps_nulls`.
         """
         sample = _sample(self.step.before)
         expected = self._in_python(sample)

@@ -177,8 +177,9 @@ class ExportScorer:
     ) -> Mapping[str, Any]:
         """Return the export's answer for the rows from `start` up to `stop`.
 
-        If it refuses them, each half is sent again, and so on down to one row, which the error
-        names.
+        `send` is `_as_tensors` or `_as_examples`, and `location` says where each row of `values`
+        came from. If the export refuses the rows, each half is sent again, and so on down to one
+        row, which the error names. If both halves pass, it names the first of the refused rows.
         """
         try:
             return send(ops.between(values, start, stop))

@@ -37,14 +37,18 @@ _KINDS: list[tuple[Kind, tuple[str, ...]]] = [
 def kind_of(paths: Paths) -> Kind:
     """Return the format of the files, going by their names.
 
-    It is an error if the chosen kind's source would also read a file of another kind. If no name
-    has a known suffix, the first file decides: Parquet if it begins as Parquet does or is empty,
-    and else CSV.
+    The first kind in `_KINDS` that any file has is chosen. Files of another kind beside it are an
+    error, as CSV files among Parquet files are. The exception is a folder's documents, such as
+    `notes.json` or `notes.txt`, which the chosen kind's source leaves out.
+
+    If no name has a known suffix, the first file decides: Parquet if it begins as Parquet does or
+    is empty, and else CSV.
     """
     files = find_files(paths)
     for kind, suffixes in _KINDS:
         if found := _ending_in(files, suffixes):
             others = tuple(end for other, ends in _KINDS if other != kind for end in ends)
+            # This lists what the source would read: all the files but a folder's documents.
             if mixed := _ending_in(find_files(paths, None, _with_packed(suffixes)), others):
                 raise InputError(
                     f"{found[0].name} and {mixed[0].name} are files of different kinds.",
@@ -75,7 +79,7 @@ def source_of(paths: Paths, kind: Kind, skip_errors: int | None = None, **text: 
 
 
 def _with_packed(suffixes: tuple[str, ...]) -> tuple[str, ...]:
-    """Return each suffix with each ending of a compressed file, as in ".csv.gz"."""
+    """Return each suffix alone and with each ending of a compressed file, as in ".csv.gz"."""
     return tuple(suffix + packed for suffix in suffixes for packed in COMPRESSED)
 
 

@@ -66,6 +66,7 @@ def find_files(
     Folders and globs are sorted, and leave out names that start with `.` or `_`. In a folder that
     holds files with one of the `suffixes`, documents such as a README are left out too.
     `suffixes=None` is for a format whose files may have any name, and always leaves documents out.
+    The suffixes select nothing else: a CSV file in a folder of Parquet files is returned too.
 
     Each file's `key` is its path below the deepest folder that all the paths share. For the folders
     /data/a and /data/b, the file /data/a/1.csv has the key "a/1.csv".
@@ -249,7 +250,11 @@ class _Search:
 
 
 def _dangling_links(folders: Sequence[str]) -> Iterator[pafs.FileInfo]:
-    """Yield the links that lead nowhere, which Arrow leaves out of a listing."""
+    """Yield the links in these local folders that lead nowhere. Subfolders are not searched.
+
+    Arrow leaves them out of a listing, so their rows would be lost without a word. They get the
+    type `NotFound`, and `_Search._file` raises for one that would have been read.
+    """
     for folder in folders:
         with (
             contextlib.suppress(FileNotFoundError, NotADirectoryError),

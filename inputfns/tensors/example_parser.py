@@ -65,10 +65,16 @@ class ExampleParser:
     Every feature is parsed as ragged, and given its shape here. So when a record has the wrong
     number of values, the error can name that record.
 
+    Args:
+        features: The spec of each column, or None to infer them all from the sample.
+        sample: Serialized records from all over the data. Even with `features`, they tell which
+            columns are feature lists, and which are missing.
+
     Attributes:
         schema: The columns, from `features` or else inferred from the sample.
         problems: An error for each inferred column that has several types.
         warnings: Messages for each column that no sampled record has, and that has no default.
+        has_feature_lists: Whether any column is in the `feature_lists` of a `SequenceExample`.
         digest: A digest of all the settings that the parsed rows depend on.
     """
 
@@ -90,7 +96,7 @@ class ExampleParser:
             for key, each in features.items()
             if seen and (stored := _stored_key(key, each)) not in seen and not self._defaults[key]
         }
-        self._runs: dict[tuple[str, ...], _Run] = {}
+        self._runs: dict[tuple[str, ...], _Run] = {}  # `parse` adds one for each list of columns.
         self._lock = ForkSafeLock()
         self.digest = digest_of_parts(
             [(field.name, str(field.type)) for field in self.schema],
@@ -250,6 +256,7 @@ def _feature_lists(features: Mapping[str, Feature], seen: Mapping[str, Seen]) ->
 
 
 def _stored_key(column: str, feature: Feature) -> str:
+    """Return a column's key in the records: a RaggedFeature's `value_key`, or else its own name."""
     return getattr(feature, "value_key", None) or column
 
 

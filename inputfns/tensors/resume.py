@@ -1,9 +1,11 @@
 """Keeps the records of `resume=True` beside an Estimator's checkpoints.
 
-`inputfns-resume.json` in the model directory holds `{"format": 2, "inputs": [...]}`, with one
-record for each input_fn that the graph builds. A record says what the order of the rows depends on,
-so that a change of the data or the options is noticed (see `pipeline/positions/`). The training
-step to go on from is not stored there: it comes from the latest checkpoint.
+`inputfns-resume.json` in the model directory holds `{"format": 2, "inputs": [...]}`. An input_fn's
+position in that list is its number among those that the graph builds. Only one that has been run
+with `resume=True` has a record, and the gaps before it are nulls. A record says what the order of
+the rows depends on, so that a change of the data or the options is noticed (see
+`pipeline/positions/`). The training step to go on from is not stored there: it comes from the
+latest checkpoint.
 
 An input_fn calls `from_checkpoint` while the graph is being built.
 """
@@ -91,7 +93,7 @@ def _record_after(
     global_step: int,
     path: str,
 ) -> JsonObject:
-    """Return the record to go on with, given the stored one, which is empty if there is none.
+    """Return the record to go on with, given the stored one, or `{}` or None if there is none.
 
     The model may have been trained without `resume=True` for some steps, which no record covers.
     That gets a warning. If the record also no longer fits the input, a new one is begun, where
@@ -164,7 +166,10 @@ def store_json(path: str, content: JsonObject) -> None:
 
 
 def _load(path: str) -> list[JsonObject]:
-    """Return the stored records, checked, or an empty list if there is no file."""
+    """Return the stored records by position, or an empty list if there is no file.
+
+    The list has None at the position of an input that has no record. A damaged record raises.
+    """
     if not tf.io.gfile.exists(path):
         return []
     remedy = f"Put a copy of it back, or {_START_OVER}."
@@ -178,5 +183,5 @@ def _load(path: str) -> list[JsonObject]:
             fields={"inputs": list},
         )
     for record in filter(None, stored["inputs"]):
-        sets_of(record, path, remedy)
+        sets_of(record, path, remedy)  # It is called only because it checks the record's fields.
     return stored["inputs"]

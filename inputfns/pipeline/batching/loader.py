@@ -95,6 +95,7 @@ class Loader:
         has_decodes = bool(decodes)
 
         def wait() -> None:
+            """Wait for the tasks that decode and for those that read, and raise if one failed."""
             for tasks in started:
                 tasks.results()
             if has_decodes:  # Arrow's allocator would otherwise keep the decoders' pages for long.

@@ -80,15 +80,20 @@ class Cache(Step):
 
 @storable
 class _Part(NamedTuple):
-    """What the steps made of one chunk."""
+    """What the steps made of one chunk that they were given. It is the contents of an entry."""
 
     chunks: list[ChunkFacts]
+    """The facts of each stored chunk that came of it."""
     row_counts: dict[int, int]
     """How many rows it had after so many steps."""
 
 
 class _KeyedRows(StoredRows):
     """Stored rows in `cache_dir`, with one entry for each chunk that the steps were given.
+
+    The steps may turn one given chunk into any number of stored chunks, which are the segments of
+    its entry. A `_Part` describes those. Entries and parts go by the given chunk's `number`, while
+    `chunks` and `batch` go by the stored chunk's index.
 
     An entry that finds no room there is pinned in this process's own store. One that is lost is
     made again, and must come out the same.
@@ -164,7 +169,11 @@ class _KeyedRows(StoredRows):
         )
 
     def _make_again(self) -> None:
-        """Make the entries that were lost, and raise if their rows are not the same as before."""
+        """Make the entries that were lost, and raise if their rows are not the same as before.
+
+        The steps run only on the given chunks that lack an entry. The checksums of the stored
+        chunks are then compared with those in `_parts`, which are from when the cache was made.
+        """
         parts, _ = self._make()
         for number, part in self._parts.items():
             now = parts[number].chunks if number in parts else []

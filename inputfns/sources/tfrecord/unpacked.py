@@ -36,6 +36,7 @@ class UnpackedFile:
         self.framing = self._stored.contents
 
     def read_at(self, size: int, position: int) -> bytes:
+        """Return `size` unpacked bytes from `position` on. They must all lie within the file."""
         data = bytearray(size)
         rest = memoryview(data)
         while rest:

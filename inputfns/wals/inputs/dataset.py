@@ -32,6 +32,11 @@ def sparse_batches(matrix: Matrix, batch_size: int | None) -> tf.data.Dataset:
             yield [*rows, *cols]
 
     def build(tensors: Iterator[tf.Tensor]) -> dict[str, tf.SparseTensor]:
+        """Make one element of the Dataset from the four arrays that `make_pass` yields at a time.
+
+        They are the indices and values of the rows, and then of the columns. Each tensor has the
+        shape of the whole matrix, transposed for the columns, but only its batch's entries.
+        """
         features = {}
         for key, shape in ((INPUT_ROWS, matrix_shape), (INPUT_COLS, matrix_shape[::-1])):
             indices, values = next(tensors), next(tensors)

@@ -191,7 +191,11 @@ def load_first(_: Context, base: Pointer, count: types.Integer) -> Intrinsic:
 
 @intrinsic
 def load_apart(_: Context, base: Pointer, gap: types.Integer, size: types.UniTuple) -> Intrinsic:
-    """Read a vector whose registers begin `gap` floats apart."""
+    """Read a vector whose registers begin `gap` floats apart.
+
+    `dense.py` stores a matrix in panels of columns, and uses this to read one row of two panels as
+    a single vector.
+    """
 
     def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
         starts = (builder.gep(args[0], [builder.mul(args[1], _LONG(i))]) for i in range(len(size)))

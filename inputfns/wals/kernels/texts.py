@@ -211,8 +211,9 @@ def _slot_of(asked: _Texts, i: int, hashed: int, known: _Texts, slots: np.ndarra
 def _find(asked: _Texts, hashes: np.ndarray, known: _Texts, slots: np.ndarray) -> np.ndarray:
     """Return the position of each asked string among the known ones, or -1.
 
-    A first loop goes by the hashes alone. A second compares the strings, and can prefetch them
-    because it knows which are coming. Where two strings only share a hash, it searches again.
+    `hashes` are those of the asked strings, and `slots` is the table of the known ones. A first
+    loop goes by the hashes alone. A second compares the strings, and can prefetch them because it
+    knows which are coming. Where two strings only share a hash, it searches again.
     """
     found = np.empty(len(hashes), np.int32)
     for i in range(len(hashes)):
@@ -223,10 +224,11 @@ def _find(asked: _Texts, hashes: np.ndarray, known: _Texts, slots: np.ndarray) -
         found[i] = slots[slot, 1]
     offsets, data, hits = pointer(known.offsets), pointer(known.data), np.flatnonzero(found >= 0)
     for turn in range(len(hits)):
+        # A known string's offset is fetched first. Its bytes follow once that has had time to come.
         prefetch(at(offsets, found[hits[min(turn + AHEAD, len(hits) - 1)]]), ONE)
         coming = offsets[found[hits[min(turn + AHEAD // 2, len(hits) - 1)]]]
         prefetch(at(data, coming), ONE)
-        prefetch(at(data, coming + 24), ONE)
+        prefetch(at(data, coming + 24), ONE)  # The string may run on into the next cache line.
         i = hits[turn]
         start, stop = asked.offsets[i], asked.offsets[i + 1]
         if not _equals(at(pointer(asked.data), start), stop - start, offsets, data, found[i]):
@@ -244,7 +246,11 @@ def _append(
     count: int,
     found: np.ndarray,
 ) -> int:
-    """Add the strings at `new`, which may repeat, to the `count` known. Return the new count."""
+    """Add the asked strings at the indices `new`, which may repeat, to the `count` known.
+
+    Their positions are written into `found`, and the new count is returned. `known` and `slots`
+    must already have room for them.
+    """
     offsets, data, source = pointer(known.offsets), pointer(known.data), pointer(asked.data)
     for turn, i in enumerate(new):
         _fetch(slots, hashes[new[min(turn + AHEAD, len(new) - 1)]])
