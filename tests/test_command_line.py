@@ -101,3 +101,10 @@ def test_the_module_runs_without_tensorflow(tmp_path):
         print("tensorflow" in sys.modules)
     """)
     assert done.stdout.endswith("False\n"), done.stderr
+
+
+@pytest.mark.parametrize(("data", "document"), [("a.csv", "notes.txt"), ("a.csv.gz", "meta.json")])
+def test_check_leaves_out_the_documents_that_a_factory_leaves_out(tmp_path, data, document):
+    pd.DataFrame({"x": [1]}).to_csv(tmp_path / data, index=False)
+    (tmp_path / document).write_text("{}")
+    assert main(["check", str(tmp_path)]) == 0

@@ -179,7 +179,7 @@ class ExportScorer:
 
         `send` is `_as_tensors` or `_as_examples`, and `location` says where each row of `values`
         came from. If the export refuses the rows, each half is sent again, and so on down to one
-        row, which the error names. If both halves pass, it names the first of the refused rows.
+        row, which the error names. If both halves pass, it says that the rows fail together.
         """
         try:
             return send(ops.between(values, start, stop))
@@ -189,6 +189,13 @@ class ExportScorer:
                     self._answer(send, values, location, *half)
             message = str(getattr(error, "message", error)).rpartition("assertion failed: ")[2]
             reason = message.partition("\n")[0].replace("\\'", "'")
+            if stop - start > 1:
+                raise InputError(
+                    f"the export refuses {stop - start:,} rows together, from "
+                    f"{location.at(start)} on, though it takes each half: {reason}",
+                    "Pass batch_size=1, or export a model that takes any number of rows.",
+                    path=location.path,
+                ) from None
             raise InputError(
                 f"the export refuses {location.at(start)}: {reason}",
                 "Fill such values with nulls=, or leave such rows out with filter.",

@@ -60,7 +60,8 @@ def kind_of(paths: Paths) -> Kind:
 
 def files_of(paths: Paths, kind: Kind) -> list[File]:
     """Return the files that a source of this kind would read."""
-    return find_files(paths, None, [end for other, ends in _KINDS if other == kind for end in ends])
+    suffixes = next(ends for other, ends in _KINDS if other == kind)
+    return find_files(paths, None, _with_packed(suffixes) if kind in ("csv", "json") else suffixes)
 
 
 def source_of(paths: Paths, kind: Kind, skip_errors: int | None = None, **text: Any) -> BaseSource:
