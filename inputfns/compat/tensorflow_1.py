@@ -44,7 +44,8 @@ def enable() -> None:
     tf.compat.v1.disable_v2_behavior()
     moved_names.fill()
     sys.meta_path.insert(0, ContribFinder())
-    old_names = {"tensorflow": _TensorFlow1("tensorflow"), "keras": tf.compat.v1.keras}
+    # What the user's code gets for each top package.
+    old_packages = {"tensorflow": _TensorFlow1("tensorflow"), "keras": tf.compat.v1.keras}
     real_import = builtins.__import__
 
     def import_by_caller(
@@ -54,13 +55,19 @@ def enable() -> None:
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> types.ModuleType:
+        """Import as `__import__` does, but give the user's code TensorFlow 1's names.
+
+        `globals` are those of the importing module. A relative import, whose `level` is above 0, is
+        left alone. Otherwise `tensorflow.train`, say, is loaded from where it lives today, which is
+        `tensorflow.compat.v1.train`.
+        """
         top, _, rest = name.partition(".")
-        if top not in old_names or level or not globals or not _is_users(globals):
+        if top not in old_packages or level or not globals or not _is_users(globals):
             return real_import(name, globals, locals, fromlist or (), level)
         module = real_import(_todays_name(top, rest), globals, locals, fromlist or (), level)
         # As in Python's own `__import__`, only `from a.b import c` gets the submodule. Every other
         # form gets the top package.
-        return module if rest and fromlist else old_names[top]
+        return module if rest and fromlist else old_packages[top]
 
     builtins.__import__ = import_by_caller
 
@@ -70,6 +77,7 @@ def _todays_name(top: str, rest: str) -> str:
 
     "tensorflow.train" gives "tensorflow.compat.v1.train", and "tensorflow.python.estimator" gives
     "tensorflow_estimator.python.estimator". "tensorflow.contrib" stays, for `ContribFinder`.
+    "keras" gives the package that holds the layers of `tf.compat.v1.keras`.
     """
     first = rest.partition(".")[0]
     if top == "keras":

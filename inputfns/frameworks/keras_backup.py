@@ -108,6 +108,9 @@ def restore_model(
     A new model makes some variables, such as the optimizer's, only in its first training step. So
     if the variables do not fit, it takes one step, whose effect the saved values then overwrite.
     That is not tried if the model already has as many weights as the backup, but in other shapes.
+
+    The roles of the callbacks and of the random state are no variables, and are left to `going_on`
+    and `set_global_random_state`. `folder` only names the backup in the error.
     """
 
     def misfit() -> str | None:
@@ -121,6 +124,7 @@ def restore_model(
         return None
 
     has_all_weights = len(variables_of(model)["model"]) == len(in_role(arrays, "model"))
+    # The text of the problem tells whether the role that misfits is "model", which comes first.
     if (problem := misfit()) and not (has_all_weights and " of the model had" in problem):
         take_a_step()
     if problem := misfit():

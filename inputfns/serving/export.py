@@ -38,7 +38,10 @@ class ExportRecord(NamedTuple):
 
     columns: Sequence[RawColumn]
     maps: Sequence[str] | None
-    """A digest of each map of the input that was exported. None if the export is not ours."""
+    """A digest of each `map` step of the input that was exported, or None for a foreign export.
+
+    By these, `predict` refuses an input whose map changes a column but is missing from the export.
+    """
 
 
 def digest_of_map(step: Step) -> str:
@@ -136,8 +139,10 @@ def _save(root: tf.Module, signatures: dict[str, Any], record: ExportRecord, fol
 def record_of(folder: str, signature: Any) -> ExportRecord:
     """Return the record that was saved with an export.
 
-    An export that `write` did not make has none. Its columns are then the signature's inputs, less
-    those that hold another's lengths, and its `maps` are None.
+    An export that `write` did not make has none, so one is made up from `signature`, its loaded
+    "serving_default" function. The columns are then that function's inputs, less those that hold
+    another's lengths, as "tags_lengths" does for "tags". `maps`, the digests of the export's `map`
+    steps, is then None, since those are unknown.
     """
     path = os.path.join(folder, EXTRA_ASSETS, _COLUMNS_FILE)
     if not tf.io.gfile.exists(path):

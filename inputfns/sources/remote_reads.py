@@ -26,7 +26,11 @@ def read_piece(
     chunk_bytes: int = sys.maxsize,
     plain: Collection[str] = (),
 ) -> Chunks:
-    """Yield all of a piece, as `read_compact` does."""
+    """Yield all of a piece as `read_compact` does, through `cache_dir` if its file is remote.
+
+    `chunk_rows` and `chunk_bytes` limit a chunk. The `plain` columns keep the schema's types, and
+    other text may stay dictionary-encoded.
+    """
     arguments = chunk_rows, chunk_bytes, sorted(plain)
 
     def read(start: int) -> Chunks:

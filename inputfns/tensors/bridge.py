@@ -121,10 +121,13 @@ def stream(
 ) -> tf.data.Dataset:
     """Return a Dataset that runs `make_pass(stop)` each time it is iterated.
 
-    `blank` has the items' dtypes. `build(tensors)` makes an element of an item, or with `unbatch`
-    a stack of elements. `on_taken` is told each item that TensorFlow takes, or None for the end,
-    and the seconds that it waited. With `has_tensors`, an item may hold eager tensors in place of
-    arrays.
+    An item is a list of arrays that the pass yields. `blank` is an item that gives their dtypes,
+    and is sent in place of one that is not ready. A thread reads up to `depth` items ahead, and
+    with 0 there is no such thread.
+
+    `build(tensors)` makes an element of an item, or with `unbatch` a stack of elements. `on_taken`
+    is told each item that TensorFlow takes, or None for the end, and the seconds that it waited.
+    With `has_tensors`, an item may hold eager tensors in place of arrays.
     """
     producer, number = _Producer(make_pass, blank, depth, on_taken), next(_numbers)
     _producers[number] = producer

@@ -1,9 +1,9 @@
 """Builds the Dataset of a pipeline, with its length and our options.
 
 There is one function for each caller: `rows_dataset` for an input_fn, `epoch_dataset` for
-`inputfns.fit`, `resuming_dataset` for `for_keras(resume_from=...)`, and `reader_dataset` for a
-reader. tf.data cannot see the length of what comes over the bridge, and Keras needs it to size an
-epoch. So the length is declared here wherever the plan gives one.
+`inputfns.fit`, `resuming_dataset` for `for_keras(resume_from=...)`, and `reader_dataset` for
+`reader_input_fn`. tf.data cannot see the length of what comes over the bridge, and Keras needs it
+to size an epoch. So the length is declared here wherever the plan gives one.
 """
 
 from __future__ import annotations
@@ -89,7 +89,12 @@ def resuming_dataset(pipeline: Pipeline, assignment: Assignment, model: object) 
 
 
 def reader_dataset(pipeline: ReaderPipeline) -> tf.data.Dataset:
-    """Return a reader's batches. Nothing reads ahead, so each is read when it is asked for."""
+    """Return the batches of a reader, which is the user's function that makes one batch a call.
+
+    Neither the bridge nor tf.data reads ahead here, so only the reader's own `prefetch` does. With
+    `prefetch=0`, each batch is read when it is asked for. tf.data does not shard the batches
+    either, so every worker keeps all that its own reader gives.
+    """
     specs = flatten(pipeline.read_specs)
     pack = pipeline.packer()  # TensorFlow keeps `build`, which must not keep the reader.
 
@@ -100,9 +105,10 @@ def reader_dataset(pipeline: ReaderPipeline) -> tf.data.Dataset:
         return pack(bridge.shaped(next(tensors), spec.shape) for spec in specs)
 
     blank = [np.empty(0, spec.dtype) for spec in specs]
-    in_step = tf.data.Options()
-    in_step.experimental_optimization.map_parallelization = False  # it would read ahead
-    dataset = bridge.stream(make_pass, blank, 0, build).with_options(in_step)
+    serial_maps = tf.data.Options()
+    serial_maps.experimental_optimization.map_parallelization = False  # It would read ahead.
+    # The bridge reads 0 items ahead.
+    dataset = bridge.stream(make_pass, blank, 0, build).with_options(serial_maps)
     return with_our_options(dataset, sharded=True)
 
 

@@ -105,6 +105,9 @@ class Barrier:
     def join(self) -> None:
         """On a parameter server, return once every trainer has left its `with` block.
 
+        This keeps the server's process alive while the trainers need it. It also waits for those
+        that have not yet entered their block.
+
         Raises:
             TimeoutError: All the trainers that remain have shown no life for the time-out.
             RuntimeError: A trainer left its `with` block through an exception.
@@ -115,13 +118,13 @@ class Barrier:
         with contextlib.closing(self._open()) as members:
             for _ in backoff():
                 statuses = members.read()
-                present = [name for name, each in statuses.items() if each.phase < Phase.DONE]
-                # This also holds once no trainer is present.
-                if members.timed_out(present) == present:
+                remaining = [name for name, each in statuses.items() if each.phase < Phase.DONE]
+                # This also holds once no trainer remains.
+                if members.timed_out(remaining) == remaining:
                     break
-        if present:
+        if remaining:
             raise TimeoutError(
-                f"{', '.join(present)} showed no life for {self._timeout:g} s. "
+                f"{', '.join(remaining)} showed no life for {self._timeout:g} s. "
                 "Check that they run, or raise timeout_secs."
             )
         if failed := [name for name, each in statuses.items() if each.phase == Phase.FAILED]:

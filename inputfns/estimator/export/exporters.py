@@ -161,6 +161,7 @@ class FinalExporter(_SavedModelExporter):
         assets_extra: Mapping[str, StrPath] | None = None,
         as_text: bool = False,
     ) -> None:
+        # `exports_to_keep` is None, so the final exports of earlier runs are never deleted.
         super().__init__(name, serving_input_receiver_fn, assets_extra, as_text, None)
 
     def export(

@@ -269,9 +269,12 @@ def by_column(fields: Sequence[FieldSpec], values: Sequence[object]) -> dict[str
 
 
 def named_columns(batch: Nest, label: str) -> Iterator[tuple[str, str, Nest]]:
-    """Yield the role, dotted name and value of each leaf. `label` names one that is in no dict.
+    """Yield the role, dotted name and value of each leaf, for reports that show a batch as a table.
 
-    A label that has a feature's name gets the suffix "_label".
+    `batch` holds arrays or their specs. The role is "feature" or "label", and a weight counts as a
+    feature. A lone array has no key to name it: as the features it is called "x", and as the labels
+    it is called `label`, or "y" if that is empty. A label that has a feature's name gets the suffix
+    "_label".
     """
     names = set()
     for role, part in zip(("feature", "label"), features_and_labels(batch), strict=True):

@@ -136,7 +136,10 @@ def _plain_batch_rows(handle: pa.NativeFile) -> list[int] | None:
 
 @storable
 class IpcStream(Format):
-    """Arrow's stream format. A batch is found by where it begins."""
+    """Arrow's stream format. A batch is found by the byte at which it begins.
+
+    This serves only streams without dictionaries. One that has them becomes a `CopiedStream`.
+    """
 
     def __init__(self, handle: pa.NativeFile, is_local: bool) -> None:
         self.schema, self.units = pa.ipc.open_stream(handle).schema, []
@@ -174,6 +177,7 @@ class IpcStream(Format):
     def read(
         self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
     ) -> Iterator[pa.RecordBatch]:
+        """Yield each unit with all its columns. The caller picks out the `columns` it wants."""
         for unit in units:
             handle.seek(unit.address)
             yield pa.ipc.read_record_batch(pa.ipc.read_message(handle), self.schema)
@@ -199,6 +203,7 @@ class CopiedStream(Format):
     def read(
         self, handle: pa.NativeFile, units: Sequence[Unit], columns: Sequence[str]
     ) -> Iterator[pa.RecordBatch]:
+        """Yield each unit from the store, with all its columns. The file is not read again."""
         return (self._stored.batch(unit.address) for unit in units)
 
 

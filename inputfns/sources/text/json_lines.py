@@ -46,9 +46,10 @@ def sound_lines(text: Iterator[bytes], name: str, check: Check, skips: SkipList)
 
 
 def _faults(lines: list[bytes], first: int, check: Check) -> Iterator[tuple[int, BadRecord]]:
-    """Yield the number and the error of each line that is no record. The lines begin at `first`.
+    """Yield the number and the error of each line that is no record.
 
-    A group that fails is halved until each fault stands alone, since checking every line is slow.
+    `first` is the number of `lines[0]` in its file, counted from 1. A group that fails is halved
+    until each fault stands alone, since checking every line is slow.
     """
     try:
         check(b"".join(lines), first)

@@ -72,12 +72,14 @@ class IdTable:
         return self.array[int(position)].as_py()
 
     def find(self, ids: pd.Index) -> np.ndarray:
-        """Return each id's position, or -1."""
+        """Return each id's position, or -1 for one that the table lacks."""
         if {ids.dtype.kind, self.index.dtype.kind} in ({"f", "i"}, {"f", "u"}):
             # As floats, large integers would match their neighbours.
             return self.index.astype(object).get_indexer(ids.astype(object))
         is_text = len(ids) and ids.inferred_type == "string" and not ids.hasnans
         if is_text and len(self) > FEW_IDS and self.index[:1].inferred_type == "string":
+            # A large table of text is searched by `_numbering`, so pandas need not hash it too.
+            # `pa.array` may give a chunked array, and the table turns either kind into a plain one.
             column = pa.table({"id": pa.array(ids, pa.large_string())})["id"].combine_chunks()
             return self._numbering.codes(column).astype(np.intp)
         return self.index.get_indexer(ids)

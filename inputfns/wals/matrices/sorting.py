@@ -110,7 +110,7 @@ def canonical_block(
 
 
 def damped(block: CSRBlock, damping: str | None) -> CSRBlock:
-    """Apply the argument `damping` to the weights of pairs that have been merged."""
+    """Return a merged block with each weight w made log2(1 + w), unless `damping` is None."""
     if damping is None or block.weights is None:  # A weight of 1 stays 1.
         return block
     return dataclasses.replace(block, weights=np.log2(1 + block.weights))
@@ -170,24 +170,31 @@ def bucket_sort(ids: Ids, chunks: Iterable[Entries], options: MatrixOptions) -> 
     copied to its bucket, and each bucket becomes a block.
     """
     unsorted, offsets = _write_and_count(ids, chunks)
-    rule, (index, count), size = options.duplicates, options.shard, options.block_entries
+    rule, (shard, shards), bucket_size = options.duplicates, options.shard, options.block_entries
+    # For each side, `offsets` has the number of entries before each row, and `cuts` has the row at
+    # which each shard begins.
     cuts = [
-        balanced_cuts(side_offsets, 0, len(side_offsets) - 1, count) for side_offsets in offsets
+        balanced_cuts(side_offsets, 0, len(side_offsets) - 1, shards) for side_offsets in offsets
     ]
     shard_entries = [
-        int(side_offsets[side_cuts[index + 1]] - side_offsets[side_cuts[index]])
+        int(side_offsets[side_cuts[shard + 1]] - side_offsets[side_cuts[shard]])
         for side_offsets, side_cuts in zip(offsets, cuts, strict=True)
     ]
     in_memory = options.fits(sum(shard_entries) // 2)
 
     def build(side: int) -> SideBlocks:
-        """Return this shard's blocks of one side."""
-        start, stop = cuts[side][index : index + 2]
-        parts = (shard_entries[side] + stop - start) // size + 1
+        """Return this shard's blocks of one side, `ROWS` or `COLS`, one for each bucket.
+
+        For `COLS`, the blocks are of the transpose, so their rows are the matrix's columns. Unless
+        the blocks stay in memory, they share the spill file `disk`.
+        """
+        start, stop = cuts[side][shard : shard + 2]
+        # As in `balanced_cuts`, each row counts as one more entry.
+        parts = (shard_entries[side] + stop - start) // bucket_size + 1
         # Bucket i has the rows from `edges[i]`, and this shard's entries from `starts[i]`.
         edges = np.unique(balanced_cuts(offsets[side], start, stop, parts))
         starts = offsets[side][edges] - offsets[side][start]
-        buckets, disk = _distribute(unsorted, side, edges, starts, size), DiskArray(1)
+        buckets, disk = _distribute(unsorted, side, edges, starts, bucket_size), DiskArray(1)
         blocks, found, num_cols = [], [], len(ids[1 - side])
         for rows, entries in zip(pairwise(edges.tolist()), pairwise(starts.tolist()), strict=True):
             span = slice(*rows)

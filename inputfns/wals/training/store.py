@@ -4,6 +4,9 @@ The checkpoint is read when the state is first needed, and again at each fit, si
 may have trained on. The state in memory is ahead of the checkpoint only after an update or a failed
 save, which `is_unsaved` records. It is then saved only if the checkpoint is still the one that it
 came from, so that no other model's work is overwritten.
+
+An *update* holds the factors that a call of `update_rows` or `update_cols` has solved. It waits
+beside the state until its side is needed, as `updates.py` explains.
 """
 
 from __future__ import annotations
@@ -45,7 +48,10 @@ class ModelStore:
         """Return the state, once the waiting updates of these sides are merged into it.
 
         Merging takes time in proportion to a side, so callers name only the sides that they need:
-        `fitted([])` merges nothing. It raises if the model has not been fitted.
+        `fitted([])` merges nothing. An update may add ids, so merging also renews `shapes`, and
+        any weights that `objective` has for each row of that side.
+
+        If there is no state in memory, the checkpoint is read. It raises if there is none either.
         """
         if self.state is None and (saved := self._saved()) is not None:
             self.state = self.checked(saved)
