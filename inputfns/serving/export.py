@@ -12,6 +12,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import tempfile
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -150,7 +151,7 @@ def record_of(folder: str, signature: Any) -> ExportRecord:
         columns = [
             RawColumn(name, spec.dtype.name, tuple(spec.shape[1:]))
             for name, spec in specs.items()
-            if name.rpartition("_lengths")[0] not in specs
+            if not any(re.fullmatch(rf"{re.escape(other)}_lengths\d*", name) for other in specs)
         ]
         return ExportRecord(columns, None)
     with tf.io.gfile.GFile(path, "rb") as file:

@@ -1,7 +1,7 @@
 """Keeps the records of `resume=True` beside an Estimator's checkpoints.
 
 `inputfns-resume.json` in the model directory holds `{"format": 2, "inputs": [...]}`. An input_fn's
-position in that list is its number among those that the graph builds. Only one that has been run
+index in that list is its number among those that the graph builds. Only one that has been run
 with `resume=True` has a record, and the gaps before it are nulls. A record says what the order of
 the rows depends on, so that a change of the data or the options is noticed (see
 `pipeline/positions/`). The training step to go on from is not stored there: it comes from the
@@ -16,6 +16,7 @@ import dataclasses
 import json
 import os
 import uuid
+from typing import Any
 
 import tensorflow as tf
 
@@ -32,25 +33,25 @@ _FILE = "inputfns-resume.json"
 _FORMAT = 2
 # The second is model_to_estimator's.
 _STEP_KEYS = "global_step", "estimator_global_step/.ATTRIBUTES/VARIABLE_VALUE"
-_LEFT_AT = "left_at"  # the step at which training last began without resume=True
+_LEFT_AT = "left_at"  # The first step without resume=True since the last run with it.
 _START_OVER = "pass resume=False to go on training from the start of the data"
 
 
 def from_checkpoint(
-    pipeline: Pipeline, assignment: Assignment, mode: str | None, config: Config, position: int
+    pipeline: Pipeline, assignment: Assignment, mode: str | None, config: Config, input_number: int
 ) -> Assignment:
     """Return the assignment as the latest checkpoint changes it.
 
     With `resume=True`, it starts at this trainer's step, and the record is brought up to date.
     Without, it starts as usual, but a lone worker salts its shuffle with the checkpoint's step, so
-    that further training does not repeat the same order. `position` is this input's number among
-    those of one graph.
+    that further training does not repeat the same order. `input_number` counts among the inputs of
+    one graph.
     """
     options, model_dir = pipeline.options, os.fspath(config.model_dir or "")
     path, step = os.path.join(model_dir, _FILE), _checkpoint_step(model_dir, options.resume)
     if not options.resume:
         if mode is not None:
-            _record_leaving(path, position, step)
+            _record_leaving(path, input_number, step)
         # Shards may see different checkpoints, and must agree on the order.
         fresh = options.shuffle and assignment.workers == 1 and not options.start_step
         return dataclasses.replace(assignment, salt=step) if fresh else assignment
@@ -67,13 +68,13 @@ def from_checkpoint(
         own_step = step // steps_at_a_time(config)
     steps = Steps(min([own_step, *all_steps]), max([own_step, *all_steps]))
     records = _load(path)
-    records += [{}] * (position + 1 - len(records))
-    before = records[position]
+    records += [{}] * (input_number + 1 - len(records))
+    before = records[input_number]
     record = _record_after(before, pipeline, assignment, steps, step, path)
     # A worker that restarts alone must not move the record under the trainers that are running.
     may_write = not (all_steps and assignment.worker)
     if may_write and json.dumps(before) != json.dumps(record):  # Unlike ==, this minds the order.
-        records[position] = record
+        records[input_number] = record
         _store(path, records)
     if step and record["last_step"] is not None and own_step >= record["last_step"]:
         warn(
@@ -138,17 +139,22 @@ def _checkpoint_step(model_dir: str, required: bool) -> int:
     return 0
 
 
-def _record_leaving(path: str, position: int, step: int) -> None:
+def _record_leaving(path: str, input_number: int, step: int) -> None:
     """Note in an input's record the step at which training goes on without `resume=True`.
 
-    Steps taken from here on say nothing about how far the recorded input has come in its data.
+    A later run with `resume=True` still skips to the checkpoint's step. This note makes it warn,
+    and lets it begin a new record if the old one no longer fits. Only the first such step is noted.
     """
     try:
         records = _load(path)
     except InputError:  # it is raised when a run needs the file
         return
-    if position < len(records) and records[position] and _LEFT_AT not in records[position]:
-        records[position][_LEFT_AT] = step
+    if (
+        input_number < len(records)
+        and records[input_number]
+        and _LEFT_AT not in records[input_number]
+    ):
+        records[input_number][_LEFT_AT] = step
         _store(path, records)
 
 
@@ -165,10 +171,10 @@ def store_json(path: str, content: JsonObject) -> None:
     tf.io.gfile.rename(scratch, path, overwrite=True)
 
 
-def _load(path: str) -> list[JsonObject]:
-    """Return the stored records by position, or an empty list if there is no file.
+def _load(path: str) -> list[Any]:
+    """Return the inputs' stored records, or an empty list if there is no file.
 
-    The list has None at the position of an input that has no record. A damaged record raises.
+    The list has None for an input that has no record. A damaged record raises.
     """
     if not tf.io.gfile.exists(path):
         return []

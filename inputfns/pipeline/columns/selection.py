@@ -209,10 +209,10 @@ class _RowTests:
         self._random_splits = [RandomSplit(part, source) for part in parts if part.by is None]
         self._column_splits = [ColumnSplit(part, source) for part in parts if part.by is not None]
         self._first_rows = np.cumsum([0, *source.piece_rows])
-        # `_filtered` lists the columns that the filters read, and `_tested` adds the splits'.
-        self._filtered = [column for each in self._filters for column in each.columns]
+        # `_filter_columns` lists the columns that the filters read, and `_tested` adds the splits'.
+        self._filter_columns = [column for each in self._filters for column in each.columns]
         split_by = [each.column for each in self._column_splits]
-        self._tested = list(dict.fromkeys([*self._filtered, *split_by]))
+        self._tested = list(dict.fromkeys([*self._filter_columns, *split_by]))
         self.needed = list(dict.fromkeys([*self._tested, *columns_of(strict)]))
         estimate, self._groups = source.estimate_size(self.needed), []
         if strict:
@@ -265,14 +265,17 @@ class _RowTests:
     ) -> Iterator[tuple[slice, RowLocation, pa.RecordBatch]]:
         """Yield each chunk of a piece: its rows' slice of the piece, its location, and its data.
 
-        No row is left out. The columns that the filters read, `_filtered`, come in the schema's
-        types, against which the filters were checked. Other text may stay dictionary-encoded.
+        No row is left out. The columns that the filters read, `_filter_columns`, come in the
+        schema's types, against which the filters were checked. Other text may stay
+        dictionary-encoded.
         """
         if not self._source.piece_rows[piece]:
             return
         # `_chunk_rows` rests on an estimate of a row's size, so the bytes get a loose limit too.
         most_rows_and_bytes, first = (self._chunk_rows, 4 * _COUNTING_BYTES), 0
-        chunks = read_piece(self._source, piece, columns, *most_rows_and_bytes, self._filtered)
+        chunks = read_piece(
+            self._source, piece, columns, *most_rows_and_bytes, self._filter_columns
+        )
         with contextlib.closing(chunks):
             for location, batch in chunks:
                 yield slice(first, first + len(batch)), location, batch
