@@ -10,13 +10,16 @@ TensorFlow is loaded only for TFRecords, which it parses.
 from __future__ import annotations
 
 import argparse
+import ast
 import contextlib
 import json
+import os
 import sys
 import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 
@@ -27,8 +30,10 @@ from inputfns.pipeline.feeds.table import TableFeed, counted
 from inputfns.pipeline.options import Options
 from inputfns.sources.base import BaseSource, require_columns, scan
 from inputfns.sources.by_suffix import files_of, kind_of, source_of
+from inputfns.sources.text.by_file import for_one_of_several
 from inputfns.statistics import column_stats
 from inputfns.storage.listing import find_files
+from inputfns.support.arguments import whole_number
 
 _FORMATS = ("parquet", "csv", "json", "arrow", "tfrecord")
 _ANY_NUMBER = 1 << 30  # A `skip_errors` so high that `check` gets past all the damage.
@@ -36,11 +41,18 @@ _WIDEST_CELL = 60  # in characters
 
 
 def _source(paths: Sequence[str], given: argparse.Namespace, skip_errors: int | None) -> BaseSource:
-    """Open the files in the given format, with the arguments from `--option`."""
-    if given.format != "tfrecord":
-        return source_of(paths, given.format, skip_errors, **dict(given.option))
-    fn = factories.tfrecord_input_fn(paths, skip_errors=skip_errors or 0, **dict(given.option))
-    return counted(rows_pipeline(fn, "this", "").inputs[0].start).source
+    """Open the files in the given format, with the arguments from `--option`.
+
+    A `skip_errors` among those arguments counts only if the caller passes None.
+    """
+    options = dict(given.option)
+    asked = options.pop("skip_errors", None)
+    skip_errors = Options(skip_errors=skip_errors or asked or 0).skip_errors
+    if given.format == "tfrecord":
+        fn = factories.tfrecord_input_fn(paths, skip_errors=skip_errors, **options)
+        return counted(rows_pipeline(fn, "this", "").inputs[0].start).source
+    source = source_of(paths, given.format, skip_errors, **options)
+    return source.without_damage(skip_errors) if skip_errors and not source.is_verified else source
 
 
 def _typed_columns(source: BaseSource, given: argparse.Namespace) -> list[str]:
@@ -55,6 +67,7 @@ def _typed_columns(source: BaseSource, given: argparse.Namespace) -> list[str]:
 
 def _input(source: BaseSource, given: argparse.Namespace, **options: Any) -> InputFn:
     columns = _typed_columns(source, given)
+    options["skip_errors"] = len(source.skipped)
     return factories.input_of(TableFeed(source, Options().replace(columns=columns, **options)))
 
 
@@ -76,6 +89,7 @@ def _as_written(value: object) -> str:
 
 def head(given: argparse.Namespace) -> int:
     """Show the first rows."""
+    whole_number("-n", given.rows, 0)
     source = _source(given.paths, given, None)
     names = given.columns or source.schema.names
     rows: list[dict[str, object]] = []
@@ -85,7 +99,15 @@ def head(given: argparse.Namespace) -> int:
             rows += batch.slice(0, given.rows - len(rows)).to_pylist()
             if len(rows) >= given.rows:
                 break
-    cells = [[_as_written(row[name]) for name in names] for row in rows]
+    # A float32 is shown as 2.99, and not with the digits that it gains as a Python float.
+    short = {name for name in names if source.schema.field(name).type == pa.float32()}
+    cells = [
+        [
+            _as_written(np.float32(row[name]) if name in short and row[name] else row[name])
+            for name in names
+        ]
+        for row in rows
+    ]
     table = pd.DataFrame(cells, columns=names)
     print(table.to_string(index=False, max_colwidth=_WIDEST_CELL) if rows else " ".join(names))
     return 0
@@ -98,7 +120,14 @@ def describe(given: argparse.Namespace) -> int:
     print(f"{sum(source.piece_rows):,} rows in {files:,} file{'s' * (files > 1)}\n")
     stats = column_stats(_input(source, given))
     for name in given.columns or source.schema.names:
-        print(f"{name}: {source.schema.field(name).type}")
+        kind, span = source.schema.field(name).type, ""
+        is_moment = pa.types.is_timestamp(kind) or pa.types.is_date(kind)
+        if is_moment and name in stats and stats[name].count:  # They count microseconds from 1970.
+            ends = (
+                np.datetime64(int(end), "us").item() for end in (stats[name].min, stats[name].max)
+            )
+            span = ", from {} to {}".format(*map(_as_written, ends))
+        print(f"{name}: {kind}{span}")
     print(f"\n{stats}")
     return 0
 
@@ -109,31 +138,31 @@ def check(given: argparse.Namespace) -> int:
     files = (
         find_files(given.paths, None, None) if is_records else files_of(given.paths, given.format)
     )
-    problems = [problem for file in files for problem in _problems([file.name], given)]
-    if not problems and len(files) > 1:  # Sound files may still not fit together.
-        problems = _problems(given.paths, given)
-    problems = [" ".join(each.split()) for each in problems]  # Each takes one line.
+    errors = [error for file in files for error in _errors([file.name], given)]
+    if len(files) > 1:
+        # An option such as skiprows would act on every file, unless it names the one at fault.
+        errors = [for_one_of_several(error) for error in errors]
+        errors = errors or _errors(given.paths, given)  # Sound files may still not fit together.
+    problems = [" ".join(f"{each.path}: {each.problem} {each.remedy}".split()) for each in errors]
     print(*problems or [f"All is well in {len(files):,} file{'s' * (len(files) > 1)}."], sep="\n")
     return int(bool(problems))
 
 
-def _problems(paths: Sequence[str], given: argparse.Namespace) -> list[str]:
-    """Read these files as one source, and return a message for each fault in them.
+def _errors(paths: Sequence[str], given: argparse.Namespace) -> list[InputError]:
+    """Read these files as one source, and return an error for each fault in them.
 
     Damage is skipped, so that all of it is listed. An error that cannot be skipped ends the
-    reading, and is then the only message.
+    reading, and is then the only one.
     """
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "skip_errors leaves out", InputWarning)
             source = _source(paths, given, _ANY_NUMBER)
-            if not source.is_verified:
-                source = source.without_damage(_ANY_NUMBER)
         for _ in scan(source, _typed_columns(source, given)):
             pass
     except InputError as error:
-        return [f"{error.path or ', '.join(paths)}: {error.problem} {error.remedy}"]
-    return [f"{each.path}: {each.problem} {each.remedy}" for each in source.skipped]
+        return [InputError(error.problem, error.remedy, path=error.path or ", ".join(paths))]
+    return [InputError(each.problem, each.remedy, path=each.path) for each in source.skipped]
 
 
 def profile(given: argparse.Namespace) -> int:
@@ -145,12 +174,16 @@ def profile(given: argparse.Namespace) -> int:
 
 
 def _option(text: str) -> tuple[str, object]:
-    """Read NAME=VALUE. The value is JSON if it can be, and otherwise text."""
+    """Read NAME=VALUE. The value is a literal of JSON or Python if it can be, and otherwise text."""
     name, is_pair, value = text.partition("=")
     if not is_pair:
         raise argparse.ArgumentTypeError(f"write NAME=VALUE, such as sep=';', and not {text!r}")
     with contextlib.suppress(ValueError):
         return name, json.loads(value)
+    with contextlib.suppress(
+        ValueError, TypeError, SyntaxError
+    ):  # Remedies are written as Python is.
+        return name, ast.literal_eval(value)
     return name, value
 
 
@@ -171,7 +204,8 @@ def _parser() -> argparse.ArgumentParser:
             action="append",
             default=[],
             metavar="NAME=VALUE",
-            help="an argument of csv_input_fn or json_input_fn, such as header=false",
+            help="skip_errors, or an argument of csv_input_fn or json_input_fn as an error's "
+            "remedy gives it, such as header=False or \"skiprows={'may.csv': 2}\"",
         )
         if run is head:
             command.add_argument("-n", "--rows", type=int, default=10, help="how many (default 10)")
@@ -183,6 +217,7 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command, and return its exit status. Bad data gives its message, and the status 1."""
     parsed = _parser().parse_args(arguments)
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")  # Its notes would bury the output.
     try:
         if parsed.format is None:
             is_records = any(".tfrec" in file.name.lower() for file in find_files(parsed.paths))
@@ -191,7 +226,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
             warnings.showwarning = lambda message, *_, **__: print(
                 f"Warning: {message}", file=sys.stderr
             )
-            return int(parsed.run(parsed))
+            status = int(parsed.run(parsed))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # The reader, such as `head -1`, has had enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes at exit.
+        return 0
     except InputError as error:
         print(error, file=sys.stderr)
         return 1

@@ -14,7 +14,6 @@ when tensors are asked for.
 from __future__ import annotations
 
 import abc
-import contextlib
 import dataclasses
 import functools
 import itertools
@@ -55,13 +54,7 @@ from inputfns.pipeline.reader import ReaderPipeline
 from inputfns.pipeline.report.coverage import describe_pipeline, describe_reader
 from inputfns.pipeline.report.description import Description
 from inputfns.pipeline.report.head import first_rows
-from inputfns.pipeline.report.profile import (
-    STREAM_ROWS,
-    Profile,
-    batch_stages,
-    chain_stages,
-    seconds_a_row,
-)
+from inputfns.pipeline.report.profile import Profile, profile_of
 from inputfns.pipeline.steps.base import Step
 from inputfns.pipeline.steps.cache import Cache
 from inputfns.pipeline.steps.encode import Encode, replaced
@@ -73,7 +66,7 @@ from inputfns.pipeline.steps.windows import Windows, WindowShape
 from inputfns.sources.arrow.choice import arrow_source
 from inputfns.sources.by_suffix import kind_of, source_of
 from inputfns.support.arguments import fractions_of, not_negative, one_of, whole_number
-from inputfns.support.nests import Nest, flatten_with_paths
+from inputfns.support.nests import Nest
 from inputfns.support.threads import T
 from inputfns.support.user_warnings import note_call
 from inputfns.support.versioned_json import JsonObject
@@ -332,26 +325,14 @@ class InputFn(abc.ABC):
             InputError: For a reader, since measuring would use up its batches.
         """
         remedy = "Time one call of the reader. To hide its time behind training, pass prefetch=2."
-        pipeline = rows_pipeline(self, "profile", remedy)
-        # The time is divided among three measurements: the chain, NumPy batches and tensors.
-        seconds_each, rows = not_negative("seconds", seconds) / 3, self.num_rows or STREAM_ROWS
-        stages = chain_stages(pipeline.inputs[0], seconds_each)
-        # Batches are timed from the start of the data, wherever training would go on.
-        plain = self.replace(resume=False, start_step=0, num_epochs=1, lanes=None)
-
-        def rows_of(batch: Nest) -> int:
-            _, first = next(iter(flatten_with_paths(batch)))
-            return int(first.shape[0])
-
-        with contextlib.closing(plain.as_numpy_iterator()) as batches:
-            # This and `as_tensors` are the seconds that all the rows would take.
-            as_numpy = rows * seconds_a_row(batches, rows_of, seconds_each)
-        as_tensors = None
+        rows_pipeline(self, "profile", remedy)
+        one_epoch = self.replace(resume=False, start_step=0, num_epochs=1, lanes=None)
+        pipeline, as_tensors = rows_pipeline(one_epoch, "profile", remedy), None
         if "tensorflow" in sys.modules and sys.modules["tensorflow"].executing_eagerly():
-            as_tensors = rows * seconds_a_row(plain.dataset(), rows_of, seconds_each)
-        stages += batch_stages(pipeline, stages, as_numpy, as_tensors)
-        # The rate that is reported is the slower one of NumPy batches and tensors.
-        return Profile.of(stages, rows / (max(as_numpy, as_tensors or 0) or 1))
+            from inputfns.tensors.blocks import replayed
+
+            as_tensors = functools.partial(replayed, pipeline)
+        return profile_of(pipeline, not_negative("seconds", seconds), as_tensors)
 
     @abc.abstractmethod
     def replace(self, **options: Unpack[ReplaceOptions]) -> InputFn:

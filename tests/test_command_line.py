@@ -1,4 +1,7 @@
 import datetime
+import re
+import subprocess
+import sys
 
 import numpy as np
 import pandas as pd
@@ -108,3 +111,26 @@ def test_check_leaves_out_the_documents_that_a_factory_leaves_out(tmp_path, data
     pd.DataFrame({"x": [1]}).to_csv(tmp_path / data, index=False)
     (tmp_path / document).write_text("{}")
     assert main(["check", str(tmp_path)]) == 0
+
+
+def test_the_remedies_for_one_of_several_files_work_as_options(run, tmp_path):
+    (tmp_path / "1.csv").write_text("a,b\n1,2\n3,4\n5,6\n")
+    (tmp_path / "2.csv").write_text("a,b\n1,2\n3")
+    [remedy] = re.findall(r"skiprows=\{.*?\}", run("check", tmp_path, status=1))
+    for option in remedy, "skip_errors=1":
+        assert "4 rows in 2 files" in run("describe", tmp_path, "--option", option)
+    assert "-n" in run("head", tmp_path, "-n", -1, status=1)
+
+
+def test_dates_and_short_floats_are_shown_as_written(run, tmp_path):
+    FRAME.assign(price=np.float32(2.99)).to_parquet(tmp_path / "t.parquet")
+    assert "from 2024-05-31 to 2024-06-02" in run("describe", tmp_path)
+    assert run("head", tmp_path).endswith(" 2.99\n")
+
+
+def test_a_closed_pipe_ends_it_quietly(tmp_path):
+    FRAME.to_parquet(path := tmp_path / "t.parquet")
+    command = [sys.executable, "-m", "inputfns", "head", path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)

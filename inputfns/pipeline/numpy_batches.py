@@ -10,14 +10,15 @@ import atexit
 import functools
 import itertools
 import threading
-from collections.abc import Generator
+from collections.abc import Generator, Iterator
 
 import numpy as np
 
 from inputfns.pipeline.assignment import Assignment
-from inputfns.pipeline.base import BLOCKS_AHEAD, Pipeline
+from inputfns.pipeline.base import BLOCKS_AHEAD, Block, Pipeline
 from inputfns.pipeline.columns import ops
 from inputfns.pipeline.columns.fields import FieldSpec
+from inputfns.pipeline.columns.layout import Layout
 from inputfns.pipeline.columns.padding import pad_to_longest
 from inputfns.pipeline.columns.to_numpy import to_numpy
 from inputfns.support.nests import Nest, flatten, pack_like
@@ -28,9 +29,6 @@ def batches(
     pipeline: Pipeline, assignment: Assignment, read_ahead: bool = True, pass_number: int = 0
 ) -> Generator[Nest, None, None]:
     """Yield one pass. Each array is a copy, which its user may change or keep."""
-    # `element` has the structure of a batch, with a column's index in place of each array.
-    fields, element = pipeline.layout.fields, pipeline.layout.element(assignment.for_keras)
-    delivered, pads = flatten(element), pipeline.layout.pads
     stop = threading.Event()
     blocks = Prefetcher(
         pipeline.blocks(assignment, pass_number, stop), BLOCKS_AHEAD if read_ahead else 0, stop
@@ -39,22 +37,29 @@ def batches(
     unregister = atexit.unregister  # The module may be gone by the time that this pass is dropped.
     try:
         while (block := blocks.get()) is not None:
-            if block is NOT_READY:
-                continue
-            size = len(block.columns[0]) // block.batches
-            for start in range(0, size * block.batches, size):
-                arrays = [
-                    None
-                    if index is None
-                    else _to_array(
-                        block.columns[index][start : start + size], fields[index], pads.get(index)
-                    )
-                    for index in delivered
-                ]
-                yield pack_like(element, arrays)
+            if block is not NOT_READY:
+                yield from cut(block, pipeline.layout, assignment.for_keras)
     finally:
         unregister(blocks.close)
         blocks.close()
+
+
+def cut(block: Block, layout: Layout, for_keras: bool) -> Iterator[Nest]:
+    """Yield the batches of one block."""
+    # `element` has the structure of a batch, with a column's index in place of each array.
+    fields, element = layout.fields, layout.element(for_keras)
+    delivered, pads = flatten(element), layout.pads
+    size = len(block.columns[0]) // block.batches
+    for start in range(0, size * block.batches, size):
+        arrays = [
+            None
+            if index is None
+            else _to_array(
+                block.columns[index][start : start + size], fields[index], pads.get(index)
+            )
+            for index in delivered
+        ]
+        yield pack_like(element, arrays)
 
 
 class NumberedBatches:

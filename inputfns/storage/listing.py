@@ -95,8 +95,8 @@ def find_files(
         else:
             raise MissingFileError(
                 f"no file matches {redacted(text)!r} (looked for {redacted(prefix + path)}).",
-                "Check the path; in folders and globs, names that start with '.' or '_' are left "
-                "out.",
+                "Check the path, and that a folder is not empty. In folders and globs, names that "
+                "start with '.' or '_' are left out.",
                 path=redacted(text),
             )
         roots.append(root)

@@ -76,6 +76,20 @@ def batches_of(pipeline: Pipeline, assignment: Assignment, start: Start) -> tf.d
     return dataset
 
 
+def replayed(pipeline: Pipeline, block: Block) -> tf.data.Dataset:
+    """Return a Dataset of one block's batches, again and again, to time the bridge alone."""
+    packing = _Packing(pipeline.layout.fields, pipeline.options.batch_size)
+
+    def make_pass(stop: threading.Event) -> Generator[bridge.Arrays, None, None]:
+        while True:
+            yield packing.flatten(block)
+
+    def build(tensors: Iterator[tf.Tensor]) -> Nest:
+        return packing.build(tensors, None)
+
+    return bridge.stream(make_pass, packing.blank(), BLOCKS_AHEAD, build, unbatch=True)
+
+
 class _Packing:
     """How fields become the arrays that go to TensorFlow. Each costs time, so some are shared.
 

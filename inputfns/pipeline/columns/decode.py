@@ -68,7 +68,8 @@ def null_error(field: FieldSpec, location: RowLocation | None, row: int) -> Null
     return NullError(
         f"column {field.name!r} is null at {location.at(row) if location else 'some row'}.",
         f"Pass nulls={{{field.name!r}: {example!r}}} to fill it{lists}, beside the fills of any "
-        "other columns, or nulls='drop' to skip such rows.",
+        "other columns, or nulls='drop' to skip such rows. If the model does not use the column, "
+        "leave it out of `columns`.",
         path=location.path if location else None,
     )
 

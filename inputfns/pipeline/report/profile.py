@@ -7,8 +7,9 @@ counts the stages before it, so a stage's own time is the difference to the one 
     stopwatch after    reading 0.2 s    decoding 0.3 s    map 1.0 s
     own time           0.2 s            0.1 s             0.7 s
 
-Then the real batches are timed. What they take beyond the stages is the cost of batching. All times
-are scaled from the rows that were measured to a whole epoch.
+Then a real pass is timed, with all its threads. What it takes beyond the stages is the cost of
+shuffling and batching. Last, one block of that pass is sent to TensorFlow again and again, which
+gives the cost of making tensors. All times are scaled from the measured rows to a whole epoch.
 """
 
 from __future__ import annotations
@@ -17,21 +18,27 @@ import contextlib
 import dataclasses
 import html
 import itertools
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Generic, NamedTuple, TypeVar
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import pandas as pd
 
-from inputfns.pipeline.base import Pipeline
+from inputfns.pipeline import numpy_batches
+from inputfns.pipeline.assignment import Assignment
+from inputfns.pipeline.base import Block, Pipeline
 from inputfns.pipeline.steps.base import Chain, Step
+from inputfns.pipeline.steps.cache import Cache
 from inputfns.pipeline.steps.chunks import decoded, regular
+from inputfns.pipeline.steps.function import FunctionStep
 from inputfns.pipeline.steps.map import Map
 
 T = TypeVar("T")
 
-STREAM_ROWS = 1_000_000
+_STREAM_ROWS = 1_000_000
 """A generator's rows are not counted, so its times are scaled to this many."""
+_MOST_TIMED_BATCHES = 2000
 _LONG_WAIT = 0.2  # From this share of a run's time on, the note points to `profile`.
 _EVERY_EPOCH, _FIRST_EPOCH, _ONCE = "in every epoch", "in the first epoch", "once"
 
@@ -53,28 +60,23 @@ class Profile:
 
     Attributes:
         table: For each `stage`, its `seconds` for all rows, its `share` of the time, and when it
-            `runs`.
+            `runs`: "in every epoch", "in the first epoch" or "once".
         rows_per_second: How fast the input delivered its batches, with all its threads.
         advice: The one change that would help most.
+        scope: Which rows the seconds are for.
     """
 
     table: pd.DataFrame
     rows_per_second: float
     advice: str
-
-    @classmethod
-    def of(cls, stages: Sequence[Stage], rows_per_second: float) -> Profile:
-        table = pd.DataFrame([stage[:3] for stage in stages], columns=["stage", "seconds", "runs"])
-        table.insert(2, "share", table["seconds"] / (table["seconds"].sum() or 1))
-        slowest = max(stages, key=lambda stage: stage.seconds)
-        return cls(table, rows_per_second, f"Most time goes to {slowest.name}. {slowest.advice}")
+    scope: str
 
     def _shown(self) -> tuple[str, pd.DataFrame]:
         seconds, share = (
             self.table[name].map(form.format)
             for name, form in [("seconds", "{:,.3f}"), ("share", "{:.0%}")]
         )
-        summary = f"The input delivers {self.rows_per_second:,.0f} rows a second."
+        summary = f"The input delivers {self.rows_per_second:,.0f} rows a second. {self.scope}"
         return summary, self.table.assign(seconds=seconds, share=share)
 
     def __repr__(self) -> str:
@@ -115,22 +117,78 @@ def _run_for(seconds: float, items: Iterable[object]) -> None:
             return
 
 
-def seconds_a_row(batches: Iterable[T], rows_of: Callable[[T], int], seconds: float) -> float:
-    """Return the seconds that a row takes, from timing the batches for about `seconds`.
+def profile_of(
+    pipeline: Pipeline, seconds: float, as_tensors: Callable[[Block], Iterable[object]] | None
+) -> Profile:
+    """Measure a pipeline of one epoch for about so many seconds.
 
-    The first batch also pays for the start, so it counts only if there is no other.
+    `as_tensors` gives a block's batches as tensors, without end. Without it, that stage is left
+    out. The time is divided among three measurements: the chain, a real pass, and tensors.
     """
-    watch = _Stopwatch(batches, rows_of)
+    first, plan = pipeline.inputs[0], pipeline.plan(Assignment())
+    rows = _STREAM_ROWS if plan is None else plan.rows
+    stages = _chain_stages(first, seconds / 3)
+    row_seconds, block = _timed_pass(pipeline, seconds / 3)
+    epoch_seconds = rows * row_seconds
+    larger = f"Raise batch_size from {pipeline.options.batch_size:,}, if the model allows."
+    rest = epoch_seconds - sum(stage.seconds for stage in stages if stage.runs != _ONCE)
+    stages.append(Stage("shuffling and batching", max(rest, 0), _EVERY_EPOCH, larger))
+    if as_tensors is not None and block is not None:
+        batch_rows = len(block.columns[0]) / block.batches
+        tensor_seconds = rows / batch_rows * _seconds_each(as_tensors(block), seconds / 3)
+        texts = [field.name for field in pipeline.layout.fields if field.is_string]
+        advice = f"Turn text such as {texts[0]!r} into ids, with encode." if texts else larger
+        stages.append(Stage("making tensors", tensor_seconds, _EVERY_EPOCH, advice))
+        epoch_seconds = max(epoch_seconds, tensor_seconds)  # In training the two overlap.
+
+    table = pd.DataFrame(stages)[["name", "seconds", "runs"]].rename(columns={"name": "stage"})
+    table.insert(2, "share", table["seconds"] / (table["seconds"].sum() or 1))
+    slowest = max(stages, key=lambda stage: stage.seconds)
+    scope = f"The seconds are for {rows:,} rows"
+    scope += ", since a generator's are not counted." if plan is None else "."
+    if len(pipeline.inputs) > 1:
+        scope += " Reading and the steps are those of the mix's first input alone."
+    advice = f"Most time goes to {slowest.name}. {slowest.advice}"
+    return Profile(table, rows / (epoch_seconds or 1), advice, scope)
+
+
+def _timed_pass(pipeline: Pipeline, seconds: float) -> tuple[float, Block | None]:
+    """Return the seconds that a row takes to come out in a NumPy batch, and the largest block.
+
+    Whole blocks are timed, because the wait for a block is paid by its first batch alone. A pass
+    that ends in time counts whole. Of a longer one, the first block is left out, since it also pays
+    for the start.
+    """
+
+    def cut_blocks(blocks: Iterable[Block]) -> Iterator[Block]:
+        for block in blocks:
+            for _ in numpy_batches.cut(block, pipeline.layout, for_keras=False):
+                pass
+            yield block
+
+    with contextlib.closing(pipeline.blocks(Assignment(), 0, threading.Event())) as blocks:
+        watch = _Stopwatch(cut_blocks(blocks), lambda block: len(block.columns[0]))
+        timed = iter(watch)
+        largest = next(timed, None)
+        start_seconds, start_rows = watch.seconds, watch.rows
+        for block in timed:
+            largest = block if largest is None or block.batches > largest.batches else largest
+            if watch.seconds - start_seconds > seconds:
+                return (watch.seconds - start_seconds) / (watch.rows - start_rows), largest
+    return watch.seconds / max(watch.rows, 1), largest
+
+
+def _seconds_each(items: Iterable[object], seconds: float) -> float:
+    """Return the seconds that one of these endless items takes, apart from the first."""
+    watch = _Stopwatch(items, lambda _: 1)
     timed = iter(watch)
-    next(timed, None)
-    start_seconds, start_rows = watch.seconds, watch.rows
-    _run_for(seconds, timed)
-    if watch.rows == start_rows:
-        return start_seconds / max(start_rows, 1)
-    return (watch.seconds - start_seconds) / (watch.rows - start_rows)
+    next(timed)
+    start_seconds = watch.seconds
+    _run_for(seconds, itertools.islice(timed, _MOST_TIMED_BATCHES))
+    return (watch.seconds - start_seconds) / (watch.rows - 1)
 
 
-def chain_stages(chain: Chain, seconds: float) -> list[Stage]:
+def _chain_stages(chain: Chain, seconds: float) -> list[Stage]:
     """Return the stages of the source and of each step, measured for about so many seconds."""
     # A step that needs all rows hands on nothing until it has had them. So the chain is cut at
     # each such step, and the sections between them are timed apart.
@@ -150,19 +208,19 @@ def _timed_steps(chain: Chain, first: int, steps: Sequence[Step], seconds: float
     Otherwise they come from the stored result of the step with that number, counted from 1.
     """
     feed, stored_steps = chain.start, chain.stored_steps()
-    labels: list[tuple[str, str, str]] = []
+    stages: list[Stage] = []  # Their seconds are filled in at the end.
     watches: list[_Stopwatch] = []
     with contextlib.ExitStack() as stack:
 
-        def watched(stream: Iterator, *label: str) -> _Stopwatch:
-            """Put a stopwatch on a stream. `label` is the stage's name, `runs` and advice."""
-            stack.callback(stream.close)  # type: ignore[attr-defined]
+        def watched(stream: Generator[Any, None, None], name: str, runs: str, advice: str) -> Any:
+            """Put a stopwatch on a stream, as a new stage, and return the stream's items."""
+            stack.callback(stream.close)
             # The source yields pairs of a location and a batch, and every other stage chunks.
-            is_stored = not watches and not first
+            is_source = not watches and not first
             watches.append(
-                _Stopwatch(stream, lambda item: len(item[1]) if is_stored else item.rows)
+                _Stopwatch(stream, lambda item: len(item[1]) if is_source else item.rows)
             )
-            labels.append(label)  # type: ignore[arg-type]
+            stages.append(Stage(name, 0.0, runs, advice))
             return watches[-1]
 
         if first:
@@ -170,38 +228,44 @@ def _timed_steps(chain: Chain, first: int, steps: Sequence[Step], seconds: float
             rows = maker.result().row_counts[-1]  # This runs the step, outside the stopwatch.
             runs = _EVERY_EPOCH if first == stored_steps else _ONCE
             chunks = watched(
-                chain.up_to(first).chunks(), f"reading the result of {maker.call}", runs, _FEWER
+                chain.up_to(first).chunks(),
+                f"reading the result of {maker.call}",
+                runs,
+                _for_columns(chain),
             )
         else:
             rows, fields = chain.row_counts()[0], feed.own_fields
             is_kept = feed.source is not None and not feed.source.is_live
             runs = _ONCE if stored_steps else _FIRST_EPOCH if is_kept else _EVERY_EPOCH
             stored = watched(feed.stored_chunks(fields, True), "reading", runs, _for_reading(chain))
-            chunks = watched(regular(decoded(stored, fields), fields), "decoding", runs, _FEWER)  # type: ignore[arg-type]
+            chunks = watched(
+                regular(decoded(stored, fields), fields), "decoding", runs, _for_columns(chain)
+            )
         for number, step in enumerate(steps, first + 1):
             runs = _ONCE if number <= stored_steps else _EVERY_EPOCH
             chunks = watched(
                 step.stream(chunks, chain.work()),
                 step.title.rstrip(","),
                 runs,
-                _for_step(step, runs),
+                _for_step(chain, step, runs),
             )
         _run_for(seconds, chunks)
     # The source may be some rows ahead of the stages after it, so each time has its own scale.
     measured = watches[0 if first else 1]
-    scale = (rows or STREAM_ROWS) / max(measured.rows, 1)
+    scale = (rows or _STREAM_ROWS) / max(measured.rows, 1)
     own_seconds = [now.seconds - before.seconds for before, now in itertools.pairwise(watches)]
     times = [
-        watches[0].seconds * (rows or STREAM_ROWS) / max(watches[0].rows, 1),
+        watches[0].seconds * (rows or _STREAM_ROWS) / max(watches[0].rows, 1),
         *(each * scale for each in own_seconds),
     ]
-    return [
-        Stage(name, max(each, 0), runs, advice)
-        for (name, runs, advice), each in zip(labels, times, strict=True)
-    ]
+    return [stage._replace(seconds=max(own, 0)) for stage, own in zip(stages, times, strict=True)]
 
 
-_FEWER = "Read only the columns that the model uses, with columns=[...]."
+def _for_columns(chain: Chain) -> str:
+    """Return the advice for a stage whose time follows the amount of data."""
+    if chain.start.options.columns is None:
+        return "Read only the columns that the model uses, with columns=[...]."
+    return "Its time follows the size of the columns, so only fewer or smaller ones would help."
 
 
 def _for_reading(chain: Chain) -> str:
@@ -209,44 +273,35 @@ def _for_reading(chain: Chain) -> str:
     feed = chain.start
     if feed.has_workers:
         return "Read the examples in more processes, with workers=."
+    if feed.source is None and chain.stored_steps():
+        return "Read by index, with indexed_input_fn, which can use several processes."
     if feed.source is None:
         return (
             "If the generator ends, call .cache() on it. Or read by index, with indexed_input_fn."
         )
-    return f"{_FEWER} To keep them between runs, pass cache_dir=."
+    if feed.options.cache_dir is None:
+        return f"{_for_columns(chain)} To keep them between runs, pass cache_dir=."
+    return "Only the first run pays for that, since cache_dir keeps the rows."
 
 
-def _for_step(step: Step, runs: str) -> str:
+def _for_step(chain: Chain, step: Step, runs: str) -> str:
     """Return the advice for an input whose slowest stage is this step.
 
     A `cache` is no remedy after a map with `rng`, which must draw anew in each epoch.
     """
-    in_processes = "Run it in more processes, with workers=."
-    if not hasattr(step, "function"):
-        return "Call .cache() after it, so that it runs once." if runs == _EVERY_EPOCH else _FEWER
+    run_once = "Call .cache() after it, so that it runs once."
+    if not isinstance(step, FunctionStep):
+        return run_once if runs == _EVERY_EPOCH else _for_columns(chain)
     if runs == _ONCE:
+        later_steps = chain.steps[chain.steps.index(step) :]
+        has_key = any(isinstance(later, Cache) and later.key for later in later_steps)
+        if has_key and chain.start.options.cache_dir is not None:
+            return "Only the first run pays for that, since cache_dir keeps its result."
         return "Keep its result between runs: call .cache(key=...) after it, and pass cache_dir=."
+    how = f"by raising workers from {step.workers}" if step.workers else "with workers="
     if not isinstance(step, Map) or step.rng_number is not None or step.before.random_maps:
-        return in_processes
-    return "Call .cache() after it, so that it runs once. Or give it processes, with workers=."
-
-
-def batch_stages(
-    pipeline: Pipeline, before: Sequence[Stage], as_numpy: float, as_tensors: float | None
-) -> list[Stage]:
-    """Return the stages after the chain: shuffling and batching, and making tensors.
-
-    `as_numpy` and `as_tensors` are the seconds that a whole epoch takes in each form. Batching is
-    what `as_numpy` takes beyond the stages `before`, apart from those that run only once.
-    """
-    larger = f"Raise batch_size from {pipeline.options.batch_size:,}, if the model allows."
-    rest = as_numpy - sum(stage.seconds for stage in before if stage.runs != _ONCE)
-    stages = [Stage("shuffling and batching", max(rest, 0), _EVERY_EPOCH, larger)]
-    if as_tensors is not None:
-        texts = [field.name for field in pipeline.inputs[0].fields if field.is_string]
-        advice = f"Turn text such as {texts[0]!r} into ids, with encode." if texts else larger
-        stages.append(Stage("making tensors", max(as_tensors - as_numpy, 0), _EVERY_EPOCH, advice))
-    return stages
+        return f"Run it in more processes, {how}."
+    return f"{run_once} Or run it in more processes, {how}."
 
 
 def waiting_note(share: float) -> str:

@@ -37,7 +37,7 @@ class Cache(Step):
 
     def __init__(self, before: Chain, key: str | None) -> None:
         super().__init__(before, "cache()")
-        self._key = key
+        self.key = key
 
     def apply(self, chunk: Chunk) -> Columns:
         return chunk.columns
@@ -46,11 +46,11 @@ class Cache(Step):
         return self.before.sample()
 
     def content_key(self) -> object:
-        return "cache", self._key
+        return "cache", self.key
 
     def run(self) -> Result:
         before = self.before
-        if self._key is not None:
+        if self.key is not None:
             return _KeyedRows(self, self._entry_key()).found_or_made()
         if before.steps and before.steps[-1].is_run_once:  # Its rows are stored already.
             earlier = before.steps[-1].result()
@@ -74,7 +74,7 @@ class Cache(Step):
         ]
         steps = [step.content_key() for step in before.steps]
         fields = [(field.name, field.dims, field.dtype.name) for field in self.fields]
-        parts = digest_of_parts(self._key, before.start.content_key(), steps, fields, sample)
+        parts = digest_of_parts(self.key, before.start.content_key(), steps, fields, sample)
         return EntryKey(("cache", parts), is_lasting=True)
 
 

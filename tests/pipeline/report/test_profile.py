@@ -68,3 +68,16 @@ def test_only_a_long_wait_points_to_it():
         False,
         True,
     ]
+
+
+@pytest.mark.parametrize("batch_size", [16, 128, 4096])
+def test_the_rate_is_that_of_a_whole_epoch_and_batching_gets_no_blame(costing, batch_size):
+    found = ROWS.replace(batch_size=batch_size).map(costing(0.001)).profile()
+    assert found.rows_per_second == pytest.approx(1000)
+    assert found.table["share"].max() == pytest.approx(1)
+    assert "map(function)" in found.advice
+
+
+def test_it_does_not_advise_what_is_done(costing, tmp_path):
+    kept = ROWS.replace(cache_dir=tmp_path).map(costing(0.001)).cache(key="v1")
+    assert "Only the first run" in kept.profile().advice
