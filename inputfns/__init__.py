@@ -25,5 +25,6 @@ __version__ = "0.2.0.dev0"
 
 __getattr__, __dir__, __all__ = _lazy_loader.attach_stub(__name__, __file__)
 
-# `Estimator.from_graph` needs these notes, and its graph is built before any call of ours.
+# `Estimator.from_graph` must know which Keras weight each variable of a graph belongs to. That
+# graph is built before any call of ours, so the noting begins at import.
 _keras_weights.note_weights_from_now_on()

@@ -70,7 +70,7 @@ class _Note(Exception):
 
 @contextlib.contextmanager
 def about(path: str | None) -> Iterator[None]:
-    """Give this path to any InputError from within that has none."""
+    """Set this `path` on an InputError that is raised within the block, unless it has one."""
     try:
         yield
     except InputError as error:

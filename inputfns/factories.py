@@ -344,7 +344,7 @@ def pandas_input_fn(
         shuffle: True or False; it must be given.
         queue_capacity: Checked, and without effect: a shuffle is a full permutation.
         num_threads: Checked, and without effect: no thread count changes the order.
-        target_column: The name under which `nulls`, `dtypes` and `transform` see `y`.
+        target_column: The name under which `nulls`, `dtypes` and `transform` see a Series `y`.
         **options: The options that all factories share.
     """
     checked = tf1_compat.options(
@@ -425,7 +425,7 @@ def mix(inputs: Sequence[InputFn], weights: Sequence[float]) -> InputFn:
     it. `replace`, `filter`, `map` and `split` on the result act on every input.
 
     Args:
-        inputs: Inputs whose rows can be counted: any but generators and readers.
+        inputs: Inputs whose rows can be counted: any but readers, and generators without `cache`.
         weights: A positive number for each. Only their ratios matter.
 
     Returns:

@@ -40,7 +40,8 @@ def fit(
     """Train a Keras model on an input, on any of Keras's back ends.
 
     An epoch is one pass over the rows, whatever the input's `num_epochs`, and a shuffled input has
-    a new order in each. After Ctrl-C, the same call goes on where the model stopped.
+    a new order in each. With `steps_per_epoch`, the rows repeat without end, and an epoch is the
+    next so many batches. After Ctrl-C, the same call goes on where the model stopped.
 
     Args:
         model: A compiled Keras model.
@@ -105,7 +106,8 @@ def _in_whole_epochs(fn: InputFn, epochs: int, **changes: Any) -> InputFn:
     """Return an input of so many epochs, none of which carries rows over to the next.
 
     Counted rows give all the epochs in one pass. A generator gets `num_epochs=1`, and is passed
-    over once for each epoch. Under "pad" it ends with a short batch, as it does in `for_keras`.
+    over once for each epoch. With `remainder="pad"` it ends with a short batch, as it does in
+    `for_keras`. `changes` are further options to replace.
     """
     pipeline = rows_pipeline(fn, "fit", "")
     is_counted, remainder = pipeline.inputs[0].is_counted, pipeline.options.remainder

@@ -1,8 +1,8 @@
 """`column_stats` and `standardize`: measure the scale of an input's columns, and even it out.
 
 These are the public calls, and `pipeline/report/` does the arithmetic. `column_stats` chooses how
-to read: a factory's input is scanned whole, without batches, unless `steps` is given. Anything else
-is read batch by batch.
+to read: a factory's input is scanned whole, without batches, unless `steps` is given. Anything
+else, `reader_input_fn` included, is read batch by batch.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ from inputfns.support.nests import map_with_paths
 def column_stats(input_fn: Callable[..., object], steps: int | None = None) -> ColumnStats:
     """Return each column's count, nulls, non_finite, min, max, mean and std, in one pass.
 
-    A factory's data is read once and whole, whatever its epochs, shuffle, shard and batches. The
-    figures are of what it delivers: after filters, fills and its transform. Nulls are counted, and
-    raise no error.
+    Without `steps`, a factory's data is read once and whole, whatever its epochs, shuffle, shard
+    and batches. Nulls are then counted, and raise no error. The figures are of what the input
+    delivers: after filters, fills and its transform.
 
     Args:
         input_fn: Any input_fn. A reader, or a function of your own, is read until it ends.
@@ -40,6 +40,7 @@ def column_stats(input_fn: Callable[..., object], steps: int | None = None) -> C
         InputError: If the data cannot be read, or a Dataset repeats for ever and `steps` is None.
     """
     steps = None if steps is None else whole_number("steps, a number of batches,", steps)
+    # `label` will name a label that is in no dict, and `ids` the columns that `encode` made.
     pipeline, label, ids = pipeline_of(input_fn), "", set()
     described = pipeline or reader_of(input_fn)
     if described is None or not isinstance(input_fn, InputFn):
@@ -70,6 +71,7 @@ def _dataset_stats(input_fn: Callable[..., object], steps: int | None) -> Column
         if not hasattr(spec, "dtype") or spec is None:
             return None
         is_dense = isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None
+        # A ragged or sparse tensor, or one of unknown rank, is described as a column of lists.
         shape = tuple(spec.shape) if is_dense else (None, None)
         return ArraySpec(np.dtype(spec.dtype.as_numpy_dtype), shape)
 

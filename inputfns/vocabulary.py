@@ -106,11 +106,13 @@ class Vocabulary(Encoder):
         """Set the attributes from values that are already checked, and return `self`.
 
         `load` and `vocabularies` call it in place of `__init__`, which takes no counts.
+        `_values` holds the values as users see them, and the encoder's `_keys` holds text as bytes.
         """
         is_text = pa.types.is_large_string(values.type)
         keys = values.view(pa.large_binary()) if is_text else values
         super().__init__(keys, extras.reserved, extras.hash_buckets)
         self._values, self._counts, self._extras = values, counts, extras
+        # `_known[0]` holds the reserved values and then the others, so a repeat is in both.
         if extras.reserved and len(pc.unique(self._known[0])) < len(self._known[0]):
             raise InputError(
                 f"one of {listed(extras.reserved)} is both reserved and among the values.",
@@ -130,7 +132,10 @@ class Vocabulary(Encoder):
 
     @functools.cached_property
     def values(self) -> np.ndarray:
-        """The known values, commonest first. They have the last ids."""
+        """The values in the order of their ids, which are the last ids. None of them is reserved.
+
+        `vocabularies` puts the commonest first, after any that it keeps from `extend`.
+        """
         return self._values.to_numpy(zero_copy_only=False)
 
     @property
@@ -260,7 +265,7 @@ def vocabularies(
 ) -> dict[str, Vocabulary]:
     """Return a `Vocabulary` for each column, for `encode`.
 
-    A column is counted at the end of the input's chain or, if it is encoded, just before that.
+    A column is counted after the input's last step or, if it is encoded, just before the encoding.
     Equally common values go in ascending order.
 
     Args:
@@ -296,6 +301,7 @@ def vocabularies(
     limits = {}
     for name in names:
         known = earlier.get(name)
+        # `room` is how many new values the column may gain, or None for any number.
         room = most if most is None or known is None else max(most - len(known._values), 0)
         # Reserved values may be among the commonest, but do not count towards `max_size`. So a new
         # vocabulary asks for that many more.
@@ -331,6 +337,9 @@ def _vocabulary(
     Say the earlier one holds "b", and `counted` has "b" once, "a" 5 times and "c" twice. With
     `most=2`, the values are "b" and "a", and their counts 1 and 5. So "b" keeps its id although "a"
     is commoner, and there is no room for "c". All counts are those of the new data.
+
+    `counted` has the columns `value` and `count`, for the column that `field` describes. `most` is
+    `max_size`. `extras` applies only if there is no earlier vocabulary.
     """
     keys, counts = counted["value"].combine_chunks(), counted["count"].to_numpy()
     old_keys = keys[:0]
@@ -350,7 +359,10 @@ def _vocabulary(
 
 
 def _checked(values: pa.Array) -> pa.Array:
-    """Return distinct values without nulls as int64, large text or large binary."""
+    """Return the values as int64, large text or large binary.
+
+    It raises if they hold a null or a repeat, or are neither texts nor integers that fit int64.
+    """
     values = values.dictionary_decode() if pa.types.is_dictionary(values.type) else values
     dtype = casts.natural_dtype(values.type) if len(values) else TEXT
     if values.null_count or dtype is None or dtype.kind not in "iuSU":

@@ -10,8 +10,8 @@ These modules put the old names back:
     orca.py               makes the modules of `zoo.orca` and `bigdl.orca`
     absent.py             the error for a name that cannot be restored
 
-The others supply what no installed package has. They keep the original arguments, even those that
-have no effect here, so that old calls still work.
+The others supply what no installed package has. They keep most of the original arguments, even some
+that have no effect here, so that old calls still work.
 
     contrib.learn         learn, canned, datasets, experiment, exports, monitors, text
     contrib.layers        layers, columns

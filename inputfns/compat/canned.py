@@ -89,6 +89,7 @@ def _linear_optimizer(given: Any, columns: Sequence[Column], clip_norm: float | 
 
 
 def _parses_examples() -> bool:
+    """Tell whether the graph that is being built parses Examples, as a parsing export's does."""
     return any(op.type.startswith("ParseExample") for op in v1.get_default_graph().get_operations())
 
 
@@ -138,6 +139,7 @@ class _Canned(ContribEstimator):
         else:
             scores = predictions.pop("predictions")
             predictions["scores"] = scores[:, 0] if scores.shape[1] == 1 else scores
+        # contrib had no "all_class_ids" or "all_classes".
         kept = {name: each for name, each in predictions.items() if not name.startswith("all_")}
         if mode == "infer" and not _parses_examples():
             # The default signature of `tf.estimator` takes only Examples. contrib's took any input.
@@ -154,6 +156,10 @@ class _Canned(ContribEstimator):
         return spec._replace(predictions=kept)
 
     def evaluate(self, *arguments: Any, **options: Any) -> EvalResult:
+        """Evaluate, and report the mean loss of a row as "loss".
+
+        A binary classifier's metrics get contrib's names beside those of `tf.estimator`.
+        """
         results = super().evaluate(*arguments, **options)
         results["loss"] = results["average_loss"]
         if "auc" in results:
@@ -166,11 +172,15 @@ class _Canned(ContribEstimator):
     def _one_output(
         self, name: str, x: Data | None, input_fn: InputFn, size: int | None, as_iterable: bool
     ) -> Any:
-        """Return one prediction alone: an iterator over its rows, or else an array."""
+        """Return only the prediction called `name`, made in batches of `size` rows.
+
+        With `as_iterable` it is an iterator over the rows' values, and otherwise an array.
+        """
         found = ContribEstimator.predict(self, x, input_fn, size, [name], as_iterable)
         return (each[name] for each in found) if as_iterable else found[name]
 
     _main_output: str
+    """The prediction that `predict` gives by default: "classes" or "scores"."""
 
     def predict(  # type: ignore[override]
         self,

@@ -1,8 +1,8 @@
 """contrib's feature columns, made from those of `tf.feature_column`.
 
-Most functions only rename and reorder arguments. Three things differ beyond that: contrib let a
-column have the empty name, gave each sparse column a combiner of its own, and put columns side by
-side in another order.
+Most functions only rename and reorder arguments. Three differences are made up for here: contrib
+let a column have the empty name, gave each sparse column a combiner of its own, and put columns
+side by side in another order. docs/migration.md lists the differences that remain.
 """
 
 from __future__ import annotations
@@ -95,6 +95,7 @@ def sparse_column_with_hash_bucket(
 def sparse_column_with_integerized_feature(
     column_name: str, bucket_size: int, combiner: str = "sum", dtype: tf.DType = tf.int64
 ) -> Column:
+    """Return a column of ids, which must be below `bucket_size`. contrib took the remainder."""
     return _combined(core.categorical_column_with_identity(column_name, int(bucket_size)), combiner)
 
 
@@ -118,6 +119,7 @@ def sparse_column_with_vocabulary_file(
     combiner: str = "sum",
     dtype: tf.DType = tf.string,
 ) -> Column:
+    # TensorFlow takes either buckets or a default value for unknown words, and not both.
     unknown = num_oov_buckets, None if num_oov_buckets else default_value
     make = core.categorical_column_with_vocabulary_file
     return _combined(make(column_name, vocabulary_file, vocab_size, *unknown, dtype), combiner)

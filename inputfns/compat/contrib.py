@@ -21,7 +21,10 @@ _ROOT = "tensorflow.contrib"
 
 
 class ContribFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """Finds and makes `tensorflow.contrib` and every module below it."""
+    """Finds and makes `tensorflow.contrib` and every module below it.
+
+    It also refuses `tensorflow.examples`, with a remedy.
+    """
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: types.ModuleType | None = None

@@ -1,4 +1,9 @@
-"""What `tf.contrib.data` has beyond `tf.data.experimental`."""
+"""What `tf.contrib.data` has beyond `tf.data.experimental`.
+
+Each function returns a transformation for `Dataset.apply`, which makes batches and drops a last one
+that is short. Today that is the argument `drop_remainder` of `batch` and `padded_batch`.
+`contrib_names.py` adds these names to those of `tf.data.experimental`.
+"""
 
 from __future__ import annotations
 

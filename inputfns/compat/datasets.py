@@ -70,6 +70,7 @@ def _rows(filename: str) -> list[list[str]]:
 
 
 def _split(rows: list[list[str]], target: DTypeLike, features: DTypeLike, column: int) -> Dataset:
+    """Split text cells into the target in `column` and the features, each of its given type."""
     cells = np.array(rows)
     return Dataset(np.delete(cells, column, 1).astype(features), cells[:, column].astype(target))
 
@@ -92,7 +93,7 @@ def read_batch_record_features(
     reader_num_threads: int = 1,
     name: str | None = None,
 ) -> dict[str, Any]:
-    """Return the next batch of parsed Examples from TFRecord files."""
+    """Return tensors that give the next batch of parsed Examples each time that they are run."""
     batches = tf.data.experimental.make_batched_features_dataset(
         file_pattern,
         batch_size,
@@ -117,6 +118,7 @@ def read_batch_features(
     num_enqueue_threads: int = 2,
     name: str | None = None,
 ) -> dict[str, Any]:
+    """Do as `read_batch_record_features` does. `reader` must be the class `tf.TFRecordReader`."""
     if reader is not tf.compat.v1.TFRecordReader:
         raise InputError(
             "read_batch_features takes only tf.TFRecordReader.",

@@ -28,6 +28,7 @@ _ONE_MACHINE = (
     "Give a strategy of one machine, such as MirroredStrategy, as train_distribute, without "
     "TF_CONFIG. For a cluster, leave the strategy out and use parameter servers."
 )
+# The stand-in for `tpu_embedding` has a class for each of these, such as `AdagradParameters`.
 _OPTIMIZERS = "Adagrad Adam Ftrl Momentum ProximalAdagrad RMSProp StochasticGradientDescent"
 
 
@@ -85,6 +86,7 @@ def _fill_gaps() -> None:
         name: type(name, (), {"__init__": _refuse_tpu})
         for name in (f"{each}Parameters" for each in _OPTIMIZERS.split())
     }
+    # Each has a path below `tensorflow.python`, its members, and the remedy for any other name.
     gaps: list[tuple[str, Mapping[str, object], Callable[[str], str]]] = [
         ("distribute.estimator_training", coordinator, lambda _: _ONE_MACHINE),
         ("tpu.tpu_embedding", parameters, lambda _: _ON_A_CPU),

@@ -1,7 +1,8 @@
-"""`Experiment` and `learn_runner.run`, which hand their work to `train_and_evaluate`.
+"""`Experiment` and `learn_runner.run`, whose default schedule is `train_and_evaluate`.
 
 An estimator of `tf.estimator` goes to that module's function, and any other to ours. The export
-strategies run once, on the chief, when training has ended.
+strategies then run once, on the chief, when training has ended. The schedules `train` and
+`evaluate` call the estimator directly, and export nothing.
 """
 
 from __future__ import annotations
@@ -27,9 +28,10 @@ _SCHEDULES = ("train_and_evaluate", "continuous_train_and_eval", "local_run", "t
 
 
 class Experiment:
-    """An estimator of any kind with its inputs. Every checkpoint is evaluated as it is saved.
+    """An estimator of any kind, with its inputs for training and for evaluation.
 
-    So `min_eval_frequency` and the other arguments that set a pace have no effect.
+    `train_and_evaluate` evaluates new checkpoints without any delay or throttle. So
+    `min_eval_frequency` and the other arguments that set a pace have no effect.
     """
 
     def __init__(
@@ -77,6 +79,7 @@ class Experiment:
             attached(self._hooks, self.estimator),
             self._listeners,
         )
+        # It has no name and no exporters, and the zeros are its start delay and its throttle.
         evaluation = module.EvalSpec(
             self._inputs[1], self.eval_steps, None, self._eval_hooks, None, 0, 0
         )
@@ -108,6 +111,7 @@ class Experiment:
         return estimator
 
     def _exported(self, metrics: EvalResult) -> list[object]:
+        """Run each export strategy on the latest checkpoint, and return what each returned."""
         return [
             each.export(
                 self.estimator,

@@ -97,10 +97,16 @@ def make_export_strategy(
     exports_to_keep: int | None = 5,
     strip_default_attrs: bool | None = None,
 ) -> ExportStrategy:
+    """Return a strategy named "Servo" that exports a SavedModel, and keeps the newest exports.
+
+    `default_output_alternative_key` and `strip_default_attrs` have no effect.
+    """
     receiver_fn = as_receiver_fn(serving_input_fn)
     exporter = LatestExporter("Servo", receiver_fn, assets_extra, as_text, exports_to_keep)
 
     def export_fn(estimator: Any, export_path: str, checkpoint_path: str) -> bytes:
+        # The last two arguments say that there are no metrics, and that this export is the final
+        # one.
         return exporter.export(estimator, export_path, checkpoint_path, {}, True)
 
     return ExportStrategy(exporter.name, export_fn)

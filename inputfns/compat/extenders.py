@@ -37,6 +37,8 @@ regression_head = _with_mean_loss(head._regression_head)
 
 
 class _ClippingOptimizer(v1.train.Optimizer):  # type: ignore[name-defined]
+    """Clips the gradients by their global norm, and leaves all else to the optimizer it wraps."""
+
     def __init__(self, optimizer: Any, clip_norm: float) -> None:
         super().__init__(False, f"Clipped{optimizer.get_name()}")
         self._optimizer, self._clip_norm = optimizer, clip_norm
@@ -56,7 +58,7 @@ def clip_gradients_by_norm(optimizer: Any, clip_norm: float) -> Any:
 
 
 def forward_features(estimator: Any, keys: str | Iterable[str] | None = None) -> Any:
-    """Return an estimator whose predictions also hold these features, or else all."""
+    """Return an estimator whose predictions also hold the features `keys`, by default all."""
 
     def model_fn(features: dict[str, Any], labels: Any, mode: str, config: Any) -> Any:
         names = list(features) if keys is None else [keys] if isinstance(keys, str) else list(keys)

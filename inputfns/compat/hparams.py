@@ -60,6 +60,7 @@ class HParams:
         while rest:
             if not (match := _ASSIGNMENT.match(rest)):
                 raise InputError(f"cannot read {rest!r}.", "Write name=value, or name=[1,2].")
+            # `items` is the text within a list's brackets, and `single` a value without brackets.
             (name, index, items, single), rest = match.groups(), rest[match.end() :]
             if (name, index) in assigned:
                 raise InputError(f"{name!r} is given twice.", "Give it once.")
@@ -121,7 +122,7 @@ class HParams:
 
 
 def _cast(name: str, kind: type, value: Any) -> Any:
-    """Return a value as the type `kind`, or raise if it is of another kind.
+    """Return a value as the type `kind`, or raise if the hyperparameter `name` cannot hold it.
 
     A whole number may become a float, but a float never an integer, and a bool is not taken for a
     number. A name whose first value was None takes anything.

@@ -1,4 +1,9 @@
-"""What `tf.contrib.layers` has beyond `tf_slim`."""
+"""`embed_sequence`, a layer of `tf.contrib.layers` that is not taken from `tf_slim`.
+
+Most of that package's layers live on in `tf_slim`, and its feature columns are in `columns.py`.
+`contrib_names.py` joins them and this module into one `tf.contrib.layers`. The embeddings are a
+model variable of `tf_slim`, in a variable scope, so that `reuse` shares them.
+"""
 
 from __future__ import annotations
 

@@ -133,6 +133,10 @@ class ContribEstimator(ModelFnEstimator):
         *arguments: Any,
         **options: Any,
     ) -> bytes:
+        """Export a SavedModel. The serving function may return `InputFnOps` or a receiver.
+
+        `default_output_alternative_key` has no effect.
+        """
         receiver_fn = as_receiver_fn(serving_input_fn or options.pop("serving_input_receiver_fn"))
         return super().export_savedmodel(export_dir_base, receiver_fn, *arguments, **options)
 
@@ -150,6 +154,10 @@ class ContribEstimator(ModelFnEstimator):
         hooks: Hooks = None,
         log_progress: bool = True,
     ) -> EvalResult:
+        """Evaluate on the arrays `x` and `y`, or on `input_fn`, and return the metrics.
+
+        `feed_fn` returns a feed dict for each step. `log_progress` has no effect.
+        """
         hooks = [*(hooks or ()), *([tf.compat.v1.train.FeedFnHook(feed_fn)] if feed_fn else ())]
         return super().evaluate(
             input_fn,
@@ -174,6 +182,12 @@ class ContribEstimator(ModelFnEstimator):
         *,
         y: Data | None = None,
     ) -> Any:
+        """Predict for the arrays `x`, or for `input_fn`. `outputs` names the predictions to give.
+
+        It returns an iterator over the rows, or with `iterate_batches` over the batches. With
+        `as_iterable=False` it returns arrays: of all the rows of `x`, or of the first batch of
+        `input_fn`.
+        """
         if input_fn is not None and not as_iterable:  # contrib then gave the first batch.
             with contextlib.closing(
                 super().predict(input_fn, outputs, None, None, False)

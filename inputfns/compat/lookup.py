@@ -1,4 +1,10 @@
-"""The functions of `tf.contrib.lookup` that called their vocabulary `mapping`."""
+"""The functions of `tf.contrib.lookup` that TensorFlow lacks, or has in another form.
+
+contrib called a vocabulary `mapping`, where TensorFlow's `lookup_ops` says `vocabulary_list`, so
+these wrappers take the old keyword. `string_to_index` and `index_to_string` make a table and look a
+tensor up in it. As with any table in a graph, the program must first run `tf.tables_initializer()`.
+`contrib_names.py` takes the package's other names from `lookup_ops`.
+"""
 
 from __future__ import annotations
 

@@ -51,6 +51,7 @@ class ValidationMonitor(v1.train.SessionRunHook):  # type: ignore[name-defined]
             early_stopping_metric,
             1 if early_stopping_metric_minimize else -1,
         )
+        # The training steps that this hook has seen, and the checkpoint that it evaluated last.
         self._steps, self._evaluated, self.estimator = 0, None, None
         self.early_stopped, self.best_step, self.best_value, self.best_metrics = (
             False,
@@ -72,7 +73,7 @@ class ValidationMonitor(v1.train.SessionRunHook):  # type: ignore[name-defined]
             run_context.request_stop()
 
     def _record(self, results: Any) -> None:
-        """Note the best result so far, and whether it is time to stop early.
+        """Under `early_stopping_rounds`, note the best result so far and whether to stop now.
 
         `_sign` is -1 for a metric that should rise, so that the lower product is always the better.
         """

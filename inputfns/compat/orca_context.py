@@ -14,6 +14,7 @@ from typing import Any
 
 from inputfns.errors import InputError
 
+# Holds the cluster and the client that `init_orca_context` started. Closing it ends both.
 _started = contextlib.ExitStack()
 atexit.register(_started.close)
 
@@ -34,7 +35,9 @@ def init_orca_context(
 ) -> Any:
     """Work in this process, or with `num_nodes` above 1 on so many workers of this machine.
 
-    Returns their Dask client, or None. A client that is active already is used as it is.
+    With one node it starts nothing and returns None, so a Dask client of the program's own stays in
+    use. With more it always starts a new cluster, and returns its client. `cores` is then the
+    number of threads of each worker. `memory` and `spark_options` have no effect.
     """
     if cluster_mode not in (None, "local"):
         raise InputError(

@@ -1,4 +1,10 @@
-"""Orca's `XShards`, which are our `Shards`, and its `SharedValue`."""
+"""Orca's `XShards`, which are our `Shards`, and its `SharedValue`.
+
+`orca.py` offers these names in `zoo.orca.data` and `bigdl.orca.data`. `XShards` adds only
+`partition`, which cuts arrays into shards, and any `Shards` counts as an instance of it.
+`SparkXShards` is the same class. A `SharedValue` sent a value to Spark's workers, and here only
+holds it.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +39,10 @@ class _AnyShards(type):
 class XShards(Shards, metaclass=_AnyShards):
     @staticmethod
     def partition(data: Nest, num_shards: int | None = None) -> Shards:
-        """Cut an array, or a dict, list or tuple of arrays, into shards of the same form."""
+        """Cut an array, or a dict, list or tuple of arrays, into shards of the same form.
+
+        Each array is cut by rows, and copied. Without `num_shards` there is one shard.
+        """
         lengths = {len(each) for _, each in flatten_with_paths(data)}
         if len(lengths) != 1:
             raise InputError(f"the arrays have {sorted(lengths)} rows.", "Give all one length.")

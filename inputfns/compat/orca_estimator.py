@@ -113,6 +113,12 @@ class OrcaEstimator(GraphEstimator):
         auto_shard_files: bool = False,
         feed_dict: Mapping[Any, Any] | None = None,
     ) -> OrcaEstimator:
+        """Train from the current weights, and then load the new ones into the session.
+
+        Weights that the program has loaded or assigned are first saved as a checkpoint. `feed_dict`
+        gives each other placeholder a pair: its value in training, and its value otherwise.
+        `session_config`, `checkpoint_trigger` and `auto_shard_files` have no effect.
+        """
         pairs = {key: tuple(pair) for key, pair in (feed_dict or {}).items()}
         self._read_session()
         if (weights := self._unsaved) is not None:
@@ -144,6 +150,7 @@ class OrcaEstimator(GraphEstimator):
     save = save_tf_checkpoint
 
     def load_tf_checkpoint(self, path: StrPath) -> None:
+        """Take a checkpoint's weights as the current ones. They are not saved until `fit`."""
         self._user_graph.check_weights(weights := read_weights(os.fspath(path)), os.fspath(path))
         self._unsaved = weights
         self._load_session()
@@ -216,7 +223,7 @@ class OrcaEstimator(GraphEstimator):
         Each variable's initializer is run with the weight fed in place of its initial value, so no
         op is added to the program's graph. A variable without a weight is simply initialized.
         """
-        self._session_values()
+        self._session_values()  # This forgets a session that the program has closed.
         if self._session is None:
             return
         weights = self._graph.initial_weights(self._weights(warn=False))

@@ -55,6 +55,12 @@ def from_saved_model(
     graph: tf.Graph | None = None,
     config: Any = None,
 ) -> SessionPredictor:
+    """Load a SavedModel into a new session, and return a predictor.
+
+    Its tensors are those of `input_names` and `output_names` if both are given. Otherwise they are
+    those of `signature_def`, or else of the signature `signature_def_key`, which is by default
+    "serving_default". `tags` is one text, with commas between the tags.
+    """
     with (graph or tf.Graph()).as_default():
         session, tag_set = v1.Session(config=config), (tags or "serve").split(",")
         signatures = v1.saved_model.loader.load(

@@ -59,9 +59,10 @@ class VocabularyProcessor:
         """Give the words of these texts their ids, and return `self`.
 
         Words are numbered in the order in which they first appear. With `min_frequency`, only those
-        that appear more often than that get ids, and the commonest come first.
+        that appear more often than that get ids, and the commonest come first. A processor that
+        already has words is left as it is.
         """
-        if len(self.vocabulary_) == 1:  # One that has been fitted stays as it is.
+        if len(self.vocabulary_) == 1:  # It holds only "<UNK>".
             counts = collections.Counter(w for each in self._split(raw_documents) for w in each)
             words = [w for w in counts if counts[w] > self.min_frequency and w != _UNKNOWN]
             if self.min_frequency:

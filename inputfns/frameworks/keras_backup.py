@@ -1,4 +1,4 @@
-"""The backup of `fit`: the position, and all that training changes in a model and its callbacks.
+"""The backup of `fit`: the position, the model's variables, and its callbacks' progress.
 
 It is one NumPy archive that is replaced in one move, so the position and the weights always belong
 together. docs/formats.md describes it. Beside a JSON header, its arrays are named "role/number",
@@ -138,7 +138,7 @@ def restore_model(
 
 
 def facts_of(callback: Any) -> JsonObject:
-    """Return what a callback has learned so far, and how much a CSVLogger has written."""
+    """Return a callback's type, its `_CALLBACK_NUMBERS`, and the size of a CSVLogger's file."""
     values = {name: getattr(callback, name, None) for name in _CALLBACK_NUMBERS}
     facts = {
         name: np.asarray(value).item()
@@ -160,6 +160,9 @@ def going_on(
     append. After it, the callbacks get back their best values, counters and best weights, unless a
     new run has begun on changed data. A callback is matched with its saved facts by its position in
     the list and its type.
+
+    `facts` holds what `facts_of` gave for each callback at the backup, and `arrays` holds the
+    backup's arrays, among them the best weights.
     """
     matched = [
         (number, callback, saved)

@@ -36,6 +36,7 @@ class Cursor:
     epoch: int = 0
     """The current epoch, as Keras counts them: from 0."""
     steps_in_epoch: int = 0
+    """The steps taken in the current epoch."""
     step: int = 0
     """The steps taken in the input's whole run."""
 
@@ -56,6 +57,9 @@ class Epochs:
 
     Attributes:
         waited: The seconds that training has waited for batches.
+        _sets: The records of this run's sets of files, oldest first. A new set begins when files
+            are added, as `pipeline/positions/growth.py` explains. Each has its `first_epoch` and
+            `first_step`, and `counted_from` is the epoch at which its run began.
     """
 
     def __init__(
@@ -130,6 +134,7 @@ class Epochs:
         """Return data for Keras, whose every iterator gives `steps` batches from the cursor on.
 
         It is a Dataset on the TensorFlow back end, and a `Sequence` of NumPy batches on the others.
+        With `steps=None`, an iterator gives the rest of the pass.
         """
         if backend() != "tensorflow":
             return _NumpyEpoch(self, cursor, steps)
@@ -165,6 +170,7 @@ class _NumpyEpoch(keras.utils.Sequence):
 
     def __init__(self, epochs: Epochs, cursor: Cursor, steps: int | None) -> None:
         super().__init__()
+        # `_next` is the index that the open iterator would give next, or -1 if none is open.
         self._epochs, self._cursor, self._next = epochs, cursor, -1
         # These back ends need a length, so a stream is counted.
         self._steps = sum(1 for _ in epochs.numpy_batches(cursor)) if steps is None else steps

@@ -49,6 +49,7 @@ class FitOptions:
     steps_per_epoch: int | None
     backup_dir: str | None
     save_steps: int | None
+    """The steps between backups within an epoch, or None for backups only at an epoch's end."""
     callbacks: Sequence[Any]
     verbose: Any
     arguments: dict[str, Any]
@@ -61,14 +62,21 @@ class Training(keras.callbacks.CallbackList):
     Attributes:
         _saved: The header and arrays to go on from: a backup's, or those that Ctrl-C left. It is
             None for a fresh start.
-        _is_same_run: Whether this call continues the saved run. It does not if that run had
-            finished and the data has changed, so that the epochs begin anew.
+        _is_same_run: Whether this call continues the saved run. It is False for a fresh start,
+            and if that run had finished and the data has changed, so that the epochs begin anew.
         _was_stopped: Whether a callback ended the saved run, and this call asks for no more of it.
         _is_in_a_step: Whether the weights may be ahead of the cursor, so that nothing may be saved.
         _wants_to_stop: Whether a Ctrl-C is waiting for the step to end.
         _metrics: The saved values of the metrics, until an unfinished epoch gets them back.
         _steps_before: The steps that the current epoch had taken before this stretch. Keras counts
             from 0 again, so they are added to the batch numbers that callbacks get.
+        _log: The `History` to return. It is the last of the callbacks that are passed in.
+        _record: The input's resume record, which is saved with the cursor's step.
+        _saved_step: The cursor's step at the last save, or else at the start of this call.
+        _has_begun: Whether the callbacks have had their `on_train_begin`.
+        _steps_at_a_time: The model's `steps_per_execution`.
+        _random_state: The state of PyTorch's generators after the latest step. It is empty on the
+            other back ends.
         _unaveraged: The trained weights, while Keras replaces them with their moving averages.
     """
 
@@ -113,7 +121,8 @@ class Training(keras.callbacks.CallbackList):
 
         A backup, or the position that Ctrl-C left, overrides the input's own `start_step` and
         restored state. If a backup does not fit the input, that is an error. If the position from
-        Ctrl-C does not, it is dropped. `initial_epoch` can only move the cursor forward.
+        Ctrl-C does not, it is dropped. `initial_epoch` can only move the cursor forward, and is
+        ignored when a stream is resumed. `restored` is the record of an input that `restore` made.
         """
         options, assignment = (
             self._options,
@@ -152,9 +161,13 @@ class Training(keras.callbacks.CallbackList):
             self._cursor = Cursor(first_epoch, 0, self._epochs.first_step(first_epoch))
 
     def _restore_model(self) -> None:
-        """Load the backup's values into the model. A new run keeps the compiled learning rates."""
+        """Load the backup's values into the model, if there is a backup.
+
+        If the epochs begin anew on changed data, the model keeps its compiled learning rates.
+        """
 
         def take_a_step() -> None:
+            """Train on one batch, only so that the model and its optimizer make their variables."""
             first = self._epochs.cursor_at(self._epochs.assignment.start_step - 1)
             data = self._epochs.for_keras(Cursor() if self._epochs.are_passes else first, 1)
             arguments = {k: v for k, v in self._options.arguments.items() if k == "class_weight"}
@@ -336,6 +349,7 @@ class Training(keras.callbacks.CallbackList):
         """Do nothing, since only a stretch has ended. `run` tells the callbacks of the real end."""
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        """Give a resumed epoch its saved metrics back, and call the callbacks."""
         if self._cursor.steps_in_epoch and self._metrics:  # Keras has just reset them.
             variables = keras_backup.variables_of(self._synced_model)["metrics"]
             keras_backup.assign(variables, self._metrics)
@@ -343,6 +357,7 @@ class Training(keras.callbacks.CallbackList):
         super().on_epoch_begin(epoch, logs)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        """Call the callbacks, and stop here if a Ctrl-C is waiting. Otherwise a step begins."""
         super().on_train_batch_begin(batch + self._steps_before, logs)
         self._stop_if_asked()
         if batch == 0:  # Keras has opened an iterator, which draws from the global generator.
@@ -355,6 +370,7 @@ class Training(keras.callbacks.CallbackList):
         Under `steps_per_execution`, one call stands for several steps. So a backup is due when the
         cursor has passed a multiple of `save_steps`: with 10, and 4 steps a call, at 12, 20 and 32.
         """
+        # `length` is the number of steps in the whole epoch, or None for a stream.
         cursor, length = self._cursor, self.params["steps"]
         steps = self._steps_at_a_time
         steps = steps if length is None else min(steps, length - cursor.steps_in_epoch)
@@ -374,6 +390,7 @@ class Training(keras.callbacks.CallbackList):
             self._save()
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        """Move the cursor to the next epoch, call the callbacks, and make any backup."""
         cursor, self._is_in_a_step = self._cursor, False
         cursor.epoch, cursor.steps_in_epoch, self._steps_before = epoch + 1, 0, 0
         super().on_epoch_end(epoch, logs)

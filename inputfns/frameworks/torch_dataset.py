@@ -31,7 +31,9 @@ from inputfns.support.versioned_json import JsonObject
 
 
 class TorchBatches(torch.utils.data.IterableDataset):
-    """What `InputFn.for_torch` returns. Each time it is iterated, it goes on to the next order.
+    """What `InputFn.for_torch` returns. Each iteration over it is a pass, with an order of its own.
+
+    A pass that is dropped within its first 8 batches does not count, so the next one repeats it.
 
     Attributes:
         record: The resume record of a run that starts afresh.
@@ -101,6 +103,11 @@ class _TorchPass(Iterator[Nest]):
     """One pass over a `TorchBatches`, whose position can be saved and loaded.
 
     `StatefulDataLoader` asks for the state after every batch, and loads one before the first.
+
+    Attributes:
+        _number: The number of this pass, which chooses its order.
+        _step: The step of the next batch, counted from the start of the pass.
+        _first_step: The step at which this iterator began, or to which a loaded state moved it.
     """
 
     def __init__(self, dataset: TorchBatches) -> None:

@@ -97,6 +97,8 @@ def write(
         spec = tf.TensorSpec([None], tf.string, "examples")
         return tf.function(serve, autograph=False).get_concrete_function(spec)
 
+    # `scratch` takes an Estimator's own export. `tables` collects the variables that hold
+    # vocabularies and joined tables, as the preprocessing is traced.
     columns, scratch = record.columns, tempfile.TemporaryDirectory()
     with scratch, arrays_as_variables() as tables:
         # The preprocessing is first traced alone, to learn the features' types and shapes.

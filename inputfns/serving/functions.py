@@ -2,10 +2,12 @@
 
 A *twin* is the function that a user passes as `serving=`, to do the map's work with TensorFlow's
 ops. Neither is taken on trust. When the preprocessing is built, the ops are run on a sample of the
-real rows that reach this step, and must give what the function gives in Python.
+real rows that reach this step, and must give what the function gives in Python. Only the twin of a
+map that draws random numbers is not compared.
 
 The function sees null text as empty text, and cannot return a null. So nulls are tracked beside it:
-text that is made from null text is null, unless the sample shows that in Python it is not.
+text that is made from null text is null, unless the sample shows that in Python it is not. A null
+in any other column that the function needs fails the request.
 """
 
 from __future__ import annotations
@@ -60,6 +62,7 @@ class SkippedMap(ServedStep):
 
     def __init__(self, step: Map, wanted: Collection[str]) -> None:
         super().__init__(step, wanted)
+        # Each wanted column must already be there before the map, in the same type and shape.
         types_before = {field.name: (field.dtype, field.dims) for field in step.before.fields}
         for field in step.fields:
             if field.name in wanted and types_before.get(field.name) != (field.dtype, field.dims):
@@ -76,8 +79,9 @@ class ServedMap(ServedStep):
         function: The twin, or else the map's own function.
         _given: All the fields that the function gets.
         _made: The fields of its result that are wanted.
+        _concrete: The traced `_on_arrays`, from the given columns' arrays to the made columns'.
         _sources: For each made column, the given columns that it depends on.
-        _keeps_nulls: The made columns of text that are null where their sources are.
+        _keeps_nulls: The made columns of text that are null where their `_null_sources` are.
     """
 
     step: Map
@@ -152,7 +156,11 @@ class ServedMap(ServedStep):
         return sources
 
     def __call__(self, values: Values) -> Values:
-        """Return the made columns. The function gets blanks for those that it does not need."""
+        """Return the made columns.
+
+        A request lacks the given columns on which no made one depends. The function gets zeros,
+        empty text or empty lists for them.
+        """
         rows, tensors = row_count(next(iter(values.values())).tensor), []
         for field in self._given:
             if field.name not in self.needed:
@@ -193,11 +201,11 @@ class ServedMap(ServedStep):
     def _check(self) -> None:
         """Raise unless the ops give the same values as Python does, on a sample of the rows.
 
-        One made-up row joins the sample, unless the function fails on it in Python. It has text and
-        ids that training never saw, as a request may.
+        One made-up row joins the sample, unless the function fails on it in Python. It has text
+        that training never saw, as a request may.
 
         The check also learns which made columns inherit nulls. If Python gives a value where one of
-        a column's `_sources` is null, that column is taken out of `_keeps_nulls`.
+        a column's `_null_sources` is null, that column is taken out of `_keeps_nulls`.
         """
         sample = _sample(self.step.before)
         expected = self._in_python(sample)
@@ -225,12 +233,16 @@ class ServedMap(ServedStep):
                 self._compare(field, rows, by_name[field.name][start:stop], found)
 
     def _in_python(self, chunk: Chunk) -> ops.Columns:
+        """Return the columns that the map itself gives for these rows, as in training."""
         return self.step.columns_of(chunk, *self.step.results_for(chunk))
 
     def _inherited_nulls(
         self, field: FieldSpec, chunk: Chunk, shape: tuple[int, ...]
     ) -> np.ndarray:
-        """Return in NumPy, for a chunk of given rows, the flags that `_nulls` makes as ops."""
+        """Return in NumPy, for a chunk of given rows, the flags that `_nulls` makes as ops.
+
+        `field` is the made column, and `shape` is that of its innermost values and so of the flags.
+        """
         flags = np.zeros(shape, bool)
         for source in self._null_sources(field):
             source_flags = null_flags(chunk.columns[self._given.index(source)], source)
@@ -293,9 +305,10 @@ def _sample(chain: Chain) -> Chunk:
 
 
 def _with_unknown_values(sample: Chunk, chain: Chain) -> Chunk:
-    """Return the sample's first row, with a made-up text in each text column and unknown ids.
+    """Return the sample's first row, with values that a request may hold but training did not.
 
-    Requests will hold values that training never saw, so the check should meet one too.
+    Each column of single texts gets a made-up text. Each encoded column of a fixed shape gets the
+    null's id, which is also that of an unknown value unless there are hash buckets.
     """
     row = sample.between(0, 1).columns
     for index, field in enumerate(chain.fields):

@@ -35,6 +35,11 @@ def counted_time(texts: tf.Tensor, unit: str, name: str) -> tf.Tensor:
         return tf.strings.to_number("0" + text, tf.int64)
 
     def part(group: int) -> tf.Tensor:
+        """Return each text's match for a group of `_TIME`, or empty text if it has none.
+
+        The groups 1 to 4 are the hour, minute, second and fraction. The groups 5 to 7 are the
+        zone's sign, hours and minutes.
+        """
         return tf.strings.regex_replace(texts, f"^{_DATE}{_TIME}$", f"\\{group}")
 
     year, month, day = (
@@ -60,5 +65,6 @@ def counted_time(texts: tf.Tensor, unit: str, name: str) -> tf.Tensor:
     seconds, unit_ns = 60 * minutes + second, NANOSECONDS[unit]
     if unit_ns >= 10**9:
         return tf.reshape(seconds // (unit_ns // 10**9), shape)
+    # The fraction is padded or cut to 9 digits, so that ".5" gives 500,000,000 nanoseconds.
     nanoseconds = number(tf.strings.substr(part(4) + "0" * 9, 0, 9))
     return tf.reshape(seconds * (10**9 // unit_ns) + nanoseconds // unit_ns, shape)

@@ -28,6 +28,8 @@ class Predictor(NamedTuple):
 
 
 class _FeatureReceiver(NamedTuple):
+    """Has the attributes of a `ServingInputReceiver`, for an Estimator's export."""
+
     features: Nest
     receiver_tensors: dict[str, tf.Tensor]
     receiver_tensors_alternatives: None = None
@@ -105,6 +107,7 @@ def predictor_of(model: Any, specs: Nest, scratch: tempfile.TemporaryDirectory[s
     def call(features: Nest) -> dict[str, tf.Tensor]:
         parts = tf.nest.flatten(features, expand_composites=True)
         outputs = signature(**{f"part{number}": each for number, each in enumerate(parts)})
+        # An Estimator exports a lone tensor of predictions under the name "output".
         return named(outputs["output"] if list(outputs) == ["output"] else outputs)
 
     return Predictor(call, loaded)

@@ -44,7 +44,8 @@ def predicted(
 ) -> pd.DataFrame | str:
     """Do the work of `inputfns.predict`, and return the DataFrame or the folder `to`.
 
-    `client` is the active Dask client, or None.
+    `model` is a model or an export's path. `keep` names the columns to put beside the predictions.
+    `client` is the active Dask client, or None, and only an export uses it.
     """
     if to is not None and os.path.exists(to) and not (os.path.isdir(to) and not os.listdir(to)):
         raise InputError(f"{to} exists already.", "Name a new folder, or delete that one.", path=to)
@@ -52,6 +53,7 @@ def predicted(
         tables = _from_export(export_at(os.fsdecode(model)), pipeline, keep, client)
     else:
         tables = _from_model(model, pipeline, keep)
+    # The progress bar gets a total only if the rows can be counted without running a step.
     counts = [each.row_counts()[-1] if each.has_been_run else None for each in pipeline.inputs]
     total = None if None in counts else sum(filter(None, counts))
     with contextlib.closing(tables), pass_progress(total, "row", "Predicting") as bar:
@@ -73,7 +75,7 @@ def predicted(
 
 
 def _table(rows: ScoredRows, keep: Sequence[str], predictions: Predictions) -> pa.Table:
-    """Return the kept columns beside the predictions. One of the shape (rows, 1) loses its 1."""
+    """Return the kept columns beside the predictions, of which any (rows, 1) becomes (rows,)."""
     if clashes := sorted(set(keep) & set(predictions)):
         raise InputError(
             f"keep names {listed(clashes)}, and so does the model a prediction.",
@@ -95,7 +97,14 @@ def _from_model(model: Any, pipeline: Pipeline, keep: Sequence[str]) -> Tables:
 
 @dataclasses.dataclass(frozen=True)
 class _Job:
-    """Scores raw rows with an export, here or on a worker."""
+    """Scores raw rows with an export, here or on a worker.
+
+    Attributes:
+        folder: The export's folder.
+        keep: The columns to put beside the predictions.
+        reading: How to turn the stored columns into those that the export takes.
+        batch_size: The most rows in one request.
+    """
 
     folder: str
     keep: Sequence[str]
@@ -103,6 +112,7 @@ class _Job:
     batch_size: int
 
     def table(self, scorer: ExportScorer, rows: ScoredRows) -> pa.Table:
+        """Return the result for rows whose `kept` has the export's raw columns and `keep`."""
         assert rows.chunk.location is not None
         raw = pa.record_batch(rows.kept)
         return _table(
@@ -114,7 +124,10 @@ class _Job:
         return [self.table(_loaded(self.folder), rows)]
 
     def of_piece(self, pickled_chain: bytes, names: Sequence[str], piece: int) -> list[pa.Table]:
-        """Read one piece of the source on a worker, and score its rows there."""
+        """Read one piece of the source on a worker, and score its rows there.
+
+        `pickled_chain` is the input without its steps, and `names` are the columns to read.
+        """
         rows = scored_rows(cloudpickle.loads(pickled_chain), names, is_raw=True, piece=piece)
         return [self.table(_loaded(self.folder), each) for each in rows]
 
@@ -127,8 +140,8 @@ def _from_export(folder: str, pipeline: Pipeline, keep: Sequence[str], client: A
     """Yield the tables of an export's predictions, for each input of the pipeline in turn.
 
     Without a client, this process reads and scores. With one, the workers score. They also read the
-    pieces themselves, if the source is portable and no step is run once. Otherwise this process
-    reads the rows and sends them.
+    pieces themselves, if the source is portable (a pickled copy reads from the files) and no step
+    is run once, as a filter is. Otherwise this process reads the rows and sends them.
     """
     scorer, folder = ExportScorer(folder), folder if "://" in folder else os.path.abspath(folder)
     for original in pipeline.inputs:
@@ -160,6 +173,8 @@ def _in_order(client: Any, calls: Iterable[tuple[Any, ...]]) -> Tables:
 
     At most two calls for each of the workers' threads are submitted and not yet taken. That keeps
     every worker busy, and bounds the memory of the results that wait.
+
+    A call is a function and then its arguments. The function returns a list of tables.
     """
     most = _TASKS_A_THREAD * max(sum(client.nthreads().values()), 1)
     waiting: collections.deque[Any] = collections.deque()

@@ -59,7 +59,8 @@ def _served_map(step: Map, wanted: Collection[str]) -> ServedStep:
     return (SkippedMap if step.serving is False else ServedMap)(step, wanted)
 
 
-# What each kind of step becomes in a request. A step that is not listed cannot be served.
+# What each kind of step becomes in a request. A step that is not listed cannot be served, though a
+# `flat_map` with `serving=False` may come before the served steps.
 _SERVED: dict[type[Step], Callable[[Any, Collection[str]], ServedStep]] = {
     Cache: ServedStep,
     Filter: ServedStep,
@@ -87,11 +88,13 @@ class Preprocessing:
 
     def __init__(self, pipeline: Pipeline) -> None:
         chain, self._layout = pipeline.inputs[0], pipeline.layout
+        # The columns at the chain's end that are features, by their index in the layout.
         self._features = {
             index: self._layout.given[index] for index in feature_indices(self._layout)
         }
         wanted: Collection[str] = {field.name for field in self._features.values()}
         self._steps: list[ServedStep] = []
+        # The columns before the first served step. A request carries those that end up in `wanted`.
         fields = chain.start.own_fields
         for step in reversed(chain.steps):
             if type(step) is FlatMap and step.serving is False:
@@ -111,6 +114,7 @@ class Preprocessing:
         if len(windows) > 1:
             raise InputError("windows of windows cannot be served.", "Cut the inner ones in a map.")
         self._windows = windows[0] if windows else None
+        # `_fields` describes a request's columns once they are decoded, and `_columns` as sent.
         self._fields = {field.name: field for field in fields if field.name in wanted}
         if not self._fields:
             raise InputError(f"no feature depends on a column of {chain.name}.", "Check the label.")
@@ -123,6 +127,7 @@ class Preprocessing:
             )
             for name, field in self._fields.items()
         ]
+        # An export records these digests, so that `predict` can tell which maps it was made with.
         self._maps = [export.digest_of_map(step) for step in chain.steps if isinstance(step, Map)]
 
     @property
@@ -175,6 +180,8 @@ class Preprocessing:
         return features_of(self._layout, tensors)
 
     def _feature_specs(self) -> Nest:
+        """Return the nested specs of the features, which Keras needs for symbolic inputs."""
+
         def spec(_: object, index: int) -> object:
             field, form = self._layout.fields[index], self._layout.forms.get(index)
             kind = {"ragged": tf.RaggedTensorSpec, "sparse": tf.SparseTensorSpec}.get(str(form))
@@ -222,7 +229,7 @@ class Preprocessing:
 def _as_value(given: Any, column: RawColumn) -> Value:
     """Return what a caller passed for a column as a `Value`.
 
-    In a plain column of text, None is a null, and so are NaN and pandas's other marks for a gap.
+    In a column with one text a row, None is a null, and so are NaN and pandas's other gaps.
     """
     if column.dtype == "string" and not column.dims and not tf.is_tensor(given):
         texts = np.asarray(given, object)

@@ -46,7 +46,8 @@ class Reading(NamedTuple):
     def decoded(self, raw: pa.RecordBatch, column: RawColumn, location: RowLocation) -> ops.Column:
         """Return a stored column in the type and shape that the export takes.
 
-        The input's own fills are applied. Other nulls stay, for the export to deal with.
+        `raw` holds the stored rows, and `location` says where they came from, for errors. The
+        input's own fills are applied. Other nulls stay, for the export to deal with.
         """
         name = self.names[column.name]
         raw = raw.select([column_of(name, raw.schema)])
@@ -81,11 +82,12 @@ class Reading(NamedTuple):
             ) from None
 
     def _dtype(self, raw: pa.RecordBatch, column: RawColumn) -> object:
-        """Return the entry of `dtypes` that gives what the export takes.
+        """Return the entry of `dtypes` that turns the one column of `raw` into the export's.
 
-        That is the export's unit for a time, and otherwise its type. A time and a number are not
-        taken for each other, unless the input's `dtypes` names the column or `knows_times` is
-        False.
+        That is the export's unit if both sides have a time, and otherwise the export's type. It
+        raises if the export takes a time and the data has none, or takes a number and the data has
+        a time. If the input's `dtypes` names the column or `knows_times` is False, it does not
+        raise, and a stored time gets the input's own entry, if there is one.
         """
         name = self.names[column.name]
         if raw[0].null_count == len(raw):
@@ -119,7 +121,9 @@ def _can_be(field: FieldSpec, column: RawColumn) -> bool:
 def raw_input(chain: OneInput, record: ExportRecord) -> tuple[OneInput, Reading]:
     """Return the chain to take the raw rows from, and how to decode those."""
     names = {column.name: column.name for column in record.columns}
-    if record.maps is None:  # Its columns are known only by their names in the signature.
+    if record.maps is None:
+        # An export that we did not write names its columns only as its signature does. So the
+        # stored "Unit price" is matched with "Unit_price".
         by_key = {RawColumn(name, "", ()).key: name for name in chain.start.stored_names}
         names = {name: by_key.get(name, name) for name in names}
     else:
@@ -134,8 +138,9 @@ def _refuse_other_maps(chain: OneInput, exported: Collection[str], names: Collec
     """Raise if a map of this input changes one of the export's columns, but is not in the export.
 
     The export gets the stored values, so that map would be left out and nobody would notice.
-    `exported` holds the digests of the export's maps. Maps before a step that makes new rows do
-    run, and are not checked, unless that step is `windows`.
+    `exported` holds the digests of the export's maps, and `names` are its columns. Maps before a
+    step that makes new rows do run, and are not checked, unless that step is `windows`. A map with
+    `serving=False` is not checked either.
     """
     first = steps_before_rows(chain)
     if first and chain.steps[first - 1].looks_at_neighbours:
@@ -161,6 +166,8 @@ def _with_text_as_written(
     Otherwise a file whose codes all look like 1.10 would give numbers, and the export would get
     "1.1". A column that training had declared as text is also kept from being trimmed. Columns that
     the input's own `dtypes` or fills name are left alone.
+
+    `names` gives the input's name for each column of the export.
     """
     source, options = chain.start.source, chain.options
     if source is None:
@@ -189,7 +196,12 @@ def _with_raw_windows(chain: OneInput) -> OneInput:
     A map, an `encode` and then `windows` become `windows` alone. Steps up to an earlier one that
     makes new rows, such as a `flat_map`, stay. A chain whose rows do not come from `windows` is
     returned as it is.
+
+    When the chain is rebuilt, the steps after `windows` are left out too. It raises if a step that
+    would be left out drops rows, as a filter does.
     """
+    # `steps[count - 1]` is the last step that makes new rows, and only `windows` looks at
+    # neighbours. Below, `first` counts the steps up to the previous one that makes new rows.
     count, steps = steps_before_rows(chain), chain.steps
     if not count or not steps[count - 1].looks_at_neighbours:
         return chain

@@ -45,7 +45,9 @@ class RawColumn:
 
     name: str
     dtype: str
+    """The type's name, such as "int64" or "string"."""
     dims: tuple[int | None, ...]
+    """The shape of one row, with None for a ragged dimension."""
     unit: str | None = None
     """For a date or a time, the unit in which it is counted since 1970."""
     takes_nan: bool = False
@@ -60,6 +62,7 @@ class RawColumn:
         """Return the column of a request for a field, in the type in which it is stored.
 
         Under `fn.windows`, `window` holds the window's length, which becomes the first dimension.
+        That is None if windows vary in length. Otherwise `window` is empty.
         """
         dtype = field.dtype if field.stored_dtype is None else field.stored_dtype
         takes_nan = dtype.kind == "f" and field.fill is not None
@@ -90,6 +93,7 @@ class RawColumn:
         ]
 
     def with_iso_times(self) -> RawColumn:
+        """Return the column as ISO 8601 text if it is a date or a time, and otherwise as it is."""
         return dataclasses.replace(self, dtype="string") if self.unit else self
 
 
@@ -206,7 +210,11 @@ def _from_feature(column: RawColumn, parsed: Mapping[str, tf.RaggedTensor]) -> V
 
 
 def to_example(columns: Sequence[RawColumn], row: Sequence[ops.Column]) -> bytes:
-    """Serialize one row. A null is left out, or is NaN where that stands for one."""
+    """Serialize one row, which is given as a column of length 1 for each of `columns`.
+
+    A null becomes NaN in a column that `takes_nan`. Otherwise a column of a fixed shape is left out
+    if all its values are null, and any other null value raises a `ValueError`.
+    """
     example = tf.train.Example()
     features = example.features.feature
     for column, values in zip(columns, row, strict=True):

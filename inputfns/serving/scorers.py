@@ -63,7 +63,14 @@ def _in_batches(
 
 
 class ModelScorer:
-    """Gives a Keras model or an Estimator the features of the rows at a chain's end."""
+    """Gives a Keras model or an Estimator the features of the rows at a chain's end.
+
+    Attributes:
+        _fields: The columns that are features, by their index in the layout.
+        _specs: The nested features' specs, for errors. It is empty on another back end.
+        _score: Gives a batch's predictions by name, for the arrays of each of `_fields` in turn.
+        _scratch: A temporary folder for an Estimator's export, which `close` deletes.
+    """
 
     def __init__(self, model: Any, pipeline: Pipeline) -> None:
         self._layout, self._batch_size = pipeline.layout, pipeline.options.batch_size
@@ -148,7 +155,8 @@ class ExportScorer:
         """Return the predictions for some stored rows.
 
         If only row 1 of three has a null, rows 0 and 2 are sent as tensors, and then row 1 as an
-        Example. The answers are put back into the order 0, 1, 2.
+        Example. The answers are put back into the order 0, 1, 2. `reading` brings the columns of
+        `raw` into the export's types, and `location` names the rows in errors.
         """
         values = [reading.decoded(raw, column, location) for column in self.columns]
         has_null = np.zeros(len(raw), bool)

@@ -2,7 +2,7 @@
 
 A served step works on a dict of `Value`s by column name. It is told which of its columns are
 *wanted*, and says which columns it *needs* to make those. So a request carries nothing that only a
-label or a filter uses. Each must give a row the same values as the step gives it in training.
+label or a filter uses. A served step must give a row the values that it gets in training.
 """
 
 from __future__ import annotations
@@ -62,6 +62,8 @@ def decoded(value: Value, column: RawColumn, field: FieldSpec) -> Value:
     Times that came as text are parsed, text is trimmed if the file's was, and NaN becomes a null if
     it has a fill. Then the column is cast and filled. Nulls without a fill stay flagged, since a
     later `encode` or `join` may still deal with them.
+
+    `column` describes the column as it is sent, and `field` as the steps are to get it.
     """
     tensor, nulls = value
     if (unit := column.unit) and tensor.dtype == tf.string:
@@ -82,10 +84,12 @@ def decoded(value: Value, column: RawColumn, field: FieldSpec) -> Value:
 
 
 def _either(one: AnyTensor | None, other: AnyTensor) -> AnyTensor:
+    """Return flags that are set where either's are. `one` is None if it has no flags."""
     return other if one is None else on_flat(tf.logical_or, one, other)
 
 
 def _filled(tensor: AnyTensor, nulls: AnyTensor, fill: object) -> AnyTensor:
+    """Return the tensor with `fill` wherever a flag of `nulls` is set."""
     blank = (
         tf.constant(fill, tensor.dtype)
         if tensor.dtype == tf.string
@@ -138,6 +142,14 @@ class ServedJoin(ServedStep):
 
     It finds each key's row as `KeyIndex` does in `pipeline/steps/join.py`. Rows count from 1, and
     row 0 stands for a missing key. If none of the table's columns is wanted, no key is needed.
+
+    Attributes:
+        _columns: For each wanted column of the table: its field, its values and row splits, and
+            its null flags or None. The attributes below are set only if there is such a column.
+        _of_values: For each column of the key, a finder from a value to its id.
+        _of_pairs: For each later column of the key, a finder from a pair of ids to one id.
+        _sizes: For each column of the key, how many ids it has, counting 0.
+        _rows: The table's row for each id of a whole key, or None if those ids are the rows.
     """
 
     def __init__(self, step: Join, wanted: Collection[str]) -> None:
@@ -176,7 +188,9 @@ class ServedJoin(ServedStep):
         return values
 
     def _rows_of(self, keys: Sequence[Value]) -> tf.Tensor:
-        """Return the table's row for each key. A missing key gives 0, or fails without fills.
+        """Return the table's row for each key. `keys` has a `Value` for each column of the key.
+
+        A key that the table lacks gives 0 if the join has fills, and otherwise fails the request.
 
         Each column of the key is looked up alone, for an id from 1, or 0 if it is unknown or null.
         Two ids then make one number, which is looked up in turn. If the second column has 3
@@ -256,7 +270,10 @@ class ServedWindows(ServedStep):
         return columns, lengths
 
     def as_windows(self, values: Values, lengths: tf.Tensor) -> Values:
-        """Return the wanted columns as windows again. A column of `by` keeps its first value."""
+        """Return the wanted columns as windows again, of the `lengths` that `as_rows` gave.
+
+        A column of `by`, by which the rows were grouped, keeps one value for each window.
+        """
 
         def windows(name: str, tensor: AnyTensor | None) -> AnyTensor | None:
             if tensor is None or name in self.step.by:

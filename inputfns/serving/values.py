@@ -49,6 +49,7 @@ def dense_tail(dims: Sequence[int | None]) -> list[int]:
 
 def spec_of(field: FieldSpec) -> tf.TensorSpec | tf.RaggedTensorSpec:
     """Return the spec of a column as one tensor, with a first dimension for the rows."""
+    # `rank` is the ragged rank: the number of dimensions up to and including the last ragged one.
     shape, rank = [None, *field.dims], len(field.dims) - len(dense_tail(field.dims))
     if rank:
         return tf.RaggedTensorSpec(shape, tf_dtype(field), rank)
@@ -141,7 +142,10 @@ def row_count(tensor: AnyTensor) -> tf.Tensor:
 
 
 def checked(tensor: AnyTensor, is_bad: AnyTensor, *message: object) -> AnyTensor:
-    """Return the tensor, with an op that fails the request if any of the flags is set."""
+    """Return the tensor, with an op that fails the request if any of the flags is set.
+
+    `is_bad` holds the flags. The texts and tensors of `message` are printed in the error.
+    """
     check = tf.debugging.Assert(~tf.reduce_any(flat(is_bad)), list(message), summarize=5)
     with tf.control_dependencies([] if check is None else [check]):
         return on_flat(tf.identity, tensor)
