@@ -92,7 +92,7 @@ def head(given: argparse.Namespace) -> int:
     whole_number("-n", given.rows, 0)
     source = _source(given.paths, given, None)
     names = given.columns or source.schema.names
-    rows: list[dict[str, object]] = []
+    rows: list[dict[str, Any]] = []
     require_columns(source, names)
     with contextlib.closing(scan(source, names, max(given.rows, 1))) as chunks:
         for _, batch in chunks:
@@ -174,7 +174,7 @@ def profile(given: argparse.Namespace) -> int:
 
 
 def _option(text: str) -> tuple[str, object]:
-    """Read NAME=VALUE. The value is a literal of JSON or Python if it can be, and otherwise text."""
+    """Read NAME=VALUE. The value is a literal of JSON or Python, or else text."""
     name, is_pair, value = text.partition("=")
     if not is_pair:
         raise argparse.ArgumentTypeError(f"write NAME=VALUE, such as sep=';', and not {text!r}")

@@ -312,7 +312,7 @@ class InputFn(abc.ABC):
         """Measure where this input's time goes, by stage and by step of the chain.
 
         Any step that runs once is run first, if it has not been. Making tensors is measured only
-        if TensorFlow has been imported. A mix shows the stages of its first input. The times are
+        if TensorFlow has been imported. The times are
         scaled to all the rows, or to a million if the rows are not counted.
 
         Args:

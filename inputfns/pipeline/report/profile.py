@@ -125,9 +125,12 @@ def profile_of(
     `as_tensors` gives a block's batches as tensors, without end. Without it, that stage is left
     out. The time is divided among three measurements: the chain, a real pass, and tensors.
     """
-    first, plan = pipeline.inputs[0], pipeline.plan(Assignment())
+    plan = pipeline.plan(Assignment())
     rows = _STREAM_ROWS if plan is None else plan.rows
-    stages = _chain_stages(first, seconds / 3)
+    if plan is None or len(pipeline.inputs) == 1:
+        stages = _chain_stages(pipeline.inputs[0], seconds / 3)
+    else:
+        stages = _mix_stages(pipeline, plan.steps_per_epoch, seconds / 3)
     row_seconds, block = _timed_pass(pipeline, seconds / 3)
     epoch_seconds = rows * row_seconds
     larger = f"Raise batch_size from {pipeline.options.batch_size:,}, if the model allows."
@@ -146,10 +149,22 @@ def profile_of(
     slowest = max(stages, key=lambda stage: stage.seconds)
     scope = f"The seconds are for {rows:,} rows"
     scope += ", since a generator's are not counted." if plan is None else "."
-    if len(pipeline.inputs) > 1:
-        scope += " Reading and the steps are those of the mix's first input alone."
     advice = f"Most time goes to {slowest.name}. {slowest.advice}"
     return Profile(table, rows / (epoch_seconds or 1), advice, scope)
+
+
+def _mix_stages(mix: Pipeline, steps_per_epoch: int, seconds: float) -> list[Stage]:
+    """Return the stages of all a mix's inputs, with their times in one epoch of the mix.
+
+    If that epoch takes an input's rows twice, a step that runs in every epoch costs twice as much.
+    """
+    stages, rows_taken = [], mix.rows_before(Assignment(), steps_per_epoch)
+    for number, chain in enumerate(mix.inputs):
+        passes = rows_taken[number] / (chain.feed.num_rows or 1)
+        for stage in _chain_stages(chain, seconds / len(mix.inputs)):
+            own = stage.seconds * (passes if stage.runs == _EVERY_EPOCH else 1)
+            stages.append(stage._replace(name=f"{stage.name} of input {number}", seconds=own))
+    return stages
 
 
 def _timed_pass(pipeline: Pipeline, seconds: float) -> tuple[float, Block | None]:

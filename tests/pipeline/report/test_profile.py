@@ -81,3 +81,9 @@ def test_the_rate_is_that_of_a_whole_epoch_and_batching_gets_no_blame(costing, b
 def test_it_does_not_advise_what_is_done(costing, tmp_path):
     kept = ROWS.replace(cache_dir=tmp_path).map(costing(0.001)).cache(key="v1")
     assert "Only the first run" in kept.profile().advice
+
+
+def test_a_mix_shows_the_steps_of_every_input(costing):
+    found = ifn.mix([ROWS, ROWS.map(costing(0.001))], [1, 1]).profile()
+    assert "map(function) of input 1" in found.advice
+    assert of_steps(found)["seconds"].tolist() == pytest.approx([5], rel=0.01)
