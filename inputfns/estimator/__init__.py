@@ -1,7 +1,7 @@
 """Runs a `model_fn` as `tf.estimator` did, on any input_fn.
 
-Every call builds a new graph, and runs it in a session on the caller's thread. Start reading at
-`estimator.py`.
+Each call that trains, evaluates, predicts or exports builds a new graph, and runs it in a session
+on the caller's thread. Start reading at `estimator.py`.
 
 - `estimator.py` has the methods that users call.
 - `model.py` builds the graph of one mode. `calling.py` calls the user's functions for it, and
@@ -16,5 +16,6 @@ Every call builds a new graph, and runs it in a session on the caller's thread. 
 - `contrib/` accepts the forms of `tf.contrib.learn`.
 
 Throughout this package a "step" is a training or evaluation step on one batch, and never a step of
-an input's chain.
+an input's chain. A variable named `step` holds either the number of such a step or the ops that it
+runs. A "builder" is a `ModelBuilder`, and a "model" is the `ModelGraph` that it has built.
 """

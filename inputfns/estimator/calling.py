@@ -38,9 +38,10 @@ def named_arguments(
     """Return the function's parameters, by the name of the offered argument that each takes.
 
     Parameters are matched by name. A `leading` argument that no parameter names goes to the
-    parameter in its position instead, unless that has a default other than None. With the leading
-    arguments "features" and "labels", `def f(x, y, mode, rate=0.1)` gives
-    `{"features": x, "labels": y, "mode": mode}`, and `rate` keeps its default.
+    parameter in its position instead. It does not if that parameter names another offered argument,
+    is keyword-only, or has a default other than None. With the leading arguments "features" and
+    "labels", `def f(x, y, mode, rate=0.1)` gives `{"features": x, "labels": y, "mode": mode}`, and
+    `rate` keeps its default. A parameter that `functools.partial` has bound by name is left out.
 
     It raises if the function requires an argument that is not on offer. `role` is what the error
     calls the function.
@@ -72,7 +73,10 @@ def named_arguments(
 
 
 def call(function: Callable[..., T], named: Parameters, offered: Mapping[str, object]) -> T:
-    """Call the function with the arguments that `named_arguments` found."""
+    """Call the function with the arguments that `named_arguments` found.
+
+    `named` is that function's result, and `offered` has the value of each argument on offer.
+    """
     by_position = [name for name, each in named.items() if each.kind == each.POSITIONAL_ONLY]
     by_name = {each.name: offered[name] for name, each in named.items() if name not in by_position}
     return function(*(offered[name] for name in by_position), **by_name)
@@ -175,6 +179,7 @@ def _remedy_for_types(features: Nest, labels: Nest, message: str) -> str | None:
 
 
 def _missing_labels_error(mode: str, error: Exception) -> InputError:
+    """Return the error for a model_fn that raised `error` because its labels were None."""
     if mode == ModeKeys.PREDICT:
         return InputError(
             f"model_fn got labels=None, as it is to predict, and failed: {error}",

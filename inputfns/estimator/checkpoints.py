@@ -19,7 +19,7 @@ from inputfns.support.user_warnings import warn
 
 
 def latest_checkpoint(model_dir: str) -> str | None:
-    """Return the prefix of the newest checkpoint, or None if none was ever written.
+    """Return the prefix of the newest checkpoint, or None if there is no file "checkpoint".
 
     If the file "checkpoint" names one that is missing, that file is read again, since a trainer may
     just have replaced it. The same missing name twice in a row is an error.
@@ -48,7 +48,10 @@ def warn_of_no_checkpoint(model_dir: str) -> None:
 
 
 def find_checkpoint(path: str | bytes | os.PathLike[str], role: str) -> str:
-    """Return the prefix of the checkpoint at `path`, or of the newest in that folder."""
+    """Return the prefix of the checkpoint at `path`, or of the newest in that folder.
+
+    It raises if there is none. `role` is the argument that gave the path, for that error to name.
+    """
     path = os.fsdecode(path)
     found = latest_checkpoint(path) if tf.io.gfile.isdir(path) else path
     if found is None or not tf.io.gfile.exists(f"{found}.index"):
@@ -140,7 +143,10 @@ def warm_start_settings(source: object) -> WarmStartSettings | None:
 
 
 def warm_start(settings: WarmStartSettings, training: bool) -> None:
-    """Make the default graph's variables initialize from the checkpoint or SavedModel."""
+    """Make the default graph's variables initialize from the checkpoint or SavedModel.
+
+    `training` says whether that graph is for training, where every pattern must match a variable.
+    """
     _check_patterns(settings.vars_to_warm_start, training)
     path = os.fsdecode(settings.ckpt_to_initialize_from)
     if tf.saved_model.contains_saved_model(path):
@@ -149,7 +155,7 @@ def warm_start(settings: WarmStartSettings, training: bool) -> None:
 
 
 def _check_patterns(chosen: object, training: bool) -> None:
-    """Raise if a pattern in `vars_to_warm_start` matches no variable of the default graph.
+    """Raise if a pattern in `chosen`, which is `vars_to_warm_start`, matches no variable.
 
     A single pattern chooses from the trainable variables, and a list of them from all variables. In
     training every pattern must match. In the other modes one match is enough.

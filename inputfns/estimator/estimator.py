@@ -1,8 +1,9 @@
 """The Estimator's methods. Each checks its arguments, builds a graph and hands it to a loop.
 
 An estimator keeps no graph, session or weights between calls. It holds a `ModelBuilder`, and the
-weights are in the checkpoints of `model_dir`. So each call starts from the latest checkpoint,
-whichever process wrote it. The public class in `inputfns/public_estimator.py` adds `from_graph`.
+weights are in the checkpoints of `model_dir`. So a call starts from the latest checkpoint,
+whichever process wrote it, unless it is given another. The public class in
+`inputfns/public_estimator.py` adds `from_graph`.
 """
 
 from __future__ import annotations
@@ -220,6 +221,7 @@ class ModelFnEstimator(ModelDirMixin):
             self.last_run = roles.train(self._builder, input_fn, loop)
             return self
         checkpoint = self.latest_checkpoint()
+        # If a cluster trained here before, this tells the input from which step to go on.
         config = with_attributes(
             self.config, trainer_step=steps_to_skip(self.model_dir, checkpoint)
         )
@@ -347,7 +349,7 @@ class ModelFnEstimator(ModelDirMixin):
             experimental_mode: The mode of the graph that is exported.
 
         Raises:
-            InputError: If there is no checkpoint, or the graph cannot be served.
+            InputError: If there is no checkpoint and no warm start, or the graph cannot be served.
         """
         return export_saved_model(
             self._builder,
@@ -388,7 +390,7 @@ class ModelFnEstimator(ModelDirMixin):
             The new folder.
 
         Raises:
-            InputError: If there is no checkpoint, or the graph cannot be served.
+            InputError: If there is no checkpoint and no warm start, or the graph cannot be served.
         """
         if isinstance(experimental_mode, bool):
             strip_default_attrs, experimental_mode = experimental_mode, ModeKeys.PREDICT
@@ -425,7 +427,7 @@ class ModelFnEstimator(ModelDirMixin):
             The new folder.
 
         Raises:
-            InputError: If there is no checkpoint, or the graph cannot be served.
+            InputError: If there is no checkpoint and no warm start, or the graph cannot be served.
         """
         checkpoint = self._checkpoint(checkpoint_path, warn=False)
         return export_saved_model(

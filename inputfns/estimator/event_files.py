@@ -1,8 +1,8 @@
 """Writes the event files that TensorBoard reads, and reads evaluations back from them.
 
-Each call of `train` or `evaluate` writes a file of its own. The early stopping hooks and
-`BestExporter` read the evaluations back, perhaps while another process is still writing them. So a
-file that ends in the middle of a record is no error.
+Each evaluation writes a file of its own, and so does each training run of a chief or a lone
+process. The early stopping hooks and `BestExporter` read the evaluations back, perhaps while
+another process is still writing them. So a file that ends in the middle of a record is no error.
 """
 
 from __future__ import annotations
@@ -65,7 +65,10 @@ def event_files(folder: str) -> list[str]:
 
 
 def read_history(paths: Iterable[str]) -> dict[int, dict[str, float]]:
-    """Return the scalar metrics by rising global step. A later value replaces an earlier one."""
+    """Return the scalar metrics in these event files, by rising global step and then by name.
+
+    If a metric has several values for one step, the one that was written last counts.
+    """
     records = [each for path in paths for each in _scalars(path, tf.io.gfile.stat(path).length)]
     history: dict[int, dict[str, float]] = {}
     for step, _, name, value in sorted(records):

@@ -40,8 +40,8 @@ def fresh_keras_state(seed: int | None) -> Iterator[None]:
     """Let a model_fn build its layers as if it were the first in the process.
 
     Inside the block, layers are numbered from the start, their default seeds follow `seed`, and
-    frozen weights are hidden from optimizers. Afterwards, Keras's state and Python's random
-    generator are as they were.
+    frozen weights are hidden from optimizers. Afterwards, Keras's state is as it was. A `seed`
+    seeds Python's random generator, which is then put back too.
     """
     before = _swap_state(dict.fromkeys(_PER_GRAPH_STATE))
     random_state = random.getstate()
@@ -151,13 +151,14 @@ def metric_pair(name: str, metric: Any, loss: tf.Tensor | None) -> tuple[tf.Tens
 
     The model_fn has called `update_state`, which left writes in the graph that nothing runs. The
     update op runs copies of them. The totals become local variables, which start afresh in each
-    evaluation.
+    evaluation. The copies wait for `loss`, if there is one. `name` is for errors.
     """
     graph = tf.compat.v1.get_default_graph()
     variables = [v if isinstance(v, tf.Variable) else v.value for v in metric.variables]
     updates = [op for op, _ in _writes(variables)]
     if not updates:
         raise InputError(f"The metric {name!r} has no data.", "Call its update_state in model_fn.")
+    # A write's inputs are the variable's handle and the value.
     replaced = [op.inputs[0].op for op in updates if op.type == "AssignVariableOp"]
     if len(set(replaced)) < len(replaced):
         raise InputError(
@@ -204,7 +205,7 @@ def with_layer_updates(step: tf.Operation, training: bool) -> tf.Operation:
 
 
 def _with_constraints(step: tf.Operation) -> tf.Operation:
-    """Return an op that runs `step`, and then applies the constraints of the weights it trained."""
+    """Return an op that runs `step`, and then the Keras 3 constraints of the weights it trained."""
     constraints = constraints_of(step.graph)
     ops = ancestors([step]) if constraints else set()
     trained = {op.inputs[0].op for op in ops if op.type.startswith(_OPTIMIZER_OPS)}
@@ -218,7 +219,10 @@ def _with_constraints(step: tf.Operation) -> tf.Operation:
 
 
 def _writes(variables: Iterable[tf.Variable]) -> Iterator[tuple[tf.Operation, tf.Variable]]:
-    """Yield the ops that write to the variables after they are initialized, oldest first."""
+    """Yield each op that assigns to, adds to or subtracts from a variable, with that variable.
+
+    They come oldest first. Initializers and an optimizer's own kinds of op are left out.
+    """
     owners = {variable.op: variable for variable in variables}
     for op in tf.compat.v1.get_default_graph().get_operations():
         variable = owners.get(op.inputs[0].op) if op.type in _WRITES else None

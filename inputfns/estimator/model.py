@@ -41,15 +41,17 @@ class ModelInput(SessionRunHook):
 
     Attributes:
         tensors: All the tensors among the features and the labels.
-        arrays: The NumPy arrays among them, which an input_fn may return in place of tensors.
+        arrays: The NumPy arrays among the features and the labels, without scalars. An input_fn may
+            return those in place of tensors.
         weights: The feature that holds the rows' weights and marks filler, or None.
     """
 
     def __init__(self, result: Nest) -> None:
+        # The session in which the iterator is running, and the op that destroys the iterator.
         self._session = self._stop = None
         self._iterator: tf.compat.v1.data.Iterator | None = None
         self.scopes: set[str] = set()
-        """The names that the graph had given out before the model was built, in lower case."""
+        """The top-level op names and scopes that were taken before the model_fn, in lower case."""
         self.length: int | None = None
         """The number of batches, if the Dataset knows it. It is set as the session opens."""
         if isinstance(result, tf.data.Dataset):
@@ -94,6 +96,7 @@ class ModelInput(SessionRunHook):
         return copy.copy(self._labels) if isinstance(self._labels, dict) else self._labels
 
     def begin(self) -> None:
+        """Build the ops that give the Dataset's length and that destroy its iterator."""
         # Starting over on no rows destroys the running iterator, with its threads and files, even
         # while a traceback or a hook keeps the session alive. These ops are made after the model,
         # or they could take the names of its variables.
@@ -155,15 +158,18 @@ class ModelBuilder:
     params: object
     config: RunConfig
     warm_start: WarmStartSettings | None
-    predicts_with_labels: bool = False
+    predicts_with_labels: bool = False  # Whether `predict` was given `y=`.
     # A contrib model_fn may build its loss in every mode. To predict, it gets placeholders in the
-    # form of the labels that it had last, whose specs this list holds as its one item.
+    # form of the labels that it had last, whose specs this list holds as its one item. The list is
+    # changed in place, so the copies that `dataclasses.replace` makes of this builder share it.
     _contrib_labels: list[Nest] = dataclasses.field(default_factory=list)
 
     def build(
         self, input_fn: Callable[..., object], mode: str, checkpoint: str | None
     ) -> ModelGraph:
         """Call the input_fn and the model_fn in a new graph, and return the model.
+
+        The model is to be restored from `checkpoint`. If that is None, any warm start applies.
 
         An op of the input may take the name of a variable. After a placeholder named "w", the
         model's variable "w" is named "w_1", which the checkpoint lacks. The graph is then built a
@@ -177,6 +183,7 @@ class ModelBuilder:
     def _build(
         self, input_fn: Callable[..., object], mode: str, checkpoint: str | None, input_scope: str
     ) -> ModelGraph:
+        """Build the model once. The input's ops go in the name scope `input_scope`, if any."""
         if mode != ModeKeys.PREDICT and isinstance(input_fn, RowsInputFn):
             input_fn = input_fn.dataset  # A call may give tensors, which hide the data's length.
         graph = tf.Graph()

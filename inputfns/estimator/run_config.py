@@ -122,11 +122,12 @@ class RunConfig:
     service: object = dataclasses.field(default=None, init=False)
     # The steps that this trainer has taken in a cluster, which a training input skips to resume.
     trainer_step: int | None = dataclasses.field(default=None, init=False, repr=False)
-    # The same for all the trainers, which says from which epoch on new files can be read.
+    # That count for each of the trainers. It tells an input from which epoch on to read new files.
     trainer_steps: tuple[int, ...] = dataclasses.field(default=(), init=False, repr=False)
     _jobs: Jobs = dataclasses.field(default_factory=dict, init=False, repr=False)
 
     def __post_init__(self) -> None:
+        """Take the task from TF_CONFIG, fill in the defaults, check all, and become read-only."""
         from_tf_config = read_tf_config()
         shared_dir = from_tf_config.pop("model_dir")
         vars(self).update(from_tf_config)
@@ -150,6 +151,7 @@ class RunConfig:
         object.__setattr__(self, name, value)
 
     def _validate(self) -> None:
+        """Raise if a setting is invalid, and turn a `model_dir` that is a path into a str."""
         if self.model_dir is not None:
             vars(self)["model_dir"] = _checked_model_dir(self.model_dir)
         if self.save_checkpoints_steps is not None and self.save_checkpoints_secs is not None:
@@ -163,6 +165,7 @@ class RunConfig:
         for field in dataclasses.fields(self):
             if field.type == "None" and getattr(self, field.name) is not None:
                 raise InputError(f"RunConfig does not support {field.name}.", "Leave it out.")
+        # Unlike the other numbers, this one may not be None.
         not_negative("cluster_timeout_secs", self.cluster_timeout_secs)
 
     @property
@@ -182,7 +185,7 @@ class RunConfig:
 
         Args:
             **changes: New values for any arguments of `RunConfig`. Setting one of
-                `save_checkpoints_steps` and `save_checkpoints_secs` clears the other.
+                `save_checkpoints_steps` and `save_checkpoints_secs` to a number clears the other.
 
         Raises:
             InputError: If a name is not a setting, or a value is invalid.

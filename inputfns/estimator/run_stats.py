@@ -1,8 +1,8 @@
 """Measures a training run: how many rows it saw, and how long it waited for them.
 
 The measuring is done by ops in the graph, so it works for any input_fn. `StepTracker` fetches them
-with each step and adds them up. The totals become the `RunSummary` that is printed at the end and
-kept as `estimator.last_run`.
+with each step and adds them up. The totals become the `RunSummary` that is kept as
+`estimator.last_run`. It is also printed at the end, unless `log_step_count_steps` is None.
 """
 
 from __future__ import annotations
@@ -58,9 +58,13 @@ class InputMeter:
     """
 
     def __init__(self, model: ModelGraph, step: Iterable[tf.Operation]) -> None:
+        """Build the measuring ops for the training step that runs the ops `step`."""
         needed = ancestors(step)
+        # The features and labels that the step uses.
         self._inputs = [each for each in model.input.tensors if dense_parts(each)[0].op in needed]
+        # The inputs of this package that the graph reads, each with its assignment.
         self._built = built_in(model.graph)
+        # A scalar has no rows to count.
         batches = [each for each in self._inputs if each.shape.rank != 0]
         self._arrays = model.input.arrays
         self._counts_rows = bool(batches or self._arrays)
@@ -85,7 +89,10 @@ class InputMeter:
             )
 
     def summary(self, steps: int, rows: int, seconds: float, waited: float) -> RunSummary:
-        """Return the summary of these totals. It has the data's size if the graph has one input."""
+        """Return the summary of these totals, where `waited` is the seconds spent waiting for data.
+
+        It has the data's size only if the graph reads exactly one input of this package.
+        """
         share = min(waited / seconds, 1.0) if seconds else 0.0
         summary = RunSummary(steps, rows if self._counts_rows else None, seconds, share)
         if len(self._built) != 1:

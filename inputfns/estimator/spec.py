@@ -119,6 +119,7 @@ def checked_listeners(listeners: Listeners) -> tuple[CheckpointSaverListener, ..
 
 
 def _checked_instances(items: Iterable[T] | None, name: str, kind: type[T]) -> tuple[T, ...]:
+    """Return the items of the argument `name` as a tuple, or raise unless each is a `kind`."""
     wanted = f"{name} must be a list of tf.compat.v1.train.{kind.__name__}"
     if not isinstance(items, Iterable | None):
         raise ArgumentTypeError(f"{wanted}, not {items!r}.")

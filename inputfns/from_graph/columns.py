@@ -76,7 +76,10 @@ def with_columns(
 
 
 def shard_arrays(shard: Shard, name: str, placeholders: Sequence[Placeholder]) -> list[np.ndarray]:
-    """Return each placeholder's values, in its type and shape."""
+    """Return each placeholder's values, in its type and shape.
+
+    `name` is what errors call the shard. A shard without rows gives empty float arrays.
+    """
     columns = _columns(shard, name, placeholders)
     wanted = [each.key if each.column is None else each.column for each in placeholders]
     source = ColumnsSource({key: columns[key] for key in columns if key in wanted}, name, "null")
@@ -103,7 +106,10 @@ def rows_between(arrays: Sequence[np.ndarray], start: int, stop: int) -> list[np
 def spool(
     arrays: Sequence[np.ndarray], number: int, placeholders: Sequence[Placeholder], folder: str
 ) -> None:
-    """Write the placeholders' values, if there are any, to a numbered Parquet file."""
+    """Write the placeholders' values, if there are any, to a Parquet file in `folder`.
+
+    The file is named by `number`, the index of the shard that they came from.
+    """
     if row_count(arrays):
         table = pa.table([*map(_to_arrow, arrays)], [each.key for each in placeholders])
         with required_space("the rows to train on", " (on Dask, the workers' local_directory)"):
@@ -141,7 +147,8 @@ def _columns(shard: Shard, name: str, placeholders: Sequence[Placeholder]) -> di
 def _decoded(batch: pa.RecordBatch, target: Placeholder, location: RowLocation) -> np.ndarray:
     """Return the batch's one column as an array of the placeholder's type.
 
-    Lists become further dimensions, so they must have the same shape in every row.
+    Lists become further dimensions, so they must have the same shape in every row. `batch` holds
+    all the rows of a shard, and `location` lets an error name that shard and the row.
     """
     [column] = batch.schema.names
     try:
@@ -171,7 +178,8 @@ def _reshaped(values: np.ndarray, target: Placeholder, name: str) -> np.ndarray:
     """Return the values in the placeholder's shape, by adding or dropping dimensions of 1.
 
     Values of the shape `[rows]` fit a placeholder of `[None, 1]`, and `[rows, 1, 3]` fits
-    `[None, 3]`. No other change of shape is safe, so `[rows, 6]` for `[None, 2, 3]` raises.
+    `[None, 3]`. No other change of shape is safe, so `[rows, 6]` for `[None, 2, 3]` raises. That
+    error calls the shard `name`.
     """
     have, want = values.shape[1:], target.row_shape
     if want is None or (

@@ -1,9 +1,9 @@
 """The driver's side of a fit on a Dask cluster. It sees weights and counts, and never a row.
 
 A fit calls `distribute`, `train` and `close`, in that order. The driver reaches a trainer only
-through tasks that are pinned to its Dask worker, and polls it for the messages that
-`trainer_main.py` lists. All trainers hold the same weights, so only the first sends them. The
-driver alone writes to `model_dir`, so the machines need no shared files.
+through functions that run on its Dask worker, and polls it for the messages that `trainer_main.py`
+lists. All trainers hold the same weights, so only the first sends them. The driver alone writes to
+`model_dir`, so the machines need no shared files.
 """
 
 from __future__ import annotations
@@ -54,6 +54,8 @@ class DaskTrainers:
     def __init__(self, client: Client, most: int) -> None:
         self._client, self._fit_id = client, uuid.uuid4().hex
         client.wait_for_workers(1, timeout=_STALL_TIMEOUT)
+        # Both hold addresses of Dask workers. `_opened` has all on which a trainer is started, and
+        # `_workers` has those that train, in the order of their ranks.
         self._opened = self._workers = sorted(client.nthreads())[:most]
 
     def distribute(
@@ -66,11 +68,14 @@ class DaskTrainers:
         """
         client = self._client
         addresses = self._gather([self._submit(each, open_trainer) for each in self._workers])
+        # The "host:port" of each trainer's TensorFlow server, by its Dask worker.
         self._addresses = dict(zip(self._workers, addresses, strict=True))
         arrays = [
             client.submit(shard_arrays, shard, name, placeholders, pure=False)
             for shard, name in zip(client.compute(shards.parts), shards.names, strict=True)
         ]
+        # The shards end to end, so that a share of all the rows can be cut into stretches of
+        # shards.
         all_rows = Slices.whole(self._gather(client.map(row_count, arrays)))
         plan = planned(all_rows.rows, batch_size, epochs, len(self._workers))
         self._workers = self._workers[: plan.workers]
@@ -88,6 +93,7 @@ class DaskTrainers:
 
         `validate` is called with the global step after each epoch's checkpoint. Once a trainer has
         failed, the others get a few seconds to report, so that the error can name the real cause.
+        The result has the rows of all the trainers, and the longest time and wait of any.
         """
         if latest_checkpoint(config.model_dir) is None:
             save_weights(job.step.graph.initial_weights(job.weights), 0, config)
@@ -157,6 +163,7 @@ class DaskTrainers:
         return self._submit(worker, call_trainer, method, *args)
 
     def _submit(self, worker: str, task: Callable[..., object], *args: object) -> Future:
+        """Return the future of `task`, run on this worker with the fit's id and then `args`."""
         options = {"workers": [worker], "pure": False, "priority": 10}
         return self._client.submit(task, self._fit_id, *args, **options)
 

@@ -39,6 +39,7 @@ class TrainerProcess:
         host = urllib.parse.urlsplit(worker.address).hostname or ""  # As the other workers know it.
         self.address, self._port_holder = reserve_port(host)
         self._folder = scratch_folder(worker.local_directory)
+        # The folder for the rows to train on, and the file that takes the child's output.
         self._rows, self._log = (os.path.join(self._folder.name, name) for name in ("rows", "log"))
         os.mkdir(self._rows)
         self._pipe, child_end = multiprocessing.Pipe()
@@ -57,10 +58,14 @@ class TrainerProcess:
             )
 
     def store(self, arrays: list[np.ndarray], number: int, placeholders: list[Placeholder]) -> None:
+        """Write the rows that this trainer gets from the shard with the index `number`."""
         spool(arrays, number, placeholders, self._rows)
 
     def train(self, job: bytes, addresses: list[str], rank: int) -> None:
-        """Send the child its pickled job, which starts training. This does not wait for it."""
+        """Send the child its pickled job, which starts training. This does not wait for it.
+
+        `addresses` are those of all the trainers' servers, and `rank` is this one's index in them.
+        """
         with contextlib.suppress(OSError):  # `poll` tells how the trainer ended.
             self._pipe.send((job, addresses, rank))
 

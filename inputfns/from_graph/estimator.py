@@ -59,18 +59,20 @@ class GraphEstimator(ModelDirMixin):
         sess: tf.compat.v1.Session | None,
         model_dir: StrPath | None,
     ) -> None:
+        # `_builder` makes the training step. Without an optimizer it stays None, and `fit` raises.
         self._user_graph, self._builder = user_graph, None
         if optimizer is not None:
             self._builder = TrainOpBuilder(user_graph, optimizer, clip_norm, clip_value)
         self._session_weights = {} if sess is None else user_graph.weights_in(sess)
         self._graph = SerializedGraph.of(user_graph.graph)
         self._config = complete_config(None, model_dir)
+        # The second value of each pair in the last fit's `feed_dict`, by the tensor's name.
         self._inference_feeds: dict[str, np.ndarray] = {}
         self.model_dir: str = self._config.model_dir
         self.last_run: RunSummary | None = None
         """The `steps`, `rows`, `seconds` and `input_wait` of the last fit to end well."""
         self.history: list[dict[str, float]] = []
-        """The `global_step` and the validation scores after each epoch of the last fit."""
+        """The `global_step` and scores of each epoch of the last fit, if it had validation data."""
 
     def fit(
         self,
@@ -204,7 +206,10 @@ class GraphEstimator(ModelDirMixin):
     def _scores(
         self, shards: ShardPlan, inputs: list[Placeholder], batch_size: int, feeds: FeedDict | None
     ) -> dict[str, float]:
-        """Return the loss and each metric as a mean over all the shards' rows, by name."""
+        """Return the loss and each metric as a mean over all the shards' rows, by name.
+
+        `inputs` has the placeholders of both the features and the labels.
+        """
         scores = self._user_graph.scores
         tasks = self._tasks(evaluate_shard, shards, scores.values(), inputs, batch_size, feeds)
         rows, *sums = map(sum, zip(*shards.compute(tasks), strict=True))
@@ -221,12 +226,17 @@ class GraphEstimator(ModelDirMixin):
         batch_size: int,
         feed_dict: FeedDict | None,
     ) -> list[Delayed]:
-        """Return a task for each shard. The weights are one task, so they travel once."""
+        """Return a Dask task for each shard, in which `function` computes `tensors` on that shard.
+
+        `function` is `evaluate_shard` or `predict_shard`. The graph and the weights are a task of
+        their own, which all the others share.
+        """
         batch_size = whole_number("batch_size", batch_size)
         feeds = self._inference_feeds | self._user_graph.feed_arrays(feed_dict or {})
         client, fed = client_for(shards.client), [*feeds, *(each.name for each in placeholders)]
         self._user_graph.check_runnable(tensors, fed, on_cluster=client is not None)
         graph, fetches = self._graph, [each.name for each in tensors]
+        # A checkpoint may also hold the optimizer's variables, which the user's graph lacks.
         weights = {k: v for k, v in self._weights(warn=True).items() if f"{k}:0" in graph.variables}
         shared = constant(Inference(graph, weights, placeholders, feeds, fetches, batch_size))
         named = zip(shards.parts, shards.names, strict=True)
@@ -282,7 +292,11 @@ def _spool_shard(
 
 
 def _shards_of(data: Data, argument: str) -> ShardPlan:
-    """Return the plan of the data's shards. A DataFrame is cut into one for each Dask worker."""
+    """Return the plan of the data's shards. `argument` is what an error calls the data.
+
+    With a Dask client, a lone DataFrame is cut into a shard for each worker. In a list, each
+    DataFrame or dict is one shard.
+    """
     if isinstance(data, pd.DataFrame):
         client = active_client()
         data = Shards.from_pandas(data, (client and len(client.nthreads())) or None)

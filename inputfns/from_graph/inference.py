@@ -32,7 +32,10 @@ class Inference:
     batch_size: int
 
     def batches(self, shard: Shard, name: str) -> list[tuple[int, list[np.ndarray]]]:
-        """Return the row count and the fetched values of each batch, in order."""
+        """Return the row count and the fetched values of each batch, in order.
+
+        `name` is what errors call the shard.
+        """
         arrays = shard_arrays(shard, name, self.placeholders)
         names, results = [each.name for each in self.placeholders], []
         with self.graph.session(self.weights) as session:

@@ -20,6 +20,7 @@ from inputfns.estimator.loops.modes import without_saver_notices
 from inputfns.estimator.run_config import RunConfig, default_session_config
 
 _KEYS = tf.compat.v1.GraphKeys
+# The collections that travel with a graph: those of variables, and those of ops or tensors.
 _VARIABLES = (_KEYS.GLOBAL_VARIABLES, _KEYS.TRAINABLE_VARIABLES, _KEYS.LOCAL_VARIABLES)
 _ELEMENTS = (_KEYS.TABLE_INITIALIZERS, _KEYS.SUMMARIES)
 
@@ -88,6 +89,7 @@ class WeightLoader:
     """Gives the default graph's variables these values, and initializes those that have none."""
 
     def __init__(self, weights: Weights) -> None:
+        # `_values` is the feed of the assignments: each weight by its placeholder.
         self._initializers, self._assignments, self._values = [], [], {}
         for variable in tf.compat.v1.global_variables():
             if variable.op.name in weights:

@@ -6,7 +6,7 @@ were made from the graph.
 The gradients are built once, in the user's graph. Each fit then copies that graph and adds the
 rest: averaging over the trainers, clipping, the optimizer's update and the constraints. Every
 trainer starts from the same weights and applies the same averaged gradients, so all stay equal
-without ever exchanging weights.
+without exchanging the trained weights. State such as a moving average is averaged at each step.
 """
 
 from __future__ import annotations
@@ -73,9 +73,11 @@ class TrainOpBuilder:
         require_known_weights(loss.graph)
         self._constraints = constraints_of(loss.graph)
         with loss.graph.as_default(), frozen_weights_hidden():
+            # The variables that the optimizer has here already, if the user called `minimize`.
             self._slot_names = [variable.name for variable in optimizer.variables()]
             trainable = tf.compat.v1.trainable_variables()
             pairs = optimizer.compute_gradients(loss) if trainable else []
+        # `(gradient, variable)` for each variable that is trained.
         self._pairs = [pair for pair in pairs if pair[0] is not None]
         if not self._pairs:
             raise InputError(
@@ -85,15 +87,18 @@ class TrainOpBuilder:
         with loss.graph.as_default():
             updates = user.updates, tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.UPDATE_OPS)
             needed = tf.group(loss, [each for each in gradients if each is not None], *updates)
+            # One op that runs the loss, the gradients, the user's updates and those of Keras.
             self._updates = with_layer_updates(needed, training=True)
         self.targets = [self._updates, *filter(tf.is_symbolic_tensor, vars(optimizer).values())]
-        """What a step runs of the user's graph. The optimizer may add a decaying learning rate."""
+        """What a step runs of the user's graph, with the optimizer's tensors, such as its rate."""
 
     def step(self, original: SerializedGraph, trainers: int) -> TrainingStep:
         """Return a copy of the graph with the training step that each of `trainers` takes.
 
-        The step first runs the loss, the gradients and the updates. With several trainers it
-        averages them. Then it clips and applies the gradients, and last the constraints.
+        `original` is the user's graph with the gradients in it, and `trainers` is a count. The
+        step first runs the loss, the gradients and the updates. With several trainers it averages
+        the loss, the gradients and the variables that the updates changed. Then it clips and
+        applies the gradients, and last the constraints.
         """
         with tf.Graph().as_default() as graph:
             variables = original.build()
@@ -114,6 +119,7 @@ class TrainOpBuilder:
                 The graph has those variables already if the user called `minimize`.
                 """
                 name = str(arguments["name"]).rstrip("/")
+                # The user's `minimize` may have made it inside a name scope.
                 made = [each for each in self._slot_names if each.endswith(f"/{name}:0")]
                 found = variables.get(f"{name}:0", variables[made[0]] if len(made) == 1 else None)
                 return create(**arguments) if found is None else found
@@ -163,8 +169,8 @@ def _averaged(
 ) -> tuple[tf.Tensor, list[Gradient], list[tf.Operation]]:
     """Return the mean loss, the mean gradients, and the ops that must run before they are applied.
 
-    Those ops are the `updates`, and writes that set each variable that they changed, such as a
-    moving average, to its mean over the trainers. That keeps the trainers equal.
+    Those ops are the `updates`, and writes that set each floating-point variable that they changed,
+    such as a moving average, to its mean over the trainers. That keeps the trainers equal.
     """
     moving = written(tf.compat.v1.global_variables(), ancestors(updates))
     # The all-reduce waits too: a trainer whose own step fails must report that, not an abort.
@@ -195,6 +201,7 @@ def _above_zero(name: str, value: float) -> float:
 
 
 def _bounds(clip_value: ClipValue) -> tuple[float, float]:
+    """Return `clip_value` as `(low, high)`. A number n means `(-n, n)`."""
     if not isinstance(clip_value, tuple | list):
         most = _above_zero("clip_value", clip_value)
         return -most, most
@@ -214,14 +221,14 @@ class AllReduce:
 
     def __init__(self, trainers: int, rows: tf.Tensor) -> None:
         self._trainers, self._rows = trainers, rows
-        self._key = 0
+        self._key = 0  # The first instance key of the latest collective op.
 
     def mean(self, values: Sequence[Gradient]) -> list[Gradient]:
-        """Return the mean of each value. `IndexedSlices` stay sparse: only their rows travel.
+        """Return the mean of each value. `IndexedSlices` stay sparse: only their slices travel.
 
         Dense values are weighted and summed. Sparse ones are weighted and concatenated, which
         amounts to a sum, since slices with the same index add up. Both are then divided by the
-        total of the rows, which travels with the dense values.
+        trainers' total of `rows`, which travels with the dense values.
         """
         sparse = [each for each in values if isinstance(each, tf.IndexedSlices)]
         dense = [each for each in values if not isinstance(each, tf.IndexedSlices)]
@@ -231,8 +238,8 @@ class AllReduce:
         joined = _by_dtype(self._concatenated, parts)
         means = iter(each / tf.cast(total, each.dtype) for each in sums)
         slices = iter(
-            tf.IndexedSlices(rows / tf.cast(total, rows.dtype), indices, each.dense_shape)
-            for each, rows, indices in zip(sparse, joined[::2], joined[1::2], strict=True)
+            tf.IndexedSlices(stacked / tf.cast(total, stacked.dtype), indices, each.dense_shape)
+            for each, stacked, indices in zip(sparse, joined[::2], joined[1::2], strict=True)
         )
         return [next(slices if isinstance(each, tf.IndexedSlices) else means) for each in values]
 
@@ -278,6 +285,7 @@ class AllReduce:
         ]
 
     def _gathered(self, tensor: tf.Tensor, offset: int | tf.Tensor) -> tf.Tensor:
+        """Return all the trainers' tensors, concatenated. Each shape needs its own `offset`."""
         return tf.raw_ops.CollectiveGatherV2(input=tensor, ordering_token=[], **self._group(offset))
 
     def _group(self, offset: int | tf.Tensor = 0) -> dict[str, object]:
@@ -291,7 +299,7 @@ def _flat(tensors: list[tf.Tensor]) -> tf.Tensor:
 
 
 def _by_dtype(send: Callable[..., list[tf.Tensor]], tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Call `send` once for the tensors of each type, and return the results in the first order.
+    """Call `send` once for the tensors of each type, and return the results in the given order.
 
     Tensors travel together because a message costs more than its bytes.
     """

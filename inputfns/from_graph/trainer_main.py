@@ -51,6 +51,11 @@ class _ProgressHook(tf.compat.v1.train.SessionRunHook):
 
 
 def _train(pipe: Connection, folder: str, job: Job, addresses: list[str], rank: int) -> None:
+    """Start this trainer's server, run the job, and send the messages that the module lists.
+
+    `addresses` are those of all the trainers' servers, and `rank` is this one's index in them.
+    `folder` is the scratch folder, which holds the rows and gets this trainer's own model_dir.
+    """
     settings = default_session_config()
     settings.experimental.collective_group_leader = "/job:worker/replica:0/task:0"
     settings.device_filters.append(f"/job:worker/task:{rank}")

@@ -39,7 +39,7 @@ class Job:
     step: TrainingStep
     weights: Weights
     placeholders: list[Placeholder]
-    feed_dict: dict[str, np.ndarray]
+    feed_dict: dict[str, np.ndarray]  # The training values of the other placeholders, by name.
     plan: Plan
 
     @property
@@ -49,9 +49,11 @@ class Job:
 
 
 def planned(rows: int, batch_size: int, epochs: int, workers: int) -> Plan:
-    """Return the plan of a fit. Its `workers` are the trainers, which each need a row.
+    """Return the plan of a fit on at most `workers` trainers. The plan's `workers` counts them.
 
-    The batch is rounded up so that they have equal parts of it: 32 rows for 3 trainers become 33.
+    There are fewer trainers if the data or a batch lacks a row for each. `batch_size` counts
+    the rows of all trainers, and is rounded up so that they have equal parts of it: 32 rows for 3
+    trainers become 33, and the plan's own `batch_size` is 11.
     """
     if not rows:
         raise InputError("data has no rows to train on.", "Check its files and filters.")
@@ -72,6 +74,7 @@ def fit(
 
     It builds a graph in which the batches take the place of the user's placeholders, and returns
     the summary of this trainer's steps. The weights come from the job, and not from a checkpoint.
+    `after_epoch` is called after each save but the first, so `config` must save once an epoch.
     """
     with tf.Graph().as_default() as graph:
         with tf.name_scope("inputfns_feed"):

@@ -90,7 +90,11 @@ class UserGraph:
     def check_runnable(
         self, targets: Collection[tf.Tensor | tf.Operation], fed: Collection[str], on_cluster: bool
     ) -> None:
-        """Raise unless the targets can run, given the tensors named `fed`."""
+        """Raise unless the targets can run, given the tensors named `fed`.
+
+        They cannot if they need another placeholder. With `on_cluster` they run in other processes,
+        so they also cannot call Python.
+        """
         ops = ancestors([getattr(each, "op", each) for each in targets], fed)
         unfed = [op.outputs[0].name for op in ops if op.type == "Placeholder"]
         if unfed := sorted(name for name in unfed if name not in fed):
@@ -133,6 +137,7 @@ class UserGraph:
 
 
 def _tensors(argument: str, value: object) -> list[tf.Tensor]:
+    """Return None, one tensor or several as a list. `argument` is what an error calls them."""
     values = [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
     for each in values:
         if not tf.is_symbolic_tensor(each):
@@ -145,6 +150,7 @@ def _tensors(argument: str, value: object) -> list[tf.Tensor]:
 
 
 def _placeholder(tensor: tf.Tensor, role: str) -> Placeholder:
+    """Return the description of a tensor whose `role` is "x" for an input or "y" for a label."""
     shape = None if tensor.shape.rank is None else tensor.shape.as_list()
     if shape is not None and shape[:1] != [None]:
         raise InputError(

@@ -93,7 +93,10 @@ def _matrix(frame: pd.DataFrame) -> np.ndarray:
 
 
 def _arrays(data: object, name: str) -> Data | None:
-    """Return the data as `numpy_input_fn` takes it: an array, a dict of columns, or None."""
+    """Return the data as `numpy_input_fn` takes it: an array, a dict of columns, or None.
+
+    `name` is "x" or "y", for the error.
+    """
     if isinstance(data, pd.DataFrame):
         return dict(data.items())
     if isinstance(data, np.ndarray | Mapping | None):

@@ -142,7 +142,10 @@ def metric_ops(
 
 
 def _select(tensors: Nest, key: str | None, kind: str) -> Nest:
-    """Return the tensor at `key`. With no key, return a lone tensor or a dict's only entry."""
+    """Return the tensor at `key`. With no key, return a lone tensor or a dict's only entry.
+
+    `kind` is "prediction", "label" or "weight", so that an error can name the `MetricSpec`'s field.
+    """
     if not isinstance(tensors, Mapping):
         if key is not None:
             raise InputError(f"{kind}_key is {key!r}, but there is no dict to choose from.")

@@ -45,6 +45,7 @@ class Barrier:
         timeout = config.cluster_timeout_secs if timeout_secs is None else timeout_secs
         self._config, self._name = config, name
         self._timeout = not_negative("timeout_secs", timeout)
+        # The connection to the barrier's table. It stays None if there is no parameter server.
         self._members: Membership | None = None
         self._is_open = False
 
@@ -57,7 +58,9 @@ class Barrier:
             )
         if self._config.num_ps_replicas:
             self._members = members = self._open()
-            if members.own.heartbeats:  # Its count of waits would be out of step with the others'.
+            # Heartbeats in the table mean that this task has entered before. Its count of waits
+            # could then be out of step with the others'.
+            if members.own.heartbeats:
                 members.close()
                 raise InputError(
                     f"{members.name} has entered the barrier {self._name!r} before.",
@@ -84,6 +87,7 @@ class Barrier:
             raise InputError("Call wait() inside `with Barrier() as barrier:`.")
         if (members := self._members) is None:
             return
+        # In a barrier's table, a status's `call` is how often that trainer has called `wait`.
         call, deadline = members.own.call + 1, time.monotonic() + self._timeout
         members.publish(call=call)
         meeting = f"wait {call} of the barrier {self._name!r}"

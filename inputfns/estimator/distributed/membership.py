@@ -84,6 +84,10 @@ class RemoteTable:
     def __init__(
         self, ps: int, address: str, name: str, timeout: float, stop: threading.Event
     ) -> None:
+        """Connect to the table `name` on the parameter server with the index `ps`.
+
+        A request is retried for `timeout` seconds, or until the event `stop` is set.
+        """
         self._server, self._timeout, self._stop = f"ps {ps} at {address}", timeout, stop
         task = f"/job:ps/task:{ps}"
         with tf.Graph().as_default() as graph, tf.device(f"{task}/cpu:0"):
@@ -140,12 +144,18 @@ class Membership:
     """
 
     def __init__(self, config: RunConfig, name: str, timeout: float) -> None:
+        """Connect to the table `name`, and start the heartbeat if this process is a trainer.
+
+        `timeout` is how many seconds a trainer or a parameter server may be silent.
+        """
         jobs = config.cluster_spec.as_dict()
         self.name, self.timeout = f"{config.task_type} {config.task_id}", timeout
         self.statuses = dict.fromkeys(task_names(jobs), Status())
         self._read_at = time.monotonic()  # When the latest read to succeed began.
+        # When this process last saw each trainer's status change.
         self._changed_at = dict.fromkeys(self.statuses, self._read_at)
         self._heartbeat, self._lock = Heartbeat(self._beat, _HEARTBEAT_SECONDS), threading.RLock()
+        # A parameter server connects to its own table alone, and a trainer to those of all.
         servers = [config.task_id] if config.task_type == "ps" else range(len(jobs["ps"]))
         self._tables = [
             RemoteTable(ps, jobs["ps"][ps], name, timeout, self._heartbeat.stopping)
@@ -190,7 +200,11 @@ class Membership:
         return [name for name in names if self._read_at - self._changed_at[name] > self.timeout]
 
     def chief(self, call: int) -> Status:
-        """Return the chief's status as last read, or raise if it has failed or timed out."""
+        """Return the chief's status as last read.
+
+        It raises if the chief failed in the call of `train` with the number `call`, or timed out
+        before it was done with that call.
+        """
         name, status = next(iter(self.statuses.items()))
         if (status.call, status.phase) == (call, Phase.FAILED):
             raise RuntimeError(f"{name} failed, so training has ended. See its output. {RESTART}")
@@ -210,7 +224,8 @@ class Membership:
                     self._write(table, self.own._replace(phase=phase))
             table.close()
         if self.name not in self.statuses:
-            time.sleep(_LINGER_SECONDS)  # A server waits for the last trainer to close its session.
+            # This is a parameter server. The pause lets the last trainer close its session first.
+            time.sleep(_LINGER_SECONDS)
 
     def _write(self, table: RemoteTable, status: Status) -> None:
         table.write({f"{self.name}/{field}": value for field, value in status._asdict().items()})

@@ -24,6 +24,8 @@ def shared_orders(graph: tf.Graph) -> Iterator[tuple[str, dict[str, int]]]:
     An aspect is one thing that decides the order, such as the rows or the seed. Its key is worded
     so that an error can quote it. A digest has 60 bits, to fit the shared table's int64. It is
     above 0, because that table gives 0 for a key that was never written.
+
+    An input without a pipeline, such as a reader's, has no planned order and is left out.
     """
     for fn, assignment in built_in(graph):
         pipeline = pipeline_of(fn)
@@ -39,4 +41,5 @@ def shared_orders(graph: tf.Graph) -> Iterator[tuple[str, dict[str, int]]]:
                 "the shuffle that the budgets allow": record["mixing"],
             }
             digests = {key: short_digest(repr(value)) for key, value in aspects.items()}
+            # 15 hexadecimal digits are 60 bits.
             yield pipeline.name, {key: int(each[:15], 16) + 1 for key, each in digests.items()}

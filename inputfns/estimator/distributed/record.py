@@ -47,10 +47,11 @@ def read_record(model_dir: str) -> JsonObject:
 
 
 def steps_to_skip(model_dir: str, checkpoint: str | None) -> int | None:
-    """Return how many steps of its input a lone trainer skips, or None if no cluster came before.
+    """Return how many steps of its input a lone trainer skips, to go on from a cluster's training.
 
-    The global step would not do, since it counts the steps of all that cluster's trainers. If there
-    is no checkpoint, this also clears the counts in the record.
+    The global step would not do, since it counts the steps of all that cluster's trainers. The
+    result is None if the record has no counts, as when no cluster has trained here. If it has some
+    but there is no checkpoint, this clears them and returns 0.
     """
     record = read_record(model_dir)
     if not record["steps"]:
@@ -67,8 +68,8 @@ def steps_in(record: JsonObject, checkpoint: str | None, trainers: int) -> list[
 
     - From that checkpoint, two trainers get `[60, 40]`. Three get `[40, 40, 40]`: they go on from
       the slowest one's step, so rows may repeat but none is lost.
-    - From a later checkpoint, the steps since the record are split evenly. At global step 120, two
-      trainers get `[50, 50]`.
+    - From a later checkpoint, the steps since the record are split evenly, and added to the slowest
+      one's count. At global step 120, two trainers get `[50, 50]`.
     - From an earlier one, or with no counts on record, the whole global step is split evenly. At
       global step 80, two trainers get `[40, 40]`.
     """
@@ -105,6 +106,7 @@ class RecordWriter:
         self._write(checkpoint=os.path.basename(checkpoint), steps=steps)
 
     def _write(self, **changes: object) -> None:
+        """Change these fields of the record, stamp it with the time, and write it."""
         with self._lock:
             self.record |= {**changes, "written": time.time()}
             store_json(os.path.join(self._folder, _FILE), self.record)
@@ -121,6 +123,8 @@ def checkpoints_to_evaluate(
     A record that says "ended" from the start may be left from an earlier run, while the new chief
     is about to begin. So it is believed only if `max_steps` is reached, or if no chief has shown up
     for the time-out.
+
+    It raises if the chief has failed, or has left an unfinished record unchanged for the time-out.
     """
     if config.task_id:
         raise InputError(f"A cluster has one evaluator, with index 0, not {config.task_id}.")
@@ -133,6 +137,7 @@ def checkpoints_to_evaluate(
         if record != last_seen:
             last_seen, changed_at = record, time.monotonic()
         has_timed_out = time.monotonic() - changed_at > timeout
+        # This says whether the record can be taken for this run's, and not an earlier one's.
         is_current = has_timed_out or record != first_record
         if record["state"] == "failed" and is_current:
             raise RuntimeError("The chief failed, so training has ended. See its output.")

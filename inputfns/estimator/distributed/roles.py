@@ -1,7 +1,8 @@
 """Plays this process's role in a TF_CONFIG cluster: it serves variables, or it trains.
 
-Every process but the evaluator calls `train` equally often, and the calls are numbered from 1.
-Within one call, the trainers go through the phases of `membership.py`:
+Every process but the evaluator must call `train` equally often, and the calls are numbered from 1.
+Within one call, the chief goes through these phases of `membership.py`. A worker publishes only the
+first and the last.
 
 1. STARTING. The chief initializes or restores the variables, while the workers wait.
 2. WORKING, which the chief publishes with its limit on steps. All train at their own pace.
@@ -79,14 +80,15 @@ def train(builder: ModelBuilder, input_fn: Callable[..., object], loop: Training
     """Take part in one call of `train` on the cluster, and return what this process did.
 
     A parameter server only waits until the chief is done. A trainer builds its model and runs
-    `loop` on it, unless the call turns out to be over already. A process that takes no step returns
-    an empty summary.
+    `loop` on it, unless the call turns out to be over already. A process that does not run `loop`
+    returns an empty summary.
     """
     config = builder.config
     address = _start_server(config)
     members = Membership(config, _TABLE, config.cluster_timeout_secs)
     # The call counts only now: one that reached no parameter server is unknown to the others.
     _calls[address] += 1
+    # `final_phase` is what this process publishes as it leaves. None publishes nothing.
     call, final_phase = _calls[address], None
     try:
         if config.task_type == "ps":
@@ -141,7 +143,10 @@ def _train(
 
 
 def _await_chief(members: Membership, call: int, config: RunConfig) -> bool:
-    """Wait until the variables are ready, and return whether training is still on."""
+    """Wait until the chief has set the variables, and return whether training is still on.
+
+    `call` is the number of this call of `train`.
+    """
     started, limit = time.monotonic(), config.session_creation_timeout_secs
     for _ in backoff():
         members.read()
@@ -175,7 +180,7 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
 
     It is both a hook, which comes right after `StepTracker`, and the creator of the session. The
     training loop calls `attach` while it builds the graph, `start` once the session is open,
-    `should_stop` before each step, and `stop_workers` after the last.
+    `should_stop` before each step, and `stop_workers` after the last, unless its data ran out.
 
     Attributes:
         initializes: Whether this process sets the variables. That is true of a chief, unless it is
@@ -185,16 +190,17 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
     def __init__(self, members: Membership, call: int, recorder: RecordWriter | None) -> None:
         """`recorder` is None on a worker, which is how the methods tell it from the chief."""
         self._members, self._call, self._recorder = members, call, recorder
+        # The keys of the trainers' counts of steps in the shared table, the chief's first.
         self._keys = [f"{name}/steps" for name in members.statuses]
         self._own_key = f"{members.name}/steps"
-        self._created = False
+        self._created = False  # Whether `create_session` has been called.
         self.initializes = recorder is not None and not members.own.has_reached(call, Phase.WORKING)
 
     def first_steps(self, checkpoint: str | None) -> tuple[int, tuple[int, ...]]:
         """Return how many steps this trainer has taken before, and how many each one has.
 
-        A chief that initializes first writes the counts that belong to the checkpoint. Every
-        trainer then reads them from the parameter server.
+        If this is the chief and it initializes the variables, it writes the counts that belong to
+        the checkpoint. Every trainer reads the counts from the first parameter server.
         """
         if self.initializes and self._recorder is not None:
             counts = steps_in(self._recorder.record, checkpoint, len(self._keys))
@@ -225,7 +231,11 @@ class ClusterHook(tf.compat.v1.train.SessionRunHook):
     def attach(
         self, model: ModelGraph, steps: StepTracker, saver: SaveCheckpointsHook | None
     ) -> None:
-        """Count each step on the parameter server, and record the counts with each checkpoint."""
+        """Count each step on the parameter server, and record the counts with each checkpoint.
+
+        `steps` is the loop's tracker. `saver` is its hook that saves, or None if it has none, as on
+        a worker.
+        """
         self._model, self._steps, self._saver = model, steps, saver
         with tf.device(None), tf.device("/job:ps/task:0/cpu:0"):
             table, keys = SharedTable(_TABLE), [self._own_key]

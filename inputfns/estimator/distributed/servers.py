@@ -1,4 +1,4 @@
-"""Makes TensorFlow's servers, and keeps those of a one-machine cluster off the network.
+"""Makes TensorFlow's servers, and keeps them off the network if all have loopback addresses.
 
 A server runs any graph for whoever reaches it, and listens on every interface whatever its address
 says. TensorFlow has no setting for that, so its socket is tied to the loopback device afterwards.
@@ -83,7 +83,7 @@ def _sockets_on(port: int) -> Iterator[socket.socket]:
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.ExitStack() as stack:
             try:  # Most are no sockets, and some are closed by now.
-                # This type keeps Python from applying its default timeout to another's socket.
+                # SOCK_NONBLOCK keeps Python from setting its default timeout on another's socket.
                 sock = socket.socket(type=socket.SOCK_NONBLOCK, fileno=descriptor)
                 stack.callback(sock.detach)
                 is_internet = sock.family in (socket.AF_INET, socket.AF_INET6)

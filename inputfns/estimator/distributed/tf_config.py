@@ -28,7 +28,7 @@ _JOBS = (*_TRAINERS, "ps", "evaluator")
 
 
 def task_names(jobs: Jobs, kinds: tuple[str, ...] = _TRAINERS) -> list[str]:
-    """Return names such as "worker 0": by default the trainers', with the chief first."""
+    """Return names such as "worker 0" for the jobs `kinds`, by default chief and workers."""
     return [f"{job} {index}" for job in kinds for index in range(len(jobs.get(job, ())))]
 
 
@@ -117,7 +117,7 @@ def _is_address(address: object) -> bool:
 
 
 def _task(given: JsonObject) -> tuple[str, int]:
-    """Check TF_CONFIG's "task", and return its job and its index."""
+    """Check the "task" of the parsed TF_CONFIG `given`, and return its job and its index."""
     task = given.get("task")
     job, index = (task.get("type"), task.get("index")) if isinstance(task, dict) else (None, None)
     if not isinstance(job, str) or not re.fullmatch("[0-9]+", str(index)):

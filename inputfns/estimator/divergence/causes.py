@@ -74,6 +74,7 @@ class RecentBatches:
     """
 
     def __init__(self, columns: dict[str, tf.Tensor]) -> None:
+        """Build the ops that hold `columns`, the input's tensors as `numeric_inputs` names them."""
         ops, self._names = tf.raw_ops, list(columns)
         dtypes = [tensor.dtype for tensor in columns.values()]
         worker = tf.no_op().device  # A device setter would send the slots to a parameter server.
@@ -89,6 +90,7 @@ class RecentBatches:
             ]
             blank = ops.OptionalFromValue(components=[tf.zeros([0], dtype) for dtype in dtypes])
             self.clear = [ops.AssignVariableOp(resource=slot, value=blank) for slot in slots]
+            # The tensors that read the columns back, in a list for each slot.
             self._held = [
                 ops.OptionalGetValue(
                     optional=ops.ReadVariableOp(resource=slot, dtype=tf.variant),
@@ -113,7 +115,7 @@ class RecentBatches:
 
 
 class LossHistory:
-    """The first and the latest finite losses of a run, as (step, loss)."""
+    """The first finite loss of a run and its latest six, each as `(global step, loss)`."""
 
     def __init__(self) -> None:
         self.first: tuple[int, float] | None = None
@@ -126,10 +128,10 @@ class LossHistory:
     def blew_up(self) -> bool:
         """Return whether the size of the loss has grown by more than noise would explain.
 
-        That is so if it is over 1,000 times the first loss. It is also so if the last six losses
-        rose one after another, to over 10 times both the first of them and the run's first. After a
-        first loss of 1, the losses 1, 2, 4, 8, 16, 32 have blown up, and 1, 2, 4, 3, 16, 32 have
-        not.
+        That is so if the latest is over 1,000 times the first loss. It is also so if the last six
+        rose one after another, to over 10 times both the first of them and the run's first. A first
+        loss of 0 counts as 1. After a first loss of 1, the losses 1, 2, 4, 8, 16, 32 have blown up,
+        and 1, 2, 4, 3, 16, 32 have not.
         """
         if self.first is None:
             return False
@@ -141,6 +143,7 @@ class LossHistory:
         return sizes[-1] > _BLOW_UP_FACTOR * start
 
     def __str__(self) -> str:
+        """Return a sentence with the first loss and the last three, and the rate of a blow-up."""
         if self.first is None:
             return "No step of this run had a finite loss."
         shown = dict.fromkeys([self.first, *list(self.recent)[-3:]])
@@ -157,8 +160,9 @@ def find_cause(
 ) -> tuple[str, str]:
     """Return the cause, which is "step", "input" or "unknown", and an explanation for the user.
 
-    `loss` is that of the global step `step`, and `batches` are those of that step and the one
-    before. The first of these findings decides:
+    The cause "step" means that the optimizer changes the weights by too much at a time. `loss` is
+    that of the global step `step`, and `batches` are those of that step and the one before.
+    `losses` holds only the finite losses. The first of these findings decides:
 
     1. The loss blew up, so the optimizer's step is too large.
     2. One of the two batches holds a NaN or an infinity.

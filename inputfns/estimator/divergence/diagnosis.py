@@ -94,7 +94,7 @@ def _scratch_model_dir(model_dir: str, checkpoint: str | None) -> Iterator[str]:
     """Yield a folder in which an input_fn finds what it would in `model_dir`, and may write.
 
     It has copies of the files that are not training's own output, such as an input's resume record.
-    Its file "checkpoint" points to the real checkpoint, which is not copied.
+    Subfolders are left out. Its file "checkpoint" names the real checkpoint, which is not copied.
     """
     with scratch_folder() as folder:
         for name in tf.io.gfile.listdir(model_dir) if tf.io.gfile.isdir(model_dir) else []:
@@ -119,12 +119,14 @@ def _trace_training(model: ModelGraph, steps: int) -> Diagnosis:
     loss = model.spec.loss
     train_op = with_layer_updates(tf.group(model.spec.train_op), training=True)
     ops = ancestors([train_op, loss.op])
+    # A description of each numeric input, such as "feature 'age'", by the name of its tensor.
     columns = {tensor.name: name for name, tensor in numeric_inputs(model, ops).items()}
     trained = written(tf.compat.v1.trainable_variables(), ops)
     varying = _varying_tensors(model, ops)
     tracer = Tracer(loss, train_op, ops, trained)
     hessian = Hessian(loss, trained)
     losses: list[float] = []
+    # The end of the data leaves the block below at once, so these need values beforehand.
     start, top_eigenvalue, culprit = 0, math.nan, None
     with open_session(model, []) as session:
         start, values = session.run([model.global_step, varying])
@@ -189,6 +191,7 @@ def _describe(culprit: Culprit, step: int, columns: dict[str, str]) -> Diagnosis
 
 
 def _learning_rate_advice(hessian: Hessian, top: float) -> str:
+    """Return the report's sentences on the learning rate, given the top eigenvalue `top`."""
     none = "There is no estimate of the largest stable learning rate"
     if not hessian.variables:
         return f"{none}: the loss has no gradient in any variable that train_op changes."

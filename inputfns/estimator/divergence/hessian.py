@@ -18,7 +18,8 @@ from inputfns.tensors.graph_utils import PYTHON_OPS, ancestors
 _MAX_ITERATIONS = 60
 # The error allowed in the eigenvalue, as a share of the largest eigenvalue in size.
 _TOLERANCE = 1e-5
-# The most that a finite difference moves a weight, as a share of the weights' mean size.
+# The most that a finite difference moves a weight, as a share of the weights' mean size. A mean
+# size below 0.1 counts as 0.1.
 _DIFFERENCE_STEP = 1e-2
 # Where a gradient holds one of these ops, TensorFlow gives a wrong second derivative and no error.
 _OPAQUE = (*PYTHON_OPS, "StopGradient")
@@ -40,10 +41,13 @@ class Hessian:
             pairs = []
         self.variables = [variable for variable, _ in pairs]
         self._gradients = [_dense(each, variable) for variable, each in pairs]
+        # A placeholder for each variable. They take the vector to multiply by, or else the weights
+        # that `_assign` writes to the variables.
         self._inputs = [
             tf.compat.v1.placeholder(each.dtype.base_dtype, each.shape) for each in self.variables
         ]
         self._assign = [v.assign(x).op for v, x in zip(self.variables, self._inputs, strict=True)]
+        # None means that the products must be taken by differences.
         self._products = self._exact_products(loss) if pairs else []
         self.is_exact = self._products is not None
 
@@ -110,7 +114,8 @@ def _flat(arrays: Sequence[np.ndarray]) -> np.ndarray:
 def _lanczos(multiply: Callable[[np.ndarray], np.ndarray], size: int) -> float:
     """Return the top eigenvalue of the symmetric matrix that `multiply` applies to a vector.
 
-    The result is 0.0 if no eigenvalue is clearly positive, and NaN if a product is not finite.
+    `size` is the length of such a vector. The result is 0.0 if no eigenvalue is clearly positive,
+    and NaN if a product is not finite.
 
     Each product adds a row to a small tridiagonal matrix, whose extreme eigenvalues soon approach
     those of the large one. For the eigenvalues -10 and 3 this gives 3, where the power method would

@@ -1,8 +1,9 @@
 """Stops a run that turns non-finite, before that reaches a checkpoint.
 
 The training loop always adds `DivergenceHook`, ahead of the hooks that save or report. It also
-wraps `save` of the graph's savers, so the check holds whoever asks for the checkpoint. The latest
-checkpoint is therefore one that training can go on from.
+wraps `save` of the scaffold's saver and of those in the graph's SAVERS collection, so the check
+holds whoever asks those for a checkpoint. Training can therefore go on from the latest one. A saver
+that only a user's hook knows of is not checked.
 """
 
 from __future__ import annotations
@@ -53,7 +54,10 @@ class DivergenceError(tf.compat.v1.train.NanLossDuringTrainingError):
 def diverged(
     problem: str, step: int, cause: str, checkpoint: str | None, advice: str = ""
 ) -> DivergenceError:
-    """Return the error for a run that turned non-finite. Its remedy names the checkpoint."""
+    """Return the error for a run that turned non-finite. Its remedy names the checkpoint.
+
+    `step`, `cause` and `checkpoint` become the error's attributes, and `advice` ends its remedy.
+    """
     kept = f"The last finite checkpoint is kept: {checkpoint}"
     kept = kept if checkpoint else "No checkpoint was saved."
     error = DivergenceError(problem, f"{kept}\n{advice}".strip())
@@ -70,17 +74,19 @@ class DivergenceHook(SessionRunHook):
 
     def __init__(self, model: ModelGraph, steps: StepTracker) -> None:
         self._steps = steps
+        # By name, a test of whether each floating-point variable is finite. `begin` builds them.
         self._is_finite: dict[str, tf.Tensor] = {}
+        # The variables that are not trainable and start non-finite. They may be saved like that.
         self._exempt: set[str] = set()
         self._losses = LossHistory()
-        self._checkpoint = model.checkpoint
-        self._non_finite_at_start: set[str] = set()
+        self._checkpoint = model.checkpoint  # The last one that was restored or saved.
+        self._non_finite_at_start: set[str] = set()  # Only trainable variables.
         columns = numeric_inputs(model, ancestors([steps.train_op, model.spec.loss.op]))
         self._batches = RecentBatches(columns) if columns else None
         if self._batches is not None:
             steps.also_run(self._batches.keep)
         for saver in training_savers(model):
-            saver.save = self._checked(saver.save)  # Covers a user's own saver hook too.
+            saver.save = self._checked(saver.save)  # Also for a user's hook that uses this saver.
 
     def begin(self) -> None:
         self._trainable = {variable.op.name for variable in tf.compat.v1.trainable_variables()}
@@ -105,7 +111,7 @@ class DivergenceHook(SessionRunHook):
         self._losses.add(self._steps.step, loss)
 
     def _checked(self, save: Callable[..., str]) -> Callable[..., str]:
-        """Return a saver's `save`, wrapped so that it raises rather than save non-finite values."""
+        """Return a saver's `save`, wrapped so that it raises if a variable turned non-finite."""
 
         def checked_save(sess: tf.compat.v1.Session, *args: object, **kwargs: object) -> str:
             if names := self._non_finite(sess) - self._exempt:
@@ -122,7 +128,8 @@ class DivergenceHook(SessionRunHook):
     def _error(self, session: tf.compat.v1.Session, finding: str) -> DivergenceError:
         """Return the error for this finding, with its likely cause.
 
-        If trainable variables were non-finite before the first step, it blames those instead.
+        `finding` is a clause such as "the loss is nan". If trainable variables were non-finite
+        before the first step, it blames those instead.
         """
         step = self._steps.step
         if self._non_finite_at_start:

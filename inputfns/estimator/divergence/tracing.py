@@ -19,7 +19,9 @@ import tensorflow as tf
 
 Culprit: TypeAlias = "tf.Tensor | tf.Operation"
 
+# A line in one of these packages is not the user's.
 _LIBRARIES = ("tensorflow", "keras", "tf_keras", "inputfns")
+# Parts of the types of the ops that change a variable.
 _WRITES = re.compile("Apply|Assign|Scatter")
 # The ops that route values through TensorFlow 1's conds and loops. Their outputs are not tested.
 _BRANCHES = re.compile("(Ref)?(Switch|Enter|Merge|NextIteration)")
@@ -40,7 +42,9 @@ def written(variables: Sequence[tf.Variable], step: Collection[tf.Operation]) ->
 
 
 class Tracer:
-    """Tests every float tensor of a training step, and the weights after it.
+    """Tests the float tensors of a training step, and the weights `variables` after it.
+
+    Tensors that cannot be fetched, such as those inside a loop, are not tested.
 
     Attributes:
         finite: Two vectors of bools, with an entry for each tensor and for each variable. Fetching
@@ -56,6 +60,7 @@ class Tracer:
     ) -> None:
         graph = loss.graph
         self._loss = loss
+        # For each variable, the ops of the step that change it.
         self._writers = [_writers(variable, step) for variable in variables]
         self._tensors = [
             tensor
@@ -71,6 +76,9 @@ class Tracer:
 
     def culprit(self, finite: list[np.ndarray], inputs: Collection[str]) -> Culprit | None:
         """Return the first tensor or update to turn non-finite, or None if the step was good.
+
+        `finite` has the fetched values of `self.finite`, and `inputs` has the names of the tensors
+        that are features or labels.
 
         A step is good if its loss and its weights are finite. Whatever else is non-finite in a good
         step, such as a mask of -inf, is remembered as harmless.

@@ -227,7 +227,9 @@ class BestExporter(_SavedModelExporter):
             raise InputError("compare_fn must name best_eval_result and current_eval_result.")
         self._pattern = event_file_pattern
         self._compare_fn = compare_fn
-        self._best: dict[str, Metrics] = {}  # By export_path: one exporter may serve many models.
+        # The best metrics so far. They are kept by `export_path`, since one exporter may serve many
+        # models.
+        self._best: dict[str, Metrics] = {}
 
     def export(
         self,
@@ -237,7 +239,7 @@ class BestExporter(_SavedModelExporter):
         eval_result: Metrics,
         is_the_final_export: bool,
     ) -> bytes | None:
-        """Export the checkpoint if it beats the best so far, or if there is no export yet.
+        """Export the checkpoint if it beats the best so far, or if no best export is known yet.
 
         Args:
             estimator: The estimator that is being trained.

@@ -46,7 +46,9 @@ def export_saved_model(
 ) -> bytes:
     """Write a SavedModel to a new folder in `export_dir_base`, and return that folder.
 
-    The folder is named by the time in seconds, and appears only when it is whole.
+    The folder is named by the time in seconds, and appears only when it is whole. `receiver_fns`
+    has the receiver function of each mode to export. If `checkpoint` is None, the weights come from
+    the builder's warm start.
     """
     if not isinstance(receiver_fns, Mapping):
         raise ArgumentTypeError("input_receiver_fn_map must be a dict from modes to functions.")
@@ -107,6 +109,7 @@ def _build(
     try:
         return builder.build(input_fn, mode, checkpoint), receivers[-1]
     except InputError as error:
+        # `call_model_fn` puts this text in its error for a model_fn that failed for lack of labels.
         if mode == ModeKeys.PREDICT or "labels=None" not in error.problem:
             raise
         raise InputError(
@@ -200,7 +203,10 @@ def _add(
 
 
 def _check_self_contained(name: str, signature: SignatureDef, graph: tf.Graph) -> None:
-    """Raise if the outputs need more than the signature's inputs, which would fail at serving."""
+    """Raise if the outputs of the signature `name` need Python, or a placeholder that it lacks.
+
+    Either would fail at serving time.
+    """
     fed, fetched = (_tensor_names(each.values()) for each in (signature.inputs, signature.outputs))
     outputs = [graph.get_tensor_by_name(each).op for each in fetched - fed]
     for op in sorted(ancestors(outputs, fed), key=lambda op: op.name):

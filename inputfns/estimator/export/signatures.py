@@ -106,7 +106,7 @@ def build_raw_serving_input_receiver_fn(
         InputError: If `features` is not a dict of dense tensors or specs.
     """
     _check_builder(features, "features", default_batch_size)
-    placeholders = {}
+    placeholders = {}  # The type, shape and name of the placeholder to make for each feature.
     for key, template in features.items():
         if not isinstance(template, tf.Tensor | tf.TensorSpec):
             raise ArgumentTypeError(
@@ -149,7 +149,10 @@ def build_parsing_serving_input_receiver_fn(
 
 
 def named_tensors(tensors: Tensors, argument: str, default_key: str) -> dict[str, tf.Tensor]:
-    """Return a new dict of the tensors, with `default_key` for a lone one."""
+    """Return a new dict of the tensors, with `default_key` for a lone one.
+
+    It raises if there are none, or if one is no tensor. `argument` is what the error calls them.
+    """
     named = dict(tensors) if isinstance(tensors, Mapping) else {default_key: tensors}
     if not named:
         raise InputError(f"{argument} is empty.", "Give at least one tensor.")
@@ -163,6 +166,7 @@ def named_tensors(tensors: Tensors, argument: str, default_key: str) -> dict[str
 
 
 def _check_builder(features: object, argument: str, batch_size: int | None) -> None:
+    """Check the arguments of a `build_*_receiver_fn`. `argument` is its name for `features`."""
     if not isinstance(features, Mapping) or not features:
         raise ArgumentTypeError(f"{argument} must be a dict with an entry for each feature.")
     if batch_size is not None:
@@ -300,6 +304,9 @@ def signatures(
     predictions: Tensors,
 ) -> dict[str, SignatureDef]:
     """Return a `SignatureDef` for each output with each group of inputs that suits it.
+
+    `tensors` is the receiver's main group of inputs, and `alternatives` has its other groups. If
+    `outputs` is None, `predictions` make the only output.
 
     With the outputs "serving_default" and "top", and an alternative group "raw", the signatures are
     named "serving_default", "top", "raw:serving_default" and "raw:top". A pair that does not suit

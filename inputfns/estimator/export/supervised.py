@@ -62,6 +62,7 @@ def build_raw_supervised_input_receiver_fn(
     Raises:
         InputError: If a feature and a label have the same name.
     """
+    # Each of the two comes with the name that it gets if it is a lone tensor.
     parts = [(features, "feature"), (labels, "label")]
     named = [dict(part) if isinstance(part, Mapping) else {key: part} for part, key in parts]
     if shared := named[0].keys() & named[1].keys():

@@ -32,7 +32,11 @@ _PARTIAL_SAVE = re.compile(
 
 
 def training_savers(model: ModelGraph) -> list[tf.compat.v1.train.Saver]:
-    """Return the graph's savers, after adding one that obeys the config if there is none."""
+    """Return the scaffold's saver, if it has one, and those in the graph's SAVERS collection.
+
+    If there are none, it adds one to that collection, which keeps as many checkpoints as the config
+    says. Call it in `model.scope()`.
+    """
     savers = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SAVERS)
     if (scaffold_saver := model.spec.scaffold.saver) is not None:
         return savers if scaffold_saver in savers else [scaffold_saver, *savers]
@@ -75,6 +79,7 @@ class SaveCheckpointsHook(SessionRunHook):
         listeners: Sequence[CheckpointSaverListener],
         writer: FileWriter,
     ) -> None:
+        """`writer` is the event file, in which each save is noted."""
         self._model = model
         self._tracker = tracker
         self._listeners = listeners

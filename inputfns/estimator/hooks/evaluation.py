@@ -76,7 +76,8 @@ def stop_if_no_decrease_hook(
     Args:
         estimator: The estimator that is being trained.
         metric_name: A key of what `evaluate` returns.
-        max_steps_without_decrease: How many steps may follow the best evaluation.
+        max_steps_without_decrease: Training ends once an evaluation without a new low has come this
+            many steps or more after the best one before it.
         eval_dir: The folder of the evaluations. By default, `estimator.eval_dir()`.
         min_steps: Evaluations before this global step are ignored.
         run_every_secs: How often to check, in seconds.
@@ -104,7 +105,8 @@ def stop_if_no_increase_hook(
     Args:
         estimator: The estimator that is being trained.
         metric_name: A key of what `evaluate` returns.
-        max_steps_without_increase: How many steps may follow the best evaluation.
+        max_steps_without_increase: Training ends once an evaluation without a new high has come
+            this many steps or more after the best one before it.
         eval_dir: The folder of the evaluations. By default, `estimator.eval_dir()`.
         min_steps: Evaluations before this global step are ignored.
         run_every_secs: How often to check, in seconds.
@@ -193,7 +195,10 @@ def make_stop_at_checkpoint_step_hook(
 
 
 def warn_of_other_folders(hooks: Iterable[SessionRunHook], eval_dir: str, name: str | None) -> None:
-    """Warn of each hook that will not see the evaluations with this name, in `eval_dir`."""
+    """Warn of each `stop_if` hook that watches a folder other than `eval_dir`.
+
+    The evaluations are written there, and `name` is their name in the `EvalSpec`.
+    """
     for hook in hooks:
         watched = hook.eval_dir if isinstance(hook, _EarlyStoppingHook) else None
         if watched is not None and os.path.realpath(watched) != os.path.realpath(eval_dir):
@@ -206,6 +211,8 @@ def warn_of_other_folders(hooks: Iterable[SessionRunHook], eval_dir: str, name: 
 
 class _EarlyStoppingHook(SessionRunHook):
     """Asks `rule` after the first step and then periodically, and stops training if it says so.
+
+    The period is `secs` seconds or `steps` steps. Exactly one of the two must be given.
 
     Attributes:
         eval_dir: The folder that the rule reads, if that is known, for `warn_of_other_folders`.
@@ -258,6 +265,7 @@ class _WatchedMetric:
     def hook(
         self, rule: Callable[[], bool], secs: float | None, steps: int | None
     ) -> SessionRunHook:
+        """Return a hook that asks `rule` every `secs` seconds or `steps` steps whether to stop."""
         hook = _EarlyStoppingHook(rule, secs, steps)
         hook.eval_dir = self._folder
         return hook
@@ -288,7 +296,7 @@ class _WatchedMetric:
         return lambda: any(direction * value > limit for _, value in self._values())
 
     def _values(self) -> Iterator[tuple[int, float]]:
-        """Yield the steps and values of the evaluations so far."""
+        """Yield the global step and the metric's value of each evaluation from `min_steps` on."""
         name, history = self._name, read_history(event_files(self._folder))
         known = sorted({each for metrics in history.values() for each in metrics})
         if known and name not in known:
@@ -373,13 +381,14 @@ class InMemoryEvaluatorHook(SessionRunHook):
 
 
 class _LoadWeightsHook(SessionRunHook):
-    """Runs variables' initializers again, fed with other values."""
+    """Sets variables by running their initializers again. `values` has the array for each one."""
 
     def __init__(self, values: dict[tf.Operation, np.ndarray]) -> None:
         self._values = values
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
-        # Each runs alone, since two variables may share the tensor of their initial value.
+        # An initializer's second input is the initial value. Each runs alone, since two variables
+        # may share that tensor.
         for initializer, value in self._values.items():
             session.run(initializer, {initializer.inputs[1]: value})
 

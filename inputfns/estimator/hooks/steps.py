@@ -28,6 +28,7 @@ from inputfns.support.user_warnings import warn
 from inputfns.tensors.graph_utils import ancestors
 
 # How often train_op may run without moving the global step, before a warning and before an error.
+# The error is only for a run with a limit on steps, whose global step nothing can move.
 _WARN_AFTER, _FAIL_AFTER = 100, 1000
 _GLOBAL_STEP_REMEDY = (
     "Pass global_step=tf.compat.v1.train.get_global_step() to the optimizer's minimize."
@@ -48,11 +49,13 @@ class StepTracker(SessionRunHook):
     """
 
     def __init__(self, model: ModelGraph, steps: int | None, max_steps: int | None) -> None:
+        """Training stops after `steps` more steps, or at the global step `max_steps`, if given."""
         self.step = self.runs = self.rows = 0
         self.last_step = max_steps
         self.loss = float("nan")
         self._steps_wanted, self._input = steps, model.input
-        self._stalled_runs = 0
+        self._stalled_runs = 0  # How many runs in a row have left the global step as it was.
+        # When the first step began and the latest ended, and the seconds spent waiting for data.
         self._started = self._finished = self._waited = 0.0
         self._global_step = model.global_step
         self.train_op = with_layer_updates(tf.group(model.spec.train_op), training=True)
@@ -75,6 +78,7 @@ class StepTracker(SessionRunHook):
 
     def expected_steps(self) -> int | None:
         """Return how many steps are to come, as far as the limit and the input tell."""
+        # The steps left to the limit, and the input's batches. Either may be None.
         limits = self.last_step and self.last_step - self.step, self._input.length
         return min((limit for limit in limits if limit is not None), default=None)
 
@@ -148,8 +152,8 @@ class ProgressBarHook(SessionRunHook):
     def __init__(self, tracker: StepTracker) -> None:
         self._tracker = tracker
         self._bar: tqdm.tqdm | None = None
-        self._shown_step = 0
-        self._due = 0.0
+        self._shown_step = 0  # The global step that the bar stands at.
+        self._due = 0.0  # The time from which the bar is next drawn.
 
     def after_create_session(self, session: tf.compat.v1.Session, coord: object) -> None:
         self._shown_step = self._tracker.step
@@ -187,7 +191,7 @@ class SaveSummariesHook(SessionRunHook):
         self._tracker = tracker
         self._writer = writer
         self._period = model.config.save_summary_steps
-        self._due = 0
+        self._due = 0  # The global step for which summaries are next written.
         summaries = tf.compat.v1.get_collection(tf.compat.v1.GraphKeys.SUMMARIES)
         if not any(_tag(summary) == "loss" for summary in summaries):
             # summary.scalar would say 'loss_1' if the model has an op named 'loss'.

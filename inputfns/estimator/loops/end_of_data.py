@@ -17,6 +17,7 @@ from tensorflow.core.framework.node_def_pb2 import NodeDef
 from inputfns.tensors.graph_utils import PYTHON_OPS, GraphTensor, ancestors, ops_behind
 
 # Both lists hold the beginnings of op types. A read is an op that can signal the end of the data.
+# A call to Python can too, so `write_only_after_reading` adds those.
 _READS = ("IteratorGetNext", "QueueDequeue", "ReaderRead", "CountUpTo", "ResourceCountUpTo")
 _WRITES = (
     *("Assign", "Apply", "SparseApply", "ResourceApply", "ResourceSparseApply"),
@@ -40,6 +41,7 @@ def write_only_after_reading(step: Iterable[tf.Operation], batch: Iterable[Graph
     if not reads:
         return
     writes, before_reads = _writing(reads[0].graph), ancestors(reads)
+    # Only an op that may call a function needs its attributes. For the others, the type tells.
     write_ops = {op for op in ops if writes(op.node_def if _may_call(op) else NodeDef(op=op.type))}
     # An op in one of TensorFlow 1's loops can wait only for others in it, so its entrances wait.
     entrances = {op for op in ancestors(filter(_is_in_loop, write_ops)) if op.type == "Enter"}

@@ -108,7 +108,11 @@ def train(
 def _should_save(
     model: ModelGraph, hooks: Sequence[SessionRunHook], listeners: Sequence[CheckpointSaverListener]
 ) -> bool:
-    """Return whether to save as the config says. A user's saver hook takes the place of ours."""
+    """Return whether training needs a `SaveCheckpointsHook`.
+
+    It needs none if the config turns checkpoints off, or if the user's `hooks` include one that
+    saves. Then nothing would call the `listeners`, so it raises if there are any.
+    """
     if any(isinstance(hook, tf.compat.v1.train.CheckpointSaverHook) for hook in hooks):
         if listeners:
             raise InputError(
@@ -208,6 +212,7 @@ def _without_filler(batch: Nest, is_row: np.ndarray) -> Nest:
 
 
 def _selected(predictions: Predictions, keys: Iterable[str] | None) -> Predictions:
+    """Return the predictions that `keys` names, or all of them if it is None."""
     if keys is None:
         return predictions
     if not isinstance(predictions, dict):
@@ -246,7 +251,9 @@ def open_session(
     hooks: Sequence[SessionRunHook],
     creator: tf.compat.v1.train.SessionCreator | None = None,
 ) -> Iterator[MonitoredSession]:
-    """Yield a `MonitoredSession` with the variables restored. Enter and leave in `model.scope()`.
+    """Yield a `MonitoredSession` with the variables set. Enter and leave in `model.scope()`.
+
+    The variables are restored from the model's checkpoint, or initialized if it has none.
 
     The end of the data leaves the block quietly. Any other exception skips the hooks' `end`, so
     that nothing is saved after a failure. Only training on a cluster needs a `creator`.
@@ -268,6 +275,10 @@ def open_session(
 
 
 def _local_session(model: ModelGraph, hooks: Sequence[SessionRunHook]) -> MonitoredSession:
+    """Return the session for all but training with parameter servers.
+
+    It runs in this process, unless the config's `evaluation_master` names a server.
+    """
     config = model.config
     with old_layer_names_explained():
         return QuickSession(

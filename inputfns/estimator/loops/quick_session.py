@@ -40,9 +40,11 @@ class QuickSession(tf.compat.v1.train.SingularMonitoredSession):
         checkpoint: str | None,
     ) -> None:
         self._relays = [_Relay(hook) for hook in hooks]
+        # The relays whose hooks have a `before_run`, and those whose hooks have an `after_run`.
         self._asked = [each for each in self._relays if _defines(each.hook, "before_run")]
         self._told = [each for each in self._relays if _defines(each.hook, "after_run")]
-        self._steps: dict[object, RepeatedStep] = {}
+        self._steps: dict[object, RepeatedStep] = {}  # By the `_key` of their fetches.
+        # A cost model comes in each step's metadata, which a prepared step does not collect.
         self._needs_metadata = bool(config.graph_options.build_cost_model)
         self._is_told_to_stop = False
         super().__init__(
@@ -55,10 +57,12 @@ class QuickSession(tf.compat.v1.train.SingularMonitoredSession):
     def run(self, fetches: Nest, feed_dict: Nest = None) -> Nest:
         """Run one step with the hooks, and return the values of `fetches`.
 
-        The first step with a given set of fetches goes through TensorFlow, and is then prepared for
-        the next time.
+        A step is plain if it has no feeds and no options, and needs no metadata. The first plain
+        step with a given set of fetches goes through TensorFlow, and is then prepared for the next
+        time. A step that is not plain always goes through TensorFlow.
         """
         context = SessionRunContext(SessionRunArgs(fetches, feed_dict), self.raw_session())
+        # `all_fetches` gets the caller's fetches, and then those of each relay in `fetching`.
         all_fetches, fetching, is_plain = [fetches], [], not (feed_dict or self._needs_metadata)
         for relay in self._asked:
             relay.answer = None

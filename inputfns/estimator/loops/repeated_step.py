@@ -55,6 +55,7 @@ def _callable(session: tf.compat.v1.Session, fetches: Nest) -> Callable[[], Nest
 
 
 def _is_plain(fetch: object) -> bool:
+    """Return whether the fetch is an op, or a tensor whose value needs no more conversion."""
     is_tensor = isinstance(fetch, tf.Tensor) and not fetch.op.type.startswith("GetSessionHandle")
     return is_tensor or isinstance(fetch, tf.Operation)
 

@@ -78,7 +78,8 @@ class EvalSpec(_EvalFields):
         hooks: `SessionRunHook`s to run during each evaluation.
         exporters: One `Exporter` or several, called after each evaluation.
         start_delay_secs: How long a cluster's evaluator waits at first. A lone process does not.
-        throttle_secs: The least time from the start of one evaluation to the start of the next.
+        throttle_secs: The least time from the start of one evaluation to the start of the next. The
+            last evaluation does not wait for it.
     """
 
     __slots__ = ()
@@ -195,11 +196,12 @@ class _Evaluator(CheckpointSaverListener):
     def __init__(self, estimator: ModelFnEstimator, spec: EvalSpec) -> None:
         self._estimator = estimator
         self._spec = spec
+        # The checkpoint that was evaluated last, its metrics, and each exporter's result by name.
         self._checkpoint: str | None = None
         self._metrics: EvalResult = {}
         self._exports: dict[str, bytes | None] = {}
-        self._due = -math.inf
-        self.training = _MidTrainingHook()
+        self._due = -math.inf  # The time from which a save is next evaluated.
+        self.training = _MidTrainingHook()  # Training must run this hook, for `after_save`.
 
     def after_save(self, session: tf.compat.v1.Session, global_step_value: int) -> None:
         if self.training.is_under_way and time.monotonic() >= self._due:
@@ -207,10 +209,11 @@ class _Evaluator(CheckpointSaverListener):
             self.run(self._estimator.latest_checkpoint(), is_final=False)
 
     def run(self, checkpoint: str | None, is_final: bool) -> tuple[EvalResult, list[bytes | None]]:
-        """Return the metrics and each exporter's result.
+        """Evaluate and export the checkpoint, and return the metrics and each exporter's result.
 
         A checkpoint may turn out to be the last only after its evaluation. Given again, it is
-        not evaluated twice, and goes only to the exporters that may care that it is final.
+        not evaluated twice, and goes only to the exporters that may care that it is final. Those
+        are all but `LatestExporter` and `BestExporter`.
         """
         spec, is_new = self._spec, checkpoint != self._checkpoint
         if is_new:
@@ -251,6 +254,7 @@ class _MidTrainingHook(SessionRunHook):
 
 
 def _checked_exporters(exporters: object) -> tuple[Exporter, ...]:
+    """Return None, one exporter or several as a tuple, and check that their names differ."""
     if exporters is None:
         return ()
     checked = tuple(exporters) if isinstance(exporters, Iterable) else (exporters,)
