@@ -99,7 +99,10 @@ class _XzStreams(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        """Read into the buffer, and return the number of bytes, which is 0 only at the end."""
+        """Read into the buffer, and return the number of bytes, which is 0 only at the end.
+
+        `_packed` is the compressed file, and `_stream` the decompressor of its current xz stream.
+        """
         while True:
             more = b""
             if self._stream.eof:

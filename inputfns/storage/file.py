@@ -60,8 +60,11 @@ class File:
     key: str = ""
     """The path below the folder that all the files share: the same when that folder moves."""
     _version: Hashable = None
+    """The pinned version, or None before `pin`."""
     _digest: str | None = None
+    """Of the content. A local file's is taken by `pin`, and a remote one's on first use."""
     _is_unpickled: bool = False
+    """Whether this object came out of a pickle, and so may be on another machine."""
     _changed_at: int = 0
     """When a local file's inode last changed. Unlike the modification time, it cannot be set."""
 
@@ -118,7 +121,7 @@ class File:
             raise self.changed()
 
     def require_unchanged(self) -> None:
-        """Raise unless it is still there as it was listed, or as a worker's own copy of that."""
+        """Raise unless it is still there as it was listed, or as a copy that `open` accepts."""
 
         def check() -> None:
             if self.is_local:
@@ -198,14 +201,16 @@ class File:
 
 
 class CarefulFile(File):
-    """A stand-in for a file that tells damaged data from a store that failed to deliver it.
+    """Stands in for a file, to tell damaged data from a store that failed to deliver it.
 
     `skip_errors` may skip only what is really damaged, but Arrow's errors do not tell the two
     apart. This reads through Python, which is slow, and so it knows whether any read has failed.
     """
 
     _plain: File
+    """The file that it stands in for."""
     _failure: InputError | None = None
+    """The error of the latest read that failed for good."""
 
     @classmethod
     @contextlib.contextmanager
@@ -265,7 +270,10 @@ def short_digest(data: bytes | str) -> str:
 
 
 def for_each_file(work: Callable[[File], T], files: Sequence[File]) -> Iterator[T]:
-    """Yield `work(file)` in order. Remote files are visited in parallel, to hide latency."""
+    """Yield `work(file)` for each file in order. A call that fails is tried again.
+
+    If any file is remote, they are visited in parallel, to hide latency.
+    """
 
     def visit(file: File) -> T:
         return with_retries(file.name, lambda: work(file))

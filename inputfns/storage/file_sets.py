@@ -4,7 +4,7 @@ A folder may mix training and test files, hold the remains of an earlier export,
 Reading it would work, and give the wrong rows without a word. `listing.py` runs these checks on
 what each folder or glob finds, and the sources call `refuse_if_empty`.
 
-A list of files is the user's own choice, so it passes as it stands.
+A list of files is the user's own choice, so only `refuse_if_empty` applies to it.
 """
 
 from __future__ import annotations
@@ -86,7 +86,7 @@ def require_whole_sets(files: Sequence[File], pattern: str) -> None:
 
     A name such as `train-00002-of-00004` tells which files belong together, and how many there are.
     Two sets show in a number that comes twice, in different counts, or in too many files. A missing
-    file whose name the glob `pattern` would not have matched is left out on purpose.
+    file is no error if the glob `pattern` does not match its name: the user has left it out.
     """
     # The files by their stem, then by their count, and then by their number.
     sets = collections.defaultdict[str, dict[int, dict[int, File]]](dict)
@@ -140,7 +140,8 @@ def _with_number(name: str, number: int) -> str:
 def refuse_if_empty(file: File, files: Sequence[File]) -> None:
     """Raise for a file of 0 bytes among others, which is what a failed copy or export leaves.
 
-    Spark and Hadoop write such parts on purpose, and then mark their folder with `_SUCCESS`.
+    Spark and Hadoop write such parts on purpose, and then mark their folder with `_SUCCESS`. So an
+    empty file passes under that mark. `files` are all the files of the input.
     """
     if file.size or len(files) == 1:
         return

@@ -1,8 +1,8 @@
 """Works out which file system a path is on, and keeps a URI's credentials out of messages.
 
 All other code sees only Arrow's file systems. Local paths, and the schemes in `_ARROW_SCHEMES`, use
-Arrow's own. Any other scheme, and any fsspec file system that a user passes, is wrapped in
-`_Uncached`.
+Arrow's own. Any other scheme, and any fsspec file system that a user passes except the local one,
+is wrapped in `_Uncached`.
 
 A URI may hold a password or a token. So it goes through `redacted` before it is shown, and another
 library's error that may quote it is not chained to ours.
@@ -113,7 +113,8 @@ def spellings_of(text: str, filesystem: FileSystem | None) -> list[str]:
     """Return the paths to try for what the user wrote, in order.
 
     A % in a URI begins an escape, or else is part of a name. So `s3://b/a%20b` is tried as it is,
-    which means the name "a b", and then as `s3://b/a%2520b`, which means "a%20b".
+    which means the name "a b", and then as `s3://b/a%2520b`, which means "a%20b". That is only for
+    file:// and Arrow's own schemes, without a `filesystem`. Any other path has one spelling.
     """
     text = re.sub("^file:/(?!/)", "file:///", text)  # as Hadoop and Spark print it
     is_uri = filesystem is None and text.startswith(("file://", *_ARROW_SCHEMES))

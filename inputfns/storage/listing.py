@@ -1,8 +1,8 @@
 """Finds the files that a user's paths name, on any file system.
 
 Every worker lists the files for itself, and all must get the same order. So folders and globs are
-sorted, and a list keeps the user's order. Each file is pinned as it is found, so that a later
-change is noticed.
+sorted, and a list keeps the user's order. Each file's version is then recorded, or *pinned*, so
+that a later change is noticed.
 
 The folder of a table format is refused, since its log says which files and rows still count.
 """
@@ -63,8 +63,9 @@ def find_files(
 ) -> list[File]:
     """Return the files that a path, folder, glob, URI or a list of them names.
 
-    Folders and globs are sorted, and leave out names that start with `.` or `_`. In a folder that
-    holds files with one of the `suffixes`, documents such as a README are left out too.
+    Folders and globs are sorted. They leave out half-written files, and most names that start with
+    `.` or `_` unless the glob itself asks for those. In a folder that holds files with one of the
+    `suffixes`, documents such as a README are left out too.
     `suffixes=None` is for a format whose files may have any name, and always leaves documents out.
     The suffixes select nothing else: a CSV file in a folder of Parquet files is returned too.
 
@@ -129,7 +130,11 @@ def _refuse_repeats(files: Sequence[File]) -> None:
 
 
 class _Search:
-    """Lists the files of one path."""
+    """Lists the files of one path: a file, a folder or a glob.
+
+    `prefix` is the URI scheme that a file's name gets in messages, and `suffixes` is as for
+    `find_files`.
+    """
 
     def __init__(
         self, system: pafs.FileSystem, path: str, prefix: str, suffixes: Sequence[str] | None
@@ -160,6 +165,9 @@ class _Search:
 
     def _refuse_tables(self, root: str, found: Iterable[pafs.FileInfo]) -> None:
         """Raise if one of the files lies in the folder of a table format, such as Delta Lake.
+
+        Only files with names such as a table gives its data count. A *marker* is the file or folder
+        that shows a table, such as `_delta_log`.
 
         Markers below `root` were noted during the search. But `root` may itself lie inside a table,
         as `sales/year=2020` does, so they are also looked for in `sales`.

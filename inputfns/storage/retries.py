@@ -23,7 +23,11 @@ _PERMANENT = (InputError, FileNotFoundError, PermissionError, NotImplementedErro
 
 
 def with_retries(path: str, work: Callable[[], T], part: str = "") -> T:
-    """Return `work()`, which reads a file or a `part`. If it keeps failing, raise InputError."""
+    """Return `work()`, which reads a file. If it fails for good, raise InputError.
+
+    `path` and `part` serve only the error. `part` names what is read of the file, such as a row
+    group, and makes the error suggest skipping it.
+    """
     what = f"{part} of {path}" if part else path
     retrying = tenacity.Retrying(
         retry=tenacity.retry_if_exception(_may_be_transient),

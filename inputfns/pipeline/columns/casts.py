@@ -103,6 +103,7 @@ def fill_value(name: str, fill: Any, dtype: np.dtype, unit: str, kind: pa.DataTy
 
 
 def _as_time(value: Any, kind: pa.DataType) -> Any:
+    """Parse a fill as a time of day, a duration or a timestamp, as the Arrow type needs."""
     if pa.types.is_time(kind):
         return value if isinstance(value, datetime.time) else datetime.time.fromisoformat(value)
     return pd.Timedelta(value) if pa.types.is_duration(kind) else pd.Timestamp(value)
@@ -114,11 +115,11 @@ def dtype_name(dtype: np.dtype) -> str:
 
 
 def convert(values: pa.Array, dtype: np.dtype, unit: str) -> Any:
-    """Return values without nulls as a flat NumPy array or, for strings, as large_binary.
+    """Return the values as a flat NumPy array of `dtype` or, for strings, as large_binary.
 
-    Times are counted in `unit`. Text and decimals are first parsed as the widest type of the right
-    kind, such as int64 for int8, and then narrowed like any other numbers. Raises `BadValue` for a
-    value that does not fit.
+    They must hold no nulls. Times are counted in `unit`. Text and decimals that are to be numbers
+    are first parsed as the widest type of the right kind, such as int64 for int8, and then narrowed
+    like any other numbers. Raises `BadValue` for a value that does not fit.
     """
     kind = values.type
     if pa.types.is_null(kind):

@@ -45,7 +45,8 @@ from inputfns.sources.remote_reads import read_head
 from inputfns.sources.schemas import is_text_dictionary, takeable
 from inputfns.support.casts import BadValue
 
-_MOST_TEXTS_A_ROW = 8  # A dictionary with more texts for each row is spelled out.
+# A dictionary with more texts for each row is spelled out, unless it has at most 8,192.
+_MOST_TEXTS_A_ROW = 8
 _INT64 = np.dtype(np.int64)
 
 DictionaryIds = dict[str, tuple[pa.Array, np.ndarray]]
@@ -57,6 +58,7 @@ class NullError(InputError):
 
 
 def null_error(field: FieldSpec, location: RowLocation | None, row: int) -> NullError:
+    """Return the error for a null that has no fill. `row` is an index into `location`'s rows."""
     if field.is_from_step:
         return NullError(
             f"column {field.name!r}, which a step adds, is null.",
@@ -127,7 +129,10 @@ def _mask(array: pa.Array, field: FieldSpec, location: RowLocation) -> Column:
 
 
 def present_values(batch: pa.RecordBatch, field: FieldSpec, location: RowLocation) -> pa.Array:
-    """Return a field's flat values without unfilled nulls: int64, or text that may be coded."""
+    """Return a field's flat values, for counting: int64, or text that may be coded.
+
+    A null becomes the field's fill or, if there is none, is left out.
+    """
     values, _, is_null = _keys(batch.column(field.column), field, location)
     if is_null is None:
         return values
@@ -186,6 +191,7 @@ def are_weights(numbers: np.ndarray) -> np.ndarray:
 
 
 def check_weights(weights: np.ndarray, field: FieldSpec, location: RowLocation | None) -> None:
+    """Raise for the first weight that is negative, NaN, or too large for float32."""
     is_good = are_weights(weights)
     if not is_good.all():
         row = int(np.argmin(is_good))
@@ -229,7 +235,7 @@ def _as_coded(array: pa.Array, field: FieldSpec, any_size: bool = False) -> pa.A
 
 
 def rows_with_null(batch: pa.RecordBatch, fields: Sequence[FieldSpec]) -> np.ndarray:
-    """Return a mask of the rows that hold a null at any depth."""
+    """Return a mask of the rows in which one of the fields is null at any depth, filled or not."""
     mask = np.zeros(batch.num_rows, bool)
     for field in fields:
         array = batch.column(field.column)

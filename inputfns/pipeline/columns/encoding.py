@@ -2,7 +2,8 @@
 
 `Encoder` is the base class of the public `Vocabulary`, which adds the methods that users call. What
 the pipeline needs is in functions here, so that it does not show among those methods. An encoder's
-values never change, and its lookup tables are built on first use.
+values never change, and its lookup tables are built on first use. The functions' argument `table`
+is the encoder itself.
 """
 
 from __future__ import annotations
@@ -40,10 +41,11 @@ class Encoder:
 
     @functools.cached_property
     def _known(self) -> tuple[pa.Array, np.ndarray]:
-        """The values that have ids of their own, and a table of ids.
+        """The values that have ids of their own, and an array of ids.
 
-        Entry 0 of the table is the null's id, and entry n that of the n-th value. In the example
-        above, the values are "<pad>", "a" and "b", and the table is `[1, 0, 4, 5]`.
+        Those values are the reserved ones, and then `_keys`, the ordinary ones. Entry 0 of the
+        array is the null's id, and entry n that of the n-th value. In the example above, the values
+        are "<pad>", "a" and "b", and the array is `[1, 0, 4, 5]`.
 
         Reserved text in a vocabulary of integers uses up its id but matches no value. So does a
         reserved integer in a vocabulary of text.
@@ -64,7 +66,7 @@ class Encoder:
 
     @functools.cached_property
     def _index(self) -> tuple[int, pd.Index]:
-        """A seed under which no two keys have the same hash, and those hashes."""
+        """A seed under which no two values of `_known` have the same hash, and those hashes."""
         indexes = (
             (seed, pd.Index(hash_values(self._known[0], seed))) for seed in itertools.count()
         )
@@ -96,9 +98,9 @@ def summary_of(table: Encoder, first: int | None = None) -> str:
 
 
 def known_of(table: Encoder) -> tuple[pa.Array, np.ndarray, int]:
-    """Return the values with ids of their own, the table of ids, and the number of hash buckets.
+    """Return the values with ids of their own, an array of ids, and the number of hash buckets.
 
-    The table holds the null's id, and then the id of each value.
+    The array holds the null's id, and then the id of each value.
     """
     return *table._known, table._hash_buckets
 
@@ -126,7 +128,8 @@ def places_of(table: Encoder, values: pa.Array) -> np.ndarray:
 def ids_of(table: Encoder, values: pa.Array) -> np.ndarray:
     """Return the int64 ids of values that have the keys' type, and no nulls.
 
-    Without reserved values and hash buckets, a value's id is its position from `places_of`.
+    An unknown value gets the id of its hash bucket or, without buckets, that of the null. Without
+    reserved values and hash buckets, a value's id is its position from `places_of`.
     """
     positions = places_of(table, values)
     if not (table._reserved or table._hash_buckets):

@@ -85,7 +85,7 @@ class FieldSpec:
 
     @property
     def is_array(self) -> bool:
-        """Whether its columns are NumPy arrays, and so of a known size."""
+        """Whether it holds numbers of one fixed shape, so that it decodes to a NumPy array."""
         return not self.is_string and None not in self.dims
 
     @property
@@ -95,6 +95,7 @@ class FieldSpec:
 
     @property
     def row_bytes(self) -> int:
+        """The bytes of one row, for a field that `is_array`."""
         return self.dtype.itemsize * math.prod(self.shape)
 
     def as_made(self) -> FieldSpec:
@@ -209,6 +210,7 @@ def encoded(field: FieldSpec, vocabulary: Encoder | None) -> FieldSpec:
 
 
 def require_encodable(field: FieldSpec) -> None:
+    """Raise unless the field holds text or integers, which are all that a vocabulary takes."""
     if field.dtype.kind not in "iuSU":
         raise InputError(
             f"column {field.name!r} is {field.dtype}, but a vocabulary is for text or integers.",
@@ -219,7 +221,11 @@ def require_encodable(field: FieldSpec) -> None:
 def check_names(
     option: str, names: Mapping[str, object], schema: pa.Schema, read: list[FieldSpec]
 ) -> None:
-    """Raise for a key of `dtypes` or `nulls` that names nothing, as it would do nothing."""
+    """Raise for a key of `dtypes` or `nulls` that names nothing, as it would do nothing.
+
+    `names` is the value of that `option`, and `read` lists the fields that are read. A key may also
+    name a column of the schema that is not read.
+    """
     known = {name for field in read for name in field.names}
     require_named(option, names, known, set(schema.names) - known, read)
 
@@ -231,7 +237,10 @@ def require_named(
     unread: Collection[str],
     fields: Sequence[FieldSpec],
 ) -> None:
-    """Raise unless each name is known, or lies in a column that is not read."""
+    """Raise unless each name is `known`, or is or lies in a column that is `unread`.
+
+    The error names the `option`, and suggests a name from `fields` or `unread`.
+    """
     for name in names:
         if name not in known and name not in unread and name.partition(".")[0] not in unread:
             choices = dict.fromkeys([*(field.name for field in fields), *sorted(unread)])

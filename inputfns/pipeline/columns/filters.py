@@ -1,8 +1,9 @@
 """The `filters` argument: tells which rows pass.
 
 Filters come as a `pyarrow.compute` expression or as tuples, and tuples are turned into an
-expression. A filter is tried on an empty table when it is made, so a wrong column or type is
-reported before any row is read. Inputs and shards both use this module, so they keep the same rows.
+expression. A filter is tried on an empty table when it is made, so a wrong column, and most
+wrong types, are reported before any row is read. Inputs and shards both use this module, so they
+keep the same rows.
 """
 
 from __future__ import annotations
@@ -77,7 +78,7 @@ class RowFilter:
                     self.columns = others
 
     def passing(self, rows: pa.RecordBatch, place: str) -> np.ndarray:
-        """Return the numbers of the rows that pass. `place` names the first row, for an error."""
+        """Return the indices of the rows that pass. `place` names the first row, for an error."""
         try:
             return self._passing(
                 {name: self._typed(rows, name) for name in self.columns}, len(rows)
@@ -100,6 +101,7 @@ class RowFilter:
     def _passing(self, columns: dict[str, pa.Array], count: int) -> np.ndarray:
         """Return the ascending numbers of the rows that pass, out of `count` rows.
 
+        `_test` is the filter as an expression, and `columns` holds the columns that it reads.
         Arrow returns the rows that pass and no mask, so a column of row numbers goes along.
         """
         arrays = {

@@ -7,7 +7,7 @@ Within a group, the small fields of a row lie side by side as one *record*. A sh
 at random, and a record costs one cache miss where its fields, kept as columns, would cost one each.
 A group of `user` (int64), `stars` (float32), `pixels` (784 float32) and `title` (text) has:
 
-    table 0    [rows, 12] bytes: user and stars
+    table 0    [rows, 12] bytes: stars and then user, as the smallest fields come first
     table 1    [rows, 3136] bytes: pixels, which are large enough to stand alone
     varying    title, as an Arrow array, since its rows differ in size
 """
@@ -46,6 +46,7 @@ class RecordTable(NamedTuple):
     offsets: Sequence[int]
     """Where each field begins in a record."""
     width: int
+    """The bytes of one record."""
 
 
 class ColumnGroup:
@@ -56,7 +57,7 @@ class ColumnGroup:
         varying: The indices, within the group, of its text and lists.
         tables: One table for all the small fields, if any, and then one for each large field.
         record_bytes: The bytes of one row in all the tables together.
-        digest: Differs between any two groups whose decoded rows could differ.
+        digest: Differs between any two groups that could decode the same stored rows differently.
     """
 
     def __init__(
@@ -83,7 +84,10 @@ class ColumnGroup:
         )
 
     def pack(self, columns: Columns, targets: Sequence[np.ndarray]) -> None:
-        """Write the columns of a fixed size into `targets`, one `[rows, bytes]` array a table."""
+        """Write the columns of a fixed size into `targets`, one `[rows, bytes]` array a table.
+
+        `columns` has one column for each of the group's own `fields`. Text and lists are skipped.
+        """
         for table, target in zip(self.tables, targets, strict=False):
             offset = 0
             for size, members in itertools.groupby(table.members, self._size_of):
@@ -153,16 +157,19 @@ def column_groups(
     """Split the columns into groups whose open pages take about `most_bytes` at most.
 
     Stored rows serve only the same group, so the groups should change as seldom as they can. They
-    follow the schema's order, their size is a power of two, and each column that is `apart`, such
-    as a label that `columns` does not list, is a group of its own.
+    follow the schema's order, a limit on their columns is rounded down to a power of two, and each
+    column that is `apart`, such as a label that `columns` does not list, is a group of its own.
+    If the open pages take more than 4 MiB, plain text and lists share no group with numbers.
 
-    For example, 100 columns of numbers take 100 MiB, and `most_bytes` is 20 MiB. Then 20 columns
-    would fit, so there are six groups of 16 and one of 4. A source that is not columnar gains
-    nothing from reading fewer columns, and gets a single group.
+    For example, the open pages of 100 columns of numbers take 100 MiB, as `estimate` tells, and
+    `most_bytes` is 20 MiB. Then 20 columns would fit, so there are six groups of 16 and one of 4.
+    A source that is not columnar gains nothing from reading fewer columns, and gets a single
+    group, even with columns that are `apart`.
     """
     position = {name: at for at, name in enumerate(schema.names)}
     names = sorted(set(columns_of(fields)) - set(apart), key=position.__getitem__)
     reader_bytes = (estimate.reader_bytes or 0) + estimate.buffer_bytes
+    # `kinds` holds lists of names that may share a group. Each is cut into `group_size` columns.
     group_size, kinds = max(len(names), 1), [names]
     if not estimate.is_columnar:
         kinds, apart = [sorted([*names, *apart], key=position.__getitem__)], ()
@@ -210,6 +217,7 @@ class Unpacker:
     def __init__(self, fields: Sequence[FieldSpec], groups: Sequence[ColumnGroup]) -> None:
         self._fields = fields
         kinds = [(field.dtype, field.dims) if field.is_array else None for field in fields]
+        # For each stack, the indices of its fields. A stack's "row" below is one field's column.
         self._stacks = ops.group_indices(kinds, 1)
         stack_and_row = {
             index: (stack, row)
@@ -234,8 +242,10 @@ class Unpacker:
     def take(self, tables: Sequence[np.ndarray], rows: range | np.ndarray) -> Columns:
         """Return a copy of these rows, as one column for each field. Text and lists are None.
 
-        `tables` holds every table of every group, in order. Records are gathered a few hundred
-        kilobytes at a time, and split into their fields while they are still in the cache.
+        `tables` holds every table of every group, in order, each as `[rows, bytes]`. Records are
+        gathered a few hundred kilobytes at a time, and split into their fields while they are
+        still in the cache. `_stacks` lists the fields of each stack, and `_moves` lists for each
+        table the copies that split its records.
         """
         columns: Columns = [None] * len(self._fields)
         stacks = []  # [field, row], of whole cells
@@ -285,6 +295,7 @@ def _transpose(cells: np.ndarray, target: np.ndarray, scratch: np.ndarray) -> No
 
 
 def _gather(table: np.ndarray, rows: range | np.ndarray, out: np.ndarray) -> np.ndarray:
+    """Copy these rows of a table of records into `out`, and return that. They must all exist."""
     if isinstance(rows, range):
         out[...] = table[rows.start : rows.stop]
         return out

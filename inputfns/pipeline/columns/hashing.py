@@ -21,7 +21,10 @@ _BYTE_MASKS = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
 
 def hash_values(values: pa.Array, seed: int = 0) -> np.ndarray:
-    """Return 64 bits for each value of an int64 or large binary array without nulls."""
+    """Return a uint64 hash for each value of an int64 or large binary array without nulls.
+
+    Each `seed` gives other hashes.
+    """
     salt = random_integers((seed,), 1).view(np.uint64)
     if pa.types.is_integer(values.type):
         return _scramble(ops.numbers_of(values).view(np.uint64) ^ salt)

@@ -81,6 +81,8 @@ class Naming:
 class Layout:
     """What becomes of the fields that the source and the transforms give.
 
+    The argument `features` names the columns that are features. `options` names the labels.
+
     Attributes:
         given: Those fields.
         fields: The same as they are delivered, and then the weight if there is one.
@@ -95,6 +97,7 @@ class Layout:
         self, given: Sequence[FieldSpec], features: Sequence[str], options: Options, naming: Naming
     ) -> None:
         self.given, self.fields = given, list(given)
+        # The first dimension of every tensor. It is None if a batch may be short.
         self._batch_size = options.batch_size if options.full_batches else None
         indices = by_column(given, range(len(given)))
         for label in options.labels:
@@ -176,6 +179,7 @@ def with_weight(fields: Sequence[FieldSpec], name: str | None) -> list[FieldSpec
 
 
 def _check_padded_size(field: FieldSpec, batch_size: int) -> None:
+    """Raise if a batch of this field, padded to its static length, would have too many values."""
     values = batch_size * math.prod(field.shape)
     if values > _MOST_PADDED_VALUES:
         raise InputError(
@@ -292,9 +296,10 @@ def feature_names(available: Sequence[str], options: Options) -> list[str]:
 
 
 def choose_columns(available: Sequence[str], options: Options) -> list[str]:
-    """Return the columns to read: the features, and any label or weight that is stored.
+    """Return the columns to read: the features, the labels and the weight.
 
-    With steps, a label or weight that is not stored may be made later, so it is not asked for.
+    `available` lists the stored columns. With steps, a label or weight that is not among them may
+    be made later, so it is left out.
     """
     others = [*map(str, options.labels), *([] if options.weight is None else [options.weight])]
     features = feature_names(available, options)

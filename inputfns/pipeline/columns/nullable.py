@@ -2,8 +2,9 @@
 
 A later step may have a use for a null: `encode` gives it an id, and a function gets null text as
 None. Such a column is an Arrow array, even if it holds numbers. Its nulls are among its innermost
-values, or are whole lists. The store and the shuffle windows hold no nulls, so there a column
-travels filled with blanks, beside masks that tell where the nulls were.
+values, or are whole lists. A feed's decoded rows, in the store and in the shuffle windows, hold
+no nulls. So there a column travels filled with blanks (0 or empty text), beside masks that tell
+where the nulls were.
 """
 
 from __future__ import annotations
@@ -44,7 +45,10 @@ class Masked:
                 self._masks[index] = range(first, len(self.fields))
 
     def with_nulls(self, columns: Columns) -> Columns:
-        """Return the columns of the given fields, with their nulls put back."""
+        """Return the columns of the given fields, with their nulls put back.
+
+        `columns` has one for each of `fields`: first the `_count` given ones, and then the masks.
+        """
         restored = columns[: self._count]
         for index, masks in self._masks.items():
             restored[index] = _with_nulls(columns[index], *(columns[at] for at in masks))
@@ -66,7 +70,10 @@ def _with_nulls(column: Column, values: Column, lists: np.ndarray | None = None)
 def decode_with_nulls(
     batch: pa.RecordBatch, fields: Sequence[FieldSpec], location: RowLocation
 ) -> Columns:
-    """As `decode`, but a null that has no fill stays."""
+    """As `decode` with `keep_codes`, but a null that has no fill stays.
+
+    A null list inside another list cannot be kept, and still raises.
+    """
     try:
         return decode(batch, fields, location, keep_codes=True)
     except NullError:
@@ -102,7 +109,7 @@ def null_rows(column: Column, field: FieldSpec) -> np.ndarray:
 
 
 def without_nulls(column: Column, field: FieldSpec, location: RowLocation | None) -> Column:
-    """Return the column in its usual form, or raise if it has a null."""
+    """Return the column, as a NumPy array if the field `is_array`, or raise if it has a null."""
     if has_nulls(column):
         row = int(np.argmax(null_rows(column, field)))
         raise null_error(field, location, row)

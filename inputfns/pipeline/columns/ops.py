@@ -2,7 +2,8 @@
 
 A column is a NumPy array when every row has one shape and holds numbers. Otherwise it is an Arrow
 array without nulls: numbers or large_binary, inside large or fixed-size lists. Text that is
-in no list may also be *coded*: a dictionary array of int32 codes into large_binary.
+in no list may also be *coded*: a dictionary array of int32 codes into large_binary. Only between
+the steps of a chain may a column hold nulls, as `nullable.py` describes.
 
 Lists are taken apart into flat values and *levels*, one for each depth of nesting. The rows `[7,
 8]` and `[9]` are the values `[7, 8, 9]` under one level with the offsets `[0, 2, 3]`.
@@ -25,7 +26,7 @@ from inputfns.sources.arrays import aligned_empty
 Column: TypeAlias = "np.ndarray | pa.Array"
 Columns: TypeAlias = "list[Any]"
 Level: TypeAlias = "np.ndarray | tuple[int, int]"
-"""One depth of nesting: offsets, or a fixed (length, size)."""
+"""One depth of nesting: offsets or, for lists of one size, their number and that size."""
 
 CODE = np.dtype(np.int32)
 
@@ -363,7 +364,10 @@ def split_by_size(sizes: np.ndarray, most_bytes: int) -> list[tuple[int, int, in
 
 
 def size_of(column: Column) -> int:
-    """Return the bytes that a column takes, counted alike on every version of Arrow."""
+    """Return the bytes that a column takes, counted alike on every version of Arrow.
+
+    Of coded text only the codes count, and not the dictionary.
+    """
     if isinstance(column, np.ndarray):
         return column.nbytes
     values, levels = unwrap(column)

@@ -25,6 +25,7 @@ def pad_to_length(column: ops.Column, field: FieldSpec, form: Padded, pad: objec
     `form.keep` is "last", the first becomes `[2, 3]`. Padding always goes at the end. Only the
     outermost list may vary in length.
     """
+    # `inner` is the shape of one item of a list, and a cell is one number or text of a padded row.
     rows, inner = len(column), field.shape[1:]
     if isinstance(column, np.ndarray):
         values, offsets = column.reshape(-1), np.arange(rows + 1) * field.shape[0]

@@ -35,6 +35,7 @@ class RowMask:
             self._bits = Pinned(store, "the rows that are kept", lambda write: write([bits.data]))
             blocks = range(0, self._rows, _BLOCK_ROWS)
             counts = [np.count_nonzero(is_kept[at : at + _BLOCK_ROWS]) for at in blocks]
+            # How many rows are kept before each stretch, and at last how many in all.
             self._kept_before = np.cumsum([0, *counts])
 
     def kept_between(self, start: int, stop: int) -> np.ndarray:
@@ -52,7 +53,9 @@ class RowMask:
     def positions(self, rows: range | np.ndarray) -> range | np.ndarray:
         """Return where these of the kept rows, which ascend, lie among all the rows.
 
-        If the rows 1, 2 and 5 are kept, the kept rows `[0, 2]` have the positions `[1, 5]`.
+        If the rows 1, 2 and 5 are kept, the kept rows `[0, 2]` have the positions `[1, 5]`. `rows`
+        must not be empty. `_kept_before` counts the kept rows before each stretch of `_BLOCK_ROWS`
+        rows, so only the bits of the stretches from the first row's to the last row's are read.
         """
         if self.keeps_all:
             return rows

@@ -39,11 +39,15 @@ from inputfns.support.threads import thread_map
 from inputfns.support.user_warnings import warn
 
 _COUNTING_BYTES = 2 << 20  # About so many bytes of a piece are tested at a time.
-_CHECKSUM_ROWS = 1 << 18
+_CHECKSUM_ROWS = 1 << 18  # The checksum of the kept rows is taken over so many rows at a time.
 
 
 class KeptRows(BaseSource):
-    """The rows of a source that some masks keep, one mask for each piece."""
+    """The rows of a source that some masks keep, one mask for each piece.
+
+    Attributes:
+        all_rows: The source, with no row left out.
+    """
 
     def __init__(self, source: BaseSource, masks: Sequence[RowMask]) -> None:
         self.name, self.schema, self.problems = source.name, source.schema, source.problems
@@ -121,7 +125,8 @@ class Selection(KeptRows):
     `strict` lists the fields in which a null makes the row drop out.
 
     Attributes:
-        unsplit: Under a split, the rows of all its parts together.
+        unsplit: Under a split, what the filters and the nulls leave of all its parts together.
+            It is None without a split.
         digest: Tells which rows are kept, for the resume record.
         excluded: How many rows each cause leaves out. A row that fails several counts under the
             first.
@@ -164,6 +169,7 @@ class Selection(KeptRows):
             )
 
     def digest_of(self, pieces: Sequence[int]) -> str:
+        """Return a digest of the count and the checksum of each of these pieces' kept rows."""
         return hashlib.sha256(repr([self._sums[at] for at in pieces]).encode()).hexdigest()[:16]
 
     def is_of(self, source: BaseSource, options: Options, strict: Sequence[FieldSpec]) -> bool:
@@ -180,9 +186,11 @@ class Selection(KeptRows):
         )
 
     def stored_rows(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
+        """Return where these of the piece's kept rows lie among all its rows."""
         return self._masks[piece].positions(rows)
 
     def rows_in_unsplit(self, piece: int, rows: range | np.ndarray) -> range | np.ndarray:
+        """Return where these of the piece's kept rows lie in the same piece of `unsplit`."""
         return self._kept_of_unsplit[piece].positions(rows)
 
     # The columns that are tested count toward a row's size, because orders depend on that size.
@@ -214,6 +222,7 @@ class _RowTests:
         split_by = [each.column for each in self._column_splits]
         self._tested = list(dict.fromkeys([*self._filter_columns, *split_by]))
         self.needed = list(dict.fromkeys([*self._tested, *columns_of(strict)]))
+        # `_groups` splits the columns of `strict`, which are searched for nulls a group at a time.
         estimate, self._groups = source.estimate_size(self.needed), []
         if strict:
             most_bytes = divide(DEFAULT_BUDGET).column_group
@@ -228,6 +237,9 @@ class _RowTests:
         Say that a piece has 4 rows. The split's part has rows 0, 1 and 3, and row 1 fails a filter.
         Then `left` is (3, 2, 2), `kept` has rows 0 and 3, and `unsplit` has rows 0, 2 and 3.
         `kept_of_unsplit` has the first and the third of those.
+
+        `in_part` marks the rows in the split's part, and `passes` those that pass the filters and
+        have no null in the fields of `_groups`.
         """
         rows, first_row = self._source.piece_rows[piece], int(self._first_rows[piece])
         in_part = _all_of((each.holds(first_row, rows) for each in self._random_splits), rows)

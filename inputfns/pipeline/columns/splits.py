@@ -84,7 +84,10 @@ class ColumnSplit:
         )
 
     def holds(self, batch: pa.RecordBatch, location: RowLocation) -> np.ndarray:
-        """Return a mask of the batch's rows that are in the part."""
+        """Return a mask of the batch's rows that are in the part.
+
+        `_field` decodes the column `by`, with a blank for each null. `location` is for errors.
+        """
         [column] = decode(batch, [self._field], location, keep_codes=True)
         # Hash each distinct text once, unless there are more of those than rows.
         if ops.is_coded(column) and len(column.dictionary) <= len(column):
@@ -99,7 +102,7 @@ class ColumnSplit:
 
         With "stored", they stay as they are. With "values", a UUID of 16 bytes is written as its
         usual text, and a date in text as the number that a stored date decodes to. So both forms of
-        a value fall into one part. Without `compare`, dates in text are an error.
+        a value fall into one part. Without `compare`, a date among the first 64 texts is an error.
         """
         if self._part.compare == "stored":
             return texts

@@ -66,7 +66,11 @@ def describe_pipeline(pipeline: Pipeline, assignment: Assignment, steps: int | N
 
 
 def _preparation(pipeline: Pipeline) -> dict[str, str]:
-    """Return the details on what is done to the columns. In a mix, input 0 speaks for all."""
+    """Return the details on skipped parts, vocabularies, steps, processes, weight and buckets.
+
+    In a mix, the skipped parts of all inputs are counted, but the steps and vocabularies shown are
+    those of input 0.
+    """
     first, options, details = pipeline.inputs[0], pipeline.options, {}
     if skipped := sum(len(each.start.skipped) for each in pipeline.inputs):
         details["Skipped"] = f"{_counted(skipped, 'unreadable part')}, which `skipped` lists"
@@ -104,7 +108,10 @@ def _describe_mix(
     columns: Sequence[TensorInfo],
     asked: int | None,
 ) -> Description:
-    """Describe a mix: each input's share, and how many passes over it the training steps make."""
+    """Describe a mix: each input's share, and how many passes over it the training steps make.
+
+    `asked` is the number of training steps that the user asked about, or None for the whole run.
+    """
     plan, sizes = (
         pipeline.plan(assignment),
         [counted(one_input.feed).num_rows for one_input in pipeline.inputs],
@@ -188,6 +195,8 @@ class _Coverage:
     an epoch adds 8 rows to the line. Three steps from step 1 on take the rows from 4 up to 16.
 
     Attributes:
+        asked: The training steps that the user asked about, or None for the rest of the run.
+        steps: Those, or fewer if the data ends first. It is None if the run has no end.
         spare: The rows that `remainder="drop"` skips in each epoch.
         short: The filler rows that `remainder="pad"` adds to each epoch.
         epoch_rows: The rows that one epoch adds to the line.
@@ -210,7 +219,7 @@ class _Coverage:
         self.excluded = chain.start.source.excluded if chain.start.source else {}
 
     def _at_epoch_ends(self, rows: int) -> int | None:
-        """Return the sum of so many rows for each epoch that ends within the steps."""
+        """Return `rows` times the epochs that end within the steps, or None if that has no end."""
         if not rows:
             return 0
         if self.last is None:
@@ -237,6 +246,7 @@ class _Coverage:
         return missed, not missed or in_first_epoch == seen
 
     def _summary(self, missed: int, exact: bool) -> str:
+        """Return the answer to "will training use all my data?", from what `_missed` gives."""
         rows, excluded = self.plan.rows, sum(self.excluded.values())
         if self.seen == 0:
             reason = "there are none" if not rows else "start_step is at or past the data's end"
@@ -252,6 +262,7 @@ class _Coverage:
         )
 
     def _steps(self) -> str:
+        """Return the detail on how many training steps are taken, and how many make an epoch."""
         plan = self.plan
         taken = _ENDLESS if self.steps is None else f"{self.steps:,}"
         if self.asked is not None and self.steps != self.asked:
@@ -291,6 +302,8 @@ class _Coverage:
         if windowing is None:
             return "a full permutation, new each epoch"
         pieces = sum(map(bool, self.feed.source.piece_rows))
+        # The most places of a shuffle window: one for each of its lane's pieces or, if that is
+        # more, for each track, but never more than it has rows.
         most = min(max(pieces // self.plan.lanes, windowing.tracks), windowing.rows)
         places = max(int(min(self.feed.shuffle.places, most)), 1)
         share = "each shard's share of " if self.plan.lanes > 1 else ""

@@ -28,7 +28,7 @@ class Description:
     """An input's tensors, and how much of its data some steps cover.
 
     Rows are counted over all shards. A number is None where it has no end or cannot be known
-    without reading the data.
+    without reading the data. For a mix, only `steps`, `rows_seen` and `epochs` are given.
 
     Attributes:
         summary: The answer to "will training use all my data?".
@@ -36,8 +36,8 @@ class Description:
         columns: The name, role, dtype and shape of each tensor.
         steps: The steps that will be taken: fewer than were asked for if the data ends first.
         rows_seen: The rows in those steps. A row counts each time it comes; filler does not.
-        epochs: `rows_seen` in units of the whole data.
-        rows_never_reached: Rows that are in none of the steps.
+        epochs: `rows_seen` in units of the whole data. For a mix, the passes over its first input.
+        rows_never_reached: Rows that are in none of the steps. None if only a bound is known.
         rows_dropped: Rows that `remainder="drop"` skips, summed over the epochs that end.
         rows_excluded: Rows that a split, the filters or dropped nulls keep out of every epoch.
         filler: Rows of weight 0 that `remainder="pad"` adds.

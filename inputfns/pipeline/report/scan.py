@@ -58,6 +58,7 @@ def scan(
             of those steps encodes are exempt, since a null has an id.
         keep_codes: Whether text may stay dictionary-encoded, where there are no such steps.
     """
+    # With no field `nullable`, the feed adds no masks of nulls: they stay in the Arrow batches.
     feed = chain.own_feed.under(dataclasses.replace(chain.demands, nullable=()))
     if not chain.block_steps:
         fields = {field.name: field for field in feed.fields if field.name in names}
@@ -71,6 +72,7 @@ def scan(
     ]
 
     def chunks(batches: Chunks) -> Iterator[Chunk]:
+        """Decode the batches. With `left_out`, rows with a null in a `strict` field are dropped."""
         for number, (location, batch) in enumerate(batches):
             if left_out is not None:
                 counted = (field for field in feed.fields if field.name not in encoded_later)

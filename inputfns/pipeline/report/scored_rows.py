@@ -65,8 +65,9 @@ def scored_rows(
         keep: The columns to keep. Each is taken from where the rows start or, if it is not there,
             from the first step that makes it.
         is_raw: Whether only the kept columns matter, so that a step runs only to drop rows.
-        piece: Limits it to one piece of the source.
+        piece: Limits it to one piece of the source. It is ignored if a step makes new rows.
     """
+    # The rows start after `first` steps, or at the source if that is 0. `steps` are the later ones.
     first = steps_before_rows(chain)
     start, steps = chain.up_to(first), list(chain.steps[first:])
     at_start = {name for field in start.fields for name in field.names}
@@ -115,7 +116,8 @@ def _of_source(
 ) -> Generator[ScoredRows, None, None]:
     """Yield the source's rows, with the kept columns as they are stored.
 
-    If `decodes` is False, only the kept columns are read, and the chunks have no columns.
+    If `decodes` is False, only the kept columns are read, and the chunks have no columns. A dotted
+    name in `keep` keeps its whole struct. With a `piece`, only that piece is read.
     """
     feed, fields = chain.start, chain.start.own_fields if decodes else []
     schema = pa.schema([]) if feed.source is None else feed.source.schema

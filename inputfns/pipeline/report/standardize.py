@@ -63,6 +63,7 @@ class Standardize:
             name for name, figures in chosen.items() if figures.role != "id"
         ]
         """The columns whose figures are of values. `map` raises if one of them holds ids."""
+        # The columns that every batch must have. A label, for one, is absent when serving.
         self._required = {name for name, figures in chosen.items() if figures.role == "feature"}
 
     def __call__(self, batch: Nest) -> Nest:
@@ -153,6 +154,7 @@ class Standardize:
 
 
 def _scaled(values: np.ndarray, mean: float | np.ndarray, std: np.ndarray) -> np.ndarray:
+    """Return `(values - mean) / std`. Floats keep their dtype, and other numbers become float32."""
     if values.dtype == object:  # rows of varying length
         cells = (_scaled(cell, mean, std) for cell in values.flat)
         return np.fromiter(cells, object, values.size).reshape(values.shape)

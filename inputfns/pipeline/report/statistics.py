@@ -114,7 +114,11 @@ class RunningStats:
         self._min, self._max = np.full(shape, np.inf), np.full(shape, -np.inf)
 
     def add(self, values: np.ndarray, null: np.ndarray | None = None) -> None:
-        """Add flat values or whole rows. Those that the flat mask `null` marks are left out."""
+        """Add flat values or whole rows. Those that the flat mask `null` marks are left out.
+
+        Text and complex numbers, for which `is_real` is False, are only counted. `_n` counts the
+        finite values so far, and `_squares` sums their squared deviations from `_mean`.
+        """
         count = values.size - (0 if null is None else int(null.sum()))
         self.count += count
         if not count or not self.is_real:
@@ -147,7 +151,7 @@ class RunningStats:
 
 
 def pipeline_stats(pipeline: Pipeline) -> ColumnStats:
-    """Return the statistics of all the rows, as they would be delivered.
+    """Return the statistics of all the rows after the last step, but before lists are padded.
 
     A null is counted here, and is no error. A row with an unfilled null is kept from the steps that
     run on each block, since they might refuse it, but its nulls are still counted.
@@ -184,7 +188,10 @@ def pipeline_stats(pipeline: Pipeline) -> ColumnStats:
 def batch_stats(
     batches: Iterable[Nest], specs: Nest, label: str, ids: Container[str] = ()
 ) -> ColumnStats:
-    """Sum up NumPy batches with these `ArraySpec`s. `label` names a label that is in no dict."""
+    """Sum up NumPy batches with these `ArraySpec`s.
+
+    `label` names a label that is in no dict. The features that `ids` names get the role "id".
+    """
     running = {
         name: RunningStats(
             "id" if name in ids and role == "feature" else role,

@@ -47,7 +47,8 @@ def count_values(
 ) -> dict[str, tuple[FieldSpec, pa.Table]]:
     """Return each column's field, and its `value`s and their `count`s.
 
-    The known values come first, and then the others, commonest first.
+    Those of the known values that occur come first, in no set order. The others that are within the
+    limits follow, commonest first.
     """
     share = budget.divide(pipeline.options.memory_budget).value_counts
     most_bytes = max(share // len(limits), budget.LEAST_BYTES)
@@ -66,7 +67,11 @@ def count_values(
 
 
 def _where_to_count(chain: OneInput, name: str) -> OneInput:
-    """Return the chain up to its end or, if the column is encoded, up to just before that."""
+    """Return the part of the chain at whose end the column's values are counted.
+
+    That is the whole chain or, if the column is encoded, the steps before the one that encodes it.
+    Any `encode` steps at the end of that part are left off too.
+    """
     count = len(chain.steps)
     if name in chain.id_columns:
         count = max(at for at, step in enumerate(chain.steps) if name in step.vocabularies)
@@ -105,7 +110,10 @@ class _Counter(contextlib.AbstractContextManager):
             self._file.close()
 
     def add(self, values: pa.Array) -> None:
-        """Count some values. Coded text is counted by code, until its dictionary changes."""
+        """Count some values. Coded text is counted by code, until its dictionary changes.
+
+        `_texts` is the latest dictionary, and `_text_counts` has a count for each of its codes.
+        """
         if not ops.is_coded(values):
             distinct_values, counts = pc.value_counts(values).flatten()
             self._keep(pa.table({"value": distinct_values, "count": counts}))

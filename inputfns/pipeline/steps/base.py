@@ -4,9 +4,10 @@ A step wraps the chain before it. Its constructor checks its arguments against t
 `fields`, and sets its own. Its `apply` turns one chunk of rows into columns. That is all that most
 steps define. Where it runs follows from `is_run_once`:
 
-- A step that keeps every row runs on each block of batches, after the shuffle, in every epoch.
-- A step that adds or drops rows runs once, on all the rows in their stored order. Its result is
-  stored and counted, and the rest of the chain reads that as it would read a table.
+- A step that adds or drops rows, and a `cache`, runs once, on all the rows in their stored order.
+  The steps before it run with it. Its result is stored and counted, and the rest of the chain reads
+  that as it would read a table.
+- The steps after the last of those run on each block of batches, after the shuffle, in every epoch.
 """
 
 from __future__ import annotations
@@ -49,7 +50,7 @@ if TYPE_CHECKING:
     from typing_extensions import Self
 
 Tallies = Mapping[int, collections.Counter[int]]
-"""For each chunk's number: how many rows it has after so many steps."""
+"""By a chunk's number, and then by a number of steps: the chunk's rows after those steps."""
 
 
 class Work(NamedTuple):
@@ -90,6 +91,7 @@ class Step:
 
     Attributes:
         before: The chain up to this step.
+        recipe: The class and the arguments that made it. `assembly.py` sets it.
         call: How the user wrote it, such as "filter(is_long)". By default a resume record and a
             keyed cache know the step by this alone.
         fields: The columns that it gives.
@@ -189,6 +191,7 @@ class Step:
         return index, field
 
     def require_counted_rows(self) -> None:
+        """Raise if the rows before this step are a generator's that no `cache` has counted."""
         if not self.before.is_counted:
             raise InputError(
                 f"{self.call} must count its rows, and a generator's are not counted.",
@@ -196,7 +199,10 @@ class Step:
             )
 
     def after(self, before: Chain) -> Step:
-        """Return a copy for a chain of the same rows. It shares the sample and the result."""
+        """Return a copy of this step that follows `before`, a chain that gives the same rows.
+
+        The copy shares the step's sample and its stored result.
+        """
         other = copy.copy(self)
         other.before = before
         return other
@@ -242,10 +248,10 @@ class Step:
         return self._shared.sample
 
     def first_rows(self) -> Chunk:
-        """Return the first chunk that the step gives, without storing its result.
+        """Return some rows that the step gives, for `sample`, without storing its result.
 
-        The sample of the chain before it is tried first. The data is read only if the step leaves
-        nothing of that.
+        They are what it makes of the sample of the chain before it. Only if it leaves nothing of
+        that is the data read, until a chunk gives rows.
         """
         work = Work(threading.Event(), 1 << 26)
         with contextlib.closing(self.before.chunks(stores=False)) as all_rows:
@@ -262,8 +268,8 @@ class Step:
     def result(self) -> Result:
         """Return the stored rows of a step that is run once. The first call runs it.
 
-        Other threads wait for that call. A pickled copy runs the step again, and raises if it gets
-        other rows than the original did.
+        Other threads wait for that call. `_shared` keeps the result for all copies of the step. A
+        pickled copy runs the step again, and raises if it gets other rows than the original did.
         """
         shared = self._shared
         with shared.lock:
@@ -394,7 +400,8 @@ class Chain:
             task: The title of a progress bar, if there is to be one.
             stores: If False, a step such as `filter` that has not been run is applied chunk by
                 chunk, and its result is not kept. The chunks are the same.
-            is_wanted: Tells by its number whether a chunk is to go through the steps.
+            is_wanted: Tells by its number whether a chunk is to go through the steps. One that is
+                not wanted is still read, but is left out.
             tallies: If given, it is filled with each chunk's number of rows after each step.
         """
         stored_count, start = self.stored_steps(stores), self.start
@@ -409,6 +416,7 @@ class Chain:
             )
 
         def wanted() -> ChunkStream:
+            """Yield the wanted chunks of `inputs`. The progress bar counts the others too."""
             with pass_progress(rows, "row", task) if task else contextlib.nullcontext() as bar:
                 for chunk in inputs:
                     if is_wanted(chunk.number):
@@ -417,6 +425,7 @@ class Chain:
                         bar.update(chunk.rows)
 
         def tallied(chunks: Iterable[Chunk], steps: int) -> Iterator[Chunk]:
+            """Pass on chunks that have been through so many steps, and tally their rows."""
             for chunk in chunks:
                 if tallies is not None:
                     tallies[chunk.number][steps] += chunk.rows

@@ -95,8 +95,11 @@ class _KeyedRows(StoredRows):
     its entry. A `_Part` describes those. Entries and parts go by the given chunk's `number`, while
     `chunks` and `batch` go by the stored chunk's index.
 
-    An entry that finds no room there is pinned in this process's own store. One that is lost is
-    made again, and must come out the same.
+    An entry that finds no room in `cache_dir` is pinned in this process's own store. One that is
+    lost is made again, and must come out the same.
+
+    `_folder` is the store over `cache_dir`, and `_entries` holds the entries that were found or
+    written so far, by number. `_key` is the key of the entry that lists all the parts.
     """
 
     def __init__(self, step: Cache, key: EntryKey) -> None:
@@ -110,6 +113,7 @@ class _KeyedRows(StoredRows):
         made = []
 
         def make(write: Write | None = None) -> tuple[dict[int, _Part], list[int | None]]:
+            """Make the missing entries, and return the contents of the entry that lists them."""
             made.append(self._make())
             return made[0]
 
@@ -160,6 +164,11 @@ class _KeyedRows(StoredRows):
         return parts, _row_counts(before, parts.values())
 
     def _write(self, number: int, chunks: Sequence[Chunk], row_counts: dict[int, int]) -> None:
+        """Write the entry of the given chunk `number`, with the `chunks` that were made of it.
+
+        `row_counts` has its rows by the number of steps. Without room in `cache_dir`, it is pinned.
+        """
+
         def fill(write: Write) -> _Part:
             return _Part([write_chunk(write, chunk, self.fields) for chunk in chunks], row_counts)
 
@@ -182,7 +191,11 @@ class _KeyedRows(StoredRows):
                 raise InputError(error.problem, f"{error.remedy} Then give cache another key.")
 
     def batch(self, index: int) -> pa.RecordBatch:
-        """Return a stored chunk. If reading fails, the lost entries are made again first."""
+        """Return a stored chunk, from the entry and the segment that `_places` gives for it.
+
+        If reading fails, all entries are looked up anew, the lost ones are made again, and the read
+        is repeated. After `_MOST_ATTEMPTS` reads it raises.
+        """
         number, at = self._places[index]
         for attempts_left in reversed(range(_MOST_ATTEMPTS)):
             with self._lock:

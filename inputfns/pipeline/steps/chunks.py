@@ -40,13 +40,14 @@ class Chunk(NamedTuple):
     number: int = 0
     """Counts the chunks as they are read. What a step makes of one has the same number."""
     draws: Sequence[tuple[int, Key]] = ()
-    """For a map with `rng`: the length of each stretch of rows, and the key of its generator."""
+    """For a map with `rng`: each stretch's number of rows, and its random generator's key."""
 
     @property
     def rows(self) -> int:
         return len(self.columns[0]) if self.columns else 0
 
     def between(self, start: int, stop: int) -> Chunk:
+        """Return the rows from `start` up to `stop`, with the same number but without `draws`."""
         location = self.location and self.location[start:stop]
         return Chunk(ops.between(self.columns, start, stop), location, self.number)
 
@@ -103,6 +104,7 @@ def recut(
     held: list[Chunk] = []
     held_rows = held_bytes = 0
     for chunk in chunks:
+        # `ends` has the bytes up to each row's end. The rows before `fitting` fit beside `held`.
         ends, start = np.cumsum(row_sizes(chunk.columns, fields)), 0
         while start < len(ends):
             bytes_before = int(ends[start - 1]) if start else 0

@@ -56,6 +56,7 @@ class Encode(Step):
         ]
 
     def apply(self, chunk: Chunk) -> Columns:
+        """Return the chunk's columns, with ids in those at `_indices`, which `_alone` decode."""
         columns = list(chunk.columns)
         location = chunk.location or RowLocation("a block", range(chunk.rows))
         for index, field in zip(self._indices, self._alone, strict=True):

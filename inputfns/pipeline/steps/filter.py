@@ -1,7 +1,7 @@
 """`filter` with a function: keeps the rows for which it gives True.
 
 The plan needs to know how many rows there are, so the step is run once, and its result is stored.
-Filters that are tuples or expressions are no step: see `columns/selection.py`.
+Filters that are tuples or expressions are applied by `columns/selection.py` instead.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ from inputfns.support.nests import Nest
 
 
 class Filter(FunctionStep):
+    """Keeps the rows for which a function gives True. The constructor tries it on the sample."""
+
     is_run_once = keeps_or_drops = True
 
     def __init__(self, before: Chain, function: Transform) -> None:

@@ -39,7 +39,7 @@ from inputfns.support.nests import Nest, map_with_paths
 
 
 def names_rng(function: Transform) -> bool:
-    """Tell whether a function has an argument `rng` that still needs a value."""
+    """Tell whether a function has an argument `rng` with no default, or the default None."""
     try:
         parameter = inspect.signature(function).parameters.get("rng")
     except (TypeError, ValueError):  # a built-in function may have no signature
@@ -175,6 +175,7 @@ class FunctionStep(Step):
     def _results(
         self, chunk: Chunk, calls: Sequence[Call], workers: MapWorkers | None
     ) -> list[Nest]:
+        """Return what the function gives for these calls. Workers must have been sent them."""
         try:
             return list(map(self._call_here, calls) if workers is None else workers.collect(calls))
         except Exception as error:
@@ -218,7 +219,10 @@ class ReturnedColumns:
     def batch(
         self, calls: Sequence[Call], results: Sequence[Nest]
     ) -> tuple[pa.RecordBatch, dict[str, Hashable]]:
-        """Return the results as one batch, and the key of each of its columns."""
+        """Return the calls' results as one batch, and by column name the key that they used.
+
+        A name is the key as text, so the key 0 makes the column "0".
+        """
         parts = [self._checked(each, call) for each, call in zip(results, calls, strict=True)]
         result, known = _joined(parts, self._kind), {field.name: field for field in self.fields}
         made = {str(key): _to_arrow(str(key), each, known) for key, each in result.items()}
@@ -226,7 +230,11 @@ class ReturnedColumns:
         return pa.RecordBatch.from_pydict(made), {str(key): key for key in result}
 
     def learn(self, batch: pa.RecordBatch, keys: Mapping[str, Hashable], given: Naming) -> Naming:
-        """Fix `fields` by this batch's types, and return the keys under which users see them."""
+        """Set `fields` from this batch's types, and return the keys under which users see them.
+
+        `keys` comes from the method `batch`. A column that has a key in `given`, the naming before
+        the step, keeps that one.
+        """
         for name in untyped_columns(batch) if batch.num_rows else ():
             raise InputError(
                 f"{self._kind} returned no value for column {name!r} on the first "
@@ -282,6 +290,7 @@ class ReturnedColumns:
         return result
 
     def _require_rows(self, columns: Mapping[str, Nest], rows: int) -> None:
+        """Raise unless the columns have one length. If the step keeps rows, that must be `rows`."""
         lengths = {str(name): len(column) for name, column in columns.items()}
         if self._keeps_rows and set(lengths.values()) - {rows}:
             raise InputError(
@@ -305,6 +314,7 @@ def _joined(parts: Sequence[Nest], kind: str) -> Nest:
     """Return the results of several calls as one. For a dict, each column is joined in turn.
 
     NumPy arrays whose rows have one shape are concatenated. Anything else becomes a list of rows.
+    `kind` names the step in an error.
     """
     first = parts[0]
     if len(parts) == 1:

@@ -44,6 +44,7 @@ class Join(Step):
         if self.is_run_once:
             self.require_counted_rows()
         self.table, self._missing = table, missing
+        # For each column of the key: its index and its field, before this step.
         self._keys = [self.key_field(name, "on") for name in table.on]
         for (_, field), table_field in zip(self._keys, table.key_fields, strict=True):
             if field.name in before.id_columns:
@@ -76,6 +77,11 @@ class Join(Step):
         self.row_bytes, self.table_digest = table.row_bytes, table.digest
 
     def apply(self, chunk: Chunk) -> Columns:
+        """Return the chunk's columns, and then the table's for each row's key.
+
+        `rows` has the table's row for each, or 0 if it lacks the key. As `missing` says, such a key
+        is an error, drops its row, or gets the fills.
+        """
         columns = chunk.columns
         rows = self.table.rows_of([columns[index] for index, _ in self._keys])
         if not isinstance(self._missing, Mapping) and not rows.all():
@@ -106,6 +112,9 @@ class Join(Step):
 
 class SideTable:
     """A table in memory, with an index of its keys. Row 0 stands for a missing key.
+
+    `on` names the columns of the key. `fills` is the dict that was passed as `missing`, or None if
+    a missing key is an error or drops its row.
 
     Attributes:
         fields: The columns that a join adds.
@@ -268,9 +277,11 @@ class KeyIndex:
         return of_values, of_pairs, self._rows
 
     def _ids(self, keys: Columns, is_learning: bool) -> np.ndarray:
-        """Return the last id of each key, or 0 if any part of it is null or unknown.
+        """Return the id of each whole key, or 0 if a part of it is null or the key is unknown.
 
-        With `is_learning`, these are the table's own keys, and the ids are assigned on the way.
+        `_of_values` numbers the values of each column, and `_of_pairs` the pairs that each column
+        after the first makes with the ids so far. With `is_learning`, these are the table's own
+        keys, and both lists are filled on the way.
         """
         ids = np.zeros(0, np.int64)
         for number, (column, field) in enumerate(zip(keys, self._fields, strict=True)):
@@ -309,7 +320,10 @@ class _Ids:
                 self._slots[numbers - self._low] = np.arange(1, self.size)
 
     def of(self, values: pa.Array) -> np.ndarray:
-        """Return the id of each value, as int64."""
+        """Return the id of each value, as int64.
+
+        `_slots` has the ids of integers from `_low` on. Without it, `_encoder` hashes the values.
+        """
         if values.null_count:
             ids = np.zeros(len(values), np.int64)
             ids[ops.numbers_of(values.is_valid())] = self.of(values.drop_null())

@@ -1,8 +1,8 @@
 """`map`, and the option `transform`: a function of the columns that keeps every row.
 
 As the number of rows stays the same, a map is not stored. It runs on each block in every epoch,
-unless a later step is run once. A function with an argument `rng` gets generators whose keys come
-with the chunk, so its draws do not depend on which process makes the call.
+unless a later step is run once. A map's function with an argument `rng` gets random generators
+whose keys come with the chunk, so its draws do not depend on which process makes the call.
 """
 
 from __future__ import annotations
@@ -28,7 +28,8 @@ class Map(FunctionStep):
     """Applies a function that returns as many rows as it gets.
 
     The constructor calls it once on a sample. That shows the result's types, about how large its
-    rows are, and which columns it rewrites.
+    rows are, and which columns of single values it rewrites there. `kind` is "map", or "transform"
+    for that option, whose function never gets an `rng`.
     """
 
     def __init__(

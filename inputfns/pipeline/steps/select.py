@@ -25,6 +25,7 @@ class Select(Step):
         is made anew when they change.
         """
         super().__init__(before, "the splits and filters")
+        # The digest of which rows are kept.
         self._selection = self.result().source.digest
 
     def first_rows(self) -> Chunk:
@@ -34,6 +35,7 @@ class Select(Step):
         return self._selection
 
     def run(self) -> Result:
+        """Return a result that reads the selected rows from that of the step before."""
         cached, fields = self.before.steps[-1].result(), [field.alone() for field in self.fields]
         source = Selection(cached.source, self.before.options, [])
 

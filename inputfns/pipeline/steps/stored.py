@@ -29,7 +29,7 @@ class Result(NamedTuple):
 
     Attributes:
         source: Has a column for each of the step's fields, which `field.alone()` decodes.
-        chunks: Yields the rows for the next step that is run once.
+        chunks: Yields the rows in order, for `Chain.chunks`.
         row_counts: The rows of the chain's start, and then those after each step so far.
         digest: Of the values.
     """
@@ -127,6 +127,7 @@ class StoredRows(BaseSource):
         yield from map(self.chunk, range(len(self.chunks)))
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
+        """Yield a piece's rows from `start` on. `_pieces` has the indices of its stored chunks."""
         first, *others = indices = self._pieces[piece]
         table = pa.Table.from_batches([self.batch(at).select(columns) for at in indices])
         [batch] = table.combine_chunks().to_batches()
@@ -136,6 +137,7 @@ class StoredRows(BaseSource):
             yield RowLocation(name, range(at, at + len(some))), some
 
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
+        """Return the mean bytes of a whole row, and the first piece with a null in `columns`."""
         row_bytes = sum(chunk.size for chunk in self.chunks) / max(sum(self.piece_rows), 1)
         wanted = set(columns)
         with_nulls = (

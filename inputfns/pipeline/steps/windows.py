@@ -48,7 +48,7 @@ from inputfns.support.arguments import whole_number
 # The null character keeps its name apart from the user's columns.
 _POSITION = FieldSpec("\0position", (), (), np.dtype(np.int64))
 _SAMPLED_CHUNKS = 16  # The sample's windows are made of so many chunks.
-_MOST_LENGTH = 1 << 24
+_MOST_LENGTH = 1 << 24  # The most rows of a window.
 
 # These decide the pieces, and so the order of a shuffle. They may not change.
 _PIECE_BYTES, _LEAST_STORED_BYTES = 2 << 20, 64 << 10
@@ -99,6 +99,7 @@ class Windows(Step):
         super().__init__(before, f"windows({shape.length})")
         self.require_counted_rows()
         self.shape, self.by, self._order_by = shape, by, order_by
+        # Indices into the fields before: of the columns of `by`, and of those and `order_by`.
         self._by_indices = [self.key_field(name, "by")[0] for name in by]
         self._key_indices = [
             *self._by_indices,
@@ -171,7 +172,11 @@ class Windows(Step):
         return Result(source, all_chunks, counts, source.values_digest)
 
     def _source(self, chunks: Iterable[Chunk]) -> _WindowSource:
-        """Sort these rows, store them with their positions, and return their windows."""
+        """Sort these rows, store them with their positions, and return their windows.
+
+        They are sorted by the columns at `_key_indices`: those of `by`, and then of `order_by`.
+        Without either, they keep their order and are one group.
+        """
         fields = [field.alone() for field in self.before.fields]
         if self._key_indices:
             keys = [fields[index].name for index in self._key_indices]
@@ -226,9 +231,9 @@ class Windows(Step):
 
 class _WindowsPiece(NamedTuple):
     chunk: int
-    """The stored chunk in which its windows end."""
+    """The index of the stored chunk in which its windows end."""
     windows: range
-    """Which of those it has."""
+    """Which of the windows that end in that chunk it has, counted from 0."""
     first_window: int
     """The number of its first, among all windows."""
 
@@ -250,9 +255,15 @@ class _WindowSource(BaseSource):
         fields: Sequence[FieldSpec],
         chunks: Iterable[Chunk],
     ) -> None:
+        """Store the sorted `chunks` in `_rows`, and divide their windows into pieces.
+
+        `fields` are those of the chunks: the columns before the step, and last each row's position
+        in its group. `digest` covers the pieces' sizes, and `values_digest` the stored values.
+        """
         self.name, self._shape, self._by = f"the result of {step.call}", shape, by
         self.schema = StoredRows(step.call, step.fields).schema
         self._rows, self._pieces = StoredRows(step.call, fields), list[_WindowsPiece]()
+        # The number of the windows so far, and about how many bytes they take once gathered.
         count = total_bytes = 0.0
         for number, chunk in enumerate(chunks):
             self._rows.append(chunk)
@@ -325,6 +336,7 @@ class _WindowSource(BaseSource):
             yield RowLocation(self.name, numbers), batch
 
     def take(self, rows: np.ndarray | range, columns: Sequence[str]) -> pa.RecordBatch:
+        """Return the windows whose numbers are `rows`. The first call loads all the stored rows."""
         all_rows, ends = self._in_memory
         chosen = ends[rows.start : rows.stop] if isinstance(rows, range) else ends[rows]
         return self._gathered(all_rows, chosen, columns)

@@ -119,11 +119,15 @@ def map_workers(
 ) -> Iterator[MapWorkers]:
     """Yield `count` workers that run the function. `what` names it in errors.
 
-    `idle` may keep the processes under `key` for the next pass.
+    `most_bytes` limits the memory of the calls under way, and `stop` is set when the pass ends
+    early. `idle` may keep the processes under `key` for the next pass.
     """
 
     def call(arguments: tuple[Nest, dict[str, object]]) -> Nest:
-        """A nested function is pickled by value, so a worker need not import this module."""
+        """Call the function with a `Call`'s columns and keywords.
+
+        A nested function is pickled by value, so a worker need not import this module.
+        """
         return function(arguments[0], **arguments[1])
 
     with (
