@@ -81,20 +81,22 @@ class WALSMatrixFactorization(Recommender):
         embedding_dimension: Factors for each row and column.
         unobserved_weight: The weight that every cell has.
         regularization_coeff: The weight of the factors' squares. None means 0.
-        row_init: "random" for standard normal factors, an array, or a list of its shards.
-        col_init: The same for columns.
+        row_init: "random", an array, or a list of its shards. The first sweep solves the rows, so
+            "random" rows are simply zeros until then.
+        col_init: The same for columns, where "random" gives standard normal factors.
         num_row_shards: The parts in which row factors are stored and returned.
         num_col_shards: The same for columns.
         row_weights: A number, one for each row in the order of its ids, or a list of shards of
             those. None for both sides leaves stored entries at `unobserved_weight`.
         col_weights: The same for columns.
-        use_factors_weights_cache_for_training: Has no effect: the factors are always local.
+        use_factors_weights_cache_for_training: Has no effect.
         use_gramian_cache_for_training: Has no effect: a sweep computes its Gramian once.
         max_sweeps: Training ends at this many sweeps in all. Each updates one side, rows first.
-            With no limit at all, it ends when it has converged, or after 40 sweeps.
+            With no other limit, `patience` or `callback`, a fit on a `wals_input_fn` ends when it
+            has converged, or after 40 more sweeps.
         model_dir: A local folder from which `fit` resumes and to which it saves.
         config: A `RunConfig`, which may supply `model_dir` and the seed.
-        solver: "exact", "cg" (conjugate gradient), or "auto": exact at small dimensions.
+        solver: "exact", "cg" (conjugate gradient), or "auto": exact up to the dimension 16.
         seed: For the random start. None means the config's `tf_random_seed`, or else 0.
         client: A Dask `Client`, whose workers then hold the matrix and the factors, and solve.
         regularization_exponent: Multiplies a row's regularization by
@@ -197,7 +199,7 @@ class WALSMatrixFactorization(Recommender):
     def _shape(self) -> tuple[int, int]:
         """The numbers of rows and columns, including any ids that updates have added."""
         if self._store.state is not None:
-            self._fitted()
+            self._fitted()  # This merges the waiting updates, which renews `shapes`.
         return self._store.shapes[ROWS][0], self._store.shapes[COLS][0]
 
     @property
@@ -294,7 +296,7 @@ class WALSMatrixFactorization(Recommender):
             patience: Training also ends after this many iterations without a better `ndcg`. However
                 it ends, the model keeps the factors that had the best.
             callback: Gets a dict of `sweep` and its row of `history` after each iteration. It may
-                return True to end training.
+                return True to end training. With a callback, training has no default end.
 
         Returns:
             This model.
@@ -437,7 +439,7 @@ class WALSMatrixFactorization(Recommender):
         return self._factor_shards(COLS)
 
     def get_variable_names(self) -> list[str]:
-        """Return the names of the factor shards, the counters, LOSS and RWSE.
+        """Return the names of the factor shards, any biases, the counters, LOSS and RWSE.
 
         Returns:
             The names that `get_variable_value` takes, sorted.
@@ -481,7 +483,8 @@ class WALSMatrixFactorization(Recommender):
         """Choose where to start, train, and return the new state.
 
         The model's own state comes first, then `warm_start_from`, and then the initial factors.
-        Only a model with both a client and a `model_dir` leaves the result on disk.
+        The result is saved if there is a `model_dir`. Its factors are returned in memory, unless
+        the model has both a client and a `model_dir`: then they are read from there on demand.
         """
         current, save = self._store.to_train(), self._store.save
         last_step = loop.last_step(current.progress.global_step if current else 0, steps, max_steps)

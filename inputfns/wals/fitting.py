@@ -44,6 +44,9 @@ class Submodel:
     Training works in the input's positions, and `_positions[side]` maps those to the model's. If
     the model has the ids a, b and c, and the input has a and c, it is `[0, 2]`. It is `slice(None)`
     where the input has all the ids, and then nothing needs to be mapped.
+
+    `_whole` is the whole model's state at the start of the fit. `_objective` and `_progress` are
+    copies in the input's positions, and training changes `_progress` in place.
     """
 
     def __init__(self, adapter: InputAdapter, start: StartingPoint, objective: Objective) -> None:
@@ -71,6 +74,8 @@ class Submodel:
         The biases are fitted first. Then the columns that a warm start lacks are solved, so that
         the first sweep of the rows has factors for them. With `patience`, the state that is
         returned has the factors that validated best.
+
+        `method` is the argument `solver`. With a `client`, its workers do the solving.
         """
         with self._open_sweeper(method, client, stop) as (sweeper, top, is_endless):
             stop = stop.with_an_end(self._progress) if is_endless else stop
@@ -99,7 +104,7 @@ class Submodel:
             else:
                 loop.train(sweeper, self._progress, stop, watcher, config, checkpoint, held_cols)
             if watcher.best:
-                self._progress.begin_sweep()
+                self._progress.begin_sweep()  # The best factors predate any unfinished sweep.
             return save(self._state(sweeper, watcher.best or sweeper.factors, None))
 
     def without_training(self, save: Save) -> ModelState:
@@ -147,7 +152,10 @@ class Submodel:
     def _state(
         self, sweeper: Sweeper, factors: BothFactors, best: BothFactors | None
     ) -> ModelState:
-        """Return the whole model, with these factors for the input's part."""
+        """Return the whole model, with these factors for the input's part.
+
+        `best` has that part's factors that validated best, or is None if no second set is kept.
+        """
         whole, progress = self._whole, self._progress.copy()
         if (covered := progress.done) is not None:
             progress.done = np.zeros(len(whole.ids[progress.side]), bool)
@@ -216,7 +224,11 @@ class Submodel:
     def _open_sweeper(
         self, method: str, client: Client | None, stop: StopCriteria
     ) -> Iterator[tuple[Sweeper, Top | None, bool]]:
-        """Yield the sweeper, its way to rank, and whether the input never runs out."""
+        """Yield the sweeper, its way to rank, and whether the input is sure never to run out.
+
+        A hand-written input_fn has no way to rank. If a number of sweeps or a tolerance is to end
+        training, such an input is begun again whenever it ends.
+        """
         rest = self._rest(ROWS), self._rest(COLS)
         factors, matrix = self._part(self._whole.factors), self._adapter.matrix
         if client is not None:

@@ -2,7 +2,8 @@
 
 Work is cut by the data alone, never by the thread count, so results do not depend on it. The
 kernels release the GIL. Each `parallel_map` has threads of its own, so it is safe from several
-threads at once and after a fork. What cannot fit in memory is refused before it is allocated.
+threads at once and after a fork. `require_memory` refuses the largest arrays, such as the
+factors, before they are allocated.
 """
 
 from __future__ import annotations
@@ -22,7 +23,10 @@ _LIMIT = contextvars.ContextVar("thread_limit", default=1 << 30)
 
 
 def thread_count() -> int:
-    """Return NUMBA_NUM_THREADS. Unless the user set it, a container's CPU quota lowers it."""
+    """Return how many threads to use: NUMBA_NUM_THREADS, capped by any `limit_threads`.
+
+    Unless the user has set that variable, a container's CPU quota caps it too.
+    """
     quota = None if "NUMBA_NUM_THREADS" in os.environ else cpu_quota()
     return min(numba.config.NUMBA_NUM_THREADS, _LIMIT.get(), quota or _LIMIT.get())
 

@@ -43,7 +43,7 @@ _DECIDING = "ndcg"  # The metric that `patience` watches.
 class Watching:
     """The arguments of `fit` that act after each iteration."""
 
-    held_out: ReindexedMatrix | None
+    held_out: ReindexedMatrix | None  # The argument `validation`, matched to the input's ids.
     patience: int | None
     callback: Callback | None
 
@@ -102,6 +102,8 @@ class Watcher:
     It works in the input's positions. With `patience`, `best` holds a copy of the factors of
     `progress.best_sweep`. A fit that resumes measures those again. If the score is not the stored
     one, the data has changed, and the wait for a better score begins anew.
+
+    The argument `best` has those factors as they were saved, or None if they are the current ones.
     """
 
     def __init__(

@@ -5,7 +5,7 @@ serves a `wals_input_fn` straight from its blocks, without TensorFlow, and `Tens
 hand-written input_fn. `adapter_for` chooses between them.
 
 A matrix's rows and columns are matched to the model's by id. Training stays in the input's
-positions, and `fitting.Submodel` maps the factors. Everything else reads the matrix through a
+positions, and `fitting.Submodel` maps the factors. Evaluation and ranking read the matrix through a
 `ReindexedMatrix`, which maps its columns to the model's.
 """
 
@@ -44,7 +44,7 @@ class RowBatch(NamedTuple):
     rows: Positions
     block: CSRBlock
     ends_step: bool = True  # A step may take several of these.
-    projection_weights: np.ndarray | None = None
+    projection_weights: np.ndarray | None = None  # The rows' weights, from PROJECTION_WEIGHTS.
 
 
 RowBatches: TypeAlias = Generator[RowBatch, None, None]
@@ -83,7 +83,7 @@ class InputAdapter(abc.ABC):
 
     @abc.abstractmethod
     def positions(self, model_ids: Ids, side: int) -> Positions:
-        """Return where the input's rows on one side lie in the model."""
+        """Return the model's position of each row of a side, or `slice(None)` if they agree."""
 
     @abc.abstractmethod
     def open_sweeps(self, repeat: bool) -> AbstractContextManager[SweepReader]:
@@ -91,14 +91,18 @@ class InputAdapter(abc.ABC):
 
     @abc.abstractmethod
     def eval_batches(self, model_ids: Ids, one_pass: bool, skip_unknown: bool) -> RowBatches:
-        """Yield batches whose rows and columns are the model's positions."""
+        """Yield batches whose rows and columns are the model's positions.
+
+        `one_pass` gives each row once, even of an input that repeats. `skip_unknown` leaves out ids
+        that the model lacks, which otherwise raise.
+        """
 
     @abc.abstractmethod
     def projection_batches(self, model_ids: Ids) -> RowBatches:
         """Yield batches whose columns are the model's positions. Their rows may be new."""
 
     def for_cluster(self) -> Matrix:
-        """Return what Dask workers build their blocks from."""
+        """Return what Dask workers build their blocks from. By default, refuse the input."""
         raise InputError(
             "with a client, workers read the input and a step is a whole sweep.",
             "Pass a wals_input_fn without batch_size.",
@@ -180,7 +184,10 @@ class MatrixAdapter(InputAdapter):
         return self._batches(matrix, np.arange(self.matrix.shape[ROWS]))
 
     def _batches(self, matrix: ReindexedMatrix, positions: np.ndarray) -> RowBatches:
-        """Yield the rows under these positions, except those whose position is -1."""
+        """Yield the matrix's rows in order, in steps of `batch_size`.
+
+        Row i is called `positions[i]` in its batch, and is left out if that is -1.
+        """
         for start, stop in pairwise(self.matrix.batch_edges(ROWS, self.batch_size)):
             rows = start + np.flatnonzero(positions[start:stop] >= 0)
             for which, block in matrix.select(rows):
@@ -206,7 +213,7 @@ class ReindexedMatrix:
     def __init__(self, matrix: Matrix, name: str, ids: Ids) -> None:
         self.matrix, self.name, self._ids = matrix, name, ids
         theirs = self._checked_ids(COLS)
-        self._model_cols = None
+        self._model_cols = None  # Each column's model position or -1. None if the ids are equal.
         if not theirs.array.equals(ids[COLS].array):
             if all(a.array.equals(b.array) for a, b in zip(matrix.ids, ids[::-1], strict=True)):
                 raise InputError(f"{name} is the model's matrix transposed.", "Swap row= and col=.")
@@ -234,6 +241,7 @@ class ReindexedMatrix:
         """
         order = np.argsort(rows, kind="stable")
         wanted = rows[order]
+        # `done` counts the rows of `wanted` that are dealt with, which are first those of -1.
         done = int(np.searchsorted(wanted, 0))
         for span in spans(done, max_rows):
             yield order[span], CSRBlock.empty(span.stop - span.start, len(self._ids[COLS]))

@@ -36,7 +36,8 @@ def delivered_source(fn: object, names: ColumnNames, budget: int) -> BaseSource:
 
     A copy reads the input once, so a stream or a random transform gives one set of rows.
 
-    An input whose rows are not counted may be endless, and is refused after `budget` rows.
+    An input whose rows are not counted may be endless, and is refused after `budget` rows. That is
+    the argument `memory_budget`, so each of its bytes allows one row.
     """
     if (reader := reader_of(fn)) is not None:
         return _copy(reader.name, _reader_chunks(reader, names), names, budget)
@@ -122,7 +123,7 @@ def _reader_chunks(pipeline: ReaderPipeline, names: ColumnNames) -> Chunks:
 
 
 def _copy(name: str, chunks: Chunks, names: ColumnNames, most_rows: int | None) -> BaseSource:
-    """Return a source that holds a copy of the chunks. It raises after `most_rows` rows."""
+    """Return a source that holds a copy of the chunks. It raises after `most_rows`, if given."""
     with contextlib.closing(chunks):
         pieces = _pieces(name, chunks, names, most_rows)
         first = next(pieces, None)
@@ -139,7 +140,7 @@ def _pieces(
     Each chunk is checked first, while an error can still name where its rows came from.
     """
     waiting: list[pa.RecordBatch] = []
-    schema, total, sent = None, 0, 0
+    schema, total, sent = None, 0, 0  # The rows that have been read, and those yielded.
     for location, batch in chunks:
         checked_numbers(batch, location, names)
         schema = schema or batch.schema

@@ -1,9 +1,11 @@
 """`wals_input_fn`: a table of any kind, or a sparse matrix, as the input of WALS.
 
 It checks its arguments, opens the data as a source, and reads that into a `Matrix` at once, so that
-bad data raises here and not in `fit`. The `WALSInputFn` that it returns wraps this matrix. Models
-take the matrix out with `adapter_for` or `matrix_of`, and only a call or `dataset()` makes tensors
-of it.
+bad data raises here and not in `fit`. The exception is a table that Dask's workers read: its blocks
+are built when they are first needed, and only then is a repeated pair found.
+
+The `WALSInputFn` that it returns wraps this matrix. Models take the matrix out with `adapter_for`
+or `matrix_of`, and only a call or `dataset()` makes tensors of it.
 """
 
 from __future__ import annotations
@@ -136,7 +138,8 @@ def wals_input_fn(
         col: The table's column of column ids.
         value: The table's column of values. Without it every entry is 1.
         weight: The table's column of entry weights. Without it every weight is 1.
-        row_ids: All the row ids, where some have no entry in the table. They are sorted.
+        row_ids: All the row ids, where some have no entry in the table. Their order does not
+            matter, since the matrix sorts its ids.
         col_ids: The same for columns.
         batch_size: The most rows in a sparse tensor, or in a step. By default, all.
         duplicates: What to do with the values and weights of a pair that occurs more than once:
@@ -235,7 +238,10 @@ def matrix_of(input_fn: object, name: str) -> Matrix:
 
 
 def _table_of(data: object, given: Mapping[str, str | None], budget: int) -> EntryTable:
-    """Return the table in `data`. `given` has the arguments `row`, `col`, `value` and `weight`."""
+    """Return the table in `data`. `given` has the arguments `row`, `col`, `value` and `weight`.
+
+    `budget` limits the rows that are taken from an `InputFn` that may be endless.
+    """
     source = None if isinstance(data, InputFn) else _source_of(data)
     row, col, value, weight = (None if name is None else str(name) for name in given.values())
     if row is None or col is None or row == col:

@@ -93,7 +93,7 @@ class TensorSweepReader:
         # Each row's entries: as it first came, and as the other side's batches count them.
         self._own_counts = [np.zeros(size, np.int64) for size in session.shape]
         self._cross_counts = [np.zeros(size, np.int64) for size in session.shape]
-        self._swept = [False, False]
+        self._swept = [False, False]  # Whether this reader has met all the rows of each side.
         self._warned = False
 
     def counts(self, side: int) -> np.ndarray:
@@ -119,7 +119,8 @@ class TensorSweepReader:
         them. With 100 rows solved, that is after 300 repeats. It waits for 3,000 if an absent row
         is known to have entries.
 
-        It raises `EndOfInput` if the input ends and is not to be repeated.
+        It raises `EndOfInput` if the input ends and is not to be repeated. It raises `InputError`
+        if it gives up on a row that has come before.
         """
         expected = self._own_counts[side] > 0 if self._swept[side] else np.ones(len(done), bool)
         awaited, solved = int((expected & ~done).sum()), int(done.sum())
@@ -193,7 +194,11 @@ class TensorSweepReader:
 
 
 class InputSession:
-    """An input_fn that runs in a graph of its own. Close it after use."""
+    """An input_fn that runs in a graph of its own. Close it after use.
+
+    `mode` is "train", "eval" or "infer", and `shape` is the model's. `_constants` keeps each side's
+    one batch if the input is constant, and `_peeked` the batch that `peek_side` has fetched.
+    """
 
     def __init__(
         self, input_fn: Callable[..., object], mode: str, config: RunConfig, shape: tuple[int, int]

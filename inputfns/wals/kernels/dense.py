@@ -36,7 +36,7 @@ BATCH = 64  # Rows that meet each panel in turn, while it is in the cache.
 GRAMIAN_ROWS = 128  # Rows that `add_gramian` sums in float32, before it adds them to float64.
 _LINE = (0,) * (LINE // LANES)  # The size of a vector of one LINE.
 _TOGETHER = 2 if LANES == LINE else 1  # Panels whose sums fit the registers at once.
-_TWO = (0, 0)
+_TWO = (0, 0)  # The size of a vector of two registers.
 
 
 def round_up(count: int, step: int) -> int:
@@ -187,10 +187,14 @@ def panels_of(matrix: np.ndarray) -> Panels:
 
 @inlined
 def multiply_batch(a: Pointer, panels: Panels, out: Pointer, count: int, stride: int) -> None:
-    """Set `out` to `count` rows of `a` times a matrix. Both have `stride`, and whole tiles."""
+    """Set `out` to `count` rows of `a` times the matrix in `panels`.
+
+    The rows of `a` and of `out` are `stride` floats apart, and both have room for whole tiles.
+    """
     lines, inner, _ = panels.values.shape
     for line in range(0, lines, _TOGETHER):
         last = min(line + _TOGETHER, lines) - 1
+        # These panels are zero outside the `depth` rows from `start` on.
         start = min(panels.bounds[line, 0], panels.bounds[last, 0])
         depth = max(panels.bounds[line, 1], panels.bounds[last, 1]) - start
         panel, gap = at(pointer(panels.values), (line * inner + start) * LINE), inner * LINE
@@ -206,7 +210,11 @@ def batch_scratch(dimension: int) -> np.ndarray:
 
 @kernel
 def multiply(a: np.ndarray, panels: Panels, out: np.ndarray, scratch: np.ndarray) -> None:
-    """Set `out` to `a` times a matrix. They may be one array, and have any strides between rows."""
+    """Set `out` to `a` times the matrix in `panels`.
+
+    `a` and `out` may be one array, and have any strides between rows. `scratch` is a
+    `batch_scratch`: each batch is copied to its first half, and multiplied into the second.
+    """
     stride, batch = scratch.shape[1], pointer(scratch)
     product = at(batch, BATCH * stride)
     for first in range(0, len(a), BATCH):
@@ -220,6 +228,7 @@ def multiply(a: np.ndarray, panels: Panels, out: np.ndarray, scratch: np.ndarray
 
 @inlined
 def copy(target: Pointer, source: Pointer, count: int) -> None:
+    """Copy exactly `count` floats: whole LINEs as vectors, and the rest one by one."""
     whole = count // LINE * LINE
     for col in range(0, whole, LINE):
         store(at(target, col), load(at(source, col), _LINE))
@@ -244,6 +253,7 @@ def add_gramian(a: np.ndarray, out: np.ndarray, scratch: np.ndarray) -> None:
             for col in range(0, dimension, LINE):
                 target = at(panels, col * GRAMIAN_ROWS + row * LINE)
                 copy(target, at(source, col), min(LINE, dimension - col))
+        # The tile of the rows from `top` on is computed from `left`, the LINE of its diagonal.
         for top in range(0, width, TILE):
             left = top // LINE * LINE
             tile_columns = at(panels, left * GRAMIAN_ROWS + top - left)

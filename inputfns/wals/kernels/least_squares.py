@@ -58,7 +58,10 @@ _TINY = np.float32(1e-30)  # Keeps the preconditioner's zeros from being divided
 
 
 class RowSystems(NamedTuple):
-    """The rows to solve. An empty array of weights stands for ones."""
+    """The rows to solve. An empty `entry_weights` or `col_weights` stands for ones.
+
+    `indptr` may be a stretch of a block's, so it need not begin at 0.
+    """
 
     indptr: np.ndarray  # [rows + 1]
     indices: np.ndarray  # [entries]
@@ -82,18 +85,18 @@ class Turns(NamedTuple):
 class _Row(NamedTuple):
     """One row's entries. They go four at a time, so zeros follow the last of c and of t."""
 
-    length: int
+    length: int  # The number of entries.
     cols: Pointer
-    c: Pointer
-    t: Pointer
+    c: Pointer  # Each entry's c_j.
+    t: Pointer  # Each entry's t_j.
 
 
 @inlined
 def _weigh(c: Pointer, rows: RowSystems, i: int, start: int, count: int) -> None:
-    """Write the extra weights of `count` of row i's entries, from entry `start` on, to `c`.
+    """Write the extra weights of `count` of row i's entries to `c`.
 
-    Each is the product of the row's, the column's and the entry's weight. `c` must have room for
-    whole registers.
+    `start` is the first one's index in `rows.indices`. Each is the product of the row's, the
+    column's and the entry's weight. `c` must have room for whole registers.
     """
     for e in range(0, count, LANES):
         store(at(c, e), zeros(ONE) + rows.row_weights[i])
@@ -109,7 +112,7 @@ def _weigh(c: Pointer, rows: RowSystems, i: int, start: int, count: int) -> None
 
 @inlined
 def _four(v: Pointer, cols: Pointer, e: int, size: Size) -> Four:
-    """Return the addresses of the fixed factors of four entries."""
+    """Return the addresses of the fixed factors of the four entries from `e` on."""
     width = len(size) * LANES
     return (
         at(v, cols[e] * width),
@@ -176,9 +179,10 @@ def _improve(
     `r = b - A x`, the loss is `loss_at_zero - b.x - x.r`, and `p` is the direction of the next
     step.
 
-    With the diagonal preconditioner M, `gain = r^T M^-1 r` estimates how far the loss can still
-    fall. The steps end once that is at most `tolerance` of the loss. `out` gets the new factors,
-    and `total` is scratch.
+    `preconditioner` is the diagonal of a matrix M that resembles A, and `gain = r^T M^-1 r`
+    estimates how far the loss can still fall. The steps end once that is at most `tolerance` of the
+    loss, or after a step that is likely to make it so. They number at most twice the vector's
+    floats. `out` gets the new factors, and `total` is scratch for `_add_entries`.
     """
     x = load(out, size)
     store(total, zeros(size) - diagonal * x)
@@ -216,7 +220,7 @@ def _improve(
 def _read_row(
     rows: RowSystems, i: int, c: Pointer, t: Pointer, ending: Pointer
 ) -> tuple[_Row, float, float]:
-    """Fill in c and t. Return the row, its loss at factors of zero, and the sum of its c_j.
+    """Fill `c` and `t` for row i. Return the row, its loss at zero factors, and the sum of its c_j.
 
     The solver reads up to SPARE entries past a row's end. For a row near the end of the arrays, the
     columns are therefore copied to `ending`, and the values to `t`.
@@ -251,12 +255,15 @@ def conjugate_gradient(
     ending: np.ndarray,
     size: Size,
 ) -> tuple[float, float, float]:
-    """Improve `factors` in place, until a row has less than `tolerance` of its loss left to gain.
+    """Improve `factors` in place, until each row has about `tolerance` of its loss left to gain.
 
     `fixed` is in a basis where G is diagonal. A batch of rows is turned into it, solved and turned
     back while it is in the cache. `batches` is a `batch_scratch`, where the last batch's turned
     factors remain, from row BATCH on. `scratch` is [5, n] and `ending` holds n zeros, where n is
     SPARE more than a row's entries or factors.
+
+    `fixed` is float32, or float16 seen as uint16, and `size` is that of one of its padded rows.
+    `num_cols` counts the whole fixed side, and serves only for the preconditioner.
     """
     v, dimension, stride = pointer(fixed), factors.shape[1], batches.shape[1]
     plain, turned = pointer(batches), at(pointer(batches), BATCH * stride)
@@ -305,7 +312,8 @@ def _solve_system(
 
     `a` holds the system's upper triangle, with the right side as column `width`. It becomes R of
     `R^T R`, a tile of rows at a time. The right side is transformed along with it, so no forward
-    substitution is needed.
+    substitution is needed. The rows of `a` are `stride` floats apart. There are `dimension`
+    unknowns, and `width` is that number rounded up to whole LINEs.
 
     An unknown whose pivot is lost in rounding depends on the earlier ones and is set to zero, so a
     singular system gets a finite answer. `floor[k]` is scratch. It first holds the size at which
@@ -344,8 +352,9 @@ def cholesky(
 ) -> tuple[float, float, float]:
     """Set `factors` to the exact solutions. Return the loss, regularization and extra weight.
 
-    `gramian` is [dimension, width]. `scratch` holds zeros, in `width + 2 * GATHERED + 3` rows
-    that are more than `width` and at least GATHERED long.
+    `gramian` is `[dimension, width]`, where `width` is the padded length of the rows of `fixed` and
+    `factors` too. `scratch` holds zeros, in `width + 2 * GATHERED + 3` rows that are more than
+    `width` and at least GATHERED long.
     """
     dimension, width = gramian.shape
     stride = scratch.shape[1]

@@ -97,7 +97,7 @@ def _holds_halves(base: ir.Value) -> bool:
 
 
 def _read(builder: Builder, base: ir.Value, register: int) -> ir.Value:
-    """Load a register from float32, or from float16."""
+    """Load the register of this number from the vector at `base`, of float32 or float16."""
     if not _holds_halves(base):
         return builder.load(_address(builder, base, register), align=4)
     halves = ir.VectorType(ir.HalfType(), LANES).as_pointer()
@@ -165,7 +165,7 @@ def at(_: Context, base: Pointer, offset: types.Integer) -> Intrinsic:
 
 @intrinsic
 def load(_: Context, base: Pointer, size: types.UniTuple) -> Intrinsic:
-    """Read a vector, of float32 or float16."""
+    """Read a vector of `size` from float32, or from float16 if `base` points to uint16."""
 
     def emit(context: BaseContext, builder: Builder, _: Signature, args: Values) -> ir.Value:
         registers = [_read(builder, args[0], i) for i in range(len(size))]
@@ -346,7 +346,10 @@ def prefetch(_: Context, base: Pointer, size: types.UniTuple) -> Intrinsic:
 
 
 def _define(operation: Callable[..., object], instruction: str) -> None:
-    """Give vectors an arithmetic operator. Either side may be a number."""
+    """Give vectors an arithmetic operator. Either side may be a number.
+
+    `instruction` is the LLVM instruction that does `operation` for one register.
+    """
 
     @intrinsic
     def apply(_: Context, a: types.Type, b: types.Type) -> Intrinsic:

@@ -36,6 +36,7 @@ def scatter(rows: np.ndarray, cursors: np.ndarray, items: np.ndarray, out: np.nd
     `cursors` begins as a copy of the rows' offsets. With the rows `[2, 0, 2]` and the cursors
     `[0, 1, 1]`, the items a, b, c become b, a, c.
     """
+    # The entries before `fetched` prefetch for later ones: first a cursor, then where it points.
     fetched = len(rows) - AHEAD if len(cursors) > _CACHED_ROWS else 0
     for e in range(len(rows)):
         if e < fetched:

@@ -20,6 +20,7 @@ from inputfns.wals.kernels.simd import AHEAD, ONE, Pointer, at, pointer, prefetc
 _PRIME = np.uint64(0x9E3779B97F4A7C15)
 _DIGITS = 16  # The most bytes that a sort key stands for.
 _LEAST_LOAD, _MOST_LOAD = 0.4, 0.7  # The share of slots in use: of a new table, and of a full one.
+# The last two are the first two with int64 offsets, in the same order.
 _KINDS = (pa.string(), pa.binary(), pa.large_string(), pa.large_binary())
 
 
@@ -51,7 +52,11 @@ def _texts(array: pa.Array) -> _Texts:
 
 
 class TextIndex:
-    """A hash table of distinct strings. A slot holds a hash and a position, or -1."""
+    """A hash table of distinct strings. A slot holds a hash and a position, or -1.
+
+    It starts with the strings of `array`, which must be distinct. `_texts` holds the `_count` known
+    strings, and may have room for more.
+    """
 
     def __init__(self, array: pa.Array) -> None:
         self._kind, self._count, self._texts = array.type, len(array), _texts(array)
@@ -112,12 +117,12 @@ def _slots_of(items: np.ndarray, count: int) -> np.ndarray:
 
 
 def sort_order(array: pa.Array) -> np.ndarray:
-    """Return the positions of the strings in ascending order.
+    """Return the indices that put the strings in ascending order, as `argsort` does.
 
     Sorting numbers is faster than sorting strings. So each string gets a key that stands for its
     beginning, and only the strings whose keys tie are compared whole.
     """
-    bits = len(array).bit_length()
+    bits = len(array).bit_length()  # So many low bits of a key hold its string's index.
     keys = _sort_keys(_texts(array), bits)
     keys.sort()
     order = (keys & np.uint64((1 << bits) - 1)).view(np.int64)
@@ -159,7 +164,7 @@ def _hashes(texts: _Texts) -> np.ndarray:
 
 @inlined
 def _home(hashed: int, size: int) -> int:
-    """Return the first slot to try. Homes keep their order in a larger table."""
+    """Return the first of `size` slots to try. Homes keep their order in a larger table."""
     return hashed * size >> 31
 
 
@@ -197,7 +202,7 @@ def _place(items: np.ndarray, slots: np.ndarray) -> None:
 
 @inlined
 def _slot_of(asked: _Texts, i: int, hashed: int, known: _Texts, slots: np.ndarray) -> int:
-    """Return the slot of the i-th string, or the free one that it would take."""
+    """Return the slot of asked string i, whose hash is `hashed`, or the free one it would take."""
     text, size = at(pointer(asked.data), asked.offsets[i]), asked.offsets[i + 1] - asked.offsets[i]
     offsets, data, slot = pointer(known.offsets), pointer(known.data), _home(hashed, len(slots))
     while slots[slot, 1] >= 0:
@@ -271,7 +276,7 @@ def _append(
 
 @kernel
 def _sort_keys(texts: _Texts, bits: int) -> np.ndarray:
-    """Return numbers that order as the strings' beginnings do, with the position in the low `bits`.
+    """Return numbers that order as the strings' beginnings do, with the index in the low `bits`.
 
     What all strings begin with is left out. The bytes after it are digits in the least base that
     tells them apart, so that a key holds as many as it can.
@@ -295,6 +300,7 @@ def _sort_keys(texts: _Texts, bits: int) -> np.ndarray:
     for byte in range(1, 256):
         digit[byte] += digit[byte - 1]
     base, count = digit[255] + np.uint64(1), _DIGITS
+    # `count` becomes the number of digits that fit in a key beside the index.
     while float(base) ** count >= 2.0 ** (64 - bits):
         count -= 1
     for i in range(len(keys)):

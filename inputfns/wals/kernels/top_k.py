@@ -2,8 +2,8 @@
 
 Each query has a heap of k columns with the worst at its root, whose score is the *bar* that another
 column must reach. The columns come longest first. A score is at most the product of two lengths, so
-columns that are too short to reach the bar are never scored. Ties go to the lower column. `Ranker`
-lays out the arrays, and calls `keep_best` from several threads.
+a group of columns is skipped if it is too short to reach the bar of any query in a tile. Ties go to
+the lower column. `Ranker` lays out the arrays, and calls `keep_best` from several threads.
 """
 
 from __future__ import annotations
@@ -28,6 +28,7 @@ from inputfns.wals.kernels.simd import (
 )
 
 _PANELS_CACHED = 8  # A panel holds LINE columns. So many stay in the cache while queries go by.
+# The size of a vector of one panel's scores, and how many cache lines ahead a panel is fetched.
 _PANEL, _LINES_AHEAD = (0,) * (LINE // LANES), 64
 _SKETCH_ERROR = 2e-3  # Four times what float16 can change a product of two unit vectors by.
 
@@ -40,7 +41,7 @@ def _worse(score: float, col: int, other_score: float, other_col: int) -> bool:
 
 @inlined
 def _replace_worst(scores: Pointer, cols: Pointer, k: int, score: float, col: int) -> None:
-    """Put a candidate in place of the root of a heap that keeps its worst item there."""
+    """Put a candidate in place of the root of a heap of `k` items, which keeps its worst there."""
     node = 0
     while 2 * node + 1 < k:
         child = 2 * node + 1
@@ -101,8 +102,8 @@ def keep_best(
     """Fill `scores` and `cols`, [rows, k], with each query's best columns, best first.
 
     `queries` is `aligned`. `panels` has the factors of the columns `order`, the longest first.
-    `lengths` bounds the norms of the queries, and of each panel's columns, so that columns too
-    short to matter are never scored. Query i skips the sorted columns
+    `lengths[0]` bounds the norm of each query, and `lengths[1]` that of each panel's columns, so
+    that panels too short to matter are skipped. Query i skips the sorted columns
     `excluded[bounds[i, 0]:bounds[i, 1]]`, and all skip the sorted `banned`. `cols` starts at -1,
     and `scores` at what a column must exceed.
 
@@ -116,6 +117,8 @@ def keep_best(
     span, gap = _PANELS_CACHED * LINE, dimension * LINE
     # [TILE, span]: the scores of a tile of queries with the cached panels.
     scratch = np.empty(TILE * span, np.float32)
+    # The panels from `first` up to `last` meet each tile of queries, from `top` up to `bottom`.
+    # Query i's heap begins at `best[i * k]`, which is its bar.
     for first in range(0, num_panels, _PANELS_CACHED):
         last = min(first + _PANELS_CACHED, num_panels)
         num_real_cols = min(span, len(order) - first * LINE)

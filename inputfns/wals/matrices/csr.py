@@ -4,7 +4,7 @@ Row i's entries are those from `indptr[i]` up to `indptr[i + 1]`. So the matrix
 `[[0, 7, 0], [0, 0, 0], [8, 0, 9]]` has the `indptr` `[0, 1, 1, 3]`, the `indices` `[1, 0, 2]` and
 the `values` `[7, 8, 9]`.
 
-A block may wait in a scratch file. That is read, not mapped, so none of it stays in memory.
+A block may wait in a scratch file. That is read, not mapped, so no entry stays in memory.
 """
 
 from __future__ import annotations
@@ -154,7 +154,7 @@ class DiskArray:
 
 
 class SpilledCSRBlock:
-    """A block whose entries are appended to a DiskArray of width 1, until `load` reads them.
+    """A block whose entries are kept at the end of a DiskArray of width 1. Each `load` reads them.
 
     The indices come first, then the values, then any weights. `indptr` stays in memory, so that the
     rows' entries can be counted without reading.

@@ -29,7 +29,7 @@ Chunk: TypeAlias = tuple[RowLocation, pa.RecordBatch]
 
 MAX_CHUNK_ROWS = 1 << 18
 _NUMBERED_AT_ONCE = 1 << 20  # Entries that are gathered before their ids are numbered.
-_POSITION_BYTES = 96  # An id, offsets while sorting, and the narrowest factors.
+_POSITION_BYTES = 96  # For each row or column: its id, sorting offsets and the narrowest factors.
 _NUMERIC = (pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean, pa.types.is_decimal)
 
 
@@ -100,7 +100,10 @@ class Entries(NamedTuple):
 def checked_numbers(
     batch: pa.RecordBatch, location: RowLocation, names: ColumnNames
 ) -> tuple[np.ndarray, np.ndarray | None]:
-    """Return a batch's values and weights, or raise if a row has a null or a bad number."""
+    """Return a batch's values and weights, or raise if a row has a null or a bad number.
+
+    Without a column of values they are ones, and without one of weights those are None.
+    """
     for name in names.used:
         _refuse_nulls(batch.column(name), name, location)
     values, weights = (
@@ -200,6 +203,7 @@ def tensor_rows(
         return distinct, block
     order = np.lexsort((cols, codes))
     codes, cols, values = codes[order], cols[order], values[order]
+    # The first entry of each distinct pair.
     starts = np.flatnonzero(np.r_[True, (codes[1:] != codes[:-1]) | (cols[1:] != cols[:-1])])
     codes, cols = codes[starts], cols[starts]
     # A batch that runs from one epoch into the next may hold a whole row again.
@@ -217,6 +221,7 @@ def tensor_rows(
 
 
 def _refuse_nulls(array: pa.Array, name: str, location: RowLocation) -> None:
+    """Raise if the column called `name` holds a null or a NaN, and say in which row."""
     if pa.types.is_dictionary(array.type) and array.dictionary.null_count:
         array = decoded(array)
     if array.null_count or pa.types.is_floating(array.type):

@@ -30,7 +30,11 @@ IdList: TypeAlias = Iterable[Hashable]  # A list, an array, a Series or an Arrow
 
 
 class IdTable:
-    """Sorted, distinct ids. An id's position is its row, or column, of the matrix."""
+    """Sorted, distinct ids. An id's position is its row, or column, of the matrix.
+
+    In these methods, `side` is the word "row" or "col" and `name` an argument's name. Both serve
+    only to word errors.
+    """
 
     def __init__(self, array: pa.Array) -> None:
         self.array = array
@@ -171,7 +175,10 @@ def encode(column: pa.ChunkedArray, name: str) -> tuple[IdTable, np.ndarray]:
 def table_and_positions(
     numbering: Numbering, codes: Sequence[np.ndarray]
 ) -> tuple[IdTable, np.ndarray]:
-    """Return the table of all that was added, and the positions of the ids that got these codes."""
+    """Return the table of all that was added, and the positions of the ids that got these codes.
+
+    `codes` has results of `numbering.add`, and the positions are one array for all of them.
+    """
     ids, ranks = numbering.sorted_ids()
     return IdTable(ids), np.concatenate([ranks[:0], *map(ranks.take, codes)])
 

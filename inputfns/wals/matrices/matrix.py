@@ -1,9 +1,10 @@
 """A sparse matrix with ids, grouped both by row and by column.
 
 Each entry is held twice, so that a sweep of either side reads whole rows and needs no sorting. The
-matrix is built at once where it fits the budget, as one block for each side. Otherwise an external
-sort makes many blocks, which may wait on disk. Either way the blocks are canonical: each row's
-columns ascend, and no pair occurs twice.
+whole of a matrix that fits the budget is sorted in memory, into one block for each side. A larger
+one, a shard, or a table that Dask's workers can read, is left to an external sort. That may make
+many blocks, which may wait on disk. Either way the blocks are canonical: each row's columns ascend,
+and no pair occurs twice.
 """
 
 from __future__ import annotations
@@ -60,13 +61,13 @@ class Matrix:
         return self._sides[side]
 
     def blocks(self, side: int, start: int = 0) -> Iterator[tuple[slice, CSRBlock]]:
-        """Yield the rows and the block of each part of a side, from the one that holds `start`."""
+        """Yield each block of a side with its rows, from the block that has the row `start` on."""
         for span, held in self._side(side).blocks:
             if span.stop > start:
                 yield span, held.load() if isinstance(held, SpilledCSRBlock) else held
 
     def counts(self, side: int) -> np.ndarray:
-        """Return the number of entries in each row of a side."""
+        """Return the number of entries in each row of a side, or in each of this shard's rows."""
         return np.concatenate([np.diff(held.indptr) for _, held in self._side(side).blocks])
 
     def batch_edges(self, side: int, batch_size: int | None) -> np.ndarray:

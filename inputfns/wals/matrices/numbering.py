@@ -3,8 +3,10 @@
 Each id is a *key* in a hash table: text as its bytes, and anything else as the bytes or the int64
 that store it. The table numbers ids as they come, and they are sorted once at the end:
 
-    ids       c  a  c  b        sorted    a  b  c
+    ids       c  a  c  b        distinct  c  a  b
     codes     0  1  0  2        ranks     2  0  1     so the positions are ranks[codes]
+
+A *code* is an id's number in the order of coming, and a *rank* its number in the sorted order.
 """
 
 from __future__ import annotations
@@ -29,7 +31,10 @@ def decoded(array: pa.Array) -> pa.Array:
 
 
 class Numbering:
-    """Numbers the ids of one column, which comes in parts of one type and has no nulls."""
+    """Numbers the ids of one column, which comes in parts of one type and has no nulls.
+
+    `name` is what errors call the column. The first `add` sets `kind`, the type of the ids.
+    """
 
     def __init__(self, name: str) -> None:
         self._name = name

@@ -60,7 +60,10 @@ def _unread(source: BaseSource, pieces: list[int], columns: list[str]) -> Iterab
 
 
 def ids_from_workers(table: EntryTable, size: int) -> Ids | None:
-    """Return a table's ids as the active client's workers find them, or None if none can read it.
+    """Return a table's ids as the active client's workers find them, or None.
+
+    None means that the caller must read the table itself: there is no client, the workers cannot
+    read the table, or they met an error in its files. A part of files has about `size` rows.
 
     The workers also check the entries. The distinct ids of each part are merged in a tree, and this
     process gets only the result.

@@ -35,10 +35,10 @@ _MIN_BLOCK_ENTRIES, _MAX_BLOCK_ENTRIES = 16, 1 << 26
 class MatrixOptions(NamedTuple):
     """The checked arguments that say how entries become blocks."""
 
-    duplicates: str
-    shard: tuple[int, int]
-    memory_budget: int
-    has_values: bool = True
+    duplicates: str  # The *rule* for merging the entries of a pair: one of DUPLICATES.
+    shard: tuple[int, int]  # (index, count), which is (0, 1) for the whole matrix.
+    memory_budget: int  # Bytes.
+    has_values: bool = True  # False for a table without `value=`, whose values are all 1.
     damping: str | None = None
 
     @property
@@ -56,11 +56,14 @@ class SideBlocks(NamedTuple):
     """One shard's part of one side."""
 
     blocks: Sequence[tuple[slice, CSRBlock | SpilledCSRBlock]]  # Each with its rows, in order.
-    cuts: Sequence[int]  # Where each shard begins, and the last one ends.
+    cuts: Sequence[int]  # The row at which each of all the shards begins, and the last ends.
 
 
 class Duplicates(NamedTuple):
-    """How many entries of a block repeat an earlier pair, and where the first such pair is."""
+    """How many entries of a block repeat an earlier pair, and where the first such pair is.
+
+    `row` is its position on the block's own side, and `col` that on the other side.
+    """
 
     total: int
     row: int
@@ -71,7 +74,7 @@ def both_sides(ids: Ids, entries: Entries, options: MatrixOptions) -> tuple[CSRB
     """Return the canonical block of a whole matrix, and that of its transpose.
 
     Transposing is a stable sort by column, so it puts the entries of a pair side by side, where
-    they are merged. Transposing back sorts each row, unless the rows were canonical already.
+    they are merged. Transposing back sorts each row, and is skipped if they are canonical already.
     """
     by_row = CSRBlock.from_entries((len(ids[ROWS]), len(ids[COLS])), *entries)
     by_col, duplicates = _merged(by_row.transpose(), 0, options.duplicates)
@@ -88,8 +91,8 @@ def canonical_block(
 ) -> tuple[CSRBlock, Duplicates | None]:
     """Return the block of a side's rows in `span`, and its duplicates, from their packed entries.
 
-    `items` is overwritten. Under the rule "error", the caller passes the duplicates of all blocks
-    to `duplicates_error`.
+    `items` is overwritten. `num_cols` is the size of the other side. Duplicates are merged by
+    `rule`. Under "error", the caller passes those of all blocks to `duplicates_error`.
 
     It is a radix sort, by each digit of the column and last by the row. So time and memory grow
     with the digits of `num_cols`, not with its size: 100,000 columns have 17 bits, which take two
@@ -165,9 +168,10 @@ def _merged(block: CSRBlock, first_row: int, rule: str) -> tuple[CSRBlock, Dupli
 def bucket_sort(ids: Ids, chunks: Iterable[Entries], options: MatrixOptions) -> list[SideBlocks]:
     """Return both sides of one shard of the matrix whose entries come in these chunks.
 
-    This external sort takes bounded memory. The entries go to disk once, and are counted. The
-    counts cut each side into shards, and this shard into buckets of whole rows. Each entry is
-    copied to its bucket, and each bucket becomes a block.
+    This external sort works on about `options.block_entries` entries of a side at a time. All the
+    entries go to disk, and are counted. The counts cut each side into shards, and this shard into
+    buckets of whole rows. Each entry is copied to its bucket, and each bucket becomes a block. The
+    blocks stay in memory if they fit the budget.
     """
     unsorted, offsets = _write_and_count(ids, chunks)
     rule, (shard, shards), bucket_size = options.duplicates, options.shard, options.block_entries

@@ -55,6 +55,7 @@ def top_columns(
                     popular, row_ids[unknown], k, excluded.take(new)
                 )
             which, excluded = which[known], excluded.take(known)
+        # Picking ids takes time, and `top` reads them only for candidates by row.
         ids = row_ids[which] if choice.is_by_row else row_ids
         cols[which], scores[which] = choice.top(factors, rows[which], ids, k, excluded)
     return cols, scores
@@ -79,7 +80,8 @@ def ranked_table(
 ) -> pd.DataFrame:
     """Return a ranking as a table of the asked id, the answered id, `score` and `rank`, from 1.
 
-    The -1s that fill up a short ranking are left out.
+    `best` has a row for each of `asked`, and holds positions in `ids`. `asked_name` and `name` are
+    the names of the two columns of ids. The -1s that fill up a short ranking are left out.
     """
     positions, scores = best
     query, rank = np.nonzero(positions >= 0)

@@ -1,8 +1,8 @@
 """Which columns one call may answer with: its arguments `candidates` and `exclude_cols`.
 
 One list of candidates for all rows gets a `Ranker` of just those columns. Candidates that differ by
-row are scored pair by pair. `exclude_cols` is skipped while ranking, so the model's cached ranker
-of all columns still serves. Ids that the model lacks are ignored.
+row are scored pair by pair. The ranker itself leaves out the columns of `exclude_cols`, so the
+model's cached ranker of all columns still serves. Ids that the model lacks are ignored.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ def is_by_row(candidates: Candidates) -> bool:
 
 
 def known_columns(ids: IdTable, given: IdList, name: str) -> np.ndarray:
-    """Return the sorted positions of those of the ids that the model knows."""
+    """Return the sorted, distinct positions in `ids` of the known ids in the argument `name`."""
     if is_by_row(given):
         raise ArgumentTypeError(f"{name} must be one list of ids here, for all rows.")
     found = ids.find_of_same_kind(
@@ -55,7 +55,14 @@ def allowed_columns(
 
 
 class Choice:
-    """Ranks the allowed columns of one table of vectors, such as the factors or the popularity."""
+    """Ranks the allowed columns of one table of vectors, such as the factors or the popularity.
+
+    `both_ids` are the model's id tables, and `id_names` the columns that held the ids in training.
+    `whole_ranker()` gives a `Ranker` of all the vectors, and is called only without `candidates`.
+
+    If each row has its own candidates, `_pairs` holds them. Otherwise `_ranker` ranks. `_banned`
+    has the positions of `exclude_cols`.
+    """
 
     def __init__(
         self,

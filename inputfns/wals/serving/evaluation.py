@@ -42,7 +42,11 @@ class WALSEvaluator:
         )
 
     def projections(self, batches: RowBatches, usual: Weights = 1.0) -> Iterator[np.ndarray]:
-        """Yield the best factors for each row. A batch without weights gets the `usual` ones."""
+        """Yield the best factors for each row.
+
+        A batch without `projection_weights` gets the `usual` row weights: one number, or an array
+        that `batch.rows` indexes. If the model gives entries no extra weight, neither is used.
+        """
         for batch in batches:
             weights = take_weights(usual, batch.rows) if self._objective.weighs_entries else 0.0
             if batch.projection_weights is not None and self._objective.weighs_entries:
@@ -100,10 +104,12 @@ class WALSEvaluator:
             as_stored = residuals(block, own_biases, biases.sides[1 - side])
         solved = self._projector(side).project(anew, weights)
         against = (fixed, fixed_gramian, len(fixed), objective.unobserved_weight)
+        # The errors with the factors that were solved anew, and with those of the model.
         new, old = (
             squared_errors(entries, own, *against, weights, objective.weights[1 - side])
             for entries, own in ((anew, solved), (as_stored, self._factors[side][batch.rows]))
         )
+        # The regularization of the rows that were solved anew.
         own = penalty(solved, objective.row_regularization(block.counts(), len(fixed)))
         return np.array([len(solved), new.weighted, own, new.weights, old.stored, old.entries])
 

@@ -1,8 +1,9 @@
 """The argument `exclude`: the pairs that are not to be recommended.
 
 Each part of the argument becomes a `Matrix` with its own ids, which may be larger than memory.
-`Exclusions` reads just the rows that a call asks for. It finds them by id, so a row that the model
-lacks can have exclusions too. Candidates that differ by row are read in the same way.
+`Exclusions` picks the rows that a call asks for, out of one block at a time. It finds them by id,
+so a row that the model lacks can have exclusions too. Candidates that differ by row are read in the
+same way.
 """
 
 from __future__ import annotations
@@ -71,7 +72,10 @@ def _of_frame(frame: pd.DataFrame, id_names: tuple[str, str] | None, name: str) 
 
 
 class Exclusions:
-    """The pairs of several matrices, with their columns at a model's positions."""
+    """The pairs of several matrices, with their columns at a model's positions.
+
+    `ids` are the model's, and `name` is the argument that errors blame.
+    """
 
     def __init__(self, matrices: Sequence[Matrix], ids: Ids, name: str = "exclude") -> None:
         self._num_cols = len(ids[COLS])

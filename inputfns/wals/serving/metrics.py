@@ -1,8 +1,8 @@
 """The metrics of a ranking, against held-out entries.
 
 `ranking_metrics` and the validation in `fit` share this code, and each passes its own function that
-ranks. Every held-out pair counts as relevant, whatever its value. Rows are ranked and compared a
-bounded number at a time.
+ranks. Every held-out pair counts as relevant, whatever its value. That function is asked about a
+bounded number of rows at a time.
 """
 
 from __future__ import annotations

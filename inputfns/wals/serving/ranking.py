@@ -25,7 +25,7 @@ ROUNDING = 1.001  # Lengths are multiplied by this, so that they bound rounded s
 _FIRST_PANELS = 1 << 10  # The panels of longest columns that set the bar for a few queries.
 _NO_COLUMNS = np.empty(0, np.int32)
 _NO_SKETCH = np.empty((0, 0), np.uint16 if HAS_HALVES else np.float32)
-_PAIRS = 1 << 13  # Pairs that one task scores.
+_PAIRS = 1 << 13  # Pairs that one task scores, and rows of factors that are copied at a time.
 
 
 Ranking: TypeAlias = tuple[np.ndarray, np.ndarray]
@@ -79,7 +79,8 @@ class Ranker:
     ) -> Ranking:
         """Return the k best columns for each of the queries `factors[rows]`, ties by position.
 
-        Query i skips row i of `excluded`, and all skip the ascending positions `banned`.
+        Query i skips row i of `excluded`, and all skip the ascending positions `banned`. The result
+        is narrower than k if the ranker has fewer columns.
         """
         cols, scores = blank(len(rows), min(k, self._count))
         if not cols.size:

@@ -108,7 +108,10 @@ class Recommender(abc.ABC):
     def _recommend_on_workers(
         self, k: int, excluded: list[Matrix], columns: np.ndarray | None
     ) -> Shards | None:
-        """Answer all rows, if the model has a cluster."""
+        """Answer all rows on the cluster's workers, or return None if there is no open client.
+
+        `columns` are the positions that may be answered, or None for all.
+        """
 
     def _clear_caches(self) -> None:
         """Drop what was derived from the factors, which have changed."""
@@ -165,7 +168,7 @@ class Recommender(abc.ABC):
 
         Args:
             row_ids: The rows to answer. By default, all; a model with an open `client` then ranks
-                on its workers, and returns `Shards`.
+                on its workers and returns `Shards`, unless each row has its own candidates.
             k: Columns for each row. A row with fewer left gets those.
             exclude: Pairs to leave out: a `wals_input_fn` such as the training input, a DataFrame
                 of pairs, or a list of those.
@@ -197,6 +200,7 @@ class Recommender(abc.ABC):
                 as_index(row_ids, "row_ids"), unknown == "error"
             )
         choice = self._choice(candidates, exclude_cols)
+        # A model without counts raises in `_popular`, even if this call's rows are all known.
         needs_popular = unknown == "popular" and ((rows < 0).any() or state.col_counts is None)
         popular = self._popular(candidates, exclude_cols) if needs_popular else None
         best = top_columns(
@@ -207,7 +211,8 @@ class Recommender(abc.ABC):
     def _asked_rows(self, ids: pd.Index, strict: bool) -> tuple[pd.Index, np.ndarray, np.ndarray]:
         """Return the ids, their vectors, and each one's row among those or -1 if it is unknown.
 
-        Updates are read where they wait, so that a request need not merge them into the model.
+        Updates are read where they wait, so that a request need not merge them into the model. With
+        `strict`, an unknown id raises. One of another type than the model's always does.
         """
         state, updated = self._store.fitted([]), self._store.updates[ROWS].find(ids)
         known = state.ids[ROWS]
@@ -265,8 +270,9 @@ class Recommender(abc.ABC):
             A table of `row_id`, `col_id`, `score` and `rank`, as from `recommend`.
 
         Raises:
-            InputError: If `history` has an unknown column and `unknown` is "error", or if it is
-                read otherwise than in training.
+            InputError: If `history` has an unknown column and `unknown` is "error", if its
+                weights have another `damping` than in training, or if it has no values and the
+                model has biases.
         """
         state, k = self._store.fitted([COLS]), whole_number("k", k)
         matched = self._reindexed(history, "history")
@@ -400,7 +406,7 @@ class Recommender(abc.ABC):
             k: How many answers for each id.
             exclude: Pairs to leave out, as in `recommend`.
             unknown: For an id that the model lacks: "miss", "skip" or "popular".
-            candidates: The only col ids that may be answered.
+            candidates: The only col ids that may be answered, or each row's, as in `recommend`.
             exclude_cols: Col ids that no row may get.
             baseline: Whether to add the metrics of the most popular columns.
 
@@ -484,7 +490,10 @@ class Recommender(abc.ABC):
     def update_rows(
         self, entries: WALSInputFn, *, weights: ArrayLike | None = None, unknown: str = "error"
     ) -> Self:
-        """Add these rows or solve them again, and return the model. Nothing else changes.
+        """Add these rows or solve them again, and return the model.
+
+        The other rows and the columns keep their factors. `model_dir` gets the change at the next
+        `save` there, or the next `fit`.
 
         Args:
             entries: All the entries of those rows, with values and weights as in training.
@@ -496,7 +505,9 @@ class Recommender(abc.ABC):
             This model.
 
         Raises:
-            InputError: If `entries` has an unknown column, or is read otherwise than in training.
+            InputError: If `entries` has an unknown column and `unknown` is "error", if its
+                weights have another `damping` than in training, or if it has no values and the
+                model has biases.
         """
         return self._update(ROWS, entries, weights, unknown)
 
@@ -514,15 +525,17 @@ class Recommender(abc.ABC):
             This model.
 
         Raises:
-            InputError: If `entries` has an unknown row, or is read otherwise than in training.
+            InputError: If `entries` has an unknown row and `unknown` is "error", if its
+                weights have another `damping` than in training, or if it has no values and the
+                model has biases.
         """
         return self._update(COLS, entries, weights, unknown)
 
     def _update(self, side: int, entries: WALSInputFn, given: object, unknown: str) -> Self:
         """Solve one side's rows in `entries` against the other side, and return the model.
 
-        The result waits in the store's updates, so the cost follows the entries and not the model.
-        `given` is the argument `weights`.
+        The result waits in the store's updates, so this side is not copied. The other side is read
+        whole once, for the cached `Projector`. `given` is the argument `weights`.
         """
         matrix, other = matrix_of(entries, "entries"), 1 - side
         self._require_like_training(matrix, "entries")
@@ -584,7 +597,9 @@ class Recommender(abc.ABC):
                 )
 
     def row_embeddings(self, vocabulary: Encoder) -> np.ndarray:
-        """Return the row factors in the order of a `Vocabulary`'s ids, with zeros for others.
+        """Return the row factors in the order of a `Vocabulary`'s ids.
+
+        Its reserved ids, and values that the model lacks, get zeros.
 
         Args:
             vocabulary: The `Vocabulary` that encodes these ids for the other model.
@@ -595,9 +610,10 @@ class Recommender(abc.ABC):
         return self._embeddings(ROWS, vocabulary)
 
     def col_embeddings(self, vocabulary: Encoder) -> np.ndarray:
-        """Return the column factors in the order of a `Vocabulary`'s ids, with zeros for others.
+        """Return the column factors in the order of a `Vocabulary`'s ids.
 
-        It is a start for a Keras `Embedding`.
+        Its reserved ids, and values that the model lacks, get zeros. The result is a start for a
+        Keras `Embedding`.
 
         Args:
             vocabulary: The `Vocabulary` that encodes these ids for the other model.
@@ -608,6 +624,7 @@ class Recommender(abc.ABC):
         return self._embeddings(COLS, vocabulary)
 
     def _embeddings(self, side: int, vocabulary: Any) -> np.ndarray:
+        """Return a side's factors at the ids that `vocabulary` gives its values, and else zeros."""
         if not isinstance(vocabulary, Encoder):
             raise ArgumentTypeError(
                 f"vocabulary is a {type(vocabulary).__name__}.",
@@ -626,6 +643,7 @@ class Recommender(abc.ABC):
         return result
 
     def _require_values(self, matrix: Matrix, name: str) -> None:
+        """Raise if the model has biases, and the argument called `name` has no values."""
         if self._objective.has_biases and not matrix.options.has_values:
             raise InputError(
                 f"this model is for ratings, but {name} has no values, so each would be 1.",
@@ -633,7 +651,7 @@ class Recommender(abc.ABC):
             )
 
     def _require_like_training(self, matrix: Matrix, name: str) -> None:
-        """Raise if a row would be solved from other numbers than training would have got."""
+        """Raise if the matrix lacks values that biases need, or damps its weights otherwise."""
         self._require_values(matrix, name)
         damping, options = self._store.fitted([]).damping, matrix.options
         has_weights = options.duplicates == "count" or (matrix.table and matrix.table.names.weight)
@@ -646,7 +664,10 @@ class Recommender(abc.ABC):
     def _positions(
         self, side: int, ids: pd.Index, strict: bool = True, remedy: str = UNKNOWN_ID_REMEDY
     ) -> np.ndarray:
-        """Return the model's position of each id. An unknown one raises if `strict`, or is -1."""
+        """Return the model's position of each id. An unknown one raises if `strict`, or is -1.
+
+        Unknown ids of another type than the model's always raise.
+        """
         known, name = self._fitted().ids[side], SIDES[side]
         return known.require(ids, name, remedy) if strict else known.find_of_same_kind(ids, name)
 
@@ -670,7 +691,7 @@ class Recommender(abc.ABC):
     def _choice_by(
         self, name: str, vectors: np.ndarray, candidates: Candidates, exclude_cols: IdList | None
     ) -> Choice:
-        """Return a choice that ranks by `vectors`. Its ranker of all columns is cached."""
+        """Return a choice that ranks by `vectors`. Its whole ranker is cached under `name`."""
         state = self._store.fitted([COLS])
         whole = functools.partial(self._derived, name, COLS, lambda: Ranker(vectors))
         return Choice(state.ids, state.id_names, vectors, whole, candidates, exclude_cols)

@@ -34,7 +34,12 @@ def export_top(
     columns: np.ndarray | None,
     unknown: str,
 ) -> bytes:
-    """Write the model to a new timestamped folder in `base`, which appears only when whole."""
+    """Write the model to a new timestamped folder in `base`, which appears only when whole.
+
+    It returns that folder. `vectors` are both sides' factors, joined with any biases. `columns` are
+    the positions that may be answered, or None for all. `unknown` says what the export does with an
+    id that the model lacks: "error", "skip" or "popular".
+    """
     other_ids = excluded = None
     if exclusions.parts:
         row_ids = state.ids[ROWS].index
@@ -93,6 +98,7 @@ def _excluded(exclusions: Exclusions, row_ids: pd.Index) -> tuple[np.ndarray, np
 
 
 def _write(model: ServedModel, folder: str) -> None:
+    """Build the graph, feed each stored array into its variable, and save both in `folder`."""
     graph = ServedGraph(model)
     with tf.Graph().as_default(), v1.Session() as session, arrays_as_variables() as variables:
         signatures = {

@@ -41,12 +41,12 @@ class ServedModel:
     ids: tuple[np.ndarray, np.ndarray]
     vectors: tuple[np.ndarray, np.ndarray]
     objective: Objective
-    mean: float | None
-    is_damped: bool
+    mean: float | None  # The mean of the training values, or None for a model without biases.
+    is_damped: bool  # Whether training had `damping`, which then acts on a history's repeats.
     k: int
     unknown: str
-    candidates: np.ndarray | None
-    popularity: np.ndarray | None
+    candidates: np.ndarray | None  # The positions that may be answered, or None for all.
+    popularity: np.ndarray | None  # Each column's entries, only if `unknown` is "popular".
     other_row_ids: np.ndarray | None
     """Row ids that have exclusions and no factors. They follow the model's rows in `excluded`."""
     excluded: tuple[np.ndarray, np.ndarray] | None
@@ -65,6 +65,7 @@ class ServedGraph:
             StoredArray(model.vectors[ROWS]),
             StoredArray(model.ids[COLS]),
         )
+        # The number of factors, without the two columns of the biases.
         self._dimension = model.vectors[COLS].shape[1] - 2 * (model.mean is not None)
         self._gramian = gramian(model.vectors[COLS][:, : self._dimension])
         weights = model.objective.weights[COLS]
@@ -188,6 +189,7 @@ class ServedGraph:
         vectors, repeats = (
             tf.cast(each, tf.float64) for each in (self._ranker.vectors(cols), repeats)
         )
+        # With biases, `joined` gets the two numbers that follow the factors in the row's vector.
         values, joined = tf.cast(values, tf.float64), []
         if self._model.is_damped:
             repeats = tf.math.log1p(repeats) / np.log(2)

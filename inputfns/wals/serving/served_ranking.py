@@ -1,9 +1,9 @@
 """Finds the best columns with TensorFlow's own ops, and prunes as `Ranker` does.
 
-The columns are stored longest first, in *stages* that double in size. A score is at most the
-product of the two lengths. So once the longest column of a stage cannot beat any query's k-th best
-score, that stage and all after it are skipped. Within a stage the columns keep their order, so ties
-go to the lower position, as they do in Python.
+The columns are stored longest first, in *stages* that double in size up to a limit. A score is at
+most the product of the two lengths. So once the longest column of a stage cannot reach any query's
+k-th best score, that stage and all after it are skipped. Within a stage the columns are in the
+order of their positions, so ties go to the lower one, as they do in Python.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ _FIRST_STAGE, MOST_IN_A_STAGE = 1 << 11, 1 << 17
 
 
 class Cells(NamedTuple):
-    """The pairs that are not to be answered."""
+    """The pairs that are not to be answered: query number `queries[i]` skips column `cols[i]`."""
 
     queries: tf.Tensor
     cols: tf.Tensor
@@ -38,8 +38,9 @@ class ServedRanker:
     """Holds the columns' vectors by stage, and builds the ops that rank them.
 
     The stages have 2,048 columns, then 2,048, 4,096, 8,192 and so on, up to MOST_IN_A_STAGE.
-    `_edges` has their bounds, and `_longest` the greatest length in each. `_order` maps a stored
-    row to its column, and `_places` a column to its stored row.
+    `_edges` has their bounds, and `_longest` the greatest length in each, followed by a 0 for the
+    loop's last test. `_order` maps a stored row to its column, and `_places` a column to its stored
+    row. The first `count` stored rows are the allowed columns.
     """
 
     def __init__(self, vectors: np.ndarray, columns: np.ndarray | None, k: int) -> None:

@@ -50,6 +50,7 @@ class Basis:
     def __init__(
         self, gramian: np.ndarray, unobserved_weight: float, regularization: float | None
     ) -> None:
+        # The Gramian in this basis: its eigenvalues, or ones for `G + shift I` turned by L.
         self.diagonal: np.ndarray = np.ones(len(gramian))
         self.is_bounded = False  # Whether no turned fixed factor exceeds 1.
         self.regularization = 0.0  # The part of each row's coefficient that `diagonal` includes.

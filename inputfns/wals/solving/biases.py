@@ -19,7 +19,7 @@ from inputfns.wals.matrices.ids import COLS, ROWS
 
 PRIOR_WEIGHT = 5.0
 """Each bias is regularized as if its row had this many more entries, all without any bias."""
-_ITERATIONS = 10
+_ITERATIONS = 10  # How often `fitted_biases` solves each side.
 
 
 class Biases(NamedTuple):
@@ -40,7 +40,10 @@ class Biases(NamedTuple):
 
 
 def bias_sums(block: CSRBlock, expected: np.ndarray) -> np.ndarray:
-    """Return [2, rows]: each row's weighted sum of `value - expected[column]`, and its weight."""
+    """Return `[2, rows]`: each row's weighted sum of `value - expected[column]`, and of 1.
+
+    Only the entries' own weights count here, and not those of the rows and columns.
+    """
     rows, count = block.entry_rows(), block.shape[0]
     weights = np.ones(len(rows)) if block.weights is None else block.weights
     excess = weights * (block.values - expected[block.indices])

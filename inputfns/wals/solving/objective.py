@@ -45,7 +45,7 @@ class Objective:
 
     @property
     def weighs_entries(self) -> bool:
-        """False where weights of None leave stored entries at the unobserved weight."""
+        """False if the weights of both sides are all 0, which is how None is stored."""
         return any(np.any(each) for each in self.weights)
 
     def differences(self, other: Objective, numbers_only: bool = False) -> list[str]:
@@ -76,7 +76,8 @@ class Objective:
         """Return the regularization coefficient of rows that have `counts` entries.
 
         With the coefficient 0.1, the exponent 1 and no unobserved weight, a row of 30 entries gets
-        3. With the exponent 0, the result is one number for all rows.
+        3. With the exponent 0, the result is one number for all rows. `num_cols` is the size of
+        the other side.
         """
         if not self.regularization_exponent:
             return self.regularization
@@ -163,7 +164,7 @@ def _joined(name: str, given: object, shape: tuple[int, ...]) -> np.ndarray:
 
 
 def gramian(factors: np.ndarray) -> np.ndarray:
-    """Return `factors.T @ factors` in float64."""
+    """Return `factors.T @ factors` as float64. Sums of up to GRAMIAN_ROWS rows are float32."""
     dimension = factors.shape[1]
 
     width = round_up(dimension, LINE)

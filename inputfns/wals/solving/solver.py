@@ -92,8 +92,9 @@ class Solver:
         method: One of METHODS.
         tolerance: Conjugate gradient leaves a row once its residual promises to gain less than
             this share of the row's loss.
-        storage: The `aligned` array in whose corner `fixed` lies. The solver then works in it
-            and makes no copy: `fixed` is unusable until `close` restores it, to within rounding.
+        storage: The `aligned` array in whose corner `fixed` lies, which saves a float32 copy.
+            Conjugate gradient may turn it in place. `fixed` is then unusable until `close`
+            restores it, to within rounding.
         basis: For conjugate gradient. By default, one that suits any regularization.
         is_turned: Whether `storage` is in that basis already, and is to stay so.
         whole_side: The number of columns, where `fixed` is a part of them.
@@ -121,6 +122,9 @@ class Solver:
         self._col_weights = np.full(len(fixed), col_weights, np.float32) if per_column else _ONES
         self._exact = is_exact(method, self._dimension)
         self._whole_side = whole_side or self._num_cols
+        # `_fixed` will hold the padded factors that the kernels read, in the basis if there is one,
+        # and `_gramian64` their Gramian for the rows that are solved in float64. `_borrowed` says
+        # that `_fixed` is the caller's `storage`, which `close` must turn back.
         self._borrowed = storage is not None and not self._exact and not is_turned
         if self._exact:
             self._fixed = padded(fixed) if storage is None else storage
@@ -185,7 +189,10 @@ class Solver:
         return SolveTotals(*np.sum([(0.0, 0.0, 0.0), *parts], axis=0))
 
     def _solve_precisely(self, rows: RowSystems, out: np.ndarray) -> SolveTotals:
-        """Solve one row in float64, in the basis of the fixed factors, and turn it back."""
+        """Solve one row in float64, write its factors to `out`, and return its totals.
+
+        Under conjugate gradient `_fixed` is in the basis, so the solution is turned back.
+        """
         found = padded(_precise_factors(self._own(rows), self._fixed, self._gramian64)[None])[:1]
         out[:] = found[:, : self._dimension]
         if not self._exact:
@@ -240,7 +247,7 @@ class Solver:
 
 
 class Projector:
-    """Solves rows of one side, which may be new, exactly against the factors of the other."""
+    """Solves rows of `side`, which may be new, exactly against `fixed`, the other's factors."""
 
     def __init__(
         self, fixed: np.ndarray, objective: Objective, side: int, biases: Biases | None = None
@@ -263,7 +270,8 @@ class Projector:
     def project(self, block: CSRBlock, weights: Weights) -> np.ndarray:
         """Return the best factors for each row of a block, `[rows, dimension]`.
 
-        The block comes from `without_biases`, and its columns are the model's positions.
+        The block comes from `without_biases`, and its columns are the model's positions. `weights`
+        are its rows' weights.
         """
         factors = np.zeros((block.shape[0], self._fixed.shape[1]), np.float32)
         regularization = self._objective.row_regularization(block.counts(), len(self._fixed))
@@ -276,6 +284,8 @@ class Projector:
         The row's projected factors are `system^-1 sum(t_j v_j)`, over its entries j. The system is
         symmetric, so their product with `v_col` is the sum of `t_j v_j . (system^-1 v_col)`, which
         has a term for each entry.
+
+        `row` is a block of one row from `without_biases`, and `weight` is that row's weight.
         """
         objective, vectors = self._objective, self._fixed[row.indices].astype(np.float64)
         extra = np.ones(len(vectors)) * weight * take_weights(self._col_weights, row.indices)

@@ -107,7 +107,8 @@ def stored_factors(path: str, file: BinaryIO, names: Sequence[str]) -> StoredFac
     """Check the shards of a side that have these names, and return them as factors left on disk.
 
     Returns None unless they are as we write them: uncompressed, finite float32 rows of one width.
-    The caller must then read them with NumPy.
+    The caller must then read them with NumPy. `file` is the archive at `path`, already open. The
+    check reads each shard once, but keeps none of it.
     """
     stretches, widths = [], set()
     with zipfile.ZipFile(file) as archive:
@@ -125,6 +126,7 @@ def stored_factors(path: str, file: BinaryIO, names: Sequence[str]) -> StoredFac
                         return None
             lengths = _LOCAL_HEADER.unpack(os.pread(file.fileno(), 30, info.header_offset))
             stretches.append((info.header_offset + 30 + sum(lengths) + header_size, shape[0]))
+            # The width 0 marks a shard whose bytes do not match its shape.
             widths.add(shape[1] if info.file_size - header_size == 4 * shape[0] * shape[1] else 0)
     if len(widths) > 1 or 0 in widths:
         return None

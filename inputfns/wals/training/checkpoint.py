@@ -80,7 +80,10 @@ class WALSCheckpoint(NamedTuple):
 
 @contextlib.contextmanager
 def lock_model_dir(model_dir: str) -> Iterator[None]:
-    """Make sure that this fit alone can write a checkpoint, before any work is spent on one."""
+    """Make sure that this fit alone can write a checkpoint, before any work is spent on one.
+
+    It makes the folder if need be, and raises at once if another fit holds the lock.
+    """
     try:
         os.makedirs(model_dir, exist_ok=True)
     except OSError as error:
@@ -294,7 +297,10 @@ def _read_factors(archive: NpzFile, names: Sequence[str], shape: _Shape) -> np.n
 
 
 def _read_progress(archive: NpzFile, shape: tuple[int, int]) -> TrainingProgress:
-    """Return the counters of training. Only the number of sweeps must be in the archive."""
+    """Return the counters of training. Only the number of sweeps must be in the archive.
+
+    `shape` is the model's numbers of rows and columns.
+    """
 
     def array(name: str, dtype: type, *shape: int | None) -> np.ndarray:
         return _require(name, archive[name], dtype, shape)

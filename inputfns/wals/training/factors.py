@@ -115,10 +115,10 @@ class RandomFactors(LazyFactors):
 
 
 class MatchedFactors(LazyFactors):
-    """Factors picked by position: row i is `source[positions[i]]`, or `rest[i]` where that is -1.
+    """Factors picked by position: row i is `source[positions[i]]`, or `rest[i]` if that is below 0.
 
     The positions `[0, -1, 3]` give `source[0]`, `rest[1]` and `source[3]`. `rest` may be one number
-    for all. The positions other than -1 must ascend, so that a stretch of these rows needs only one
+    for all. The positions from 0 up must ascend, so that a stretch of these rows needs only one
     stretch of the source.
     """
 

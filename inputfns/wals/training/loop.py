@@ -6,7 +6,7 @@ on a cluster. A sweep is a generator that yields after each batch of rows. The l
 rows. It closes the generator before it saves, since the fixed factors may be turned into another
 basis while that is open.
 
-Between training steps it asks for checkpoints, and after each sweep it writes TensorBoard's
+Between batches it saves a checkpoint if one is due, and after each sweep it writes TensorBoard's
 summaries.
 """
 
@@ -36,7 +36,7 @@ from inputfns.wals.solving.solver import Solver, SolveTotals, basis_for
 from inputfns.wals.training.factors import BothFactors, read, with_biases
 from inputfns.wals.training.state import COMPLETED_SWEEPS, TrainingProgress
 
-_MAX_COPIED_BYTES = 32 << 20
+_MAX_COPIED_BYTES = 32 << 20  # Larger fixed factors are lent to the solver, and not copied.
 _DEFAULT_SWEEPS, _DEFAULT_TOLERANCE = 40, 1e-3
 
 Write = Callable[[Mapping[str, float], int], None]
@@ -57,7 +57,7 @@ class Sweeper(abc.ABC):
     """Solves the sides of one matrix, here or on a cluster."""
 
     objective: Objective
-    rest: tuple[Rest, Rest]
+    rest: tuple[Rest, Rest]  # For each side, the model's rows that the input lacks.
     biases: Biases | None = None
     """If they are set, the factors are solved for what these leave of each value."""
 
@@ -92,7 +92,7 @@ class Sweeper(abc.ABC):
 
     @abc.abstractmethod
     def fixed_penalty(self, side: int) -> float:
-        """Return the regularization of the side that the last sweep held fixed."""
+        """Return the regularization of `side`, which must be the one the last sweep held fixed."""
 
     @abc.abstractmethod
     def snapshot(self, factors: BothFactors | None = None) -> BothFactors:
@@ -209,7 +209,7 @@ def require_finite(sums: np.ndarray | SolveTotals, side: int) -> None:
 
 @dataclass(frozen=True)
 class StopCriteria:
-    """Training ends at the first of these. `steps` is a global step."""
+    """Training ends at the first of these. `sweeps` and `steps` count earlier fits too."""
 
     sweeps: int | None
     steps: int | None
@@ -226,6 +226,7 @@ class StopCriteria:
         return StopCriteria(progress.completed_sweeps + _DEFAULT_SWEEPS, None, _DEFAULT_TOLERANCE)
 
     def reached(self, progress: TrainingProgress) -> bool:
+        """Return whether the limit of sweeps or of steps is reached. `converged` is apart."""
         return (self.sweeps is not None and progress.completed_sweeps >= self.sweeps) or (
             self.steps is not None and progress.global_step >= self.steps
         )
@@ -259,9 +260,10 @@ def train(
     save: Callable[[], None],
     held_cols: np.ndarray | None = None,
 ) -> None:
-    """Sweep until `stop` says so. `save` is called whenever the config asks for a checkpoint.
+    """Sweep until `stop` or the watcher says so, or the input runs out.
 
-    The columns that `held_cols` marks keep their factors.
+    `progress` is updated in place. `save` is called whenever the config asks for a checkpoint, but
+    not at the end. The columns that `held_cols` marks keep their factors.
     """
     saved_time, saved_step = time.monotonic(), progress.global_step
 
@@ -316,7 +318,8 @@ def _hold(progress: TrainingProgress, held_cols: np.ndarray | None) -> bool:
 def _advance(sweeper: Sweeper, progress: TrainingProgress, pause: Callable[[], bool]) -> bool:
     """Go on with the current sweep until `pause()`, and return whether it is complete."""
     side = progress.side
-    # Zero is a nearer start for conjugate gradient than random factors.
+    # In the first sweep of the columns, zero is a nearer start for conjugate gradient than their
+    # random factors.
     from_zero = progress.random_cols and progress.completed_sweeps == 1
     if progress.done is None:
         progress.done = np.zeros(len(sweeper.factors[side]), bool)
@@ -352,7 +355,10 @@ def _record_sweep(sweeper: Sweeper, progress: TrainingProgress) -> None:
 
 @contextlib.contextmanager
 def summary_writer(config: RunConfig, folder: str = "") -> Iterator[Write]:
-    """Yield a function that writes numbers at a global step to a folder of model_dir."""
+    """Yield a function that writes numbers at a global step to a folder of model_dir.
+
+    It does nothing if there is no model_dir, or the config turns summaries off.
+    """
     if config.model_dir is None or not config.save_summary_steps:
         yield lambda values, step: None
         return
@@ -381,7 +387,7 @@ def summary_writer(config: RunConfig, folder: str = "") -> Iterator[Write]:
             attempt(writer.flush)
 
     stack = contextlib.ExitStack()
-    writers: list[tf.compat.v1.summary.FileWriter] = []
+    writers: list[tf.compat.v1.summary.FileWriter] = []  # One writer, or none after an error.
     attempt(start)
     try:
         yield write

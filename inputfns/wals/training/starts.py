@@ -38,7 +38,8 @@ class StartingPoint(NamedTuple):
 
 def fresh(ids: Ids, dimension: int, init: Sequence[np.ndarray | None], seed: int) -> StartingPoint:
     """Return the start of a new model. `init` has each side's factors, or None for random."""
-    # Random rows stay zero: the first sweep replaces them unread, and zero is its nearest start.
+    # Random rows are zeros. The first sweep solves them from the columns, and zero is a nearer
+    # start for conjugate gradient than random numbers.
     zeros = FilledFactors((len(ids[ROWS]), dimension))
     random = RandomFactors((len(ids[COLS]), dimension), np.random.default_rng(seed))
     rows, cols = init
@@ -65,7 +66,8 @@ def refreshed(ids: Ids, own: ModelStore, source: ModelStore | str) -> StartingPo
     """Return a warm start, in which each id has its factors from another model or its folder.
 
     `ids` are the input's, so ids that only the other model has are dropped. New rows begin at
-    _NEW_ROW. New columns begin at zero, and are marked to be solved before the first sweep.
+    _NEW_ROW. New columns begin at zero, and are marked to be solved before the first sweep. `own`
+    is the store of the model that is being trained.
     """
     if isinstance(source, str):
         old, _, objective, _ = checkpoint.require(source, lazily=True)

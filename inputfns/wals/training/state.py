@@ -31,7 +31,7 @@ class TrainingProgress:
     under way, `done` marks the rows that it has solved and `sums` adds up their `SolveTotals`.
     `penalties` has the regularization of each side's factors, as of the last whole sweep.
     `random_cols` says whether the columns began at random. `metrics` has the validation's METRICS
-    by sweep, and under `patience`, `best_sweep` is the one that had the best.
+    by sweep, and under `patience`, `best_sweep` is the one that had the best. It is 0 otherwise.
     """
 
     completed_sweeps: int = 0
@@ -70,7 +70,7 @@ class ModelState:
     factors: BothFactors
     progress: TrainingProgress
     col_counts: np.ndarray | None = None  # Each column's entries in training.
-    id_names: tuple[str, str] | None = None  # The columns of the training table.
+    id_names: tuple[str, str] | None = None  # The training table's columns of row and col ids.
     best: BothFactors | None = None  # The factors of `progress.best_sweep`, if not `factors`.
     biases: Biases | None = None
     damping: str | None = None  # The argument `damping` of the training input.

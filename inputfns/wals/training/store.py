@@ -35,7 +35,7 @@ class ModelStore:
 
     model_dir: str | None
     shapes: list[tuple[int, int]]  # Of each side's factors.
-    shards: tuple[int, int]
+    shards: tuple[int, int]  # The arguments `num_row_shards` and `num_col_shards`.
     objective: Objective
     options: JsonObject  # The model's other arguments that a checkpoint keeps.
     lazily: bool  # Whether saved factors stay on disk until they are asked for.
@@ -71,7 +71,10 @@ class ModelStore:
         return self.state
 
     def factors(self, side: int, with_updates: bool = True) -> np.ndarray:
-        """Return one side's factors, which from then on stay in memory."""
+        """Return one side's factors, which from then on stay in memory.
+
+        Without `with_updates`, the side's waiting updates are left waiting and are not in them.
+        """
         fitted = self.fitted([side] if with_updates else [])
         (rows, cols), wanted = fitted.factors, in_memory(fitted.factors[side])
         factors = (wanted, cols) if side == ROWS else (rows, wanted)
@@ -81,7 +84,8 @@ class ModelStore:
     def to_train(self) -> ModelState | None:
         """Return the state from which a fit goes on, or None for a model that is new.
 
-        The checkpoint is read again, since another process may have saved a later one.
+        The checkpoint is read again, since another process may have saved a later one. A state that
+        is ahead of the checkpoint is saved first.
         """
         if self.is_unsaved:  # It has updates, or the disk was full.
             self.save(self.fitted())

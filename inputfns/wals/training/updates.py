@@ -27,8 +27,8 @@ class UpdatedRows(NamedTuple):
     ids: IdTable
     factors: np.ndarray
     biases: np.ndarray
-    weights: np.ndarray
-    counts: np.ndarray
+    weights: np.ndarray  # The row weight that each was solved with.
+    counts: np.ndarray  # The entries that each was solved from.
 
 
 class Updates:
@@ -36,6 +36,7 @@ class Updates:
 
     def __init__(self) -> None:
         self.parts: list[UpdatedRows] = []
+        # Each id's latest update, and its row there.
         self._places: dict[Hashable, tuple[UpdatedRows, int]] = {}
 
     def add(self, part: UpdatedRows) -> None:
@@ -52,7 +53,7 @@ class Updates:
     def merged(
         self, side: int, state: ModelState, objective: Objective
     ) -> tuple[ModelState, Objective]:
-        """Return the state and the objective with these updates in them. The old ones stay.
+        """Return the state and the objective with these updates in them, as new objects.
 
         The ids are sorted anew, so every array of this side moves. If the model has the ids a and
         c, an update of b and c gives a, b and c: a keeps its factors, and the other two take the
