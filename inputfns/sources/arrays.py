@@ -1,9 +1,11 @@
 """Turns NumPy arrays, pandas columns and lists into Arrow arrays, copying only where it must.
 
-Every source of Python data converts through `to_arrow`, so they all agree on types. The axes after
-the first become fixed-size lists: an array of the shape (n, 3) is n lists of 3 values. A *cell* is
-one row's value in a column. `from_cells` converts the cells that generators and indexed objects
-give one at a time.
+Every source of Python data but `reader` converts through `to_arrow`, so they agree on types. The
+axes after the first become fixed-size lists: an array of the shape (n, 3) is n lists of 3 values. A
+*cell* is one row's value in a column. `from_cells` converts the cells that generators and indexed
+objects give one at a time.
+
+Throughout, `name` is the column's, and `nan_is_null` makes NaN among numbers a null.
 
 Two helpers that other layers share also live here: `aligned_empty`, and `dtype_of`, which reads the
 option `dtypes`.
@@ -152,7 +154,7 @@ def _from_objects(cells: _Cells, nan_is_null: bool, stack: bool) -> pa.Array:
     if isinstance(first, uuid.UUID) and hasattr(pa, "uuid"):  # Arrow's own guess came later.
         raw = [None if _is_missing(cell) else getattr(cell, "bytes", cell) for cell in cells]
         return pa.ExtensionArray.from_storage(pa.uuid(), pa.array(raw, pa.binary(16)))
-    # Among text or lists, NaN can only mean that the value is missing.
+    # Among text or bytes, NaN can only mean that the value is missing.
     array = pa.array(cells, from_pandas=nan_is_null or isinstance(first, (str, bytes)))
     if isinstance(array, pa.ChunkedArray):  # more than 2 GiB of text
         return array.cast(pa.large_utf8() if array.type == pa.utf8() else pa.large_binary())
@@ -209,7 +211,8 @@ def from_cells(
     """Convert one column's values from some examples.
 
     `sample` holds the column's values in the source's first examples. If those are arrays or lists,
-    every cell must have the shape of the first, unless the column is `varying`.
+    every cell that is not None must have the shape of the first, unless the column is `varying`.
+    `location` says which examples the cells are from, for errors.
     """
     first = next((cell for cell in sample if cell is not None), None)
     if isinstance(first, (np.ndarray, list, tuple)):
@@ -230,8 +233,8 @@ def _from_arrays(
 ) -> pa.Array:
     """Convert cells that are arrays or lists. All must have `shape`, unless that is None.
 
-    Numbers of the right shape are stacked in one call. Anything else is checked cell by cell, so
-    that an error can name the example.
+    A cell may also be None. Numbers of the right shape are stacked in one call. Anything else is
+    checked cell by cell, so that an error can name the example.
     """
     if shape is None:
         return to_arrow(name, [_nested(cell) for cell in cells], False, stack=False)

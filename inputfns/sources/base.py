@@ -41,7 +41,11 @@ Chunks = Generator[tuple["RowLocation", pa.RecordBatch], None, None]
 
 @dataclasses.dataclass(frozen=True)
 class RowLocation:
-    """Where the rows of a chunk came from, for error messages. Rows count from 0."""
+    """Where the rows of a chunk came from, for error messages.
+
+    `name` names the file or other data, and `rows` has each row's number there, from 0. `unit` is
+    the word that messages use for a row, such as "record".
+    """
 
     name: str
     rows: range | np.ndarray
@@ -66,10 +70,10 @@ class RowLocation:
 
 @dataclasses.dataclass(frozen=True)
 class SizeEstimate:
-    """What a source can tell about some columns without reading them."""
+    """What a source can tell about some columns from its metadata, or from a small sample."""
 
     row_bytes: float = 0.0
-    """A lower bound on the decoded size of a row."""
+    """A low estimate of the decoded size of a row. It is 0 if nothing is known."""
     reader_bytes: float | None = None
     """Memory that a half-read piece holds. None means the whole piece."""
     piece_with_null: int | None = None
@@ -109,13 +113,16 @@ class BaseSource(abc.ABC):
     trimmed: Collection[str] = ()
     """The columns of text whose values have all lost their outer spaces."""
     header_warning: str | None = None
-    """A warning that the header may be a row of data, given if the caller names no column."""
+    """A warning that the header may be a row, given without `columns`, `labels` and `dtypes`."""
     hint_for_columns = ""
     """What to add to the error for an unknown column."""
     is_costly = False
     """Whether decoding is so slow that a worker reads only its own rows, even if all would fit."""
     is_live = False
-    """Whether it reads the user's own arrays, so that a copy would save no work and go stale."""
+    """Whether it reads what is already held, such as the user's arrays, so the store keeps no copy.
+
+    A copy would save no work, and could go stale.
+    """
     skipped: Sequence[Skipped] = ()
     """What `skip_errors` has left out."""
     is_verified = False
@@ -163,13 +170,17 @@ class BaseSource(abc.ABC):
         return other
 
     def digest_of(self, pieces: Sequence[int]) -> str:
-        """Return the `digest` that it would have if it had only these pieces."""
+        """Return the `digest` that it would have if it had only these pieces.
+
+        Only a source that selects rows has a `digest`, so the default is empty.
+        """
         return ""
 
     def piece_key(self, piece: int) -> EntryKey:
         """Return the key under which the store keeps the piece's decoded rows.
 
-        It must name all that those rows depend on, apart from the names and types of columns.
+        It must name all that those rows depend on, apart from the names and types of columns. The
+        default key holds only within one store, and so not in a later run.
         """
         return EntryKey((piece,))
 
@@ -293,7 +304,8 @@ def without_damaged_pieces(
 def checked_pieces(source: BaseSource, damage: Callable[[int], T]) -> Iterator[tuple[int, T]]:
     """Yield each piece for which `damage` finds anything, with what it finds.
 
-    The pieces that have rows are checked on a pool of threads, and reported in order.
+    `damage(piece)` returns something false for a sound piece. The pieces that have rows are checked
+    on a pool of threads, and reported in order.
     """
     pieces = np.flatnonzero(source.piece_rows).tolist()
     with pass_progress(sum(source.piece_rows), "row", f"Checking {source.name}") as bar:

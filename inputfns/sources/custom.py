@@ -125,7 +125,10 @@ def _lock_for(source: Source) -> contextlib.AbstractContextManager[object]:
 
 
 def _to_batch(part: object, wanted: pa.Schema, name: str) -> pa.RecordBatch:
-    """Convert what a user's `read` gave to the wanted schema. Only in a DataFrame is NaN a null."""
+    """Convert what a user's `read` gave to the wanted schema.
+
+    NaN among plain floats is a null only in a DataFrame. `name` names the piece in errors.
+    """
     if isinstance(part, (pa.Table, pa.RecordBatch)):
         part = dict(zip(part.schema.names, part.columns, strict=True))
     if not isinstance(part, (Mapping, pd.DataFrame)):

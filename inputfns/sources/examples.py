@@ -21,12 +21,13 @@ Example = tuple[object, ...]
 """An example's values, in an order that its source knows."""
 
 SAMPLE_EXAMPLES = 16
-"""So many of the first examples decide the types."""
+"""At most so many of the first examples decide the types."""
 
 MOST_SECONDS = 0.1
 """Slow examples are passed on after so long, without waiting for a full chunk."""
 
 IMMUTABLE = (str, bytes, int, float, np.generic)
+"""The types of the values that need no copy."""
 
 
 class Indexable(Protocol):

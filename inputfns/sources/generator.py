@@ -62,7 +62,7 @@ class _GeneratorRun:
     def __init__(self, function: Callable[[], object], keys: Sequence[Hashable] | None) -> None:
         self.keys = keys
         self.count = 0
-        self._mutable: list[int] = []
+        self._mutable: list[int] = []  # the indices of the values that need a copy
         self._thread = DedicatedThread()
         self.close = self._thread.close
         self._examples = self._thread.submit(lambda: self._start(function)).result()
@@ -82,14 +82,15 @@ class _GeneratorRun:
         return examples
 
     def take(self, limit: ChunkLimit, seconds: float) -> list[Example]:
-        """Return the next examples: at least one, unless the generator has ended."""
+        """Run `_take` on the generator's thread. An empty list means that the generator is over."""
         return self._thread.submit(lambda: self._take(limit, seconds)).result()
 
     def _take(self, limit: ChunkLimit, seconds: float) -> list[Example]:
         """Return copies of the next examples' values, until `limit` is reached or `seconds` are up.
 
-        This loop runs once for every example, so it copies and measures only the values that need
-        it.
+        This loop runs once for every example, so it copies only the values that were mutable in the
+        first example, and measures only those in `limit.measured`. `_values_of`, which
+        `_learn_keys` sets, gives an example's values as a tuple.
         """
         taken: list[Example] = []
         most_rows, bytes_left, measured = limit
@@ -172,7 +173,8 @@ class GeneratorSource:
             call.close()
             raise
         self.keys = {str(key): key for key in call.keys}  # in the order of an example's values
-        # It is kept by process id, since a forked child has no copy of the generator's thread.
+        # The call that gave the sample, until the first epoch takes it. It is kept by process id,
+        # since a forked child has no copy of the generator's thread.
         self._first_run = {os.getpid(): call}
 
     def __getstate__(self) -> dict[str, object]:
@@ -181,9 +183,10 @@ class GeneratorSource:
     def epoch(
         self, limit: ChunkLimit, stop: threading.Event
     ) -> Generator[list[Example], None, None]:
-        """Yield all the examples of one call of the function, in lists of at most `limit`.
+        """Yield all the examples of one call of the function, in lists that end at `limit`.
 
-        The first epoch begins with the sample as one list, whatever the limit.
+        A list also ends after `MOST_SECONDS`. The first epoch begins with the sample as one list,
+        whatever the limit. Once `stop` is set, no further list is yielded.
         """
         call, taken = self._first_run.pop(os.getpid(), None), self.sample
         if call is None:

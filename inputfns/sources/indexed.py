@@ -4,8 +4,9 @@ Examples are read on demand, by index, so a shuffle has only to order the indice
 read when the source is made, and decide the columns and their types. The feed in
 `pipeline/feeds/examples.py` opens a `fetcher` to get examples, and converts them with `chunks`.
 
-With `workers=0` the user's object is called in this process, always on the same thread. Otherwise
-worker processes call it. Either way the examples arrive in the order in which they were asked for.
+With `workers=0` the user's object is called in this process, always on the same thread unless it
+allows no weak reference, as a list does not. Otherwise worker processes call it. Either way the
+examples arrive in the order in which they were asked for.
 """
 
 from __future__ import annotations
@@ -83,7 +84,9 @@ class _ReadingThread:
     def of(self, examples: object) -> DedicatedThread | None:
         """Return the thread, which now stays for as long as `examples` lives.
 
-        A list or the like has no code of the user's, and gets None: any thread may read it.
+        `_users` has the ids of the objects that keep it. The end of an object that allows no weak
+        reference cannot be noticed, so it gets None, and any thread may read it. That is a list or
+        a tuple, or an instance of a class whose `__slots__` lack `__weakref__`.
         """
         if not hasattr(examples, "__weakref__"):
             return None
@@ -113,7 +116,9 @@ class IndexedSource(BaseSource):
     integers. The pipeline's `decode` casts them.
 
     Attributes:
-        keys: For each column, its key in an example's dict.
+        workers: How many processes read the examples. With 0, this process does.
+        most_bytes: How far those processes may read ahead.
+        keys: For each column, its key in an example's dict, or "x" or "y" for a lone value.
         labels: The column of the label in a pair, a list of them if that is a dict, or None.
         is_bare: Whether the features are a single value, and not a dict.
         sample: The first examples, which decide the types.
@@ -146,7 +151,7 @@ class IndexedSource(BaseSource):
         taken gets "_label" appended. So the pair `({"y": 1, "a": 2}, 0)` has the columns "a", "y"
         and "y_label".
         """
-        self._places: dict[str, Place] = {}
+        self._places: dict[str, Place] = {}  # where each column's value lies in an example
         self.keys: dict[str, Hashable] = {}
         for is_label, lone in ((False, "x"), (True, "y")):
             keys = [key for among_labels, key in places if among_labels == is_label]
@@ -311,8 +316,8 @@ def _fetcher(
 ) -> Iterator[Fetch[T]]:
     """Give a `Fetch` that calls `read` in this process or, with `workers`, in so many others.
 
-    Once `stop` is set, fetching raises Stopped. `idle` and `key` go to `worker_pool`, so that a
-    later pass can use the same processes.
+    `read(index)` returns the values of one of `examples`. Once `stop` is set, fetching raises
+    Stopped. `idle` and `key` go to `worker_pool`, so that a later pass can use the same processes.
     """
 
     def read_some(indices: Iterator[int]) -> tuple[list[tuple[int, T]], Exception | None]:
@@ -334,7 +339,11 @@ def _fetcher(
         return found, None
 
     def here(indices: Iterable[int], _: int) -> Generator[tuple[int, T], None, None]:
-        """Fetch on the reading thread, or on the caller's for a list. Nothing is read ahead."""
+        """Fetch on the reading thread, or on the caller's if `_reading_thread` gives none.
+
+        It reads a few examples at a time, and the next few only once those have been taken. So it
+        ignores the second argument, the limit on reading ahead.
+        """
         call, thread = functools.partial(read_some, iter(indices)), _reading_thread.of(examples)
         while not stop.is_set():
             coming = thread and thread.submit(call)

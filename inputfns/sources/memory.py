@@ -36,7 +36,9 @@ class ColumnsSource(BaseSource):
     """Columns in memory, from which any rows can be taken, so a full shuffle costs nothing.
 
     Numeric arrays stay where they are, memory-mapped or not. Others are converted once.
-    `nan` says what NaN is: a "value", a "null", or a "null if asked" for with `nulls=`.
+    `nan` says what NaN is: a "value", a "null", or a "null if asked", which is a null only if the
+    input has the option `nulls`. `_given` has the caller's columns, and `_columns` those that can
+    be read, in the form in which they are held.
     """
 
     is_live, take_bytes = True, 0
@@ -87,7 +89,7 @@ class ColumnsSource(BaseSource):
         return ColumnsSource, (self._given, self.name, self._nan)
 
     def take(self, rows: np.ndarray | range, columns: Sequence[str]) -> pa.RecordBatch:
-        """Return these rows, in this order."""
+        """Return these rows, in this order. A `range` must have the step 1."""
         arrays = []
         for column in columns:
             values = self._columns[column]

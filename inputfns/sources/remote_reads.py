@@ -1,7 +1,8 @@
 """Reads that do not make batches, such as samples and counts, with `cache_dir` in between.
 
-A pass keeps its decoded pieces in the store. These other reads want the rows as they are stored.
-They would fetch remote files again in each run, so `cache_dir` keeps what they got.
+The pieces that a pass keeps in the store have had their casts and nulls applied. These other reads
+want the rows as the source gives them. They would fetch remote files again in each run, so
+`cache_dir` keeps what they got.
 """
 
 from __future__ import annotations
@@ -68,7 +69,10 @@ def _through_cache(
     """
 
     def fill(write: Write) -> list[tuple[str, str]]:
-        """Store each chunk with its row numbers as a last column. Return each name and unit."""
+        """Store each chunk with its row numbers as a last column.
+
+        It returns the rest of each chunk's `RowLocation`: its name and its unit.
+        """
         origins = []
         for location, batch in read(0):
             numbers = pa.array(np.asarray(location.rows, np.int64))

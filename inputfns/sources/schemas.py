@@ -1,9 +1,9 @@
 """Makes one schema out of those of many files, and brings each file's rows to it.
 
-`unify` is called once, when a source is opened. It matches columns by name, and widens each to a
-type that holds its values in every file. A column without such a type does not stop the source: its
+`unify` is called when a source is opened. It matches columns by name, and widens each to a common
+type, going by the files' types alone. A column without such a type does not stop the source: its
 error is kept in `problems`, and raised only if the column is selected. `conform` is then called on
-each batch that is read, from any thread.
+each batch that is read, from any thread, and raises for a value that does not fit after all.
 
 The module also has the questions about Arrow's types that all sources ask, and turns `key=value`
 folders into columns. Throughout, `kind` is an Arrow type.
@@ -26,7 +26,7 @@ MAX_COLUMNS = 50_000
 MAX_NESTING = 32
 
 _CONVERSION_ERRORS = (pa.ArrowInvalid, pa.ArrowTypeError, pa.ArrowNotImplementedError)
-_PADDED = {b"inputfns.padded_number": b""}
+_PADDED = {b"inputfns.padded_number": b""}  # the field metadata that `is_padded_number` looks for
 _INDEX = re.compile(r"__index_level_\d+__|__null_dask_index__")
 _NULL = "__HIVE_DEFAULT_PARTITION__"  # a null, in the name of a folder
 _WHOLE_NUMBER = re.compile(r"0|-?[1-9][0-9]{0,17}")  # 18 digits always fit in int64
@@ -41,7 +41,10 @@ def check_width(count: int, name: str) -> None:
 
 
 def check_depth(schema: pa.Schema, name: str) -> None:
-    """Refuse a column nested so deep that a walk through its type would exhaust the stack."""
+    """Refuse a column nested so deep that a walk through its type would exhaust the stack.
+
+    It is only a guard, so it allows four times `MAX_NESTING` levels of Arrow's types.
+    """
     for field in schema:
         kinds = [field.type]
         for _ in range(4 * MAX_NESTING):
@@ -57,11 +60,12 @@ def check_depth(schema: pa.Schema, name: str) -> None:
 
 
 def unify(schemas: Iterable[tuple[str, pa.Schema]]) -> tuple[pa.Schema, dict[str, InputError]]:
-    """Match the columns of (name, schema) pairs by name, each to a type that holds them all.
+    """Match the columns of (name, schema) pairs by name, and widen each to a common type.
 
-    Returns the schema and, for each column that has no such type, an error. A column that is int32
-    in one file and int64 in another becomes int64, but one that is a number and text gets an error.
-    Columns come in the order in which they were first seen, and all are nullable.
+    Returns the schema, and an error for each column that has no such type or that one schema has
+    twice. A column that is int32 in one file and int64 in another becomes int64, but one that is a
+    number and text gets an error. Columns come in the order in which they were first seen, and all
+    are nullable.
     """
     fields: dict[str, pa.Field] = {}
     typed_by: dict[str, str] = {}  # the name of the schema that last widened each column
@@ -110,7 +114,7 @@ def lacking_columns(
 
 
 def _merge(left: pa.Field, right: pa.Field) -> pa.Field:
-    """Return a field whose type holds the values of both. Arrow raises if there is none."""
+    """Return a field of the type to which Arrow promotes both. Arrow raises if there is none."""
     if left.type == right.type:
         return left
     both = [pa.schema([each.with_type(map_type(each.type, _comparable))]) for each in (left, right)]
@@ -118,7 +122,10 @@ def _merge(left: pa.Field, right: pa.Field) -> pa.Field:
 
 
 def map_type(kind: pa.DataType, change: Callable[[pa.DataType], pa.DataType]) -> pa.DataType:
-    """Return the type with `change` applied to each type inside its lists, maps and structs."""
+    """Return the type with `change` applied to each type inside its lists, maps and structs.
+
+    `change` never sees those containers themselves. A `kind` that is none of them is passed to it.
+    """
 
     def inner(field: pa.Field) -> pa.Field:
         return field.with_type(map_type(field.type, change))
@@ -153,7 +160,10 @@ def is_text_dictionary(kind: pa.DataType) -> bool:
 
 
 def varies_in_size(kind: pa.DataType) -> bool:
-    """Tell whether values may differ in size: the type holds text, or lists of no fixed length."""
+    """Tell whether values may differ in size: the type holds text, or lists of no fixed length.
+
+    A dictionary does not count, since its rows are codes of one size.
+    """
     if isinstance(kind, pa.BaseExtensionType):
         return varies_in_size(kind.storage_type)
     if pa.types.is_fixed_size_list(kind) or pa.types.is_struct(kind):
@@ -242,7 +252,8 @@ def conform(
     """Return the batch with exactly the columns and types of `schema`.
 
     A column that the batch lacks is filled with its entry in `constants`, which are the values of
-    the file's partition folders, or else with nulls. `name` names the file in errors.
+    the file's partition folders, or else with nulls. `name` names the file in errors. With a schema
+    of no columns, the batch is returned as it is.
     """
     if not len(schema) or batch.schema.equals(schema):  # with no column, it would lose its length
         return batch

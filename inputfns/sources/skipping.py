@@ -2,8 +2,9 @@
 
 Every worker must leave out the same rows. So only what follows from a file's bytes counts as
 damage. A failed transfer, a missing file and a lack of memory are raised, whatever the option says.
-Arrow gives the same exception for a bad page as for a lost connection, so whatever fails is read
-once more through a `CarefulFile`, which knows whether all its bytes arrived.
+Arrow gives the same exception for a bad page as for a lost connection. So a piece or a remote file
+that fails is left out only after a second read, through a `CarefulFile`, which knows whether all
+its bytes arrived.
 """
 
 from __future__ import annotations
@@ -80,8 +81,9 @@ class SkipList:
         """Yield each file with `work(file)`, apart from those that it finds unreadable.
 
         A file is unreadable if `work` raises UnreadableError, and it is then added to this list. A
-        lone file is never skipped, and it is an error if all files are. `for_each` applies a
-        function to the files in order. By default it retries, and visits remote files in parallel.
+        lone file is never skipped, nor is any if the limit is None, and it is an error if all files
+        are. `for_each` applies a function to the files in order. By default it retries, and visits
+        remote files in parallel.
         """
 
         def attempt(file: File) -> T | Skipped:

@@ -25,9 +25,10 @@ def size_of(batch: pa.RecordBatch | pa.Array) -> int:
 
 
 def in_pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """Cut a batch into equal slices of about PIECE_BYTES.
+    """Cut a batch into slices of about equally many rows, and on average at most PIECE_BYTES.
 
-    No slice is much above that size: a batch of 2.5 MiB gives three. An empty batch gives none.
+    A batch of 2.5 MiB gives three, and an empty batch none. A slice is larger than that if its rows
+    are larger than the others, or if one row alone is.
     """
     if batch.num_rows:
         rows = -(-batch.num_rows // (size_of(batch) // PIECE_BYTES + 1))
@@ -36,7 +37,7 @@ def in_pieces(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
 
 
 def compacted(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Return a copy that holds only its own values. A slice holds its whole dictionaries."""
+    """Return a copy that holds only its own values, with its dictionaries cut down to those."""
     arrays = [_with_used_values(pa.concat_arrays([column])) for column in batch.columns]
     return pa.RecordBatch.from_arrays(arrays, schema=batch.schema)
 

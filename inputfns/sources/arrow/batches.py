@@ -41,7 +41,7 @@ class BatchesSource(BaseSource):
         self.piece_rows: list[int] = []
         # For each piece: its part's name, its first row there, and its batch or its stored segment.
         self._pieces: list[tuple[str, int, pa.RecordBatch | int]] = []
-        found = []
+        found = []  # each part's name and schema
 
         def fill(write: Write) -> None:
             for part, schema, batches in parts:
@@ -88,7 +88,10 @@ class BatchesSource(BaseSource):
 
 
 def sampled_digest(piece_rows: Sequence[int], head: Callable[[int], pa.RecordBatch]) -> str:
-    """Return a digest of the sizes and first rows of some pieces."""
+    """Return a digest of the row counts and first four rows of up to 16 evenly spaced pieces.
+
+    `head(piece)` returns a batch that begins with the piece's first rows.
+    """
     pieces = evenly_spaced(len(piece_rows), 16)
     digests = [digest_of(head(piece).slice(0, 4), piece_rows[piece]) for piece in pieces]
     return short_digest("".join(digests))
@@ -97,7 +100,7 @@ def sampled_digest(piece_rows: Sequence[int], head: Callable[[int], pa.RecordBat
 def stream_source(stream: pa.RecordBatchReader, name: str) -> BatchesSource:
     """Read a stream to its end, into the store, and close it."""
     with stream:
-        # Each slice of a view would carry all of the text into the store.
+        # Arrow's string views are converted, or each slice would carry all the text into the store.
         batches = map(schemas.takeable_batch, stream)
         part = name, schemas.takeable_schema(stream.schema), batches
         return BatchesSource(name, [part], in_memory=False)

@@ -18,7 +18,7 @@ from inputfns.sources.slices import compacted
 from inputfns.storage.file import File, RetryingReader
 from inputfns.support.threads import ForkSafeLock
 
-_MOST_READERS = 8
+_MOST_READERS = 8  # Each holds its columns' whole dictionaries.
 
 
 class DictionaryReaders:
@@ -37,7 +37,11 @@ class DictionaryReaders:
     def read(
         self, file: File, found: IpcFile, units: Sequence[Unit], columns: Sequence[str], rows: range
     ) -> list[pa.RecordBatch]:
-        """Return these rows of each unit, with only the texts that they use."""
+        """Return a batch for each unit, whose dictionaries have only the values that it uses.
+
+        `found` is the file's format. `rows` is applied to each unit alone, and may reach past its
+        end.
+        """
         key = file, tuple(columns)
         with self._lock:
             reader = self._readers.setdefault(key, _Reader(file, found, columns))

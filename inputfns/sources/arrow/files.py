@@ -42,13 +42,14 @@ from inputfns.store.store import Store
 
 SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", ".orc")
 
-_MOST_MEASURED_BYTES = 8 << 20
+_MOST_MEASURED_BYTES = 8 << 20  # about how much `_measured` aims to read at a time
 
 
 class _Piece(NamedTuple):
     """Several small units, one unit, or some rows of a plain one."""
 
     file: int
+    """The index of its file among the source's files."""
     units: Sequence[Unit]
     first_row: int
     """The number of the piece's first row in its file."""
@@ -61,6 +62,12 @@ class _Piece(NamedTuple):
 
 
 class ArrowFilesSource(BaseSource):
+    """The rows of Arrow IPC, Feather and ORC files.
+
+    `_formats` has each file's `Format`, which the methods call `found`. `_constants` has each
+    file's values of the partition columns.
+    """
+
     def __init__(
         self,
         files: Sequence[File],
@@ -105,7 +112,7 @@ class ArrowFilesSource(BaseSource):
             if found.units
         )
         self.lacking = schemas.lacking_columns(columns, stored)
-        self._row_bytes: dict[str, float] = {}
+        self._row_bytes: dict[str, float] = {}  # by column, as `estimate_size` has measured them
         self._with_dictionaries = DictionaryReaders()
 
     def read(self, piece: int, columns: Sequence[str], start: int, chunk_rows: int) -> Chunks:
@@ -127,9 +134,10 @@ class ArrowFilesSource(BaseSource):
     ) -> list[pa.RecordBatch]:
         """Return a piece's rows as they are stored, in those of the columns that the file has.
 
-        They come in one batch where Arrow can join them. With `to_measure` the kept readers are
-        bypassed, since they would cut each dictionary down to the texts in use. The order of rows
-        depends on the measured size, which includes the whole dictionaries.
+        They come in one batch where Arrow can join them. Dictionary columns of an IPC file that is
+        not plain are read by the readers that `_with_dictionaries` keeps open, which cut each
+        dictionary down to the texts in use. `to_measure` bypasses those readers, since the order of
+        rows depends on a size that is measured with the whole dictionaries.
         """
         file, found = self.files[piece.file], self._formats[piece.file]
         stored = set(found.schema.names)
@@ -172,10 +180,10 @@ class ArrowFilesSource(BaseSource):
         return file_key(self.files[number]).of(first_row, len(rows), constants)
 
     def _measured(self, piece: _Piece, columns: Sequence[str]) -> dict[str, float]:
-        """Return the bytes that each column takes in a row of the piece.
+        """Return the mean bytes that each column takes in a row of the piece.
 
         Opening a file costs time for each of its columns, so they are read several at a time: twice
-        as many each time, for as long as they are small.
+        as many after a small group, and half as many after a large one.
         """
         sizes, done, count = dict.fromkeys(columns, 0), 0, 1
         while group := columns[done : done + count]:
@@ -191,7 +199,8 @@ class ArrowFilesSource(BaseSource):
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         """Return the memory that reading these columns of the longest piece takes, if it is large.
 
-        A large unit is measured column by column, so that it can be read in groups of columns.
+        The piece is large if its units hold at least twice `PIECE_BYTES`. Its columns are then read
+        and measured, so that it can be read in groups of columns. Otherwise nothing is estimated.
         """
         sound = itertools.compress(self._pieces, self.piece_rows)
         largest = max(sound, key=lambda piece: len(piece.rows), default=None)
@@ -218,9 +227,11 @@ class ArrowFilesSource(BaseSource):
 def _read_units(
     file: File, found: Format, piece: _Piece, columns: Sequence[str]
 ) -> list[pa.RecordBatch]:
-    """Return the piece's rows of each of its units, validated. Of a plain unit only they are read.
+    """Return the piece's rows of each of its units, validated, with a batch for each unit.
 
-    A piece of several units has all their rows, so the slice by `piece.rows` keeps each one whole.
+    `found` is the file's format. Of a plain unit only those rows are read, and any other is read
+    whole. A piece of several units has all their rows, so the slice by `piece.rows` keeps each one
+    whole.
     """
     batches = []
     with file.open() as handle:
@@ -250,7 +261,8 @@ def _pieces_of(file: int, units: Sequence[Unit]) -> Iterator[_Piece]:
     four units of 0.3 MiB give a piece of three and a piece of one. A plain unit of 3 MiB and 900
     rows gives three pieces of 300 rows.
 
-    The pieces decide the order of a shuffle, so this rule may not change.
+    `file` is the file's index. The pieces decide the order of a shuffle, so this rule may not
+    change.
     """
     units = [unit for unit in units if unit.rows]
     ends = itertools.accumulate(unit.size for unit in units)

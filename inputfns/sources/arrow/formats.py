@@ -2,7 +2,7 @@
 
 `format_of` looks at a file once, when the source is opened, and returns a `Format`: the file's
 schema, and the row count and address of each unit. A format holds no open file. Each read is given
-a handle, so any thread can use it, and `cache_dir` can remember that of a remote file.
+a handle, so any thread can use the format, and `cache_dir` can remember a remote file's format.
 
 Counting avoids decoding where it can. An uncompressed local file is walked through a
 `SparseReader`, which leaves the values on the disk.
@@ -143,7 +143,7 @@ class IpcStream(Format):
 
     def __init__(self, handle: pa.NativeFile, is_local: bool) -> None:
         self.schema, self.units = pa.ipc.open_stream(handle).schema, []
-        first = handle.tell()
+        first = handle.tell()  # where the schema ends and the first batch begins
         if not (is_local and self._find_plain_units(handle, first)):
             handle.seek(0)
             self.units, start = [], first
@@ -302,6 +302,7 @@ def _format_in_place(file: File) -> Format | None:
 
 
 def _stream_in_place(handle: pa.NativeFile, file: File) -> IpcStream | None:
+    """Return the format of a stream that is complete, or None if its schema has dictionaries."""
     if any(map(schemas.holds_dictionary, pa.ipc.open_stream(handle).schema.types)):
         return None
     handle.seek(0)
@@ -311,9 +312,10 @@ def _stream_in_place(handle: pa.NativeFile, file: File) -> IpcStream | None:
 
 
 def _require_end_mark(handle: pa.NativeFile, file: File) -> None:
-    """Raise unless the stream that `handle` has just read ends with its mark, and the file too.
+    """Raise unless `handle`, which has just read a stream, is just after its end mark.
 
-    Arrow would accept a stream that is cut between two batches, and ignore what follows the mark.
+    The file must end there too. Arrow would accept a stream that is cut between two batches, and
+    ignore what follows the mark.
     """
     if handle.read_at(8, handle.tell() - 8) != MESSAGE + bytes(4):
         raise UnreadableError(

@@ -77,7 +77,7 @@ def _scanned(scanner: ds.Scanner) -> Iterator[pa.RecordBatch]:
 
     A scanner's options cannot be changed, so it cannot be made to read microseconds instead.
     """
-    checked = set()
+    checked = set()  # the paths of the Parquet files that have been checked
     for batch, fragment in scanner.scan_batches():
         if hasattr(fragment, "row_groups") and fragment.path not in checked:
             checked.add(fragment.path)
@@ -156,8 +156,8 @@ class _RowGroupsSource(BaseSource):
         # file.
         self._groups: list[tuple[File, ds.ParquetFileFragment, int]] = []
         self.piece_rows: list[int] = []
-        self._int96: set[str] = set()
-        self._in_nanoseconds: set[str] = set()
+        self._int96: set[str] = set()  # the INT96 columns that Arrow would read as nanoseconds
+        self._in_nanoseconds: set[str] = set()  # those of them that `dtypes` wants in that unit
         for file, fragment in zip(files, fragments, strict=True):
             with_retries(file.name, fragment.ensure_complete_metadata, "the footer")
             self._int96 |= _int96_columns(fragment)
@@ -172,7 +172,11 @@ class _RowGroupsSource(BaseSource):
         self._set_schema()
 
     def _set_schema(self) -> None:
-        """Set the schema, with INT96 times in microseconds unless nanoseconds are asked for."""
+        """Set the schema, with INT96 times in microseconds unless nanoseconds are asked for.
+
+        `_given_schema` is the data set's own. `_stored_schema` is what Arrow is asked to read, and
+        `schema` is that without views and without pandas' index.
+        """
         coarse = self._int96 - self._in_nanoseconds
         fields = [
             field.with_type(schemas.in_unit(field.type, "us")) if field.name in coarse else field

@@ -31,9 +31,10 @@ _MEDIA = pa.struct({"bytes": pa.binary(), "path": pa.string()})  # how images an
 
 
 def refuse_mixed_files(files: Sequence[File]) -> None:
-    """Raise for a saved data set's folder, if it holds more than the rows of one split.
+    """Raise if the files seem to be a saved data set's, and more than the rows of one split.
 
-    Such a folder may also hold the cache files of `map`, or the folders of several splits.
+    Its folder may also hold the cache files of `map`, or the folders of several splits. A cache
+    file is always refused, and several splits only if the files were found by listing a folder.
     """
     for file in files:
         if _CACHE.fullmatch(file.path):
@@ -55,6 +56,8 @@ def refuse_mixed_files(files: Sequence[File]) -> None:
 
 
 class HuggingFaceSource(BaseSource):
+    """The rows of one `Dataset`, cut into pieces of `_step` rows. The last may be shorter."""
+
     name = "the Hugging Face data set"
 
     def __init__(self, dataset: Dataset) -> None:
@@ -76,7 +79,7 @@ class HuggingFaceSource(BaseSource):
             )
         shown = None if form["output_all_columns"] else form["columns"]
         self._dataset = dataset.with_format("arrow", columns=shown)
-        # The features that are arrays of one fixed shape.
+        # The shape of each feature that is an array of one fixed shape.
         self._shapes = {
             name: feature.shape
             for name, feature in dataset.features.items()

@@ -16,9 +16,12 @@ import numpy as np
 import pyarrow as pa
 
 MESSAGE = b"\xff" * 4
-"""Begins each message of Arrow's formats. The length of its description follows."""
+"""Begins each message of Arrow's formats. The length of its description follows in four bytes.
 
-_MOST_PLAIN_BYTES = 64 << 10
+The description is the message's metadata. The body, which holds the arrays, comes after it.
+"""
+
+_MOST_PLAIN_BYTES = 64 << 10  # A read of up to this size is never left blank.
 
 
 class _Region(NamedTuple):
@@ -105,8 +108,8 @@ class SparseReader(io.RawIOBase):
 
         For the rows 10 up to 20 of a string column, that is the bytes 1 and 2 of its validity
         bitmap, its offsets 10 to 20, and the text between the first and the last of those offsets.
-        Without `with_values`, the text and the numbers stay blank. The offsets alone tell how large
-        the rows are.
+        Without `with_values`, the text and the numbers stay blank, since the offsets alone tell how
+        large the rows are. Views, unions and run-end encoding are always filled in whole.
         """
         array = array.storage if isinstance(array, pa.ExtensionArray) else array
         kind, types = array.type, pa.types

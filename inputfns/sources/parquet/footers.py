@@ -46,6 +46,7 @@ class ColumnChunk:
     column: str
     """The top-level column that it belongs to."""
     index: int
+    """Its number among the file's leaves."""
     schema: pq.ColumnSchema
     metadata: pq.ColumnChunkMetaData
 
@@ -54,6 +55,7 @@ class ColumnChunk:
         """About its size in Arrow. Text that a dictionary repeats counts only once."""
         values, kind = self.metadata.num_values, self.schema.physical_type
         if kind == "BYTE_ARRAY":
+            # Each value takes at least its offset of 4 bytes.
             return max(self.metadata.total_uncompressed_size, 4 * values)
         width = _WIDTHS.get(kind, self.schema.length)
         return values * _NARROW_WIDTHS.get(self.schema.converted_type, width)
@@ -76,11 +78,12 @@ class ColumnChunk:
         chunk, values = self.metadata, self.metadata.num_values
         if self.schema.physical_type != "BYTE_ARRAY" or not (chunk.has_dictionary_page and values):
             return False
-        dictionary = chunk.data_page_offset - chunk.dictionary_page_offset
+        dictionary = chunk.data_page_offset - chunk.dictionary_page_offset  # its stored bytes
         # The stored bits for each value, outside the dictionary.
         bits = 8 * (chunk.total_compressed_size - dictionary) / values
         # What is left for the dictionary and for any plain text, if a code takes 3 bytes at most.
         beyond_codes = chunk.total_uncompressed_size - 3 * values
+        # Values repeat if they take clearly fewer bits than distinct ones would: 1.2 is the margin.
         return bits < math.log2(values) - 1.2 and beyond_codes <= max(
             _USUAL_DICTIONARY, 8 * dictionary
         )
@@ -94,7 +97,7 @@ class Footer:
 
     def __init__(self, parquet: pq.ParquetFile) -> None:
         self.metadata = parquet.metadata
-        self._indices: dict[str, list[int]] = {}
+        self._indices: dict[str, list[int]] = {}  # of each top-level column's leaves
         for index, path in enumerate(parquet.reader.column_paths):
             self._indices.setdefault(path[0], []).append(index)
 
@@ -121,7 +124,7 @@ class FileSummary(NamedTuple):
     stamp: saved_shards.Stamp | None
     problems: dict[str, InputError]
     vectors: dict[str, int | None]
-    """For each column of Spark's vectors, the size of its first vector."""
+    """For each column of Spark's vectors, the size of its first vector, or None if it has none."""
 
 
 def summarise(file: File, store: Store) -> FileSummary:
@@ -184,7 +187,11 @@ def _footer_bytes(file: File) -> bytes:
 
 
 def read_footer(file: File, store: Store) -> tuple[pq.ParquetFile, str, int]:
-    """Return the footer, its digest, which covers sizes and statistics, and its length."""
+    """Return the footer, its digest, which covers sizes and statistics, and its length in bytes.
+
+    The footer comes as a `ParquetFile` that has metadata and a schema, but from which no rows can
+    be read.
+    """
     raw = fetched_once(file, store, "footer", lambda: _footer_bytes(file))
     try:
         # With the opening mark before it, the footer alone passes for a whole file.

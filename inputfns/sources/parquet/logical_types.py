@@ -98,7 +98,10 @@ def vector_sizes(vectors: pa.Array) -> pa.Array:
 def with_dense_vectors(
     batches: Iterator[pa.RecordBatch], sizes: Mapping[str, int], name: str, row: int
 ) -> Iterator[pa.RecordBatch]:
-    """Turn Spark's vectors into lists of a fixed size. `row` is the number of the first row."""
+    """Turn Spark's vectors into lists of a fixed size, which `sizes` gives for each such column.
+
+    `name` is the file's, and `row` the number of the first row in it. Both are for errors.
+    """
     for batch in batches:
         location = RowLocation(name, range(row, row := row + len(batch)), is_file=True)
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -154,7 +157,7 @@ def with_nanoseconds(
     `batches` has those columns in microseconds, and `reader` reads the same rows of their `leaves`
     in nanoseconds. Arrow does not report an overflow, so the two are compared to find one.
     """
-    exact = None
+    exact = None  # the batches in nanoseconds, each read in the length of the other's
     for batch in batches:
         exact = exact or reader.iter_batches(len(batch), [group], leaves, use_threads=False)
         reader.set_batch_size(len(batch))

@@ -22,7 +22,7 @@ from inputfns.support.versioned_json import parse_record
 VERSION = 1
 KEY = b"inputfns.shards"
 PART = re.compile(r"part-\d{6,}\.parquet")
-STAGED = "_staged-"
+STAGED = "_staged-"  # begins the hidden name of a file that is yet to be renamed
 
 
 class Stamp(TypedDict, total=False):

@@ -1,8 +1,12 @@
 """Parquet files. A piece is a row group.
 
-Opening the source reads every footer, for the row counts and one schema for all files. Rows are
-decoded only in `read_compact`, on the caller's thread and without Arrow's own threads. Each read
-opens the file anew, so reads share nothing but a few cached footers, and a pickled copy is small.
+Opening the source reads every footer, for the row counts and one schema for all files. Every read
+goes through `read_compact`, which decodes on the caller's thread and without Arrow's own threads.
+It opens the file anew, so reads share nothing but a few cached footers, and a pickled copy is
+small.
+
+A *chunk* is a batch of decoded rows. A *column chunk* is what Parquet stores of one leaf column in
+one row group.
 
 A file is checked for changes before each chunk is yielded. A read that fails midway is tried again
 from the first row that has not been yielded.
@@ -73,8 +77,8 @@ class ParquetSource(BaseSource):
         self.files: list[File] = []
         self.piece_rows: list[int] = []
         self.groups: list[RowGroup] = []
-        self._digests: list[str] = []
-        self._footers: dict[int, Footer] = {}
+        self._digests: list[str] = []  # of each file's footer
+        self._footers: dict[int, Footer] = {}  # the last few that were read, by file number
         self.stamps: list[saved_shards.Stamp | None] = []
         self._vector_sizes: dict[str, int] = {}  # for the columns of Spark's vectors
         self._first_with: dict[frozenset[str], str] = {}  # the first file with each set of columns
@@ -89,6 +93,7 @@ class ParquetSource(BaseSource):
         self.lacking = schemas.lacking_columns(
             ((v, k) for k, v in self._first_with.items()), stored
         )
+        # The columns that only the folders' names give, and the stored columns of text.
         self._path_columns = set(partitions.names) - set(stored.names)
         self._texts = {field.name for field in stored if schemas.is_text(field.type)}
 
@@ -238,10 +243,10 @@ class ParquetSource(BaseSource):
     ) -> Generator[pa.RecordBatch, None, None]:
         """Yield all the rows of a row group, from its first, as the wanted columns.
 
-        Text that is stored as a dictionary stays one, unless its column is in `plain`. Arrow's
-        reader is wrapped in up to three further stages, each only if the columns need it: one
-        bounds the bytes of a batch, one reads INT96 times as nanoseconds, and one makes Spark's
-        vectors dense.
+        Text that seems to be stored as a dictionary of repeating values stays one, unless its
+        column is in `plain`. Arrow's reader is wrapped in up to three further stages, each only if
+        the columns need it: one keeps a batch to about `chunk_bytes`, one reads INT96 times as
+        nanoseconds, and one makes Spark's vectors dense.
         """
         group, rows = self.groups[piece], self.piece_rows[piece]
         file, constants = self.files[group.file], self._partition_values[group.file]
@@ -331,8 +336,8 @@ class ParquetSource(BaseSource):
     def estimate_size(self, columns: Sequence[str]) -> SizeEstimate:
         """Return the largest sizes that the footers show for some evenly spaced row groups.
 
-        The more columns there are, the fewer row groups are looked at, so that about 4,096 column
-        chunks are the most. A null in any other row group goes unnoticed here.
+        The more columns there are, the fewer row groups are looked at, down to two. That keeps the
+        work to about 4,096 column chunks. A null in any other row group goes unnoticed here.
         """
         row_bytes, reader_bytes, buffer_bytes, piece_with_null = 0.0, 0.0, 0.0, None
         most_rows = max(self.piece_rows, default=0)
@@ -343,6 +348,7 @@ class ParquetSource(BaseSource):
                 continue
             chunks = self._chunks_with_retries(piece, columns)
             # A reader holds a dictionary and a page, each both raw and decoded, for each column.
+            # Those two count as one and a half pages together, and the read buffer is added.
             # DuckDB puts a whole column in one page.
             writer = self.footer(number).metadata.created_by or ""
             page = float("inf") if "DuckDB" in writer else _PAGE_BYTES

@@ -20,7 +20,11 @@ _ADVISED = re.compile(r"(skiprows|skipfooter|encoding)=(\[[\d, ]+\]|\d+|'[\w-]+'
 
 
 class ByFile(Generic[T]):
-    """One value for all files, or a dict of values by the ends of their paths."""
+    """One value for all files, or a dict of values by the ends of their paths.
+
+    `option` is the option's name, for errors, and `check` validates and converts each given value.
+    `_own` has the values of the files that are named, and `_others` the value of the rest.
+    """
 
     def __init__(self, option: str, given: object, default: T, check: Callable[[Any], T]) -> None:
         self._option, self._others, self._own = option, default, dict[str, T]()

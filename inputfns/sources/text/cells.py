@@ -5,7 +5,8 @@ block adds to a small `ColumnProfile`, from which `type_inference` later decides
 one way to write a kind of value, such as numbers with a decimal comma. A *trait* is something that
 a cell has shown. The profile keeps the first such cell, so that a message can quote it:
 
-- "negative": a number below 0. "mark": a number with a point or a comma.
+- "negative": a number below 0. Outside the fast path, any minus sign counts, even an exponent's.
+- "mark": a number with a point or a comma. The fast path does not note it.
 - "fraction." and "fraction,": a number that may not be whole, with that decimal mark.
 - "zero": digits with a leading zero. "unpadded": a number that is shorter than those.
 - "hex": an id that is spelled like a number, as 40112e31 is. "point": a number that no such id
@@ -49,12 +50,14 @@ Lines = range | np.ndarray
 
 _CODE = "^(?:[0-9]{5,}[A-Za-z]|[A-Za-z]{1,3}[0-9]{4,})$"  # an ISBN, an invoice number
 _IP_ADDRESS = r"^{0}(?:\.{0}){{3}}$".format("(?:25[0-5]|2[0-4][0-9]|1[0-9]{2}|[1-9]?[0-9])")
-_PROBE_CELLS = 1024
+_PROBE_CELLS = 1024  # how many cells of a block may rule out the decimal comma on the fast path
 _search = pc.match_substring_regex
 
 
 @storable
 class Cell(NamedTuple):
+    """A cell for a message to quote: at most 80 characters of it, its line from 1, and its file."""
+
     value: str
     line: int
     file: str
@@ -95,7 +98,8 @@ class ColumnProfile:
         self.mismatches: dict[str, Cell] = {}  # the first cell that each notation refuses
         self.traits: dict[str, Cell] = {}  # the first cell with each trait
         self.words: set[str] = set()  # some of the cells that no notation accepts
-        # The first and the last numbers of its dates, until one cannot have the year first.
+        # The distinct first numbers and last numbers of dates such as 24-01-31. It is None once
+        # the slow path has seen a cell of another form, or the fast path an ISO date.
         self.date_ends: list[set[str]] | None = [set(), set()]
 
     def most_matches(self, kind: Sequence[str]) -> int:
@@ -147,9 +151,10 @@ class TypeInferrer:
     def examine(self, name: str, cells: pa.Array) -> pa.Array | None:
         """Add a column's cells to its profile. Return their values if a plain cast gives them.
 
-        The cast is tried on the cells as they are, and again once missing values such as NA are
-        null. Only if both fail are the cells matched against each notation's pattern. The other
-        methods work on the column that this one has set in `_profile` and `_cells`.
+        The cast is tried on the cells as they are, unless there are `na_values`, and then once they
+        are trimmed and missing values such as NA are null. Only if it fails are the cells matched
+        against each notation's pattern. The other methods work on the column that this one has set
+        in `_profile` and `_cells`.
         """
         if cells.null_count == len(cells):
             return None
@@ -217,12 +222,14 @@ class TypeInferrer:
     def _match_patterns(self) -> None:
         """Profile the cells by matching each notation's pattern. This is the slow path.
 
-        The patterns see only the distinct cells, and `indices` spreads their answers over the rows.
+        Those patterns see only the distinct cells, and `indices` spreads their answers over the
+        rows. All the notations refuse a column that is plainly text, or of IP addresses.
         """
         cells, profile, options = self._cells, self._profile, self._options
         most = max(profile.matches.values(), default=0)
         if len(profile.words) > MANY_WORDS and 4 * most < profile.count:
-            return self._all_match(())  # It is plainly text, so spare the patterns.
+            # It has many words, and no notation fits a quarter of its cells, so spare the patterns.
+            return self._all_match(())
         encoded = cells.dictionary_encode()
         distinct, indices = encoded.dictionary, encoded.indices
         no_mark_given = options.decimal is None and options.thousands is None

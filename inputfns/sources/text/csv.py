@@ -2,8 +2,9 @@
 
 For each file, `dialect.sniff` guesses the separator, the quoting and the header from the first
 lines. `records.cell_blocks` cuts the rest into cells, and a `TypeInferrer` adds them to the file's
-profile. Each block is stored as two batches: the columns that a plain cast could convert, and all
-the cells as text, in case the final type turns out to be another.
+profile. Each block is stored as two batches. The first has the columns that a plain cast could
+convert, and any text that `quotes` has trimmed. The second has all the cells as text, in case the
+final type turns out to be another.
 
 Where the text could mean two things, such as a last row that may hold totals, the result is an
 error or a warning that names the option which settles it.
@@ -56,13 +57,15 @@ class CsvProfile(FileProfile):
 
     dialect: Dialect | None = None  # None for a blank file
     names: Sequence[str] = ()
-    unnamed: Collection[str] = ()  # the names that were made up
+    unnamed: Collection[str] = ()  # the names that were made up, such as column_0
     total: headers.TotalsRow | None = None
 
 
 class CsvFormat(TextFormat[CsvProfile]):
     suffixes = (".csv", ".tsv", ".tab", ".psv", ".dat", ".data")
-    na_is_text = True  # In a column of text, "NA" is a value unless na_values lists it.
+    # Whether "NA" in a column of text is a value unless na_values lists it. Only then is a bare NA
+    # among quoted cells in doubt. The format of shards sets it to False.
+    na_is_text = True
 
     def __init__(
         self,
@@ -161,8 +164,8 @@ class CsvFormat(TextFormat[CsvProfile]):
         """Yield the blocks of one attempt at a file, and fill in its `profile` on the way.
 
         The `damaged` lines, counted from 0, are left out like those of `skiprows`. A QuotingError
-        means that another of the `ways` may fit. Totals and empty rows are judged after the last
-        block.
+        means that another of the `ways` of quoting may fit. `sep` is None if it is to be guessed.
+        Rows of a wrong width go to `skips`. Totals and empty rows are judged after the last block.
         """
         file, blocks = profile.name, records.whole_lines(text, profile.name)
         skipped, footer = self._skiprows.of(file), self._skipfooter.of(file)
@@ -181,6 +184,7 @@ class CsvFormat(TextFormat[CsvProfile]):
         profile.names, profile.unnamed = self.column_names(dialect, file)
         profile.columns = {name: ColumnProfile() for name in profile.names}
         batch, empty_lines = None, list[int]()
+        # Rows of only empty cells are dropped, and their lines noted, unless they are to be kept.
         left_out = None if self._empty_rows == "keep" else empty_lines
         for columns, lines, data in records.cell_blocks(blocks, dialect, file, left_out, skips):
             cells, is_first = dict(zip(profile.names, columns, strict=True)), batch is None
@@ -211,7 +215,8 @@ class CsvFormat(TextFormat[CsvProfile]):
             yield ParsedBlock(lines, size, batch, [cast, batch])
         if batch is not None:
             profile.total = headers.totals_row(batch, lines, profile, footer)
-            count = bisect.bisect(empty_lines, lines[-1])  # Spreadsheets leave some at the end.
+            # Only the empty rows above the last row count, since spreadsheets leave some below it.
+            count = bisect.bisect(empty_lines, lines[-1])
             if count and self._empty_rows == "error":
                 raise InputError(
                     f"{file} has {count:,} row{'s' * (count > 1)} of only empty cells, from line "

@@ -142,7 +142,8 @@ def sniff(
     """Return the dialect of text that starts with these whole lines, or None if they are blank.
 
     `name` is the file's, and `ways` are the quotings to try. The other arguments are the caller's
-    options. It raises for text that is in another format, or whose first lines could mean two
+    options, so `header` is "infer", a bool, None for no header, or the index of the header's
+    record. It raises for text that is in another format, or whose first lines could mean two
     things.
     """
     if hint := _HINT.match(head):  # Its line is blanked, so that the others keep their numbers.
@@ -193,6 +194,7 @@ def sniff(
         return dialect._replace(width=width, data_line=first.line)
     if below and all(row.cells[width:] == [""] for row in below):  # rows end with a separator
         width += 1
+    # In the opposite case, only the header ends with a separator.
     elif below and not first.cells[-1] and all(len(row.cells) == width - 1 for row in below):
         width -= 1
     found = (*first.cells, "")[:width]
@@ -264,8 +266,9 @@ def _choose(head: str, name: str, ways: Sequence[Quoting]) -> tuple[Dialect, lis
     the share of the cells that are values: numbers, dates or booleans. Under the header `a;b`, the
     row `1,5;2,5` splits at commas too, but only the semicolon gives both lines one width.
 
-    If none is convincing, the text is tried as a single column and as columns between spaces. The
-    last resort is the comma.
+    The best is convincing if it gives some values, or else if it is not the tab and leaves no space
+    and quote in the first cell. If none is, the text is tried as a single column and as columns
+    between spaces. The last resort is the best separator or, without one, the comma.
     """
     best, best_score = None, (0.0, 0.0)
     for sep in (each for each in _SEPARATORS if each in head):
@@ -289,6 +292,7 @@ def _choose(head: str, name: str, ways: Sequence[Quoting]) -> tuple[Dialect, lis
         return best
     # No usual separator is convincing, so it may be one column, or columns between spaces.
     spaced, single = _sample(head, SPACES, ways), _sample(head, UNIT, ways)
+    # `rows` has the cells between spaces, below any comments. `cells` has each line but the first.
     rows = list(itertools.dropwhile(lambda row: row[0] == "#", (each.cells for each in spaced[1])))
     is_grid = len(rows) > 1 and len(set(map(len, rows))) == 1
     cells = [record.cells[0] for record in single[1][1:]]

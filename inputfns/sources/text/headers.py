@@ -33,7 +33,7 @@ _ACCOUNTING = re.compile(rf"[{numbers.CURRENCIES}](\s*(\(|-$)|\s\s)|^-\s*[{numbe
 _PLACEHOLDERS = ("?", "-", "--", ".")  # mark a missing value, and name no column
 _YEAR = re.compile("(?:1[89]|20)[0-9]{2}|2100")
 _TOTAL = re.compile(r"(?i)((grand |sub-?)?totals?|sum|summe|gesamt|totale|totaal)\b\s*:?")
-_MOST_FOOTNOTES = _MOST_HEADERS = 5
+_MOST_FOOTNOTES = _MOST_HEADERS = 5  # how many rows to look through, at the end and at the start
 _LEAST_TERMS = 3  # Two numbers often add up to a third by chance.
 
 
@@ -46,6 +46,7 @@ class HeadRecord(NamedTuple):
 
     @property
     def filled(self) -> int:
+        """How many of its cells are not empty."""
         return len(self.cells) - self.cells.count("")
 
 
@@ -121,6 +122,7 @@ def _check_title(records: Sequence[HeadRecord], start: int, name: str) -> None:
     full = next(i for i, row in enumerate(records) if i >= start and row.filled >= most_filled)
     if not 0 < full < min(len(records) - 1, 20):
         return
+    # `doubtful` is the index of the partly empty record above the full one.
     row, doubtful = records[full], min(start, full - 1)
     if any(map(is_value, row.cells)) and not (start < full and _heads_years(records[full:])):
         return
@@ -185,7 +187,7 @@ def infer_header(
 
     The first record is a header if it repeats the caller's `names`, or has a word above values.
     Without `names`, a record with no such sign is left to `_has_header`. A header is a guess, and
-    gets a warning, unless it repeats `names` or heads values.
+    may get a warning, unless it repeats `names` or heads values. `name` is the file's.
     """
     start = title_rows(records)
     _check_title(records, start, name)
@@ -196,6 +198,7 @@ def infer_header(
             f"Pass header={start or True} if it is the header, or else header=False"
             + (f" with skiprows={table[0].line}." if start else "."),
         )
+    # `top` is the table's first records, with each mark of a missing value written as NA.
     gaps = dict.fromkeys([*_PLACEHOLDERS, *na_values], "NA")
     top = [row._replace(cells=[gaps.get(cell, cell) for cell in row.cells]) for row in table[:20]]
     if names is not None and set(map(str.casefold, top[0].cells)) == set(map(str.casefold, names)):
@@ -270,7 +273,7 @@ def totals_row(
     A few footnotes, which fill only the first column, may follow it. A row looks like totals if its
     first text is a word such as "Total" that its column has only once. It also does if it holds the
     sum of a column, and its first cell is empty or begins with such a word. `skipfooter` is the
-    number of lines that the caller already leaves out.
+    number of lines that the caller already leaves out. A file without numbers has no totals.
     """
     if not any(column.most_matches(NUMBERS) for column in file.columns.values()):
         return None

@@ -154,7 +154,7 @@ class JsonFormat(TextFormat[JsonProfile]):
     ) -> dict[str, pa.Array]:
         """Return those of the named columns that a stored block has.
 
-        If one of them was too sparse to store (see `_to_store`), the block's text is parsed again.
+        If one of them was too large to store (see `_to_store`), the block's text is parsed again.
         """
         batch = parsed.batch(stored[0], names)
         if stored[1:] and batch.num_columns < len(names):
@@ -226,11 +226,12 @@ class JsonFormat(TextFormat[JsonProfile]):
 
 
 def _to_store(batch: pa.RecordBatch, text: bytes) -> list[pa.RecordBatch]:
-    """Return the batches to store for a block: the batch itself, unless it is mostly nulls.
+    """Return the batches to store for a block: the batch itself, unless it far outgrows the text.
 
     Each absent key costs a null, so records with many different keys take far more room as columns
-    than as text. Then there are two batches. The first has the fullest columns, up to the size of
-    the text. The second has the text and all the columns' names, so that `load` can parse it again.
+    than as text. So do long lists of one-digit numbers. Then there are two batches. The first has
+    the fullest columns, up to the size of the text. The second has the text and all the columns'
+    names, so that `load` can parse it again.
     """
     if batch.nbytes <= _MOST_GROWTH * len(text):
         return [batch]
@@ -287,7 +288,10 @@ def _is_frame(schema: pa.Schema) -> bool:
 
 
 def _may_be_table(row: pa.RecordBatch) -> bool:
-    """Return whether a row holds a list of several objects, or only lists of one length."""
+    """Return whether a row holds a list of several objects, or only lists of one length.
+
+    Lists of fewer than two items do not count.
+    """
     lists = [column.values for column in row.columns if pa.types.is_list(column.type)]
     lists = [values for values in lists if len(values) > 1]
     is_grid = len(lists) == row.num_columns and len(set(map(len, lists))) == 1

@@ -73,6 +73,7 @@ def record_blocks(blocks: Iterable[bytes], name: str, line: int = 1) -> Iterator
     `blocks` may be cut anywhere, and begin at `line`. What follows a block's last whole record is
     carried over to the next block.
     """
+    # `rest` is the text after the last whole record, and `waiting` the text not yet scanned.
     rest, count = b"", 0
     is_array, waiting = None, b""
     for block in itertools.chain(blocks, [None]):
@@ -116,6 +117,11 @@ class _BracketScan:
     Attributes:
         starts: The position at which each whole record begins.
         end: The position after the last whole record, or 0 if there is none.
+        _ends: The position after each whole record.
+        _opened: `starts`, and then the start of any record that is still open.
+        _breaks: The positions of the line ends.
+        _quotes: The positions of the quotes that open and close strings.
+        _line: The file's line at which the text begins.
     """
 
     def __init__(self, text: bytes, name: str, line: int) -> None:

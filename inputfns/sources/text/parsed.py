@@ -37,6 +37,7 @@ class StoredBlock(NamedTuple):
 
     rows: int
     size: int
+    """About how many bytes of text it was."""
     segments: list[int]
     """The stored batches that `TextFormat.load` reads."""
     first_line: int
@@ -79,8 +80,8 @@ def parse_file(
 ) -> Pinned[ParsedFile]:
     """Return the file's stored blocks, parsing it unless `cache_dir` has them.
 
-    `count_rows` is told each block's rows, for a progress bar. A pickled copy of the result parses
-    the file again when it is first read, and reports no progress.
+    `count_rows` is told each block's rows, for a progress bar, and by default does nothing. A
+    pickled copy of the result parses the file again when it is first read, and reports no progress.
     """
     parse = functools.partial(_parse, format, file, skip_errors, summarize)
     with_progress = functools.partial(parse, count_rows=count_rows)
@@ -101,7 +102,7 @@ def _parse(
     out its last line.
     """
     digest = hashlib.sha256()
-    cut: CutCharacter | None = None
+    cut: CutCharacter | None = None  # set for the second attempt, which stops at the last line end
 
     def text() -> Iterator[bytes]:
         nonlocal digest

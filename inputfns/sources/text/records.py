@@ -92,8 +92,9 @@ def cell_blocks(
 ) -> Iterator[tuple[list[pa.Array], Lines, bytes]]:
     """Yield the columns of the rows below the header, as text, with their lines and their bytes.
 
-    An unquoted empty cell is null. A row of only those is skipped, and its line added to `empty`,
-    unless that is None. A row with too few or too many cells goes to `skips`.
+    An unquoted empty cell is null. A row of only separators and spaces is kept if `empty` is None.
+    Otherwise it is dropped, and its line is added to `empty`. A row with too few or too many cells
+    goes to `skips`, but is a QuotingError if a backslash precedes any quote in its block.
 
     `blocks` must be whole lines. If one ends inside a quoted cell, that record is carried over to
     the next block.
@@ -279,6 +280,7 @@ def _cells(
 
     Usually every line is one sound row, and Arrow's parse is the answer. Otherwise the records are
     found here, the blank ones and those of a wrong width are removed, and the rest is parsed again.
+    `quotes` is the result of `_quotes`, and `lines` has the number of each line of the text.
     `empty` and `skips` are as in `cell_blocks`.
     """
     with contextlib.suppress(pa.ArrowInvalid):

@@ -34,6 +34,8 @@ class TextSource(BaseSource):
     """The rows of CSV or JSON files. A piece is a block.
 
     The store keeps the values as they were written, so other `dtypes` need no second parse.
+    `_parsed` has each file's stored blocks, and `_constants` its values of the partition columns.
+    `_asked` has the types that `dtypes` asks for, and `_columns` the result of inference with them.
     """
 
     is_verified = True
@@ -68,7 +70,10 @@ class TextSource(BaseSource):
         self._infer()
 
     def _parse(self, files: Sequence[File], skips: SkipList) -> dict[File, Pinned[ParsedFile]]:
-        """Return the files that can be read, each with its blocks."""
+        """Return the files that can be read, each with its blocks.
+
+        Damaged files and lines go to `skips`, and so do files that are unlike all the tables.
+        """
         format, found = self._format, {}
 
         def parse(file: File) -> Pinned[ParsedFile]:
@@ -128,7 +133,10 @@ class TextSource(BaseSource):
         return {file.key: parsed.contents.digest for file, parsed in pairs}
 
     def with_ids_as_written(self, columns: Sequence[str]) -> TextSource:
-        """Return a source in which these columns are text, unless they hold plain whole numbers."""
+        """Return a source in which these columns are text, unless they hold plain whole numbers.
+
+        Any types that were asked for before are forgotten.
+        """
         types, problems = self._columns.inferred, self._columns.problems
         unplain = [name for name in columns if name in types and not types[name].is_lossless]
         # These are the columns for which no type could be inferred.

@@ -4,9 +4,10 @@ A column has one *kind* in all files: numbers, booleans, dates or text. Its nota
 each file, so one file may write 1.5 and another 1,5. `cells` explains the notations and lists the
 traits that are consulted here.
 
-No value is changed on a mere guess. A column that could be read in two ways gets an error, which is
-raised only if the column is selected. One that stays text, though it looks like values, gets a
-warning. Nothing changes after inference, so any thread may convert.
+A column that could be read in two ways gets an error, which is raised only if the column is
+selected. The exception is 1.234, whose point is usually taken for a decimal mark. A column that
+stays text, though it looks like values, gets a warning. Nothing changes after inference, so any
+thread may convert.
 """
 
 from __future__ import annotations
@@ -74,7 +75,16 @@ class InferredColumns:
 
 
 class InferredType:
-    """The type of one column, and its notation in each file. Raises InputError if it has none."""
+    """The type of one column, and its notation in each file. Raises InputError if it has none.
+
+    Attributes:
+        kind: `NUMBERS`, `BOOLEANS` or `DATES`, or `()` for text.
+        type: The Arrow type that `convert` gives.
+        _asked: The type that the caller has declared for the column, if any.
+        _profiles: The column's profile in each file that has it, by the file's name.
+        _traits: The traits of all those profiles together.
+        _notations: The notation in each file that has a value in the column. Text has none.
+    """
 
     def __init__(
         self, name: str, files: Sequence[FileProfile], options: ValueOptions, asked: np.dtype | None
@@ -111,7 +121,10 @@ class InferredType:
 
     @property
     def is_lossless(self) -> bool:
-        """Whether cells that differ stay apart: the column is text, or plain whole numbers."""
+        """Whether the column can serve as ids as it is: it is text, or plain whole numbers.
+
+        Plain numbers have no point, comma or currency sign.
+        """
         is_plain = self._traits.keys().isdisjoint(["mark", *numbers.CURRENCIES])
         return not self.kind or (pa.types.is_integer(self.type) and is_plain)
 
@@ -122,7 +135,10 @@ class InferredType:
         return self.type == pa.string() and not is_kept and "quoted spaces" not in self._traits
 
     def accepts(self, cast: pa.DataType) -> bool:
-        """Return whether values that were cast while parsing can stand for the converted cells."""
+        """Return whether values that parsing stored in the type `cast` can stand for the cells.
+
+        If not, the cells must be loaded as text and converted.
+        """
         if cast == TRIMMED:
             return self.type == pa.string() and not self.kind and self._asked is None
         return cast == self.type or (cast == pa.int64() and self.type == pa.float64())
@@ -252,7 +268,8 @@ class InferredType:
 
         Two may fit and give different values, as for 1,234 or 01/02/2024. Then what the file's
         other columns prove decides or, if they prove nothing, this column in the other files.
-        Failing that, 1.234 gets the file's `usual_mark`, and anything else is an error.
+        Failing that, 1.234 gets the file's `usual_mark` if it has one, and anything else is an
+        error.
         """
         profile, kind = file.columns[self._column], self.kind
         if not (viable := profile.viable(kind)):
@@ -290,7 +307,7 @@ class InferredType:
             )
 
     def _number_type(self) -> pa.DataType:
-        """Return the type that holds all the column's numbers exactly, or raise if there is none.
+        """Return the type for all the column's numbers, or raise if there is none.
 
         Whole numbers are int64, or uint64 if they need it, and others are float64. That would round
         a whole number above 2**53, so such a number beside fractions is an error unless a type is

@@ -28,7 +28,7 @@ ReadAt = Callable[[int, int], bytes]
 
 HEADER_BYTES, _CRC_BYTES = 12, 4
 _MASK_OFFSET = np.uint32(0xA282EAD8)
-_ZERO_CRC = np.uint32(0x9BE09BAB)  # These four bytes have the CRC 0, as no bytes have.
+_ZERO_CRC = np.uint32(0x9BE09BAB)  # These four bytes have the CRC 0, like the empty string.
 # How much `find_spans` reads at a time, and the record size from which it reads only headers.
 _BLOCK_BYTES, _SKIPPED_BYTES = 4 << 20, 16 << 10
 _length_at = struct.Struct("<Q").unpack_from
@@ -36,7 +36,10 @@ _length_at = struct.Struct("<Q").unpack_from
 
 @storable
 class Span(NamedTuple):
-    """Records that follow one another: the first one's number, their count, and their bytes."""
+    """Records that follow one another: the first one's number, and their count.
+
+    They take `size` bytes from `position` on, with their headers and checksums.
+    """
 
     first: int
     rows: int
@@ -50,7 +53,10 @@ class Framing(NamedTuple):
 
     spans: list[Span]
     rest: Skipped | None
-    """Why the rest of the file has no spans. Without a record's length, the next is not found."""
+    """Why the rest of the file has no spans, or None if the spans reach its end.
+
+    Without a record's length, the next is not found.
+    """
 
 
 @dataclasses.dataclass(frozen=True)

@@ -46,9 +46,9 @@ from inputfns.store.store import Store
 from inputfns.support.progress import pass_progress
 
 # These decide the pieces and the shuffle windows, and so the order of rows. They may not change.
-_MANY_TEXTS, _SMALL_FEATURE_BYTES = 4, 128
+_MANY_TEXTS, _SMALL_FEATURE_BYTES = 4, 128  # the limits in `_may_parse_late`
 _PIECES, _LEAST_PIECE_BYTES, _MOST_PIECE_BYTES = 256, 16 << 10, 1 << 20
-_SAMPLED_PIECES, _SAMPLED_RECORDS = 64, 32
+_SAMPLED_PIECES, _SAMPLED_RECORDS = 64, 32  # the most pieces to sample, and records of each
 
 Sample = Iterator[tuple[str, bytes]]
 """Records from all over the data, each with its location in words."""
@@ -64,7 +64,8 @@ class Parser(Protocol):
     digest: str
     """Differs between parsers that would make different columns of the same records."""
 
-    def require_no_other_feature(self, found: Records, location: RowLocation) -> None: ...
+    def require_no_other_feature(self, found: Records, location: RowLocation) -> None:
+        """Raise for a feature that the sample lacked, if the schema follows from the sample."""
 
     def parse(
         self, found: Records, columns: Sequence[str], location: RowLocation
@@ -72,6 +73,16 @@ class Parser(Protocol):
 
 
 class TFRecordSource(BaseSource):
+    """The records of TFRecord files, parsed into columns.
+
+    Attributes:
+        record_bytes: The mean stored size of a record.
+        _pieces: For each piece, its file's index and its span.
+        _unpacked: The copy in the store of each compressed file.
+        _left_out: For a piece, the indices in its span of the records that `skip_errors` drops.
+        _wants_every_feature: Whether a read raises for a feature that the sample has missed.
+    """
+
     is_costly = True
     hint_for_columns = "A feature that is rare, or that features= leaves out, must be named there."
 
@@ -248,6 +259,7 @@ class TFRecordSource(BaseSource):
         return number, location, found
 
     def _sample(self) -> Sample:
+        """Yield evenly spaced records of evenly spaced pieces, for the parser to learn from."""
         for piece in evenly_spaced(len(self._pieces), _SAMPLED_PIECES):
             _, location, found = self.piece(piece, is_sample=True)
             for index in evenly_spaced(len(found), _SAMPLED_RECORDS):

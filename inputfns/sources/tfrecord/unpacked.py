@@ -82,6 +82,7 @@ class _ForwardReader:
     """Reads a stream of blocks by position, as long as the positions do not go back."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
+        # `_held` has the bytes that have come and are not yet dropped, from position `_start` on.
         self._blocks, self._held, self._start = blocks, bytearray(), 0
 
     def read(self, size: int, position: int) -> bytes:
