@@ -36,15 +36,18 @@ _NULL_IN_TEXT = MISSING - {"Null", "NaT", "\\N"} | {"NaN", "nan", "-NaN", "-nan"
 class PandasCsvFormat(CsvFormat):
     """Names each column by the text of pandas' label for it."""
 
+    # Messages name the argument `dtype`. The parser does not keep "NA" as a value in a column of
+    # text, since `CsvReader._convert` decides that.
     dtypes_name, na_is_text = "dtype", False
+    # `read_csv` sets these two to its `usecols` and its `names`.
     usecols: Usecols = None
     given_labels: list[Key] | None = None
 
     def column_names(self, dialect: Dialect, file: str) -> tuple[list[str], set[str]]:
         """Return the columns' names, and the set of those whose cell in the header is empty.
 
-        It raises for a position in `usecols` that the file lacks, and for a name in `usecols` that
-        is not among the given `names`.
+        With given `names`, that set is empty. It raises for a position in `usecols` that the file
+        lacks, and for a name in `usecols` that is not among the given `names`.
         """
         labels = self.labels(dialect, file)
         for key in self.usecols if isinstance(self.usecols, list) else ():
@@ -64,7 +67,8 @@ class PandasCsvFormat(CsvFormat):
         """Return the label that pandas would give each of the file's columns.
 
         - Given `names` label all columns, or only those in `usecols`. In a file of three columns,
-          `names=["x", "y"]` with `usecols=[0, 2]` gives "x", "Unnamed: 1" and "y".
+          `names=["x", "y"]` with `usecols=[0, 2]` gives "x", "Unnamed: 1" and "y". If `usecols`
+          has names and not positions, the names label the first columns.
         - Without names or a header, the labels are 0, 1, 2 and so on.
         - A header's repeated and empty cells are made distinct: `a,a,` gives "a", "a.1" and
           "Unnamed: 2".
@@ -98,8 +102,8 @@ class PandasCsvFormat(CsvFormat):
 class CsvReader(TextReader[CsvProfile, set[str]]):
     """Reads delimited text by pandas' rules.
 
-    With `keep_default_na=False`, a cell such as NA is no null, and so makes its column text. A
-    block's summary is the set of columns that hold such a cell.
+    With `keep_default_na=False`, a cell such as NA is no null unless `na_values` lists it, and so
+    makes its column text. A block's summary is the set of columns that hold such a cell.
     """
 
     _format: PandasCsvFormat
@@ -113,10 +117,13 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
         keep_default_na: bool,
     ) -> None:
         super().__init__(format, paths, filesystem)
+        # `_dates` has the labels or positions of the columns to parse as dates. `_usecols` is empty
+        # unless `usecols` is a list.
         self._dates, self._keep_default_na = parse_dates, keep_default_na
         self._usecols = format.usecols if isinstance(format.usecols, list) else []
 
     def _summarize(self, batch: pa.RecordBatch) -> set[str]:
+        """Return the columns with a cell such as NA that is to stay text, and not become a null."""
         if self._keep_default_na:
             return set()
         unlisted = pa.array(MISSING.difference(self._format.options.na_values), pa.string())
@@ -127,7 +134,10 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
         }
 
     def _is_wanted(self, label: Key, place: int | None = None) -> bool:
-        """Return whether `usecols` picks the column with this label and position."""
+        """Return whether `usecols` picks the column with this label, at the position `place`.
+
+        A column that comes from `key=value` folders has no position.
+        """
         usecols = self._format.usecols
         if isinstance(usecols, list):
             return (place if isinstance(usecols[0], int) else label) in usecols
@@ -135,6 +145,7 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
 
     def _select(self, summaries: Sequence[set[str]]) -> None:
         """Set the labels, check the arguments that name columns, and warn if the files differ."""
+        # `_literal` has the columns that must be text, because they hold a cell such as NA.
         self._literal = set().union(*summaries)
         self._stored = {  # by name, the label and position of each column that the files hold
             str(label): (label, position)
@@ -165,6 +176,7 @@ class CsvReader(TextReader[CsvProfile, set[str]]):
             )
 
     def _keys(self) -> dict[str, Sequence[Key]]:
+        """Return the keys of each column: its label and, if the files hold it, its position."""
         return {**super()._keys(), **self._stored}
 
     def _infer(self, files: Sequence[ParsedFile], dtype: Mapping[Hashable, Dtype]) -> None:

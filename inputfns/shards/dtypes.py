@@ -20,6 +20,7 @@ from inputfns.support.casts import check_cast, first_failure
 
 Dtype: TypeAlias = np.dtype | pd.api.extensions.ExtensionDtype
 
+# What Arrow, NumPy and pandas raise for a value that they cannot convert.
 FAILURES = (pa.ArrowException, ValueError, TypeError, OverflowError)
 
 
@@ -70,7 +71,8 @@ def series(
 ) -> pd.Series:
     """Return the array as a Series of this dtype, or for None of the one that Arrow chooses.
 
-    `where(row)` names a row, for the error about a value that does not fit.
+    `where(row)` names a row, and `column` is the column's label, both for the error about a value
+    that does not fit.
     """
     try:
         return _series(array, dtype)

@@ -83,7 +83,11 @@ def _survives_pickling(error: Exception) -> bool:
 
 
 def digest(value: object) -> str:
-    """Return a digest of the rows and their order, the same in every process."""
+    """Return a digest of the rows and their order, the same in every process.
+
+    A frame's index does not count. A list or tuple goes by its items, and anything else by its
+    pickle.
+    """
     if isinstance(value, (list, tuple)):
         return hashlib.sha256("".join(map(digest, value)).encode()).hexdigest()
     if not isinstance(value, pd.DataFrame):
@@ -116,14 +120,18 @@ def column_of(frame: pd.DataFrame, column: Hashable, name: str) -> pd.Series:
 
 
 def relabelled(frame: pd.DataFrame, labels: Mapping[T, Hashable]) -> pd.DataFrame:
-    """Rename columns, and the levels of the index."""
+    """Return the frame with its columns and index levels renamed. `labels` maps old to new."""
     levels = [labels.get(level, level) for level in frame.index.names]
     columns = [labels.get(column, column) for column in frame.columns]
     return frame.set_axis(columns, axis=1).set_axis(frame.index.set_names(levels))
 
 
 def joined(*frames: FrameOrSeries) -> FrameOrSeries:
-    """Concatenate frames or Series. An empty one's types must not widen the others'."""
+    """Concatenate frames or Series, or raise if that would round a large integer.
+
+    Empty ones are left out, so that their types do not widen the others'. If only one is left, it
+    is returned itself and not copied.
+    """
     filled = [frame for frame in frames if len(frame)] or frames[:1]
     if len(filled) == 1:
         return filled[0]
@@ -176,11 +184,11 @@ def require_same_columns(named: Iterable[tuple[str, Sequence[Hashable]]]) -> Non
 
 
 def stacked(*frames: pd.DataFrame, names: Sequence[str]) -> pd.DataFrame:
-    """Return the rows of several shards as one frame.
+    """Return the rows of several shards as one frame. `names` has each shard's name.
 
     pandas would pad columns that some frames lack, which is an error here. It would also drop the
-    categorical dtype where the categories differ. Here they are united, so `["a", "b"]` and
-    `["b", "c"]` give `["a", "b", "c"]`. Ordered categories must be equal. Empty frames have no say.
+    categorical dtype where the categories differ. Here they are united, so `["a", "b"]` and `["b",
+    "c"]` give `["a", "b", "c"]`. Ordered categories must be equal. Empty frames have no say.
     """
     filled = {name: frame for name, frame in zip(names, frames, strict=True) if len(frame)}
     if len(filled) < 2:

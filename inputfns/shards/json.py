@@ -18,14 +18,18 @@ from inputfns.sources.text.json import JsonFormat, JsonProfile
 from inputfns.storage.file_systems import FileSystem
 from inputfns.storage.listing import Paths
 
+# The nanoseconds in each unit, from the largest unit to the smallest.
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-_YEAR_SECONDS = 365 * 86400  # Smaller numbers are not taken for dates.
+# A column with a number up to this is not taken for dates by its name alone.
+_YEAR_SECONDS = 365 * 86400
 
 _Extremes = dict[str, list[float]]
 """The least and greatest numbers of the columns that may be dates."""
 
 
 class PandasJsonFormat(JsonFormat):
+    """The format of `json_input_fn`, whose messages name the arguments of `read_json`."""
+
     dtypes_name, columns_name = "dtype", "usecols"
 
 
@@ -42,6 +46,10 @@ class JsonReader(TextReader[JsonProfile, _Extremes]):
         dates_by_name: bool,
         unit: str | None,
     ) -> None:
+        """`dates` are the columns that `convert_dates` lists, and `unit` is `date_unit`.
+
+        With `dates_by_name`, a name such as "created_at" also marks a column as dates.
+        """
         super().__init__(format, paths, filesystem)
         self._usecols, self._dates, self._by_name, self._unit = usecols, dates, dates_by_name, unit
 
@@ -77,8 +85,9 @@ class JsonReader(TextReader[JsonProfile, _Extremes]):
 
         The numbers count from 1970. Unless `date_unit` gives the unit, it is the largest in which
         the whole column fits int64 nanoseconds. So 1,700,000,000 is in seconds, and
-        1,700,000,000,000 in milliseconds. Numbers that fit no unit stay numbers. So do small ones,
-        unless `convert_dates` names their column.
+        1,700,000,000,000 in milliseconds. The whole column stays numbers if it fits no unit, or if
+        `dtype` asks for a type other than dates. So it does if its least number is at most
+        `_YEAR_SECONDS`, unless `convert_dates` names it.
         """
         ends, asked = self._extremes.get(name), self._asked.get(name)
         if not ends or not _is_number(array.type) or (asked is not None and asked.kind != "M"):

@@ -1,4 +1,4 @@
-"""Shards of Parquet files. A shard is neighbouring row groups, or a slice of a large one.
+"""Shards of Parquet files. A shard is neighbouring row groups, of which large ones are sliced.
 
 Planning takes two stages. A task for each file first profiles it, mostly from its footer. From all
 the profiles the driver then makes one `_FrameSpec`, so that every shard gets the same dtypes and
@@ -41,10 +41,10 @@ class _Slice(NamedTuple):
 class _FileProfile(NamedTuple):
     """What one file shows that its shards must agree on with all others."""
 
-    pandas_metadata: bytes
+    pandas_metadata: bytes  # the JSON in which pandas notes the index and its dtypes
     group_bytes: list[int]  # about how much memory each row group takes
     with_nulls: set[str]  # the columns that hold a null, of those whose dtype depends on that
-    categories: dict[str, list[object]]
+    categories: dict[str, list[object]]  # the values of each categorical column
 
 
 class _FrameSpec(NamedTuple):
@@ -64,8 +64,8 @@ class ShardedParquet(ParquetSource):
     ) -> ShardPlan:
         """Profile the files, and return a task for each shard.
 
-        A file of saved shards is one shard, unless `shard_bytes` is given. The row counts are known
-        from the footers, unless there are filters.
+        A file that `to_parquet` saved, which its stamp shows, is one shard, unless `shard_bytes` is
+        given. The row counts are known from the footers, unless there are filters.
         """
         pieces: list[list[int]] = [[] for _ in self.files]
         for piece, group in enumerate(self.groups):
@@ -100,8 +100,9 @@ class ShardedParquet(ParquetSource):
     def _profile(self, file: int, pieces: Sequence[int], columns: Sequence[str]) -> _FileProfile:
         """Return the profile of one file. This runs in a task.
 
-        Rows are read only to list a column's categories, or to look for nulls where the footer does
-        not count them.
+        `pieces` are the numbers of the file's row groups among those of all files. Rows are read
+        only to list a column's categories, or to look for nulls where the footer does not count
+        them.
         """
         footer = self.footer(file).metadata
         profile = _FileProfile((footer.metadata or {}).get(b"pandas", b"{}"), [], set(), {})
@@ -163,8 +164,9 @@ class ShardedParquet(ParquetSource):
     def _slices(self, pieces: list[int], sizes: list[int], most: int) -> Iterator[Sequence[_Slice]]:
         """Yield the slices of each shard of a file, which together have about `most` bytes.
 
-        With `most=32`, a row group of 100 bytes is cut into three slices of 33. If two row groups
-        of 10 bytes come before it, they share a shard with its first slice.
+        `sizes` has the bytes of each of the file's `pieces`. With `most=32`, a row group of 100
+        bytes is cut into three slices of 33. If two row groups of 10 bytes come before it, they
+        share a shard with its first slice.
         """
         slices, weights = [], []
         for piece, size in zip(pieces, sizes, strict=True):
@@ -174,6 +176,7 @@ class ShardedParquet(ParquetSource):
         return grouped(slices, weights, most)
 
     def _batches(self, slices: Sequence[_Slice], columns: list[str]) -> Iterator[pa.RecordBatch]:
+        """Yield the rows of the slices, in order, as batches of these columns."""
         for piece, start, stop in slices:
             for _, batch in self.read(piece, columns, start, 1 << 16):
                 yield batch.slice(0, stop - start)

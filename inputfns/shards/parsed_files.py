@@ -24,7 +24,7 @@ from inputfns.store.pinned import Pinned
 if TYPE_CHECKING:
     from distributed import Client, Future
 
-_PATIENCE_SECONDS = 1
+_PATIENCE_SECONDS = 1  # How long to wait for an actor before checking that its worker is there.
 
 Parse = Callable[[File], Pinned[ParsedFile]]
 
@@ -36,7 +36,11 @@ class _Holder:
         self._parsed, self._address = parse(), sys.modules["distributed"].get_worker().address
 
     def describe(self) -> tuple[Pinned[ParsedFile], str]:
-        """Return a copy, which loses the rows as it is pickled, and this worker's address."""
+        """Return the parsed file and this worker's address.
+
+        The caller gets a pickled copy of the file, which has its profile and its list of blocks,
+        but not the rows.
+        """
         return self._parsed, self._address
 
     def batch(self, number: int, columns: Sequence[str] | None) -> pa.RecordBatch:
@@ -73,11 +77,13 @@ class ParsedText:
     ) -> None:
         """`own` has the rows if this process parsed the file, and else can parse it again.
 
-        `future` is kept because the actor lives only for as long as the driver has its future.
+        `holder` is the actor that has the rows, if a worker parsed the file. `future` is kept
+        because the actor lives only for as long as the driver has its future.
         """
         self.contents, self._own, self._holder, self._future = own.contents, own, holder, future
 
     def batch(self, number: int, columns: Sequence[str] | None = None) -> pa.RecordBatch:
+        """Return the stored batch of this number: from the actor, or else from `own`."""
         if (holder := self._reachable_holder()) is not None:
             if (batch := holder.batch(number, columns)) is not None:
                 return batch

@@ -41,6 +41,7 @@ class ShardPlan:
     """The tasks of some shards, and what is known without running them."""
 
     parts: list[Delayed]
+    """A task for each shard. It gives a DataFrame, or whatever a user's function has returned."""
     names: list[str]
     """What each shard is called in messages."""
     rows: list[int] | None = None
@@ -49,7 +50,7 @@ class ShardPlan:
     """The client whose workers hold rows that the parts need."""
 
     def frames(self) -> list[Delayed]:
-        """Return the parts, each checked to be a DataFrame."""
+        """Return a task for each shard, which fails when it is run unless it gives a DataFrame."""
         return self.parts if self.rows is not None else self.each(frames.as_frame, self.parts)
 
     def each(
@@ -113,7 +114,11 @@ def constant(value: object) -> Delayed:
 
 @dataclasses.dataclass(frozen=True)
 class _WorkerResult:
-    """What a worker holds for one stored shard."""
+    """What a worker holds for one stored shard.
+
+    `values` and `summary` are what the `Splitter` returned, and `digest` is that of the shard's
+    rows.
+    """
 
     values: Sequence[object]
     digest: str
@@ -132,6 +137,7 @@ class PersistedShard(Generic[S]):
     values: list[object] | Delayed
     """In this process, a list of the values, perhaps `Spilled`. Else a worker's `_WorkerResult`."""
     summary: S
+    """What the `Splitter` returned beside the values."""
     digest: str = ""
     """The digest that the worker's result had when it was first computed."""
 
@@ -189,6 +195,7 @@ def run_once(
 
 
 def _keep_here(shard: object, name: str, split: Splitter[S], file: SpillFile | None) -> object:
+    """Split one shard and return its `PersistedShard`. Without a `file`, it stays in memory."""
     values, summary = split(shard, name)
     return PersistedShard(name, [Spilled(each, file) if file else each for each in values], summary)
 
@@ -203,7 +210,11 @@ def _report(result: _WorkerResult) -> tuple[object, str]:
 
 
 def _parts(shard: object, name: str, several: bool) -> tuple[Sequence[object], list[int | None]]:
-    """Return the shard's parts, and the length of each that is a DataFrame."""
+    """Return the values to store for a shard, and the length of each, or None if it is no frame.
+
+    This is the `Splitter` of `persist`. With `several`, the shard is a list or tuple of the values.
+    Otherwise it is itself the only value.
+    """
     parts = shard if several else [shard]
     if not (isinstance(parts, (list, tuple)) and parts):
         raise InputError(
@@ -221,6 +232,7 @@ def persist(plan: ShardPlan, several: bool = False, in_memory: bool = False) -> 
     """
     client = client_for(plan.client)
     shards = run_once(plan, functools.partial(_parts, several=several), client, in_memory)
+    # A shard's summary has a length for each of its values, so it also tells how many there are.
     first = shards[0]
     for shard in shards:
         if len(shard.summary) != len(first.summary):

@@ -114,7 +114,7 @@ def read_csv(
         encoding: The text encoding, unless it is UTF-8, UTF-16 or UTF-32; or a dict by file.
         storage_options: Settings for the file system of a URI, such as its keys.
         filesystem: A pyarrow or fsspec file system. By default it follows from the path.
-        shard_bytes: About how much text makes a shard. A shard is cut at a whole mebibyte.
+        shard_bytes: About how much text makes a shard. Text is cut only about once a mebibyte.
         types: With "input_fn", columns have the names, types and nulls that `csv_input_fn` gives.
             That rules out `usecols`, `parse_dates`, `keep_default_na` and `na_filter`.
         **others: Other arguments of `pandas.read_csv`. One is accepted only if it would not change
@@ -318,13 +318,16 @@ def _check_pandas_arguments(reader: Callable[..., object], others: Mapping[str, 
 
 
 class _InputCsvFormat(CsvFormat):
+    """The format of `csv_input_fn`, whose messages name the argument `dtype` and not `dtypes`."""
+
     dtypes_name = "dtype"
 
 
 def _is_like_input(types: str, **pandas_rules: object) -> bool:
     """Return whether `types` asks for the types of an input_fn.
 
-    `pandas_rules` tells, for each argument that this rules out, whether the caller gave it.
+    `pandas_rules` tells, for each argument that this rules out, whether the caller gave it. If one
+    was given together with such `types`, that is an error.
     """
     if one_of("types", types, ("pandas", "input_fn")) == "pandas":
         return False
@@ -345,6 +348,7 @@ def _keys(argument: str, given: object) -> list[Key]:
 
 
 def _date_keys(argument: str, given: object) -> list[Key]:
+    """Return the columns that an argument for dates lists. None, True and False list none."""
     return [] if given is None or isinstance(given, bool) else _keys(argument, given)
 
 
@@ -353,7 +357,8 @@ def _literal_separator(sep: str | None) -> str | None:
 
     pandas takes a separator of two or more characters for a regular expression, so its users write
     `||` with a backslash before each bar. Those are removed. The patterns for whitespace and for a
-    tab pass as they are, and any real pattern is refused.
+    tab pass as they are, and a separator with any other backslash, or with an unescaped `*`, `+`,
+    `?`, `[` or `(`, is refused. All else is plain text, even `;|,`.
     """
     if not isinstance(sep, str) or len(sep) < 2 or sep in (SPACES, r"\t"):
         return sep
@@ -373,6 +378,10 @@ def _text_shards(
     shard_bytes: int,
     index: list[Key],
 ) -> Shards:
+    """Check the arguments that the text formats share, and return the reader's lazy shards.
+
+    `call` is the public function's name, for `repr`. `index` has the columns of `index_col`.
+    """
     nrows = None if nrows is None else whole_number("nrows", nrows, 0)
     column_dtypes, size = dtypes.checked(dtype), whole_number("shard_bytes", shard_bytes)
     shards = Shards(lambda: reader.plan(column_dtypes, nrows, size, index))

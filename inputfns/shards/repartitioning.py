@@ -52,7 +52,7 @@ def _cut(frame: pd.DataFrame, start: int, stop: int) -> pd.DataFrame:
 
 
 def evenly(plan: ShardPlan, count: int) -> ShardPlan:
-    """Return a plan of the same rows, in order, in `count` shards of equal length.
+    """Return a plan of the same rows, in order, in `count` shards of about equal length.
 
     Old shards of 4 and 6 rows become three of 3, 3 and 4. The second of these is the last row of
     old shard 0, followed by the first two rows of old shard 1.
@@ -92,6 +92,7 @@ def by_keys(plan: ShardPlan, keys: Sequence[Hashable], count: int) -> ShardPlan:
     while _MAX_FAN_OUT**rounds < min(count, len(plan.parts)):
         rounds += 1
     fan_out = math.ceil(min(count, len(plan.parts)) ** (1 / rounds))
+    # Each group is the numbers of its new shards, and a plan of the shards that hold their rows.
     groups = [(range(count), plan.with_parts(plan.frames()))]
     for rounds_left in reversed(range(rounds)):
         cut_groups: list[tuple[range, ShardPlan]] = []
@@ -101,6 +102,7 @@ def by_keys(plan: ShardPlan, keys: Sequence[Hashable], count: int) -> ShardPlan:
             edges = [each.start for each in ranges]
             split = group.each(_buckets, group.parts, keys=keys, count=count, edges=edges)
             buckets = persist(group.with_parts(split), several=True)
+            # The last round joins all the buckets of a new shard, so each group ends as one shard.
             join_count = fan_out if rounds_left else len(group.parts)
             cut_groups += zip(ranges, (_joined(each, join_count) for each in buckets), strict=True)
         groups = cut_groups
@@ -115,7 +117,7 @@ def _buckets(
 
     A row's keys are hashed to the number of a new shard, below `count`. Each edge is the first
     number of a bucket. With `count=6` and the edges `[0, 2, 4]`, a row that hashes to 3 goes into
-    the second bucket.
+    the second bucket. `name` is the shard's, for messages.
     """
     hashes = np.zeros(len(frame), np.uint64)
     for key in keys:
@@ -162,7 +164,10 @@ def _text(value: Any) -> str:
 
 
 def _joined(plan: ShardPlan, step: int) -> ShardPlan:
-    """Return a plan in which every `step` neighbouring shards are joined into one."""
+    """Return a plan in which every `step` neighbouring shards are joined into one.
+
+    The row counts of `plan` must be known. Each joined shard takes the name of its first.
+    """
     starts, count = plan.starts(), len(plan.parts)
     groups = [slice(at, min(at + step, count)) for at in range(0, count, step)]
     parts = [task(frames.stacked, *plan.parts[group], names=plan.names[group]) for group in groups]

@@ -40,6 +40,7 @@ def _listing(system: pafs.FileSystem, folder: str) -> list[pafs.FileInfo]:
 
 
 def _is_saved_shard(system: pafs.FileSystem, info: pafs.FileInfo) -> bool:
+    """Return whether this is a file that `save` wrote, going by its name and its stamp."""
     if not (info.is_file and PART.fullmatch(info.base_name)):
         return False
     with contextlib.suppress(pa.ArrowInvalid), system.open_input_file(info.path) as handle:
@@ -81,7 +82,10 @@ def _number_labels(frame: pd.DataFrame) -> dict[Hashable, float]:
 
 
 class _StagedFile(NamedTuple):
-    """One shard's file, under the hidden name that it has until all are written."""
+    """One shard's file, at the hidden `path` that it has until all are written.
+
+    `name` is what the shard is called in messages.
+    """
 
     system: pafs.FileSystem
     path: str
@@ -105,7 +109,9 @@ class _StagedFile(NamedTuple):
 def _write(frame: pd.DataFrame, file: _StagedFile, stamp: Stamp) -> tuple[pa.Schema, int]:
     """Write one shard's staged file, and return the schema and the row count that it has.
 
-    An index is saved only if all its levels have names.
+    An index is saved only if all its levels have names. `stamp` goes into the file's metadata, and
+    tells which save it belongs to and which of its files it is. Labels that are numbers are noted
+    there too, so that a reader can restore them.
     """
     _refuse_maps(frame, file.name)
     if numbers := _number_labels(frame):  # Parquet's names are text.
@@ -135,7 +141,7 @@ def _common_schema(names: Sequence[str], written: Sequence[tuple[pa.Schema, int]
     """Return the schema that all files will have, given each shard's own schema and row count.
 
     Empty shards have no say, unless all are empty. The metadata, which holds pandas' dtypes, is
-    that of the first shard whose types already fit.
+    that of the first shard whose types already fit, if there is one.
     """
     filled = [(n, schema) for n, (schema, rows) in zip(names, written, strict=True) if rows]
     filled = filled or [(names[0], written[0][0])]
@@ -150,7 +156,11 @@ def _common_schema(names: Sequence[str], written: Sequence[tuple[pa.Schema, int]
 def _prepare(
     system: pafs.FileSystem, folder: str, shown: str, is_on_s3: bool
 ) -> list[pafs.FileInfo]:
-    """Make the folder, and return the files of an earlier save in it."""
+    """Make the folder, and return the files of an earlier save in it.
+
+    It raises if the folder holds anything else, apart from names that begin with "." or "_".
+    `shown` is the path as messages give it.
+    """
     if system.get_file_info(folder).is_file:
         raise InputError(f"{shown} is a file.", "Shards are saved in a folder: name a new one.")
     old = [info for info in _listing(system, folder) if not info.base_name.startswith((".", "_"))]
@@ -179,6 +189,7 @@ def save(plan: ShardPlan, path: object, filesystem: FileSystem | None, compressi
             f"cannot save in {shown}: {type(error).__name__}: {reason_of(error)}.",
             "Check the path, that its store can be reached, and that you may write there.",
         ) from None
+    # The token tells this save's files from those of any other.
     token, count = uuid.uuid4().hex, len(plan.parts)
     staged = [f"{folder}/{STAGED}{token}-{part}" for part in range(count)]
     files = [
@@ -211,7 +222,7 @@ def save(plan: ShardPlan, path: object, filesystem: FileSystem | None, compressi
         system.move(source, destination)
     for stale in {info.path for info in old} - set(final):
         system.delete_file(stale)
-    _remove_staged(system, folder, STAGED)
+    _remove_staged(system, folder, STAGED)  # What other saves have left behind.
 
 
 def _remove_staged(system: pafs.FileSystem, folder: str, prefix: str) -> None:

@@ -38,7 +38,10 @@ def active_client() -> Client | None:
 
 
 def client_for(client: Client | None) -> Client | None:
-    """Return the client that holds some stored rows or, if there is none, the active one."""
+    """Return `client`, whose workers hold some stored rows, or for None the active one, if any.
+
+    It raises if `client` has been closed, since those rows are then gone.
+    """
     if client is None:
         return active_client()
     if client.status != "running":
@@ -73,7 +76,8 @@ def task(function: Callable[..., object], /, *inputs: Delayed, **settings: objec
 def in_tree(items: Sequence[T], combine: Callable[[Sequence[T]], T]) -> T:
     """Combine tasks a few at a time, in order, and return the one that is left.
 
-    20 items are combined in groups of 8, 8 and 4, and then those three results are.
+    `combine` makes one task of several. 20 items are combined in groups of 8, 8 and 4, and then
+    those three results are. A single item is returned as it is.
     """
     while len(items) > 1:
         items = [combine(items[at : at + _BRANCHES]) for at in range(0, len(items), _BRANCHES)]
@@ -83,7 +87,10 @@ def in_tree(items: Sequence[T], combine: Callable[[Sequence[T]], T]) -> T:
 def compute(
     tasks: Sequence[Delayed], client: Client | None, description: str = "Running shards"
 ) -> list[Any]:
-    """Run the tasks as one graph, so that what they share is run once."""
+    """Run the tasks as one graph, so that what they share is run once, and return their results.
+
+    `description` is the label of the progress bar.
+    """
     if client is not None:
         return gather(client.compute(list(tasks)), client, description)
     with pass_progress(len(tasks), "task", description) as bar:

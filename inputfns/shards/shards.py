@@ -32,11 +32,12 @@ from inputfns.support.arguments import not_negative, whole_number
 if TYPE_CHECKING:
     import dask.dataframe as dd
 
+# About how large a shard is made, unless the caller says otherwise.
 SHARD_BYTES = 32 << 20
 
 
 class Shards:
-    """Rows in order, cut into DataFrames. Nothing is run until a result is needed.
+    """Rows in order, cut into DataFrames. They are read and transformed only when needed.
 
     Get them from `read_csv`, `read_json`, `read_parquet`, `from_pandas` or `from_dask`.
 
@@ -52,6 +53,7 @@ class Shards:
         # These two serve only `repr`: the calls that made the shards, and the columns if known.
         self._steps, self._columns = "Shards(...)", list[Hashable]()
         self._plan: ShardPlan | Callable[[], ShardPlan]
+        # The library itself passes a plan, or a function that makes one. Users pass a list.
         if isinstance(parts, ShardPlan) or (callable(parts) and not isinstance(parts, Delayed)):
             self._plan = parts
         elif isinstance(parts, (list, tuple)) and {isinstance(p, Delayed) for p in parts} == {True}:
@@ -197,6 +199,8 @@ class Shards:
         """
         if isinstance(weights, str) or not isinstance(weights, Iterable):
             raise ArgumentTypeError(f"weights must be a list such as [0.8, 0.2], not {weights!r}.")
+        # The weights 3 and 1 give the sums 0, 3 and 4. Each row draws a number from 0 up to 1, so
+        # the first part takes the draws below 3/4, and the second the others.
         sums = [0, *itertools.accumulate(not_negative("each weight", each) for each in weights)]
         if len(sums) < 3 or not sums[-1]:
             raise InputError("weights needs two or more numbers, not all 0, such as [0.8, 0.2].")
@@ -358,8 +362,9 @@ class Shards:
             compression: "zstd", "snappy", "gzip", "lz4", "brotli" or "none".
 
         Raises:
-            InputError: If the folder holds anything but saved shards, the shards differ in their
-                columns or have types that cannot be united, or a column holds maps.
+            InputError: If the folder holds anything but saved shards and names that begin with "."
+                or "_"; if the shards differ in their columns or have types that cannot be united;
+                or if a column holds maps.
             StorageError: If a file cannot be written.
         """
         filesystem = filesystem_for(path, filesystem, storage_options)

@@ -1,9 +1,9 @@
 """Shards as a source of rows, for `shards_input_fn` and `wals_input_fn`.
 
 A source must know its pieces' row counts, and give the same rows at every read. A user's function
-may be random, so the shards are run exactly once, when the source is made. Each is converted to
-Arrow, cut into pieces and stored. The driver gets a summary of each shard, from which it works out
-the common schema.
+may be random, so the shards are run once, when the source is made. Each is converted to Arrow, cut
+into pieces and stored. The driver gets a summary of each shard, from which it works out the common
+schema.
 """
 
 from __future__ import annotations
@@ -30,7 +30,12 @@ from inputfns.storage.file import short_digest
 
 
 class _ShardSummary(NamedTuple):
-    """What the driver learns of a shard. `problems` has an error for each unusable column."""
+    """What the driver learns of a shard.
+
+    `problems` has an error for each unusable column. `sample_digest` is a digest of the shard's
+    length and a few of its rows. `index_names` are the named levels of the frame's index, kept to
+    tell a user who asks for one that it is no column.
+    """
 
     schema: pa.Schema
     problems: dict[str, InputError]
@@ -55,7 +60,7 @@ class ShardsSource(BaseSource):
         require_some_columns(self.schema)
         self.piece_rows: list[int] = []
         self._pieces: list[tuple[int, int, int]] = []
-        """The shard, the number within it, and the first row of each piece."""
+        """For each piece: its shard's number, its index in that shard, and its first row there."""
         for number, summary in enumerate(shard.summary for shard in self._shards):
             problems |= summary.problems
             for level in set(summary.index_names).difference(self.schema.names):
@@ -92,6 +97,7 @@ class ShardsSource(BaseSource):
         return {"the shards": short_digest(digests)}
 
     def __getstate__(self) -> dict[str, object]:
+        """Return the state to pickle. Pieces on a cluster are fetched, and go into the pickle."""
         if self._client is None:
             return self.__dict__
         shards = [dataclasses.replace(shard, values=[]) for shard in self._shards]
@@ -114,9 +120,10 @@ def _to_pieces(shard: object, name: str) -> tuple[list[pa.RecordBatch], _ShardSu
 
 
 def _piece(*pieces: pa.RecordBatch, index: int, columns: Sequence[str]) -> pa.RecordBatch:
-    """Return those of `columns` that one piece has.
+    """Return those of `columns` that piece `index` of a shard's `pieces` has.
 
-    One column always stays, since a batch without any would lose its length.
+    If it has none of them, its first column is returned, since a batch without any would lose its
+    length.
     """
     names = pieces[index].schema.names
     return pieces[index].select([name for name in names if name in columns] or names[:1])

@@ -48,7 +48,7 @@ Key: TypeAlias = str | int
 
 
 class _Span(NamedTuple):
-    """The blocks of one shard."""
+    """The blocks of one shard. `file` is the number of their file among the reader's files."""
 
     file: int
     blocks: Sequence[StoredBlock]
@@ -57,7 +57,13 @@ class _Span(NamedTuple):
 
 
 class TextReader(abc.ABC, Generic[P, S]):
-    """Gives pandas' meaning to what a format parses. `S` is a subclass's summary of a block."""
+    """Gives pandas' meaning to what a format parses.
+
+    `P` is the format's *profile* of a file: what parsing found out about its columns. `S` is a
+    subclass's summary of a block. The parser knows a column by its *name*, which is text, and
+    pandas by its *label*, which may be a number. `_infer` sets the attributes that describe the
+    columns.
+    """
 
     _labels: dict[str, Key]
     """The columns to deliver: pandas' label for each name."""
@@ -67,6 +73,8 @@ class TextReader(abc.ABC, Generic[P, S]):
         for file in self._files:
             refuse_if_empty(file, self._files)
         self.name = name_of(self._files)
+        # The schema of the columns that `key=value` folders stand for, and each file's values of
+        # them.
         self._partitions, self._constants = schemas.partition_values(self._files)
 
     @abc.abstractmethod
@@ -75,7 +83,7 @@ class TextReader(abc.ABC, Generic[P, S]):
 
     @abc.abstractmethod
     def _select(self, summaries: Sequence[S]) -> None:
-        """Set the labels, given the summaries of all blocks."""
+        """Choose the columns to deliver and set `_labels`, given the summaries of all blocks."""
 
     @abc.abstractmethod
     def _is_date(self, name: str) -> bool:
@@ -91,6 +99,7 @@ class TextReader(abc.ABC, Generic[P, S]):
         Dates stay text unless the caller asks for them, as in pandas.
         """
         column_profiles = [each.columns[name] for each in self._profiles if name in each.columns]
+        # A column is taken for dates if more of its cells read as dates than as numbers.
         dates, numbers = (
             sum(each.most_matches(k) for each in column_profiles) for k in (DATES, NUMBERS)
         )
@@ -111,6 +120,7 @@ class TextReader(abc.ABC, Generic[P, S]):
         `index` has the columns of `index_col`. If `dtype` asks for categories without listing them,
         the shards are run once here, so that all can be given the same ones.
         """
+        # `reader` is the copy that learns the columns and their types, and goes to the tasks.
         client, reader = active_client(), copy.copy(self)
         parse = functools.partial(self._parse, Store())
         files = parse_files(parse, self._files, client)
@@ -145,9 +155,10 @@ class TextReader(abc.ABC, Generic[P, S]):
     def _infer(self, files: Sequence[ParsedFile], dtype: Mapping[Hashable, Dtype]) -> None:
         """Settle the columns and their types from all files' profiles. This runs on the driver.
 
-        Afterwards, `_asked` has the types that the parser was told to use, `_schema` the Arrow
-        types of the columns to deliver, and `_dtypes` their pandas dtypes. A dtype of None leaves
-        the choice to Arrow.
+        Afterwards, `_profiles` and `_rows` have each file's profile and row count, and `_columns`
+        converts cells to values. `_asked` has the types that the parser was told to use, `_schema`
+        the Arrow types of the columns to deliver, and `_dtypes` their pandas dtypes. A dtype of
+        None leaves the choice to Arrow.
         """
         self._profiles: list[P] = [file.profile for file in files]
         for error in self._format.strays(self._profiles):
@@ -176,7 +187,11 @@ class TextReader(abc.ABC, Generic[P, S]):
         }
 
     def _given_dtypes(self, dtype: Mapping[Hashable, Dtype]) -> dict[str, Dtype | None]:
-        """Return the caller's type, or None, for each column to deliver."""
+        """Return the caller's type, or None, for each column to deliver.
+
+        `dtype` may name a column by any of its keys, and its key None stands for all other columns.
+        A key that names no column is an error.
+        """
         keys = {name: [*each, name] for name, each in self._keys().items()}
         for key in dtype.keys() - {None, *(key for each in keys.values() for key in each)}:
             raise InputError(f"dtype names {key!r}, which {self.name} lacks.", suggest(key, keys))
@@ -293,7 +308,10 @@ def _categories(frame: pd.DataFrame, labels: Sequence[Key]) -> list[pd.Index]:
 def _arranged(
     frame: pd.DataFrame, categories: Mapping[Key, pd.Index], index: list[Key]
 ) -> pd.DataFrame:
-    """Give a shard the categories of all shards, and its index."""
+    """Give a shard the categories of all shards, and make the columns in `index` its index.
+
+    A column with a label such as "Unnamed: 0" becomes a level without a name, as in pandas.
+    """
     frame = frame.copy(deep=False)
     for label, values in categories.items():
         frame[label] = frame[label].cat.set_categories(values)

@@ -52,7 +52,11 @@ def refuse(bad: np.ndarray, values: np.ndarray, unit: str = "") -> None:
 
 
 def check_cast(values: pa.Array, kind: pa.DataType) -> None:
-    """Raise BadValue if the rule forbids this cast. Arrow itself lets some such casts pass."""
+    """Raise BadValue if the rule forbids this cast. Arrow itself lets some such casts pass.
+
+    Only casts among numbers and booleans are checked. The error's index counts only the values that
+    are not null.
+    """
     tests = pa.types.is_integer, pa.types.is_floating, pa.types.is_boolean
     if all(any(test(each) for test in tests) for each in (values.type, kind)):
         present = values.drop_null().to_numpy(zero_copy_only=False)
@@ -64,8 +68,9 @@ def first_failure(
 ) -> int:
     """Return the index of the first value that `convert` fails on, which Arrow does not tell.
 
-    The caller knows that some value fails. Each try converts half of the stretch that must hold the
-    first such value, so all the tries together cost about one conversion of the whole.
+    The caller knows that some value fails, with one of the exceptions in `failures`. Each try
+    converts half of the stretch that must hold the first such value, so all the tries together cost
+    about one conversion of the whole.
     """
     good, bad = 0, len(values)
     while bad - good > 1:

@@ -1,7 +1,8 @@
 """A digest of a function's code, which is the same in every process that runs that code.
 
 A keyed cache stores it, to notice that the user's function has been edited since. It goes by
-bytecode and constants, so file names, line numbers and comments do not count.
+bytecode and constants, so file names, line numbers and comments do not count. A docstring is a
+constant, and does.
 """
 
 from __future__ import annotations
@@ -19,8 +20,8 @@ _PLAIN = (bool, int, float, str, bytes, type(None))
 def code_digest(function: object) -> str:
     """Return a digest of the code, the plain constants that it uses, and what it calls.
 
-    Calls are followed only within the function's own module. Other objects, such as a tokenizer or
-    a list, count only by their type.
+    Calls are followed only within the function's own module. A function or class from elsewhere
+    counts only by its name, and an object such as a tokenizer or a list only by its type.
     """
     module = getattr(getattr(function, "func", function), "__module__", None)
     return hashlib.sha256(repr(_description(function, module, set())).encode()).hexdigest()[:32]

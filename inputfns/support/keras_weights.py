@@ -26,12 +26,13 @@ def note_weights_from_now_on() -> None:
 
 
 def weights_of(graph: Any) -> list[tuple[Any, Any]]:
-    """Return each Keras 3 weight of a graph with its variable, once it has one."""
+    """Return each Keras 3 weight of a graph with its variable. One without any is left out."""
     weights = (weight for weight in graph.get_collection(_WEIGHTS) if weight._value is not None)
     return [(weight, weight._value) for weight in weights]
 
 
 def _wrap_constructor(keras: Any) -> None:
+    """Have `keras.Variable` note each weight made in a graph. Only Keras 3 on TensorFlow does."""
     if not hasattr(keras, "Variable") or keras.backend.backend() != "tensorflow":
         return
     construct: Callable[..., None] = keras.Variable.__init__

@@ -20,7 +20,8 @@ class Busy(Exception):
 def holding(handle: int, shared: bool = False, wait: bool = False) -> Iterator[bool]:
     """Lock an open file, and yield whether it is held: Windows and some file systems have no locks.
 
-    Unless it may `wait`, it raises Busy if another holds the lock.
+    `handle` is the file's descriptor. Several may hold a `shared` lock at once. Unless it may
+    `wait`, it raises Busy if another holds the lock.
     """
     with contextlib.ExitStack() as stack:
         is_held = False
@@ -43,7 +44,8 @@ def holding(handle: int, shared: bool = False, wait: bool = False) -> Iterator[b
 def locked(folder: str, shared: bool = False) -> Iterator[bool]:
     """Lock a folder, and yield whether it is held. A remote store has no locks.
 
-    A shared lock waits for an exclusive one. An exclusive one raises Busy, and does not wait.
+    With `shared`, this waits until nobody holds the exclusive lock. Otherwise it does not wait, and
+    raises Busy if another holds either kind.
     """
     with contextlib.ExitStack() as stack:
         is_held = False

@@ -36,7 +36,7 @@ from inputfns.support.worker import Pickle
 MOST_DEATHS = 3
 """How often a worker may die on one item, or on starting."""
 
-# How long a task should take, the most items in one, and how many are under way for each worker.
+# How long a task should take, the most items in one, and the most tasks under way for each worker.
 _TASK_SECONDS, _MOST_TASK_ITEMS, _TASKS_A_WORKER = 0.04, 256, 4
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS")
 # In a small heap, glibc would hand each image's pages back, and then fault them in again.
@@ -53,7 +53,11 @@ class WorkerDied(InputError):
 
 
 class Reply(NamedTuple):
-    """The results of a task's first items: all, unless one failed or they grew too large."""
+    """The results of a task's first items: all, unless one failed or they grew too large.
+
+    `error` is that of the item after the last result. `seconds` is the time that the worker took,
+    or 0 if it is not known.
+    """
 
     results: Sequence[Pickle]
     error: BaseException | None = None
@@ -72,8 +76,9 @@ class _Worker:
     """One process, which is started anew after it dies. Only `interrupt` is for other threads."""
 
     def __init__(self, function: bytes, environment: dict[str, str]) -> None:
+        """`function` is the pickle to load. `environment` has variables to set in the process."""
         self._function, self._environment = function, environment
-        self._channel: socket.socket | None = None
+        self._channel: socket.socket | None = None  # It is None while there is no process.
         self._is_interrupted = False
 
     def serve(self, tasks: queue.SimpleQueue[_Task | None]) -> None:
@@ -120,7 +125,9 @@ class _Worker:
     def _exchange(self, header: tuple[int, ...], parts: Sequence[Pickle]) -> Reply:
         """Send one message and return its reply.
 
-        If the socket fails, this raises Stopped after `interrupt`, and otherwise WorkerDied.
+        The message is a task, with the header `(most_bytes,)` and its items as `parts`, or else the
+        function, with an empty header. If the socket fails, this raises Stopped after `interrupt`,
+        and otherwise WorkerDied.
         """
         assert self._channel is not None
         try:
@@ -244,6 +251,7 @@ def _close(
     threads: Sequence[threading.Thread],
     tasks: queue.SimpleQueue[_Task | None],
 ) -> None:
+    """End a pool's threads, each of which ends its process. `parent` is the pid that made it."""
     if os.getpid() == parent:  # A fork shares the sockets, and must leave them alone.
         for each in workers:
             each.interrupt()
@@ -283,13 +291,17 @@ class OrderedCalls(Generic[T, U]):
     """Sends items to a pool ahead of need, and returns their results in order.
 
     Items travel in tasks. The first tasks have one item each, and later ones are sized from the
-    time and the bytes that the earlier items took. The items and results that are under way take at
-    most `most_bytes`, unless a single item needs more, and then it is the only one.
+    time and the bytes that the earlier items took. The items and results that are under way are
+    kept to about `most_bytes`, going by those sizes. If a single item needs more, it is the only
+    one. Once `stop` is set, a wait for a result raises Stopped.
     """
 
     def __init__(self, pool: WorkerPool[T, U], most_bytes: int, stop: threading.Event) -> None:
         self._pool, self._most_bytes, self._stop = pool, most_bytes, stop
+        # One task's share of `most_bytes`.
         self._task_bytes = max(most_bytes // (_TASKS_A_WORKER * pool.count), 1)
+        # An item passes through these three: not yet sent, in a task that is under way, and then as
+        # a result that waits to be taken.
         self._unsent: collections.deque[Iterator[T]] = collections.deque()
         self._tasks: collections.deque[_Task] = collections.deque()
         self._ready: collections.deque[Pickle] = collections.deque()

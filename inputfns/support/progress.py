@@ -7,7 +7,7 @@ import sys
 
 import tqdm
 
-_QUIET_SECONDS = 1.5
+_QUIET_SECONDS = 1.5  # How long a pass runs before its bar shows.
 
 
 def progress_bar(total: int | None, unit: str, description: str) -> tqdm.tqdm:

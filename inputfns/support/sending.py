@@ -1,7 +1,8 @@
 """Pickles a user's object for worker processes, with care for two things that a copy would spoil.
 
 A memory map would arrive as a copy of its whole file, so it is opened again by its path. A random
-generator would give every worker the same draws, so drawing from one is an error.
+generator would give every worker the same draws, so with several workers, drawing from one is an
+error.
 """
 
 from __future__ import annotations
@@ -47,7 +48,7 @@ class _WithoutDraws:
 
     def __init__(self, function: Callable[[Any], object], generators: list[object]) -> None:
         self._function, self._generators = function, generators
-        self._states: bytes | None = None
+        self._states: bytes | None = None  # A pickle of the generators before the first call.
 
     def __call__(self, item: object) -> object:
         if not self._generators:

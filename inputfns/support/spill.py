@@ -24,7 +24,7 @@ from inputfns.errors import InputError
 from inputfns.support.machine import is_in_memory
 from inputfns.support.user_warnings import warn
 
-_MOST_BUFFERS = 1024  # IOV_MAX
+_MOST_BUFFERS = 1024  # the most that one system call takes (IOV_MAX)
 _MOST_CALL_BYTES = 1 << 30  # macOS refuses to move 2 GiB in one call
 _RESERVE_BYTES = 1 << 30  # the most that `require_free_space` keeps free
 _ON_DISK = "/var/tmp"
@@ -42,7 +42,7 @@ class SpillFile:
         folder = scratch_root()
         self._file = tempfile.TemporaryFile(prefix="inputfns-", buffering=0, dir=folder)  # noqa: SIM115
         self._lock = threading.Lock()
-        self.size = 0
+        self.size = 0  # The end of all that has been written, or reserved by `append`.
         self.close = weakref.finalize(self, self._file.close)
         self.close.atexit = False  # a background thread may still be reading
 
@@ -117,7 +117,8 @@ def scratch_folder(parent: str | None = None) -> tempfile.TemporaryDirectory[str
 def scratch_root() -> str:
     """Return the folder for scratch files: the temporary one, unless that is held in memory.
 
-    Several Linux systems mount /tmp as tmpfs, and keep /var/tmp on disk for large files.
+    Several Linux systems mount /tmp as tmpfs, and keep /var/tmp on disk for large files. So
+    /var/tmp is then used, if it can be written and is not in memory too.
     """
     folder = tempfile.gettempdir()
     if is_in_memory(folder) and os.access(_ON_DISK, os.W_OK) and not is_in_memory(_ON_DISK):
@@ -157,7 +158,10 @@ class OverBudget(OSError):
 
 @contextlib.contextmanager
 def required_space(what: str, other_remedy: str = "") -> Iterator[None]:
-    """Turn an OSError into an InputError with a remedy, for data that can be nowhere else."""
+    """Turn an OSError into an InputError with a remedy, for data that can be nowhere else.
+
+    `what` names the data. `other_remedy` is added to the end of the remedy's sentence.
+    """
     try:
         yield
     except OSError as error:
@@ -168,7 +172,10 @@ def required_space(what: str, other_remedy: str = "") -> Iterator[None]:
 
 
 class Extent:
-    """Bytes in a SpillCache. They are free for other data once this object is dropped."""
+    """Bytes in a SpillCache. They are free for other data once this object is dropped.
+
+    It then puts its position and size into `freed`, a queue that its `_Arena` reads.
+    """
 
     __slots__ = ("_freed", "file", "position", "size")
 
@@ -188,7 +195,8 @@ class Extent:
 class SpillCache:
     """Spill space of limited size, which is used again once freed. Any thread may write.
 
-    File systems let one thread at a time write to a file, so each writer gets a file of its own.
+    File systems let one thread at a time write to a file, so the space is spread over several
+    files, and a writer goes to the least busy one that has room.
     """
 
     def __init__(self) -> None:
@@ -247,6 +255,7 @@ class _Arena:
         self.length = self.writers = 0
         self._end = 0  # of the last extent in use
         self._holes: list[tuple[int, int]] = []  # (position, size), ascending, none touching
+        # The dropped extents, which the next `allocate` turns into holes.
         self._freed: collections.deque[tuple[int, int]] = collections.deque()
 
     def allocate(self, size: int, most_growth: int) -> Extent | None:

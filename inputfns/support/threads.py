@@ -83,7 +83,10 @@ class ThreadPool:
         stop: threading.Event | None = None,
         patience: float | None = JOIN_TIMEOUT,
     ) -> None:
-        """`close` waits `patience` seconds for running tasks, or with None until they end."""
+        """`threads` is the most that the pool starts. Once `stop` is set, `check_stop` raises.
+
+        `close` waits `patience` seconds for running tasks, or with None until they end.
+        """
         self.size, self.stop, self._patience = threads, stop or threading.Event(), patience
         self.changed = threading.Condition()
         self._groups: collections.deque[TaskGroup] = collections.deque()
@@ -166,7 +169,10 @@ class ThreadPool:
         return True
 
     def close(self) -> None:
-        """Start no more tasks, and wait for those that are running."""
+        """Have the pool's threads begin no more tasks, and wait for them as `patience` allows.
+
+        A thread that asks for a group's results still runs that group's remaining tasks itself.
+        """
         with self.changed:
             self._is_closed = True
             self._groups.clear()
@@ -192,7 +198,7 @@ class TaskGroup(Generic[T]):
         self, pool: ThreadPool, tasks: Sequence[Callable[[], T]], most_at_once: float, urgent: bool
     ) -> None:
         self._changed, self._most_at_once, self.urgent = pool.changed, most_at_once, urgent
-        self.waiting = collections.deque(enumerate(tasks))
+        self.waiting = collections.deque(enumerate(tasks))  # The tasks not yet begun, numbered.
         self._running = 0
         self._results: dict[int, T] = {}
         self._errors: dict[int, BaseException] = {}
@@ -246,8 +252,9 @@ class TaskGroup(Generic[T]):
 class Prefetcher(Generic[T]):
     """Runs a generator up to `depth` items ahead on a thread; with depth 0, on the caller's.
 
-    The generator is only ever entered by one thread at a time, and is closed exactly once. An
-    error takes its place in line, and is then raised by every later call.
+    The generator is only ever entered by one thread at a time. Its error takes its place in line,
+    and is then raised by every later `get`. Once `stop` is set, no more items are made, and `close`
+    sets it.
     """
 
     def __init__(self, items: Generator[T, None, None], depth: int, stop: threading.Event) -> None:
@@ -256,7 +263,7 @@ class Prefetcher(Generic[T]):
         self._ended = False
         self._error: BaseException | None = None
         self._changed = threading.Condition()
-        self._entered = threading.Lock()
+        self._entered = threading.Lock()  # With depth 0, it is held while the generator runs.
         self._process = os.getpid()
         self._thread = start_thread("prefetch", self._work) if depth else None
 
@@ -282,7 +289,8 @@ class Prefetcher(Generic[T]):
     def get(self) -> T | None:
         """Return the next item, NOT_READY if it takes long, or None at the end and once closed.
 
-        With depth 0, it is for the generator to yield NOT_READY.
+        With depth 0, the call waits for as long as the generator runs. So it is for the generator
+        to yield NOT_READY.
         """
         if os.getpid() != self._process:
             raise InputError(
@@ -330,7 +338,10 @@ class Prefetcher(Generic[T]):
 
 
 class Heartbeat:
-    """Calls a function periodically in the background, until it fails or is stopped."""
+    """Calls a function every `seconds` in the background, until it fails or is stopped.
+
+    Its exception is not raised, but kept in `error`.
+    """
 
     def __init__(self, function: Callable[[], object], seconds: float) -> None:
         self._function, self._seconds = function, seconds

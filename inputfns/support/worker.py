@@ -1,7 +1,8 @@
 """What runs in a worker process, and the messages between it and its parent.
 
-A worker imports this module and what the user's function needs: not TensorFlow, pandas or Arrow.
-The first message to it is the function, and each later one a task. Each gets one reply.
+A worker imports this module and what the user's function needs. So it loads TensorFlow, pandas or
+Arrow only if that function does. The first message to it is the function, and each later one a
+task. Each gets one reply.
 """
 
 from __future__ import annotations
@@ -58,6 +59,7 @@ def receive(channel: socket.socket) -> tuple[tuple, list[memoryview]]:
 
 
 def _read(channel: socket.socket, size: int) -> memoryview:
+    """Return exactly `size` bytes, or raise OSError if the other end goes before they have come."""
     data = rest = memoryview(bytearray(size))
     while rest:
         if not (count := channel.recv_into(rest, 0, socket.MSG_WAITALL)):
@@ -99,6 +101,7 @@ def _listen(channel: socket.socket, messages: queue.SimpleQueue) -> None:
 def _answer(
     channel: socket.socket, results: list[bytes], failure: Failure | None = None, seconds: float = 0
 ) -> None:
+    """Send the parent a reply, or end the process if the parent has gone."""
     sys.stdout.flush()  # The process ends by `os._exit`, which flushes nothing.
     try:
         send(channel, (failure, seconds), results)

@@ -36,11 +36,14 @@ def batches_of(pipeline: Pipeline, assignment: Assignment, start: Start) -> tf.d
     # A nest of the form of one batch, with a field's index at each leaf.
     element = pipeline.layout.element(assignment.for_keras)
     layout, options, late = pipeline.layout, pipeline.options, LateParsing.of(pipeline)
+    # `feed` gives the blocks and `packing` makes arrays of them. Late parsing does both itself.
     feed, packing = late or pipeline, late or _Packing(layout.fields, options.batch_size)
     # The static size of a batch, or None if a batch may be short.
     batch_size = options.batch_size if options.full_batches else None
 
-    if tf.executing_eagerly():  # A graph makes one pass, and is freed only by the collector.
+    # Keep worker processes from one pass for the next. In a graph they are not kept, since a graph
+    # makes one pass, and only the garbage collector would free it and them.
+    if tf.executing_eagerly():
         assignment = dataclasses.replace(assignment, idle_pools={})
 
     def flattened(blocks: Blocks) -> Generator[bridge.Arrays, None, None]:
@@ -93,13 +96,16 @@ def replayed(pipeline: Pipeline, block: Block) -> tf.data.Dataset:
 class _Packing:
     """How fields become the arrays that go to TensorFlow. Each costs time, so some are shared.
 
-    The arrays are: the block's shape; each stack of scalar columns; the dictionary and the codes of
-    all coded text; and then those of each other field.
+    The arrays are: the block's shape, which is its number of batches and the rows in each; each
+    stack of scalar columns; the dictionary and the codes of all coded text; and then those of each
+    other field.
     """
 
     def __init__(self, fields: Sequence[FieldSpec], batch_size: int) -> None:
         self._fields, self._batch_size = fields, batch_size
         scalars = [field.dtype if field.is_array and not field.dims else None for field in fields]
+        # These three hold indices of fields: a list for each stack of scalars of one dtype, the
+        # fields of text that crosses as codes into a dictionary, and all the rest.
         self._stacks = ops.group_indices(scalars, _LEAST_STACKED)
         self._coded = [index for index, field in enumerate(fields) if field.is_coded]
         self._others = sorted(set(range(len(fields))).difference(self._coded, *self._stacks))
@@ -133,7 +139,10 @@ class _Packing:
         return arrays
 
     def build(self, tensors: Iterator[tf.Tensor], batch_size: int | None) -> dict[int, tf.Tensor]:
-        """Return each field as [batches, batch_size, *dims], by its index."""
+        """Undo `flatten`: return each field as `[batches, batch_size, *dims]`, by its index.
+
+        `batch_size` is None if a batch may be short.
+        """
         shape = shaped(next(tensors), [2])
         built: dict[int, tf.Tensor] = {}
         for indices in self._stacks:
@@ -192,7 +201,10 @@ def _build_strings(tensors: Iterator[tf.Tensor]) -> tf.Tensor:
 def _build(
     tensors: Iterator[tf.Tensor], field: FieldSpec, shape: tf.Tensor, batch_size: int | None
 ) -> tf.Tensor | tf.RaggedTensor:
-    """Return one field as [batches, batch_size, *dims]."""
+    """Take one field's arrays from `tensors`, and return it as `[batches, batch_size, *dims]`.
+
+    `shape` holds the block's number of batches and the rows in each.
+    """
     if field.is_array:
         return shaped(next(tensors), [None, batch_size, *field.dims])
     values = _build_strings(tensors) if field.is_string else shaped(next(tensors), [None])

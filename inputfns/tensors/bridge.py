@@ -1,10 +1,11 @@
-"""The one place where TensorFlow calls Python: a stateful py_func inside a Dataset.
+"""How an input's Dataset gets its data from Python: through a stateful py_func.
 
 Two things must end when TensorFlow lets go of them, and tf.data has no public way to say so (the
 one in `from_generator` complains at exit). One is a pass, with its threads and files, which ends
 with its iterator. The other is the data, which must not be owned by the callback, since TensorFlow
 keeps callbacks for ever. So each is owned by a *handle*: a scalar tensor whose memory we lend
-through DLPack, and get back the moment its last user is gone.
+through DLPack, and get back the moment its last user is gone. A Dataset that is built in a graph
+has a plain constant as the data's handle, and the graph owns the data.
 
 TensorFlow can neither cancel a py_func nor return to Python while one runs. So a call never waits
 long: without data it returns a blank item, and the graph asks again unless it has been cancelled.
@@ -51,7 +52,10 @@ _WHY_OVER = "An inputfns iterator cannot go on after an error or Ctrl-C. Make a 
 
 
 class _Producer:
-    """Holds what one Dataset needs to open a pass. It owns the data, through `make_pass`."""
+    """Holds what one Dataset needs to open a pass. It owns the data, through `make_pass`.
+
+    The attributes are the arguments of `stream`, which describes them.
+    """
 
     def __init__(self, make_pass: MakePass, blank: Arrays, depth: int, on_taken: OnTaken) -> None:
         self.make_pass, self.blank, self.depth, self.on_taken = make_pass, blank, depth, on_taken
@@ -68,17 +72,18 @@ class _Pass:
         items = producer.make_pass(stop)
         self._items = Prefetcher(items, 0 if stop.is_set() else producer.depth, stop)
         self._producer = producer
-        self._interrupts = interrupts.count()
+        self._interrupts = interrupts.count()  # The count of Ctrl-Cs as of the latest fetch.
         # None while the pass is sound. After that it is the error to warn of once, or "" if there
         # is nothing to say.
         self._failure: str | None = None
-        self._waited = 0.0
+        self._waited = 0.0  # The seconds spent waiting since the last item was taken.
         self.close = self._items.close
 
     def fetch(self) -> Arrays:
         """Return a status, followed by the arrays of the next item or, without one, of the blank.
 
-        An error of the pass is raised once. Every later call returns the status `_OVER`.
+        An error of the pass is raised once. Every later call returns the status `_OVER`, as does
+        every call after a Ctrl-C that raises KeyboardInterrupt.
         """
         interrupts_before, self._interrupts = self._interrupts, interrupts.count()
         if self._interrupts > interrupts_before and interrupts.will_raise():
@@ -121,9 +126,9 @@ def stream(
 ) -> tf.data.Dataset:
     """Return a Dataset that runs `make_pass(stop)` each time it is iterated.
 
-    An item is a list of arrays that the pass yields. `blank` is an item that gives their dtypes,
-    and is sent in place of one that is not ready. A thread reads up to `depth` items ahead, and
-    with 0 there is no such thread.
+    The event `stop` is set when the pass is to end early. An item is a list of arrays that the pass
+    yields. `blank` is an item that gives their dtypes, and is sent in place of one that is not
+    ready. A thread reads up to `depth` items ahead, and with 0 there is no such thread.
 
     `build(tensors)` makes an element of an item, or with `unbatch` a stack of elements. `on_taken`
     is told each item that TensorFlow takes, or None for the end, and the seconds that it waited.
@@ -253,6 +258,7 @@ def _called_by_tensorflow() -> Generator[None, None, None]:
 
 @no_autograph
 def _open_pass(producer_handle: tf.Tensor) -> tf.Tensor:
+    """Begin a pass, and return its handle. The pass is closed when the handle is released."""
     with _called_by_tensorflow():
         number = next(_numbers)
         _passes[number] = _Pass(_producers[int(producer_handle)])

@@ -3,7 +3,8 @@
 There is one function for each caller: `rows_dataset` for an input_fn, `epoch_dataset` for
 `inputfns.fit`, `resuming_dataset` for `for_keras(resume_from=...)`, and `reader_dataset` for
 `reader_input_fn`. tf.data cannot see the length of what comes over the bridge, and Keras needs it
-to size an epoch. So the length is declared here wherever the plan gives one.
+to size an epoch. So the length is declared here, from the plan. A generator or a reader has no
+plan, and a pass that `start_step` shortens is not always given a length.
 """
 
 from __future__ import annotations
@@ -27,7 +28,11 @@ from inputfns.tensors.starts import Start
 
 
 def rows_dataset(pipeline: Pipeline, assignment: Assignment | None) -> tf.data.Dataset:
-    """Return one worker's batches. Without an assignment, the Dataset only shows their types."""
+    """Return one worker's batches.
+
+    Without an assignment, the Dataset is meant only to show their types. It then has the batches of
+    a lone worker, with no declared length and none of our options.
+    """
     assigned = assignment or Assignment()
     dataset = batches_of(pipeline, assigned, Start(assigned.start_step, assigned.replicas))
     if assignment is None:
@@ -65,7 +70,10 @@ def _of_at_most(dataset: tf.data.Dataset, length: int) -> tf.data.Dataset:
 def epoch_dataset(
     pipeline: Pipeline, assignment: Assignment, start: Start, steps: int | None
 ) -> tf.data.Dataset:
-    """Return a Dataset whose every iterator gives so many batches, from where `start` says."""
+    """Return a Dataset whose every iterator gives `steps` batches, from where `start` says.
+
+    With `steps=None`, an iterator goes on to the end of its pass, and no length is declared.
+    """
     dataset = batches_of(pipeline, assignment, start)
     if steps is not None:
         dataset = dataset.take(steps).apply(tf.data.experimental.assert_cardinality(steps))

@@ -28,7 +28,9 @@ from inputfns.tensors import example_types
 from inputfns.tensors.example_types import Feature, Seen, dims_of
 
 _Run = Callable[[Records], list[np.ndarray]]
-FAILURES = (tf.errors.InvalidArgumentError, UnicodeDecodeError)  # Its text may quote the record.
+# What TensorFlow's parser raises for a bad record. Its message may quote bytes of the record that
+# are no UTF-8, which gives the second error.
+FAILURES = (tf.errors.InvalidArgumentError, UnicodeDecodeError)
 
 
 # The id of the first process to parse. A fork inherits it, and so can tell that it is one.
@@ -36,7 +38,10 @@ _parsing_process: int | None = None
 
 
 def require_tensorflows_threads() -> None:
-    """Raise in a fork of a process that has parsed, where TensorFlow would wait for ever."""
+    """Raise in a fork of a process that has parsed, where TensorFlow would wait for ever.
+
+    Call it before each parse. The first call notes this process as the one that has the threads.
+    """
     global _parsing_process
     _parsing_process = _parsing_process or os.getpid()
     if _parsing_process != os.getpid():
@@ -49,7 +54,10 @@ def require_tensorflows_threads() -> None:
 
 
 def list_defaults(features: Mapping[str, Feature] | None) -> dict[str, ListDefault]:
-    """Return the forms in which `tf.io.parse_example` gives lists."""
+    """Return, by column, the form in which `tf.io.parse_example` would give its lists.
+
+    Only the features that it makes sparse or padded are in the result.
+    """
     defaults = {}
     for key, feature in (features or {}).items():
         if isinstance(feature, tf.io.VarLenFeature):
@@ -85,7 +93,7 @@ class ExampleParser:
         if features is None:
             features, self.problems = example_types.inferred(seen)
         self._features = features
-        self._lists = _feature_lists(features, seen)
+        self._lists = _feature_lists(features, seen)  # The columns that are feature lists.
         self.has_feature_lists = bool(self._lists)
         self.schema = pa.schema(
             {key: example_types.arrow_type(f, key in self._lists) for key, f in features.items()}
@@ -111,7 +119,11 @@ class ExampleParser:
         return {**self.__dict__, "_runs": {}}
 
     def require_no_other_feature(self, found: Records, location: RowLocation) -> None:
-        """Raise for a feature that the sample lacked, if the features follow from the sample."""
+        """Raise if one of the records in `found` has a feature that the sample lacked.
+
+        This does nothing if the user gave the features. `location` names the records in the
+        message.
+        """
         if not self._is_inferred or example_types.keys_in(found) <= self._features.keys():
             return
         for index, record in enumerate(found):
@@ -222,7 +234,11 @@ class ExampleParser:
         return _nested(values, dims, splits[:1])
 
     def _misfit(self, record: bytes, columns: Sequence[str], where: str) -> InputError:
-        """Return the error for a record that TensorFlow refused: a wrong type, or partitions."""
+        """Return the error for a record that TensorFlow refused. `where` names the record.
+
+        If no feature has the wrong type, the record is taken not to fit the partitions of a
+        RaggedFeature. If it is no Example at all, that error is raised here.
+        """
         wanted = {
             _stored_key(key, self._features[key]): self._features[key].dtype for key in columns
         }
@@ -261,7 +277,7 @@ def _stored_key(column: str, feature: Feature) -> str:
 
 
 def _default(key: str, feature: Feature) -> pa.Array | None:
-    """Return the one row that stands for an absent feature."""
+    """Return the one row that stands for an absent feature, or None if it has no such default."""
     if not isinstance(feature, tf.io.FixedLenFeature) or feature.default_value is None:
         return None
     dims = dims_of(feature)

@@ -136,8 +136,9 @@ def survey(sample: Sample, wanted: Set[str] | None) -> dict[str, Seen]:
 def inferred(seen: Mapping[str, Seen]) -> tuple[dict[str, Feature], dict[str, InputError]]:
     """Return the features of these records, and an error for each key of several types.
 
-    A key that always has the same number of values gets a fixed shape: a scalar for 1 value, and
-    `[3]` for 3. Any other key is ragged.
+    A key that always has the same number of values, other than 0, gets a fixed shape: a scalar for
+    1 value, and `[3]` for 3. In a feature list, that is the shape of each step. Any other key is
+    ragged.
     """
     features, problems = dict[str, Feature](), {}
     for key, (dtypes, lengths, is_list) in seen.items():
@@ -200,6 +201,7 @@ def dims_of(feature: Feature, is_list: bool = False) -> list[int | None]:
 
 
 def arrow_type(feature: Feature, is_list: bool) -> pa.DataType:
+    """Return the type of a feature's column. `is_list` says that it is a feature list."""
     kind = _ARROW_TYPES[feature.dtype]
     for size in reversed(dims_of(feature, is_list)):
         kind = pa.list_(kind, -1 if size is None else size)

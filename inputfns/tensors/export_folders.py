@@ -18,6 +18,7 @@ import tensorflow as tf
 
 from inputfns.support.locks import Busy, locked
 
+# The folder within an export for files that its graph does not use.
 EXTRA_ASSETS = "assets.extra"
 
 

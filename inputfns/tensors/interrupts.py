@@ -22,8 +22,9 @@ class _Wakeup:
     """The sockets behind the wakeup fd. Only the main thread may open and close them."""
 
     def __init__(self) -> None:
+        # The socket that we read and the one that Python writes to, or None while closed.
         self._ends: tuple[socket.socket, socket.socket] | None = None
-        self.count = 0
+        self.count = 0  # It grows with each Ctrl-C. `_raise_interrupt` adds to it too.
         self._lock = threading.RLock()
 
     def open(self) -> None:
@@ -71,7 +72,7 @@ class _Wakeup:
 
 
 _wakeup = _Wakeup()
-_owners: set[int] = set()
+_owners: set[int] = set()  # The ids of the living objects that `listen_for` was given.
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_wakeup.leave_to_parent)
 
@@ -95,7 +96,10 @@ def count() -> int:
 
 
 def will_raise() -> bool:
-    """Return whether Ctrl-C raises. A program's own handler may let the training step end."""
+    """Return whether Ctrl-C is known to raise KeyboardInterrupt.
+
+    It is False under a program's own handler, which may let the training step end.
+    """
     return signal.getsignal(signal.SIGINT) in (_raise_interrupt, signal.default_int_handler)
 
 

@@ -34,12 +34,15 @@ from inputfns.tensors.example_parser import FAILURES, ExampleParser, require_ten
 class LateParsing:
     """Stands in for both the pipeline and the `_Packing` in `blocks.batches_of`.
 
-    An item is a block's shape, and then each field's values and, for lists, its row splits.
+    An *item* is the arrays in which one block crosses the bridge. They are the block's shape, which
+    is its number of batches and the rows in each, and then each field's values and, for lists, its
+    row splits.
     """
 
     def __init__(self, pipeline: Pipeline, source: TFRecordSource) -> None:
         assert isinstance(source.parser, ExampleParser)
         self._pipeline, self._source = pipeline, source
+        # The fields that the records hold. The layout may add weights after them.
         self._fields = pipeline.inputs[0].fields
         self._parse = _TensorParser(source.parser, self._fields)
 
@@ -53,7 +56,7 @@ class LateParsing:
         chain, layout = pipeline.inputs[0], pipeline.layout
         fields, stored = chain.fields, chain.start.source
         source = stored and stored.to_parse_late(columns_of(fields))
-        if source is None or pipeline.shares is not None:
+        if source is None or pipeline.shares is not None:  # Only a mix of inputs has shares.
             return None
         is_plain = (
             not chain.steps
@@ -70,6 +73,7 @@ class LateParsing:
         return self._pipeline.blocks(unparsed, pass_number, stop)
 
     def blank(self) -> list[np.ndarray]:
+        """Return an item without rows, which shows the bridge the arrays' number and dtypes."""
         empty = [field.empty() for field in self._pipeline.layout.fields]
         return [np.zeros(2, np.int64), *_arrays(empty)]
 
@@ -87,8 +91,9 @@ class LateParsing:
     def _columns(self, found: Records, files: np.ndarray, numbers: np.ndarray) -> Columns:
         """Return the records' columns from the usual parser, which names a record at fault.
 
-        A location covers one file, so the records are parsed file by file. The rows are then put
-        back in the block's order.
+        `files` and `numbers` have each record's file, and its number in there. A location covers
+        one file, so the records are parsed file by file. The rows are then put back in the block's
+        order.
         """
         parts, names = [], columns_of(self._fields)
         for file in np.unique(files):
@@ -101,7 +106,10 @@ class LateParsing:
         return ops.gather(ops.join(parts), np.argsort(np.argsort(files, kind="stable")))
 
     def build(self, tensors: Iterator[tf.Tensor], batch_size: int | None) -> dict[int, tf.Tensor]:
-        """Return each field as [batches, batch_size, *dims], by its index."""
+        """Return each field of an item as `[batches, batch_size, *dims]`, by the field's index.
+
+        `batch_size` is None if a batch may be short.
+        """
         shape, built = shaped(next(tensors), [2]), []
         for field in self._pipeline.layout.fields:
             if None in field.dims:
@@ -124,6 +132,7 @@ class _TensorParser:
 
     @functools.cached_property
     def _arguments(self) -> dict[str, object]:
+        """The arguments of the op `ParseExampleV2`, all but the records."""
         dense, lists, defaults = [], [], []
         for field in self._fields:
             key, default = self._parser.stored_as(field.name)

@@ -22,7 +22,10 @@ class TensorLookup:
     """Maps a dense, ragged or sparse tensor of text or integers to ids of the same shape."""
 
     def __init__(self, keys: pa.Array, ids: np.ndarray, hash_buckets: int) -> None:
-        """`ids` has the id of the null, and then that of each key."""
+        """`ids` has the id of the null, and then that of each of the vocabulary's `keys`.
+
+        `hash_buckets` is the number of ids that unknown values share. With 0 they get the null's.
+        """
         self._null_id, self._hash_buckets, self._is_empty = int(ids[0]), hash_buckets, not len(keys)
         self._finder = KeyFinder(keys.to_numpy(zero_copy_only=False), ids[1:])
 
@@ -62,9 +65,9 @@ class TensorLookup:
 def _hash_values(values: tf.Tensor) -> tf.Tensor:
     """Return the bits of `hashing.hash_values`, for a vector, as int64.
 
-    A text is cut into words of 8 bytes. Each word is scrambled with the number of bytes before it,
-    and the words are summed. Here all texts are padded to the longest, so the words beyond a text's
-    own are masked out.
+    An integer is just scrambled with a fixed salt. A text is cut into words of 8 bytes. Each word
+    is scrambled with the number of bytes before it, and the words are summed. Here all texts are
+    padded to the longest, so the words beyond a text's own are masked out.
     """
     salt = int(random_integers((0,), 1)[0])
     if values.dtype != tf.string:
@@ -81,6 +84,7 @@ def _hash_values(values: tf.Tensor) -> tf.Tensor:
 
 
 def _scrambled(numbers: tf.Tensor) -> tf.Tensor:
+    """Mix each number's bits, by the shifts and factors of `SCRAMBLE`."""
     for shift, factor in SCRAMBLE:
         signed_factor = int(np.uint64(factor).astype(np.int64))
         numbers = tf.bitwise.bitwise_xor(numbers, _shifted(numbers, shift)) * signed_factor

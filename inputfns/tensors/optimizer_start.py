@@ -51,6 +51,8 @@ class OptimizerStart(Start):
             )
         super().__init__(0, 1)
         self._model, self._steps = model, steps
+        # The History of the latest `fit` that we have seen. Another one shows that a new `fit`
+        # began.
         self._history: Any = getattr(model, "history", None)
         step = self._step() if getattr(model, "optimizer", None) else 0
         self._seen = _seen.setdefault(model, _Seen(step))
@@ -70,7 +72,8 @@ class OptimizerStart(Start):
 
         With passes of 100 steps, an optimizer at step 250 gives pass 2 and step 50. If the
         optimizer does not count the batches, the position instead moves to the start of the next
-        pass whenever the model has trained since the last iterator began.
+        pass whenever the model has trained since the last iterator began. A pass without an end has
+        no next, so there it moves to the optimizer's step.
         """
         seen, step, history = self._seen, self._step(), getattr(self._model, "history", None)
         # Keras gives the model a new History for each `fit`.
@@ -120,7 +123,11 @@ class OptimizerStart(Start):
         return getattr(self._model, "_initial_epoch", None)
 
     def _refuse_a_restored_model(self, has_stepped: bool) -> None:
-        """Raise if the model was restored from a backup, or had trained before we first saw it."""
+        """Raise if the model was restored from a backup, or had trained before its first iterator.
+
+        This is called only if the optimizer does not count the batches. `has_stepped` says whether
+        any of the model's optimizers has taken a step.
+        """
         if self._restored_epoch() is not None or (has_stepped and self._seen.counters is None):
             raise InputError(
                 "resume_from cannot tell where this model stands in the data: under loss scaling, "
@@ -153,4 +160,5 @@ class OptimizerStart(Start):
 
 
 def _loss_scale(optimizer: Any) -> Any:
+    """Return the variable of an optimizer's loss scale, or None if it has none."""
     return getattr(optimizer, "dynamic_scale", None)

@@ -31,9 +31,10 @@ from inputfns.support.versioned_json import JsonObject, parse_record
 
 _FILE = "inputfns-resume.json"
 _FORMAT = 2
-# The second is model_to_estimator's.
+# The names under which a checkpoint may hold the global step. The second is model_to_estimator's.
 _STEP_KEYS = "global_step", "estimator_global_step/.ATTRIBUTES/VARIABLE_VALUE"
-_LEFT_AT = "left_at"  # The first step without resume=True since the last run with it.
+# A record's key for the first step without resume=True since the last run with it.
+_LEFT_AT = "left_at"
 _START_OVER = "pass resume=False to go on training from the start of the data"
 
 
@@ -43,9 +44,12 @@ def from_checkpoint(
     """Return the assignment as the latest checkpoint changes it.
 
     With `resume=True`, it starts at this trainer's step, and the record is brought up to date.
-    Without, it starts as usual, but a lone worker salts its shuffle with the checkpoint's step, so
-    that further training does not repeat the same order. `input_number` counts among the inputs of
-    one graph.
+    Where our Estimator counts several trainers' steps, only the first worker writes it. Without
+    `resume=True`, it starts as usual. But a lone worker that has no `start_step` salts its shuffle
+    with the checkpoint's step, so that further training does not repeat the same order.
+
+    `mode` is the Estimator's mode, or None if the input_fn was not given it. `input_number` counts
+    among the inputs of one graph.
     """
     options, model_dir = pipeline.options, os.fspath(config.model_dir or "")
     path, step = os.path.join(model_dir, _FILE), _checkpoint_step(model_dir, options.resume)
@@ -94,11 +98,14 @@ def _record_after(
     global_step: int,
     path: str,
 ) -> JsonObject:
-    """Return the record to go on with, given the stored one, or `{}` or None if there is none.
+    """Return the record to go on with, given the stored one, `before`.
+
+    `before` is `{}` or None if there is none. `steps` has the steps of the slowest and the furthest
+    trainer, and `global_step` is the checkpoint's. `path` names the records' file in the warning.
 
     The model may have been trained without `resume=True` for some steps, which no record covers.
-    That gets a warning. If the record also no longer fits the input, a new one is begun, where
-    otherwise `CannotGoOn` is raised.
+    That gets a warning, or, if the record no longer fits the input, a new record is begun. Without
+    such steps, a record that does not fit raises `CannotGoOn`.
     """
     # The record covers the steps up to this one.
     unrecorded_from = before.get(_LEFT_AT, global_step) if before else 0

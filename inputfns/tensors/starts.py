@@ -15,7 +15,8 @@ class Start:
     """Makes each new iterator the next pass, and applies `start_step` to the first.
 
     Keras reads a batch to learn the shapes, and then opens a new iterator. So `start_step` also
-    applies to the next iterator, unless this one has read more than 8 steps.
+    applies to later iterators, until 8 steps' worth of batches are used up or a pass has been read
+    to its end. A step is one batch for each of `replicas`.
     """
 
     def __init__(self, start_step: int, replicas: int) -> None:
@@ -32,7 +33,8 @@ class Start:
     def on_taken(self, batches: int | None, waited: float) -> None:
         """Note that TensorFlow has taken a block of so many batches, or with None ended the pass.
 
-        Only the block before this one counts as used up.
+        Only the block before this one counts as used up. `waited` is the seconds that TensorFlow
+        waited for this one, which only a subclass uses.
         """
         self._batches_left = 0 if batches is None else self._batches_left - self._latest
         self._latest = batches or 0

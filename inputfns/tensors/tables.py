@@ -56,7 +56,10 @@ class StoredArray:
 
 
 def evaluated(function: Callable[..., object], arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    """Call a function of tensors on arrays, whether or not the program runs eagerly."""
+    """Call a function of tensors on arrays, whether or not the program runs eagerly.
+
+    Its results come back as a flat list of arrays.
+    """
     if tf.executing_eagerly():
         return [each.numpy() for each in tf.nest.flatten(function(*map(tf.constant, arrays)))]
     with tf.Graph().as_default(), tf.compat.v1.Session() as session:
@@ -69,7 +72,8 @@ def evaluated(function: Callable[..., object], arrays: Sequence[np.ndarray]) -> 
 class KeyFinder:
     """Finds values among distinct keys by bisection. Text is found by its hash, and then compared.
 
-    Its ops keep no state, so they work in any graph and need no initializer.
+    Its ops keep no state, so they work in any graph and need no initializer, unless they are built
+    within `arrays_as_variables`.
     """
 
     def __init__(self, keys: np.ndarray, answers: np.ndarray | None = None) -> None:
@@ -82,6 +86,8 @@ class KeyFinder:
                 [numbers] = evaluated(self._hashes, [keys])
                 if np.diff(np.sort(numbers)).all():
                     break
+        # `_numbers` has the keys or their hashes, ascending. `_texts` and `_answers` are in that
+        # order.
         order = np.argsort(numbers)
         self._numbers = StoredArray(numbers[order])
         self._texts = StoredArray(keys[order]) if self.is_text else None

@@ -6,7 +6,8 @@ side's blocks, followed by the side's size.
 
 To be solved, a block needs the factors of only those rows of the other side that its entries name.
 It lists them in `touched`, and the blocks that own them list them in `routes`. Both ends work this
-out from their own copy of the entries, so they agree without a message.
+out from their own copy of the entries, so they agree without a message. If nearly all the rows of a
+block are needed, both lists have all of them.
 """
 
 from __future__ import annotations
@@ -37,8 +38,9 @@ from inputfns.wals.matrices.matrix import Matrix
 from inputfns.wals.matrices.partitions import partition_tasks
 from inputfns.wals.resources import spans
 
-_BUILDING_BYTES = 64  # An entry while its block is shuffled and sorted.
-_NEARLY_ALL = 0.97  # For so many of its rows, a block's factors are sent whole, which saves a copy.
+_BUILDING_BYTES = 64  # The memory for one entry while its block is shuffled and sorted.
+# If this share of a block's rows is needed, its factors are sent whole, which saves a copy.
+_NEARLY_ALL = 0.97
 TASK_SHARE = 0.25  # Of a worker's memory, for one block and the factors that it needs.
 
 
@@ -54,7 +56,7 @@ class WorkerBlock:
     entries: CSRBlock  # Its columns are indices into `touched`.
     touched: np.ndarray  # The rows of the other side that it gets, ascending.
     routes: list[np.ndarray]  # For each block of the other side, the rows here to send it.
-    duplicates: sorting.Duplicates | None
+    duplicates: sorting.Duplicates | None  # The repeated cells that building it found, if any.
 
 
 @sizeof.register(WorkerBlock)
@@ -69,12 +71,12 @@ class RemoteBlock(NamedTuple):
     span: slice
     block: Future
     routes: Future  # Apart from the block, which may then stay on disk while it is held fixed.
-    route_sizes: list[int]
+    route_sizes: list[int]  # How many rows it sends to each block of the other side.
 
 
 class RemoteSide(NamedTuple):
     blocks: list[RemoteBlock]
-    counts: np.ndarray  # The entries in each row.
+    counts: np.ndarray  # The number of entries in each row.
 
 
 # For each matrix: the client, the dimension and number of workers that it was cut for, and its
@@ -101,12 +103,13 @@ def remote_sides(matrix: Matrix, client: Client, dimension: int) -> list[RemoteS
 def block_count(
     entries: int, rows: int, fixed_rows: int, dimension: int, workers: int, max_bytes: float
 ) -> int:
-    """Return the fewest blocks, as many for each worker, of which one takes at most `max_bytes`.
+    """Return the fewest blocks, as many for each worker, whose mean size is at most `max_bytes`.
 
-    Each block fetches its own fixed rows, so more blocks mean more traffic. A million entries take
-    64 MB to build. With 4 workers, a limit of 10 MB and small factors, 4 blocks are too large, so
-    the result is 8. The count stops growing, even if blocks are still too large, once there is
-    about one for every `GRAMIAN_ROWS` rows.
+    `rows` is the size of the side to cut, and `fixed_rows` that of the other. Each block fetches
+    its own fixed rows, so more blocks mean more traffic. A million entries take 64 MB to build.
+    With 4 workers, a limit of 10 MB and small factors, 4 blocks are too large, so the result is 8.
+    The count stops growing, even if blocks are still too large, once there is about one for every
+    `GRAMIAN_ROWS` rows.
     """
     for count in range(workers, rows // GRAMIAN_ROWS + workers + 1, workers):
         # Each float32 row is held twice: a fixed row as it came and in the joined array, and a row
@@ -121,6 +124,8 @@ def _build(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
     """Cut both sides into blocks of about equal work, build those on the workers, and wait."""
     workers, options, shape = workers_of(client), matrix.options, matrix.shape
     max_bytes = TASK_SHARE * least_memory(client)
+    # `parts` are the entries as they are read, in partitions of about `part_entries` or fewer. The
+    # blocks are made from those, and a `memory_budget` below the default makes them smaller.
     part_entries = int(max_bytes) // (4 * _BUILDING_BYTES) + 1
     max_bytes *= min(options.memory_budget / DEFAULT_BUDGET, 1)
     parts = client.compute(_packed_partitions(matrix, min(2 * options.block_entries, part_entries)))
@@ -168,7 +173,9 @@ def _build(matrix: Matrix, client: Client, dimension: int) -> list[RemoteSide]:
 def _packed_partitions(matrix: Matrix, size: int) -> list[Delayed]:
     """Return arrays of packed entries, in the order of the data, of about `size` each.
 
-    Workers read shards and Parquet files themselves. Other data is here, and has to be sent.
+    A *packed* entry is a row of int32: its row, its column, and the bits of its value and of any
+    weight. Workers read shards and Parquet files themselves. Other data is here, and has to be
+    sent.
     """
     if matrix.table is None or (parts := partition_tasks(matrix.table, size)) is None:
         return [delayed(items, traverse=False) for items in _local_entries(matrix, size)]
@@ -196,7 +203,8 @@ def _packed(chunks: Iterable[Chunk], ids: Ids, names: ColumnNames) -> np.ndarray
 def _counts(items: np.ndarray, side: int, rows: int) -> np.ndarray:
     """Return how many of the packed entries fall in each stretch of `GRAMIAN_ROWS` rows.
 
-    Blocks begin only at multiples of that, so that their Gramians sum to what one process gets.
+    `rows` is the size of `side`. Blocks begin only at multiples of `GRAMIAN_ROWS`, so that their
+    Gramians sum to what one process gets.
     """
     return np.bincount(items[:, side] // GRAMIAN_ROWS, minlength=-(-rows // GRAMIAN_ROWS))
 
@@ -204,8 +212,9 @@ def _counts(items: np.ndarray, side: int, rows: int) -> np.ndarray:
 def _shuffled(parts: list[Future], side: int, edges: np.ndarray, ordered: bool) -> list[Delayed]:
     """Return a task for each block, which computes to a frame of its entries.
 
-    Dask's peer-to-peer shuffle keeps no order. With `ordered`, each entry therefore carries its
-    position in the data, which `duplicates="last"` needs.
+    `parts` are futures of packed entries, and `edges` cut `side` into its blocks. Dask's
+    peer-to-peer shuffle keeps no order. With `ordered`, each entry therefore carries its position
+    in the data, which `duplicates="last"` needs.
     """
     frames = [
         task(_as_frame, delayed(part), side=side, edges=edges, number=number if ordered else None)
@@ -276,5 +285,5 @@ def _routes(block: WorkerBlock) -> list[np.ndarray]:
 
 
 def _summary(block: WorkerBlock) -> tuple[np.ndarray, list[int], sorting.Duplicates | None]:
-    """Return the entries in each row, the length of each route, and any duplicates found."""
+    """Return the number of entries in each row, each route's length, and any duplicates found."""
     return block.entries.counts(), list(map(len, block.routes)), block.duplicates

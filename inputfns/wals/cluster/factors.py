@@ -48,6 +48,7 @@ class RemoteFactors(LazyFactors):
         return RemoteFactors(self._shape_of(span), parts)
 
     def chunks(self) -> Iterator[np.ndarray]:
+        """Fetch the rows from the workers, and yield them in order, a chunk at a time."""
         for future, rows in self.parts:
             for span in chunk_spans((rows.stop - rows.start, self.shape[1])):
                 wanted = slice(rows.start + span.start, rows.start + span.stop)
@@ -67,9 +68,10 @@ def on_workers(
 ) -> RemoteFactors | None:
     """Return the factors on the workers, with each span's rows at its home.
 
-    Each worker draws or reads its own rows. If it cannot reach their file, this process reads them
-    and sends them inside a task, of which the scheduler keeps a copy. Without `may_send`, the
-    result is None in that case.
+    Factors that are an array in this process travel inside the tasks. Of others, each worker draws
+    or reads its own rows. If it cannot reach their file, this process reads them and sends them
+    inside a task, of which the scheduler keeps a copy. Without `may_send`, the result is None in
+    that last case.
     """
     placed = list(zip(spans, homes, strict=True))
     futures = [submit(client, home, read, factors=factors[span]) for span, home in placed]

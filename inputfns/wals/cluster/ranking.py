@@ -51,6 +51,7 @@ def recommend_all(
         assert factors is not None
         return factors, homes
 
+    # `parts` are the blocks' rows, and `seen` has a future of each block's entries to leave out.
     if len(excluded) == 1 and all(
         a.array.equals(b.array) for a, b in zip(excluded[0].ids, ids, strict=True)
     ):
@@ -78,7 +79,10 @@ def recommend_all(
 
 
 def own_entries(block: WorkerBlock, rows: np.ndarray | None) -> CSRBlock:
-    """Return some of a block's rows, with their columns' true positions."""
+    """Return the entries of a block's `rows`, or for None of all its rows.
+
+    Their columns are positions in the whole matrix, and no longer indices into `block.touched`.
+    """
     entries = block.entries if rows is None else block.entries.take(rows)
     return dataclasses.replace(entries, indices=block.touched[entries.indices])
 
@@ -96,6 +100,7 @@ def top_of_block(
 
     `queries` is the block's factors, and `seen` has the entries to leave out for the rows that are
     ranked. There is one task for each block of `cols`, which takes the ranking of the one before.
+    All run at `home`. `columns`, if given, are the only candidates.
     """
     so_far: list[Future] = []
     first = 0
@@ -120,9 +125,9 @@ def _top(
 ) -> Ranking:
     """Rank one block of columns, and return the best `k` of those and of the ranking so far.
 
-    `factors` are those of the columns from `first` on, and `columns` count from there too. The
-    result has the columns' true positions. `so_far` is empty for the first block, and otherwise
-    holds one ranking.
+    `queries`, `rows` and `seen` are as in `top_of_block`. `factors` are those of the columns from
+    `first` on, and `columns` count from there too. The result has the columns' true positions.
+    `so_far` is empty for the first block, and otherwise holds one ranking.
     """
     seen = dataclasses.replace(seen, indices=seen.indices - np.int32(first))
     asked = np.arange(len(queries)) if rows is None else rows

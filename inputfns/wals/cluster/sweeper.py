@@ -1,8 +1,9 @@
 """Sweeps on a cluster. A block gets from its peers just the fixed rows that it touches.
 
-`ClusterSweeper` runs in the user's process, which hands out tasks and gets back only sums. It holds
-a future for each block's factors, and one for their Gramian. The functions below it run on the
-workers. They never change their inputs, since Dask may run a task again after a worker is lost.
+`ClusterSweeper` runs in the user's process, which hands out tasks, and from a sweep gets back only
+sums. It holds a future for each block's factors, and one for their Gramian. The functions below it
+run on the workers. They never change their inputs, since Dask may run a task again after a worker
+is lost.
 
 "Rows" are those of the side in question, whether that is the matrix's rows or its columns.
 """
@@ -45,6 +46,12 @@ class ClusterSweeper(Sweeper):
         sides: Sequence[RemoteSide],
         rest: tuple[Rest, Rest],
     ) -> None:
+        """Put the `factors` on the workers that hold the blocks of `sides`.
+
+        `rest` stands for each side's rows that the model has and the matrix lacks. `_futures` and
+        `_gramians` then have, for each side, a future for each block, and `_spans` has the blocks'
+        rows. `_objective` is a future of `objective`, for the tasks.
+        """
         self.rest = rest
         self._client, self._sides, self._dimension = client, sides, factors[ROWS].shape[1]
         self._spans = [[each.span for each in side.blocks] for side in sides]
@@ -61,6 +68,7 @@ class ClusterSweeper(Sweeper):
         return self._sides[side].counts
 
     def bias_sums(self, side: int, expected: np.ndarray) -> np.ndarray:
+        """Return the `bias_sums` of a side's rows. `expected` has a value for each fixed row."""
         shared, blocks = (
             held(self._client, expected),
             [each.block for each in self._sides[side].blocks],
@@ -89,6 +97,10 @@ class ClusterSweeper(Sweeper):
         return joined(ROWS), joined(COLS)
 
     def snapshot(self, factors: BothFactors | None = None) -> tuple[RemoteFactors, RemoteFactors]:
+        """Return these factors, put on the workers, or else the current ones.
+
+        Nothing needs to be copied, since a sweep makes new arrays and leaves the old ones alone.
+        """
         placed = self.factors if factors is None else self._placed(factors, may_send=True)
         assert placed is not None
         return placed
@@ -128,7 +140,8 @@ class ClusterSweeper(Sweeper):
 
         The fixed side's Gramian is summed from those of its blocks. For conjugate gradient, each
         fixed block is then turned into the basis once, at its home. Each worker solves its blocks
-        one after another, and gets the next when the totals of the last are ready.
+        one after another, and gets the next when the totals of the last are ready. `from_zero`
+        starts conjugate gradient at zero, and not at the current factors.
         """
         client, homes = self._client, [self._homes(each) for each in (ROWS, COLS)]
         solving, fixed = self._futures[side], self._futures[1 - side]
@@ -138,6 +151,7 @@ class ClusterSweeper(Sweeper):
         basis = submit(
             client, None, _basis, products, self._objective, side=1 - side, method=self._method
         )
+        # The Gramian's trace is the sum of the fixed factors' squares, which `fixed_penalty` needs.
         self._fixed_squares = submit(client, None, np.trace, products)
         # Large fixed factors are kept only in turned form during the sweep, and turned back after.
         comes_back = not self._is_exact and is_lent(self.factors[1 - side].shape)
@@ -149,9 +163,10 @@ class ClusterSweeper(Sweeper):
         queues = {home: deque[int]() for home in homes[side]}
         for number, span in enumerate(self._spans[side]):
             queues[homes[side][number]].extend([number] * (not done[span].all()))
-        running: dict[Future, str] = {}
+        running: dict[Future, str] = {}  # The home of each block under way, by its totals.
 
         def start(home: str) -> Future:
+            """Submit this worker's next block, and return the future of its totals."""
             block = self._sides[side].blocks[number := queues[home].popleft()]
             fixed_parts = self._pieces(1 - side, fixed, homes[1 - side], number)
             rows = np.flatnonzero(~done[block.span]) if done[block.span].any() else None
@@ -188,6 +203,11 @@ class ClusterSweeper(Sweeper):
         yield SolvedRows(slice(None), totals, True)
 
     def fixed_penalty(self, side: int) -> float:
+        """Return the regularization of `side`, which the last sweep held fixed.
+
+        If all rows have the same coefficient, the sum of squares that the sweep kept is enough.
+        Otherwise each block adds up its own rows.
+        """
         if not self.objective.regularization_exponent:
             return self.objective.regularization * float(self._fixed_squares.result())
         size, terms = self.size_of(1 - side), []
@@ -208,9 +228,10 @@ class ClusterSweeper(Sweeper):
     ) -> list[Future]:
         """Return the factors of `side` that block `number` of the other side needs.
 
-        There is one future for each block of `side` that has any. The rows are picked at that
-        block's home, so only they travel. Joined in order, they are the rows that the receiving
-        block lists in `touched`.
+        `factors` and `homes` have an entry for each block of `side`. The result has a future for
+        each of those blocks that has any rows to send. The rows are picked at the sender's home, so
+        only they travel. Joined in order, they are the rows that the receiving block lists in
+        `touched`.
         """
         parts = []
         for block, whole, home in zip(self._sides[side].blocks, factors, homes, strict=True):
@@ -267,6 +288,10 @@ class ClusterSweeper(Sweeper):
 
 
 def _basis(products: np.ndarray, objective: Objective, side: int, method: str) -> Basis | None:
+    """Return the sweep's basis, or None if it is solved exactly.
+
+    `products` is the Gramian of the fixed side, `side`. It is an error if that is not finite.
+    """
     require_finite(products, side)
     return basis_for(products, objective, method)
 
@@ -320,7 +345,8 @@ def _solve(
 
     `before` has the block's current factors, and `rows` are those to solve, if not all. `pieces`
     join into the fixed factors of `block.touched`, and are already turned if there is a `basis`.
-    `products` is the Gramian of the whole fixed side, and `num_cols` that side's size.
+    `products` is the Gramian of the whole fixed side, and `num_cols` that side's size. `span` is
+    the block's rows within `side`, whereas `rows` count from the block's first.
     """
     count, dimension = len(block.touched), before.shape[1]
     storage = aligned(max(count, 1), dimension)

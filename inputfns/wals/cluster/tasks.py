@@ -35,7 +35,11 @@ def workers_of(client: Client) -> list[str]:
 
 
 def least_memory(client: Client) -> int:
-    """Return the lowest `memory_limit` among the workers."""
+    """Return the bytes of the worker with the least memory.
+
+    A worker counts with its `memory_limit` or, without one, its machine's memory. 4 GiB stands in
+    for what is not known.
+    """
     return min(client.run(_own_memory, on_error="ignore").values(), default=4 << 30)
 
 

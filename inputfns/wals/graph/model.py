@@ -93,6 +93,7 @@ class WALSModel:
         dimension = whole_number("n_components", n_components)
         num_row_shards = whole_number("num_row_shards", num_row_shards)
         num_col_shards = whole_number("num_col_shards", num_col_shards)
+        # The unobserved weight and the regularization, as scalar tensors.
         self._coefficients = (
             _scalar("unobserved_weight", unobserved_weight),
             _scalar("regularization", 0 if regularization is None else regularization),
@@ -107,7 +108,8 @@ class WALSModel:
         variables = partial(SideVariables, dimension=dimension, scoped=use_scoped_vars)
         rows = variables("row", shape[ROWS], num_row_shards, row_init, row_weights)
         cols = variables("col", shape[COLS], num_col_shards, col_init, col_weights)
-        # Nothing is allocated until a session runs. Other machines' memory is not known here.
+        # Nothing is allocated until a session runs, so check now that the factors fit. That is
+        # possible only if this machine will hold them: in its caches, or as the variables' job.
         if use_factors_weights_cache or _job(rows.factors[0]) == _job(tf.no_op()):
             require_memory_for_factors(shape, dimension)
         caching = (use_factors_weights_cache, use_gramian_cache)
@@ -175,7 +177,7 @@ class WALSModel:
 
         Args:
             sp_input: A `tf.SparseTensor` of whole rows, which may have any numbers.
-            transpose_input: Whether it is given as [columns, rows].
+            transpose_input: Whether it is given as `[columns, rows]`.
             projection_weights: The rows' weights: one number, or one for each. None means 1.
 
         Returns:
@@ -196,8 +198,8 @@ class WALSModel:
         """Return the best factors for some columns, as `project_row_factors` does for rows.
 
         Args:
-            sp_input: A `tf.SparseTensor` of whole columns, as [rows, columns].
-            transpose_input: Whether it is given as [columns, rows].
+            sp_input: A `tf.SparseTensor` of whole columns, as `[rows, columns]`.
+            transpose_input: Whether it is given as `[columns, rows]`.
             projection_weights: The columns' weights: one number, or one for each. None means 1.
 
         Returns:
@@ -258,7 +260,8 @@ class WALSModel:
     ) -> tf.Tensor:
         """Return the sum of all cells' weights, scaled from the batch to the whole matrix.
 
-        `starts` and `at` are the block's `indptr` and `indices`. Every cell has the unobserved
+        `rows` and `cols` are the batch's distinct rows and columns. `starts` has where each row's
+        entries begin, and `at` each entry's index into `cols`. Every cell has the unobserved
         weight, and a stored entry also the product of its row's and its column's weights. A batch
         of 10 of 100 rows counts those products 10 times. An empty batch gives 0.
 
@@ -292,7 +295,8 @@ class WALSModel:
         """Return the batch's rows and columns, the tensors of its `BatchSystem`, and the solution.
 
         `weigh(rows)` gives the rows' weights. `transposed` says that the rows are on the second
-        axis of `sp_input`, and `known` that they must be the model's own.
+        axis of `sp_input`, and `known` that their numbers must lie within the model, as they must
+        for an update.
         """
         _require_graph()
         sparse = _matrix(sp_input)
@@ -335,6 +339,7 @@ def _numpy_op(
 
 
 def _matrix(sp_input: object) -> tf.SparseTensor:
+    """Return `sp_input`, or raise unless it is a sparse matrix of real numbers."""
     if not isinstance(sp_input, tf.SparseTensor):
         raise ArgumentTypeError(
             f"sp_input must be a tf.SparseTensor, not a {type(sp_input).__name__}.",

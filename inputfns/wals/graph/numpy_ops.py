@@ -47,8 +47,9 @@ def group_rows(
 ) -> list[np.ndarray]:
     """Return a sparse tensor's distinct rows and columns, then the three arrays of its block.
 
-    `sparse` is the tensor's indices, values and dense shape. `transposed` says that the rows are on
-    its second axis, and `known` that they must be the model's own.
+    `shape` has the sizes of the solved side and the fixed one. `sparse` is the tensor's indices,
+    values and dense shape. `transposed` says that the rows are on its second axis, and `known` that
+    their numbers must be below `shape[0]`, which a projection does not ask.
 
     Entries at (7, 10), (7, 40) and (2, 40) give the rows `[7, 2]` and the columns `[10, 40]`. The
     block's `indptr` is `[0, 2, 3]`, and its `indices` are `[0, 1, 1]`, which point into the
@@ -94,9 +95,10 @@ def solve(*arrays: np.ndarray) -> np.ndarray:
 def losses(shape: tuple[int, int], factors: np.ndarray, *arrays: np.ndarray) -> list[np.float32]:
     """Return the loss and the regularization, scaled up to the whole matrix.
 
-    `factors` are the batch's solution, and `arrays` its `BatchSystem`. For a batch of 10 of 100
-    rows, the errors and the rows' own penalty count 10 times. The fixed side's penalty counts once,
-    since the Gramian's trace already sums the squares of that whole side.
+    `shape` has the sizes of the solved side and the fixed one. `factors` are the batch's solution,
+    and `arrays` its `BatchSystem`. For a batch of 10 of 100 rows, the errors and the rows' own
+    penalty count 10 times. The fixed side's penalty counts once, since the Gramian's trace already
+    sums the squares of that whole side.
     """
     block, fixed, gramian, row_weights, col_weights, w0, regularization = BatchSystem.of(*arrays)
     errors = squared_errors(block, factors, fixed, gramian, shape[1], w0, row_weights, col_weights)

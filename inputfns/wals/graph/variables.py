@@ -22,8 +22,8 @@ from inputfns.wals.solving.objective import Weights, checked_weights, initial_fa
 
 Sharding: TypeAlias = Callable[[tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 
-# No Gramian has a negative diagonal, so this marks one as out of date. The mark needs no variable
-# of its own, which a checkpoint written by contrib would lack.
+# No Gramian has a negative diagonal, so this in its first cell marks one as out of date. The mark
+# needs no variable of its own, which a checkpoint written by contrib would lack.
 _STALE = -1.0
 
 
@@ -40,6 +40,11 @@ class SideVariables:
         dimension: int,
         scoped: bool,
     ) -> None:
+        """Make the variables of a side of `size` rows: its factors, its weights and its Gramian.
+
+        `init`, `weights` and `scoped` are the arguments of `WALSModel` such as `row_init`,
+        `row_weights` and `use_scoped_vars`. The Gramian begins as stale.
+        """
         self.name, self.size, self.dimension = name, size, dimension
         # The first shards take one row more: 10 rows in 3 shards start at 0, 4 and 7.
         shard_rows, longer = divmod(size, num_shards)
@@ -117,7 +122,10 @@ class WorkerView:
     """What a worker reads while it solves one side: from its caches, or from the shared variables.
 
     Attributes:
-        caches: The local variables, which start empty.
+        own: The side that is solved.
+        fixed: The other side.
+        shape: The sizes of those two.
+        caches: The local variables, which hold nothing of use until they are filled.
         load: The op that fills them.
     """
 
@@ -125,7 +133,7 @@ class WorkerView:
         self, own: SideVariables, fixed: SideVariables, cache_factors: bool, cache_gramian: bool
     ) -> None:
         self.own, self.fixed, self.shape = own, fixed, (own.size, fixed.size)
-        sources = {}
+        sources = {}  # For each cache, the shared variables that it is a copy of.
         if cache_factors:
             sources["factors"] = fixed.factors
             if own.weights and fixed.weights:
@@ -256,7 +264,11 @@ def _weights(name: str, given: object, size: int) -> Weights | tf.Tensor:
 
 
 def _joined_tensors(name: str, given: object, shape: tuple[int, ...]) -> tf.Tensor | None:
-    """Return a tensor, or a list of its shards, as one tensor. Return None if it holds none."""
+    """Return a tensor, or a list of its shards, as one float32 tensor of this shape.
+
+    The result is None if `given` holds no tensor, as with a number or arrays. `name` is the
+    argument's, for the message.
+    """
     parts = list(given) if isinstance(given, list | tuple) else [given]
     if not any(map(tf.is_tensor, parts)):
         return None
