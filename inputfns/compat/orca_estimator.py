@@ -214,7 +214,7 @@ class OrcaEstimator(GraphEstimator):
     def _read_session(self) -> None:
         """Take over, as unsaved weights, any values that the program has changed in the session."""
         now, before = self._session_values(), self._in_session
-        if not all(np.array_equal(each, before.get(name, ())) for name, each in now.items()):
+        if not all(_are_equal(each, before.get(name, ())) for name, each in now.items()):
             self._unsaved, self._in_session = self._weights(warn=False) | now, now
 
     def _load_session(self) -> None:
@@ -236,3 +236,8 @@ class OrcaEstimator(GraphEstimator):
 
 
 Estimator = OrcaEstimator
+
+
+def _are_equal(value: np.ndarray, other: object) -> bool:
+    """Return whether a variable still has the same value. A NaN equals a NaN."""
+    return np.array_equal(value, np.asarray(other), equal_nan=np.asarray(value).dtype.kind == "f")

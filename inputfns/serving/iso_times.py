@@ -50,7 +50,7 @@ def counted_time(texts: tf.Tensor, unit: str, name: str) -> tf.Tensor:
     last_day = tf.gather(tf.constant(_MONTH_DAYS, tf.int64), (month - 1) % 12)
     last_day += tf.cast(is_leap & tf.equal(month, 2), tf.int64)
     is_bad = (month < 1) | (month > 12) | (day < 1) | (day > last_day)
-    is_bad |= (hour > 23) | (minute > 59) | (second > 59)
+    is_bad |= (hour > 23) | (minute > 59) | (second > 59) | (zone_hours > 23) | (zone_minutes > 59)
     day = checked(day, is_bad, message, tf.boolean_mask(texts, is_bad))
 
     # Years are counted from March, so that a leap day is the last of its year.

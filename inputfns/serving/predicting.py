@@ -140,8 +140,9 @@ def _from_export(folder: str, pipeline: Pipeline, keep: Sequence[str], client: A
     """Yield the tables of an export's predictions, for each input of the pipeline in turn.
 
     Without a client, this process reads and scores. With one, the workers score. They also read the
-    pieces themselves, if the source is portable (a pickled copy reads from the files) and no step
-    is run once, as a filter is. Otherwise this process reads the rows and sends them.
+    pieces themselves, if the source is portable (a pickled copy reads from the files), no step
+    is run once, as a filter is, and no step makes a needed column. Otherwise this process reads the
+    rows and sends them.
     """
     scorer, folder = ExportScorer(folder), folder if "://" in folder else os.path.abspath(folder)
     for original in pipeline.inputs:
@@ -153,6 +154,7 @@ def _from_export(folder: str, pipeline: Pipeline, keep: Sequence[str], client: A
             client is not None
             and source
             and source.is_portable
+            and set(names) <= set(chain.start.stored_names)
             and not any(s.is_run_once for s in chain.steps)
         ):
             [pickled] = client.scatter([cloudpickle.dumps(chain.up_to(0))], hash=False)

@@ -85,14 +85,16 @@ def _survives_pickling(error: Exception) -> bool:
 def digest(value: object) -> str:
     """Return a digest of the rows and their order, the same in every process.
 
-    A frame's index does not count. A list or tuple goes by its items, and anything else by its
-    pickle.
+    A frame's index counts only if it has a name, which makes it data. A list or tuple goes by its
+    items, and anything else by its pickle.
     """
     if isinstance(value, (list, tuple)):
         return hashlib.sha256("".join(map(digest, value)).encode()).hexdigest()
     if not isinstance(value, pd.DataFrame):
         return hashlib.sha256(pickle.dumps(value)).hexdigest()
     hasher = hashlib.sha256(repr([*value.columns, len(value)]).encode())
+    if any(level is not None for level in value.index.names):
+        hasher.update(pd.util.hash_pandas_object(value.index).to_numpy().tobytes())
     for _, column in value.items():
         try:
             hasher.update(pd.util.hash_pandas_object(column, index=False).to_numpy().tobytes())

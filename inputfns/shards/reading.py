@@ -358,14 +358,18 @@ def _literal_separator(sep: str | None) -> str | None:
     pandas takes a separator of two or more characters for a regular expression, so its users write
     `||` with a backslash before each bar. Those are removed. The patterns for whitespace and for a
     tab pass as they are, and a separator with any other backslash, or with an unescaped `*`, `+`,
-    `?`, `[` or `(`, is refused. All else is plain text, even `;|,`.
+    `?`, `[` or `(`, is refused. So is a choice between separators, such as `;|,`. All else is plain
+    text, also `||` and `~|~`, which would make no sense as choices.
     """
     if not isinstance(sep, str) or len(sep) < 2 or sep in (SPACES, r"\t"):
         return sep
-    if re.search(r"[\\*+?\[(]", re.sub(r"\\\W", "", sep)):
+    choices = re.split(r"(?<!\\)\|", sep)
+    is_choice = all(choices) and len(set(choices)) > 1
+    if is_choice or re.search(r"[\\*+?\[(]", re.sub(r"\\\W", "", sep)):
         raise InputError(
             rf"sep={sep!r} is a pattern, and the only one supported is '\s+'.",
-            "Give the separator as it is written; spaces round cells are dropped anyway.",
+            "Give the separator as it is written, with a backslash before any of | * + ? [ (. "
+            "Spaces round cells are dropped anyway.",
         )
     return re.sub(r"\\(\W)", r"\1", sep)
 

@@ -218,10 +218,17 @@ def save(plan: ShardPlan, path: object, filesystem: FileSystem | None, compressi
         raise
     # At every moment the folder holds a whole save, or one that shows it is incomplete.
     final = [f"{folder}/part-{part:06}.parquet" for part in range(count)]
-    for source, destination in zip(staged, final, strict=True):
-        system.move(source, destination)
-    for stale in {info.path for info in old} - set(final):
-        system.delete_file(stale)
+    try:
+        for source, destination in zip(staged, final, strict=True):
+            system.move(source, destination)
+        for stale in {info.path for info in old} - set(final):
+            system.delete_file(stale)
+    except OSError as error:
+        raise StorageError(
+            f"cannot finish saving in {shown}: {reason_of(error)}.",
+            "Check that you may rename and delete files there, and save again.",
+            path=shown,
+        ) from error
     _remove_staged(system, folder, STAGED)  # What other saves have left behind.
 
 

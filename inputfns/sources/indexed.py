@@ -84,16 +84,17 @@ class _ReadingThread:
     def of(self, examples: object) -> DedicatedThread | None:
         """Return the thread, which now stays for as long as `examples` lives.
 
-        `_users` has the ids of the objects that keep it. The end of an object that allows no weak
-        reference cannot be noticed, so it gets None, and any thread may read it. That is a list or
-        a tuple, or an instance of a class whose `__slots__` lack `__weakref__`.
+        `_users` has the ids of the objects that keep it. A plain container such as a list gets
+        None, since any thread may read it. An instance of a class with `__slots__` may allow no
+        weak reference. Its end cannot be noticed, so it keeps the thread for good.
         """
-        if not hasattr(examples, "__weakref__"):
+        is_watched = hasattr(examples, "__weakref__")
+        if not (is_watched or hasattr(examples, "__slots__")):
             return None
         with self._lock:
-            if id(examples) not in self._users:
-                self._users.add(id(examples))
+            if is_watched and id(examples) not in self._users:
                 weakref.finalize(examples, self._release, id(examples)).atexit = False
+            self._users.add(id(examples))
             self._thread = self._thread or DedicatedThread()
             return self._thread
 

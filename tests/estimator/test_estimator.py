@@ -6,6 +6,7 @@ import threading
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import tensorflow as tf
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -337,3 +338,19 @@ MISTAKES = {
 def test_mistakes_are_named(trained, message):
     with pytest.raises(ifn.InputError, match=message):
         MISTAKES[message](trained)
+
+
+@pytest.mark.parametrize("form", ["ragged", "sparse"])
+def test_predictions_of_lists_have_no_filler(tmp_path, form):
+    def model_fn(features, mode):
+        return ifn.EstimatorSpec(mode, predictions={"x": features["x"]})
+
+    lists = [[1], [], [2, 3], [4, 5, 6], [7]]
+    fn = ifn.arrow_input_fn(pa.table({"x": lists}), batch_size=4, remainder="pad", ragged=form)
+    found = []
+    for batch in ifn.Estimator(model_fn, str(tmp_path)).predict(fn, yield_single_examples=False):
+        if form == "sparse":
+            found += tf.RaggedTensor.from_sparse(tf.SparseTensor(*batch["x"])).to_list()
+        else:
+            found += batch["x"].to_list()
+    assert found == lists

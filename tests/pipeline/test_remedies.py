@@ -126,7 +126,7 @@ COLUMNS = [
         {"dtypes": {"b": "float32"}},
     ),
     (
-        "leave it out with columns=",
+        "Leave it out with columns=[...], or give it one",
         functools.partial(table, {"a": A, "b": pa.nulls(2)}),
         {},
         {"columns": ["a"]},
@@ -146,13 +146,13 @@ COLUMNS = [
         {"filters": pc.field("a") < pa.scalar(3, "uint64")},
     ),
     (
-        "with filters=",
+        "Leave rows out with filter",
         functools.partial(table, {"a": [1, 2, 3]}),
         {"transform": lambda given: {"a": given["a"][given["a"] < 3]}},
         {"filters": [("a", "<", 3)]},
     ),
     (
-        "Return no nulls",
+        "have the function return no None",
         table,
         {"transform": lambda given: {**given, "b": [0, None]}},
         {"transform": lambda given: {**given, "b": [0, 0]}},

@@ -107,6 +107,16 @@ def test_the_workers_of_a_cluster_score_the_pieces(fn, path, served, client):
     assert sum(loads.values()) >= 1
 
 
+@pytest.mark.slow
+def test_a_cluster_keeps_the_columns_that_one_process_keeps(fn, path, served, client):
+    ids, stored = awkward_table()["id"].to_pylist(), ifn.parquet_input_fn(path, nulls=FILLS)
+    stored = stored.encode(WORDS)
+    joined = stored.join(pa.table({"id": ids, "n": range(len(ids))}), "id")
+    mapped = stored.map(lambda rows: rows | {"n": np.array([int(each[4:]) for each in rows["id"]])})
+    for data in joined, mapped:
+        assert ifn.predict(served, data, keep="n")["n"].tolist() == list(range(len(ids)))
+
+
 MEMORY = """
     import resource, sys
     import numpy as np, pyarrow as pa, pyarrow.parquet as pq, tensorflow as tf

@@ -72,7 +72,9 @@ def test_times_come_as_numbers_or_as_iso_text(time, minutes, unit):
         assert plain(preprocessing({"t": given_as})) == expected
 
 
-@pytest.mark.parametrize("text", ["2023-02-29", "31/05/2024", "2024-05-31T24:00"])
+@pytest.mark.parametrize(
+    "text", ["2023-02-29", "31/05/2024", "2024-05-31T24:00", "2024-05-31T09:30-25:00"]
+)
 def test_a_bad_time_fails_the_request(text):
     preprocessing = input_of(t=[datetime.date(2024, 2, 29)]).preprocessing()
     assert plain(preprocessing({"t": ["2024-02-29"]})) == {"t": [19782 * 86400 * 10**6]}

@@ -229,6 +229,7 @@ def test_folders_dates_and_categories(tmp_path):
         ("1,2", {"comment": "#"}, "cannot honour comment"),
         ("1,2", {"on_bad_lines": "skip"}, "cannot honour on_bad_lines"),
         ("1,2", {"sep": r"\s*,"}, "is a pattern"),
+        ("1,2", {"sep": ";|,"}, "is a pattern"),
         ("1,2", {"usecol": [0]}, "Did you mean 'usecols'"),
     ],
 )

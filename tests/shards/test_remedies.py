@@ -141,6 +141,7 @@ ARGUMENTS = [
     ("Pass only one of them", csv(), {"sep": ",", "delimiter": ","}, {"delimiter": ","}),
     ("dtype=", csv(), {"quoting": QUOTE_NONNUMERIC}, {"dtype": {"a": float}}),
     ("as it is written", csv("a , key\n1 , x\n2 , y\n"), {"sep": r"\s*,\s*"}, {"sep": ","}),
+    ("a backslash before", csv("a;|,key\n1;|,x\n2;|,y\n"), {"sep": ";|,"}, {"sep": r";\|,"}),
     ("Did you mean 'usecols'", csv(), {"usecol": ["a"]}, {"usecols": ["a"]}),
     ("Did you mean 'key'", csv(), {"dtype": {"kye": str}}, {"dtype": {"key": str}}),
     ("Did you mean 'key'", csv(), {"index_col": "kye"}, {"index_col": "key"}),

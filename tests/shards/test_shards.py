@@ -14,7 +14,7 @@ import pyarrow as pa
 import pytest
 
 import inputfns as ifn
-from inputfns.shards import Shards
+from inputfns.shards import Shards, frames
 from inputfns.shards.source import ShardsSource
 from inputfns.sources.base import scan
 from tests.helpers import ROOT, batches
@@ -271,3 +271,9 @@ def test_the_repr_says_what_is_known_and_runs_nothing(tmp_path):
     )
     shards.head()
     assert repr(shards).endswith("a.csv); 1 partition; 60 rows; columns 'id', 'key'>")
+
+
+def test_a_named_index_counts_in_a_shard_s_digest():
+    one, other = (pd.DataFrame({"a": [1, 2]}, index) for index in ([0, 1], [1, 0]))
+    assert frames.digest(one) == frames.digest(other)
+    assert frames.digest(one.rename_axis("id")) != frames.digest(other.rename_axis("id"))

@@ -3,6 +3,7 @@
 import collections
 import itertools
 import sqlite3
+import threading
 import time
 
 import numpy as np
@@ -233,6 +234,24 @@ def test_one_thread_makes_all_calls_so_sqlite_works():
     fn = ifn.indexed_input_fn(Holding([], read), batch_size=7)
     assert values_of(fn) == sorted(values_of(fn.replace(shuffle=True))) == list(range(40))
     assert values_of(fn.filter([("x", "<", 2)])) == [0, 1]
+
+
+def test_an_object_with_slots_is_read_on_one_thread_too():
+    threads = set()
+
+    class Slotted:
+        __slots__ = ()
+
+        def __len__(self):
+            return 40
+
+        def __getitem__(self, index):
+            threads.add(threading.current_thread())
+            return {"x": index}
+
+    fn = ifn.indexed_input_fn(Slotted(), batch_size=7)
+    assert values_of(fn) == sorted(values_of(fn.replace(shuffle=True))) == list(range(40))
+    assert len(threads) == 1
 
 
 def test_a_filter_takes_a_chunk_of_only_nulls():

@@ -1,15 +1,15 @@
 """Stops a run that turns non-finite, before that reaches a checkpoint.
 
 The training loop always adds `DivergenceHook`, ahead of the hooks that save or report. It also
-wraps `save` of the scaffold's saver and of those in the graph's SAVERS collection, so the check
-holds whoever asks those for a checkpoint. Training can therefore go on from the latest one. A saver
-that only a user's hook knows of is not checked.
+wraps `save` of the scaffold's saver, of those in the graph's SAVERS collection, and of any that a
+user's hook has as an attribute. So the check holds whoever asks those for a checkpoint, and
+training can go on from the latest one.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
@@ -72,7 +72,9 @@ class DivergenceHook(SessionRunHook):
     finite while the weights after the step are not.
     """
 
-    def __init__(self, model: ModelGraph, steps: StepTracker) -> None:
+    def __init__(
+        self, model: ModelGraph, steps: StepTracker, user_hooks: Sequence[SessionRunHook]
+    ) -> None:
         self._steps = steps
         # By name, a test of whether each floating-point variable is finite. `begin` builds them.
         self._is_finite: dict[str, tf.Tensor] = {}
@@ -85,8 +87,10 @@ class DivergenceHook(SessionRunHook):
         self._batches = RecentBatches(columns) if columns else None
         if self._batches is not None:
             steps.also_run(self._batches.keep)
-        for saver in training_savers(model):
-            saver.save = self._checked(saver.save)  # Also for a user's hook that uses this saver.
+        held = [value for hook in user_hooks for value in vars(hook).values()]
+        own_savers = [value for value in held if isinstance(value, tf.compat.v1.train.Saver)]
+        for saver in {*training_savers(model), *own_savers}:
+            saver.save = self._checked(saver.save)
 
     def begin(self) -> None:
         self._trainable = {variable.op.name for variable in tf.compat.v1.trainable_variables()}

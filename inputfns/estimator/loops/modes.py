@@ -82,7 +82,7 @@ def train(
         progress = ProgressBarHook(tracker)
         saver = SaveCheckpointsHook(model, tracker, listeners, writer) if saves else None
         # The check for divergence comes before anything that saves or reports.
-        ordered = [tracker, cluster, DivergenceHook(model, tracker), progress]
+        ordered = [tracker, cluster, DivergenceHook(model, tracker, user_hooks), progress]
         if config.is_chief:
             ordered += [RecoverCheckpointsHook(model), SaveSummariesHook(model, tracker, writer)]
         if config.log_step_count_steps:
@@ -208,6 +208,23 @@ def _without_filler(batch: Nest, is_row: np.ndarray) -> Nest:
     """Return the rows that `is_row` marks. A value without an entry for each row stays whole."""
     if isinstance(batch, dict):
         return {key: _without_filler(column, is_row) for key, column in batch.items()}
+    if isinstance(batch, tf.compat.v1.SparseTensorValue):
+        if batch.dense_shape[0] != len(is_row):
+            return batch
+        is_kept = is_row[batch.indices[:, 0]]
+        indices = batch.indices[is_kept]
+        indices[:, 0] = (
+            np.cumsum(is_row)[indices[:, 0]] - 1
+        )  # Each row's place among the real ones.
+        shape = np.array([is_row.sum(), *batch.dense_shape[1:]])
+        return tf.compat.v1.SparseTensorValue(indices, batch.values[is_kept], shape)
+    if isinstance(batch, tf.compat.v1.ragged.RaggedTensorValue):
+        lengths = np.diff(batch.row_splits)
+        if len(lengths) != len(is_row):
+            return batch
+        values = _without_filler(batch.values, np.repeat(is_row, lengths))
+        splits = np.append(0, np.cumsum(lengths[is_row])).astype(batch.row_splits.dtype)
+        return tf.compat.v1.ragged.RaggedTensorValue(values, splits)
     return batch[is_row] if getattr(batch, "shape", ())[:1] == is_row.shape else batch
 
 

@@ -200,7 +200,7 @@ def check_weights(weights: np.ndarray, field: FieldSpec, location: RowLocation |
             f"the weight in column {field.name!r} is {weights[row]}{where}. "
             "A weight must be a finite float32, and not negative.",
             f"Skip such rows with .filter([({field.name!r}, '>=', 0), ({field.name!r}, '<', 1e38)])"
-            ", or mend them with .map.",
+            ", or mend them with .map. If a step makes the weights, have it return no such ones.",
             path=location.path if location else None,
         )
 

@@ -322,7 +322,7 @@ def _joined(parts: Sequence[Nest], kind: str) -> Nest:
     if isinstance(first, Mapping):
         if any(not isinstance(part, Mapping) or part.keys() != first.keys() for part in parts):
             raise InputError(
-                f"{kind} returned other columns for some steps than for others.",
+                f"{kind} returned other columns for some batches than for others.",
                 "Return the same columns each time.",
             )
         return {key: _joined([part[key] for part in parts], kind) for key in first}

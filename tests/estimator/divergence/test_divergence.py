@@ -98,6 +98,18 @@ def test_the_last_finite_checkpoint_is_kept(tmp_path):
     assert np.isfinite(weights(estimator)).all()
 
 
+def test_a_saver_that_only_a_hook_has_saves_no_spoiled_weights(tmp_path):
+    def model_fn(features, labels, mode):
+        w, step = v1.get_variable("W", initializer=1.0), v1.train.get_global_step()
+        train_op = tf.group(w.assign(np.nan), step.assign_add(1))
+        hook = v1.train.CheckpointSaverHook(str(tmp_path), save_steps=1, saver=v1.train.Saver())
+        loss = tf.reduce_sum(features["x"])
+        return ifn.EstimatorSpec(mode, loss=loss, train_op=train_op, training_hooks=[hook])
+
+    error = failure(ifn.Estimator(model_fn, str(tmp_path)), points(4))
+    assert (error.step, saved_steps(tmp_path)) == (1, [0])
+
+
 def test_weights_spoiled_under_a_finite_loss_are_not_saved(tmp_path):
     def kinked(error):
         return tf.reduce_sum(tf.sqrt(error - error))

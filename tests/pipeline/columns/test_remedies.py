@@ -211,7 +211,7 @@ def test_a_map_makes_a_weight():
 
 def test_a_map_returns_no_negative_weights():
     fn = table({"id": [1, 2], "w": [1, 3]}, weight="w")
-    with refused("no negative weights"):
+    with refused("If a step makes the weights, have it return no such ones"):
         rows(fn.map(lambda columns: columns | {"w": columns["w"] - 2}))
     clipped = fn.map(lambda columns: columns | {"w": (columns["w"] - 2).clip(0)})
     assert rows(clipped) == {"id": [1, 2], ifn.WEIGHT: [0, 1]}
@@ -243,7 +243,7 @@ def test_a_map_with_an_rng_returns_the_same_columns_for_each_step():
         return flagged(columns, rng) if columns["id"].max() > 20 else columns
 
     fn = table({"id": range(40)}, batch_size=1)
-    with pytest.raises(ifn.InputError, match="for some steps than for others") as caught:
+    with pytest.raises(ifn.InputError, match="for some batches than for others") as caught:
         rows(fn.map(flagged_if_any))
     assert caught.value.remedy == "Return the same columns each time."
     assert rows(fn.map(flagged))["is_large"] == [False] * 21 + [True] * 19
@@ -289,8 +289,10 @@ def test_a_split_goes_by_the_field_of_a_struct_that_is_offered():
 
 def test_a_generator_s_rows_are_split_and_mixed_from_a_frame_or_a_file(tmp_path):
     examples, other = [{"id": number} for number in range(4)], table({"id": [9]})
-    with refused("Write a generator for each part, or put the rows in a DataFrame or a file"):
+    with refused("call .cache() on it first. If not, leave the rows out in the generator"):
         generator(examples).split([0.5, 0.5])
+    first, second = (rows(part)["id"] for part in generator(examples).cache().split([0.5, 0.5]))
+    assert sorted(first + second) == [0, 1, 2, 3]
     assert [rows(generator(examples[at::2]))["id"] for at in (0, 1)] == [[0, 2], [1, 3]]
     for stream in generator(examples), reader(0, 1, 2, 3):
         with refused("Put its rows in a DataFrame or a file, and mix that"):
