@@ -81,7 +81,7 @@ def test_values_are_counted_with_more_memory_or_another_tmpdir(tmp_path, monkeyp
 
 
 def vocabulary(folder):
-    ifn.Vocabulary(["a"]).save(folder / "words")
+    ifn.Vocabulary(["a"], hash_buckets=5).save(folder / "words")
     return lambda: ifn.Vocabulary.load(folder / "words").values.tolist(), ["a"]
 
 
@@ -92,7 +92,7 @@ def shards(folder):
 
 def wals_checkpoint(folder):
     def fit():
-        model = ifn.WALSMatrixFactorization(30, 40, 2, model_dir=folder)
+        model = ifn.WALSMatrixFactorization(30, 40, 2, model_dir=folder, biases=True)
         return model.fit(read(ratings()), steps=1).get_variable_value("global_step")
 
     return fit, fit() + 1

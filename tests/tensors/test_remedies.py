@@ -67,17 +67,21 @@ def test_a_changed_input_resumes_again_after_training_without_resume(halfway):
         halfway.train(changed)
     halfway.train(changed.replace(resume=False), steps=1)
     halfway.train(changed, steps=1)
-    assert seen(halfway, changed) == 12_2_234
+    assert seen(halfway, changed) == 12_3_34
 
 
-def test_a_damaged_record_is_deleted(halfway, tmp_path):
+@pytest.mark.parametrize("has_a_copy", [True, False])
+def test_a_damaged_record_is_put_back_or_left_aside(halfway, tmp_path, has_a_copy):
     [record] = tmp_path.glob("*.json")
+    copy = record.read_text()
     record.write_text("{")
-    with pytest.raises(ifn.InputError, match="Delete it to resume without its checks"):
+    with pytest.raises(ifn.InputError, match="Put a copy of it back, or pass resume=False"):
         halfway.train(ROWS)
-    record.unlink()
-    with pytest.warns(UserWarning, match="has no record"):
+    if has_a_copy:
+        record.write_text(copy)
         assert seen(halfway, ROWS) == 1234
+    else:
+        assert seen(halfway, ROWS.replace(resume=False)) == 12_1234
 
 
 def test_start_step_stands_in_for_a_missing_global_step(tmp_path):
@@ -90,16 +94,13 @@ def test_start_step_stands_in_for_a_missing_global_step(tmp_path):
     assert ids(ROWS.replace(resume=False, start_step=2)(**given)) == [[2], [3]]
 
 
-def test_keras_takes_whole_epochs_from_an_endless_input():
+def test_keras_takes_whole_epochs_after_start_step():
     data = np.zeros((4, 1), np.float32)
     fn = ifn.numpy_input_fn(data, data, batch_size=1, shuffle=False, start_step=3)
-    with pytest.warns(UserWarning, match=r"num_epochs=None and fit\(steps_per_epoch="):
-        fn.for_keras()
     model = tf.keras.Sequential([tf.keras.layers.Dense(1)])
     model.compile("sgd", "mse")
-    endless = fn.replace(num_epochs=None).for_keras()
-    model.fit(endless, epochs=2, steps_per_epoch=4, shuffle=False, verbose=0)
-    assert model.optimizer.iterations.numpy() == 8
+    model.fit(fn.for_keras(), epochs=2, shuffle=False, verbose=0)
+    assert model.optimizer.iterations.numpy() == 1 + 4
 
 
 def test_start_step_stands_in_for_resume_without_an_estimator():

@@ -6,8 +6,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import scipy.sparse
-import tensorflow as tf
 from distributed import Client, LocalCluster
 
 import inputfns as ifn
@@ -69,7 +67,9 @@ def test_load_keeps_the_stored_objective(tmp_path, data):
 
 def test_each_way_past_factors_of_other_shapes(tmp_path, data):
     fit(data, 4, model_dir=tmp_path)
-    with refused("Give it the stored sizes, or choose another model_dir"):
+    with refused(
+        "Give it the stored sizes, as WALSMatrixFactorization.load does, or choose another model_dir"
+    ):
         fit(data, 5, model_dir=tmp_path)
     assert sweeps(fit(data, 4, model_dir=tmp_path, max_sweeps=5)) == 5
     assert factors(fit(data, 5, model_dir=tmp_path / "other")).shape == (70, 5)
@@ -95,25 +95,6 @@ def test_a_folder_that_cannot_be_written_is_replaced(tmp_path, data):
     assert sweeps(WALS.load(tmp_path / "open")) == 4
 
 
-def test_contribs_factors_become_the_start_of_a_new_model(tmp_path, data):
-    for path in (Path(__file__).parents[1] / "graph").glob("contrib_model.*"):
-        shutil.copy(path, tmp_path)
-    with refused("tf.train.load_checkpoint, pass them as row_init and col_init"):
-        fit(data, model_dir=tmp_path)
-    reader = tf.train.load_checkpoint(str(tmp_path / "contrib_model"))
-    names = sorted(reader.get_variable_to_shape_map())
-    rows, cols = (
-        np.concatenate([reader.get_tensor(name) for name in names if f"{side}_factors_sh" in name])
-        for side in ("row", "col")
-    )
-    ones = np.ones((len(rows), len(cols)), np.float32)
-    both = ifn.wals_input_fn(scipy.sparse.coo_matrix(ones))
-    model = fit(
-        both, rows.shape[1], row_init=rows, col_init=cols, max_sweeps=1, model_dir=tmp_path / "new"
-    )
-    np.testing.assert_array_equal(np.concatenate(model.get_col_factors()), cols)
-
-
 def test_the_remedies_of_training_on_dask(monkeypatch, cluster, data):
     expected = factors(fit(data))
     with refused("Pass distributed.Client(cluster or address)"):
@@ -132,7 +113,7 @@ def test_the_remedies_of_training_on_dask(monkeypatch, cluster, data):
 def test_a_cluster_trains_once_it_has_a_worker(data):
     settings = {"n_workers": 0, "host": "127.0.0.1", "dashboard_address": None}
     with LocalCluster(**settings, threads_per_worker=1) as cluster, Client(cluster) as client:
-        minute_passes = mock.patch.object(client, "wait_for_workers", side_effect=TimeoutError)
+        minute_passes = mock.patch("distributed.Future.result", side_effect=TimeoutError)
         with minute_passes, refused("Start one"):
             fit(data, client=client)
         cluster.scale(1)

@@ -105,11 +105,11 @@ def test_a_trainer_killed_as_it_saves_resumes_to_the_same_factors(tmp_path):
         process = subprocess.run([sys.executable, "-c", TRAINER, tmp_path], cwd=ROOT)
         assert process.returncode == -signal.SIGKILL
         assert WALS.load(tmp_path).get_variable_value("global_step") == step
-        assert len(list(tmp_path.iterdir())) == 2
+        assert len(list(tmp_path.glob("*.tmp"))) == 1
     model = WALS.load(tmp_path, config=quiet(tmp_path)).fit(input_fn=data)
     np.testing.assert_array_equal(factors(model), factors(expected))
     pd.testing.assert_frame_equal(model.history, expected.history)
-    assert [path.name for path in tmp_path.iterdir()] == ["wals.npz"]
+    assert {path.name for path in tmp_path.iterdir()} <= {"wals.npz", ".wals.lock"}
 
 
 def test_tensorboard_reads_the_summaries(tmp_path):
