@@ -67,9 +67,7 @@ def test_load_keeps_the_stored_objective(tmp_path, data):
 
 def test_each_way_past_factors_of_other_shapes(tmp_path, data):
     fit(data, 4, model_dir=tmp_path)
-    with refused(
-        "Give it the stored sizes, as WALSMatrixFactorization.load does, or choose another model_dir"
-    ):
+    with refused("the stored sizes, as WALSMatrixFactorization.load does, or choose another"):
         fit(data, 5, model_dir=tmp_path)
     assert sweeps(fit(data, 4, model_dir=tmp_path, max_sweeps=5)) == 5
     assert factors(fit(data, 5, model_dir=tmp_path / "other")).shape == (70, 5)
