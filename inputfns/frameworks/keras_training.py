@@ -30,6 +30,7 @@ from inputfns.pipeline.base import Pipeline
 from inputfns.pipeline.positions.growth import CannotGoOn, Steps, continued, following
 from inputfns.pipeline.positions.record import new_record, opened_state, state_of
 from inputfns.pipeline.report.profile import waiting_note
+from inputfns.support.keras_optimizers import optimizers_of
 from inputfns.support.user_warnings import warn
 from inputfns.support.versioned_json import JsonObject
 from inputfns.tensors import interrupts
@@ -77,6 +78,8 @@ class Training(keras.callbacks.CallbackList):
         _steps_at_a_time: The model's `steps_per_execution`.
         _random_state: The state of PyTorch's generators after the latest step. It is empty on the
             other back ends.
+        _step_counts: The optimizers' counters and their values before the current step. They are
+            noted only for a stream on Keras 2, which also counts the step that finds no batch.
         _unaveraged: The trained weights, while Keras replaces them with their moving averages.
     """
 
@@ -102,6 +105,7 @@ class Training(keras.callbacks.CallbackList):
         )
         self._random_state = keras_backup.in_role(self._saved[1], "random") if self._saved else []
         self._unaveraged: list[Any] = []
+        self._step_counts: list[tuple[Any, np.ndarray]] = []
         self._saved_step = self._cursor.step
         self._steps_at_a_time = int(getattr(model, "steps_per_execution", None) or 1)
 
@@ -362,6 +366,9 @@ class Training(keras.callbacks.CallbackList):
         self._stop_if_asked()
         if batch == 0:  # Keras has opened an iterator, which draws from the global generator.
             keras_backup.set_global_random_state(self._random_state)
+        if self._epochs.are_passes and keras.__version__.startswith("2."):
+            counters = [optimizer.iterations for optimizer in optimizers_of(self.model)]
+            self._step_counts = [(each, keras_backup.value_of(each)) for each in counters]
         self._is_in_a_step = True
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
@@ -391,6 +398,9 @@ class Training(keras.callbacks.CallbackList):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         """Move the cursor to the next epoch, call the callbacks, and make any backup."""
+        if self._is_in_a_step:  # The last step found no batch, so it must not count.
+            for counter, before in self._step_counts:
+                counter.assign(before)
         cursor, self._is_in_a_step = self._cursor, False
         cursor.epoch, cursor.steps_in_epoch, self._steps_before = epoch + 1, 0, 0
         super().on_epoch_end(epoch, logs)

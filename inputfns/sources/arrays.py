@@ -151,7 +151,7 @@ def _from_objects(cells: _Cells, nan_is_null: bool, stack: bool) -> pa.Array:
     _check_nesting(first, MAX_NESTING)
     if isinstance(first, np.ndarray) and first.ndim:
         return _from_array_cells(cells, first, nan_is_null, stack)
-    if isinstance(first, uuid.UUID) and hasattr(pa, "uuid"):  # Arrow's own guess came later.
+    if isinstance(first, uuid.UUID):  # Arrow's own guess came later.
         raw = [None if _is_missing(cell) else getattr(cell, "bytes", cell) for cell in cells]
         return pa.ExtensionArray.from_storage(pa.uuid(), pa.array(raw, pa.binary(16)))
     # Among text or bytes, NaN can only mean that the value is missing.

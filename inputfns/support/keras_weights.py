@@ -35,7 +35,9 @@ def _wrap_constructor(keras: Any) -> None:
     """Have `keras.Variable` note each weight made in a graph. Only Keras 3 on TensorFlow does."""
     if not hasattr(keras, "Variable") or keras.backend.backend() != "tensorflow":
         return
-    construct: Callable[..., None] = keras.Variable.__init__
+    # In early versions, layers make their weights with a base class of `keras.Variable`.
+    owner = next(each for each in keras.Variable.__mro__ if "__init__" in vars(each))
+    construct: Callable[..., None] = owner.__init__
 
     @functools.wraps(construct)
     def construct_and_note(weight: Any, *args: object, **kwargs: object) -> None:
@@ -45,4 +47,4 @@ def _wrap_constructor(keras: Any) -> None:
             with tf.init_scope():
                 tf.compat.v1.add_to_collection(_WEIGHTS, weight)
 
-    keras.Variable.__init__ = construct_and_note
+    owner.__init__ = construct_and_note

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import traceback
 
 import cloudpickle
 import numpy as np
@@ -81,7 +82,7 @@ def test_an_exception_names_the_step_and_the_source_rows(numbers):
 
     with pytest.raises(ZeroDivisionError) as caught:
         examples_of(ifn.parquet_input_fn(numbers).map(dict).flat_map(failing))
-    told = " ".join([*getattr(caught.value, "__notes__", ()), str(caught.value)])
+    told = "".join(traceback.format_exception(caught.value))
     assert "step 2, flat_map(failing)" in told
     assert "rows 2,048 to 3,071 of" in told
     assert "n.parquet" in told

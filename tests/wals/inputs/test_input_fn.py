@@ -73,7 +73,7 @@ def test_unsorted_files_a_frame_and_scipy_give_the_same_factors(tmp_path):
         [datetime.time(1), datetime.time(2)],
         [datetime.date(2020, 1, 1), datetime.date(2021, 1, 1)],
         [decimal.Decimal("1.10"), decimal.Decimal("2.25")],
-        *[[uuid.UUID(int=1), uuid.UUID(int=2)]] * hasattr(pa, "uuid"),  # since pyarrow 18
+        [uuid.UUID(int=1), uuid.UUID(int=2)],
     ],
     ids=lambda ids: repr(ids[-1]),
 )
