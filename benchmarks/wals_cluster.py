@@ -146,7 +146,7 @@ def measure_scaling(report: harness.Report, folder: Path, quick: bool) -> None:
 
 
 def measure_memory(report: harness.Report, folder: Path) -> None:
-    entries, shape, limit = 8_000_000, (4_000_000, 20_000), 900 * 10**6
+    entries, shape, limit = 8_000_000, (5_000_000, 20_000), 1200 * 10**6
     if not report.wants(case := f"wals memory on Dask, 4 workers of {limit // 10**6} MB"):
         return
     write_clicks(path := folder / "wide.parquet", entries, shape)

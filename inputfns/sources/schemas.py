@@ -225,10 +225,7 @@ def takeable(array: pa.Array) -> pa.Array:
         values, ordered = takeable(array.dictionary), array.type.ordered
         return pa.DictionaryArray.from_arrays(array.indices, values, ordered=ordered, safe=False)
     kind = map_type(array.type, _without_view)
-    try:
-        return array if kind == array.type else array.cast(kind)
-    except pa.ArrowNotImplementedError:  # before pyarrow 18
-        return pa.array(array.to_pylist(), map_type(kind, _comparable)).cast(kind)
+    return array if kind == array.type else array.cast(kind)
 
 
 def _comparable(kind: pa.DataType) -> pa.DataType:

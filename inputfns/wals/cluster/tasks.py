@@ -18,11 +18,15 @@ from distributed import Client, Future, Worker, get_worker
 from inputfns.errors import InputError
 from inputfns.shards.scheduling import in_tree
 from inputfns.support.machine import memory_bytes
+from inputfns.wals.cluster.stranded import StrandedTasks
 from inputfns.wals.resources import limit_threads
 
 
 def workers_of(client: Client) -> list[str]:
-    """Return the workers' addresses, after waiting a while if there is none."""
+    """Return the workers' addresses, after waiting a while if there is none.
+
+    Tasks are about to be tied to these addresses, so it also guards them against a worker's death.
+    """
     if client.status != "running":
         raise InputError("the model's client is closed.", "Pass an open one, or leave it out.")
     try:
@@ -31,6 +35,7 @@ def workers_of(client: Client) -> list[str]:
             client.submit(int, pure=False).result(timeout=60)
     except (TimeoutError, asyncio.TimeoutError):
         raise InputError("the Dask cluster has had no worker for a minute.", "Start one.") from None
+    client.register_plugin(StrandedTasks())
     return sorted(client.nthreads())
 
 

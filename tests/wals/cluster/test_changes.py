@@ -4,12 +4,14 @@ import contextlib
 import os
 import signal
 import subprocess
+import time
 
 import pytest
 from distributed import Client, LocalCluster, WorkerPlugin
 
 import inputfns as ifn
 from inputfns.shards import Shards
+from inputfns.wals.cluster import tasks
 from tests.helpers import quiet_env, run_python
 from tests.wals.cluster.test_training import TINY, assert_same, large
 from tests.wals.plain import fit, read
@@ -111,3 +113,17 @@ def test_a_scheduler_and_two_workers_on_hosts_of_their_own(hosts, tmp_path):
             server.kill()
             server.wait()
     assert_same(ifn.WALSMatrixFactorization.load(tmp_path), fit(read(large()), 20, max_sweeps=6))
+
+
+def test_a_task_runs_though_its_worker_died_while_no_other_could_take_it():
+    local = {"host": "127.0.0.1", "dashboard_address": None, "threads_per_worker": 1}
+    with LocalCluster(n_workers=1, **local) as cluster, Client(cluster) as client:
+        [address] = tasks.workers_of(client)
+        cluster.scale(0)
+        while client.nthreads():
+            time.sleep(0.05)
+        future = tasks.submit(client, address, abs, -3)
+        while not cluster.scheduler.unrunnable:
+            time.sleep(0.05)
+        cluster.scale(1)
+        assert future.result(timeout=20) == 3
