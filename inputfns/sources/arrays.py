@@ -146,12 +146,15 @@ def _from_vector(values: np.ndarray, nan_is_null: bool, stack: bool) -> pa.Array
 
 
 def _from_objects(cells: _Cells, nan_is_null: bool, stack: bool) -> pa.Array:
-    """Convert cells that are Python objects. The first that is not missing decides how."""
+    """Convert cells that are Python objects. The first that is not missing decides how.
+
+    With `stack`, cells that are NumPy arrays of one shape become fixed-size lists.
+    """
     first = next((cell for cell in cells if not _is_missing(cell)), None)
     _check_nesting(first, MAX_NESTING)
     if isinstance(first, np.ndarray) and first.ndim:
         return _from_array_cells(cells, first, nan_is_null, stack)
-    if isinstance(first, uuid.UUID):  # Arrow's own guess came later.
+    if isinstance(first, uuid.UUID):  # Older releases of pyarrow do not infer this type.
         raw = [None if _is_missing(cell) else getattr(cell, "bytes", cell) for cell in cells]
         return pa.ExtensionArray.from_storage(pa.uuid(), pa.array(raw, pa.binary(16)))
     # Among text or bytes, NaN can only mean that the value is missing.

@@ -140,7 +140,8 @@ class _Search:
         self, system: pafs.FileSystem, path: str, prefix: str, suffixes: Sequence[str] | None
     ) -> None:
         self._system, self._path, self._prefix, self._suffixes = system, path, prefix, suffixes
-        # What the search has come across that has the name of a table format's marker.
+        # The entries seen so far whose names may mark a table, such as `_delta_log`.
+        # `_refuse_tables` uses them to refuse the files of Delta Lake and similar formats.
         self._markers: list[pafs.FileInfo] = []
 
     def run(self) -> tuple[str, list[File]]:

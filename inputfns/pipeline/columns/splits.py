@@ -71,6 +71,7 @@ class ColumnSplit:
         self._field, self._name = found[0].with_blank_fill(), source.name
         kind = schema.types[0]
         self._is_uuid = getattr(kind, "storage_type", kind) == pa.binary(16)
+        # A UUID's 16 bytes and its text hash differently, so the user must say which form counts.
         if self._is_uuid and part.compare is None:
             raise self._two_forms("UUIDs as 16 bytes", "as text")
 

@@ -206,7 +206,8 @@ def _seconds_each(items: Iterable[object], seconds: float) -> float:
 def _chain_stages(chain: Chain, seconds: float) -> list[Stage]:
     """Return the stages of the source and of each step, measured for about so many seconds."""
     # A step that needs all rows hands on nothing until it has had them. So the chain is cut at
-    # each such step, and the sections between them are timed apart.
+    # each such step, and the sections between them are timed apart. The step itself is not timed:
+    # the next section begins by reading its stored result. Steps count from 1, and 0 is the source.
     borders = [at for at, step in enumerate(chain.steps, 1) if step.needs_all_rows]
     stages = []
     for first, stop in zip([0, *borders], [*borders, len(chain.steps) + 1], strict=True):

@@ -214,6 +214,7 @@ class ArrowFilesSource(BaseSource):
         return SizeEstimate(reader_bytes=size, is_columnar=True)
 
     def fingerprint(self) -> dict[str, str]:
+        """Return a digest of each file's content and its pieces' row counts, to notice changes."""
         rows = [list[int]() for _ in self.files]
         for piece in self._pieces:
             rows[piece.file].append(len(piece.rows))

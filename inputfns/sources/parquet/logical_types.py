@@ -172,6 +172,7 @@ def with_nanoseconds(
 def asked_in_nanoseconds(dtypes: Mapping[str, object], schema: pa.Schema) -> set[str]:
     """Return the columns for which `dtypes` asks for nanoseconds.
 
+    Callers read the INT96 columns among these as nanoseconds, instead of as microseconds.
     A key for a field of a struct, such as "event.time", counts for its whole column "event".
     """
     return {

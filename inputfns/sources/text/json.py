@@ -231,7 +231,7 @@ def _to_store(batch: pa.RecordBatch, text: bytes) -> list[pa.RecordBatch]:
     Each absent key costs a null, so records with many different keys take far more room as columns
     than as text. So do long lists of one-digit numbers. Then there are two batches. The first has
     the fullest columns, up to the size of the text. The second has the text and all the columns'
-    names, so that `load` can parse it again.
+    names. `load` parses the text again only when it needs a column that the first batch lacks.
     """
     if batch.nbytes <= _MOST_GROWTH * len(text):
         return [batch]

@@ -131,6 +131,9 @@ def _add_entries(
     With `share` 1, that is the entries' part of the residual at x. With 0, it is minus their part
     of the system's matrix times x. The memory after `total` is scratch: a vector for a group's
     subtotal, and a register for the scales of four entries.
+
+    The module's docstring defines t_j, c_j and v_j. Entries go four at a time. Those past the row's
+    end add nothing, because `row.c` and `row.t` are padded with zeros.
     """
     width = len(size) * LANES
     sums, scales = at(total, width), at(total, 2 * width)

@@ -56,4 +56,5 @@ def contrib_state(model_dir: str) -> ModelState | None:
             path=str(index),
         ) from error
     ids = IdTable.of_positions(len(rows)), IdTable.of_positions(len(cols))
+    # With `random_cols` false, the first sweep of the columns starts from these factors, not zero.
     return ModelState(ids, (rows, cols), TrainingProgress(sweeps, step, random_cols=False))

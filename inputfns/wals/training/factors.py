@@ -142,7 +142,7 @@ class MatchedFactors(LazyFactors):
             yield part._whole() if isinstance(part, MatchedFactors) else read(part)
 
     def _whole(self) -> np.ndarray:
-        """Return all the rows as one array, reading the source a chunk at a time."""
+        """Return a copy of `rest`, with the source's rows written in a chunk at a time."""
         result, positions, start = read(self._rest), self._positions, 0
         for chunk in chunks_of(self._source):
             inside = (start <= positions) & (positions < start + len(chunk))
