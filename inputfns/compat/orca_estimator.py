@@ -199,17 +199,18 @@ class OrcaEstimator(GraphEstimator):
     def _weights(self, warn: bool) -> Weights:
         return super()._weights(warn) if self._unsaved is None else self._unsaved
 
-    def _session_values(self) -> Weights:
-        """Return the session's weights, or an empty dict if there is no open session.
-
-        A session that the program has closed is forgotten.
-        """
+    def _has_open_session(self) -> bool:
+        """Return whether there is a session. One that the program has closed is forgotten."""
         if self._session is not None:
             with contextlib.suppress(RuntimeError):
                 self._session.run([])  # It raises if the session is closed.
-                return self._user_graph.weights_in(self._session)
+                return True
         self._session = None
-        return {}
+        return False
+
+    def _session_values(self) -> Weights:
+        """Return the session's weights, or an empty dict if there is no open session."""
+        return self._user_graph.weights_in(self._session) if self._has_open_session() else {}
 
     def _read_session(self) -> None:
         """Take over, as unsaved weights, any values that the program has changed in the session."""
@@ -223,8 +224,7 @@ class OrcaEstimator(GraphEstimator):
         Each variable's initializer is run with the weight fed in place of its initial value, so no
         op is added to the program's graph. A variable without a weight is simply initialized.
         """
-        self._session_values()  # This forgets a session that the program has closed.
-        if self._session is None:
+        if not self._has_open_session():
             return
         weights = self._graph.initial_weights(self._weights(warn=False))
         for variable in self._user_graph.graph.get_collection(v1.GraphKeys.GLOBAL_VARIABLES):

@@ -213,9 +213,8 @@ def _without_filler(batch: Nest, is_row: np.ndarray) -> Nest:
             return batch
         is_kept = is_row[batch.indices[:, 0]]
         indices = batch.indices[is_kept]
-        indices[:, 0] = (
-            np.cumsum(is_row)[indices[:, 0]] - 1
-        )  # Each row's place among the real ones.
+        place_among_real_rows = np.cumsum(is_row) - 1
+        indices[:, 0] = place_among_real_rows[indices[:, 0]]
         shape = np.array([is_row.sum(), *batch.dense_shape[1:]])
         return tf.compat.v1.SparseTensorValue(indices, batch.values[is_kept], shape)
     if isinstance(batch, tf.compat.v1.ragged.RaggedTensorValue):

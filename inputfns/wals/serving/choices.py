@@ -17,7 +17,7 @@ from inputfns.errors import ArgumentTypeError
 from inputfns.support.user_warnings import warn
 from inputfns.wals.matrices.csr import CSRBlock
 from inputfns.wals.matrices.ids import COLS, IdList, Ids, IdTable, as_index
-from inputfns.wals.serving.exclusions import Exclusions, excluded_matrices, united
+from inputfns.wals.serving.exclusions import Exclusions, cells_in, excluded_matrices, united
 from inputfns.wals.serving.ranking import Ranker, Ranking, blank, pair_scores
 
 Candidates: TypeAlias = IdList | Mapping[object, IdList] | pd.DataFrame | None
@@ -103,11 +103,7 @@ class Choice:
         assert self._pairs is not None
         candidates = united(list(self._pairs.select(row_ids)), excluded.shape)
         queries, cols = candidates.entry_rows(), candidates.indices
-        cells = [
-            each.entry_rows() * np.int64(self.count) + each.indices
-            for each in (candidates, excluded)
-        ]
-        is_allowed = ~np.isin(*cells) & ~np.isin(cols, self._banned)
+        is_allowed = ~cells_in(candidates, excluded) & ~np.isin(cols, self._banned)
         queries, cols = queries[is_allowed], cols[is_allowed]
         scores = pair_scores((factors, self._vectors), rows[queries], cols)
         # Sort by query, best first, ties by column. `queries` ascends already, so a pair's rank is

@@ -107,13 +107,16 @@ class Exclusions:
         ids = pairs.matrix.ids[ROWS].index
         for rows, asked in pairs.select(np.arange(len(ids))):
             excluded = united(list(self.select(ids[rows])), asked.shape)
-            cells = [
-                each.entry_rows() * np.int64(self._num_cols) + each.indices
-                for each in (asked, excluded)
-            ]
-            if not np.isin(*cells).all():
+            if not cells_in(asked, excluded).all():
                 return False
         return True
+
+
+def cells_in(block: CSRBlock, other: CSRBlock) -> np.ndarray:
+    """Return, for each entry of `block`, whether `other` has that cell. Both have one shape."""
+    width = np.int64(block.shape[1])
+    own_cells, other_cells = (each.entry_rows() * width + each.indices for each in (block, other))
+    return np.isin(own_cells, other_cells)
 
 
 def united(parts: Sequence[tuple[np.ndarray, CSRBlock]], shape: tuple[int, int]) -> CSRBlock:
